@@ -1,0 +1,103 @@
+package kernel
+
+import (
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/quant"
+)
+
+// Matrix is Rows rows of Cols values each, packed as GGUF packs them. Cols is any multiple of the
+// type's block. Data is aligned to 16 bytes, and readable up to the next multiple of 16.
+type Matrix struct {
+	Type       quant.Type
+	Rows, Cols int
+	Data       device.Ptr
+}
+
+// Embed copies row IDs[t] of Table, decoded, to row t of Out.
+type Embed struct {
+	Table  Matrix
+	IDs    device.Ptr // (Tokens) int32
+	Out    device.Ptr // (Tokens, Cols)
+	Tokens int
+}
+
+// MatMul computes Out = X·Wᵀ + Bias.
+//
+// Without Exact, a backend may round X to 8 bits for quantised weights, and a GPU may round both
+// sides to 16 bits for anything but F32 weights.
+type MatMul struct {
+	W      Matrix
+	Bias   device.Ptr // (Rows), optional
+	X      device.Ptr // (Tokens, Cols)
+	Out    device.Ptr // (Tokens, Rows)
+	Tokens int
+	Exact  bool
+}
+
+// RMSNorm computes Out = X / √(mean(X²) + Eps) · Weight, row by row.
+type RMSNorm struct {
+	X, Out      device.Ptr // (Rows, Width)
+	Weight      device.Ptr // (Width)
+	Rows, Width int
+	Eps         float32
+}
+
+// Arithmetic is an operation on two numbers.
+type Arithmetic int
+
+// The operations of [Binary].
+const (
+	Add Arithmetic = iota
+	Sub
+	Mul
+)
+
+// Binary computes Out = A ∘ B, element by element. Out may be A or B.
+type Binary struct {
+	Kind      Arithmetic
+	A, B, Out device.Ptr // (N)
+	N         int
+}
+
+// Scale computes Out = X · Factor, and then clamps it to ±Limit if Limit is positive.
+type Scale struct {
+	X, Out        device.Ptr // (N)
+	N             int
+	Factor, Limit float32
+}
+
+// Function is a nonlinearity.
+type Function int
+
+// The nonlinearities, with what each makes of a gate g and an up value u.
+const (
+	SiLU     Function = iota // g·σ(g)·u
+	GELU                     // g·Φ(g)·u, by erf
+	GELUTanh                 // GELU by the tanh approximation
+	ReLU                     // max(g, 0)·u
+	// ClampedSwiGLU is gpt-oss's: g′·σ(Alpha·g′)·(u′+1), with g′ = min(g, Limit) and u′ = u
+	// clamped to ±Limit.
+	ClampedSwiGLU
+	Sigmoid // σ(g)·u
+)
+
+// Activation is a nonlinearity with its constants.
+type Activation struct {
+	Function     Function
+	Alpha, Limit float32
+}
+
+// Activate computes Out = Activation(Gate, Up), element by element.
+type Activate struct {
+	Activation Activation
+	Gate, Out  device.Ptr // (N)
+	Up         device.Ptr // (N), optional: ones
+	N          int
+}
+
+func (*Embed) op()    {}
+func (*MatMul) op()   {}
+func (*RMSNorm) op()  {}
+func (*Binary) op()   {}
+func (*Scale) op()    {}
+func (*Activate) op() {}

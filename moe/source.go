@@ -1,0 +1,48 @@
+package moe
+
+import "os"
+
+// Part names one array of an expert.
+type Part int
+
+// The parts of an expert. Matrices have the layer's weight types, and biases are little-endian
+// float32. An [FFN] says which parts exist.
+const (
+	Gate Part = iota // Width×Hidden
+	Up               // Width×Hidden
+	Down             // Hidden×Width
+	GateBias
+	UpBias
+	DownBias
+)
+
+// A Source supplies the bytes of one layer's experts, whenever the cache lacks them.
+type Source interface {
+	// ReadExpert fills dst with the bytes of one part of an expert, from offset on. It is called
+	// from many goroutines at once, with ranges that need not respect rows or blocks.
+	ReadExpert(expert int, part Part, offset int, dst []byte) error
+}
+
+// A FileSource is a Source that can say where a part lies in a file, so that it can be pinned in
+// place or read with O_DIRECT.
+type FileSource interface {
+	Source
+	// Extent returns the file and offset at which the part lies whole, or nil if it has to be
+	// converted on reading. The file stays the source's.
+	Extent(expert int, part Part) (f *os.File, offset int64)
+}
+
+// A CheckedSource is a Source whose bytes something else might alter, such as a file.
+type CheckedSource interface {
+	Source
+	// Check returns an error if the bytes may have changed since the source was opened. A run that
+	// loaded experts from the source fails if Check then does.
+	Check() error
+}
+
+// A VersionedSource is a Source whose experts change between runs, as they do in training.
+type VersionedSource interface {
+	Source
+	// Version returns a number that changes whenever the expert's bytes do.
+	Version(expert int) uint64
+}
