@@ -1,0 +1,119 @@
+package cuda
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+// A lowering turns one list of operations into launches.
+type lowering struct {
+	*backend
+	ops   []kernel.Op
+	steps []step // one for each of ops
+	ws    kernel.Workspace
+
+	sizing      bool // only scratchPeak is wanted
+	scratchUsed int  // by the operation being lowered
+	scratchPeak int
+
+	kernels []device.Kernel
+	params  []byte // its spare capacity holds the next launch's Params
+}
+
+var lowerings = sync.Pool{New: func() any { return new(lowering) }}
+
+func (b *backend) begin(ops []kernel.Op) *lowering {
+	l := lowerings.Get().(*lowering)
+	l.backend, l.ops = b, ops
+	for _, op := range ops {
+		l.steps = append(l.steps, step{})
+		l.steps[len(l.steps)-1].describe(op)
+	}
+	return l
+}
+
+func (l *lowering) end() {
+	*l = lowering{steps: l.steps[:0], params: l.params}
+	lowerings.Put(l)
+}
+
+// run visits the operations in order. Lowering one may take later ones along, or delay it until a
+// later one takes it along.
+func (l *lowering) run() error {
+	for i, op := range l.ops {
+		if l.steps[i].state != waiting {
+			continue
+		}
+		l.scratchUsed = 0
+		if !l.lowerSequence(i) && !l.lowerWeights(i) {
+			return errors.Errorf("the CUDA backend has no kernel for %T", op)
+		}
+		if l.steps[i].state == waiting {
+			l.take(i)
+		}
+	}
+	return nil
+}
+
+// scratch returns n bytes that belong to the operation being lowered. The next one reuses them.
+func (l *lowering) scratch(n int) device.Ptr {
+	p := l.ws.Scratch.Add(l.scratchUsed)
+	l.scratchUsed += roundUp(n, device.Alignment)
+	l.scratchPeak = max(l.scratchPeak, l.scratchUsed)
+	return p
+}
+
+// shape is the geometry of a launch. A zero in grid counts as one.
+type shape struct {
+	grid    [3]int
+	threads int
+	shared  int // dynamic shared memory, in bytes
+}
+
+// paramsChunk is how much memory is allocated at a time for the parameters of launches.
+const paramsChunk = 16 << 10
+
+// launch appends a launch of the kernel called name. P has the layout of the kernel's struct, and
+// no Go pointers. The kernel must call await_inputs: see common.cuh.
+func launch[P any](l *lowering, m *device.Module, name string, s shape, params *P) {
+	if l.sizing {
+		return
+	}
+	raw := unsafe.Slice((*byte)(unsafe.Pointer(params)), unsafe.Sizeof(*params))
+	if cap(l.params) < len(raw) {
+		l.params = make([]byte, 0, paramsChunk)
+	}
+	held := append(l.params, raw...) //nolint:gocritic // l.params moves past what the launch holds
+	l.params = held[len(raw):]
+	l.kernels = append(l.kernels, device.Kernel{
+		Name: name, Module: m, Grid: s.grid, Block: [3]int{s.threads}, Shared: s.shared,
+		Params: held[:len(raw):len(raw)], Overlap: l.info.Capability >= 90,
+	})
+}
+
+func ceilDiv(n, d int) int { return (n + d - 1) / d }
+
+func roundUp(n, d int) int { return ceilDiv(n, d) * d }
+
+// flag is a bool as kernels take it.
+func flag(b bool) int32 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// activation is the twin of Activation in common.cuh.
+type activation struct {
+	function     int32
+	alpha, limit float32
+}
+
+func activationOf(a kernel.Activation) activation {
+	return activation{int32(a.Function), a.Alpha, a.Limit}
+}

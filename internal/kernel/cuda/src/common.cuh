@@ -1,0 +1,145 @@
+// What every kernel shares.
+//
+// Kernels are compiled with -fmad=false, so that an expression rounds the same way wherever it is
+// inlined, and fusion changes no bits. Write fmaf where speed matters.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <stdint.h>
+
+#define KERNEL extern "C" __global__ void
+#define DEVICE __device__ __forceinline__
+
+// One line of inline PTX that exists only from, or only below, compute capability 80 or 90. The
+// loader in module.go switches these lines.
+#define SINCE(capability, line) "\n//since" #capability " " line "\n"
+#define BEFORE(capability, line) "\n/*before" #capability "*/ " line "\n"
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+// On 9.0 a kernel starts while those ahead of it still run. Every thread calls await_inputs before
+// it writes global memory, or reads any that a kernel may have written. Such memory must not be
+// read through __ldg or __restrict__ either, which let the compiler move a load above the wait.
+DEVICE void await_inputs() { asm volatile(SINCE(90, "griddepcontrol.wait;")::: "memory"); }
+
+// Once every block has called this or ended, the next kernel may start, up to its await_inputs.
+DEVICE void start_next_kernel() { asm volatile(SINCE(90, "griddepcontrol.launch_dependents;")::: "memory"); }
+
+// How a kernel opens if it has nothing to do before its inputs are ready.
+DEVICE void begin_kernel() {
+  start_next_kernel();
+  await_inputs();
+}
+
+// Asks for the line at p in L2. This is safe before await_inputs, whoever writes p.
+DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+// Sums over each aligned run of LANES lanes, and gives all of them the same bits.
+template <int LANES = WARP>
+DEVICE float warp_sum(float x) {
+#pragma unroll
+  for (int step = LANES / 2; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+  return x;
+}
+
+template <int LANES = WARP>
+DEVICE float warp_max(float x) {
+#pragma unroll
+  for (int step = LANES / 2; step > 0; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
+}
+
+// Reports, to the whole block, whether it is the last of `blocks` to get here. That block sees what
+// the others wrote if it reads with __ldcg, and the counter is zero again.
+DEVICE bool last_block(unsigned* counter, unsigned blocks) {
+  __threadfence();
+  __syncthreads();
+  bool last = threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1;
+  __threadfence();
+  return __syncthreads_or(last);
+}
+
+// RMSNorm is (x * rms_scale(...)) * weight. A row of at most NARROW_ROW values is summed by one
+// warp: lane l does sum = fmaf(x, x, sum) over values l, l + 32, ..., and warp_sum follows.
+constexpr int NARROW_ROW = 256;
+
+DEVICE float rms_scale(float sum_of_squares, int width, float eps) {
+  return 1.0f / sqrtf(sum_of_squares / width + eps);
+}
+
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+// In the order of kernel.Function.
+enum Function { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU, SIGMOID };
+
+struct Activation {
+  int function;
+  float alpha, limit;
+};
+
+// The comparisons here keep a NaN, which fminf and fmaxf would drop.
+DEVICE float activate(Activation a, float g, float u) {
+  switch (a.function) {
+    case SILU:
+      return g * sigmoid(g) * u;
+    case GELU:
+      return 0.5f * g * (1.0f + erff(g * 0.70710678f)) * u;
+    case GELU_TANH:
+      return g * sigmoid(1.59576912f * (g + 0.044715f * g * g * g)) * u;
+    case RELU:
+      return (g < 0 ? 0 : g) * u;
+    case CLAMPED_SWIGLU:
+      g = g > a.limit ? a.limit : g;
+      u = u > a.limit ? a.limit : u < -a.limit ? -a.limit : u;
+      return g * sigmoid(a.alpha * g) * (u + 1.0f);
+    default:
+      return sigmoid(g) * u;
+  }
+}
+
+// Tensor cores. With g = lane / 4 and t = lane % 4, the fragments of c += a·b are those of PTX's
+// m16n8k16: a holds rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8; b0 and b1 hold column g
+// at k = 2t and 2t + 8; c holds columns 2t and 2t + 1 of row g, and then of row g + 8.
+DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm(SINCE(80, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};")
+      BEFORE(80, "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};")
+      BEFORE(80, "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};")
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE uint32_t shared_address(const void* p) { return (uint32_t)__cvta_generic_to_shared(p); }
+
+// Loads four 8×8 matrices of halves from shared memory. Lane l names row l % 8 of matrix l / 8.
+DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Copies 16 aligned bytes from global to shared memory, or zeros unless `present`. From 8.0 on they
+// arrive later: commit_copies closes a batch, and await_copies<N> waits for all but N batches.
+DEVICE void copy_async(void* shared, const void* global, bool present = true) {
+  asm volatile(SINCE(80, "cp.async.cg.shared.global [%0], [%1], 16, %2;")
+               BEFORE(80, "{ .reg .pred p; .reg .b32 a, b, c, d; setp.ne.u32 p, %2, 0;")
+               BEFORE(80, "mov.b32 a, 0; mov.b32 b, 0; mov.b32 c, 0; mov.b32 d, 0;")
+               BEFORE(80, "@p ld.global.v4.b32 {a,b,c,d}, [%1]; st.shared.v4.b32 [%0], {a,b,c,d}; }")
+               ::"r"(shared_address(shared)), "l"(global), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile(SINCE(80, "cp.async.commit_group;")::: "memory"); }
+
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile(SINCE(80, "cp.async.wait_group %0;")::"n"(PENDING) : "memory");
+}
