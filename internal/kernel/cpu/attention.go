@@ -1,0 +1,161 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+func (l launch) rope(op *kernel.Rope) {
+	width := op.Heads * op.HeadDim
+	xs, outs := l.grid(op.X, op.Tokens, width), l.grid(op.Out, op.Tokens, width)
+	frequencies := l.floats(op.Frequencies, op.Dims/2)
+	step, gap := 1, op.Dims/2
+	if op.Interleaved {
+		step, gap = 2, 1
+	}
+	l.eachRow(op.Tokens, width+op.Dims*expCost, func(t int) {
+		x, out := xs.row(t), outs.row(t)
+		copy(out, x)
+		for i, frequency := range frequencies {
+			s, c := math.Sincos(float64(float32(op.Past+t) * frequency))
+			sin, cos := float32(s)*op.Magnitude, float32(c)*op.Magnitude
+			for at := i * step; at < width; at += op.HeadDim {
+				a, b := x[at], x[at+gap]
+				out[at], out[at+gap] = a*cos-b*sin, a*sin+b*cos
+			}
+		}
+	})
+}
+
+// A query is one head of one token. A task takes some queries that share a key head through the
+// cache, a page at a time, and keeps a running softmax for each. Pages start at fixed positions,
+// so a query's result does not depend on which others share its task.
+const (
+	taskQueries   = 48
+	pagePositions = 64
+)
+
+type attentionSpace struct {
+	queries, sums, scores perWorker
+	softmax               perWorker // a row for each query's largest logit, and one for its total weight
+}
+
+func (b *backend) attentionSpace(s *scratch, op *kernel.Attention) attentionSpace {
+	return attentionSpace{
+		queries: b.takePerWorker(s, taskQueries, op.HeadDim),
+		sums:    b.takePerWorker(s, taskQueries, op.HeadDim),
+		scores:  b.takePerWorker(s, taskQueries, pagePositions),
+		softmax: b.takePerWorker(s, 2, taskQueries),
+	}
+}
+
+func (l launch) attention(op *kernel.Attention, space attentionSpace) {
+	length, width := op.Past+op.Tokens, op.KVHeads*op.HeadDim
+	keys, values := l.grid(op.Keys, length, width), l.grid(op.Values, length, width)
+	copy(keys.data[op.Past*width:], l.floats(op.K, op.Tokens*width))
+	copy(values.data[op.Past*width:], l.floats(op.V, op.Tokens*width))
+	q, out := l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.grid(op.Out, op.Tokens*op.Heads, op.HeadDim)
+	sinks := l.floats(op.Sinks, op.Heads)
+
+	group := op.Heads / op.KVHeads
+	queries := op.Tokens * group // of each key head
+	parts := min(queries, max(ceilDiv(queries, taskQueries), l.workers/op.KVHeads))
+	l.each(parts*op.KVHeads, 2*q.rows*length*op.HeadDim/fmaShare, func(task, worker int) {
+		head := task / parts
+		lo, hi := share(parts-1-task%parts, parts, queries) // the latest tokens take longest
+		a := attender{
+			backend: l.backend, op: op, head: head, group: group, first: lo,
+			keys:    keys.colRange(head*op.HeadDim, (head+1)*op.HeadDim),
+			values:  values.colRange(head*op.HeadDim, (head+1)*op.HeadDim),
+			queries: space.queries.of(worker).rowRange(0, hi-lo), sums: space.sums.of(worker), scores: space.scores.of(worker),
+			peaks: space.softmax.of(worker).row(0), totals: space.softmax.of(worker).row(1),
+		}
+		a.begin(q, sinks)
+		a.attend()
+		a.end(out)
+	})
+}
+
+// An attender is one task of an Attention.
+type attender struct {
+	*backend
+	op           *kernel.Attention
+	head, group  int // its key head, and how many heads share that
+	first        int // the place of its first query among those of the key head
+	keys, values grid
+
+	queries, sums, scores grid
+	peaks, totals         []float32
+}
+
+// row returns the place of query i among all heads of all tokens.
+func (a *attender) row(i int) int {
+	return (a.first+i)/a.group*a.op.Heads + a.head*a.group + (a.first+i)%a.group
+}
+
+// visible returns the positions that query i sees.
+func (a *attender) visible(i int) (from, to int) {
+	to = a.op.Past + (a.first+i)/a.group + 1
+	if a.op.Window > 0 {
+		from = max(0, to-a.op.Window)
+	}
+	return from, to
+}
+
+func (a *attender) begin(q grid, sinks []float32) {
+	for i := range a.queries.rows {
+		copy(a.queries.row(i), q.row(a.row(i)))
+		scaleBy(a.queries.row(i), a.op.Scale)
+		clear(a.sums.row(i))
+		a.peaks[i], a.totals[i] = -math.MaxFloat32, 0
+		if sinks != nil {
+			a.peaks[i], a.totals[i] = sinks[a.row(i)%a.op.Heads], 1
+		}
+	}
+}
+
+// attend goes through the pages. Queries that see the same part of a page take it together.
+func (a *attender) attend() {
+	n := a.queries.rows
+	start, _ := a.visible(0)
+	_, stop := a.visible(n - 1)
+	for page := start - start%pagePositions; page < stop; page += pagePositions {
+		within := func(i int) [2]int {
+			from, to := a.visible(i)
+			return [2]int{max(from, page), min(to, page+pagePositions)}
+		}
+		for lo, hi := 0, 0; lo < n; lo = hi {
+			seen := within(lo)
+			for hi < n && within(hi) == seen {
+				hi++
+			}
+			if seen[0] < seen[1] {
+				a.absorb(lo, hi, seen[0], seen[1])
+			}
+		}
+	}
+}
+
+// absorb adds positions [from, to) to queries [lo, hi).
+func (a *attender) absorb(lo, hi, from, to int) {
+	scores := a.scores.corner(hi-lo, to-from)
+	a.dots(scores, a.queries.rowRange(lo, hi), a.keys.rowRange(from, to))
+	for i := lo; i < hi; i++ {
+		logits := scores.row(i - lo)
+		if peak := a.largest(logits); peak > a.peaks[i] {
+			shrink := exp(a.peaks[i] - peak)
+			scaleBy(a.sums.row(i), shrink)
+			a.peaks[i], a.totals[i] = peak, a.totals[i]*shrink
+		}
+		a.totals[i] += a.exps(logits, a.peaks[i])
+	}
+	a.mix(a.sums.rowRange(lo, hi), 1, scores.factors(), a.values.rowRange(from, to))
+}
+
+func (a *attender) end(out grid) {
+	for i := range a.queries.rows {
+		scaleBy(a.sums.row(i), 1/a.totals[i])
+		copy(out.row(a.row(i)), a.sums.row(i))
+	}
+}

@@ -1,0 +1,183 @@
+// Package cpu runs kernel operations on the host's cores.
+//
+// Each operation is written once, in Go, over a few inner loops called routines. Those exist in
+// plain Go for any processor, and on amd64 in assembly for AVX2 and for AVX-512, which directory
+// gen generates.
+//
+// Work is cut into tasks that write disjoint outputs, and no sum spans two tasks. How it is cut
+// may therefore depend on the number of workers, and the results still do not.
+package cpu
+
+import (
+	"reflect"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/quant"
+)
+
+type backend struct {
+	routines
+	workers int
+}
+
+// New returns the fastest backend that this processor can run.
+func New(dev device.Device) kernel.Backend { return &backend{available()[0], dev.Info().Processors} }
+
+// Plain returns the backend that others are tested against. It uses no assembly, and computes
+// every product as if it were Exact.
+func Plain(dev device.Device) kernel.Backend { return &backend{plain{}, dev.Info().Processors} }
+
+// Prepare has nothing to compile.
+func (b *backend) Prepare(types []quant.Type) error {
+	for _, t := range types {
+		if !quant.Supported(t) {
+			return errors.Errorf("weight %v is not supported", t)
+		}
+	}
+	return nil
+}
+
+// Scratch returns the most that any one of ops needs, since they run one after another.
+func (b *backend) Scratch(ops []kernel.Op) int {
+	most := 0
+	for _, op := range ops {
+		most = max(most, b.scratchBytes(op))
+	}
+	return most
+}
+
+// scratchBytes lays out op's scratch as running it will, but only counts the bytes.
+func (b *backend) scratchBytes(op kernel.Op) int {
+	var s scratch
+	switch op := op.(type) {
+	case *kernel.MatMul:
+		b.matMulSpace(&s, op)
+	case *kernel.Experts:
+		b.expertSpace(&s, op)
+	case *kernel.MatMulBack:
+		b.matMulBackSpace(&s)
+	case *kernel.Attention:
+		b.attentionSpace(&s, op)
+	case *kernel.CausalConv:
+		b.convSpace(&s, op)
+	case *kernel.DeltaRule:
+		b.deltaSpace(&s, op)
+	case *kernel.Route:
+		b.routeSpace(&s, op.Routing)
+	case *kernel.RouteBack:
+		b.routeSpace(&s, op.Routing)
+	}
+	return s.used
+}
+
+// Lower makes one launch of each operation.
+func (b *backend) Lower(dst []device.Kernel, ops []kernel.Op, ws kernel.Workspace) ([]device.Kernel, error) {
+	for _, op := range ops {
+		if op == nil {
+			return dst, errors.New("an operation is nil")
+		}
+		name, size := reflect.TypeOf(op).Elem().Name(), b.scratchBytes(op)
+		if size > 0 && ws.Scratch == 0 {
+			return dst, errors.Errorf("%s needs %d bytes of scratch, and has none", name, size)
+		}
+		dst = append(dst, device.Kernel{Name: name, Run: func(h device.Host) {
+			launch{b, h}.run(op, &scratch{memory: view[byte](h, ws.Scratch, size)})
+		}})
+	}
+	return dst, nil
+}
+
+// A launch is a backend at work on a host.
+type launch struct {
+	*backend
+	host device.Host
+}
+
+func (l launch) run(op kernel.Op, s *scratch) {
+	switch op := op.(type) {
+	case *kernel.Embed:
+		l.embed(op)
+	case *kernel.MatMul:
+		l.matMul(op, l.matMulSpace(s, op))
+	case *kernel.RMSNorm:
+		l.rmsNorm(op)
+	case *kernel.Binary:
+		l.binary(op)
+	case *kernel.Scale:
+		l.scale(op)
+	case *kernel.Activate:
+		l.activate(op)
+	case *kernel.Route:
+		l.route(op, l.routeSpace(s, op.Routing))
+	case *kernel.Experts:
+		l.experts(op, l.expertSpace(s, op))
+	case *kernel.Combine:
+		l.combine(op)
+	case *kernel.Rope:
+		l.rope(op)
+	case *kernel.Attention:
+		l.attention(op, l.attentionSpace(s, op))
+	case *kernel.CausalConv:
+		l.causalConv(op, l.convSpace(s, op))
+	case *kernel.DeltaRule:
+		l.deltaRule(op, l.deltaSpace(s, op))
+	case *kernel.MatMulBack:
+		l.matMulBack(op, l.matMulBackSpace(s))
+	case *kernel.Outer:
+		l.outer(op)
+	case *kernel.ActivateBack:
+		l.activateBack(op)
+	case *kernel.RMSNormBack:
+		l.rmsNormBack(op)
+	case *kernel.Gather:
+		l.gather(op)
+	case *kernel.Scatter:
+		l.scatter(op)
+	case *kernel.RowDot:
+		l.rowDot(op)
+	case *kernel.RouteBack:
+		l.routeBack(op, l.routeSpace(s, op.Routing))
+	default:
+		panic(errors.Errorf("the CPU has no kernel for %T", op))
+	}
+}
+
+// Costs are rough counts of steps of plain Go, each of which takes about a nanosecond.
+const (
+	taskCost = 16 << 10 // the least that is worth handing to another core
+	expCost  = 16       // of math.Exp and the like
+	fmaShare = 16       // multiply-adds that the routines do in one step
+)
+
+// each calls f for every task in [0, tasks). It stays on this goroutine if their total cost is low.
+func (l launch) each(tasks, cost int, f func(task, worker int)) {
+	if tasks > 1 && cost >= 2*taskCost {
+		l.host.Parallel(tasks, f)
+		return
+	}
+	for task := range tasks {
+		f(task, 0)
+	}
+}
+
+// ranges cuts n items of the given cost each into ranges, and calls f for each range.
+func (l launch) ranges(n, cost int, f func(lo, hi, worker int)) {
+	size := ceilDiv(taskCost, max(cost, 1))
+	l.each(ceilDiv(n, size), n*cost, func(task, worker int) { f(task*size, min(n, (task+1)*size), worker) })
+}
+
+// eachRow calls f for each of n rows of the given cost.
+func (l launch) eachRow(n, cost int, f func(row int)) {
+	l.ranges(n, cost, func(lo, hi, _ int) {
+		for row := lo; row < hi; row++ {
+			f(row)
+		}
+	})
+}
+
+func ceilDiv(n, d int) int { return (n + d - 1) / d }
+
+func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }

@@ -1,0 +1,202 @@
+package cpu
+
+import (
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/quant"
+)
+
+// A product of activations and weights is cut both ways. The tokens go in batches, and the weight
+// rows in bands, and a task multiplies one batch by one band. Only so many tokens are staged at a
+// time, which bounds the scratch.
+const (
+	batchTokens  = 64
+	stagedTokens = 8 * batchTokens
+	bandRows     = 256 // at most
+	panelRows    = 32  // a band is a whole number of panels, and a rounder takes one at a time
+	decodedRows  = 4   // weight rows that are turned into float32 at a time
+)
+
+const (
+	groupValues = 32
+	spanValues  = 8 * groupValues
+)
+
+// A span is 256 activations rounded to 8 bits, in groups of 32 that share a scale. A row's last
+// span may be part full. The assembly knows this layout.
+type span struct {
+	values [spanValues]int8
+	scales [8]float32 // NaN if the group holds a NaN or an infinity
+	sums   [8]float32 // of the group's rounded values, times its scale
+	// The same for each half of a group, for weight types that have a scale for every 16 values.
+	halfScales, halfSums [16]float32
+}
+
+// A panel is scratch in which a rounder unpacks one span's worth of panelRows weight rows.
+type panel [panelRows * (spanValues + 2*16*4)]byte
+
+// A rounder multiplies quantised weights by 8-bit activations.
+type rounder interface {
+	// round stores x, which is whole groups, as the given token's columns from col on.
+	round(dst batch, token, col int, x []float32)
+	// multiply sets out = x·wᵀ. It may overwrite out's columns up to the end of w's last panel.
+	multiply(out grid, x batch, w matrix, p *panel)
+}
+
+// A batch is the activations of some tokens, in the forms that their weights call for.
+type batch struct {
+	tokens int
+	floats grid   // without data if not called for
+	spans  []span // every token's first span, then every token's second, …; nil if not called for
+}
+
+// A stage is room for batches.
+type stage struct {
+	floats grid
+	spans  []span
+	width  int // in spans
+}
+
+// rounds reports whether weights of type t are multiplied by 8-bit activations.
+func (b *backend) rounds(t quant.Type, exact bool) bool {
+	return !exact && quant.BlockValues(t) > 1 && b.rounder() != nil
+}
+
+// takeStage returns room for activations that are to meet weights of the given types.
+func (b *backend) takeStage(s *scratch, tokens, cols int, exact bool, types ...quant.Type) stage {
+	var floats, spans int
+	for _, t := range types {
+		if b.rounds(t, exact) {
+			spans = tokens
+		} else {
+			floats = tokens
+		}
+	}
+	width := ceilDiv(cols, spanValues)
+	return stage{takeGrid(s, floats, cols), take[span](s, spans*width), width}
+}
+
+// batch returns the room for the given number of tokens from first on.
+func (s stage) batch(first, tokens int) batch {
+	b := batch{tokens: tokens}
+	if s.floats.data != nil {
+		b.floats = s.floats.rowRange(first, first+tokens)
+	}
+	if s.spans != nil {
+		b.spans = s.spans[first*s.width:][:tokens*s.width]
+	}
+	return b
+}
+
+// put stores x as the given token's columns from col on.
+func (b *backend) put(dst batch, token, col int, x []float32) {
+	if dst.floats.data != nil {
+		copy(dst.floats.row(token)[col:], x)
+	}
+	if dst.spans != nil {
+		b.rounder().round(dst, token, col, x)
+	}
+}
+
+// A multiplier is the workers' scratch for multiplying.
+type multiplier struct {
+	*backend
+	exact   bool
+	decoded perWorker
+	panels  []panel
+}
+
+// takeMultiplier returns a multiplier for weights of up to cols columns.
+func (b *backend) takeMultiplier(s *scratch, cols int, exact bool) multiplier {
+	return multiplier{b, exact, b.takePerWorker(s, decodedRows, cols), take[panel](s, b.workers)}
+}
+
+// multiply returns x·wᵀ plus w's bias, in a corner of room, which holds whole panels.
+func (m *multiplier) multiply(room grid, x batch, w matrix, worker int) grid {
+	out := room.corner(x.tokens, w.rows)
+	switch {
+	case m.rounds(w.kind, m.exact):
+		m.rounder().multiply(out, x, w, &m.panels[worker])
+	case w.kind == quant.F32:
+		m.dots(out, x.floats, m.unpacked(grid{}, w, 0, w.cols))
+	default:
+		for lo := 0; lo < w.rows; lo += decodedRows {
+			hi := min(lo+decodedRows, w.rows)
+			m.dots(out.colRange(lo, hi), x.floats, m.unpacked(m.decoded.of(worker), w.rowRange(lo, hi), 0, w.cols))
+		}
+	}
+	if w.bias != nil {
+		m.mix(out, 1, factors{data: one}, single(w.bias))
+	}
+	return out
+}
+
+// one makes factors that are all ones, given strides of zero.
+var one = []float32{1}
+
+// unpacked returns columns [lo, hi) of w as float32: in place if they are that, or else in room.
+func (b *backend) unpacked(room grid, w matrix, lo, hi int) grid {
+	if w.kind == quant.F32 {
+		return dense(cast[float32](w.data), w.rows, w.cols).colRange(lo, hi)
+	}
+	out, skip := room.corner(w.rows, hi-lo), quant.Size(w.kind, lo)
+	for i := range w.rows {
+		b.decode(w.kind, out.row(i), w.row(i)[skip:])
+	}
+	return out
+}
+
+// eachBand calls f for every band of every batch of a product with the given tokens in all. Bands
+// are long, since each starts cold, but there are enough for the workers to end together.
+func (l launch) eachBand(batches, tokens, rows, cols int, f func(batch, lo, hi, worker int)) {
+	size := min(bandRows, roundUp(ceilDiv(batches*rows, 8*l.workers), panelRows))
+	bands := ceilDiv(rows, size)
+	l.each(batches*bands, tokens*rows*cols/fmaShare, func(task, worker int) {
+		lo := task % bands * size
+		f(task/bands, lo, min(lo+size, rows), worker)
+	})
+}
+
+// share returns the i-th of n nearly equal parts of [0, total).
+func share(i, n, total int) (lo, hi int) { return i * total / n, (i + 1) * total / n }
+
+type matMulSpace struct {
+	multiplier
+	x       stage
+	results perWorker
+}
+
+func (b *backend) matMulSpace(s *scratch, op *kernel.MatMul) matMulSpace {
+	return matMulSpace{
+		multiplier: b.takeMultiplier(s, op.W.Cols, op.Exact),
+		x:          b.takeStage(s, min(op.Tokens, stagedTokens), op.W.Cols, op.Exact, op.W.Type),
+		results:    b.takePerWorker(s, min(op.Tokens, batchTokens), bandRows),
+	}
+}
+
+func (l launch) matMul(op *kernel.MatMul, space matMulSpace) {
+	w := l.matrix(op.W, op.Bias)
+	x, out := l.grid(op.X, op.Tokens, w.cols), l.grid(op.Out, op.Tokens, w.rows)
+	rounds := ceilDiv(op.Tokens, stagedTokens)
+	for i := range rounds {
+		lo, hi := share(i, rounds, op.Tokens)
+		l.matMulStaged(out.rowRange(lo, hi), x.rowRange(lo, hi), w, &space)
+	}
+}
+
+// matMulStaged multiplies as many tokens as the stage holds.
+func (l launch) matMulStaged(out, x grid, w matrix, space *matMulSpace) {
+	batches := ceilDiv(x.rows, batchTokens)
+	l.each(batches, x.rows*x.cols/4, func(i, _ int) {
+		first, end := share(i, batches, x.rows)
+		for t := first; t < end; t++ {
+			l.put(space.x.batch(first, end-first), t-first, 0, x.row(t))
+		}
+	})
+	l.eachBand(batches, x.rows, w.rows, w.cols, func(i, lo, hi, worker int) {
+		first, end := share(i, batches, x.rows)
+		results := space.multiply(space.results.of(worker), space.x.batch(first, end-first), w.rowRange(lo, hi), worker)
+		for t := range results.rows {
+			copy(out.row(first + t)[lo:], results.row(t))
+		}
+	})
+}

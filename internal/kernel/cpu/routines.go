@@ -1,0 +1,129 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/sluice/sluice/internal/quant"
+)
+
+// Routines are the inner loops, for one instruction set. The bits of each value that they compute
+// depend on that value's operands alone, and not on where in a call it lies.
+type routines interface {
+	// decode is quant.Decode.
+	decode(t quant.Type, dst []float32, src []byte)
+	// dots sets out[i][j] to the dot product of x's row i and w's row j.
+	dots(out, x, w grid)
+	// dot returns the dot product of a and b.
+	dot(a, b []float32) float32
+	// mix sets out's row i to keep times itself plus the sum of a[i][j] times b's row j, in order.
+	// If keep is zero, out is not read.
+	mix(out grid, keep float32, a factors, b grid)
+	// times sets out = a·factor·b. In this and the next two, out may be any of the inputs.
+	times(out, a, b []float32, factor float32)
+	// addProduct adds a·b to out.
+	addProduct(out, a, b []float32)
+	// gate sets out = a·σ(factor·x).
+	gate(out, a, x []float32, factor float32)
+	// largest returns the largest value of x. It may or may not overlook a NaN.
+	largest(x []float32) float32
+	// exps replaces each value v of x by exp(v−shift), and returns their sum.
+	exps(x []float32, shift float32) float32
+	// rounder returns the routines for 8-bit activations, or nil if there are none.
+	rounder() rounder
+}
+
+// plain is the routines in Go. Each is the twin that its assembly is tested against.
+type plain struct{}
+
+func (plain) decode(t quant.Type, dst []float32, src []byte) { quant.Decode(t, dst, src) }
+
+func (p plain) dots(out, x, w grid) {
+	for j := range w.rows {
+		for i := range x.rows {
+			out.row(i)[j] = p.dot(x.row(i), w.row(j))
+		}
+	}
+}
+
+func (plain) dot(a, b []float32) float32 {
+	var s0, s1, s2, s3 float32
+	for ; len(a) >= 4 && len(b) >= 4; a, b = a[4:], b[4:] {
+		s0 += a[0] * b[0]
+		s1 += a[1] * b[1]
+		s2 += a[2] * b[2]
+		s3 += a[3] * b[3]
+	}
+	for i, v := range a {
+		s0 += v * b[i]
+	}
+	return (s0 + s1) + (s2 + s3)
+}
+
+func (plain) mix(out grid, keep float32, a factors, b grid) {
+	for i := range out.rows {
+		sums := out.row(i)
+		if keep == 0 {
+			clear(sums)
+		} else if keep != 1 {
+			scaleBy(sums, keep)
+		}
+		for j := range b.rows {
+			factor := a.data[i*a.down+j*a.across]
+			for k, v := range b.row(j)[:len(sums)] {
+				sums[k] += factor * v
+			}
+		}
+	}
+}
+
+func (plain) times(out, a, b []float32, factor float32) {
+	for i := range out {
+		out[i] = a[i] * factor * b[i]
+	}
+}
+
+func (plain) addProduct(out, a, b []float32) {
+	for i := range out {
+		out[i] += a[i] * b[i]
+	}
+}
+
+func (plain) gate(out, a, x []float32, factor float32) {
+	for i := range out {
+		out[i] = a[i] * sigmoid(factor*x[i])
+	}
+}
+
+func (plain) largest(x []float32) float32 {
+	most := x[0]
+	for _, v := range x {
+		most = max(most, v)
+	}
+	return most
+}
+
+func (plain) exps(x []float32, shift float32) float32 {
+	var sum float32
+	for i, v := range x {
+		x[i] = exp(v - shift)
+		sum += x[i]
+	}
+	return sum
+}
+
+// Without vector instructions, bytes multiply no faster than floats.
+func (plain) rounder() rounder { return nil }
+
+func exp(x float32) float32 { return float32(math.Exp(float64(x))) }
+
+func sigmoid(x float32) float32 { return float32(1 / (1 + math.Exp(-float64(x)))) }
+
+func inverseRoot(x float32) float32 { return float32(1 / math.Sqrt(float64(x))) }
+
+func clamp(x, limit float32) float32 { return min(max(x, -limit), limit) }
+
+func scaleBy(x []float32, factor float32) {
+	for i := range x {
+		x[i] *= factor
+	}
+}
