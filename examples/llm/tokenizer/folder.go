@@ -1,0 +1,226 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"io/fs"
+	"maps"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"github.com/pkg/errors"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// maxFileBytes is over twice the largest published tokenizer.json.
+const maxFileBytes = 96 << 20
+
+// readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
+func readFolder(dir string) (*spec, error) {
+	data, err := readText(dir, "tokenizer.json")
+	if err != nil {
+		return nil, err
+	}
+	s, err := parseTokenizerJSON(data)
+	if err != nil {
+		return nil, errors.Wrap(err, "tokenizer.json")
+	}
+	if s.ends, err = readFolderEnds(dir); err != nil {
+		return nil, err
+	}
+	var config configJSON
+	for _, name := range []string{"special_tokens_map.json", "tokenizer_config.json"} {
+		if err := readOptionalJSON(dir, name, &config); err != nil {
+			return nil, err
+		}
+	}
+	if err := config.apply(s); err != nil {
+		return nil, errors.Wrap(err, "tokenizer_config.json")
+	}
+	switch source, err := readText(dir, "chat_template.jinja"); {
+	case err == nil:
+		s.template.Source = string(source)
+	case !errors.Is(err, fs.ErrNotExist):
+		return nil, err
+	}
+	return s, nil
+}
+
+func readFolderEnds(dir string) ([]int, error) {
+	var ends []int
+	for _, name := range []string{"generation_config.json", "config.json"} {
+		var config struct {
+			EOS  oneOrMany[idJSON] `json:"eos_token_id"`
+			Text struct {
+				EOS oneOrMany[idJSON] `json:"eos_token_id"`
+			} `json:"text_config"`
+		}
+		if err := readOptionalJSON(dir, name, &config); err != nil {
+			return nil, err
+		}
+		for _, id := range append(config.EOS, config.Text.EOS...) {
+			ends = addEnd(ends, int(id))
+		}
+	}
+	return ends, nil
+}
+
+func addEnd(ends []int, id int) []int {
+	if id < 0 || slices.Contains(ends, id) {
+		return ends
+	}
+	return append(ends, id)
+}
+
+// readText returns a file without its byte order mark.
+func readText(dir, name string) ([]byte, error) {
+	path := filepath.Join(dir, name)
+	if info, err := os.Stat(path); err == nil && info.Size() > maxFileBytes {
+		return nil, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), maxFileBytes)
+	}
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	return data, errors.Wrap(err, name)
+}
+
+func readOptionalJSON[T any](dir, name string, into *T) error {
+	data, err := readText(dir, name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return errors.Wrap(json.Unmarshal(data, into), name)
+}
+
+// configJSON is tokenizer_config.json. Its add_bos_token is not read: as in
+// transformers 5, the post-processor in tokenizer.json decides.
+type configJSON struct {
+	BOS        tokenName            `json:"bos_token"`
+	EOS        tokenName            `json:"eos_token"`
+	Unknown    tokenName            `json:"unk_token"`
+	Pad        tokenName            `json:"pad_token"`
+	Additional []tokenName          `json:"additional_special_tokens"`
+	Added      map[string]addedJSON `json:"added_tokens_decoder"`
+	Templates  oneOrMany[namedText] `json:"chat_template"`
+}
+
+func (c *configJSON) apply(s *spec) error {
+	if len(c.Added)+len(c.Additional) > maxAdded {
+		return errors.Errorf("%d added tokens exceed the limit of %d", len(c.Added)+len(c.Additional), maxAdded)
+	}
+	if err := c.addMissing(s); err != nil {
+		return err
+	}
+	s.template.Tokens = map[string]string{}
+	special := map[string]bool{}
+	for key, name := range map[string]tokenName{"bos_token": c.BOS, "eos_token": c.EOS, "unk_token": c.Unknown, "pad_token": c.Pad} {
+		if name != "" {
+			s.template.Tokens[key], special[string(name)] = string(name), true
+		}
+	}
+	for _, name := range c.Additional {
+		special[string(name)] = name != ""
+	}
+	s.markSpecial(special)
+	for _, a := range s.added {
+		if c.EOS != "" && a.text == string(c.EOS) {
+			s.ends = addEnd(s.ends, a.id)
+		}
+	}
+	for _, t := range c.Templates {
+		if t.Name == "default" {
+			s.template.Source = t.Template
+		}
+	}
+	return nil
+}
+
+// addMissing adds the tokens that tokenizer.json does not list.
+func (c *configJSON) addMissing(s *spec) error {
+	known := map[int]bool{}
+	for _, a := range s.added {
+		known[a.id] = true
+	}
+	for _, key := range slices.Sorted(maps.Keys(c.Added)) {
+		id, err := strconv.Atoi(key)
+		if err != nil {
+			return errors.Errorf("added_tokens_decoder has the key %.40q, which is no id", key)
+		}
+		if !known[id] {
+			if err := s.addToken(id, c.Added[key]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// markSpecial makes special tokens of those that are named and exist.
+func (s *spec) markSpecial(names map[string]bool) {
+	for i, a := range s.added {
+		s.added[i].special = a.special || names[a.text]
+		delete(names, a.text)
+	}
+	for id := 0; id < len(s.tokens) && len(names) > 0; id++ {
+		if text := s.tokens[id]; names[text] {
+			s.added = append(s.added, addedToken{id: id, text: text, special: true})
+		}
+	}
+}
+
+// idJSON is a token id. Some tools write every number as a float.
+type idJSON int
+
+func (id *idJSON) UnmarshalJSON(data []byte) error {
+	f, err := strconv.ParseFloat(string(data), 64)
+	if string(data) == "null" {
+		f, err = noToken, nil
+	}
+	if err != nil || f != math.Trunc(f) || math.Abs(f) > math.MaxInt32 {
+		return errors.Errorf("%.40q is not a token id", data)
+	}
+	*id = idJSON(f)
+	return nil
+}
+
+// oneOrMany is a list that may be written as its only element.
+type oneOrMany[T any] []T
+
+func (l *oneOrMany[T]) UnmarshalJSON(data []byte) error {
+	if data[0] != '[' && data[0] != 'n' {
+		data = slices.Concat([]byte("["), data, []byte("]"))
+	}
+	return json.Unmarshal(data, (*[]T)(l))
+}
+
+// tokenName is a token's text, written alone or as an added token.
+type tokenName string
+
+func (n *tokenName) UnmarshalJSON(data []byte) error {
+	if data[0] != '{' {
+		return json.Unmarshal(data, (*string)(n))
+	}
+	var token addedJSON
+	err := json.Unmarshal(data, &token)
+	*n = tokenName(token.Content)
+	return err
+}
+
+// namedText is a chat template. One without a name is the default.
+type namedText struct{ Name, Template string }
+
+func (t *namedText) UnmarshalJSON(data []byte) error {
+	if data[0] != '{' {
+		t.Name = "default"
+		return json.Unmarshal(data, &t.Template)
+	}
+	type fields namedText
+	return json.Unmarshal(data, (*fields)(t))
+}

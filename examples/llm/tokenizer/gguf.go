@@ -1,0 +1,188 @@
+package tokenizer
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/pkg/errors"
+	"golang.org/x/text/unicode/norm"
+
+	"github.com/sluice/sluice/internal/gguf"
+)
+
+const ggml = "tokenizer.ggml."
+
+// The values of tokenizer.ggml.token_type that mark added tokens.
+const (
+	typeUnknown     = 2
+	typeControl     = 3
+	typeUserDefined = 4
+)
+
+func readGGUF(path string) (*spec, error) {
+	header, err := gguf.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseMetadata(header.Metadata)
+}
+
+func readGGUFEnds(path string) ([]int, error) {
+	header, err := gguf.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return declaredEnds(header.Metadata)
+}
+
+func declaredEnds(m gguf.Metadata) (ends []int, err error) {
+	for _, key := range []string{"eos_token_id", "eot_token_id", "eom_token_id"} {
+		ids, err := optional(m.Ints, ggml+key, nil)
+		if err != nil {
+			return nil, err
+		}
+		for _, id := range ids {
+			ends = addEnd(ends, id)
+		}
+	}
+	return ends, nil
+}
+
+// optional reads a key that may be absent, but not of the wrong type.
+func optional[T any](get func(string) (T, error), key string, absent T) (T, error) {
+	value, err := get(key)
+	if errors.Is(err, gguf.ErrNoKey) {
+		return absent, nil
+	}
+	return value, err
+}
+
+func parseMetadata(m gguf.Metadata) (*spec, error) {
+	model, err := m.String(ggml + "model")
+	if err != nil {
+		return nil, err
+	}
+	for _, list := range []string{"tokens", "token_type", "merges", "scores"} {
+		if n := m.Len(ggml + list); n > maxTokens {
+			return nil, errors.Errorf("%s has %d entries, over the limit of %d", ggml+list, n, maxTokens)
+		}
+	}
+	var s spec
+	var named scheme
+	switch model {
+	case "gpt2":
+		named, err = s.readByteLevel(m)
+	case "llama":
+		named, err = scheme{addsBOS: true}, s.readSentencePiece(m)
+	default:
+		err = errors.Wrapf(ErrUnsupported, "%smodel %.40q", ggml, model)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := s.readTokens(m); err != nil {
+		return nil, err
+	}
+	return &s, s.readRoles(m, named)
+}
+
+func (s *spec) readByteLevel(m gguf.Metadata) (scheme, error) {
+	name, err := m.String(ggml + "pre")
+	if err != nil {
+		return scheme{}, err
+	}
+	named, ok := schemes[name]
+	if !ok {
+		return scheme{}, errors.Wrapf(ErrUnsupported, "%spre %.40q", ggml, name)
+	}
+	s.byteLevel, s.ignoreMerges = true, named.ignoreMerges
+	if named.nfc {
+		s.normalizers = append(s.normalizers, unicodeForm(norm.NFC))
+	}
+	for _, pattern := range named.patterns {
+		if err := s.addPattern(pattern); err != nil {
+			return scheme{}, err
+		}
+	}
+	lines, err := m.Strings(ggml + "merges")
+	if err != nil {
+		return scheme{}, err
+	}
+	s.merges, err = splitMerges(lines)
+	return named, err
+}
+
+func (s *spec) readSentencePiece(m gguf.Metadata) error {
+	scores, err := m.Floats(ggml + "scores")
+	if err != nil {
+		return err
+	}
+	s.scores = make([]float32, len(scores))
+	for id, score := range scores {
+		s.scores[id] = float32(score)
+	}
+	prefixed, err := optional(m.Bool, ggml+"add_space_prefix", true)
+	prefix := prefixSentencePiece
+	if !prefixed {
+		prefix = prefixNever
+	}
+	s.addSpacing(string(spaceMark), prefix)
+	return err
+}
+
+func (s *spec) readTokens(m gguf.Metadata) (err error) {
+	if s.tokens, err = m.Strings(ggml + "tokens"); err != nil {
+		return err
+	}
+	types, err := optional(m.Ints, ggml+"token_type", nil)
+	if err != nil {
+		return err
+	}
+	if types != nil && len(types) != len(s.tokens) {
+		return errors.Errorf("%d token types for %d tokens", len(types), len(s.tokens))
+	}
+	for id, kind := range types {
+		if kind == typeUnknown || kind == typeControl || kind == typeUserDefined {
+			a := addedToken{id: id, text: s.tokens[id], special: kind != typeUserDefined}
+			a.normalized = !a.isControl() // not recorded; this is how the published models have it
+			s.added = append(s.added, a)
+		}
+		if len(s.added) > maxAdded {
+			return errors.Errorf("there are more added tokens than the limit of %d", maxAdded)
+		}
+	}
+	return nil
+}
+
+// templateTokens gives the key of each token that a chat template may name.
+var templateTokens = map[string]string{
+	"bos_token": "bos_token_id", "eos_token": "eos_token_id", "unk_token": "unknown_token_id", "pad_token": "padding_token_id",
+}
+
+func (s *spec) readRoles(m gguf.Metadata, named scheme) (err error) {
+	if s.ends, err = declaredEnds(m); err != nil {
+		return err
+	}
+	for _, a := range s.added {
+		if slices.Contains(commonEnds, a.text) || slices.Contains(named.ends, a.text) {
+			s.ends = addEnd(s.ends, a.id)
+		}
+	}
+	s.template.Tokens = map[string]string{}
+	for name, key := range templateTokens {
+		id, err := optional(m.Int, ggml+key, noToken)
+		if err != nil {
+			return err
+		}
+		if id >= 0 && id < len(s.tokens) {
+			s.template.Tokens[name] = s.tokens[id]
+		}
+	}
+	bos, errBOS := optional(m.Int, ggml+"bos_token_id", noToken)
+	addsBOS, errAdds := optional(m.Bool, ggml+"add_bos_token", named.addsBOS && bos != noToken)
+	if addsBOS {
+		s.start = []int{bos}
+	}
+	s.template.Source, err = optional(m.String, "tokenizer.chat_template", "")
+	return cmp.Or(errBOS, errAdds, err)
+}

@@ -1,0 +1,112 @@
+package tokenizer
+
+import (
+	"bytes"
+	"encoding/json"
+
+	"github.com/pkg/errors"
+)
+
+// tokenizerJSON is tokenizer.json. Its decoder follows from the rest.
+type tokenizerJSON struct {
+	Added         []addedJSON `json:"added_tokens"`
+	Normalizer    *stageJSON  `json:"normalizer"`
+	PreTokenizer  *stageJSON  `json:"pre_tokenizer"`
+	PostProcessor *stageJSON  `json:"post_processor"`
+	Model         struct {
+		Type          string            `json:"type"`
+		Vocab         map[string]idJSON `json:"vocab"`
+		Merges        mergesJSON        `json:"merges"`
+		ByteFallback  bool              `json:"byte_fallback"`
+		IgnoreMerges  bool              `json:"ignore_merges"`
+		SubwordPrefix string            `json:"continuing_subword_prefix"`
+		WordSuffix    string            `json:"end_of_word_suffix"`
+	} `json:"model"`
+}
+
+type addedJSON struct {
+	ID         idJSON `json:"id"`
+	Content    string `json:"content"`
+	Special    bool   `json:"special"`
+	Normalized bool   `json:"normalized"`
+	SingleWord bool   `json:"single_word"`
+	LStrip     bool   `json:"lstrip"`
+	RStrip     bool   `json:"rstrip"`
+}
+
+// mergesJSON is a list of pairs or, in older files, of "left right".
+type mergesJSON [][2]string
+
+func (m *mergesJSON) UnmarshalJSON(data []byte) (err error) {
+	if !bytes.HasPrefix(bytes.TrimSpace(data[1:]), []byte(`"`)) {
+		return errors.Wrap(json.Unmarshal(data, (*[][2]string)(m)), "merges")
+	}
+	var lines []string
+	if err := json.Unmarshal(data, &lines); err != nil {
+		return errors.Wrap(err, "merges")
+	}
+	*m, err = splitMerges(lines)
+	return err
+}
+
+func parseTokenizerJSON(data []byte) (*spec, error) {
+	var file tokenizerJSON
+	err := json.Unmarshal(data, &file)
+	model := &file.Model
+	switch {
+	case model.Type != "" && model.Type != "BPE": // first, as its fields may have other types
+		return nil, errors.Wrapf(ErrUnsupported, "model %.40q", model.Type)
+	case err != nil:
+		return nil, err
+	case len(model.Vocab) == 0:
+		return nil, errors.New("model.vocab is missing or empty")
+	case model.SubwordPrefix != "" || model.WordSuffix != "":
+		return nil, errors.Wrap(ErrUnsupported, "BPE with continuing_subword_prefix or end_of_word_suffix")
+	}
+	s := &spec{merges: model.Merges, ignoreMerges: model.IgnoreMerges}
+	if err := file.addStages(s); err != nil {
+		return nil, err
+	}
+	if !s.byteLevel && !model.ByteFallback {
+		return nil, errors.Wrap(ErrUnsupported, "BPE with neither ByteLevel nor byte_fallback")
+	}
+	return s, file.addTokens(s)
+}
+
+func (f *tokenizerJSON) addTokens(s *spec) error {
+	s.tokens = make([]string, 0, len(f.Model.Vocab)+len(f.Added))
+	for token, id := range f.Model.Vocab {
+		if err := s.grow(int(id), token); err != nil {
+			return err
+		}
+		if other := s.tokens[id]; other != "" {
+			return errors.Errorf("tokens %.40q and %.40q both have id %d", min(token, other), max(token, other), id)
+		}
+		s.tokens[id] = token
+	}
+	for _, a := range f.Added {
+		if err := s.addToken(int(a.ID), a); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// grow makes room for a token.
+func (s *spec) grow(id int, token string) error {
+	if id < 0 || id >= maxTokens {
+		return errors.Errorf("token %.40q has id %d, outside the limits of 0 to %d", token, id, maxTokens-1)
+	}
+	if id >= len(s.tokens) {
+		s.tokens = append(s.tokens, make([]string, id+1-len(s.tokens))...)
+	}
+	return nil
+}
+
+func (s *spec) addToken(id int, a addedJSON) error {
+	s.added = append(s.added, addedToken{
+		id: id, text: a.Content, special: a.Special, normalized: a.Normalized,
+		singleWord: a.SingleWord, stripLeft: a.LStrip, stripRight: a.RStrip,
+	})
+	return s.grow(id, a.Content)
+}

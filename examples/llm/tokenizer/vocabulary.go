@@ -1,0 +1,184 @@
+package tokenizer
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/pkg/errors"
+)
+
+// A vocabulary holds the tokens and the merges between them.
+type vocabulary struct {
+	tokens       []string // by id, spelled as in the file
+	ids          map[string]int32
+	added        map[int]string // the text of added tokens, which have no special spelling
+	control      map[int]bool
+	bytes        [256]int32 // the token of each byte, or noToken
+	merges       map[pair]merge
+	byteLevel    bool
+	ignoreMerges bool
+}
+
+type pair struct{ left, right int32 }
+
+type merge struct {
+	rank float32 // lowest first
+	id   int32
+}
+
+func newVocabulary(s *spec) (*vocabulary, error) {
+	if len(s.tokens) == 0 || len(s.tokens) > maxTokens {
+		return nil, errors.Errorf("a vocabulary of %d tokens is outside the limits of 1 to %d", len(s.tokens), maxTokens)
+	}
+	v := &vocabulary{
+		tokens: s.tokens, ids: make(map[string]int32, len(s.tokens)),
+		added: map[int]string{}, control: map[int]bool{},
+		merges:    make(map[pair]merge, min(len(s.merges), maxTokens)),
+		byteLevel: s.byteLevel, ignoreMerges: s.ignoreMerges,
+	}
+	for id, token := range s.tokens {
+		if token != "" {
+			v.ids[token] = int32(id)
+		}
+	}
+	for _, a := range s.added {
+		if len(a.text) > maxTokenBytes {
+			return nil, errors.Errorf("added token %d has %d bytes, over the limit of %d", a.id, len(a.text), maxTokenBytes)
+		}
+		v.added[a.id], v.control[a.id] = a.text, a.isControl()
+	}
+	for b := range v.bytes {
+		v.bytes[b] = v.lookup(v.spellByte(byte(b)))
+	}
+	if s.scores != nil {
+		return v, v.mergeByScore(s.scores)
+	}
+	return v, v.mergeByList(s.merges)
+}
+
+func (v *vocabulary) lookup(token string) int32 {
+	if id, ok := v.ids[token]; ok {
+		return id
+	}
+	return noToken
+}
+
+// ordinary is lookup for text, which must never arrive at a control token.
+func (v *vocabulary) ordinary(token string) int32 {
+	if id := v.lookup(token); !v.control[int(id)] {
+		return id
+	}
+	return noToken
+}
+
+func (v *vocabulary) mergeByList(merges [][2]string) error {
+	for rank, m := range merges {
+		left, right, both := v.lookup(m[0]), v.lookup(m[1]), v.lookup(m[0]+m[1])
+		if min(left, right, both) == noToken {
+			return errors.Errorf("merge %d, of %.40q and %.40q, needs a token that is not in the vocabulary", rank, m[0], m[1])
+		}
+		if !v.control[int(both)] {
+			v.merges[pair{left, right}] = merge{float32(rank), both}
+		}
+	}
+	return nil
+}
+
+// mergeByScore lets any two tokens merge that together spell a third.
+func (v *vocabulary) mergeByScore(scores []float32) error {
+	if len(scores) != len(v.tokens) {
+		return errors.Errorf("%d scores for %d tokens", len(scores), len(v.tokens))
+	}
+	for id, token := range v.tokens {
+		if len(token) > maxTokenBytes {
+			return errors.Errorf("token %d has %d bytes, over the limit of %d", id, len(token), maxTokenBytes)
+		}
+		if _, isByte := fallbackByte(token); isByte || v.control[id] {
+			continue
+		}
+		for cut := range token {
+			if left, right := v.lookup(token[:cut]), v.lookup(token[cut:]); min(left, right) != noToken {
+				v.merges[pair{left, right}] = merge{-scores[id], int32(id)}
+			}
+		}
+	}
+	return nil
+}
+
+// splitMerges parses merges written as "left right".
+func splitMerges(lines []string) ([][2]string, error) {
+	merges := make([][2]string, len(lines))
+	for i, line := range lines {
+		left, right, ok := strings.Cut(line, " ")
+		if !ok {
+			return nil, errors.Errorf("merge %d, %.40q, is not two tokens", i, line)
+		}
+		merges[i] = [2]string{left, right}
+	}
+	return merges, nil
+}
+
+// appendText appends the bytes that id stands for. Models pad their output
+// beyond the vocabulary; such ids stand for nothing.
+func (v *vocabulary) appendText(dst []byte, id int) []byte {
+	if text, ok := v.added[id]; ok {
+		return append(dst, text...)
+	}
+	if id < 0 || id >= len(v.tokens) {
+		return dst
+	}
+	token := v.tokens[id]
+	if v.byteLevel {
+		return appendUnspelled(dst, token)
+	}
+	if b, ok := fallbackByte(token); ok {
+		return append(dst, b)
+	}
+	return append(dst, strings.ReplaceAll(token, string(spaceMark), " ")...)
+}
+
+func (v *vocabulary) spellByte(b byte) string {
+	if v.byteLevel {
+		return string(runeOfByte[b])
+	}
+	return fmt.Sprintf("<0x%02X>", b)
+}
+
+// fallbackByte parses a token such as <0x0A>.
+func fallbackByte(token string) (byte, bool) {
+	if len(token) != len("<0x00>") || token[:3] != "<0x" || token[5] != '>' {
+		return 0, false
+	}
+	b, err := strconv.ParseUint(token[3:5], 16, 8)
+	return byte(b), err == nil
+}
+
+// Byte-level vocabularies spell each byte as a visible character: itself if it
+// is one in Latin-1, else the next unused from U+0100.
+var runeOfByte, byteOfRune = func() (runes [256]rune, bytes map[rune]byte) {
+	bytes = map[rune]byte{}
+	unused := rune(0x100)
+	for b := range rune(256) {
+		runes[b] = b
+		if b <= ' ' || b >= 0x7F && b <= 0xA0 || b == 0xAD {
+			runes[b] = unused
+			unused++
+		}
+		bytes[runes[b]] = byte(b)
+	}
+	return runes, bytes
+}()
+
+// appendUnspelled undoes that spelling. A token outside the alphabet is itself.
+func appendUnspelled(dst []byte, token string) []byte {
+	start := len(dst)
+	for _, r := range token {
+		b, ok := byteOfRune[r]
+		if !ok {
+			return append(dst[:start], token...)
+		}
+		dst = append(dst, b)
+	}
+	return dst
+}
