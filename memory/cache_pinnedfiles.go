@@ -1,0 +1,169 @@
+package memory
+
+import (
+	"cmp"
+	"io"
+	"os"
+	"slices"
+	"sort"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/device"
+)
+
+// A fileSpan is a range of a file's bytes.
+type fileSpan struct {
+	file         *os.File
+	offset, size int
+}
+
+func (s fileSpan) end() int { return s.offset + s.size }
+
+// listExtents returns where each part lies, by layer and then by expert and part. A layer that has
+// less than half its bytes in extents has no list: the second cache serves it better.
+func listExtents(layers []Layer) (extents [][]fileSpan, err error) {
+	defer sourcePanic(&err)
+	extents = make([][]fileSpan, len(layers))
+	for i := range layers {
+		l, found := &layers[i], 0
+		spans := make([]fileSpan, l.Experts*len(l.Slot.parts))
+		for j := range spans {
+			expert, part := j/len(l.Slot.parts), j%len(l.Slot.parts)
+			if size := l.Slot.parts[part].size; size > 0 {
+				if f, offset := l.extent(expert, part); f != nil {
+					spans[j] = fileSpan{f, int(offset), size}
+					found += size
+				}
+			}
+		}
+		if 2*found > l.Experts*l.Slot.bytes {
+			extents[i] = spans
+		}
+	}
+	return extents, nil
+}
+
+// coverExtents returns pieces that start on a page, do not overlap, and cover the extents and
+// little else. Those of one file are adjacent and in order.
+func coverExtents(extents [][]fileSpan, pieceSize int) ([]*pinnedPiece, error) {
+	var files []*os.File
+	byFile := map[*os.File][]fileSpan{}
+	for _, s := range slices.Concat(extents...) {
+		if s.file == nil {
+			continue
+		}
+		if byFile[s.file] == nil {
+			files = append(files, s.file)
+		}
+		byFile[s.file] = append(byFile[s.file], s)
+	}
+	var pieces []*pinnedPiece
+	pieceSize = padTo(pieceSize, os.Getpagesize())
+	for _, f := range files {
+		if err := checkExtents(f, byFile[f]); err != nil {
+			return nil, err
+		}
+		for _, s := range mergeToPages(byFile[f]) {
+			for at := s.offset; at < s.end(); at += pieceSize {
+				pieces = append(pieces, &pinnedPiece{fileSpan: fileSpan{f, at, min(pieceSize, s.end()-at)}})
+			}
+		}
+	}
+	return pieces, nil
+}
+
+// checkExtents keeps mappings inside their file, as touching a page past its end is fatal.
+func checkExtents(f *os.File, spans []fileSpan) error {
+	info, err := f.Stat()
+	if err != nil {
+		return errors.WithStack(err)
+	}
+	for _, s := range spans {
+		if s.offset < 0 || s.offset > int(info.Size())-s.size {
+			return errors.Wrapf(io.ErrUnexpectedEOF, "%s has %d bytes, but an expert has %d at offset %d",
+				f.Name(), info.Size(), s.size, s.offset)
+		}
+	}
+	return nil
+}
+
+// mergeToPages widens spans of one file to whole pages, and joins those that then touch.
+func mergeToPages(spans []fileSpan) []fileSpan {
+	slices.SortFunc(spans, func(a, b fileSpan) int { return cmp.Compare(a.offset, b.offset) })
+	var merged []fileSpan
+	page := os.Getpagesize()
+	for _, s := range spans {
+		start := s.offset - s.offset%page
+		if len(merged) == 0 || start > merged[len(merged)-1].end() {
+			merged = append(merged, fileSpan{file: s.file, offset: start})
+		}
+		last := &merged[len(merged)-1]
+		last.size = max(last.size, padTo(s.end(), page)-last.offset)
+	}
+	return merged
+}
+
+// register maps the span and pins it. The host never reads the mapping.
+func (s fileSpan) register(dev device.Device) (device.Pinned, error) {
+	mapping, err := unix.Mmap(int(s.file.Fd()), int64(s.offset), s.size, unix.PROT_READ, mapFlags)
+	if err != nil {
+		return device.Pinned{}, errors.Wrapf(err, "mapping %s", s.file.Name())
+	}
+	mem, err := dev.Register(mapping)
+	if err != nil {
+		_ = unix.Munmap(mapping) // the first failure is the one to report
+		return device.Pinned{}, err
+	}
+	return mem, nil
+}
+
+func unregisterFile(dev device.Device, mem device.Pinned) error {
+	return cmp.Or(insist(func() error { return dev.Unregister(mem) }), unix.Munmap(mem.Bytes))
+}
+
+// A pinnedRun is what one copy can take from a pinned file, since none may span two pieces.
+type pinnedRun struct {
+	addr device.Ptr
+	size int
+}
+
+// pinnedFiles holds the runs that make up each part, by layer and then by expert and part. A part
+// that is not pinned whole has none.
+type pinnedFiles [][][]pinnedRun
+
+func newPinnedFiles(extents [][]fileSpan, pieces []*pinnedPiece) pinnedFiles {
+	byFile := map[*os.File][]*pinnedPiece{}
+	for _, p := range pieces {
+		byFile[p.file] = append(byFile[p.file], p)
+	}
+	files := make(pinnedFiles, len(extents))
+	for layer, spans := range extents {
+		for _, s := range spans {
+			files[layer] = append(files[layer], s.runsIn(byFile[s.file]))
+		}
+	}
+	return files
+}
+
+func (s fileSpan) runsIn(pieces []*pinnedPiece) (runs []pinnedRun) {
+	i := sort.Search(len(pieces), func(i int) bool { return pieces[i].end() > s.offset })
+	for at := s.offset; at < s.end(); i++ {
+		p := pieces[i]
+		if p.mem.Bytes == nil {
+			return nil
+		}
+		size := min(s.end(), p.end()) - at
+		runs = append(runs, pinnedRun{p.mem.Ptr.Add(at - p.offset), size})
+		at += size
+	}
+	return runs
+}
+
+func (f pinnedFiles) runs(k ExpertKey, part, parts int) []pinnedRun {
+	if k.Layer >= len(f) || f[k.Layer] == nil {
+		return nil
+	}
+	return f[k.Layer][k.Expert*parts+part]
+}

@@ -1,0 +1,119 @@
+package memory
+
+import (
+	"sync"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
+)
+
+const (
+	maxRingSlots = 256
+	// A ring slot is as large as an expert, up to this. Larger experts pass through in turns.
+	maxRingSlotBytes = 8 << 20
+)
+
+// A Ring is the pinned memory through which experts pass from their source to a discrete device.
+//
+// Its slots are cut into cells that each hold one range of an expert. Readers take cells in the
+// order they were last sent, and rewrite one only after its copy has landed.
+type Ring struct {
+	dev      device.Device
+	mem      device.Pinned
+	slots    int
+	cellSize int
+	cells    chan ringCell
+	copies   *streamClock
+
+	spin    time.Duration
+	sending sync.Mutex
+}
+
+type ringCell struct {
+	offset int
+	sent   tick
+}
+
+// newRing pins a ring for experts of the given size, or as much of one as the device allows.
+func newRing(dev device.Device, copies *streamClock, slots, expertSize int, cfg *arenaConfig) (*Ring, error) {
+	r := &Ring{dev: dev, copies: copies, spin: cfg.tuning.spin}
+	r.slots = padTo(min(max(slots, 2), maxRingSlots), 2)
+	r.cellSize = min(expertSize, cfg.tuning.mostRange)
+	perSlot := (min(expertSize, maxRingSlotBytes) + r.cellSize - 1) / r.cellSize
+	wanted := r.slots * perSlot * r.cellSize
+	for {
+		var err error
+		if r.mem, err = dev.AllocPinned(r.slots * perSlot * r.cellSize); err == nil {
+			break
+		}
+		switch refused := errors.Is(err, device.ErrOutOfMemory); {
+		case refused && r.slots > 2:
+			r.slots = padTo(r.slots/2, 2)
+		case refused && perSlot > 1:
+			perSlot /= 2
+		case refused && r.cellSize > device.Alignment:
+			r.cellSize = padTo(r.cellSize/2, device.Alignment)
+		default:
+			return nil, errors.Wrapf(err, "pinning a ring of %d bytes", r.slots*perSlot*r.cellSize)
+		}
+	}
+	if r.Bytes() < wanted {
+		cfg.log.Warn("pinning was refused, so the ring is smaller", "wanted", wanted, "pinned", r.Bytes())
+		cfg.hostBytes = 0 // there is no more to be had
+	}
+	r.cells = make(chan ringCell, r.slots*perSlot)
+	for i := range cap(r.cells) {
+		r.cells <- ringCell{offset: i * r.cellSize}
+	}
+	return r, nil
+}
+
+// Slots returns how many slots the ring has: an even count, and zero for a nil ring.
+func (r *Ring) Slots() int {
+	if r == nil {
+		return 0
+	}
+	return r.slots
+}
+
+// Bytes returns how much memory the ring pins, which is zero for a nil ring.
+func (r *Ring) Bytes() int {
+	if r == nil {
+		return 0
+	}
+	return len(r.mem.Bytes)
+}
+
+// stage lets read fill n bytes of a cell, and queues their copy to dst.
+func (r *Ring) stage(dst device.Ptr, n int, read func([]byte) error) error {
+	cell := <-r.cells
+	defer func() { r.cells <- cell }()
+	if err := cell.sent.sync(); err != nil {
+		return err
+	}
+	if err := read(r.mem.Bytes[cell.offset : cell.offset+n : cell.offset+n]); err != nil {
+		return err
+	}
+	err := r.send(dst, r.mem.Ptr.Add(cell.offset), n)
+	cell.sent = r.copies.next()
+	return err
+}
+
+// send queues a reader's copy. Readers take turns here, awake, as the driver would have them take
+// turns asleep.
+func (r *Ring) send(dst, src device.Ptr, n int) error {
+	if !spinUntil(r.spin, r.sending.TryLock) {
+		r.sending.Lock()
+	}
+	defer r.sending.Unlock()
+	return r.copies.stream.Copy(dst, src, n)
+}
+
+func (r *Ring) close() error {
+	if r == nil {
+		return nil
+	}
+	return insist(func() error { return r.dev.FreePinned(r.mem) })
+}
