@@ -1,0 +1,134 @@
+// Package checkpoint opens the model files that people already have: a GGUF, whole or split, or a
+// Hugging Face folder of safetensors.
+//
+// [Open] reads headers only. It checks every feed-forward layer against the model's settings, and
+// leaves the weights in their files until they are asked for. [Checkpoint.Layer] describes one such
+// layer, which is all that a graph of your own needs. For a whole language model,
+// [Checkpoint.Decoder], [Checkpoint.Matrix] and [Checkpoint.Vector] give the rest, under the same
+// names and conventions whatever the format.
+package checkpoint
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/moe"
+)
+
+// Limits on a checkpoint. Those on one file's header are in packages gguf and safetensors.
+const (
+	maxFiles   = 1024
+	maxTensors = 1 << 18
+	maxLayers  = 1024
+	maxSize    = 1 << 24 // of any width or count in the settings
+)
+
+// ErrUnsupported is matched by the error for a sound checkpoint that uses an architecture, a weight
+// type or a setting that Sluice lacks.
+var ErrUnsupported = errors.New("not supported")
+
+// A Checkpoint is an open model. It is safe for concurrent use.
+type Checkpoint struct {
+	path     string
+	files    []*file
+	family   *family
+	settings settings
+	tensors  table
+
+	config Config
+	layers []layer
+}
+
+// Config is what every checkpoint says of its model.
+type Config struct {
+	Family     string // as transformers' model_type spells it, such as "qwen3_moe", in either format
+	Name       string // for display; may be empty
+	Hidden     int    // values per token between layers
+	Vocabulary int    // zero if there is no embedding
+	Context    int    // the longest sequence; zero if the file does not say
+}
+
+// Open opens a GGUF file, any one shard of a split GGUF, a folder that holds one GGUF model, or a
+// Hugging Face folder. It never writes to them.
+func Open(path string) (*Checkpoint, error) {
+	c := &Checkpoint{}
+	err := c.open(path)
+	if err == nil {
+		err = errors.Wrap(c.describe(), c.path)
+	}
+	if err != nil {
+		c.Close()
+		return nil, err
+	}
+	return c, nil
+}
+
+// describe works out the configuration and the layers from the settings and the tensors.
+func (c *Checkpoint) describe() error {
+	s := c.settings
+	c.config.Family = c.family.name
+	c.config.Hidden = s.size(hiddenSize)
+	c.config.Context = s.integer(contextLength, 0, 1<<31-1)
+	c.config.Vocabulary = s.optionalSize(vocabularySize, c.tensors.rows(embedding))
+	blueprints := c.family.layers(&s, &c.tensors)
+	if s.err != nil {
+		return s.err
+	}
+	if !c.Has(embedding) {
+		c.config.Vocabulary = 0
+	} else if _, err := c.tensors.shaped(embedding, c.config.Vocabulary, c.config.Hidden); err != nil {
+		return err
+	}
+	for i, blueprint := range blueprints {
+		l, err := c.bind(i, blueprint)
+		if err != nil {
+			return errors.Wrapf(err, "layer %d", i)
+		}
+		c.layers = append(c.layers, l)
+	}
+	return c.tensors.checkClaimed()
+}
+
+// Path returns where the model's settings and tokenizer are: the first shard of a GGUF, or the
+// Hugging Face folder.
+func (c *Checkpoint) Path() string { return c.path }
+
+// Config returns the model's family and outer sizes.
+func (c *Checkpoint) Config() Config { return c.config }
+
+// TypeUsage says how much of a checkpoint has one weight type.
+type TypeUsage struct {
+	Type           moe.Type
+	Tensors, Bytes int
+}
+
+// Types lists the types of the model's weights, with the most bytes first.
+func (c *Checkpoint) Types() []TypeUsage {
+	usage := map[moe.Type]TypeUsage{}
+	for _, t := range c.tensors.ordered {
+		typ, size := t.typ, t.values()
+		if t.packed {
+			typ = quant.MXFP4
+		} else {
+			size = quant.Size(typ, size)
+		}
+		usage[typ] = TypeUsage{typ, usage[typ].Tensors + 1, usage[typ].Bytes + size}
+	}
+	return slices.SortedFunc(maps.Values(usage), func(a, b TypeUsage) int {
+		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Type, b.Type))
+	})
+}
+
+// Close closes the files. Layers and matrices that came from the checkpoint then fail to read, so
+// close the runtime that uses them first.
+func (c *Checkpoint) Close() error {
+	var err error
+	for _, f := range c.files {
+		err = cmp.Or(err, f.close())
+	}
+	return err
+}

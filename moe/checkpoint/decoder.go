@@ -1,0 +1,103 @@
+package checkpoint
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+// Decoder holds the settings of a language model, beyond its [Config] and its layers. Whatever is
+// optional and has weights, such as a bias or a norm, is there if its tensor is.
+type Decoder struct {
+	NormEps    float32
+	TiedOutput bool // the embedding serves as "output.weight"
+	// These multiply the embeddings, whatever is added to the residual stream, and the logits.
+	EmbeddingScale, ResidualScale, LogitScale float32
+
+	Attention Attention
+	DeltaNet  DeltaNet // for the layers that have a tensor "ssm_a", in place of attention
+}
+
+// Attention holds the settings of grouped-query attention.
+type Attention struct {
+	Heads, KVHeads, HeadDim int
+	Scale                   float32 // of q·k
+	Clamp                   float32 // if positive, the bound on queries, keys and values
+	Windows                 []int   // for each layer, how many positions a token sees; zero for all
+	Rope                    Rope
+}
+
+// DeltaNet holds the settings of a gated delta net.
+type DeltaNet struct {
+	KeyHeads, ValueHeads, KeyDim, ValueDim int
+	Taps                                   int  // of the convolution
+	Tiled                                  bool // value head h has key head h mod KeyHeads, not h/(ValueHeads/KeyHeads)
+}
+
+// Decoder returns the settings that running the whole model takes. If Sluice cannot honour one of
+// them, or the family's attention, the error matches [ErrUnsupported] and the layers still load.
+func (c *Checkpoint) Decoder() (Decoder, error) {
+	if c.family.decoder == nil {
+		return Decoder{}, fmt.Errorf("running a whole %s model is %w, only loading its MoE layers", c.family.name, ErrUnsupported)
+	}
+	s := c.settings
+	s.sizeUpTo(contextLength, math.MaxInt32)
+	d := c.family.decoder(&s)
+	d.TiedOutput = !c.Has(output) && s.flag(tiedOutput, s.isGGUF())
+	if s.err != nil {
+		return Decoder{}, errors.Wrap(s.err, c.path)
+	}
+	return d, nil
+}
+
+// plainDecoder reads what all families have, given the share of each head that rotates.
+func plainDecoder(s *settings, rotary float64) Decoder {
+	a := Attention{Heads: s.size(key{"num_attention_heads", "attention.head_count"}), Windows: make([]int, s.layers())}
+	a.KVHeads = s.optionalSize(key{"num_key_value_heads", "attention.head_count_kv"}, a.Heads)
+	a.HeadDim = s.optionalSize(key{"head_dim", "attention.key_length"}, s.size(hiddenSize)/a.Heads)
+	valueLength := key{gguf: "attention.value_length"}
+	switch {
+	case a.Heads%a.KVHeads != 0:
+		s.fail(errors.Errorf("the %d attention heads are no multiple of the %d key-value heads", a.Heads, a.KVHeads))
+	case a.HeadDim < 8 || a.HeadDim > kernel.MaxHeadDim || a.HeadDim%8 != 0:
+		s.fail(fmt.Errorf("heads of %d values are %w, only multiples of 8 up to %d", a.HeadDim, ErrUnsupported, kernel.MaxHeadDim))
+		a.HeadDim = 8
+	case s.optionalSize(valueLength, a.HeadDim) != a.HeadDim:
+		refuse(s, valueLength, s.size(valueLength))
+	}
+	a.Scale = float32(1 / math.Sqrt(float64(a.HeadDim)))
+	a.Rope = rope(s, a.HeadDim, rotary, true)
+	return Decoder{
+		NormEps:        float32(s.positive(key{"rms_norm_eps", "attention.layer_norm_rms_epsilon"}, 0)),
+		EmbeddingScale: 1, ResidualScale: 1, LogitScale: 1,
+		Attention: a,
+	}
+}
+
+// uniformWindows gives every layer the sliding window, if there is one.
+func uniformWindows(s *settings) []int {
+	return slices.Repeat([]int{s.integer(slidingWindow, 0, math.MaxInt32)}, s.layers())
+}
+
+// windows gives the sliding window to the layers that layer_types says, or failing that, sliding does.
+func windows(s *settings, sliding func(layer int) bool) []int {
+	all, k := uniformWindows(s), key{hub: "layer_types"}
+	types := s.words(k)
+	if types != nil && len(types) < len(all) {
+		s.fail(errors.Errorf("%s has %d entries for %d layers", k.hub, len(types), len(all)))
+		return all
+	}
+	for i := range all {
+		switch {
+		case types == nil && !sliding(i), types != nil && types[i] == "full_attention":
+			all[i] = 0
+		case types != nil && types[i] != "sliding_attention":
+			refuse(s, k, fmt.Sprintf("%.64q", types[i]))
+		}
+	}
+	return all
+}

@@ -1,0 +1,91 @@
+package checkpoint
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/moe"
+)
+
+// A family says how to read the settings of one architecture, in both formats. Tensors are found
+// by their canonical names, the same way for all.
+type family struct {
+	name string // the model_type in a config.json
+	arch string // the general.architecture in a GGUF; optional
+	// defaults is a JSON object of what transformers assumes for keys that a config.json lacks.
+	defaults string
+
+	layers  func(s *settings, t *table) []blueprint
+	decoder func(s *settings) Decoder           // optional
+	fromHub func(name string, vector []float32) // optional: rewrites a vector as a GGUF would hold it
+}
+
+var families = []*family{
+	&qwen3, &qwen35, &gptOSS, &glm4, &qwen2, &mixtral, &olmoe, &granite, &deepSeek3, &deepSeek2,
+}
+
+func findFamily(name string, spell func(*family) string) (*family, error) {
+	var known []string
+	for _, f := range families {
+		switch spell(f) {
+		case "":
+		case name:
+			return f, nil
+		default:
+			known = append(known, spell(f))
+		}
+	}
+	return nil, fmt.Errorf("architecture %.64q is %w, only %s", name, ErrUnsupported, strings.Join(known, ", "))
+}
+
+// A blueprint is a layer as its settings describe it, without sources, weights or types. A width
+// of zero is taken from the tensors.
+type blueprint struct {
+	moe.Layer
+	gatedShared bool
+	interleaved bool // see stack
+}
+
+var activations = map[string]moe.Activation{
+	"silu": moe.SiLU, "swish": moe.SiLU, "relu": moe.ReLU,
+	"gelu": moe.GELU, "gelu_new": moe.GELUTanh, "gelu_pytorch_tanh": moe.GELUTanh,
+}
+
+// softmaxLayer returns the commonest sort of layer, for families to adjust.
+func softmaxLayer(s *settings, width key, normalized bool) blueprint {
+	name := s.word(activation, "silu")
+	act, ok := activations[name]
+	if !ok {
+		refuse(s, activation, fmt.Sprintf("%.64q", name))
+	}
+	if !s.has(expertCount) || s.number(expertCount, 0) == 0 {
+		s.fail(fmt.Errorf("%s is missing or zero: a model without experts is %w", s.spell(expertCount), ErrUnsupported))
+	}
+	return blueprint{Layer: moe.Layer{
+		Hidden:  s.size(hiddenSize),
+		Experts: s.sizeUpTo(expertCount, kernel.MaxExperts),
+		FFN:     moe.FFN{Width: s.optionalSize(width, 0), Activation: act},
+		Router:  moe.Router{TopK: s.size(topK), Normalize: normalized},
+	}}
+}
+
+// share gives the layer a shared expert like its routed ones.
+func (b *blueprint) share(width int) {
+	b.Shared = &moe.Shared{FFN: moe.FFN{Width: width, Activation: b.FFN.Activation}}
+}
+
+// repeat returns a blueprint for every layer: b, or a dense one where the tensors are those of one.
+// Going by the tensors covers first_k_dense_replace, decoder_sparse_step and mlp_only_layers alike,
+// the last two of which a GGUF does not record.
+func (b blueprint) repeat(s *settings, t *table) []blueprint {
+	all := slices.Repeat([]blueprint{b}, t.layers)
+	for i := range all {
+		if !t.has(layerPrefix(i)+"ffn_gate_inp.weight") && t.has(layerPrefix(i)+"ffn_down.weight") {
+			all[i] = blueprint{Layer: moe.Layer{Hidden: b.Hidden}}
+			all[i].Shared = &moe.Shared{FFN: moe.FFN{Width: s.optionalSize(denseWidth, 0), Activation: b.FFN.Activation}}
+		}
+	}
+	return all
+}

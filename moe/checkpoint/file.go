@@ -1,0 +1,107 @@
+package checkpoint
+
+import (
+	"bytes"
+	"io"
+	"io/fs"
+	"os"
+
+	"github.com/pkg/errors"
+)
+
+// A file is one open file of weights, with what it looked like when its header was read.
+type file struct {
+	*os.File
+	opened fs.FileInfo
+}
+
+// openFile opens a regular file, unless it is one of the things that a failed download leaves.
+func openFile(path string) (*file, error) {
+	// Opening a pipe would wait for a writer, so look first.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, errors.Errorf("%s is not a regular file", path)
+	}
+	osFile, err := os.Open(path)
+	if err != nil {
+		return nil, errors.WithStack(err)
+	}
+	f := &file{File: osFile}
+	if f.opened, err = f.Stat(); err == nil {
+		err = f.sniff()
+	}
+	if err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+func (f *file) sniff() error {
+	start := make([]byte, min(f.opened.Size(), 256))
+	if err := f.read(start, 0); err != nil {
+		return err
+	}
+	text := bytes.ToLower(bytes.TrimLeft(start, "\ufeff \t\r\n"))
+	switch {
+	case len(start) == 0:
+		return errors.Errorf("%s is empty: its download was cut short", f.Name())
+	case bytes.HasPrefix(text, []byte("version https://git-lfs")):
+		return errors.Errorf("%s is a Git LFS pointer, not the file itself: run \"git lfs pull\"", f.Name())
+	case bytes.HasPrefix(text, []byte("<!doctype")), bytes.HasPrefix(text, []byte("<html")):
+		return errors.Errorf("%s is an HTML page, not the file itself: download it again", f.Name())
+	}
+	return nil
+}
+
+// read fills dst by pread. Unlike a mapping, that turns a file that shrinks into a mere error.
+func (f *file) read(dst []byte, offset int64) error {
+	_, err := f.ReadAt(dst, offset)
+	if errors.Is(err, io.EOF) {
+		return errors.Wrapf(io.ErrUnexpectedEOF, "%s was cut short while in use: reading %d bytes at %d", f.Name(), len(dst), offset)
+	}
+	return errors.WithStack(err)
+}
+
+// check fails if the file was written to since it was opened. One that was renamed, deleted or
+// replaced by another passes, because the descriptor still reads the bytes it had.
+func (f *file) check() error {
+	now, err := f.Stat()
+	switch {
+	case err != nil:
+		return errors.WithStack(err)
+	case now.Size() != f.opened.Size():
+		return errors.Errorf("%s changed while in use: it had %d bytes and has %d", f.Name(), f.opened.Size(), now.Size())
+	case !now.ModTime().Equal(f.opened.ModTime()):
+		return errors.Errorf("%s changed while in use: its modification time differs", f.Name())
+	}
+	return nil
+}
+
+// close may be called again.
+func (f *file) close() error {
+	if err := f.Close(); !errors.Is(err, os.ErrClosed) {
+		return errors.WithStack(err)
+	}
+	return nil
+}
+
+// A place is where some bytes start.
+type place struct {
+	file   *file
+	offset int64
+}
+
+func (p place) add(n int) place { return place{p.file, p.offset + int64(n)} }
+
+func (p place) read(dst []byte) error { return p.file.read(dst, p.offset) }
+
+// ReadAt serves weights that are read once, and so checks the file at each read.
+func (p place) ReadAt(dst []byte, offset int64) (int, error) {
+	if err := p.file.read(dst, p.offset+offset); err != nil {
+		return 0, err
+	}
+	if err := p.file.check(); err != nil {
+		return 0, err
+	}
+	return len(dst), nil
+}

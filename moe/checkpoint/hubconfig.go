@@ -1,0 +1,116 @@
+package checkpoint
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"slices"
+
+	"github.com/pkg/errors"
+)
+
+// An object is a config.json, or a part of one. A key that holds null counts as absent.
+type object map[string]json.RawMessage
+
+// synonyms gives the spelling that this package reads for each that transformers also accepts.
+var synonyms = [][2]string{
+	{"num_local_experts", "num_experts"}, {"n_routed_experts", "num_experts"},
+	{"experts_per_token", "num_experts_per_tok"},
+	{"rope_theta", "rope_parameters.rope_theta"}, {"rope_parameters.type", "rope_parameters.rope_type"},
+	{"partial_rotary_factor", "rope_parameters.partial_rotary_factor"},
+}
+
+// nullable lists the keys for which null means "none", where absence means the family's default.
+var nullable = []string{"num_key_value_heads", "head_dim", "sliding_window"}
+
+// normalise returns the language model's settings as one flat object: spelled one way, whichever
+// version of transformers wrote them, and completed with the family's defaults.
+func (o object) normalise(defaults string) (object, error) {
+	var fallback object
+	if err := json.Unmarshal([]byte(defaults), &fallback); err != nil {
+		return nil, errors.WithStack(err)
+	}
+	flat := maps.Clone(o)
+	text, textErr := o.child("text_config")
+	for key := range text {
+		if text.Has(key) || !flat.Has(key) {
+			flat[key] = text[key]
+		}
+	}
+	if tied, _ := o.Bool(tiedOutput.hub); tied {
+		flat[tiedOutput.hub] = o[tiedOutput.hub]
+	}
+	rope, ropeErr := flat.rope()
+	if rope == nil {
+		rope, _ = fallback.rope()
+	}
+	for key, v := range rope {
+		flat["rope_parameters."+key] = v
+	}
+	flat.respell()
+	fallback.respell()
+	flat.complete(fallback)
+	return flat, cmp.Or(textErr, ropeErr)
+}
+
+// rope returns the rotary parameters. Model cards tell users to add rope_scaling for a long
+// context, so that one wins, and keeps only the unscaled rotation of the other.
+func (o object) rope() (object, error) {
+	scaling, scalingErr := o.child("rope_scaling")
+	parameters, err := o.child("rope_parameters")
+	if len(scaling) == 0 {
+		return parameters, cmp.Or(scalingErr, err)
+	}
+	scaling.complete(object{"rope_theta": parameters["rope_theta"], "partial_rotary_factor": parameters["partial_rotary_factor"]})
+	return scaling, err
+}
+
+func (o object) respell() {
+	for _, s := range synonyms {
+		if o.Has(s[0]) && !o.Has(s[1]) {
+			o[s[1]] = o[s[0]]
+		}
+	}
+}
+
+// complete gives o the values in defaults that it lacks.
+func (o object) complete(defaults object) {
+	for key, v := range defaults {
+		if _, written := o[key]; !written || !o.Has(key) && !slices.Contains(nullable, key) {
+			o[key] = v
+		}
+	}
+}
+
+// quantisation returns the name of the scheme that the weights were quantised by, if any.
+func (o object) quantisation() string {
+	config, _ := o.child("quantization_config")
+	if len(config) == 0 {
+		return ""
+	}
+	method, _ := config.String("quant_method")
+	return cmp.Or(method, "an unnamed method")
+}
+
+func (o object) child(key string) (object, error) {
+	if !o.Has(key) {
+		return nil, nil
+	}
+	return decode[object](o, key, "an object")
+}
+
+func (o object) Has(key string) bool                  { return len(o[key]) > 0 && string(o[key]) != "null" }
+func (o object) Float(key string) (float64, error)    { return decode[float64](o, key, "a number") }
+func (o object) Bool(key string) (bool, error)        { return decode[bool](o, key, "a boolean") }
+func (o object) String(key string) (string, error)    { return decode[string](o, key, "a string") }
+func (o object) Strings(key string) ([]string, error) { return decode[[]string](o, key, "strings") }
+
+func decode[T any](o object, key, want string) (v T, err error) {
+	if !o.Has(key) {
+		return v, errors.Errorf("key %s is missing", key)
+	}
+	if json.Unmarshal(o[key], &v) != nil {
+		return v, errors.Errorf("key %s does not hold %s", key, want)
+	}
+	return v, nil
+}

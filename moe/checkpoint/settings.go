@@ -1,0 +1,135 @@
+package checkpoint
+
+import (
+	"cmp"
+	"math"
+
+	"github.com/pkg/errors"
+)
+
+// A key names one setting in both formats: in a normalised config.json, and after the
+// architecture's name in a GGUF. It is empty for a format that does not store the setting.
+type key struct{ hub, gguf string }
+
+// The keys that several families share.
+var (
+	hiddenSize     = key{"hidden_size", "embedding_length"}
+	layerCount     = key{"num_hidden_layers", "block_count"}
+	contextLength  = key{"max_position_embeddings", "context_length"}
+	vocabularySize = key{"vocab_size", "vocab_size"}
+
+	expertCount = key{"num_experts", "expert_count"}
+	topK        = key{"num_experts_per_tok", "expert_used_count"}
+	normalize   = key{"norm_topk_prob", "expert_weights_norm"}
+	denseWidth  = key{"intermediate_size", "feed_forward_length"}
+	expertWidth = key{"moe_intermediate_size", "expert_feed_forward_length"}
+	sharedWidth = key{"shared_expert_intermediate_size", "expert_shared_feed_forward_length"}
+	activation  = key{hub: "hidden_act"}
+
+	slidingWindow = key{"sliding_window", "attention.sliding_window"}
+	tiedOutput    = key{hub: "tie_word_embeddings"}
+)
+
+// values is what a config.json and a GGUF's metadata have in common.
+type values interface {
+	Has(key string) bool
+	Float(key string) (float64, error)
+	Bool(key string) (bool, error)
+	String(key string) (string, error)
+	Strings(key string) ([]string, error)
+}
+
+// settings reads values by [key], and keeps the first error. A value that is bad reads as its
+// fallback, or as 1 if it has none, so that code can run on and look at err once.
+type settings struct {
+	values values
+	arch   string // empty for a config.json
+	err    error
+}
+
+func (s *settings) isGGUF() bool { return s.arch != "" }
+
+func (s *settings) spell(k key) string {
+	if s.isGGUF() && k.gguf != "" {
+		return s.arch + "." + k.gguf
+	}
+	return k.hub
+}
+
+func (s *settings) has(k key) bool { return s.spell(k) != "" && s.values.Has(s.spell(k)) }
+
+func (s *settings) fail(err error) { s.err = cmp.Or(s.err, err) }
+
+// refuse fails because of a setting that may be right, but that Sluice cannot honour.
+func refuse[T any](s *settings, k key, value T) {
+	s.fail(errors.Wrapf(ErrUnsupported, "%s = %v", s.spell(k), value))
+}
+
+func get[T any](s *settings, k key, fallback T, read func(string) (T, error)) T {
+	if !s.has(k) {
+		return fallback
+	}
+	v, err := read(s.spell(k))
+	if err != nil {
+		s.fail(err)
+		return fallback
+	}
+	return v
+}
+
+func (s *settings) flag(k key, fallback bool) bool     { return get(s, k, fallback, s.values.Bool) }
+func (s *settings) word(k key, fallback string) string { return get(s, k, fallback, s.values.String) }
+func (s *settings) words(k key) []string               { return get(s, k, nil, s.values.Strings) }
+
+// number returns a value that is at least zero and fits a float32.
+func (s *settings) number(k key, fallback float64) float64 {
+	x := get(s, k, fallback, s.values.Float)
+	if !(x >= 0 && x <= math.MaxFloat32) {
+		s.fail(errors.Errorf("%s is %v, but must be finite and not negative", s.spell(k), x))
+		return fallback
+	}
+	return x
+}
+
+// positive is number for a value that must not be zero.
+func (s *settings) positive(k key, fallback float64) float64 {
+	x := s.number(k, fallback)
+	if float32(x) == 0 {
+		s.fail(errors.Errorf("%s is %v, but must be positive", s.spell(k), x))
+		return 1
+	}
+	return x
+}
+
+// integer returns a whole number from 0 to limit, however it is written.
+func (s *settings) integer(k key, fallback, limit int) int {
+	x := get(s, k, float64(fallback), s.values.Float)
+	if s.has(k) && !(x >= 0 && x <= float64(limit) && x == math.Trunc(x)) {
+		s.fail(errors.Errorf("%s is %v, but must be a whole number of at most %d", s.spell(k), x, limit))
+		return fallback
+	}
+	return int(x)
+}
+
+// optionalSize returns a width or a count, or fallback if it is absent or zero.
+func (s *settings) optionalSize(k key, fallback int) int {
+	return cmp.Or(s.integer(k, 0, maxSize), fallback)
+}
+
+// size returns a width or a count that must be there.
+func (s *settings) size(k key) int { return s.sizeUpTo(k, maxSize) }
+
+func (s *settings) sizeUpTo(k key, limit int) int {
+	n := s.integer(k, 0, limit)
+	if n == 0 {
+		s.fail(errors.Errorf("%s is missing or zero", s.spell(k)))
+	}
+	return max(n, 1)
+}
+
+// layers returns how many layers the model has. A GGUF counts its multi-token-prediction layers
+// among them, which Sluice has no use for.
+func (s *settings) layers() int {
+	n := s.sizeUpTo(layerCount, maxLayers)
+	return n - s.integer(key{gguf: "nextn_predict_layers"}, 0, n-1)
+}
