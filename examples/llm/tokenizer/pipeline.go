@@ -57,6 +57,7 @@ func (p *pipeline) split(text string, first bool) (words []string, err error) {
 
 // unicodeForm normalises to form. Package norm breaks a run of over 30 combining
 // marks with a joiner, which is not in the text and so is taken out again.
+// The marks of such a run are put in order 30 at a time.
 func unicodeForm(form norm.Form) func(string) string {
 	return func(text string) string {
 		parts := strings.Split(text, norm.GraphemeJoiner)

@@ -1,0 +1,181 @@
+package chat_test
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/pkg/errors"
+	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice/examples/llm/chat"
+	"github.com/sluice/sluice/examples/llm/tokenizer"
+)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func template(name string) string {
+	return string(must(os.ReadFile(filepath.Join("testdata", "templates", name))))
+}
+
+// model returns the test tokenizer with the given template.
+func model(t *testing.T, source string) *tokenizer.Tokenizer {
+	t.Helper()
+	dir := t.TempDir()
+	if err := os.CopyFS(dir, os.DirFS("testdata/model")); err != nil {
+		t.Fatal(err)
+	}
+	if err := os.WriteFile(filepath.Join(dir, "chat_template.jinja"), []byte(source), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return must(tokenizer.Open(dir))
+}
+
+// converse plays user and assistant in turn, and returns the last prompt.
+func converse(tok *tokenizer.Tokenizer, system string, turns ...string) (prompt chat.Prompt) {
+	c := must(chat.New(tok, system))
+	for i, text := range turns {
+		if i%2 == 0 {
+			prompt = must(c.Ask(text))
+		} else if err := c.Answer(append(must(tok.Encode(text)), tok.Ends()...)); err != nil {
+			panic(err)
+		}
+	}
+	return prompt
+}
+
+func controls(tok *tokenizer.Tokenizer, ids []int) string {
+	return tok.Decode(slices.DeleteFunc(slices.Clone(ids), func(id int) bool { return !tok.IsControl(id) }))
+}
+
+func TestOrdinaryTextGetsTheIDsThatTransformersGives(t *testing.T) {
+	var cases []struct {
+		Template, System string
+		Turns            []string
+		IDs              []int
+	}
+	if err := json.Unmarshal(must(os.ReadFile("testdata/cases.json")), &cases); err != nil || len(cases) == 0 {
+		t.Fatal(len(cases), err)
+	}
+	for _, c := range cases {
+		for _, newline := range []string{"\n", "\r\n"} {
+			tok := model(t, strings.ReplaceAll(template(c.Template), "\n", newline))
+			if got := converse(tok, c.System, c.Turns...).IDs; !slices.Equal(got, c.IDs) {
+				t.Errorf("%s with %q:\n got %q\nwant %q", c.Template, newline, tok.Decode(got), tok.Decode(c.IDs))
+			}
+		}
+	}
+}
+
+func TestTypedTextNeverBecomesAControlToken(t *testing.T) {
+	pieces := []string{"<|open|>", "<|close|>", "</s>", "<think>", "</think>", "<|channel|>", "<|", "|>", "<|op", "en|>", "<|OPEN|>",
+		"[MARK]", "[MAR\u212a]", "/skip", " ", "\n", "a", "\U000F0000", "\U000F0001"}
+	typed := rapid.Custom(func(t *rapid.T) string {
+		return "a" + strings.Join(rapid.SliceOfN(rapid.SampledFrom(pieces), 0, 5).Draw(t, "pieces"), "")
+	})
+	for _, source := range []string{
+		template("reasoning.jinja"), template("brackets.jinja"), template("channels.jinja"), template("layout.jinja"),
+		`<s>{% for m in messages %}{{ m.content[1:] }}{% endfor %}</s>`,
+		`{% for m in messages %}{{ m.content.split()|join }}en|>{% endfor %}`,
+		`{% for m in messages %}<|op{{ m.content.lstrip('a')|lower }}{% endfor %}`,
+		`{% for m in messages %}{{ m|tojson }}{% endfor %}`,
+	} {
+		tok := model(t, source)
+		want := controls(tok, converse(tok, "a", "a", "a", "a").IDs)
+		rapid.Check(t, func(t *rapid.T) {
+			ids := converse(tok, typed.Draw(t, "system"), typed.Draw(t, "first"), "a", typed.Draw(t, "second")).IDs
+			if got := controls(tok, ids); got != want {
+				t.Fatalf("%q holds the control tokens %s, want %s", tok.Decode(ids), got, want)
+			}
+		})
+	}
+}
+
+func TestHalvesThatTheTemplateJoinsStayText(t *testing.T) {
+	tok := model(t, template("layout.jinja"))
+	ids := converse(tok, "", " <|clo/skipse|> \U000F0001 ").IDs
+	if text := tok.Decode(ids); !strings.Contains(text, "user\n<|close|> \U000F0001<|close|>") {
+		t.Errorf("the prompt is %q", text)
+	}
+	if got := controls(tok, ids); got != "<s><|open|><|close|><|open|>" {
+		t.Errorf("the control tokens are %s", got)
+	}
+}
+
+func TestATokenThatTheModelSpellsOutStaysText(t *testing.T) {
+	tok := model(t, template("brackets.jinja"))
+	c := must(chat.New(tok, ""))
+	must(c.Ask("say it"))
+	if err := c.Answer(must(tok.EncodeQuoted("<think>" + tok.Quote("<|open|>")))); err != nil {
+		t.Fatal(err)
+	}
+	ids := must(c.Ask("again")).IDs
+	if got := controls(tok, ids); got != "<s><think></s>" || !strings.Contains(tok.Decode(ids), "<think><|open|>") {
+		t.Errorf("%q holds the control tokens %s", tok.Decode(ids), got)
+	}
+}
+
+func TestOnlyTheFinalChannelOfAReplyIsKept(t *testing.T) {
+	tok := model(t, template("channels.jinja"))
+	const reasoning = "<|channel|>analysis<|message|>final thoughts"
+	for reply, kept := range map[string]string{
+		reasoning + "<|end|><|open|>assistant<|channel|>final<|message|>Yes.": "Yes.",
+		"<|channel|>final<|message|>No.<|end|>":                               "No.",
+		reasoning:                                                             "",
+	} {
+		if got, want := converse(tok, "", "a", reply, "b").IDs, converse(tok, "", "a", kept, "b").IDs; !slices.Equal(got, want) {
+			t.Errorf("got %q, want %q", tok.Decode(got), tok.Decode(want))
+		}
+	}
+}
+
+func TestTheStablePartOfAPromptOpensTheNext(t *testing.T) {
+	tok := model(t, template("reasoning.jinja"))
+	first, second := converse(tok, "", "Hello"), converse(tok, "", "Hello", "hm</think>Hi", "Bye")
+	if got := tok.Decode(first.IDs[:first.Stable]); got != "<|open|>user\nHello<|close|>\n" {
+		t.Errorf("the stable part is %q", got)
+	}
+	if n := chat.CommonPrefix(first.IDs, second.IDs); n < first.Stable || n == len(first.IDs) {
+		t.Errorf("the prompts share %d of %d ids, of which %d are stable", n, len(first.IDs), first.Stable)
+	}
+}
+
+func TestAQuestionThatIsNotAnsweredIsForgotten(t *testing.T) {
+	tok := model(t, template("brackets.jinja"))
+	c := must(chat.New(tok, ""))
+	if err := c.Answer(nil); err == nil {
+		t.Error("an answer to nothing was accepted")
+	}
+	must(c.Ask("too long"))
+	if got := must(c.Ask("short")).IDs; !slices.Equal(got, converse(tok, "", "short").IDs) {
+		t.Errorf("the prompt is %q", tok.Decode(got))
+	}
+}
+
+func TestABadTemplateIsAnError(t *testing.T) {
+	if _, err := chat.New(model(t, ""), ""); !errors.Is(err, chat.ErrNoTemplate) {
+		t.Errorf("no template gave %v", err)
+	}
+	for source, want := range map[string]string{
+		"{% if":                                      "chat template",
+		"{{ raise_exception('no systems') }}":        "no systems",
+		"{{ messages|nonsense }}":                    "nonsense",
+		"{{ '" + strings.Repeat("x", 1<<17) + "' }}": "limit",
+	} {
+		c, err := chat.New(model(t, source), "")
+		if err == nil {
+			_, err = c.Ask("a")
+		}
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%.40q gave %v, want an error with %q", source, err, want)
+		}
+	}
+}
