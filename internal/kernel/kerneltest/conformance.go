@@ -1,0 +1,117 @@
+// Package kerneltest holds a backend to the contract of package kernel: the answers of the plain Go
+// twin, within what each operation may round, and bits that depend only on shapes and data.
+//
+// [Conformance] is the suite. [Rig] is the harness under it, which benchmarks use too.
+package kerneltest
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/device/host"
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/kernel/cpu"
+)
+
+// Conformance checks every operation of backend on dev. Subtests are named after the operations,
+// with Layer and Waves for the rules of invariance. Under -short only the essential cases run,
+// which are small and still reach every kernel.
+func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
+	twin := host.New()
+	t.Cleanup(func() { _ = twin.Close() })
+	s := suite{dev: dev, backend: backend, twin: twin, twinBackend: cpu.Plain(twin)}
+	for _, group := range []struct {
+		name  string
+		cases func(suite)
+	}{
+		{"Embed", embed}, {"MatMul", matMul}, {"RMSNorm", rmsNorm}, {"Binary", binary},
+		{"Scale", scale}, {"Activate", activate},
+		{"Route", route}, {"Experts", experts}, {"Combine", combine},
+		{"Rope", rope}, {"Attention", attention}, {"CausalConv", causalConv}, {"DeltaRule", deltaRule},
+		{"MatMulBack", matMulBack}, {"Outer", outer}, {"ActivateBack", activateBack},
+		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
+		{"RouteBack", routeBack},
+		{"Layer", layers}, {"Waves", waves},
+	} {
+		t.Run(group.name, func(t *testing.T) { group.cases(s.in(t)) })
+	}
+}
+
+type suite struct {
+	t                    *testing.T
+	dev, twin            device.Device
+	backend, twinBackend kernel.Backend
+}
+
+func (s suite) in(t *testing.T) suite { s.t = t; return s }
+
+// A scenario allocates arrays on a rig and runs operations on them.
+type scenario func(r *Rig)
+
+// A rank says whether a case runs under -short.
+type rank bool
+
+const (
+	essential rank = true
+	thorough  rank = false
+)
+
+// run makes a subtest, unless -short rules it out.
+func (s suite) run(rank rank, name string, f func(s suite)) {
+	if rank == essential || !testing.Short() {
+		s.t.Run(name, func(t *testing.T) { f(s.in(t)) })
+	}
+}
+
+// check compares a scenario's results with the twin's. It then plays it again with its arrays only
+// as aligned as the contract promises, which must not change a bit.
+func (s suite) check(rank rank, name string, play scenario) {
+	s.run(rank, name, func(s suite) {
+		got := s.results(0, play)
+		s.compare("against the twin", approximates, got, s.reference(play))
+		s.compare("at other addresses", identical, s.results(4, play), got)
+	})
+}
+
+func (s suite) results(skew int, play scenario) []result {
+	r := NewRig(s.t, s.dev, s.backend)
+	r.skew = skew
+	play(r)
+	return r.collect()
+}
+
+func (s suite) reference(play scenario) []result {
+	r := NewRig(s.t, s.twin, s.twinBackend)
+	play(r)
+	return r.collect()
+}
+
+func (s suite) compare(how string, agree func(got, want result) error, got, want []result) {
+	s.t.Helper()
+	if len(want) == 0 || len(got) != len(want) {
+		s.t.Fatalf("%s: %d results, want %d and at least one", how, len(got), len(want))
+	}
+	for i := range want {
+		if err := agree(got[i], want[i]); err != nil {
+			s.t.Errorf("%s: result %d: %v", how, i, err)
+		}
+	}
+}
+
+// shape names a case by its sizes, as in 7x37x640.
+func shape(first int, rest ...int) string {
+	name := fmt.Sprint(first)
+	for _, n := range rest {
+		name += fmt.Sprint("x", n)
+	}
+	return name
+}
+
+// flag adds an option to the name of a case that has it.
+func flag(set bool, name string) string {
+	if set {
+		return "," + name
+	}
+	return ""
+}

@@ -1,0 +1,171 @@
+package kerneltest
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+const (
+	// garbage surrounds every buffer and fills scratch. It reads as NaN in every float format, so a
+	// stray read shows in the result as a stray write does in the canary.
+	garbage     = 0xff
+	canaryBytes = device.Alignment
+	// poison fills outputs. It differs from garbage so that "never written" differs from NaN.
+	poison     = 0xfe
+	poisonBits = 0xfefefefe
+
+	stagingBytes = 1 << 20
+)
+
+// A Rig allocates arrays on one device and runs lists of operations on them. Any error ends the
+// test. Two rigs that are asked for the same random arrays make the same ones.
+type Rig struct {
+	tb      testing.TB
+	dev     device.Device
+	backend kernel.Backend
+	stream  device.Stream
+	staging device.Pinned
+	rng     *rand.Rand
+
+	skew     int // how far past an aligned address arrays of float32 and int32 start
+	buffers  []*buffer
+	counters device.Ptr
+}
+
+// A buffer is an allocation that holds one array between two canaries.
+type buffer struct {
+	base, ptr device.Ptr
+	size      int
+	constant  []byte  // what it must still hold at the end, if anything
+	result    *result // how to compare it, if it is a result
+}
+
+// NewRig returns a rig whose memory is released when the test ends.
+func NewRig(tb testing.TB, dev device.Device, backend kernel.Backend) *Rig {
+	tb.Helper()
+	r := &Rig{tb: tb, dev: dev, backend: backend, rng: rand.New(rand.NewPCG(1, 2))}
+	var err error
+	r.stream, err = dev.NewStream(device.Normal)
+	r.must(err)
+	r.staging, err = dev.AllocPinned(stagingBytes)
+	r.must(err)
+	tb.Cleanup(r.release)
+	r.counters = r.Bytes(make([]byte, kernel.CounterBytes))
+	return r
+}
+
+// release ignores errors, because a poisoned device has already failed the test.
+func (r *Rig) release() {
+	_ = r.stream.Close()
+	_ = r.dev.FreePinned(r.staging)
+	for _, b := range r.buffers {
+		_ = r.dev.Free(b.base)
+	}
+}
+
+func (r *Rig) must(err error) {
+	r.tb.Helper()
+	if err != nil {
+		r.tb.Fatal(err)
+	}
+}
+
+// Stream returns the stream that the rig runs everything on.
+func (r *Rig) Stream() device.Stream { return r.stream }
+
+// Rand returns the source of the rig's random arrays.
+func (r *Rig) Rand() *rand.Rand { return r.rng }
+
+func (r *Rig) alloc(size, skew int) *buffer {
+	total := canaryBytes + skew + size + canaryBytes
+	base, err := r.dev.Alloc(total)
+	r.must(err)
+	b := &buffer{base: base, ptr: base.Add(canaryBytes + skew), size: size}
+	r.buffers = append(r.buffers, b)
+	r.must(r.stream.Fill(base, garbage, total))
+	return b
+}
+
+func (r *Rig) write(p device.Ptr, data []byte) {
+	for len(data) > 0 {
+		n := copy(r.staging.Bytes, data)
+		r.must(r.stream.Copy(p, r.staging.Ptr, n))
+		r.must(r.stream.Sync())
+		p, data = p.Add(n), data[n:]
+	}
+}
+
+func (r *Rig) read(p device.Ptr, size int) []byte {
+	data := make([]byte, 0, size)
+	for len(data) < size {
+		n := min(size-len(data), stagingBytes)
+		r.must(r.stream.Copy(r.staging.Ptr, p.Add(len(data)), n))
+		r.must(r.stream.Sync())
+		data = append(data, r.staging.Bytes[:n]...)
+	}
+	return data
+}
+
+// Read returns the n values at p.
+func (r *Rig) Read(p device.Ptr, n int) []float32 { return cast[float32](r.read(p, 4*n)) }
+
+// Lower returns the launches for ops, with a fresh scratch of just the size that they ask for.
+func (r *Rig) Lower(ops ...kernel.Op) []device.Kernel {
+	r.tb.Helper()
+	ws := kernel.Workspace{Counters: r.counters}
+	if n := r.backend.Scratch(ops); n > 0 {
+		ws.Scratch = r.alloc(n, 0).ptr
+	}
+	launches, err := r.backend.Lower(nil, ops, ws)
+	r.must(err)
+	return launches
+}
+
+// Run runs ops as one list, and waits for them.
+func (r *Rig) Run(ops ...kernel.Op) {
+	r.tb.Helper()
+	r.must(r.stream.Launch(r.Lower(ops...)...))
+	r.must(r.stream.Sync())
+}
+
+// Time runs ops once to warm up and then b.N times, with no wait in between.
+func (r *Rig) Time(b *testing.B, ops ...kernel.Op) {
+	launches := r.Lower(ops...)
+	r.must(r.stream.Launch(launches...))
+	r.must(r.stream.Sync())
+	b.ResetTimer()
+	for range b.N {
+		r.must(r.stream.Launch(launches...))
+	}
+	r.must(r.stream.Sync())
+	b.StopTimer()
+	b.ReportMetric(float64(len(launches)), "launches")
+}
+
+// collect returns the rig's results in the order they were allocated, after checking that nothing
+// else has changed: no canary, no input and no counter.
+func (r *Rig) collect() []result {
+	r.tb.Helper()
+	var results []result
+	for i, b := range r.buffers {
+		before := int(b.ptr - b.base)
+		all := r.read(b.base, before+b.size+canaryBytes)
+		data := all[before : before+b.size]
+		if !allGarbage(all[:before]) || !allGarbage(all[before+b.size:]) {
+			r.tb.Errorf("something wrote just outside buffer %d, of %d bytes", i, b.size)
+		}
+		if b.constant != nil && !bytes.Equal(data, b.constant) {
+			r.tb.Errorf("buffer %d, of %d bytes, has changed (buffer 0 is the counters)", i, b.size)
+		}
+		if b.result != nil {
+			results = append(results, b.result.holding(data))
+		}
+	}
+	return results
+}
+
+func allGarbage(data []byte) bool { return bytes.Count(data, []byte{garbage}) == len(data) }
