@@ -1,0 +1,107 @@
+//go:build gpu
+
+package cuda_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/kernel/cuda"
+	"github.com/sluice/sluice/internal/kernel/kerneltest"
+)
+
+// rotatedAttention returns attention of the given sizes, behind the norm and rotation of each head.
+func rotatedAttention(r *kerneltest.Rig, sizes kernel.Attention) []kernel.Op {
+	var ops []kernel.Op
+	a := r.Attention(sizes)
+	rotate := func(x device.Ptr, heads int) device.Ptr {
+		n := a.Tokens * heads * a.HeadDim
+		norm := &kernel.RMSNorm{X: x, Weight: r.Uniform(a.HeadDim, 0.5, 1.5), Out: r.Output(n), Rows: a.Tokens * heads, Width: a.HeadDim, Eps: 1e-6}
+		rope := &kernel.Rope{
+			X: norm.Out, Out: r.Output(n), Frequencies: r.Frequencies(a.HeadDim),
+			Tokens: a.Tokens, Heads: heads, HeadDim: a.HeadDim, Dims: a.HeadDim, Past: a.Past, Magnitude: 1,
+		}
+		ops = append(ops, norm, rope)
+		return rope.Out
+	}
+	a.Q, a.K = rotate(a.Q, a.Heads), rotate(a.K, a.KVHeads)
+	return append(ops, a)
+}
+
+// headShapes are those of Qwen3-30B-A3B, OLMoE, gpt-oss and Qwen3.5: heads, key heads and head size.
+var headShapes = [][3]int{{32, 4, 128}, {16, 16, 128}, {64, 8, 64}, {16, 2, 256}}
+
+func eachHeadShape(b *testing.B, lengths [][2]int, f func(*testing.B, *kerneltest.Rig, kernel.Attention)) {
+	dev := openGPU(b)
+	backend := cuda.New(dev)
+	for _, h := range headShapes {
+		for _, l := range lengths {
+			b.Run(fmt.Sprintf("%dx%dx%d/%d+%d", h[0], h[1], h[2], l[0], l[1]), func(b *testing.B) {
+				f(b, kerneltest.NewRig(b, dev, backend), kernel.Attention{Past: l[0], Tokens: l[1], Heads: h[0], KVHeads: h[1], HeadDim: h[2]})
+			})
+		}
+	}
+}
+
+// An iteration is eight layers, whose long caches do not fit in L2 together.
+func BenchmarkAttendToken(b *testing.B) {
+	const layers = 8
+	eachHeadShape(b, [][2]int{{99, 1}, {299, 1}, {999, 1}, {4095, 1}}, func(b *testing.B, r *kerneltest.Rig, sizes kernel.Attention) {
+		var ops []kernel.Op
+		for range layers {
+			ops = slices.Concat(ops, rotatedAttention(r, sizes))
+		}
+		r.Time(b, ops...)
+		b.ReportMetric(b.Elapsed().Seconds()*1e6/float64(b.N*layers), "µs/layer")
+	})
+}
+
+func BenchmarkAttendPrompt(b *testing.B) {
+	eachHeadShape(b, [][2]int{{0, 512}, {0, 4096}, {4096, 4}}, func(b *testing.B, r *kerneltest.Rig, a kernel.Attention) {
+		r.Time(b, r.Attention(a))
+		flops := 4 * a.Heads * a.HeadDim * a.Tokens * (a.Past + a.Tokens/2)
+		b.ReportMetric(float64(flops)*float64(b.N)/b.Elapsed().Seconds()/1e12, "TFLOP/s")
+	})
+}
+
+func BenchmarkNormAndRope(b *testing.B) {
+	r := openRig(b)
+	r.Time(b, rotatedAttention(r, kernel.Attention{Tokens: 4096, Heads: 32, KVHeads: 4, HeadDim: 128})[:4]...)
+}
+
+func BenchmarkDeltaNet(b *testing.B) {
+	const heads, dim, channels, taps = 32, 128, 8192, 4
+	dev := openGPU(b)
+	backend := cuda.New(dev)
+	for _, tokens := range []int{1, 4096} {
+		b.Run(fmt.Sprint("CausalConv/", tokens), func(b *testing.B) {
+			r := kerneltest.NewRig(b, dev, backend)
+			r.Time(b, &kernel.CausalConv{
+				X: r.Normal(tokens*channels, 1), Weight: r.Normal(channels*taps, 1), Before: r.Normal((taps-1)*channels, 1),
+				After: r.Output((taps - 1) * channels), Out: r.Output(tokens * channels), Tokens: tokens, Channels: channels, Taps: taps,
+			})
+		})
+		b.Run(fmt.Sprint("DeltaRule/", tokens), func(b *testing.B) {
+			r := kerneltest.NewRig(b, dev, backend)
+			r.Time(b, r.DeltaRule(kernel.DeltaRule{
+				Before: r.Normal(heads*dim*dim, 0.1), Tokens: tokens, KeyHeads: heads / 2, ValueHeads: heads, KeyDim: dim, ValueDim: dim,
+			}))
+		})
+	}
+}
+
+func BenchmarkOuter(b *testing.B) {
+	const rows, cols = 768, 2048
+	dev := openGPU(b)
+	backend := cuda.New(dev)
+	for _, tokens := range []int{16, 512} {
+		b.Run(fmt.Sprint(tokens), func(b *testing.B) {
+			r := kerneltest.NewRig(b, dev, backend)
+			r.Time(b, &kernel.Outer{Grad: r.Normal(tokens*rows, 1), X: r.Normal(tokens*cols, 1), Out: r.Output(rows * cols), Tokens: tokens, Rows: rows, Cols: cols})
+			b.ReportMetric(2*rows*cols*float64(tokens*b.N)/b.Elapsed().Seconds()/1e12, "TFLOP/s")
+		})
+	}
+}

@@ -1,0 +1,230 @@
+// What attention's kernels share: one warp's softmax over tiles of keys, and the merging of such
+// softmaxes. D, the head size that smaller heads are padded to, comes from the including file.
+//
+// A row is one query head of one token. The rows that read the same key head are numbered token by
+// token, so that a tile of keys serves all the heads of a group. Scores are in units of log 2:
+// queries are multiplied by Scale·log₂e before they are rounded to halves.
+#pragma once
+
+#include "common.cuh"
+
+struct Attention {
+  const float* sinks;
+  __half *keys, *values;
+  float* out;
+  float* partials;  // (splits, tokens, heads) of Partial, if splits > 1
+  int tokens, past, heads, kv_heads, dim;
+  int window;  // no window is one that holds every position
+  int splits;  // how many blocks share the keys of a row
+  float scale;
+};
+
+constexpr float LOG2_E = 1.44269504f;
+// The peak of a softmax that has seen nothing. It is finite, so that two of them can be subtracted.
+constexpr float NO_PEAK = -1e30f;
+
+// A row of queries, keys or values in shared memory. The padding spreads rows over the banks.
+struct alignas(16) Row {
+  __half at[D + 8];
+};
+constexpr int CHUNKS = D / 8;  // of 16 bytes, in a row
+
+// A row's softmax over some of its keys: Σ 2^(score − peak) · value, and the sum of those weights.
+struct alignas(16) Partial {
+  float sum[D];
+  float peak, total;
+};
+
+DEVICE float power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE uint32_t pack_halves(float low, float high) {
+  __half2 pair = __floats2half2_rn(low, high);
+  return *reinterpret_cast<uint32_t*>(&pair);
+}
+
+// THREADS threads start copying one key head's positions from `first` on. What lies at or past
+// `end` may be NaN, which a weight of zero would not cancel, so it arrives as zeros.
+template <int KEYS, int THREADS>
+DEVICE void fetch_tile(Row* tile, const Attention& p, const __half* cache, int kv_head, int first, int end) {
+  constexpr int STEP = THREADS / CHUNKS;
+  const int thread = threadIdx.x % THREADS, row = thread / CHUNKS, d = thread % CHUNKS * 8;
+  const int stride = p.kv_heads * p.dim, present = d < p.dim ? end - first - row : 0;
+  const __half* from = cache + (size_t)(first + row) * stride + kv_head * p.dim + d;
+#pragma unroll
+  for (int i = 0; i < KEYS; i += STEP) copy_async(&tile[row + i].at[d], from + i * stride, i < present);
+  commit_copies();
+}
+
+// One warp's running softmax for 16·M rows, taking KEYS keys at a time. A lane has a share in 2·M
+// rows: its r-th is row lane / 4 + 8·r, which the fragments hold at [r / 2][·][2·(r % 2)] and next.
+template <int M, int KEYS>
+struct Softmax {
+  float sum[M][D / 8][4] = {};
+  float scores[M][KEYS / 8][4];
+  float peak[2 * M];
+  float total[2 * M] = {};  // over this lane's keys, until finish
+
+  DEVICE Softmax() {
+#pragma unroll
+    for (int r = 0; r < 2 * M; r++) peak[r] = NO_PEAK;
+  }
+
+  DEVICE static int row(int r) { return threadIdx.x % WARP / 4 + 8 * r; }
+  DEVICE static int column(int n) { return threadIdx.x % 4 * 2 + 8 * n; }
+
+  DEVICE void score(const Row* queries, const Row* keys) {
+    const int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int i = 0; i < M * KEYS / 2; i++) scores[i / (KEYS / 2)][i / 4 % (KEYS / 8)][i % 4] = 0;
+#pragma unroll
+    for (int d = 0; d < D; d += 16) {
+      uint32_t q[M][4], k[4];
+#pragma unroll
+      for (int m = 0; m < M; m++) load_matrices(q[m], &queries[16 * m + lane % 16].at[d + lane / 16 * 8]);
+#pragma unroll
+      for (int n = 0; n < KEYS / 8; n += 2) {
+        load_matrices(k, &keys[8 * n + lane / 16 * 8 + lane % 8].at[d + lane / 8 % 2 * 8]);
+#pragma unroll
+        for (int m = 0; m < M; m++) {
+          mma(scores[m][n], q[m], k[0], k[1]);
+          mma(scores[m][n + 1], q[m], k[2], k[3]);
+        }
+      }
+    }
+  }
+
+  // Hides from the r-th row the keys after the tile's `own`-th, and those before its window.
+  DEVICE void mask(int r, int own, unsigned window) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; i++) {
+      if ((unsigned)(own - column(i / 2) - i % 2) >= window) scores[r / 2][i / 2][r % 2 * 2 + i % 2] = -INFINITY;
+    }
+  }
+
+  // Turns the scores into weights, and rescales what came before to the new peaks.
+  DEVICE void weigh() {
+#pragma unroll
+    for (int r = 0; r < 2 * M; r++) {
+      const int m = r / 2, c = r % 2 * 2;
+      float top = peak[r];
+#pragma unroll
+      for (int n = 0; n < KEYS / 8; n++) top = fmaxf(top, fmaxf(scores[m][n][c], scores[m][n][c + 1]));
+      top = warp_max<4>(top);
+      float fade = power_of_two(peak[r] - top);
+      peak[r] = top;
+      total[r] *= fade;
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++) {
+        float& s = scores[m][i / 2][c + i % 2];
+        s = power_of_two(s - top);
+        total[r] += s;
+      }
+#pragma unroll
+      for (int i = 0; i < D / 4; i++) sum[m][i / 2][c + i % 2] *= fade;
+    }
+  }
+
+  DEVICE void accumulate(const Row* values) {
+    const int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16) {
+      uint32_t weights[M][4], v[4];
+#pragma unroll
+      for (int i = 0; i < 4 * M; i++) {
+        const float* pair = &scores[i / 4][key / 8 + i / 2 % 2][i % 2 * 2];
+        weights[i / 4][i % 4] = pack_halves(pair[0], pair[1]);
+      }
+#pragma unroll
+      for (int n = 0; n < D / 8; n += 2) {
+        load_matrices_transposed(v, &values[key + lane % 16].at[8 * n + lane / 16 * 8]);
+#pragma unroll
+        for (int m = 0; m < M; m++) {
+          mma(sum[m][n], weights[m], v[0], v[1]);
+          mma(sum[m][n + 1], weights[m], v[2], v[3]);
+        }
+      }
+    }
+  }
+
+  DEVICE void finish() {
+#pragma unroll
+    for (int r = 0; r < 2 * M; r++) total[r] = warp_sum<4>(total[r]);
+  }
+
+  DEVICE float2 pair(int r, int n) const { return {sum[r / 2][n][r % 2 * 2], sum[r / 2][n][r % 2 * 2 + 1]}; }
+
+  DEVICE void save(int r, Partial* to) const {
+#pragma unroll
+    for (int n = 0; n < D / 8; n++) *reinterpret_cast<float2*>(&to->sum[column(n)]) = pair(r, n);
+    if (column(0) == 0) *reinterpret_cast<float2*>(&to->peak) = {peak[r], total[r]};
+  }
+};
+
+// Returns what turns a whole row's sum into its result. The sink joins the softmax here.
+DEVICE float normaliser(const Attention& p, int head, float peak, float total) {
+  return 1.0f / (p.sinks ? total + power_of_two(p.sinks[head] * LOG2_E - peak) : total);
+}
+
+// Four columns of a Partial, from d on, in one thread's registers.
+struct Slice {
+  int d;
+  float4 sum = {0, 0, 0, 0};
+  float peak = NO_PEAK, total = 0;
+
+  // Adds partial(0) to partial(count − 1), in order, with BATCH of them in flight.
+  template <int BATCH, class Partials>
+  DEVICE void merge(int count, Partials partial) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += BATCH) {
+      float4 sums[BATCH];
+      float2 weights[BATCH];  // peak and total
+      float top = peak;
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        const Partial& part = partial(min(first + i, count - 1));
+        sums[i] = *reinterpret_cast<const float4*>(&part.sum[d]);
+        weights[i] = *reinterpret_cast<const float2*>(&part.peak);
+        top = fmaxf(top, weights[i].x);
+      }
+      float fade = power_of_two(peak - top);
+      sum = {sum.x * fade, sum.y * fade, sum.z * fade, sum.w * fade};
+      total *= fade;
+      peak = top;
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        float w = first + i < count ? power_of_two(weights[i].x - top) : 0;
+        sum = {fmaf(w, sums[i].x, sum.x), fmaf(w, sums[i].y, sum.y), fmaf(w, sums[i].z, sum.z), fmaf(w, sums[i].w, sum.w)};
+        total = fmaf(w, weights[i].y, total);
+      }
+    }
+  }
+
+  DEVICE void save(Partial* to) const {
+    *reinterpret_cast<float4*>(&to->sum[d]) = sum;
+    if (d == 0) *reinterpret_cast<float2*>(&to->peak) = {peak, total};
+  }
+
+  // Writes the result of the given head of the given token.
+  DEVICE void output(const Attention& p, int token, int head) const {
+    if (d >= p.dim) return;
+    float f = normaliser(p, head, peak, total);
+    float* out = p.out + ((size_t)token * p.heads + head) * p.dim + d;
+    out[0] = sum.x * f, out[1] = sum.y * f, out[2] = sum.z * f, out[3] = sum.w * f;
+  }
+};
+constexpr int SLICES = D / 4;  // in a row
+
+DEVICE Partial* partial_of(const Attention& p, int split, int token, int head) {
+  return reinterpret_cast<Partial*>(p.partials) + ((size_t)split * p.tokens + token) * p.heads + head;
+}
+
+// Merges what the splits left of one slice, and writes the result.
+DEVICE void merge_splits(const Attention& p, int token, int head, int d) {
+  Slice slice{d};
+  slice.merge<14>(p.splits, [&](int split) -> const Partial& { return *partial_of(p, split, token, head); });
+  slice.output(p, token, head);
+}

@@ -1,0 +1,222 @@
+// The operations of backward passes that read no quantised weights.
+#include "common.cuh"
+
+// The kernels that work row by row give each row a warp.
+DEVICE size_t warp_row() { return ((size_t)blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
+
+struct OuterParams {
+  const float *grad, *x;
+  float* out;
+  int tokens, rows, cols;
+};
+
+// A block makes a tile of the result, each thread 8 adjacent rows of 8 columns that lie 16 apart.
+constexpr int OUTER_ROWS = 64, OUTER_COLS = 128, OUTER_DEPTH = 16, OUTER_THREADS = 128;
+
+// A thread's share of the next OUTER_DEPTH tokens, which travels while the last ones are multiplied.
+struct OuterFetch {
+  float grad[OUTER_DEPTH / 2], x[OUTER_DEPTH];
+
+  DEVICE void load(const OuterParams& p, int row, int col, int first) {
+#pragma unroll
+    for (int i = 0; i < OUTER_DEPTH / 2; i++) {
+      const int token = first + 2 * i + threadIdx.x / OUTER_ROWS;
+      grad[i] = token < p.tokens && row < p.rows ? p.grad[(size_t)token * p.rows + row] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < OUTER_DEPTH; i++) {
+      x[i] = p.x && first + i < p.tokens && col < p.cols ? p.x[(size_t)(first + i) * p.cols + col] : 1;
+    }
+  }
+};
+
+KERNEL __launch_bounds__(OUTER_THREADS) outer(const OuterParams p) {
+  __shared__ __align__(16) float grad[OUTER_DEPTH][OUTER_ROWS], x[OUTER_DEPTH][OUTER_COLS];
+  begin_kernel();
+  const int across = (p.cols + OUTER_COLS - 1) / OUTER_COLS;
+  const int top = blockIdx.x / across * OUTER_ROWS, left = blockIdx.x % across * OUTER_COLS;
+  const int row = threadIdx.x / 16 * 8, col = threadIdx.x % 16;
+  float sum[8][8] = {};
+  OuterFetch next;
+#pragma unroll 1
+  for (int first = 0; first < p.tokens + OUTER_DEPTH; first += OUTER_DEPTH) {
+    next.load(p, top + threadIdx.x % OUTER_ROWS, left + threadIdx.x, first);
+    if (first > 0) {
+#pragma unroll 4
+      for (int t = 0; t < OUTER_DEPTH; t++) {
+#pragma unroll
+        for (int i = 0; i < 64; i++) sum[i / 8][i % 8] = fmaf(grad[t][row + i / 8], x[t][col + i % 8 * 16], sum[i / 8][i % 8]);
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < OUTER_DEPTH; i++) {
+      if (i % 2 == 0) grad[i + threadIdx.x / OUTER_ROWS][threadIdx.x % OUTER_ROWS] = next.grad[i / 2];
+      x[i][threadIdx.x] = next.x[i];
+    }
+    __syncthreads();
+  }
+#pragma unroll
+  for (int i = 0; i < 64; i++) {
+    const int r = top + row + i / 8, c = left + col + i % 8 * 16;
+    if (r < p.rows && c < p.cols) p.out[(size_t)r * p.cols + c] = sum[i / 8][i % 8];
+  }
+}
+
+struct ActivateBackParams {
+  const float *gate, *up, *grad;
+  float *gate_grad, *up_grad;
+  size_t n;
+  Activation activation;
+};
+
+// The derivative of g·σ(z), where z depends on g with the given slope.
+DEVICE float swish_slope(float g, float z, float slope) {
+  const float s = sigmoid(z);
+  return s + g * (s * sigmoid(-z)) * slope;
+}
+
+// The derivatives of activate by g and by u. A clamp passes the gradient up to its limit.
+DEVICE float2 activation_slopes(Activation a, float g, float u) {
+  const float by_up = activate(a, g, a.function == CLAMPED_SWIGLU ? 0.0f : 1.0f);
+  switch (a.function) {
+    case SILU:
+      return {swish_slope(g, g, 1) * u, by_up};
+    case GELU:
+      return {(normcdff(g) + g * 0.39894228f * expf(-0.5f * g * g)) * u, by_up};
+    case GELU_TANH:
+      return {swish_slope(g, 1.59576912f * (g + 0.044715f * g * g * g), 1.59576912f * (1 + 0.134145f * g * g)) * u, by_up};
+    case RELU:
+      return {g > 0 ? u : 0, by_up};
+    case CLAMPED_SWIGLU: {
+      const bool clamped = fabsf(u) > a.limit;
+      const float factor = (clamped ? copysignf(a.limit, u) : u) + 1;
+      return {g > a.limit ? 0 : swish_slope(g, a.alpha * g, a.alpha) * factor, clamped ? 0 : by_up};
+    }
+    default:
+      return {sigmoid(g) * sigmoid(-g) * u, by_up};
+  }
+}
+
+KERNEL activate_back(const ActivateBackParams p) {
+  begin_kernel();
+  const size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= p.n) return;
+  const float grad = p.grad[i];
+  const float2 slopes = activation_slopes(p.activation, p.gate[i], p.up ? p.up[i] : 1.0f);
+  p.gate_grad[i] = grad * slopes.x;
+  if (p.up) p.up_grad[i] = grad * slopes.y;
+}
+
+struct NormBackParams {
+  const float *x, *grad, *weight;
+  float* out;
+  int rows, width;
+  float eps;
+};
+
+KERNEL rms_norm_back(const NormBackParams p) {
+  begin_kernel();
+  if (warp_row() >= p.rows) return;
+  const size_t at = warp_row() * p.width;
+  float squares = 0, along = 0;
+  for (int i = threadIdx.x % WARP; i < p.width; i += WARP) {
+    const float x = p.x[at + i];
+    squares = fmaf(x, x, squares);
+    along = fmaf(p.grad[at + i] * p.weight[i], x, along);
+  }
+  const float scale = rms_scale(warp_sum(squares), p.width, p.eps), pull = warp_sum(along) * scale * scale / p.width;
+  for (int i = threadIdx.x % WARP; i < p.width; i += WARP) {
+    p.out[at + i] = scale * fmaf(p.grad[at + i], p.weight[i], -pull * p.x[at + i]);
+  }
+}
+
+// Gather, and with `to`, Scatter.
+struct MoveParams {
+  const float *x, *factors;
+  const int *from, *to;
+  float* out;
+  int rows, width, divisor;
+};
+
+// A block for each row.
+KERNEL move_rows(const MoveParams p) {
+  begin_kernel();
+  const int row = blockIdx.x, pair = p.from ? p.from[row] : row;
+  const float* x = p.x + (size_t)(pair / p.divisor) * p.width;
+  float* out = p.out + (size_t)(p.to ? p.to[row] : row) * p.width;
+  const float factor = p.factors ? p.factors[pair] : 1.0f;
+  for (int i = threadIdx.x; i < p.width; i += blockDim.x) out[i] = x[i] * factor;
+}
+
+struct DotParams {
+  const float *a, *b;
+  float* out;
+  int rows, width;
+};
+
+KERNEL row_dot(const DotParams p) {
+  begin_kernel();
+  if (warp_row() >= p.rows) return;
+  const size_t at = warp_row() * p.width;
+  float sum = 0;
+  for (int i = threadIdx.x % WARP; i < p.width; i += WARP) sum = fmaf(p.a[at + i], p.b[at + i], sum);
+  sum = warp_sum(sum);
+  if (threadIdx.x % WARP == 0) p.out[warp_row()] = sum;
+}
+
+struct RouteBackParams {
+  const float *logits, *grad;
+  const int* ids;
+  float* out;
+  int tokens, experts, top_k, sigmoid_scores, normalize;
+  float scale;
+};
+
+// The scores of one token's experts.
+struct Scores {
+  bool sigmoids;
+  float peak = -INFINITY, total = 0;
+
+  DEVICE Scores(const RouteBackParams& p, const float* logits) : sigmoids(p.sigmoid_scores) {
+    if (sigmoids) return;
+    for (int e = threadIdx.x % WARP; e < p.experts; e += WARP) peak = fmaxf(peak, logits[e]);
+    peak = warp_max(peak);
+#pragma unroll 1
+    for (int e = threadIdx.x % WARP; e < p.experts; e += WARP) total += expf(logits[e] - peak);
+    total = warp_sum(total);
+  }
+
+  DEVICE float of(float logit) const { return sigmoids ? sigmoid(logit) : expf(logit - peak) / total; }
+};
+
+KERNEL route_back(const RouteBackParams p) {
+  begin_kernel();
+  if (warp_row() >= p.tokens) return;
+  const int lane = threadIdx.x % WARP;
+  const float *logits = p.logits + warp_row() * p.experts, *grad = p.grad + warp_row() * p.top_k;
+  const int* ids = p.ids + warp_row() * p.top_k;
+  float* out = p.out + warp_row() * p.experts;
+  const Scores scores(p, logits);
+
+  float chosen = 0, along = 0;
+#pragma unroll 1
+  for (int k = lane; k < p.top_k; k += WARP) {
+    const float score = scores.of(logits[ids[k]]);
+    chosen += score;
+    along = fmaf(grad[k], score, along);
+  }
+  const float divisor = p.normalize ? warp_sum(chosen) + 1e-20f : 1.0f;
+  along = warp_sum(along) / divisor;
+
+  // A softmax ties every score to every logit, unless normalising cancels its denominator.
+  const bool tied = !p.sigmoid_scores && !p.normalize;
+#pragma unroll 1
+  for (int e = lane; e < p.experts; e += WARP) out[e] = tied ? -p.scale * along * scores.of(logits[e]) : 0;
+  __syncwarp();
+#pragma unroll 1
+  for (int k = lane; k < p.top_k; k += WARP) {
+    const float logit = logits[ids[k]], slope = scores.of(logit) * (p.sigmoid_scores ? sigmoid(-logit) : 1.0f);
+    out[ids[k]] = p.scale * (slope / divisor) * (p.sigmoid_scores && !p.normalize ? grad[k] : grad[k] - along);
+  }
+}
