@@ -106,7 +106,7 @@ func (a *attender) visible(i int) (from, to int) {
 func (a *attender) begin(q grid, sinks []float32) {
 	for i := range a.queries.rows {
 		copy(a.queries.row(i), q.row(a.row(i)))
-		scaleBy(a.queries.row(i), a.op.Scale)
+		a.scaleBy(a.queries.row(i), a.op.Scale)
 		clear(a.sums.row(i))
 		a.peaks[i], a.totals[i] = -math.MaxFloat32, 0
 		if sinks != nil {
@@ -145,7 +145,7 @@ func (a *attender) absorb(lo, hi, from, to int) {
 		logits := scores.row(i - lo)
 		if peak := a.largest(logits); peak > a.peaks[i] {
 			shrink := exp(a.peaks[i] - peak)
-			scaleBy(a.sums.row(i), shrink)
+			a.scaleBy(a.sums.row(i), shrink)
 			a.peaks[i], a.totals[i] = peak, a.totals[i]*shrink
 		}
 		a.totals[i] += a.exps(logits, a.peaks[i])
@@ -155,7 +155,7 @@ func (a *attender) absorb(lo, hi, from, to int) {
 
 func (a *attender) end(out grid) {
 	for i := range a.queries.rows {
-		scaleBy(a.sums.row(i), 1/a.totals[i])
+		a.scaleBy(a.sums.row(i), 1/a.totals[i])
 		copy(out.row(a.row(i)), a.sums.row(i))
 	}
 }

@@ -95,7 +95,7 @@ func (b *backend) deltaStep(out []float32, state, probes, answers grid, v []floa
 // normalize fills out with the start of x, scaled to the given length.
 func (b *backend) normalize(out, x []float32, length float32) {
 	copy(out, x)
-	scaleBy(out, length*inverseRoot(b.dot(out, out)+1e-6))
+	b.scaleBy(out, length*inverseRoot(b.dot(out, out)+1e-6))
 }
 
 func softplus(x float32) float32 {

@@ -44,7 +44,7 @@ func score(scoring kernel.Scoring, scores, logits []float32) {
 		return
 	}
 	copy(scores, logits)
-	scaleBy(scores, 1/plain{}.exps(scores, slices.Max(scores)))
+	plain{}.scaleBy(scores, 1/plain{}.exps(scores, slices.Max(scores)))
 }
 
 // Ranks are ordered as numbers are, except that NaN is below every number, and dropped below that.

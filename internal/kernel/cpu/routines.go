@@ -18,6 +18,8 @@ type routines interface {
 	// mix sets out's row i to keep times itself plus the sum of a[i][j] times b's row j, in order.
 	// If keep is zero, out is not read.
 	mix(out grid, keep float32, a factors, b grid)
+	// scaleBy multiplies x by factor.
+	scaleBy(x []float32, factor float32)
 	// times sets out = a·factor·b. In this and the next two, out may be any of the inputs.
 	times(out, a, b []float32, factor float32)
 	// addProduct adds a·b to out.
@@ -34,6 +36,8 @@ type routines interface {
 
 // plain is the routines in Go. Each is the twin that its assembly is tested against.
 type plain struct{}
+
+func (plain) String() string { return "Go" }
 
 func (plain) decode(t quant.Type, dst []float32, src []byte) { quant.Decode(t, dst, src) }
 
@@ -59,13 +63,13 @@ func (plain) dot(a, b []float32) float32 {
 	return (s0 + s1) + (s2 + s3)
 }
 
-func (plain) mix(out grid, keep float32, a factors, b grid) {
+func (p plain) mix(out grid, keep float32, a factors, b grid) {
 	for i := range out.rows {
 		sums := out.row(i)
 		if keep == 0 {
 			clear(sums)
 		} else if keep != 1 {
-			scaleBy(sums, keep)
+			p.scaleBy(sums, keep)
 		}
 		for j := range b.rows {
 			factor := a.data[i*a.down+j*a.across]
@@ -73,6 +77,12 @@ func (plain) mix(out grid, keep float32, a factors, b grid) {
 				sums[k] += factor * v
 			}
 		}
+	}
+}
+
+func (plain) scaleBy(x []float32, factor float32) {
+	for i := range x {
+		x[i] *= factor
 	}
 }
 
@@ -121,9 +131,3 @@ func sigmoid(x float32) float32 { return float32(1 / (1 + math.Exp(-float64(x)))
 func inverseRoot(x float32) float32 { return float32(1 / math.Sqrt(float64(x))) }
 
 func clamp(x, limit float32) float32 { return min(max(x, -limit), limit) }
-
-func scaleBy(x []float32, factor float32) {
-	for i := range x {
-		x[i] *= factor
-	}
-}

@@ -1,3 +1,5 @@
+//go:build !amd64
+
 package cpu
 
 // available returns the routines that this processor can run, fastest first.

@@ -74,7 +74,7 @@ func (l launch) gather(op *kernel.Gather) {
 		p := index.at(i)
 		copy(out.row(i), l.floats(op.X.Add(4*op.Width*(p/op.Divisor)), op.Width))
 		if op.Factors != 0 {
-			scaleBy(out.row(i), l.floats(op.Factors.Add(4*p), 1)[0])
+			l.scaleBy(out.row(i), l.floats(op.Factors.Add(4*p), 1)[0])
 		}
 	})
 }

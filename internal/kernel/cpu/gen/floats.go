@@ -1,0 +1,130 @@
+package main
+
+import (
+	"fmt"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+)
+
+// The two float32 products keep a tile of results in registers. Each result has one chain of
+// multiply-adds whatever the tile's shape, so the shape does not change its bits.
+
+// dots emits the kernel for the given number of tokens that takes 1 or 4 weight rows at a time.
+func (s isa) dots(tokens, rows int) string {
+	name := fmt.Sprintf("dots%dx%d%s", tokens, rows, s.name)
+	signature := "func(out *float32, outStride int, x *float32, xStride int, w *float32, wStride, tiles, n int)"
+	return function(name, signature, "sets out to the dot products of rows of x with tiles of rows of w.", func() {
+		out, tile, xStride, wStride := arg("out"), arg("w"), arg("xStride"), arg("wStride")
+		repeat(arg("tiles"), func() {
+			x, w := newCursor(slot("x"), xStride, tokens), newCursor(tile, wStride, rows)
+			LEAQ(at(tile).Idx(wStride, uint8(rows)), tile)
+			next, sums := newCursor(tile, wStride, rows), s.zeros(tokens, rows)
+			s.sweep(arg("n"), func(a access) {
+				dotStep(a, sums, x, w, next)
+				for _, c := range []cursor{x, w, next} {
+					c.move(U8(s.width()))
+				}
+			})
+			storeSums(sums, clone(out))
+			advance(out, 4*rows)
+		})
+	})
+}
+
+func dotStep(a access, sums [][]vec, x, w, next cursor) {
+	var values []vec
+	for t := range sums {
+		values = append(values, a.load(x.row(t)))
+	}
+	for r := range sums[0] {
+		PREFETCHT1(next.row(r))
+		weights := a.load(w.row(r))
+		for t, v := range values {
+			VFMADD231PS(v, weights, sums[t][r])
+		}
+	}
+}
+
+// storeSums adds up the lanes of each register, and stores the totals a row for each token.
+func storeSums(sums [][]vec, out scalar) {
+	pair := func(a, b vec) vec { return op3(VADDPS, op3(VUNPCKLPS, b, a), op3(VUNPCKHPS, b, a)) }
+	for _, row := range sums {
+		left := pair(row[0], row[1%len(row)])
+		right, store := left, VMOVSS
+		if len(row) == 4 {
+			right, store = pair(row[2], row[3]), VMOVUPS
+		}
+		store(fold(VADDPS, op3(VADDPS, op3(VUNPCKLPD, right, left), op3(VUNPCKHPD, right, left))), at(out))
+		ADDQ(slot("outStride"), out)
+	}
+}
+
+// mixRows is the most rows that mix has registers for.
+const mixRows = 6
+
+// mix emits the kernel for the given number of rows of output.
+func (s isa) mix(rows int) string {
+	name := fmt.Sprintf("mix%d%s", rows, s.name)
+	signature := "func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)"
+	return function(name, signature, "sets rows of out to keep·out + a·b.", func() {
+		width := 4
+		if s == avx2 && rows > 2 {
+			width = 2
+		}
+		m := mixer{rows: rows, offset: counter(0), ahead: arg("depth")}
+		IMULQ(slot("bStride"), m.ahead)
+		n := arg("n")
+		while(n, width*s.lanes, func() { m.strip(s.whole(), width) })
+		s.sweep(n, func(a access) { m.strip(a, 1) })
+	})
+}
+
+type mixer struct {
+	rows   int
+	offset scalar // of the next strip of columns
+	ahead  scalar // the distance from a row of b to its place in the next call's b
+}
+
+// strip computes the next few registers' worth of columns.
+func (m mixer) strip(a access, width int) {
+	sums, keep := a.zeros(m.rows, width), GP64()
+	MOVL(slot("keep"), keep.As32())
+	ifAny(keep, func() {
+		factor := a.splat(slot("keep"))
+		m.eachOutput(a, sums, func(sum vec, p Mem) { VMULPS(a.load(p), factor, sum) })
+	})
+	factors, b := newCursor(slot("a"), arg("down"), m.rows), arg("b")
+	across, stride := arg("across"), arg("bStride")
+	ADDQ(m.offset, b)
+	repeat(arg("depth"), func() {
+		var values []vec
+		for j := range width {
+			values = append(values, a.load(at(b).Offset(j*a.width())))
+		}
+		for line := 0; line < width*a.width(); line += 64 {
+			PREFETCHT1(at(b).Idx(m.ahead, 1).Offset(line))
+		}
+		for i, row := range sums {
+			factor := a.splat(factors.row(i))
+			for j, v := range values {
+				VFMADD231PS(v, factor, row[j])
+			}
+		}
+		factors.move(across)
+		ADDQ(stride, b)
+	})
+	m.eachOutput(a, sums, a.store)
+	advance(m.offset, width*a.width())
+}
+
+func (m mixer) eachOutput(a access, sums [][]vec, f func(sum vec, p Mem)) {
+	out := arg("out")
+	ADDQ(m.offset, out)
+	for _, row := range sums {
+		for j, sum := range row {
+			f(sum, at(out).Offset(j*a.width()))
+		}
+		ADDQ(slot("outStride"), out)
+	}
+}

@@ -1,0 +1,187 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+)
+
+// A span is the next 256 weights of a row, with the means to read their fields. Offsets are in
+// bytes from its start. Nothing reads past the row's end.
+type span struct {
+	format
+	start  scalar
+	groups scalar // if it may be cut short, how many groups the row has left; otherwise nil
+	nibble vec    // 0x0f in every byte
+}
+
+func (f format) spanAt(start scalar) span {
+	return span{format: f, start: start, nibble: load(pattern[uint8](15))}
+}
+
+// cut returns the span as one that ends with its row, if the format has such spans.
+func (s span) cut(groups scalar) span {
+	if s.small {
+		s.groups = groups
+	}
+	return s
+}
+
+func (s span) at(offset int) Mem { return at(s.start).Offset(offset) }
+
+// eachGroup emits f for each group that the span has.
+func (s span) eachGroup(f func(g int)) {
+	end := label("end")
+	for g := range 8 {
+		if g > 0 && s.groups != nil {
+			CMPQ(s.groups, U8(g))
+			JE(LabelRef(end))
+		}
+		f(g)
+	}
+	if s.groups != nil {
+		Label(end)
+	}
+}
+
+// readAhead is how far ahead of a stream of weights memory is asked for.
+const readAhead = 2048
+
+func (s span) prefetch() {
+	for line := 0; line < s.bytes; line += 64 {
+		PREFETCHT0(s.at(readAhead + line))
+	}
+}
+
+// parts returns how many registers the span's scales fill.
+func (f format) parts() int {
+	if f.split {
+		return 2
+	}
+	return 1
+}
+
+func (f format) signed() bool { return f.top == 0 }
+
+// factors is the format's scales, with the minimums worked out unless they are all zero.
+func (s span) factors(part int) (scales, minimums vec) {
+	scales, minimums = s.scales(s, part)
+	if s.zeroPoint != 0 {
+		minimums = op3(VMULPS, float(float32(s.zeroPoint)), scales)
+	}
+	return scales, minimums
+}
+
+// field takes the given bits of each of 32 bytes, and moves them to start at bit to.
+func (s span) field(offset, from, bits, to int) vec {
+	v := load(s.at(offset))
+	if from > to {
+		VPSRLW(U8(from-to), v, v)
+	} else if from < to {
+		VPSLLW(U8(to-from), v, v)
+	}
+	if bits == 4 {
+		return op3(VPAND, s.nibble, v)
+	}
+	return op3(VPAND, pattern(uint8((1<<bits-1)<<to)), v)
+}
+
+// crumbs returns group g's two-bit fields, of which 32 bytes hold four groups'.
+func (s span) crumbs(offset, g, to int) vec { return s.field(offset+g/4*32, g%4*2, 2, to) }
+
+// nibbles returns the low nibbles of 16 bytes, and then the high ones.
+func (s span) nibbles(offset int) vec {
+	twice := YMM()
+	VBROADCASTI128(s.at(offset), twice)
+	return op3(VPAND, s.nibble, op3(VPSRLVD, lanesOf(func(i int) int { return i / 4 * 4 }), twice))
+}
+
+// withFifthBits puts each of 32 bits above its nibble.
+func (s span) withFifthBits(nibbles vec, offset int) vec {
+	owners := lanesOf(func(i int) int { return i / 2 * 0x01010101 })
+	bits := op3(VPAND, pattern[uint8](1, 2, 4, 8, 16, 32, 64, 128), op3(VPSHUFB, owners, op2(VPBROADCASTD, s.at(offset))))
+	// Each is now zero, or else gives its sign to a sixteen. The eighth is negative.
+	return op3(VPOR, nibbles, op3(VPSIGNB, bits, load(pattern[int8](16, 16, 16, 16, 16, 16, 16, -16))))
+}
+
+// spread returns in lane i the 32 bits at offset, shifted right by shift(i).
+func (s span) spread(offset int, shift func(i int) int) vec {
+	return op3(VPSRLVD, lanesOf(shift), op2(VPBROADCASTD, s.at(offset)))
+}
+
+// words returns the 16 bits at the same offset in each small block. Each is blended in from a load
+// that is placed so that it falls in the right lane.
+func (s span) words(offset int) vec {
+	v := XMM()
+	s.eachGroup(func(g int) {
+		if g == 0 {
+			VMOVDQU(s.at(offset), v)
+		} else {
+			VPBLENDW(U8(1<<g), s.at(g*s.bytes/8+offset-2*g), v, v)
+		}
+	})
+	return v
+}
+
+// times multiplies integers by the half-precision float at offset.
+func (s span) times(offset int, integers vec) vec {
+	half := XMM()
+	VPBROADCASTW(s.at(offset), half)
+	return op3(VMULPS, op2(VCVTPH2PS, half), op2(VCVTDQ2PS, integers))
+}
+
+// timesPair multiplies integers a by the half-precision float at offset, and b by the next one.
+func (s span) timesPair(offset int, a, b vec) (vec, vec) {
+	halves := XMM()
+	VPBROADCASTD(s.at(offset), halves)
+	pairs := op2(VCVTPH2PS, halves)
+	return op3(VMULPS, op2(VMOVSLDUP, pairs), op2(VCVTDQ2PS, a)), op3(VMULPS, op2(VMOVSHDUP, pairs), op2(VCVTDQ2PS, b))
+}
+
+// decode emits the kernel that turns weights into float32.
+func (f format) decode() string {
+	return function("decode"+f.name, "func(dst *float32, src *byte, groups int)", "decodes groups of 32 values.", func() {
+		dst, groups, room := arg("dst"), arg("groups"), local(256+2*64)
+		levels, scales, minimums := room, room.Offset(256), room.Offset(256+64)
+		s, top := f.spanAt(arg("src")).cut(groups), label("span")
+		Label(top)
+		s.prefetch()
+		for part := range f.parts() {
+			scale, minimum := s.factors(part)
+			if minimum == nil {
+				minimum = avx2.zero()
+			}
+			VMOVUPS(scale, scales.Offset(32*part))
+			VMOVUPS(minimum, minimums.Offset(32*part))
+		}
+		s.eachGroup(func(g int) { VMOVDQU(f.levels(s, g), levels.Offset(32*g)) })
+		left := counter(8)
+		CMPQ(groups, left)
+		CMOVQLT(groups, left)
+		f.expand(dst, left, levels, scales, minimums)
+		advance(s.start, f.bytes)
+		SUBQ(U8(8), groups)
+		JG(LabelRef(top))
+	})
+}
+
+// expand stores the weights of some groups at dst, and moves dst past them.
+func (f format) expand(dst, groups scalar, levels, scales, minimums Mem) {
+	extend := VPMOVZXBD
+	if f.signed() {
+		extend = VPMOVSXBD
+	}
+	g := counter(0) // four times the group's number
+	repeat(groups, func() {
+		for part := range f.parts() {
+			scale := avx2.splat(scales.Idx(g, uint8(f.parts())).Offset(4 * part))
+			minimum := avx2.splat(minimums.Idx(g, uint8(f.parts())).Offset(4 * part))
+			for i := part * 2; i < part*2+4/f.parts(); i++ {
+				v := op2(VCVTDQ2PS, op2(extend, levels.Idx(g, 8).Offset(8*i)))
+				VFMSUB213PS(minimum, scale, v)
+				VMOVUPS(v, at(dst).Offset(32*i))
+			}
+		}
+		advance(g, 4)
+		advance(dst, 128)
+	})
+}

@@ -1,0 +1,91 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+)
+
+// stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. It is
+// as fast as memory with 256-bit registers, so AVX-512 only lends it VNNI.
+func (s isa) stream(f format) string {
+	signature := "func(out *float32, x *int8, xStride int, w *byte, rows, groups int)"
+	return function("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func() {
+		out, w := arg("out"), f.spanAt(arg("w"))
+		k := streamer{isa: s, room: local(64), ones: load(pattern[uint16](1)), halves: load(lanesOf(func(i int) int { return i / 4 }))}
+		repeat(arg("rows"), func() {
+			k.x, k.sums = arg("x"), avx2.zeros(1, 3)[0]
+			groups := arg("groups")
+			while(groups, 8, func() {
+				k.span(w, avx2.whole())
+				advance(w.start, f.bytes)
+				ADDQ(slot("xStride"), k.x)
+			})
+			if f.small {
+				ifAny(groups, func() {
+					k.span(w.cut(groups), avx2.first(groups))
+					IMUL3Q(U8(f.bytes/8), groups, groups)
+					ADDQ(groups, w.start)
+				})
+			}
+			VMOVSS(reduce(VADDPS, op3(VADDPS, k.sums[2], op3(VADDPS, k.sums[1], k.sums[0]))), at(out))
+			advance(out, 4)
+		})
+	})
+}
+
+type streamer struct {
+	isa
+	x      scalar
+	sums   []vec // of even groups, of odd ones, and of the minimums
+	room   Mem   // holds the span's scales, from where a load can broadcast them
+	ones   vec   // 16 bits each
+	halves vec   // the number of each lane's half of the register
+}
+
+// span adds one span's products to the sums. The access covers the groups that it has.
+func (k streamer) span(w span, a access) {
+	w.prefetch()
+	scalesAt, sumsAt := w.xFactors()
+	for part := range w.parts() {
+		scales, minimums := w.factors(part)
+		if k.shifts(w.format) {
+			minimums = op3(VMULPS, float(128), scales)
+		}
+		VMOVUPS(op3(VMULPS, a.load(at(k.x).Offset(scalesAt+32*part)), scales), k.room.Offset(32*part))
+		if minimums != nil {
+			VFNMADD231PS(a.load(at(k.x).Offset(sumsAt+32*part)), a.trim(minimums), k.sums[2])
+		}
+	}
+	w.eachGroup(func(g int) {
+		products := op2(VCVTDQ2PS, k.products(w.format, w.levels(w, g), at(k.x).Offset(32*g)))
+		VFMADD231PS(products, k.scale(w.format, g), k.sums[g%2])
+	})
+}
+
+// shifts reports whether the format's levels have 128 added, since VNNI takes them unsigned. AVX2
+// would overflow if they did, so it moves their signs to the activations instead.
+func (s isa) shifts(f format) bool { return s == avx512 && f.signed() }
+
+// products multiplies 32 levels by 32 activations, and adds each four.
+func (k streamer) products(f format, levels vec, x Mem) vec {
+	switch {
+	case k.isa == avx512:
+		if k.shifts(f) {
+			levels = op3(VPXOR, pattern[uint8](128), levels)
+		}
+		sums := avx2.zero()
+		VPDPBUSD(x, levels, sums)
+		return sums
+	case f.signed():
+		return op3(VPMADDWD, k.ones, op3(VPMADDUBSW, op3(VPSIGNB, levels, load(x)), op2(VPABSB, levels)))
+	}
+	return op3(VPMADDWD, k.ones, op3(VPMADDUBSW, x, levels))
+}
+
+// scale returns the scale for each lane of group g's products.
+func (k streamer) scale(f format, g int) vec {
+	if f.split {
+		return op3(VPERMILPS, k.halves, op2(VBROADCASTSD, k.room.Offset(8*g)))
+	}
+	return avx2.splat(k.room.Offset(4 * g))
+}

@@ -1,0 +1,189 @@
+package cpu
+
+//go:generate go run -C gen . -pkg cpu -out ../assembly_amd64.s -stubs ../assembly_amd64.go -tables ../tables_amd64.go
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/cpu"
+
+	"github.com/sluice/sluice/internal/quant"
+)
+
+// available returns the routines that this processor can run, fastest first.
+func available() []routines {
+	var sets []routines
+	x := &cpu.X86
+	if x.HasAVX2 && x.HasFMA { // every such processor has F16C too
+		if x.HasAVX512F && x.HasAVX512VL && x.HasAVX512DQ && x.HasAVX512VNNI && x.HasBMI2 {
+			sets = append(sets, &avx512)
+		}
+		sets = append(sets, &avx2)
+	}
+	return append(sets, plain{})
+}
+
+// A vector is the routines in assembly, for one instruction set. Its methods cut their work into
+// the shapes that there are kernels for, and check the bounds that the kernels do not.
+type vector struct {
+	name                  string
+	passRows              int        // how many of a panel's rows the tokens go past at a time
+	dotsByFour, dotsByOne []dotsFunc // for 1, 2, … tokens, by how many weight rows make a tile
+	mixes                 []mixFunc  // for 1, 2, … rows
+	formats               []format   // by quantised type
+}
+
+// A format is the kernels for one quantised type. As in all kernels, strides are in bytes.
+type format struct {
+	decode  func(dst *float32, src *byte, groups int)
+	stream  func(out *float32, x *int8, xStride int, w *byte, rows, groups int)
+	unpack  func(panel, w *byte, stride, rows, groups int)
+	product func(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+}
+
+type (
+	dotsFunc func(out *float32, outStride int, x *float32, xStride int, w *float32, wStride, tiles, n int)
+	mixFunc  func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)
+)
+
+func (v *vector) String() string { return v.name }
+
+// start returns the address of x, having checked that it holds n > 0 elements.
+func start[T any](x []T, n int) *T {
+	_ = x[n-1]
+	return &x[0]
+}
+
+func (g grid) start() *float32 { return start(g.data, (g.rows-1)*g.stride+g.cols) }
+
+func (v *vector) decode(t quant.Type, dst []float32, src []byte) {
+	groups := len(dst) / groupValues
+	done := quant.Size(t, groups*groupValues)
+	switch {
+	case t == quant.F32 || groups == 0:
+		groups, done = 0, 0
+	case t == quant.F16:
+		decodeF16(&dst[0], start(src, done), groups)
+	case t == quant.BF16:
+		decodeBF16(&dst[0], start(src, done), groups)
+	default:
+		v.formats[t].decode(&dst[0], start(src, done), groups)
+	}
+	quant.Decode(t, dst[groups*groupValues:], src[done:])
+}
+
+// cachedFloats is how many weights stay in the first-level cache while tokens go past them.
+const cachedFloats = 4096
+
+func (v *vector) dots(out, x, w grid) {
+	tiled := w.rows &^ 3
+	step := max(4, (cachedFloats/w.cols)&^3)
+	for lo := 0; lo < tiled; lo += step {
+		hi := min(lo+step, tiled)
+		dotTiles(v.dotsByFour, (hi-lo)/4, out.colRange(lo, hi), x, w.rowRange(lo, hi))
+	}
+	if tiled < w.rows {
+		dotTiles(v.dotsByOne, w.rows-tiled, out.colRange(tiled, w.rows), x, w.rowRange(tiled, w.rows))
+	}
+}
+
+func dotTiles(kernels []dotsFunc, tiles int, out, x, w grid) {
+	for lo, parts := 0, ceilDiv(x.rows, len(kernels)); parts > 0; parts-- {
+		hi := lo + nextPart(x.rows-lo, parts, len(kernels))
+		kernels[hi-lo-1](out.rowRange(lo, hi).start(), 4*out.stride,
+			x.rowRange(lo, hi).corner(hi-lo, w.cols).start(), 4*x.stride, w.start(), 4*w.stride, tiles, w.cols)
+		lo = hi
+	}
+}
+
+// nextPart returns the size of the next of the parts that are left. Only the last two fall short of
+// most, and those are even, since a very small tile would waste the registers.
+func nextPart(left, parts, most int) int {
+	switch parts {
+	case 1:
+		return left
+	case 2:
+		return (left + 1) / 2
+	}
+	return most
+}
+
+func (v *vector) mix(out grid, keep float32, a factors, b grid) {
+	_ = a.data[(out.rows-1)*a.down+(b.rows-1)*a.across]
+	rows := b.corner(b.rows, out.cols).start()
+	for lo, parts := 0, ceilDiv(out.rows, len(v.mixes)); parts > 0; parts-- {
+		hi := lo + nextPart(out.rows-lo, parts, len(v.mixes))
+		v.mixes[hi-lo-1](out.rowRange(lo, hi).start(), 4*out.stride, keep,
+			&a.data[lo*a.down], 4*a.down, 4*a.across, rows, 4*b.stride, b.rows, out.cols)
+		lo = hi
+	}
+}
+
+func (*vector) dot(a, b []float32) float32 { return dotFloats(&a[0], start(b, len(a)), len(a)) }
+
+func (*vector) scaleBy(x []float32, factor float32) { scaleFloats(&x[0], len(x), factor) }
+
+func (*vector) times(out, a, b []float32, factor float32) {
+	timesFloats(&out[0], start(a, len(out)), start(b, len(out)), len(out), factor)
+}
+
+func (*vector) addProduct(out, a, b []float32) {
+	addProductFloats(&out[0], start(a, len(out)), start(b, len(out)), len(out))
+}
+
+func (*vector) gate(out, a, x []float32, factor float32) {
+	gateFloats(&out[0], start(a, len(out)), start(x, len(out)), len(out), factor)
+}
+
+func (*vector) largest(x []float32) float32 { return largestFloat(&x[0], len(x)) }
+
+func (*vector) exps(x []float32, shift float32) float32 { return expFloats(&x[0], len(x), shift) }
+
+func (v *vector) rounder() rounder { return v }
+
+func (*vector) round(dst batch, token, col int, x []float32) {
+	for len(x) > 0 {
+		n := min(len(x), spanValues-col%spanValues)
+		roundGroups(&dst.spans[col/spanValues*dst.tokens+token].values[0], col%spanValues/groupValues, &x[0], n/groupValues)
+		col, x = col+n, x[n:]
+	}
+}
+
+// streamedTokens is the most tokens for which reading the weights again beats unpacking them.
+const streamedTokens = 2
+
+func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
+	_, _ = x.spans[ceilDiv(w.cols, spanValues)*x.tokens-1], w.row(w.rows-1)
+	for lo := 0; lo < w.rows; lo += panelRows {
+		if x.tokens <= streamedTokens {
+			hi := min(lo+panelRows, w.rows)
+			v.stream(out.colRange(lo, hi), x, w.rowRange(lo, hi))
+		} else {
+			v.panels(out.colRange(lo, lo+panelRows), x, w.rowRange(lo, min(lo+panelRows, w.rows)), p)
+		}
+	}
+}
+
+// stream takes one token at a time past the weights as they are.
+func (v *vector) stream(out grid, x batch, w matrix) {
+	for t := range x.tokens {
+		v.formats[w.kind].stream(&out.row(t)[0], &x.spans[t].values[0], x.tokens*sizeOf[span](), &w.data[0], w.rows, w.cols/groupValues)
+	}
+}
+
+// panels takes all tokens past up to panelRows rows, a span at a time. Meanwhile the kernel fetches
+// as many of the bytes that follow the rows, since those are the next panels.
+func (v *vector) panels(out grid, x batch, w matrix, p *panel) {
+	for t := range x.tokens {
+		clear(out.row(t))
+	}
+	f, spanBytes := &v.formats[w.kind], quant.Size(w.kind, spanValues)
+	lines := ceilDiv(v.passRows*spanBytes/8, cacheLine) // what one pass over the tokens uses up
+	next := uintptr(unsafe.Pointer(&w.data[0])) + uintptr(w.rows*w.stride)
+	for i := 0; i*spanValues < w.cols; i++ {
+		groups := min(spanValues, w.cols-i*spanValues) / groupValues
+		f.unpack(&p[0], &w.data[i*spanBytes], w.stride, w.rows, groups)
+		f.product(out.start(), 4*out.stride, &x.spans[i*x.tokens].values[0], x.tokens, &p[0], groups,
+			next+uintptr(i*panelRows*spanBytes), lines)
+	}
+}
