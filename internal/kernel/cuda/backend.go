@@ -25,7 +25,7 @@ type backend struct {
 // New returns the backend for dev, which is a CUDA device.
 func New(dev device.Device) kernel.Backend {
 	info := dev.Info()
-	return &backend{dev: dev, info: info, modules: library{capability: info.Capability}}
+	return &backend{dev: dev, info: info, modules: library{capability: info.Capability, byName: map[string][]variant{}}}
 }
 
 // Prepare has the driver compile, all at once, the modules that a model of these types runs.

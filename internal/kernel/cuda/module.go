@@ -11,37 +11,52 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/quant"
 )
 
 //go:embed ptx/*.ptx.gz
 var compiled embed.FS
+
+// A typeSet has bit t set for each weight type t in it.
+type typeSet uint64
+
+func setOf(t quant.Type) typeSet { return 1 << t }
 
 // A library holds the modules of one device.
 type library struct {
 	capability int
 
 	mu     sync.Mutex
-	byName map[string]*device.Module
+	byName map[string][]variant
 }
 
-// named returns the module compiled from src/NAME.cu.
-func (lib *library) named(name string) *device.Module {
+// A variant is a module with the code for some weight types, and for no others. Which variant runs
+// a type makes no difference to the result.
+type variant struct {
+	types  typeSet
+	module *device.Module
+}
+
+// named returns the module compiled from src/NAME.cu, which reads no weights.
+func (lib *library) named(name string) *device.Module { return lib.serving(name, 0) }
+
+// serving returns a variant of src/NAME.cu that serves the given types: a known one if possible.
+func (lib *library) serving(name string, types typeSet) *device.Module {
 	lib.mu.Lock()
 	defer lib.mu.Unlock()
-	m := lib.byName[name]
-	if m == nil {
-		m = &device.Module{Name: name, PTX: func() (string, error) { return source(name, lib.capability) }}
-		if lib.byName == nil {
-			lib.byName = map[string]*device.Module{}
+	for _, v := range lib.byName[name] {
+		if types&^v.types == 0 {
+			return v.module
 		}
-		lib.byName[name] = m
 	}
+	m := &device.Module{Name: name, PTX: func() (string, error) { return source(name, lib.capability, types) }}
+	lib.byName[name] = append(lib.byName[name], variant{types, m})
 	return m
 }
 
-// source returns a module's PTX for a compute capability. It is compiled for 7.5, and has the lines
-// that differ for later ones marked: see SINCE in common.cuh.
-func source(name string, capability int) (string, error) {
+// source returns a module's PTX for a compute capability and some weight types. It is compiled for
+// 7.5 and all types, with the places that differ marked: see SINCE and served_types in common.cuh.
+func source(name string, capability int, types typeSet) (string, error) {
 	f, err := compiled.Open("ptx/" + name + ".ptx.gz")
 	if err != nil {
 		return "", errors.WithStack(err)
@@ -56,7 +71,7 @@ func source(name string, capability int) (string, error) {
 		return "", errors.Wrapf(err, "module %s", name)
 	}
 	target := 75
-	var edits []string
+	edits := []string{"SERVED_TYPES", fmt.Sprintf("%#x", types)}
 	for _, level := range []int{80, 90} {
 		if capability >= level {
 			target = level

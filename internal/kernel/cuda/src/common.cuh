@@ -35,6 +35,29 @@ DEVICE void begin_kernel() {
 // Asks for the line at p in L2. This is safe before await_inputs, whoever writes p.
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
+// The same for n bytes, called by a whole warp. It may reach to the multiples of 16 around them.
+DEVICE void prefetch_range(const void* p, unsigned n) {
+  uint64_t start = (uint64_t)p / 16 * 16;
+  unsigned bytes = (n + ((unsigned)(uint64_t)p & 15) + 15) / 16 * 16, lane = threadIdx.x % WARP;
+  asm volatile(SINCE(90, "{ .reg .pred p; setp.eq.u32 p, %2, 0; @p cp.async.bulk.prefetch.L2.global [%0], %1; }")
+               BEFORE(90, "{ .reg .pred p; .reg .u32 at; .reg .u64 a; mov.u32 at, %2; MORE: setp.lt.u32 p, at, %1;")
+               BEFORE(90, "cvt.u64.u32 a, at; add.u64 a, a, %0; @p prefetch.global.L2 [a]; add.u32 at, at, 2048; @p bra MORE; }")
+               ::"l"(start), "r"(bytes), "r"(n ? 64 * lane : ~0u));
+}
+
+// The set of weight types that the module is loaded for: see with_format in formats.cuh.
+DEVICE uint64_t served_types() {
+  uint64_t types;
+  asm("mov.u64 %0, SERVED_TYPES;" : "=l"(types));
+  return types;
+}
+
+template <class T>
+DEVICE T* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+}
+
 // Sums over each aligned run of LANES lanes, and gives all of them the same bits.
 template <int LANES = WARP>
 DEVICE float warp_sum(float x) {
@@ -50,13 +73,24 @@ DEVICE float warp_max(float x) {
   return x;
 }
 
+DEVICE uint32_t warp_max_bits(uint32_t x) {
+#define EXCHANGE(step) BEFORE(80, "{ .reg .b32 y; shfl.sync.bfly.b32 y, %0, " #step ", 31, -1; max.u32 %0, %0, y; }")
+  asm volatile(SINCE(80, "redux.sync.max.u32 %0, %0, -1;") EXCHANGE(16) EXCHANGE(8) EXCHANGE(4) EXCHANGE(2) EXCHANGE(1)
+               : "+r"(x));
+#undef EXCHANGE
+  return x;
+}
+
 // Reports, to the whole block, whether it is the last of `blocks` to get here. That block sees what
 // the others wrote if it reads with __ldcg, and the counter is zero again.
 DEVICE bool last_block(unsigned* counter, unsigned blocks) {
-  __threadfence();
   __syncthreads();
-  bool last = threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1;
-  __threadfence();
+  bool last = false;
+  if (threadIdx.x + threadIdx.y + threadIdx.z == 0) {
+    __threadfence();
+    last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
   return __syncthreads_or(last);
 }
 

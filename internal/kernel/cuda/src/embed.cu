@@ -1,0 +1,23 @@
+// Embed, with a block for each token.
+#include "formats.cuh"
+
+struct Embed {
+  const uint8_t* table;
+  const int* ids;
+  float* out;
+  int type, cols, row_bytes;
+};
+
+KERNEL embed(const Embed p) {
+  begin_kernel();
+  const uint8_t* row = p.table + (size_t)p.ids[blockIdx.x] * p.row_bytes;
+  float* out = p.out + (size_t)blockIdx.x * p.cols;
+#pragma unroll 1
+  for (int r = threadIdx.x; r * RUN < p.cols; r += blockDim.x) {
+    float values[RUN];
+    with_format(p.type, [&](auto format) { decode<decltype(format)>(row, p.cols, r, values); });
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+      if (r * RUN + i < p.cols) out[r * RUN + i] = values[i];
+  }
+}
