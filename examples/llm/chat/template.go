@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"regexp"
 	"strings"
 
 	"github.com/ardanlabs/jinja"
@@ -32,8 +33,31 @@ func compile(t tokenizer.Template) (_ *template, err error) {
 	}
 	// Python's Jinja reads any line ending as \n, and drops the last.
 	source := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(t.Source)
-	compiled, err := jinja.Compile(strings.TrimSuffix(source, "\n"))
+	compiled, err := jinja.Compile(separateTags(strings.TrimSuffix(source, "\n")))
 	return &template{compiled, t.Tokens}, err
+}
+
+// tagPattern matches a raw block, a comment, an expression or a statement.
+var tagPattern = func() *regexp.Regexp {
+	const body = `(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^'"])*?`
+	return regexp.MustCompile(`(?s)\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|\{#.*?#\}|\{\{` + body + `\}\}|\{%` + body + `%\}`)
+}()
+
+// separateTags puts a space, and a dash that trims it, before each tag that has
+// no text before it. That changes nothing in Python. Our engine trims the nearest
+// text even past other tags, and would drop the newline of "{% if a %}{{ b }}\n".
+func separateTags(source string) string {
+	var out strings.Builder
+	done := 0
+	for _, tag := range tagPattern.FindAllStringIndex(source, -1) {
+		if start := tag[0]; start == done {
+			out.WriteString(" " + source[start:start+2] + "-" + strings.TrimPrefix(source[start+2:tag[1]], "-"))
+		} else {
+			out.WriteString(source[done:tag[1]])
+		}
+		done = tag[1]
+	}
+	return out.String() + source[done:]
 }
 
 func (t *template) render(messages []message, content func(message) string, openReply bool) (_ string, err error) {
