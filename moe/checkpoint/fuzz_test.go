@@ -1,0 +1,79 @@
+package checkpoint_test
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/sluice/sluice/internal/gguf"
+	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/reference/variant"
+	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/moe/checkpoint"
+)
+
+// readsIfItOpens requires that whatever opens has valid layers, whose last expert can be read.
+func readsIfItOpens(t *testing.T, path string) {
+	c, err := checkpoint.Open(path)
+	if err != nil {
+		return
+	}
+	defer c.Close()
+	if d, err := c.Decoder(); err == nil && len(d.Attention.Windows) != c.Layers() {
+		t.Errorf("there are %d windows for %d layers", len(d.Attention.Windows), c.Layers())
+	}
+	for i := range c.Layers() {
+		l := layer(t, c, i)
+		check(t, l.Validate())
+		for part := moe.Gate; part <= moe.DownBias && l.Experts > 0; part++ {
+			check(t, l.Source.ReadExpert(l.Experts-1, part, 0, make([]byte, l.FFN.Size(l.Hidden, part))))
+		}
+	}
+}
+
+// fuzzHubFile replaces one file of each family's folder that has it.
+func fuzzHubFile(f *testing.F, name string) {
+	var dirs []string
+	for _, family := range reference.Families {
+		source := reference.Path(f, "models", family, "hf")
+		seed, err := os.ReadFile(filepath.Join(source, name))
+		if err != nil {
+			continue
+		}
+		f.Add(uint8(len(dirs)), seed)
+		dirs = append(dirs, f.TempDir())
+		check(f, os.CopyFS(dirs[len(dirs)-1], os.DirFS(source)))
+	}
+	f.Add(uint8(0), []byte("null"))
+	f.Fuzz(func(t *testing.T, family uint8, text []byte) {
+		dir := dirs[int(family)%len(dirs)]
+		check(t, os.WriteFile(filepath.Join(dir, name), text, 0o644))
+		readsIfItOpens(t, dir)
+	})
+}
+
+func FuzzConfig(f *testing.F) { fuzzHubFile(f, "config.json") }
+
+func FuzzIndex(f *testing.F) { fuzzHubFile(f, "model.safetensors.index.json") }
+
+// FuzzGGUF varies a header, and leaves the data after it as zeros.
+func FuzzGGUF(f *testing.F) {
+	for _, family := range reference.Families {
+		m := variant.GGUF(f, family)
+		for _, key := range []string{"tokens", "token_type", "merges"} {
+			delete(m.Metadata, "tokenizer.ggml."+key)
+		}
+		path := m.Save()
+		file, err := os.ReadFile(path)
+		check(f, err)
+		h, err := gguf.ReadFile(path)
+		check(f, err)
+		f.Add(file[:h.Tensors[0].Offset])
+	}
+	path := filepath.Join(f.TempDir(), "model.gguf")
+	f.Fuzz(func(t *testing.T, header []byte) {
+		check(t, os.WriteFile(path, header, 0o644))
+		check(t, os.Truncate(path, 1<<20))
+		readsIfItOpens(t, path)
+	})
+}

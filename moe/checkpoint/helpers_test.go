@@ -1,0 +1,145 @@
+package checkpoint_test
+
+import (
+	"fmt"
+	"hash/crc32"
+	"io"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/reference/variant"
+	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/moe/checkpoint"
+)
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func open(t testing.TB, path string) *checkpoint.Checkpoint {
+	t.Helper()
+	c, err := checkpoint.Open(path)
+	check(t, err)
+	t.Cleanup(func() { check(t, c.Close()) })
+	return c
+}
+
+func layer(t testing.TB, c *checkpoint.Checkpoint, i int) moe.Layer {
+	t.Helper()
+	l, err := c.Layer(i)
+	check(t, err)
+	return l
+}
+
+func decoder(t testing.TB, path string) checkpoint.Decoder {
+	t.Helper()
+	d, err := open(t, path).Decoder()
+	check(t, err)
+	return d
+}
+
+func refused(t *testing.T, path string, phrases ...string) error {
+	t.Helper()
+	_, err := checkpoint.Open(path)
+	reference.Refused(t, err, phrases...)
+	return err
+}
+
+// sameLayers requires that the checkpoint at path has the layers of a family's GGUF: the same
+// settings and the same values, whatever their types and layout.
+func sameLayers(t *testing.T, path, family string) {
+	t.Helper()
+	got, want := summary(t, open(t, path)), summary(t, open(t, reference.Path(t, "models", family, "model.gguf")))
+	if len(got) != len(want) {
+		t.Fatalf("got %q,\nwant %q", got, want)
+	}
+	for i := range got {
+		if got[i] != want[i] {
+			t.Errorf("got %s,\nwant %s", got[i], want[i])
+		}
+	}
+}
+
+func summary(t *testing.T, c *checkpoint.Checkpoint) (lines []string) {
+	for i := range c.Layers() {
+		l := layer(t, c, i)
+		router := l.Router
+		router.Weight = moe.Matrix{}
+		lines = append(lines, fmt.Sprintf("layer %d: %+v, weight %x", i, router, matrixSum(t, l.Router.Weight)))
+		if l.Experts > 0 {
+			lines = append(lines, "routed "+expertSummary(t, l.FFN, l.Source, l.Hidden, l.Experts))
+		}
+		if s := l.Shared; s != nil {
+			lines = append(lines, fmt.Sprintf("shared %s, gate %x", expertSummary(t, s.FFN, s.Source, l.Hidden, 1), matrixSum(t, s.Gate)))
+		}
+	}
+	return lines
+}
+
+func expertSummary(t *testing.T, ffn moe.FFN, source moe.Source, hidden, experts int) string {
+	var sums [moe.DownBias + 1]uint32
+	for part, typ := range []moe.Type{ffn.Gate, ffn.Up, ffn.Down, moe.F32, moe.F32, moe.F32} {
+		raw := make([]byte, ffn.Size(hidden, moe.Part(part)))
+		for expert := range experts {
+			check(t, source.ReadExpert(expert, moe.Part(part), 0, raw))
+			sums[part] = sum(sums[part], typ, raw)
+		}
+	}
+	ffn.Gate, ffn.Up, ffn.Down = 0, 0, 0
+	return fmt.Sprintf("%d of %+v: %x", experts, ffn, sums)
+}
+
+func matrixSum(t *testing.T, m moe.Matrix) uint32 {
+	if m.Data == nil {
+		return 0
+	}
+	raw, err := io.ReadAll(io.NewSectionReader(m.Data, 0, math.MaxInt32))
+	check(t, err)
+	return sum(0, m.Type, raw)
+}
+
+func sum(seed uint32, typ moe.Type, raw []byte) uint32 {
+	n := len(raw) / quant.Size(typ, quant.BlockValues(typ)) * quant.BlockValues(typ)
+	values := variant.Tensor{Type: typ, Shape: []int{n}, Data: raw}.Values()
+	return crc32.Update(seed, crc32.IEEETable, variant.Floats(values).Data)
+}
+
+// join concatenates tensors along an axis.
+func join(axis int, tensors ...variant.Tensor) variant.Tensor {
+	out, outer := tensors[0], 1
+	out.Shape, out.Data = slices.Clone(out.Shape), nil
+	for _, n := range out.Shape[:axis] {
+		outer *= n
+	}
+	out.Shape[axis] *= len(tensors)
+	for i := range outer {
+		for _, x := range tensors {
+			out.Data = append(out.Data, x.Data[i*len(x.Data)/outer:][:len(x.Data)/outer]...)
+		}
+	}
+	return out
+}
+
+// stack takes the eight tensors that a format string names, as one.
+func stack(m *variant.Model, format string) variant.Tensor {
+	var tensors []variant.Tensor
+	for expert := range 8 {
+		x := m.Take(fmt.Sprintf(format, expert))
+		x.Shape = append([]int{1}, x.Shape...)
+		tensors = append(tensors, x)
+	}
+	return join(0, tensors...)
+}
+
+// unstack is the reverse of stack.
+func unstack(m *variant.Model, x variant.Tensor, format string) {
+	for expert, data := range slices.Collect(slices.Chunk(x.Data, len(x.Data)/x.Shape[0])) {
+		m.Tensors[fmt.Sprintf(format, expert)] = variant.Tensor{Type: x.Type, Shape: x.Shape[1:], Data: data}
+	}
+}
