@@ -92,12 +92,15 @@ func (h *Heap) relocateInRounds(s device.Stream, trigger relocationTrigger, allo
 		plan := planRelocation(snapshot.pages, trigger, allowance)
 		h.stats.Plans++
 		if len(plan.moves) == 0 {
-			return moved, refused, nil
+			if refused == 0 || trigger == underPressure {
+				return moved, refused, nil
+			}
+			trigger, allowance = underPressure, 0 // memory is short after all, so use every hole
+			continue
 		}
 		n, err := h.carryOut(plan, snapshot, s)
 		if moved += n; isOutOfMemory(err) && plan.newPage > 0 {
-			// Memory is short after all: use every hole, and ask for less.
-			trigger, refused, allowance = underPressure, plan.newPage, plan.newPage/2
+			refused, allowance = plan.newPage, plan.newPage/2
 		} else if err != nil {
 			return moved, refused, err
 		}

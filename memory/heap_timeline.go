@@ -93,25 +93,21 @@ func (l *timeline) sync() error {
 	return l.synced(epoch, l.stream.Sync())
 }
 
-// synced takes note of the result of a Sync that began after epoch had ended.
+// synced takes note of the result of a Sync that began after epoch had ended. That the stream's
+// owner has closed it is no error: all its work has run.
 func (l *timeline) synced(epoch uint64, err error) error {
-	if err == nil {
+	switch {
+	case errors.Is(err, device.ErrClosed):
+		l.finished = everyEpoch
+	case err != nil:
+		return err
+	default:
 		l.finished = max(l.finished, epoch)
 	}
-	return l.unlessClosed(err)
+	return nil
 }
 
-// unlessClosed returns err unless it says that the stream's owner has closed it, and so that all
-// its work has run.
-func (l *timeline) unlessClosed(err error) error {
-	if errors.Is(err, device.ErrClosed) {
-		l.finished = everyEpoch
-		return nil
-	}
-	return err
-}
-
-// record makes the event stand for all the work queued so far.
+// record makes the event stand for all the work queued so far, or finds that work finished.
 func (l *timeline) record() error {
 	if l.event == nil {
 		event, err := l.stream.Device().NewEvent()
@@ -120,8 +116,10 @@ func (l *timeline) record() error {
 		}
 		l.event = event
 	}
-	if err := l.stream.Record(l.event); err != nil {
-		return l.unlessClosed(err)
+	if err := l.stream.Record(l.event); errors.Is(err, device.ErrClosed) {
+		return l.sync() // its Close may still be waiting for work
+	} else if err != nil {
+		return err
 	}
 	l.recorded = l.endEpoch()
 	return nil
