@@ -119,7 +119,7 @@ func (m *multiplier) multiply(room grid, x batch, w matrix, worker int) grid {
 	case w.kind == quant.F32:
 		m.dots(out, x.floats, m.unpacked(grid{}, w, 0, w.cols))
 	default:
-		for lo := 0; lo < w.rows; lo += decodedRows {
+		for lo := m.dotsInPlace(out, x.floats, w); lo < w.rows; lo += decodedRows {
 			hi := min(lo+decodedRows, w.rows)
 			m.dots(out.colRange(lo, hi), x.floats, m.unpacked(m.decoded.of(worker), w.rowRange(lo, hi), 0, w.cols))
 		}

@@ -13,6 +13,9 @@ type routines interface {
 	decode(t quant.Type, dst []float32, src []byte)
 	// dots sets out[i][j] to the dot product of x's row i and w's row j.
 	dots(out, x, w grid)
+	// dotsInPlace is dots for as many of w's first rows as it can take without their being decoded,
+	// and returns that number.
+	dotsInPlace(out, x grid, w matrix) int
 	// dot returns the dot product of a and b.
 	dot(a, b []float32) float32
 	// mix sets out's row i to keep times itself plus the sum of a[i][j] times b's row j, in order.
@@ -48,6 +51,8 @@ func (p plain) dots(out, x, w grid) {
 		}
 	}
 }
+
+func (plain) dotsInPlace(_, _ grid, _ matrix) int { return 0 }
 
 func (plain) dot(a, b []float32) float32 {
 	var s0, s1, s2, s3 float32

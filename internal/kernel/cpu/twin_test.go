@@ -126,6 +126,27 @@ func TestAssemblyDotsAgreeAndIgnoreTheirTile(t *testing.T) {
 	})
 }
 
+func TestDotsInPlaceEqualDotsAfterDecoding(t *testing.T) {
+	eachAssembly(t, func(t twinTest) {
+		for _, kind := range []quant.Type{quant.F16, quant.BF16} {
+			for _, cols := range []int{16, 48, 2880} {
+				x, w, got, want := t.grid(1, cols), t.matrix(kind, 12, cols), t.grid(1, 12), t.grid(1, 12)
+				if rows := t.dotsInPlace(got, x, w); rows != 12 {
+					t.Fatalf("%d of 12 rows of %v are taken in place", rows, kind)
+				}
+				t.dots(want, x, decoded(w))
+				t.agree(kind.String(), got.data, want.data, 0)
+			}
+		}
+	})
+}
+
+func decoded(w matrix) grid {
+	values := dense(make([]float32, w.rows*w.cols), w.rows, w.cols)
+	quant.Decode(w.kind, values.data, w.data)
+	return values
+}
+
 func TestAssemblyMixesAgree(t *testing.T) {
 	eachAssembly(t, func(t twinTest) {
 		for rows := 1; rows <= 14; rows++ {
@@ -235,8 +256,7 @@ func (t twinTest) matrix(kind quant.Type, rows, cols int) matrix {
 
 func (t twinTest) checkRounded(x grid, w matrix) {
 	t.Helper()
-	got, weights := t.multiplyRounded(x, w), dense(make([]float32, w.rows*w.cols), w.rows, w.cols)
-	quant.Decode(w.kind, weights.data, w.data)
+	got, weights := t.multiplyRounded(x, w), decoded(w)
 	for i := range x.rows {
 		want := make([]float32, w.rows)
 		plain{}.dots(single(want), single(roundedTwin(x.row(i))), weights)

@@ -30,19 +30,24 @@ type vector struct {
 	passRows              int        // how many of a panel's rows the tokens go past at a time
 	dotsByFour, dotsByOne []dotsFunc // for 1, 2, … tokens, by how many weight rows make a tile
 	mixes                 []mixFunc  // for 1, 2, … rows
-	formats               []format   // by quantised type
+	formats               []format   // by weight type
 }
 
-// A format is the kernels for one quantised type. As in all kernels, strides are in bytes.
+// A format is the kernels for one weight type. As in all kernels, strides are in bytes.
 type format struct {
-	decode  func(dst *float32, src *byte, groups int)
+	decode func(dst *float32, w *byte, groups int)
+
+	// For floats of 16 bits: one token by tiles of four rows, whose length is a multiple of 16.
+	dots dotsFunc
+
+	// For quantised types.
 	stream  func(out *float32, x *int8, xStride int, w *byte, rows, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
 	product func(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 }
 
 type (
-	dotsFunc func(out *float32, outStride int, x *float32, xStride int, w *float32, wStride, tiles, n int)
+	dotsFunc func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n int)
 	mixFunc  func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)
 )
 
@@ -57,19 +62,21 @@ func start[T any](x []T, n int) *T {
 func (g grid) start() *float32 { return start(g.data, (g.rows-1)*g.stride+g.cols) }
 
 func (v *vector) decode(t quant.Type, dst []float32, src []byte) {
-	groups := len(dst) / groupValues
-	done := quant.Size(t, groups*groupValues)
-	switch {
-	case t == quant.F32 || groups == 0:
-		groups, done = 0, 0
-	case t == quant.F16:
-		decodeF16(&dst[0], start(src, done), groups)
-	case t == quant.BF16:
-		decodeBF16(&dst[0], start(src, done), groups)
-	default:
-		v.formats[t].decode(&dst[0], start(src, done), groups)
+	if n := len(dst) &^ (groupValues - 1); n > 0 && t != quant.F32 {
+		size := quant.Size(t, n)
+		v.formats[t].decode(&dst[0], start(src, size), n/groupValues)
+		dst, src = dst[n:], src[size:]
 	}
-	quant.Decode(t, dst[groups*groupValues:], src[done:])
+	quant.Decode(t, dst, src)
+}
+
+func (v *vector) dotsInPlace(out, x grid, w matrix) int {
+	kernel, rows := v.formats[w.kind].dots, w.rows&^3
+	if kernel == nil || x.rows > 1 || rows == 0 || w.cols%16 != 0 {
+		return 0
+	}
+	kernel(start(out.data, rows), 0, start(x.data, w.cols), 0, start(w.data, rows*w.stride), w.stride, rows/4, w.cols)
+	return rows
 }
 
 // cachedFloats is how many weights stay in the first-level cache while tokens go past them.
@@ -91,7 +98,7 @@ func dotTiles(kernels []dotsFunc, tiles int, out, x, w grid) {
 	for lo, parts := 0, ceilDiv(x.rows, len(kernels)); parts > 0; parts-- {
 		hi := lo + nextPart(x.rows-lo, parts, len(kernels))
 		kernels[hi-lo-1](out.rowRange(lo, hi).start(), 4*out.stride,
-			x.rowRange(lo, hi).corner(hi-lo, w.cols).start(), 4*x.stride, w.start(), 4*w.stride, tiles, w.cols)
+			x.rowRange(lo, hi).corner(hi-lo, w.cols).start(), 4*x.stride, (*byte)(unsafe.Pointer(w.start())), 4*w.stride, tiles, w.cols)
 		lo = hi
 	}
 }

@@ -93,22 +93,3 @@ func exp(x vec) vec {
 	}
 	return op3(VMULPS, op3(VPSLLD, U8(23), op3(VPADDD, pattern[int32](127), n)), series)
 }
-
-// widen emits the kernel that turns 16-bit floats into float32.
-func widen(name string, convert func(m Mem) vec) {
-	function("decode"+name, "func(dst *float32, src *byte, groups int)", "decodes groups of 32 values.", func() {
-		dst, src := arg("dst"), arg("src")
-		repeat(arg("groups"), func() {
-			PREFETCHT0(at(src).Offset(readAhead))
-			for i := range 4 {
-				VMOVUPS(convert(at(src).Offset(16*i)), at(dst).Offset(32*i))
-			}
-			advance(src, 64)
-			advance(dst, 128)
-		})
-	})
-}
-
-func fromHalves(m Mem) vec { return op2(VCVTPH2PS, m) }
-
-func fromBrains(m Mem) vec { return op3(VPSLLD, U8(16), op2(VPMOVZXWD, m)) }

@@ -144,6 +144,29 @@ func lanesOf(f func(i int) int) Mem {
 	return pattern(values...)
 }
 
+// hoist emits body, in which held returns a register that was loaded with a constant beforehand.
+// Since only body knows the constants, the loads come after it, and a jump runs them first.
+func hoist(body func(held func(Mem) vec)) {
+	loads, start, end := label("constants"), label("start"), label("end")
+	var wanted []Mem
+	registers := map[Mem]vec{}
+	JMP(LabelRef(loads))
+	Label(start)
+	body(func(m Mem) vec {
+		if registers[m] == nil {
+			wanted, registers[m] = append(wanted, m), YMM()
+		}
+		return registers[m]
+	})
+	JMP(LabelRef(end))
+	Label(loads)
+	for _, m := range wanted {
+		VMOVUPS(m, registers[m])
+	}
+	JMP(LabelRef(start))
+	Label(end)
+}
+
 // like returns a new register as wide as v.
 func like(v Op) vec {
 	if IsZMM(v) {

@@ -10,40 +10,80 @@ import (
 // The two float32 products keep a tile of results in registers. Each result has one chain of
 // multiply-adds whatever the tile's shape, so the shape does not change its bits.
 
+// A floatType is a weight type that needs no scales.
+type floatType struct {
+	name string
+	size int
+	load func(a access, m Mem) vec // those of 16 bits load whole registers only
+}
+
+var (
+	f32 = floatType{"F32", 4, access.load}
+	f16 = floatType{"F16", 2, func(a access, m Mem) vec {
+		v := a.vec()
+		VCVTPH2PS(m, v)
+		return v
+	}}
+	bf16 = floatType{"BF16", 2, func(a access, m Mem) vec {
+		v := a.vec()
+		VPMOVZXWD(m, v)
+		return op3(VPSLLD, U8(16), v)
+	}}
+)
+
+// decode emits the kernel that turns weights into float32.
+func (t floatType) decode() string {
+	return function("decode"+t.name, decodeSignature, "decodes groups of 32 values.", func() {
+		dst, w := arg("dst"), arg("w")
+		repeat(arg("groups"), func() {
+			PREFETCHT0(at(w).Offset(readAhead))
+			for i := range 4 {
+				VMOVUPS(t.load(avx2.whole(), at(w).Offset(8*t.size*i)), at(dst).Offset(32*i))
+			}
+			advance(w, 32*t.size)
+			advance(dst, 128)
+		})
+	})
+}
+
 // dots emits the kernel for the given number of tokens that takes 1 or 4 weight rows at a time.
-func (s isa) dots(tokens, rows int) string {
-	name := fmt.Sprintf("dots%dx%d%s", tokens, rows, s.name)
-	signature := "func(out *float32, outStride int, x *float32, xStride int, w *float32, wStride, tiles, n int)"
+func (s isa) dots(t floatType, tokens, rows int) string {
+	name := fmt.Sprintf("dots%dx%d%s%s", tokens, rows, t.name, s.name)
+	signature := "func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n int)"
 	return function(name, signature, "sets out to the dot products of rows of x with tiles of rows of w.", func() {
 		out, tile, xStride, wStride := arg("out"), arg("w"), arg("xStride"), arg("wStride")
 		repeat(arg("tiles"), func() {
 			x, w := newCursor(slot("x"), xStride, tokens), newCursor(tile, wStride, rows)
 			LEAQ(at(tile).Idx(wStride, uint8(rows)), tile)
 			next, sums := newCursor(tile, wStride, rows), s.zeros(tokens, rows)
-			s.sweep(arg("n"), func(a access) {
-				dotStep(a, sums, x, w, next)
-				for _, c := range []cursor{x, w, next} {
-					c.move(U8(s.width()))
-				}
-			})
+			step := func(a access) { t.dotStep(a, sums, x, w, next) }
+			if t.size == 4 {
+				s.sweep(arg("n"), step)
+			} else {
+				while(arg("n"), s.lanes, func() { step(s.whole()) })
+			}
 			storeSums(sums, clone(out))
 			advance(out, 4*rows)
 		})
 	})
 }
 
-func dotStep(a access, sums [][]vec, x, w, next cursor) {
+// dotStep adds a register's worth of each row to the sums, and prefetches the next tile's.
+func (t floatType) dotStep(a access, sums [][]vec, x, w, next cursor) {
 	var values []vec
-	for t := range sums {
-		values = append(values, a.load(x.row(t)))
+	for i := range sums {
+		values = append(values, a.load(x.row(i)))
 	}
 	for r := range sums[0] {
 		PREFETCHT1(next.row(r))
-		weights := a.load(w.row(r))
-		for t, v := range values {
-			VFMADD231PS(v, weights, sums[t][r])
+		weights := t.load(a, w.row(r))
+		for i, v := range values {
+			VFMADD231PS(v, weights, sums[i][r])
 		}
 	}
+	x.move(U8(a.width()))
+	w.move(U8(a.lanes * t.size))
+	next.move(U8(a.lanes * t.size))
 }
 
 // storeSums adds up the lanes of each register, and stores the totals a row for each token.

@@ -48,12 +48,12 @@ var formats = []format{
 	},
 	{
 		name: "IQ4_NL", bytes: 8 * 18, small: true, scales: blockScales,
-		levels: func(s span, g int) vec { return nonlinear(s.nibbles(18*g + 2)) },
+		levels: func(s span, g int) vec { return nonlinear(s, 18*g+2) },
 	},
 	{
 		name: "MXFP4", bytes: 8 * 17, small: true, top: 24, zeroPoint: 12, scales: exponentScales,
 		levels: func(s span, g int) vec {
-			return lookUp(s.nibbles(17*g+1), 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
+			return s.lookUp(17*g+1, 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
 		},
 	},
 	{
@@ -88,7 +88,7 @@ var formats = []format{
 	},
 	{
 		name: "IQ4_XS", bytes: 136,
-		levels: func(s span, g int) vec { return nonlinear(s.nibbles(8 + 16*g)) },
+		levels: func(s span, g int) vec { return nonlinear(s, 8+16*g) },
 		scales: func(s span, _ int) (vec, vec) {
 			low, high := s.spread(4, func(i int) int { return 4 * i }), s.spread(2, func(i int) int { return 2 * i })
 			return s.times(0, sixBits(low, high)), nil
@@ -96,11 +96,9 @@ var formats = []format{
 	},
 }
 
-func nonlinear(nibbles vec) vec {
-	return lookUp(nibbles, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+func nonlinear(s span, offset int) vec {
+	return s.lookUp(offset, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 }
-
-func lookUp(nibbles vec, table ...int8) vec { return op3(VPSHUFB, nibbles, load(pattern(table...))) }
 
 func blockScales(s span, _ int) (scales, minimums vec) { return op2(VCVTPH2PS, s.words(0)), nil }
 

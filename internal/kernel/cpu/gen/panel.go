@@ -26,8 +26,8 @@ func (f format) panelMinimums() int { return panelScales + 2*f.parts()*cellBytes
 // unpack emits the kernel that fills a panel.
 func (f format) unpack() string {
 	signature := "func(panel, w *byte, stride, rows, groups int)"
-	return function("unpack"+f.name, signature, "fills the panel from the first span of rows of w.", func() {
-		s, row := f.spanAt(arg("w")).cut(arg("groups")), counter(0)
+	return f.reader("unpack"+f.name, signature, "fills the panel from the first span of rows of w.", func(s span) {
+		s, row := s.cut(arg("groups")), counter(0)
 		repeat(arg("rows"), func() {
 			place := rowPlace(row)
 			store := func(v vec, offset int) {
@@ -97,6 +97,7 @@ type panelKernel struct {
 // A slab is one group of a register's worth of rows.
 type slab struct {
 	levels           []vec // eight, each with four levels of every row
+	signs            []Mem // if AVX2 holds only the levels' sizes, where the levels themselves are
 	scales, minimums []Op  // one of each for each part
 }
 
@@ -160,6 +161,12 @@ func (k panelKernel) hold(cells, factors Mem) slab {
 		shift := k.splat(pattern[uint8](128))
 		for _, v := range s.levels {
 			VXORPS(shift, v, v)
+		}
+	} else if k.signed() {
+		for i, v := range s.levels {
+			s.signs = append(s.signs, cells.Offset(i*quarterBytes))
+			VMOVUPS(v, s.signs[i])
+			VPABSB(v, v)
 		}
 	}
 	return s
@@ -226,11 +233,11 @@ func (k panelKernel) narrowProducts(s slab, x Mem, ones vec) vec {
 	for part, scale := range s.scales {
 		var wide, narrow vec
 		for step := part * steps; step < (part+1)*steps; step++ {
-			levels, four := s.levels[step], k.splat(x.Offset(4*step))
+			four := k.splat(x.Offset(4 * step))
 			if k.signed() {
-				levels, four = op2(VPABSB, levels), op3(VPSIGNB, levels, four)
+				VPSIGNB(s.signs[step], four, four)
 			}
-			narrow = accumulate(VPADDW, narrow, op3(VPMADDUBSW, four, levels))
+			narrow = accumulate(VPADDW, narrow, op3(VPMADDUBSW, four, s.levels[step]))
 			if (step+1)%k.run == 0 {
 				wide, narrow = accumulate(VPADDD, wide, op3(VPMADDWD, ones, narrow)), nil
 			}

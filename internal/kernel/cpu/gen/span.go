@@ -11,11 +11,15 @@ type span struct {
 	format
 	start  scalar
 	groups scalar // if it may be cut short, how many groups the row has left; otherwise nil
-	nibble vec    // 0x0f in every byte
+
+	held func(Mem) vec // keeps a constant that every group needs in a register
 }
 
-func (f format) spanAt(start scalar) span {
-	return span{format: f, start: start, nibble: load(pattern[uint8](15))}
+// reader emits a kernel that reads the format's spans from its parameter w on.
+func (f format) reader(name, signature, doc string, body func(s span)) string {
+	return function(name, signature, doc, func() {
+		hoist(func(held func(Mem) vec) { body(span{format: f, start: arg("w"), held: held}) })
+	})
 }
 
 // cut returns the span as one that ends with its row, if the format has such spans.
@@ -79,10 +83,7 @@ func (s span) field(offset, from, bits, to int) vec {
 	} else if from < to {
 		VPSLLW(U8(to-from), v, v)
 	}
-	if bits == 4 {
-		return op3(VPAND, s.nibble, v)
-	}
-	return op3(VPAND, pattern(uint8((1<<bits-1)<<to)), v)
+	return op3(VPAND, s.held(pattern(uint8((1<<bits-1)<<to))), v)
 }
 
 // crumbs returns group g's two-bit fields, of which 32 bytes hold four groups'.
@@ -92,15 +93,21 @@ func (s span) crumbs(offset, g, to int) vec { return s.field(offset+g/4*32, g%4*
 func (s span) nibbles(offset int) vec {
 	twice := YMM()
 	VBROADCASTI128(s.at(offset), twice)
-	return op3(VPAND, s.nibble, op3(VPSRLVD, lanesOf(func(i int) int { return i / 4 * 4 }), twice))
+	shifts := s.held(lanesOf(func(i int) int { return i / 4 * 4 }))
+	return op3(VPAND, s.held(pattern[uint8](15)), op3(VPSRLVD, shifts, twice))
+}
+
+// lookUp returns the table's entries for the nibbles at offset.
+func (s span) lookUp(offset int, table ...int8) vec {
+	return op3(VPSHUFB, s.nibbles(offset), s.held(pattern(table...)))
 }
 
 // withFifthBits puts each of 32 bits above its nibble.
 func (s span) withFifthBits(nibbles vec, offset int) vec {
-	owners := lanesOf(func(i int) int { return i / 2 * 0x01010101 })
-	bits := op3(VPAND, pattern[uint8](1, 2, 4, 8, 16, 32, 64, 128), op3(VPSHUFB, owners, op2(VPBROADCASTD, s.at(offset))))
+	owners := s.held(lanesOf(func(i int) int { return i / 2 * 0x01010101 }))
+	bits := op3(VPAND, s.held(pattern[uint8](1, 2, 4, 8, 16, 32, 64, 128)), op3(VPSHUFB, owners, op2(VPBROADCASTD, s.at(offset))))
 	// Each is now zero, or else gives its sign to a sixteen. The eighth is negative.
-	return op3(VPOR, nibbles, op3(VPSIGNB, bits, load(pattern[int8](16, 16, 16, 16, 16, 16, 16, -16))))
+	return op3(VPOR, nibbles, op3(VPSIGNB, bits, s.held(pattern[int8](16, 16, 16, 16, 16, 16, 16, -16))))
 }
 
 // spread returns in lane i the 32 bits at offset, shifted right by shift(i).
@@ -137,12 +144,14 @@ func (s span) timesPair(offset int, a, b vec) (vec, vec) {
 	return op3(VMULPS, op2(VMOVSLDUP, pairs), op2(VCVTDQ2PS, a)), op3(VMULPS, op2(VMOVSHDUP, pairs), op2(VCVTDQ2PS, b))
 }
 
+const decodeSignature = "func(dst *float32, w *byte, groups int)"
+
 // decode emits the kernel that turns weights into float32.
 func (f format) decode() string {
-	return function("decode"+f.name, "func(dst *float32, src *byte, groups int)", "decodes groups of 32 values.", func() {
+	return f.reader("decode"+f.name, decodeSignature, "decodes groups of 32 values.", func(s span) {
 		dst, groups, room := arg("dst"), arg("groups"), local(256+2*64)
 		levels, scales, minimums := room, room.Offset(256), room.Offset(256+64)
-		s, top := f.spanAt(arg("src")).cut(groups), label("span")
+		s, top := s.cut(groups), label("span")
 		Label(top)
 		s.prefetch()
 		for part := range f.parts() {

@@ -9,9 +9,8 @@ import (
 // as fast as memory with 256-bit registers, so AVX-512 only lends it VNNI.
 func (s isa) stream(f format) string {
 	signature := "func(out *float32, x *int8, xStride int, w *byte, rows, groups int)"
-	return function("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func() {
-		out, w := arg("out"), f.spanAt(arg("w"))
-		k := streamer{isa: s, room: local(64), ones: load(pattern[uint16](1)), halves: load(lanesOf(func(i int) int { return i / 4 }))}
+	return f.reader("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func(w span) {
+		out, k := arg("out"), streamer{isa: s, room: local(64)}
 		repeat(arg("rows"), func() {
 			k.x, k.sums = arg("x"), avx2.zeros(1, 3)[0]
 			groups := arg("groups")
@@ -35,11 +34,9 @@ func (s isa) stream(f format) string {
 
 type streamer struct {
 	isa
-	x      scalar
-	sums   []vec // of even groups, of odd ones, and of the minimums
-	room   Mem   // holds the span's scales, from where a load can broadcast them
-	ones   vec   // 16 bits each
-	halves vec   // the number of each lane's half of the register
+	x    scalar
+	sums []vec // of even groups, of odd ones, and of the minimums
+	room Mem   // holds the span's scales, from where a load can broadcast them
 }
 
 // span adds one span's products to the sums. The access covers the groups that it has.
@@ -57,8 +54,8 @@ func (k streamer) span(w span, a access) {
 		}
 	}
 	w.eachGroup(func(g int) {
-		products := op2(VCVTDQ2PS, k.products(w.format, w.levels(w, g), at(k.x).Offset(32*g)))
-		VFMADD231PS(products, k.scale(w.format, g), k.sums[g%2])
+		products := op2(VCVTDQ2PS, k.products(w, g))
+		VFMADD231PS(products, k.scale(w, g), k.sums[g%2])
 	})
 }
 
@@ -66,26 +63,27 @@ func (k streamer) span(w span, a access) {
 // would overflow if they did, so it moves their signs to the activations instead.
 func (s isa) shifts(f format) bool { return s == avx512 && f.signed() }
 
-// products multiplies 32 levels by 32 activations, and adds each four.
-func (k streamer) products(f format, levels vec, x Mem) vec {
-	switch {
-	case k.isa == avx512:
-		if k.shifts(f) {
-			levels = op3(VPXOR, pattern[uint8](128), levels)
-		}
-		sums := avx2.zero()
-		VPDPBUSD(x, levels, sums)
-		return sums
-	case f.signed():
-		return op3(VPMADDWD, k.ones, op3(VPMADDUBSW, op3(VPSIGNB, levels, load(x)), op2(VPABSB, levels)))
+// products multiplies group g's levels by its activations, and adds each four.
+func (k streamer) products(w span, g int) vec {
+	levels, x := w.levels(w, g), Op(at(k.x).Offset(32*g))
+	if k.shifts(w.format) {
+		levels = op3(VPXOR, w.held(pattern[uint8](128)), levels)
+	} else if w.signed() {
+		levels, x = op2(VPABSB, levels), op3(VPSIGNB, levels, op2(VMOVUPS, x))
 	}
-	return op3(VPMADDWD, k.ones, op3(VPMADDUBSW, x, levels))
+	if k.isa == avx2 {
+		return op3(VPMADDWD, w.held(pattern[uint16](1)), op3(VPMADDUBSW, x, levels))
+	}
+	sums := avx2.zero()
+	VPDPBUSD(x, levels, sums)
+	return sums
 }
 
 // scale returns the scale for each lane of group g's products.
-func (k streamer) scale(f format, g int) vec {
-	if f.split {
-		return op3(VPERMILPS, k.halves, op2(VBROADCASTSD, k.room.Offset(8*g)))
+func (k streamer) scale(w span, g int) vec {
+	if w.split {
+		halves := w.held(lanesOf(func(i int) int { return i / 4 }))
+		return op3(VPERMILPS, halves, op2(VBROADCASTSD, k.room.Offset(8*g)))
 	}
 	return avx2.splat(k.room.Offset(4 * g))
 }
