@@ -156,13 +156,13 @@ func (a *DeviceArena) Free() error { return a.free() }
 func (a *DeviceArena) release() error {
 	err := a.cache.close()
 	if a.ownStream != nil {
-		err = cmp.Or(err, insist(a.ownStream.Close))
+		err = cmp.Or(err, a.ownStream.Close())
 	}
 	switch {
 	case a.mem.Bytes != nil:
-		err = cmp.Or(err, insist(func() error { return a.dev.FreePinned(a.mem) }))
+		err = cmp.Or(err, a.dev.FreePinned(a.mem))
 	case a.mem.Ptr != 0:
-		err = cmp.Or(err, insist(func() error { return a.dev.Free(a.mem.Ptr) }))
+		err = cmp.Or(err, a.dev.Free(a.mem.Ptr))
 	}
 	return errors.Wrap(err, "freeing the arena")
 }

@@ -153,15 +153,15 @@ func (c *streamClock) close() (err error) {
 	c.pass(^uint64(0))
 	for i, e := range c.events {
 		if e != nil {
-			err = cmp.Or(err, insist(e.Close))
+			err = cmp.Or(err, e.Close())
 			c.events[i] = nil
 		}
 	}
 	return err
 }
 
-// insist makes a call that releases or waits for something, and repeats it once if it fails: a
-// failed call has done nothing, and the caller has no later chance.
+// insist waits for work whose memory is about to be released, and tries once more if that fails: a
+// failed call may have done nothing, and the caller has no later chance.
 func insist(call func() error) error {
 	if call() == nil {
 		return nil

@@ -179,7 +179,7 @@ func (h *hostTier) unpin(bytes int) (err error) {
 			continue
 		}
 		if p.file == nil {
-			err = cmp.Or(err, insist(func() error { return h.dev.FreePinned(p.mem) }))
+			err = cmp.Or(err, h.dev.FreePinned(p.mem))
 		} else {
 			err = cmp.Or(err, unregisterFile(h.dev, p.mem))
 		}
@@ -208,7 +208,7 @@ func (h *hostTier) class(layer int) *slotClass {
 // stays in the arena, so the two tiers come to hold different experts.
 func (h *hostTier) step(r Request, arena *slotTable) {
 	class := h.class(r.Layer)
-	if class == nil {
+	if class == nil || class.roomy {
 		return
 	}
 	h.missed = h.missed[:0]

@@ -120,7 +120,7 @@ func (s fileSpan) register(dev device.Device) (device.Pinned, error) {
 }
 
 func unregisterFile(dev device.Device, mem device.Pinned) error {
-	return cmp.Or(insist(func() error { return dev.Unregister(mem) }), unix.Munmap(mem.Bytes))
+	return cmp.Or(dev.Unregister(mem), unix.Munmap(mem.Bytes))
 }
 
 // A pinnedRun is what one copy can take from a pinned file, since none may span two pieces.

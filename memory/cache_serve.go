@@ -15,7 +15,7 @@ func (c *ExpertCache) serve(l *Lease, r Request, versions []uint64) error {
 	}
 	if r.Wave == 0 {
 		c.expected[r.Layer] = false
-		if !r.Bulk {
+		if !r.Bulk && !class.roomy {
 			class.policy.Step(r.Layer, r.Experts)
 			c.host.step(r, c.table)
 		}
@@ -69,7 +69,7 @@ func (c *ExpertCache) leaseHeld(l *Lease, r Request, versions []uint64) error {
 func (c *ExpertCache) leaseMissing(l *Lease, r Request, versions []uint64) error {
 	class := c.table.classOf[r.Layer]
 	b := loadBatch{cache: c, stats: &c.stats, bulk: r.Bulk, experts: len(r.Experts) - len(l.slots)}
-	turns := class.waveSize()
+	turns := class.waveSize(l.slots)
 	desperate := len(l.slots) == 0
 	for i, e := range r.Experts {
 		k := ExpertKey{r.Layer, e}
@@ -83,7 +83,7 @@ func (c *ExpertCache) leaseMissing(l *Lease, r Request, versions []uint64) error
 			s = c.table.victim(class, c.table.unpinned)
 		case turns > 0:
 			turns--
-			if s = c.transitVictim(class, c.table.settled); s == nil && desperate {
+			if s = c.transitVictim(r.Layer, c.table.settled); s == nil && desperate {
 				s = class.oldestInTransit(nil) // a prefetch is lost
 			}
 		}
@@ -111,77 +111,4 @@ func (c *ExpertCache) hasRoom(class *slotClass, bulk bool) bool {
 		}
 	}
 	return false
-}
-
-// waveSize is how many experts a wave of a prompt may displace. With half the transit set, its
-// copies wait for the kernels of the wave before last, and so run beside those of the last.
-func (c *slotClass) waveSize() int { return max(c.transitSize/2, 1) }
-
-// transitVictim returns the slot that a prompt should take: the policy's choice among the allowed
-// while the transit set may grow, and then the oldest in the set whose layer is not yet to come.
-func (c *ExpertCache) transitVictim(class *slotClass, allowed func(ExpertKey) bool) *expertSlot {
-	if len(class.transit) < class.transitSize {
-		if s := c.table.victim(class, allowed); s != nil {
-			return s
-		}
-	}
-	return class.oldestInTransit(c.expected)
-}
-
-// oldestInTransit returns the oldest unpinned slot of the transit set, outside the layers to spare.
-func (c *slotClass) oldestInTransit(spared []bool) *expertSlot {
-	for _, s := range c.transit {
-		if s.pins == 0 && (spared == nil || !spared[s.key.Layer]) {
-			return s
-		}
-	}
-	return nil
-}
-
-// Prefetch starts to load a layer's absent experts, for a prompt that is about to need nearly all
-// of them. Call it for the next layer once this one's last wave is acquired.
-//
-// It is advice. It takes no more than half the slots that prompts use, never waits, and leaves any
-// failure for Acquire to meet again.
-func (c *ExpertCache) Prefetch(layer int) {
-	if layer < 0 || layer >= len(c.layers) || c.layers[layer].Experts == 0 {
-		return
-	}
-	versions, err := c.layers[layer].versions(nil, firstExperts(c.layers[layer].Experts))
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	class := c.table.classOf[layer]
-	if err != nil || c.closed || len(class.waiters) > 0 {
-		return
-	}
-	c.expected[layer] = true
-	allowed := func(k ExpertKey) bool { return !c.expected[k.Layer] && c.table.settled(k) }
-	b := loadBatch{cache: c, stats: &c.stats, bulk: true, experts: len(versions)}
-	turns := class.transitSize / 2
-	for e, version := range versions {
-		k := ExpertKey{layer, e}
-		if c.table.find(k, version) != nil {
-			continue
-		}
-		s := class.spare()
-		if s == nil && turns > 0 {
-			turns--
-			s = c.transitVictim(class, allowed)
-		}
-		if s == nil || b.load(s, k, version) != nil {
-			break
-		}
-		s.prefetched = true
-		s.unpin()
-		c.stats.Prefetched++
-	}
-	_ = b.commit() // the tick is recorded by whoever needs it
-}
-
-func firstExperts(n int) []int {
-	experts := make([]int, n)
-	for e := range experts {
-		experts[e] = e
-	}
-	return experts
 }

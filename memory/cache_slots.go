@@ -29,6 +29,7 @@ type slotClass struct {
 	slots  []*expertSlot
 	empty  []*expertSlot // neither mapped nor pinned
 	policy Policy
+	roomy  bool // it has a slot for every expert, so the policy need not hear of steps
 
 	// Prompts take turns on these slots, oldest first, and leave the rest alone. A slot leaves the
 	// set as soon as decoding wants it, or its expert.
@@ -53,7 +54,7 @@ func newSlotTable(plans []classPlan, layers []Layer, newPolicy func() Policy) *s
 	t := &slotTable{classOf: make([]*slotClass, len(layers)), slotOf: make([][]*expertSlot, len(layers))}
 	_, allSlots := planTotals(plans)
 	for _, p := range plans {
-		class := &slotClass{policy: newPolicy()}
+		class := &slotClass{policy: newPolicy(), roomy: p.slots == p.experts}
 		experts := make([]int, len(layers))
 		for _, i := range p.layers {
 			experts[i] = layers[i].Experts

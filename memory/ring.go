@@ -115,5 +115,5 @@ func (r *Ring) close() error {
 	if r == nil {
 		return nil
 	}
-	return insist(func() error { return r.dev.FreePinned(r.mem) })
+	return r.dev.FreePinned(r.mem)
 }

@@ -1,0 +1,67 @@
+package memory
+
+import (
+	"os"
+	"testing"
+
+	"github.com/sluice/sluice/device"
+)
+
+func TestAPinnedFileServesEveryMissOnTheCallersStreamWithoutARead(t *testing.T) {
+	m, dev := newExpertFile(t, 16, smallExpert, largeExpert), lateDiscrete(t)
+	copies, err := dev.NewStream(device.Normal)
+	succeed(t, err)
+	t.Cleanup(func() { succeed(t, copies.Close()) })
+	arena, cache := openCache(t, dev, m.slots(3), m.layers(), WithHostTier(16*(8041+12041)), WithCopyStream(copies))
+	succeed(t, newCacheUser(t, dev, m, cache).sweep(t.Context()))
+	s := cache.Stats()
+	if m.reads.Load() != 0 || s.Host.Hits != 32 || s.Host.Bytes != s.BytesLoaded || dev.Live().Streams != 2 {
+		t.Errorf("%d reads and %d streams: %+v", m.reads.Load(), dev.Live().Streams, s)
+	}
+	if pinned := s.PinnedBytes - arena.Ring().Bytes(); pinned > s.BytesLoaded+4*os.Getpagesize() {
+		t.Errorf("%d bytes are pinned for %d of experts", pinned, s.BytesLoaded)
+	}
+}
+
+func TestPartsAndLayersWithoutExtentsAreReadBesideAPinnedFile(t *testing.T) {
+	m, dev := newExpertFile(t, 8, smallExpert, largeExpert), lateDiscrete(t)
+	layers := m.layers()
+	whole := layers[0].Extent
+	layers[1].Extent = nil
+	layers[0].Extent = func(expert, part int) (*os.File, int64) {
+		if part == 3 {
+			return nil, 0
+		}
+		return whole(expert, part)
+	}
+	_, cache := openCache(t, dev, m.slots(1), layers, WithHostTier(1<<30))
+	u := newCacheUser(t, dev, m, cache)
+	for range 2 {
+		succeed(t, u.sweep(t.Context()))
+	}
+	if s := cache.Stats(); s.Source.Bytes != 2*8*40+8*12041 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestTheSecondCacheStaysInItsBudgetAndFollowsTheTopic(t *testing.T) {
+	m, dev := newExpertFile(t, 40, smallExpert), lateDiscrete(t)
+	arena, cache := openCache(t, dev, m.slots(2), m.layers(), WithHostTier(m.slots(10)))
+	u := newCacheUser(t, dev, m, cache)
+	talk := func(topic, steps int) (reads int) {
+		before := cache.Stats().Source.Hits
+		for i := range steps {
+			succeed(t, u.step(t.Context(), 0, false, 8*topic+i%8))
+		}
+		return cache.Stats().Source.Hits - before
+	}
+	for topic := range 4 {
+		talk(topic, 200)
+		succeed(t, u.step(t.Context(), 0, true, firstExperts(40)...))
+		s := cache.Stats()
+		if reads := talk(topic, 32); reads > 2 || s.PinnedBytes != arena.Ring().Bytes()+m.slots(10) || topic > 0 && s.Host.Evictions == 0 {
+			t.Errorf("topic %d: %d reads once warm, %+v", topic, reads, s)
+		}
+	}
+	succeed(t, u.verify())
+}
