@@ -47,52 +47,67 @@ func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
 	}
 }
 
-// deltaSpace has rows for a token's key and query, and for what the state makes of each.
-func (b *backend) deltaSpace(s *scratch, op *kernel.DeltaRule) perWorker {
-	return b.takePerWorker(s, 4, max(op.KeyDim, op.ValueDim))
+// A deltaStep is what one token does to one head's state S, of KeyDim rows of ValueDim:
+//
+//	S ← keep·S + key·deltaᵀ;  out ← Sᵀ·query;  recalled ← Sᵀ·next
+//
+// The next token's delta depends on what S recalls for its key. Asking now saves a pass over S.
+type deltaStep struct {
+	keep                 float32
+	key, query, next     []float32
+	delta, out, recalled []float32
 }
 
-// deltaRule keeps each head's state as KeyDim rows of ValueDim.
+// deltaSpace has a row for each of a step's arrays but out.
+func (b *backend) deltaSpace(s *scratch, op *kernel.DeltaRule) perWorker {
+	return b.takePerWorker(s, 5, max(op.KeyDim, op.ValueDim))
+}
+
 func (l launch) deltaRule(op *kernel.DeltaRule, space perWorker) {
-	heads, keyWidth, size := op.ValueHeads, op.KeyHeads*op.KeyDim, op.KeyDim*op.ValueDim
-	qkv, outs := l.grid(op.QKV, op.Tokens, 2*keyWidth+heads*op.ValueDim), l.grid(op.Out, op.Tokens*heads, op.ValueDim)
-	decay, beta := l.grid(op.Decay, op.Tokens, heads), l.grid(op.Beta, op.Tokens, heads)
-	rate, bias := l.floats(op.Rate, heads), l.floats(op.DecayBias, heads)
+	heads, size := op.ValueHeads, op.KeyDim*op.ValueDim
 	before, after := l.floats(op.Before, heads*size), l.floats(op.After, heads*size)
 	l.each(heads, op.Tokens*heads*size/4, func(h, worker int) {
 		state := dense(after[h*size:][:size], op.KeyDim, op.ValueDim)
-		if copy(state.data, part(before, h*size, (h+1)*size)) == 0 {
+		if before != nil {
+			copy(state.data, before[h*size:])
+		} else {
 			clear(state.data)
 		}
-		keyHead := h / (heads / op.KeyHeads)
-		if op.Tiled {
-			keyHead = h % op.KeyHeads
-		}
-		room := space.of(worker)
-		probes, answers := room.corner(2, op.KeyDim), room.rowRange(2, 4).corner(2, op.ValueDim)
-		for t := range op.Tokens {
-			in := qkv.row(t)
-			l.normalize(probes.row(0), in[keyWidth+keyHead*op.KeyDim:], 1)
-			l.normalize(probes.row(1), in[keyHead*op.KeyDim:], inverseRoot(float32(op.KeyDim)))
-			l.mix(answers, 0, probes.factors(), state)
-			l.deltaStep(outs.row(t*heads+h), state, probes, answers, in[2*keyWidth+h*op.ValueDim:],
-				exp(rate[h]*softplus(decay.row(t)[h]+bias[h])), sigmoid(beta.row(t)[h]))
-		}
+		l.deltaHead(op, h, state, space.of(worker))
 	})
 }
 
-// deltaStep takes a state S through one token, given probes k and q and answers Sᵀk and Sᵀq. The
-// output follows from those, which saves a third pass over S.
-func (b *backend) deltaStep(out []float32, state, probes, answers grid, v []float32, keep, beta float32) {
-	delta, recalled, overlap := answers.row(0), answers.row(1), b.dot(probes.row(0), probes.row(1))
-	for i := range out {
-		delta[i] = beta * (v[i] - keep*delta[i])
-		out[i] = keep*recalled[i] + overlap*delta[i]
+// deltaHead takes value head h through all the tokens.
+func (l launch) deltaHead(op *kernel.DeltaRule, h int, state, room grid) {
+	heads, keyWidth, keyHead := op.ValueHeads, op.KeyHeads*op.KeyDim, h/(op.ValueHeads/op.KeyHeads)
+	if op.Tiled {
+		keyHead = h % op.KeyHeads
 	}
-	b.mix(state, keep, probes.transposed(), single(delta))
+	qkv := l.grid(op.QKV, op.Tokens, 2*keyWidth+heads*op.ValueDim)
+	columns := func(from, n int) grid { return qkv.colRange(from, from+n) }
+	q, k := columns(keyHead*op.KeyDim, op.KeyDim), columns(keyWidth+keyHead*op.KeyDim, op.KeyDim)
+	v, out := columns(2*keyWidth+h*op.ValueDim, op.ValueDim), l.grid(op.Out, op.Tokens*heads, op.ValueDim)
+	decays, betas := l.grid(op.Decay, op.Tokens, heads), l.grid(op.Beta, op.Tokens, heads)
+	rate, bias := l.floats(op.Rate, heads)[h], l.floats(op.DecayBias, heads)[h]
+
+	keys, values := room.colRange(0, op.KeyDim), room.colRange(0, op.ValueDim)
+	s := deltaStep{key: keys.row(0), query: keys.row(1), next: keys.row(2), delta: values.row(3), recalled: values.row(4)}
+	l.normalize(s.next, k.row(0), 1)
+	l.mix(single(s.recalled), 0, single(s.next).factors(), state)
+	for t := range op.Tokens {
+		s.key, s.next, s.out = s.next, s.key, out.row(t*heads+h)
+		l.normalize(s.next, k.row(min(t+1, op.Tokens-1)), 1)
+		l.normalize(s.query, q.row(t), inverseRoot(float32(op.KeyDim)))
+		s.keep = exp(rate * softplus(decays.row(t)[h]+bias))
+		beta := sigmoid(betas.row(t)[h])
+		for i, value := range v.row(t) {
+			s.delta[i] = beta * (value - s.keep*s.recalled[i])
+		}
+		l.recur(state, s)
+	}
 }
 
-// normalize fills out with the start of x, scaled to the given length.
+// normalize fills out with x, scaled to the given length.
 func (b *backend) normalize(out, x []float32, length float32) {
 	copy(out, x)
 	b.scaleBy(out, length*inverseRoot(b.dot(out, out)+1e-6))

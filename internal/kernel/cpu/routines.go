@@ -21,6 +21,8 @@ type routines interface {
 	// mix sets out's row i to keep times itself plus the sum of a[i][j] times b's row j, in order.
 	// If keep is zero, out is not read.
 	mix(out grid, keep float32, a factors, b grid)
+	// recur takes a state through one step.
+	recur(state grid, s deltaStep)
 	// scaleBy multiplies x by factor.
 	scaleBy(x []float32, factor float32)
 	// times sets out = a·factor·b. In this and the next two, out may be any of the inputs.
@@ -83,6 +85,12 @@ func (p plain) mix(out grid, keep float32, a factors, b grid) {
 			}
 		}
 	}
+}
+
+func (p plain) recur(state grid, s deltaStep) {
+	p.mix(state, s.keep, single(s.key).transposed(), single(s.delta))
+	p.mix(single(s.out), 0, single(s.query).factors(), state)
+	p.mix(single(s.recalled), 0, single(s.next).factors(), state)
 }
 
 func (plain) scaleBy(x []float32, factor float32) {

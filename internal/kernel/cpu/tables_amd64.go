@@ -10,6 +10,7 @@ var avx2 = vector{
 	dotsByFour: []dotsFunc{dots1x4F32AVX2, dots2x4F32AVX2, dots3x4F32AVX2},
 	dotsByOne:  []dotsFunc{dots1x1F32AVX2, dots2x1F32AVX2, dots3x1F32AVX2},
 	mixes:      []mixFunc{mix1AVX2, mix2AVX2, mix3AVX2, mix4AVX2, mix5AVX2, mix6AVX2},
+	recurrence: recurAVX2,
 	formats: []format{
 		quant.F16:    {decode: decodeF16, dots: dots1x4F16AVX2},
 		quant.BF16:   {decode: decodeBF16, dots: dots1x4BF16AVX2},
@@ -35,6 +36,7 @@ var avx512 = vector{
 	dotsByFour: []dotsFunc{dots1x4F32AVX512, dots2x4F32AVX512, dots3x4F32AVX512, dots4x4F32AVX512, dots5x4F32AVX512, dots6x4F32AVX512},
 	dotsByOne:  []dotsFunc{dots1x1F32AVX512, dots2x1F32AVX512, dots3x1F32AVX512, dots4x1F32AVX512, dots5x1F32AVX512, dots6x1F32AVX512},
 	mixes:      []mixFunc{mix1AVX512, mix2AVX512, mix3AVX512, mix4AVX512, mix5AVX512, mix6AVX512},
+	recurrence: recurAVX512,
 	formats: []format{
 		quant.F16:    {decode: decodeF16, dots: dots1x4F16AVX512},
 		quant.BF16:   {decode: decodeBF16, dots: dots1x4BF16AVX512},

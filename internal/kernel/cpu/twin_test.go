@@ -168,6 +168,21 @@ func TestAssemblyMixesAgree(t *testing.T) {
 	})
 }
 
+func TestAssemblyRecurrenceAgrees(t *testing.T) {
+	eachAssembly(t, func(t twinTest) {
+		for _, n := range lengths {
+			rows := 1 + t.rng.IntN(20)
+			s := deltaStep{0.7, t.normals(rows), t.normals(rows), t.normals(rows), t.normals(n), t.normals(n), t.normals(n)}
+			twin, got := s, t.grid(rows, n)
+			twin.out, twin.recalled = make([]float32, n), make([]float32, n)
+			want := got.clone()
+			t.recur(got, s)
+			plain{}.recur(want, twin)
+			t.agree(fmt.Sprint(rows, "×", n), slices.Concat(got.data, s.out, s.recalled), slices.Concat(want.data, twin.out, twin.recalled), 1e-5)
+		}
+	})
+}
+
 // elementwise calls each routine on x, a and b, and leaves any result in x.
 var elementwise = map[string]func(r routines, x, a, b []float32){
 	"scaleBy":    func(r routines, x, _, _ []float32) { r.scaleBy(x, 0.3) },

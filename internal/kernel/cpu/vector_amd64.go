@@ -30,7 +30,8 @@ type vector struct {
 	passRows              int        // how many of a panel's rows the tokens go past at a time
 	dotsByFour, dotsByOne []dotsFunc // for 1, 2, … tokens, by how many weight rows make a tile
 	mixes                 []mixFunc  // for 1, 2, … rows
-	formats               []format   // by weight type
+	recurrence            recurFunc
+	formats               []format // by weight type
 }
 
 // A format is the kernels for one weight type. As in all kernels, strides are in bytes.
@@ -47,8 +48,9 @@ type format struct {
 }
 
 type (
-	dotsFunc func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n int)
-	mixFunc  func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)
+	dotsFunc  func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n int)
+	mixFunc   func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)
+	recurFunc func(state *float32, stride, rows, n int, keep float32, key, query, next, delta, out, recalled *float32)
 )
 
 func (v *vector) String() string { return v.name }
@@ -124,6 +126,12 @@ func (v *vector) mix(out grid, keep float32, a factors, b grid) {
 			&a.data[lo*a.down], 4*a.down, 4*a.across, rows, 4*b.stride, b.rows, out.cols)
 		lo = hi
 	}
+}
+
+func (v *vector) recur(state grid, s deltaStep) {
+	rows, n := state.rows, state.cols
+	v.recurrence(state.start(), 4*state.stride, rows, n, s.keep, start(s.key, rows), start(s.query, rows), start(s.next, rows),
+		start(s.delta, n), start(s.out, n), start(s.recalled, n))
 }
 
 func (*vector) dot(a, b []float32) float32 { return dotFloats(&a[0], start(b, len(a)), len(a)) }

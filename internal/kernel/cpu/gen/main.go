@@ -29,6 +29,7 @@ func main() {
 		fmt.Fprintf(&tables, "dotsByFour: []dotsFunc{%s},\n", upTo(set.dotTokens, func(n int) string { return set.dots(f32, n, 4) }))
 		fmt.Fprintf(&tables, "dotsByOne: []dotsFunc{%s},\n", upTo(set.dotTokens, func(n int) string { return set.dots(f32, n, 1) }))
 		fmt.Fprintf(&tables, "mixes: []mixFunc{%s},\n", upTo(mixRows, set.mix))
+		fmt.Fprintf(&tables, "recurrence: %s,\n", set.recur())
 		tables.WriteString("formats: []format{\n")
 		for _, t := range []floatType{f16, bf16} {
 			fmt.Fprintf(&tables, "quant.%s: {decode: %s, dots: %s},\n", t.name, t.decode(), set.dots(t, 1, 4))
