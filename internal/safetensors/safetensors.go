@@ -12,8 +12,8 @@ import (
 
 // Limits on one file's header.
 const (
-	MaxHeaderBytes   = 24 << 20
-	MaxTensors       = 160_000
+	MaxHeaderBytes   = 16 << 20
+	MaxTensors       = 100_000
 	maxMetadataBytes = 1 << 20
 	maxEntryBytes    = 4 << 10 // of a tensor's name and description
 	maxRank          = 8

@@ -60,12 +60,9 @@ func plainDecoder(s *settings, rotary float64) Decoder {
 	a.KVHeads = s.optionalSize(key{"num_key_value_heads", "attention.head_count_kv"}, a.Heads)
 	a.HeadDim = s.optionalSize(key{"head_dim", "attention.key_length"}, s.size(hiddenSize)/a.Heads)
 	valueLength := key{gguf: "attention.value_length"}
-	switch {
+	switch a.HeadDim = headSize(s, a.HeadDim); {
 	case a.Heads%a.KVHeads != 0:
 		s.fail(errors.Errorf("the %d attention heads are no multiple of the %d key-value heads", a.Heads, a.KVHeads))
-	case a.HeadDim < 8 || a.HeadDim > kernel.MaxHeadDim || a.HeadDim%8 != 0:
-		s.fail(fmt.Errorf("heads of %d values are %w, only multiples of 8 up to %d", a.HeadDim, ErrUnsupported, kernel.MaxHeadDim))
-		a.HeadDim = 8
 	case s.optionalSize(valueLength, a.HeadDim) != a.HeadDim:
 		refuse(s, valueLength, s.size(valueLength))
 	}
@@ -76,6 +73,15 @@ func plainDecoder(s *settings, rotary float64) Decoder {
 		EmbeddingScale: 1, ResidualScale: 1, LogitScale: 1,
 		Attention: a,
 	}
+}
+
+// headSize returns n if the kernels serve heads of that many values.
+func headSize(s *settings, n int) int {
+	if n < 8 || n > kernel.MaxHeadDim || n%8 != 0 {
+		s.fail(fmt.Errorf("heads of %d values are %w, only multiples of 8 up to %d", n, ErrUnsupported, kernel.MaxHeadDim))
+		return 8
+	}
+	return n
 }
 
 // uniformWindows gives every layer the sliding window, if there is one.

@@ -28,6 +28,9 @@ func (c *Checkpoint) Has(name string) bool { return c.tensors.has(name) }
 // Matrix returns a weight of rows outputs and cols inputs, without reading it. It fails if the
 // tensor has another shape.
 func (c *Checkpoint) Matrix(name string, rows, cols int) (moe.Matrix, error) {
+	if name == output && !c.Has(name) && !c.settings.isGGUF() {
+		name = "lm_head.weight" // missing, and with no like in another layer to spell it by
+	}
 	t, err := c.tensors.shaped(name, rows, cols)
 	if err != nil {
 		return moe.Matrix{}, err

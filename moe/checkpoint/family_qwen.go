@@ -7,6 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/moe"
 )
 
@@ -90,12 +91,13 @@ func deltaNet(s *settings) DeltaNet {
 		ValueHeads: s.size(key{"linear_num_value_heads", "ssm.time_step_rank"}),
 		KeyDim:     s.size(key{"linear_key_head_dim", "ssm.state_size"}),
 		ValueDim:   s.size(key{"linear_value_head_dim", "ssm.inner_size"}),
-		Taps:       s.size(key{"linear_conv_kernel_dim", "ssm.conv_kernel"}),
+		Taps:       s.sizeUpTo(key{"linear_conv_kernel_dim", "ssm.conv_kernel"}, kernel.MaxConv),
 		Tiled:      s.isGGUF(),
 	}
 	if s.isGGUF() {
 		d.ValueDim /= d.ValueHeads
 	}
+	d.KeyDim, d.ValueDim = headSize(s, d.KeyDim), headSize(s, d.ValueDim)
 	if d.ValueHeads%d.KeyHeads != 0 {
 		s.fail(errors.Errorf("the delta net's %d value heads are no multiple of its %d key heads", d.ValueHeads, d.KeyHeads))
 	}

@@ -70,7 +70,8 @@ func TestAFolderOpensItsOneGGUFAndListsSeveral(t *testing.T) {
 }
 
 func TestAMissingFileSaysSo(t *testing.T) {
-	if err := refused(t, filepath.Join(t.TempDir(), "absent.gguf"), "absent.gguf"); !errors.Is(err, fs.ErrNotExist) {
+	_, err := checkpoint.Open(filepath.Join(t.TempDir(), "absent.gguf"))
+	if reference.Refused(t, err, "absent.gguf"); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("%v does not match fs.ErrNotExist", err)
 	}
 	dir := copyHub(t, "olmoe")

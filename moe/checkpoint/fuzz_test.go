@@ -3,6 +3,8 @@ package checkpoint_test
 import (
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"testing"
 
 	"github.com/sluice/sluice/internal/gguf"
@@ -27,6 +29,23 @@ func readsIfItOpens(t *testing.T, path string) {
 		check(t, l.Validate())
 		for part := moe.Gate; part <= moe.DownBias && l.Experts > 0; part++ {
 			check(t, l.Source.ReadExpert(l.Experts-1, part, 0, make([]byte, l.FFN.Size(l.Hidden, part))))
+		}
+	}
+}
+
+// Fuzzing bytes seldom makes a number that is well formed and absurd, so this tries each in turn.
+func TestNoValueOfAnySettingCausesAPanic(t *testing.T) {
+	number := regexp.MustCompile(`": [0-9][0-9.e+-]*`)
+	for _, family := range reference.Families {
+		dir := copyHub(t, family)
+		path := filepath.Join(dir, "config.json")
+		text, err := os.ReadFile(path)
+		check(t, err)
+		for _, at := range number.FindAllIndex(text, -1) {
+			for _, value := range []string{"0", "1", "-1", "16777216", "1e300", "1e-300", "null", "[]"} {
+				check(t, os.WriteFile(path, slices.Concat(text[:at[0]+3], []byte(value), text[at[1]:]), 0o644))
+				readsIfItOpens(t, dir)
+			}
 		}
 	}
 }

@@ -44,11 +44,10 @@ func decoder(t testing.TB, path string) checkpoint.Decoder {
 	return d
 }
 
-func refused(t *testing.T, path string, phrases ...string) error {
+func refused(t *testing.T, path string, phrases ...string) {
 	t.Helper()
 	_, err := checkpoint.Open(path)
 	reference.Refused(t, err, phrases...)
-	return err
 }
 
 // sameLayers requires that the checkpoint at path has the layers of a family's GGUF: the same

@@ -193,7 +193,8 @@ func TestWhatIsNotSupportedIsRefusedAtOpenByName(t *testing.T) {
 		annotated(t, "olmoe", gguf.Metadata{"general.architecture": gguf.String("dbrx")}):    {"dbrx", "qwen3moe"},
 		annotated(t, "mixtral", gguf.Metadata{"llama.expert_count": gguf.Uint(0)}):           {"without experts"},
 	} {
-		if err := refused(t, path, phrases...); !errors.Is(err, checkpoint.ErrUnsupported) {
+		_, err := checkpoint.Open(path)
+		if reference.Refused(t, err, phrases...); !errors.Is(err, checkpoint.ErrUnsupported) {
 			t.Errorf("%v does not match ErrUnsupported", err)
 		}
 	}
