@@ -43,64 +43,70 @@ func expFloats(x *float32, n int, shift float32) float32
 func roundGroups(dst *int8, first int, x *float32, groups int)
 
 // dots1x4F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots2x4F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots2x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots2x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots3x4F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots3x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots3x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots1x1F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots2x1F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots2x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots2x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots3x1F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots3x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots3x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
-// mix1AVX2 sets rows of out to keep·out + a·b.
+// mix1AVX2 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix1AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix1AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix2AVX2 sets rows of out to keep·out + a·b.
+// mix2AVX2 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix2AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix2AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix3AVX2 sets rows of out to keep·out + a·b.
+// mix3AVX2 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix3AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix3AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix4AVX2 sets rows of out to keep·out + a·b.
+// mix4AVX2 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix4AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix4AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix5AVX2 sets rows of out to keep·out + a·b.
+// mix5AVX2 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix5AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix5AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix6AVX2 sets rows of out to keep·out + a·b.
+// mix6AVX2 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix6AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix6AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
 // recurAVX2 sets state = keep·state + key·deltaᵀ, and then out = stateᵀ·query and recalled = stateᵀ·next.
 //
@@ -113,9 +119,10 @@ func recurAVX2(state *float32, stride int, rows int, n int, keep float32, key *f
 func decodeF16(dst *float32, w *byte, groups int)
 
 // dots1x4F16AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x4F16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x4F16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // decodeBF16 decodes groups of 32 values.
 //
@@ -123,9 +130,10 @@ func dots1x4F16AVX2(out *float32, outStride int, x *float32, xStride int, w *byt
 func decodeBF16(dst *float32, w *byte, groups int)
 
 // dots1x4BF16AVX2 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x4BF16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x4BF16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // decodeQ40 decodes groups of 32 values.
 //
@@ -135,7 +143,7 @@ func decodeQ40(dst *float32, w *byte, groups int)
 // streamQ40AVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ40 fills the panel from the first span of rows of w.
 //
@@ -156,7 +164,7 @@ func decodeQ41(dst *float32, w *byte, groups int)
 // streamQ41AVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ41 fills the panel from the first span of rows of w.
 //
@@ -171,7 +179,7 @@ func decodeQ50(dst *float32, w *byte, groups int)
 // streamQ50AVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ50 fills the panel from the first span of rows of w.
 //
@@ -192,7 +200,7 @@ func decodeQ51(dst *float32, w *byte, groups int)
 // streamQ51AVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ51 fills the panel from the first span of rows of w.
 //
@@ -207,7 +215,7 @@ func decodeQ80(dst *float32, w *byte, groups int)
 // streamQ80AVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ80 fills the panel from the first span of rows of w.
 //
@@ -228,7 +236,7 @@ func decodeIQ4NL(dst *float32, w *byte, groups int)
 // streamIQ4NLAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamIQ4NLAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackIQ4NL fills the panel from the first span of rows of w.
 //
@@ -243,7 +251,7 @@ func decodeMXFP4(dst *float32, w *byte, groups int)
 // streamMXFP4AVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackMXFP4 fills the panel from the first span of rows of w.
 //
@@ -258,7 +266,7 @@ func decodeQ2K(dst *float32, w *byte, groups int)
 // streamQ2KAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ2K fills the panel from the first span of rows of w.
 //
@@ -279,7 +287,7 @@ func decodeQ3K(dst *float32, w *byte, groups int)
 // streamQ3KAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ3K fills the panel from the first span of rows of w.
 //
@@ -294,7 +302,7 @@ func decodeQ4K(dst *float32, w *byte, groups int)
 // streamQ4KAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ4K fills the panel from the first span of rows of w.
 //
@@ -309,7 +317,7 @@ func decodeQ5K(dst *float32, w *byte, groups int)
 // streamQ5KAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ5K fills the panel from the first span of rows of w.
 //
@@ -324,7 +332,7 @@ func decodeQ6K(dst *float32, w *byte, groups int)
 // streamQ6KAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackQ6K fills the panel from the first span of rows of w.
 //
@@ -345,7 +353,7 @@ func decodeIQ4XS(dst *float32, w *byte, groups int)
 // streamIQ4XSAVX2 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamIQ4XSAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 
 // unpackIQ4XS fills the panel from the first span of rows of w.
 //
@@ -353,94 +361,106 @@ func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, rows int, grou
 func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
 
 // dots1x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots2x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots2x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots2x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots3x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots3x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots3x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots4x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots4x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots4x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots5x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots5x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots5x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots6x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots6x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots6x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots1x1F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots2x1F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots2x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots2x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots3x1F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots3x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots3x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots4x1F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots4x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots4x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots5x1F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots5x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots5x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots6x1F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots6x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots6x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
-// mix1AVX512 sets rows of out to keep·out + a·b.
+// mix1AVX512 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix1AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix1AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix2AVX512 sets rows of out to keep·out + a·b.
+// mix2AVX512 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix2AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix2AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix3AVX512 sets rows of out to keep·out + a·b.
+// mix3AVX512 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix3AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix3AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix4AVX512 sets rows of out to keep·out + a·b.
+// mix4AVX512 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix4AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix4AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix5AVX512 sets rows of out to keep·out + a·b.
+// mix5AVX512 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix5AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix5AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
-// mix6AVX512 sets rows of out to keep·out + a·b.
+// mix6AVX512 sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.
 //
 //go:noescape
-func mix6AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+func mix6AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 
 // recurAVX512 sets state = keep·state + key·deltaᵀ, and then out = stateᵀ·query and recalled = stateᵀ·next.
 //
@@ -448,19 +468,21 @@ func mix6AVX512(out *float32, outStride int, keep float32, a *float32, down int,
 func recurAVX512(state *float32, stride int, rows int, n int, keep float32, key *float32, query *float32, next *float32, delta *float32, out *float32, recalled *float32)
 
 // dots1x4F16AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x4F16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x4F16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // dots1x4BF16AVX512 sets out to the dot products of rows of x with tiles of rows of w.
+// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
 //go:noescape
-func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
 // streamQ40AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // panel32AVX512 adds the products of one span of the tokens with the panel to out.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -471,22 +493,22 @@ func panel32AVX512(out *float32, stride int, x *int8, tokens int, panel *byte, g
 // streamQ41AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ50AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ51AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ80AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // panel32SignedAVX512 adds the products of one span of the tokens with the panel to out.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -497,17 +519,17 @@ func panel32SignedAVX512(out *float32, stride int, x *int8, tokens int, panel *b
 // streamIQ4NLAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamMXFP4AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ2KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // panel16AVX512 adds the products of one span of the tokens with the panel to out.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -518,24 +540,24 @@ func panel16AVX512(out *float32, stride int, x *int8, tokens int, panel *byte, g
 // streamQ3KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ4KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ4KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ5KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamQ6KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
 // streamIQ4XSAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
-func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+func streamIQ4XSAVX512(out *float32, x *int8, w *byte, rows int, groups int)

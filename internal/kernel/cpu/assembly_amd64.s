@@ -581,9 +581,9 @@ DATA constant19<>+16(SB)/8, $0x0000000600000002
 DATA constant19<>+24(SB)/8, $0x0000000700000003
 GLOBL constant19<>(SB), RODATA|NOPTR, $32
 
-// func dots1x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·dots1x4F32AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots1x4F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -595,7 +595,6 @@ loop23:
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
-	LEAQ   (CX)(DX*4), CX
 	MOVQ   CX, R9
 	LEAQ   (R9)(DX*2), R10
 	ADDQ   DX, R10
@@ -603,6 +602,9 @@ loop23:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
+	ADDQ   ahead+64(FP), R9
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000008
 	JL     end25
@@ -624,8 +626,8 @@ loop24:
 	ADDQ        $0x20, SI
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000008, R11
 	CMPQ        R11, $0x00000008
 	JGE         loop24
@@ -658,8 +660,8 @@ end25:
 	ADDQ        $0x20, SI
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 
 end26:
 	MOVQ         AX, SI
@@ -682,9 +684,9 @@ end26:
 	VZEROUPPER
 	RET
 
-// func dots2x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots2x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·dots2x4F32AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots2x4F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -696,7 +698,6 @@ loop27:
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
 	ADDQ   BX, R9
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R10
 	LEAQ   (R10)(BX*2), R11
 	ADDQ   BX, R11
@@ -708,6 +709,9 @@ loop27:
 	VXORPS Y5, Y5, Y5
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
+	ADDQ   ahead+64(FP), R10
+	ADDQ   ahead+64(FP), R11
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000008
 	JL     end29
@@ -734,8 +738,8 @@ loop28:
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
 	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
-	ADDQ        $0x20, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000008, R12
 	CMPQ        R12, $0x00000008
 	JGE         loop28
@@ -774,8 +778,8 @@ end29:
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
 	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
-	ADDQ        $0x20, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 
 end30:
 	MOVQ         AX, DI
@@ -811,9 +815,9 @@ end30:
 	VZEROUPPER
 	RET
 
-// func dots3x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots3x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·dots3x4F32AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots3x4F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -825,7 +829,6 @@ loop31:
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
 	ADDQ   BX, R9
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R10
 	LEAQ   (R10)(BX*2), R11
 	ADDQ   BX, R11
@@ -841,6 +844,9 @@ loop31:
 	VXORPS Y9, Y9, Y9
 	VXORPS Y10, Y10, Y10
 	VXORPS Y11, Y11, Y11
+	ADDQ   ahead+64(FP), R10
+	ADDQ   ahead+64(FP), R11
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000008
 	JL     end33
@@ -872,8 +878,8 @@ loop32:
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
 	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
-	ADDQ        $0x20, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000008, R12
 	CMPQ        R12, $0x00000008
 	JGE         loop32
@@ -918,8 +924,8 @@ end33:
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
 	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
-	ADDQ        $0x20, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 
 end34:
 	MOVQ         AX, DI
@@ -968,9 +974,9 @@ end34:
 	VZEROUPPER
 	RET
 
-// func dots1x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·dots1x1F32AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots1x1F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -980,9 +986,10 @@ TEXT ·dots1x1F32AVX2(SB), NOSPLIT, $0-64
 loop35:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
-	LEAQ   (CX)(DX*1), CX
 	MOVQ   CX, R8
 	VXORPS Y0, Y0, Y0
+	ADDQ   ahead+64(FP), R8
+	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000008
 	JL     end37
@@ -994,7 +1001,7 @@ loop36:
 	VFMADD231PS Y1, Y2, Y0
 	ADDQ        $0x20, SI
 	ADDQ        $0x20, DI
-	ADDQ        $0x20, R8
+	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000008, R9
 	CMPQ        R9, $0x00000008
 	JGE         loop36
@@ -1014,7 +1021,7 @@ end37:
 	VFMADD231PS Y1, Y2, Y0
 	ADDQ        $0x20, SI
 	ADDQ        $0x20, DI
-	ADDQ        $0x20, R8
+	ADDQ        pace+72(FP), R8
 
 end38:
 	MOVQ         AX, SI
@@ -1034,9 +1041,9 @@ end38:
 	VZEROUPPER
 	RET
 
-// func dots2x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots2x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·dots2x1F32AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots2x1F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -1046,10 +1053,11 @@ TEXT ·dots2x1F32AVX2(SB), NOSPLIT, $0-64
 loop39:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R9
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
+	ADDQ   ahead+64(FP), R9
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000008
 	JL     end41
@@ -1063,7 +1071,7 @@ loop40:
 	VFMADD231PS Y3, Y4, Y1
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
+	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000008, R10
 	CMPQ        R10, $0x00000008
 	JGE         loop40
@@ -1086,7 +1094,7 @@ end41:
 	VFMADD231PS Y3, Y4, Y1
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
+	ADDQ        pace+72(FP), R9
 
 end42:
 	MOVQ         AX, DI
@@ -1116,9 +1124,9 @@ end42:
 	VZEROUPPER
 	RET
 
-// func dots3x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots3x1F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·dots3x1F32AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots3x1F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -1128,11 +1136,12 @@ TEXT ·dots3x1F32AVX2(SB), NOSPLIT, $0-64
 loop43:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R9
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
+	ADDQ   ahead+64(FP), R9
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000008
 	JL     end45
@@ -1148,7 +1157,7 @@ loop44:
 	VFMADD231PS Y5, Y6, Y2
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
+	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000008, R10
 	CMPQ        R10, $0x00000008
 	JGE         loop44
@@ -1174,7 +1183,7 @@ end45:
 	VFMADD231PS Y5, Y6, Y2
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
+	ADDQ        pace+72(FP), R9
 
 end46:
 	MOVQ         AX, DI
@@ -1214,15 +1223,14 @@ end46:
 	VZEROUPPER
 	RET
 
-// func mix1AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix1AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·mix1AVX2(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000020
-	JL    end48
+TEXT ·mix1AVX2(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000020
+	JL   end48
 
 loop47:
 	VXORPS       Y0, Y0, Y0
@@ -1374,15 +1382,14 @@ end55:
 	VZEROUPPER
 	RET
 
-// func mix2AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix2AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·mix2AVX2(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000020
-	JL    end59
+TEXT ·mix2AVX2(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000020
+	JL   end59
 
 loop58:
 	VXORPS       Y0, Y0, Y0
@@ -1575,15 +1582,14 @@ end66:
 	VZEROUPPER
 	RET
 
-// func mix3AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix3AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·mix3AVX2(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000010
-	JL    end70
+TEXT ·mix3AVX2(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000010
+	JL   end70
 
 loop69:
 	VXORPS       Y0, Y0, Y0
@@ -1784,15 +1790,14 @@ end77:
 	VZEROUPPER
 	RET
 
-// func mix4AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix4AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·mix4AVX2(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000010
-	JL    end81
+TEXT ·mix4AVX2(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000010
+	JL   end81
 
 loop80:
 	VXORPS       Y0, Y0, Y0
@@ -2033,15 +2038,14 @@ end88:
 	VZEROUPPER
 	RET
 
-// func mix5AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix5AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·mix5AVX2(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000010
-	JL    end92
+TEXT ·mix5AVX2(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000010
+	JL   end92
 
 loop91:
 	VXORPS       Y0, Y0, Y0
@@ -2313,15 +2317,14 @@ end99:
 	VZEROUPPER
 	RET
 
-// func mix6AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix6AVX2(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·mix6AVX2(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000010
-	JL    end103
+TEXT ·mix6AVX2(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000010
+	JL   end103
 
 loop102:
 	VXORPS       Y0, Y0, Y0
@@ -2803,9 +2806,9 @@ loop121:
 	VZEROUPPER
 	RET
 
-// func dots1x4F16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x4F16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·dots1x4F16AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots1x4F16AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -2817,7 +2820,6 @@ loop122:
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
-	LEAQ   (CX)(DX*4), CX
 	MOVQ   CX, R9
 	LEAQ   (R9)(DX*2), R10
 	ADDQ   DX, R10
@@ -2825,6 +2827,9 @@ loop122:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
+	ADDQ   ahead+64(FP), R9
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000008
 	JL     end124
@@ -2846,8 +2851,8 @@ loop123:
 	ADDQ        $0x20, SI
 	ADDQ        $0x10, DI
 	ADDQ        $0x10, R8
-	ADDQ        $0x10, R9
-	ADDQ        $0x10, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000008, R11
 	CMPQ        R11, $0x00000008
 	JGE         loop123
@@ -2901,9 +2906,9 @@ loop125:
 	VZEROUPPER
 	RET
 
-// func dots1x4BF16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x4BF16AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dots1x4BF16AVX2(SB), NOSPLIT, $0-64
+TEXT ·dots1x4BF16AVX2(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -2915,7 +2920,6 @@ loop126:
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
-	LEAQ   (CX)(DX*4), CX
 	MOVQ   CX, R9
 	LEAQ   (R9)(DX*2), R10
 	ADDQ   DX, R10
@@ -2923,6 +2927,9 @@ loop126:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
+	ADDQ   ahead+64(FP), R9
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000008
 	JL     end128
@@ -2948,8 +2955,8 @@ loop127:
 	ADDQ        $0x20, SI
 	ADDQ        $0x10, DI
 	ADDQ        $0x10, R8
-	ADDQ        $0x10, R9
-	ADDQ        $0x10, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000008, R11
 	CMPQ        R11, $0x00000008
 	JGE         loop127
@@ -3127,24 +3134,24 @@ DATA constant22<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
 DATA constant22<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
-// func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ40AVX2(SB), NOSPLIT, $128-40
 	JMP constants136
 
 start137:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop139:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end141
 
@@ -3232,7 +3239,7 @@ loop140:
 	VBROADCASTSS   28(DX), Y7
 	VFMADD231PS    Y3, Y7, Y1
 	ADDQ           $0x00000090, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop140
@@ -3856,24 +3863,24 @@ DATA constant24<>+16(SB)/8, $0x8000800080008000
 DATA constant24<>+24(SB)/8, $0x8000800080008000
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-// func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ41AVX2(SB), NOSPLIT, $128-40
 	JMP constants166
 
 start167:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop169:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end171
 
@@ -3970,7 +3977,7 @@ loop170:
 	VBROADCASTSS   28(DX), Y7
 	VFMADD231PS    Y3, Y7, Y1
 	ADDQ           $0x000000a0, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop170
@@ -4498,24 +4505,24 @@ DATA constant28<>+16(SB)/8, $0xf010101010101010
 DATA constant28<>+24(SB)/8, $0xf010101010101010
 GLOBL constant28<>(SB), RODATA|NOPTR, $32
 
-// func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ50AVX2(SB), NOSPLIT, $128-40
 	JMP constants193
 
 start194:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop196:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end198
 
@@ -4643,7 +4650,7 @@ loop197:
 	VBROADCASTSS   28(DX), Y10
 	VFMADD231PS    Y3, Y10, Y1
 	ADDQ           $0x000000b0, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop197
@@ -5385,24 +5392,24 @@ end217:
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ51AVX2(SB), NOSPLIT, $128-40
 	JMP constants223
 
 start224:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop226:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end228
 
@@ -5539,7 +5546,7 @@ loop227:
 	VBROADCASTSS   28(DX), Y10
 	VFMADD231PS    Y3, Y10, Y1
 	ADDQ           $0x000000c0, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop227
@@ -6070,24 +6077,24 @@ end245:
 	VZEROUPPER
 	RET
 
-// func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ80AVX2(SB), NOSPLIT, $128-40
 	JMP constants250
 
 start251:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop253:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end255
 
@@ -6182,7 +6189,7 @@ loop254:
 	VBROADCASTSS 28(DX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	ADDQ         $0x00000110, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop254
@@ -6794,24 +6801,24 @@ DATA constant29<>+16(SB)/8, $0xf6eaddcfbfad9881
 DATA constant29<>+24(SB)/8, $0x7159453526190d01
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamIQ4NLAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $128-40
 	JMP constants279
 
 start280:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop282:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end284
 
@@ -6928,7 +6935,7 @@ loop283:
 	VBROADCASTSS   28(DX), Y8
 	VFMADD231PS    Y3, Y8, Y1
 	ADDQ           $0x00000090, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop283
@@ -7412,24 +7419,24 @@ DATA constant33<>+16(SB)/8, $0x181412100f0e0d0c
 DATA constant33<>+24(SB)/8, $0x00040608090a0b0c
 GLOBL constant33<>(SB), RODATA|NOPTR, $32
 
-// func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $128-48
+TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $128-40
 	JMP constants303
 
 start304:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop306:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end308
 
@@ -7531,7 +7538,7 @@ loop307:
 	VBROADCASTSS   28(DX), Y8
 	VFMADD231PS    Y3, Y8, Y1
 	ADDQ           $0x00000088, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop307
@@ -7964,24 +7971,24 @@ DATA constant35<>+16(SB)/8, $0x0303030303030303
 DATA constant35<>+24(SB)/8, $0x0303030303030303
 GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
-// func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ2KAVX2(SB), NOSPLIT, $128-40
 	JMP constants326
 
 start327:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop329:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end331
 
@@ -8091,7 +8098,7 @@ loop330:
 	VPERMILPS    Y7, Y4, Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000054, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop330
@@ -8596,24 +8603,24 @@ DATA constant42<>+16(SB)/8, $0x0404040404040404
 DATA constant42<>+24(SB)/8, $0x0404040404040404
 GLOBL constant42<>(SB), RODATA|NOPTR, $32
 
-// func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ3KAVX2(SB), NOSPLIT, $128-40
 	JMP constants349
 
 start350:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop352:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end354
 
@@ -8760,7 +8767,7 @@ loop353:
 	VPERMILPS    Y7, Y8, Y8
 	VFMADD231PS  Y3, Y8, Y1
 	ADDQ         $0x0000006e, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop353
@@ -9054,24 +9061,24 @@ DATA constant45<>+16(SB)/8, $0x3030303000000000
 DATA constant45<>+24(SB)/8, $0x3030303000000000
 GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
-// func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ4KAVX2(SB), NOSPLIT, $128-40
 	JMP constants367
 
 start368:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop370:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end372
 
@@ -9164,7 +9171,7 @@ loop371:
 	VBROADCASTSS 28(DX), Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000090, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop371
@@ -9429,24 +9436,24 @@ DATA constant46<>+16(SB)/8, $0x1010101010101010
 DATA constant46<>+24(SB)/8, $0x1010101010101010
 GLOBL constant46<>(SB), RODATA|NOPTR, $32
 
-// func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ5KAVX2(SB), NOSPLIT, $128-40
 	JMP constants385
 
 start386:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop388:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end390
 
@@ -9570,7 +9577,7 @@ loop389:
 	VBROADCASTSS 28(DX), Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x000000b0, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop389
@@ -9871,24 +9878,24 @@ DATA constant48<>+16(SB)/8, $0x3030303030303030
 DATA constant48<>+24(SB)/8, $0x3030303030303030
 GLOBL constant48<>(SB), RODATA|NOPTR, $32
 
-// func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamQ6KAVX2(SB), NOSPLIT, $128-40
 	JMP constants403
 
 start404:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop406:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end408
 
@@ -10018,7 +10025,7 @@ loop407:
 	VPERMILPS    Y8, Y4, Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x000000d2, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop407
@@ -10478,24 +10485,24 @@ DATA constant50<>+16(SB)/8, $0x0000000a00000008
 DATA constant50<>+24(SB)/8, $0x0000000e0000000c
 GLOBL constant50<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamIQ4XSAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $128-48
+TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $128-40
 	JMP constants426
 
 start427:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop429:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end431
 
@@ -10616,7 +10623,7 @@ loop430:
 	VBROADCASTSS   28(DX), Y8
 	VFMADD231PS    Y3, Y8, Y1
 	ADDQ           $0x00000088, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop430
@@ -10745,9 +10752,9 @@ end435:
 	VZEROUPPER
 	RET
 
-// func dots1x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -10759,7 +10766,6 @@ loop438:
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
-	LEAQ   (CX)(DX*4), CX
 	MOVQ   CX, R9
 	LEAQ   (R9)(DX*2), R10
 	ADDQ   DX, R10
@@ -10767,6 +10773,9 @@ loop438:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
+	ADDQ   ahead+64(FP), R9
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
 	JL     end440
@@ -10788,8 +10797,8 @@ loop439:
 	ADDQ        $0x40, SI
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
-	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
 	JGE         loop439
@@ -10816,8 +10825,8 @@ end440:
 	ADDQ        $0x40, SI
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
-	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 
 end441:
 	MOVQ          AX, SI
@@ -10842,9 +10851,9 @@ end441:
 	VZEROUPPER
 	RET
 
-// func dots2x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots2x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -10856,7 +10865,6 @@ loop442:
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
 	ADDQ   BX, R9
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R10
 	LEAQ   (R10)(BX*2), R11
 	ADDQ   BX, R11
@@ -10868,6 +10876,9 @@ loop442:
 	VXORPS Z5, Z5, Z5
 	VXORPS Z6, Z6, Z6
 	VXORPS Z7, Z7, Z7
+	ADDQ   ahead+64(FP), R10
+	ADDQ   ahead+64(FP), R11
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
 	JL     end444
@@ -10894,8 +10905,8 @@ loop443:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
 	JGE         loop443
@@ -10927,8 +10938,8 @@ end444:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 
 end445:
 	MOVQ          AX, DI
@@ -10968,9 +10979,9 @@ end445:
 	VZEROUPPER
 	RET
 
-// func dots3x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots3x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -10982,7 +10993,6 @@ loop446:
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
 	ADDQ   BX, R9
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R10
 	LEAQ   (R10)(BX*2), R11
 	ADDQ   BX, R11
@@ -10998,6 +11008,9 @@ loop446:
 	VXORPS Z9, Z9, Z9
 	VXORPS Z10, Z10, Z10
 	VXORPS Z11, Z11, Z11
+	ADDQ   ahead+64(FP), R10
+	ADDQ   ahead+64(FP), R11
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
 	JL     end448
@@ -11029,8 +11042,8 @@ loop447:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
 	JGE         loop447
@@ -11067,8 +11080,8 @@ end448:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
+	ADDQ        pace+72(FP), R10
+	ADDQ        pace+72(FP), R11
 
 end449:
 	MOVQ          AX, DI
@@ -11123,9 +11136,9 @@ end449:
 	VZEROUPPER
 	RET
 
-// func dots4x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots4x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -11139,7 +11152,6 @@ loop450:
 	MOVQ   CX, R9
 	LEAQ   (R9)(BX*2), R10
 	ADDQ   BX, R10
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R11
 	LEAQ   (R11)(BX*2), R12
 	ADDQ   BX, R12
@@ -11159,6 +11171,9 @@ loop450:
 	VXORPS Z13, Z13, Z13
 	VXORPS Z14, Z14, Z14
 	VXORPS Z15, Z15, Z15
+	ADDQ   ahead+64(FP), R11
+	ADDQ   ahead+64(FP), R12
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
 	JL     end452
@@ -11196,8 +11211,8 @@ loop451:
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
 	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
-	ADDQ        $0x40, R12
+	ADDQ        pace+72(FP), R11
+	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
 	JGE         loop451
@@ -11240,8 +11255,8 @@ end452:
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
 	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
-	ADDQ        $0x40, R12
+	ADDQ        pace+72(FP), R11
+	ADDQ        pace+72(FP), R12
 
 end453:
 	MOVQ          AX, DI
@@ -11311,9 +11326,9 @@ end453:
 	VZEROUPPER
 	RET
 
-// func dots5x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots5x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -11327,7 +11342,6 @@ loop454:
 	MOVQ   CX, R9
 	LEAQ   (R9)(BX*2), R10
 	ADDQ   BX, R10
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R11
 	LEAQ   (R11)(BX*2), R12
 	ADDQ   BX, R12
@@ -11351,6 +11365,9 @@ loop454:
 	VXORPS Z17, Z17, Z17
 	VXORPS Z18, Z18, Z18
 	VXORPS Z19, Z19, Z19
+	ADDQ   ahead+64(FP), R11
+	ADDQ   ahead+64(FP), R12
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
 	JL     end456
@@ -11393,8 +11410,8 @@ loop455:
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
 	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
-	ADDQ        $0x40, R12
+	ADDQ        pace+72(FP), R11
+	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
 	JGE         loop455
@@ -11442,8 +11459,8 @@ end456:
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
 	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
-	ADDQ        $0x40, R12
+	ADDQ        pace+72(FP), R11
+	ADDQ        pace+72(FP), R12
 
 end457:
 	MOVQ          AX, DI
@@ -11528,9 +11545,9 @@ end457:
 	VZEROUPPER
 	RET
 
-// func dots6x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots6x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -11544,7 +11561,6 @@ loop458:
 	MOVQ   CX, R9
 	LEAQ   (R9)(BX*2), R10
 	ADDQ   BX, R10
-	LEAQ   (CX)(BX*4), CX
 	MOVQ   CX, R11
 	LEAQ   (R11)(BX*2), R12
 	ADDQ   BX, R12
@@ -11572,6 +11588,9 @@ loop458:
 	VXORPS Z21, Z21, Z21
 	VXORPS Z22, Z22, Z22
 	VXORPS Z23, Z23, Z23
+	ADDQ   ahead+64(FP), R11
+	ADDQ   ahead+64(FP), R12
+	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
 	JL     end460
@@ -11619,8 +11638,8 @@ loop459:
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
 	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
-	ADDQ        $0x40, R12
+	ADDQ        pace+72(FP), R11
+	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
 	JGE         loop459
@@ -11673,8 +11692,8 @@ end460:
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
 	ADDQ        $0x40, R10
-	ADDQ        $0x40, R11
-	ADDQ        $0x40, R12
+	ADDQ        pace+72(FP), R11
+	ADDQ        pace+72(FP), R12
 
 end461:
 	MOVQ          AX, DI
@@ -11774,9 +11793,9 @@ end461:
 	VZEROUPPER
 	RET
 
-// func dots1x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -11786,9 +11805,10 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-64
 loop462:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
-	LEAQ   (CX)(DX*1), CX
 	MOVQ   CX, R8
 	VXORPS Z0, Z0, Z0
+	ADDQ   ahead+64(FP), R8
+	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
 	JL     end464
@@ -11800,7 +11820,7 @@ loop463:
 	VFMADD231PS Z1, Z2, Z0
 	ADDQ        $0x40, SI
 	ADDQ        $0x40, DI
-	ADDQ        $0x40, R8
+	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
 	JGE         loop463
@@ -11817,7 +11837,7 @@ end464:
 	VFMADD231PS Z1, Z2, Z0
 	ADDQ        $0x40, SI
 	ADDQ        $0x40, DI
-	ADDQ        $0x40, R8
+	ADDQ        pace+72(FP), R8
 
 end465:
 	MOVQ          AX, SI
@@ -11839,9 +11859,9 @@ end465:
 	VZEROUPPER
 	RET
 
-// func dots2x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots2x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -11851,10 +11871,11 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-64
 loop466:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R9
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
+	ADDQ   ahead+64(FP), R9
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
 	JL     end468
@@ -11868,7 +11889,7 @@ loop467:
 	VFMADD231PS Z3, Z4, Z1
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
-	ADDQ        $0x40, R9
+	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
 	JGE         loop467
@@ -11887,7 +11908,7 @@ end468:
 	VFMADD231PS Z3, Z4, Z1
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
-	ADDQ        $0x40, R9
+	ADDQ        pace+72(FP), R9
 
 end469:
 	MOVQ          AX, DI
@@ -11921,9 +11942,9 @@ end469:
 	VZEROUPPER
 	RET
 
-// func dots3x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots3x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -11933,11 +11954,12 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-64
 loop470:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R9
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
+	ADDQ   ahead+64(FP), R9
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
 	JL     end472
@@ -11953,7 +11975,7 @@ loop471:
 	VFMADD231PS Z5, Z6, Z2
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
-	ADDQ        $0x40, R9
+	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
 	JGE         loop471
@@ -11974,7 +11996,7 @@ end472:
 	VFMADD231PS Z5, Z6, Z2
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
-	ADDQ        $0x40, R9
+	ADDQ        pace+72(FP), R9
 
 end473:
 	MOVQ          AX, DI
@@ -12020,9 +12042,9 @@ end473:
 	VZEROUPPER
 	RET
 
-// func dots4x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots4x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -12034,12 +12056,13 @@ loop474:
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
 	MOVQ   CX, R9
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R10
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
 	JL     end476
@@ -12058,7 +12081,7 @@ loop475:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
 	JGE         loop475
@@ -12082,7 +12105,7 @@ end476:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R10
 
 end477:
 	MOVQ          AX, DI
@@ -12140,9 +12163,9 @@ end477:
 	VZEROUPPER
 	RET
 
-// func dots5x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots5x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -12154,13 +12177,14 @@ loop478:
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
 	MOVQ   CX, R9
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R10
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
 	VXORPS Z4, Z4, Z4
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
 	JL     end480
@@ -12181,7 +12205,7 @@ loop479:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
 	JGE         loop479
@@ -12207,7 +12231,7 @@ end480:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R10
 
 end481:
 	MOVQ          AX, DI
@@ -12277,9 +12301,9 @@ end481:
 	VZEROUPPER
 	RET
 
-// func dots6x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots6x1F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -12291,7 +12315,6 @@ loop482:
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
 	MOVQ   CX, R9
-	LEAQ   (CX)(BX*1), CX
 	MOVQ   CX, R10
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
@@ -12299,6 +12322,8 @@ loop482:
 	VXORPS Z3, Z3, Z3
 	VXORPS Z4, Z4, Z4
 	VXORPS Z5, Z5, Z5
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
 	JL     end484
@@ -12321,7 +12346,7 @@ loop483:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
 	JGE         loop483
@@ -12349,7 +12374,7 @@ end484:
 	ADDQ        $0x40, DI
 	ADDQ        $0x40, R8
 	ADDQ        $0x40, R9
-	ADDQ        $0x40, R10
+	ADDQ        pace+72(FP), R10
 
 end485:
 	MOVQ          AX, DI
@@ -12431,15 +12456,14 @@ end485:
 	VZEROUPPER
 	RET
 
-// func mix1AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix1AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·mix1AVX512(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000040
-	JL    end487
+TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000040
+	JL   end487
 
 loop486:
 	VXORPS       Z0, Z0, Z0
@@ -12589,15 +12613,14 @@ end494:
 	VZEROUPPER
 	RET
 
-// func mix2AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix2AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·mix2AVX512(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000040
-	JL    end498
+TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000040
+	JL   end498
 
 loop497:
 	VXORPS       Z0, Z0, Z0
@@ -12786,15 +12809,14 @@ end505:
 	VZEROUPPER
 	RET
 
-// func mix3AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix3AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·mix3AVX512(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000040
-	JL    end509
+TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000040
+	JL   end509
 
 loop508:
 	VXORPS       Z0, Z0, Z0
@@ -13022,15 +13044,14 @@ end516:
 	VZEROUPPER
 	RET
 
-// func mix4AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix4AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·mix4AVX512(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000040
-	JL    end520
+TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000040
+	JL   end520
 
 loop519:
 	VXORPS       Z0, Z0, Z0
@@ -13306,15 +13327,14 @@ end527:
 	VZEROUPPER
 	RET
 
-// func mix5AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix5AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·mix5AVX512(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000040
-	JL    end531
+TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000040
+	JL   end531
 
 loop530:
 	VXORPS       Z0, Z0, Z0
@@ -13629,15 +13649,14 @@ end538:
 	VZEROUPPER
 	RET
 
-// func mix6AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int)
+// func mix6AVX512(out *float32, outStride int, keep float32, a *float32, down int, across int, b *float32, bStride int, depth int, n int, ahead int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·mix6AVX512(SB), NOSPLIT, $0-80
-	MOVQ  $0x00000000, AX
-	MOVQ  depth+64(FP), CX
-	IMULQ bStride+56(FP), CX
-	MOVQ  n+72(FP), DX
-	CMPQ  DX, $0x00000040
-	JL    end542
+TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
+	MOVQ $0x00000000, AX
+	MOVQ ahead+80(FP), CX
+	MOVQ n+72(FP), DX
+	CMPQ DX, $0x00000040
+	JL   end542
 
 loop541:
 	VXORPS       Z0, Z0, Z0
@@ -14162,9 +14181,9 @@ end558:
 	VZEROUPPER
 	RET
 
-// func dots1x4F16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x4F16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -14176,7 +14195,6 @@ loop560:
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
-	LEAQ   (CX)(DX*4), CX
 	MOVQ   CX, R9
 	LEAQ   (R9)(DX*2), R10
 	ADDQ   DX, R10
@@ -14184,6 +14202,9 @@ loop560:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
+	ADDQ   ahead+64(FP), R9
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
 	JL     end562
@@ -14205,8 +14226,8 @@ loop561:
 	ADDQ        $0x40, SI
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
 	JGE         loop561
@@ -14234,9 +14255,9 @@ end562:
 	VZEROUPPER
 	RET
 
-// func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int)
+// func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, MMX+
-TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-64
+TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ out+0(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ xStride+24(FP), DX
@@ -14248,7 +14269,6 @@ loop563:
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
-	LEAQ   (CX)(DX*4), CX
 	MOVQ   CX, R9
 	LEAQ   (R9)(DX*2), R10
 	ADDQ   DX, R10
@@ -14256,6 +14276,9 @@ loop563:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
+	ADDQ   ahead+64(FP), R9
+	ADDQ   ahead+64(FP), R10
+	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
 	JL     end565
@@ -14281,8 +14304,8 @@ loop564:
 	ADDQ        $0x40, SI
 	ADDQ        $0x20, DI
 	ADDQ        $0x20, R8
-	ADDQ        $0x20, R9
-	ADDQ        $0x20, R10
+	ADDQ        pace+72(FP), R9
+	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
 	JGE         loop564
@@ -14310,24 +14333,24 @@ end565:
 	VZEROUPPER
 	RET
 
-// func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ40AVX512(SB), NOSPLIT, $128-40
 	JMP constants566
 
 start567:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop569:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end571
 
@@ -14415,7 +14438,7 @@ loop570:
 	VBROADCASTSS   28(DX), Y6
 	VFMADD231PS    Y3, Y6, Y1
 	ADDQ           $0x00000090, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop570
@@ -14751,24 +14774,24 @@ loop581:
 	VZEROUPPER
 	RET
 
-// func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ41AVX512(SB), NOSPLIT, $128-40
 	JMP constants582
 
 start583:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop585:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end587
 
@@ -14865,7 +14888,7 @@ loop586:
 	VBROADCASTSS   28(DX), Y6
 	VFMADD231PS    Y3, Y6, Y1
 	ADDQ           $0x000000a0, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop586
@@ -15046,24 +15069,24 @@ end584:
 	VZEROUPPER
 	RET
 
-// func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ50AVX512(SB), NOSPLIT, $128-40
 	JMP constants595
 
 start596:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop598:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end600
 
@@ -15191,7 +15214,7 @@ loop599:
 	VBROADCASTSS   28(DX), Y9
 	VFMADD231PS    Y3, Y9, Y1
 	ADDQ           $0x000000b0, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop599
@@ -15390,24 +15413,24 @@ end597:
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ51AVX512(SB), NOSPLIT, $128-40
 	JMP constants606
 
 start607:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop609:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end611
 
@@ -15544,7 +15567,7 @@ loop610:
 	VBROADCASTSS   28(DX), Y9
 	VFMADD231PS    Y3, Y9, Y1
 	ADDQ           $0x000000c0, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop610
@@ -15768,24 +15791,24 @@ end608:
 	VZEROUPPER
 	RET
 
-// func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ80AVX512(SB), NOSPLIT, $128-40
 	JMP constants619
 
 start620:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop622:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end624
 
@@ -15867,7 +15890,7 @@ loop623:
 	VBROADCASTSS 28(DX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	ADDQ         $0x00000110, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop623
@@ -16228,24 +16251,24 @@ loop634:
 	VZEROUPPER
 	RET
 
-// func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $128-40
 	JMP constants635
 
 start636:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop638:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end640
 
@@ -16349,7 +16372,7 @@ loop639:
 	VBROADCASTSS   28(DX), Y8
 	VFMADD231PS    Y3, Y8, Y1
 	ADDQ           $0x00000090, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop639
@@ -16523,24 +16546,24 @@ end637:
 	VZEROUPPER
 	RET
 
-// func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
-TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $128-48
+TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $128-40
 	JMP constants646
 
 start647:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop649:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end651
 
@@ -16642,7 +16665,7 @@ loop650:
 	VBROADCASTSS   28(DX), Y7
 	VFMADD231PS    Y3, Y7, Y1
 	ADDQ           $0x00000088, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop650
@@ -16813,24 +16836,24 @@ end648:
 	VZEROUPPER
 	RET
 
-// func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ2KAVX512(SB), NOSPLIT, $128-40
 	JMP constants657
 
 start658:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop660:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end662
 
@@ -16940,7 +16963,7 @@ loop661:
 	VPERMILPS    Y6, Y4, Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000054, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop661
@@ -17158,24 +17181,24 @@ loop668:
 	VZEROUPPER
 	RET
 
-// func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ3KAVX512(SB), NOSPLIT, $128-40
 	JMP constants669
 
 start670:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop672:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end674
 
@@ -17322,7 +17345,7 @@ loop673:
 	VPERMILPS    Y6, Y7, Y7
 	VFMADD231PS  Y3, Y7, Y1
 	ADDQ         $0x0000006e, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop673
@@ -17352,24 +17375,24 @@ end671:
 	VZEROUPPER
 	RET
 
-// func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ4KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ4KAVX512(SB), NOSPLIT, $128-40
 	JMP constants676
 
 start677:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop679:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end681
 
@@ -17462,7 +17485,7 @@ loop680:
 	VBROADCASTSS 28(DX), Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000090, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop680
@@ -17490,24 +17513,24 @@ end678:
 	VZEROUPPER
 	RET
 
-// func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ5KAVX512(SB), NOSPLIT, $128-40
 	JMP constants683
 
 start684:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop686:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end688
 
@@ -17631,7 +17654,7 @@ loop687:
 	VBROADCASTSS 28(DX), Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x000000b0, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop687
@@ -17660,24 +17683,24 @@ end685:
 	VZEROUPPER
 	RET
 
-// func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamQ6KAVX512(SB), NOSPLIT, $128-40
 	JMP constants690
 
 start691:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop693:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end695
 
@@ -17807,7 +17830,7 @@ loop694:
 	VPERMILPS    Y7, Y4, Y4
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x000000d2, AX
-	ADDQ         xStride+16(FP), SI
+	ADDQ         $0x000001c0, SI
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
 	JGE          loop694
@@ -17837,24 +17860,24 @@ end692:
 	VZEROUPPER
 	RET
 
-// func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, rows int, groups int)
+// func streamIQ4XSAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $128-48
+TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $128-40
 	JMP constants697
 
 start698:
-	MOVQ w+24(FP), AX
+	MOVQ w+16(FP), AX
 	MOVQ out+0(FP), CX
 	LEAQ 63(SP), DX
 	ANDQ $-64, DX
-	MOVQ rows+32(FP), BX
+	MOVQ rows+24(FP), BX
 
 loop700:
 	MOVQ   x+8(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
-	MOVQ   groups+40(FP), DI
+	MOVQ   groups+32(FP), DI
 	CMPQ   DI, $0x00000008
 	JL     end702
 
@@ -17962,7 +17985,7 @@ loop701:
 	VBROADCASTSS   28(DX), Y8
 	VFMADD231PS    Y3, Y8, Y1
 	ADDQ           $0x00000088, AX
-	ADDQ           xStride+16(FP), SI
+	ADDQ           $0x000001c0, SI
 	SUBQ           $0x00000008, DI
 	CMPQ           DI, $0x00000008
 	JGE            loop701

@@ -6,6 +6,7 @@ import "github.com/sluice/sluice/internal/quant"
 
 var avx2 = vector{
 	name:       "AVX2",
+	lanes:      8,
 	passRows:   8,
 	dotsByFour: []dotsFunc{dots1x4F32AVX2, dots2x4F32AVX2, dots3x4F32AVX2},
 	dotsByOne:  []dotsFunc{dots1x1F32AVX2, dots2x1F32AVX2, dots3x1F32AVX2},
@@ -32,6 +33,7 @@ var avx2 = vector{
 
 var avx512 = vector{
 	name:       "AVX512",
+	lanes:      16,
 	passRows:   32,
 	dotsByFour: []dotsFunc{dots1x4F32AVX512, dots2x4F32AVX512, dots3x4F32AVX512, dots4x4F32AVX512, dots5x4F32AVX512, dots6x4F32AVX512},
 	dotsByOne:  []dotsFunc{dots1x1F32AVX512, dots2x1F32AVX512, dots3x1F32AVX512, dots4x1F32AVX512, dots5x1F32AVX512, dots6x1F32AVX512},

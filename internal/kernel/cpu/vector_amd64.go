@@ -27,6 +27,7 @@ func available() []routines {
 // the shapes that there are kernels for, and check the bounds that the kernels do not.
 type vector struct {
 	name                  string
+	lanes                 int        // of float32 in a register
 	passRows              int        // how many of a panel's rows the tokens go past at a time
 	dotsByFour, dotsByOne []dotsFunc // for 1, 2, … tokens, by how many weight rows make a tile
 	mixes                 []mixFunc  // for 1, 2, … rows
@@ -42,14 +43,14 @@ type format struct {
 	dots dotsFunc
 
 	// For quantised types.
-	stream  func(out *float32, x *int8, xStride int, w *byte, rows, groups int)
+	stream  func(out *float32, x *int8, w *byte, rows, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
 	product func(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 }
 
 type (
-	dotsFunc  func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n int)
-	mixFunc   func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)
+	dotsFunc  func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n, ahead, pace int)
+	mixFunc   func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n, ahead int)
 	recurFunc func(state *float32, stride, rows, n int, keep float32, key, query, next, delta, out, recalled *float32)
 )
 
@@ -77,7 +78,7 @@ func (v *vector) dotsInPlace(out, x grid, w matrix) int {
 	if kernel == nil || x.rows > 1 || rows == 0 || w.cols%16 != 0 {
 		return 0
 	}
-	kernel(start(out.data, rows), 0, start(x.data, w.cols), 0, start(w.data, rows*w.stride), w.stride, rows/4, w.cols)
+	kernel(start(out.data, rows), 0, start(x.data, w.cols), 0, start(w.data, rows*w.stride), w.stride, rows/4, w.cols, 4*w.stride, 2*v.lanes)
 	return rows
 }
 
@@ -89,19 +90,23 @@ func (v *vector) dots(out, x, w grid) {
 	step := max(4, (cachedFloats/w.cols)&^3)
 	for lo := 0; lo < tiled; lo += step {
 		hi := min(lo+step, tiled)
-		dotTiles(v.dotsByFour, (hi-lo)/4, out.colRange(lo, hi), x, w.rowRange(lo, hi))
+		v.dotTiles(v.dotsByFour, (hi-lo)/4, out.colRange(lo, hi), x, w.rowRange(lo, hi))
 	}
 	if tiled < w.rows {
-		dotTiles(v.dotsByOne, w.rows-tiled, out.colRange(tiled, w.rows), x, w.rowRange(tiled, w.rows))
+		v.dotTiles(v.dotsByOne, w.rows-tiled, out.colRange(tiled, w.rows), x, w.rowRange(tiled, w.rows))
 	}
 }
 
-func dotTiles(kernels []dotsFunc, tiles int, out, x, w grid) {
-	for lo, parts := 0, ceilDiv(x.rows, len(kernels)); parts > 0; parts-- {
+// dotTiles takes a few tokens at a time past w. Each few prefetch their share of the rows that
+// follow, so that memory is busy throughout, and no line is asked for again and again.
+func (v *vector) dotTiles(kernels []dotsFunc, tiles int, out, x, w grid) {
+	parts := ceilDiv(x.rows, len(kernels))
+	ahead, pace := 4*w.rows*w.stride, ceilDiv(4*v.lanes, parts)
+	for lo := 0; parts > 0; parts-- {
 		hi := lo + nextPart(x.rows-lo, parts, len(kernels))
-		kernels[hi-lo-1](out.rowRange(lo, hi).start(), 4*out.stride,
-			x.rowRange(lo, hi).corner(hi-lo, w.cols).start(), 4*x.stride, (*byte)(unsafe.Pointer(w.start())), 4*w.stride, tiles, w.cols)
-		lo = hi
+		kernels[hi-lo-1](out.rowRange(lo, hi).start(), 4*out.stride, x.rowRange(lo, hi).corner(hi-lo, w.cols).start(), 4*x.stride,
+			(*byte)(unsafe.Pointer(w.start())), 4*w.stride, tiles, w.cols, ahead, pace)
+		lo, ahead = hi, ahead+pace*w.cols/v.lanes
 	}
 }
 
@@ -120,11 +125,12 @@ func nextPart(left, parts, most int) int {
 func (v *vector) mix(out grid, keep float32, a factors, b grid) {
 	_ = a.data[(out.rows-1)*a.down+(b.rows-1)*a.across]
 	rows := b.corner(b.rows, out.cols).start()
+	ahead := 4 * b.rows * b.stride // the first tile prefetches what the next call is likely to want
 	for lo, parts := 0, ceilDiv(out.rows, len(v.mixes)); parts > 0; parts-- {
 		hi := lo + nextPart(out.rows-lo, parts, len(v.mixes))
 		v.mixes[hi-lo-1](out.rowRange(lo, hi).start(), 4*out.stride, keep,
-			&a.data[lo*a.down], 4*a.down, 4*a.across, rows, 4*b.stride, b.rows, out.cols)
-		lo = hi
+			&a.data[lo*a.down], 4*a.down, 4*a.across, rows, 4*b.stride, b.rows, out.cols, ahead)
+		lo, ahead = hi, 0
 	}
 }
 
@@ -164,25 +170,15 @@ func (*vector) round(dst batch, token, col int, x []float32) {
 	}
 }
 
-// streamedTokens is the most tokens for which reading the weights again beats unpacking them.
-const streamedTokens = 2
-
+// multiply takes a lone token past the weights as they are. From two on, unpacking them pays.
 func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
-	_, _ = x.spans[ceilDiv(w.cols, spanValues)*x.tokens-1], w.row(w.rows-1)
-	for lo := 0; lo < w.rows; lo += panelRows {
-		if x.tokens <= streamedTokens {
-			hi := min(lo+panelRows, w.rows)
-			v.stream(out.colRange(lo, hi), x, w.rowRange(lo, hi))
-		} else {
-			v.panels(out.colRange(lo, lo+panelRows), x, w.rowRange(lo, min(lo+panelRows, w.rows)), p)
-		}
+	first, weights := start(x.spans, ceilDiv(w.cols, spanValues)*x.tokens), start(w.data, w.rows*w.stride)
+	if x.tokens == 1 {
+		v.formats[w.kind].stream(start(out.data, w.rows), &first.values[0], weights, w.rows, w.cols/groupValues)
+		return
 	}
-}
-
-// stream takes one token at a time past the weights as they are.
-func (v *vector) stream(out grid, x batch, w matrix) {
-	for t := range x.tokens {
-		v.formats[w.kind].stream(&out.row(t)[0], &x.spans[t].values[0], x.tokens*sizeOf[span](), &w.data[0], w.rows, w.cols/groupValues)
+	for lo := 0; lo < w.rows; lo += panelRows {
+		v.panels(out.colRange(lo, lo+panelRows), x, w.rowRange(lo, min(lo+panelRows, w.rows)), p)
 	}
 }
 

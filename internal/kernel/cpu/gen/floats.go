@@ -49,13 +49,16 @@ func (t floatType) decode() string {
 // dots emits the kernel for the given number of tokens that takes 1 or 4 weight rows at a time.
 func (s isa) dots(t floatType, tokens, rows int) string {
 	name := fmt.Sprintf("dots%dx%d%s%s", tokens, rows, t.name, s.name)
-	signature := "func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n int)"
-	return function(name, signature, "sets out to the dot products of rows of x with tiles of rows of w.", func() {
+	signature := "func(out *float32, outStride int, x *float32, xStride int, w *byte, wStride, tiles, n, ahead, pace int)"
+	doc := "sets out to the dot products of rows of x with tiles of rows of w.\n" +
+		"// It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads."
+	return function(name, signature, doc, func() {
 		out, tile, xStride, wStride := arg("out"), arg("w"), arg("xStride"), arg("wStride")
 		repeat(arg("tiles"), func() {
 			x, w := newCursor(slot("x"), xStride, tokens), newCursor(tile, wStride, rows)
-			LEAQ(at(tile).Idx(wStride, uint8(rows)), tile)
 			next, sums := newCursor(tile, wStride, rows), s.zeros(tokens, rows)
+			next.move(slot("ahead"))
+			LEAQ(at(tile).Idx(wStride, uint8(rows)), tile)
 			step := func(a access) { t.dotStep(a, sums, x, w, next) }
 			if t.size == 4 {
 				s.sweep(arg("n"), step)
@@ -68,7 +71,7 @@ func (s isa) dots(t floatType, tokens, rows int) string {
 	})
 }
 
-// dotStep adds a register's worth of each row to the sums, and prefetches the next tile's.
+// dotStep adds a register's worth of each row to the sums, and prefetches.
 func (t floatType) dotStep(a access, sums [][]vec, x, w, next cursor) {
 	var values []vec
 	for i := range sums {
@@ -83,7 +86,7 @@ func (t floatType) dotStep(a access, sums [][]vec, x, w, next cursor) {
 	}
 	x.move(U8(a.width()))
 	w.move(U8(a.lanes * t.size))
-	next.move(U8(a.lanes * t.size))
+	next.move(slot("pace"))
 }
 
 // storeSums adds up the lanes of each register, and stores the totals a row for each token.
@@ -106,14 +109,13 @@ const mixRows = 6
 // mix emits the kernel for the given number of rows of output.
 func (s isa) mix(rows int) string {
 	name := fmt.Sprintf("mix%d%s", rows, s.name)
-	signature := "func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n int)"
-	return function(name, signature, "sets rows of out to keep·out + a·b.", func() {
+	signature := "func(out *float32, outStride int, keep float32, a *float32, down, across int, b *float32, bStride, depth, n, ahead int)"
+	return function(name, signature, "sets rows of out to keep·out + a·b. It prefetches ahead bytes on from where it reads b.", func() {
 		width := 4
 		if s == avx2 && rows > 2 {
 			width = 2
 		}
-		m := mixer{rows: rows, offset: counter(0), ahead: arg("depth")}
-		IMULQ(slot("bStride"), m.ahead)
+		m := mixer{rows: rows, offset: counter(0), ahead: arg("ahead")}
 		n := arg("n")
 		while(n, width*s.lanes, func() { m.strip(s.whole(), width) })
 		s.sweep(n, func(a access) { m.strip(a, 1) })
@@ -123,7 +125,7 @@ func (s isa) mix(rows int) string {
 type mixer struct {
 	rows   int
 	offset scalar // of the next strip of columns
-	ahead  scalar // the distance from a row of b to its place in the next call's b
+	ahead  scalar
 }
 
 // strip computes the next few registers' worth of columns.

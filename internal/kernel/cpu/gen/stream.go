@@ -8,7 +8,7 @@ import (
 // stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. It is
 // as fast as memory with 256-bit registers, so AVX-512 only lends it VNNI.
 func (s isa) stream(f format) string {
-	signature := "func(out *float32, x *int8, xStride int, w *byte, rows, groups int)"
+	signature := "func(out *float32, x *int8, w *byte, rows, groups int)"
 	return f.reader("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func(w span) {
 		out, k := arg("out"), streamer{isa: s, room: local(64)}
 		repeat(arg("rows"), func() {
@@ -17,7 +17,7 @@ func (s isa) stream(f format) string {
 			while(groups, 8, func() {
 				k.span(w, avx2.whole())
 				advance(w.start, f.bytes)
-				ADDQ(slot("xStride"), k.x)
+				advance(k.x, xBytes)
 			})
 			if f.small {
 				ifAny(groups, func() {
