@@ -46,3 +46,15 @@ type VersionedSource interface {
 	// Version returns a number that changes whenever the expert's bytes do.
 	Version(expert int) uint64
 }
+
+// A TrainableSource is a Source of float32 experts that learn: every backward pass through the
+// layer hands it the gradients of the experts that saw tokens.
+type TrainableSource interface {
+	VersionedSource
+	// AddGradient adds grad to the gradient of one part of an expert, from the value at index start
+	// on. It must not keep grad.
+	AddGradient(expert int, part Part, start int, grad []float32) error
+	// EndBackward is called once for each backward pass through the layer, when the run that held it
+	// has ended. If that run failed, what AddGradient has received is incomplete.
+	EndBackward(ok bool)
+}

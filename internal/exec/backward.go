@@ -1,0 +1,193 @@
+package exec
+
+import (
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/memory"
+	"github.com/sluice/sluice/moe"
+)
+
+// Gradients says where [Run.MoEBack] puts its results.
+type Gradients struct {
+	X device.Ptr
+	// Choice receives the gradient of the Choice's Logits or Weights, if it has either.
+	Choice device.Ptr
+}
+
+// MoEBack propagates grad, the gradient of a layer's output, to its inputs, and to its experts if
+// they are trainable. It recomputes each expert in turn, so its memory does not depend on how many
+// there are.
+func (r *Run) MoEBack(l *Layer, x, grad device.Ptr, tokens int, c Choice, out Gradients) {
+	combine := &kernel.Combine{Out: out.X, Tokens: tokens, TopK: l.Routing.TopK, Width: l.Hidden}
+	if l.shared != nil {
+		combine.Shared = r.sharedBack(l.shared, x, grad, tokens)
+	}
+	if l.Routing.Experts == 0 {
+		r.Push(combine)
+		return
+	}
+
+	pairs := tokens * l.Routing.TopK
+	s := r.route(l, x, tokens, c)
+	b := backward{run: r, ffn: &l.ffn, topK: l.Routing.TopK, x: x, grad: grad, weights: s.weights}
+	b.xGrads, b.weightGrads = r.floats(pairs*l.Hidden), out.Choice
+	if c.IDs == nil {
+		b.weightGrads = r.floats(pairs)
+	}
+	ids := r.floats(pairs) // training's transfers reuse the staging memory that they are in
+	r.Copy(ids, s.ids.Ptr, 4*pairs)
+	s.routedBack(&b)
+	combine.Results = b.xGrads
+	r.Push(combine)
+	if c.IDs != nil {
+		return
+	}
+
+	logitGrads := out.Choice
+	if c.Logits == 0 {
+		logitGrads = r.floats(tokens * l.Routing.Experts)
+	}
+	r.Push(&kernel.RouteBack{Routing: l.Routing, Logits: s.logits, IDs: ids, Grad: b.weightGrads, Out: logitGrads, Tokens: tokens})
+	if c.Logits == 0 {
+		r.Push(&kernel.MatMulBack{W: l.router.Matrix, Grad: logitGrads, Out: out.X, Tokens: tokens, Accumulate: true})
+	}
+}
+
+func (s *step) routedBack(b *backward) {
+	r, l := s.run, s.layer
+	chosen := s.await()
+	if r.err != nil {
+		return
+	}
+	s.sort(chosen)
+	most := 0
+	for _, e := range s.experts {
+		most = max(most, int(s.starts[e+1]-s.starts[e]))
+	}
+	b.allocate(most)
+	if l.trained != nil {
+		b.matrixGrad = r.floats(l.ffn.Up.Rows * l.ffn.Up.Cols)
+		r.AtEnd(l.trained.EndBackward)
+	}
+	s.waves(func(placed []memory.Placed) {
+		for i, g := range s.groups(placed) {
+			b.expert(g.Slot, s.pairs.Add(4*g.First), g.Count)
+			if l.trained != nil {
+				b.train(l.trained, placed[i].Expert, g.Count)
+			}
+		}
+	}, nil)
+}
+
+// sharedBack returns the shared expert's part of the input's gradient.
+func (r *Run) sharedBack(s *shared, x, grad device.Ptr, tokens int) device.Ptr {
+	b := backward{run: r, ffn: &s.ffn, topK: 1, x: x, grad: grad}
+	b.allocate(tokens)
+	if s.gate.Data == 0 {
+		b.expert(s.slot, 0, tokens)
+		return b.dx
+	}
+	sigmoid := kernel.Activation{Function: kernel.Sigmoid}
+	logits, logitGrads := r.project(s.gate, x, tokens), r.floats(tokens)
+	b.weights = r.floats(tokens)
+	r.Push(&kernel.Activate{Activation: sigmoid, Gate: logits, Out: b.weights, N: tokens})
+	b.expert(s.slot, 0, tokens)
+	r.Push(&kernel.ActivateBack{Activation: sigmoid, Gate: logits, Grad: b.dWeight, GateGrad: logitGrads, N: tokens})
+	r.Push(&kernel.MatMulBack{W: s.gate.Matrix, Grad: logitGrads, Out: b.dx, Tokens: tokens, Accumulate: true})
+	return b.dx
+}
+
+// backward takes one expert after another through a backward pass.
+type backward struct {
+	run  *Run
+	ffn  *kernel.FFN
+	topK int
+
+	x, grad             device.Ptr // a row for each token
+	weights             device.Ptr // for each pair; optional: ones
+	xGrads, weightGrads device.Ptr // the results, for each pair
+
+	// The current expert's values and gradients, a row for each of its pairs.
+	in, gate, up, hidden, y, unweighted  device.Ptr
+	dx, dGate, dUp, dHidden, dy, dWeight device.Ptr
+	matrixGrad                           device.Ptr
+}
+
+// allocate makes room for an expert with the given number of pairs.
+func (b *backward) allocate(pairs int) {
+	for _, p := range []*device.Ptr{&b.in, &b.y, &b.unweighted, &b.dx, &b.dy} {
+		*p = b.run.floats(pairs * b.ffn.Up.Cols)
+	}
+	for _, p := range []*device.Ptr{&b.gate, &b.up, &b.hidden, &b.dGate, &b.dUp, &b.dHidden} {
+		*p = b.run.floats(pairs * b.ffn.Up.Rows)
+	}
+	b.dWeight = b.run.floats(pairs)
+}
+
+// expert launches the pass through the expert in slot, for the n pairs listed at index. Without an
+// index it takes all pairs in order, and leaves the results in dx and dWeight.
+func (b *backward) expert(slot, index device.Ptr, n int) {
+	r, ffn, width := b.run, b.ffn, b.ffn.Up.Cols
+	forward := func(p kernel.Projection, x, out device.Ptr) {
+		w, bias := p.At(slot)
+		r.Push(&kernel.MatMul{W: w, Bias: bias, X: x, Out: out, Tokens: n, Exact: true})
+	}
+	back := func(p kernel.Projection, grad, out device.Ptr, accumulate bool) {
+		w, _ := p.At(slot)
+		r.Push(&kernel.MatMulBack{W: w, Grad: grad, Out: out, Tokens: n, Accumulate: accumulate})
+	}
+	gather := func(x, factors, out device.Ptr) {
+		r.Push(&kernel.Gather{X: x, Index: index, Factors: factors, Out: out, Rows: n, Width: width, Divisor: b.topK})
+	}
+
+	act := kernel.ActivateBack{Activation: ffn.Activation, Gate: b.up, GateGrad: b.dUp, Grad: b.dHidden, N: n * ffn.Up.Rows}
+	gather(b.x, 0, b.in)
+	forward(ffn.Up, b.in, b.up)
+	if ffn.Gated {
+		act.Gate, act.GateGrad, act.Up, act.UpGrad = b.gate, b.dGate, b.up, b.dUp
+		forward(ffn.Gate, b.in, b.gate)
+	}
+	r.Push(&kernel.Activate{Activation: act.Activation, Gate: act.Gate, Up: act.Up, Out: b.hidden, N: act.N})
+	if b.weights != 0 {
+		forward(ffn.Down, b.hidden, b.y)
+		gather(b.grad, 0, b.unweighted)
+		r.Push(&kernel.RowDot{A: b.y, B: b.unweighted, Out: b.dWeight, Rows: n, Width: width})
+	}
+
+	gather(b.grad, b.weights, b.dy)
+	back(ffn.Down, b.dy, b.dHidden, false)
+	r.Push(&act)
+	back(ffn.Up, b.dUp, b.dx, false)
+	if ffn.Gated {
+		back(ffn.Gate, b.dGate, b.dx, true)
+	}
+	if index != 0 {
+		r.Push(&kernel.Scatter{X: b.dx, Index: index, Out: b.xGrads, Rows: n, Width: width})
+		r.Push(&kernel.Scatter{X: b.dWeight, Index: index, Out: b.weightGrads, Rows: n, Width: 1})
+	}
+	r.send()
+}
+
+// train hands the gradients of the current expert, which had n pairs, to its source.
+func (b *backward) train(source moe.TrainableSource, expert, n int) {
+	r := b.run
+	deliver := func(part moe.Part, grad, x device.Ptr, rows, cols int) {
+		r.Push(&kernel.Outer{Grad: grad, X: x, Out: b.matrixGrad, Tokens: n, Rows: rows, Cols: cols})
+		r.Read(b.matrixGrad, 4*rows*cols, func(at int, piece []byte) error {
+			return errors.Wrapf(source.AddGradient(expert, part, at/4, Values[float32](piece)), "the gradient of expert %d", expert)
+		})
+	}
+	projection := func(p kernel.Projection, matrix, bias moe.Part, grad, x device.Ptr) {
+		deliver(matrix, grad, x, p.Rows, p.Cols)
+		if p.BiasOffset >= 0 {
+			deliver(bias, grad, 0, p.Rows, 1)
+		}
+	}
+	if b.ffn.Gated {
+		projection(b.ffn.Gate, moe.Gate, moe.GateBias, b.dGate, b.in)
+	}
+	projection(b.ffn.Up, moe.Up, moe.UpBias, b.dUp, b.in)
+	projection(b.ffn.Down, moe.Down, moe.DownBias, b.dy, b.hidden)
+}

@@ -1,0 +1,92 @@
+package ops
+
+import (
+	"github.com/pkg/errors"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+// Add returns a + b, which have the same shape. If both are host values, it is gorgonia.Add.
+func Add(a, b *gorgonia.Node) (*gorgonia.Node, error) {
+	if a != nil && b != nil && deviceOf(a) == nil && deviceOf(b) == nil {
+		return gorgonia.Add(a, b)
+	}
+	return applyToFloats(&op{name: "Add", shape: sameShapes, forward: binaryOp(kernel.Add), passThrough: true}, a, b)
+}
+
+func binaryOp(kind kernel.Arithmetic) func(*exec.Run, []value, value) {
+	return func(r *exec.Run, in []value, out value) {
+		r.Push(&kernel.Binary{Kind: kind, A: r.Ptr(in[0].buf), B: r.Ptr(in[1].buf), Out: r.Ptr(out.buf), N: elements(out.shape)})
+	}
+}
+
+// Scale returns the device value x times factor.
+func Scale(x *gorgonia.Node, factor float32) (*gorgonia.Node, error) {
+	forward := scale(factor, 0)
+	return applyToFloats(&op{
+		name: "Scale", shape: sameShapes, forward: forward,
+		backward: func(r *exec.Run, _ []value, grad value, out []value) { forward(r, []value{grad}, out[0]) },
+	}, x)
+}
+
+// Clamp limits the device value x to ±limit. It has no gradient.
+func Clamp(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
+	if !(limit > 0) {
+		return nil, errors.Errorf("Clamp: the limit must be positive, not %v", limit)
+	}
+	return applyToFloats(&op{name: "Clamp", shape: sameShapes, forward: scale(1, limit)}, x)
+}
+
+func scale(factor, limit float32) func(*exec.Run, []value, value) {
+	return func(r *exec.Run, in []value, out value) {
+		r.Push(&kernel.Scale{X: r.Ptr(in[0].buf), Out: r.Ptr(out.buf), N: elements(out.shape), Factor: factor, Limit: limit})
+	}
+}
+
+// SigmoidGate returns x·σ(gate), for device values of the same shape.
+func SigmoidGate(x, gate *gorgonia.Node) (*gorgonia.Node, error) {
+	return gated("SigmoidGate", kernel.Sigmoid, x, gate)
+}
+
+// SiLUGate returns x·gate·σ(gate), for device values of the same shape.
+func SiLUGate(x, gate *gorgonia.Node) (*gorgonia.Node, error) {
+	return gated("SiLUGate", kernel.SiLU, x, gate)
+}
+
+func gated(name string, f kernel.Function, x, gate *gorgonia.Node) (*gorgonia.Node, error) {
+	act := kernel.Activation{Function: f}
+	return applyToFloats(&op{
+		name: name, shape: sameShapes,
+		forward: func(r *exec.Run, in []value, out value) {
+			r.Push(&kernel.Activate{Activation: act, Up: r.Ptr(in[0].buf), Gate: r.Ptr(in[1].buf), Out: r.Ptr(out.buf), N: elements(out.shape)})
+		},
+		backward: func(r *exec.Run, in []value, grad value, out []value) {
+			r.Push(&kernel.ActivateBack{
+				Activation: act, Up: r.Ptr(in[0].buf), Gate: r.Ptr(in[1].buf), Grad: r.Ptr(grad.buf),
+				UpGrad: r.Ptr(out[0].buf), GateGrad: r.Ptr(out[1].buf), N: elements(in[0].shape),
+			})
+		},
+	}, x, gate)
+}
+
+// Tail returns the last rows() rows of the device matrix x, or all if it has fewer. It asks when
+// the node is made and at each run. It has no gradient.
+func Tail(x *gorgonia.Node, rows func() int) (*gorgonia.Node, error) {
+	return applyToFloats(&op{
+		name: "Tail",
+		shape: func(in []tensor.Shape) (tensor.Shape, error) {
+			if len(in[0]) != 2 {
+				return nil, errors.Errorf("the input has shape %v, but must be a matrix", in[0])
+			}
+			return tensor.Shape{min(max(rows(), 0), in[0][0]), in[0][1]}, nil
+		},
+		forward: func(r *exec.Run, in []value, out value) {
+			n := elements(out.shape)
+			skipped := 4 * (elements(in[0].shape) - n)
+			r.Push(&kernel.Scale{X: r.Ptr(in[0].buf).Add(skipped), Out: r.Ptr(out.buf), N: n, Factor: 1})
+		},
+	}, x)
+}

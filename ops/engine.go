@@ -1,0 +1,208 @@
+package ops
+
+import (
+	"context"
+	"reflect"
+	"sync"
+	"unsafe"
+
+	"github.com/pkg/errors"
+	"gorgonia.org/tensor"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/exec"
+)
+
+// An Engine is a runtime's heap as a tensor.Engine, and the engine of its device values.
+//
+// A tensor made with tensor.WithEngine(e) lies in pinned host memory, which both stock code and
+// kernels can address, and keeps its place there until it is given to Free. Gorgonia never does
+// that, and closing the runtime frees it regardless: do not touch such a tensor afterwards.
+//
+// An Engine is safe for concurrent use. Its methods return once their work is done.
+type Engine struct {
+	core *exec.Core
+
+	mu     sync.Mutex
+	blocks map[uintptr]exec.Block // what has been handed out, by address
+}
+
+var (
+	_ tensor.Engine       = (*Engine)(nil)
+	_ tensor.NonStdEngine = (*Engine)(nil)
+)
+
+// A region is memory as a tensor.Memory. Its address is the host's, unless it is on the device.
+type region struct {
+	address, size uintptr
+	onDevice      bool
+}
+
+func (r region) Uintptr() uintptr { return r.address }
+func (r region) MemSize() uintptr { return r.size }
+
+// AllocAccessible reports that the host can read what Alloc returns.
+func (e *Engine) AllocAccessible() bool { return true }
+
+// NonStdAlloc tells package tensor that the engine's memory is not Go's.
+func (e *Engine) NonStdAlloc() {}
+
+// WorksWith reports whether the engine's kernels can compute on tensors of the given order.
+func (e *Engine) WorksWith(order tensor.DataOrder) bool {
+	return order.IsContiguous() && order.IsRowMajor()
+}
+
+// Alloc returns size zeroed bytes of pinned host memory.
+func (e *Engine) Alloc(size int64) (tensor.Memory, error) { return e.alloc(size, true) }
+
+// AllocDevice returns size zeroed bytes on the device, for the caller's own kernels and for Memcpy.
+// The address is a device's, which the host must not touch.
+func (e *Engine) AllocDevice(size int64) (tensor.Memory, error) { return e.alloc(size, false) }
+
+func (e *Engine) alloc(size int64, pinned bool) (tensor.Memory, error) {
+	if size < 0 {
+		return nil, errors.Errorf("cannot allocate %d bytes", size)
+	}
+	var block exec.Block
+	err := e.do(func(r *exec.Run) {
+		if block = r.AllocBlock(max(int(size), 1), pinned); pinned {
+			clear(block.Bytes)
+		} else {
+			r.Fill(block.Ptr, 0, int(size))
+		}
+	})
+	if err != nil {
+		_ = block.Free() // the first error is the one to report
+		return nil, err
+	}
+	mem := region{address: uintptr(block.Ptr), size: uintptr(size), onDevice: !pinned}
+	if pinned {
+		mem.address = uintptr(unsafe.Pointer(unsafe.SliceData(block.Bytes)))
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.blocks[mem.address] = block
+	return mem, nil
+}
+
+// Free releases memory from Alloc or AllocDevice, or a tensor made with the engine. It ignores size.
+func (e *Engine) Free(mem tensor.Memory, _ int64) error {
+	if t, ok := mem.(*tensor.Dense); ok && elements(t.Shape()) == 0 {
+		return nil // it cannot say where it is; its byte goes when the runtime closes
+	}
+	e.mu.Lock()
+	block, ok := e.blocks[mem.Uintptr()]
+	delete(e.blocks, mem.Uintptr())
+	e.mu.Unlock()
+	if !ok {
+		return errors.Errorf("the memory at %#x is not this engine's, or was freed before", mem.Uintptr())
+	}
+	return e.do(func(r *exec.Run) { r.Fail(block.Free()) })
+}
+
+// Accessible returns mem if the host can read it, and otherwise a copy in Go's memory.
+func (e *Engine) Accessible(mem tensor.Memory) (tensor.Memory, error) {
+	if !isOnDevice(mem) {
+		return mem, nil
+	}
+	host := tensor.New(tensor.Of(tensor.Byte), tensor.WithShape(int(mem.MemSize())))
+	return host, e.Memcpy(host, mem)
+}
+
+// Memcpy copies all of src to the start of dst. Each may be Go's memory, pinned, or on the device.
+func (e *Engine) Memcpy(dst, src tensor.Memory) error {
+	n := int(src.MemSize())
+	if int(dst.MemSize()) < n {
+		return errors.Errorf("cannot copy %d bytes into %d", n, dst.MemSize())
+	}
+	return e.do(func(r *exec.Run) {
+		switch {
+		case n == 0:
+		case isOnDevice(dst) && isOnDevice(src):
+			if to, from := e.devicePtr(r, dst), e.devicePtr(r, src); to != from {
+				r.Copy(to, from, n)
+			}
+		case isOnDevice(dst):
+			r.Upload(e.devicePtr(r, dst), hostBytes(src))
+		case isOnDevice(src):
+			r.Download(hostBytes(dst)[:n], e.devicePtr(r, src))
+		default:
+			copy(hostBytes(dst), hostBytes(src))
+		}
+	})
+}
+
+// Memset fills mem with copies of val, which is a number or a bool. If mem is a tensor, val must
+// have its type.
+func (e *Engine) Memset(mem tensor.Memory, val any) error {
+	v := reflect.ValueOf(val)
+	if v.Kind() < reflect.Bool || v.Kind() > reflect.Complex128 {
+		return errors.Errorf("cannot fill memory with a %T", val)
+	}
+	if t, ok := mem.(*tensor.Dense); ok {
+		return e.do(func(r *exec.Run) { r.Fail(t.Memset(val)) })
+	}
+	boxed := reflect.New(v.Type())
+	boxed.Elem().Set(v)
+	pattern := unsafe.Slice((*byte)(boxed.UnsafePointer()), v.Type().Size())
+	if int(mem.MemSize())%len(pattern) != 0 {
+		return errors.Errorf("%d bytes are no whole number of %T", mem.MemSize(), val)
+	}
+	fill := func(_ int, piece []byte) error {
+		for n := copy(piece, pattern); n < len(piece); n *= 2 {
+			copy(piece[n:], piece[:n])
+		}
+		return nil
+	}
+	return e.do(func(r *exec.Run) {
+		if isOnDevice(mem) {
+			r.Write(e.devicePtr(r, mem), int(mem.MemSize()), fill)
+		} else {
+			r.Fail(fill(0, hostBytes(mem)))
+		}
+	})
+}
+
+// Memclr zeroes mem. Package tensor gives it no way to report failure; Memset has one.
+func (e *Engine) Memclr(mem tensor.Memory) {
+	if t, ok := mem.(*tensor.Dense); ok {
+		_ = e.Memset(t, reflect.Zero(t.Dtype().Type).Interface())
+		return
+	}
+	_ = e.Memset(mem, byte(0))
+}
+
+func (e *Engine) do(f func(*exec.Run)) error { return e.core.Do(context.Background(), f) }
+
+// devicePtr returns the address of memory that isOnDevice, if that is still allocated.
+func (e *Engine) devicePtr(r *exec.Run, mem tensor.Memory) device.Ptr {
+	if _, ok := mem.(*deviceTensor); ok { // only this package sees one while it is live
+		r.Fail(ErrStale)
+		return 0
+	}
+	block, ok := e.block(mem)
+	if !ok {
+		r.Fail(errors.Errorf("the device memory at %#x is not this engine's, or was freed", mem.Uintptr()))
+	}
+	return block.Ptr
+}
+
+func (e *Engine) block(mem tensor.Memory) (exec.Block, bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	block, ok := e.blocks[mem.Uintptr()]
+	return block, ok
+}
+
+func isOnDevice(mem tensor.Memory) bool {
+	r, _ := mem.(region)
+	_, isValue := mem.(*deviceTensor)
+	return r.onDevice || isValue
+}
+
+func hostBytes(mem tensor.Memory) []byte {
+	if mem.MemSize() == 0 {
+		return nil
+	}
+	return unsafe.Slice((*byte)(unsafe.Add(nil, mem.Uintptr())), mem.MemSize())
+}

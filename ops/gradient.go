@@ -1,0 +1,135 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/pkg/errors"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/sluice/sluice/internal/exec"
+)
+
+// DiffWRT claims every float input, even in an op with no gradient: Grad then reaches SymDiff, and
+// fails with its error instead of leaving the op's part out.
+func (o *op) DiffWRT(int) []bool {
+	wrt := make([]bool, len(o.inputs))
+	for i, n := range o.inputs {
+		wrt[i] = isFloat(n.Dtype())
+	}
+	return wrt
+}
+
+func (o *op) checkDifferentiable() error {
+	if o.backward == nil && !o.passThrough {
+		return errors.Errorf("%s has no gradient", o.name)
+	}
+	return nil
+}
+
+// SymDiff adds the op's backward pass to the graph. One node computes all the gradients and yields
+// the first; a further node for each of the others picks it up from there.
+func (o *op) SymDiff(inputs gorgonia.Nodes, _, grad *gorgonia.Node) (gorgonia.Nodes, error) {
+	if err := o.checkDifferentiable(); err != nil {
+		return nil, err
+	}
+	var computed []gorgonia.Value
+	var first *gorgonia.Node
+	nodes := make(gorgonia.Nodes, len(inputs))
+	for i, wrt := range o.DiffWRT(len(inputs)) {
+		if !wrt {
+			continue
+		}
+		shape := inputs[i].Shape()
+		g := &op{
+			name: "gradient of " + o.name, rt: o.rt, dtype: inputs[i].Dtype(), place: placeOf(inputs[i]),
+			shape: func([]tensor.Shape) (tensor.Shape, error) { return shape, nil },
+			eval:  func([]gorgonia.Value) (gorgonia.Value, error) { return computed[i], nil },
+		}
+		from := gorgonia.Nodes{first}
+		if first == nil {
+			from = append(slices.Clone(inputs), grad)
+			g.eval = func(values []gorgonia.Value) (_ gorgonia.Value, err error) {
+				if computed, err = o.gradients(values); err != nil {
+					return nil, err
+				}
+				return computed[i], nil
+			}
+		}
+		var err error
+		if nodes[i], err = apply(g, from...); err != nil {
+			return nil, err
+		}
+		if first == nil {
+			first = nodes[i]
+		}
+	}
+	return nodes, nil
+}
+
+// DoDiff is the backward pass on a LispMachine.
+func (o *op) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, output *gorgonia.Node) (err error) {
+	defer o.recover(&err)
+	if !slices.Contains(o.DiffWRT(len(inputs)), true) {
+		return nil
+	}
+	if err := o.checkDifferentiable(); err != nil {
+		return err
+	}
+	grad, err := output.Grad()
+	if err != nil {
+		return err
+	}
+	values := make([]gorgonia.Value, 0, len(inputs)+1)
+	for _, n := range inputs {
+		values = append(values, n.Value())
+	}
+	grads, err := o.gradients(append(values, grad))
+	if err != nil {
+		return err
+	}
+	for i, g := range grads {
+		if g == nil || g.Size() == 0 {
+			continue
+		}
+		sum, err := inputs[i].Grad()
+		if err != nil {
+			return err
+		}
+		accumulate(sum.(*tensor.Dense), g.(*tensor.Dense))
+	}
+	return nil
+}
+
+// gradients takes the op's inputs and then its result's gradient. It returns a gradient for each
+// float input, of that input's type and in its place.
+func (o *op) gradients(values []gorgonia.Value) ([]gorgonia.Value, error) {
+	grads := make([]gorgonia.Value, len(o.inputs))
+	err := o.inRun(values, func(r *exec.Run, in []value) {
+		in, grad := in[:len(grads)], in[len(grads)]
+		if shape, err := o.shape(shapesOf(in)); err != nil || elements(shape) != elements(grad.shape) {
+			r.Fail(err)
+			r.Fail(errors.Errorf("a gradient of shape %v does not fit a result of shape %v", grad.shape, shape))
+			return
+		}
+		out := make([]value, len(in))
+		for i, wrt := range o.DiffWRT(len(in)) {
+			if o.passThrough {
+				out[i] = value{buf: grad.buf.Retain(), shape: in[i].shape}
+			} else if wrt {
+				out[i] = newValue(r, in[i].shape)
+			}
+			defer out[i].release()
+		}
+		if !o.passThrough && out[0].buf != nil {
+			o.backward(r, in, grad, out)
+		}
+		for i, wrt := range o.DiffWRT(len(in)) {
+			if wrt {
+				_, resident := values[i].(*deviceTensor)
+				grads[i] = o.export(r, out[i], o.inputs[i].Dtype(), resident)
+			}
+		}
+	})
+	return grads, err
+}

@@ -1,0 +1,98 @@
+package ops_test
+
+import (
+	"testing"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/device/devicetest"
+	"github.com/sluice/sluice/ops"
+)
+
+// newDecoder returns attention over its input, and then a delta net if recurrent is set.
+func newDecoder(rt *ops.Runtime, cache *ops.KVCache, width int, recurrent bool) stack {
+	g := gorgonia.NewGraph()
+	feed := must(ops.NewFeed(g, tensor.Float32, 1, width))
+	x := must(ops.Upload(feed.Node(), rt))
+	vector := func(n int) *ops.Weight { return must(rt.NewVector(floats(random(uint64(n), n)))) }
+	q := must(ops.Rope(x, cache, ops.RopeConfig{HeadDim: 16, Frequencies: vector(8)}))
+	x = must(ops.Attention(q, q, x, cache, ops.AttentionConfig{HeadDim: 16, Window: 8}))
+	if recurrent {
+		m, _ := randomMatrix(0, 2, width)
+		logits := must(ops.Linear(x, must(rt.NewWeight(m, nil))))
+		x = must(ops.DeltaNet(x, logits, logits, cache, ops.DeltaNetConfig{
+			KeyHeads: 1, ValueHeads: 2, KeyDim: width / 4, ValueDim: width / 4,
+			Conv: vector(4 * width), Rate: must(rt.NewVector([]float32{-0.1, -1})), DecayBias: vector(2),
+		}))
+	}
+	y := must(ops.Download(x))
+	return stack{feed, y, must(ops.NewMachine(g))}
+}
+
+func TestRewindingRepeatsTheSameBits(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev device.Device) {
+		rt := newRuntime(t, dev)
+		for _, recurrent := range []bool{false, true} {
+			cache := rt.NewKVCache()
+			s := newDecoder(rt, cache, hidden, recurrent)
+			prompt, rest := random(1, 250, hidden), random(2, 10, hidden) // together they outgrow the first step
+			first := s.run(t, prompt)
+			check(t, cache.Snapshot())
+			second := s.run(t, rest)
+
+			if kept := must(cache.Rewind(255)); kept != cache.Len() || recurrent != (kept == 250) || kept < 250 {
+				t.Errorf("recurrent=%v: rewinding to 255 kept %d", recurrent, kept)
+			}
+			must(cache.Rewind(250))
+			wantBits(t, "from the snapshot", s.run(t, rest), second)
+			if kept := must(cache.Rewind(100)); recurrent != (kept == 0) {
+				t.Errorf("recurrent=%v: rewinding to 100 kept %d", recurrent, kept)
+			}
+			must(cache.Rewind(0))
+			wantBits(t, "from the start", s.run(t, prompt), first)
+
+			_, err := ops.Attention(must(ops.Upload(s.feed.Node(), rt)), nil, nil, cache, ops.AttentionConfig{})
+			wantError(t, err, "must be a matrix on the device")
+			check(t, cache.Close())
+		}
+	})
+}
+
+func TestACacheServesOneGraph(t *testing.T) {
+	rt := guarded(t)
+	cache := rt.NewKVCache()
+	a, b := newDecoder(rt, cache, hidden, false), newDecoder(rt, cache, hidden, false)
+	a.run(t, random(1, 3, hidden))
+	b.feed.Set(random(1, 1, hidden))
+	wantError(t, b.machine.RunAll(), "holds 3 tokens but this op has seen 0")
+	if cache.Len() != 3 {
+		t.Errorf("a failed run left %d tokens", cache.Len())
+	}
+	check(t, cache.Close())
+	wantError(t, a.machine.Run(t.Context()), "closed")
+}
+
+func TestCleanupAfterALongPromptReturnsMemoryAndChangesNothing(t *testing.T) {
+	const width = 512
+	devicetest.Each(t, func(t *testing.T, dev device.Device) {
+		run := func(opts ...ops.Option) (out []float32, moved int, stats ops.Stats) {
+			rt := newRuntime(t, dev, opts...)
+			chat, batch := newDecoder(rt, rt.NewKVCache(), width, false), newDecoder(rt, rt.NewKVCache(), width, false)
+			for i := range 6 {
+				chat.run(t, random(uint64(i), 100, width))
+			}
+			batch.run(t, random(7, 100, width))
+			batch.run(t, random(8, 5000, width))
+			moved, stats = must(rt.Cleanup()), rt.Stats()
+			return append(chat.run(t, random(9, 1, width)), batch.run(t, random(9, 1, width))...), moved, stats
+		}
+		want, _, fixed := run(ops.NoRelocation())
+		got, moved, stats := run()
+		wantBits(t, "after relocation", got, want)
+		if shape := stats.Heap.Shape; moved == 0 || shape.OutdatedPages != shape.OutdatedGuarded || stats.DeviceBytes >= fixed.DeviceBytes {
+			t.Errorf("cleanup moved %d bytes and left %+v, against %+v without relocation", moved, stats.Heap, fixed.Heap)
+		}
+	})
+}

@@ -1,0 +1,209 @@
+package ops
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"hash"
+	"slices"
+	"sync/atomic"
+
+	"github.com/chewxy/hm"
+	"github.com/pkg/errors"
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/sluice/sluice/internal/exec"
+)
+
+// An op is any of this package's operations: the exported functions fill in what is particular to
+// each, and this type makes a well-behaved gorgonia.Op of it.
+type op struct {
+	name  string
+	rt    *Runtime     // if nil, that of the inputs, which must be on the device
+	dtype tensor.Dtype // of the result; if zero, the first input's
+	place placement
+
+	// shape checks the inputs' shapes and returns the result's, when building and at each run.
+	shape func(in []tensor.Shape) (tensor.Shape, error)
+	// forward computes out, which is not empty. If it is nil, the result is the first input.
+	forward func(r *exec.Run, in []value, out value)
+	// backward computes a gradient for each float input. If it is nil there is no gradient, unless
+	// passThrough says that it is the result's own.
+	backward    func(r *exec.Run, in []value, grad value, out []value)
+	passThrough bool
+	// eval replaces forward in an op that deals in Gorgonia's values itself.
+	eval func(inputs []gorgonia.Value) (gorgonia.Value, error)
+
+	id      uint32
+	inputs  gorgonia.Nodes
+	result  hm.Type
+	machine *Machine // while one runs the op's graph
+}
+
+// placement says where an op's result lives.
+type placement int
+
+const (
+	withInputs placement = iota // on the device if any input is; apply settles which
+	onDevice
+	onHost
+)
+
+var lastID atomic.Uint32
+
+// apply adds o to the graph of its inputs.
+func apply(o *op, inputs ...*gorgonia.Node) (*gorgonia.Node, error) {
+	shape, err := o.bind(inputs)
+	if err != nil {
+		return nil, errors.Wrap(err, o.name)
+	}
+	// Gorgonia merges nodes whose 32-bit hashes collide, so choose an id that avoids that.
+	for taken := true; taken; {
+		o.id = lastID.Add(1)
+		probe := new(gorgonia.Node)
+		for _, opt := range []gorgonia.NodeConsOpt{
+			gorgonia.WithShape(shape...), gorgonia.WithType(o.result), gorgonia.WithOp(o), gorgonia.WithChildren(inputs),
+		} {
+			opt(probe)
+		}
+		taken = slices.ContainsFunc(inputs[0].Graph().AllNodes(), func(n *gorgonia.Node) bool { return n.Hashcode() == probe.Hashcode() })
+	}
+	n, err := gorgonia.ApplyOp(o, inputs...)
+	return n, errors.Wrap(err, o.name)
+}
+
+// bind checks o's inputs, and derives from them what o left open.
+func (o *op) bind(inputs gorgonia.Nodes) (tensor.Shape, error) {
+	if slices.Contains(inputs, nil) {
+		return nil, errors.New("an input node is nil")
+	}
+	if inputs[0].Graph() == nil {
+		return nil, errors.New("the first input is in no graph: add a constant to one with AddNode")
+	}
+	shapes := make([]tensor.Shape, len(inputs))
+	for i, n := range inputs {
+		if n.Type() == nil || !isFloat(n.Dtype()) && !isInt(n.Dtype()) {
+			return nil, errors.Errorf("%s holds neither floats nor integers", n.Name())
+		}
+		shapes[i] = n.Shape()
+		rt := deviceOf(n)
+		if rt == nil {
+			continue
+		}
+		if o.rt = cmp.Or(o.rt, rt); o.rt != rt {
+			return nil, errors.Errorf("%s is on the device of another runtime", n.Name())
+		}
+		o.place = cmp.Or(o.place, onDevice)
+	}
+	if o.rt == nil && o.eval == nil {
+		return nil, errors.Errorf("%s is a host value, but this op needs one on the device: see ops.Upload", inputs[0].Name())
+	}
+	shape, err := o.shape(shapes)
+	if err != nil {
+		return nil, err
+	}
+	o.inputs, o.place, o.dtype = slices.Clone(inputs), cmp.Or(o.place, onHost), cmp.Or(o.dtype, inputs[0].Dtype())
+	if o.result = o.dtype; len(shape) > 0 {
+		o.result = gorgonia.TensorType{Dims: len(shape), Of: o.dtype}
+	}
+	return shape, nil
+}
+
+// Do runs the op. Gorgonia calls it on a goroutine where a panic would end the process.
+func (o *op) Do(inputs ...gorgonia.Value) (result gorgonia.Value, err error) {
+	defer o.recover(&err)
+	if o.machine != nil {
+		return o.machine.step(o, func() (gorgonia.Value, error) { return o.evaluate(inputs) })
+	}
+	if o.place == onDevice {
+		return nil, errors.New("device values need ops.NewMachine, not a bare TapeMachine or LispMachine")
+	}
+	return o.evaluate(inputs)
+}
+
+// recover, when deferred, turns a panic into an error, and names the op in any error.
+func (o *op) recover(err *error) {
+	if p := recover(); p != nil {
+		*err = errors.Errorf("panic: %v", p)
+	}
+	*err = errors.Wrap(*err, o.name)
+}
+
+func (o *op) evaluate(inputs []gorgonia.Value) (result gorgonia.Value, err error) {
+	if o.eval != nil {
+		return o.eval(inputs)
+	}
+	err = o.inRun(inputs, func(r *exec.Run, in []value) {
+		shape, err := o.shape(shapesOf(in))
+		if r.Fail(err); err != nil {
+			return
+		}
+		var out value
+		if o.forward == nil {
+			out = in[0].retain()
+		} else if out = newValue(r, shape); out.buf != nil {
+			o.forward(r, in, out)
+		}
+		defer out.release()
+		result = o.export(r, out, o.dtype, o.place == onDevice)
+	})
+	return result, err
+}
+
+// inRun calls f with inputs on the device, in the machine's run or else in one of its own.
+func (o *op) inRun(inputs []gorgonia.Value, f func(r *exec.Run, in []value)) error {
+	call := func(r *exec.Run) {
+		in := make([]value, len(inputs))
+		for i, v := range inputs {
+			in[i] = importValue(r, v)
+			defer in[i].release()
+		}
+		if r.Err() == nil {
+			f(r, in)
+		}
+	}
+	if o.machine == nil {
+		return o.rt.core.Do(context.Background(), call)
+	}
+	r, err := o.machine.run(o.rt)
+	if err != nil {
+		return err
+	}
+	call(r)
+	return r.Err()
+}
+
+// export returns v as Gorgonia's value. The caller keeps its own reference.
+func (o *op) export(r *exec.Run, v value, dtype tensor.Dtype, resident bool) gorgonia.Value {
+	if resident {
+		return o.machine.newTensor(o.rt, r, v, dtype)
+	}
+	return newHost(v.floats(r), v.shape, dtype)
+}
+
+func (o *op) Arity() int { return len(o.inputs) }
+
+// Type builds a new value at each call, since Gorgonia recycles it.
+func (o *op) Type() hm.Type {
+	types := make([]hm.Type, 0, len(o.inputs)+1)
+	for _, n := range o.inputs {
+		types = append(types, n.Type())
+	}
+	return hm.NewFnType(append(types, o.result)...)
+}
+
+func (o *op) InferShape(inputs ...gorgonia.DimSizer) (tensor.Shape, error) {
+	shapes, err := gorgonia.DimSizersToShapes(inputs)
+	if err != nil {
+		return nil, err
+	}
+	return o.shape(shapes)
+}
+
+func (o *op) ReturnsPtr() bool      { return false }
+func (o *op) CallsExtern() bool     { return false }
+func (o *op) OverwritesInput() int  { return -1 }
+func (o *op) Hashcode() uint32      { return o.id }
+func (o *op) WriteHash(h hash.Hash) { h.Write(binary.LittleEndian.AppendUint32([]byte(o.name), o.id)) }
+func (o *op) String() string        { return o.name }

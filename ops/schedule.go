@@ -1,0 +1,189 @@
+package ops
+
+import (
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+	"gorgonia.org/gorgonia"
+)
+
+// A schedule is what a Machine knows of its graph beforehand.
+type schedule struct {
+	steps    []step         // our ops and stock arithmetic on the device, as the tape orders them
+	inputs   gorgonia.Nodes // what users bind values to
+	resident gorgonia.Nodes // whose values are on the device
+}
+
+type step struct {
+	node       *gorgonia.Node
+	op         *op   // nil for stock arithmetic
+	frees      []int // the steps whose results this is the last to read
+	feedsStock bool  // a stock op reads its result on the host
+}
+
+// opClass is what a node's op can do with device values.
+type opClass int
+
+const (
+	hostOnly   opClass = iota
+	ours               // anything
+	arithmetic         // stock Add, Sub and HadamardProd, through the Engine
+	negation           // stock Neg
+	identity           // what Gorgonia puts between a sum and the gradients of its terms
+)
+
+func classify(n *gorgonia.Node) opClass {
+	switch n.Op().(type) {
+	case nil:
+		return hostOnly
+	case *op:
+		return ours
+	case gorgonia.Iop:
+		return identity
+	}
+	// Gorgonia's own op types are unexported, and differ only in how they print.
+	if reflect.TypeOf(n.Op()).PkgPath() != reflect.TypeFor[gorgonia.Iop]().PkgPath() {
+		return hostOnly
+	}
+	switch symbol, _, _ := strings.Cut(n.Op().String(), " "); symbol {
+	case "+", "-", "⊙":
+		return arithmetic
+	case "neg":
+		return negation
+	}
+	return hostOnly
+}
+
+func children(n *gorgonia.Node) (nodes gorgonia.Nodes) {
+	for it := n.Graph().From(n.ID()); it != nil && it.Next(); {
+		nodes = append(nodes, it.Node().(*gorgonia.Node))
+	}
+	return nodes
+}
+
+// deviceOf returns the runtime on whose device n's value lives, or nil if it lives on the host.
+func deviceOf(n *gorgonia.Node) *Runtime {
+	for {
+		switch classify(n) {
+		case hostOnly:
+			return nil
+		case ours:
+			if o := n.Op().(*op); o.place == onDevice {
+				return o.rt
+			}
+			return nil
+		default:
+			n = children(n)[0] // NewMachine requires that the others agree
+		}
+	}
+}
+
+func placeOf(n *gorgonia.Node) placement {
+	if deviceOf(n) != nil {
+		return onDevice
+	}
+	return onHost
+}
+
+func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
+	var s schedule
+	order, err := gorgonia.Sort(g)
+	if err != nil {
+		return s, err
+	}
+	slices.Reverse(order) // as the compiler does
+	if err := checkHashes(order); err != nil {
+		return s, err
+	}
+
+	devices := map[*gorgonia.Node]*Runtime{}
+	madeBy := map[*gorgonia.Node]int{} // the step whose result a node holds
+	var lastRead []int
+	for _, n := range order {
+		class, operands := classify(n), children(n)
+		rt, err := checkOperands(n, operands, devices)
+		if err != nil {
+			return s, err
+		}
+		if devices[n] = rt; rt != nil {
+			s.resident = append(s.resident, n)
+		}
+		switch {
+		case n.Op() == nil:
+			s.inputs = append(s.inputs, n)
+		case class == identity && rt != nil:
+			madeBy[n] = madeBy[operands[0]]
+		case class == ours || rt != nil:
+			o, _ := n.Op().(*op)
+			madeBy[n] = len(s.steps)
+			s.steps, lastRead = append(s.steps, step{node: n, op: o}), append(lastRead, len(s.steps))
+		}
+		for _, operand := range operands {
+			if i, ok := madeBy[operand]; ok && (class == ours || rt != nil) {
+				lastRead[i] = len(s.steps) - 1
+			} else if ok && n.Type() != nil { // a statement, such as Read, has no type
+				s.steps[i].feedsStock = true
+			}
+		}
+	}
+	for i, last := range lastRead {
+		s.steps[last].frees = append(s.steps[last].frees, i)
+	}
+	return s, nil
+}
+
+// checkOperands returns where n's value lives, given where its operands' do.
+func checkOperands(n *gorgonia.Node, operands gorgonia.Nodes, devices map[*gorgonia.Node]*Runtime) (*Runtime, error) {
+	class := classify(n)
+	if class == ours {
+		return deviceOf(n), nil
+	}
+	i := slices.IndexFunc(operands, func(operand *gorgonia.Node) bool { return devices[operand] != nil })
+	if i < 0 {
+		return nil, nil
+	}
+	if class == hostOnly || !isFloat(operands[i].Dtype()) {
+		return nil, errors.Errorf("node %s cannot take the device value %s: pass it through ops.Download first", n.Name(), operands[i].Name())
+	}
+	for _, operand := range operands {
+		if devices[operand] != devices[operands[i]] {
+			return nil, errors.Errorf("node %s mixes the device value %s with %s, which is not on that device: "+
+				"use ops.Upload or ops.Download on one of them, or ops.Scale for a scalar", n.Name(), operands[i].Name(), operand.Name())
+		}
+	}
+	return devices[operands[i]], nil
+}
+
+// checkHashes finds nodes that the compiler would take for the same.
+func checkHashes(nodes gorgonia.Nodes) error {
+	seen := make(map[uint32]*gorgonia.Node, len(nodes))
+	for _, n := range nodes {
+		if other := seen[n.Hashcode()]; other != nil {
+			return errors.Errorf("nodes %s and %s have the same hash, so Gorgonia would compute only one: "+
+				"give an input that one of them depends on another name", other.Name(), n.Name())
+		}
+		seen[n.Hashcode()] = n
+	}
+	return nil
+}
+
+// checkInputs finds device values of an earlier run that have been bound to inputs.
+func (s *schedule) checkInputs() error {
+	for _, n := range s.inputs {
+		if _, ok := n.Value().(*deviceTensor); ok {
+			return errors.Wrapf(ErrStale, "input %s", n.Name())
+		}
+	}
+	return nil
+}
+
+// attach tells the graph's ops which machine runs them.
+func (s *schedule) attach(m *Machine) {
+	for _, step := range s.steps {
+		if step.op != nil {
+			step.op.machine = m
+		}
+	}
+}
