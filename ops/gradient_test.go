@@ -220,6 +220,7 @@ func TestAStockSolverTrainsAFloat64Router(t *testing.T) {
 }
 
 func TestAnOpWithoutAGradientSaysSo(t *testing.T) {
+	t.Chdir(t.TempDir()) // a LispMachine that fails leaves err.dot behind
 	rt := guarded(t)
 	x := input(gorgonia.NewGraph(), "x", random(1, 3, experts))
 	y := must(ops.Download(must(ops.Clamp(must(ops.Upload(x, rt)), 1))))

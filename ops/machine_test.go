@@ -36,6 +36,7 @@ func TestStockArithmeticRunsOnTheDevice(t *testing.T) {
 }
 
 func TestNoStockOpOnADeviceValueCrashesAnyMachine(t *testing.T) {
+	t.Chdir(t.TempDir()) // a LispMachine that fails leaves err.dot behind
 	rt := guarded(t)
 	type node = *gorgonia.Node
 	var read gorgonia.Value
