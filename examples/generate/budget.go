@@ -1,0 +1,78 @@
+package main
+
+import (
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/ops"
+)
+
+// A budget is the value of a memory flag.
+type budget struct {
+	kind  budgetKind
+	bytes int
+	share float64
+}
+
+type budgetKind int
+
+const (
+	automatic budgetKind = iota
+	fixed
+	share // of all experts' bytes
+)
+
+// Set parses a size as people type it, in any case and with any spaces.
+func (b *budget) Set(text string) error {
+	text = strings.ToLower(strings.Join(strings.Fields(text), ""))
+	if text == "auto" {
+		*b = budget{}
+		return nil
+	}
+	if strings.Contains(text, ",") { // 1,500 is one and a half to many
+		return errors.New("a comma is ambiguous: write 1.5GB or 1500MB")
+	}
+	if number, ok := strings.CutSuffix(text, "%"); ok {
+		percent, err := strconv.ParseFloat(number, 64)
+		if err != nil || !(percent >= 0 && percent <= 100) {
+			return errors.New("want a share from 0% to 100%")
+		}
+		*b = budget{kind: share, share: percent / 100}
+		return nil
+	}
+	bytes, err := humanize.ParseBytes(text)
+	if err != nil || bytes > math.MaxInt {
+		return errors.New("want auto, a size such as 512MiB or 4GB, or a share such as 25%")
+	}
+	*b = budget{kind: fixed, bytes: int(bytes)}
+	return nil
+}
+
+func (b *budget) String() string {
+	switch b.kind {
+	case fixed:
+		return size(b.bytes)
+	case share:
+		return strconv.FormatFloat(100*b.share, 'g', 6, 64) + "%"
+	default:
+		return "auto"
+	}
+}
+
+// options returns the runtime option, if any, that sets the budget.
+func (b *budget) options(ofBytes func(int) ops.Option, ofShare func(float64) ops.Option) []ops.Option {
+	switch b.kind {
+	case fixed:
+		return []ops.Option{ofBytes(b.bytes)}
+	case share:
+		return []ops.Option{ofShare(b.share)}
+	default:
+		return nil
+	}
+}
+
+func size(bytes int) string { return humanize.IBytes(uint64(max(bytes, 0))) }

@@ -1,0 +1,88 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"math"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/examples/llm"
+)
+
+// leastContext is the context that a completion gets even if it needs less, and
+// the room for its tokens when -n sets no limit.
+const leastContext = 4096
+
+// complete continues one prompt.
+func (s *session) complete(ctx context.Context) (err error) {
+	t := &turn{}
+	if t.prompt, err = s.promptIDs(); err != nil {
+		return err
+	}
+	s.setCapacity(s.completionContext(len(t.prompt)))
+	if err := s.admit(t.prompt); err != nil {
+		return err
+	}
+	saving, err := s.saveLogits()
+	if err != nil {
+		return err
+	}
+	if err := s.load(ctx); err != nil {
+		return err
+	}
+	w := s.newWriter(t, t.prompt)
+	if err := t.finish(ctx, w, s.continuePrompt(ctx, t, w, saving)); err != nil {
+		return err
+	}
+	if s.json {
+		return s.printJSON(t)
+	}
+	return s.report(t)
+}
+
+func (s *session) completionContext(prompt int) int {
+	if s.tokens == noLimit {
+		return prompt + leastContext
+	}
+	return max(leastContext, prompt+min(s.tokens, math.MaxInt32))
+}
+
+func (s *session) promptIDs() ([]int, error) {
+	if s.given["ids"] {
+		return s.ids, nil
+	}
+	if s.tok == nil {
+		return nil, errors.Errorf("%v; -ids works without it", s.noText)
+	}
+	ids, err := s.tok.Encode(s.prompt)
+	return append(s.tok.Start(), ids...), errors.Wrap(err, "prompt")
+}
+
+// saveLogits returns the option, if any, that writes the prompt's logits.
+func (s *session) saveLogits() ([]llm.AppendOption, error) {
+	if s.logits == "" {
+		return nil, nil
+	}
+	file, err := s.create(s.logits)
+	if err != nil {
+		return nil, errors.Wrap(err, "-logits")
+	}
+	return []llm.AppendOption{llm.AllLogits(func(rows []float32) error {
+		return errors.Wrap(binary.Write(file, binary.LittleEndian, rows), "-logits")
+	})}, nil
+}
+
+func (s *session) continuePrompt(ctx context.Context, t *turn, w *writer, opts []llm.AppendOption) error {
+	logits, err := s.prefill(ctx, t, t.prompt, opts...)
+	if err != nil {
+		return err
+	}
+	// A script that gave a prompt wants only what is new; a reader wants it whole.
+	if !s.given["ids"] && (!s.given["prompt"] || isTerminal(s.out)) {
+		if err := w.show(s.prompt); err != nil {
+			return err
+		}
+	}
+	return s.generate(ctx, t, logits, w)
+}

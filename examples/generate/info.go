@@ -1,0 +1,106 @@
+package main
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/sluice/sluice/examples/llm"
+)
+
+// summary is what -info finds out, and prints as it is with -json.
+type summary struct {
+	Name       string `json:"name"`
+	Family     string `json:"family"`
+	Hidden     int    `json:"hidden"`
+	Vocabulary int    `json:"vocabulary"`
+	MaxContext int    `json:"max_context"`
+	Layers     int    `json:"layers"`
+	MoELayers  int    `json:"moe_layers"`
+	Experts    int    `json:"experts"`
+	TopK       int    `json:"top_k"`
+	Tokenizer  string `json:"tokenizer"`
+
+	TypeBytes map[string]int `json:"type_bytes"`
+
+	Device      string `json:"device"`
+	Context     int    `json:"context"`
+	DenseBytes  int    `json:"dense_bytes"`
+	KVBytes     int    `json:"kv_bytes"`
+	ExpertBytes int    `json:"expert_bytes"`
+	ArenaBytes  int    `json:"arena_bytes"`
+	HostBytes   int    `json:"host_bytes"`
+	SlotBytes   int    `json:"slot_bytes"`
+}
+
+// describe prints the model and its memory plan, from headers alone.
+func (s *session) describe() error {
+	if err := s.openRuntime(); err != nil {
+		return err
+	}
+	if s.setCapacity(s.completionContext(0)); s.chat {
+		s.setCapacity(chatContext)
+	}
+	d, err := llm.Describe(s.rt, s.ckpt, llm.Options{Context: s.capacity})
+	if err != nil {
+		return err
+	}
+	if s.json {
+		return writeJSON(s.out, s.summarize(d))
+	}
+	return s.printSummary(s.summarize(d))
+}
+
+func (s *session) summarize(d llm.Description) summary {
+	config := s.ckpt.Config()
+	m := summary{
+		Name: s.name, Family: config.Family, Hidden: config.Hidden, Vocabulary: config.Vocabulary, MaxContext: config.Context,
+		Layers: len(d.Layers), Tokenizer: s.describeTokenizer(), TypeBytes: map[string]int{},
+		Device: s.rt.Info().Name, Context: d.Context, DenseBytes: d.DenseBytes, KVBytes: d.KVBytes,
+		ExpertBytes: d.Plan.ExpertBytes, ArenaBytes: d.Plan.ArenaBytes, HostBytes: d.Plan.HostBytes, SlotBytes: d.Plan.SlotBytes,
+	}
+	for _, l := range d.Layers {
+		if l.Experts > 0 {
+			m.MoELayers, m.Experts, m.TopK = m.MoELayers+1, l.Experts, l.Router.TopK
+		}
+	}
+	for _, usage := range s.ckpt.Types() {
+		m.TypeBytes[usage.Type.String()] = usage.Bytes
+	}
+	return m
+}
+
+func (s *session) describeTokenizer() string {
+	switch {
+	case s.tok == nil:
+		return fmt.Sprintf("only -ids will work: %v", s.noText)
+	case s.tok.Template().Source == "":
+		return "supported; no chat template"
+	default:
+		return "supported, with a chat template"
+	}
+}
+
+func (s *session) printSummary(m summary) error {
+	var types []string
+	for _, name := range slices.Sorted(maps.Keys(m.TypeBytes)) {
+		types = append(types, name+" "+size(m.TypeBytes[name]))
+	}
+	tab := newTable(s.out)
+	tab.row("model", "%s (%s)", m.Name, m.Family)
+	tab.row("shape", "%d layers, hidden %d, vocabulary %d, context %d", m.Layers, m.Hidden, m.Vocabulary, m.MaxContext)
+	tab.row("experts", "%d in each of %d layers, top-%d; %s in all", m.Experts, m.MoELayers, m.TopK, size(m.ExpertBytes))
+	tab.row("types", "%s", strings.Join(types, ", "))
+	tab.row("tokenizer", "%s", m.Tokenizer)
+	tab.row("", "")
+	tab.row("device", "%s", m.Device)
+	tab.row("dense weights", "%s", size(m.DenseBytes))
+	tab.row("KV cache", "%s for %d tokens", size(m.KVBytes), m.Context)
+	tab.row("expert arena", "up to %s, %.0f%% of the experts (-expert-memory %v)", size(m.ArenaBytes), percent(m.ArenaBytes, m.ExpertBytes), &s.expertMemory)
+	tab.row("host tier", "%s (-host-memory %v)", size(m.HostBytes), &s.hostMemory)
+	tab.row("device memory", "%s, and scratch", size(m.DenseBytes+m.KVBytes+m.ArenaBytes))
+	tab.row("smallest budget", "-expert-memory %d (one expert, %s), for %s of device memory and scratch",
+		m.SlotBytes, size(m.SlotBytes), size(m.DenseBytes+m.KVBytes+m.SlotBytes))
+	return tab.Flush()
+}

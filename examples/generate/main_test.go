@@ -1,0 +1,90 @@
+package main
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sluice/sluice/internal/reference"
+)
+
+// asProgram, in the environment, makes the test binary run main.
+const asProgram = "SLUICE_TEST_AS_GENERATE"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asProgram) != "" {
+		main()
+		return
+	}
+	m.Run()
+}
+
+func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
+	config := string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "config.json"))))
+	alien := folder(t, "qwen3_moe", "config.json", strings.NewReplacer("qwen3_moe", "alien", "Qwen3Moe", "Alien").Replace(config))
+	weights := string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "model.safetensors"))))
+	integers := folder(t, "qwen3_moe", "model.safetensors", strings.NewReplacer(`"F32"`, `"I32"`, `"BF16"`, `"I16" `).Replace(weights))
+	unigram := folder(t, "qwen3_moe", "tokenizer.json", `{"model": {"type": "Unigram"}}`)
+	raising := folder(t, "qwen3_moe", "chat_template.jinja", `{{ raise_exception('two\nlines') }}`)
+
+	for want, args := range map[string][]string{
+		"alien":                            {"-model", alien},
+		"not supported":                    {"-model", integers},
+		"missing.gguf":                     {"-model", filepath.Join(t.TempDir(), "missing.gguf")},
+		"id 2048 is outside":               {"-ids", "1 2048"},
+		"id -1 is outside":                 {"-ids", "-1"},
+		"1025 tokens, but the model's":     {"-ids", strings.Repeat("1 ", 1025)},
+		"3 tokens, but the context is 2":   {"-ids", "1 2 3", "-ctx", "2"},
+		"the prompt is empty":              {"-prompt", ""},
+		`"x" is not a token id`:            {"-ids", "1 x"},
+		"-nonsense":                        {"-nonsense"},
+		`unexpected argument "model.gguf"`: {"model.gguf"},
+		"-expert-memory":                   {"-expert-memory", "lots"},
+		"temperature -1":                   {"-temp", "-1"},
+		"-n is -2":                         {"-n", "-2"},
+		`"tpu"`:                            {"-device", "tpu"},
+		"-ids and -prompt":                 {"-ids", "1", "-prompt", "a"},
+		"-system needs -chat":              {"-system", "a"},
+		"no chat template":                 {"-chat"},
+		"two lines":                        {"-chat", "-model", raising},
+		"Unigram":                          {"-model", unigram, "-prompt", "a"},
+		"-logits: open":                    {"-logits", filepath.Join(t.TempDir(), "no", "folder")},
+		"refusing to overwrite":            {"-model", raising, "-trace", filepath.Join(raising, "model.safetensors")},
+	} {
+		var stdout, stderr bytes.Buffer
+		cmd := exec.CommandContext(t.Context(), must(os.Executable()), args...)
+		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), asProgram+"=1"), &stdout, &stderr
+		_ = cmd.Run() // judged by its exit code
+		if line := stderr.String(); cmd.ProcessState.ExitCode() != 1 || stdout.Len() > 0 || strings.Count(line, "\n") != 1 || !strings.Contains(line, want) {
+			t.Errorf("%.40q: %v, printed %q and %q; want one line with %q", args, cmd.ProcessState, &stdout, line, want)
+		}
+	}
+}
+
+func TestHelpListsTheFlags(t *testing.T) {
+	if stdout, _ := succeed(t, "", "-h"); !strings.Contains(stdout, "-expert-memory size") {
+		t.Errorf("printed %q", stdout)
+	}
+}
+
+func TestSizesAreReadAsPeopleTypeThem(t *testing.T) {
+	for text, want := range map[string]budget{
+		" AUTO ": {}, "0": {kind: fixed}, "4096": {kind: fixed, bytes: 4096},
+		"512MiB": {kind: fixed, bytes: 512 << 20}, "512 mib": {kind: fixed, bytes: 512 << 20},
+		"4GB": {kind: fixed, bytes: 4e9}, " 1.5 g ": {kind: fixed, bytes: 1.5e9},
+		"25%": {kind: share, share: 0.25}, "12.5 %": {kind: share, share: 0.125}, "0%": {kind: share},
+	} {
+		got := budget{kind: share, share: 1}
+		if err := got.Set(text); err != nil || got != want {
+			t.Errorf("%q is %+v, %v; want %+v", text, got, err, want)
+		}
+	}
+	for _, text := range []string{"", "lots", "-1", "-5%", "101%", "nan%", "%", "GB", "1,5GB", "4 parsecs", "15EiB", "99999EB"} {
+		if err := new(budget).Set(text); err == nil {
+			t.Errorf("%q was accepted", text)
+		}
+	}
+}

@@ -1,0 +1,100 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"text/tabwriter"
+
+	"github.com/sluice/sluice/memory"
+	"github.com/sluice/sluice/ops"
+)
+
+// result is what -json prints for a turn.
+type result struct {
+	PromptIDs []int  `json:"prompt_ids"`
+	IDs       []int  `json:"ids"`
+	Text      string `json:"text"`
+	Stop      string `json:"stop"`
+	Device    string `json:"device"`
+
+	PrefillRate  float64 `json:"prefill_tok_s"`
+	DecodeRate   float64 `json:"decode_tok_s"`
+	Load         float64 `json:"load_s"`
+	FirstToken   float64 `json:"first_token_s"`
+	ReusedTokens int     `json:"reused_tokens"`
+
+	Stats flatStats `json:"stats"`
+}
+
+// flatStats is ops.Stats with the cache's counters at the top.
+type flatStats struct {
+	memory.CacheStats
+	ArenaBytes      int                   `json:"arena_bytes"`
+	DeviceBytes     int                   `json:"device_bytes"`
+	PeakDeviceBytes int                   `json:"peak_device_bytes"`
+	PinnedBytes     int                   `json:"pinned_bytes"`
+	Heap            memory.HeapStats      `json:"heap"`
+	Workspace       memory.WorkspaceStats `json:"workspace"`
+}
+
+func flatten(s ops.Stats) flatStats {
+	return flatStats{s.Cache, s.ArenaBytes, s.DeviceBytes, s.PeakDeviceBytes, s.PinnedBytes, s.Heap, s.Workspace}
+}
+
+func (s *session) printJSON(t *turn) error {
+	r := result{
+		PromptIDs: t.prompt, IDs: append([]int{}, t.ids...), Text: t.text.String(), Stop: t.stop, Device: s.rt.Info().Name,
+		PrefillRate: t.prefill.perSecond(), DecodeRate: t.decode.perSecond(), Load: s.loadTime.Seconds(),
+		ReusedTokens: t.reused, Stats: flatten(s.rt.Stats()),
+	}
+	if len(t.ids) > 0 {
+		r.FirstToken = t.firstToken.Sub(s.started).Seconds()
+	}
+	return writeJSON(s.out, r)
+}
+
+func writeJSON[T any](w io.Writer, value T) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+var stopRemarks = map[string]string{
+	stopContext:     "; the context is full",
+	stopInterrupted: "; interrupted",
+}
+
+// report sums up the run on standard error.
+func (s *session) report(t *turn) error {
+	stats := s.rt.Stats()
+	cache := stats.Cache
+	tab := newTable(s.err)
+	fmt.Fprintln(tab)
+	tab.row("device", "%s; loaded %s in %.2f s", s.rt.Info().Name, s.name, s.loadTime.Seconds())
+	reuse := ""
+	if t.reused > 0 {
+		reuse = fmt.Sprintf("; %d more were in the KV cache", t.reused)
+	}
+	tab.row("prompt", "%d tokens at %.1f tok/s%s", t.prefill.tokens, t.prefill.perSecond(), reuse)
+	tab.row("decode", "%d tokens at %.1f tok/s%s", len(t.ids), t.decode.perSecond(), stopRemarks[t.stop])
+	tab.row("experts", "%.1f%% hit rate (%d hits, %d misses); %s moved",
+		percent(cache.Hits, cache.Hits+cache.Misses), cache.Hits, cache.Misses, size(cache.BytesLoaded))
+	tab.row("memory", "%s on the device at most, of which %s for experts; %s pinned",
+		size(stats.PeakDeviceBytes), size(stats.ArenaBytes), size(stats.PinnedBytes))
+	if s.noText != nil {
+		tab.row("no text", "%v", s.noText)
+	}
+	return tab.Flush()
+}
+
+func percent(part, whole int) float64 { return 100 * float64(part) / float64(max(whole, 1)) }
+
+// A table is rows of a label and its text. Errors surface in Flush.
+type table struct{ *tabwriter.Writer }
+
+func newTable(w io.Writer) table { return table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
+
+func (t table) row(label, format string, args ...any) {
+	fmt.Fprintf(t, "%s\t%s\n", label, fmt.Sprintf(format, args...))
+}

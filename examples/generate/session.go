@@ -1,0 +1,181 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	_ "embed"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/examples/llm/sample"
+	"github.com/sluice/sluice/examples/llm/tokenizer"
+	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops"
+)
+
+//go:embed gopher-moe.gguf
+var gopherMoE []byte
+
+// A session is one run of the program. It opens things in the order of their
+// cost, so that a mistake in the prompt shows before any weight is read.
+type session struct {
+	*options
+	console
+	started time.Time
+	closers []func() error
+
+	ckpt *checkpoint.Checkpoint
+	name string
+
+	tok      *tokenizer.Tokenizer // nil, with the reason in noText, if the model has none that we read
+	noText   error
+	ends     []int
+	capacity int // the most tokens that the sequence may hold
+
+	rt       *ops.Runtime
+	seq      *llm.Sequence
+	sampler  *sample.Sampler
+	loadTime time.Duration
+}
+
+func newSession(opts *options, con console) *session {
+	return &session{options: opts, console: con, started: time.Now()}
+}
+
+// own arranges for f to be called by close.
+func (s *session) own(f func() error) { s.closers = append(s.closers, f) }
+
+// close undoes everything, last first, and keeps the first error in *err.
+func (s *session) close(err *error) {
+	for _, f := range slices.Backward(s.closers) {
+		*err = cmp.Or(*err, f())
+	}
+}
+
+// openModel reads the model's headers and its tokenizer.
+func (s *session) openModel() (err error) {
+	path := s.model
+	if path == "" {
+		if path, err = s.unpackGopherMoE(); err != nil {
+			return errors.Wrap(err, "unpacking the embedded model")
+		}
+	}
+	if s.ckpt, err = checkpoint.Open(path); err != nil {
+		return err
+	}
+	s.own(s.ckpt.Close)
+	s.name = cmp.Or(s.ckpt.Config().Name, filepath.Base(s.ckpt.Path()))
+	if s.tok, s.noText = tokenizer.Open(s.ckpt.Path()); s.noText == nil {
+		s.ends = s.tok.Ends()
+		return nil
+	}
+	s.ends, err = tokenizer.EndTokens(s.ckpt.Path())
+	return err
+}
+
+// unpackGopherMoE puts the embedded model in a file, for experts to stream from.
+func (s *session) unpackGopherMoE() (string, error) {
+	dir, err := os.MkdirTemp("", "sluice-")
+	if err != nil {
+		return "", err
+	}
+	s.own(func() error { return os.RemoveAll(dir) })
+	path := filepath.Join(dir, "gopher-moe.gguf")
+	return path, os.WriteFile(path, gopherMoE, 0o600)
+}
+
+// create opens an output file, unless that would overwrite a part of a model.
+func (s *session) create(path string) (*os.File, error) {
+	if old, err := os.Stat(path); err == nil {
+		model, _ := os.Stat(s.ckpt.Path())
+		if os.SameFile(old, model) || slices.Contains([]string{".gguf", ".safetensors", ".json"}, filepath.Ext(path)) {
+			return nil, errors.Errorf("refusing to overwrite %s, which may be part of a model", path)
+		}
+	}
+	file, err := os.Create(path)
+	if err == nil {
+		s.own(file.Close)
+	}
+	return file, err
+}
+
+// setCapacity sizes the context: -ctx or else wanted, within the model's own.
+func (s *session) setCapacity(wanted int) {
+	s.capacity = cmp.Or(s.context, wanted)
+	if most := s.ckpt.Config().Context; most > 0 {
+		s.capacity = min(s.capacity, most)
+	}
+}
+
+// admit checks a prompt against the model, without its weights.
+func (s *session) admit(ids []int) error {
+	config := s.ckpt.Config()
+	switch {
+	case len(ids) == 0:
+		return errors.New("the prompt is empty")
+	case config.Context > 0 && len(ids) > config.Context:
+		return errors.Errorf("the prompt has %d tokens, but the model's context is %d", len(ids), config.Context)
+	case len(ids) > s.capacity:
+		return errors.Errorf("the prompt has %d tokens, but the context is %d: raise -ctx", len(ids), s.capacity)
+	}
+	for _, id := range ids {
+		if config.Vocabulary > 0 && (id < 0 || id >= config.Vocabulary) {
+			return errors.Errorf("token id %d is outside the vocabulary of %d tokens", id, config.Vocabulary)
+		}
+	}
+	return nil
+}
+
+func (s *session) openRuntime(extra ...ops.Option) (err error) {
+	warnings := slog.NewTextHandler(s.err, &slog.HandlerOptions{Level: slog.LevelWarn})
+	opts := slices.Concat(extra,
+		[]ops.Option{ops.DeviceName(s.device), ops.Logger(slog.New(warnings))},
+		s.expertMemory.options(ops.ExpertMemory, ops.ExpertShare),
+		s.hostMemory.options(ops.HostMemory, ops.HostShare))
+	if s.exact {
+		opts = append(opts, ops.Exact())
+	}
+	if s.directIO {
+		opts = append(opts, ops.DirectIO())
+	}
+	if s.rt, err = ops.NewRuntime(opts...); err == nil {
+		s.own(s.rt.Close)
+	}
+	return err
+}
+
+// load reads the weights, and starts an empty sequence.
+func (s *session) load(ctx context.Context) (err error) {
+	var tracing []ops.Option
+	if s.trace != "" {
+		file, err := s.create(s.trace)
+		if err != nil {
+			return errors.Wrap(err, "-trace")
+		}
+		tracing = append(tracing, ops.TraceTo(file, s.name))
+	}
+	if err := s.openRuntime(tracing...); err != nil {
+		return err
+	}
+	bar := s.newProgress("loading")
+	defer bar.clear()
+	model, err := llm.LoadContext(ctx, s.rt, s.ckpt, llm.Options{Context: s.capacity, Progress: bar.update})
+	if ctx.Err() != nil {
+		return errors.New("interrupted while loading")
+	} else if err != nil {
+		return err
+	}
+	if s.seq, err = model.NewSequence(); err != nil {
+		return err
+	}
+	s.own(s.seq.Close)
+	s.loadTime = time.Since(s.started)
+	s.sampler, err = sample.New(s.sampling)
+	return err
+}
