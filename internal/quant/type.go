@@ -8,7 +8,7 @@ type Type uint32
 
 // The formats that Sluice computes with, named as GGUF names them.
 //
-//nolint:revive,staticcheck // users know the formats by these names
+//nolint:revive // users know the formats by these names
 const (
 	F32    Type = 0
 	F16    Type = 1

@@ -25,7 +25,7 @@ const (
 // span may be part full. The assembly knows this layout.
 type span struct {
 	values [spanValues]int8
-	scales [8]float32 // NaN if the group holds a NaN or an infinity
+	scales [8]float32 // not finite if any of the group's values is not
 	sums   [8]float32 // of the group's rounded values, times its scale
 	// The same for each half of a group, for weight types that have a scale for every 16 values.
 	halfScales, halfSums [16]float32

@@ -252,6 +252,24 @@ func roundedTwin(x []float32) []float32 {
 	return rounded
 }
 
+func TestAssemblyRoundingFillsEveryFieldOfASpan(t *testing.T) {
+	eachAssembly(t, func(t twinTest) {
+		x, spans := t.normals(spanValues), guarded(t, make([]span, 1))
+		t.rounder().round(batch{tokens: 1, spans: spans}, 0, 0, x)
+		s, want := &spans[0], roundedTwin(x)
+		var values, halfValues [spanValues]float32
+		var sums [8]float32
+		var halfSums [16]float32
+		for i, level := range s.values {
+			values[i], halfValues[i] = float32(level)*s.scales[i/32], float32(level)*s.halfScales[i/16]
+			sums[i/32] += want[i]
+			halfSums[i/16] += want[i]
+		}
+		t.agree("values", slices.Concat(values[:], halfValues[:]), slices.Repeat(want, 2), 1e-6)
+		t.agree("sums", slices.Concat(s.sums[:], s.halfSums[:]), slices.Concat(sums[:], halfSums[:]), 1e-5)
+	})
+}
+
 // multiplyRounded rounds x, in two pieces and over garbage, and multiplies it by w.
 func (t twinTest) multiplyRounded(x grid, w matrix) grid {
 	garbage := slices.Repeat([]byte{0xff}, (x.rows*ceilDiv(x.cols, spanValues))*sizeOf[span]())

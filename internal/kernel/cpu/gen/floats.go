@@ -1,5 +1,6 @@
 package main
 
+//nolint:revive // avo reads as assembly only with dot imports
 import (
 	"fmt"
 
@@ -36,7 +37,7 @@ func (t floatType) decode() string {
 	return function("decode"+t.name, decodeSignature, "decodes groups of 32 values.", func() {
 		dst, w := arg("dst"), arg("w")
 		repeat(arg("groups"), func() {
-			PREFETCHT0(at(w).Offset(readAhead))
+			readAhead(w, 32*t.size)
 			for i := range 4 {
 				VMOVUPS(t.load(avx2.whole(), at(w).Offset(8*t.size*i)), at(dst).Offset(32*i))
 			}

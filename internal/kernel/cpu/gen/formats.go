@@ -1,5 +1,6 @@
 package main
 
+//nolint:revive // avo reads as assembly only with dot imports
 import (
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"

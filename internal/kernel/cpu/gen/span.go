@@ -1,5 +1,6 @@
 package main
 
+//nolint:revive // avo reads as assembly only with dot imports
 import (
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -47,12 +48,12 @@ func (s span) eachGroup(f func(g int)) {
 	}
 }
 
-// readAhead is how far ahead of a stream of weights memory is asked for.
-const readAhead = 2048
-
-func (s span) prefetch() {
-	for line := 0; line < s.bytes; line += 64 {
-		PREFETCHT0(s.at(readAhead + line))
+// readAhead prefetches for a step of the given bytes through a stream of weights. It does so in two
+// stages, because the second-level cache can wait for many more lines at once than the first.
+func readAhead(p scalar, bytes int) {
+	for line := 0; line < bytes; line += 64 {
+		PREFETCHT1(at(p).Offset(8192 + line))
+		PREFETCHT0(at(p).Offset(1024 + line))
 	}
 }
 
@@ -153,7 +154,7 @@ func (f format) decode() string {
 		levels, scales, minimums := room, room.Offset(256), room.Offset(256+64)
 		s, top := s.cut(groups), label("span")
 		Label(top)
-		s.prefetch()
+		readAhead(s.start, f.bytes)
 		for part := range f.parts() {
 			scale, minimum := s.factors(part)
 			if minimum == nil {

@@ -1,5 +1,6 @@
 package main
 
+//nolint:revive // avo reads as assembly only with dot imports
 import (
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -41,7 +42,7 @@ type streamer struct {
 
 // span adds one span's products to the sums. The access covers the groups that it has.
 func (k streamer) span(w span, a access) {
-	w.prefetch()
+	readAhead(w.start, w.bytes)
 	scalesAt, sumsAt := w.xFactors()
 	for part := range w.parts() {
 		scales, minimums := w.factors(part)
