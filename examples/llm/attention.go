@@ -1,0 +1,75 @@
+package llm
+
+import "github.com/sluice/sluice/ops"
+
+// widths returns how many values a token's queries have, and how many its keys or its values.
+func (b block) widths() (q, kv int) {
+	a := b.decoder.Attention
+	return a.Heads * a.HeadDim, a.KVHeads * a.HeadDim
+}
+
+// qkv projects x to queries, keys and values.
+func (b block) qkv(x node) (q, k, v node) {
+	qWidth, kvWidth := b.widths()
+	return b.project("attn_q", x, allRows(qWidth)), b.project("attn_k", x, allRows(kvWidth)), b.project("attn_v", x, allRows(kvWidth))
+}
+
+// gatedQKV is qkv where the queries' matrix holds a gate too, after each head's rows.
+func (b block) gatedQKV(x node) (q, gate, k, v node) {
+	a := b.decoder.Attention
+	qWidth, kvWidth := b.widths()
+	half := func(label string, first int) rowSet {
+		return rowSet{label: label, stored: 2 * qWidth, first: first, run: a.HeadDim, period: 2 * a.HeadDim, runs: a.Heads}
+	}
+	q, gate = b.project("attn_q", x, half(" (queries)", 0)), b.project("attn_q", x, half(" (gates)", a.HeadDim))
+	return q, gate, b.project("attn_k", x, allRows(kvWidth)), b.project("attn_v", x, allRows(kvWidth))
+}
+
+// project applies rows of attn_q, attn_k or attn_v. A GGUF may hold the three, in that order, as one
+// matrix.
+func (b block) project(module string, x node, rows rowSet) node {
+	if !b.has("attn_qkv.weight") {
+		return b.linearRows(module, x, rows, b.config.Hidden)
+	}
+	qWidth, kvWidth := b.widths()
+	if b.decoder.DeltaNet.ValueHeads > 0 { // such models gate their attention
+		qWidth *= 2
+	}
+	rows.label, rows.stored = " "+module+rows.label, qWidth+2*kvWidth
+	rows.first += map[string]int{"attn_k": qWidth, "attn_v": qWidth + kvWidth}[module]
+	return b.linearRows("attn_qkv", x, rows, b.config.Hidden)
+}
+
+// headNorms normalises each head of the queries and the keys.
+func (b block) headNorms(q, k node) (node, node) {
+	width := b.decoder.Attention.HeadDim
+	return b.normOver("attn_q_norm", q, width), b.normOver("attn_k_norm", k, width)
+}
+
+// attend rotates queries and keys to their positions, and attends within the layer's window.
+func (b block) attend(q, k, v node) node { return b.attendWithSinks(q, k, v, nil) }
+
+func (b block) attendWithSinks(q, k, v node, sinks *ops.Weight) node {
+	a := b.decoder.Attention
+	q, k = b.rotate(q), b.rotate(k)
+	b.attentions++
+	config := ops.AttentionConfig{HeadDim: a.HeadDim, Window: a.Windows[b.index], Scale: a.Scale, Sinks: sinks}
+	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.cache, config) })
+}
+
+func (b block) rotate(x node) node {
+	a := b.decoder.Attention
+	config := ops.RopeConfig{
+		HeadDim:     a.HeadDim,
+		Frequencies: b.weights.constant("rotary frequencies", a.Rope.Frequencies),
+		Magnitude:   a.Rope.Magnitude,
+		Interleaved: a.Rope.Interleaved,
+	}
+	return b.op(func() (node, error) { return ops.Rope(x, b.cache, config) })
+}
+
+// merge maps the heads' results back to the residual stream.
+func (b block) merge(heads node) node {
+	width, _ := b.widths()
+	return b.linear("attn_output", heads, b.config.Hidden, width)
+}

@@ -1,0 +1,56 @@
+package llm
+
+import "github.com/sluice/sluice/ops"
+
+// A block draws the parts of one layer. Its methods take the names that GGUF gives the layer's
+// modules, such as "attn_norm".
+type block struct {
+	*drawing
+	index  int
+	prefix string
+}
+
+func (b block) has(tensor string) bool { return b.weights.ckpt.Has(b.prefix + tensor) }
+
+func (b block) vector(tensor string, shape ...int) *ops.Weight {
+	return b.weights.vector(b.prefix+tensor, shape...)
+}
+
+func (b block) embed(ids node) node {
+	table := b.weights.matrix("token_embd", allRows(b.config.Vocabulary), b.config.Hidden)
+	ids = b.op(func() (node, error) { return ops.Upload(ids, b.rt) })
+	return b.op(func() (node, error) { return ops.Embed(ids, table) })
+}
+
+// linear maps inputs values to outputs, and adds the module's bias if it has one.
+func (b block) linear(module string, x node, outputs, inputs int) node {
+	return b.linearRows(module, x, allRows(outputs), inputs)
+}
+
+func (b block) linearRows(module string, x node, rows rowSet, inputs int) node {
+	w := b.weights.matrix(b.prefix+module, rows, inputs)
+	return b.op(func() (node, error) { return ops.Linear(x, w) })
+}
+
+// norm is the RMS norm of the residual stream.
+func (b block) norm(module string, x node) node { return b.normOver(module, x, b.config.Hidden) }
+
+// normOver is the RMS norm of each run of width values.
+func (b block) normOver(module string, x node, width int) node {
+	w := b.vector(module+".weight", width)
+	return b.op(func() (node, error) { return ops.RMSNorm(x, w, b.decoder.NormEps) })
+}
+
+// experts is the layer's feed-forward part: its routed and shared experts, or its dense network.
+func (b block) experts(x node) node {
+	return b.op(func() (node, error) { return ops.MoE(x, b.Model.experts[b.index]) })
+}
+
+func (b block) add(x, y node) node { return b.op(func() (node, error) { return ops.Add(x, y) }) }
+
+func (b block) scale(x node, factor float32) node {
+	if factor == 1 {
+		return x
+	}
+	return b.op(func() (node, error) { return ops.Scale(x, factor) })
+}

@@ -1,0 +1,159 @@
+// Package llm runs language models as Gorgonia graphs, built from package ops alone.
+//
+// A [Model] holds the weights, and each [Sequence] of it has its own graph and KV cache. A family
+// of models is one short file that draws a layer with the blocks in blocks.go; read qwen3.go first.
+package llm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops"
+)
+
+// families holds the function that draws one layer, by checkpoint.Config.Family.
+var families = map[string]func(b block, x node) node{
+	"qwen3_moe": qwen3, "qwen3_5_moe": qwen35, "qwen2_moe": qwen2, "gpt_oss": gptOSS,
+	"glm4_moe": glm4, "mixtral": mixtral, "olmoe": olmoe, "granitemoe": granite,
+}
+
+// defaultContext is the most that automatic budgets leave room for, unless told.
+const defaultContext = 4096
+
+// Options tunes loading. The zero value is sound.
+type Options struct {
+	// Context is how many tokens of KV cache automatic budgets leave room for; by default 4,096, or
+	// the model's context if that is less. A sequence may grow past it while memory lasts.
+	Context int
+	// Progress, if set, is told how far the filling of the expert cache has come.
+	Progress func(done, total int)
+}
+
+// A Model is a language model on a runtime, which owns its memory. It is safe for concurrent use,
+// and usable until the runtime or the checkpoint is closed.
+type Model struct {
+	rt      *ops.Runtime
+	config  checkpoint.Config
+	decoder checkpoint.Decoder
+	layer   func(b block, x node) node
+	weights *weights
+
+	layers          []moe.Layer
+	experts         []*ops.Layer
+	attentionLayers int // the others have a delta net
+}
+
+// Load puts a checkpoint's dense weights on the runtime's device, and fills its expert cache. What a
+// failed Load has put there stays until the runtime is closed.
+func Load(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model, error) {
+	return LoadContext(context.Background(), rt, ckpt, opts)
+}
+
+// LoadContext is [Load], which ctx can cut short.
+func LoadContext(ctx context.Context, rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model, error) {
+	m, _, err := survey(rt, ckpt, opts)
+	if err != nil {
+		return nil, err
+	}
+	layersErr := make(chan error, 1)
+	go func() { layersErr <- m.loadLayers(ctx) }()
+	if err := cmp.Or(m.weights.load(ctx, rt), <-layersErr); err != nil {
+		return nil, err
+	}
+	if err := rt.Prepare(ctx, opts.Progress); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// loadLayers loads routers and shared experts. It goes in order, as the cache looks a layer ahead.
+func (m *Model) loadLayers(ctx context.Context) error {
+	for i, l := range m.layers {
+		experts, err := m.rt.NewMoE(l)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return errors.Wrapf(err, "loading layer %d", i)
+		}
+		m.experts = append(m.experts, experts)
+	}
+	return nil
+}
+
+// Context returns the length of the longest sequence.
+func (m *Model) Context() int { return m.config.Context }
+
+// Vocabulary returns how many token ids there are, and so how many logits a position has.
+func (m *Model) Vocabulary() int { return m.config.Vocabulary }
+
+// A Description says what a model would take on a runtime.
+type Description struct {
+	Layers          []moe.Layer
+	DenseBytes      int // all weights but the routed experts
+	Context         int // the tokens that room is left for
+	KVBytes         int // that room: their keys and values, and any recurrent state
+	KVBytesPerToken int
+	Plan            ops.Plan
+}
+
+// Describe makes every check that [Load] does, and reserves the same room, but loads nothing.
+func Describe(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (Description, error) {
+	_, d, err := survey(rt, ckpt, opts)
+	if err != nil {
+		return Description{}, err
+	}
+	d.Plan, err = rt.Plan(d.Layers, d.DenseBytes)
+	return d, err
+}
+
+// survey walks the model without a graph, to learn which weights it needs and check their shapes.
+func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model, Description, error) {
+	m := &Model{rt: rt, config: ckpt.Config(), weights: newWeights(ckpt)}
+	var err error
+	if m.decoder, err = ckpt.Decoder(); err != nil {
+		return nil, Description{}, err
+	}
+	if m.layer = families[m.config.Family]; m.layer == nil {
+		return nil, Description{}, fmt.Errorf("architecture %q is %w", m.config.Family, checkpoint.ErrUnsupported)
+	}
+	if opts.Context < 0 {
+		return nil, Description{}, errors.Errorf("cannot leave room for a context of %d tokens", opts.Context)
+	}
+	for i := range ckpt.Layers() {
+		l, err := ckpt.Layer(i)
+		if err != nil {
+			return nil, Description{}, err
+		}
+		m.layers = append(m.layers, l)
+	}
+	d := &drawing{Model: m}
+	d.draw(nil, nil)
+	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
+		return nil, Description{}, errors.Wrap(err, ckpt.Path())
+	}
+	m.attentionLayers = d.attentions
+	description := m.describe(min(cmp.Or(opts.Context, defaultContext), m.Context()))
+	rt.Reserve(description.KVBytes)
+	return m, description, nil
+}
+
+func (m *Model) describe(tokens int) Description {
+	a, net := m.decoder.Attention, m.decoder.DeltaNet
+	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens}
+	for _, l := range m.layers {
+		if l.Experts > 0 {
+			d.DenseBytes += l.Router.Weight.Size() + 4*(len(l.Router.Bias)+len(l.Router.SelectionBias))
+		}
+		if s := l.Shared; s != nil {
+			d.DenseBytes += moe.Layer{Hidden: l.Hidden, Experts: 1, FFN: s.FFN}.ExpertBytes() + s.Gate.Size()
+		}
+	}
+	// Recurrent state is there three times: before a run, after it, and in the snapshot.
+	state := 3 * 4 * (net.ValueHeads*net.KeyDim*net.ValueDim + max(net.Taps-1, 0)*channels(net))
+	d.KVBytes = m.attentionLayers*m.rt.KVBytes(tokens, a.KVHeads*a.HeadDim) + (len(m.layers)-m.attentionLayers)*state
+	d.KVBytesPerToken = m.attentionLayers * m.rt.KVBytes(defaultContext, a.KVHeads*a.HeadDim) / defaultContext
+	return d
+}
