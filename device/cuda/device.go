@@ -75,7 +75,7 @@ func newGPU(context cu.CUContext, release func() error) (device.Device, error) {
 
 func (g *gpu) describe() error {
 	var context C.CUcontext
-	if err := status(C.cuCtxGetCurrent(&context)); err != nil {
+	if err := status(C.cuCtxGetCurrent(&context)); err != nil { //nolint:gocritic // it sees the code that cgo generates
 		return err
 	}
 	g.handle = C.handle(uintptr(unsafe.Pointer(context)))

@@ -24,7 +24,7 @@ type driverError int
 
 func (e driverError) Error() string {
 	var name, text *C.char
-	if C.cuGetErrorName(C.CUresult(e), &name) != C.CUDA_SUCCESS || C.cuGetErrorString(C.CUresult(e), &text) != C.CUDA_SUCCESS {
+	if C.cuGetErrorName(C.CUresult(e), &name) != C.CUDA_SUCCESS || C.cuGetErrorString(C.CUresult(e), &text) != C.CUDA_SUCCESS { //nolint:gocritic // it sees the code that cgo generates
 		return fmt.Sprintf("CUDA error %d", int(e))
 	}
 	return fmt.Sprintf("%s (%s)", C.GoString(text), C.GoString(name))

@@ -50,7 +50,7 @@ func (g *gpu) AllocPinned(n int) (device.Pinned, error) {
 		return device.Pinned{}, err
 	}
 	var p unsafe.Pointer
-	if err := g.do(func() error { return status(C.cuMemHostAlloc(&p, padded(n), C.CU_MEMHOSTALLOC_DEVICEMAP)) }); err != nil {
+	if err := g.do(func() error { return status(C.cuMemHostAlloc(&p, padded(n), C.CU_MEMHOSTALLOC_DEVICEMAP)) }); err != nil { //nolint:gocritic // it sees the code that cgo generates
 		return device.Pinned{}, refused(err, n)
 	}
 	return g.holdPinned(contract.Pinned, unsafe.Slice((*byte)(p), n), func() error { return cu.MemFreeHost(p) })

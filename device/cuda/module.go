@@ -67,7 +67,7 @@ func (g *gpu) compile(m *device.Module) (C.CUmodule, error) {
 	defer C.free(unsafe.Pointer(ptx))
 	var module C.CUmodule
 	log := make([]C.char, 4096)
-	err = g.do(func() error { return status(C.load_module(&module, ptx, &log[0], C.size_t(len(log)-1))) })
+	err = g.do(func() error { return status(C.load_module(&module, ptx, &log[0], C.size_t(len(log)-1))) }) //nolint:gocritic // it sees the code that cgo generates
 	if errors.Is(err, driverError(C.CUDA_ERROR_UNSUPPORTED_PTX_VERSION)) {
 		v := cu.Version()
 		err = errors.Wrapf(err, "the NVIDIA driver supports CUDA %d.%d, which is too old for this code: update the driver", v/1000, v%1000/10)
@@ -108,7 +108,7 @@ func (g *gpu) function(k *device.Kernel) (function, error) {
 	var f C.CUfunction
 	var shared C.int
 	err = g.do(func() error {
-		if err := status(C.cuModuleGetFunction(&f, module, name)); err != nil {
+		if err := status(C.cuModuleGetFunction(&f, module, name)); err != nil { //nolint:gocritic // it sees the code that cgo generates
 			return errors.Wrapf(err, "looking in module %q", k.Module.Name)
 		}
 		err := status(C.cuFuncGetAttribute(&shared, C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, f))

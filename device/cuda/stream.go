@@ -56,7 +56,7 @@ func AdoptStream(dev device.Device, s cu.Stream) (device.Stream, error) {
 	var level C.int
 	err := g.do(func() error {
 		raw := C.CUstream(unsafe.Pointer(s.C()))
-		if err := status(C.cuStreamGetCtx(raw, &context)); err != nil {
+		if err := status(C.cuStreamGetCtx(raw, &context)); err != nil { //nolint:gocritic // it sees the code that cgo generates
 			return err
 		}
 		if C.handle(uintptr(unsafe.Pointer(context))) != g.handle {

@@ -18,7 +18,7 @@ func Example() {
 		h.Parallel(len(out), func(i, _ int) { out[i] = byte(i * i) })
 	}}
 	fmt.Println(stream.Launch(squares), stream.Sync())
-	fmt.Println(mem.Bytes)
+	fmt.Printf("%d\n", mem.Bytes)
 	// Output:
 	// <nil> <nil>
 	// [0 1 4 9 16 25]
