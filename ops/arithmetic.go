@@ -98,7 +98,7 @@ func (e *Engine) binary(kind kernel.Arithmetic, standard standardBinary, a, b te
 		defer out.release()
 		op.Out = r.Ptr(out.buf)
 		r.Push(op)
-		dst = newHost(out.floats(r), out.shape, tensor.Float32).(tensor.Tensor)
+		dst = newHost(out.floats(r, nil), out.shape, tensor.Float32).(tensor.Tensor)
 	})
 	return dst, errors.WithStack(err)
 }

@@ -38,7 +38,7 @@ func BalanceLoss(logits *gorgonia.Node, layer *Layer) (*gorgonia.Node, error) {
 		r.Upload(r.Ptr(out.buf), exec.Bytes([]float32{loss}))
 	}
 	o.backward = func(r *exec.Run, in []value, grad value, out []value) {
-		_, grads := layer.balance(r, in[0], grad.floats(r)[0])
+		_, grads := layer.balance(r, in[0], grad.floats(r, nil)[0])
 		r.Upload(r.Ptr(out[0].buf), exec.Bytes(grads))
 	}
 	return applyToFloats(o, logits)
@@ -63,7 +63,7 @@ func (layer *Layer) count(r *exec.Run, logits value) []float32 {
 
 // balance returns the loss, and its gradient times factor.
 func (layer *Layer) balance(r *exec.Run, logits value, factor float32) (float32, []float32) {
-	counts, grads := layer.count(r, logits), logits.floats(r)
+	counts, grads := layer.count(r, logits), logits.floats(r, nil)
 	tokens := float64(logits.tokens())
 	perChoice := float64(len(counts)) / (tokens * tokens * float64(layer.l.Routing.TopK))
 	p := make([]float64, len(counts))

@@ -107,7 +107,7 @@ func (o *op) gradients(values []gorgonia.Value) ([]gorgonia.Value, error) {
 	grads := make([]gorgonia.Value, len(o.inputs))
 	err := o.inRun(values, func(r *exec.Run, in []value) {
 		in, grad := in[:len(grads)], in[len(grads)]
-		if shape, err := o.shape(shapesOf(in)); err != nil || elements(shape) != elements(grad.shape) {
+		if shape, err := o.shapeOf(in); err != nil || elements(shape) != elements(grad.shape) {
 			r.Fail(err)
 			r.Fail(errors.Errorf("a gradient of shape %v does not fit a result of shape %v", grad.shape, shape))
 			return

@@ -3,6 +3,7 @@ package ops
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync/atomic"
 
 	"github.com/pkg/errors"
@@ -179,11 +180,14 @@ func (m *Machine) negating() bool {
 
 // newTensor wraps a new reference to v, which lasts until the end of the run at most.
 func (m *Machine) newTensor(rt *Runtime, r *exec.Run, v value, dtype tensor.Dtype) *deviceTensor {
-	header := new(tensor.Dense)
-	tensor.Of(dtype)(header)
-	tensor.WithShape(v.shape...)(header)
-	tensor.WithEngine(rt.engine)(header)
-	t := &deviceTensor{Dense: header, value: v.retain(), rt: rt, machine: m, run: r}
+	s := &m.schedule.steps[m.next]
+	if s.header == nil || s.header.Dtype() != dtype || !slices.Equal(s.header.Shape(), v.shape) {
+		s.header = new(tensor.Dense)
+		tensor.Of(dtype)(s.header)
+		tensor.WithShape(v.shape...)(s.header)
+		tensor.WithEngine(rt.engine)(s.header)
+	}
+	t := &deviceTensor{Dense: s.header, value: v.retain(), rt: rt, machine: m, run: r}
 	m.tensors = append(m.tensors, t)
 	return t
 }

@@ -32,6 +32,8 @@ type op struct {
 	// passThrough says that it is the result's own.
 	backward    func(r *exec.Run, in []value, grad value, out []value)
 	passThrough bool
+	// reused, if not nil, is memory for a host result that each run overwrites.
+	reused []float32
 	// eval replaces forward in an op that deals in Gorgonia's values itself.
 	eval func(inputs []gorgonia.Value) (gorgonia.Value, error)
 
@@ -39,6 +41,10 @@ type op struct {
 	inputs  gorgonia.Nodes
 	result  hm.Type
 	machine *Machine // while one runs the op's graph
+
+	// A model runs hundreds of ops for each token, so these are kept from one run to the next.
+	operands []value
+	shapes   []tensor.Shape
 }
 
 // placement says where an op's result lives.
@@ -135,7 +141,7 @@ func (o *op) evaluate(inputs []gorgonia.Value) (result gorgonia.Value, err error
 		return o.eval(inputs)
 	}
 	err = o.inRun(inputs, func(r *exec.Run, in []value) {
-		shape, err := o.shape(shapesOf(in))
+		shape, err := o.shapeOf(in)
 		if r.Fail(err); err != nil {
 			return
 		}
@@ -154,13 +160,12 @@ func (o *op) evaluate(inputs []gorgonia.Value) (result gorgonia.Value, err error
 // inRun calls f with inputs on the device, in the machine's run or else in one of its own.
 func (o *op) inRun(inputs []gorgonia.Value, f func(r *exec.Run, in []value)) error {
 	call := func(r *exec.Run) {
-		in := make([]value, len(inputs))
-		for i, v := range inputs {
-			in[i] = importValue(r, v)
-			defer in[i].release()
+		defer o.releaseOperands()
+		for _, v := range inputs {
+			o.operands = append(o.operands, importValue(r, v))
 		}
 		if r.Err() == nil {
-			f(r, in)
+			f(r, o.operands)
 		}
 	}
 	if o.machine == nil {
@@ -174,12 +179,32 @@ func (o *op) inRun(inputs []gorgonia.Value, f func(r *exec.Run, in []value)) err
 	return r.Err()
 }
 
+func (o *op) releaseOperands() {
+	for _, v := range o.operands {
+		v.release()
+	}
+	clear(o.operands)
+	o.operands = o.operands[:0]
+}
+
+func (o *op) shapeOf(in []value) (tensor.Shape, error) {
+	o.shapes = o.shapes[:0]
+	for _, v := range in {
+		o.shapes = append(o.shapes, v.shape)
+	}
+	return o.shape(o.shapes)
+}
+
 // export returns v as Gorgonia's value. The caller keeps its own reference.
 func (o *op) export(r *exec.Run, v value, dtype tensor.Dtype, resident bool) gorgonia.Value {
 	if resident {
 		return o.machine.newTensor(o.rt, r, v, dtype)
 	}
-	return newHost(v.floats(r), v.shape, dtype)
+	if o.reused == nil {
+		return newHost(v.floats(r, nil), v.shape, dtype)
+	}
+	o.reused = v.floats(r, o.reused)
+	return newHost(o.reused, v.shape, dtype)
 }
 
 func (o *op) Arity() int { return len(o.inputs) }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 )
 
 // A schedule is what a Machine knows of its graph beforehand.
@@ -18,9 +19,10 @@ type schedule struct {
 
 type step struct {
 	node       *gorgonia.Node
-	op         *op   // nil for stock arithmetic
-	frees      []int // the steps whose results this is the last to read
-	feedsStock bool  // a stock op reads its result on the host
+	op         *op           // nil for stock arithmetic
+	frees      []int         // the steps whose results this is the last to read
+	feedsStock bool          // a stock op reads its result on the host
+	header     *tensor.Dense // of its last device value, which the next can share
 }
 
 // opClass is what a node's op can do with device values.

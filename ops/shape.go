@@ -17,17 +17,11 @@ func elements(shape tensor.Shape) int {
 	return n
 }
 
-func shapesOf(values []value) []tensor.Shape {
-	shapes := make([]tensor.Shape, len(values))
-	for i, v := range values {
-		shapes[i] = v.shape
-	}
-	return shapes
-}
-
 // withWidth returns shape with its last dimension replaced.
 func withWidth(shape tensor.Shape, width int) tensor.Shape {
-	return append(slices.Clone(shape[:len(shape)-1]), width)
+	shape = slices.Clone(shape)
+	shape[len(shape)-1] = width
+	return shape
 }
 
 func checkWidth(what string, shape tensor.Shape, width int) error {
@@ -47,7 +41,7 @@ func checkRuns(what string, shape tensor.Shape, n int) error {
 
 // checkBeside requires a row of the given width for each token of x.
 func checkBeside(what string, shape, x tensor.Shape, width int) error {
-	if len(x) == 0 || len(shape) == 0 || shape[len(shape)-1] != width || elements(shape) != elements(withWidth(x, width)) {
+	if len(x) == 0 || len(shape) == 0 || shape[len(shape)-1] != width || elements(shape) != width*elements(x[:len(x)-1]) {
 		return errors.Errorf("%s has shape %v, but must have %d values for each token of %v", what, shape, width, x)
 	}
 	return nil

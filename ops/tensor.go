@@ -96,3 +96,9 @@ func Upload(x *gorgonia.Node, rt *Runtime) (*gorgonia.Node, error) {
 func Download(x *gorgonia.Node) (*gorgonia.Node, error) {
 	return applyToFloats(&op{name: "Download", place: onHost, shape: sameShapes, passThrough: true}, x)
 }
+
+// DownloadInPlace is [Download] into memory that the next run overwrites. For a language model's
+// logits, that saves a large allocation at every token.
+func DownloadInPlace(x *gorgonia.Node) (*gorgonia.Node, error) {
+	return applyToFloats(&op{name: "Download", place: onHost, shape: sameShapes, passThrough: true, reused: []float32{}}, x)
+}

@@ -54,9 +54,10 @@ func importValue(r *exec.Run, v gorgonia.Value) value {
 	return out
 }
 
-// floats returns a fresh host copy of v.
-func (v value) floats(r *exec.Run) []float32 {
-	floats := make([]float32, elements(v.shape))
+// floats returns a host copy of v, in the memory of dst if that is large enough.
+func (v value) floats(r *exec.Run, dst []float32) []float32 {
+	n := elements(v.shape)
+	floats := slices.Grow(dst[:0], n)[:n:n]
 	r.Download(exec.Bytes(floats), r.Ptr(v.buf))
 	return floats
 }
