@@ -42,5 +42,5 @@ func (d *drawing) draw(ids node, rows func() int) node {
 	}
 	// Scaling commutes with a head that has no bias, and its input is far the narrower.
 	logits := b.linear(head, b.scale(x, d.decoder.LogitScale), d.config.Vocabulary, d.config.Hidden)
-	return d.op(func() (node, error) { return ops.Download(logits) })
+	return d.op(func() (node, error) { return ops.DownloadInPlace(logits) })
 }

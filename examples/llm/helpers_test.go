@@ -64,7 +64,7 @@ func next(t testing.TB, s *llm.Sequence, ids ...int) []float32 {
 	t.Helper()
 	logits, err := s.Append(t.Context(), ids)
 	check(t, err)
-	return logits
+	return slices.Clone(logits)
 }
 
 // whole returns the logits of every position, from one Append.

@@ -55,8 +55,8 @@ type appendOptions struct {
 	progress  func(done, total int)
 }
 
-// AllLogits passes f the logits of every new position, in order and some rows at a time. An error
-// from f fails the Append.
+// AllLogits passes f the logits of every new position, in order and some rows at a time. The rows
+// last until f returns. An error from f fails the Append.
 func AllLogits(f func(rows []float32) error) AppendOption {
 	return func(o *appendOptions) { o.allLogits = f }
 }
@@ -66,9 +66,11 @@ func Progress(f func(done, total int)) AppendOption {
 	return func(o *appendOptions) { o.progress = f }
 }
 
-// Append reads ids, and returns the logits for the token after them. If it fails, the sequence is
-// as it was. To be sure of that, it takes a [Sequence.Snapshot] first if it is given AllLogits or
-// more ids than one chunk.
+// Append reads ids, and returns the logits for the token after them. They last until the next call,
+// which overwrites them.
+//
+// If it fails, the sequence is as it was. To be sure of that, it takes a [Sequence.Snapshot] first
+// if it is given AllLogits or more ids than one chunk.
 func (s *Sequence) Append(ctx context.Context, ids []int, opts ...AppendOption) ([]float32, error) {
 	var o appendOptions
 	for _, opt := range opts {
