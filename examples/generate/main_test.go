@@ -88,3 +88,11 @@ func TestSizesAreReadAsPeopleTypeThem(t *testing.T) {
 		}
 	}
 }
+
+func TestAModelInTheHubCacheIsNamedAfterItsRepository(t *testing.T) {
+	for path, want := range map[string]string{"hub/models--ibm--granite-3/snapshots/0da7/": "ibm/granite-3", "a/b.gguf": "b.gguf"} {
+		if got := nameOf(path); got != want {
+			t.Errorf("%s is named %q, want %q", path, got, want)
+		}
+	}
+}

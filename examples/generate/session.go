@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/pkg/errors"
@@ -70,13 +71,22 @@ func (s *session) openModel() (err error) {
 		return err
 	}
 	s.own(s.ckpt.Close)
-	s.name = cmp.Or(s.ckpt.Config().Name, filepath.Base(s.ckpt.Path()))
+	s.name = cmp.Or(s.ckpt.Config().Name, nameOf(s.ckpt.Path()))
 	if s.tok, s.noText = tokenizer.Open(s.ckpt.Path()); s.noText == nil {
 		s.ends = s.tok.Ends()
 		return nil
 	}
 	s.ends, err = tokenizer.EndTokens(s.ckpt.Path())
 	return err
+}
+
+// nameOf names a model by its path. The hub's cache keeps one in
+// models--OWNER--NAME/snapshots/HASH.
+func nameOf(path string) string {
+	if repo, ok := strings.CutPrefix(filepath.Base(filepath.Join(path, "..", "..")), "models--"); ok {
+		return strings.Replace(repo, "--", "/", 1)
+	}
+	return filepath.Base(path)
 }
 
 // unpackGopherMoE puts the embedded model in a file, for experts to stream from.
