@@ -24,6 +24,7 @@ func (r *Run) MoE(l *Layer, x, out device.Ptr, tokens int, c Choice) {
 	r.send()
 	r.runShared(l.shared, x, combine)
 	r.send()
+	r.letGo(r.settled) // while the device is busy, rather than at the run's end
 
 	s.results = r.floats(tokens * l.Routing.TopK * l.Hidden)
 	combine.Results, combine.Weights = s.results, s.weights

@@ -19,7 +19,7 @@ const flushBytes = 4 << 20
 // A Run is one goroutine's work on one stream, from [Core.Begin] to [Run.End].
 //
 // Its first error sticks: later calls do nothing and return zero values, so callers check Err once,
-// after a sequence of them. The addresses that it hands out are good until the next Flush.
+// after a sequence of them. The addresses that it hands out are good until the next Flush or Settle.
 type Run struct {
 	core    *Core
 	ctx     context.Context
@@ -30,16 +30,22 @@ type Run struct {
 	err error
 
 	ops       []kernel.Op     // the list
-	launches  []device.Kernel // kept for its capacity
 	pending   *step           // a MoE step whose experts must run ahead of the list
 	used      []memory.Handle // held in place for the list
 	borrowed  []memory.Workspace
-	allocated int // bytes, since the last Flush
+	allocated int     // bytes, of those
+	settled   holding // how much of those the operations before the present one took
 
 	sources []*checker // of the layers that have run
+	loans   []*loan    // of their trainable sources
 	routes  []route    // for the recorder
 	atEnd   []func(ok bool)
 }
+
+// A holding measures a first part of what a run holds for its list.
+type holding struct{ used, borrowed, allocated int }
+
+func (r *Run) held() holding { return holding{len(r.used), len(r.borrowed), r.allocated} }
 
 // Begin starts a run, which the caller must End.
 func (c *Core) Begin(ctx context.Context, hints streams.Hints) (*Run, error) {
@@ -106,7 +112,7 @@ func (r *Run) Push(op kernel.Op) { r.ops = append(r.ops, op) }
 // cancellation, and flushes if the list has grown heavy.
 func (r *Run) Settle() {
 	r.Fail(r.ctx.Err())
-	if r.allocated > flushBytes {
+	if r.settled = r.held(); r.allocated > flushBytes {
 		r.Flush()
 	}
 }
@@ -114,13 +120,19 @@ func (r *Run) Settle() {
 // Flush launches the list, and lets go of the memory that it refers to.
 func (r *Run) Flush() {
 	r.send()
-	for _, h := range r.used {
-		r.core.heap.Done(h)
+	r.letGo(r.held())
+}
+
+// letGo ends the hold on memory that only launched work refers to.
+func (r *Run) letGo(h holding) {
+	for _, handle := range r.used[:h.used] {
+		r.core.heap.Done(handle)
 	}
-	for _, w := range r.borrowed {
+	for _, w := range r.borrowed[:h.borrowed] {
 		r.scratch.Put(w)
 	}
-	r.used, r.borrowed, r.allocated = r.used[:0], r.borrowed[:0], 0
+	r.used, r.borrowed = slices.Delete(r.used, 0, h.used), slices.Delete(r.borrowed, 0, h.borrowed)
+	r.allocated, r.settled = r.allocated-h.allocated, holding{}
 }
 
 // send launches the list, but keeps its addresses good.
@@ -177,8 +189,9 @@ func (r *Run) borrow(n int) memory.Workspace {
 	return w
 }
 
-// note remembers that l has run, so that End checks its source.
+// note remembers that l has run, so that End checks its source, or returns it if it is trainable.
 func (r *Run) note(l *Layer) {
+	r.takeLoan(l)
 	if l.checked != nil && !slices.Contains(r.sources, l.checked) {
 		r.sources = append(r.sources, l.checked)
 	}

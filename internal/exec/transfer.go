@@ -16,6 +16,7 @@ type desk struct {
 	staging  *memory.PinnedBuffer // all that passes between Go's heap and the device passes here
 	staged   int                  // how much of it is in use, until the stream is next idle
 	counters device.Ptr           // see kernel.Workspace
+	launches []device.Kernel      // kept for their memory
 }
 
 func (r *Run) takeDesk() {

@@ -27,7 +27,8 @@ type Backend interface {
 	Scratch(ops []Op) int
 	// Lower appends to dst launches that have the effect of running ops in order. It may fuse
 	// operations, but every output is still written. The launches may refer to ops, which the
-	// caller therefore leaves unchanged.
+	// caller therefore leaves unchanged. They may take over the Params of any launches that are left
+	// in dst's spare capacity.
 	Lower(dst []device.Kernel, ops []Op, ws Workspace) ([]device.Kernel, error)
 }
 
