@@ -234,7 +234,7 @@ func (h *Heap) Close() (first error) {
 	h.closed, h.stats.Blocks, h.stats.LiveBytes = true, 0, 0
 	for _, pool := range h.pools() {
 		for _, p := range slices.Backward(pool.pages) {
-			first = cmp.Or(first, h.releasePage(p))
+			first = cmp.Or(first, insist(func() error { return h.releasePage(p) }))
 		}
 	}
 	for _, line := range h.lines.byStream {

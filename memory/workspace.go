@@ -274,6 +274,8 @@ func (p *WorkspacePool) Close() error {
 	for order := range p.buckets {
 		p.buckets[order].idle = slices.Clone(p.buckets[order].all)
 	}
-	_, err := p.trim()
-	return err
+	return insist(func() error {
+		_, err := p.trim()
+		return err
+	})
 }
