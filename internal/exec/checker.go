@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"fmt"
 	"sync/atomic"
 
 	"github.com/pkg/errors"
@@ -40,4 +41,18 @@ func (c *checker) check() error {
 		c.failed.CompareAndSwap(nil, &err)
 	}
 	return *c.failed.Load()
+}
+
+// checkSources fails a run whose experts may have changed under it. If the run has failed already,
+// the change is put first, as the likely cause.
+func (r *Run) checkSources() {
+	for _, source := range r.sources {
+		if err := source.check(); err != nil {
+			if r.err != nil {
+				err = fmt.Errorf("%w: %w", err, r.err)
+			}
+			r.err = err
+			return
+		}
+	}
 }

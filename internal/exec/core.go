@@ -96,13 +96,19 @@ func (c *Core) enter() error {
 	return nil
 }
 
-// Do calls f in a run of its own, and returns once the run's work is done.
+// Do calls f in a run of its own, and returns once the run's work is done. A panic in f,
+// which calls the user's sources, is the run's error.
 func (c *Core) Do(ctx context.Context, f func(*Run)) (err error) {
 	r, err := c.Begin(ctx, streams.Hints{})
 	if err != nil {
 		return err
 	}
-	defer func() { err = r.End() }()
+	defer func() {
+		if p := recover(); p != nil {
+			r.Fail(errors.Errorf("panic: %v", p))
+		}
+		err = r.End()
+	}()
 	f(r)
 	return nil
 }

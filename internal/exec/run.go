@@ -72,9 +72,7 @@ func (r *Run) End() error {
 		r.Fail(err)
 		_ = r.stream.Sync() // if this fails too, the device is lost and runs nothing more
 	}
-	for _, source := range r.sources {
-		r.Fail(source.check())
-	}
+	r.checkSources()
 	if r.err == nil {
 		r.Fail(r.core.cfg.Recorder.add(r.routes))
 	}
