@@ -111,6 +111,8 @@ func (e *Engine) addressable(t, like tensor.Tensor) device.Ptr {
 		d.Dims() == 0 || d.Size() == 0 || !slices.Equal(d.Shape(), like.Shape()) {
 		return 0
 	}
-	block, _ := e.block(d)
-	return block.Ptr
+	if block, ok := e.block(d); ok {
+		return block.Ptr
+	}
+	return 0
 }

@@ -24,7 +24,7 @@ type Engine struct {
 	core *exec.Core
 
 	mu     sync.Mutex
-	blocks map[uintptr]exec.Block // what has been handed out, by address
+	blocks map[uintptr]*exec.Block // what has been handed out, by address
 }
 
 var (
@@ -36,6 +36,7 @@ var (
 type region struct {
 	address, size uintptr
 	onDevice      bool
+	block         *exec.Block
 }
 
 func (r region) Uintptr() uintptr { return r.address }
@@ -75,13 +76,13 @@ func (e *Engine) alloc(size int64, pinned bool) (tensor.Memory, error) {
 		_ = block.Free() // the first error is the one to report
 		return nil, err
 	}
-	mem := region{address: uintptr(block.Ptr), size: uintptr(size), onDevice: !pinned}
+	mem := region{address: uintptr(block.Ptr), size: uintptr(size), onDevice: !pinned, block: &block}
 	if pinned {
 		mem.address = uintptr(unsafe.Pointer(unsafe.SliceData(block.Bytes)))
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.blocks[mem.address] = block
+	e.blocks[mem.address] = &block
 	return mem, nil
 }
 
@@ -91,8 +92,10 @@ func (e *Engine) Free(mem tensor.Memory, _ int64) error {
 		return nil // it cannot say where it is; its byte goes when the runtime closes
 	}
 	e.mu.Lock()
-	block, ok := e.blocks[mem.Uintptr()]
-	delete(e.blocks, mem.Uintptr())
+	block, ok := e.lookUp(mem)
+	if ok {
+		delete(e.blocks, mem.Uintptr())
+	}
 	e.mu.Unlock()
 	if !ok {
 		return errors.Errorf("the memory at %#x is not this engine's, or was freed before", mem.Uintptr())
@@ -123,11 +126,13 @@ func (e *Engine) Memcpy(dst, src tensor.Memory) error {
 				r.Copy(to, from, n)
 			}
 		case isOnDevice(dst):
-			r.Upload(e.devicePtr(r, dst), hostBytes(src))
+			r.Upload(e.devicePtr(r, dst), e.hostBytes(r, src))
 		case isOnDevice(src):
-			r.Download(hostBytes(dst)[:n], e.devicePtr(r, src))
+			if to := e.hostBytes(r, dst); r.Err() == nil {
+				r.Download(to[:n], e.devicePtr(r, src))
+			}
 		default:
-			copy(hostBytes(dst), hostBytes(src))
+			copy(e.hostBytes(r, dst), e.hostBytes(r, src))
 		}
 	})
 }
@@ -158,7 +163,7 @@ func (e *Engine) Memset(mem tensor.Memory, val any) error {
 		if isOnDevice(mem) {
 			r.Write(e.devicePtr(r, mem), int(mem.MemSize()), fill)
 		} else {
-			r.Fail(fill(0, hostBytes(mem)))
+			r.Fail(fill(0, e.hostBytes(r, mem)))
 		}
 	})
 }
@@ -180,17 +185,30 @@ func (e *Engine) devicePtr(r *exec.Run, mem tensor.Memory) device.Ptr {
 		r.Fail(ErrStale)
 		return 0
 	}
-	block, ok := e.block(mem)
-	if !ok {
-		r.Fail(errors.Errorf("the device memory at %#x is not this engine's, or was freed", mem.Uintptr()))
-	}
-	return block.Ptr
+	return e.ownBlock(r, mem).Ptr
 }
 
-func (e *Engine) block(mem tensor.Memory) (exec.Block, bool) {
+// ownBlock returns the block that a region stands for. It fails the run if that has been freed.
+func (e *Engine) ownBlock(r *exec.Run, mem tensor.Memory) exec.Block {
+	if block, ok := e.block(mem); ok {
+		return *block
+	}
+	r.Fail(errors.Errorf("the memory at %#x is not this engine's, or was freed", mem.Uintptr()))
+	return exec.Block{}
+}
+
+func (e *Engine) block(mem tensor.Memory) (*exec.Block, bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	return e.lookUp(mem)
+}
+
+// lookUp needs mu. A region that has been freed is not found, even if another has its address by now.
+func (e *Engine) lookUp(mem tensor.Memory) (*exec.Block, bool) {
 	block, ok := e.blocks[mem.Uintptr()]
+	if r, isRegion := mem.(region); isRegion && r.block != block {
+		return nil, false
+	}
 	return block, ok
 }
 
@@ -200,8 +218,12 @@ func isOnDevice(mem tensor.Memory) bool {
 	return r.onDevice || isValue
 }
 
-func hostBytes(mem tensor.Memory) []byte {
-	if mem.MemSize() == 0 {
+// hostBytes returns the bytes of memory that the host can touch, or none if the run has failed.
+func (e *Engine) hostBytes(r *exec.Run, mem tensor.Memory) []byte {
+	if _, ok := mem.(region); ok {
+		e.ownBlock(r, mem)
+	}
+	if mem.MemSize() == 0 || r.Err() != nil {
 		return nil
 	}
 	return unsafe.Slice((*byte)(unsafe.Add(nil, mem.Uintptr())), mem.MemSize())

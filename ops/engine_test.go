@@ -103,3 +103,23 @@ func TestATensorOfTheEngineServesStockOpsAndStaysPut(t *testing.T) {
 	}
 	wantBits(t, "pinned input", run(pinned), run(x))
 }
+
+func TestFreedMemoryIsAnErrorEvenOnceItsAddressIsReused(t *testing.T) {
+	const size = 4 << 20
+	rt := guarded(t)
+	e, host := rt.Engine(), random(1, size/4)
+	for _, alloc := range []func(int64) (tensor.Memory, error){e.Alloc, e.AllocDevice} {
+		freed := must(alloc(size))
+		check(t, e.Free(freed, size))
+		next := must(alloc(size))
+		if next.Uintptr() != freed.Uintptr() {
+			t.Fatal("the address was not reused")
+		}
+		wantError(t, e.Free(freed, size), "freed")
+		wantError(t, e.Memset(freed, byte(1)), "freed")
+		check(t, e.Free(next, size))
+		must(rt.Cleanup()) // which unmaps it
+		wantError(t, e.Memcpy(freed, host), "freed")
+		wantError(t, e.Memcpy(host, freed), "freed")
+	}
+}

@@ -2,6 +2,7 @@ package ops
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
@@ -33,7 +34,7 @@ func (o *op) SymDiff(inputs gorgonia.Nodes, _, grad *gorgonia.Node) (gorgonia.No
 	if err := o.checkDifferentiable(); err != nil {
 		return nil, err
 	}
-	var computed []gorgonia.Value
+	var latest atomic.Pointer[[]gorgonia.Value]
 	var first *gorgonia.Node
 	nodes := make(gorgonia.Nodes, len(inputs))
 	for i, wrt := range o.DiffWRT(len(inputs)) {
@@ -44,15 +45,22 @@ func (o *op) SymDiff(inputs gorgonia.Nodes, _, grad *gorgonia.Node) (gorgonia.No
 		g := &op{
 			name: "gradient of " + o.name, rt: o.rt, dtype: inputs[i].Dtype(), place: placeOf(inputs[i]),
 			shape: func([]tensor.Shape) (tensor.Shape, error) { return shape, nil },
-			eval:  func([]gorgonia.Value) (gorgonia.Value, error) { return computed[i], nil },
+			eval: func(values []gorgonia.Value) (gorgonia.Value, error) {
+				if computed := *latest.Load(); slices.Contains(computed, values[0]) {
+					return computed[i], nil
+				}
+				return nil, errors.New("clones of a graph share its gradients, so they cannot run at once: build a graph for each goroutine")
+			},
 		}
 		from := gorgonia.Nodes{first}
 		if first == nil {
 			from = append(slices.Clone(inputs), grad)
-			g.eval = func(values []gorgonia.Value) (_ gorgonia.Value, err error) {
-				if computed, err = o.gradients(values); err != nil {
+			g.eval = func(values []gorgonia.Value) (gorgonia.Value, error) {
+				computed, err := o.gradients(values)
+				if err != nil {
 					return nil, err
 				}
+				latest.Store(&computed)
 				return computed[i], nil
 			}
 		}

@@ -152,7 +152,7 @@ func (m *Machine) step(o *op, evaluate func() (gorgonia.Value, error)) (gorgonia
 	s := &m.schedule.steps[m.next]
 	result, err := evaluate()
 	if err == nil && s.feedsStock && elements(result.Shape()) == 0 {
-		err = errors.New("the result has no tokens, which the stock op that reads it cannot take")
+		err = errNoTokens
 	}
 	m.results[m.next], _ = result.(*deviceTensor)
 	m.next++

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"hash"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/chewxy/hm"
@@ -39,12 +40,14 @@ type op struct {
 
 	id      uint32
 	inputs  gorgonia.Nodes
+	node    *gorgonia.Node
 	result  hm.Type
 	machine *Machine // while one runs the op's graph
 
 	// A model runs hundreds of ops for each token, so these are kept from one run to the next.
 	operands []value
 	shapes   []tensor.Shape
+	bare     sync.Mutex // guards them on a stock machine, since the clones of a graph share its ops
 }
 
 // placement says where an op's result lives.
@@ -75,8 +78,8 @@ func apply(o *op, inputs ...*gorgonia.Node) (*gorgonia.Node, error) {
 		}
 		taken = slices.ContainsFunc(inputs[0].Graph().AllNodes(), func(n *gorgonia.Node) bool { return n.Hashcode() == probe.Hashcode() })
 	}
-	n, err := gorgonia.ApplyOp(o, inputs...)
-	return n, errors.Wrap(err, o.name)
+	o.node, err = gorgonia.ApplyOp(o, inputs...)
+	return o.node, errors.Wrap(err, o.name)
 }
 
 // bind checks o's inputs, and derives from them what o left open.
@@ -125,7 +128,10 @@ func (o *op) Do(inputs ...gorgonia.Value) (result gorgonia.Value, err error) {
 	if o.place == onDevice {
 		return nil, errors.New("device values need ops.NewMachine, not a bare TapeMachine or LispMachine")
 	}
-	return o.evaluate(inputs)
+	if result, err = o.evaluate(inputs); err == nil && elements(result.Shape()) == 0 && feedsStock(o.node) {
+		return nil, errNoTokens
+	}
+	return result, err
 }
 
 // recover, when deferred, turns a panic into an error, and names the op in any error.
@@ -169,6 +175,8 @@ func (o *op) inRun(inputs []gorgonia.Value, f func(r *exec.Run, in []value)) err
 		}
 	}
 	if o.machine == nil {
+		o.bare.Lock()
+		defer o.bare.Unlock()
 		return o.rt.core.Do(context.Background(), call)
 	}
 	r, err := o.machine.run(o.rt)

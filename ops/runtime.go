@@ -51,7 +51,7 @@ func NewRuntime(opts ...Option) (*Runtime, error) {
 		}
 	}
 	rt.core = exec.New(cfg.Config)
-	rt.engine = &Engine{core: rt.core, blocks: map[uintptr]exec.Block{}}
+	rt.engine = &Engine{core: rt.core, blocks: map[uintptr]*exec.Block{}}
 	return rt, nil
 }
 

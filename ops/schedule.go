@@ -89,6 +89,16 @@ func placeOf(n *gorgonia.Node) placement {
 	return onHost
 }
 
+// errNoTokens keeps an empty tensor from stock ops, most of which panic where nobody can recover.
+var errNoTokens = errors.New("the result has no tokens, which the stock op that reads it cannot take")
+
+// feedsStock reports whether a stock op reads n, for a machine that has no schedule.
+func feedsStock(n *gorgonia.Node) bool {
+	return slices.ContainsFunc(n.Graph().AllNodes(), func(reader *gorgonia.Node) bool {
+		return reader.Type() != nil && classify(reader) != ours && slices.Contains(children(reader), n)
+	})
+}
+
 func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 	var s schedule
 	order, err := gorgonia.Sort(g)
@@ -140,6 +150,9 @@ func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 func checkOperands(n *gorgonia.Node, operands gorgonia.Nodes, devices map[*gorgonia.Node]*Runtime) (*Runtime, error) {
 	class := classify(n)
 	if class == ours {
+		if n.Op().(*op).node != n {
+			return nil, errors.Errorf("node %s is a clone, and shares its state with the original: build the graph again instead", n.Name())
+		}
 		return deviceOf(n), nil
 	}
 	i := slices.IndexFunc(operands, func(operand *gorgonia.Node) bool { return devices[operand] != nil })

@@ -2,6 +2,7 @@ package ops
 
 import (
 	"fmt"
+	"io"
 
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
@@ -55,6 +56,12 @@ func (t *deviceTensor) Materialize() tensor.Tensor { return t }
 func (t *deviceTensor) IsNativelyAccessible() bool { return false }
 func (t *deviceTensor) Reshape(...int) error       { return errOnDevice }
 func (t *deviceTensor) T(...int) error             { return errOnDevice }
+func (t *deviceTensor) Transpose() error           { return errOnDevice }
+func (t *deviceTensor) At(...int) (any, error)     { return nil, errOnDevice }
+func (t *deviceTensor) SetAt(any, ...int) error    { return errOnDevice }
+func (t *deviceTensor) Memset(any) error           { return errOnDevice }
+func (t *deviceTensor) GobEncode() ([]byte, error) { return nil, errOnDevice }
+func (t *deviceTensor) WriteNpy(io.Writer) error   { return errOnDevice }
 func (t *deviceTensor) Data() any                  { return nil }
 
 func (t *deviceTensor) Slice(...tensor.Slice) (tensor.View, error) { return nil, errOnDevice }

@@ -107,6 +107,12 @@ func hostInts(v gorgonia.Value) ([]int32, error) {
 		return narrow(rowMajor(v, data))
 	case []int64:
 		return narrow(rowMajor(v, data))
+	case int:
+		return narrow([]int{data})
+	case int32:
+		return []int32{data}, nil
+	case int64:
+		return narrow([]int64{data})
 	}
 	return nil, errors.Errorf("a %T of %v is not a dense tensor of integers", v, v.Dtype())
 }
