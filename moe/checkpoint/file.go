@@ -1,12 +1,13 @@
 package checkpoint
 
 import (
-	"bytes"
 	"io"
 	"io/fs"
 	"os"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/download"
 )
 
 // A file is one open file of weights, with what it looked like when its header was read.
@@ -37,29 +38,29 @@ func openFile(path string) (*file, error) {
 }
 
 func (f *file) sniff() error {
-	start := make([]byte, min(f.opened.Size(), 256))
+	start := make([]byte, min(f.opened.Size(), download.HeadBytes))
 	if err := f.read(start, 0); err != nil {
 		return err
 	}
-	text := bytes.ToLower(bytes.TrimLeft(start, "\ufeff \t\r\n"))
-	switch {
-	case len(start) == 0:
-		return errors.Errorf("%s is empty: its download was cut short", f.Name())
-	case bytes.HasPrefix(text, []byte("version https://git-lfs")):
-		return errors.Errorf("%s is a Git LFS pointer, not the file itself: run \"git lfs pull\"", f.Name())
-	case bytes.HasPrefix(text, []byte("<!doctype")), bytes.HasPrefix(text, []byte("<html")):
-		return errors.Errorf("%s is an HTML page, not the file itself: download it again", f.Name())
-	}
-	return nil
+	return download.Check(f.Name(), start)
 }
 
-// read fills dst by pread. Unlike a mapping, that turns a file that shrinks into a mere error.
+// pread is the only way in which files are read. Tests replace it, to fail each read in turn.
+var pread = (*os.File).ReadAt
+
+// ReadAt reads bytes that the file had when it was opened. Unlike a mapping, pread turns a file
+// that shrinks into a mere error.
+func (f *file) ReadAt(dst []byte, offset int64) (int, error) {
+	n, err := pread(f.File, dst, offset)
+	if errors.Is(err, io.EOF) {
+		return n, errors.Wrapf(io.ErrUnexpectedEOF, "%s was cut short while in use: reading %d bytes at %d", f.Name(), len(dst), offset)
+	}
+	return n, errors.WithStack(err)
+}
+
 func (f *file) read(dst []byte, offset int64) error {
 	_, err := f.ReadAt(dst, offset)
-	if errors.Is(err, io.EOF) {
-		return errors.Wrapf(io.ErrUnexpectedEOF, "%s was cut short while in use: reading %d bytes at %d", f.Name(), len(dst), offset)
-	}
-	return errors.WithStack(err)
+	return err
 }
 
 // check fails if the file was written to since it was opened. One that was renamed, deleted or
