@@ -3,7 +3,6 @@ package checkpoint
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"io/fs"
 	"maps"
 	"os"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/internal/download"
 	"github.com/sluice/sluice/internal/quant"
 	"github.com/sluice/sluice/internal/safetensors"
 )
@@ -149,5 +149,5 @@ func readJSON[T any](path string, limit int64, v *T) error {
 	if keys := bytes.Count(text, []byte(":")); keys > maxTensors {
 		return errors.Errorf("%s has %d keys, and the limit is %d", path, keys, maxTensors)
 	}
-	return errors.Wrap(json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), v), path)
+	return download.DecodeJSON(path, text, v)
 }

@@ -11,22 +11,24 @@ import (
 	"strconv"
 
 	"github.com/pkg/errors"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/sluice/sluice/internal/download"
 )
+
+const tokenizerFile, templateFile = "tokenizer.json", "chat_template.jinja"
 
 // maxFileBytes is over twice the largest published tokenizer.json.
 const maxFileBytes = 96 << 20
 
 // readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
 func readFolder(dir string) (*spec, error) {
-	data, err := readText(dir, "tokenizer.json")
+	data, err := readFile(dir, tokenizerFile)
 	if err != nil {
 		return nil, err
 	}
 	s, err := parseTokenizerJSON(data)
 	if err != nil {
-		return nil, errors.Wrap(err, "tokenizer.json")
+		return nil, err
 	}
 	if s.ends, err = readFolderEnds(dir); err != nil {
 		return nil, err
@@ -40,13 +42,15 @@ func readFolder(dir string) (*spec, error) {
 	if err := config.apply(s); err != nil {
 		return nil, errors.Wrap(err, "tokenizer_config.json")
 	}
-	switch source, err := readText(dir, "chat_template.jinja"); {
-	case err == nil:
-		s.template.Source = string(source)
-	case !errors.Is(err, fs.ErrNotExist):
+	source, err := readFile(dir, templateFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		return s, nil
+	} else if err != nil {
 		return nil, err
 	}
-	return s, nil
+	source, err = download.Text(templateFile, source)
+	s.template.Source = string(source)
+	return s, err
 }
 
 func readFolderEnds(dir string) ([]int, error) {
@@ -75,28 +79,22 @@ func addEnd(ends []int, id int) []int {
 	return append(ends, id)
 }
 
-// readText returns a file without its byte order mark.
-func readText(dir, name string) ([]byte, error) {
+func readFile(dir, name string) ([]byte, error) {
 	path := filepath.Join(dir, name)
 	if info, err := os.Stat(path); err == nil && info.Size() > maxFileBytes {
 		return nil, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), maxFileBytes)
 	}
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
-	data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	return data, errors.Wrap(err, name)
+	return os.ReadFile(path)
 }
 
 func readOptionalJSON[T any](dir, name string, into *T) error {
-	data, err := readText(dir, name)
+	data, err := readFile(dir, name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	return errors.Wrap(json.Unmarshal(data, into), name)
+	return download.DecodeJSON(name, data, into)
 }
 
 // configJSON is tokenizer_config.json. Its add_bos_token is not read: as in

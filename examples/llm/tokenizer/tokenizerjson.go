@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/download"
 )
 
 // tokenizerJSON is tokenizer.json. Its decoder follows from the rest.
@@ -51,26 +53,33 @@ func (m *mergesJSON) UnmarshalJSON(data []byte) (err error) {
 
 func parseTokenizerJSON(data []byte) (*spec, error) {
 	var file tokenizerJSON
-	err := json.Unmarshal(data, &file)
-	model := &file.Model
-	switch {
-	case model.Type != "" && model.Type != "BPE": // first, as its fields may have other types
-		return nil, errors.Wrapf(ErrUnsupported, "model %.40q", model.Type)
+	err := download.DecodeJSON(tokenizerFile, data, &file)
+	switch kind := file.Model.Type; {
+	case kind != "" && kind != "BPE": // first, as its fields may have other types
+		return nil, errors.Wrapf(ErrUnsupported, "%s: model %.40q", tokenizerFile, kind)
 	case err != nil:
 		return nil, err
+	}
+	s, err := file.spec()
+	return s, errors.Wrap(err, tokenizerFile)
+}
+
+func (f *tokenizerJSON) spec() (*spec, error) {
+	model := &f.Model
+	switch {
 	case len(model.Vocab) == 0:
 		return nil, errors.New("model.vocab is missing or empty")
 	case model.SubwordPrefix != "" || model.WordSuffix != "":
 		return nil, errors.Wrap(ErrUnsupported, "BPE with continuing_subword_prefix or end_of_word_suffix")
 	}
 	s := &spec{merges: model.Merges, ignoreMerges: model.IgnoreMerges}
-	if err := file.addStages(s); err != nil {
+	if err := f.addStages(s); err != nil {
 		return nil, err
 	}
 	if !s.byteLevel && !model.ByteFallback {
 		return nil, errors.Wrap(ErrUnsupported, "BPE with neither ByteLevel nor byte_fallback")
 	}
-	return s, file.addTokens(s)
+	return s, f.addTokens(s)
 }
 
 func (f *tokenizerJSON) addTokens(s *spec) error {
