@@ -91,8 +91,9 @@ func TestAFolderOpensByAnyPathToItOrItsFiles(t *testing.T) {
 }
 
 func TestTheHubCachesLinksAreFollowed(t *testing.T) {
+	const revision = "0123456789abcdef0123456789abcdef01234567"
 	blobs := copyHub(t, "mixtral")
-	snapshot := filepath.Join(filepath.Dir(blobs), "snapshots", "abc")
+	snapshot := filepath.Join(filepath.Dir(blobs), "snapshots", revision)
 	check(t, os.MkdirAll(snapshot, 0o755))
 	entries, err := os.ReadDir(blobs)
 	check(t, err)
@@ -101,6 +102,11 @@ func TestTheHubCachesLinksAreFollowed(t *testing.T) {
 		check(t, os.Symlink(filepath.Join("..", "..", filepath.Base(blobs), fmt.Sprint(i)), filepath.Join(snapshot, e.Name())))
 	}
 	sameLayers(t, snapshot, "mixtral")
+
+	repository := filepath.Dir(blobs)
+	check(t, os.Mkdir(filepath.Join(repository, "refs"), 0o755))
+	check(t, os.WriteFile(filepath.Join(repository, "refs", "main"), []byte(revision), 0o644))
+	sameLayers(t, repository, "mixtral")
 }
 
 func TestAnIndexCannotPointOutsideItsFolder(t *testing.T) {

@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -29,6 +30,8 @@ func isHubFile(path string) bool {
 		strings.HasPrefix(name, "model-") && strings.HasSuffix(name, ".safetensors")
 }
 
+var commitHash = regexp.MustCompile(`^[0-9a-f]{40}$`)
+
 // openFolder prefers safetensors with their configuration to any GGUF made from them.
 func (c *Checkpoint) openFolder(dir string) error {
 	entries, err := os.ReadDir(dir)
@@ -41,9 +44,12 @@ func (c *Checkpoint) openFolder(dir string) error {
 	}
 	configured := slices.Contains(names, configFile)
 	weighted := slices.Contains(names, weightsFile) || slices.Contains(names, indexFile)
+	revision, _ := os.ReadFile(filepath.Join(dir, "refs", "main")) // of a repository in the hub's cache
 	switch models := ggufModels(names); {
 	case configured && weighted, len(models) == 0 && (configured || weighted):
 		return c.openHub(dir)
+	case len(models) == 0 && commitHash.Match(revision):
+		return c.openFolder(filepath.Join(dir, "snapshots", string(revision)))
 	case len(models) == 0:
 		return errors.Errorf("%s holds no model: no .gguf file, and no %s with safetensors", dir, configFile)
 	case len(models) == 1:
