@@ -67,7 +67,7 @@ var formats = []format{
 	},
 	{
 		name: "Q3_K", bytes: 110, split: true, top: 7, zeroPoint: 4,
-		levels: func(s span, g int) vec { return op3(VPOR, s.crumbs(32, g, 0), s.field(0, g, 1, 2)) },
+		levels: func(s span, g int) vec { return s.withField(s.crumbs(32, g, 0), 0, g, 1, 2) },
 		scales: func(s span, part int) (vec, vec) {
 			low := op3(VPSRLD, U8(4*part), op2(VPMOVZXBD, s.at(96)))
 			high := s.spread(104, func(i int) int { return i%4*8 + i/4*2 + 4*part })
@@ -80,11 +80,11 @@ var formats = []format{
 	},
 	{
 		name: "Q5_K", bytes: 176, top: 31, scales: packedScales,
-		levels: func(s span, g int) vec { return op3(VPOR, s.field(48+g/2*32, g%2*4, 4, 0), s.field(16, g, 1, 4)) },
+		levels: func(s span, g int) vec { return s.withField(s.field(48+g/2*32, g%2*4, 4, 0), 16, g, 1, 4) },
 	},
 	{
 		name: "Q6_K", bytes: 210, split: true, top: 63, zeroPoint: 32,
-		levels: func(s span, g int) vec { return op3(VPOR, s.field(g/4*64+g%2*32, g/2%2*4, 4, 0), s.crumbs(128, g, 4)) },
+		levels: func(s span, g int) vec { return s.withField(s.crumbs(128, g, 4), g/4*64+g%2*32, g/2%2*4, 4, 0) },
 		scales: func(s span, part int) (vec, vec) { return s.times(208, op2(VPMOVSXBD, s.at(192+8*part))), nil },
 	},
 	{

@@ -14,6 +14,7 @@ type span struct {
 	groups scalar // if it may be cut short, how many groups the row has left; otherwise nil
 
 	held func(Mem) vec // keeps a constant that every group needs in a register
+	evex bool          // the kernel may use AVX-512's forms of 256-bit instructions
 }
 
 // reader emits a kernel that reads the format's spans from its parameter w on.
@@ -78,13 +79,33 @@ func (s span) factors(part int) (scales, minimums vec) {
 
 // field takes the given bits of each of 32 bytes, and moves them to start at bit to.
 func (s span) field(offset, from, bits, to int) vec {
-	v := load(s.at(offset))
-	if from > to {
-		VPSRLW(U8(from-to), v, v)
-	} else if from < to {
-		VPSLLW(U8(to-from), v, v)
+	return op3(VPAND, s.shifted(offset, to-from), s.mask(bits, to))
+}
+
+// withField is v with such a field added, in bits that v has clear.
+func (s span) withField(v vec, offset, from, bits, to int) vec {
+	if !s.evex {
+		return op3(VPOR, v, s.field(offset, from, bits, to))
 	}
-	return op3(VPAND, s.held(pattern(uint8((1<<bits-1)<<to))), v)
+	const a, b, c = 0xf0, 0xcc, 0xaa // the truth tables of the operands, last first
+	VPTERNLOGD(U8(a|b&c), s.shifted(offset, to-from), s.mask(bits, to), v)
+	return v
+}
+
+func (s span) mask(bits, from int) vec { return s.held(pattern(uint8((1<<bits - 1) << from))) }
+
+// shifted returns 32 bytes moved left by some bits, or right if those are negative.
+func (s span) shifted(offset, by int) Op {
+	src, shift := Op(s.at(offset)), VPSLLD
+	if by == 0 {
+		return src
+	} else if by < 0 {
+		shift, by = VPSRLD, -by
+	}
+	if !s.evex {
+		src = load(s.at(offset))
+	}
+	return op3(shift, U8(by), src)
 }
 
 // crumbs returns group g's two-bit fields, of which 32 bytes hold four groups'.

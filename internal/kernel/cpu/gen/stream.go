@@ -6,12 +6,14 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-// stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. It is
-// as fast as memory with 256-bit registers, so AVX-512 only lends it VNNI.
+// stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. Its
+// speed goes by how many instructions it has, so loads are folded into them wherever they can be.
+// Registers of 512 bits gain next to nothing, and AVX-512 only lends it VNNI and more such forms.
 func (s isa) stream(f format) string {
 	signature := "func(out *float32, x *int8, w *byte, rows, groups int)"
 	return f.reader("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func(w span) {
 		out, k := arg("out"), streamer{isa: s, room: local(64)}
+		w.evex = s == avx512
 		repeat(arg("rows"), func() {
 			k.x, k.sums = arg("x"), avx2.zeros(1, 3)[0]
 			groups := arg("groups")
@@ -49,15 +51,12 @@ func (k streamer) span(w span, a access) {
 		if k.shifts(w.format) {
 			minimums = op3(VMULPS, float(128), scales)
 		}
-		VMOVUPS(op3(VMULPS, a.load(at(k.x).Offset(scalesAt+32*part)), scales), k.room.Offset(32*part))
+		VMOVUPS(op3(VMULPS, a.operand(at(k.x).Offset(scalesAt+32*part)), scales), k.room.Offset(32*part))
 		if minimums != nil {
-			VFNMADD231PS(a.load(at(k.x).Offset(sumsAt+32*part)), a.trim(minimums), k.sums[2])
+			VFNMADD231PS(a.operand(at(k.x).Offset(sumsAt+32*part)), a.trim(minimums), k.sums[2])
 		}
 	}
-	w.eachGroup(func(g int) {
-		products := op2(VCVTDQ2PS, k.products(w, g))
-		VFMADD231PS(products, k.scale(w, g), k.sums[g%2])
-	})
+	w.eachGroup(func(g int) { k.addScaled(w, g, op2(VCVTDQ2PS, k.products(w, g))) })
 }
 
 // shifts reports whether the format's levels have 128 added, since VNNI takes them unsigned. AVX2
@@ -80,11 +79,15 @@ func (k streamer) products(w span, g int) vec {
 	return sums
 }
 
-// scale returns the scale for each lane of group g's products.
-func (k streamer) scale(w span, g int) vec {
-	if w.split {
+// addScaled adds group g's products, each times its scale, to the sums.
+func (k streamer) addScaled(w span, g int, products vec) {
+	switch sum := k.sums[g%2]; {
+	case w.split:
 		halves := w.held(lanesOf(func(i int) int { return i / 4 }))
-		return op3(VPERMILPS, halves, op2(VBROADCASTSD, k.room.Offset(8*g)))
+		VFMADD231PS(op3(VPERMILPS, halves, op2(VBROADCASTSD, k.room.Offset(8*g))), products, sum)
+	case w.evex:
+		VFMADD231PS_BCST(k.room.Offset(4*g), products, sum)
+	default:
+		VFMADD231PS(avx2.splat(k.room.Offset(4*g)), products, sum)
 	}
-	return avx2.splat(k.room.Offset(4 * g))
 }
