@@ -1,0 +1,115 @@
+"""Writes what transformers makes of the models in options_test.go and published_test.go.
+
+    pip install torch transformers && python make.py
+
+options.jsonl has a line for each model: its configuration, its tensors' shapes and its logits. The
+weights are not stored, as both sides compute them.
+"""
+
+import json
+import zlib
+
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import save_file
+
+BASE = dict(vocab_size=13, hidden_size=72, num_hidden_layers=2, num_attention_heads=3, num_key_value_heads=1,
+            intermediate_size=44, num_experts_per_tok=3, max_position_embeddings=512,
+            bos_token_id=None, eos_token_id=None, pad_token_id=None)
+
+
+def rope(kind, **settings):
+    return dict(rope_parameters=dict(rope_type=kind, rope_theta=100.0, **settings))
+
+
+def yarn(**settings):
+    return rope("yarn", factor=4.0, original_max_position_embeddings=128, **settings)
+
+
+def heads(queries, keys, size):
+    return dict(num_attention_heads=queries, num_key_value_heads=keys, head_dim=size)
+
+
+def delta_net(key_heads, value_heads, key_size, value_size, taps):
+    return dict(linear_num_key_heads=key_heads, linear_num_value_heads=value_heads, linear_key_head_dim=key_size,
+                linear_value_head_dim=value_size, linear_conv_kernel_dim=taps, layer_types=["linear_attention", "full_attention"])
+
+
+CASES = {
+    "qwen3_moe/odd widths, biases, tied, window": dict(
+        hidden_size=50, moe_intermediate_size=7, num_experts=5, attention_bias=True, tie_word_embeddings=True,
+        use_sliding_window=True, sliding_window=4, **heads(5, 1, 24), **rope("linear", factor=2.0)),
+    "qwen3_moe/dense layer, heads of 128, YaRN": dict(
+        moe_intermediate_size=36, num_experts=20, decoder_sparse_step=2, norm_topk_prob=True, hidden_act="gelu",
+        **heads(8, 1, 128), **yarn()),
+    "qwen3_5_moe_text/512 experts, top-10, heads of 256": dict(
+        hidden_size=64, moe_intermediate_size=8, shared_expert_intermediate_size=32, num_experts=512, num_experts_per_tok=10,
+        **heads(4, 2, 256), **delta_net(1, 2, 128, 128, 4), **rope("default", partial_rotary_factor=0.25)),
+    "qwen3_5_moe_text/uneven delta net, biases, tied": dict(
+        moe_intermediate_size=36, shared_expert_intermediate_size=9, num_experts=6, attention_bias=True, tie_word_embeddings=True,
+        **heads(3, 3, 40), **delta_net(2, 6, 8, 24, 2), **yarn(partial_rotary_factor=0.5)),
+    "gpt_oss/hidden 2880": dict(
+        hidden_size=2880, num_hidden_layers=1, intermediate_size=32, num_local_experts=6, num_experts_per_tok=4,
+        sliding_window=8, **heads(8, 1, 64)),
+    "gpt_oss/own limit and layer types, no biases": dict(
+        num_local_experts=5, swiglu_limit=1.0, attention_bias=False, sliding_window=1,
+        layer_types=["full_attention", "sliding_attention"], **heads(6, 2, 16), **yarn(beta_fast=8.0, beta_slow=2.0)),
+    "glm4_moe/head norms, two shared experts, twelve heads a key": dict(
+        moe_intermediate_size=20, n_routed_experts=12, n_group=3, topk_group=2, n_shared_experts=2, use_qk_norm=True,
+        first_k_dense_replace=0, norm_topk_prob=False, routed_scaling_factor=1.5, **heads(12, 1, 96)),
+    "qwen2_moe/normalised, dense layer, window, no biases": dict(
+        moe_intermediate_size=36, shared_expert_intermediate_size=100, num_experts=60, norm_topk_prob=True, qkv_bias=False,
+        mlp_only_layers=[0], use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    "mixtral/every expert, window, ReLU": dict(
+        num_local_experts=3, sliding_window=9, hidden_act="relu", **heads(4, 2, 80), **yarn(attention_factor=1.3)),
+    "olmoe/clamped, normalised, biases": dict(
+        num_experts=12, num_experts_per_tok=8, clip_qkv=0.7, norm_topk_prob=True, attention_bias=True, rms_norm_eps=0.01),
+    "granitemoe/untied, biases, one expert a token": dict(
+        num_local_experts=40, num_experts_per_tok=1, attention_bias=True, attention_multiplier=0.2, embedding_multiplier=3.0,
+        residual_multiplier=0.5, logits_scaling=2.0, hidden_act="gelu_pytorch_tanh", **yarn(mscale=1.0, mscale_all_dim=0.7)),
+}
+
+
+def weights(name, shape):
+    """The twin of syntheticTensor in options_test.go."""
+    x = (np.arange(np.prod(shape), dtype=np.uint64) + np.uint64(zlib.crc32(name.encode()))) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    values = (x.view(np.int64) >> 48) / 32768
+    values = values * 2 / np.sqrt(shape[-1]) if len(shape) > 1 else values / 2 + name.endswith("norm.weight")
+    return torch.from_numpy((values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32).reshape(shape))
+
+
+def synthetic(name, settings):
+    config = transformers.AutoConfig.for_model(name.split("/")[0], **BASE | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    tensors = model.state_dict()
+    if config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    for key, tensor in tensors.items():
+        tensor.copy_(weights(key, tensor.shape))
+    ids = [(i * i + i // 3) % config.vocab_size for i in range(20)]
+    logits = model(torch.tensor([ids]), use_cache=False).logits.flatten().tolist()
+    return dict(name=name, config=config.to_diff_dict(), shapes={key: list(t.shape) for key, t in tensors.items()},
+                ids=ids, logits=[float(f"{x:.6g}") for x in logits])
+
+
+def granite():
+    """A greedy reply, and at every position the logits of every 256th token."""
+    name, revision = "ibm-granite/granite-3.1-1b-a400m-instruct", "0da7a48b0276d500ce5922fd2b33944091fc6c09"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
+    system, user = "Answer in one sentence.", "What is the capital of France, and which river runs through it?"
+    messages = [dict(role="system", content=system), dict(role="user", content=user)]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)
+    logits = model(ids[:, :-1]).logits[0, :, ::256].contiguous()
+    tensors = dict(prompt=np.array(prompt), reply=ids[0, len(prompt):].numpy(), logits=logits.numpy())
+    save_file(tensors, "granite.safetensors", dict(revision=revision, system=system, user=user))
+
+
+with torch.no_grad():
+    with open("options.jsonl", "w") as out:
+        for case in CASES.items():
+            print(json.dumps(synthetic(*case), separators=(",", ":")), file=out)
+    granite()
