@@ -51,7 +51,9 @@ func headerLength(r io.ReaderAt, size int64) (int64, error) {
 func decode(text *ration, dataStart int64) (*Header, error) {
 	h, seen, d := &Header{}, map[string]bool{}, json.NewDecoder(text)
 	text.left = maxEntryBytes
-	if open, err := d.Token(); err != nil || open != json.Delim('{') {
+	if open, err := d.Token(); err != nil {
+		return nil, errors.WithStack(err)
+	} else if open != json.Delim('{') {
 		return nil, errors.New("it is not a JSON object")
 	}
 	for text.left = maxEntryBytes; d.More(); text.left = maxEntryBytes {
