@@ -48,13 +48,21 @@ type VersionedSource interface {
 }
 
 // A TrainableSource is a Source of float32 experts that learn: every backward pass through the
-// layer hands it the gradients of the experts that saw tokens.
+// layer hands it the gradients of the experts that saw tokens. Package train has one.
+//
+// Its methods are called from many goroutines at once, and must not keep their slices.
 type TrainableSource interface {
 	VersionedSource
-	// AddGradient adds grad to the gradient of one part of an expert, from the value at index start
-	// on. It must not keep grad.
+	// BeginRun is called when a run first needs the experts, which must then stay as they are until
+	// EndRun. A nested run has already begun on some other source, so to avoid a deadlock it must not
+	// be made to wait for an update that has yet to start.
+	BeginRun(nested bool) error
+	// AddGradient adds grad to the gradient of one part of an expert, from the value at index start on.
 	AddGradient(expert int, part Part, start int, grad []float32) error
-	// EndBackward is called once for each backward pass through the layer, when the run that held it
-	// has ended. If that run failed, what AddGradient has received is incomplete.
-	EndBackward(ok bool)
+	// AddProduct adds gradᵀ·x to the gradient of one matrix of an expert. Both have a row for each
+	// token, and for a few tokens they are far smaller than their product.
+	AddProduct(expert int, part Part, grad, x []float32) error
+	// EndRun follows each BeginRun that succeeded. If the run failed after it began a backward pass
+	// through the layer, so that what it added cannot be trusted, err is why. Otherwise it is nil.
+	EndRun(err error)
 }

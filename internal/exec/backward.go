@@ -1,12 +1,9 @@
 package exec
 
 import (
-	"github.com/pkg/errors"
-
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/memory"
-	"github.com/sluice/sluice/moe"
 )
 
 // Gradients says where [Run.MoEBack] puts its results.
@@ -31,6 +28,9 @@ func (r *Run) MoEBack(l *Layer, x, grad device.Ptr, tokens int, c Choice, out Gr
 
 	pairs := tokens * l.Routing.TopK
 	s := r.route(l, x, tokens, c)
+	if loan := r.loanOf(l); loan != nil {
+		loan.backward = true
+	}
 	b := backward{run: r, ffn: &l.ffn, topK: l.Routing.TopK, x: x, grad: grad, weights: s.weights}
 	b.xGrads, b.weightGrads = r.floats(pairs*l.Hidden), out.Choice
 	if c.IDs == nil {
@@ -67,15 +67,16 @@ func (s *step) routedBack(b *backward) {
 		most = max(most, int(s.starts[e+1]-s.starts[e]))
 	}
 	b.allocate(most)
+	var t *trainer
 	if l.trained != nil {
-		b.matrixGrad = r.floats(l.ffn.Up.Rows * l.ffn.Up.Cols)
-		r.AtEnd(l.trained.EndBackward)
+		t = s.newTrainer()
+		defer t.close()
 	}
 	s.waves(func(placed []memory.Placed) {
 		for i, g := range s.groups(placed) {
 			b.expert(g.Slot, s.pairs.Add(4*g.First), g.Count)
-			if l.trained != nil {
-				b.train(l.trained, placed[i].Expert, g.Count)
+			if t != nil {
+				t.expert(b, placed[i].Expert, g.Count)
 			}
 		}
 	}, nil)
@@ -112,7 +113,6 @@ type backward struct {
 	// The current expert's values and gradients, a row for each of its pairs.
 	in, gate, up, hidden, y, unweighted  device.Ptr
 	dx, dGate, dUp, dHidden, dy, dWeight device.Ptr
-	matrixGrad                           device.Ptr
 }
 
 // allocate makes room for an expert with the given number of pairs.
@@ -168,26 +168,4 @@ func (b *backward) expert(slot, index device.Ptr, n int) {
 		r.Push(&kernel.Scatter{X: b.dWeight, Index: index, Out: b.weightGrads, Rows: n, Width: 1})
 	}
 	r.send()
-}
-
-// train hands the gradients of the current expert, which had n pairs, to its source.
-func (b *backward) train(source moe.TrainableSource, expert, n int) {
-	r := b.run
-	deliver := func(part moe.Part, grad, x device.Ptr, rows, cols int) {
-		r.Push(&kernel.Outer{Grad: grad, X: x, Out: b.matrixGrad, Tokens: n, Rows: rows, Cols: cols})
-		r.Read(b.matrixGrad, 4*rows*cols, func(at int, piece []byte) error {
-			return errors.Wrapf(source.AddGradient(expert, part, at/4, Values[float32](piece)), "the gradient of expert %d", expert)
-		})
-	}
-	projection := func(p kernel.Projection, matrix, bias moe.Part, grad, x device.Ptr) {
-		deliver(matrix, grad, x, p.Rows, p.Cols)
-		if p.BiasOffset >= 0 {
-			deliver(bias, grad, 0, p.Rows, 1)
-		}
-	}
-	if b.ffn.Gated {
-		projection(b.ffn.Gate, moe.Gate, moe.GateBias, b.dGate, b.in)
-	}
-	projection(b.ffn.Up, moe.Up, moe.UpBias, b.dUp, b.in)
-	projection(b.ffn.Down, moe.Down, moe.DownBias, b.dy, b.hidden)
 }

@@ -1,0 +1,117 @@
+package exec
+
+import (
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/moe"
+)
+
+// factorTokens is the most tokens for which a matrix's gradient leaves the device as its two
+// factors. Up to about there, the host multiplies them in less time than it would take to move
+// their product.
+const factorTokens = 128
+
+// A loan is a run's hold on a layer's trainable experts, which keeps them from being updated.
+type loan struct {
+	layer    *Layer
+	backward bool // a backward pass has begun
+}
+
+func (r *Run) loanOf(l *Layer) *loan {
+	for _, held := range r.loans {
+		if held.layer == l {
+			return held
+		}
+	}
+	return nil
+}
+
+// takeLoan holds l's experts until the run ends, if they are trainable.
+func (r *Run) takeLoan(l *Layer) {
+	if l.trained == nil || r.loanOf(l) != nil || r.err != nil || !r.ok(l.trained.BeginRun(len(r.loans) > 0)) {
+		return
+	}
+	held := &loan{layer: l}
+	r.loans = append(r.loans, held)
+	r.AtEnd(func(bool) {
+		if held.backward {
+			l.trained.EndRun(r.err)
+		} else {
+			l.trained.EndRun(nil)
+		}
+	})
+}
+
+// A trainer hands the gradients of one backward pass to the layer's source.
+type trainer struct {
+	*courier
+	source  moe.TrainableSource
+	ffn     *kernel.FFN
+	product device.Ptr // room for one matrix's gradient, made when first needed
+}
+
+// newTrainer returns a trainer, which the caller must close, for a step whose pairs are sorted.
+func (s *step) newTrainer() *trainer {
+	ffn := &s.layer.ffn
+	rows, cols := ffn.Up.Rows, ffn.Up.Cols
+	var total, whole int // values: in all, and in the largest delivery that cannot be cut
+	for _, e := range s.experts {
+		if n := int(s.starts[e+1] - s.starts[e]); factored(n, rows, cols) {
+			total, whole = total+n*(rows+cols), max(whole, n*(rows+cols))
+		} else {
+			total += rows * cols
+		}
+	}
+	return &trainer{courier: s.run.newCourier(3*total, whole), source: s.layer.trained, ffn: ffn}
+}
+
+// factored depends on shapes and routing alone, since the two ways round differently.
+func factored(tokens, rows, cols int) bool {
+	return tokens <= factorTokens && tokens*(rows+cols) <= rows*cols
+}
+
+// expert sends off the gradients of the expert that b has just passed, with n pairs.
+func (t *trainer) expert(b *backward, expert, n int) {
+	projection := func(p kernel.Projection, matrix, bias moe.Part, grad, x device.Ptr) {
+		op := kernel.Outer{Grad: grad, X: x, Tokens: n, Rows: p.Rows, Cols: p.Cols}
+		if factored(n, p.Rows, p.Cols) {
+			t.sendFactors(expert, matrix, op)
+		} else {
+			t.sendProduct(expert, matrix, op)
+		}
+		if p.BiasOffset >= 0 {
+			t.sendProduct(expert, bias, kernel.Outer{Grad: grad, Tokens: n, Rows: p.Rows, Cols: 1})
+		}
+	}
+	if t.ffn.Gated {
+		projection(t.ffn.Gate, moe.Gate, moe.GateBias, b.dGate, b.in)
+	}
+	projection(t.ffn.Up, moe.Up, moe.UpBias, b.dUp, b.in)
+	projection(t.ffn.Down, moe.Down, moe.DownBias, b.dy, b.hidden)
+}
+
+func (t *trainer) sendFactors(expert int, part moe.Part, op kernel.Outer) {
+	t.makeRoom(op.Tokens * (op.Rows + op.Cols))
+	grad, x := t.fetch(op.Grad, op.Tokens*op.Rows), t.fetch(op.X, op.Tokens*op.Cols)
+	t.onArrival(func() error {
+		return errors.Wrapf(t.source.AddProduct(expert, part, grad, x), "the gradient of expert %d", expert)
+	})
+}
+
+func (t *trainer) sendProduct(expert int, part moe.Part, op kernel.Outer) {
+	if t.product == 0 {
+		t.product = t.run.floats(t.ffn.Up.Rows * t.ffn.Up.Cols)
+	}
+	op.Out = t.product
+	t.run.Push(&op)
+	for at, end := 0, op.Rows*op.Cols; at < end && t.run.err == nil; at += t.capacity {
+		n := min(end-at, t.capacity)
+		t.makeRoom(n)
+		start, grad := at, t.fetch(op.Out.Add(4*at), n)
+		t.onArrival(func() error {
+			return errors.Wrapf(t.source.AddGradient(expert, part, start, grad), "the gradient of expert %d", expert)
+		})
+	}
+}
