@@ -23,7 +23,7 @@ type family struct {
 }
 
 var families = []*family{
-	&qwen3, &qwen35, &gptOSS, &glm4, &qwen2, &mixtral, &olmoe, &granite, &deepSeek3, &deepSeek2,
+	&qwen3, &qwen35, &gptOSS, &glm4, &qwen2, &mixtral, &olmoe, &granite, &deepSeek3, &deepSeek2, &sluice,
 }
 
 func findFamily(name string, spell func(*family) string) (*family, error) {
@@ -46,6 +46,7 @@ type blueprint struct {
 	moe.Layer
 	gatedShared bool
 	interleaved bool // see stack
+	routerless  bool // its routing comes from the graph
 }
 
 var activations = map[string]moe.Activation{

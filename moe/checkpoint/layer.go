@@ -41,7 +41,9 @@ func (c *Checkpoint) bind(i int, b blueprint) (layer, error) {
 	owner := denseOwner
 	if l.Experts > 0 {
 		owner = sharedOwner
-		l.Router.Weight = f.matrix("ffn_gate_inp.weight", l.Experts, l.Hidden)
+		if !b.routerless {
+			l.Router.Weight = f.matrix("ffn_gate_inp.weight", l.Experts, l.Hidden)
+		}
 		l.bias = f.optional("ffn_gate_inp.bias", l.Experts)
 		l.selectionBias = f.optional("exp_probs_b.bias", l.Experts)
 		l.Source = f.source(&l.FFN, stack{routedOwner, l.Experts, b.interleaved})

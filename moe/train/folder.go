@@ -1,0 +1,146 @@
+package train
+
+import (
+	"cmp"
+	"crypto/rand"
+	"encoding/json"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/moe"
+)
+
+// partialPrefix starts the name of a file that is being written.
+const partialPrefix = ".partial-save-"
+
+// A folder is where a save goes. Its configuration is written once, before any tensors. All that
+// changes from step to step is in one file, so that one rename takes it from a whole save to the next.
+type folder struct {
+	disk disk
+	dir  string
+}
+
+func (f folder) path(name string) string { return filepath.Join(f.dir, name) }
+
+func (s *Store) saveTo(f folder, c *contents) error {
+	names, err := f.open()
+	if err != nil {
+		return err
+	}
+	if err := s.mayWrite(f, names); err != nil {
+		return err
+	}
+	for _, name := range names {
+		if strings.HasPrefix(name, partialPrefix) { // left by a process that was killed
+			if err := f.disk.Remove(f.path(name)); err != nil {
+				return errors.WithStack(err)
+			}
+		}
+	}
+	if !slices.Contains(names, configFile) {
+		err := f.replace(configFile, func(w file) error {
+			encoder := json.NewEncoder(w)
+			encoder.SetIndent("", "  ")
+			return encoder.Encode(s.config)
+		})
+		if err = cmp.Or(err, f.sync("..")); err != nil {
+			return err
+		}
+	}
+	return f.replace(tensorsFile, c.write)
+}
+
+// open makes the folder if need be, and lists it.
+func (f folder) open() (names []string, err error) {
+	if err := f.disk.MkdirAll(f.dir); err != nil {
+		return nil, errors.WithStack(err)
+	}
+	entries, err := f.disk.ReadDir(f.dir)
+	for _, e := range entries {
+		names = append(names, e.Name())
+	}
+	return names, errors.WithStack(err)
+}
+
+// replace gives a name new contents, whole or not at all, and durably.
+func (f folder) replace(name string, write func(file) error) error {
+	partial := f.path(partialPrefix + rand.Text())
+	w, err := f.disk.Open(partial, createNew)
+	if err != nil {
+		return errors.WithStack(err)
+	}
+	if err = write(w); err == nil {
+		err = w.Sync()
+	}
+	if err = cmp.Or(err, w.Close()); err == nil {
+		err = f.disk.Rename(partial, f.path(name))
+	}
+	if err != nil {
+		_ = f.disk.Remove(partial) // or else the next save does
+		return errors.WithStack(err)
+	}
+	return f.sync(".")
+}
+
+// sync makes the names in a directory durable.
+func (f folder) sync(dir string) error {
+	d, err := f.disk.Open(f.path(dir), os.O_RDONLY)
+	if err != nil {
+		return errors.WithStack(err)
+	}
+	return errors.WithStack(cmp.Or(d.Sync(), d.Close()))
+}
+
+// mayWrite refuses a folder in which a save would replace or hide anything but its predecessor.
+func (s *Store) mayWrite(f folder, names []string) error {
+	if !slices.Contains(names, configFile) {
+		for _, name := range names {
+			if ext := strings.ToLower(filepath.Ext(name)); ext == ".gguf" || name == tensorsFile {
+				return errors.Errorf("the folder holds another model, %s", name)
+			}
+		}
+		return nil
+	}
+	switch config, err := readConfig(f.disk, f.dir); {
+	case err != nil:
+		return err
+	case !reflect.DeepEqual(config, s.config):
+		return errors.New("the folder holds a save of another model")
+	case !slices.Contains(names, tensorsFile):
+		return nil
+	}
+	last, err := openSnapshot(f.disk, f.path(tensorsFile))
+	if err != nil {
+		return err
+	}
+	defer last.Close()
+	switch {
+	case slices.ContainsFunc(s.sources, func(source fs.FileInfo) bool { return os.SameFile(source, last.info) }):
+		return errors.New("the folder holds the checkpoint that the experts came from")
+	case last.step > s.Steps():
+		return errors.Errorf("the folder holds the later step %d: resume that, or remove it", last.step)
+	}
+	return nil
+}
+
+// protect notes the file that a source reads. Only a save could be mistaken for a predecessor, and
+// that has all its experts in one file.
+func (s *Store) protect(source moe.Source) error {
+	inFile, ok := source.(moe.FileSource)
+	if !ok {
+		return nil
+	}
+	f, _ := inFile.Extent(0, moe.Up)
+	if f == nil {
+		return nil
+	}
+	info, err := f.Stat()
+	s.sources = append(s.sources, info)
+	return errors.WithStack(err)
+}

@@ -1,0 +1,119 @@
+package train
+
+import (
+	"cmp"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/safetensors"
+)
+
+// Save writes the last step to the folder dir: the layers, the optimiser's state, and the given
+// tensors, which must include all that the store has stepped. Gradients are not saved. [Resume] goes
+// on from there, and package checkpoint opens it.
+//
+// The folder may hold an earlier save of the same model, which stays whole until the new one is on
+// the disk, so there must be room for both. Save refuses a folder that holds any other model, a later
+// step, or the checkpoint that the layers came from.
+func (s *Store) Save(dir string, dense ...Tensor) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := cmp.Or(s.err, s.checkDense(dense), s.checkRestored(dense)); err != nil {
+		return err
+	}
+	c, err := s.contents(dense)
+	if err != nil {
+		return err
+	}
+	return errors.Wrapf(s.saveTo(folder{s.disk, dir}, c), "saving step %d to %s", s.Steps(), dir)
+}
+
+// contents is what goes into the file of tensors.
+type contents struct {
+	header safetensors.Header
+	data   map[string][]byte
+}
+
+func (c *contents) add(name string, dtype safetensors.DType, shape []int, data []byte) {
+	c.header.Tensors = append(c.header.Tensors, safetensors.Tensor{Name: name, DType: dtype, Shape: shape})
+	c.data[name] = data
+}
+
+func (c *contents) addFloats(name string, shape []int, values []float32) {
+	c.add(name, safetensors.F32, shape, cast[byte](values))
+}
+
+func (s *Store) contents(dense []Tensor) (_ *contents, err error) {
+	given := make(map[string]Tensor, len(dense))
+	for _, t := range dense {
+		given[t.Name] = t
+	}
+	for _, name := range slices.Sorted(maps.Keys(s.dense)) {
+		if given[name].Values == nil {
+			return nil, errors.Errorf("tensor %q is part of this training, so Save must be given it", name)
+		}
+	}
+
+	c := &contents{data: map[string][]byte{}}
+	for _, a := range s.work.arrays {
+		c.add(a.Name, a.DType, a.Shape, s.work.bytes(a))
+	}
+	for _, l := range s.layers {
+		if err := c.addSmall(l, given); err != nil {
+			return nil, err
+		}
+	}
+	for _, t := range dense {
+		c.addDense(t, s.dense[t.Name], s.rule)
+	}
+	// Wide types go first, so that every tensor is aligned.
+	slices.SortFunc(c.header.Tensors, func(a, b safetensors.Tensor) int {
+		return cmp.Or(cmp.Compare(b.DType, a.DType), cmp.Compare(a.Name, b.Name))
+	})
+	c.header.Metadata, err = encodeProgress(s.Steps(), s.rule)
+	return c, err
+}
+
+// addSmall adds a layer's router and its like, or the given tensors that stand in for them.
+func (c *contents) addSmall(l *layer, given map[string]Tensor) error {
+	for _, t := range l.small() {
+		trained, ok := given[t.Name]
+		switch {
+		case len(t.Values) == 0:
+		case !ok:
+			c.addFloats(t.Name, t.Shape, t.Values)
+		case slices.Equal(trained.Shape, t.Shape):
+			c.addFloats(t.Name, t.Shape, trained.Values)
+		default:
+			return errors.Errorf("tensor %q has shape %v, but the layer's has %v", t.Name, trained.Shape, t.Shape)
+		}
+	}
+	return nil
+}
+
+func (c *contents) addDense(t Tensor, h *history, r rule) {
+	name := densePrefix + t.Name
+	c.addFloats(name, t.Shape, t.Values)
+	if h == nil || h.steps[0] == 0 {
+		return
+	}
+	c.add(stateName(stepCount, name), safetensors.I64, []int{1}, cast[byte](h.steps[:]))
+	for i, moment := range r.moments() {
+		c.addFloats(stateName(moment, name), t.Shape, h.moments[i])
+	}
+}
+
+// write hands the mapping straight to the kernel, for which a fault in it is an ordinary error.
+func (c *contents) write(f file) error {
+	err := safetensors.Write(f, &c.header, func(t safetensors.Tensor, w io.Writer) error {
+		_, err := w.Write(c.data[t.Name])
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return errors.Wrap((&snapshot{file: f}).readHeader(), "it could not be read back")
+}

@@ -1,0 +1,212 @@
+package train
+
+import (
+	"cmp"
+	"io/fs"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/saved"
+	"github.com/sluice/sluice/moe"
+)
+
+// A Store holds layers whose routed experts learn, with their gradients and their optimiser's state.
+// It is safe for concurrent use: runs share it, and a step waits for them.
+type Store struct {
+	disk    disk
+	work    workFile
+	config  saved.Config
+	layers  []*layer
+	sources []fs.FileInfo // the files that New read, which no save may replace
+	gate    *gate
+	steps   atomic.Int64
+
+	mu    sync.Mutex // comes before the gate
+	rule  rule
+	dense map[string]*history
+	err   error // why the store is of no more use
+}
+
+var errClosed = errors.Wrap(fs.ErrClosed, "the store")
+
+// New returns a store with a float32 copy of the layers, which may have any weight types. It never
+// writes to their sources, and has no more need of them.
+//
+// The copy lives in an unnamed file in dir, or if that is empty, in os.TempDir. For each weight the
+// file has 4 bytes, 4 more for its gradient, and 4 for each value of the optimiser's state.
+func New(dir string, optimizer Optimizer, layers ...moe.Layer) (*Store, error) {
+	return newOn(osDisk{}, dir, optimizer, layers...)
+}
+
+func newOn(d disk, dir string, optimizer Optimizer, layers ...moe.Layer) (*Store, error) {
+	if optimizer == nil || len(layers) == 0 {
+		return nil, errors.New("a store needs an optimiser and at least one layer")
+	}
+	for i, l := range layers {
+		if err := l.Validate(); err != nil {
+			return nil, errors.Wrapf(err, "layer %d", i)
+		}
+	}
+	s, err := plan(d, saved.Describe(layers), optimizer.rule())
+	if err != nil {
+		return nil, err
+	}
+	return s.start(dir, func() error {
+		for i, l := range layers {
+			if err := cmp.Or(s.layers[i].fill(l), s.protect(l.Source)); err != nil {
+				return errors.Wrapf(err, "layer %d", i)
+			}
+		}
+		return nil
+	})
+}
+
+// plan returns a store whose arrays are placed, in a file that does not exist yet.
+func plan(d disk, config saved.Config, r rule) (*Store, error) {
+	forms, err := config.Blueprints()
+	if err = cmp.Or(err, r.validate()); err != nil {
+		return nil, err
+	}
+	s := &Store{disk: d, config: config, gate: newGate(), rule: r, dense: map[string]*history{}}
+	for _, form := range forms {
+		s.placeLayer(form)
+	}
+	return s, nil
+}
+
+// start creates the working file, and calls fill.
+func (s *Store) start(dir string, fill func() error) (*Store, error) {
+	err := s.work.create(s.disk, dir)
+	if err == nil {
+		err = fill()
+	}
+	if err != nil {
+		_ = s.work.close() // the first error is the one to report
+		return nil, err
+	}
+	for _, e := range s.trainable {
+		e.start()
+	}
+	return s, nil
+}
+
+// trainable yields the experts of each layer that has any.
+func (s *Store) trainable(yield func(int, *experts) bool) {
+	for i, l := range s.layers {
+		if l.routed != nil && !yield(i, l.routed) {
+			return
+		}
+	}
+}
+
+// Layers describes the store's layers, for a runtime to load. Close the runtime before the store.
+func (s *Store) Layers() []moe.Layer {
+	layers := make([]moe.Layer, len(s.layers))
+	for i, l := range s.layers {
+		layers[i] = l.describe()
+	}
+	return layers
+}
+
+// Router returns a copy of the weight of layer i's own router, of shape (experts, hidden), for
+// training as a node. When a tensor of its Name is saved, it becomes the saved layer's router.
+func (s *Store) Router(i int) (Tensor, error) {
+	if i < 0 || i >= len(s.layers) || s.layers[i].router.Values == nil {
+		return Tensor{}, errors.Errorf("layer %d of %d has no router weight", i, len(s.layers))
+	}
+	t := s.layers[i].router
+	return Tensor{Name: t.Name, Shape: slices.Clone(t.Shape), Values: slices.Clone(t.Values)}, nil
+}
+
+// Steps returns how many steps have been taken, including those before a save that was resumed.
+func (s *Store) Steps() int { return int(s.steps.Load()) }
+
+// SetRate sets the learning rate of the steps to come.
+func (s *Store) SetRate(rate float64) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r := s.rule
+	r.Rate = rate
+	if err := cmp.Or(s.err, r.validate()); err != nil {
+		return err
+	}
+	s.rule = r
+	return nil
+}
+
+// Step updates the experts that have seen tokens since the last step, by the sum of the gradients of
+// all backward passes since. It also updates the given tensors in place, and zeroes their gradients.
+//
+// After an error nothing has changed, unless the working file's disk failed. Then the store refuses
+// all further use, and training goes on from a save.
+func (s *Store) Step(dense ...Tensor) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := cmp.Or(s.err, s.checkDense(dense), s.checkRestored(dense), checkGradients(dense)); err != nil {
+		return err
+	}
+	s.gate.exclude()
+	defer func() { s.gate.admit(s.err) }()
+	for i, e := range s.trainable {
+		if err := e.ready(); err != nil {
+			return errors.Wrapf(err, "layer %d cannot take a step", i)
+		}
+	}
+	if err := guard(func() error { return s.update(dense) }); err != nil {
+		s.err = errors.Wrapf(err, "step %d was left half done, so resume from a save", s.Steps()+1)
+		return s.err
+	}
+	s.discard(dense)
+	s.steps.Add(1)
+	return nil
+}
+
+func (s *Store) update(dense []Tensor) error {
+	for _, e := range s.trainable {
+		if err := e.step(s.rule); err != nil {
+			return err
+		}
+	}
+	for _, t := range dense {
+		if err := s.stepDense(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Discard drops the gradients gathered since the last step, and zeroes those of the given tensors.
+// Call it after a run that failed or was cancelled, and repeat the step's batches.
+func (s *Store) Discard(dense ...Tensor) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.gate.exclude()
+	defer s.gate.admit(s.err)
+	s.discard(dense)
+}
+
+func (s *Store) discard(dense []Tensor) {
+	for _, e := range s.trainable {
+		e.discard()
+	}
+	for _, t := range dense {
+		clear(t.Grad)
+	}
+}
+
+// Close waits for the runs in flight, and deletes the working file with whatever was not saved.
+// Using the store or its layers is then an error that matches fs.ErrClosed.
+func (s *Store) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if errors.Is(s.err, errClosed) {
+		return nil
+	}
+	s.gate.exclude()
+	s.err = errClosed
+	defer s.gate.admit(s.err)
+	return s.work.close()
+}
