@@ -23,6 +23,7 @@ type Machine struct {
 	schedule schedule
 	id       uint64
 	finished bool // the tape has run since the last Reset
+	progress func(done, total int)
 
 	// The state of a run.
 	ctx     context.Context
@@ -88,6 +89,10 @@ func (m *Machine) Run(ctx context.Context) error {
 	m.finished = err == nil
 	return err
 }
+
+// OnProgress has runs tell f how many of this package's ops they have queued; nil ends that. The
+// count waits for the device at each MoE layer, so it suits a progress bar for a long input.
+func (m *Machine) OnProgress(f func(done, total int)) { m.progress = f }
 
 // end frees what is left of a run, and waits for its work.
 func (m *Machine) end(err error) error {
@@ -169,6 +174,9 @@ func (m *Machine) step(o *op, evaluate func() (gorgonia.Value, error)) (gorgonia
 	if err != nil {
 		m.err = cmp.Or(m.err, errors.Wrap(err, s.node.Op().String()))
 		return nil, err
+	}
+	if m.progress != nil {
+		m.progress(m.next, len(m.schedule.steps))
 	}
 	return result, nil
 }

@@ -61,7 +61,8 @@ func AllLogits(f func(rows []float32) error) AppendOption {
 	return func(o *appendOptions) { o.allLogits = f }
 }
 
-// Progress tells f how many of the ids have been read, after each chunk.
+// Progress tells f how many of the ids have been read. A chunk of them goes through the layers
+// together, and counts in proportion to how far it has come.
 func Progress(f func(done, total int)) AppendOption {
 	return func(o *appendOptions) { o.progress = f }
 }
@@ -116,9 +117,13 @@ func (s *Sequence) admit(ids []int) error {
 
 func (s *Sequence) read(ctx context.Context, ids []int, chunk int, o appendOptions) (logits []float32, err error) {
 	done := 0
+	defer s.machine.OnProgress(nil)
 	for part := range slices.Chunk(ids, chunk) {
 		if s.rows = 1; o.allLogits != nil {
 			s.rows = len(part)
+		}
+		if before := done; o.progress != nil {
+			s.machine.OnProgress(func(step, steps int) { o.progress(before+len(part)*(step-1)/steps, len(ids)) })
 		}
 		if logits, err = s.run(ctx, part); err != nil {
 			return nil, err

@@ -95,15 +95,29 @@ func TestALongPromptGoesInChunksAndCanBeAbandonedBetweenThem(t *testing.T) {
 
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	if _, err := s.Append(ctx, ids, llm.Progress(func(int, int) { cancel() })); !errors.Is(err, context.Canceled) || len(s.IDs()) != 1 {
+	afterOneChunk := llm.Progress(func(done, _ int) {
+		if done == 4096 {
+			cancel()
+		}
+	})
+	if _, err := s.Append(ctx, ids, afterOneChunk); !errors.Is(err, context.Canceled) || len(s.IDs()) != 1 {
 		t.Fatalf("a cancelled prompt gives %v, and leaves %d ids", err, len(s.IDs()))
 	}
-	var steps []int
-	got, err := s.Append(t.Context(), ids, llm.Progress(func(done, total int) { steps = append(steps, done, total) }))
-	check(t, err)
+	got := next(t, s, ids...)
 	next(t, twin, ids[:4096]...)
-	if !sameBits(got, next(t, twin, ids[4096:]...)) || !slices.Equal(steps, []int{4096, 4100, 4100, 4100}) {
-		t.Errorf("the prompt, read in steps %v, differs from its two chunks", steps)
+	if !sameBits(got, next(t, twin, ids[4096:]...)) {
+		t.Error("the prompt differs from its two chunks")
+	}
+}
+
+func TestProgressAdvancesWithinAChunk(t *testing.T) {
+	s := sequence(t, load(t, ggufOf(t, "olmoe"), onCPU, resident))
+	var steps []int
+	_, err := s.Append(t.Context(), make([]int, 200), llm.Progress(func(done, total int) { steps = append(steps, 100*done/total) }))
+	check(t, err)
+	next(t, s, 1) // which must report nothing
+	if !slices.IsSorted(steps) || slices.Index(steps, 100) != len(steps)-1 || len(slices.Compact(slices.Clone(steps))) < 10 {
+		t.Errorf("the percentages are %v", steps)
 	}
 }
 
