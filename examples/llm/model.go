@@ -91,12 +91,11 @@ func (m *Model) Vocabulary() int { return m.config.Vocabulary }
 
 // A Description says what a model would take on a runtime.
 type Description struct {
-	Layers          []moe.Layer
-	DenseBytes      int // all weights but the routed experts
-	Context         int // the tokens that room is left for
-	KVBytes         int // that room: their keys and values, and any recurrent state
-	KVBytesPerToken int
-	Plan            ops.Plan
+	Layers     []moe.Layer
+	DenseBytes int // all weights but the routed experts
+	Context    int // the tokens that room is left for
+	KVBytes    int // that room: their keys and values, and any recurrent state
+	Plan       ops.Plan
 }
 
 // Describe makes every check that [Load] does, and reserves the same room, but loads nothing.
@@ -154,6 +153,5 @@ func (m *Model) describe(tokens int) Description {
 	// Recurrent state is there three times: before a run, after it, and in the snapshot.
 	state := 3 * 4 * (net.ValueHeads*net.KeyDim*net.ValueDim + max(net.Taps-1, 0)*channels(net))
 	d.KVBytes = m.attentionLayers*m.rt.KVBytes(tokens, a.KVHeads*a.HeadDim) + (len(m.layers)-m.attentionLayers)*state
-	d.KVBytesPerToken = m.attentionLayers * m.rt.KVBytes(defaultContext, a.KVHeads*a.HeadDim) / defaultContext
 	return d
 }

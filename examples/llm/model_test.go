@@ -184,8 +184,8 @@ func TestADescriptionCountsEveryDenseByteAndLoadsNone(t *testing.T) {
 			dense += len(x.Data)
 		}
 	}
-	got := []int{d.DenseBytes, d.Plan.ExpertBytes, d.Context, d.KVBytesPerToken, rt.Stats().PeakDeviceBytes}
-	if want := []int{dense, experts, 256, 2 * 128 * 4, 0}; !slices.Equal(got, want) {
-		t.Errorf("dense, expert, context, per-token and loaded sizes are %v, want %v", got, want)
+	got := []int{d.DenseBytes, d.Plan.ExpertBytes, d.Context, rt.Stats().PeakDeviceBytes}
+	if want := []int{dense, experts, 256, 0}; !slices.Equal(got, want) {
+		t.Errorf("dense, expert, context and loaded sizes are %v, want %v", got, want)
 	}
 }
