@@ -30,13 +30,14 @@ import (
 // A load belongs to the cache, not to the request that began it, so giving up on a request fails no
 // other. An expert whose load fails is forgotten.
 type ExpertCache struct {
-	layers  []Layer
-	copies  *streamClock // nil on an integrated device, as is ring
-	ring    *Ring
-	readers *readerPool
-	direct  *directFiles   // nil without O_DIRECT
-	busy    sync.WaitGroup // requests, leases and loads
-	stalled atomic.Int64   // nanoseconds
+	layers   []Layer
+	copies   *streamClock // nil on an integrated device, as is ring
+	ring     *Ring
+	readers  *readerPool
+	direct   *directFiles   // nil without O_DIRECT
+	busy     sync.WaitGroup // requests, leases and loads
+	stalled  atomic.Int64   // nanoseconds
+	diverted atomic.Int64
 
 	// One lock guards the tables and is held while copies are queued, which is brief. It is never
 	// held while a source is read or the device is waited for.
@@ -47,6 +48,8 @@ type ExpertCache struct {
 	users    map[device.Stream]*streamUser
 	expected []bool // by layer: it has been prefetched, and has not run since
 	stats    CacheStats
+
+	transfers []device.Transfer // scratch
 }
 
 // CacheStats counts what an [ExpertCache] has done. Filling the arena counts as none of it.
@@ -60,6 +63,7 @@ type CacheStats struct {
 
 	Shared     int `json:"shared"`     // misses that began no load, because one had been begun
 	Prefetched int `json:"prefetched"` // loads that Prefetch began
+	Diverted   int `json:"diverted"`   // misses that were left to the CPU
 
 	// Host and Source are the tiers below the arena. The source has every expert, so it only hits.
 	Host   TierStats `json:"host"`
@@ -86,6 +90,8 @@ type Request struct {
 	// Bulk marks a prompt, which needs much of every layer once. Its misses pass through a bounded
 	// set of slots, and the policy does not hear of it, so that what decoding needs stays.
 	Bulk bool
+	// Divertible readies the lease for [Lease.Divert], at the cost of an event for each miss.
+	Divertible bool
 	// Wave is 0 for a step's first request, and counts up as it asks for what is left.
 	Wave int
 }
@@ -103,7 +109,7 @@ func newExpertCache(plans []classPlan, layers []Layer, cfg *arenaConfig) *Expert
 		c.direct = newDirectFiles(cfg.log)
 		cfg.tuning = cfg.tuning.forDisk()
 	}
-	c.readers = newReaderPool(cfg.tuning, c.readRange)
+	c.readers = newReaderPool(cfg.tuning, c.readPiece)
 	return c
 }
 
@@ -113,6 +119,7 @@ func (c *ExpertCache) Stats() CacheStats {
 	defer c.mu.Unlock()
 	stats := c.stats
 	stats.BytesLoaded = stats.Host.Bytes + stats.Source.Bytes
+	stats.Diverted = int(c.diverted.Load())
 	stats.Stalled = time.Duration(c.stalled.Load())
 	stats.PinnedBytes = int(c.host.pinned.Load())
 	if c.ring != nil && !c.closed {

@@ -134,8 +134,9 @@ func (l *Lease) land(ctx context.Context) error {
 	if l == nil {
 		return nil
 	}
-	if err := l.awaitReaders(ctx); err != nil {
+	last, err := l.awaitReaders(ctx)
+	if err != nil {
 		return err
 	}
-	return l.written.sync()
+	return last.sync()
 }

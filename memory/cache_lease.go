@@ -3,6 +3,7 @@ package memory
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"github.com/pkg/errors"
@@ -26,15 +27,23 @@ type Lease struct {
 	cache        *ExpertCache
 	hits, misses []Placed
 	slots        []*expertSlot
-	early        int           // hits that were prefetched, and so count as misses
-	loads        []*expertLoad // of the misses that readers were working on
-	written      tick          // the latest of the other misses' copies
+	early        int       // hits that were prefetched, and so count as misses
+	journeys     []journey // one for each of misses
+	diverted     bool
 	ended        bool
 
 	room struct {
 		hits, misses [leaseRoom]Placed
 		slots        [leaseRoom]*expertSlot
+		journeys     [leaseRoom]journey
 	}
+}
+
+// A journey is how a miss comes.
+type journey struct {
+	layer   int
+	load    *expertLoad // if readers were working on it
+	written tick        // of its copies from the host tier
 }
 
 // A streamUser is a stream that has read the arena.
@@ -49,6 +58,7 @@ var errLeaseEnded = errors.Wrap(device.ErrClosed, "the lease has been released")
 func newLease(c *ExpertCache) *Lease {
 	l := &Lease{cache: c}
 	l.hits, l.misses, l.slots = l.room.hits[:0], l.room.misses[:0], l.room.slots[:0]
+	l.journeys = l.room.journeys[:0]
 	return l
 }
 
@@ -61,16 +71,7 @@ func (l *Lease) addHit(s *expertSlot) {
 
 func (l *Lease) addMiss(s *expertSlot) {
 	l.slots, l.misses = append(l.slots, s), append(l.misses, Placed{s.key.Expert, s.addr})
-	if s.load != nil {
-		l.loads = append(l.loads, s.load)
-	}
-	l.follow(s.written)
-}
-
-func (l *Lease) follow(t tick) {
-	if t.n > l.written.n {
-		l.written = t
-	}
+	l.journeys = append(l.journeys, journey{s.key.Layer, s.load, s.written})
 }
 
 // Hits returns the experts that any stream may read at once.
@@ -88,25 +89,31 @@ func (l *Lease) Await(ctx context.Context, s device.Stream) error {
 	if s == nil {
 		return errors.New("awaiting a lease needs a stream")
 	}
-	if len(l.loads) > 0 {
-		start := time.Now()
-		err := l.awaitReaders(ctx)
+	start := time.Now()
+	last, err := l.awaitReaders(ctx)
+	if slices.ContainsFunc(l.journeys, func(j journey) bool { return j.load != nil }) {
 		l.cache.stalled.Add(int64(time.Since(start)))
-		if err != nil {
-			return err
-		}
 	}
-	return l.written.holdBack(s)
+	if err != nil {
+		return err
+	}
+	return last.holdBack(s)
 }
 
-func (l *Lease) awaitReaders(ctx context.Context) error {
-	for _, ld := range l.loads {
-		if err := ld.wait(ctx, l.cache.readers.tuning.spin); err != nil {
-			return err
+// awaitReaders returns the tick of the misses' last copy.
+func (l *Lease) awaitReaders(ctx context.Context) (last tick, err error) {
+	for _, j := range l.journeys {
+		if j.load != nil {
+			if err := j.load.wait(ctx, l.cache.readers.tuning.spin); err != nil {
+				return last, err
+			}
+			j.written = j.load.written
 		}
-		l.follow(ld.written)
+		if j.written.n > last.n {
+			last = j.written
+		}
 	}
-	return nil
+	return last, nil
 }
 
 // Release ends the lease, and must be called once whatever else has failed. The kernels that read

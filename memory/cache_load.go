@@ -1,12 +1,11 @@
 package memory
 
 import (
-	"context"
 	"slices"
-	"sync/atomic"
-	"time"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
 )
 
 // A loadBatch starts the loads of one call, under the cache's lock. They share one event.
@@ -106,19 +105,21 @@ func (b *loadBatch) copyFromHost(s *expertSlot, unread []int) ([]int, error) {
 		held.readUntil(c.copies.next())
 		return unread, err
 	}
+	c.transfers = c.transfers[:0]
 	for i, part := range layout.parts {
 		offset := part.offset
 		for _, run := range c.host.files.runs(s.key, i, len(layout.parts)) {
-			if err := c.copies.stream.Copy(s.addr.Add(offset), run.addr, run.size); err != nil {
-				return nil, err
-			}
-			offset += run.size
+			c.transfers = append(c.transfers, device.Transfer{Dst: s.addr.Add(offset), Src: run.Ptr, Bytes: len(run.Bytes)})
+			offset += len(run.Bytes)
 		}
 		if offset < part.offset+part.size {
 			unread = append(unread, i)
 		}
 	}
-	return unread, nil
+	if len(c.transfers) == 0 {
+		return unread, nil
+	}
+	return unread, device.CopyAll(c.copies.stream, c.transfers)
 }
 
 func (b *loadBatch) startReads(s *expertSlot, parts []int, bytes int) {
@@ -131,14 +132,13 @@ func (b *loadBatch) startReads(s *expertSlot, parts []int, bytes int) {
 	case !b.filling && bytes == layer.Slot.bytes:
 		ld.into = c.host.admit(s.key, s.version, b.bulk, &b.stats.Host)
 	}
-	size := c.readers.tuning.rangeSize(bytes * b.experts)
+	size := c.readers.tuning.rangeSize
 	if ld.into != nil {
 		ld.after, ld.into.load = slices.Clone(ld.into.readers), ld
 	} else {
-		size = min(size, c.ring.cellSize)
+		size = c.ring.cellSize
 	}
-	ld.ranges = cutRanges(&layer.Slot, parts, size)
-	ld.left.Store(int32(len(ld.ranges)))
+	ld.divide(&layer.Slot, parts, size, c.readers.tuning.pieceSize(bytes*b.experts))
 	s.load = ld
 	s.pins++
 	c.busy.Add(1)
@@ -150,126 +150,6 @@ func (b *loadBatch) commit() (err error) {
 	if b.copied {
 		_, err = b.cache.copies.record()
 	}
+	b.copied = false
 	return err
-}
-
-// An expertLoad is the readers' work on one expert. It pins its slots until the last range is
-// done, even if an earlier one failed, since the others may still be writing.
-type expertLoad struct {
-	key    ExpertKey
-	slot   *expertSlot // in the arena
-	into   *expertSlot // what reads fill: slot itself, one of the host tier, or nil for the ring
-	after  []tick      // the work that still reads into
-	ranges []partRange
-	bytes  int
-	stats  *CacheStats
-
-	next    atomic.Pointer[expertLoad] // in the readers' queue
-	claimed atomic.Int32               // ranges that readers have taken
-	left    atomic.Int32               // ranges that are not done
-	err     atomic.Pointer[error]      // the first
-
-	written tick // of its copies; set before it is over
-	over    atomic.Bool
-	done    chan struct{} // closed once it is over
-}
-
-// A partRange is what one reader fetches at a time.
-type partRange struct{ part, offset, size int }
-
-// cutRanges cuts each part into equal ranges of at most size bytes.
-func cutRanges(layout *SlotLayout, parts []int, size int) []partRange {
-	ranges := make([]partRange, 0, layout.bytes/size+len(parts))
-	for _, part := range parts {
-		total := layout.parts[part].size
-		count := (total + size - 1) / size
-		step := min(padTo((total+count-1)/count, diskBlock), size)
-		for offset := 0; offset < total; offset += step {
-			ranges = append(ranges, partRange{part, offset, min(step, total-offset)})
-		}
-	}
-	return ranges
-}
-
-// wait returns once the load's bytes are in its slot, or their copies are queued.
-func (ld *expertLoad) wait(ctx context.Context, spin time.Duration) error {
-	if !spinUntil(spin, ld.over.Load) {
-		select {
-		case <-ld.done:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-	if err := ld.err.Load(); err != nil {
-		return *err
-	}
-	return nil
-}
-
-// readRange is a reader's whole job: it brings one range to its slot, and the last ends the load.
-func (c *ExpertCache) readRange(ld *expertLoad, r partRange) {
-	if ld.err.Load() == nil {
-		if err := c.moveRange(ld, r); err != nil {
-			wrapped := errors.Wrapf(err, "loading part %d of expert %d of layer %d", r.part, ld.key.Expert, ld.key.Layer)
-			ld.err.CompareAndSwap(nil, &wrapped)
-		}
-	}
-	if ld.left.Add(-1) == 0 {
-		c.endLoad(ld)
-	}
-}
-
-func (c *ExpertCache) moveRange(ld *expertLoad, r partRange) error {
-	layer := &c.layers[ld.key.Layer]
-	offset := layer.Slot.parts[r.part].offset + r.offset
-	read := func(dst []byte) (err error) {
-		defer sourcePanic(&err)
-		if c.direct.read(layer, ld.key.Expert, r, dst) {
-			return nil
-		}
-		return layer.Source.ReadPart(ld.key.Expert, r.part, r.offset, dst)
-	}
-	if ld.into == nil {
-		return c.ring.stage(ld.slot.addr.Add(offset), r.size, read)
-	}
-	for _, t := range ld.after {
-		if err := t.sync(); err != nil {
-			return err
-		}
-	}
-	if err := read(ld.into.bytes[offset : offset+r.size : offset+r.size]); err != nil || ld.into == ld.slot {
-		return err
-	}
-	return c.ring.send(ld.slot.addr.Add(offset), ld.into.addr.Add(offset), r.size)
-}
-
-func (c *ExpertCache) endLoad(ld *expertLoad) {
-	if c.copies != nil {
-		ld.written, _ = c.copies.record() // or else whoever needs the tick records it, or fails
-	}
-	c.mu.Lock()
-	failed := ld.err.Load() != nil
-	if !failed {
-		ld.stats.Source.Hits++
-		ld.stats.Source.Bytes += ld.bytes
-	}
-	if ld.into != nil && ld.into != ld.slot {
-		ld.into.readUntil(ld.written)
-		c.host.table.loaded(ld.into, failed)
-	}
-	ld.slot.written = ld.written
-	c.table.loaded(ld.slot, failed)
-	c.mu.Unlock()
-	ld.over.Store(true)
-	close(ld.done)
-	c.busy.Done()
-}
-
-// loaded ends the readers' hold on a slot.
-func (t *slotTable) loaded(s *expertSlot, failed bool) {
-	s.load = nil
-	if failed {
-		t.drop(s)
-	}
-	s.unpin()
 }

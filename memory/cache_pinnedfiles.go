@@ -105,7 +105,7 @@ func mergeToPages(spans []fileSpan) []fileSpan {
 	return merged
 }
 
-// register maps the span and pins it. The host never reads the mapping.
+// register maps the span and pins it.
 func (s fileSpan) register(dev device.Device) (device.Pinned, error) {
 	mapping, err := unix.Mmap(int(s.file.Fd()), int64(s.offset), s.size, unix.PROT_READ, mapFlags)
 	if err != nil {
@@ -123,15 +123,9 @@ func unregisterFile(dev device.Device, mem device.Pinned) error {
 	return cmp.Or(dev.Unregister(mem), unix.Munmap(mem.Bytes))
 }
 
-// A pinnedRun is what one copy can take from a pinned file, since none may span two pieces.
-type pinnedRun struct {
-	addr device.Ptr
-	size int
-}
-
 // pinnedFiles holds the runs that make up each part, by layer and then by expert and part. A part
-// that is not pinned whole has none.
-type pinnedFiles [][][]pinnedRun
+// that is not pinned whole has none. A run is what one copy can take, since none may span two pieces.
+type pinnedFiles [][][]device.Pinned
 
 func newPinnedFiles(extents [][]fileSpan, pieces []*pinnedPiece) pinnedFiles {
 	byFile := map[*os.File][]*pinnedPiece{}
@@ -147,7 +141,7 @@ func newPinnedFiles(extents [][]fileSpan, pieces []*pinnedPiece) pinnedFiles {
 	return files
 }
 
-func (s fileSpan) runsIn(pieces []*pinnedPiece) (runs []pinnedRun) {
+func (s fileSpan) runsIn(pieces []*pinnedPiece) (runs []device.Pinned) {
 	i := sort.Search(len(pieces), func(i int) bool { return pieces[i].end() > s.offset })
 	for at := s.offset; at < s.end(); i++ {
 		p := pieces[i]
@@ -155,13 +149,13 @@ func (s fileSpan) runsIn(pieces []*pinnedPiece) (runs []pinnedRun) {
 			return nil
 		}
 		size := min(s.end(), p.end()) - at
-		runs = append(runs, pinnedRun{p.mem.Ptr.Add(at - p.offset), size})
+		runs = append(runs, device.Pinned{Bytes: p.mem.Bytes[at-p.offset:][:size], Ptr: p.mem.Ptr.Add(at - p.offset)})
 		at += size
 	}
 	return runs
 }
 
-func (f pinnedFiles) runs(k ExpertKey, part, parts int) []pinnedRun {
+func (f pinnedFiles) runs(k ExpertKey, part, parts int) []device.Pinned {
 	if k.Layer >= len(f) || f[k.Layer] == nil {
 		return nil
 	}

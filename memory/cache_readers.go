@@ -15,13 +15,14 @@ type readTuning struct {
 	readers int
 	// spin is how long a thread polls before it parks. Waking one takes about as long as a read.
 	spin time.Duration
-	// Small ranges put more threads on a lone expert, and large ones suit the link.
-	leastRange, mostRange int
+	// Each copy pauses the link, so a range is large. It is read in pieces, which may be as small as
+	// leastPiece, so that all threads work on a lone expert and its first range leaves early.
+	rangeSize, leastPiece int
 }
 
 func tuneReads(info device.Info) readTuning {
 	cores := runtime.GOMAXPROCS(0)
-	t := readTuning{readers: min(max(cores-3, 4), 16), leastRange: 224 << 10, mostRange: 512 << 10}
+	t := readTuning{readers: min(max(cores-3, 4), 16), rangeSize: 512 << 10, leastPiece: 64 << 10}
 	if cores >= 8 && info.Kind != device.CPU { // or else computing needs the cores
 		t.spin = time.Millisecond
 	}
@@ -30,23 +31,24 @@ func tuneReads(info device.Info) readTuning {
 
 // forDisk suits reads that wait for a disk, which needs depth and leaves the cores idle.
 func (t readTuning) forDisk() readTuning {
-	t.readers, t.spin = max(t.readers, 16), 0
+	t.readers, t.spin, t.leastPiece = max(t.readers, 16), 0, t.rangeSize/2
 	return t
 }
 
-// rangeSize returns the largest range worth making when so many bytes are due.
-func (t readTuning) rangeSize(due int) int {
-	return min(max(due/t.readers, t.leastRange), t.mostRange)
+// pieceSize returns the largest piece worth making when so many bytes are due. With several for
+// each reader, they all end at about the same time.
+func (t readTuning) pieceSize(due int) int {
+	return max(due/(6*t.readers), t.leastPiece)
 }
 
-// A readerPool is the goroutines that work through loads, in order, a range each at a time.
+// A readerPool is the goroutines that work through loads, in order, a piece each at a time.
 //
 // Its queue is a list that readers follow without a lock. A dozen of them go for a new load in the
 // same microsecond, and a mutex would put most back to sleep.
 type readerPool struct {
 	tuning readTuning
-	read   func(*expertLoad, partRange)
-	head   atomic.Pointer[expertLoad] // no load before it has ranges left
+	read   func(*expertLoad, loadPiece)
+	head   atomic.Pointer[expertLoad] // no load before it has pieces left
 	tail   *expertLoad                // guarded by the cache's lock
 
 	parked  atomic.Int32
@@ -54,7 +56,7 @@ type readerPool struct {
 	running sync.WaitGroup
 }
 
-func newReaderPool(tuning readTuning, read func(*expertLoad, partRange)) *readerPool {
+func newReaderPool(tuning readTuning, read func(*expertLoad, loadPiece)) *readerPool {
 	p := &readerPool{tuning: tuning, read: read, tail: new(expertLoad), wakeups: make(chan struct{}, tuning.readers)}
 	p.head.Store(p.tail)
 	for range tuning.readers {
@@ -66,7 +68,7 @@ func newReaderPool(tuning readTuning, read func(*expertLoad, partRange)) *reader
 func (p *readerPool) submit(ld *expertLoad) {
 	p.tail.next.Store(ld)
 	p.tail = ld
-	for range min(len(ld.ranges), int(p.parked.Load())) {
+	for range min(len(ld.pieces), int(p.parked.Load())) {
 		select {
 		case p.wakeups <- struct{}{}:
 		default: // every reader has one coming
@@ -78,9 +80,9 @@ func (p *readerPool) work() {
 	debug.SetPanicOnFault(true) // a source may read a mapping whose file has shrunk
 	for {
 		ld := p.head.Load()
-		if i := int(ld.claimed.Load()); i < len(ld.ranges) {
-			if i = int(ld.claimed.Add(1)) - 1; i < len(ld.ranges) {
-				p.read(ld, ld.ranges[i])
+		if i := int(ld.claimed.Load()); i < len(ld.pieces) {
+			if i = int(ld.claimed.Add(1)) - 1; i < len(ld.pieces) {
+				p.read(ld, ld.pieces[i])
 			}
 		} else if next := ld.next.Load(); next != nil {
 			p.head.CompareAndSwap(ld, next)
@@ -127,4 +129,11 @@ func spinUntil(limit time.Duration, holds func() bool) bool {
 		}
 	}
 	return false
+}
+
+// lockAwake takes a lock that is held briefly, and for as long as limit does so without sleeping.
+func lockAwake(limit time.Duration, mu *sync.Mutex) {
+	if !spinUntil(limit, mu.TryLock) {
+		mu.Lock()
+	}
 }

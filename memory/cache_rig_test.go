@@ -120,7 +120,7 @@ func (m *expertFile) slots(n int) (bytes int) {
 
 // miniature scales pieces and ranges down, so that small experts straddle and are cut up.
 func miniature(c *arenaConfig) {
-	c.pinPiece, c.tuning.leastRange, c.tuning.mostRange = 32<<10, 4096, 4096
+	c.pinPiece, c.tuning.rangeSize, c.tuning.leastPiece = 32<<10, 4096, 1024
 }
 
 // tiers returns the options for each way that a miss can come.

@@ -40,7 +40,7 @@ type ringCell struct {
 func newRing(dev device.Device, copies *streamClock, slots, expertSize int, cfg *arenaConfig) (*Ring, error) {
 	r := &Ring{dev: dev, copies: copies, spin: cfg.tuning.spin}
 	r.slots = padTo(min(max(slots, 2), maxRingSlots), 2)
-	r.cellSize = min(expertSize, cfg.tuning.mostRange)
+	r.cellSize = min(expertSize, cfg.tuning.rangeSize)
 	perSlot := (min(expertSize, maxRingSlotBytes) + r.cellSize - 1) / r.cellSize
 	wanted := r.slots * perSlot * r.cellSize
 	for {
@@ -86,27 +86,22 @@ func (r *Ring) Bytes() int {
 	return len(r.mem.Bytes)
 }
 
-// stage lets read fill n bytes of a cell, and queues their copy to dst.
-func (r *Ring) stage(dst device.Ptr, n int, read func([]byte) error) error {
+// take returns a cell that may be written. Even after an error, the caller must put it back.
+func (r *Ring) take() (ringCell, error) {
 	cell := <-r.cells
-	defer func() { r.cells <- cell }()
-	if err := cell.sent.sync(); err != nil {
-		return err
-	}
-	if err := read(r.mem.Bytes[cell.offset : cell.offset+n : cell.offset+n]); err != nil {
-		return err
-	}
-	err := r.send(dst, r.mem.Ptr.Add(cell.offset), n)
+	return cell, cell.sent.sync()
+}
+
+// put returns a cell whose copy, if it has one, has been queued.
+func (r *Ring) put(cell ringCell) {
 	cell.sent = r.copies.next()
-	return err
+	r.cells <- cell
 }
 
 // send queues a reader's copy. Readers take turns here, awake, as the driver would have them take
 // turns asleep.
 func (r *Ring) send(dst, src device.Ptr, n int) error {
-	if !spinUntil(r.spin, r.sending.TryLock) {
-		r.sending.Lock()
-	}
+	lockAwake(r.spin, &r.sending)
 	defer r.sending.Unlock()
 	return r.copies.stream.Copy(dst, src, n)
 }

@@ -234,7 +234,9 @@ type stack struct {
 	machine *ops.Machine
 }
 
-func newStack(rt *ops.Runtime, layers ...*ops.Layer) stack {
+func newStack(rt *ops.Runtime, layers ...*ops.Layer) stack { return newStackOf(rt, hidden, layers...) }
+
+func newStackOf(rt *ops.Runtime, hidden int, layers ...*ops.Layer) stack {
 	g := gorgonia.NewGraph()
 	feed := must(ops.NewFeed(g, tensor.Float32, 1, hidden))
 	x := must(ops.Upload(feed.Node(), rt))

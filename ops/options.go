@@ -12,8 +12,8 @@ import (
 	"github.com/sluice/sluice/streams"
 )
 
-// An Option changes a default of [NewRuntime]. Only the choice of device and [Exact] affect the
-// bits of a result.
+// An Option changes a default of [NewRuntime]. Only the choice of device, [Exact] and [ShareMisses]
+// affect the bits of a result.
 type Option func(*config) error
 
 type config struct {
@@ -107,6 +107,14 @@ func DirectIO() Option {
 
 // Exact keeps activations in float32 where they would be rounded to 8 or 16 bits. It is slower.
 func Exact() Option { return set(func(c *config) { c.Exact = true }) }
+
+// ShareMisses lets the CPU compute some of the experts that a single token misses, while the link
+// brings the others to the GPU. That pays if the CPU reads memory about as fast as the link does. It
+// applies to experts whose files fit [HostMemory], and keeps all but two cores busy while decoding.
+//
+// The CPU rounds differently, and its share depends on timing, so results vary in their last bits
+// from run to run.
+func ShareMisses() Option { return set(func(c *config) { c.ShareMisses = true }) }
 
 // Logger receives the runtime's few messages, such as the size of the arena or that pinning was
 // refused. By default they are dropped.

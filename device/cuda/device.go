@@ -32,6 +32,7 @@ type gpu struct {
 	info         device.Info
 	highPriority int
 	pinsReadOnly bool
+	batch        C.handle // see sluice_find_batch
 
 	state  contract.State
 	memory contract.Holdings
@@ -100,6 +101,7 @@ func (g *gpu) describe() error {
 		Capability: 10*attribute(cu.ComputeCapabilityMajor) + attribute(cu.ComputeCapabilityMinor),
 		MaxShared:  attribute(C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
 	}
+	g.batch = C.sluice_find_batch()
 	g.pinsReadOnly = attribute(C.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) != 0
 	if err != nil {
 		return err

@@ -41,6 +41,47 @@ CUresult sluice_copy(handle ctx, handle stream, CUdeviceptr dst, CUdeviceptr src
 	return status;
 }
 
+// Older headers lack these, so here they are as CUDA 12.8 has them.
+typedef struct {
+	int source_order, source_hint[2], destination_hint[2];
+	unsigned flags;
+} batch_attributes;
+
+typedef CUresult batch_function(CUdeviceptr *dsts, CUdeviceptr *srcs, size_t *sizes, size_t count,
+	batch_attributes *attributes, size_t *starts, size_t runs, size_t *failed, CUstream stream);
+
+enum { BATCH_VERSION = 12080, IN_STREAM_ORDER = 1, MAX_BATCH = 16 };
+
+handle sluice_find_batch(void) {
+	void *f = NULL;
+	return cuGetProcAddress("cuMemcpyBatchAsync", &f, BATCH_VERSION, 0, NULL) == CUDA_SUCCESS ? (handle)f : 0;
+}
+
+static CUresult copy_batch(CUstream stream, batch_function *batch, const transfer *list, size_t count) {
+	CUresult status = CUDA_SUCCESS;
+	for (size_t i = 0; i < count && status == CUDA_SUCCESS;) {
+		CUdeviceptr dsts[MAX_BATCH], srcs[MAX_BATCH];
+		size_t sizes[MAX_BATCH], n = 0, start = 0, failed;
+		for (; i < count && n < MAX_BATCH; i++) {
+			dsts[n] = list[i].dst, srcs[n] = list[i].src, sizes[n] = list[i].n;
+			n += list[i].n > 0;
+		}
+		batch_attributes attributes = {.source_order = IN_STREAM_ORDER};
+		status = batch && n > 1 ? batch(dsts, srcs, sizes, n, &attributes, &start, 1, &failed, stream) : CUDA_ERROR_NOT_SUPPORTED;
+		if (status == CUDA_ERROR_NOT_SUPPORTED) {
+			status = CUDA_SUCCESS;
+			for (size_t j = 0; j < n && status == CUDA_SUCCESS; j++)
+				status = cuMemcpyAsync(dsts[j], srcs[j], sizes[j], stream);
+		}
+	}
+	return status;
+}
+
+CUresult sluice_copy_batch(handle ctx, handle stream, handle batch, const transfer *list, size_t count) {
+	IN_CONTEXT(ctx, status = copy_batch((CUstream)stream, (batch_function *)batch, list, count));
+	return status;
+}
+
 CUresult sluice_fill(handle ctx, handle stream, CUdeviceptr dst, unsigned char value, size_t n) {
 	IN_CONTEXT(ctx, status = cuMemsetD8Async(dst, value, n, (CUstream)stream));
 	return status;

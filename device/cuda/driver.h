@@ -23,6 +23,16 @@ typedef struct {
 	int overlap;
 } launch;
 
+// The twin of device.Transfer.
+typedef struct {
+	CUdeviceptr dst, src;
+	size_t n;
+} transfer;
+
+// sluice_find_batch returns the driver's cuMemcpyBatchAsync, which came with CUDA 12.8, or zero.
+handle sluice_find_batch(void);
+CUresult sluice_copy_batch(handle ctx, handle stream, handle batch, const transfer *list, size_t count);
+
 // sluice_launch stops at the first failure, whose index is the value.
 made sluice_launch(handle ctx, handle stream, const launch *list, int count, char *params);
 CUresult sluice_copy(handle ctx, handle stream, CUdeviceptr dst, CUdeviceptr src, size_t n);

@@ -118,6 +118,23 @@ func (s *stream) Copy(dst, src device.Ptr, n int) error {
 	return nil
 }
 
+// CopyBatch spares the link a pause of some 3 µs after each copy, if the driver is new enough.
+func (s *stream) CopyBatch(batch []device.Transfer) error {
+	for _, t := range batch {
+		if err := contract.Copy(t.Dst, t.Src, t.Bytes); err != nil {
+			return err
+		}
+	}
+	list := (*C.transfer)(unsafe.Pointer(unsafe.SliceData(batch)))
+	err := s.call(func() C.CUresult {
+		return C.sluice_copy_batch(s.gpu.handle, s.handle, s.gpu.batch, list, C.size_t(len(batch)))
+	})
+	if err != nil {
+		return errors.Wrapf(err, "copying a batch of %d ranges", len(batch))
+	}
+	return nil
+}
+
 func (s *stream) Fill(dst device.Ptr, value byte, n int) error {
 	if err := contract.Fill(dst, n); err != nil {
 		return err

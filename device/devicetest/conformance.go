@@ -21,6 +21,7 @@ func Conformance(t *testing.T, open func(t *testing.T) device.Device) {
 		{"it describes itself", describesItself},
 		{"allocations are aligned and apart", allocationsAreAlignedAndApart},
 		{"copies go in every direction", copiesGoInEveryDirection},
+		{"a batch of copies keeps its place in the stream", batchKeepsItsPlace},
 		{"a fill sets only its range", fillSetsOnlyItsRange},
 		{"a registered file can be read", registeredFileCanBeRead},
 		{"bad calls fail and do no harm", badCallsDoNoHarm},
@@ -97,6 +98,21 @@ func copiesGoInEveryDirection(r *rig) {
 		if !bytes.Equal(out.Bytes[1:n+1], pattern(n)) || out.Bytes[0] != 0 || out.Bytes[n+1] != 0 {
 			r.Errorf("%d bytes came back changed, or changed their neighbours", n)
 		}
+	}
+}
+
+func batchKeepsItsPlace(r *rig) {
+	const pieces, n = 40, 1001
+	s, in, out, p := r.stream(), r.pinned(pieces*n), r.pinned(pieces*n), r.alloc(pieces*n)
+	copy(in.Bytes, pattern(pieces*n))
+	want, batch := pattern(pieces*n), make([]device.Transfer, pieces)
+	for i := range batch {
+		batch[i] = device.Transfer{Dst: p.Add(i * n), Src: in.Ptr.Add(i * n), Bytes: n - i%3*n/2}
+		clear(want[i*n+batch[i].Bytes : (i+1)*n])
+	}
+	r.ok(s.Fill(p, 0, pieces*n), device.CopyAll(s, batch), device.CopyAll(s, nil), s.Copy(out.Ptr, p, pieces*n), s.Sync())
+	if !bytes.Equal(out.Bytes, want) {
+		r.Errorf("the batch's bytes came back changed, or changed their neighbours")
 	}
 }
 

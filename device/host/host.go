@@ -7,9 +7,12 @@ package host
 
 import (
 	"runtime"
+	"sync"
+	"time"
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
+	"github.com/sluice/sluice/internal/team"
 )
 
 // A Device is the CPU. Its workers are shared by all of its streams.
@@ -17,8 +20,15 @@ type Device struct {
 	info   device.Info
 	state  contract.State
 	memory contract.Holdings
-	pool   *pool
+	team   *team.Team
+
+	mu      sync.Mutex
+	streams map[*stream]bool // those that are open; nil once the device is closed
 }
+
+// spinTime is how long a thread with nothing to do keeps looking before it parks. It bridges the
+// gaps between the kernels of one token, and is about what parking and waking again would cost.
+const spinTime = 80 * time.Microsecond
 
 var _ device.Device = (*Device)(nil)
 
@@ -26,8 +36,9 @@ var _ device.Device = (*Device)(nil)
 func New() *Device {
 	threads := runtime.GOMAXPROCS(0)
 	return &Device{
-		info: device.Info{Name: "CPU", Kind: device.CPU, Integrated: true, Processors: threads},
-		pool: newPool(threads),
+		info:    device.Info{Name: "CPU", Kind: device.CPU, Integrated: true, Processors: threads},
+		team:    team.New(threads, spinTime),
+		streams: map[*stream]bool{},
 	}
 }
 
@@ -42,7 +53,12 @@ func (d *Device) Close() error {
 	if !d.state.Close() {
 		return nil
 	}
-	for _, s := range d.pool.close() {
+	d.team.Close()
+	d.mu.Lock()
+	streams := d.streams
+	d.streams = nil
+	d.mu.Unlock()
+	for s := range streams {
 		s.stop()
 	}
 	return d.memory.Close()

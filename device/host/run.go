@@ -1,11 +1,10 @@
 package host
 
 import (
-	"unsafe"
-
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/team"
 )
 
 // piece is the share of a copy or a fill that makes one task: some tens of microseconds.
@@ -42,17 +41,17 @@ func (s *stream) execute(o *op) {
 	}
 	defer func() {
 		if r := recover(); r != nil {
-			_ = s.dev.state.Poison(o.explain(panicError(r))) // reported by whoever waits
+			_ = s.dev.state.Poison(o.explain(team.PanicError(r))) // reported by whoever waits
 		}
 	}()
 	switch o.kind {
 	case opKernel:
-		o.run(s)
+		o.run(s.job)
 	case opCopy:
-		dst, src := s.Bytes(o.dst, o.n), s.Bytes(o.src, o.n)
+		dst, src := s.job.Bytes(o.dst, o.n), s.job.Bytes(o.src, o.n)
 		s.inPieces(o.n, func(from, to int) { copy(dst[from:to], src[from:to]) })
 	case opFill:
-		dst := s.Bytes(o.dst, o.n)
+		dst := s.job.Bytes(o.dst, o.n)
 		s.inPieces(o.n, func(from, to int) { fill(dst[from:to], o.value) })
 	case opWait:
 		o.after.wait()
@@ -70,38 +69,8 @@ func (o *op) explain(err error) error {
 	}
 }
 
-// panicError describes a recovered value. Called while the panic unwinds, it keeps the stack of
-// the code that failed, which %+v prints.
-func panicError(r any) error {
-	switch r := r.(type) {
-	case interface{ Addr() uintptr }:
-		return errors.Errorf("memory fault at address %#x", r.Addr())
-	case error:
-		return errors.WithStack(r)
-	default:
-		return errors.Errorf("panic: %v", r)
-	}
-}
-
-// Bytes implements [device.Host].
-func (s *stream) Bytes(p device.Ptr, n int) []byte {
-	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
-}
-
-// Parallel implements [device.Host]. A task's panic resumes here, and so ends the kernel.
-func (s *stream) Parallel(tasks int, f func(task, worker int)) {
-	switch {
-	case tasks == 1:
-		f(0, 0)
-	case tasks > 1:
-		if err := s.job.run(s.dev.pool, tasks, f); err != nil {
-			panic(err)
-		}
-	}
-}
-
 func (s *stream) inPieces(n int, f func(from, to int)) {
-	s.Parallel((n+piece-1)/piece, func(task, _ int) { f(task*piece, min(n, (task+1)*piece)) })
+	s.job.Parallel((n+piece-1)/piece, func(task, _ int) { f(task*piece, min(n, (task+1)*piece)) })
 }
 
 func fill(b []byte, value byte) {

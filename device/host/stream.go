@@ -6,6 +6,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
+	"github.com/sluice/sluice/internal/team"
 )
 
 // A stream is a queue and the goroutine that empties it. Neither that goroutine nor a caller in
@@ -14,7 +15,7 @@ import (
 type stream struct {
 	dev      *Device
 	priority device.Priority
-	job      job
+	job      *team.Job
 	progress progress
 	stopped  chan struct{}
 
@@ -32,11 +33,13 @@ func (d *Device) NewStream(priority device.Priority) (device.Stream, error) {
 	}
 	s := &stream{dev: d, priority: priority, stopped: make(chan struct{})}
 	s.arrived.L = &s.mu
-	s.job.finished = make(chan struct{}, 1)
 	s.progress.init()
-	if !d.pool.add(s) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.streams == nil {
 		return nil, d.state.Err()
 	}
+	d.streams[s], s.job = true, d.team.NewJob(priority == device.High)
 	go s.serve()
 	return s, nil
 }
@@ -149,7 +152,10 @@ func (s *stream) stop() bool {
 	s.arrived.Signal()
 	s.mu.Unlock()
 	<-s.stopped
-	s.dev.pool.remove(s)
+	s.job.Close()
+	s.dev.mu.Lock()
+	defer s.dev.mu.Unlock()
+	delete(s.dev.streams, s)
 	return open
 }
 

@@ -19,10 +19,10 @@ const (
 )
 
 type options struct {
-	model, device            string
-	expertMemory, hostMemory budget
-	context                  int
-	exact, directIO          bool
+	model, device                string
+	expertMemory, hostMemory     budget
+	context                      int
+	exact, directIO, shareMisses bool
 
 	prompt, system string
 	ids            []int
@@ -46,6 +46,7 @@ func (o *options) flags() *flag.FlagSet {
 	f.IntVar(&o.context, "ctx", 0, "`tokens` of context, which automatic budgets leave room for (default: enough for the prompt and -n, at least 4096; 8192 in a chat)")
 	f.BoolVar(&o.exact, "exact", false, "keep activations in float32; slower")
 	f.BoolVar(&o.directIO, "direct-io", false, "read experts past the page cache")
+	f.BoolVar(&o.shareMisses, "share-misses", false, "let the CPU compute some of the experts that a GPU misses; changes rounding")
 
 	f.StringVar(&o.prompt, "prompt", defaultPrompt, "`text` to continue; with -chat, the first message")
 	f.Func("ids", "the prompt as token `ids`, such as \"1 2 3\"; no BOS is added", o.setIDs)

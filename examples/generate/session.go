@@ -154,6 +154,9 @@ func (s *session) openRuntime(extra ...ops.Option) (err error) {
 	if s.directIO {
 		opts = append(opts, ops.DirectIO())
 	}
+	if s.shareMisses {
+		opts = append(opts, ops.ShareMisses())
+	}
 	if s.rt, err = ops.NewRuntime(opts...); err == nil {
 		s.own(s.rt.Close)
 	}

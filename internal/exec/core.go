@@ -35,6 +35,7 @@ type Config struct {
 	Recorder     *Recorder // optional
 	Exact        bool
 	NoRelocation bool
+	ShareMisses  bool
 }
 
 // A Core holds a device's weights, pools and expert cache. It is safe for concurrent use.
@@ -47,6 +48,7 @@ type Core struct {
 	heap    *memory.Heap
 	pinned  *memory.Heap
 	experts experts
+	sharer  *sharer      // optional
 	staged  atomic.Int64 // bytes of pinned memory in desks
 
 	active    sync.WaitGroup // counts runs; Add is called under mu
@@ -79,6 +81,9 @@ func New(cfg Config) *Core {
 	c.heap = memory.NewHeap(dev, memory.HeapConfig{Ledger: c.ledger, NoRelocation: cfg.NoRelocation, Reclaim: c.trim})
 	c.pinned = memory.NewHeap(dev, memory.HeapConfig{Pinned: true, NoRelocation: cfg.NoRelocation})
 	c.experts.core = c
+	if cfg.ShareMisses && !c.info.Integrated {
+		c.sharer = newSharer()
+	}
 	return c
 }
 
@@ -207,7 +212,8 @@ func (c *Core) Close() error {
 		err = cmp.Or(err, pool.Close())
 	}
 	for _, d := range c.desks {
-		err = cmp.Or(err, d.staging.Close())
+		err = cmp.Or(err, d.staging.Close(), d.host.close())
 	}
+	c.sharer.close()
 	return cmp.Or(err, c.heap.Close(), c.pinned.Close(), c.cfg.Recorder.close())
 }

@@ -21,6 +21,9 @@ func (r *Run) MoE(l *Layer, x, out device.Ptr, tokens int, c Choice) {
 		return
 	}
 	s := r.route(l, x, tokens, c)
+	if s.sharing = r.shares(tokens); s.sharing {
+		s.exportInput()
+	}
 	r.send()
 	r.runShared(l.shared, x, combine)
 	r.send()

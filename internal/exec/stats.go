@@ -70,6 +70,7 @@ func (g *gauge) total() memory.CacheStats {
 	s.BytesLoaded += g.past.BytesLoaded
 	s.Shared += g.past.Shared
 	s.Prefetched += g.past.Prefetched
+	s.Diverted += g.past.Diverted
 	s.Stalled += g.past.Stalled
 	s.Host, s.Source = addTiers(s.Host, g.past.Host), addTiers(s.Source, g.past.Source)
 	return s

@@ -17,8 +17,9 @@ const (
 	// pollTime is how long the host spins on a router's answer before it blocks. Spinning sees the
 	// answer a few microseconds sooner, in every layer of every token.
 	pollTime = 2 * time.Millisecond
-	// unrouted stands where the router has yet to store an id.
-	unrouted = -1
+	// unposted stands where a kernel has yet to store a value for the host. No id has these bits, and
+	// of floats only a NaN, for which the host would wait out pollTime.
+	unposted = -1
 )
 
 // A Choice says how a step's tokens choose experts: by Logits, by IDs and Weights, or if it is
@@ -39,6 +40,8 @@ type step struct {
 	logits, weights device.Ptr
 	ids, order      device.Pinned // the expert of each pair, and room to sort the pairs by it
 	routed          bool          // ids is complete
+	sharing         bool          // the CPU may compute experts
+	hostX           device.Pinned // room for a copy of x, for the CPU
 
 	experts []int      // those that were chosen, in ascending order
 	starts  []int32    // expert e's pairs are pairs[starts[e]:starts[e+1]]
@@ -51,21 +54,24 @@ func (r *Run) route(l *Layer, x device.Ptr, tokens int, c Choice) *step {
 	r.note(l)
 	n := tokens * l.Routing.TopK
 	s := &step{run: r, layer: l, x: x, tokens: tokens, logits: c.Logits, weights: c.Weights}
-	staged := r.stage(8 * n)
+	input := 0
+	if r.shares(tokens) {
+		input = 4 * l.Hidden
+	}
+	staged := r.stage(aligned(8*n) + input)
 	if r.err != nil {
 		return s
 	}
-	s.ids = device.Pinned{Bytes: staged.Bytes[:4*n], Ptr: staged.Ptr}
-	s.order = device.Pinned{Bytes: staged.Bytes[4*n:], Ptr: staged.Ptr.Add(4 * n)}
-	ids := Values[int32](s.ids.Bytes)
+	cut := func(at, n int) device.Pinned {
+		return device.Pinned{Bytes: staged.Bytes[at:][:n], Ptr: staged.Ptr.Add(at)}
+	}
+	s.ids, s.order, s.hostX = cut(0, 4*n), cut(4*n, 4*n), cut(aligned(8*n), input)
 	if c.IDs != nil {
-		copy(ids, c.IDs)
+		copy(Values[int32](s.ids.Bytes), c.IDs)
 		s.routed = true
 		return s
 	}
-	for i := range ids {
-		ids[i] = unrouted
-	}
+	clearPosts(s.ids.Bytes)
 	if s.logits == 0 {
 		s.logits = r.project(l.router, x, tokens)
 	}
@@ -79,20 +85,35 @@ func (r *Run) route(l *Layer, x device.Ptr, tokens int, c Choice) *step {
 
 // await returns the pairs' experts, once the kernels that route listed have been sent and have run.
 func (s *step) await() []int32 {
-	r, ids := s.run, Values[int32](s.ids.Bytes)
-	if r.err == nil && !s.routed && (r.core.info.Kind == device.CPU || s.tokens >= bulkTokens || !poll(ids)) {
-		r.Fail(r.stream.Sync())
+	if !s.routed {
+		s.awaitPosts(s.ids.Bytes)
 	}
-	if r.err != nil {
+	if s.run.err != nil {
 		return nil
 	}
-	return ids
+	return Values[int32](s.ids.Bytes)
 }
 
-func poll(ids []int32) bool {
+// clearPosts readies pinned memory for values that a kernel will post to it.
+func clearPosts(pinned []byte) {
+	posts := Values[int32](pinned)
+	for i := range posts {
+		posts[i] = unposted
+	}
+}
+
+// awaitPosts returns once they are all there.
+func (s *step) awaitPosts(pinned []byte) {
+	r := s.run
+	if r.err == nil && (r.core.info.Kind == device.CPU || s.tokens >= bulkTokens || !poll(Values[int32](pinned))) {
+		r.Fail(r.stream.Sync())
+	}
+}
+
+func poll(posts []int32) bool {
 	start := time.Now()
-	for i := range ids {
-		for atomic.LoadInt32(&ids[i]) == unrouted {
+	for i := range posts {
+		for atomic.LoadInt32(&posts[i]) == unposted {
 			if time.Since(start) > pollTime {
 				return false
 			}
@@ -157,7 +178,7 @@ func (s *step) waves(compute func([]memory.Placed), then func()) {
 	}
 	defer r.core.experts.mu.RUnlock()
 
-	req := memory.Request{Layer: s.layer.index, Experts: slices.Clone(s.experts), Bulk: s.tokens >= bulkTokens}
+	req := memory.Request{Layer: s.layer.index, Experts: slices.Clone(s.experts), Bulk: s.tokens >= bulkTokens, Divertible: s.sharing}
 	for ; len(req.Experts) > 0 && r.err == nil; req.Wave++ {
 		lease, err := cache.Acquire(r.ctx, req)
 		if !r.ok(err) {
@@ -182,10 +203,14 @@ func (s *step) serve(lease *memory.Lease, compute func([]memory.Placed), then fu
 	if hits := lease.Hits(); len(hits) > 0 {
 		compute(hits)
 	}
+	var imports []kernel.Op
+	if s.sharing {
+		imports = s.divert(lease)
+	}
 	if misses := lease.Misses(); len(misses) > 0 && r.err == nil && r.ok(lease.Await(r.ctx, r.stream)) {
 		compute(misses)
 	}
-	if then != nil {
+	if r.launch(imports...); then != nil {
 		then()
 	}
 }

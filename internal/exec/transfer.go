@@ -17,6 +17,7 @@ type desk struct {
 	staged   int                  // how much of it is in use, until the stream is next idle
 	counters device.Ptr           // see kernel.Workspace
 	launches []device.Kernel      // kept for their memory
+	host     hostDesk
 }
 
 func (r *Run) takeDesk() {
@@ -78,9 +79,11 @@ func (r *Run) stage(n int) device.Pinned {
 		return device.Pinned{}
 	}
 	at := r.staged
-	r.staged += (n + device.Alignment - 1) &^ (device.Alignment - 1)
+	r.staged += aligned(n)
 	return device.Pinned{Bytes: r.staging.Bytes()[at : at+n], Ptr: r.staging.DevicePtr().Add(at)}
 }
+
+func aligned(n int) int { return (n + device.Alignment - 1) &^ (device.Alignment - 1) }
 
 // sync launches the list and waits for it.
 func (r *Run) sync() {

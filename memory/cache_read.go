@@ -1,0 +1,189 @@
+package memory
+
+import (
+	"context"
+	"iter"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
+)
+
+// An expertLoad is the readers' work on one expert. It pins its slots until the last range is
+// done, even if an earlier one failed, since the others may still be writing.
+type expertLoad struct {
+	key    ExpertKey
+	slot   *expertSlot // in the arena
+	into   *expertSlot // what reads fill: slot itself, one of the host tier, or nil for the ring
+	after  []tick      // the work that still reads into
+	pieces []loadPiece
+	bytes  int
+	stats  *CacheStats
+
+	next    atomic.Pointer[expertLoad] // in the readers' queue
+	claimed atomic.Int32               // pieces that readers have taken
+	left    atomic.Int32               // ranges that are not done
+	err     atomic.Pointer[error]      // the first
+
+	written tick // of its copies; set before it is over
+	over    atomic.Bool
+	done    chan struct{} // closed once it is over
+}
+
+// A partRange is some consecutive bytes of one part of an expert.
+type partRange struct{ part, offset, size int }
+
+// cut yields ranges of about equal size, and at most the given one, that make up r.
+func (r partRange) cut(most int) iter.Seq[partRange] {
+	count := (r.size + most - 1) / most
+	step := min(padTo((r.size+count-1)/count, diskBlock), most)
+	return func(yield func(partRange) bool) {
+		for at := 0; at < r.size && yield(partRange{r.part, r.offset + at, min(step, r.size-at)}); at += step {
+		}
+	}
+}
+
+// A loadRange is what one copy carries.
+type loadRange struct {
+	partRange
+	unread atomic.Int32 // bytes
+
+	mu     sync.Mutex // held by the first of its readers, while it waits for the ring
+	placed bool
+	buffer device.Pinned // where its pieces are read to
+	cell   ringCell
+}
+
+// A loadPiece is what one reader fetches at a time.
+type loadPiece struct {
+	partRange
+	of *loadRange
+}
+
+// divide cuts the parts into ranges, and those into pieces.
+func (ld *expertLoad) divide(layout *SlotLayout, parts []int, rangeSize, pieceSize int) {
+	ld.pieces = make([]loadPiece, 0, 2*(ld.bytes/min(rangeSize, pieceSize)+len(parts)))
+	for _, part := range parts {
+		for r := range (partRange{part, 0, layout.parts[part].size}).cut(rangeSize) {
+			whole := &loadRange{partRange: r}
+			whole.unread.Store(int32(r.size))
+			ld.left.Add(1)
+			for piece := range r.cut(pieceSize) {
+				ld.pieces = append(ld.pieces, loadPiece{piece, whole})
+			}
+		}
+	}
+}
+
+// wait returns once the load's bytes are in its slot, or their copies are queued.
+func (ld *expertLoad) wait(ctx context.Context, spin time.Duration) error {
+	if !spinUntil(spin, ld.over.Load) {
+		select {
+		case <-ld.done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	if err := ld.err.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+func (ld *expertLoad) fail(part int, err error) {
+	if err != nil {
+		wrapped := errors.Wrapf(err, "loading part %d of expert %d of layer %d", part, ld.key.Expert, ld.key.Layer)
+		ld.err.CompareAndSwap(nil, &wrapped)
+	}
+}
+
+// readPiece is a reader's whole job. The last piece of a range sends it, and the last range ends
+// the load.
+func (c *ExpertCache) readPiece(ld *expertLoad, p loadPiece) {
+	r := p.of
+	if c.place(ld, r); ld.err.Load() == nil {
+		ld.fail(p.part, c.read(ld.key, p.partRange, r.buffer.Bytes[p.offset-r.offset:][:p.size:p.size]))
+	}
+	if r.unread.Add(-int32(p.size)) > 0 {
+		return
+	}
+	if ld.err.Load() == nil && ld.into != ld.slot {
+		ld.fail(p.part, c.ring.send(ld.slot.addr.Add(c.slotOffset(ld, r)), r.buffer.Ptr, r.size))
+	}
+	if ld.into == nil {
+		c.ring.put(r.cell)
+	}
+	if ld.left.Add(-1) == 0 {
+		c.endLoad(ld)
+	}
+}
+
+func (c *ExpertCache) slotOffset(ld *expertLoad, r *loadRange) int {
+	return c.layers[ld.key.Layer].Slot.parts[r.part].offset + r.offset
+}
+
+// place finds a range its buffer, unless another of its readers has. That cannot deadlock with two
+// cells or more: pieces are claimed in order, so all ranges but one have the readers they need.
+func (c *ExpertCache) place(ld *expertLoad, r *loadRange) {
+	lockAwake(c.readers.tuning.spin, &r.mu)
+	defer r.mu.Unlock()
+	if r.placed {
+		return
+	}
+	r.placed = true
+	if ld.into == nil {
+		var err error
+		r.cell, err = c.ring.take()
+		r.buffer = device.Pinned{Bytes: c.ring.mem.Bytes[r.cell.offset:], Ptr: c.ring.mem.Ptr.Add(r.cell.offset)}
+		ld.fail(r.part, err)
+		return
+	}
+	offset := c.slotOffset(ld, r)
+	r.buffer = device.Pinned{Bytes: ld.into.bytes[offset:], Ptr: ld.into.addr.Add(offset)}
+	for _, t := range ld.after {
+		ld.fail(r.part, t.sync())
+	}
+}
+
+func (c *ExpertCache) read(k ExpertKey, r partRange, dst []byte) (err error) {
+	defer sourcePanic(&err)
+	layer := &c.layers[k.Layer]
+	if c.direct.read(layer, k.Expert, r, dst) {
+		return nil
+	}
+	return layer.Source.ReadPart(k.Expert, r.part, r.offset, dst)
+}
+
+func (c *ExpertCache) endLoad(ld *expertLoad) {
+	if c.copies != nil {
+		ld.written, _ = c.copies.record() // or else whoever needs the tick records it, or fails
+	}
+	c.mu.Lock()
+	failed := ld.err.Load() != nil
+	if !failed {
+		ld.stats.Source.Hits++
+		ld.stats.Source.Bytes += ld.bytes
+	}
+	if ld.into != nil && ld.into != ld.slot {
+		ld.into.readUntil(ld.written)
+		c.host.table.loaded(ld.into, failed)
+	}
+	ld.slot.written = ld.written
+	c.table.loaded(ld.slot, failed)
+	c.mu.Unlock()
+	ld.over.Store(true)
+	close(ld.done)
+	c.busy.Done()
+}
+
+// loaded ends the readers' hold on a slot.
+func (t *slotTable) loaded(s *expertSlot, failed bool) {
+	s.load = nil
+	if failed {
+		t.drop(s)
+	}
+	s.unpin()
+}
