@@ -3140,265 +3140,306 @@ DATA constant22<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
 // func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ40AVX2(SB), NOSPLIT, $128-40
 	JMP constants136
 
 start137:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000090, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end139
+	VPBLENDW $0x02, 16(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end139
+	VPBLENDW $0x04, 32(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end139
+	VPBLENDW $0x08, 48(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end139
+	VPBLENDW $0x10, 64(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end139
+	VPBLENDW $0x20, 80(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end139
+	VPBLENDW $0x40, 96(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end139
+	VPBLENDW $0x80, 112(AX), X0, X0
 
-loop139:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end141
+end139:
+	VCVTPH2PS X0, Y0
 
 loop140:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end142
+
+loop141:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X3
-	VPBLENDW       $0x02, 16(AX), X3, X3
-	VPBLENDW       $0x04, 32(AX), X3, X3
-	VPBLENDW       $0x08, 48(AX), X3, X3
-	VPBLENDW       $0x10, 64(AX), X3, X3
-	VPBLENDW       $0x20, 80(AX), X3, X3
-	VPBLENDW       $0x40, 96(AX), X3, X3
-	VPBLENDW       $0x80, 112(AX), X3, X3
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant20<>+0(SB), Y3, Y7
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VFNMADD231PS   288(SI), Y7, Y2
-	VBROADCASTI128 2(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 20(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	VBROADCASTI128 38(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	VBROADCASTI128 74(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 92(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	VBROADCASTI128 110(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 128(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
+	VMULPS         constant20<>+0(SB), Y0, Y9
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	VFNMADD231PS   288(R8), Y9, Y8
+	LEAQ           144(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VMOVDQU        (R10), X0
+	VPBLENDW       $0x02, 16(R10), X0, X0
+	VPBLENDW       $0x04, 32(R10), X0, X0
+	VPBLENDW       $0x08, 48(R10), X0, X0
+	VPBLENDW       $0x10, 64(R10), X0, X0
+	VPBLENDW       $0x20, 80(R10), X0, X0
+	VPBLENDW       $0x40, 96(R10), X0, X0
+	VPBLENDW       $0x80, 112(R10), X0, X0
+	VCVTPH2PS      X0, Y0
+	VMOVAPS        Y0, Y0
+	VBROADCASTI128 2(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     (R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   (BX), Y10
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTI128 20(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     32(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   4(BX), Y10
+	VFMADD231PS    Y10, Y9, Y5
+	VBROADCASTI128 38(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     64(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   8(BX), Y10
+	VFMADD231PS    Y10, Y9, Y6
+	VBROADCASTI128 56(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     96(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   12(BX), Y10
+	VFMADD231PS    Y10, Y9, Y7
+	VBROADCASTI128 74(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     128(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   16(BX), Y10
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTI128 92(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     160(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   20(BX), Y10
+	VFMADD231PS    Y10, Y9, Y5
+	VBROADCASTI128 110(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     192(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   24(BX), Y10
+	VFMADD231PS    Y10, Y9, Y6
+	VBROADCASTI128 128(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     224(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   28(BX), Y10
+	VFMADD231PS    Y10, Y9, Y7
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop140
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop141
 
-end141:
-	TESTQ      DI, DI
-	JZ         end144
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end142:
+	TESTQ      R9, R9
+	JZ         end145
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end145
-	VPBLENDW   $0x02, 16(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end145
-	VPBLENDW   $0x04, 32(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end145
-	VPBLENDW   $0x08, 48(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end145
-	VPBLENDW   $0x10, 64(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end145
-	VPBLENDW   $0x20, 80(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end145
-	VPBLENDW   $0x40, 96(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end145
-	VPBLENDW   $0x80, 112(AX), X3, X3
-
-end145:
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant20<>+0(SB), Y3, Y7
-	VMOVUPS        (R8), Y8
-	VMASKMOVPS     256(SI), Y8, Y8
-	VMULPS         Y8, Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VMOVUPS        (R8), Y3
-	VMASKMOVPS     288(SI), Y3, Y3
-	VANDPS         (R8), Y7, Y7
-	VFNMADD231PS   Y3, Y7, Y2
-	VBROADCASTI128 2(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x01
-	JE             end146
-	VBROADCASTI128 20(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	CMPQ           DI, $0x02
-	JE             end146
-	VBROADCASTI128 38(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x03
-	JE             end146
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	CMPQ           DI, $0x04
-	JE             end146
-	VBROADCASTI128 74(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x05
-	JE             end146
-	VBROADCASTI128 92(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	CMPQ           DI, $0x06
-	JE             end146
-	VBROADCASTI128 110(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x07
-	JE             end146
-	VBROADCASTI128 128(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
+	VMOVDQU    (AX), X9
+	CMPQ       R9, $0x01
+	JE         end146
+	VPBLENDW   $0x02, 16(AX), X9, X9
+	CMPQ       R9, $0x02
+	JE         end146
+	VPBLENDW   $0x04, 32(AX), X9, X9
+	CMPQ       R9, $0x03
+	JE         end146
+	VPBLENDW   $0x08, 48(AX), X9, X9
+	CMPQ       R9, $0x04
+	JE         end146
+	VPBLENDW   $0x10, 64(AX), X9, X9
+	CMPQ       R9, $0x05
+	JE         end146
+	VPBLENDW   $0x20, 80(AX), X9, X9
+	CMPQ       R9, $0x06
+	JE         end146
+	VPBLENDW   $0x40, 96(AX), X9, X9
+	CMPQ       R9, $0x07
+	JE         end146
+	VPBLENDW   $0x80, 112(AX), X9, X9
 
 end146:
-	IMUL3Q $0x12, DI, DI
-	ADDQ   DI, AX
+	VCVTPH2PS      X9, Y9
+	MOVQ           R9, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), DI
+	LEAQ           32(DI)(R10*4), DI
+	VMULPS         constant20<>+0(SB), Y9, Y10
+	VMOVUPS        (DI), Y11
+	VMASKMOVPS     256(R8), Y11, Y11
+	VMULPS         Y11, Y9, Y9
+	VMOVUPS        Y9, (BX)
+	VMOVUPS        (DI), Y9
+	VMASKMOVPS     288(R8), Y9, Y9
+	VANDPS         (DI), Y10, Y10
+	VFNMADD231PS   Y9, Y10, Y8
+	VBROADCASTI128 2(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     (R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   (BX), Y10
+	VFMADD231PS    Y10, Y9, Y4
+	CMPQ           R9, $0x01
+	JE             end147
+	VBROADCASTI128 20(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     32(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   4(BX), Y10
+	VFMADD231PS    Y10, Y9, Y5
+	CMPQ           R9, $0x02
+	JE             end147
+	VBROADCASTI128 38(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     64(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   8(BX), Y10
+	VFMADD231PS    Y10, Y9, Y6
+	CMPQ           R9, $0x03
+	JE             end147
+	VBROADCASTI128 56(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     96(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   12(BX), Y10
+	VFMADD231PS    Y10, Y9, Y7
+	CMPQ           R9, $0x04
+	JE             end147
+	VBROADCASTI128 74(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     128(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   16(BX), Y10
+	VFMADD231PS    Y10, Y9, Y4
+	CMPQ           R9, $0x05
+	JE             end147
+	VBROADCASTI128 92(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     160(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   20(BX), Y10
+	VFMADD231PS    Y10, Y9, Y5
+	CMPQ           R9, $0x06
+	JE             end147
+	VBROADCASTI128 110(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     192(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   24(BX), Y10
+	VFMADD231PS    Y10, Y9, Y6
+	CMPQ           R9, $0x07
+	JE             end147
+	VBROADCASTI128 128(AX), Y9
+	VPSRLVD        Y1, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     224(R8), Y9, Y9
+	VPMADDWD       Y3, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VBROADCASTSS   28(BX), Y10
+	VFMADD231PS    Y10, Y9, Y7
 
-end144:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end147:
+	IMUL3Q $0x12, R9, R9
+	ADDQ   R9, AX
+
+end145:
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y8, Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0x4e, X5, X4
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0xb1, X5, X4
+	VADDPS       X4, X5, X5
+	VMOVSS       X5, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop139
+	DECQ         DX
+	JNZ          loop140
 	JMP          end138
 
 constants136:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant23<>+0(SB), Y3
 	JMP     start137
 
 end138:
@@ -3414,15 +3455,15 @@ GLOBL constant23<>(SB), RODATA|NOPTR, $32
 // func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ40(SB), NOSPLIT, $0-40
-	JMP constants147
+	JMP constants148
 
-start148:
+start149:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop150:
+loop151:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -3432,28 +3473,28 @@ loop150:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end151
+	JE       end152
 	VPBLENDW $0x02, 16(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end151
+	JE       end152
 	VPBLENDW $0x04, 32(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end151
+	JE       end152
 	VPBLENDW $0x08, 48(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end151
+	JE       end152
 	VPBLENDW $0x10, 64(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end151
+	JE       end152
 	VPBLENDW $0x20, 80(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end151
+	JE       end152
 	VPBLENDW $0x40, 96(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end151
+	JE       end152
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end151:
+end152:
 	VCVTPH2PS      X0, Y0
 	VMULPS         constant20<>+0(SB), Y0, Y3
 	VMOVDQU        X0, 8192(SI)
@@ -3466,68 +3507,68 @@ end151:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 512(SI)
 	CMPQ           CX, $0x01
-	JE             end152
+	JE             end153
 	VBROADCASTI128 20(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 1536(SI)
 	CMPQ           CX, $0x02
-	JE             end152
+	JE             end153
 	VBROADCASTI128 38(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 2560(SI)
 	CMPQ           CX, $0x03
-	JE             end152
+	JE             end153
 	VBROADCASTI128 56(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end152
+	JE             end153
 	VBROADCASTI128 74(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 4096(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	CMPQ           CX, $0x05
-	JE             end152
+	JE             end153
 	VBROADCASTI128 92(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 5120(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	CMPQ           CX, $0x06
-	JE             end152
+	JE             end153
 	VBROADCASTI128 110(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 6144(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	CMPQ           CX, $0x07
-	JE             end152
+	JE             end153
 	VBROADCASTI128 128(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 7168(SI)
 	VEXTRACTI128   $0x01, Y0, 7680(SI)
 
-end152:
+end153:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop150
-	JMP  end149
+	JNZ  loop151
+	JMP  end150
 
-constants147:
+constants148:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start148
+	JMP     start149
 
-end149:
+end150:
 	VZEROUPPER
 	RET
 
@@ -3537,7 +3578,7 @@ TEXT ·panel32Run8AVX2(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000004, CX
 
-loop153:
+loop154:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -3604,25 +3645,25 @@ loop153:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop153
+	JNZ       loop154
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop154:
+loop155:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000004, R8
 
-loop155:
+loop156:
 	MOVQ lines+56(FP), R9
 
-loop156:
+loop157:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop156
+	JNZ        loop157
 	VMOVUPS    (DX)(DI*1), Y0
 	VMOVUPS    128(DX)(DI*1), Y1
 	VMOVUPS    256(DX)(DI*1), Y2
@@ -3659,7 +3700,7 @@ loop156:
 	VMOVUPS    constant23<>+0(SB), Y10
 	MOVQ       tokens+24(FP), R13
 
-loop157:
+loop158:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -3695,31 +3736,31 @@ loop157:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop157
+	JNZ          loop158
 	ADDQ         $0x00000020, DI
 	DECQ         R8
-	JNZ          loop155
+	JNZ          loop156
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
 	DECQ         SI
-	JNZ          loop154
+	JNZ          loop155
 	VZEROUPPER
 	RET
 
 // func decodeQ41(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ41(SB), NOSPLIT, $448-24
-	JMP constants158
+	JMP constants159
 
-start159:
+start160:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span161:
+span162:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -3728,53 +3769,53 @@ span161:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x02, 18(AX), X0, X0
 	CMPQ       DX, $0x02
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x04, 36(AX), X0, X0
 	CMPQ       DX, $0x03
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x08, 54(AX), X0, X0
 	CMPQ       DX, $0x04
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x10, 72(AX), X0, X0
 	CMPQ       DX, $0x05
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x20, 90(AX), X0, X0
 	CMPQ       DX, $0x06
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x40, 108(AX), X0, X0
 	CMPQ       DX, $0x07
-	JE         end162
+	JE         end163
 	VPBLENDW   $0x80, 126(AX), X0, X0
 
-end162:
+end163:
 	VCVTPH2PS X0, Y0
 	VMOVDQU   2(AX), X3
 	CMPQ      DX, $0x01
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x02, 20(AX), X3, X3
 	CMPQ      DX, $0x02
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x04, 38(AX), X3, X3
 	CMPQ      DX, $0x03
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x08, 56(AX), X3, X3
 	CMPQ      DX, $0x04
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x10, 74(AX), X3, X3
 	CMPQ      DX, $0x05
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x20, 92(AX), X3, X3
 	CMPQ      DX, $0x06
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x40, 110(AX), X3, X3
 	CMPQ      DX, $0x07
-	JE        end163
+	JE        end164
 	VPBLENDW  $0x80, 128(AX), X3, X3
 
-end163:
+end164:
 	VPXOR          constant24<>+0(SB), X3, X3
 	VCVTPH2PS      X3, Y3
 	VMOVUPS        Y0, 256(BX)
@@ -3784,55 +3825,55 @@ end163:
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, (BX)
 	CMPQ           DX, $0x01
-	JE             end164
+	JE             end165
 	VBROADCASTI128 24(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 32(BX)
 	CMPQ           DX, $0x02
-	JE             end164
+	JE             end165
 	VBROADCASTI128 44(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 64(BX)
 	CMPQ           DX, $0x03
-	JE             end164
+	JE             end165
 	VBROADCASTI128 64(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end164
+	JE             end165
 	VBROADCASTI128 84(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 128(BX)
 	CMPQ           DX, $0x05
-	JE             end164
+	JE             end165
 	VBROADCASTI128 104(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 160(BX)
 	CMPQ           DX, $0x06
-	JE             end164
+	JE             end165
 	VBROADCASTI128 124(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 192(BX)
 	CMPQ           DX, $0x07
-	JE             end164
+	JE             end165
 	VBROADCASTI128 144(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        Y0, 224(BX)
 
-end164:
+end165:
 	MOVQ    $0x00000008, SI
 	CMPQ    DX, SI
 	CMOVQLT DX, SI
 	MOVQ    $0x00000000, DI
 
-loop165:
+loop166:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y3
 	VPMOVZXBD    (BX)(DI*8), Y4
@@ -3854,18 +3895,18 @@ loop165:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop165
+	JNZ          loop166
 	ADDQ         $0x000000a0, AX
 	SUBQ         $0x08, DX
-	JG           span161
-	JMP          end160
+	JG           span162
+	JMP          end161
 
-constants158:
+constants159:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start159
+	JMP     start160
 
-end160:
+end161:
 	VZEROUPPER
 	RET
 
@@ -3876,317 +3917,385 @@ DATA constant24<>+24(SB)/8, $0x8000800080008000
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
 // func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ41AVX2(SB), NOSPLIT, $128-40
-	JMP constants166
+	JMP constants167
 
-start167:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start168:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x000000a0, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end170
+	VPBLENDW $0x02, 18(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end170
+	VPBLENDW $0x04, 36(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end170
+	VPBLENDW $0x08, 54(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end170
+	VPBLENDW $0x10, 72(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end170
+	VPBLENDW $0x20, 90(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end170
+	VPBLENDW $0x40, 108(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end170
+	VPBLENDW $0x80, 126(AX), X0, X0
 
-loop169:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end171
+end170:
+	VCVTPH2PS X0, Y0
+	VMOVDQU   2(AX), X4
+	CMPQ      DI, $0x01
+	JE        end171
+	VPBLENDW  $0x02, 20(AX), X4, X4
+	CMPQ      DI, $0x02
+	JE        end171
+	VPBLENDW  $0x04, 38(AX), X4, X4
+	CMPQ      DI, $0x03
+	JE        end171
+	VPBLENDW  $0x08, 56(AX), X4, X4
+	CMPQ      DI, $0x04
+	JE        end171
+	VPBLENDW  $0x10, 74(AX), X4, X4
+	CMPQ      DI, $0x05
+	JE        end171
+	VPBLENDW  $0x20, 92(AX), X4, X4
+	CMPQ      DI, $0x06
+	JE        end171
+	VPBLENDW  $0x40, 110(AX), X4, X4
+	CMPQ      DI, $0x07
+	JE        end171
+	VPBLENDW  $0x80, 128(AX), X4, X4
 
-loop170:
+end171:
+	VPXOR     constant24<>+0(SB), X4, X4
+	VCVTPH2PS X4, Y4
+
+loop172:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end174
+
+loop173:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X3
-	VPBLENDW       $0x02, 18(AX), X3, X3
-	VPBLENDW       $0x04, 36(AX), X3, X3
-	VPBLENDW       $0x08, 54(AX), X3, X3
-	VPBLENDW       $0x10, 72(AX), X3, X3
-	VPBLENDW       $0x20, 90(AX), X3, X3
-	VPBLENDW       $0x40, 108(AX), X3, X3
-	VPBLENDW       $0x80, 126(AX), X3, X3
-	VCVTPH2PS      X3, Y3
-	VMOVDQU        2(AX), X7
-	VPBLENDW       $0x02, 20(AX), X7, X7
-	VPBLENDW       $0x04, 38(AX), X7, X7
-	VPBLENDW       $0x08, 56(AX), X7, X7
-	VPBLENDW       $0x10, 74(AX), X7, X7
-	VPBLENDW       $0x20, 92(AX), X7, X7
-	VPBLENDW       $0x40, 110(AX), X7, X7
-	VPBLENDW       $0x80, 128(AX), X7, X7
-	VPXOR          constant24<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VFNMADD231PS   288(SI), Y7, Y2
-	VBROADCASTI128 4(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 24(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	VBROADCASTI128 44(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 64(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	VBROADCASTI128 84(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 104(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	VBROADCASTI128 124(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	VBROADCASTI128 144(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	VFNMADD231PS   288(R8), Y4, Y9
+	LEAQ           160(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VMOVDQU        (R10), X0
+	VPBLENDW       $0x02, 18(R10), X0, X0
+	VPBLENDW       $0x04, 36(R10), X0, X0
+	VPBLENDW       $0x08, 54(R10), X0, X0
+	VPBLENDW       $0x10, 72(R10), X0, X0
+	VPBLENDW       $0x20, 90(R10), X0, X0
+	VPBLENDW       $0x40, 108(R10), X0, X0
+	VPBLENDW       $0x80, 126(R10), X0, X0
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        2(R10), X4
+	VPBLENDW       $0x02, 20(R10), X4, X4
+	VPBLENDW       $0x04, 38(R10), X4, X4
+	VPBLENDW       $0x08, 56(R10), X4, X4
+	VPBLENDW       $0x10, 74(R10), X4, X4
+	VPBLENDW       $0x20, 92(R10), X4, X4
+	VPBLENDW       $0x40, 110(R10), X4, X4
+	VPBLENDW       $0x80, 128(R10), X4, X4
+	VPXOR          constant24<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VMOVAPS        Y0, Y0
+	VMOVAPS        Y4, Y4
+	VBROADCASTI128 4(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     (R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 24(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     32(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 44(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     64(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 64(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     96(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	VBROADCASTI128 84(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     128(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 104(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     160(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 124(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     192(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 144(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     224(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
 	ADDQ           $0x000000a0, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop170
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop173
 
-end171:
-	TESTQ      DI, DI
-	JZ         end175
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end174:
+	TESTQ      R9, R9
+	JZ         end178
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end176
-	VPBLENDW   $0x02, 18(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end176
-	VPBLENDW   $0x04, 36(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end176
-	VPBLENDW   $0x08, 54(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end176
-	VPBLENDW   $0x10, 72(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end176
-	VPBLENDW   $0x20, 90(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end176
-	VPBLENDW   $0x40, 108(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end176
-	VPBLENDW   $0x80, 126(AX), X3, X3
+	VMOVDQU    (AX), X10
+	CMPQ       R9, $0x01
+	JE         end179
+	VPBLENDW   $0x02, 18(AX), X10, X10
+	CMPQ       R9, $0x02
+	JE         end179
+	VPBLENDW   $0x04, 36(AX), X10, X10
+	CMPQ       R9, $0x03
+	JE         end179
+	VPBLENDW   $0x08, 54(AX), X10, X10
+	CMPQ       R9, $0x04
+	JE         end179
+	VPBLENDW   $0x10, 72(AX), X10, X10
+	CMPQ       R9, $0x05
+	JE         end179
+	VPBLENDW   $0x20, 90(AX), X10, X10
+	CMPQ       R9, $0x06
+	JE         end179
+	VPBLENDW   $0x40, 108(AX), X10, X10
+	CMPQ       R9, $0x07
+	JE         end179
+	VPBLENDW   $0x80, 126(AX), X10, X10
 
-end176:
-	VCVTPH2PS X3, Y3
-	VMOVDQU   2(AX), X7
-	CMPQ      DI, $0x01
-	JE        end177
-	VPBLENDW  $0x02, 20(AX), X7, X7
-	CMPQ      DI, $0x02
-	JE        end177
-	VPBLENDW  $0x04, 38(AX), X7, X7
-	CMPQ      DI, $0x03
-	JE        end177
-	VPBLENDW  $0x08, 56(AX), X7, X7
-	CMPQ      DI, $0x04
-	JE        end177
-	VPBLENDW  $0x10, 74(AX), X7, X7
-	CMPQ      DI, $0x05
-	JE        end177
-	VPBLENDW  $0x20, 92(AX), X7, X7
-	CMPQ      DI, $0x06
-	JE        end177
-	VPBLENDW  $0x40, 110(AX), X7, X7
-	CMPQ      DI, $0x07
-	JE        end177
-	VPBLENDW  $0x80, 128(AX), X7, X7
+end179:
+	VCVTPH2PS X10, Y10
+	VMOVDQU   2(AX), X11
+	CMPQ      R9, $0x01
+	JE        end180
+	VPBLENDW  $0x02, 20(AX), X11, X11
+	CMPQ      R9, $0x02
+	JE        end180
+	VPBLENDW  $0x04, 38(AX), X11, X11
+	CMPQ      R9, $0x03
+	JE        end180
+	VPBLENDW  $0x08, 56(AX), X11, X11
+	CMPQ      R9, $0x04
+	JE        end180
+	VPBLENDW  $0x10, 74(AX), X11, X11
+	CMPQ      R9, $0x05
+	JE        end180
+	VPBLENDW  $0x20, 92(AX), X11, X11
+	CMPQ      R9, $0x06
+	JE        end180
+	VPBLENDW  $0x40, 110(AX), X11, X11
+	CMPQ      R9, $0x07
+	JE        end180
+	VPBLENDW  $0x80, 128(AX), X11, X11
 
-end177:
-	VPXOR          constant24<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VMOVUPS        (R8), Y8
-	VMASKMOVPS     256(SI), Y8, Y8
-	VMULPS         Y8, Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VMOVUPS        (R8), Y3
-	VMASKMOVPS     288(SI), Y3, Y3
-	VANDPS         (R8), Y7, Y7
-	VFNMADD231PS   Y3, Y7, Y2
-	VBROADCASTI128 4(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x01
-	JE             end178
-	VBROADCASTI128 24(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	CMPQ           DI, $0x02
-	JE             end178
-	VBROADCASTI128 44(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x03
-	JE             end178
-	VBROADCASTI128 64(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	CMPQ           DI, $0x04
-	JE             end178
-	VBROADCASTI128 84(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x05
-	JE             end178
-	VBROADCASTI128 104(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
-	CMPQ           DI, $0x06
-	JE             end178
-	VBROADCASTI128 124(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y7
-	VFMADD231PS    Y7, Y3, Y0
-	CMPQ           DI, $0x07
-	JE             end178
-	VBROADCASTI128 144(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y6, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y7
-	VFMADD231PS    Y7, Y3, Y1
+end180:
+	VPXOR          constant24<>+0(SB), X11, X11
+	VCVTPH2PS      X11, Y11
+	MOVQ           R9, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), DI
+	LEAQ           32(DI)(R10*4), DI
+	VMOVUPS        (DI), Y12
+	VMASKMOVPS     256(R8), Y12, Y12
+	VMULPS         Y12, Y10, Y10
+	VMOVUPS        Y10, (BX)
+	VMOVUPS        (DI), Y10
+	VMASKMOVPS     288(R8), Y10, Y10
+	VANDPS         (DI), Y11, Y11
+	VFNMADD231PS   Y10, Y11, Y9
+	VBROADCASTI128 4(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     (R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	CMPQ           R9, $0x01
+	JE             end181
+	VBROADCASTI128 24(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     32(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	CMPQ           R9, $0x02
+	JE             end181
+	VBROADCASTI128 44(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     64(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	CMPQ           R9, $0x03
+	JE             end181
+	VBROADCASTI128 64(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     96(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	CMPQ           R9, $0x04
+	JE             end181
+	VBROADCASTI128 84(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     128(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	CMPQ           R9, $0x05
+	JE             end181
+	VBROADCASTI128 104(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     160(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	CMPQ           R9, $0x06
+	JE             end181
+	VBROADCASTI128 124(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     192(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	CMPQ           R9, $0x07
+	JE             end181
+	VBROADCASTI128 144(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     224(R8), Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+
+end181:
+	IMUL3Q $0x14, R9, R9
+	ADDQ   R9, AX
 
 end178:
-	IMUL3Q $0x14, DI, DI
-	ADDQ   DI, AX
-
-end175:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop169
-	JMP          end168
+	DECQ         DX
+	JNZ          loop172
+	JMP          end169
 
-constants166:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
-	JMP     start167
+constants167:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant23<>+0(SB), Y3
+	JMP     start168
 
-end168:
+end169:
 	VZEROUPPER
 	RET
 
 // func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ41(SB), NOSPLIT, $0-40
-	JMP constants179
+	JMP constants182
 
-start180:
+start183:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop182:
+loop185:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -4196,53 +4305,53 @@ loop182:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end183
+	JE       end186
 	VPBLENDW $0x02, 18(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end183
+	JE       end186
 	VPBLENDW $0x04, 36(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end183
+	JE       end186
 	VPBLENDW $0x08, 54(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end183
+	JE       end186
 	VPBLENDW $0x10, 72(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end183
+	JE       end186
 	VPBLENDW $0x20, 90(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end183
+	JE       end186
 	VPBLENDW $0x40, 108(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end183
+	JE       end186
 	VPBLENDW $0x80, 126(AX), X0, X0
 
-end183:
+end186:
 	VCVTPH2PS X0, Y0
 	VMOVDQU   2(AX), X3
 	CMPQ      CX, $0x01
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x02, 20(AX), X3, X3
 	CMPQ      CX, $0x02
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x04, 38(AX), X3, X3
 	CMPQ      CX, $0x03
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x08, 56(AX), X3, X3
 	CMPQ      CX, $0x04
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x10, 74(AX), X3, X3
 	CMPQ      CX, $0x05
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x20, 92(AX), X3, X3
 	CMPQ      CX, $0x06
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x40, 110(AX), X3, X3
 	CMPQ      CX, $0x07
-	JE        end184
+	JE        end187
 	VPBLENDW  $0x80, 128(AX), X3, X3
 
-end184:
+end187:
 	VPXOR          constant24<>+0(SB), X3, X3
 	VCVTPH2PS      X3, Y3
 	VMOVDQU        X0, 8192(SI)
@@ -4255,84 +4364,84 @@ end184:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 512(SI)
 	CMPQ           CX, $0x01
-	JE             end185
+	JE             end188
 	VBROADCASTI128 24(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 1536(SI)
 	CMPQ           CX, $0x02
-	JE             end185
+	JE             end188
 	VBROADCASTI128 44(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 2560(SI)
 	CMPQ           CX, $0x03
-	JE             end185
+	JE             end188
 	VBROADCASTI128 64(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end185
+	JE             end188
 	VBROADCASTI128 84(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 4096(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	CMPQ           CX, $0x05
-	JE             end185
+	JE             end188
 	VBROADCASTI128 104(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 5120(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	CMPQ           CX, $0x06
-	JE             end185
+	JE             end188
 	VBROADCASTI128 124(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 6144(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	CMPQ           CX, $0x07
-	JE             end185
+	JE             end188
 	VBROADCASTI128 144(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VMOVDQU        X0, 7168(SI)
 	VEXTRACTI128   $0x01, Y0, 7680(SI)
 
-end185:
+end188:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop182
-	JMP  end181
+	JNZ  loop185
+	JMP  end184
 
-constants179:
+constants182:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start180
+	JMP     start183
 
-end181:
+end184:
 	VZEROUPPER
 	RET
 
 // func decodeQ50(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ50(SB), NOSPLIT, $448-24
-	JMP constants186
+	JMP constants189
 
-start187:
+start190:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span189:
+span192:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -4341,28 +4450,28 @@ span189:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x02, 20(AX), X0, X0
 	CMPQ       DX, $0x02
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x04, 40(AX), X0, X0
 	CMPQ       DX, $0x03
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x08, 60(AX), X0, X0
 	CMPQ       DX, $0x04
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x10, 80(AX), X0, X0
 	CMPQ       DX, $0x05
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x20, 100(AX), X0, X0
 	CMPQ       DX, $0x06
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x40, 120(AX), X0, X0
 	CMPQ       DX, $0x07
-	JE         end190
+	JE         end193
 	VPBLENDW   $0x80, 140(AX), X0, X0
 
-end190:
+end193:
 	VCVTPH2PS      X0, Y0
 	VMULPS         constant25<>+0(SB), Y0, Y6
 	VMOVUPS        Y0, 256(BX)
@@ -4377,7 +4486,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, (BX)
 	CMPQ           DX, $0x01
-	JE             end191
+	JE             end194
 	VBROADCASTI128 28(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4388,7 +4497,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 32(BX)
 	CMPQ           DX, $0x02
-	JE             end191
+	JE             end194
 	VBROADCASTI128 50(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4399,7 +4508,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 64(BX)
 	CMPQ           DX, $0x03
-	JE             end191
+	JE             end194
 	VBROADCASTI128 72(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4410,7 +4519,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end191
+	JE             end194
 	VBROADCASTI128 94(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4421,7 +4530,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 128(BX)
 	CMPQ           DX, $0x05
-	JE             end191
+	JE             end194
 	VBROADCASTI128 116(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4432,7 +4541,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 160(BX)
 	CMPQ           DX, $0x06
-	JE             end191
+	JE             end194
 	VBROADCASTI128 138(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4443,7 +4552,7 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 192(BX)
 	CMPQ           DX, $0x07
-	JE             end191
+	JE             end194
 	VBROADCASTI128 160(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4454,13 +4563,13 @@ end190:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 224(BX)
 
-end191:
+end194:
 	MOVQ    $0x00000008, SI
 	CMPQ    DX, SI
 	CMOVQLT DX, SI
 	MOVQ    $0x00000000, DI
 
-loop192:
+loop195:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y6
 	VPMOVZXBD    (BX)(DI*8), Y7
@@ -4482,21 +4591,21 @@ loop192:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop192
+	JNZ          loop195
 	ADDQ         $0x000000b0, AX
 	SUBQ         $0x08, DX
-	JG           span189
-	JMP          end188
+	JG           span192
+	JMP          end191
 
-constants186:
+constants189:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y3
 	VMOVUPS constant27<>+0(SB), Y4
 	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start187
+	JMP     start190
 
-end188:
+end191:
 	VZEROUPPER
 	RET
 
@@ -4525,366 +4634,407 @@ DATA constant28<>+24(SB)/8, $0xf010101010101010
 GLOBL constant28<>(SB), RODATA|NOPTR, $32
 
 // func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ50AVX2(SB), NOSPLIT, $128-40
-	JMP constants193
+	JMP constants196
 
-start194:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start197:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x000000b0, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end199
+	VPBLENDW $0x02, 20(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end199
+	VPBLENDW $0x04, 40(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end199
+	VPBLENDW $0x08, 60(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end199
+	VPBLENDW $0x10, 80(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end199
+	VPBLENDW $0x20, 100(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end199
+	VPBLENDW $0x40, 120(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end199
+	VPBLENDW $0x80, 140(AX), X0, X0
 
-loop196:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end198
+end199:
+	VCVTPH2PS X0, Y0
 
-loop197:
+loop200:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end202
+
+loop201:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X3
-	VPBLENDW       $0x02, 20(AX), X3, X3
-	VPBLENDW       $0x04, 40(AX), X3, X3
-	VPBLENDW       $0x08, 60(AX), X3, X3
-	VPBLENDW       $0x10, 80(AX), X3, X3
-	VPBLENDW       $0x20, 100(AX), X3, X3
-	VPBLENDW       $0x40, 120(AX), X3, X3
-	VPBLENDW       $0x80, 140(AX), X3, X3
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant25<>+0(SB), Y3, Y10
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VFNMADD231PS   288(SI), Y10, Y2
-	VBROADCASTI128 6(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   2(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 28(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   24(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	VBROADCASTI128 50(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   46(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 72(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   68(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	VBROADCASTI128 94(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   90(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 116(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   112(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	VBROADCASTI128 138(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   134(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 160(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   156(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
+	VMULPS         constant25<>+0(SB), Y0, Y12
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	VFNMADD231PS   288(R8), Y12, Y11
+	LEAQ           176(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VMOVDQU        (R10), X0
+	VPBLENDW       $0x02, 20(R10), X0, X0
+	VPBLENDW       $0x04, 40(R10), X0, X0
+	VPBLENDW       $0x08, 60(R10), X0, X0
+	VPBLENDW       $0x10, 80(R10), X0, X0
+	VPBLENDW       $0x20, 100(R10), X0, X0
+	VPBLENDW       $0x40, 120(R10), X0, X0
+	VPBLENDW       $0x80, 140(R10), X0, X0
+	VCVTPH2PS      X0, Y0
+	VMOVAPS        Y0, Y0
+	VBROADCASTI128 6(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   2(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     (R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   (BX), Y13
+	VFMADD231PS    Y13, Y12, Y7
+	VBROADCASTI128 28(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   24(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     32(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   4(BX), Y13
+	VFMADD231PS    Y13, Y12, Y8
+	VBROADCASTI128 50(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   46(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     64(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   8(BX), Y13
+	VFMADD231PS    Y13, Y12, Y9
+	VBROADCASTI128 72(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   68(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     96(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   12(BX), Y13
+	VFMADD231PS    Y13, Y12, Y10
+	VBROADCASTI128 94(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   90(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     128(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   16(BX), Y13
+	VFMADD231PS    Y13, Y12, Y7
+	VBROADCASTI128 116(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   112(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     160(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   20(BX), Y13
+	VFMADD231PS    Y13, Y12, Y8
+	VBROADCASTI128 138(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   134(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     192(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   24(BX), Y13
+	VFMADD231PS    Y13, Y12, Y9
+	VBROADCASTI128 160(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   156(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     224(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   28(BX), Y13
+	VFMADD231PS    Y13, Y12, Y10
 	ADDQ           $0x000000b0, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop197
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop201
 
-end198:
-	TESTQ      DI, DI
-	JZ         end201
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end202:
+	TESTQ      R9, R9
+	JZ         end205
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end202
-	VPBLENDW   $0x02, 20(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end202
-	VPBLENDW   $0x04, 40(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end202
-	VPBLENDW   $0x08, 60(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end202
-	VPBLENDW   $0x10, 80(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end202
-	VPBLENDW   $0x20, 100(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end202
-	VPBLENDW   $0x40, 120(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end202
-	VPBLENDW   $0x80, 140(AX), X3, X3
+	VMOVDQU    (AX), X12
+	CMPQ       R9, $0x01
+	JE         end206
+	VPBLENDW   $0x02, 20(AX), X12, X12
+	CMPQ       R9, $0x02
+	JE         end206
+	VPBLENDW   $0x04, 40(AX), X12, X12
+	CMPQ       R9, $0x03
+	JE         end206
+	VPBLENDW   $0x08, 60(AX), X12, X12
+	CMPQ       R9, $0x04
+	JE         end206
+	VPBLENDW   $0x10, 80(AX), X12, X12
+	CMPQ       R9, $0x05
+	JE         end206
+	VPBLENDW   $0x20, 100(AX), X12, X12
+	CMPQ       R9, $0x06
+	JE         end206
+	VPBLENDW   $0x40, 120(AX), X12, X12
+	CMPQ       R9, $0x07
+	JE         end206
+	VPBLENDW   $0x80, 140(AX), X12, X12
 
-end202:
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant25<>+0(SB), Y3, Y10
-	VMOVUPS        (R8), Y11
-	VMASKMOVPS     256(SI), Y11, Y11
-	VMULPS         Y11, Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VMOVUPS        (R8), Y3
-	VMASKMOVPS     288(SI), Y3, Y3
-	VANDPS         (R8), Y10, Y10
-	VFNMADD231PS   Y3, Y10, Y2
-	VBROADCASTI128 6(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   2(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x01
-	JE             end203
-	VBROADCASTI128 28(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   24(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	CMPQ           DI, $0x02
-	JE             end203
-	VBROADCASTI128 50(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   46(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x03
-	JE             end203
-	VBROADCASTI128 72(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   68(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	CMPQ           DI, $0x04
-	JE             end203
-	VBROADCASTI128 94(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   90(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x05
-	JE             end203
-	VBROADCASTI128 116(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   112(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	CMPQ           DI, $0x06
-	JE             end203
-	VBROADCASTI128 138(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   134(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x07
-	JE             end203
-	VBROADCASTI128 160(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   156(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
+end206:
+	VCVTPH2PS      X12, Y12
+	MOVQ           R9, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), DI
+	LEAQ           32(DI)(R10*4), DI
+	VMULPS         constant25<>+0(SB), Y12, Y13
+	VMOVUPS        (DI), Y14
+	VMASKMOVPS     256(R8), Y14, Y14
+	VMULPS         Y14, Y12, Y12
+	VMOVUPS        Y12, (BX)
+	VMOVUPS        (DI), Y12
+	VMASKMOVPS     288(R8), Y12, Y12
+	VANDPS         (DI), Y13, Y13
+	VFNMADD231PS   Y12, Y13, Y11
+	VBROADCASTI128 6(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   2(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     (R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   (BX), Y13
+	VFMADD231PS    Y13, Y12, Y7
+	CMPQ           R9, $0x01
+	JE             end207
+	VBROADCASTI128 28(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   24(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     32(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   4(BX), Y13
+	VFMADD231PS    Y13, Y12, Y8
+	CMPQ           R9, $0x02
+	JE             end207
+	VBROADCASTI128 50(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   46(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     64(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   8(BX), Y13
+	VFMADD231PS    Y13, Y12, Y9
+	CMPQ           R9, $0x03
+	JE             end207
+	VBROADCASTI128 72(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   68(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     96(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   12(BX), Y13
+	VFMADD231PS    Y13, Y12, Y10
+	CMPQ           R9, $0x04
+	JE             end207
+	VBROADCASTI128 94(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   90(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     128(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   16(BX), Y13
+	VFMADD231PS    Y13, Y12, Y7
+	CMPQ           R9, $0x05
+	JE             end207
+	VBROADCASTI128 116(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   112(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     160(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   20(BX), Y13
+	VFMADD231PS    Y13, Y12, Y8
+	CMPQ           R9, $0x06
+	JE             end207
+	VBROADCASTI128 138(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   134(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     192(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   24(BX), Y13
+	VFMADD231PS    Y13, Y12, Y9
+	CMPQ           R9, $0x07
+	JE             end207
+	VBROADCASTI128 160(AX), Y12
+	VPSRLVD        Y1, Y12, Y12
+	VPAND          Y2, Y12, Y12
+	VPBROADCASTD   156(AX), Y13
+	VPSHUFB        Y3, Y13, Y13
+	VPAND          Y4, Y13, Y13
+	VPSIGNB        Y13, Y5, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     224(R8), Y12, Y12
+	VPMADDWD       Y6, Y12, Y12
+	VCVTDQ2PS      Y12, Y12
+	VBROADCASTSS   28(BX), Y13
+	VFMADD231PS    Y13, Y12, Y10
 
-end203:
-	IMUL3Q $0x16, DI, DI
-	ADDQ   DI, AX
+end207:
+	IMUL3Q $0x16, R9, R9
+	ADDQ   R9, AX
 
-end201:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end205:
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y11, Y7, Y7
+	VEXTRACTF128 $0x01, Y7, X8
+	VADDPS       X7, X8, X8
+	VPSHUFD      $0x4e, X8, X7
+	VADDPS       X7, X8, X8
+	VPSHUFD      $0xb1, X8, X7
+	VADDPS       X7, X8, X8
+	VMOVSS       X8, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop196
-	JMP          end195
+	DECQ         DX
+	JNZ          loop200
+	JMP          end198
 
-constants193:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant26<>+0(SB), Y6
-	VMOVUPS constant27<>+0(SB), Y7
-	VMOVUPS constant28<>+0(SB), Y8
-	VMOVUPS constant23<>+0(SB), Y9
-	JMP     start194
+constants196:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y3
+	VMOVUPS constant27<>+0(SB), Y4
+	VMOVUPS constant28<>+0(SB), Y5
+	VMOVUPS constant23<>+0(SB), Y6
+	JMP     start197
 
-end195:
+end198:
 	VZEROUPPER
 	RET
 
 // func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ50(SB), NOSPLIT, $0-40
-	JMP constants204
+	JMP constants208
 
-start205:
+start209:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop207:
+loop211:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -4894,28 +5044,28 @@ loop207:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end208
+	JE       end212
 	VPBLENDW $0x02, 20(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end208
+	JE       end212
 	VPBLENDW $0x04, 40(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end208
+	JE       end212
 	VPBLENDW $0x08, 60(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end208
+	JE       end212
 	VPBLENDW $0x10, 80(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end208
+	JE       end212
 	VPBLENDW $0x20, 100(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end208
+	JE       end212
 	VPBLENDW $0x40, 120(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end208
+	JE       end212
 	VPBLENDW $0x80, 140(AX), X0, X0
 
-end208:
+end212:
 	VCVTPH2PS      X0, Y0
 	VMULPS         constant25<>+0(SB), Y0, Y6
 	VMOVDQU        X0, 8192(SI)
@@ -4933,7 +5083,7 @@ end208:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 512(SI)
 	CMPQ           CX, $0x01
-	JE             end209
+	JE             end213
 	VBROADCASTI128 28(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4945,7 +5095,7 @@ end208:
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 1536(SI)
 	CMPQ           CX, $0x02
-	JE             end209
+	JE             end213
 	VBROADCASTI128 50(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4957,7 +5107,7 @@ end208:
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 2560(SI)
 	CMPQ           CX, $0x03
-	JE             end209
+	JE             end213
 	VBROADCASTI128 72(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4969,7 +5119,7 @@ end208:
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end209
+	JE             end213
 	VBROADCASTI128 94(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4981,7 +5131,7 @@ end208:
 	VMOVDQU        X0, 4096(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	CMPQ           CX, $0x05
-	JE             end209
+	JE             end213
 	VBROADCASTI128 116(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -4993,7 +5143,7 @@ end208:
 	VMOVDQU        X0, 5120(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	CMPQ           CX, $0x06
-	JE             end209
+	JE             end213
 	VBROADCASTI128 138(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5005,7 +5155,7 @@ end208:
 	VMOVDQU        X0, 6144(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	CMPQ           CX, $0x07
-	JE             end209
+	JE             end213
 	VBROADCASTI128 160(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5017,22 +5167,22 @@ end208:
 	VMOVDQU        X0, 7168(SI)
 	VEXTRACTI128   $0x01, Y0, 7680(SI)
 
-end209:
+end213:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop207
-	JMP  end206
+	JNZ  loop211
+	JMP  end210
 
-constants204:
+constants208:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y3
 	VMOVUPS constant27<>+0(SB), Y4
 	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start205
+	JMP     start209
 
-end206:
+end210:
 	VZEROUPPER
 	RET
 
@@ -5042,7 +5192,7 @@ TEXT ·panel32Run4AVX2(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000004, CX
 
-loop210:
+loop214:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -5109,25 +5259,25 @@ loop210:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop210
+	JNZ       loop214
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop211:
+loop215:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000004, R8
 
-loop212:
+loop216:
 	MOVQ lines+56(FP), R9
 
-loop213:
+loop217:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop213
+	JNZ        loop217
 	VMOVUPS    (DX)(DI*1), Y0
 	VMOVUPS    128(DX)(DI*1), Y1
 	VMOVUPS    256(DX)(DI*1), Y2
@@ -5164,7 +5314,7 @@ loop213:
 	VMOVUPS    constant23<>+0(SB), Y10
 	MOVQ       tokens+24(FP), R13
 
-loop214:
+loop218:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -5201,31 +5351,31 @@ loop214:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop214
+	JNZ          loop218
 	ADDQ         $0x00000020, DI
 	DECQ         R8
-	JNZ          loop212
+	JNZ          loop216
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
 	DECQ         SI
-	JNZ          loop211
+	JNZ          loop215
 	VZEROUPPER
 	RET
 
 // func decodeQ51(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ51(SB), NOSPLIT, $448-24
-	JMP constants215
+	JMP constants219
 
-start216:
+start220:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span218:
+span222:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -5234,53 +5384,53 @@ span218:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x02, 22(AX), X0, X0
 	CMPQ       DX, $0x02
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x04, 44(AX), X0, X0
 	CMPQ       DX, $0x03
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x08, 66(AX), X0, X0
 	CMPQ       DX, $0x04
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x10, 88(AX), X0, X0
 	CMPQ       DX, $0x05
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x20, 110(AX), X0, X0
 	CMPQ       DX, $0x06
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x40, 132(AX), X0, X0
 	CMPQ       DX, $0x07
-	JE         end219
+	JE         end223
 	VPBLENDW   $0x80, 154(AX), X0, X0
 
-end219:
+end223:
 	VCVTPH2PS X0, Y0
 	VMOVDQU   2(AX), X6
 	CMPQ      DX, $0x01
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x02, 24(AX), X6, X6
 	CMPQ      DX, $0x02
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x04, 46(AX), X6, X6
 	CMPQ      DX, $0x03
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x08, 68(AX), X6, X6
 	CMPQ      DX, $0x04
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x10, 90(AX), X6, X6
 	CMPQ      DX, $0x05
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x20, 112(AX), X6, X6
 	CMPQ      DX, $0x06
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x40, 134(AX), X6, X6
 	CMPQ      DX, $0x07
-	JE        end220
+	JE        end224
 	VPBLENDW  $0x80, 156(AX), X6, X6
 
-end220:
+end224:
 	VPXOR          constant24<>+0(SB), X6, X6
 	VCVTPH2PS      X6, Y6
 	VMOVUPS        Y0, 256(BX)
@@ -5295,7 +5445,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, (BX)
 	CMPQ           DX, $0x01
-	JE             end221
+	JE             end225
 	VBROADCASTI128 32(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5306,7 +5456,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 32(BX)
 	CMPQ           DX, $0x02
-	JE             end221
+	JE             end225
 	VBROADCASTI128 56(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5317,7 +5467,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 64(BX)
 	CMPQ           DX, $0x03
-	JE             end221
+	JE             end225
 	VBROADCASTI128 80(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5328,7 +5478,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end221
+	JE             end225
 	VBROADCASTI128 104(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5339,7 +5489,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 128(BX)
 	CMPQ           DX, $0x05
-	JE             end221
+	JE             end225
 	VBROADCASTI128 128(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5350,7 +5500,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 160(BX)
 	CMPQ           DX, $0x06
-	JE             end221
+	JE             end225
 	VBROADCASTI128 152(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5361,7 +5511,7 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 192(BX)
 	CMPQ           DX, $0x07
-	JE             end221
+	JE             end225
 	VBROADCASTI128 176(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5372,13 +5522,13 @@ end220:
 	VPOR           Y0, Y6, Y0
 	VMOVDQU        Y0, 224(BX)
 
-end221:
+end225:
 	MOVQ    $0x00000008, SI
 	CMPQ    DX, SI
 	CMOVQLT DX, SI
 	MOVQ    $0x00000000, DI
 
-loop222:
+loop226:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y6
 	VPMOVZXBD    (BX)(DI*8), Y7
@@ -5400,419 +5550,487 @@ loop222:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop222
+	JNZ          loop226
 	ADDQ         $0x000000c0, AX
 	SUBQ         $0x08, DX
-	JG           span218
-	JMP          end217
+	JG           span222
+	JMP          end221
 
-constants215:
+constants219:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y3
 	VMOVUPS constant27<>+0(SB), Y4
 	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start216
+	JMP     start220
 
-end217:
+end221:
 	VZEROUPPER
 	RET
 
 // func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ51AVX2(SB), NOSPLIT, $128-40
-	JMP constants223
+	JMP constants227
 
-start224:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start228:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x000000c0, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end230
+	VPBLENDW $0x02, 22(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end230
+	VPBLENDW $0x04, 44(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end230
+	VPBLENDW $0x08, 66(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end230
+	VPBLENDW $0x10, 88(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end230
+	VPBLENDW $0x20, 110(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end230
+	VPBLENDW $0x40, 132(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end230
+	VPBLENDW $0x80, 154(AX), X0, X0
 
-loop226:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end228
+end230:
+	VCVTPH2PS X0, Y0
+	VMOVDQU   2(AX), X7
+	CMPQ      DI, $0x01
+	JE        end231
+	VPBLENDW  $0x02, 24(AX), X7, X7
+	CMPQ      DI, $0x02
+	JE        end231
+	VPBLENDW  $0x04, 46(AX), X7, X7
+	CMPQ      DI, $0x03
+	JE        end231
+	VPBLENDW  $0x08, 68(AX), X7, X7
+	CMPQ      DI, $0x04
+	JE        end231
+	VPBLENDW  $0x10, 90(AX), X7, X7
+	CMPQ      DI, $0x05
+	JE        end231
+	VPBLENDW  $0x20, 112(AX), X7, X7
+	CMPQ      DI, $0x06
+	JE        end231
+	VPBLENDW  $0x40, 134(AX), X7, X7
+	CMPQ      DI, $0x07
+	JE        end231
+	VPBLENDW  $0x80, 156(AX), X7, X7
 
-loop227:
+end231:
+	VPXOR     constant24<>+0(SB), X7, X7
+	VCVTPH2PS X7, Y7
+
+loop232:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	VXORPS  Y12, Y12, Y12
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end234
+
+loop233:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X3
-	VPBLENDW       $0x02, 22(AX), X3, X3
-	VPBLENDW       $0x04, 44(AX), X3, X3
-	VPBLENDW       $0x08, 66(AX), X3, X3
-	VPBLENDW       $0x10, 88(AX), X3, X3
-	VPBLENDW       $0x20, 110(AX), X3, X3
-	VPBLENDW       $0x40, 132(AX), X3, X3
-	VPBLENDW       $0x80, 154(AX), X3, X3
-	VCVTPH2PS      X3, Y3
-	VMOVDQU        2(AX), X10
-	VPBLENDW       $0x02, 24(AX), X10, X10
-	VPBLENDW       $0x04, 46(AX), X10, X10
-	VPBLENDW       $0x08, 68(AX), X10, X10
-	VPBLENDW       $0x10, 90(AX), X10, X10
-	VPBLENDW       $0x20, 112(AX), X10, X10
-	VPBLENDW       $0x40, 134(AX), X10, X10
-	VPBLENDW       $0x80, 156(AX), X10, X10
-	VPXOR          constant24<>+0(SB), X10, X10
-	VCVTPH2PS      X10, Y10
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VFNMADD231PS   288(SI), Y10, Y2
-	VBROADCASTI128 8(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   4(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 32(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   28(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   52(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 80(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   76(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	VBROADCASTI128 104(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   100(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 128(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   124(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	VBROADCASTI128 152(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   148(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	VBROADCASTI128 176(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   172(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	VFNMADD231PS   288(R8), Y7, Y12
+	LEAQ           192(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VMOVDQU        (R10), X0
+	VPBLENDW       $0x02, 22(R10), X0, X0
+	VPBLENDW       $0x04, 44(R10), X0, X0
+	VPBLENDW       $0x08, 66(R10), X0, X0
+	VPBLENDW       $0x10, 88(R10), X0, X0
+	VPBLENDW       $0x20, 110(R10), X0, X0
+	VPBLENDW       $0x40, 132(R10), X0, X0
+	VPBLENDW       $0x80, 154(R10), X0, X0
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        2(R10), X7
+	VPBLENDW       $0x02, 24(R10), X7, X7
+	VPBLENDW       $0x04, 46(R10), X7, X7
+	VPBLENDW       $0x08, 68(R10), X7, X7
+	VPBLENDW       $0x10, 90(R10), X7, X7
+	VPBLENDW       $0x20, 112(R10), X7, X7
+	VPBLENDW       $0x40, 134(R10), X7, X7
+	VPBLENDW       $0x80, 156(R10), X7, X7
+	VPXOR          constant24<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMOVAPS        Y0, Y0
+	VMOVAPS        Y7, Y7
+	VBROADCASTI128 8(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   4(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     (R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   (BX), Y14
+	VFMADD231PS    Y14, Y13, Y8
+	VBROADCASTI128 32(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   28(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     32(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   4(BX), Y14
+	VFMADD231PS    Y14, Y13, Y9
+	VBROADCASTI128 56(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   52(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     64(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   8(BX), Y14
+	VFMADD231PS    Y14, Y13, Y10
+	VBROADCASTI128 80(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   76(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     96(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   12(BX), Y14
+	VFMADD231PS    Y14, Y13, Y11
+	VBROADCASTI128 104(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   100(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     128(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   16(BX), Y14
+	VFMADD231PS    Y14, Y13, Y8
+	VBROADCASTI128 128(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   124(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     160(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   20(BX), Y14
+	VFMADD231PS    Y14, Y13, Y9
+	VBROADCASTI128 152(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   148(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     192(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   24(BX), Y14
+	VFMADD231PS    Y14, Y13, Y10
+	VBROADCASTI128 176(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   172(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     224(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   28(BX), Y14
+	VFMADD231PS    Y14, Y13, Y11
 	ADDQ           $0x000000c0, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop227
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop233
 
-end228:
-	TESTQ      DI, DI
-	JZ         end232
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end234:
+	TESTQ      R9, R9
+	JZ         end238
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end233
-	VPBLENDW   $0x02, 22(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end233
-	VPBLENDW   $0x04, 44(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end233
-	VPBLENDW   $0x08, 66(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end233
-	VPBLENDW   $0x10, 88(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end233
-	VPBLENDW   $0x20, 110(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end233
-	VPBLENDW   $0x40, 132(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end233
-	VPBLENDW   $0x80, 154(AX), X3, X3
+	VMOVDQU    (AX), X13
+	CMPQ       R9, $0x01
+	JE         end239
+	VPBLENDW   $0x02, 22(AX), X13, X13
+	CMPQ       R9, $0x02
+	JE         end239
+	VPBLENDW   $0x04, 44(AX), X13, X13
+	CMPQ       R9, $0x03
+	JE         end239
+	VPBLENDW   $0x08, 66(AX), X13, X13
+	CMPQ       R9, $0x04
+	JE         end239
+	VPBLENDW   $0x10, 88(AX), X13, X13
+	CMPQ       R9, $0x05
+	JE         end239
+	VPBLENDW   $0x20, 110(AX), X13, X13
+	CMPQ       R9, $0x06
+	JE         end239
+	VPBLENDW   $0x40, 132(AX), X13, X13
+	CMPQ       R9, $0x07
+	JE         end239
+	VPBLENDW   $0x80, 154(AX), X13, X13
 
-end233:
-	VCVTPH2PS X3, Y3
-	VMOVDQU   2(AX), X10
-	CMPQ      DI, $0x01
-	JE        end234
-	VPBLENDW  $0x02, 24(AX), X10, X10
-	CMPQ      DI, $0x02
-	JE        end234
-	VPBLENDW  $0x04, 46(AX), X10, X10
-	CMPQ      DI, $0x03
-	JE        end234
-	VPBLENDW  $0x08, 68(AX), X10, X10
-	CMPQ      DI, $0x04
-	JE        end234
-	VPBLENDW  $0x10, 90(AX), X10, X10
-	CMPQ      DI, $0x05
-	JE        end234
-	VPBLENDW  $0x20, 112(AX), X10, X10
-	CMPQ      DI, $0x06
-	JE        end234
-	VPBLENDW  $0x40, 134(AX), X10, X10
-	CMPQ      DI, $0x07
-	JE        end234
-	VPBLENDW  $0x80, 156(AX), X10, X10
+end239:
+	VCVTPH2PS X13, Y13
+	VMOVDQU   2(AX), X14
+	CMPQ      R9, $0x01
+	JE        end240
+	VPBLENDW  $0x02, 24(AX), X14, X14
+	CMPQ      R9, $0x02
+	JE        end240
+	VPBLENDW  $0x04, 46(AX), X14, X14
+	CMPQ      R9, $0x03
+	JE        end240
+	VPBLENDW  $0x08, 68(AX), X14, X14
+	CMPQ      R9, $0x04
+	JE        end240
+	VPBLENDW  $0x10, 90(AX), X14, X14
+	CMPQ      R9, $0x05
+	JE        end240
+	VPBLENDW  $0x20, 112(AX), X14, X14
+	CMPQ      R9, $0x06
+	JE        end240
+	VPBLENDW  $0x40, 134(AX), X14, X14
+	CMPQ      R9, $0x07
+	JE        end240
+	VPBLENDW  $0x80, 156(AX), X14, X14
 
-end234:
-	VPXOR          constant24<>+0(SB), X10, X10
-	VCVTPH2PS      X10, Y10
-	VMOVUPS        (R8), Y11
-	VMASKMOVPS     256(SI), Y11, Y11
-	VMULPS         Y11, Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VMOVUPS        (R8), Y3
-	VMASKMOVPS     288(SI), Y3, Y3
-	VANDPS         (R8), Y10, Y10
-	VFNMADD231PS   Y3, Y10, Y2
-	VBROADCASTI128 8(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   4(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x01
-	JE             end235
-	VBROADCASTI128 32(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   28(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	CMPQ           DI, $0x02
-	JE             end235
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   52(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x03
-	JE             end235
-	VBROADCASTI128 80(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   76(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	CMPQ           DI, $0x04
-	JE             end235
-	VBROADCASTI128 104(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   100(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x05
-	JE             end235
-	VBROADCASTI128 128(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   124(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
-	CMPQ           DI, $0x06
-	JE             end235
-	VBROADCASTI128 152(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   148(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y10
-	VFMADD231PS    Y10, Y3, Y0
-	CMPQ           DI, $0x07
-	JE             end235
-	VBROADCASTI128 176(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPBROADCASTD   172(AX), Y10
-	VPSHUFB        Y6, Y10, Y10
-	VPAND          Y7, Y10, Y10
-	VPSIGNB        Y10, Y8, Y10
-	VPOR           Y3, Y10, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y9, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y10
-	VFMADD231PS    Y10, Y3, Y1
+end240:
+	VPXOR          constant24<>+0(SB), X14, X14
+	VCVTPH2PS      X14, Y14
+	MOVQ           R9, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), DI
+	LEAQ           32(DI)(R10*4), DI
+	VMOVUPS        (DI), Y15
+	VMASKMOVPS     256(R8), Y15, Y15
+	VMULPS         Y15, Y13, Y13
+	VMOVUPS        Y13, (BX)
+	VMOVUPS        (DI), Y13
+	VMASKMOVPS     288(R8), Y13, Y13
+	VANDPS         (DI), Y14, Y14
+	VFNMADD231PS   Y13, Y14, Y12
+	VBROADCASTI128 8(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   4(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     (R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   (BX), Y14
+	VFMADD231PS    Y14, Y13, Y8
+	CMPQ           R9, $0x01
+	JE             end241
+	VBROADCASTI128 32(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   28(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     32(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   4(BX), Y14
+	VFMADD231PS    Y14, Y13, Y9
+	CMPQ           R9, $0x02
+	JE             end241
+	VBROADCASTI128 56(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   52(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     64(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   8(BX), Y14
+	VFMADD231PS    Y14, Y13, Y10
+	CMPQ           R9, $0x03
+	JE             end241
+	VBROADCASTI128 80(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   76(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     96(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   12(BX), Y14
+	VFMADD231PS    Y14, Y13, Y11
+	CMPQ           R9, $0x04
+	JE             end241
+	VBROADCASTI128 104(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   100(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     128(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   16(BX), Y14
+	VFMADD231PS    Y14, Y13, Y8
+	CMPQ           R9, $0x05
+	JE             end241
+	VBROADCASTI128 128(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   124(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     160(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   20(BX), Y14
+	VFMADD231PS    Y14, Y13, Y9
+	CMPQ           R9, $0x06
+	JE             end241
+	VBROADCASTI128 152(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   148(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     192(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   24(BX), Y14
+	VFMADD231PS    Y14, Y13, Y10
+	CMPQ           R9, $0x07
+	JE             end241
+	VBROADCASTI128 176(AX), Y13
+	VPSRLVD        Y1, Y13, Y13
+	VPAND          Y2, Y13, Y13
+	VPBROADCASTD   172(AX), Y14
+	VPSHUFB        Y3, Y14, Y14
+	VPAND          Y4, Y14, Y14
+	VPSIGNB        Y14, Y5, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     224(R8), Y13, Y13
+	VPMADDWD       Y6, Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VBROADCASTSS   28(BX), Y14
+	VFMADD231PS    Y14, Y13, Y11
 
-end235:
-	IMUL3Q $0x18, DI, DI
-	ADDQ   DI, AX
+end241:
+	IMUL3Q $0x18, R9, R9
+	ADDQ   R9, AX
 
-end232:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end238:
+	VADDPS       Y11, Y10, Y10
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y10, Y8, Y8
+	VADDPS       Y12, Y8, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VADDPS       X8, X9, X9
+	VPSHUFD      $0x4e, X9, X8
+	VADDPS       X8, X9, X9
+	VPSHUFD      $0xb1, X9, X8
+	VADDPS       X8, X9, X9
+	VMOVSS       X9, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop226
-	JMP          end225
+	DECQ         DX
+	JNZ          loop232
+	JMP          end229
 
-constants223:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant26<>+0(SB), Y6
-	VMOVUPS constant27<>+0(SB), Y7
-	VMOVUPS constant28<>+0(SB), Y8
-	VMOVUPS constant23<>+0(SB), Y9
-	JMP     start224
+constants227:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y3
+	VMOVUPS constant27<>+0(SB), Y4
+	VMOVUPS constant28<>+0(SB), Y5
+	VMOVUPS constant23<>+0(SB), Y6
+	JMP     start228
 
-end225:
+end229:
 	VZEROUPPER
 	RET
 
 // func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ51(SB), NOSPLIT, $0-40
-	JMP constants236
+	JMP constants242
 
-start237:
+start243:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop239:
+loop245:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -5822,53 +6040,53 @@ loop239:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end240
+	JE       end246
 	VPBLENDW $0x02, 22(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end240
+	JE       end246
 	VPBLENDW $0x04, 44(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end240
+	JE       end246
 	VPBLENDW $0x08, 66(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end240
+	JE       end246
 	VPBLENDW $0x10, 88(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end240
+	JE       end246
 	VPBLENDW $0x20, 110(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end240
+	JE       end246
 	VPBLENDW $0x40, 132(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end240
+	JE       end246
 	VPBLENDW $0x80, 154(AX), X0, X0
 
-end240:
+end246:
 	VCVTPH2PS X0, Y0
 	VMOVDQU   2(AX), X6
 	CMPQ      CX, $0x01
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x02, 24(AX), X6, X6
 	CMPQ      CX, $0x02
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x04, 46(AX), X6, X6
 	CMPQ      CX, $0x03
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x08, 68(AX), X6, X6
 	CMPQ      CX, $0x04
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x10, 90(AX), X6, X6
 	CMPQ      CX, $0x05
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x20, 112(AX), X6, X6
 	CMPQ      CX, $0x06
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x40, 134(AX), X6, X6
 	CMPQ      CX, $0x07
-	JE        end241
+	JE        end247
 	VPBLENDW  $0x80, 156(AX), X6, X6
 
-end241:
+end247:
 	VPXOR          constant24<>+0(SB), X6, X6
 	VCVTPH2PS      X6, Y6
 	VMOVDQU        X0, 8192(SI)
@@ -5886,7 +6104,7 @@ end241:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 512(SI)
 	CMPQ           CX, $0x01
-	JE             end242
+	JE             end248
 	VBROADCASTI128 32(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5898,7 +6116,7 @@ end241:
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 1536(SI)
 	CMPQ           CX, $0x02
-	JE             end242
+	JE             end248
 	VBROADCASTI128 56(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5910,7 +6128,7 @@ end241:
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 2560(SI)
 	CMPQ           CX, $0x03
-	JE             end242
+	JE             end248
 	VBROADCASTI128 80(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5922,7 +6140,7 @@ end241:
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end242
+	JE             end248
 	VBROADCASTI128 104(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5934,7 +6152,7 @@ end241:
 	VMOVDQU        X0, 4096(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	CMPQ           CX, $0x05
-	JE             end242
+	JE             end248
 	VBROADCASTI128 128(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5946,7 +6164,7 @@ end241:
 	VMOVDQU        X0, 5120(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	CMPQ           CX, $0x06
-	JE             end242
+	JE             end248
 	VBROADCASTI128 152(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5958,7 +6176,7 @@ end241:
 	VMOVDQU        X0, 6144(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	CMPQ           CX, $0x07
-	JE             end242
+	JE             end248
 	VBROADCASTI128 176(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -5970,38 +6188,38 @@ end241:
 	VMOVDQU        X0, 7168(SI)
 	VEXTRACTI128   $0x01, Y0, 7680(SI)
 
-end242:
+end248:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop239
-	JMP  end238
+	JNZ  loop245
+	JMP  end244
 
-constants236:
+constants242:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y3
 	VMOVUPS constant27<>+0(SB), Y4
 	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start237
+	JMP     start243
 
-end238:
+end244:
 	VZEROUPPER
 	RET
 
 // func decodeQ80(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ80(SB), NOSPLIT, $448-24
-	JMP constants243
+	JMP constants249
 
-start244:
+start250:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span246:
+span252:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -6014,28 +6232,28 @@ span246:
 	PREFETCHT0 1280(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x02, 32(AX), X0, X0
 	CMPQ       DX, $0x02
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x04, 64(AX), X0, X0
 	CMPQ       DX, $0x03
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x08, 96(AX), X0, X0
 	CMPQ       DX, $0x04
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x10, 128(AX), X0, X0
 	CMPQ       DX, $0x05
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x20, 160(AX), X0, X0
 	CMPQ       DX, $0x06
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x40, 192(AX), X0, X0
 	CMPQ       DX, $0x07
-	JE         end247
+	JE         end253
 	VPBLENDW   $0x80, 224(AX), X0, X0
 
-end247:
+end253:
 	VCVTPH2PS X0, Y0
 	VXORPS    Y1, Y1, Y1
 	VMOVUPS   Y0, 256(BX)
@@ -6043,41 +6261,41 @@ end247:
 	VMOVUPS   2(AX), Y0
 	VMOVDQU   Y0, (BX)
 	CMPQ      DX, $0x01
-	JE        end248
+	JE        end254
 	VMOVUPS   36(AX), Y0
 	VMOVDQU   Y0, 32(BX)
 	CMPQ      DX, $0x02
-	JE        end248
+	JE        end254
 	VMOVUPS   70(AX), Y0
 	VMOVDQU   Y0, 64(BX)
 	CMPQ      DX, $0x03
-	JE        end248
+	JE        end254
 	VMOVUPS   104(AX), Y0
 	VMOVDQU   Y0, 96(BX)
 	CMPQ      DX, $0x04
-	JE        end248
+	JE        end254
 	VMOVUPS   138(AX), Y0
 	VMOVDQU   Y0, 128(BX)
 	CMPQ      DX, $0x05
-	JE        end248
+	JE        end254
 	VMOVUPS   172(AX), Y0
 	VMOVDQU   Y0, 160(BX)
 	CMPQ      DX, $0x06
-	JE        end248
+	JE        end254
 	VMOVUPS   206(AX), Y0
 	VMOVDQU   Y0, 192(BX)
 	CMPQ      DX, $0x07
-	JE        end248
+	JE        end254
 	VMOVUPS   240(AX), Y0
 	VMOVDQU   Y0, 224(BX)
 
-end248:
+end254:
 	MOVQ    $0x00000008, SI
 	CMPQ    DX, SI
 	CMOVQLT DX, SI
 	MOVQ    $0x00000000, DI
 
-loop249:
+loop255:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVSXBD    (BX)(DI*8), Y2
@@ -6099,41 +6317,76 @@ loop249:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop249
+	JNZ          loop255
 	ADDQ         $0x00000110, AX
 	SUBQ         $0x08, DX
-	JG           span246
-	JMP          end245
+	JG           span252
+	JMP          end251
 
-constants243:
-	JMP start244
+constants249:
+	JMP start250
 
-end245:
+end251:
 	VZEROUPPER
 	RET
 
 // func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ80AVX2(SB), NOSPLIT, $128-40
-	JMP constants250
+	JMP constants256
 
-start251:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start257:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000110, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end259
+	VPBLENDW $0x02, 32(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end259
+	VPBLENDW $0x04, 64(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end259
+	VPBLENDW $0x08, 96(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end259
+	VPBLENDW $0x10, 128(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end259
+	VPBLENDW $0x20, 160(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end259
+	VPBLENDW $0x40, 192(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end259
+	VPBLENDW $0x80, 224(AX), X0, X0
 
-loop253:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end255
+end259:
+	VCVTPH2PS X0, Y0
 
-loop254:
+loop260:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end262
+
+loop261:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -6144,102 +6397,102 @@ loop254:
 	PREFETCHT0   1216(AX)
 	PREFETCHT1   8448(AX)
 	PREFETCHT0   1280(AX)
-	VMOVDQU      (AX), X3
-	VPBLENDW     $0x02, 32(AX), X3, X3
-	VPBLENDW     $0x04, 64(AX), X3, X3
-	VPBLENDW     $0x08, 96(AX), X3, X3
-	VPBLENDW     $0x10, 128(AX), X3, X3
-	VPBLENDW     $0x20, 160(AX), X3, X3
-	VPBLENDW     $0x40, 192(AX), X3, X3
-	VPBLENDW     $0x80, 224(AX), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMULPS       256(SI), Y3, Y3
-	VMOVUPS      Y3, (DX)
-	VMOVUPS      2(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      (SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS (DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	VMOVUPS      36(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      32(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 4(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
-	VMOVUPS      70(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      64(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 8(DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	VMOVUPS      104(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      96(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 12(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
-	VMOVUPS      138(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      128(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 16(DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	VMOVUPS      172(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      160(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 20(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
-	VMOVUPS      206(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      192(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 24(DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	VMOVUPS      240(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      224(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 28(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
+	VMULPS       256(R8), Y0, Y0
+	VMOVUPS      Y0, (BX)
+	LEAQ         272(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VMOVDQU      (R10), X0
+	VPBLENDW     $0x02, 32(R10), X0, X0
+	VPBLENDW     $0x04, 64(R10), X0, X0
+	VPBLENDW     $0x08, 96(R10), X0, X0
+	VPBLENDW     $0x10, 128(R10), X0, X0
+	VPBLENDW     $0x20, 160(R10), X0, X0
+	VPBLENDW     $0x40, 192(R10), X0, X0
+	VPBLENDW     $0x80, 224(R10), X0, X0
+	VCVTPH2PS    X0, Y0
+	VMOVAPS      Y0, Y0
+	VMOVUPS      2(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      (R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS (BX), Y8
+	VFMADD231PS  Y8, Y7, Y2
+	VMOVUPS      36(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      32(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 4(BX), Y8
+	VFMADD231PS  Y8, Y7, Y3
+	VMOVUPS      70(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      64(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 8(BX), Y8
+	VFMADD231PS  Y8, Y7, Y4
+	VMOVUPS      104(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      96(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 12(BX), Y8
+	VFMADD231PS  Y8, Y7, Y5
+	VMOVUPS      138(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      128(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 16(BX), Y8
+	VFMADD231PS  Y8, Y7, Y2
+	VMOVUPS      172(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      160(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 20(BX), Y8
+	VFMADD231PS  Y8, Y7, Y3
+	VMOVUPS      206(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      192(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 24(BX), Y8
+	VFMADD231PS  Y8, Y7, Y4
+	VMOVUPS      240(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      224(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 28(BX), Y8
+	VFMADD231PS  Y8, Y7, Y5
 	ADDQ         $0x00000110, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop254
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop261
 
-end255:
-	TESTQ      DI, DI
-	JZ         end258
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end262:
+	TESTQ      R9, R9
+	JZ         end265
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -6250,161 +6503,167 @@ end255:
 	PREFETCHT0 1216(AX)
 	PREFETCHT1 8448(AX)
 	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end259
-	VPBLENDW   $0x02, 32(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end259
-	VPBLENDW   $0x04, 64(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end259
-	VPBLENDW   $0x08, 96(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end259
-	VPBLENDW   $0x10, 128(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end259
-	VPBLENDW   $0x20, 160(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end259
-	VPBLENDW   $0x40, 192(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end259
-	VPBLENDW   $0x80, 224(AX), X3, X3
+	VMOVDQU    (AX), X7
+	CMPQ       R9, $0x01
+	JE         end266
+	VPBLENDW   $0x02, 32(AX), X7, X7
+	CMPQ       R9, $0x02
+	JE         end266
+	VPBLENDW   $0x04, 64(AX), X7, X7
+	CMPQ       R9, $0x03
+	JE         end266
+	VPBLENDW   $0x08, 96(AX), X7, X7
+	CMPQ       R9, $0x04
+	JE         end266
+	VPBLENDW   $0x10, 128(AX), X7, X7
+	CMPQ       R9, $0x05
+	JE         end266
+	VPBLENDW   $0x20, 160(AX), X7, X7
+	CMPQ       R9, $0x06
+	JE         end266
+	VPBLENDW   $0x40, 192(AX), X7, X7
+	CMPQ       R9, $0x07
+	JE         end266
+	VPBLENDW   $0x80, 224(AX), X7, X7
 
-end259:
-	VCVTPH2PS    X3, Y3
-	VMOVUPS      (R8), Y5
-	VMASKMOVPS   256(SI), Y5, Y5
-	VMULPS       Y5, Y3, Y3
-	VMOVUPS      Y3, (DX)
-	VMOVUPS      2(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      (SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS (DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	CMPQ         DI, $0x01
-	JE           end260
-	VMOVUPS      36(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      32(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 4(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
-	CMPQ         DI, $0x02
-	JE           end260
-	VMOVUPS      70(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      64(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 8(DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	CMPQ         DI, $0x03
-	JE           end260
-	VMOVUPS      104(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      96(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 12(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
-	CMPQ         DI, $0x04
-	JE           end260
-	VMOVUPS      138(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      128(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 16(DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	CMPQ         DI, $0x05
-	JE           end260
-	VMOVUPS      172(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      160(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 20(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
-	CMPQ         DI, $0x06
-	JE           end260
-	VMOVUPS      206(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      192(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 24(DX), Y5
-	VFMADD231PS  Y5, Y3, Y0
-	CMPQ         DI, $0x07
-	JE           end260
-	VMOVUPS      240(AX), Y3
-	VPABSB       Y3, Y5
-	VMOVUPS      224(SI), Y6
-	VPSIGNB      Y3, Y6, Y3
-	VPMADDUBSW   Y3, Y5, Y3
-	VPMADDWD     Y4, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 28(DX), Y5
-	VFMADD231PS  Y5, Y3, Y1
+end266:
+	VCVTPH2PS    X7, Y7
+	MOVQ         R9, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), DI
+	LEAQ         32(DI)(R10*4), DI
+	VMOVUPS      (DI), Y8
+	VMASKMOVPS   256(R8), Y8, Y8
+	VMULPS       Y8, Y7, Y7
+	VMOVUPS      Y7, (BX)
+	VMOVUPS      2(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      (R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS (BX), Y8
+	VFMADD231PS  Y8, Y7, Y2
+	CMPQ         R9, $0x01
+	JE           end267
+	VMOVUPS      36(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      32(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 4(BX), Y8
+	VFMADD231PS  Y8, Y7, Y3
+	CMPQ         R9, $0x02
+	JE           end267
+	VMOVUPS      70(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      64(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 8(BX), Y8
+	VFMADD231PS  Y8, Y7, Y4
+	CMPQ         R9, $0x03
+	JE           end267
+	VMOVUPS      104(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      96(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 12(BX), Y8
+	VFMADD231PS  Y8, Y7, Y5
+	CMPQ         R9, $0x04
+	JE           end267
+	VMOVUPS      138(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      128(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 16(BX), Y8
+	VFMADD231PS  Y8, Y7, Y2
+	CMPQ         R9, $0x05
+	JE           end267
+	VMOVUPS      172(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      160(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 20(BX), Y8
+	VFMADD231PS  Y8, Y7, Y3
+	CMPQ         R9, $0x06
+	JE           end267
+	VMOVUPS      206(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      192(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 24(BX), Y8
+	VFMADD231PS  Y8, Y7, Y4
+	CMPQ         R9, $0x07
+	JE           end267
+	VMOVUPS      240(AX), Y7
+	VPABSB       Y7, Y8
+	VMOVUPS      224(R8), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y8, Y7
+	VPMADDWD     Y1, Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VBROADCASTSS 28(BX), Y8
+	VFMADD231PS  Y8, Y7, Y5
 
-end260:
-	IMUL3Q $0x22, DI, DI
-	ADDQ   DI, AX
+end267:
+	IMUL3Q $0x22, R9, R9
+	ADDQ   R9, AX
+
+end265:
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y3, Y2, Y2
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y6, Y2, Y2
+	VEXTRACTF128 $0x01, Y2, X3
+	VADDPS       X2, X3, X3
+	VPSHUFD      $0x4e, X3, X2
+	VADDPS       X2, X3, X3
+	VPSHUFD      $0xb1, X3, X2
+	VADDPS       X2, X3, X3
+	VMOVSS       X3, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop260
+	JMP          end258
+
+constants256:
+	VMOVUPS constant23<>+0(SB), Y1
+	JMP     start257
 
 end258:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop253
-	JMP          end252
-
-constants250:
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start251
-
-end252:
 	VZEROUPPER
 	RET
 
 // func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ80(SB), NOSPLIT, $0-40
-	JMP constants261
+	JMP constants268
 
-start262:
+start269:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop264:
+loop271:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -6414,28 +6673,28 @@ loop264:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end265
+	JE       end272
 	VPBLENDW $0x02, 32(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end265
+	JE       end272
 	VPBLENDW $0x04, 64(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end265
+	JE       end272
 	VPBLENDW $0x08, 96(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end265
+	JE       end272
 	VPBLENDW $0x10, 128(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end265
+	JE       end272
 	VPBLENDW $0x20, 160(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end265
+	JE       end272
 	VPBLENDW $0x40, 192(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end265
+	JE       end272
 	VPBLENDW $0x80, 224(AX), X0, X0
 
-end265:
+end272:
 	VCVTPH2PS    X0, Y0
 	VMOVDQU      X0, 8192(SI)
 	VEXTRACTI128 $0x01, Y0, 8704(SI)
@@ -6443,52 +6702,52 @@ end265:
 	VMOVDQU      X0, (SI)
 	VEXTRACTI128 $0x01, Y0, 512(SI)
 	CMPQ         CX, $0x01
-	JE           end266
+	JE           end273
 	VMOVUPS      36(AX), Y0
 	VMOVDQU      X0, 1024(SI)
 	VEXTRACTI128 $0x01, Y0, 1536(SI)
 	CMPQ         CX, $0x02
-	JE           end266
+	JE           end273
 	VMOVUPS      70(AX), Y0
 	VMOVDQU      X0, 2048(SI)
 	VEXTRACTI128 $0x01, Y0, 2560(SI)
 	CMPQ         CX, $0x03
-	JE           end266
+	JE           end273
 	VMOVUPS      104(AX), Y0
 	VMOVDQU      X0, 3072(SI)
 	VEXTRACTI128 $0x01, Y0, 3584(SI)
 	CMPQ         CX, $0x04
-	JE           end266
+	JE           end273
 	VMOVUPS      138(AX), Y0
 	VMOVDQU      X0, 4096(SI)
 	VEXTRACTI128 $0x01, Y0, 4608(SI)
 	CMPQ         CX, $0x05
-	JE           end266
+	JE           end273
 	VMOVUPS      172(AX), Y0
 	VMOVDQU      X0, 5120(SI)
 	VEXTRACTI128 $0x01, Y0, 5632(SI)
 	CMPQ         CX, $0x06
-	JE           end266
+	JE           end273
 	VMOVUPS      206(AX), Y0
 	VMOVDQU      X0, 6144(SI)
 	VEXTRACTI128 $0x01, Y0, 6656(SI)
 	CMPQ         CX, $0x07
-	JE           end266
+	JE           end273
 	VMOVUPS      240(AX), Y0
 	VMOVDQU      X0, 7168(SI)
 	VEXTRACTI128 $0x01, Y0, 7680(SI)
 
-end266:
+end273:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop264
-	JMP  end263
+	JNZ  loop271
+	JMP  end270
 
-constants261:
-	JMP start262
+constants268:
+	JMP start269
 
-end263:
+end270:
 	VZEROUPPER
 	RET
 
@@ -6498,7 +6757,7 @@ TEXT ·panel32SignedAVX2(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000002, CX
 
-loop267:
+loop274:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -6565,25 +6824,25 @@ loop267:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop267
+	JNZ       loop274
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop268:
+loop275:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000004, R8
 
-loop269:
+loop276:
 	MOVQ lines+56(FP), R9
 
-loop270:
+loop277:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop270
+	JNZ        loop277
 	VMOVUPS    (DX)(DI*1), Y0
 	VMOVUPS    128(DX)(DI*1), Y1
 	VMOVUPS    256(DX)(DI*1), Y2
@@ -6635,7 +6894,7 @@ loop270:
 	VMOVUPS    constant23<>+0(SB), Y9
 	MOVQ       tokens+24(FP), R13
 
-loop271:
+loop278:
 	VBROADCASTSS (R11), Y10
 	VPSIGNB      (DX)(DI*1), Y10, Y10
 	VPMADDUBSW   Y10, Y3, Y10
@@ -6684,31 +6943,31 @@ loop271:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop271
+	JNZ          loop278
 	ADDQ         $0x00000020, DI
 	DECQ         R8
-	JNZ          loop269
+	JNZ          loop276
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
 	DECQ         SI
-	JNZ          loop268
+	JNZ          loop275
 	VZEROUPPER
 	RET
 
 // func decodeIQ4NL(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeIQ4NL(SB), NOSPLIT, $448-24
-	JMP constants272
+	JMP constants279
 
-start273:
+start280:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span275:
+span282:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -6717,28 +6976,28 @@ span275:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x02, 16(AX), X0, X0
 	CMPQ       DX, $0x02
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x04, 32(AX), X0, X0
 	CMPQ       DX, $0x03
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x08, 48(AX), X0, X0
 	CMPQ       DX, $0x04
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x10, 64(AX), X0, X0
 	CMPQ       DX, $0x05
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x20, 80(AX), X0, X0
 	CMPQ       DX, $0x06
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x40, 96(AX), X0, X0
 	CMPQ       DX, $0x07
-	JE         end276
+	JE         end283
 	VPBLENDW   $0x80, 112(AX), X0, X0
 
-end276:
+end283:
 	VCVTPH2PS      X0, Y0
 	VXORPS         Y4, Y4, Y4
 	VMOVUPS        Y0, 256(BX)
@@ -6749,62 +7008,62 @@ end276:
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, (BX)
 	CMPQ           DX, $0x01
-	JE             end277
+	JE             end284
 	VBROADCASTI128 20(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 32(BX)
 	CMPQ           DX, $0x02
-	JE             end277
+	JE             end284
 	VBROADCASTI128 38(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 64(BX)
 	CMPQ           DX, $0x03
-	JE             end277
+	JE             end284
 	VBROADCASTI128 56(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end277
+	JE             end284
 	VBROADCASTI128 74(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 128(BX)
 	CMPQ           DX, $0x05
-	JE             end277
+	JE             end284
 	VBROADCASTI128 92(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 160(BX)
 	CMPQ           DX, $0x06
-	JE             end277
+	JE             end284
 	VBROADCASTI128 110(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 192(BX)
 	CMPQ           DX, $0x07
-	JE             end277
+	JE             end284
 	VBROADCASTI128 128(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 224(BX)
 
-end277:
+end284:
 	MOVQ    $0x00000008, SI
 	CMPQ    DX, SI
 	CMOVQLT DX, SI
 	MOVQ    $0x00000000, DI
 
-loop278:
+loop285:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y4
 	VPMOVSXBD    (BX)(DI*8), Y5
@@ -6826,19 +7085,19 @@ loop278:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop278
+	JNZ          loop285
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span275
-	JMP          end274
+	JG           span282
+	JMP          end281
 
-constants272:
+constants279:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start273
+	JMP     start280
 
-end274:
+end281:
 	VZEROUPPER
 	RET
 
@@ -6849,341 +7108,382 @@ DATA constant29<>+24(SB)/8, $0x7159453526190d01
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ4NLAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $128-40
-	JMP constants279
+	JMP constants286
 
-start280:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start287:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000090, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end289
+	VPBLENDW $0x02, 16(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end289
+	VPBLENDW $0x04, 32(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end289
+	VPBLENDW $0x08, 48(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end289
+	VPBLENDW $0x10, 64(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end289
+	VPBLENDW $0x20, 80(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end289
+	VPBLENDW $0x40, 96(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end289
+	VPBLENDW $0x80, 112(AX), X0, X0
 
-loop282:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end284
+end289:
+	VCVTPH2PS X0, Y0
 
-loop283:
+loop290:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end292
+
+loop291:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X3
-	VPBLENDW       $0x02, 16(AX), X3, X3
-	VPBLENDW       $0x04, 32(AX), X3, X3
-	VPBLENDW       $0x08, 48(AX), X3, X3
-	VPBLENDW       $0x10, 64(AX), X3, X3
-	VPBLENDW       $0x20, 80(AX), X3, X3
-	VPBLENDW       $0x40, 96(AX), X3, X3
-	VPBLENDW       $0x80, 112(AX), X3, X3
-	VCVTPH2PS      X3, Y3
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VBROADCASTI128 2(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        (SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 20(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        32(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 38(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        64(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        96(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 74(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        128(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 92(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        160(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 110(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        192(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 128(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        224(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	LEAQ           144(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VMOVDQU        (R10), X0
+	VPBLENDW       $0x02, 16(R10), X0, X0
+	VPBLENDW       $0x04, 32(R10), X0, X0
+	VPBLENDW       $0x08, 48(R10), X0, X0
+	VPBLENDW       $0x10, 64(R10), X0, X0
+	VPBLENDW       $0x20, 80(R10), X0, X0
+	VPBLENDW       $0x40, 96(R10), X0, X0
+	VPBLENDW       $0x80, 112(R10), X0, X0
+	VCVTPH2PS      X0, Y0
+	VMOVAPS        Y0, Y0
+	VBROADCASTI128 2(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        (R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 20(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        32(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 38(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        64(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 56(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        96(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	VBROADCASTI128 74(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        128(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 92(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        160(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 110(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        192(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 128(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        224(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop283
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop291
 
-end284:
-	TESTQ      DI, DI
-	JZ         end287
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end292:
+	TESTQ      R9, R9
+	JZ         end295
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end288
-	VPBLENDW   $0x02, 16(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end288
-	VPBLENDW   $0x04, 32(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end288
-	VPBLENDW   $0x08, 48(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end288
-	VPBLENDW   $0x10, 64(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end288
-	VPBLENDW   $0x20, 80(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end288
-	VPBLENDW   $0x40, 96(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end288
-	VPBLENDW   $0x80, 112(AX), X3, X3
+	VMOVDQU    (AX), X10
+	CMPQ       R9, $0x01
+	JE         end296
+	VPBLENDW   $0x02, 16(AX), X10, X10
+	CMPQ       R9, $0x02
+	JE         end296
+	VPBLENDW   $0x04, 32(AX), X10, X10
+	CMPQ       R9, $0x03
+	JE         end296
+	VPBLENDW   $0x08, 48(AX), X10, X10
+	CMPQ       R9, $0x04
+	JE         end296
+	VPBLENDW   $0x10, 64(AX), X10, X10
+	CMPQ       R9, $0x05
+	JE         end296
+	VPBLENDW   $0x20, 80(AX), X10, X10
+	CMPQ       R9, $0x06
+	JE         end296
+	VPBLENDW   $0x40, 96(AX), X10, X10
+	CMPQ       R9, $0x07
+	JE         end296
+	VPBLENDW   $0x80, 112(AX), X10, X10
+
+end296:
+	VCVTPH2PS      X10, Y10
+	MOVQ           R9, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), DI
+	LEAQ           32(DI)(R10*4), DI
+	VMOVUPS        (DI), Y11
+	VMASKMOVPS     256(R8), Y11, Y11
+	VMULPS         Y11, Y10, Y10
+	VMOVUPS        Y10, (BX)
+	VBROADCASTI128 2(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        (R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	CMPQ           R9, $0x01
+	JE             end297
+	VBROADCASTI128 20(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        32(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	CMPQ           R9, $0x02
+	JE             end297
+	VBROADCASTI128 38(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        64(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	CMPQ           R9, $0x03
+	JE             end297
+	VBROADCASTI128 56(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        96(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	CMPQ           R9, $0x04
+	JE             end297
+	VBROADCASTI128 74(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        128(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	CMPQ           R9, $0x05
+	JE             end297
+	VBROADCASTI128 92(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        160(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	CMPQ           R9, $0x06
+	JE             end297
+	VBROADCASTI128 110(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        192(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	CMPQ           R9, $0x07
+	JE             end297
+	VBROADCASTI128 128(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        224(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+
+end297:
+	IMUL3Q $0x12, R9, R9
+	ADDQ   R9, AX
+
+end295:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop290
+	JMP          end288
+
+constants286:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant29<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start287
 
 end288:
-	VCVTPH2PS      X3, Y3
-	VMOVUPS        (R8), Y8
-	VMASKMOVPS     256(SI), Y8, Y8
-	VMULPS         Y8, Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VBROADCASTI128 2(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        (SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x01
-	JE             end289
-	VBROADCASTI128 20(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        32(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	CMPQ           DI, $0x02
-	JE             end289
-	VBROADCASTI128 38(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        64(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x03
-	JE             end289
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        96(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	CMPQ           DI, $0x04
-	JE             end289
-	VBROADCASTI128 74(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        128(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x05
-	JE             end289
-	VBROADCASTI128 92(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        160(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	CMPQ           DI, $0x06
-	JE             end289
-	VBROADCASTI128 110(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        192(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x07
-	JE             end289
-	VBROADCASTI128 128(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        224(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-
-end289:
-	IMUL3Q $0x12, DI, DI
-	ADDQ   DI, AX
-
-end287:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop282
-	JMP          end281
-
-constants279:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant29<>+0(SB), Y6
-	VMOVUPS constant23<>+0(SB), Y7
-	JMP     start280
-
-end281:
 	VZEROUPPER
 	RET
 
 // func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ4NL(SB), NOSPLIT, $0-40
-	JMP constants290
+	JMP constants298
 
-start291:
+start299:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop293:
+loop301:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -7193,28 +7493,28 @@ loop293:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end294
+	JE       end302
 	VPBLENDW $0x02, 16(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end294
+	JE       end302
 	VPBLENDW $0x04, 32(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end294
+	JE       end302
 	VPBLENDW $0x08, 48(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end294
+	JE       end302
 	VPBLENDW $0x10, 64(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end294
+	JE       end302
 	VPBLENDW $0x20, 80(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end294
+	JE       end302
 	VPBLENDW $0x40, 96(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end294
+	JE       end302
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end294:
+end302:
 	VCVTPH2PS      X0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
@@ -7225,7 +7525,7 @@ end294:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 512(SI)
 	CMPQ           CX, $0x01
-	JE             end295
+	JE             end303
 	VBROADCASTI128 20(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7233,7 +7533,7 @@ end294:
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 1536(SI)
 	CMPQ           CX, $0x02
-	JE             end295
+	JE             end303
 	VBROADCASTI128 38(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7241,7 +7541,7 @@ end294:
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 2560(SI)
 	CMPQ           CX, $0x03
-	JE             end295
+	JE             end303
 	VBROADCASTI128 56(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7249,7 +7549,7 @@ end294:
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end295
+	JE             end303
 	VBROADCASTI128 74(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7257,7 +7557,7 @@ end294:
 	VMOVDQU        X0, 4096(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	CMPQ           CX, $0x05
-	JE             end295
+	JE             end303
 	VBROADCASTI128 92(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7265,7 +7565,7 @@ end294:
 	VMOVDQU        X0, 5120(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	CMPQ           CX, $0x06
-	JE             end295
+	JE             end303
 	VBROADCASTI128 110(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7273,7 +7573,7 @@ end294:
 	VMOVDQU        X0, 6144(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	CMPQ           CX, $0x07
-	JE             end295
+	JE             end303
 	VBROADCASTI128 128(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7281,36 +7581,36 @@ end294:
 	VMOVDQU        X0, 7168(SI)
 	VEXTRACTI128   $0x01, Y0, 7680(SI)
 
-end295:
+end303:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop293
-	JMP  end292
+	JNZ  loop301
+	JMP  end300
 
-constants290:
+constants298:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start291
+	JMP     start299
 
-end292:
+end300:
 	VZEROUPPER
 	RET
 
 // func decodeMXFP4(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
 TEXT ·decodeMXFP4(SB), NOSPLIT, $448-24
-	JMP constants296
+	JMP constants304
 
-start297:
+start305:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span299:
+span307:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -7319,28 +7619,28 @@ span299:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x02, 15(AX), X0, X0
 	CMPQ       DX, $0x02
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x04, 30(AX), X0, X0
 	CMPQ       DX, $0x03
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x08, 45(AX), X0, X0
 	CMPQ       DX, $0x04
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x10, 60(AX), X0, X0
 	CMPQ       DX, $0x05
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x20, 75(AX), X0, X0
 	CMPQ       DX, $0x06
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x40, 90(AX), X0, X0
 	CMPQ       DX, $0x07
-	JE         end300
+	JE         end308
 	VPBLENDW   $0x80, 105(AX), X0, X0
 
-end300:
+end308:
 	VPMOVZXWD      X0, Y0
 	VPAND          constant30<>+0(SB), Y0, Y0
 	VPSUBD         constant31<>+0(SB), Y0, Y4
@@ -7357,62 +7657,62 @@ end300:
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, (BX)
 	CMPQ           DX, $0x01
-	JE             end301
+	JE             end309
 	VBROADCASTI128 18(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 32(BX)
 	CMPQ           DX, $0x02
-	JE             end301
+	JE             end309
 	VBROADCASTI128 35(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 64(BX)
 	CMPQ           DX, $0x03
-	JE             end301
+	JE             end309
 	VBROADCASTI128 52(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end301
+	JE             end309
 	VBROADCASTI128 69(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 128(BX)
 	CMPQ           DX, $0x05
-	JE             end301
+	JE             end309
 	VBROADCASTI128 86(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 160(BX)
 	CMPQ           DX, $0x06
-	JE             end301
+	JE             end309
 	VBROADCASTI128 103(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 192(BX)
 	CMPQ           DX, $0x07
-	JE             end301
+	JE             end309
 	VBROADCASTI128 120(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPSHUFB        Y0, Y3, Y0
 	VMOVDQU        Y0, 224(BX)
 
-end301:
+end309:
 	MOVQ    $0x00000008, SI
 	CMPQ    DX, SI
 	CMOVQLT DX, SI
 	MOVQ    $0x00000000, DI
 
-loop302:
+loop310:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y4
 	VPMOVZXBD    (BX)(DI*8), Y5
@@ -7434,19 +7734,19 @@ loop302:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop302
+	JNZ          loop310
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span299
-	JMP          end298
+	JG           span307
+	JMP          end306
 
-constants296:
+constants304:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant33<>+0(SB), Y3
-	JMP     start297
+	JMP     start305
 
-end298:
+end306:
 	VZEROUPPER
 	RET
 
@@ -7475,312 +7775,359 @@ DATA constant33<>+24(SB)/8, $0x00040608090a0b0c
 GLOBL constant33<>(SB), RODATA|NOPTR, $32
 
 // func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
 TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $128-40
-	JMP constants303
+	JMP constants311
 
-start304:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start312:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000088, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end314
+	VPBLENDW $0x02, 15(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end314
+	VPBLENDW $0x04, 30(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end314
+	VPBLENDW $0x08, 45(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end314
+	VPBLENDW $0x10, 60(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end314
+	VPBLENDW $0x20, 75(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end314
+	VPBLENDW $0x40, 90(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end314
+	VPBLENDW $0x80, 105(AX), X0, X0
 
-loop306:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end308
+end314:
+	VPMOVZXWD X0, Y0
+	VPAND     constant30<>+0(SB), Y0, Y0
+	VPSUBD    constant31<>+0(SB), Y0, Y5
+	VPSLLD    $0x17, Y5, Y5
+	VPADDD    constant31<>+0(SB), Y0, Y0
+	VPSLLD    $0x15, Y0, Y0
+	VPMAXSD   Y5, Y0, Y0
 
-loop307:
+loop315:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end317
+
+loop316:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X3
-	VPBLENDW       $0x02, 15(AX), X3, X3
-	VPBLENDW       $0x04, 30(AX), X3, X3
-	VPBLENDW       $0x08, 45(AX), X3, X3
-	VPBLENDW       $0x10, 60(AX), X3, X3
-	VPBLENDW       $0x20, 75(AX), X3, X3
-	VPBLENDW       $0x40, 90(AX), X3, X3
-	VPBLENDW       $0x80, 105(AX), X3, X3
-	VPMOVZXWD      X3, Y3
-	VPAND          constant30<>+0(SB), Y3, Y3
-	VPSUBD         constant31<>+0(SB), Y3, Y8
-	VPSLLD         $0x17, Y8, Y8
-	VPADDD         constant31<>+0(SB), Y3, Y3
-	VPSLLD         $0x15, Y3, Y3
-	VPMAXSD        Y8, Y3, Y3
-	VMULPS         constant32<>+0(SB), Y3, Y8
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VFNMADD231PS   288(SI), Y8, Y2
-	VBROADCASTI128 1(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 18(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 35(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 52(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 69(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 86(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 103(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 120(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
+	VMULPS         constant32<>+0(SB), Y0, Y10
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	VFNMADD231PS   288(R8), Y10, Y9
+	LEAQ           136(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VMOVDQU        (R10), X0
+	VPBLENDW       $0x02, 15(R10), X0, X0
+	VPBLENDW       $0x04, 30(R10), X0, X0
+	VPBLENDW       $0x08, 45(R10), X0, X0
+	VPBLENDW       $0x10, 60(R10), X0, X0
+	VPBLENDW       $0x20, 75(R10), X0, X0
+	VPBLENDW       $0x40, 90(R10), X0, X0
+	VPBLENDW       $0x80, 105(R10), X0, X0
+	VPMOVZXWD      X0, Y0
+	VPAND          constant30<>+0(SB), Y0, Y0
+	VPSUBD         constant31<>+0(SB), Y0, Y10
+	VPSLLD         $0x17, Y10, Y10
+	VPADDD         constant31<>+0(SB), Y0, Y0
+	VPSLLD         $0x15, Y0, Y0
+	VPMAXSD        Y10, Y0, Y0
+	VMOVAPS        Y0, Y0
+	VBROADCASTI128 1(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     (R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 18(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     32(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 35(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     64(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 52(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     96(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	VBROADCASTI128 69(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     128(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 86(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     160(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 103(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     192(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 120(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     224(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop307
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop316
 
-end308:
-	TESTQ      DI, DI
-	JZ         end311
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end317:
+	TESTQ      R9, R9
+	JZ         end320
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end312
-	VPBLENDW   $0x02, 15(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end312
-	VPBLENDW   $0x04, 30(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end312
-	VPBLENDW   $0x08, 45(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end312
-	VPBLENDW   $0x10, 60(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end312
-	VPBLENDW   $0x20, 75(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end312
-	VPBLENDW   $0x40, 90(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end312
-	VPBLENDW   $0x80, 105(AX), X3, X3
+	VMOVDQU    (AX), X10
+	CMPQ       R9, $0x01
+	JE         end321
+	VPBLENDW   $0x02, 15(AX), X10, X10
+	CMPQ       R9, $0x02
+	JE         end321
+	VPBLENDW   $0x04, 30(AX), X10, X10
+	CMPQ       R9, $0x03
+	JE         end321
+	VPBLENDW   $0x08, 45(AX), X10, X10
+	CMPQ       R9, $0x04
+	JE         end321
+	VPBLENDW   $0x10, 60(AX), X10, X10
+	CMPQ       R9, $0x05
+	JE         end321
+	VPBLENDW   $0x20, 75(AX), X10, X10
+	CMPQ       R9, $0x06
+	JE         end321
+	VPBLENDW   $0x40, 90(AX), X10, X10
+	CMPQ       R9, $0x07
+	JE         end321
+	VPBLENDW   $0x80, 105(AX), X10, X10
 
-end312:
-	VPMOVZXWD      X3, Y3
-	VPAND          constant30<>+0(SB), Y3, Y3
-	VPSUBD         constant31<>+0(SB), Y3, Y8
-	VPSLLD         $0x17, Y8, Y8
-	VPADDD         constant31<>+0(SB), Y3, Y3
-	VPSLLD         $0x15, Y3, Y3
-	VPMAXSD        Y8, Y3, Y3
-	VMULPS         constant32<>+0(SB), Y3, Y8
-	VMOVUPS        (R8), Y9
-	VMASKMOVPS     256(SI), Y9, Y9
-	VMULPS         Y9, Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VMOVUPS        (R8), Y3
-	VMASKMOVPS     288(SI), Y3, Y3
-	VANDPS         (R8), Y8, Y8
-	VFNMADD231PS   Y3, Y8, Y2
-	VBROADCASTI128 1(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     (SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x01
-	JE             end313
-	VBROADCASTI128 18(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     32(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	CMPQ           DI, $0x02
-	JE             end313
-	VBROADCASTI128 35(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     64(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x03
-	JE             end313
-	VBROADCASTI128 52(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     96(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	CMPQ           DI, $0x04
-	JE             end313
-	VBROADCASTI128 69(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     128(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x05
-	JE             end313
-	VBROADCASTI128 86(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     160(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	CMPQ           DI, $0x06
-	JE             end313
-	VBROADCASTI128 103(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     192(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	CMPQ           DI, $0x07
-	JE             end313
-	VBROADCASTI128 120(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPMADDUBSW     224(SI), Y3, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
+end321:
+	VPMOVZXWD      X10, Y10
+	VPAND          constant30<>+0(SB), Y10, Y10
+	VPSUBD         constant31<>+0(SB), Y10, Y11
+	VPSLLD         $0x17, Y11, Y11
+	VPADDD         constant31<>+0(SB), Y10, Y10
+	VPSLLD         $0x15, Y10, Y10
+	VPMAXSD        Y11, Y10, Y10
+	MOVQ           R9, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), DI
+	LEAQ           32(DI)(R10*4), DI
+	VMULPS         constant32<>+0(SB), Y10, Y11
+	VMOVUPS        (DI), Y12
+	VMASKMOVPS     256(R8), Y12, Y12
+	VMULPS         Y12, Y10, Y10
+	VMOVUPS        Y10, (BX)
+	VMOVUPS        (DI), Y10
+	VMASKMOVPS     288(R8), Y10, Y10
+	VANDPS         (DI), Y11, Y11
+	VFNMADD231PS   Y10, Y11, Y9
+	VBROADCASTI128 1(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     (R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	CMPQ           R9, $0x01
+	JE             end322
+	VBROADCASTI128 18(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     32(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	CMPQ           R9, $0x02
+	JE             end322
+	VBROADCASTI128 35(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     64(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	CMPQ           R9, $0x03
+	JE             end322
+	VBROADCASTI128 52(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     96(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	CMPQ           R9, $0x04
+	JE             end322
+	VBROADCASTI128 69(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     128(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	CMPQ           R9, $0x05
+	JE             end322
+	VBROADCASTI128 86(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     160(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	CMPQ           R9, $0x06
+	JE             end322
+	VBROADCASTI128 103(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     192(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	CMPQ           R9, $0x07
+	JE             end322
+	VBROADCASTI128 120(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPMADDUBSW     224(R8), Y10, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+
+end322:
+	IMUL3Q $0x11, R9, R9
+	ADDQ   R9, AX
+
+end320:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop315
+	JMP          end313
+
+constants311:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant33<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start312
 
 end313:
-	IMUL3Q $0x11, DI, DI
-	ADDQ   DI, AX
-
-end311:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop306
-	JMP          end305
-
-constants303:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant33<>+0(SB), Y6
-	VMOVUPS constant23<>+0(SB), Y7
-	JMP     start304
-
-end305:
 	VZEROUPPER
 	RET
 
 // func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2
 TEXT ·unpackMXFP4(SB), NOSPLIT, $0-40
-	JMP constants314
+	JMP constants323
 
-start315:
+start324:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop317:
+loop326:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -7790,28 +8137,28 @@ loop317:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end318
+	JE       end327
 	VPBLENDW $0x02, 15(AX), X0, X0
 	CMPQ     CX, $0x02
-	JE       end318
+	JE       end327
 	VPBLENDW $0x04, 30(AX), X0, X0
 	CMPQ     CX, $0x03
-	JE       end318
+	JE       end327
 	VPBLENDW $0x08, 45(AX), X0, X0
 	CMPQ     CX, $0x04
-	JE       end318
+	JE       end327
 	VPBLENDW $0x10, 60(AX), X0, X0
 	CMPQ     CX, $0x05
-	JE       end318
+	JE       end327
 	VPBLENDW $0x20, 75(AX), X0, X0
 	CMPQ     CX, $0x06
-	JE       end318
+	JE       end327
 	VPBLENDW $0x40, 90(AX), X0, X0
 	CMPQ     CX, $0x07
-	JE       end318
+	JE       end327
 	VPBLENDW $0x80, 105(AX), X0, X0
 
-end318:
+end327:
 	VPMOVZXWD      X0, Y0
 	VPAND          constant30<>+0(SB), Y0, Y0
 	VPSUBD         constant31<>+0(SB), Y0, Y4
@@ -7831,7 +8178,7 @@ end318:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 512(SI)
 	CMPQ           CX, $0x01
-	JE             end319
+	JE             end328
 	VBROADCASTI128 18(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7839,7 +8186,7 @@ end318:
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 1536(SI)
 	CMPQ           CX, $0x02
-	JE             end319
+	JE             end328
 	VBROADCASTI128 35(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7847,7 +8194,7 @@ end318:
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 2560(SI)
 	CMPQ           CX, $0x03
-	JE             end319
+	JE             end328
 	VBROADCASTI128 52(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7855,7 +8202,7 @@ end318:
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end319
+	JE             end328
 	VBROADCASTI128 69(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7863,7 +8210,7 @@ end318:
 	VMOVDQU        X0, 4096(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	CMPQ           CX, $0x05
-	JE             end319
+	JE             end328
 	VBROADCASTI128 86(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7871,7 +8218,7 @@ end318:
 	VMOVDQU        X0, 5120(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	CMPQ           CX, $0x06
-	JE             end319
+	JE             end328
 	VBROADCASTI128 103(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7879,7 +8226,7 @@ end318:
 	VMOVDQU        X0, 6144(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	CMPQ           CX, $0x07
-	JE             end319
+	JE             end328
 	VBROADCASTI128 120(AX), Y0
 	VPSRLVD        Y1, Y0, Y0
 	VPAND          Y2, Y0, Y0
@@ -7887,36 +8234,36 @@ end318:
 	VMOVDQU        X0, 7168(SI)
 	VEXTRACTI128   $0x01, Y0, 7680(SI)
 
-end319:
+end328:
 	ADDQ stride+16(FP), AX
 	INCQ DX
 	DECQ BX
-	JNZ  loop317
-	JMP  end316
+	JNZ  loop326
+	JMP  end325
 
-constants314:
+constants323:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant33<>+0(SB), Y3
-	JMP     start315
+	JMP     start324
 
-end316:
+end325:
 	VZEROUPPER
 	RET
 
 // func decodeQ2K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ2K(SB), NOSPLIT, $448-24
-	JMP constants320
+	JMP constants329
 
-start321:
+start330:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span323:
+span332:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -7980,7 +8327,7 @@ span323:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop325:
+loop334:
 	VBROADCASTSS 256(BX)(DI*2), Y0
 	VBROADCASTSS 320(BX)(DI*2), Y1
 	VPMOVZXBD    (BX)(DI*8), Y3
@@ -8004,17 +8351,17 @@ loop325:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop325
+	JNZ          loop334
 	ADDQ         $0x00000054, AX
 	SUBQ         $0x08, DX
-	JG           span323
-	JMP          end322
+	JG           span332
+	JMP          end331
 
-constants320:
+constants329:
 	VMOVUPS constant35<>+0(SB), Y2
-	JMP     start321
+	JMP     start330
 
-end322:
+end331:
 	VZEROUPPER
 	RET
 
@@ -8031,155 +8378,196 @@ DATA constant35<>+24(SB)/8, $0x0303030303030303
 GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
 // func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ2KAVX2(SB), NOSPLIT, $128-40
-	JMP constants326
+	JMP constants335
 
-start327:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start336:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x00000054, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPMOVZXBD    (AX), Y0
+	VPAND        constant34<>+0(SB), Y0, Y1
+	VPSRLD       $0x04, Y0, Y0
+	VPBROADCASTD 80(AX), X5
+	VCVTPH2PS    X5, Y5
+	VMOVSLDUP    Y5, Y6
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y6, Y1, Y1
+	VMOVSHDUP    Y5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
+	VPMOVZXBD    8(AX), Y5
+	VPAND        constant34<>+0(SB), Y5, Y6
+	VPSRLD       $0x04, Y5, Y5
+	VPBROADCASTD 80(AX), X7
+	VCVTPH2PS    X7, Y7
+	VMOVSLDUP    Y7, Y8
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y8, Y6, Y6
+	VMOVSHDUP    Y7, Y7
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y7, Y5, Y5
 
-loop329:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end331
+loop338:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end340
 
-loop330:
+loop339:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
-	VPMOVZXBD    (AX), Y3
-	VPAND        constant34<>+0(SB), Y3, Y4
-	VPSRLD       $0x04, Y3, Y3
-	VPBROADCASTD 80(AX), X8
-	VCVTPH2PS    X8, Y8
-	VMOVSLDUP    Y8, Y9
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y9, Y4, Y4
-	VMOVSHDUP    Y8, Y8
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VMULPS       320(SI), Y4, Y4
-	VMOVUPS      Y4, (DX)
-	VFNMADD231PS 384(SI), Y3, Y2
-	VPMOVZXBD    8(AX), Y3
-	VPAND        constant34<>+0(SB), Y3, Y4
-	VPSRLD       $0x04, Y3, Y3
-	VPBROADCASTD 80(AX), X8
-	VCVTPH2PS    X8, Y8
-	VMOVSLDUP    Y8, Y9
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y9, Y4, Y4
-	VMOVSHDUP    Y8, Y8
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VMULPS       352(SI), Y4, Y4
-	VMOVUPS      Y4, 32(DX)
-	VFNMADD231PS 416(SI), Y3, Y2
-	VPAND        16(AX), Y5, Y3
-	VPMADDUBSW   (SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD (DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      16(AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   32(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 8(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VMOVUPS      16(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   64(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 16(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      16(AX), Y3
-	VPSRLD       $0x06, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   96(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 24(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        48(AX), Y5, Y3
-	VPMADDUBSW   128(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 32(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      48(AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   160(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 40(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VMOVUPS      48(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   192(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 48(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      48(AX), Y3
-	VPSRLD       $0x06, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   224(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 56(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
+	VMULPS       320(R8), Y1, Y1
+	VMOVUPS      Y1, (BX)
+	VFNMADD231PS 384(R8), Y0, Y11
+	VMULPS       352(R8), Y6, Y0
+	VMOVUPS      Y0, 32(BX)
+	VFNMADD231PS 416(R8), Y5, Y11
+	LEAQ         84(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VPMOVZXBD    (R10), Y0
+	VPAND        constant34<>+0(SB), Y0, Y1
+	VPSRLD       $0x04, Y0, Y0
+	VPBROADCASTD 80(R10), X5
+	VCVTPH2PS    X5, Y5
+	VMOVSLDUP    Y5, Y6
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y6, Y1, Y1
+	VMOVSHDUP    Y5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
+	VPMOVZXBD    8(R10), Y5
+	VPAND        constant34<>+0(SB), Y5, Y6
+	VPSRLD       $0x04, Y5, Y5
+	VPBROADCASTD 80(R10), X12
+	VCVTPH2PS    X12, Y12
+	VMOVSLDUP    Y12, Y13
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y13, Y6, Y6
+	VMOVSHDUP    Y12, Y12
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y12, Y5, Y5
+	VMOVAPS      Y1, Y1
+	VMOVAPS      Y0, Y0
+	VMOVAPS      Y6, Y6
+	VMOVAPS      Y5, Y5
+	VPAND        16(AX), Y2, Y12
+	VPMADDUBSW   (R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD (BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y7
+	VMOVUPS      16(AX), Y12
+	VPSRLD       $0x02, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPMADDUBSW   32(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 8(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VMOVUPS      16(AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPMADDUBSW   64(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 16(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y9
+	VMOVUPS      16(AX), Y12
+	VPSRLD       $0x06, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPMADDUBSW   96(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 24(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y10
+	VPAND        48(AX), Y2, Y12
+	VPMADDUBSW   128(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 32(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y7
+	VMOVUPS      48(AX), Y12
+	VPSRLD       $0x02, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPMADDUBSW   160(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 40(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VMOVUPS      48(AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPMADDUBSW   192(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 48(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y9
+	VMOVUPS      48(AX), Y12
+	VPSRLD       $0x06, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPMADDUBSW   224(R8), Y12, Y12
+	VPMADDWD     Y3, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSD 56(BX), Y13
+	VPERMILPS    Y4, Y13, Y13
+	VFMADD231PS  Y13, Y12, Y10
 	ADDQ         $0x00000054, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop330
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop339
 
-end331:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end340:
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y11, Y7, Y7
+	VEXTRACTF128 $0x01, Y7, X8
+	VADDPS       X7, X8, X8
+	VPSHUFD      $0x4e, X8, X7
+	VADDPS       X7, X8, X8
+	VPSHUFD      $0xb1, X8, X7
+	VADDPS       X7, X8, X8
+	VMOVSS       X8, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop329
-	JMP          end328
+	DECQ         DX
+	JNZ          loop338
+	JMP          end337
 
-constants326:
-	VMOVUPS constant35<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
-	VMOVUPS constant36<>+0(SB), Y7
-	JMP     start327
+constants335:
+	VMOVUPS constant35<>+0(SB), Y2
+	VMOVUPS constant23<>+0(SB), Y3
+	VMOVUPS constant36<>+0(SB), Y4
+	JMP     start336
 
-end328:
+end337:
 	VZEROUPPER
 	RET
 
@@ -8192,15 +8580,15 @@ GLOBL constant36<>(SB), RODATA|NOPTR, $32
 // func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ2K(SB), NOSPLIT, $0-40
-	JMP constants333
+	JMP constants342
 
-start334:
+start343:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop336:
+loop345:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -8277,14 +8665,14 @@ loop336:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop336
-	JMP          end335
+	JNZ          loop345
+	JMP          end344
 
-constants333:
+constants342:
 	VMOVUPS constant35<>+0(SB), Y2
-	JMP     start334
+	JMP     start343
 
-end335:
+end344:
 	VZEROUPPER
 	RET
 
@@ -8294,7 +8682,7 @@ TEXT ·panel16Run4AVX2(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000008, CX
 
-loop338:
+loop347:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -8361,25 +8749,25 @@ loop338:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop338
+	JNZ       loop347
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop339:
+loop348:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000004, R8
 
-loop340:
+loop349:
 	MOVQ lines+56(FP), R9
 
-loop341:
+loop350:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop341
+	JNZ        loop350
 	VMOVUPS    (DX)(DI*1), Y0
 	VMOVUPS    128(DX)(DI*1), Y1
 	VMOVUPS    256(DX)(DI*1), Y2
@@ -8416,7 +8804,7 @@ loop341:
 	VMOVUPS    constant23<>+0(SB), Y10
 	MOVQ       tokens+24(FP), R13
 
-loop342:
+loop351:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -8456,31 +8844,31 @@ loop342:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop342
+	JNZ          loop351
 	ADDQ         $0x00000020, DI
 	DECQ         R8
-	JNZ          loop340
+	JNZ          loop349
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000100, BX
 	DECQ         SI
-	JNZ          loop339
+	JNZ          loop348
 	VZEROUPPER
 	RET
 
 // func decodeQ3K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ3K(SB), NOSPLIT, $448-24
-	JMP constants343
+	JMP constants352
 
-start344:
+start353:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span346:
+span355:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -8580,7 +8968,7 @@ span346:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop348:
+loop357:
 	VBROADCASTSS 256(BX)(DI*2), Y0
 	VBROADCASTSS 320(BX)(DI*2), Y3
 	VPMOVZXBD    (BX)(DI*8), Y4
@@ -8604,18 +8992,18 @@ loop348:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop348
+	JNZ          loop357
 	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span346
-	JMP          end345
+	JG           span355
+	JMP          end354
 
-constants343:
+constants352:
 	VMOVUPS constant35<>+0(SB), Y1
 	VMOVUPS constant42<>+0(SB), Y2
-	JMP     start344
+	JMP     start353
 
-end345:
+end354:
 	VZEROUPPER
 	RET
 
@@ -8656,207 +9044,250 @@ DATA constant42<>+24(SB)/8, $0x0404040404040404
 GLOBL constant42<>(SB), RODATA|NOPTR, $32
 
 // func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ3KAVX2(SB), NOSPLIT, $128-40
-	JMP constants349
+	JMP constants358
 
-start350:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start359:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x0000006e, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPMOVZXBD    96(AX), Y0
+	VPSRLD       $0x00, Y0, Y0
+	VPBROADCASTD 104(AX), Y5
+	VPSRLVD      constant37<>+0(SB), Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VPAND        constant38<>+0(SB), Y5, Y5
+	VPAND        constant34<>+0(SB), Y0, Y0
+	VPOR         Y5, Y0, Y0
+	VPSUBD       constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW 108(AX), X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
+	VPMOVZXBD    96(AX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VPBROADCASTD 104(AX), Y6
+	VPSRLVD      constant41<>+0(SB), Y6, Y6
+	VPSLLD       $0x04, Y6, Y6
+	VPAND        constant38<>+0(SB), Y6, Y6
+	VPAND        constant34<>+0(SB), Y5, Y5
+	VPOR         Y6, Y5, Y5
+	VPSUBD       constant39<>+0(SB), Y5, Y5
+	VPBROADCASTW 108(AX), X6
+	VCVTPH2PS    X6, Y6
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y6, Y5, Y5
 
-loop352:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end354
+loop361:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end363
 
-loop353:
+loop362:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
-	VPMOVZXBD    96(AX), Y3
-	VPSRLD       $0x00, Y3, Y3
-	VPBROADCASTD 104(AX), Y8
-	VPSRLVD      constant37<>+0(SB), Y8, Y8
-	VPSLLD       $0x04, Y8, Y8
-	VPAND        constant38<>+0(SB), Y8, Y8
-	VPAND        constant34<>+0(SB), Y3, Y3
-	VPOR         Y8, Y3, Y3
-	VPSUBD       constant39<>+0(SB), Y3, Y3
-	VPBROADCASTW 108(AX), X8
-	VCVTPH2PS    X8, Y8
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VMULPS       constant40<>+0(SB), Y3, Y8
-	VMULPS       320(SI), Y3, Y3
-	VMOVUPS      Y3, (DX)
-	VFNMADD231PS 384(SI), Y8, Y2
-	VPMOVZXBD    96(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPBROADCASTD 104(AX), Y8
-	VPSRLVD      constant41<>+0(SB), Y8, Y8
-	VPSLLD       $0x04, Y8, Y8
-	VPAND        constant38<>+0(SB), Y8, Y8
-	VPAND        constant34<>+0(SB), Y3, Y3
-	VPOR         Y8, Y3, Y3
-	VPSUBD       constant39<>+0(SB), Y3, Y3
-	VPBROADCASTW 108(AX), X8
-	VCVTPH2PS    X8, Y8
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VMULPS       constant40<>+0(SB), Y3, Y8
-	VMULPS       352(SI), Y3, Y3
-	VMOVUPS      Y3, 32(DX)
-	VFNMADD231PS 416(SI), Y8, Y2
-	VPAND        32(AX), Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSLLD       $0x02, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   (SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD (DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y0
-	VMOVUPS      32(AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSLLD       $0x01, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   32(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 8(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y1
-	VMOVUPS      32(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y4, Y3
-	VPAND        (AX), Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   64(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 16(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y0
-	VMOVUPS      32(AX), Y3
-	VPSRLD       $0x06, Y3, Y3
-	VPAND        Y3, Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSRLD       $0x01, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   96(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 24(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y1
-	VPAND        64(AX), Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSRLD       $0x02, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   128(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 32(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y0
-	VMOVUPS      64(AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSRLD       $0x03, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   160(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 40(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y1
-	VMOVUPS      64(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   192(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 48(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y0
-	VMOVUPS      64(AX), Y3
-	VPSRLD       $0x06, Y3, Y3
-	VPAND        Y3, Y4, Y3
-	VMOVUPS      (AX), Y8
-	VPSRLD       $0x05, Y8, Y8
-	VPAND        Y8, Y5, Y8
-	VPOR         Y3, Y8, Y3
-	VPMADDUBSW   224(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 56(DX), Y8
-	VPERMILPS    Y7, Y8, Y8
-	VFMADD231PS  Y8, Y3, Y1
+	VMULPS       constant40<>+0(SB), Y0, Y11
+	VMULPS       320(R8), Y0, Y0
+	VMOVUPS      Y0, (BX)
+	VFNMADD231PS 384(R8), Y11, Y10
+	VMULPS       constant40<>+0(SB), Y5, Y0
+	VMULPS       352(R8), Y5, Y5
+	VMOVUPS      Y5, 32(BX)
+	VFNMADD231PS 416(R8), Y0, Y10
+	LEAQ         110(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VPMOVZXBD    96(R10), Y0
+	VPSRLD       $0x00, Y0, Y0
+	VPBROADCASTD 104(R10), Y5
+	VPSRLVD      constant37<>+0(SB), Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VPAND        constant38<>+0(SB), Y5, Y5
+	VPAND        constant34<>+0(SB), Y0, Y0
+	VPOR         Y5, Y0, Y0
+	VPSUBD       constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW 108(R10), X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
+	VPMOVZXBD    96(R10), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VPBROADCASTD 104(R10), Y11
+	VPSRLVD      constant41<>+0(SB), Y11, Y11
+	VPSLLD       $0x04, Y11, Y11
+	VPAND        constant38<>+0(SB), Y11, Y11
+	VPAND        constant34<>+0(SB), Y5, Y5
+	VPOR         Y11, Y5, Y5
+	VPSUBD       constant39<>+0(SB), Y5, Y5
+	VPBROADCASTW 108(R10), X11
+	VCVTPH2PS    X11, Y11
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y11, Y5, Y5
+	VMOVAPS      Y0, Y0
+	VMOVAPS      Y5, Y5
+	VPAND        32(AX), Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSLLD       $0x02, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   (R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD (BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y6
+	VMOVUPS      32(AX), Y11
+	VPSRLD       $0x02, Y11, Y11
+	VPAND        Y11, Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSLLD       $0x01, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   32(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 8(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y7
+	VMOVUPS      32(AX), Y11
+	VPSRLD       $0x04, Y11, Y11
+	VPAND        Y11, Y1, Y11
+	VPAND        (AX), Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   64(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 16(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y8
+	VMOVUPS      32(AX), Y11
+	VPSRLD       $0x06, Y11, Y11
+	VPAND        Y11, Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSRLD       $0x01, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   96(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 24(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y9
+	VPAND        64(AX), Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSRLD       $0x02, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   128(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 32(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y6
+	VMOVUPS      64(AX), Y11
+	VPSRLD       $0x02, Y11, Y11
+	VPAND        Y11, Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSRLD       $0x03, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   160(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 40(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y7
+	VMOVUPS      64(AX), Y11
+	VPSRLD       $0x04, Y11, Y11
+	VPAND        Y11, Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   192(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 48(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y8
+	VMOVUPS      64(AX), Y11
+	VPSRLD       $0x06, Y11, Y11
+	VPAND        Y11, Y1, Y11
+	VMOVUPS      (AX), Y12
+	VPSRLD       $0x05, Y12, Y12
+	VPAND        Y12, Y2, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   224(R8), Y11, Y11
+	VPMADDWD     Y3, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 56(BX), Y12
+	VPERMILPS    Y4, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y9
 	ADDQ         $0x0000006e, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop353
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop362
 
-end354:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end363:
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y8, Y6, Y6
+	VADDPS       Y10, Y6, Y6
+	VEXTRACTF128 $0x01, Y6, X7
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0x4e, X7, X6
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0xb1, X7, X6
+	VADDPS       X6, X7, X7
+	VMOVSS       X7, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop352
-	JMP          end351
+	DECQ         DX
+	JNZ          loop361
+	JMP          end360
 
-constants349:
-	VMOVUPS constant35<>+0(SB), Y4
-	VMOVUPS constant42<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
-	VMOVUPS constant36<>+0(SB), Y7
-	JMP     start350
+constants358:
+	VMOVUPS constant35<>+0(SB), Y1
+	VMOVUPS constant42<>+0(SB), Y2
+	VMOVUPS constant23<>+0(SB), Y3
+	VMOVUPS constant36<>+0(SB), Y4
+	JMP     start359
 
-end351:
+end360:
 	VZEROUPPER
 	RET
 
 // func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ3K(SB), NOSPLIT, $0-40
-	JMP constants356
+	JMP constants365
 
-start357:
+start366:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop359:
+loop368:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -8969,31 +9400,31 @@ loop359:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop359
-	JMP          end358
+	JNZ          loop368
+	JMP          end367
 
-constants356:
+constants365:
 	VMOVUPS constant35<>+0(SB), Y1
 	VMOVUPS constant42<>+0(SB), Y2
-	JMP     start357
+	JMP     start366
 
-end358:
+end367:
 	VZEROUPPER
 	RET
 
 // func decodeQ4K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ4K(SB), NOSPLIT, $448-24
-	JMP constants361
+	JMP constants370
 
-start362:
+start371:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span364:
+span373:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -9050,7 +9481,7 @@ span364:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop366:
+loop375:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVZXBD    (BX)(DI*8), Y3
@@ -9072,17 +9503,17 @@ loop366:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop366
+	JNZ          loop375
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span364
-	JMP          end363
+	JG           span373
+	JMP          end372
 
-constants361:
+constants370:
 	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start362
+	JMP     start371
 
-end363:
+end372:
 	VZEROUPPER
 	RET
 
@@ -9105,153 +9536,189 @@ DATA constant45<>+24(SB)/8, $0x3030303000000000
 GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
 // func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ4KAVX2(SB), NOSPLIT, $128-40
-	JMP constants367
+	JMP constants376
 
-start368:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start377:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x00000090, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VMOVDQU      (AX), X0
+	VPSHUFD      $0xed, X0, X1
+	VPSRLVD      constant43<>+0(SB), X1, X1
+	VPAND        constant44<>+0(SB), X1, X1
+	VPSHUFD      $0x84, X0, X0
+	VPSRLD       $0x02, X0, X0
+	VPAND        constant45<>+0(SB), X0, X0
+	VPOR         X1, X0, X1
+	VPUNPCKHQDQ  X1, X1, X0
+	VPMOVZXBD    X1, Y1
+	VPMOVZXBD    X0, Y0
+	VPBROADCASTD (AX), X4
+	VCVTPH2PS    X4, Y4
+	VMOVSLDUP    Y4, Y5
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y5, Y1, Y1
+	VMOVSHDUP    Y4, Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
 
-loop370:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end372
+loop379:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end381
 
-loop371:
+loop380:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	PREFETCHT1   8320(AX)
 	PREFETCHT0   1152(AX)
-	VMOVDQU      (AX), X3
-	VPSHUFD      $0xed, X3, X4
-	VPSRLVD      constant43<>+0(SB), X4, X4
-	VPAND        constant44<>+0(SB), X4, X4
-	VPSHUFD      $0x84, X3, X3
-	VPSRLD       $0x02, X3, X3
-	VPAND        constant45<>+0(SB), X3, X3
-	VPOR         X4, X3, X4
-	VPUNPCKHQDQ  X4, X4, X3
-	VPMOVZXBD    X4, Y4
-	VPMOVZXBD    X3, Y3
-	VPBROADCASTD (AX), X7
-	VCVTPH2PS    X7, Y7
-	VMOVSLDUP    Y7, Y8
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y8, Y4, Y4
-	VMOVSHDUP    Y7, Y7
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y7, Y3, Y3
-	VMULPS       256(SI), Y4, Y4
-	VMOVUPS      Y4, (DX)
-	VFNMADD231PS 288(SI), Y3, Y2
-	VPAND        16(AX), Y5, Y3
-	VPMADDUBSW   (SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS (DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      16(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   32(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 4(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        48(AX), Y5, Y3
-	VPMADDUBSW   64(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 8(DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      48(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   96(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 12(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        80(AX), Y5, Y3
-	VPMADDUBSW   128(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 16(DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      80(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   160(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 20(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        112(AX), Y5, Y3
-	VPMADDUBSW   192(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 24(DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      112(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPMADDUBSW   224(SI), Y3, Y3
-	VPMADDWD     Y6, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 28(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
+	VMULPS       256(R8), Y1, Y1
+	VMOVUPS      Y1, (BX)
+	VFNMADD231PS 288(R8), Y0, Y8
+	LEAQ         144(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VMOVDQU      (R10), X0
+	VPSHUFD      $0xed, X0, X1
+	VPSRLVD      constant43<>+0(SB), X1, X1
+	VPAND        constant44<>+0(SB), X1, X1
+	VPSHUFD      $0x84, X0, X0
+	VPSRLD       $0x02, X0, X0
+	VPAND        constant45<>+0(SB), X0, X0
+	VPOR         X1, X0, X1
+	VPUNPCKHQDQ  X1, X1, X0
+	VPMOVZXBD    X1, Y1
+	VPMOVZXBD    X0, Y0
+	VPBROADCASTD (R10), X9
+	VCVTPH2PS    X9, Y9
+	VMOVSLDUP    Y9, Y10
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y10, Y1, Y1
+	VMOVSHDUP    Y9, Y9
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y9, Y0, Y0
+	VMOVAPS      Y1, Y1
+	VMOVAPS      Y0, Y0
+	VPAND        16(AX), Y2, Y9
+	VPMADDUBSW   (R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS (BX), Y10
+	VFMADD231PS  Y10, Y9, Y4
+	VMOVUPS      16(AX), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        Y9, Y2, Y9
+	VPMADDUBSW   32(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 4(BX), Y10
+	VFMADD231PS  Y10, Y9, Y5
+	VPAND        48(AX), Y2, Y9
+	VPMADDUBSW   64(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 8(BX), Y10
+	VFMADD231PS  Y10, Y9, Y6
+	VMOVUPS      48(AX), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        Y9, Y2, Y9
+	VPMADDUBSW   96(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 12(BX), Y10
+	VFMADD231PS  Y10, Y9, Y7
+	VPAND        80(AX), Y2, Y9
+	VPMADDUBSW   128(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 16(BX), Y10
+	VFMADD231PS  Y10, Y9, Y4
+	VMOVUPS      80(AX), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        Y9, Y2, Y9
+	VPMADDUBSW   160(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 20(BX), Y10
+	VFMADD231PS  Y10, Y9, Y5
+	VPAND        112(AX), Y2, Y9
+	VPMADDUBSW   192(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 24(BX), Y10
+	VFMADD231PS  Y10, Y9, Y6
+	VMOVUPS      112(AX), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        Y9, Y2, Y9
+	VPMADDUBSW   224(R8), Y9, Y9
+	VPMADDWD     Y3, Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VBROADCASTSS 28(BX), Y10
+	VFMADD231PS  Y10, Y9, Y7
 	ADDQ         $0x00000090, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop371
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop380
 
-end372:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end381:
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y8, Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0x4e, X5, X4
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0xb1, X5, X4
+	VADDPS       X4, X5, X5
+	VMOVSS       X5, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop370
-	JMP          end369
+	DECQ         DX
+	JNZ          loop379
+	JMP          end378
 
-constants367:
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
-	JMP     start368
+constants376:
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant23<>+0(SB), Y3
+	JMP     start377
 
-end369:
+end378:
 	VZEROUPPER
 	RET
 
 // func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ4K(SB), NOSPLIT, $0-40
-	JMP constants374
+	JMP constants383
 
-start375:
+start384:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop377:
+loop386:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -9317,30 +9784,30 @@ loop377:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop377
-	JMP          end376
+	JNZ          loop386
+	JMP          end385
 
-constants374:
+constants383:
 	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start375
+	JMP     start384
 
-end376:
+end385:
 	VZEROUPPER
 	RET
 
 // func decodeQ5K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ5K(SB), NOSPLIT, $448-24
-	JMP constants379
+	JMP constants388
 
-start380:
+start389:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span382:
+span391:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -9427,7 +9894,7 @@ span382:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop384:
+loop393:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVZXBD    (BX)(DI*8), Y4
@@ -9449,18 +9916,18 @@ loop384:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop384
+	JNZ          loop393
 	ADDQ         $0x000000b0, AX
 	SUBQ         $0x08, DX
-	JG           span382
-	JMP          end381
+	JG           span391
+	JMP          end390
 
-constants379:
+constants388:
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant46<>+0(SB), Y3
-	JMP     start380
+	JMP     start389
 
-end381:
+end390:
 	VZEROUPPER
 	RET
 
@@ -9471,184 +9938,220 @@ DATA constant46<>+24(SB)/8, $0x1010101010101010
 GLOBL constant46<>(SB), RODATA|NOPTR, $32
 
 // func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ5KAVX2(SB), NOSPLIT, $128-40
-	JMP constants385
+	JMP constants394
 
-start386:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start395:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x000000b0, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VMOVDQU      (AX), X0
+	VPSHUFD      $0xed, X0, X1
+	VPSRLVD      constant43<>+0(SB), X1, X1
+	VPAND        constant44<>+0(SB), X1, X1
+	VPSHUFD      $0x84, X0, X0
+	VPSRLD       $0x02, X0, X0
+	VPAND        constant45<>+0(SB), X0, X0
+	VPOR         X1, X0, X1
+	VPUNPCKHQDQ  X1, X1, X0
+	VPMOVZXBD    X1, Y1
+	VPMOVZXBD    X0, Y0
+	VPBROADCASTD (AX), X5
+	VCVTPH2PS    X5, Y5
+	VMOVSLDUP    Y5, Y6
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y6, Y1, Y1
+	VMOVSHDUP    Y5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
 
-loop388:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end390
+loop397:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end399
 
-loop389:
+loop398:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	PREFETCHT1   8320(AX)
 	PREFETCHT0   1152(AX)
-	VMOVDQU      (AX), X3
-	VPSHUFD      $0xed, X3, X4
-	VPSRLVD      constant43<>+0(SB), X4, X4
-	VPAND        constant44<>+0(SB), X4, X4
-	VPSHUFD      $0x84, X3, X3
-	VPSRLD       $0x02, X3, X3
-	VPAND        constant45<>+0(SB), X3, X3
-	VPOR         X4, X3, X4
-	VPUNPCKHQDQ  X4, X4, X3
-	VPMOVZXBD    X4, Y4
-	VPMOVZXBD    X3, Y3
-	VPBROADCASTD (AX), X8
-	VCVTPH2PS    X8, Y8
-	VMOVSLDUP    Y8, Y9
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y9, Y4, Y4
-	VMOVSHDUP    Y8, Y8
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VMULPS       256(SI), Y4, Y4
-	VMOVUPS      Y4, (DX)
-	VFNMADD231PS 288(SI), Y3, Y2
-	VPAND        48(AX), Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSLLD       $0x04, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   (SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS (DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      48(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSLLD       $0x03, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   32(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 4(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        80(AX), Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSLLD       $0x02, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   64(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 8(DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      80(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSLLD       $0x01, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   96(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 12(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        112(AX), Y5, Y3
-	VPAND        16(AX), Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   128(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 16(DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      112(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSRLD       $0x01, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   160(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 20(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        144(AX), Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSRLD       $0x02, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   192(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 24(DX), Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      144(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VMOVUPS      16(AX), Y4
-	VPSRLD       $0x03, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   224(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS 28(DX), Y4
-	VFMADD231PS  Y4, Y3, Y1
+	VMULPS       256(R8), Y1, Y1
+	VMOVUPS      Y1, (BX)
+	VFNMADD231PS 288(R8), Y0, Y9
+	LEAQ         176(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VMOVDQU      (R10), X0
+	VPSHUFD      $0xed, X0, X1
+	VPSRLVD      constant43<>+0(SB), X1, X1
+	VPAND        constant44<>+0(SB), X1, X1
+	VPSHUFD      $0x84, X0, X0
+	VPSRLD       $0x02, X0, X0
+	VPAND        constant45<>+0(SB), X0, X0
+	VPOR         X1, X0, X1
+	VPUNPCKHQDQ  X1, X1, X0
+	VPMOVZXBD    X1, Y1
+	VPMOVZXBD    X0, Y0
+	VPBROADCASTD (R10), X10
+	VCVTPH2PS    X10, Y10
+	VMOVSLDUP    Y10, Y11
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y11, Y1, Y1
+	VMOVSHDUP    Y10, Y10
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y10, Y0, Y0
+	VMOVAPS      Y1, Y1
+	VMOVAPS      Y0, Y0
+	VPAND        48(AX), Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSLLD       $0x04, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   (R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS (BX), Y11
+	VFMADD231PS  Y11, Y10, Y5
+	VMOVUPS      48(AX), Y10
+	VPSRLD       $0x04, Y10, Y10
+	VPAND        Y10, Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSLLD       $0x03, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   32(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 4(BX), Y11
+	VFMADD231PS  Y11, Y10, Y6
+	VPAND        80(AX), Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSLLD       $0x02, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   64(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 8(BX), Y11
+	VFMADD231PS  Y11, Y10, Y7
+	VMOVUPS      80(AX), Y10
+	VPSRLD       $0x04, Y10, Y10
+	VPAND        Y10, Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSLLD       $0x01, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   96(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 12(BX), Y11
+	VFMADD231PS  Y11, Y10, Y8
+	VPAND        112(AX), Y2, Y10
+	VPAND        16(AX), Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   128(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 16(BX), Y11
+	VFMADD231PS  Y11, Y10, Y5
+	VMOVUPS      112(AX), Y10
+	VPSRLD       $0x04, Y10, Y10
+	VPAND        Y10, Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSRLD       $0x01, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   160(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 20(BX), Y11
+	VFMADD231PS  Y11, Y10, Y6
+	VPAND        144(AX), Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSRLD       $0x02, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   192(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 24(BX), Y11
+	VFMADD231PS  Y11, Y10, Y7
+	VMOVUPS      144(AX), Y10
+	VPSRLD       $0x04, Y10, Y10
+	VPAND        Y10, Y2, Y10
+	VMOVUPS      16(AX), Y11
+	VPSRLD       $0x03, Y11, Y11
+	VPAND        Y11, Y3, Y11
+	VPOR         Y10, Y11, Y10
+	VPMADDUBSW   224(R8), Y10, Y10
+	VPMADDWD     Y4, Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 28(BX), Y11
+	VFMADD231PS  Y11, Y10, Y8
 	ADDQ         $0x000000b0, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop389
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop398
 
-end390:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end399:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop388
-	JMP          end387
+	DECQ         DX
+	JNZ          loop397
+	JMP          end396
 
-constants385:
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant46<>+0(SB), Y6
-	VMOVUPS constant23<>+0(SB), Y7
-	JMP     start386
+constants394:
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant46<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start395
 
-end387:
+end396:
 	VZEROUPPER
 	RET
 
 // func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ5K(SB), NOSPLIT, $0-40
-	JMP constants392
+	JMP constants401
 
-start393:
+start402:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop395:
+loop404:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -9744,31 +10247,31 @@ loop395:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop395
-	JMP          end394
+	JNZ          loop404
+	JMP          end403
 
-constants392:
+constants401:
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant46<>+0(SB), Y3
-	JMP     start393
+	JMP     start402
 
-end394:
+end403:
 	VZEROUPPER
 	RET
 
 // func decodeQ6K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ6K(SB), NOSPLIT, $448-24
-	JMP constants397
+	JMP constants406
 
-start398:
+start407:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span400:
+span409:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -9850,7 +10353,7 @@ span400:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop402:
+loop411:
 	VBROADCASTSS 256(BX)(DI*2), Y0
 	VBROADCASTSS 320(BX)(DI*2), Y1
 	VPMOVZXBD    (BX)(DI*8), Y4
@@ -9874,18 +10377,18 @@ loop402:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop402
+	JNZ          loop411
 	ADDQ         $0x000000d2, AX
 	SUBQ         $0x08, DX
-	JG           span400
-	JMP          end399
+	JG           span409
+	JMP          end408
 
-constants397:
+constants406:
 	VMOVUPS constant48<>+0(SB), Y2
 	VMOVUPS constant22<>+0(SB), Y3
-	JMP     start398
+	JMP     start407
 
-end399:
+end408:
 	VZEROUPPER
 	RET
 
@@ -9902,27 +10405,47 @@ DATA constant48<>+24(SB)/8, $0x3030303030303030
 GLOBL constant48<>(SB), RODATA|NOPTR, $32
 
 // func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ6KAVX2(SB), NOSPLIT, $128-40
-	JMP constants403
+	JMP constants412
 
-start404:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start413:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x000000d2, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPMOVSXBD    192(AX), Y0
+	VPBROADCASTW 208(AX), X1
+	VCVTPH2PS    X1, Y1
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VPMOVSXBD    200(AX), Y1
+	VPBROADCASTW 208(AX), X6
+	VCVTPH2PS    X6, Y6
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y6, Y1, Y1
 
-loop406:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end408
+loop415:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end417
 
-loop407:
+loop416:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -9931,160 +10454,167 @@ loop407:
 	PREFETCHT0   1152(AX)
 	PREFETCHT1   8384(AX)
 	PREFETCHT0   1216(AX)
-	VPMOVSXBD    192(AX), Y3
-	VPBROADCASTW 208(AX), X4
-	VCVTPH2PS    X4, Y4
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y4, Y3, Y3
-	VMULPS       constant47<>+0(SB), Y3, Y4
-	VMULPS       320(SI), Y3, Y3
-	VMOVUPS      Y3, (DX)
-	VFNMADD231PS 384(SI), Y4, Y2
-	VPMOVSXBD    200(AX), Y3
-	VPBROADCASTW 208(AX), X4
-	VCVTPH2PS    X4, Y4
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y4, Y3, Y3
-	VMULPS       constant47<>+0(SB), Y3, Y4
-	VMULPS       352(SI), Y3, Y3
-	VMOVUPS      Y3, 32(DX)
-	VFNMADD231PS 416(SI), Y4, Y2
-	VMOVUPS      128(AX), Y3
-	VPSLLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPAND        (AX), Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   (SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD (DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      128(AX), Y3
-	VPSLLD       $0x02, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPAND        32(AX), Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   32(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 8(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        128(AX), Y5, Y3
-	VMOVUPS      (AX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   64(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 16(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      128(AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VMOVUPS      32(AX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   96(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 24(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VMOVUPS      160(AX), Y3
-	VPSLLD       $0x04, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPAND        64(AX), Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   128(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 32(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      160(AX), Y3
-	VPSLLD       $0x02, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VPAND        96(AX), Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   160(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 40(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        160(AX), Y5, Y3
-	VMOVUPS      64(AX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   192(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 48(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VMOVUPS      160(AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y5, Y3
-	VMOVUPS      96(AX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y6, Y4
-	VPOR         Y3, Y4, Y3
-	VPMADDUBSW   224(SI), Y3, Y3
-	VPMADDWD     Y7, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSD 56(DX), Y4
-	VPERMILPS    Y8, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
+	VMULPS       constant47<>+0(SB), Y0, Y11
+	VMULPS       320(R8), Y0, Y0
+	VMOVUPS      Y0, (BX)
+	VFNMADD231PS 384(R8), Y11, Y10
+	VMULPS       constant47<>+0(SB), Y1, Y0
+	VMULPS       352(R8), Y1, Y1
+	VMOVUPS      Y1, 32(BX)
+	VFNMADD231PS 416(R8), Y0, Y10
+	LEAQ         210(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VPMOVSXBD    192(R10), Y0
+	VPBROADCASTW 208(R10), X1
+	VCVTPH2PS    X1, Y1
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VPMOVSXBD    200(R10), Y1
+	VPBROADCASTW 208(R10), X11
+	VCVTPH2PS    X11, Y11
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y11, Y1, Y1
+	VMOVAPS      Y0, Y0
+	VMOVAPS      Y1, Y1
+	VMOVUPS      128(AX), Y11
+	VPSLLD       $0x04, Y11, Y11
+	VPAND        Y11, Y2, Y11
+	VPAND        (AX), Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   (R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD (BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y6
+	VMOVUPS      128(AX), Y11
+	VPSLLD       $0x02, Y11, Y11
+	VPAND        Y11, Y2, Y11
+	VPAND        32(AX), Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   32(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 8(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y7
+	VPAND        128(AX), Y2, Y11
+	VMOVUPS      (AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   64(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 16(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y8
+	VMOVUPS      128(AX), Y11
+	VPSRLD       $0x02, Y11, Y11
+	VPAND        Y11, Y2, Y11
+	VMOVUPS      32(AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   96(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 24(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y9
+	VMOVUPS      160(AX), Y11
+	VPSLLD       $0x04, Y11, Y11
+	VPAND        Y11, Y2, Y11
+	VPAND        64(AX), Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   128(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 32(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y6
+	VMOVUPS      160(AX), Y11
+	VPSLLD       $0x02, Y11, Y11
+	VPAND        Y11, Y2, Y11
+	VPAND        96(AX), Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   160(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 40(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y7
+	VPAND        160(AX), Y2, Y11
+	VMOVUPS      64(AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   192(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 48(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y8
+	VMOVUPS      160(AX), Y11
+	VPSRLD       $0x02, Y11, Y11
+	VPAND        Y11, Y2, Y11
+	VMOVUPS      96(AX), Y12
+	VPSRLD       $0x04, Y12, Y12
+	VPAND        Y12, Y3, Y12
+	VPOR         Y11, Y12, Y11
+	VPMADDUBSW   224(R8), Y11, Y11
+	VPMADDWD     Y4, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSD 56(BX), Y12
+	VPERMILPS    Y5, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y9
 	ADDQ         $0x000000d2, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop407
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop416
 
-end408:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end417:
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y8, Y6, Y6
+	VADDPS       Y10, Y6, Y6
+	VEXTRACTF128 $0x01, Y6, X7
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0x4e, X7, X6
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0xb1, X7, X6
+	VADDPS       X6, X7, X7
+	VMOVSS       X7, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop406
-	JMP          end405
+	DECQ         DX
+	JNZ          loop415
+	JMP          end414
 
-constants403:
-	VMOVUPS constant48<>+0(SB), Y5
-	VMOVUPS constant22<>+0(SB), Y6
-	VMOVUPS constant23<>+0(SB), Y7
-	VMOVUPS constant36<>+0(SB), Y8
-	JMP     start404
+constants412:
+	VMOVUPS constant48<>+0(SB), Y2
+	VMOVUPS constant22<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	VMOVUPS constant36<>+0(SB), Y5
+	JMP     start413
 
-end405:
+end414:
 	VZEROUPPER
 	RET
 
 // func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ6K(SB), NOSPLIT, $0-40
-	JMP constants410
+	JMP constants419
 
-start411:
+start420:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop413:
+loop422:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -10175,15 +10705,15 @@ loop413:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop413
-	JMP          end412
+	JNZ          loop422
+	JMP          end421
 
-constants410:
+constants419:
 	VMOVUPS constant48<>+0(SB), Y2
 	VMOVUPS constant22<>+0(SB), Y3
-	JMP     start411
+	JMP     start420
 
-end412:
+end421:
 	VZEROUPPER
 	RET
 
@@ -10193,7 +10723,7 @@ TEXT ·panel16Run2AVX2(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000008, CX
 
-loop415:
+loop424:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -10260,25 +10790,25 @@ loop415:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop415
+	JNZ       loop424
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop416:
+loop425:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000004, R8
 
-loop417:
+loop426:
 	MOVQ lines+56(FP), R9
 
-loop418:
+loop427:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop418
+	JNZ        loop427
 	VMOVUPS    (DX)(DI*1), Y0
 	VMOVUPS    128(DX)(DI*1), Y1
 	VMOVUPS    256(DX)(DI*1), Y2
@@ -10315,7 +10845,7 @@ loop418:
 	VMOVUPS    constant23<>+0(SB), Y10
 	MOVQ       tokens+24(FP), R13
 
-loop419:
+loop428:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -10357,31 +10887,31 @@ loop419:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop419
+	JNZ          loop428
 	ADDQ         $0x00000020, DI
 	DECQ         R8
-	JNZ          loop417
+	JNZ          loop426
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000100, BX
 	DECQ         SI
-	JNZ          loop416
+	JNZ          loop425
 	VZEROUPPER
 	RET
 
 // func decodeIQ4XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeIQ4XS(SB), NOSPLIT, $448-24
-	JMP constants420
+	JMP constants429
 
-start421:
+start430:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span423:
+span432:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -10449,7 +10979,7 @@ span423:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop425:
+loop434:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y4
 	VPMOVSXBD    (BX)(DI*8), Y5
@@ -10471,19 +11001,19 @@ loop425:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop425
+	JNZ          loop434
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span423
-	JMP          end422
+	JG           span432
+	JMP          end431
 
-constants420:
+constants429:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start421
+	JMP     start430
 
-end422:
+end431:
 	VZEROUPPER
 	RET
 
@@ -10500,188 +11030,217 @@ DATA constant50<>+24(SB)/8, $0x0000000e0000000c
 GLOBL constant50<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ4XSAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $128-40
-	JMP constants426
+	JMP constants435
 
-start427:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start436:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x00000088, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPBROADCASTD 4(AX), Y0
+	VPSRLVD      constant49<>+0(SB), Y0, Y0
+	VPBROADCASTD 2(AX), Y5
+	VPSRLVD      constant50<>+0(SB), Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VPAND        constant38<>+0(SB), Y5, Y5
+	VPAND        constant34<>+0(SB), Y0, Y0
+	VPOR         Y5, Y0, Y0
+	VPSUBD       constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW (AX), X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
 
-loop429:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end431
+loop438:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end440
 
-loop430:
+loop439:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VPBROADCASTD   4(AX), Y3
-	VPSRLVD        constant49<>+0(SB), Y3, Y3
-	VPBROADCASTD   2(AX), Y8
-	VPSRLVD        constant50<>+0(SB), Y8, Y8
-	VPSLLD         $0x04, Y8, Y8
-	VPAND          constant38<>+0(SB), Y8, Y8
-	VPAND          constant34<>+0(SB), Y3, Y3
-	VPOR           Y8, Y3, Y3
-	VPSUBD         constant39<>+0(SB), Y3, Y3
-	VPBROADCASTW   (AX), X8
-	VCVTPH2PS      X8, Y8
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y8, Y3, Y3
-	VMULPS         256(SI), Y3, Y3
-	VMOVUPS        Y3, (DX)
-	VBROADCASTI128 8(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        (SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   (DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 24(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        32(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   4(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 40(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        64(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   8(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 56(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        96(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   12(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 72(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        128(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   16(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 88(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        160(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   20(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
-	VBROADCASTI128 104(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        192(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   24(DX), Y8
-	VFMADD231PS    Y8, Y3, Y0
-	VBROADCASTI128 120(AX), Y3
-	VPSRLVD        Y4, Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPSHUFB        Y3, Y6, Y3
-	VPABSB         Y3, Y8
-	VMOVUPS        224(SI), Y9
-	VPSIGNB        Y3, Y9, Y3
-	VPMADDUBSW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VBROADCASTSS   28(DX), Y8
-	VFMADD231PS    Y8, Y3, Y1
+	VMULPS         256(R8), Y0, Y0
+	VMOVUPS        Y0, (BX)
+	LEAQ           136(AX), R10
+	CMPQ           R9, $0x10
+	CMOVQLT        DI, R10
+	VPBROADCASTD   4(R10), Y0
+	VPSRLVD        constant49<>+0(SB), Y0, Y0
+	VPBROADCASTD   2(R10), Y10
+	VPSRLVD        constant50<>+0(SB), Y10, Y10
+	VPSLLD         $0x04, Y10, Y10
+	VPAND          constant38<>+0(SB), Y10, Y10
+	VPAND          constant34<>+0(SB), Y0, Y0
+	VPOR           Y10, Y0, Y0
+	VPSUBD         constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW   (R10), X10
+	VCVTPH2PS      X10, Y10
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y10, Y0, Y0
+	VMOVAPS        Y0, Y0
+	VBROADCASTI128 8(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        (R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   (BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 24(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        32(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   4(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 40(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        64(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   8(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 56(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        96(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   12(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
+	VBROADCASTI128 72(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        128(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   16(BX), Y11
+	VFMADD231PS    Y11, Y10, Y5
+	VBROADCASTI128 88(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        160(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   20(BX), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VBROADCASTI128 104(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        192(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   24(BX), Y11
+	VFMADD231PS    Y11, Y10, Y7
+	VBROADCASTI128 120(AX), Y10
+	VPSRLVD        Y1, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VPABSB         Y10, Y11
+	VMOVUPS        224(R8), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPMADDWD       Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VBROADCASTSS   28(BX), Y11
+	VFMADD231PS    Y11, Y10, Y8
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x000001c0, SI
-	SUBQ           $0x00000008, DI
-	CMPQ           DI, $0x00000008
-	JGE            loop430
+	ADDQ           $0x000001c0, R8
+	SUBQ           $0x00000008, R9
+	CMPQ           R9, $0x00000008
+	JGE            loop439
 
-end431:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end440:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop429
-	JMP          end428
+	DECQ         DX
+	JNZ          loop438
+	JMP          end437
 
-constants426:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant29<>+0(SB), Y6
-	VMOVUPS constant23<>+0(SB), Y7
-	JMP     start427
+constants435:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant29<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start436
 
-end428:
+end437:
 	VZEROUPPER
 	RET
 
 // func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ4XS(SB), NOSPLIT, $0-40
-	JMP constants433
+	JMP constants442
 
-start434:
+start443:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop436:
+loop445:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -10755,16 +11314,16 @@ loop436:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop436
-	JMP            end435
+	JNZ            loop445
+	JMP            end444
 
-constants433:
+constants442:
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start434
+	JMP     start443
 
-end435:
+end444:
 	VZEROUPPER
 	RET
 
@@ -10777,7 +11336,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop438:
+loop447:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -10794,9 +11353,9 @@ loop438:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end440
+	JL     end449
 
-loop439:
+loop448:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -10817,11 +11376,11 @@ loop439:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop439
+	JGE         loop448
 
-end440:
+end449:
 	TESTQ       R11, R11
-	JZ          end441
+	JZ          end450
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -10844,7 +11403,7 @@ end440:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end441:
+end450:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -10863,7 +11422,7 @@ end441:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop438
+	JNZ           loop447
 	VZEROUPPER
 	RET
 
@@ -10876,7 +11435,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop442:
+loop451:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -10897,9 +11456,9 @@ loop442:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end444
+	JL     end453
 
-loop443:
+loop452:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -10925,11 +11484,11 @@ loop443:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop443
+	JGE         loop452
 
-end444:
+end453:
 	TESTQ       R12, R12
-	JZ          end445
+	JZ          end454
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -10957,7 +11516,7 @@ end444:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end445:
+end454:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -10991,7 +11550,7 @@ end445:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop442
+	JNZ           loop451
 	VZEROUPPER
 	RET
 
@@ -11004,7 +11563,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop446:
+loop455:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -11029,9 +11588,9 @@ loop446:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end448
+	JL     end457
 
-loop447:
+loop456:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -11062,11 +11621,11 @@ loop447:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop447
+	JGE         loop456
 
-end448:
+end457:
 	TESTQ       R12, R12
-	JZ          end449
+	JZ          end458
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -11099,7 +11658,7 @@ end448:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end449:
+end458:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11148,7 +11707,7 @@ end449:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop446
+	JNZ           loop455
 	VZEROUPPER
 	RET
 
@@ -11161,7 +11720,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop450:
+loop459:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -11192,9 +11751,9 @@ loop450:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end452
+	JL     end461
 
-loop451:
+loop460:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -11231,11 +11790,11 @@ loop451:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop451
+	JGE         loop460
 
-end452:
+end461:
 	TESTQ       R13, R13
-	JZ          end453
+	JZ          end462
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -11274,7 +11833,7 @@ end452:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end453:
+end462:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11338,7 +11897,7 @@ end453:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop450
+	JNZ           loop459
 	VZEROUPPER
 	RET
 
@@ -11351,7 +11910,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop454:
+loop463:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -11386,9 +11945,9 @@ loop454:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end456
+	JL     end465
 
-loop455:
+loop464:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -11430,11 +11989,11 @@ loop455:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop455
+	JGE         loop464
 
-end456:
+end465:
 	TESTQ       R13, R13
-	JZ          end457
+	JZ          end466
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -11478,7 +12037,7 @@ end456:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end457:
+end466:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11557,7 +12116,7 @@ end457:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop454
+	JNZ           loop463
 	VZEROUPPER
 	RET
 
@@ -11570,7 +12129,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop458:
+loop467:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -11609,9 +12168,9 @@ loop458:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end460
+	JL     end469
 
-loop459:
+loop468:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -11658,11 +12217,11 @@ loop459:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop459
+	JGE         loop468
 
-end460:
+end469:
 	TESTQ       R13, R13
-	JZ          end461
+	JZ          end470
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -11711,7 +12270,7 @@ end460:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end461:
+end470:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11805,7 +12364,7 @@ end461:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop458
+	JNZ           loop467
 	VZEROUPPER
 	RET
 
@@ -11818,7 +12377,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop462:
+loop471:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -11827,9 +12386,9 @@ loop462:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end464
+	JL     end473
 
-loop463:
+loop472:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -11839,11 +12398,11 @@ loop463:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop463
+	JGE         loop472
 
-end464:
+end473:
 	TESTQ       R9, R9
-	JZ          end465
+	JZ          end474
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -11855,7 +12414,7 @@ end464:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end465:
+end474:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -11871,7 +12430,7 @@ end465:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop462
+	JNZ           loop471
 	VZEROUPPER
 	RET
 
@@ -11884,7 +12443,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop466:
+loop475:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -11894,9 +12453,9 @@ loop466:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end468
+	JL     end477
 
-loop467:
+loop476:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -11908,11 +12467,11 @@ loop467:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop467
+	JGE         loop476
 
-end468:
+end477:
 	TESTQ       R10, R10
-	JZ          end469
+	JZ          end478
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -11926,7 +12485,7 @@ end468:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end469:
+end478:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -11954,7 +12513,7 @@ end469:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop466
+	JNZ           loop475
 	VZEROUPPER
 	RET
 
@@ -11967,7 +12526,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop470:
+loop479:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -11978,9 +12537,9 @@ loop470:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end472
+	JL     end481
 
-loop471:
+loop480:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -11994,11 +12553,11 @@ loop471:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop471
+	JGE         loop480
 
-end472:
+end481:
 	TESTQ       R10, R10
-	JZ          end473
+	JZ          end482
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -12014,7 +12573,7 @@ end472:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end473:
+end482:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12054,7 +12613,7 @@ end473:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop470
+	JNZ           loop479
 	VZEROUPPER
 	RET
 
@@ -12067,7 +12626,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop474:
+loop483:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12081,9 +12640,9 @@ loop474:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end476
+	JL     end485
 
-loop475:
+loop484:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -12100,11 +12659,11 @@ loop475:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop475
+	JGE         loop484
 
-end476:
+end485:
 	TESTQ       R11, R11
-	JZ          end477
+	JZ          end486
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12123,7 +12682,7 @@ end476:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end477:
+end486:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12175,7 +12734,7 @@ end477:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop474
+	JNZ           loop483
 	VZEROUPPER
 	RET
 
@@ -12188,7 +12747,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop478:
+loop487:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12203,9 +12762,9 @@ loop478:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end480
+	JL     end489
 
-loop479:
+loop488:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -12224,11 +12783,11 @@ loop479:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop479
+	JGE         loop488
 
-end480:
+end489:
 	TESTQ       R11, R11
-	JZ          end481
+	JZ          end490
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12249,7 +12808,7 @@ end480:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end481:
+end490:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12313,7 +12872,7 @@ end481:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop478
+	JNZ           loop487
 	VZEROUPPER
 	RET
 
@@ -12326,7 +12885,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop482:
+loop491:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12342,9 +12901,9 @@ loop482:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end484
+	JL     end493
 
-loop483:
+loop492:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -12365,11 +12924,11 @@ loop483:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop483
+	JGE         loop492
 
-end484:
+end493:
 	TESTQ       R11, R11
-	JZ          end485
+	JZ          end494
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12392,7 +12951,7 @@ end484:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end485:
+end494:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12468,7 +13027,7 @@ end485:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop482
+	JNZ           loop491
 	VZEROUPPER
 	RET
 
@@ -12479,16 +13038,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end487
+	JL   end496
 
-loop486:
+loop495:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end488
+	JZ           end497
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -12502,7 +13061,7 @@ loop486:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end488:
+end497:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -12511,7 +13070,7 @@ end488:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop489:
+loop498:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -12528,7 +13087,7 @@ loop489:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop489
+	JNZ          loop498
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -12539,17 +13098,17 @@ loop489:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop486
+	JGE          loop495
 
-end487:
+end496:
 	CMPQ DX, $0x00000010
-	JL   end491
+	JL   end500
 
-loop490:
+loop499:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end492
+	JZ           end501
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -12557,7 +13116,7 @@ loop490:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end492:
+end501:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -12566,7 +13125,7 @@ end492:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop493:
+loop502:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -12574,7 +13133,7 @@ loop493:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop493
+	JNZ          loop502
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -12582,18 +13141,18 @@ loop493:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop490
+	JGE          loop499
 
-end491:
+end500:
 	TESTQ        DX, DX
-	JZ           end494
+	JZ           end503
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end495
+	JZ           end504
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -12601,7 +13160,7 @@ end491:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end495:
+end504:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -12610,7 +13169,7 @@ end495:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop496:
+loop505:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -12618,14 +13177,14 @@ loop496:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop496
+	JNZ          loop505
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end494:
+end503:
 	VZEROUPPER
 	RET
 
@@ -12636,9 +13195,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end498
+	JL   end507
 
-loop497:
+loop506:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -12649,7 +13208,7 @@ loop497:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end499
+	JZ           end508
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -12672,7 +13231,7 @@ loop497:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end499:
+end508:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -12681,7 +13240,7 @@ end499:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop500:
+loop509:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -12703,7 +13262,7 @@ loop500:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop500
+	JNZ          loop509
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -12719,18 +13278,18 @@ loop500:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop497
+	JGE          loop506
 
-end498:
+end507:
 	CMPQ DX, $0x00000010
-	JL   end502
+	JL   end511
 
-loop501:
+loop510:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end503
+	JZ           end512
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -12741,7 +13300,7 @@ loop501:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end503:
+end512:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -12750,7 +13309,7 @@ end503:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop504:
+loop513:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -12760,7 +13319,7 @@ loop504:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop504
+	JNZ          loop513
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -12770,11 +13329,11 @@ loop504:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop501
+	JGE          loop510
 
-end502:
+end511:
 	TESTQ        DX, DX
-	JZ           end505
+	JZ           end514
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -12782,7 +13341,7 @@ end502:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end506
+	JZ           end515
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -12793,7 +13352,7 @@ end502:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end506:
+end515:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -12802,7 +13361,7 @@ end506:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop507:
+loop516:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -12812,7 +13371,7 @@ loop507:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop507
+	JNZ          loop516
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -12821,7 +13380,7 @@ loop507:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end505:
+end514:
 	VZEROUPPER
 	RET
 
@@ -12832,9 +13391,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end509
+	JL   end518
 
-loop508:
+loop517:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -12849,7 +13408,7 @@ loop508:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end510
+	JZ           end519
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -12881,7 +13440,7 @@ loop508:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end510:
+end519:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -12890,7 +13449,7 @@ end510:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop511:
+loop520:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -12917,7 +13476,7 @@ loop511:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop511
+	JNZ          loop520
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -12938,19 +13497,19 @@ loop511:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop508
+	JGE          loop517
 
-end509:
+end518:
 	CMPQ DX, $0x00000010
-	JL   end513
+	JL   end522
 
-loop512:
+loop521:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end514
+	JZ           end523
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -12964,7 +13523,7 @@ loop512:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end514:
+end523:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -12973,7 +13532,7 @@ end514:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop515:
+loop524:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -12985,7 +13544,7 @@ loop515:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop515
+	JNZ          loop524
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -12997,11 +13556,11 @@ loop515:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop512
+	JGE          loop521
 
-end513:
+end522:
 	TESTQ        DX, DX
-	JZ           end516
+	JZ           end525
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13010,7 +13569,7 @@ end513:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end517
+	JZ           end526
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13024,7 +13583,7 @@ end513:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end517:
+end526:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -13033,7 +13592,7 @@ end517:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop518:
+loop527:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -13045,7 +13604,7 @@ loop518:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop518
+	JNZ          loop527
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -13056,7 +13615,7 @@ loop518:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end516:
+end525:
 	VZEROUPPER
 	RET
 
@@ -13067,9 +13626,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end520
+	JL   end529
 
-loop519:
+loop528:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13088,7 +13647,7 @@ loop519:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end521
+	JZ           end530
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13129,7 +13688,7 @@ loop519:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end521:
+end530:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13140,7 +13699,7 @@ end521:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop522:
+loop531:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -13173,7 +13732,7 @@ loop522:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop522
+	JNZ          loop531
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13199,20 +13758,20 @@ loop522:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop519
+	JGE          loop528
 
-end520:
+end529:
 	CMPQ DX, $0x00000010
-	JL   end524
+	JL   end533
 
-loop523:
+loop532:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end525
+	JZ           end534
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13229,7 +13788,7 @@ loop523:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end525:
+end534:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13240,7 +13799,7 @@ end525:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop526:
+loop535:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -13255,7 +13814,7 @@ loop526:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop526
+	JNZ          loop535
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13269,11 +13828,11 @@ loop526:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop523
+	JGE          loop532
 
-end524:
+end533:
 	TESTQ        DX, DX
-	JZ           end527
+	JZ           end536
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13283,7 +13842,7 @@ end524:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end528
+	JZ           end537
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13300,7 +13859,7 @@ end524:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end528:
+end537:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -13311,7 +13870,7 @@ end528:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop529:
+loop538:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -13326,7 +13885,7 @@ loop529:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop529
+	JNZ          loop538
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -13339,7 +13898,7 @@ loop529:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end527:
+end536:
 	VZEROUPPER
 	RET
 
@@ -13350,9 +13909,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end531
+	JL   end540
 
-loop530:
+loop539:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13375,7 +13934,7 @@ loop530:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end532
+	JZ           end541
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13425,7 +13984,7 @@ loop530:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end532:
+end541:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13436,7 +13995,7 @@ end532:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop533:
+loop542:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -13474,7 +14033,7 @@ loop533:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop533
+	JNZ          loop542
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13505,13 +14064,13 @@ loop533:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop530
+	JGE          loop539
 
-end531:
+end540:
 	CMPQ DX, $0x00000010
-	JL   end535
+	JL   end544
 
-loop534:
+loop543:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13519,7 +14078,7 @@ loop534:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end536
+	JZ           end545
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13539,7 +14098,7 @@ loop534:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end536:
+end545:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13550,7 +14109,7 @@ end536:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop537:
+loop546:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -13567,7 +14126,7 @@ loop537:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop537
+	JNZ          loop546
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13583,11 +14142,11 @@ loop537:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop534
+	JGE          loop543
 
-end535:
+end544:
 	TESTQ        DX, DX
-	JZ           end538
+	JZ           end547
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13598,7 +14157,7 @@ end535:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end539
+	JZ           end548
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13618,7 +14177,7 @@ end535:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end539:
+end548:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -13629,7 +14188,7 @@ end539:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop540:
+loop549:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -13646,7 +14205,7 @@ loop540:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop540
+	JNZ          loop549
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -13661,7 +14220,7 @@ loop540:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end538:
+end547:
 	VZEROUPPER
 	RET
 
@@ -13672,9 +14231,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end542
+	JL   end551
 
-loop541:
+loop550:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13701,7 +14260,7 @@ loop541:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end543
+	JZ           end552
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13760,7 +14319,7 @@ loop541:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end543:
+end552:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13771,7 +14330,7 @@ end543:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop544:
+loop553:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -13814,7 +14373,7 @@ loop544:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop544
+	JNZ          loop553
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13850,13 +14409,13 @@ loop544:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop541
+	JGE          loop550
 
-end542:
+end551:
 	CMPQ DX, $0x00000010
-	JL   end546
+	JL   end555
 
-loop545:
+loop554:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13865,7 +14424,7 @@ loop545:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end547
+	JZ           end556
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13888,7 +14447,7 @@ loop545:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end547:
+end556:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13899,7 +14458,7 @@ end547:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop548:
+loop557:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -13918,7 +14477,7 @@ loop548:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop548
+	JNZ          loop557
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13936,11 +14495,11 @@ loop548:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop545
+	JGE          loop554
 
-end546:
+end555:
 	TESTQ        DX, DX
-	JZ           end549
+	JZ           end558
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13952,7 +14511,7 @@ end546:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end550
+	JZ           end559
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13975,7 +14534,7 @@ end546:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end550:
+end559:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -13986,7 +14545,7 @@ end550:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop551:
+loop560:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -14005,7 +14564,7 @@ loop551:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop551
+	JNZ          loop560
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -14022,7 +14581,7 @@ loop551:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end549:
+end558:
 	VZEROUPPER
 	RET
 
@@ -14032,9 +14591,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end553
+	JL   end562
 
-loop552:
+loop561:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14058,7 +14617,7 @@ loop552:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop554:
+loop563:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -14089,7 +14648,7 @@ loop554:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop554
+	JNZ          loop563
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -14105,13 +14664,13 @@ loop554:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop552
+	JGE          loop561
 
-end553:
+end562:
 	CMPQ CX, $0x00000010
-	JL   end556
+	JL   end565
 
-loop555:
+loop564:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14126,7 +14685,7 @@ loop555:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop557:
+loop566:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -14139,7 +14698,7 @@ loop557:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop557
+	JNZ          loop566
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -14149,11 +14708,11 @@ loop557:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop555
+	JGE          loop564
 
-end556:
+end565:
 	TESTQ        CX, CX
-	JZ           end558
+	JZ           end567
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -14171,7 +14730,7 @@ end556:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop559:
+loop568:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -14184,7 +14743,7 @@ loop559:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop559
+	JNZ          loop568
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -14193,7 +14752,7 @@ loop559:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end558:
+end567:
 	VZEROUPPER
 	RET
 
@@ -14206,7 +14765,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop560:
+loop569:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -14223,9 +14782,9 @@ loop560:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end562
+	JL     end571
 
-loop561:
+loop570:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -14246,9 +14805,9 @@ loop561:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop561
+	JGE         loop570
 
-end562:
+end571:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -14267,7 +14826,7 @@ end562:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop560
+	JNZ           loop569
 	VZEROUPPER
 	RET
 
@@ -14280,7 +14839,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop563:
+loop572:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -14297,9 +14856,9 @@ loop563:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end565
+	JL     end574
 
-loop564:
+loop573:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -14324,9 +14883,9 @@ loop564:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop564
+	JGE         loop573
 
-end565:
+end574:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -14345,256 +14904,297 @@ end565:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop563
+	JNZ           loop572
 	VZEROUPPER
 	RET
 
 // func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ40AVX512(SB), NOSPLIT, $128-40
-	JMP constants566
+	JMP constants575
 
-start567:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start576:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000090, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end578
+	VPBLENDW $0x02, 16(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end578
+	VPBLENDW $0x04, 32(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end578
+	VPBLENDW $0x08, 48(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end578
+	VPBLENDW $0x10, 64(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end578
+	VPBLENDW $0x20, 80(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end578
+	VPBLENDW $0x40, 96(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end578
+	VPBLENDW $0x80, 112(AX), X0, X0
 
-loop569:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end571
+end578:
+	VCVTPH2PS X0, Y0
 
-loop570:
+loop579:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end581
+
+loop580:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 16(AX), X3, X3
-	VPBLENDW         $0x04, 32(AX), X3, X3
-	VPBLENDW         $0x08, 48(AX), X3, X3
-	VPBLENDW         $0x10, 64(AX), X3, X3
-	VPBLENDW         $0x20, 80(AX), X3, X3
-	VPBLENDW         $0x40, 96(AX), X3, X3
-	VPBLENDW         $0x80, 112(AX), X3, X3
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant20<>+0(SB), Y3, Y6
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y6, Y2
-	VBROADCASTI128   2(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         (SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   20(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         32(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   38(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         64(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         96(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   74(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         128(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   92(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         160(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   110(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         192(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   128(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         224(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           constant20<>+0(SB), Y0, Y8
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y8, Y7
+	LEAQ             144(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 16(R10), X0, X0
+	VPBLENDW         $0x04, 32(R10), X0, X0
+	VPBLENDW         $0x08, 48(R10), X0, X0
+	VPBLENDW         $0x10, 64(R10), X0, X0
+	VPBLENDW         $0x20, 80(R10), X0, X0
+	VPBLENDW         $0x40, 96(R10), X0, X0
+	VPBLENDW         $0x80, 112(R10), X0, X0
+	VCVTPH2PS        X0, Y0
+	VMOVAPS          Y0, Y0
+	VBROADCASTI128   2(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         (R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST (BX), Y8, Y3
+	VBROADCASTI128   20(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         32(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 4(BX), Y8, Y4
+	VBROADCASTI128   38(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         64(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 8(BX), Y8, Y5
+	VBROADCASTI128   56(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         96(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 12(BX), Y8, Y6
+	VBROADCASTI128   74(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         128(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 16(BX), Y8, Y3
+	VBROADCASTI128   92(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         160(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 20(BX), Y8, Y4
+	VBROADCASTI128   110(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         192(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 24(BX), Y8, Y5
+	VBROADCASTI128   128(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         224(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 28(BX), Y8, Y6
 	ADDQ             $0x00000090, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop570
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop580
 
-end571:
-	TESTQ      DI, DI
-	JZ         end574
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end581:
+	TESTQ      R9, R9
+	JZ         end584
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end575
-	VPBLENDW   $0x02, 16(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end575
-	VPBLENDW   $0x04, 32(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end575
-	VPBLENDW   $0x08, 48(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end575
-	VPBLENDW   $0x10, 64(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end575
-	VPBLENDW   $0x20, 80(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end575
-	VPBLENDW   $0x40, 96(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end575
-	VPBLENDW   $0x80, 112(AX), X3, X3
+	VMOVDQU    (AX), X8
+	CMPQ       R9, $0x01
+	JE         end585
+	VPBLENDW   $0x02, 16(AX), X8, X8
+	CMPQ       R9, $0x02
+	JE         end585
+	VPBLENDW   $0x04, 32(AX), X8, X8
+	CMPQ       R9, $0x03
+	JE         end585
+	VPBLENDW   $0x08, 48(AX), X8, X8
+	CMPQ       R9, $0x04
+	JE         end585
+	VPBLENDW   $0x10, 64(AX), X8, X8
+	CMPQ       R9, $0x05
+	JE         end585
+	VPBLENDW   $0x20, 80(AX), X8, X8
+	CMPQ       R9, $0x06
+	JE         end585
+	VPBLENDW   $0x40, 96(AX), X8, X8
+	CMPQ       R9, $0x07
+	JE         end585
+	VPBLENDW   $0x80, 112(AX), X8, X8
 
-end575:
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant20<>+0(SB), Y3, Y6
-	VMOVUPS          (R8), Y7
-	VMASKMOVPS       256(SI), Y7, Y7
-	VMULPS           Y7, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y6, Y6
-	VFNMADD231PS     Y3, Y6, Y2
-	VBROADCASTI128   2(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         (SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end576
-	VBROADCASTI128   20(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         32(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end576
-	VBROADCASTI128   38(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         64(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end576
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         96(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end576
-	VBROADCASTI128   74(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         128(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end576
-	VBROADCASTI128   92(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         160(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end576
-	VBROADCASTI128   110(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         192(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end576
-	VBROADCASTI128   128(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         224(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end585:
+	VCVTPH2PS        X8, Y8
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMULPS           constant20<>+0(SB), Y8, Y9
+	VMOVUPS          (DI), Y10
+	VMASKMOVPS       256(R8), Y10, Y10
+	VMULPS           Y10, Y8, Y8
+	VMOVUPS          Y8, (BX)
+	VMOVUPS          (DI), Y8
+	VMASKMOVPS       288(R8), Y8, Y8
+	VANDPS           (DI), Y9, Y9
+	VFNMADD231PS     Y8, Y9, Y7
+	VBROADCASTI128   2(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         (R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST (BX), Y8, Y3
+	CMPQ             R9, $0x01
+	JE               end586
+	VBROADCASTI128   20(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         32(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 4(BX), Y8, Y4
+	CMPQ             R9, $0x02
+	JE               end586
+	VBROADCASTI128   38(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         64(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 8(BX), Y8, Y5
+	CMPQ             R9, $0x03
+	JE               end586
+	VBROADCASTI128   56(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         96(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 12(BX), Y8, Y6
+	CMPQ             R9, $0x04
+	JE               end586
+	VBROADCASTI128   74(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         128(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 16(BX), Y8, Y3
+	CMPQ             R9, $0x05
+	JE               end586
+	VBROADCASTI128   92(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         160(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 20(BX), Y8, Y4
+	CMPQ             R9, $0x06
+	JE               end586
+	VBROADCASTI128   110(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         192(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 24(BX), Y8, Y5
+	CMPQ             R9, $0x07
+	JE               end586
+	VBROADCASTI128   128(AX), Y8
+	VPSRLVD          Y1, Y8, Y8
+	VPAND            Y2, Y8, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         224(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 28(BX), Y8, Y6
 
-end576:
-	IMUL3Q $0x12, DI, DI
-	ADDQ   DI, AX
+end586:
+	IMUL3Q $0x12, R9, R9
+	ADDQ   R9, AX
 
-end574:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end584:
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y5, Y3, Y3
+	VADDPS       Y7, Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VADDPS       X3, X4, X4
+	VPSHUFD      $0x4e, X4, X3
+	VADDPS       X3, X4, X4
+	VPSHUFD      $0xb1, X4, X3
+	VADDPS       X3, X4, X4
+	VMOVSS       X4, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop569
-	JMP          end568
+	DECQ         DX
+	JNZ          loop579
+	JMP          end577
 
-constants566:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	JMP     start567
+constants575:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	JMP     start576
 
-end568:
+end577:
 	VZEROUPPER
 	RET
 
@@ -14604,7 +15204,7 @@ TEXT ·panel32AVX512(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000004, CX
 
-loop577:
+loop587:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -14639,25 +15239,25 @@ loop577:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop577
+	JNZ       loop587
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop578:
+loop588:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000001, R8
 
-loop579:
+loop589:
 	MOVQ lines+56(FP), R9
 
-loop580:
+loop590:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop580
+	JNZ        loop590
 	VMOVUPS    (DX)(DI*1), Z0
 	VMOVUPS    128(DX)(DI*1), Z1
 	VMOVUPS    256(DX)(DI*1), Z2
@@ -14719,7 +15319,7 @@ loop580:
 	LEAQ       (R12)(CX*1), R12
 	MOVQ       tokens+24(FP), R13
 
-loop581:
+loop591:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -14766,1021 +15366,1233 @@ loop581:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop581
+	JNZ          loop591
 	ADDQ         $0x00000080, DI
 	DECQ         R8
-	JNZ          loop579
+	JNZ          loop589
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
 	DECQ         SI
-	JNZ          loop578
+	JNZ          loop588
 	VZEROUPPER
 	RET
 
 // func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ41AVX512(SB), NOSPLIT, $128-40
-	JMP constants582
+	JMP constants592
 
-start583:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start593:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x000000a0, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end595
+	VPBLENDW $0x02, 18(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end595
+	VPBLENDW $0x04, 36(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end595
+	VPBLENDW $0x08, 54(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end595
+	VPBLENDW $0x10, 72(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end595
+	VPBLENDW $0x20, 90(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end595
+	VPBLENDW $0x40, 108(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end595
+	VPBLENDW $0x80, 126(AX), X0, X0
 
-loop585:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end587
+end595:
+	VCVTPH2PS X0, Y0
+	VMOVDQU   2(AX), X3
+	CMPQ      DI, $0x01
+	JE        end596
+	VPBLENDW  $0x02, 20(AX), X3, X3
+	CMPQ      DI, $0x02
+	JE        end596
+	VPBLENDW  $0x04, 38(AX), X3, X3
+	CMPQ      DI, $0x03
+	JE        end596
+	VPBLENDW  $0x08, 56(AX), X3, X3
+	CMPQ      DI, $0x04
+	JE        end596
+	VPBLENDW  $0x10, 74(AX), X3, X3
+	CMPQ      DI, $0x05
+	JE        end596
+	VPBLENDW  $0x20, 92(AX), X3, X3
+	CMPQ      DI, $0x06
+	JE        end596
+	VPBLENDW  $0x40, 110(AX), X3, X3
+	CMPQ      DI, $0x07
+	JE        end596
+	VPBLENDW  $0x80, 128(AX), X3, X3
 
-loop586:
+end596:
+	VPXOR     constant24<>+0(SB), X3, X3
+	VCVTPH2PS X3, Y3
+
+loop597:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end599
+
+loop598:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 18(AX), X3, X3
-	VPBLENDW         $0x04, 36(AX), X3, X3
-	VPBLENDW         $0x08, 54(AX), X3, X3
-	VPBLENDW         $0x10, 72(AX), X3, X3
-	VPBLENDW         $0x20, 90(AX), X3, X3
-	VPBLENDW         $0x40, 108(AX), X3, X3
-	VPBLENDW         $0x80, 126(AX), X3, X3
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y3, Y8
+	LEAQ             160(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 18(R10), X0, X0
+	VPBLENDW         $0x04, 36(R10), X0, X0
+	VPBLENDW         $0x08, 54(R10), X0, X0
+	VPBLENDW         $0x10, 72(R10), X0, X0
+	VPBLENDW         $0x20, 90(R10), X0, X0
+	VPBLENDW         $0x40, 108(R10), X0, X0
+	VPBLENDW         $0x80, 126(R10), X0, X0
+	VCVTPH2PS        X0, Y0
+	VMOVDQU          2(R10), X3
+	VPBLENDW         $0x02, 20(R10), X3, X3
+	VPBLENDW         $0x04, 38(R10), X3, X3
+	VPBLENDW         $0x08, 56(R10), X3, X3
+	VPBLENDW         $0x10, 74(R10), X3, X3
+	VPBLENDW         $0x20, 92(R10), X3, X3
+	VPBLENDW         $0x40, 110(R10), X3, X3
+	VPBLENDW         $0x80, 128(R10), X3, X3
+	VPXOR            constant24<>+0(SB), X3, X3
 	VCVTPH2PS        X3, Y3
-	VMOVDQU          2(AX), X6
-	VPBLENDW         $0x02, 20(AX), X6, X6
-	VPBLENDW         $0x04, 38(AX), X6, X6
-	VPBLENDW         $0x08, 56(AX), X6, X6
-	VPBLENDW         $0x10, 74(AX), X6, X6
-	VPBLENDW         $0x20, 92(AX), X6, X6
-	VPBLENDW         $0x40, 110(AX), X6, X6
-	VPBLENDW         $0x80, 128(AX), X6, X6
-	VPXOR            constant24<>+0(SB), X6, X6
-	VCVTPH2PS        X6, Y6
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y6, Y2
-	VBROADCASTI128   4(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         (SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   24(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         32(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   44(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         64(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   64(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         96(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   84(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         128(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   104(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         160(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   124(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         192(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   144(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         224(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMOVAPS          Y0, Y0
+	VMOVAPS          Y3, Y3
+	VBROADCASTI128   4(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         (R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST (BX), Y9, Y4
+	VBROADCASTI128   24(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         32(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 4(BX), Y9, Y5
+	VBROADCASTI128   44(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         64(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 8(BX), Y9, Y6
+	VBROADCASTI128   64(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         96(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 12(BX), Y9, Y7
+	VBROADCASTI128   84(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         128(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 16(BX), Y9, Y4
+	VBROADCASTI128   104(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         160(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 20(BX), Y9, Y5
+	VBROADCASTI128   124(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         192(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 24(BX), Y9, Y6
+	VBROADCASTI128   144(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         224(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 28(BX), Y9, Y7
 	ADDQ             $0x000000a0, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop586
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop598
 
-end587:
-	TESTQ      DI, DI
-	JZ         end591
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end599:
+	TESTQ      R9, R9
+	JZ         end603
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end592
-	VPBLENDW   $0x02, 18(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end592
-	VPBLENDW   $0x04, 36(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end592
-	VPBLENDW   $0x08, 54(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end592
-	VPBLENDW   $0x10, 72(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end592
-	VPBLENDW   $0x20, 90(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end592
-	VPBLENDW   $0x40, 108(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end592
-	VPBLENDW   $0x80, 126(AX), X3, X3
+	VMOVDQU    (AX), X9
+	CMPQ       R9, $0x01
+	JE         end604
+	VPBLENDW   $0x02, 18(AX), X9, X9
+	CMPQ       R9, $0x02
+	JE         end604
+	VPBLENDW   $0x04, 36(AX), X9, X9
+	CMPQ       R9, $0x03
+	JE         end604
+	VPBLENDW   $0x08, 54(AX), X9, X9
+	CMPQ       R9, $0x04
+	JE         end604
+	VPBLENDW   $0x10, 72(AX), X9, X9
+	CMPQ       R9, $0x05
+	JE         end604
+	VPBLENDW   $0x20, 90(AX), X9, X9
+	CMPQ       R9, $0x06
+	JE         end604
+	VPBLENDW   $0x40, 108(AX), X9, X9
+	CMPQ       R9, $0x07
+	JE         end604
+	VPBLENDW   $0x80, 126(AX), X9, X9
 
-end592:
-	VCVTPH2PS X3, Y3
-	VMOVDQU   2(AX), X6
-	CMPQ      DI, $0x01
-	JE        end593
-	VPBLENDW  $0x02, 20(AX), X6, X6
-	CMPQ      DI, $0x02
-	JE        end593
-	VPBLENDW  $0x04, 38(AX), X6, X6
-	CMPQ      DI, $0x03
-	JE        end593
-	VPBLENDW  $0x08, 56(AX), X6, X6
-	CMPQ      DI, $0x04
-	JE        end593
-	VPBLENDW  $0x10, 74(AX), X6, X6
-	CMPQ      DI, $0x05
-	JE        end593
-	VPBLENDW  $0x20, 92(AX), X6, X6
-	CMPQ      DI, $0x06
-	JE        end593
-	VPBLENDW  $0x40, 110(AX), X6, X6
-	CMPQ      DI, $0x07
-	JE        end593
-	VPBLENDW  $0x80, 128(AX), X6, X6
+end604:
+	VCVTPH2PS X9, Y9
+	VMOVDQU   2(AX), X10
+	CMPQ      R9, $0x01
+	JE        end605
+	VPBLENDW  $0x02, 20(AX), X10, X10
+	CMPQ      R9, $0x02
+	JE        end605
+	VPBLENDW  $0x04, 38(AX), X10, X10
+	CMPQ      R9, $0x03
+	JE        end605
+	VPBLENDW  $0x08, 56(AX), X10, X10
+	CMPQ      R9, $0x04
+	JE        end605
+	VPBLENDW  $0x10, 74(AX), X10, X10
+	CMPQ      R9, $0x05
+	JE        end605
+	VPBLENDW  $0x20, 92(AX), X10, X10
+	CMPQ      R9, $0x06
+	JE        end605
+	VPBLENDW  $0x40, 110(AX), X10, X10
+	CMPQ      R9, $0x07
+	JE        end605
+	VPBLENDW  $0x80, 128(AX), X10, X10
 
-end593:
-	VPXOR            constant24<>+0(SB), X6, X6
-	VCVTPH2PS        X6, Y6
-	VMOVUPS          (R8), Y7
-	VMASKMOVPS       256(SI), Y7, Y7
-	VMULPS           Y7, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y6, Y6
-	VFNMADD231PS     Y3, Y6, Y2
-	VBROADCASTI128   4(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         (SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end594
-	VBROADCASTI128   24(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         32(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end594
-	VBROADCASTI128   44(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         64(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end594
-	VBROADCASTI128   64(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         96(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end594
-	VBROADCASTI128   84(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         128(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end594
-	VBROADCASTI128   104(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         160(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end594
-	VBROADCASTI128   124(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         192(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end594
-	VBROADCASTI128   144(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VXORPS           Y6, Y6, Y6
-	VPDPBUSD         224(SI), Y3, Y6
-	VCVTDQ2PS        Y6, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end605:
+	VPXOR            constant24<>+0(SB), X10, X10
+	VCVTPH2PS        X10, Y10
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMOVUPS          (DI), Y11
+	VMASKMOVPS       256(R8), Y11, Y11
+	VMULPS           Y11, Y9, Y9
+	VMOVUPS          Y9, (BX)
+	VMOVUPS          (DI), Y9
+	VMASKMOVPS       288(R8), Y9, Y9
+	VANDPS           (DI), Y10, Y10
+	VFNMADD231PS     Y9, Y10, Y8
+	VBROADCASTI128   4(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         (R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST (BX), Y9, Y4
+	CMPQ             R9, $0x01
+	JE               end606
+	VBROADCASTI128   24(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         32(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 4(BX), Y9, Y5
+	CMPQ             R9, $0x02
+	JE               end606
+	VBROADCASTI128   44(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         64(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 8(BX), Y9, Y6
+	CMPQ             R9, $0x03
+	JE               end606
+	VBROADCASTI128   64(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         96(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 12(BX), Y9, Y7
+	CMPQ             R9, $0x04
+	JE               end606
+	VBROADCASTI128   84(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         128(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 16(BX), Y9, Y4
+	CMPQ             R9, $0x05
+	JE               end606
+	VBROADCASTI128   104(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         160(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 20(BX), Y9, Y5
+	CMPQ             R9, $0x06
+	JE               end606
+	VBROADCASTI128   124(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         192(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 24(BX), Y9, Y6
+	CMPQ             R9, $0x07
+	JE               end606
+	VBROADCASTI128   144(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         224(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 28(BX), Y9, Y7
+
+end606:
+	IMUL3Q $0x14, R9, R9
+	ADDQ   R9, AX
+
+end603:
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y8, Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0x4e, X5, X4
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0xb1, X5, X4
+	VADDPS       X4, X5, X5
+	VMOVSS       X5, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop597
+	JMP          end594
+
+constants592:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	JMP     start593
 
 end594:
-	IMUL3Q $0x14, DI, DI
-	ADDQ   DI, AX
-
-end591:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop585
-	JMP          end584
-
-constants582:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	JMP     start583
-
-end584:
 	VZEROUPPER
 	RET
 
 // func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ50AVX512(SB), NOSPLIT, $128-40
-	JMP constants595
+	JMP constants607
 
-start596:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start608:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x000000b0, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end610
+	VPBLENDW $0x02, 20(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end610
+	VPBLENDW $0x04, 40(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end610
+	VPBLENDW $0x08, 60(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end610
+	VPBLENDW $0x10, 80(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end610
+	VPBLENDW $0x20, 100(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end610
+	VPBLENDW $0x40, 120(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end610
+	VPBLENDW $0x80, 140(AX), X0, X0
 
-loop598:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end600
+end610:
+	VCVTPH2PS X0, Y0
 
-loop599:
+loop611:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end613
+
+loop612:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 20(AX), X3, X3
-	VPBLENDW         $0x04, 40(AX), X3, X3
-	VPBLENDW         $0x08, 60(AX), X3, X3
-	VPBLENDW         $0x10, 80(AX), X3, X3
-	VPBLENDW         $0x20, 100(AX), X3, X3
-	VPBLENDW         $0x40, 120(AX), X3, X3
-	VPBLENDW         $0x80, 140(AX), X3, X3
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant25<>+0(SB), Y3, Y9
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y9, Y2
-	VBROADCASTI128   6(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     2(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   28(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     24(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   50(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     46(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   72(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     68(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   94(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     90(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   116(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     112(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   138(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     134(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   160(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     156(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           constant25<>+0(SB), Y0, Y11
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y11, Y10
+	LEAQ             176(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 20(R10), X0, X0
+	VPBLENDW         $0x04, 40(R10), X0, X0
+	VPBLENDW         $0x08, 60(R10), X0, X0
+	VPBLENDW         $0x10, 80(R10), X0, X0
+	VPBLENDW         $0x20, 100(R10), X0, X0
+	VPBLENDW         $0x40, 120(R10), X0, X0
+	VPBLENDW         $0x80, 140(R10), X0, X0
+	VCVTPH2PS        X0, Y0
+	VMOVAPS          Y0, Y0
+	VBROADCASTI128   6(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     2(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         (R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST (BX), Y11, Y6
+	VBROADCASTI128   28(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     24(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         32(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 4(BX), Y11, Y7
+	VBROADCASTI128   50(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     46(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         64(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 8(BX), Y11, Y8
+	VBROADCASTI128   72(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     68(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         96(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 12(BX), Y11, Y9
+	VBROADCASTI128   94(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     90(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         128(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 16(BX), Y11, Y6
+	VBROADCASTI128   116(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     112(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         160(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 20(BX), Y11, Y7
+	VBROADCASTI128   138(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     134(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         192(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 24(BX), Y11, Y8
+	VBROADCASTI128   160(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     156(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         224(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 28(BX), Y11, Y9
 	ADDQ             $0x000000b0, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop599
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop612
 
-end600:
-	TESTQ      DI, DI
-	JZ         end603
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end613:
+	TESTQ      R9, R9
+	JZ         end616
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end604
-	VPBLENDW   $0x02, 20(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end604
-	VPBLENDW   $0x04, 40(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end604
-	VPBLENDW   $0x08, 60(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end604
-	VPBLENDW   $0x10, 80(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end604
-	VPBLENDW   $0x20, 100(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end604
-	VPBLENDW   $0x40, 120(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end604
-	VPBLENDW   $0x80, 140(AX), X3, X3
+	VMOVDQU    (AX), X11
+	CMPQ       R9, $0x01
+	JE         end617
+	VPBLENDW   $0x02, 20(AX), X11, X11
+	CMPQ       R9, $0x02
+	JE         end617
+	VPBLENDW   $0x04, 40(AX), X11, X11
+	CMPQ       R9, $0x03
+	JE         end617
+	VPBLENDW   $0x08, 60(AX), X11, X11
+	CMPQ       R9, $0x04
+	JE         end617
+	VPBLENDW   $0x10, 80(AX), X11, X11
+	CMPQ       R9, $0x05
+	JE         end617
+	VPBLENDW   $0x20, 100(AX), X11, X11
+	CMPQ       R9, $0x06
+	JE         end617
+	VPBLENDW   $0x40, 120(AX), X11, X11
+	CMPQ       R9, $0x07
+	JE         end617
+	VPBLENDW   $0x80, 140(AX), X11, X11
 
-end604:
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant25<>+0(SB), Y3, Y9
-	VMOVUPS          (R8), Y10
-	VMASKMOVPS       256(SI), Y10, Y10
-	VMULPS           Y10, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y9, Y9
-	VFNMADD231PS     Y3, Y9, Y2
-	VBROADCASTI128   6(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     2(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end605
-	VBROADCASTI128   28(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     24(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end605
-	VBROADCASTI128   50(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     46(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end605
-	VBROADCASTI128   72(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     68(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end605
-	VBROADCASTI128   94(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     90(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end605
-	VBROADCASTI128   116(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     112(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end605
-	VBROADCASTI128   138(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     134(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end605
-	VBROADCASTI128   160(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     156(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end617:
+	VCVTPH2PS        X11, Y11
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMULPS           constant25<>+0(SB), Y11, Y12
+	VMOVUPS          (DI), Y13
+	VMASKMOVPS       256(R8), Y13, Y13
+	VMULPS           Y13, Y11, Y11
+	VMOVUPS          Y11, (BX)
+	VMOVUPS          (DI), Y11
+	VMASKMOVPS       288(R8), Y11, Y11
+	VANDPS           (DI), Y12, Y12
+	VFNMADD231PS     Y11, Y12, Y10
+	VBROADCASTI128   6(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     2(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         (R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST (BX), Y11, Y6
+	CMPQ             R9, $0x01
+	JE               end618
+	VBROADCASTI128   28(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     24(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         32(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 4(BX), Y11, Y7
+	CMPQ             R9, $0x02
+	JE               end618
+	VBROADCASTI128   50(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     46(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         64(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 8(BX), Y11, Y8
+	CMPQ             R9, $0x03
+	JE               end618
+	VBROADCASTI128   72(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     68(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         96(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 12(BX), Y11, Y9
+	CMPQ             R9, $0x04
+	JE               end618
+	VBROADCASTI128   94(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     90(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         128(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 16(BX), Y11, Y6
+	CMPQ             R9, $0x05
+	JE               end618
+	VBROADCASTI128   116(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     112(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         160(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 20(BX), Y11, Y7
+	CMPQ             R9, $0x06
+	JE               end618
+	VBROADCASTI128   138(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     134(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         192(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 24(BX), Y11, Y8
+	CMPQ             R9, $0x07
+	JE               end618
+	VBROADCASTI128   160(AX), Y11
+	VPSRLVD          Y1, Y11, Y11
+	VPAND            Y2, Y11, Y11
+	VPBROADCASTD     156(AX), Y12
+	VPSHUFB          Y3, Y12, Y12
+	VPAND            Y4, Y12, Y12
+	VPSIGNB          Y12, Y5, Y12
+	VPOR             Y11, Y12, Y11
+	VXORPS           Y12, Y12, Y12
+	VPDPBUSD         224(R8), Y11, Y12
+	VCVTDQ2PS        Y12, Y11
+	VFMADD231PS.BCST 28(BX), Y11, Y9
 
-end605:
-	IMUL3Q $0x16, DI, DI
-	ADDQ   DI, AX
+end618:
+	IMUL3Q $0x16, R9, R9
+	ADDQ   R9, AX
 
-end603:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end616:
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y8, Y6, Y6
+	VADDPS       Y10, Y6, Y6
+	VEXTRACTF128 $0x01, Y6, X7
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0x4e, X7, X6
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0xb1, X7, X6
+	VADDPS       X6, X7, X7
+	VMOVSS       X7, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop598
-	JMP          end597
+	DECQ         DX
+	JNZ          loop611
+	JMP          end609
 
-constants595:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant26<>+0(SB), Y6
-	VMOVUPS constant27<>+0(SB), Y7
-	VMOVUPS constant28<>+0(SB), Y8
-	JMP     start596
+constants607:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y3
+	VMOVUPS constant27<>+0(SB), Y4
+	VMOVUPS constant28<>+0(SB), Y5
+	JMP     start608
 
-end597:
+end609:
 	VZEROUPPER
 	RET
 
 // func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ51AVX512(SB), NOSPLIT, $128-40
-	JMP constants606
+	JMP constants619
 
-start607:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start620:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x000000c0, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end622
+	VPBLENDW $0x02, 22(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end622
+	VPBLENDW $0x04, 44(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end622
+	VPBLENDW $0x08, 66(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end622
+	VPBLENDW $0x10, 88(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end622
+	VPBLENDW $0x20, 110(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end622
+	VPBLENDW $0x40, 132(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end622
+	VPBLENDW $0x80, 154(AX), X0, X0
 
-loop609:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end611
+end622:
+	VCVTPH2PS X0, Y0
+	VMOVDQU   2(AX), X6
+	CMPQ      DI, $0x01
+	JE        end623
+	VPBLENDW  $0x02, 24(AX), X6, X6
+	CMPQ      DI, $0x02
+	JE        end623
+	VPBLENDW  $0x04, 46(AX), X6, X6
+	CMPQ      DI, $0x03
+	JE        end623
+	VPBLENDW  $0x08, 68(AX), X6, X6
+	CMPQ      DI, $0x04
+	JE        end623
+	VPBLENDW  $0x10, 90(AX), X6, X6
+	CMPQ      DI, $0x05
+	JE        end623
+	VPBLENDW  $0x20, 112(AX), X6, X6
+	CMPQ      DI, $0x06
+	JE        end623
+	VPBLENDW  $0x40, 134(AX), X6, X6
+	CMPQ      DI, $0x07
+	JE        end623
+	VPBLENDW  $0x80, 156(AX), X6, X6
 
-loop610:
+end623:
+	VPXOR     constant24<>+0(SB), X6, X6
+	VCVTPH2PS X6, Y6
+
+loop624:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end626
+
+loop625:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 22(AX), X3, X3
-	VPBLENDW         $0x04, 44(AX), X3, X3
-	VPBLENDW         $0x08, 66(AX), X3, X3
-	VPBLENDW         $0x10, 88(AX), X3, X3
-	VPBLENDW         $0x20, 110(AX), X3, X3
-	VPBLENDW         $0x40, 132(AX), X3, X3
-	VPBLENDW         $0x80, 154(AX), X3, X3
-	VCVTPH2PS        X3, Y3
-	VMOVDQU          2(AX), X9
-	VPBLENDW         $0x02, 24(AX), X9, X9
-	VPBLENDW         $0x04, 46(AX), X9, X9
-	VPBLENDW         $0x08, 68(AX), X9, X9
-	VPBLENDW         $0x10, 90(AX), X9, X9
-	VPBLENDW         $0x20, 112(AX), X9, X9
-	VPBLENDW         $0x40, 134(AX), X9, X9
-	VPBLENDW         $0x80, 156(AX), X9, X9
-	VPXOR            constant24<>+0(SB), X9, X9
-	VCVTPH2PS        X9, Y9
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y9, Y2
-	VBROADCASTI128   8(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     4(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   32(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     28(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     52(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   80(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     76(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   104(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     100(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   128(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     124(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   152(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     148(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   176(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     172(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y6, Y11
+	LEAQ             192(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 22(R10), X0, X0
+	VPBLENDW         $0x04, 44(R10), X0, X0
+	VPBLENDW         $0x08, 66(R10), X0, X0
+	VPBLENDW         $0x10, 88(R10), X0, X0
+	VPBLENDW         $0x20, 110(R10), X0, X0
+	VPBLENDW         $0x40, 132(R10), X0, X0
+	VPBLENDW         $0x80, 154(R10), X0, X0
+	VCVTPH2PS        X0, Y0
+	VMOVDQU          2(R10), X6
+	VPBLENDW         $0x02, 24(R10), X6, X6
+	VPBLENDW         $0x04, 46(R10), X6, X6
+	VPBLENDW         $0x08, 68(R10), X6, X6
+	VPBLENDW         $0x10, 90(R10), X6, X6
+	VPBLENDW         $0x20, 112(R10), X6, X6
+	VPBLENDW         $0x40, 134(R10), X6, X6
+	VPBLENDW         $0x80, 156(R10), X6, X6
+	VPXOR            constant24<>+0(SB), X6, X6
+	VCVTPH2PS        X6, Y6
+	VMOVAPS          Y0, Y0
+	VMOVAPS          Y6, Y6
+	VBROADCASTI128   8(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     4(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         (R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST (BX), Y12, Y7
+	VBROADCASTI128   32(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     28(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         32(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 4(BX), Y12, Y8
+	VBROADCASTI128   56(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     52(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         64(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 8(BX), Y12, Y9
+	VBROADCASTI128   80(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     76(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         96(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 12(BX), Y12, Y10
+	VBROADCASTI128   104(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     100(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         128(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 16(BX), Y12, Y7
+	VBROADCASTI128   128(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     124(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         160(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 20(BX), Y12, Y8
+	VBROADCASTI128   152(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     148(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         192(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 24(BX), Y12, Y9
+	VBROADCASTI128   176(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     172(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         224(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 28(BX), Y12, Y10
 	ADDQ             $0x000000c0, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop610
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop625
 
-end611:
-	TESTQ      DI, DI
-	JZ         end615
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end626:
+	TESTQ      R9, R9
+	JZ         end630
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end616
-	VPBLENDW   $0x02, 22(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end616
-	VPBLENDW   $0x04, 44(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end616
-	VPBLENDW   $0x08, 66(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end616
-	VPBLENDW   $0x10, 88(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end616
-	VPBLENDW   $0x20, 110(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end616
-	VPBLENDW   $0x40, 132(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end616
-	VPBLENDW   $0x80, 154(AX), X3, X3
+	VMOVDQU    (AX), X12
+	CMPQ       R9, $0x01
+	JE         end631
+	VPBLENDW   $0x02, 22(AX), X12, X12
+	CMPQ       R9, $0x02
+	JE         end631
+	VPBLENDW   $0x04, 44(AX), X12, X12
+	CMPQ       R9, $0x03
+	JE         end631
+	VPBLENDW   $0x08, 66(AX), X12, X12
+	CMPQ       R9, $0x04
+	JE         end631
+	VPBLENDW   $0x10, 88(AX), X12, X12
+	CMPQ       R9, $0x05
+	JE         end631
+	VPBLENDW   $0x20, 110(AX), X12, X12
+	CMPQ       R9, $0x06
+	JE         end631
+	VPBLENDW   $0x40, 132(AX), X12, X12
+	CMPQ       R9, $0x07
+	JE         end631
+	VPBLENDW   $0x80, 154(AX), X12, X12
 
-end616:
-	VCVTPH2PS X3, Y3
-	VMOVDQU   2(AX), X9
-	CMPQ      DI, $0x01
-	JE        end617
-	VPBLENDW  $0x02, 24(AX), X9, X9
-	CMPQ      DI, $0x02
-	JE        end617
-	VPBLENDW  $0x04, 46(AX), X9, X9
-	CMPQ      DI, $0x03
-	JE        end617
-	VPBLENDW  $0x08, 68(AX), X9, X9
-	CMPQ      DI, $0x04
-	JE        end617
-	VPBLENDW  $0x10, 90(AX), X9, X9
-	CMPQ      DI, $0x05
-	JE        end617
-	VPBLENDW  $0x20, 112(AX), X9, X9
-	CMPQ      DI, $0x06
-	JE        end617
-	VPBLENDW  $0x40, 134(AX), X9, X9
-	CMPQ      DI, $0x07
-	JE        end617
-	VPBLENDW  $0x80, 156(AX), X9, X9
+end631:
+	VCVTPH2PS X12, Y12
+	VMOVDQU   2(AX), X13
+	CMPQ      R9, $0x01
+	JE        end632
+	VPBLENDW  $0x02, 24(AX), X13, X13
+	CMPQ      R9, $0x02
+	JE        end632
+	VPBLENDW  $0x04, 46(AX), X13, X13
+	CMPQ      R9, $0x03
+	JE        end632
+	VPBLENDW  $0x08, 68(AX), X13, X13
+	CMPQ      R9, $0x04
+	JE        end632
+	VPBLENDW  $0x10, 90(AX), X13, X13
+	CMPQ      R9, $0x05
+	JE        end632
+	VPBLENDW  $0x20, 112(AX), X13, X13
+	CMPQ      R9, $0x06
+	JE        end632
+	VPBLENDW  $0x40, 134(AX), X13, X13
+	CMPQ      R9, $0x07
+	JE        end632
+	VPBLENDW  $0x80, 156(AX), X13, X13
 
-end617:
-	VPXOR            constant24<>+0(SB), X9, X9
-	VCVTPH2PS        X9, Y9
-	VMOVUPS          (R8), Y10
-	VMASKMOVPS       256(SI), Y10, Y10
-	VMULPS           Y10, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y9, Y9
-	VFNMADD231PS     Y3, Y9, Y2
-	VBROADCASTI128   8(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     4(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end618
-	VBROADCASTI128   32(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     28(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end618
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     52(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end618
-	VBROADCASTI128   80(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     76(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end618
-	VBROADCASTI128   104(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     100(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end618
-	VBROADCASTI128   128(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     124(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end618
-	VBROADCASTI128   152(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     148(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end618
-	VBROADCASTI128   176(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPBROADCASTD     172(AX), Y9
-	VPSHUFB          Y6, Y9, Y9
-	VPAND            Y7, Y9, Y9
-	VPSIGNB          Y9, Y8, Y9
-	VPOR             Y3, Y9, Y3
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(SI), Y3, Y9
-	VCVTDQ2PS        Y9, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end632:
+	VPXOR            constant24<>+0(SB), X13, X13
+	VCVTPH2PS        X13, Y13
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMOVUPS          (DI), Y14
+	VMASKMOVPS       256(R8), Y14, Y14
+	VMULPS           Y14, Y12, Y12
+	VMOVUPS          Y12, (BX)
+	VMOVUPS          (DI), Y12
+	VMASKMOVPS       288(R8), Y12, Y12
+	VANDPS           (DI), Y13, Y13
+	VFNMADD231PS     Y12, Y13, Y11
+	VBROADCASTI128   8(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     4(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         (R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST (BX), Y12, Y7
+	CMPQ             R9, $0x01
+	JE               end633
+	VBROADCASTI128   32(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     28(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         32(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 4(BX), Y12, Y8
+	CMPQ             R9, $0x02
+	JE               end633
+	VBROADCASTI128   56(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     52(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         64(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 8(BX), Y12, Y9
+	CMPQ             R9, $0x03
+	JE               end633
+	VBROADCASTI128   80(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     76(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         96(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 12(BX), Y12, Y10
+	CMPQ             R9, $0x04
+	JE               end633
+	VBROADCASTI128   104(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     100(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         128(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 16(BX), Y12, Y7
+	CMPQ             R9, $0x05
+	JE               end633
+	VBROADCASTI128   128(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     124(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         160(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 20(BX), Y12, Y8
+	CMPQ             R9, $0x06
+	JE               end633
+	VBROADCASTI128   152(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     148(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         192(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 24(BX), Y12, Y9
+	CMPQ             R9, $0x07
+	JE               end633
+	VBROADCASTI128   176(AX), Y12
+	VPSRLVD          Y1, Y12, Y12
+	VPAND            Y2, Y12, Y12
+	VPBROADCASTD     172(AX), Y13
+	VPSHUFB          Y3, Y13, Y13
+	VPAND            Y4, Y13, Y13
+	VPSIGNB          Y13, Y5, Y13
+	VPOR             Y12, Y13, Y12
+	VXORPS           Y13, Y13, Y13
+	VPDPBUSD         224(R8), Y12, Y13
+	VCVTDQ2PS        Y13, Y12
+	VFMADD231PS.BCST 28(BX), Y12, Y10
 
-end618:
-	IMUL3Q $0x18, DI, DI
-	ADDQ   DI, AX
+end633:
+	IMUL3Q $0x18, R9, R9
+	ADDQ   R9, AX
 
-end615:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end630:
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y11, Y7, Y7
+	VEXTRACTF128 $0x01, Y7, X8
+	VADDPS       X7, X8, X8
+	VPSHUFD      $0x4e, X8, X7
+	VADDPS       X7, X8, X8
+	VPSHUFD      $0xb1, X8, X7
+	VADDPS       X7, X8, X8
+	VMOVSS       X8, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop609
-	JMP          end608
+	DECQ         DX
+	JNZ          loop624
+	JMP          end621
 
-constants606:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant26<>+0(SB), Y6
-	VMOVUPS constant27<>+0(SB), Y7
-	VMOVUPS constant28<>+0(SB), Y8
-	JMP     start607
+constants619:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y3
+	VMOVUPS constant27<>+0(SB), Y4
+	VMOVUPS constant28<>+0(SB), Y5
+	JMP     start620
 
-end608:
+end621:
 	VZEROUPPER
 	RET
 
 // func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ80AVX512(SB), NOSPLIT, $128-40
-	JMP constants619
+	JMP constants634
 
-start620:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start635:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000110, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end637
+	VPBLENDW $0x02, 32(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end637
+	VPBLENDW $0x04, 64(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end637
+	VPBLENDW $0x08, 96(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end637
+	VPBLENDW $0x10, 128(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end637
+	VPBLENDW $0x20, 160(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end637
+	VPBLENDW $0x40, 192(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end637
+	VPBLENDW $0x80, 224(AX), X0, X0
 
-loop622:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end624
+end637:
+	VCVTPH2PS X0, Y0
 
-loop623:
+loop638:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end640
+
+loop639:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
@@ -15791,80 +16603,80 @@ loop623:
 	PREFETCHT0       1216(AX)
 	PREFETCHT1       8448(AX)
 	PREFETCHT0       1280(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 32(AX), X3, X3
-	VPBLENDW         $0x04, 64(AX), X3, X3
-	VPBLENDW         $0x08, 96(AX), X3, X3
-	VPBLENDW         $0x10, 128(AX), X3, X3
-	VPBLENDW         $0x20, 160(AX), X3, X3
-	VPBLENDW         $0x40, 192(AX), X3, X3
-	VPBLENDW         $0x80, 224(AX), X3, X3
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant51<>+0(SB), Y3, Y5
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y5, Y2
-	VMOVUPS          2(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         (SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VMOVUPS          36(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         32(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VMOVUPS          70(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         64(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VMOVUPS          104(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         96(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VMOVUPS          138(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         128(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VMOVUPS          172(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         160(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VMOVUPS          206(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         192(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VMOVUPS          240(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         224(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           constant51<>+0(SB), Y0, Y7
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y7, Y6
+	LEAQ             272(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 32(R10), X0, X0
+	VPBLENDW         $0x04, 64(R10), X0, X0
+	VPBLENDW         $0x08, 96(R10), X0, X0
+	VPBLENDW         $0x10, 128(R10), X0, X0
+	VPBLENDW         $0x20, 160(R10), X0, X0
+	VPBLENDW         $0x40, 192(R10), X0, X0
+	VPBLENDW         $0x80, 224(R10), X0, X0
+	VCVTPH2PS        X0, Y0
+	VMOVAPS          Y0, Y0
+	VMOVUPS          2(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         (R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST (BX), Y7, Y2
+	VMOVUPS          36(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         32(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 4(BX), Y7, Y3
+	VMOVUPS          70(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         64(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 8(BX), Y7, Y4
+	VMOVUPS          104(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         96(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 12(BX), Y7, Y5
+	VMOVUPS          138(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         128(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 16(BX), Y7, Y2
+	VMOVUPS          172(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         160(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 20(BX), Y7, Y3
+	VMOVUPS          206(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         192(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 24(BX), Y7, Y4
+	VMOVUPS          240(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         224(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 28(BX), Y7, Y5
 	ADDQ             $0x00000110, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop623
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop639
 
-end624:
-	TESTQ      DI, DI
-	JZ         end627
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end640:
+	TESTQ      R9, R9
+	JZ         end643
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -15875,127 +16687,133 @@ end624:
 	PREFETCHT0 1216(AX)
 	PREFETCHT1 8448(AX)
 	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end628
-	VPBLENDW   $0x02, 32(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end628
-	VPBLENDW   $0x04, 64(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end628
-	VPBLENDW   $0x08, 96(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end628
-	VPBLENDW   $0x10, 128(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end628
-	VPBLENDW   $0x20, 160(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end628
-	VPBLENDW   $0x40, 192(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end628
-	VPBLENDW   $0x80, 224(AX), X3, X3
+	VMOVDQU    (AX), X7
+	CMPQ       R9, $0x01
+	JE         end644
+	VPBLENDW   $0x02, 32(AX), X7, X7
+	CMPQ       R9, $0x02
+	JE         end644
+	VPBLENDW   $0x04, 64(AX), X7, X7
+	CMPQ       R9, $0x03
+	JE         end644
+	VPBLENDW   $0x08, 96(AX), X7, X7
+	CMPQ       R9, $0x04
+	JE         end644
+	VPBLENDW   $0x10, 128(AX), X7, X7
+	CMPQ       R9, $0x05
+	JE         end644
+	VPBLENDW   $0x20, 160(AX), X7, X7
+	CMPQ       R9, $0x06
+	JE         end644
+	VPBLENDW   $0x40, 192(AX), X7, X7
+	CMPQ       R9, $0x07
+	JE         end644
+	VPBLENDW   $0x80, 224(AX), X7, X7
 
-end628:
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant51<>+0(SB), Y3, Y5
-	VMOVUPS          (R8), Y6
-	VMASKMOVPS       256(SI), Y6, Y6
-	VMULPS           Y6, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y5, Y5
-	VFNMADD231PS     Y3, Y5, Y2
-	VMOVUPS          2(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         (SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end629
-	VMOVUPS          36(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         32(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end629
-	VMOVUPS          70(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         64(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end629
-	VMOVUPS          104(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         96(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end629
-	VMOVUPS          138(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         128(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end629
-	VMOVUPS          172(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         160(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end629
-	VMOVUPS          206(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         192(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end629
-	VMOVUPS          240(AX), Y3
-	VPXOR            Y4, Y3, Y3
-	VXORPS           Y5, Y5, Y5
-	VPDPBUSD         224(SI), Y3, Y5
-	VCVTDQ2PS        Y5, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end644:
+	VCVTPH2PS        X7, Y7
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMULPS           constant51<>+0(SB), Y7, Y8
+	VMOVUPS          (DI), Y9
+	VMASKMOVPS       256(R8), Y9, Y9
+	VMULPS           Y9, Y7, Y7
+	VMOVUPS          Y7, (BX)
+	VMOVUPS          (DI), Y7
+	VMASKMOVPS       288(R8), Y7, Y7
+	VANDPS           (DI), Y8, Y8
+	VFNMADD231PS     Y7, Y8, Y6
+	VMOVUPS          2(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         (R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST (BX), Y7, Y2
+	CMPQ             R9, $0x01
+	JE               end645
+	VMOVUPS          36(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         32(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 4(BX), Y7, Y3
+	CMPQ             R9, $0x02
+	JE               end645
+	VMOVUPS          70(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         64(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 8(BX), Y7, Y4
+	CMPQ             R9, $0x03
+	JE               end645
+	VMOVUPS          104(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         96(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 12(BX), Y7, Y5
+	CMPQ             R9, $0x04
+	JE               end645
+	VMOVUPS          138(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         128(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 16(BX), Y7, Y2
+	CMPQ             R9, $0x05
+	JE               end645
+	VMOVUPS          172(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         160(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 20(BX), Y7, Y3
+	CMPQ             R9, $0x06
+	JE               end645
+	VMOVUPS          206(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         192(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 24(BX), Y7, Y4
+	CMPQ             R9, $0x07
+	JE               end645
+	VMOVUPS          240(AX), Y7
+	VPXOR            Y1, Y7, Y7
+	VXORPS           Y8, Y8, Y8
+	VPDPBUSD         224(R8), Y7, Y8
+	VCVTDQ2PS        Y8, Y7
+	VFMADD231PS.BCST 28(BX), Y7, Y5
 
-end629:
-	IMUL3Q $0x22, DI, DI
-	ADDQ   DI, AX
+end645:
+	IMUL3Q $0x22, R9, R9
+	ADDQ   R9, AX
 
-end627:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end643:
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y3, Y2, Y2
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y6, Y2, Y2
+	VEXTRACTF128 $0x01, Y2, X3
+	VADDPS       X2, X3, X3
+	VPSHUFD      $0x4e, X3, X2
+	VADDPS       X2, X3, X3
+	VPSHUFD      $0xb1, X3, X2
+	VADDPS       X2, X3, X3
+	VMOVSS       X3, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop622
-	JMP          end621
+	DECQ         DX
+	JNZ          loop638
+	JMP          end636
 
-constants619:
-	VMOVUPS constant52<>+0(SB), Y4
-	JMP     start620
+constants634:
+	VMOVUPS constant52<>+0(SB), Y1
+	JMP     start635
 
-end621:
+end636:
 	VZEROUPPER
 	RET
 
@@ -16017,7 +16835,7 @@ TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000002, CX
 
-loop630:
+loop646:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -16052,25 +16870,25 @@ loop630:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop630
+	JNZ       loop646
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop631:
+loop647:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000001, R8
 
-loop632:
+loop648:
 	MOVQ lines+56(FP), R9
 
-loop633:
+loop649:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R9
-	JNZ          loop633
+	JNZ          loop649
 	VMOVUPS      (DX)(DI*1), Z0
 	VMOVUPS      128(DX)(DI*1), Z1
 	VMOVUPS      256(DX)(DI*1), Z2
@@ -16152,7 +16970,7 @@ loop633:
 	LEAQ         (R12)(CX*1), R12
 	MOVQ         tokens+24(FP), R13
 
-loop634:
+loop650:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -16199,722 +17017,851 @@ loop634:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop634
+	JNZ          loop650
 	ADDQ         $0x00000080, DI
 	DECQ         R8
-	JNZ          loop632
+	JNZ          loop648
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
 	DECQ         SI
-	JNZ          loop631
+	JNZ          loop647
 	VZEROUPPER
 	RET
 
 // func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $128-40
-	JMP constants635
+	JMP constants651
 
-start636:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start652:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000090, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end654
+	VPBLENDW $0x02, 16(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end654
+	VPBLENDW $0x04, 32(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end654
+	VPBLENDW $0x08, 48(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end654
+	VPBLENDW $0x10, 64(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end654
+	VPBLENDW $0x20, 80(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end654
+	VPBLENDW $0x40, 96(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end654
+	VPBLENDW $0x80, 112(AX), X0, X0
 
-loop638:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end640
+end654:
+	VCVTPH2PS X0, Y0
 
-loop639:
+loop655:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end657
+
+loop656:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 16(AX), X3, X3
-	VPBLENDW         $0x04, 32(AX), X3, X3
-	VPBLENDW         $0x08, 48(AX), X3, X3
-	VPBLENDW         $0x10, 64(AX), X3, X3
-	VPBLENDW         $0x20, 80(AX), X3, X3
-	VPBLENDW         $0x40, 96(AX), X3, X3
-	VPBLENDW         $0x80, 112(AX), X3, X3
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant51<>+0(SB), Y3, Y8
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y8, Y2
-	VBROADCASTI128   2(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         (SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   20(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         32(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   38(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         64(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         96(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   74(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         128(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   92(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         160(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   110(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         192(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   128(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         224(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           constant51<>+0(SB), Y0, Y10
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y10, Y9
+	LEAQ             144(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 16(R10), X0, X0
+	VPBLENDW         $0x04, 32(R10), X0, X0
+	VPBLENDW         $0x08, 48(R10), X0, X0
+	VPBLENDW         $0x10, 64(R10), X0, X0
+	VPBLENDW         $0x20, 80(R10), X0, X0
+	VPBLENDW         $0x40, 96(R10), X0, X0
+	VPBLENDW         $0x80, 112(R10), X0, X0
+	VCVTPH2PS        X0, Y0
+	VMOVAPS          Y0, Y0
+	VBROADCASTI128   2(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         (R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST (BX), Y10, Y5
+	VBROADCASTI128   20(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         32(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 4(BX), Y10, Y6
+	VBROADCASTI128   38(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         64(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 8(BX), Y10, Y7
+	VBROADCASTI128   56(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         96(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 12(BX), Y10, Y8
+	VBROADCASTI128   74(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         128(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 16(BX), Y10, Y5
+	VBROADCASTI128   92(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         160(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 20(BX), Y10, Y6
+	VBROADCASTI128   110(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         192(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 24(BX), Y10, Y7
+	VBROADCASTI128   128(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         224(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 28(BX), Y10, Y8
 	ADDQ             $0x00000090, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop639
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop656
 
-end640:
-	TESTQ      DI, DI
-	JZ         end643
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end657:
+	TESTQ      R9, R9
+	JZ         end660
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end644
-	VPBLENDW   $0x02, 16(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end644
-	VPBLENDW   $0x04, 32(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end644
-	VPBLENDW   $0x08, 48(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end644
-	VPBLENDW   $0x10, 64(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end644
-	VPBLENDW   $0x20, 80(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end644
-	VPBLENDW   $0x40, 96(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end644
-	VPBLENDW   $0x80, 112(AX), X3, X3
+	VMOVDQU    (AX), X10
+	CMPQ       R9, $0x01
+	JE         end661
+	VPBLENDW   $0x02, 16(AX), X10, X10
+	CMPQ       R9, $0x02
+	JE         end661
+	VPBLENDW   $0x04, 32(AX), X10, X10
+	CMPQ       R9, $0x03
+	JE         end661
+	VPBLENDW   $0x08, 48(AX), X10, X10
+	CMPQ       R9, $0x04
+	JE         end661
+	VPBLENDW   $0x10, 64(AX), X10, X10
+	CMPQ       R9, $0x05
+	JE         end661
+	VPBLENDW   $0x20, 80(AX), X10, X10
+	CMPQ       R9, $0x06
+	JE         end661
+	VPBLENDW   $0x40, 96(AX), X10, X10
+	CMPQ       R9, $0x07
+	JE         end661
+	VPBLENDW   $0x80, 112(AX), X10, X10
 
-end644:
-	VCVTPH2PS        X3, Y3
-	VMULPS           constant51<>+0(SB), Y3, Y8
-	VMOVUPS          (R8), Y9
-	VMASKMOVPS       256(SI), Y9, Y9
-	VMULPS           Y9, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y8, Y8
-	VFNMADD231PS     Y3, Y8, Y2
-	VBROADCASTI128   2(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         (SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end645
-	VBROADCASTI128   20(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         32(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end645
-	VBROADCASTI128   38(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         64(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end645
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         96(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end645
-	VBROADCASTI128   74(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         128(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end645
-	VBROADCASTI128   92(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         160(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end645
-	VBROADCASTI128   110(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         192(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end645
-	VBROADCASTI128   128(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         224(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end661:
+	VCVTPH2PS        X10, Y10
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMULPS           constant51<>+0(SB), Y10, Y11
+	VMOVUPS          (DI), Y12
+	VMASKMOVPS       256(R8), Y12, Y12
+	VMULPS           Y12, Y10, Y10
+	VMOVUPS          Y10, (BX)
+	VMOVUPS          (DI), Y10
+	VMASKMOVPS       288(R8), Y10, Y10
+	VANDPS           (DI), Y11, Y11
+	VFNMADD231PS     Y10, Y11, Y9
+	VBROADCASTI128   2(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         (R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST (BX), Y10, Y5
+	CMPQ             R9, $0x01
+	JE               end662
+	VBROADCASTI128   20(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         32(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 4(BX), Y10, Y6
+	CMPQ             R9, $0x02
+	JE               end662
+	VBROADCASTI128   38(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         64(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 8(BX), Y10, Y7
+	CMPQ             R9, $0x03
+	JE               end662
+	VBROADCASTI128   56(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         96(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 12(BX), Y10, Y8
+	CMPQ             R9, $0x04
+	JE               end662
+	VBROADCASTI128   74(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         128(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 16(BX), Y10, Y5
+	CMPQ             R9, $0x05
+	JE               end662
+	VBROADCASTI128   92(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         160(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 20(BX), Y10, Y6
+	CMPQ             R9, $0x06
+	JE               end662
+	VBROADCASTI128   110(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         192(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 24(BX), Y10, Y7
+	CMPQ             R9, $0x07
+	JE               end662
+	VBROADCASTI128   128(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         224(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 28(BX), Y10, Y8
 
-end645:
-	IMUL3Q $0x12, DI, DI
-	ADDQ   DI, AX
+end662:
+	IMUL3Q $0x12, R9, R9
+	ADDQ   R9, AX
 
-end643:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end660:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop638
-	JMP          end637
+	DECQ         DX
+	JNZ          loop655
+	JMP          end653
 
-constants635:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant29<>+0(SB), Y6
-	VMOVUPS constant52<>+0(SB), Y7
-	JMP     start636
+constants651:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant29<>+0(SB), Y3
+	VMOVUPS constant52<>+0(SB), Y4
+	JMP     start652
 
-end637:
+end653:
 	VZEROUPPER
 	RET
 
 // func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, FMA3, MMX+
 TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $128-40
-	JMP constants646
+	JMP constants663
 
-start647:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start664:
+	MOVQ     w+16(FP), AX
+	MOVQ     out+0(FP), CX
+	MOVQ     rows+24(FP), DX
+	LEAQ     63(SP), BX
+	ANDQ     $-64, BX
+	MOVQ     groups+32(FP), SI
+	IMUL3Q   $0x00000088, SI, SI
+	SHRQ     $0x03, SI
+	MOVQ     groups+32(FP), DI
+	VMOVDQU  (AX), X0
+	CMPQ     DI, $0x01
+	JE       end666
+	VPBLENDW $0x02, 15(AX), X0, X0
+	CMPQ     DI, $0x02
+	JE       end666
+	VPBLENDW $0x04, 30(AX), X0, X0
+	CMPQ     DI, $0x03
+	JE       end666
+	VPBLENDW $0x08, 45(AX), X0, X0
+	CMPQ     DI, $0x04
+	JE       end666
+	VPBLENDW $0x10, 60(AX), X0, X0
+	CMPQ     DI, $0x05
+	JE       end666
+	VPBLENDW $0x20, 75(AX), X0, X0
+	CMPQ     DI, $0x06
+	JE       end666
+	VPBLENDW $0x40, 90(AX), X0, X0
+	CMPQ     DI, $0x07
+	JE       end666
+	VPBLENDW $0x80, 105(AX), X0, X0
 
-loop649:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end651
+end666:
+	VPMOVZXWD X0, Y0
+	VPAND     constant30<>+0(SB), Y0, Y0
+	VPSUBD    constant31<>+0(SB), Y0, Y4
+	VPSLLD    $0x17, Y4, Y4
+	VPADDD    constant31<>+0(SB), Y0, Y0
+	VPSLLD    $0x15, Y0, Y0
+	VPMAXSD   Y4, Y0, Y0
 
-loop650:
+loop667:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end669
+
+loop668:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPBLENDW         $0x02, 15(AX), X3, X3
-	VPBLENDW         $0x04, 30(AX), X3, X3
-	VPBLENDW         $0x08, 45(AX), X3, X3
-	VPBLENDW         $0x10, 60(AX), X3, X3
-	VPBLENDW         $0x20, 75(AX), X3, X3
-	VPBLENDW         $0x40, 90(AX), X3, X3
-	VPBLENDW         $0x80, 105(AX), X3, X3
-	VPMOVZXWD        X3, Y3
-	VPAND            constant30<>+0(SB), Y3, Y3
-	VPSUBD           constant31<>+0(SB), Y3, Y7
-	VPSLLD           $0x17, Y7, Y7
-	VPADDD           constant31<>+0(SB), Y3, Y3
-	VPSLLD           $0x15, Y3, Y3
-	VPMAXSD          Y7, Y3, Y3
-	VMULPS           constant32<>+0(SB), Y3, Y7
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y7, Y2
-	VBROADCASTI128   1(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         (SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   18(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         32(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   35(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         64(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   52(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         96(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   69(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         128(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   86(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         160(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   103(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         192(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   120(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         224(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           constant32<>+0(SB), Y0, Y9
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y9, Y8
+	LEAQ             136(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPBLENDW         $0x02, 15(R10), X0, X0
+	VPBLENDW         $0x04, 30(R10), X0, X0
+	VPBLENDW         $0x08, 45(R10), X0, X0
+	VPBLENDW         $0x10, 60(R10), X0, X0
+	VPBLENDW         $0x20, 75(R10), X0, X0
+	VPBLENDW         $0x40, 90(R10), X0, X0
+	VPBLENDW         $0x80, 105(R10), X0, X0
+	VPMOVZXWD        X0, Y0
+	VPAND            constant30<>+0(SB), Y0, Y0
+	VPSUBD           constant31<>+0(SB), Y0, Y9
+	VPSLLD           $0x17, Y9, Y9
+	VPADDD           constant31<>+0(SB), Y0, Y0
+	VPSLLD           $0x15, Y0, Y0
+	VPMAXSD          Y9, Y0, Y0
+	VMOVAPS          Y0, Y0
+	VBROADCASTI128   1(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         (R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST (BX), Y9, Y4
+	VBROADCASTI128   18(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         32(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 4(BX), Y9, Y5
+	VBROADCASTI128   35(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         64(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 8(BX), Y9, Y6
+	VBROADCASTI128   52(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         96(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 12(BX), Y9, Y7
+	VBROADCASTI128   69(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         128(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 16(BX), Y9, Y4
+	VBROADCASTI128   86(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         160(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 20(BX), Y9, Y5
+	VBROADCASTI128   103(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         192(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 24(BX), Y9, Y6
+	VBROADCASTI128   120(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         224(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 28(BX), Y9, Y7
 	ADDQ             $0x00000088, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop650
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop668
 
-end651:
-	TESTQ      DI, DI
-	JZ         end654
-	MOVQ       DI, R9
-	NEGQ       R9
-	LEAQ       constant0<>+0(SB), R8
-	LEAQ       32(R8)(R9*4), R8
+end669:
+	TESTQ      R9, R9
+	JZ         end672
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X3
-	CMPQ       DI, $0x01
-	JE         end655
-	VPBLENDW   $0x02, 15(AX), X3, X3
-	CMPQ       DI, $0x02
-	JE         end655
-	VPBLENDW   $0x04, 30(AX), X3, X3
-	CMPQ       DI, $0x03
-	JE         end655
-	VPBLENDW   $0x08, 45(AX), X3, X3
-	CMPQ       DI, $0x04
-	JE         end655
-	VPBLENDW   $0x10, 60(AX), X3, X3
-	CMPQ       DI, $0x05
-	JE         end655
-	VPBLENDW   $0x20, 75(AX), X3, X3
-	CMPQ       DI, $0x06
-	JE         end655
-	VPBLENDW   $0x40, 90(AX), X3, X3
-	CMPQ       DI, $0x07
-	JE         end655
-	VPBLENDW   $0x80, 105(AX), X3, X3
+	VMOVDQU    (AX), X9
+	CMPQ       R9, $0x01
+	JE         end673
+	VPBLENDW   $0x02, 15(AX), X9, X9
+	CMPQ       R9, $0x02
+	JE         end673
+	VPBLENDW   $0x04, 30(AX), X9, X9
+	CMPQ       R9, $0x03
+	JE         end673
+	VPBLENDW   $0x08, 45(AX), X9, X9
+	CMPQ       R9, $0x04
+	JE         end673
+	VPBLENDW   $0x10, 60(AX), X9, X9
+	CMPQ       R9, $0x05
+	JE         end673
+	VPBLENDW   $0x20, 75(AX), X9, X9
+	CMPQ       R9, $0x06
+	JE         end673
+	VPBLENDW   $0x40, 90(AX), X9, X9
+	CMPQ       R9, $0x07
+	JE         end673
+	VPBLENDW   $0x80, 105(AX), X9, X9
 
-end655:
-	VPMOVZXWD        X3, Y3
-	VPAND            constant30<>+0(SB), Y3, Y3
-	VPSUBD           constant31<>+0(SB), Y3, Y7
-	VPSLLD           $0x17, Y7, Y7
-	VPADDD           constant31<>+0(SB), Y3, Y3
-	VPSLLD           $0x15, Y3, Y3
-	VPMAXSD          Y7, Y3, Y3
-	VMULPS           constant32<>+0(SB), Y3, Y7
-	VMOVUPS          (R8), Y8
-	VMASKMOVPS       256(SI), Y8, Y8
-	VMULPS           Y8, Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VMOVUPS          (R8), Y3
-	VMASKMOVPS       288(SI), Y3, Y3
-	VANDPS           (R8), Y7, Y7
-	VFNMADD231PS     Y3, Y7, Y2
-	VBROADCASTI128   1(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         (SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	CMPQ             DI, $0x01
-	JE               end656
-	VBROADCASTI128   18(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         32(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	CMPQ             DI, $0x02
-	JE               end656
-	VBROADCASTI128   35(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         64(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	CMPQ             DI, $0x03
-	JE               end656
-	VBROADCASTI128   52(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         96(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	CMPQ             DI, $0x04
-	JE               end656
-	VBROADCASTI128   69(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         128(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	CMPQ             DI, $0x05
-	JE               end656
-	VBROADCASTI128   86(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         160(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	CMPQ             DI, $0x06
-	JE               end656
-	VBROADCASTI128   103(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         192(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	CMPQ             DI, $0x07
-	JE               end656
-	VBROADCASTI128   120(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VXORPS           Y7, Y7, Y7
-	VPDPBUSD         224(SI), Y3, Y7
-	VCVTDQ2PS        Y7, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+end673:
+	VPMOVZXWD        X9, Y9
+	VPAND            constant30<>+0(SB), Y9, Y9
+	VPSUBD           constant31<>+0(SB), Y9, Y10
+	VPSLLD           $0x17, Y10, Y10
+	VPADDD           constant31<>+0(SB), Y9, Y9
+	VPSLLD           $0x15, Y9, Y9
+	VPMAXSD          Y10, Y9, Y9
+	MOVQ             R9, R10
+	NEGQ             R10
+	LEAQ             constant0<>+0(SB), DI
+	LEAQ             32(DI)(R10*4), DI
+	VMULPS           constant32<>+0(SB), Y9, Y10
+	VMOVUPS          (DI), Y11
+	VMASKMOVPS       256(R8), Y11, Y11
+	VMULPS           Y11, Y9, Y9
+	VMOVUPS          Y9, (BX)
+	VMOVUPS          (DI), Y9
+	VMASKMOVPS       288(R8), Y9, Y9
+	VANDPS           (DI), Y10, Y10
+	VFNMADD231PS     Y9, Y10, Y8
+	VBROADCASTI128   1(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         (R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST (BX), Y9, Y4
+	CMPQ             R9, $0x01
+	JE               end674
+	VBROADCASTI128   18(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         32(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 4(BX), Y9, Y5
+	CMPQ             R9, $0x02
+	JE               end674
+	VBROADCASTI128   35(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         64(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 8(BX), Y9, Y6
+	CMPQ             R9, $0x03
+	JE               end674
+	VBROADCASTI128   52(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         96(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 12(BX), Y9, Y7
+	CMPQ             R9, $0x04
+	JE               end674
+	VBROADCASTI128   69(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         128(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 16(BX), Y9, Y4
+	CMPQ             R9, $0x05
+	JE               end674
+	VBROADCASTI128   86(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         160(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 20(BX), Y9, Y5
+	CMPQ             R9, $0x06
+	JE               end674
+	VBROADCASTI128   103(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         192(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 24(BX), Y9, Y6
+	CMPQ             R9, $0x07
+	JE               end674
+	VBROADCASTI128   120(AX), Y9
+	VPSRLVD          Y1, Y9, Y9
+	VPAND            Y2, Y9, Y9
+	VPSHUFB          Y9, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         224(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 28(BX), Y9, Y7
 
-end656:
-	IMUL3Q $0x11, DI, DI
-	ADDQ   DI, AX
+end674:
+	IMUL3Q $0x11, R9, R9
+	ADDQ   R9, AX
 
-end654:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end672:
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y8, Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0x4e, X5, X4
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0xb1, X5, X4
+	VADDPS       X4, X5, X5
+	VMOVSS       X5, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop649
-	JMP          end648
+	DECQ         DX
+	JNZ          loop667
+	JMP          end665
 
-constants646:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant33<>+0(SB), Y6
-	JMP     start647
+constants663:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant33<>+0(SB), Y3
+	JMP     start664
 
-end648:
+end665:
 	VZEROUPPER
 	RET
 
 // func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ2KAVX512(SB), NOSPLIT, $128-40
-	JMP constants657
+	JMP constants675
 
-start658:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start676:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x00000054, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPMOVZXBD    (AX), Y0
+	VPAND        constant34<>+0(SB), Y0, Y1
+	VPSRLD       $0x04, Y0, Y0
+	VPBROADCASTD 80(AX), X4
+	VCVTPH2PS    X4, Y4
+	VMOVSLDUP    Y4, Y5
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y5, Y1, Y1
+	VMOVSHDUP    Y4, Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VPMOVZXBD    8(AX), Y4
+	VPAND        constant34<>+0(SB), Y4, Y5
+	VPSRLD       $0x04, Y4, Y4
+	VPBROADCASTD 80(AX), X6
+	VCVTPH2PS    X6, Y6
+	VMOVSLDUP    Y6, Y7
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y7, Y5, Y5
+	VMOVSHDUP    Y6, Y6
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y6, Y4, Y4
 
-loop660:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end662
+loop678:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end680
 
-loop661:
+loop679:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
-	VPMOVZXBD    (AX), Y3
-	VPAND        constant34<>+0(SB), Y3, Y4
-	VPSRLD       $0x04, Y3, Y3
-	VPBROADCASTD 80(AX), X7
-	VCVTPH2PS    X7, Y7
-	VMOVSLDUP    Y7, Y8
+	VMULPS       320(R8), Y1, Y1
+	VMOVUPS      Y1, (BX)
+	VFNMADD231PS 384(R8), Y0, Y10
+	VMULPS       352(R8), Y5, Y0
+	VMOVUPS      Y0, 32(BX)
+	VFNMADD231PS 416(R8), Y4, Y10
+	LEAQ         84(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VPMOVZXBD    (R10), Y0
+	VPAND        constant34<>+0(SB), Y0, Y1
+	VPSRLD       $0x04, Y0, Y0
+	VPBROADCASTD 80(R10), X4
+	VCVTPH2PS    X4, Y4
+	VMOVSLDUP    Y4, Y5
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y5, Y1, Y1
+	VMOVSHDUP    Y4, Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VPMOVZXBD    8(R10), Y4
+	VPAND        constant34<>+0(SB), Y4, Y5
+	VPSRLD       $0x04, Y4, Y4
+	VPBROADCASTD 80(R10), X11
+	VCVTPH2PS    X11, Y11
+	VMOVSLDUP    Y11, Y12
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y12, Y5, Y5
+	VMOVSHDUP    Y11, Y11
 	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y8, Y4, Y4
-	VMOVSHDUP    Y7, Y7
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y7, Y3, Y3
-	VMULPS       320(SI), Y4, Y4
-	VMOVUPS      Y4, (DX)
-	VFNMADD231PS 384(SI), Y3, Y2
-	VPMOVZXBD    8(AX), Y3
-	VPAND        constant34<>+0(SB), Y3, Y4
-	VPSRLD       $0x04, Y3, Y3
-	VPBROADCASTD 80(AX), X7
-	VCVTPH2PS    X7, Y7
-	VMOVSLDUP    Y7, Y8
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y8, Y4, Y4
-	VMOVSHDUP    Y7, Y7
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y7, Y3, Y3
-	VMULPS       352(SI), Y4, Y4
-	VMOVUPS      Y4, 32(DX)
-	VFNMADD231PS 416(SI), Y3, Y2
-	VPAND        16(AX), Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     (SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD (DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSRLD       $0x02, 16(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     32(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 8(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPSRLD       $0x04, 16(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     64(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 16(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSRLD       $0x06, 16(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     96(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 24(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        48(AX), Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     128(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 32(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSRLD       $0x02, 48(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     160(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 40(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPSRLD       $0x04, 48(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     192(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 48(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSRLD       $0x06, 48(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     224(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 56(DX), Y4
-	VPERMILPS    Y6, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
+	VMULPS       Y11, Y4, Y4
+	VMOVAPS      Y1, Y1
+	VMOVAPS      Y0, Y0
+	VMOVAPS      Y5, Y5
+	VMOVAPS      Y4, Y4
+	VPAND        16(AX), Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     (R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD (BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y6
+	VPSRLD       $0x02, 16(AX), Y11
+	VPAND        Y11, Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     32(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 8(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y7
+	VPSRLD       $0x04, 16(AX), Y11
+	VPAND        Y11, Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     64(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 16(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y8
+	VPSRLD       $0x06, 16(AX), Y11
+	VPAND        Y11, Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     96(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 24(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y9
+	VPAND        48(AX), Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     128(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 32(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y6
+	VPSRLD       $0x02, 48(AX), Y11
+	VPAND        Y11, Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     160(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 40(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y7
+	VPSRLD       $0x04, 48(AX), Y11
+	VPAND        Y11, Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     192(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 48(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y8
+	VPSRLD       $0x06, 48(AX), Y11
+	VPAND        Y11, Y2, Y11
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     224(R8), Y11, Y12
+	VCVTDQ2PS    Y12, Y11
+	VBROADCASTSD 56(BX), Y12
+	VPERMILPS    Y3, Y12, Y12
+	VFMADD231PS  Y12, Y11, Y9
 	ADDQ         $0x00000054, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop661
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop679
 
-end662:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end680:
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y8, Y6, Y6
+	VADDPS       Y10, Y6, Y6
+	VEXTRACTF128 $0x01, Y6, X7
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0x4e, X7, X6
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0xb1, X7, X6
+	VADDPS       X6, X7, X7
+	VMOVSS       X7, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop660
-	JMP          end659
+	DECQ         DX
+	JNZ          loop678
+	JMP          end677
 
-constants657:
-	VMOVUPS constant35<>+0(SB), Y5
-	VMOVUPS constant36<>+0(SB), Y6
-	JMP     start658
+constants675:
+	VMOVUPS constant35<>+0(SB), Y2
+	VMOVUPS constant36<>+0(SB), Y3
+	JMP     start676
 
-end659:
+end677:
 	VZEROUPPER
 	RET
 
@@ -16924,7 +17871,7 @@ TEXT ·panel16AVX512(SB), NOSPLIT, $0-64
 	MOVQ panel+32(FP), AX
 	MOVQ $0x00000008, CX
 
-loop664:
+loop682:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -16959,25 +17906,25 @@ loop664:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop664
+	JNZ       loop682
 	MOVQ      ahead+48(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+32(FP), DX
 	MOVQ      panel+32(FP), BX
 	MOVQ      groups+40(FP), SI
 
-loop665:
+loop683:
 	MOVQ $0x00000000, DI
 	MOVQ $0x00000001, R8
 
-loop666:
+loop684:
 	MOVQ lines+56(FP), R9
 
-loop667:
+loop685:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R9
-	JNZ        loop667
+	JNZ        loop685
 	VMOVUPS    (DX)(DI*1), Z0
 	VMOVUPS    128(DX)(DI*1), Z1
 	VMOVUPS    256(DX)(DI*1), Z2
@@ -17043,7 +17990,7 @@ loop667:
 	LEAQ       (R12)(CX*2), R12
 	MOVQ       tokens+24(FP), R13
 
-loop668:
+loop686:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
 	VXORPS       Z26, Z26, Z26
@@ -17095,470 +18042,605 @@ loop668:
 	ADDQ         $0x000001c0, R11
 	ADDQ         $0x000001c0, R12
 	DECQ         R13
-	JNZ          loop668
+	JNZ          loop686
 	ADDQ         $0x00000080, DI
 	DECQ         R8
-	JNZ          loop666
+	JNZ          loop684
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000100, BX
 	DECQ         SI
-	JNZ          loop665
+	JNZ          loop683
 	VZEROUPPER
 	RET
 
 // func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ3KAVX512(SB), NOSPLIT, $128-40
-	JMP constants669
+	JMP constants687
 
-start670:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start688:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x0000006e, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPMOVZXBD    96(AX), Y0
+	VPSRLD       $0x00, Y0, Y0
+	VPBROADCASTD 104(AX), Y4
+	VPSRLVD      constant37<>+0(SB), Y4, Y4
+	VPSLLD       $0x04, Y4, Y4
+	VPAND        constant38<>+0(SB), Y4, Y4
+	VPAND        constant34<>+0(SB), Y0, Y0
+	VPOR         Y4, Y0, Y0
+	VPSUBD       constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW 108(AX), X4
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VPMOVZXBD    96(AX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VPBROADCASTD 104(AX), Y5
+	VPSRLVD      constant41<>+0(SB), Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VPAND        constant38<>+0(SB), Y5, Y5
+	VPAND        constant34<>+0(SB), Y4, Y4
+	VPOR         Y5, Y4, Y4
+	VPSUBD       constant39<>+0(SB), Y4, Y4
+	VPBROADCASTW 108(AX), X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y5, Y4, Y4
 
-loop672:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end674
+loop690:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end692
 
-loop673:
+loop691:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
-	VPMOVZXBD    96(AX), Y3
-	VPSRLD       $0x00, Y3, Y3
-	VPBROADCASTD 104(AX), Y7
-	VPSRLVD      constant37<>+0(SB), Y7, Y7
-	VPSLLD       $0x04, Y7, Y7
-	VPAND        constant38<>+0(SB), Y7, Y7
-	VPAND        constant34<>+0(SB), Y3, Y3
-	VPOR         Y7, Y3, Y3
-	VPSUBD       constant39<>+0(SB), Y3, Y3
-	VPBROADCASTW 108(AX), X7
-	VCVTPH2PS    X7, Y7
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y7, Y3, Y3
-	VMULPS       constant40<>+0(SB), Y3, Y7
-	VMULPS       320(SI), Y3, Y3
-	VMOVUPS      Y3, (DX)
-	VFNMADD231PS 384(SI), Y7, Y2
-	VPMOVZXBD    96(AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPBROADCASTD 104(AX), Y7
-	VPSRLVD      constant41<>+0(SB), Y7, Y7
-	VPSLLD       $0x04, Y7, Y7
-	VPAND        constant38<>+0(SB), Y7, Y7
-	VPAND        constant34<>+0(SB), Y3, Y3
-	VPOR         Y7, Y3, Y3
-	VPSUBD       constant39<>+0(SB), Y3, Y3
-	VPBROADCASTW 108(AX), X7
-	VCVTPH2PS    X7, Y7
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y7, Y3, Y3
-	VMULPS       constant40<>+0(SB), Y3, Y7
-	VMULPS       352(SI), Y3, Y3
-	VMOVUPS      Y3, 32(DX)
-	VFNMADD231PS 416(SI), Y7, Y2
-	VPAND        32(AX), Y4, Y3
-	VPSLLD       $0x02, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     (SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD (DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y0
-	VPSRLD       $0x02, 32(AX), Y3
-	VPAND        Y3, Y4, Y3
-	VPSLLD       $0x01, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     32(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 8(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y1
-	VPSRLD       $0x04, 32(AX), Y3
-	VPAND        Y3, Y4, Y3
-	VPTERNLOGD   $0xf8, (AX), Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     64(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 16(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y0
-	VPSRLD       $0x06, 32(AX), Y3
-	VPAND        Y3, Y4, Y3
-	VPSRLD       $0x01, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     96(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 24(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y1
-	VPAND        64(AX), Y4, Y3
-	VPSRLD       $0x02, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     128(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 32(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y0
-	VPSRLD       $0x02, 64(AX), Y3
-	VPAND        Y3, Y4, Y3
-	VPSRLD       $0x03, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     160(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 40(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y1
-	VPSRLD       $0x04, 64(AX), Y3
-	VPAND        Y3, Y4, Y3
-	VPSRLD       $0x04, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     192(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 48(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y0
-	VPSRLD       $0x06, 64(AX), Y3
-	VPAND        Y3, Y4, Y3
-	VPSRLD       $0x05, (AX), Y7
-	VPTERNLOGD   $0xf8, Y7, Y5, Y3
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     224(SI), Y3, Y7
-	VCVTDQ2PS    Y7, Y3
-	VBROADCASTSD 56(DX), Y7
-	VPERMILPS    Y6, Y7, Y7
-	VFMADD231PS  Y7, Y3, Y1
+	VMULPS       constant40<>+0(SB), Y0, Y10
+	VMULPS       320(R8), Y0, Y0
+	VMOVUPS      Y0, (BX)
+	VFNMADD231PS 384(R8), Y10, Y9
+	VMULPS       constant40<>+0(SB), Y4, Y0
+	VMULPS       352(R8), Y4, Y4
+	VMOVUPS      Y4, 32(BX)
+	VFNMADD231PS 416(R8), Y0, Y9
+	LEAQ         110(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VPMOVZXBD    96(R10), Y0
+	VPSRLD       $0x00, Y0, Y0
+	VPBROADCASTD 104(R10), Y4
+	VPSRLVD      constant37<>+0(SB), Y4, Y4
+	VPSLLD       $0x04, Y4, Y4
+	VPAND        constant38<>+0(SB), Y4, Y4
+	VPAND        constant34<>+0(SB), Y0, Y0
+	VPOR         Y4, Y0, Y0
+	VPSUBD       constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW 108(R10), X4
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VPMOVZXBD    96(R10), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VPBROADCASTD 104(R10), Y10
+	VPSRLVD      constant41<>+0(SB), Y10, Y10
+	VPSLLD       $0x04, Y10, Y10
+	VPAND        constant38<>+0(SB), Y10, Y10
+	VPAND        constant34<>+0(SB), Y4, Y4
+	VPOR         Y10, Y4, Y4
+	VPSUBD       constant39<>+0(SB), Y4, Y4
+	VPBROADCASTW 108(R10), X10
+	VCVTPH2PS    X10, Y10
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VMOVAPS      Y0, Y0
+	VMOVAPS      Y4, Y4
+	VPAND        32(AX), Y1, Y10
+	VPSLLD       $0x02, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     (R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD (BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y5
+	VPSRLD       $0x02, 32(AX), Y10
+	VPAND        Y10, Y1, Y10
+	VPSLLD       $0x01, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     32(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 8(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y6
+	VPSRLD       $0x04, 32(AX), Y10
+	VPAND        Y10, Y1, Y10
+	VPTERNLOGD   $0xf8, (AX), Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     64(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 16(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y7
+	VPSRLD       $0x06, 32(AX), Y10
+	VPAND        Y10, Y1, Y10
+	VPSRLD       $0x01, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     96(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 24(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y8
+	VPAND        64(AX), Y1, Y10
+	VPSRLD       $0x02, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     128(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 32(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y5
+	VPSRLD       $0x02, 64(AX), Y10
+	VPAND        Y10, Y1, Y10
+	VPSRLD       $0x03, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     160(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 40(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y6
+	VPSRLD       $0x04, 64(AX), Y10
+	VPAND        Y10, Y1, Y10
+	VPSRLD       $0x04, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     192(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 48(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y7
+	VPSRLD       $0x06, 64(AX), Y10
+	VPAND        Y10, Y1, Y10
+	VPSRLD       $0x05, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y2, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     224(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 56(BX), Y11
+	VPERMILPS    Y3, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y8
 	ADDQ         $0x0000006e, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop673
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop691
 
-end674:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end692:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop672
-	JMP          end671
+	DECQ         DX
+	JNZ          loop690
+	JMP          end689
 
-constants669:
-	VMOVUPS constant35<>+0(SB), Y4
-	VMOVUPS constant42<>+0(SB), Y5
-	VMOVUPS constant36<>+0(SB), Y6
-	JMP     start670
+constants687:
+	VMOVUPS constant35<>+0(SB), Y1
+	VMOVUPS constant42<>+0(SB), Y2
+	VMOVUPS constant36<>+0(SB), Y3
+	JMP     start688
 
-end671:
+end689:
 	VZEROUPPER
 	RET
 
 // func streamQ4KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ4KAVX512(SB), NOSPLIT, $128-40
-	JMP constants676
+	JMP constants694
 
-start677:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start695:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x00000090, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VMOVDQU      (AX), X0
+	VPSHUFD      $0xed, X0, X1
+	VPSRLVD      constant43<>+0(SB), X1, X1
+	VPAND        constant44<>+0(SB), X1, X1
+	VPSHUFD      $0x84, X0, X0
+	VPSRLD       $0x02, X0, X0
+	VPAND        constant45<>+0(SB), X0, X0
+	VPOR         X1, X0, X1
+	VPUNPCKHQDQ  X1, X1, X0
+	VPMOVZXBD    X1, Y1
+	VPMOVZXBD    X0, Y0
+	VPBROADCASTD (AX), X3
+	VCVTPH2PS    X3, Y3
+	VMOVSLDUP    Y3, Y4
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y4, Y1, Y1
+	VMOVSHDUP    Y3, Y3
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y3, Y0, Y0
 
-loop679:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end681
+loop697:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end699
 
-loop680:
+loop698:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPSHUFD          $0xed, X3, X4
-	VPSRLVD          constant43<>+0(SB), X4, X4
-	VPAND            constant44<>+0(SB), X4, X4
-	VPSHUFD          $0x84, X3, X3
-	VPSRLD           $0x02, X3, X3
-	VPAND            constant45<>+0(SB), X3, X3
-	VPOR             X4, X3, X4
-	VPUNPCKHQDQ      X4, X4, X3
-	VPMOVZXBD        X4, Y4
-	VPMOVZXBD        X3, Y3
-	VPBROADCASTD     (AX), X6
-	VCVTPH2PS        X6, Y6
-	VMOVSLDUP        Y6, Y7
-	VCVTDQ2PS        Y4, Y4
-	VMULPS           Y7, Y4, Y4
-	VMOVSHDUP        Y6, Y6
-	VCVTDQ2PS        Y3, Y3
-	VMULPS           Y6, Y3, Y3
-	VMULPS           256(SI), Y4, Y4
-	VMOVUPS          Y4, (DX)
-	VFNMADD231PS     288(SI), Y3, Y2
-	VPAND            16(AX), Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         (SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VPSRLD           $0x04, 16(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         32(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VPAND            48(AX), Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         64(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VPSRLD           $0x04, 48(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         96(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VPAND            80(AX), Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         128(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VPSRLD           $0x04, 80(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         160(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VPAND            112(AX), Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         192(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VPSRLD           $0x04, 112(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         224(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           256(R8), Y1, Y1
+	VMOVUPS          Y1, (BX)
+	VFNMADD231PS     288(R8), Y0, Y7
+	LEAQ             144(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPSHUFD          $0xed, X0, X1
+	VPSRLVD          constant43<>+0(SB), X1, X1
+	VPAND            constant44<>+0(SB), X1, X1
+	VPSHUFD          $0x84, X0, X0
+	VPSRLD           $0x02, X0, X0
+	VPAND            constant45<>+0(SB), X0, X0
+	VPOR             X1, X0, X1
+	VPUNPCKHQDQ      X1, X1, X0
+	VPMOVZXBD        X1, Y1
+	VPMOVZXBD        X0, Y0
+	VPBROADCASTD     (R10), X8
+	VCVTPH2PS        X8, Y8
+	VMOVSLDUP        Y8, Y9
+	VCVTDQ2PS        Y1, Y1
+	VMULPS           Y9, Y1, Y1
+	VMOVSHDUP        Y8, Y8
+	VCVTDQ2PS        Y0, Y0
+	VMULPS           Y8, Y0, Y0
+	VMOVAPS          Y1, Y1
+	VMOVAPS          Y0, Y0
+	VPAND            16(AX), Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         (R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST (BX), Y8, Y3
+	VPSRLD           $0x04, 16(AX), Y8
+	VPAND            Y8, Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         32(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 4(BX), Y8, Y4
+	VPAND            48(AX), Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         64(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 8(BX), Y8, Y5
+	VPSRLD           $0x04, 48(AX), Y8
+	VPAND            Y8, Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         96(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 12(BX), Y8, Y6
+	VPAND            80(AX), Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         128(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 16(BX), Y8, Y3
+	VPSRLD           $0x04, 80(AX), Y8
+	VPAND            Y8, Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         160(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 20(BX), Y8, Y4
+	VPAND            112(AX), Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         192(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 24(BX), Y8, Y5
+	VPSRLD           $0x04, 112(AX), Y8
+	VPAND            Y8, Y2, Y8
+	VXORPS           Y9, Y9, Y9
+	VPDPBUSD         224(R8), Y8, Y9
+	VCVTDQ2PS        Y9, Y8
+	VFMADD231PS.BCST 28(BX), Y8, Y6
 	ADDQ             $0x00000090, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop680
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop698
 
-end681:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end699:
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y5, Y3, Y3
+	VADDPS       Y7, Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VADDPS       X3, X4, X4
+	VPSHUFD      $0x4e, X4, X3
+	VADDPS       X3, X4, X4
+	VPSHUFD      $0xb1, X4, X3
+	VADDPS       X3, X4, X4
+	VMOVSS       X4, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop679
-	JMP          end678
+	DECQ         DX
+	JNZ          loop697
+	JMP          end696
 
-constants676:
-	VMOVUPS constant22<>+0(SB), Y5
-	JMP     start677
+constants694:
+	VMOVUPS constant22<>+0(SB), Y2
+	JMP     start695
 
-end678:
+end696:
 	VZEROUPPER
 	RET
 
 // func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ5KAVX512(SB), NOSPLIT, $128-40
-	JMP constants683
+	JMP constants701
 
-start684:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start702:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x000000b0, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VMOVDQU      (AX), X0
+	VPSHUFD      $0xed, X0, X1
+	VPSRLVD      constant43<>+0(SB), X1, X1
+	VPAND        constant44<>+0(SB), X1, X1
+	VPSHUFD      $0x84, X0, X0
+	VPSRLD       $0x02, X0, X0
+	VPAND        constant45<>+0(SB), X0, X0
+	VPOR         X1, X0, X1
+	VPUNPCKHQDQ  X1, X1, X0
+	VPMOVZXBD    X1, Y1
+	VPMOVZXBD    X0, Y0
+	VPBROADCASTD (AX), X4
+	VCVTPH2PS    X4, Y4
+	VMOVSLDUP    Y4, Y5
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y5, Y1, Y1
+	VMOVSHDUP    Y4, Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
 
-loop686:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end688
+loop704:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end706
 
-loop687:
+loop705:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VMOVDQU          (AX), X3
-	VPSHUFD          $0xed, X3, X4
-	VPSRLVD          constant43<>+0(SB), X4, X4
-	VPAND            constant44<>+0(SB), X4, X4
-	VPSHUFD          $0x84, X3, X3
-	VPSRLD           $0x02, X3, X3
-	VPAND            constant45<>+0(SB), X3, X3
-	VPOR             X4, X3, X4
-	VPUNPCKHQDQ      X4, X4, X3
-	VPMOVZXBD        X4, Y4
-	VPMOVZXBD        X3, Y3
-	VPBROADCASTD     (AX), X7
-	VCVTPH2PS        X7, Y7
-	VMOVSLDUP        Y7, Y8
-	VCVTDQ2PS        Y4, Y4
-	VMULPS           Y8, Y4, Y4
-	VMOVSHDUP        Y7, Y7
-	VCVTDQ2PS        Y3, Y3
-	VMULPS           Y7, Y3, Y3
-	VMULPS           256(SI), Y4, Y4
-	VMOVUPS          Y4, (DX)
-	VFNMADD231PS     288(SI), Y3, Y2
-	VPAND            48(AX), Y5, Y3
-	VPSLLD           $0x04, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         (SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VPSRLD           $0x04, 48(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VPSLLD           $0x03, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         32(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VPAND            80(AX), Y5, Y3
-	VPSLLD           $0x02, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         64(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VPSRLD           $0x04, 80(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VPSLLD           $0x01, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         96(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VPAND            112(AX), Y5, Y3
-	VPTERNLOGD       $0xf8, 16(AX), Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         128(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VPSRLD           $0x04, 112(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VPSRLD           $0x01, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         160(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VPAND            144(AX), Y5, Y3
-	VPSRLD           $0x02, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         192(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VPSRLD           $0x04, 144(AX), Y3
-	VPAND            Y3, Y5, Y3
-	VPSRLD           $0x03, 16(AX), Y4
-	VPTERNLOGD       $0xf8, Y4, Y6, Y3
-	VXORPS           Y4, Y4, Y4
-	VPDPBUSD         224(SI), Y3, Y4
-	VCVTDQ2PS        Y4, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           256(R8), Y1, Y1
+	VMOVUPS          Y1, (BX)
+	VFNMADD231PS     288(R8), Y0, Y8
+	LEAQ             176(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VMOVDQU          (R10), X0
+	VPSHUFD          $0xed, X0, X1
+	VPSRLVD          constant43<>+0(SB), X1, X1
+	VPAND            constant44<>+0(SB), X1, X1
+	VPSHUFD          $0x84, X0, X0
+	VPSRLD           $0x02, X0, X0
+	VPAND            constant45<>+0(SB), X0, X0
+	VPOR             X1, X0, X1
+	VPUNPCKHQDQ      X1, X1, X0
+	VPMOVZXBD        X1, Y1
+	VPMOVZXBD        X0, Y0
+	VPBROADCASTD     (R10), X9
+	VCVTPH2PS        X9, Y9
+	VMOVSLDUP        Y9, Y10
+	VCVTDQ2PS        Y1, Y1
+	VMULPS           Y10, Y1, Y1
+	VMOVSHDUP        Y9, Y9
+	VCVTDQ2PS        Y0, Y0
+	VMULPS           Y9, Y0, Y0
+	VMOVAPS          Y1, Y1
+	VMOVAPS          Y0, Y0
+	VPAND            48(AX), Y2, Y9
+	VPSLLD           $0x04, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         (R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST (BX), Y9, Y4
+	VPSRLD           $0x04, 48(AX), Y9
+	VPAND            Y9, Y2, Y9
+	VPSLLD           $0x03, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         32(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 4(BX), Y9, Y5
+	VPAND            80(AX), Y2, Y9
+	VPSLLD           $0x02, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         64(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 8(BX), Y9, Y6
+	VPSRLD           $0x04, 80(AX), Y9
+	VPAND            Y9, Y2, Y9
+	VPSLLD           $0x01, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         96(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 12(BX), Y9, Y7
+	VPAND            112(AX), Y2, Y9
+	VPTERNLOGD       $0xf8, 16(AX), Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         128(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 16(BX), Y9, Y4
+	VPSRLD           $0x04, 112(AX), Y9
+	VPAND            Y9, Y2, Y9
+	VPSRLD           $0x01, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         160(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 20(BX), Y9, Y5
+	VPAND            144(AX), Y2, Y9
+	VPSRLD           $0x02, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         192(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 24(BX), Y9, Y6
+	VPSRLD           $0x04, 144(AX), Y9
+	VPAND            Y9, Y2, Y9
+	VPSRLD           $0x03, 16(AX), Y10
+	VPTERNLOGD       $0xf8, Y10, Y3, Y9
+	VXORPS           Y10, Y10, Y10
+	VPDPBUSD         224(R8), Y9, Y10
+	VCVTDQ2PS        Y10, Y9
+	VFMADD231PS.BCST 28(BX), Y9, Y7
 	ADDQ             $0x000000b0, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop687
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop705
 
-end688:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end706:
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y8, Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0x4e, X5, X4
+	VADDPS       X4, X5, X5
+	VPSHUFD      $0xb1, X5, X4
+	VADDPS       X4, X5, X5
+	VMOVSS       X5, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop686
-	JMP          end685
+	DECQ         DX
+	JNZ          loop704
+	JMP          end703
 
-constants683:
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant46<>+0(SB), Y6
-	JMP     start684
+constants701:
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant46<>+0(SB), Y3
+	JMP     start702
 
-end685:
+end703:
 	VZEROUPPER
 	RET
 
 // func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamQ6KAVX512(SB), NOSPLIT, $128-40
-	JMP constants690
+	JMP constants708
 
-start691:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start709:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x000000d2, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPMOVSXBD    192(AX), Y0
+	VPBROADCASTW 208(AX), X1
+	VCVTPH2PS    X1, Y1
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VPMOVSXBD    200(AX), Y1
+	VPBROADCASTW 208(AX), X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y5, Y1, Y1
 
-loop693:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end695
+loop711:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end713
 
-loop694:
+loop712:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -17567,274 +18649,310 @@ loop694:
 	PREFETCHT0   1152(AX)
 	PREFETCHT1   8384(AX)
 	PREFETCHT0   1216(AX)
-	VPMOVSXBD    192(AX), Y3
-	VPBROADCASTW 208(AX), X4
-	VCVTPH2PS    X4, Y4
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y4, Y3, Y3
-	VMULPS       constant47<>+0(SB), Y3, Y4
-	VMULPS       320(SI), Y3, Y3
-	VMOVUPS      Y3, (DX)
-	VFNMADD231PS 384(SI), Y4, Y2
-	VPMOVSXBD    200(AX), Y3
-	VPBROADCASTW 208(AX), X4
-	VCVTPH2PS    X4, Y4
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y4, Y3, Y3
-	VMULPS       constant47<>+0(SB), Y3, Y4
-	VMULPS       352(SI), Y3, Y3
-	VMOVUPS      Y3, 32(DX)
-	VFNMADD231PS 416(SI), Y4, Y2
-	VPSLLD       $0x04, 128(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VPTERNLOGD   $0xf8, (AX), Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     (SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD (DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSLLD       $0x02, 128(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VPTERNLOGD   $0xf8, 32(AX), Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     32(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 8(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        128(AX), Y5, Y3
-	VPSRLD       $0x04, (AX), Y4
-	VPTERNLOGD   $0xf8, Y4, Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     64(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 16(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSRLD       $0x02, 128(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VPSRLD       $0x04, 32(AX), Y4
-	VPTERNLOGD   $0xf8, Y4, Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     96(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 24(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPSLLD       $0x04, 160(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VPTERNLOGD   $0xf8, 64(AX), Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     128(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 32(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSLLD       $0x02, 160(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VPTERNLOGD   $0xf8, 96(AX), Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     160(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 40(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
-	VPAND        160(AX), Y5, Y3
-	VPSRLD       $0x04, 64(AX), Y4
-	VPTERNLOGD   $0xf8, Y4, Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     192(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 48(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y0
-	VPSRLD       $0x02, 160(AX), Y3
-	VPAND        Y3, Y5, Y3
-	VPSRLD       $0x04, 96(AX), Y4
-	VPTERNLOGD   $0xf8, Y4, Y6, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     224(SI), Y3, Y4
-	VCVTDQ2PS    Y4, Y3
-	VBROADCASTSD 56(DX), Y4
-	VPERMILPS    Y7, Y4, Y4
-	VFMADD231PS  Y4, Y3, Y1
+	VMULPS       constant47<>+0(SB), Y0, Y10
+	VMULPS       320(R8), Y0, Y0
+	VMOVUPS      Y0, (BX)
+	VFNMADD231PS 384(R8), Y10, Y9
+	VMULPS       constant47<>+0(SB), Y1, Y0
+	VMULPS       352(R8), Y1, Y1
+	VMOVUPS      Y1, 32(BX)
+	VFNMADD231PS 416(R8), Y0, Y9
+	LEAQ         210(AX), R10
+	CMPQ         R9, $0x10
+	CMOVQLT      DI, R10
+	VPMOVSXBD    192(R10), Y0
+	VPBROADCASTW 208(R10), X1
+	VCVTPH2PS    X1, Y1
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VPMOVSXBD    200(R10), Y1
+	VPBROADCASTW 208(R10), X10
+	VCVTPH2PS    X10, Y10
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y10, Y1, Y1
+	VMOVAPS      Y0, Y0
+	VMOVAPS      Y1, Y1
+	VPSLLD       $0x04, 128(AX), Y10
+	VPAND        Y10, Y2, Y10
+	VPTERNLOGD   $0xf8, (AX), Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     (R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD (BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y5
+	VPSLLD       $0x02, 128(AX), Y10
+	VPAND        Y10, Y2, Y10
+	VPTERNLOGD   $0xf8, 32(AX), Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     32(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 8(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y6
+	VPAND        128(AX), Y2, Y10
+	VPSRLD       $0x04, (AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     64(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 16(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y7
+	VPSRLD       $0x02, 128(AX), Y10
+	VPAND        Y10, Y2, Y10
+	VPSRLD       $0x04, 32(AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     96(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 24(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y8
+	VPSLLD       $0x04, 160(AX), Y10
+	VPAND        Y10, Y2, Y10
+	VPTERNLOGD   $0xf8, 64(AX), Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     128(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 32(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y5
+	VPSLLD       $0x02, 160(AX), Y10
+	VPAND        Y10, Y2, Y10
+	VPTERNLOGD   $0xf8, 96(AX), Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     160(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 40(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y6
+	VPAND        160(AX), Y2, Y10
+	VPSRLD       $0x04, 64(AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     192(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 48(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y7
+	VPSRLD       $0x02, 160(AX), Y10
+	VPAND        Y10, Y2, Y10
+	VPSRLD       $0x04, 96(AX), Y11
+	VPTERNLOGD   $0xf8, Y11, Y3, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     224(R8), Y10, Y11
+	VCVTDQ2PS    Y11, Y10
+	VBROADCASTSD 56(BX), Y11
+	VPERMILPS    Y4, Y11, Y11
+	VFMADD231PS  Y11, Y10, Y8
 	ADDQ         $0x000000d2, AX
-	ADDQ         $0x000001c0, SI
-	SUBQ         $0x00000008, DI
-	CMPQ         DI, $0x00000008
-	JGE          loop694
+	ADDQ         $0x000001c0, R8
+	SUBQ         $0x00000008, R9
+	CMPQ         R9, $0x00000008
+	JGE          loop712
 
-end695:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end713:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop693
-	JMP          end692
+	DECQ         DX
+	JNZ          loop711
+	JMP          end710
 
-constants690:
-	VMOVUPS constant48<>+0(SB), Y5
-	VMOVUPS constant22<>+0(SB), Y6
-	VMOVUPS constant36<>+0(SB), Y7
-	JMP     start691
+constants708:
+	VMOVUPS constant48<>+0(SB), Y2
+	VMOVUPS constant22<>+0(SB), Y3
+	VMOVUPS constant36<>+0(SB), Y4
+	JMP     start709
 
-end692:
+end710:
 	VZEROUPPER
 	RET
 
 // func streamIQ4XSAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
 TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $128-40
-	JMP constants697
+	JMP constants715
 
-start698:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	LEAQ 63(SP), DX
-	ANDQ $-64, DX
-	MOVQ rows+24(FP), BX
+start716:
+	MOVQ         w+16(FP), AX
+	MOVQ         out+0(FP), CX
+	MOVQ         rows+24(FP), DX
+	LEAQ         63(SP), BX
+	ANDQ         $-64, BX
+	MOVQ         groups+32(FP), SI
+	IMUL3Q       $0x00000088, SI, SI
+	SHRQ         $0x03, SI
+	MOVQ         groups+32(FP), DI
+	VPBROADCASTD 4(AX), Y0
+	VPSRLVD      constant49<>+0(SB), Y0, Y0
+	VPBROADCASTD 2(AX), Y5
+	VPSRLVD      constant50<>+0(SB), Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VPAND        constant38<>+0(SB), Y5, Y5
+	VPAND        constant34<>+0(SB), Y0, Y0
+	VPOR         Y5, Y0, Y0
+	VPSUBD       constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW (AX), X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y5, Y0, Y0
 
-loop700:
-	MOVQ   x+8(FP), SI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   groups+32(FP), DI
-	CMPQ   DI, $0x00000008
-	JL     end702
+loop718:
+	MOVQ    AX, DI
+	ADDQ    SI, DI
+	CMPQ    DX, $0x01
+	CMOVQEQ AX, DI
+	MOVQ    x+8(FP), R8
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    groups+32(FP), R9
+	CMPQ    R9, $0x00000008
+	JL      end720
 
-loop701:
+loop719:
 	PREFETCHT1       8192(AX)
 	PREFETCHT0       1024(AX)
 	PREFETCHT1       8256(AX)
 	PREFETCHT0       1088(AX)
 	PREFETCHT1       8320(AX)
 	PREFETCHT0       1152(AX)
-	VPBROADCASTD     4(AX), Y3
-	VPSRLVD          constant49<>+0(SB), Y3, Y3
-	VPBROADCASTD     2(AX), Y8
-	VPSRLVD          constant50<>+0(SB), Y8, Y8
-	VPSLLD           $0x04, Y8, Y8
-	VPAND            constant38<>+0(SB), Y8, Y8
-	VPAND            constant34<>+0(SB), Y3, Y3
-	VPOR             Y8, Y3, Y3
-	VPSUBD           constant39<>+0(SB), Y3, Y3
-	VPBROADCASTW     (AX), X8
-	VCVTPH2PS        X8, Y8
-	VCVTDQ2PS        Y3, Y3
-	VMULPS           Y8, Y3, Y3
-	VMULPS           constant51<>+0(SB), Y3, Y8
-	VMULPS           256(SI), Y3, Y3
-	VMOVUPS          Y3, (DX)
-	VFNMADD231PS     288(SI), Y8, Y2
-	VBROADCASTI128   8(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         (SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST (DX), Y3, Y0
-	VBROADCASTI128   24(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         32(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 4(DX), Y3, Y1
-	VBROADCASTI128   40(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         64(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 8(DX), Y3, Y0
-	VBROADCASTI128   56(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         96(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 12(DX), Y3, Y1
-	VBROADCASTI128   72(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         128(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 16(DX), Y3, Y0
-	VBROADCASTI128   88(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         160(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 20(DX), Y3, Y1
-	VBROADCASTI128   104(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         192(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 24(DX), Y3, Y0
-	VBROADCASTI128   120(AX), Y3
-	VPSRLVD          Y4, Y3, Y3
-	VPAND            Y5, Y3, Y3
-	VPSHUFB          Y3, Y6, Y3
-	VPXOR            Y7, Y3, Y3
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         224(SI), Y3, Y8
-	VCVTDQ2PS        Y8, Y3
-	VFMADD231PS.BCST 28(DX), Y3, Y1
+	VMULPS           constant51<>+0(SB), Y0, Y10
+	VMULPS           256(R8), Y0, Y0
+	VMOVUPS          Y0, (BX)
+	VFNMADD231PS     288(R8), Y10, Y9
+	LEAQ             136(AX), R10
+	CMPQ             R9, $0x10
+	CMOVQLT          DI, R10
+	VPBROADCASTD     4(R10), Y0
+	VPSRLVD          constant49<>+0(SB), Y0, Y0
+	VPBROADCASTD     2(R10), Y10
+	VPSRLVD          constant50<>+0(SB), Y10, Y10
+	VPSLLD           $0x04, Y10, Y10
+	VPAND            constant38<>+0(SB), Y10, Y10
+	VPAND            constant34<>+0(SB), Y0, Y0
+	VPOR             Y10, Y0, Y0
+	VPSUBD           constant39<>+0(SB), Y0, Y0
+	VPBROADCASTW     (R10), X10
+	VCVTPH2PS        X10, Y10
+	VCVTDQ2PS        Y0, Y0
+	VMULPS           Y10, Y0, Y0
+	VMOVAPS          Y0, Y0
+	VBROADCASTI128   8(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         (R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST (BX), Y10, Y5
+	VBROADCASTI128   24(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         32(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 4(BX), Y10, Y6
+	VBROADCASTI128   40(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         64(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 8(BX), Y10, Y7
+	VBROADCASTI128   56(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         96(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 12(BX), Y10, Y8
+	VBROADCASTI128   72(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         128(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 16(BX), Y10, Y5
+	VBROADCASTI128   88(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         160(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 20(BX), Y10, Y6
+	VBROADCASTI128   104(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         192(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 24(BX), Y10, Y7
+	VBROADCASTI128   120(AX), Y10
+	VPSRLVD          Y1, Y10, Y10
+	VPAND            Y2, Y10, Y10
+	VPSHUFB          Y10, Y3, Y10
+	VPXOR            Y4, Y10, Y10
+	VXORPS           Y11, Y11, Y11
+	VPDPBUSD         224(R8), Y10, Y11
+	VCVTDQ2PS        Y11, Y10
+	VFMADD231PS.BCST 28(BX), Y10, Y8
 	ADDQ             $0x00000088, AX
-	ADDQ             $0x000001c0, SI
-	SUBQ             $0x00000008, DI
-	CMPQ             DI, $0x00000008
-	JGE              loop701
+	ADDQ             $0x000001c0, R8
+	SUBQ             $0x00000008, R9
+	CMPQ             R9, $0x00000008
+	JGE              loop719
 
-end702:
-	VADDPS       Y1, Y0, Y0
-	VADDPS       Y2, Y0, Y0
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end720:
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y9, Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
+	VMOVSS       X6, (CX)
 	ADDQ         $0x00000004, CX
-	DECQ         BX
-	JNZ          loop700
-	JMP          end699
+	DECQ         DX
+	JNZ          loop718
+	JMP          end717
 
-constants697:
-	VMOVUPS constant21<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant29<>+0(SB), Y6
-	VMOVUPS constant52<>+0(SB), Y7
-	JMP     start698
+constants715:
+	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant29<>+0(SB), Y3
+	VMOVUPS constant52<>+0(SB), Y4
+	JMP     start716
 
-end699:
+end717:
 	VZEROUPPER
 	RET

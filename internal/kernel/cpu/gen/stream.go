@@ -12,24 +12,18 @@ import (
 func (s isa) stream(f format) string {
 	signature := "func(out *float32, x *int8, w *byte, rows, groups int)"
 	return f.reader("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func(w span) {
-		out, k := arg("out"), streamer{isa: s, room: local(64)}
 		w.evex = s == avx512
-		repeat(arg("rows"), func() {
-			k.x, k.sums = arg("x"), avx2.zeros(1, 3)[0]
-			groups := arg("groups")
-			while(groups, 8, func() {
-				k.span(w, avx2.whole())
-				advance(w.start, f.bytes)
-				advance(k.x, xBytes)
-			})
-			if f.small {
-				ifAny(groups, func() {
-					k.span(w.cut(groups), avx2.first(groups))
-					IMUL3Q(U8(f.bytes/8), groups, groups)
-					ADDQ(groups, w.start)
-				})
-			}
-			VMOVSS(reduce(VADDPS, op3(VADDPS, k.sums[2], op3(VADDPS, k.sums[1], k.sums[0]))), at(out))
+		out, rows, k := arg("out"), arg("rows"), streamer{isa: s, room: local(64)}
+		stride := arg("groups")
+		IMUL3Q(U32(f.bytes), stride, stride)
+		SHRQ(U8(3), stride)
+		ready := w.cut(arg("groups")).allScales()
+		repeat(rows, func() {
+			nextRow := clone(w.start)
+			ADDQ(stride, nextRow)
+			CMPQ(rows, U8(1))
+			CMOVQEQ(w.start, nextRow) // the last row must not read past itself
+			VMOVSS(k.row(w, ready, nextRow), at(out))
 			advance(out, 4)
 		})
 	})
@@ -37,25 +31,66 @@ func (s isa) stream(f format) string {
 
 type streamer struct {
 	isa
-	x    scalar
-	sums []vec // of even groups, of odd ones, and of the minimums
-	room Mem   // holds the span's scales, from where a load can broadcast them
+	x       scalar
+	sums    []vec // of the groups, in turn
+	offsets vec   // the sum that the minimums make
+	room    Mem   // holds the span's scales, from where a load can broadcast them
 }
 
-// span adds one span's products to the sums. The access covers the groups that it has.
-func (k streamer) span(w span, a access) {
-	readAhead(w.start, w.bytes)
-	scalesAt, sumsAt := w.xFactors()
-	for part := range w.parts() {
-		scales, minimums := w.factors(part)
-		if k.shifts(w.format) {
-			minimums = op3(VMULPS, float(128), scales)
+// row returns one row's product, and moves w past it. Unpacking scales is a long chain, so those of
+// each whole span are made ready during the one before, which may be in the row before.
+func (k streamer) row(w span, ready []scaling, nextRow scalar) vec {
+	k.x, k.sums, k.offsets = arg("x"), avx2.zeros(1, 4)[0], avx2.zero()
+	groups := arg("groups")
+	while(groups, 8, func() {
+		readAhead(w.start, w.bytes)
+		k.takeScales(w, ready, avx2.whole())
+		next := w
+		next.start = GP64()
+		LEAQ(w.at(w.bytes), next.start)
+		CMPQ(groups, U8(16))
+		CMOVQLT(nextRow, next.start)
+		for i, part := range next.allScales() {
+			VMOVAPS(part.scales, ready[i].scales)
+			if part.minimums != nil {
+				VMOVAPS(part.minimums, ready[i].minimums)
+			}
 		}
-		VMOVUPS(op3(VMULPS, a.operand(at(k.x).Offset(scalesAt+32*part)), scales), k.room.Offset(32*part))
+		k.addGroups(w)
+		advance(w.start, w.bytes)
+		advance(k.x, xBytes)
+	})
+	if w.small {
+		ifAny(groups, func() {
+			rest := w.cut(groups)
+			readAhead(w.start, w.bytes)
+			k.takeScales(rest, rest.allScales(), avx2.first(groups))
+			k.addGroups(rest)
+			IMUL3Q(U8(w.bytes/8), groups, groups)
+			ADDQ(groups, w.start)
+		})
+	}
+	total := op3(VADDPS, op3(VADDPS, k.sums[3], k.sums[2]), op3(VADDPS, k.sums[1], k.sums[0]))
+	return reduce(VADDPS, op3(VADDPS, k.offsets, total))
+}
+
+// takeScales puts a span's scales, times the activations', in the room, and accounts for its
+// minimums. The access covers the groups that it has.
+func (k streamer) takeScales(w span, parts []scaling, a access) {
+	scalesAt, sumsAt := w.xFactors()
+	for i, part := range parts {
+		minimums := w.minimums(part)
+		if k.shifts(w.format) {
+			minimums = op3(VMULPS, float(128), part.scales)
+		}
+		VMOVUPS(op3(VMULPS, a.operand(at(k.x).Offset(scalesAt+32*i)), part.scales), k.room.Offset(32*i))
 		if minimums != nil {
-			VFNMADD231PS(a.operand(at(k.x).Offset(sumsAt+32*part)), a.trim(minimums), k.sums[2])
+			VFNMADD231PS(a.operand(at(k.x).Offset(sumsAt+32*i)), a.trim(minimums), k.offsets)
 		}
 	}
+}
+
+func (k streamer) addGroups(w span) {
 	w.eachGroup(func(g int) { k.addScaled(w, g, op2(VCVTDQ2PS, k.products(w, g))) })
 }
 
@@ -81,7 +116,7 @@ func (k streamer) products(w span, g int) vec {
 
 // addScaled adds group g's products, each times its scale, to the sums.
 func (k streamer) addScaled(w span, g int, products vec) {
-	switch sum := k.sums[g%2]; {
+	switch sum := k.sums[g%len(k.sums)]; {
 	case w.split:
 		halves := w.held(lanesOf(func(i int) int { return i / 4 }))
 		VFMADD231PS(op3(VPERMILPS, halves, op2(VBROADCASTSD, k.room.Offset(8*g))), products, sum)
