@@ -1,0 +1,138 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/dustin/go-humanize"
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/moe/train"
+	"github.com/sluice/sluice/ops"
+)
+
+const reportEvery = 100 // steps
+
+// rate falls with the step, whatever step the run is to stop at.
+func rate(step int) float64 { return 0.01 / (1 + float64(step)/200) }
+
+type trainer struct {
+	options
+	out               io.Writer
+	store             *train.Store
+	learner, examiner *graph
+	training, heldOut []position
+}
+
+// run trains until the last step, or until ctx ends.
+func run(ctx context.Context, o options, out io.Writer) (err error) {
+	if o.steps < 0 {
+		return errors.Errorf("-steps cannot be %d", o.steps)
+	}
+	t := &trainer{options: o, out: out}
+	if t.store, err = openStore(o); err != nil {
+		return err
+	}
+	defer t.store.Close()
+	rt, err := ops.NewRuntime(ops.DeviceName(o.device), ops.ExpertShare(o.resident))
+	if err != nil {
+		return err
+	}
+	defer rt.Close()
+	if err := t.prepare(rt); err != nil {
+		return err
+	}
+
+	fmt.Fprintf(out, "Learning who wins at noughts and crosses from %d positions, with %d held out.\n", len(t.training), len(t.heldOut))
+	if err := t.loop(ctx); err != nil {
+		return err
+	}
+	stats := rt.Stats()
+	_, err = fmt.Fprintf(out, "On %s, %s of experts passed through an arena of %s.\n",
+		rt.Info().Name, humanize.IBytes(uint64(stats.Cache.BytesLoaded)), humanize.IBytes(uint64(stats.ArenaBytes)))
+	return err
+}
+
+func openStore(o options) (*train.Store, error) {
+	if o.resume == "" {
+		return newStore(o.work)
+	}
+	store, err := train.Resume(o.work, o.resume)
+	if err == nil && (len(store.Layers()) != depth || store.Layers()[0].Hidden != hidden) {
+		return nil, cmp.Or(store.Close(), errors.Errorf("%s holds a save of another program's model", o.resume))
+	}
+	return store, err
+}
+
+func (t *trainer) prepare(rt *ops.Runtime) error {
+	t.training, t.heldOut = positions()
+	m, err := newModel(rt, t.store)
+	if err != nil {
+		return err
+	}
+	if t.learner, err = m.build(batchSize, true); err != nil {
+		return err
+	}
+	if t.examiner, err = m.build(len(t.heldOut), false); err != nil || t.resume == "" {
+		return err
+	}
+	return t.withParameters(t.store.Restore)
+}
+
+// withParameters calls f with the parameters that are not experts.
+func (t *trainer) withParameters(f func(...train.Tensor) error) error {
+	parameters, err := ops.Tensors(t.learner.parameters...)
+	if err != nil {
+		return err
+	}
+	return f(parameters...)
+}
+
+// loop looks at ctx between steps, so that the last is whole and can be saved.
+func (t *trainer) loop(ctx context.Context) error {
+	uninterrupted := context.WithoutCancel(ctx)
+	var losses []float32
+	for {
+		last := t.store.Steps() >= t.steps || ctx.Err() != nil
+		if last || losses == nil || t.store.Steps()%reportEvery == 0 {
+			if err := t.report(uninterrupted, losses); err != nil || last {
+				return err
+			}
+			losses = make([]float32, 0, reportEvery)
+		}
+		if err := t.step(uninterrupted); err != nil {
+			return errors.Wrapf(err, "step %d", t.store.Steps()+1)
+		}
+		losses = append(losses, t.learner.loss.Data().(float32))
+	}
+}
+
+func (t *trainer) step(ctx context.Context) error {
+	step := t.store.Steps()
+	if err := cmp.Or(t.store.SetRate(rate(step)), t.learner.run(ctx, batch(t.training, step))); err != nil {
+		return err
+	}
+	return t.withParameters(t.store.Step)
+}
+
+// report saves, and prints the mean of the losses since the last report and the accuracy now.
+func (t *trainer) report(ctx context.Context, losses []float32) error {
+	accuracy, err := t.examiner.accuracy(ctx, t.heldOut)
+	if err == nil && t.save != "" {
+		err = t.withParameters(func(parameters ...train.Tensor) error { return t.store.Save(t.save, parameters...) })
+	}
+	if err != nil {
+		return err
+	}
+	loss, sum := "", float32(0)
+	for _, l := range losses {
+		sum += l
+	}
+	if len(losses) > 0 {
+		loss = fmt.Sprintf("loss %.4f", sum/float32(len(losses)))
+	}
+	_, err = fmt.Fprintf(t.out, "step %4d  %-11s  held-out accuracy %.1f%%\n", t.store.Steps(), loss, 100*accuracy)
+	return err
+}
