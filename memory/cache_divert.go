@@ -19,15 +19,11 @@ func (l *Lease) Divert() (expert int, parts [][]byte, err error) {
 	if parts = c.mappedParts(ExpertKey{j.layer, expert}); parts == nil {
 		return 0, nil, nil
 	}
-	// The link is left an expert that it has begun, unless the CPU would then do nothing at all.
-	due := j.written
-	if l.diverted && due.clock != nil {
-		due.n--
-	}
-	if passed, err := due.poll(); passed || err != nil {
+	// The link keeps an expert that it has begun, as it has once the copies ahead of it have landed.
+	if begun, err := (tick{j.written.clock, j.written.n - 1}).poll(); begun || err != nil {
 		return 0, nil, err
 	}
-	l.misses, l.journeys, l.diverted = l.misses[:last], l.journeys[:last], true
+	l.misses, l.journeys = l.misses[:last], l.journeys[:last]
 	c.diverted.Add(1)
 	return expert, parts, nil
 }

@@ -29,7 +29,6 @@ type Lease struct {
 	slots        []*expertSlot
 	early        int       // hits that were prefetched, and so count as misses
 	journeys     []journey // one for each of misses
-	diverted     bool
 	ended        bool
 
 	room struct {

@@ -10,6 +10,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/spin"
 )
 
 // An expertLoad is the readers' work on one expert. It pins its slots until the last range is
@@ -79,8 +80,8 @@ func (ld *expertLoad) divide(layout *SlotLayout, parts []int, rangeSize, pieceSi
 }
 
 // wait returns once the load's bytes are in its slot, or their copies are queued.
-func (ld *expertLoad) wait(ctx context.Context, spin time.Duration) error {
-	if !spinUntil(spin, ld.over.Load) {
+func (ld *expertLoad) wait(ctx context.Context, patience time.Duration) error {
+	if !spin.Until(patience, ld.over.Load) {
 		select {
 		case <-ld.done:
 		case <-ctx.Done():
@@ -128,7 +129,7 @@ func (c *ExpertCache) slotOffset(ld *expertLoad, r *loadRange) int {
 // place finds a range its buffer, unless another of its readers has. That cannot deadlock with two
 // cells or more: pieces are claimed in order, so all ranges but one have the readers they need.
 func (c *ExpertCache) place(ld *expertLoad, r *loadRange) {
-	lockAwake(c.readers.tuning.spin, &r.mu)
+	spin.Lock(c.readers.tuning.spin, &r.mu)
 	defer r.mu.Unlock()
 	if r.placed {
 		return

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/spin"
 )
 
 // readTuning says how reads are spread over threads.
@@ -95,7 +96,7 @@ func (p *readerPool) work() {
 // idle returns once a load may have come after last, or with false when the pool closes.
 func (p *readerPool) idle(last *expertLoad) bool {
 	due := func() bool { return last.next.Load() != nil }
-	if spinUntil(p.tuning.spin, due) {
+	if spin.Until(p.tuning.spin, due) {
 		return true
 	}
 	p.parked.Add(1)
@@ -111,29 +112,4 @@ func (p *readerPool) idle(last *expertLoad) bool {
 func (p *readerPool) close() {
 	close(p.wakeups)
 	p.running.Wait()
-}
-
-// spinUntil polls for at most limit, and reports whether the condition came to hold.
-func spinUntil(limit time.Duration, holds func() bool) bool {
-	if holds() {
-		return true
-	}
-	if limit == 0 {
-		return false
-	}
-	for start := time.Now(); time.Since(start) < limit; {
-		for range 64 {
-			if holds() {
-				return true
-			}
-		}
-	}
-	return false
-}
-
-// lockAwake takes a lock that is held briefly, and for as long as limit does so without sleeping.
-func lockAwake(limit time.Duration, mu *sync.Mutex) {
-	if !spinUntil(limit, mu.TryLock) {
-		mu.Lock()
-	}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/spin"
 )
 
 const (
@@ -101,7 +102,7 @@ func (r *Ring) put(cell ringCell) {
 // send queues a reader's copy. Readers take turns here, awake, as the driver would have them take
 // turns asleep.
 func (r *Ring) send(dst, src device.Ptr, n int) error {
-	lockAwake(r.spin, &r.sending)
+	spin.Lock(r.spin, &r.sending)
 	defer r.sending.Unlock()
 	return r.copies.stream.Copy(dst, src, n)
 }

@@ -35,7 +35,7 @@ func TestSharingMissesWithTheCPUChangesOnlyTheRounding(t *testing.T) {
 					wantClose(t, name, shared.run(t, x(seed)), alone.run(t, x(seed)), 1e-4)
 				}
 				// Only a delaying device is sure to be slower than the CPU with experts this small.
-				if n := rt.Stats().Cache.Diverted; n == 0 && filepath.Base(t.Name()) == "discrete" || n > 0 && dev.Info().Integrated {
+				if n := rt.Stats().Cache.Diverted; n == 0 && share > 0 && filepath.Base(t.Name()) == "discrete" || n > 0 && dev.Info().Integrated {
 					t.Errorf("%s at %v: the CPU computed %d experts", name, share, n)
 				}
 			}
@@ -48,7 +48,7 @@ func TestAFileThatShrinksUnderTheSharingCPUIsAnError(t *testing.T) {
 	check(t, os.WriteFile(path, must(os.ReadFile(reference.Gopher(t))), 0o600))
 	dev := devicetest.Delay(devicetest.Discrete(host.New()), 1)
 	defer dev.Close()
-	rt := must(ops.NewRuntime(ops.Device(dev), ops.ExpertShare(0), ops.ShareMisses()))
+	rt := must(ops.NewRuntime(ops.Device(dev), ops.ExpertShare(0.25), ops.ShareMisses()))
 	defer rt.Close() // the copies fault too, and poison this device
 	s, x := firstLayer(t, rt, path)
 	s.run(t, x(0))

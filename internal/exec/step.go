@@ -7,6 +7,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/spin"
 	"github.com/sluice/sluice/memory"
 )
 
@@ -111,15 +112,12 @@ func (s *step) awaitPosts(pinned []byte) {
 }
 
 func poll(posts []int32) bool {
-	start := time.Now()
-	for i := range posts {
-		for atomic.LoadInt32(&posts[i]) == unposted {
-			if time.Since(start) > pollTime {
-				return false
-			}
+	return spin.Until(pollTime, func() bool {
+		for len(posts) > 0 && atomic.LoadInt32(&posts[0]) != unposted {
+			posts = posts[1:]
 		}
-	}
-	return true
+		return len(posts) == 0
+	})
 }
 
 // sort groups the pairs by expert, keeping their order within each group.

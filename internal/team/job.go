@@ -3,12 +3,12 @@ package team
 import (
 	"slices"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/spin"
 )
 
 // ownerParked is added to job.unfinished by an owner that waits on job.finished.
@@ -88,13 +88,8 @@ func (j *Job) help(worker int) {
 
 // await waits for the tasks that workers are still running.
 func (j *Job) await() {
-	if j.unfinished.Load() == 0 {
+	if spin.Until(j.team.spin, func() bool { return j.unfinished.Load() == 0 }) {
 		return
-	}
-	for start := time.Now(); time.Since(start) < j.team.spin; {
-		if j.unfinished.Load() == 0 {
-			return
-		}
 	}
 	if j.unfinished.Add(ownerParked) != ownerParked {
 		<-j.finished

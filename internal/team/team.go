@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/sluice/sluice/internal/spin"
 )
 
 // cacheLine pads apart what different threads write.
@@ -31,9 +33,9 @@ type worker struct {
 }
 
 // New returns a team of so many threads, a job's owner among them. One that has nothing to do keeps
-// looking for as long as spin before it parks.
-func New(threads int, spin time.Duration) *Team {
-	t := &Team{workers: make([]worker, threads-1), spin: spin}
+// looking for as long as patience before it parks.
+func New(threads int, patience time.Duration) *Team {
+	t := &Team{workers: make([]worker, threads-1), spin: patience}
 	t.jobs.Store(new([]*Job))
 	for i := range t.workers {
 		t.workers[i].wake = make(chan struct{}, 1)
@@ -78,15 +80,13 @@ func (t *Team) wake(n int) {
 
 func (t *Team) work(w *worker, id int) {
 	debug.SetPanicOnFault(true)
-	for idleSince := time.Now(); !t.closed.Load(); {
-		if j := t.find(); j != nil {
+	for !t.closed.Load() {
+		var j *Job
+		if spin.Until(t.spin, func() bool { j = t.find(); return j != nil }) {
 			j.help(id)
-		} else if time.Since(idleSince) < t.spin {
-			continue
 		} else {
 			t.park(w)
 		}
-		idleSince = time.Now()
 	}
 }
 
