@@ -68,34 +68,24 @@ func (f format) parts() int {
 
 func (f format) signed() bool { return f.top == 0 }
 
+// factors is the format's scales, with the minimums worked out unless they are all zero.
+func (s span) factors(part int) (scales, minimums vec) {
+	scales, minimums = s.scales(s, part)
+	if s.zeroPoint != 0 {
+		minimums = op3(VMULPS, float(float32(s.zeroPoint)), scales)
+	}
+	return scales, minimums
+}
+
 // A scaling is one part of a span's scales, with its minimums if the format stores any.
 type scaling struct{ scales, minimums vec }
-
-func (s span) scaling(part int) scaling {
-	scales, minimums := s.scales(s, part)
-	return scaling{scales, minimums}
-}
 
 func (s span) allScales() []scaling {
 	parts := make([]scaling, s.parts())
 	for i := range parts {
-		parts[i] = s.scaling(i)
+		parts[i].scales, parts[i].minimums = s.scales(s, i)
 	}
 	return parts
-}
-
-// minimums returns a part's, worked out from the zero point if need be, or nil if they are all zero.
-func (f format) minimums(part scaling) vec {
-	if f.zeroPoint != 0 {
-		return op3(VMULPS, float(float32(f.zeroPoint)), part.scales)
-	}
-	return part.minimums
-}
-
-// factors is the format's scales, with the minimums worked out.
-func (s span) factors(part int) (scales, minimums vec) {
-	stored := s.scaling(part)
-	return stored.scales, s.minimums(stored)
 }
 
 // field takes the given bits of each of 32 bytes, and moves them to start at bit to.

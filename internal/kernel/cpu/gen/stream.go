@@ -70,8 +70,19 @@ func (k streamer) row(w span, ready []scaling, nextRow scalar) vec {
 			ADDQ(groups, w.start)
 		})
 	}
+	if zeroPoint := k.zeroPoint(w.format); zeroPoint != 0 {
+		VMULPS(float(float32(zeroPoint)), k.offsets, k.offsets)
+	}
 	total := op3(VADDPS, op3(VADDPS, k.sums[3], k.sums[2]), op3(VADDPS, k.sums[1], k.sums[0]))
 	return reduce(VADDPS, op3(VADDPS, k.offsets, total))
+}
+
+// zeroPoint returns the level that stands for zero as the kernel multiplies it, if there is one.
+func (k streamer) zeroPoint(f format) int {
+	if k.shifts(f) {
+		return 128
+	}
+	return f.zeroPoint
 }
 
 // takeScales puts a span's scales, times the activations', in the room, and accounts for its
@@ -79,13 +90,16 @@ func (k streamer) row(w span, ready []scaling, nextRow scalar) vec {
 func (k streamer) takeScales(w span, parts []scaling, a access) {
 	scalesAt, sumsAt := w.xFactors()
 	for i, part := range parts {
-		minimums := w.minimums(part)
-		if k.shifts(w.format) {
-			minimums = op3(VMULPS, float(128), part.scales)
+		scales := op3(VMULPS, a.operand(at(k.x).Offset(scalesAt+32*i)), part.scales)
+		if w.split { // first halves go in the low 128 bits, and second halves in the high ones
+			scales = op3(VPERMPS, scales, w.held(pattern[int32](0, 2, 4, 6, 1, 3, 5, 7)))
 		}
-		VMOVUPS(op3(VMULPS, a.operand(at(k.x).Offset(scalesAt+32*i)), part.scales), k.room.Offset(32*i))
-		if minimums != nil {
-			VFNMADD231PS(a.operand(at(k.x).Offset(sumsAt+32*i)), a.trim(minimums), k.offsets)
+		VMOVUPS(scales, k.room.Offset(32*i))
+		if k.zeroPoint(w.format) != 0 {
+			part.minimums = part.scales // until the row ends
+		}
+		if part.minimums != nil {
+			VFNMADD231PS(a.operand(at(k.x).Offset(sumsAt+32*i)), a.trim(part.minimums), k.offsets)
 		}
 	}
 }
@@ -118,8 +132,7 @@ func (k streamer) products(w span, g int) vec {
 func (k streamer) addScaled(w span, g int, products vec) {
 	switch sum := k.sums[g%len(k.sums)]; {
 	case w.split:
-		halves := w.held(lanesOf(func(i int) int { return i / 4 }))
-		VFMADD231PS(op3(VPERMILPS, halves, op2(VBROADCASTSD, k.room.Offset(8*g))), products, sum)
+		VFMADD231PS(op3(VPERMILPS, U8(g%4*0b01_01_01_01), k.room.Offset(g/4*32)), products, sum)
 	case w.evex:
 		VFMADD231PS_BCST(k.room.Offset(4*g), products, sum)
 	default:
