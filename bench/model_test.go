@@ -87,6 +87,15 @@ func BenchmarkDecodeUnpinned(b *testing.B) {
 	t.report(b)
 }
 
+// BenchmarkDecodeShared lets the CPU compute some of the GPU's misses.
+func BenchmarkDecodeShared(b *testing.B) {
+	if dev.Info().Integrated {
+		b.Skip("this device has no link to relieve")
+	}
+	t := decode(b, nil, ops.ExpertShare(0.25), ops.ShareMisses())
+	t.report(b)
+}
+
 // BenchmarkContext decodes at 25% with and without a long context. Both read the same prompt, and
 // one then forgets it, so their caches start alike and miss alike.
 func BenchmarkContext(b *testing.B) {
