@@ -15,7 +15,7 @@ type Type = quant.Type
 
 // The weight types, laid out as in GGUF.
 //
-//nolint:revive,staticcheck // users know the formats by these names
+//nolint:revive // users know the formats by these names
 const (
 	F32    = quant.F32
 	F16    = quant.F16
