@@ -97,9 +97,9 @@ func TestEveryFamilysLayersSurviveASave(t *testing.T) {
 		check(t, newStore(t, descend, layers...).Save(dir))
 		saved, again := open(t, dir), resume(t, dir).Layers()
 		for i, l := range layers {
-			want := forward(t, must(rt.NewMoE(l)), 1, 9, l.Hidden)
-			wantClose(t, family+" opened", forward(t, must(rt.LoadMoE(saved, i)), 1, 9, l.Hidden), want, 1e-5)
-			wantClose(t, family+" resumed", forward(t, must(rt.NewMoE(again[i])), 1, 9, l.Hidden), want, 1e-5)
+			want := forward(t, must(rt.NewMoE(l)), 9, l.Hidden)
+			wantClose(t, family+" opened", forward(t, must(rt.LoadMoE(saved, i)), 9, l.Hidden), want, 1e-5)
+			wantClose(t, family+" resumed", forward(t, must(rt.NewMoE(again[i])), 9, l.Hidden), want, 1e-5)
 		}
 	}
 }

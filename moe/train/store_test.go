@@ -46,9 +46,9 @@ func TestTheBudgetChangesNoBitOf200Steps(t *testing.T) {
 	})
 }
 
-func forward(t *testing.T, layer *ops.Layer, seed, tokens, hidden int) []float32 {
+func forward(t *testing.T, layer *ops.Layer, tokens, hidden int) []float32 {
 	t.Helper()
-	y := must(ops.MoE(input(gorgonia.NewGraph(), "x", random(seed, tokens, hidden)), layer))
+	y := must(ops.MoE(input(gorgonia.NewGraph(), "x", random(1, tokens, hidden)), layer))
 	check(t, gorgonia.NewTapeMachine(y.Graph()).RunAll())
 	return y.Value().Data().([]float32)
 }
@@ -58,17 +58,17 @@ func TestNoCacheServesAnExpertFromBeforeAStep(t *testing.T) {
 		store := newStore(t, adamW, twoLayers(experts)[0])
 		trained := load(newRuntime(t, dev, ops.ExpertShare(1)), store)[0]
 		watching := load(newRuntime(t, dev, ops.ExpertShare(0.5), ops.HostShare(1)), store)[0]
-		before := forward(t, watching, 1, 8, hidden)
+		before := forward(t, watching, 8, hidden)
 		for step := range 3 {
 			backward(t, trained, random(1, 8, hidden), random(step, 8, hidden))
 			check(t, store.Step())
-			want := forward(t, load(newRuntime(t, dev), store)[0], 1, 8, hidden)
+			want := forward(t, load(newRuntime(t, dev), store)[0], 8, hidden)
 			if slices.Equal(want, before) {
 				t.Fatal("a step changed nothing")
 			}
 			before = want
 			for _, layer := range []*ops.Layer{trained, watching} {
-				wantSame(t, "a used cache and a fresh one", exec.Bytes(forward(t, layer, 1, 8, hidden)), exec.Bytes(want))
+				wantSame(t, "a used cache and a fresh one", exec.Bytes(forward(t, layer, 8, hidden)), exec.Bytes(want))
 			}
 		}
 	})
@@ -89,7 +89,7 @@ func TestOnlyExpertsThatSawTokensAreReadOrChanged(t *testing.T) {
 			t.Errorf("expert %d changed: %v", e, changed)
 		}
 	}
-	forward(t, layer, 1, 500, hidden)
+	forward(t, layer, 500, hidden)
 	if stats := rt.Stats().Cache; stats.Misses != 3 || stats.Hits != 2*3+experts-3 {
 		t.Errorf("there were %d misses and %d hits, want a miss for each of the 3 that changed", stats.Misses, stats.Hits)
 	}
@@ -100,8 +100,8 @@ func TestQuantisedLayersAreCopiedAsTheyDecode(t *testing.T) {
 	defer ckpt.Close()
 	l := must(ckpt.Layer(1))
 	rt := newRuntime(t, nil, ops.Exact())
-	got := forward(t, load(rt, newStore(t, descend, l))[0], 1, 40, l.Hidden)
-	wantClose(t, "output", got, forward(t, must(rt.NewMoE(l)), 1, 40, l.Hidden), 1e-5)
+	got := forward(t, load(rt, newStore(t, descend, l))[0], 40, l.Hidden)
+	wantClose(t, "output", got, forward(t, must(rt.NewMoE(l)), 40, l.Hidden), 1e-5)
 }
 
 // Under the race detector this also shows that no run sees a step half done.
