@@ -15,12 +15,13 @@ import (
 // Magic is what a GGUF file starts with.
 const Magic = "GGUF"
 
-// Limits on one file's header. Published models stay under a quarter of each.
+// Limits on one file's header. Published models stay under half of each.
 const (
 	MaxHeaderBytes = 64 << 20
 	MaxKeys        = 1 << 16
 	MaxTensors     = 1 << 18
 	maxName        = 1 << 10 // of a key or a tensor
+	maxList        = 1 << 20 // entries, in a list that is decoded
 	maxRank        = 4
 	maxNesting     = 4 // of arrays
 	maxValues      = 1 << 48

@@ -73,8 +73,9 @@ func TestAFileFromLlamaCppReads(t *testing.T) {
 	}
 	expect(t, h.Metadata.Int, "qwen3moe.expert_count", 12)
 	i := slices.IndexFunc(h.Tensors, func(t Tensor) bool { return t.Name == "output.weight" })
-	if x := h.Tensors[i]; x.Type != quant.Q6_K || !slices.Equal(x.Shape, []int{2048, 256}) || h.Metadata.Len("tokenizer.ggml.tokens") != 2048 {
-		t.Errorf("the output is %+v, with %d tokens", x, h.Metadata.Len("tokenizer.ggml.tokens"))
+	_, tokens, _ := h.Metadata["tokenizer.ggml.tokens"].elements()
+	if x := h.Tensors[i]; x.Type != quant.Q6_K || !slices.Equal(x.Shape, []int{2048, 256}) || tokens != 2048 {
+		t.Errorf("the output is %+v, with %d tokens", x, tokens)
 	}
 }
 
@@ -191,8 +192,9 @@ func FuzzRead(f *testing.F) {
 			words, _ := h.Metadata.Strings(key)
 			numbers, _ := h.Metadata.Floats(key)
 			flags, _ := h.Metadata.Bools(key)
-			if n := len(words) + len(numbers) + len(flags); n != 0 && n != h.Metadata.Len(key) {
-				t.Errorf("%q decodes to %d values of %d", key, n, h.Metadata.Len(key))
+			_, entries, _ := h.Metadata[key].elements()
+			if n := len(words) + len(numbers) + len(flags); n != 0 && n != entries {
+				t.Errorf("%q decodes to %d values of %d", key, n, entries)
 			}
 		}
 	})

@@ -76,15 +76,6 @@ func (m Metadata) Bools(key string) ([]bool, error) { return list(m, key, "boole
 // Strings returns a list of strings.
 func (m Metadata) Strings(key string) ([]string, error) { return list(m, key, "strings", Value.string) }
 
-// Len returns the length of a list, without decoding it. It is zero for an absent key.
-func (m Metadata) Len(key string) int {
-	if !m.Has(key) {
-		return 0
-	}
-	_, n, _ := m[key].elements()
-	return n
-}
-
 func single[T any](m Metadata, key, want string, decode func(Value) (T, bool)) (x T, err error) {
 	v, ok := m[key]
 	if !ok {
@@ -102,6 +93,9 @@ func list[T any](m Metadata, key, want string, decode func(Value) (T, bool)) ([]
 		return nil, errors.WithMessagef(ErrNoKey, "key %s", key)
 	}
 	k, n, raw := v.elements()
+	if n > maxList {
+		return nil, errors.Errorf("key %s has %d entries, over the limit of %d", key, n, maxList)
+	}
 	var xs []T
 	for range n {
 		size := widths[k]

@@ -18,6 +18,9 @@ func Read(r io.ReaderAt, size int64) (*Header, error) {
 	}
 	text := &ration{r: io.NewSectionReader(r, prefixBytes, length)}
 	h, err := decode(text, prefixBytes+length)
+	if text.failure != nil {
+		return nil, errors.Wrap(text.failure, "reading the header")
+	}
 	if err != nil {
 		return nil, errors.Wrap(err, "bad safetensors header")
 	}
@@ -106,8 +109,9 @@ func (h *Header) decodeTensor(d *json.Decoder, name string, dataStart int64) err
 
 // A ration lets the JSON decoder read only so far, which bounds what one entry can make it allocate.
 type ration struct {
-	r    io.Reader
-	left int
+	r       io.Reader
+	left    int
+	failure error // of a read, which the decoder does not always pass on
 }
 
 func (r *ration) Read(b []byte) (int, error) {
@@ -115,6 +119,8 @@ func (r *ration) Read(b []byte) (int, error) {
 		return 0, errors.Errorf("an entry is over the limit of %d bytes (%d for metadata)", maxEntryBytes, maxMetadataBytes)
 	}
 	n, err := r.r.Read(b[:min(len(b), r.left)])
-	r.left -= n
+	if r.left -= n; err != nil && !errors.Is(err, io.EOF) {
+		r.failure = err
+	}
 	return n, err
 }

@@ -22,10 +22,10 @@ import (
 
 var allReads = flag.Bool("all", false, "fail every read, and not a sample")
 
-// A flakyDisk fails one read, after filling the first half of its buffer and spoiling the rest.
+// A flakyDisk fails one read, after spoiling its buffer.
 type flakyDisk struct {
 	before atomic.Int64 // reads that have yet to succeed first
-	short  bool         // the read ends early, as if at the end of the file
+	short  bool         // the read ends halfway, as if at the end of the file
 }
 
 func (d *flakyDisk) read(f *os.File, dst []byte, offset int64) (int, error) {
@@ -35,11 +35,11 @@ func (d *flakyDisk) read(f *os.File, dst []byte, offset int64) (int, error) {
 	for i := range dst {
 		dst[i] = 0x7f
 	}
-	n, _ := f.ReadAt(dst[:len(dst)/2], offset)
 	if d.short {
+		n, _ := f.ReadAt(dst[:len(dst)/2], offset)
 		return n, io.EOF
 	}
-	return n, &os.PathError{Op: "read", Path: f.Name(), Err: syscall.EIO}
+	return 0, &os.PathError{Op: "read", Path: f.Name(), Err: syscall.EIO}
 }
 
 func (d *flakyDisk) explains(err error, dir string) bool {

@@ -17,8 +17,8 @@ import (
 
 const tokenizerFile, templateFile = "tokenizer.json", "chat_template.jinja"
 
-// maxFileBytes is over twice the largest published tokenizer.json.
-const maxFileBytes = 96 << 20
+// Limits on tokenizer.json, about twice the largest published one, and on each of the other files.
+const maxTokenizerBytes, maxFileBytes = 64 << 20, 8 << 20
 
 // readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
 func readFolder(dir string) (*spec, error) {
@@ -65,7 +65,11 @@ func readFolderEnds(dir string) ([]int, error) {
 		if err := readOptionalJSON(dir, name, &config); err != nil {
 			return nil, err
 		}
-		for _, id := range append(config.EOS, config.Text.EOS...) {
+		ids := append(config.EOS, config.Text.EOS...)
+		if len(ids) > maxEnds {
+			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", name, len(ids), maxEnds)
+		}
+		for _, id := range ids {
 			ends = addEnd(ends, int(id))
 		}
 	}
@@ -81,8 +85,17 @@ func addEnd(ends []int, id int) []int {
 
 func readFile(dir, name string) ([]byte, error) {
 	path := filepath.Join(dir, name)
-	if info, err := os.Stat(path); err == nil && info.Size() > maxFileBytes {
-		return nil, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), maxFileBytes)
+	limit := int64(maxFileBytes)
+	if name == tokenizerFile {
+		limit = maxTokenizerBytes
+	}
+	switch info, err := os.Stat(path); {
+	case err != nil:
+		return nil, err
+	case !info.Mode().IsRegular(): // and so may never end
+		return nil, errors.Errorf("%s is not a regular file", name)
+	case info.Size() > limit:
+		return nil, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), limit)
 	}
 	return os.ReadFile(path)
 }

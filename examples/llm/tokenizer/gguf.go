@@ -41,6 +41,9 @@ func declaredEnds(m gguf.Metadata) (ends []int, err error) {
 		if err != nil {
 			return nil, err
 		}
+		if len(ids) > maxEnds {
+			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", ggml+key, len(ids), maxEnds)
+		}
 		for _, id := range ids {
 			ends = addEnd(ends, id)
 		}
@@ -61,11 +64,6 @@ func parseMetadata(m gguf.Metadata) (*spec, error) {
 	model, err := m.String(ggml + "model")
 	if err != nil {
 		return nil, err
-	}
-	for _, list := range []string{"tokens", "token_type", "merges", "scores"} {
-		if n := m.Len(ggml + list); n > maxTokens {
-			return nil, errors.Errorf("%s has %d entries, over the limit of %d", ggml+list, n, maxTokens)
-		}
 	}
 	var s spec
 	var named scheme

@@ -25,8 +25,9 @@ var ErrUnsupported = errors.New("unsupported tokenizer")
 
 // Limits on what a file may ask for, far above any published model's needs.
 const (
-	maxTokens     = 1 << 21
+	maxTokens     = 1 << 20
 	maxAdded      = 1 << 15
+	maxEnds       = 1 << 10
 	maxTokenBytes = 1 << 10
 )
 

@@ -94,6 +94,8 @@ func (v *vocabulary) mergeByScore(scores []float32) error {
 		if len(token) > maxTokenBytes {
 			return errors.Errorf("token %d has %d bytes, over the limit of %d", id, len(token), maxTokenBytes)
 		}
+	}
+	for id, token := range v.tokens {
 		if _, isByte := fallbackByte(token); isByte || v.control[id] {
 			continue
 		}
