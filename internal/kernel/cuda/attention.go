@@ -30,7 +30,7 @@ type promptParams struct {
 type headSize struct {
 	module               string
 	dim                  int // D
-	tokenWarps           int // at most TOKEN_WARPS
+	tokenWarps           int // TOKEN_WARPS
 	warpRows, promptTile int // WARP_ROWS and PROMPT_TILE
 }
 
@@ -102,11 +102,12 @@ func (l *lowering) attendPrompt(op *kernel.Attention, size headSize) {
 	const (
 		warps              = 4
 		blocksPerProcessor = 2 // as registers allow
-		leastTiles         = 2 // that make a split worth its merging
 	)
 	spareRows := l.info.MaxShared/size.rowBytes() - 2*size.promptTile // PromptShared
 	blockRows := min(warps, spareRows/size.warpRows) * size.warpRows
-	blocks := op.KVHeads * ceilDiv(op.Tokens*op.Heads/op.KVHeads, blockRows)
+	rows := op.Tokens * op.Heads / op.KVHeads
+	blocks := op.KVHeads * ceilDiv(rows, blockRows)
+	leastTiles := max(2, min(rows, blockRows)/16) // that make a split worth saving and merging its rows
 	splits := max(min(blocksPerProcessor*l.info.Processors/blocks, visible(op)/(leastTiles*size.promptTile)), 1)
 
 	m := l.modules.named(size.module)
@@ -114,6 +115,7 @@ func (l *lowering) attendPrompt(op *kernel.Attention, size headSize) {
 	launch(l, m, "append_cache", threadEach(op.Tokens*op.KVHeads*op.HeadDim), p)
 	shared := (blockRows + 2*size.promptTile) * size.rowBytes()
 	launch(l, m, "attend_prompt", shape{grid: [3]int{blocks, splits}, threads: 32 * warps, shared: shared}, p)
+	l.spread()
 	if splits > 1 {
 		launch(l, m, "merge_prompt", threadEach(op.Tokens*op.Heads*size.dim/4), p)
 	}

@@ -43,13 +43,30 @@ func (b *backend) Prepare(types []quant.Type) error {
 	return cmp.Or(errs...)
 }
 
-// Scratch lowers ops without launches, and so cannot disagree with Lower.
-func (b *backend) Scratch(ops []kernel.Op) int {
-	l := b.begin(ops)
-	defer l.end()
-	l.sizing = true
-	_ = l.run() // Lower reports it
-	return l.scratchPeak
+// Scratch lowers each operation alone and without launches. Fusing them never needs more.
+func (b *backend) Scratch(ops []kernel.Op) (peak int) {
+	for i := range ops {
+		if !b.usesScratch(ops[i]) {
+			continue
+		}
+		l := b.begin(ops[i : i+1])
+		l.sizing = true
+		_ = l.run() // Lower reports it
+		peak = max(peak, l.scratchUsed)
+		l.end()
+	}
+	return peak
+}
+
+// usesScratch rules out most of a token's operations at a glance.
+func (b *backend) usesScratch(op kernel.Op) bool {
+	switch op := op.(type) {
+	case *kernel.Combine, *kernel.Binary, *kernel.RMSNorm, *kernel.Rope, *kernel.Route:
+		return false
+	case *kernel.MatMul:
+		return !b.vectorised(op)
+	}
+	return true
 }
 
 func (b *backend) Lower(dst []device.Kernel, ops []kernel.Op, ws kernel.Workspace) ([]device.Kernel, error) {

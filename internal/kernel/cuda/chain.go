@@ -83,7 +83,7 @@ func (l *lowering) lowerChain(i int) {
 			l.binary(op)
 			return
 		}
-		c.input.x, c.input.addend, c.input.sum = op.A, op.B, op.Out
+		c.input = input{x: op.A, addend: op.B, sum: op.Out, stages: added}
 		c.end, c.rows, c.width = op.Out, 1, op.N
 		l.findNorm(&c)
 	case *kernel.RMSNorm:
@@ -114,13 +114,14 @@ func (l *lowering) lowerChain(i int) {
 func (c *chain) combine(op *kernel.Combine) {
 	c.input = input{
 		x: op.Results, weights: op.Weights, shared: op.Shared, sharedGate: op.SharedGate,
-		combined: op.Out, topK: int32(op.TopK),
+		combined: op.Out, topK: int32(op.TopK), stages: combined,
 	}
 	c.endIn(op.Out, op.Tokens, op.Width)
 }
 
 func (c *chain) norm(op *kernel.RMSNorm) {
 	c.input.norm, c.input.normed, c.input.eps = op.Weight, op.Out, op.Eps
+	c.input.stages |= normed
 	c.endIn(op.Out, op.Rows, op.Width)
 }
 
@@ -132,6 +133,7 @@ func (l *lowering) findAdd(c *chain) {
 		return
 	}
 	c.input.addend, c.input.sum = op.A, op.Out
+	c.input.stages |= added
 	if op.A == c.end {
 		c.input.addend = op.B
 	}
@@ -168,7 +170,7 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 	e, at := l.engineOf(first), c.members[c.n-1]
 	p := vectorParams{input: c.input, work: denseWork(first.Tokens)}
 	p.add(denseMatrix(first.W, first.Bias, first.Out))
-	for j := at; j >= 0 && p.count < maxMatrices; {
+	for j := at; j >= 0 && len(p.used()) < maxMatrices; {
 		var op *kernel.MatMul
 		op, j = next(l, j, func(m *kernel.MatMul) bool { return c.leadsTo(m.X, m.Tokens, m.W.Cols) && l.engineOf(m) == e })
 		if l.admit(c, j) {
@@ -177,7 +179,7 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 	}
 	switch e {
 	case tilesHalves, tilesFloats:
-		l.denseTiles(e, first.X, first.Tokens, first.W.Cols, p.matrices[:p.count])
+		l.denseTiles(e, first.X, first.Tokens, first.W.Cols, p.used())
 	case vectorFloats:
 		l.findRoute(c, &p, at)
 		fallthrough
@@ -190,7 +192,7 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 // findRoute adds a Route whose logits are one of p's results.
 func (l *lowering) findRoute(c *chain, p *vectorParams, after int) {
 	op, j := next(l, after, func(r *kernel.Route) bool {
-		return r.Tokens == c.rows && slices.ContainsFunc(p.matrices[:p.count], func(m matrix) bool {
+		return r.Tokens == c.rows && slices.ContainsFunc(p.used(), func(m matrix) bool {
 			return m.out == r.Logits && int(m.rows) == r.Routing.Experts
 		})
 	})

@@ -38,6 +38,6 @@ func (d turing) Info() device.Info {
 
 func TestConformance(t *testing.T) {
 	dev := openGPU(t)
-	t.Run("native", func(t *testing.T) { kerneltest.Conformance(t, dev, cuda.New(dev)) })
-	t.Run("7.5", func(t *testing.T) { kerneltest.Conformance(t, dev, cuda.New(turing{dev})) })
+	t.Run("native", func(t *testing.T) { kerneltest.Conformance(t, dev, cuda.ServingAll(cuda.New(dev))) })
+	t.Run("7.5", func(t *testing.T) { kerneltest.Conformance(t, dev, cuda.ServingAll(cuda.New(turing{dev}))) })
 }

@@ -79,7 +79,7 @@ func (l *lowering) vectorExperts(op *kernel.Experts) {
 	down := vectorParams{
 		input: input{
 			x: inward[0].out, up: inward[1].out, width: int32(f.Down.Cols),
-			activation: activationOf(f.Activation), activated: 1,
+			activation: activationOf(f.Activation), stages: activated,
 		},
 		work: work{from: packedRows, to: rowMap{op.Pairs, 1}},
 	}
@@ -94,7 +94,7 @@ func (l *lowering) vectorExperts(op *kernel.Experts) {
 			in.add(m)
 			if e := vectorEngine(m.format, op.Exact); i == n-1 || e != vectorEngine(inward[1].format, op.Exact) {
 				l.vector(e, &in, jobs)
-				in.count = 0
+				clear(in.matrices[:])
 			}
 		}
 		down.jobs = in.jobs

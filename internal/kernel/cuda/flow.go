@@ -78,12 +78,12 @@ func (s *step) describe(op kernel.Op) {
 
 // clobbers reports whether s writes memory that t touches.
 func (s *step) clobbers(t *step) bool {
-	for _, w := range s.writes {
-		if w.start != 0 && (slices.ContainsFunc(t.reads[:], w.overlaps) || slices.ContainsFunc(t.writes[:], w.overlaps)) {
-			return true
-		}
-	}
-	return false
+	return t.touches(s.writes[0]) || s.writes[1].start != 0 && t.touches(s.writes[1])
+}
+
+func (s *step) touches(w span) bool {
+	return w.overlaps(s.reads[0]) || w.overlaps(s.reads[1]) || w.overlaps(s.reads[2]) || w.overlaps(s.reads[3]) ||
+		w.overlaps(s.writes[0]) || w.overlaps(s.writes[1])
 }
 
 // ordered reports whether operations i and j have to keep their order.

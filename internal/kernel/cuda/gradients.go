@@ -13,6 +13,7 @@ func (l *lowering) lowerGradient(op kernel.Op) bool {
 		tiles := ceilDiv(op.Rows, tileRows) * ceilDiv(op.Cols, tileCols)
 		launchGradient(l, "outer", shape{grid: [3]int{tiles}, threads: threads},
 			&outerParams{op.Grad, op.X, op.Out, int32(op.Tokens), int32(op.Rows), int32(op.Cols)})
+		l.spread()
 	case *kernel.ActivateBack:
 		launchGradient(l, "activate_back", threadEach(op.N),
 			&activateBackParams{op.Gate, op.Up, op.Grad, op.GateGrad, op.UpGrad, int64(op.N), activationOf(op.Activation)})

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -17,12 +18,10 @@ type lowering struct {
 	steps []step // one for each of ops
 	ws    kernel.Workspace
 
-	sizing      bool // only scratchPeak is wanted
+	sizing      bool // only scratchUsed is wanted
 	scratchUsed int  // by the operation being lowered
-	scratchPeak int
 
 	kernels []device.Kernel
-	params  []byte // its spare capacity holds the next launch's Params
 }
 
 var lowerings = sync.Pool{New: func() any { return new(lowering) }}
@@ -38,7 +37,7 @@ func (b *backend) begin(ops []kernel.Op) *lowering {
 }
 
 func (l *lowering) end() {
-	*l = lowering{steps: l.steps[:0], params: l.params}
+	*l = lowering{steps: l.steps[:0]}
 	lowerings.Put(l)
 }
 
@@ -64,7 +63,6 @@ func (l *lowering) run() error {
 func (l *lowering) scratch(n int) device.Ptr {
 	p := l.ws.Scratch.Add(l.scratchUsed)
 	l.scratchUsed += roundUp(n, device.Alignment)
-	l.scratchPeak = max(l.scratchPeak, l.scratchUsed)
 	return p
 }
 
@@ -75,9 +73,6 @@ type shape struct {
 	shared  int // dynamic shared memory, in bytes
 }
 
-// paramsChunk is how much memory is allocated at a time for the parameters of launches.
-const paramsChunk = 16 << 10
-
 // launch appends a launch of the kernel called name. P has the layout of the kernel's struct, and
 // no Go pointers. The kernel must call await_inputs: see common.cuh.
 func launch[P any](l *lowering, m *device.Module, name string, s shape, params *P) {
@@ -85,15 +80,13 @@ func launch[P any](l *lowering, m *device.Module, name string, s shape, params *
 		return
 	}
 	raw := unsafe.Slice((*byte)(unsafe.Pointer(params)), unsafe.Sizeof(*params))
-	if cap(l.params) < len(raw) {
-		l.params = make([]byte, 0, paramsChunk)
-	}
-	held := append(l.params, raw...) //nolint:gocritic // l.params moves past what the launch holds
-	l.params = held[len(raw):]
-	l.kernels = append(l.kernels, device.Kernel{
+	n := len(l.kernels)
+	l.kernels = slices.Grow(l.kernels, 1)[:n+1]
+	k := &l.kernels[n]
+	*k = device.Kernel{
 		Name: name, Module: m, Grid: s.grid, Block: [3]int{s.threads}, Shared: s.shared,
-		Params: held[:len(raw):len(raw)], Overlap: l.info.Capability >= 90,
-	})
+		Params: append(k.Params[:0], raw...), Overlap: l.info.Capability >= 90,
+	}
 }
 
 func ceilDiv(n, d int) int { return (n + d - 1) / d }

@@ -68,7 +68,8 @@ type matrix struct {
 	data, bias, out device.Ptr
 	format          quant.Type
 	rows, rowBytes  int32
-	biased, share   int32
+	biased          int32
+	blocks, share   int32
 }
 
 func denseMatrix(w kernel.Matrix, bias, out device.Ptr) matrix {

@@ -34,4 +34,7 @@ func (l *lowering) deltaRule(op *kernel.DeltaRule) {
 		op.QKV, op.Decay, op.Beta, op.Rate, op.DecayBias, op.Before, op.After, op.Out,
 		int32(op.Tokens), int32(op.KeyHeads), int32(op.ValueHeads), int32(op.KeyDim), int32(op.ValueDim), flag(op.Tiled),
 	})
+	if op.Tokens > 16 {
+		l.spread()
+	}
 }

@@ -75,8 +75,7 @@ func (l *lowering) attentionCanTake(i int, op *kernel.Rope) bool {
 	outputs := []span{floats(a.Out, queries), {a.Keys, a.Keys.Add(cache)}, {a.Values, a.Values.Add(cache)}}
 	independent := func(k int) bool {
 		s := &l.steps[k]
-		return l.canDelay(k, j, i) && !s.clobbers(&inputs) &&
-			!slices.ContainsFunc(outputs, func(w span) bool { return (&step{writes: [2]span{w}}).clobbers(s) })
+		return l.canDelay(k, j, i) && !s.clobbers(&inputs) && !slices.ContainsFunc(outputs, s.touches)
 	}
 	norm, n := delayedSource[*kernel.RMSNorm](l, i, op.X)
 	return independent(i) && (norm == nil || independent(n))

@@ -11,18 +11,23 @@ const (
 	narrowRow  = 256
 )
 
+// The stages of an input.
+const (
+	combined int32 = 1 << iota
+	added
+	normed
+	activated
+)
+
 // input is Input in input.cuh.
 type input struct {
-	x                                     device.Ptr
+	x, up                                 device.Ptr
+	activation                            activation
+	stages, width, aligned, topK          int32
+	eps                                   float32
 	weights, shared, sharedGate, combined device.Ptr
 	addend, sum                           device.Ptr
 	norm, normed                          device.Ptr
-	up                                    device.Ptr
-	activation                            activation
-	activated                             int32
-	width, topK                           int32
-	eps                                   float32
-	aligned                               int32
 }
 
 func (in *input) noteAlignment() {

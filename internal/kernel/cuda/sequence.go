@@ -35,6 +35,14 @@ func (l *lowering) lowerSequence(i int) bool {
 	return true
 }
 
+// spread keeps the last launch from starting early. That is for long kernels whose blocks do not fill
+// the GPU: early blocks crowd onto the multiprocessors that come free first, and then run slower.
+func (l *lowering) spread() {
+	if !l.sizing {
+		l.kernels[len(l.kernels)-1].Overlap = false
+	}
+}
+
 // threadEach is the shape with a thread for each of n items.
 func threadEach(n int) shape {
 	const threads = 256

@@ -10,7 +10,7 @@ type tileParams struct {
 	matrices         [maxMatrices]matrix
 	x, scales        device.Ptr
 	cols, stride     int32
-	rowTiles         int32
+	blocks           int32
 	back, accumulate int32
 	work             work
 	jobs             [tileJobs]job
@@ -85,15 +85,15 @@ func tileShape(e engine) (outputs, threads int) {
 // place makes m the i-th matrix.
 func (p *tileParams) place(e engine, i int, m matrix, outputs int) {
 	side, _ := tileShape(e)
-	m.share = int32(roundUp(outputs, side))
+	m.blocks, m.share = int32(ceilDiv(outputs, side)), int32(side)
 	p.matrices[i] = m
-	p.rowTiles += int32(ceilDiv(outputs, side))
+	p.blocks += m.blocks
 }
 
 func (l *lowering) launchTiles(e engine, p *tileParams, b batch) {
 	copy(p.jobs[:], b.jobs)
 	_, threads := tileShape(e)
-	s := shape{grid: [3]int{b.tiles() * int(p.rowTiles)}, threads: threads}
+	s := shape{grid: [3]int{b.tiles() * int(p.blocks)}, threads: threads}
 	launch(l, l.modules.serving(string(e), setOf(p.matrices[0].format)), string(e), s, p)
 }
 

@@ -9,19 +9,25 @@ const fewTokens = 8
 
 // vectorParams is VectorProduct in vector.cuh.
 type vectorParams struct {
-	input               input
-	matrices            [maxMatrices]matrix
-	count, lanes, ahead int32
-	router              router
-	counters            device.Ptr
-	work                work
-	jobs                [vectorJobs]job
+	input                         input
+	matrices                      [maxMatrices]matrix
+	units, teamSize, teams, ahead int32
+	router                        router
+	counters                      device.Ptr
+	work                          work
+	jobs                          [vectorJobs]job
 }
 
-func (p *vectorParams) add(m matrix) {
-	p.matrices[p.count] = m
-	p.count++
+// used returns the matrices that have been added.
+func (p *vectorParams) used() []matrix {
+	n := 0
+	for n < maxMatrices && p.matrices[n].rows > 0 {
+		n++
+	}
+	return p.matrices[:n]
 }
+
+func (p *vectorParams) add(m matrix) { p.matrices[len(p.used())] = m }
 
 // vectorShared returns the shared memory in which an engine holds an input row.
 func vectorShared(e engine, cols int) int {
@@ -32,21 +38,12 @@ func vectorShared(e engine, cols int) int {
 }
 
 func (b *backend) fitsVector(e engine, cols int) bool {
-	const static = 1 << 10 // more than the kernels declare
+	const static = 17 << 10 // the partial sums, and a little more
 	return vectorShared(e, cols)+static <= b.info.MaxShared
 }
 
-// lanesPerRow returns the most lanes that a row keeps three quarters busy, at 64 values a turn.
-func lanesPerRow(cols int) int {
-	lanes := 32
-	for lanes > 4 && 4*cols < 3*roundUp(cols, 64*lanes) {
-		lanes /= 2
-	}
-	return lanes
-}
-
-// vectorBlocks returns how many blocks share the work of each of `jobs` rows of input.
-func (b *backend) vectorBlocks(turns, bytes, jobs int) int {
+// vectorBlocks returns how many blocks share the weights, of so many bytes, of each of the jobs.
+func (b *backend) vectorBlocks(bytes, jobs int) int {
 	// One block on each multiprocessor leaves room for the next kernel to start and prefetch. Long
 	// work gains more from a second block of its own.
 	const longWork = 160 << 10
@@ -54,35 +51,62 @@ func (b *backend) vectorBlocks(turns, bytes, jobs int) int {
 	if bytes*jobs > blocks*longWork {
 		blocks *= 2
 	}
-	return max(1, min(blocks/jobs, turns/2))
+	return blocks / jobs
 }
 
-// prefetchDistance keeps what all blocks have asked for well inside L2.
-func (b *backend) prefetchDistance() int {
+// turnsAhead keeps what all blocks have prefetched well inside L2.
+func (b *backend) turnsAhead() int {
 	if b.info.Capability >= 90 {
-		return 64 << 10
+		return 6
 	}
-	return 16 << 10
+	return 2
+}
+
+// divide shares out the rows among about so many blocks, in whole turns of their teams, and returns
+// how many blocks that takes. It gives each the fewest turns that will do.
+func (p *vectorParams) divide(blocks int) int {
+	matrices, teams, turns := p.used(), int(p.teams), 0
+	for _, m := range matrices {
+		turns += ceilDiv(int(m.rows), teams)
+	}
+	share := teams * ceilDiv(turns, max(1, blocks))
+	for blocksFor(matrices, share) > max(blocks, len(matrices)) {
+		share += teams * max(1, share/teams/16)
+	}
+	for i, m := range matrices {
+		matrices[i].blocks, matrices[i].share = int32(ceilDiv(int(m.rows), share)), int32(share)
+	}
+	return blocksFor(matrices, share)
+}
+
+func blocksFor(matrices []matrix, share int) (blocks int) {
+	for _, m := range matrices {
+		blocks += ceilDiv(int(m.rows), share)
+	}
+	return blocks
 }
 
 // vector launches the product that p describes, for so many jobs or tokens.
 func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
-	cols := int(p.input.width)
-	lanes := lanesPerRow(cols)
-	together := 32 / lanes // the rows that a warp does in one turn
-	var types typeSet
-	var turns, bytes int
-	for _, m := range p.matrices[:p.count] {
+	if l.sizing {
+		return
+	}
+	cols, unit := int(p.input.width), 16
+	if e == vectorBytes {
+		unit = 32
+	}
+	p.units = int32(ceilDiv(cols, unit))
+	p.teamSize = min(p.units, rowThreads)
+	p.teams = rowThreads / p.teamSize
+	p.ahead, p.counters = p.teams*int32(l.turnsAhead()), l.ws.Counters
+	p.input.noteAlignment()
+
+	types, bytes := typeSet(0), 0
+	for _, m := range p.used() {
 		types |= setOf(m.format)
-		turns += ceilDiv(int(m.rows), together)
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := l.vectorBlocks(turns, bytes, jobs)
-	for i, m := range p.matrices[:p.count] {
-		p.matrices[i].share = int32(roundUp(ceilDiv(int(m.rows), blocks), together))
-	}
-	p.lanes, p.ahead, p.counters = int32(lanes), int32(l.prefetchDistance()), l.ws.Counters
-	p.input.noteAlignment()
+	blocks := p.divide(l.vectorBlocks(bytes, jobs))
 	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(vectorShared(e, cols), p.router.shared())}
 	launch(l, l.modules.serving(string(e), types), string(e), s, p)
 }

@@ -17,6 +17,9 @@ import (
 // Conformance checks every operation of backend on dev. Subtests are named after the operations,
 // with Layer and Waves for the rules of invariance. Under -short only the essential cases run,
 // which are small and still reach every kernel.
+//
+// The cases run in parallel, each on its own stream, and after Conformance has returned: close dev
+// with t.Cleanup. A fault fails every case that follows it, so look for one with -parallel 1.
 func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 	twin := host.New()
 	t.Cleanup(func() { _ = twin.Close() })
@@ -34,7 +37,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"RouteBack", routeBack},
 		{"Layer", layers}, {"Waves", waves},
 	} {
-		t.Run(group.name, func(t *testing.T) { group.cases(s.in(t)) })
+		t.Run(group.name, func(t *testing.T) { group.cases(s.parallel(t)) })
 	}
 }
 
@@ -44,7 +47,11 @@ type suite struct {
 	backend, twinBackend kernel.Backend
 }
 
-func (s suite) in(t *testing.T) suite { s.t = t; return s }
+func (s suite) parallel(t *testing.T) suite {
+	t.Parallel()
+	s.t = t
+	return s
+}
 
 // A scenario allocates arrays on a rig and runs operations on them.
 type scenario func(r *Rig)
@@ -60,7 +67,7 @@ const (
 // run makes a subtest, unless -short rules it out.
 func (s suite) run(rank rank, name string, f func(s suite)) {
 	if rank == essential || !testing.Short() {
-		s.t.Run(name, func(t *testing.T) { f(s.in(t)) })
+		s.t.Run(name, func(t *testing.T) { f(s.parallel(t)) })
 	}
 }
 

@@ -15,7 +15,9 @@ struct TokenParams {
   int span;  // positions in a split: a multiple of TOKEN_TILE
 };
 
-constexpr int TOKEN_ROWS = 16, TOKEN_TILE = 16, TOKEN_WARPS = D > 128 ? 8 : 12;
+// Ten warps prepare a group of eight queries, the key and the value all at once.
+constexpr int TOKEN_ROWS = 16, TOKEN_TILE = 16, TOKEN_WARPS = D > 128 ? 8 : 10;
+constexpr int PREFETCHED_TILES = 2;  // of each warp
 
 struct TokenShared {
   Row queries[TOKEN_ROWS];
@@ -45,7 +47,14 @@ struct TokenShare {
   }
 };
 
-// Starts a warp's first tile on its way to L2 while the kernels ahead still run.
+// While the kernels ahead still run, a block starts what it will read first on its way to L2.
+DEVICE void prefetch_constants(const TokenParams& t) {
+  const Rotation& r = t.inputs[threadIdx.x / WARP % 2];
+  const int i = threadIdx.x % WARP * 8;
+  if (r.norm_weight && i < t.attention.dim) prefetch(r.norm_weight + i);
+  if (i < r.dims / 2) prefetch(r.frequencies + i);
+}
+
 DEVICE void prefetch_tile(const Attention& p, int kv_head, int first) {
   const int lane = threadIdx.x % WARP, position = first + lane % TOKEN_TILE;
   const __half* row = (lane < TOKEN_TILE ? p.keys : p.values) + ((size_t)position * p.kv_heads + kv_head) * p.dim;
@@ -102,7 +111,7 @@ DEVICE void merge_token(const TokenParams& t, const TokenShare& share, const Tok
   for (int i = threadIdx.x; i < share.rows * SLICES; i += blockDim.x) {
     const int row = i / SLICES;
     Slice slice{i % SLICES * 4};
-    slice.merge<6>(busy_warps, [&](int warp) -> const Partial& { return s.warps[warp].partials[row]; });
+    slice.merge<5>(busy_warps, [&](int warp) -> const Partial& { return s.warps[warp].partials[row]; });
     if (p.splits == 1) {
       slice.output(p, 0, share.first_head + row);
     } else {
@@ -126,7 +135,9 @@ KERNEL __launch_bounds__(TOKEN_WARPS* WARP) attend_token(const __grid_constant__
   TokenShared::Warp& own = s.warps[warp];
 
   start_next_kernel();
-  if (start < cached) prefetch_tile(p, share.kv_head, start);
+  if (warp < 2) prefetch_constants(t);
+#pragma unroll 1
+  for (int first = start; first < min(cached, start + PREFETCHED_TILES * step); first += step) prefetch_tile(p, share.kv_head, first);
   await_inputs();
   if (start < share.end) {
     fetch_tile<TOKEN_TILE, WARP>(own.keys, p, p.keys, share.kv_head, start, cached);

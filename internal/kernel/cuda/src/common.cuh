@@ -34,16 +34,7 @@ DEVICE void begin_kernel() {
 
 // Asks for the line at p in L2. This is safe before await_inputs, whoever writes p.
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
-// The same for n bytes, called by a whole warp. It may reach to the multiples of 16 around them.
-DEVICE void prefetch_range(const void* p, unsigned n) {
-  uint64_t start = (uint64_t)p / 16 * 16;
-  unsigned bytes = (n + ((unsigned)(uint64_t)p & 15) + 15) / 16 * 16, lane = threadIdx.x % WARP;
-  asm volatile(SINCE(90, "{ .reg .pred p; setp.eq.u32 p, %2, 0; @p cp.async.bulk.prefetch.L2.global [%0], %1; }")
-               BEFORE(90, "{ .reg .pred p; .reg .u32 at; .reg .u64 a; mov.u32 at, %2; MORE: setp.lt.u32 p, at, %1;")
-               BEFORE(90, "cvt.u64.u32 a, at; add.u64 a, a, %0; @p prefetch.global.L2 [a]; add.u32 at, at, 2048; @p bra MORE; }")
-               ::"l"(start), "r"(bytes), "r"(n ? 64 * lane : ~0u));
-}
+DEVICE void prefetch(uint64_t address) { prefetch((const void*)address); }
 
 // The set of weight types that the module is loaded for: see with_format in formats.cuh.
 DEVICE uint64_t served_types() {
@@ -87,9 +78,9 @@ DEVICE bool last_block(unsigned* counter, unsigned blocks) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x + threadIdx.y + threadIdx.z == 0) {
-    __threadfence();
-    last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
+    unsigned earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(blocks - 1) : "memory");
+    last = earlier == blocks - 1;
   }
   return __syncthreads_or(last);
 }

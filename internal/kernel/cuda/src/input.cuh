@@ -13,28 +13,41 @@ struct alignas(16) Quad {
   float v[4];
 };
 
-// ALIGNED promises that rows are aligned to 16 bytes. Values past `width` read as zero.
+// `left` is how many values the row has from p on, and those past its end read as zero. ALIGNED
+// promises that rows start and end at multiples of 16 bytes.
 template <bool ALIGNED>
-DEVICE Quad load_quad(const float* row, int c, int width) {
-  auto at = [&](int i) { return c + i < width ? row[c + i] : 0; };
-  return ALIGNED ? *reinterpret_cast<const Quad*>(row + c) : Quad{{at(0), at(1), at(2), at(3)}};
+DEVICE Quad load_quad(const float* p, int left) {
+  auto at = [&](int i) { return i < left ? p[i] : 0; };
+  if (!ALIGNED) return {{at(0), at(1), at(2), at(3)}};
+  return left > 0 ? *reinterpret_cast<const Quad*>(p) : Quad{};
 }
 
 template <bool ALIGNED>
-DEVICE void store_quad(float* row, int c, int width, Quad q) {
+DEVICE void store_quad(float* p, int left, Quad q) {
   if (ALIGNED) {
-    *reinterpret_cast<Quad*>(row + c) = q;
+    if (left > 0) *reinterpret_cast<Quad*>(p) = q;
   } else {
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      if (c + i < width) row[c + i] = q.v[i];
+      if (i < left) p[i] = q.v[i];
   }
+}
+
+// Zeroes the values past the row's end, whatever arithmetic has made of them.
+template <bool ALIGNED>
+DEVICE Quad clip(Quad q, int left) {
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    if ((ALIGNED ? 0 : i) >= left) q.v[i] = 0;
+  return q;
 }
 
 DEVICE void add_scaled(Quad& sum, float factor, Quad q) {
 #pragma unroll
   for (int i = 0; i < 4; i++) sum.v[i] = fmaf(factor, q.v[i], sum.v[i]);
 }
+
+DEVICE float total(Quad q) { return (q.v[0] + q.v[1]) + (q.v[2] + q.v[3]); }
 
 // The largest magnitude's bits. They order as integers, and unlike with fmaxf a NaN wins.
 DEVICE uint32_t magnitude_bits(Quad q) {
@@ -44,14 +57,14 @@ DEVICE uint32_t magnitude_bits(Quad q) {
   return most;
 }
 
-// Returns activate(gate, up) at column c. `up` is optional.
+// Returns activate(gate, up) from index `at` on. `up` is optional.
 template <bool ALIGNED>
-DEVICE Quad activate_quad(Activation a, const float* gate, const float* up, size_t start, int c, int width) {
-  Quad g = load_quad<ALIGNED>(gate + start, c, width), u = {{1, 1, 1, 1}};
-  if (up) u = load_quad<ALIGNED>(up + start, c, width);
-  if (a.function == SILU) {  // by far the most common, so its four values run side by side
+DEVICE Quad activate_quad(Activation a, const float* gate, const float* up, size_t at, int left) {
+  Quad g = load_quad<ALIGNED>(gate + at, left), u = {{1, 1, 1, 1}};
+  if (up) u = load_quad<ALIGNED>(up + at, left);
+  if (a.function == SILU) {  // by far the most common, so it has no branches and runs side by side
 #pragma unroll
-    for (int i = 0; i < 4; i++) g.v[i] = activate({SILU}, g.v[i], u.v[i]);
+    for (int i = 0; i < 4; i++) g.v[i] = __fdividef(g.v[i], 1.0f + __expf(-g.v[i])) * u.v[i];
   } else {
 #pragma unroll 1
     for (int i = 0; i < 4; i++) {  // one copy of the code, with the values rotating through it
@@ -59,112 +72,147 @@ DEVICE Quad activate_quad(Activation a, const float* gate, const float* up, size
       u = {{u.v[1], u.v[2], u.v[3]}};
     }
   }
-#pragma unroll
-  for (int i = 1; i < 4; i++)
-    if (!ALIGNED && c + i >= width) g.v[i] = 0;
-  return g;
+  return clip<ALIGNED>(g, left);
 }
 
-// A stage is present if its output is.
+enum Stages { COMBINED = 1, ADDED = 2, NORMED = 4, ACTIVATED = 8 };  // the last excludes the others
+
 struct Input {
   const float* x;  // the rows, or a Combine's results, or an activation's gates
+  const float* up;
+  Activation activation;
+  int stages, width, aligned, top_k;
+  float eps;
   const float *weights, *shared, *shared_gate;
   float* combined;
   const float* addend;
   float* sum;
   const float* norm;
   float* normed;
-  const float* up;
-  Activation activation;
-  int activated;  // excludes the other stages
-  int width, top_k;
-  float eps;
-  int aligned;
 };
 
 template <bool ALIGNED>
-DEVICE Quad combine(const Input& in, size_t token, int c) {
+DEVICE Quad combine(const Input& in, unsigned token, int c) {
+  constexpr int IN_FLIGHT = ALIGNED ? 8 : 1;
+  const int left = in.width - c;
+  const size_t pair = (size_t)token * in.top_k;
+  const float* results = in.x + pair * in.width + c;
   Quad sum = {};
-  size_t pair = token * in.top_k;
-#pragma unroll(ALIGNED ? 4 : 1)
-  for (int k = 0; k < in.top_k; k++)
-    add_scaled(sum, in.weights ? in.weights[pair + k] : 1, load_quad<ALIGNED>(in.x + (pair + k) * in.width, c, in.width));
+#pragma unroll 1
+  for (int first = 0; first < in.top_k; first += IN_FLIGHT) {
+    Quad loaded[IN_FLIGHT];
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; k++, results += in.width) loaded[k] = load_quad<ALIGNED>(results, first + k < in.top_k ? left : 0);
+    const int own = first + threadIdx.x % IN_FLIGHT;
+    const float weight = in.weights && own < in.top_k ? in.weights[pair + own] : 1;
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; k++) add_scaled(sum, __shfl_sync(ALL_LANES, weight, k), loaded[k]);
+  }
   if (in.shared)
     add_scaled(sum, in.shared_gate ? sigmoid(in.shared_gate[token]) : 1,
-               load_quad<ALIGNED>(in.shared + token * in.width, c, in.width));
-  return sum;
+               load_quad<ALIGNED>(in.shared + (size_t)token * in.width + c, left));
+  return clip<ALIGNED>(sum, left);
 }
 
 template <bool ALIGNED>
-DEVICE Quad before_norm(const Input& in, size_t row, int c, bool write) {
-  size_t start = row * in.width;
-  Quad addend = {};
-  if (in.sum) addend = load_quad<ALIGNED>(in.addend + start, c, in.width);
-  Quad x = in.combined ? combine<ALIGNED>(in, row, c) : load_quad<ALIGNED>(in.x + start, c, in.width);
-  if (in.combined && write) store_quad<ALIGNED>(in.combined + start, c, in.width, x);
-  if (!in.sum) return x;
-  add_scaled(x, 1, addend);
-  if (write) store_quad<ALIGNED>(in.sum + start, c, in.width, x);
+DEVICE Quad before_norm(const Input& in, unsigned row, int c, bool write) {
+  const size_t at = (size_t)row * in.width + c;
+  const int left = in.width - c;
+  Quad x, addend = load_quad<ALIGNED>(in.addend + at, in.stages & ADDED ? left : 0);
+  if (in.stages & COMBINED) {
+    x = combine<ALIGNED>(in, row, c);
+    store_quad<ALIGNED>(in.combined + at, write ? left : 0, x);
+  } else {
+    x = load_quad<ALIGNED>(in.x + at, left);
+  }
+  if (in.stages & ADDED) {
+    add_scaled(x, 1, addend);
+    store_quad<ALIGNED>(in.sum + at, write ? left : 0, x);
+  }
   return x;
 }
 
 DEVICE float block_sum(float x) {
-  constexpr int WARPS = ROW_THREADS / WARP;
-  __shared__ float partial[WARPS];
+  __shared__ Quad partial[ROW_THREADS / WARP / 4];
   x = warp_sum(x);
-  if (threadIdx.x % WARP == 0) partial[threadIdx.x / WARP] = x;
+  if (threadIdx.x % WARP == 0) partial[threadIdx.x / WARP / 4].v[threadIdx.x / WARP % 4] = x;
   __syncthreads();
-  float sum = 0;
-#pragma unroll
-  for (float p : partial) sum += p;
-  return sum;
+  return total({{total(partial[0]), total(partial[1]), total(partial[2]), total(partial[3])}});
 }
 
+constexpr int ROW_STRIDE = 4 * ROW_THREADS;
+
+// Reports whether any thread of the warp has values at its column c.
+DEVICE bool warp_within(int c, int width) { return (c & -4 * WARP) < width; }
+
+// A norm takes two passes. The first quad stays in registers, and any others are computed again.
 template <bool ALIGNED, class Sink>
-DEVICE void compute_row_as(const Input& in, size_t row, bool write, Sink sink) {
-  constexpr int STRIDE = 4 * ROW_THREADS;
+DEVICE void chain_row(const Input& in, unsigned row, bool write, Sink sink) {
   const int first = 4 * threadIdx.x;
-  // A norm takes two passes. The first quad stays in registers, and any others are computed again.
-  Quad x = {}, weight = {};
-  float scale = 0;
-  if (in.normed) {
-    if (first < in.width) weight = load_quad<ALIGNED>(in.norm, first, in.width);
-    float squares = 0;
+  const float per_value = 1.0f / in.width;
+  await_inputs();
+  Quad weight = load_quad<ALIGNED>(in.norm + first, in.stages & NORMED ? in.width - first : 0), x = {};
+  float squares = 0, scale = 0;
+  if (in.stages & NORMED) {
 #pragma unroll 1
-    for (int c = first; c < in.width; c += STRIDE) {
-      Quad q = before_norm<ALIGNED>(in, row, c, write);
+    for (int c = first; warp_within(c, in.width); c += ROW_STRIDE) {
+      const Quad q = before_norm<ALIGNED>(in, row, c, write);
       if (c == first) x = q;
 #pragma unroll
       for (float v : q.v) squares = fmaf(v, v, squares);
     }
-    scale = rms_scale(block_sum(squares), in.width, in.eps);
+    scale = rsqrtf(fmaf(block_sum(squares), per_value, in.eps));
   }
 #pragma unroll 1
-  for (int c = first; (c & -4 * WARP) < in.width; c += STRIDE) {
-    if (c >= in.width) {
-      x = {};
-    } else if (in.activated) {
-      x = activate_quad<ALIGNED>(in.activation, in.x, in.up, row * in.width, c, in.width);
-    } else if (!in.normed || c != first) {
-      if (in.normed) weight = load_quad<ALIGNED>(in.norm, c, in.width);
-      x = before_norm<ALIGNED>(in, row, c, write && !in.normed);
+  for (int c = first; warp_within(c, in.width); c += ROW_STRIDE) {
+    if (!(in.stages & NORMED) || c != first) {
+      weight = load_quad<ALIGNED>(in.norm + c, in.stages & NORMED ? in.width - c : 0);
+      x = before_norm<ALIGNED>(in, row, c, write && !(in.stages & NORMED));
     }
-    if (in.normed && c < in.width) {
+    if (in.stages & NORMED) {
 #pragma unroll
-      for (int i = 0; i < 4; i++) x.v[i] = ALIGNED || c + i < in.width ? x.v[i] * scale * weight.v[i] : 0;
-      if (write) store_quad<ALIGNED>(in.normed + row * in.width, c, in.width, x);
+      for (int i = 0; i < 4; i++) x.v[i] = x.v[i] * scale * weight.v[i];
+      x = clip<ALIGNED>(x, in.width - c);
+      store_quad<ALIGNED>(in.normed + (size_t)row * in.width + c, write ? in.width - c : 0, x);
     }
     sink(c, x);
   }
 }
 
-// Computes a row, and with `write` stores every stage's output. Whole warps call sink(column, quad),
-// so it gets the row padded with zeros to a multiple of 128 values.
+template <bool ALIGNED, class Sink>
+DEVICE void activate_row(const Input& in, unsigned row, Sink sink) {
+  size_t at = (size_t)row * in.width + 4 * threadIdx.x;
+  await_inputs();
+#pragma unroll 1
+  for (int c = 4 * threadIdx.x; warp_within(c, in.width); c += ROW_STRIDE, at += ROW_STRIDE)
+    sink(c, activate_quad<ALIGNED>(in.activation, in.x, in.up, at, in.width - c));
+}
+
+// An aligned row that goes through no stage.
 template <class Sink>
-DEVICE void compute_row(const Input& in, size_t row, bool write, Sink sink) {
-  if (in.aligned) {
-    compute_row_as<true>(in, row, write, sink);
+DEVICE void copy_row(const Input& in, unsigned row, Sink sink) {
+  const float* x = in.x + (size_t)row * in.width;
+  await_inputs();
+#pragma unroll 1
+  for (int c = 4 * threadIdx.x; warp_within(c, in.width); c += 2 * ROW_STRIDE) {
+    const int d = c + ROW_STRIDE;
+    const Quad one = load_quad<true>(x + c, in.width - c), two = load_quad<true>(x + d, in.width - d);
+    sink(c, one);
+    if (warp_within(d, in.width)) sink(d, two);
+  }
+}
+
+// Awaits the kernel's inputs and computes a row, and with `write` stores every stage's output. Whole
+// warps call sink(column, quad), so it gets the row padded with zeros to a multiple of 128 values.
+//
+// Each instruction after the wait delays the whole model, so the path is chosen before it.
+template <class Sink>
+DEVICE void compute_row(const Input& in, unsigned row, bool write, Sink sink) {
+  if (in.aligned && !in.stages) {
+    copy_row(in, row, sink);
+  } else if (in.stages == ACTIVATED) {
+    in.aligned ? activate_row<true>(in, row, sink) : activate_row<false>(in, row, sink);
   } else {
-    compute_row_as<false>(in, row, write, sink);
+    in.aligned ? chain_row<true>(in, row, write, sink) : chain_row<false>(in, row, write, sink);
   }
 }

@@ -2,7 +2,7 @@
 // MAX_MATRICES matrices, either dense ones or those of each job's expert. See product.go.
 #pragma once
 
-#include "common.cuh"
+#include "bytes.cuh"
 
 constexpr int MAX_MATRICES = 4;
 constexpr int TILE_TOKENS = 64;  // the most pairs in a job
@@ -10,14 +10,14 @@ constexpr int TILE_TOKENS = 64;  // the most pairs in a job
 // A job is some consecutive pairs of one expert: pairs[first], and so on. Between an expert's
 // products, their rows lie in scratch memory from row `packed` on.
 struct Job {
-  uint64_t slot;
+  Address slot;
   int first;
   uint16_t count, packed;
 };
 
 // Says in which row of an array a job's pair has its values.
 struct RowMap {
-  const int* pairs;  // optional: 0, 1, 2, ...
+  const int* pairs;  // optional: 0, 1, 2, ...; no kernel writes it, so it needs no await_inputs
   int divisor;       // the row is pair / divisor, or if this is zero, the packed one
 
   DEVICE int row(const Job& job, int i) const {
@@ -39,29 +39,34 @@ struct Work {
 
 using TileWork = Work<128>;
 
-template <class T>
-DEVICE const T* global_at(uint64_t address) {
-  return static_cast<const T*>(__cvta_global_to_generic(address));
-}
-
 struct Matrix {
-  uint64_t data, bias;  // from the job's slot
+  Address data, bias;  // from the job's slot
   float* out;
   int type, rows, row_bytes;
   int biased;
-  int share;  // in a vector product, rows for each block; in a tiled one, for all its blocks
+  int blocks, share;  // so many blocks of each job have so many of its outputs each
 
-  DEVICE const uint8_t* row(const Job& job, int r) const {
-    return global_at<uint8_t>(job.slot + data) + (size_t)r * row_bytes;
-  }
-
-  DEVICE float bias_of(const Job& job, int r) const { return biased ? global_at<float>(job.slot + bias)[r] : 0; }
+  DEVICE Address row(const Job& job, int r) const { return job.slot + data + (size_t)r * row_bytes; }
+  DEVICE Address bias_at(const Job& job, int r) const { return job.slot + bias + 4 * r; }
+  DEVICE float bias_of(const Job& job, int r) const { return biased ? read<float>(bias_at(job, r)) : 0; }
 };
 
+// Where the outputs of a block start.
+struct Share {
+  int matrix, first;
+};
+
+DEVICE Share share_of(const Matrix (&matrices)[MAX_MATRICES], int block) {
+  int m = 0;
+#pragma unroll
+  for (int i = 0; i < MAX_MATRICES - 1; i++)
+    if (m == i && block >= matrices[i].blocks) block -= matrices[m++].blocks;
+  return {m, block * matrices[m].share};
+}
+
 // The part of a tiled product that one block computes.
-struct Tile {
+struct Tile : Share {
   Job job;
-  int matrix, first_row;
 };
 
 struct TiledProduct {
@@ -69,16 +74,11 @@ struct TiledProduct {
   const void* x;
   const float* scales;  // of x's rows, if they are halves
   int cols, x_stride;
-  int row_tiles;  // of all the matrices together
+  int blocks;     // for each job
   int back;       // the sum runs over the matrix's rows, and the outputs are its columns
   int accumulate;
   TileWork work;
 
   // Neighbouring blocks share their tokens, and the next ones their weights, so both stay in L2.
-  template <int ROWS>
-  DEVICE Tile tile() const {
-    int m = 0, row = blockIdx.x % row_tiles * ROWS;
-    for (; row >= matrices[m].share; m++) row -= matrices[m].share;
-    return {work.job(blockIdx.x / row_tiles, TILE_TOKENS), m, row};
-  }
+  DEVICE Tile tile() const { return {share_of(matrices, blockIdx.x % blocks), work.job(blockIdx.x / blocks, TILE_TOKENS)}; }
 };

@@ -5,8 +5,9 @@
 
 // Any of Combine, Add and RMSNorm, with a block for each row.
 KERNEL __launch_bounds__(ROW_THREADS, 2) chain_rows(const __grid_constant__ Input in) {
-  begin_kernel();
-  compute_row(in, blockIdx.x, true, [](int, Quad) {});
+  start_next_kernel();
+  auto discard = [](int, Quad) {};
+  in.aligned ? chain_row<true>(in, blockIdx.x, true, discard) : chain_row<false>(in, blockIdx.x, true, discard);
 }
 
 struct NarrowNorm {
@@ -93,9 +94,9 @@ DEVICE void stage_row(const Stage& p, size_t from, size_t to) {
   uint32_t most = 0;
 #pragma unroll 1
   for (int c = 4 * threadIdx.x; c < p.width; c += 4 * STAGE_THREADS) {
-    Quad q = p.activated ? activate_quad<ALIGNED>(p.activation, p.x, p.up, from * p.width, c, p.width)
-                         : load_quad<ALIGNED>(x, c, p.width);
-    if (p.activated) store_quad<ALIGNED>(x, c, p.width, q);
+    Quad q = p.activated ? activate_quad<ALIGNED>(p.activation, p.x, p.up, from * p.width + c, p.width - c)
+                         : load_quad<ALIGNED>(x + c, p.width - c);
+    if (p.activated) store_quad<ALIGNED>(x + c, p.width - c, q);
     most = max(most, magnitude_bits(q));
   }
   if (!p.halves) return;
@@ -106,7 +107,7 @@ DEVICE void stage_row(const Stage& p, size_t from, size_t to) {
   if (threadIdx.x == 0) p.scales[to] = __int_as_float((127 + shift) << 23);
 #pragma unroll 1
   for (int c = 4 * threadIdx.x; c < p.stride; c += 4 * STAGE_THREADS) {
-    Quad q = c < p.width ? load_quad<ALIGNED>(x, c, p.width) : Quad{};
+    Quad q = load_quad<ALIGNED>(x + c, p.width - c);
     struct alignas(8) Halves {
       __half2 low, high;
     };

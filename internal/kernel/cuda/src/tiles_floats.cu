@@ -39,7 +39,7 @@ DEVICE void store_sums(const TiledProduct& p, const Matrix& m, const Tile& tile,
     float* out = m.out + (size_t)p.work.to.row(tile.job, token) * outputs;
 #pragma unroll
     for (int j = 0; j < 4; j++)
-      if (int o = tile.first_row + threadIdx.x % SPREAD + SPREAD * j; o < outputs)
+      if (int o = tile.first + threadIdx.x % SPREAD + SPREAD * j; o < outputs)
         out[o] = sums[i][j] + (p.accumulate ? out[o] : m.bias_of(tile.job, o));
   }
 }
@@ -47,7 +47,7 @@ DEVICE void store_sums(const TiledProduct& p, const Matrix& m, const Tile& tile,
 KERNEL __launch_bounds__(THREADS, 2) tiles_floats(const __grid_constant__ TiledProduct p) {
   __shared__ __align__(16) Panel x, w;
   begin_kernel();
-  const Tile tile = p.tile<SIDE>();
+  const Tile tile = p.tile();
   const Matrix& m = p.matrices[tile.matrix];
   const int terms = p.x_stride;
 
@@ -57,9 +57,11 @@ KERNEL __launch_bounds__(THREADS, 2) tiles_floats(const __grid_constant__ TiledP
   float x_run[RUN], w_run[RUN], sums[4][4] = {};
 #pragma unroll 1
   for (int k = 0; k < terms + SIDE; k += SIDE) {
-    decode<F32>(reinterpret_cast<const uint8_t*>(x_row), terms, k / RUN + part, x_run);
-    const int row = (p.back ? k : tile.first_row) + line, run = (p.back ? tile.first_row : k) / RUN + part;
-    with_format(m.type, [&](auto f) { decode<decltype(f)>(m.row(tile.job, row), row < m.rows ? p.cols : 0, run, w_run); });
+    decode<F32>((Address)x_row, terms, k / RUN + part, x_run);
+    const int row = (p.back ? k : tile.first) + line, run = (p.back ? tile.first : k) / RUN + part;
+    with_format(m.type, [&](auto named) {
+      decode<typename decltype(named)::Format>(m.row(tile.job, row), row < m.rows ? p.cols : 0, run, w_run);
+    });
     if (k > 0) multiply_panels(sums, x, w);
     __syncthreads();
     store_run(&x[line][RUN * part], x_run);

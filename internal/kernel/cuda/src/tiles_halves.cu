@@ -6,69 +6,86 @@
 #include "formats.cuh"
 #include "product.cuh"
 
-constexpr int THREADS = 128;
-constexpr int TILE_ROWS = THREADS;       // 32 for each warp, of which a lane decodes 4
-constexpr int STEP = 4 * SLICE;          // columns at a time
-constexpr int CHUNKS = STEP * 2 / 16;    // of 16 bytes, in a token's step
-constexpr int STEPS_AHEAD = 4;           // how early weights are asked of L2
+constexpr int THREADS = 128;           // and rows in a tile: 32 for each warp, of which a lane decodes 4
+constexpr int STEP = 4 * SLICE;        // columns at a time
+constexpr int CHUNKS = STEP * 2 / 16;  // of 16 bytes, in a token's step
+constexpr int STEPS_AHEAD = 4;         // how early weights are asked of L2
 
 DEVICE uint32_t bits_of(__half2 h) { return *reinterpret_cast<uint32_t*>(&h); }
 DEVICE __half2 halves_of(uint32_t bits) { return *reinterpret_cast<__half2*>(&bits); }
 
+template <class F>
+DEVICE void round_run(const Run& run, uint32_t* out) {
+  // An unsigned byte under 0x64 is the half 1024 + byte.
+  const __half2 zero = halves_of((0x6400 + (F::NEGATIVE ? 128 : F::ZERO)) * 0x10001u);
+  const __half2 both = __floats2half2_rn(run.scale, run.offset), scale = __low2half2(both), offset = __high2half2(both);
+#pragma unroll
+  for (int i = 0; i < RUN / 2; i++) {
+    const uint32_t bytes = run.levels.words[i / 2] ^ (F::NEGATIVE ? 0x80808080u : 0);
+    const __half2 level = __hsub2(halves_of(permute(bytes, 0x64, i % 2 ? 0x4342 : 0x4140)), zero);
+    out[i] = bits_of(F::OFFSET ? __hfma2(level, scale, offset) : __hmul2(level, scale));
+  }
+}
+
 // Decodes slice s of a row. The input is zero past the row's end, so any finite values serve there.
 template <class F>
-DEVICE void decode_halves(const uint8_t* row, int cols, unsigned s, uint32_t (&out)[SLICE / 2]) {
+DEVICE void decode_halves(Address row, int cols, unsigned s, uint32_t (&out)[SLICE / 2]) {
+  if constexpr (F::QUANTISED) {
+    // A row of whole steps needs no clamping, and then much of the unpacking is the same each step.
+    if (F::VALUES % STEP) s = min(s, (unsigned)cols / SLICE - 1);
+    const Slice<F> slice(row, s);
+    round_run<F>(slice.run(s, 0), out);
+    round_run<F>(slice.run(s, 1), out + RUN / 2);
+  } else if constexpr (F::BYTES == 2) {
 #pragma unroll
-  for (int h = 0; h < 2; h++) {
-    if constexpr (F::QUANTISED) {
-      Run run = unpack<F>(row, min(s, (unsigned)cols / SLICE - 1), h);
-      // An unsigned byte under 0x64 is the half 1024 + byte.
-      __half2 zero = halves_of((0x6400 + (F::NEGATIVE ? 128 : F::ZERO)) * 0x10001u);
-      __half2 scale = __float2half2_rn(run.scale), offset = __float2half2_rn(run.offset);
+    for (int h = 0; h < 2; h++) {
+      const unsigned r = min(2 * s + h, (unsigned)(cols - 1) / RUN);
+      const ExactRun<F> run(row, cols, r);
 #pragma unroll
       for (int i = 0; i < RUN / 2; i++) {
-        uint32_t bytes = F::NEGATIVE ? run.q[i / 2] ^ 0x80808080u : run.q[i / 2];
-        __half2 level = __hsub2(halves_of(__byte_perm(bytes, 0x64, i % 2 ? 0x4342 : 0x4140)), zero);
-        out[h * RUN / 2 + i] = bits_of(F::OFFSET ? __hfma2(level, scale, offset) : __hmul2(level, scale));
+        const uint32_t word = run.words[i];
+        out[h * RUN / 2 + i] = F::HALF ? word : bits_of(__floats2half2_rn(F::widen(word, 0), F::widen(word, 1)));
       }
-    } else {
-      float w[RUN];
-      decode<F>(row, cols, 2 * s + h, w);
-#pragma unroll
-      for (int i = 0; i < RUN / 2; i++) out[h * RUN / 2 + i] = bits_of(__floats2half2_rn(w[2 * i], w[2 * i + 1]));
     }
   }
 }
 
 struct Shared {
-  // Chunk 4i + t of a token is the i-th that lane t of a row needs. Odd tokens swap chunks four
-  // apart, which keeps neighbouring tokens in different banks.
   uint4 x[2][TILE_TOKENS][CHUNKS];
-  int from[TILE_TOKENS], to[TILE_TOKENS];
+  unsigned from[TILE_TOKENS], to[TILE_TOKENS];
+  float scales[TILE_TOKENS];
 };
 
+// Where a token keeps a chunk. The eight that two tokens' lanes read at once then lie in different
+// banks, whatever the format's SPAN.
+DEVICE unsigned place(unsigned token, unsigned chunk) { return chunk ^ (chunk & 8 ? 6 : 0) ^ token % 2; }
+
 // Starts copying one step of the input.
-DEVICE void fetch_step(const TiledProduct& p, Shared& shared, int tokens, int span, int step) {
+DEVICE void fetch_step(const TiledProduct& p, Shared& shared, int tokens, int step) {
+  constexpr int AT_ONCE = THREADS / CHUNKS;
   const int chunk = threadIdx.x % CHUNKS, first = threadIdx.x / CHUNKS;
-  const int source = 2 * run_of_slice(span, chunk % 4, chunk / 8) + chunk / 4 % 2;
-  const __half* x = static_cast<const __half*>(p.x) + step * STEP + source * 8;
+  const char* x = static_cast<const char*>(p.x) + (step * CHUNKS + chunk) * 16;
+  uint4* to = &shared.x[step % 2][first][place(first, chunk)];
+  unsigned rows[TILE_TOKENS / AT_ONCE];
 #pragma unroll
-  for (int i = 0; i < TILE_TOKENS; i += THREADS / CHUNKS)
-    if ((i & -16) < tokens)
-      copy_async(&shared.x[step % 2][first + i][chunk ^ first % 2 * 4], x + (size_t)shared.from[first + i] * p.x_stride);
+  for (int i = 0; i < TILE_TOKENS / AT_ONCE; i++) rows[i] = shared.from[first + i * AT_ONCE];
+#pragma unroll
+  for (int i = 0; i < TILE_TOKENS / AT_ONCE; i++)
+    copy_async(to + i * THREADS, x + (size_t)rows[i] * (2u * p.x_stride), first + i * AT_ONCE < tokens);
   commit_copies();
 }
 
 // Adds one step to the sums of a warp's 32 rows, 16 tokens at a time.
 DEVICE void multiply_step(float (&sums)[TILE_TOKENS / 8][2][4], const uint32_t (&w)[4][SLICE / 2],
-                          const uint4 (&x)[TILE_TOKENS][CHUNKS], int tokens) {
+                          const uint4 (&x)[TILE_TOKENS][CHUNKS], int tokens, int span) {
   const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int first = 0; first < TILE_TOKENS / 8; first += 2) {
     if (first * 8 >= tokens) break;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      uint4 b[2] = {x[first * 8 + g][(4 * i + t) ^ g % 2 * 4], x[first * 8 + 8 + g][(4 * i + t) ^ g % 2 * 4]};
+      const unsigned at = place(g, 2 * run_of_slice(span, t, i / 2) + i % 2);
+      const uint4 b[2] = {x[first * 8 + g][at], x[first * 8 + 8 + g][at]};
 #pragma unroll
       for (int j = 0; j < 8; j++) {
         const int m = j % 2, n = j / 2 % 2, late = j / 4, k = 4 * i + 2 * late;
@@ -79,7 +96,7 @@ DEVICE void multiply_step(float (&sums)[TILE_TOKENS / 8][2][4], const uint32_t (
   }
 }
 
-DEVICE void store_sums(const TiledProduct& p, const Matrix& m, const Job& job, const Shared& shared, int first_row,
+DEVICE void store_sums(const Matrix& m, const Job& job, const Shared& shared, int first_row,
                        const float (&sums)[TILE_TOKENS / 8][2][4]) {
   float bias[4];
 #pragma unroll
@@ -87,7 +104,7 @@ DEVICE void store_sums(const TiledProduct& p, const Matrix& m, const Job& job, c
 #pragma unroll
   for (int j = 0; j < TILE_TOKENS / 4; j++) {
     const int token = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
-    const float scale = p.scales[shared.from[token]];
+    const float scale = shared.scales[token];
     float* out = m.out + (size_t)shared.to[token] * m.rows + first_row;
 #pragma unroll
     for (int i = 0; i < 4; i++)
@@ -97,12 +114,15 @@ DEVICE void store_sums(const TiledProduct& p, const Matrix& m, const Job& job, c
 
 KERNEL __launch_bounds__(THREADS, 3) tiles_halves(const __grid_constant__ TiledProduct p) {
   __shared__ Shared shared;
-  const Tile tile = p.tile<TILE_ROWS>();
+  const Tile tile = p.tile();
   const Matrix& m = p.matrices[tile.matrix];
-  const int first_row = tile.first_row + threadIdx.x / WARP * WARP + threadIdx.x % WARP / 4;  // then every eighth
+  const int first_row = tile.first + threadIdx.x / WARP * WARP + threadIdx.x % WARP / 4;  // then every eighth
   int span = 1, step_bytes = 0;
-  with_format(m.type, [&](auto f) { span = f.SPAN, step_bytes = STEP * f.BYTES / f.VALUES; });
-  const uint8_t* own_row = m.row(tile.job, min(tile.first_row + (int)threadIdx.x, m.rows - 1));
+  with_format(m.type, [&](auto named) {
+    using F = typename decltype(named)::Format;
+    span = F::SPAN, step_bytes = STEP * F::BYTES / F::VALUES;
+  });
+  const Address own_row = m.row(tile.job, min(tile.first + (int)threadIdx.x, m.rows - 1));
   auto prefetch_step = [&](int step) {
 #pragma unroll 1
     for (int at = step * step_bytes; at < min((step + 1) * step_bytes, m.row_bytes); at += 64) prefetch(own_row + at);
@@ -116,9 +136,10 @@ KERNEL __launch_bounds__(THREADS, 3) tiles_halves(const __grid_constant__ TiledP
     int i = min((int)threadIdx.x, tile.job.count - 1);
     shared.from[threadIdx.x] = p.work.from.row(tile.job, i);
     shared.to[threadIdx.x] = p.work.to.row(tile.job, i);
+    shared.scales[threadIdx.x] = p.scales[shared.from[threadIdx.x]];
   }
   __syncthreads();
-  fetch_step(p, shared, tile.job.count, span, 0);
+  fetch_step(p, shared, tile.job.count, 0);
 
   float sums[TILE_TOKENS / 8][2][4] = {};
   const int steps = p.x_stride / STEP;
@@ -126,16 +147,16 @@ KERNEL __launch_bounds__(THREADS, 3) tiles_halves(const __grid_constant__ TiledP
   for (int step = 0; step < steps; step++) {
     prefetch_step(step + STEPS_AHEAD);
     uint32_t w[4][SLICE / 2];
-    with_format(m.type, [&](auto format) {
+    with_format(m.type, [&](auto named) {
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        decode_halves<decltype(format)>(m.row(tile.job, min(first_row + 8 * i, m.rows - 1)), p.cols,
-                                        4 * step + threadIdx.x % 4, w[i]);
+        decode_halves<typename decltype(named)::Format>(
+            m.row(tile.job, min(first_row + 8 * i, m.rows - 1)), p.cols, 4 * step + threadIdx.x % 4, w[i]);
     });
     await_copies<0>();
     __syncthreads();
-    if (step + 1 < steps) fetch_step(p, shared, tile.job.count, span, step + 1);
-    multiply_step(sums, w, shared.x[step % 2], tile.job.count);
+    if (step + 1 < steps) fetch_step(p, shared, tile.job.count, step + 1);
+    multiply_step(sums, w, shared.x[step % 2], tile.job.count, span);
   }
-  store_sums(p, m, tile.job, shared, first_row, sums);
+  store_sums(m, tile.job, shared, first_row, sums);
 }
