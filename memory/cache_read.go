@@ -3,6 +3,7 @@ package memory
 import (
 	"context"
 	"iter"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/spin"
+	"github.com/sluice/sluice/internal/uncached"
 )
 
 // An expertLoad is the readers' work on one expert. It pins its slots until the last range is
@@ -103,10 +105,17 @@ func (ld *expertLoad) fail(part int, err error) {
 
 // readPiece is a reader's whole job. The last piece of a range sends it, and the last range ends
 // the load.
-func (c *ExpertCache) readPiece(ld *expertLoad, p loadPiece) {
+func (c *ExpertCache) readPiece(ld *expertLoad, p loadPiece, own *[]byte) {
 	r := p.of
 	if c.place(ld, r); ld.err.Load() == nil {
-		ld.fail(p.part, c.read(ld.key, p.partRange, r.buffer.Bytes[p.offset-r.offset:][:p.size:p.size]))
+		dst := r.buffer.Bytes[p.offset-r.offset:][:p.size:p.size]
+		if uncached.Available && c.copies != nil {
+			*own = slices.Grow((*own)[:0], p.size)[:p.size]
+			ld.fail(p.part, c.read(ld.key, p.partRange, slices.Clip(*own)))
+			uncached.Copy(dst, *own)
+		} else {
+			ld.fail(p.part, c.read(ld.key, p.partRange, dst))
+		}
 	}
 	if r.unread.Add(-int32(p.size)) > 0 {
 		return

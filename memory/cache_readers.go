@@ -22,8 +22,8 @@ type readTuning struct {
 }
 
 func tuneReads(info device.Info) readTuning {
-	cores := runtime.GOMAXPROCS(0)
-	t := readTuning{readers: min(max(cores-3, 4), 16), rangeSize: 512 << 10, leastPiece: 64 << 10}
+	cores := runtime.GOMAXPROCS(0) // more readers than this would slow the thread that launches kernels
+	t := readTuning{readers: min(max(cores*5/8, 4), 16), rangeSize: 512 << 10, leastPiece: 64 << 10}
 	if cores >= 8 && info.Kind != device.CPU { // or else computing needs the cores
 		t.spin = time.Millisecond
 	}
@@ -42,13 +42,16 @@ func (t readTuning) pieceSize(due int) int {
 	return max(due/(6*t.readers), t.leastPiece)
 }
 
+// A pieceReader fetches a piece. It may grow and use the buffer, which is its goroutine's own.
+type pieceReader func(ld *expertLoad, p loadPiece, buffer *[]byte)
+
 // A readerPool is the goroutines that work through loads, in order, a piece each at a time.
 //
 // Its queue is a list that readers follow without a lock. A dozen of them go for a new load in the
 // same microsecond, and a mutex would put most back to sleep.
 type readerPool struct {
 	tuning readTuning
-	read   func(*expertLoad, loadPiece)
+	read   pieceReader
 	head   atomic.Pointer[expertLoad] // no load before it has pieces left
 	tail   *expertLoad                // guarded by the cache's lock
 
@@ -57,7 +60,7 @@ type readerPool struct {
 	running sync.WaitGroup
 }
 
-func newReaderPool(tuning readTuning, read func(*expertLoad, loadPiece)) *readerPool {
+func newReaderPool(tuning readTuning, read pieceReader) *readerPool {
 	p := &readerPool{tuning: tuning, read: read, tail: new(expertLoad), wakeups: make(chan struct{}, tuning.readers)}
 	p.head.Store(p.tail)
 	for range tuning.readers {
@@ -79,11 +82,12 @@ func (p *readerPool) submit(ld *expertLoad) {
 
 func (p *readerPool) work() {
 	debug.SetPanicOnFault(true) // a source may read a mapping whose file has shrunk
+	var buffer []byte
 	for {
 		ld := p.head.Load()
 		if i := int(ld.claimed.Load()); i < len(ld.pieces) {
 			if i = int(ld.claimed.Add(1)) - 1; i < len(ld.pieces) {
-				p.read(ld, ld.pieces[i])
+				p.read(ld, ld.pieces[i], &buffer)
 			}
 		} else if next := ld.next.Load(); next != nil {
 			p.head.CompareAndSwap(ld, next)

@@ -34,7 +34,7 @@ type cores struct {
 func (c cores) Info() device.Info { return device.Info{Kind: device.CPU, Processors: c.threads} }
 
 func newSharer() *sharer {
-	threads := max(runtime.GOMAXPROCS(0)-2, 1) // a step waits for any worker that loses its core
+	threads := max(runtime.GOMAXPROCS(0)*5/8, 1) // more would slow the thread that launches kernels
 	return &sharer{team.New(threads, shareSpin), cpu.New(cores{threads: threads})}
 }
 
