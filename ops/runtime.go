@@ -102,6 +102,10 @@ func (rt *Runtime) Engine() *Engine { return rt.engine }
 // instance for KV caches. Call it before [Runtime.Prepare].
 func (rt *Runtime) Reserve(bytes int) { rt.core.Reserve(max(bytes, 0)) }
 
+// ReserveScratch is [Runtime.Reserve] for what a run takes and gives back, so the largest call counts
+// and not their sum. Without it the budget leaves a guess, which is smaller on a small device.
+func (rt *Runtime) ReserveScratch(bytes int) { rt.core.ReserveScratch(bytes) }
+
 // Prepare cuts the arena for the layers loaded so far and fills it, reporting to progress if that
 // is not nil. Otherwise the first run does so. Loading another layer later makes the next run of it
 // cut the arena again, empty.

@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math/bits"
 
 	"github.com/pkg/errors"
 
@@ -27,7 +28,7 @@ const defaultContext = 4096
 
 // Options tunes loading. The zero value is sound.
 type Options struct {
-	// Context is how many tokens of KV cache automatic budgets leave room for; by default 4,096, or
+	// Context is how many tokens automatic budgets leave room to read and keep; by default 4,096, or
 	// the model's context if that is less. A sequence may grow past it while memory lasts.
 	Context int
 	// Progress, if set, is told how far the filling of the expert cache has come.
@@ -136,7 +137,22 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 	m.attentionLayers = d.attentions
 	description := m.describe(min(cmp.Or(opts.Context, defaultContext), m.Context()))
 	rt.Reserve(description.KVBytes)
+	rt.ReserveScratch(m.scratchBytes(min(description.Context, m.chunkTokens(false))))
 	return m, description, nil
+}
+
+// scratchBytes returns the most that a run of so many tokens holds at once: a few values as wide as
+// the residual stream, a few as wide as queries, keys and values, and a layer's logits and expert
+// results, whose buffers are rounded up to powers of two.
+func (m *Model) scratchBytes(tokens int) int {
+	a := m.decoder.Attention
+	values := 6*m.config.Hidden + 3*max((a.Heads+2*a.KVHeads)*a.HeadDim, channels(m.decoder.DeltaNet))
+	buffer := func(width int) int { return 1 << bits.Len(uint(max(4*tokens*width-1, 0))) }
+	buffers := 0
+	for _, l := range m.layers {
+		buffers = max(buffers, buffer(l.Experts)+buffer(l.Router.TopK*l.Hidden))
+	}
+	return 4*tokens*values + buffers
 }
 
 func (m *Model) describe(tokens int) Description {

@@ -65,6 +65,13 @@ func (c *Core) Plan(layers []moe.Layer, dense int) (Plan, error) {
 // Reserve makes automatic budgets leave n more bytes of the device free.
 func (c *Core) Reserve(n int) { c.experts.reserved.Add(int64(n)) }
 
+// ReserveScratch makes automatic budgets leave n bytes of scratch memory, however small the device.
+func (c *Core) ReserveScratch(n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.experts.scratch.Store(max(c.experts.scratch.Load(), int64(n)))
+}
+
 func (c *Core) plan(d demand, reserved int) (Plan, error) {
 	p := Plan{ExpertBytes: d.total, SlotBytes: d.slot}
 	var err error
@@ -89,8 +96,9 @@ func (c *Core) arenaBytes(d demand, reserved int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	// A prompt's peak is about three times its expert results. A small device gives that up for slots.
-	scratch := leastScratch + min(3*promptTokens*d.pairBytes, free/3)
+	// A prompt's peak is about three times its expert results. A small device gives that up for slots,
+	// unless it has been promised.
+	scratch := leastScratch + max(min(3*promptTokens*d.pairBytes, free/3), int(c.experts.scratch.Load()))
 	if c.info.Integrated {
 		scratch += free / 8 // the rest of the system lives in the same memory
 	}

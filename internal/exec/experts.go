@@ -19,6 +19,7 @@ import (
 type experts struct {
 	core     *Core
 	reserved atomic.Int64
+	scratch  atomic.Int64
 
 	listMu sync.Mutex
 	layers []*Layer
