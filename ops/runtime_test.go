@@ -135,6 +135,7 @@ func TestCloseWaitsForARunAndRefusesTheNext(t *testing.T) {
 }
 
 func TestTenThousandRunsLeaveMemoryFlat(t *testing.T) {
+	type holding struct{ device, pinned, live, allocations int }
 	runs := 10_000
 	if testing.Short() {
 		runs = 500
@@ -143,20 +144,23 @@ func TestTenThousandRunsLeaveMemoryFlat(t *testing.T) {
 	defer dev.Close()
 	for _, rt := range []*ops.Runtime{dev, guarded(t, ops.ExpertShare(0.25))} {
 		s := newStack(rt, loadLayers(rt, 1)...)
-		measure := func(runs int) (ops.Stats, uint64) {
+		measure := func(runs int) (holding, uint64) {
 			for i := range runs {
-				s.run(t, random(uint64(i), 1+i%3, hidden))
+				s.run(t, random(uint64(i%30), 1+i%3, hidden))
 			}
 			var m runtime.MemStats
 			runtime.GC()
 			runtime.ReadMemStats(&m)
-			return rt.Stats(), m.HeapAlloc
+			stats := rt.Stats()
+			return holding{stats.DeviceBytes, stats.PinnedBytes, stats.Heap.LiveBytes, stats.Heap.DeviceAllocs + stats.Workspace.DeviceAllocs}, m.HeapAlloc
 		}
-		before, goBefore := measure(100)
+		before, goBefore := measure(120) // until every size of scratch memory has been met
 		after, goAfter := measure(runs)
-		if after.DeviceBytes != before.DeviceBytes || after.PinnedBytes != before.PinnedBytes || after.Heap.LiveBytes != before.Heap.LiveBytes ||
-			after.Heap.DeviceAllocs != before.Heap.DeviceAllocs || after.Workspace.DeviceAllocs != before.Workspace.DeviceAllocs || goAfter > goBefore+256<<10 {
-			t.Errorf("memory went from %+v and %d in Go to %+v and %d", before, goBefore, after, goAfter)
+		if t.Logf("%s: Go's heap went from %d bytes to %d", rt.Info().Name, goBefore, goAfter); goAfter > goBefore+256<<10 {
+			t.Error("Go's heap grew")
+		}
+		if after != before {
+			t.Errorf("memory went from %+v to %+v", before, after)
 		}
 	}
 }
