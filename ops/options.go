@@ -110,7 +110,7 @@ func Exact() Option { return set(func(c *config) { c.Exact = true }) }
 
 // ShareMisses lets the CPU compute some of the experts that a single token misses, while the link
 // brings the others to the GPU. That pays if the CPU reads memory about as fast as the link does. It
-// applies to experts whose files fit [HostMemory], and keeps all but two cores busy while decoding.
+// applies to experts whose files fit [HostMemory], and keeps most cores busy while decoding.
 //
 // The CPU rounds differently, and its share depends on timing, so results vary in their last bits
 // from run to run.
