@@ -25,25 +25,38 @@ type history struct {
 	moments [][]float32 // nil before its first step
 }
 
-// checkDense holds tensors to their shapes, and to what the store knows by their names.
+// Limits on a Tensor, within those of a safetensors header.
+const maxNameBytes, maxRank = 256, 8
+
+// checkDense holds tensors to their shapes, and to what the store knows by their names. What could not be
+// saved is refused at its first step.
 func (s *Store) checkDense(dense []Tensor) error {
-	seen := make(map[string]bool, len(dense))
+	seen := make(map[string]Tensor, len(dense))
 	for _, t := range dense {
 		size := 1.0 // which cannot overflow
 		for _, n := range t.Shape {
 			size *= float64(max(n, 0))
 		}
 		switch h := s.dense[t.Name]; {
-		case t.Name == "" || !utf8.ValidString(t.Name):
-			return errors.Errorf("a tensor needs a name in UTF-8, not %q", t.Name)
-		case seen[t.Name]:
+		case t.Name == "" || len(t.Name) > maxNameBytes || !utf8.ValidString(t.Name):
+			return errors.Errorf("a tensor needs a name of up to %d bytes of UTF-8, not %.64q", maxNameBytes, t.Name)
+		case len(t.Shape) > maxRank:
+			return errors.Errorf("tensor %q has %d dimensions, and the limit is %d", t.Name, len(t.Shape), maxRank)
+		case seen[t.Name].Values != nil:
 			return errors.Errorf("two tensors are named %q", t.Name)
 		case size == 0 || size != float64(len(t.Values)):
 			return errors.Errorf("tensor %q has shape %v and %d values", t.Name, t.Shape, len(t.Values))
 		case h != nil && !slices.Equal(h.shape, t.Shape):
 			return errors.Errorf("tensor %q has shape %v, but was trained with %v", t.Name, t.Shape, h.shape)
 		}
-		seen[t.Name] = true
+		seen[t.Name] = t
+	}
+	for _, l := range s.layers {
+		for _, own := range l.small() {
+			if t, ok := seen[own.Name]; ok && len(own.Values) > 0 && !slices.Equal(t.Shape, own.Shape) {
+				return errors.Errorf("tensor %q has shape %v, but the layer's has %v", t.Name, t.Shape, own.Shape)
+			}
+		}
 	}
 	return nil
 }

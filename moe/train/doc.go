@@ -11,7 +11,7 @@
 //	err = machine.Run(ctx)
 //	err = store.Step()
 //
-// The graph's other parameters can stay with a stock solver. Or pass them to Step as each a
-// [Tensor], and the store's optimiser trains them too. Its state, unlike a stock solver's, is part
-// of what [Store.Save] writes and [Resume] reads.
+// The graph's other parameters can stay with a stock solver. Or pass each to Step as a [Tensor],
+// and the store's optimiser trains them too. Its state, unlike a stock solver's, is part of what
+// [Store.Save] writes and [Resume] reads.
 package train

@@ -62,9 +62,7 @@ func (s *Store) contents(dense []Tensor) (_ *contents, err error) {
 		c.add(a.Name, a.DType, a.Shape, s.work.bytes(a))
 	}
 	for _, l := range s.layers {
-		if err := c.addSmall(l, given); err != nil {
-			return nil, err
-		}
+		c.addSmall(l, given)
 	}
 	for _, t := range dense {
 		c.addDense(t, s.dense[t.Name], s.rule)
@@ -78,20 +76,16 @@ func (s *Store) contents(dense []Tensor) (_ *contents, err error) {
 }
 
 // addSmall adds a layer's router and its like, or the given tensors that stand in for them.
-func (c *contents) addSmall(l *layer, given map[string]Tensor) error {
+func (c *contents) addSmall(l *layer, given map[string]Tensor) {
 	for _, t := range l.small() {
-		trained, ok := given[t.Name]
-		switch {
-		case len(t.Values) == 0:
-		case !ok:
-			c.addFloats(t.Name, t.Shape, t.Values)
-		case slices.Equal(trained.Shape, t.Shape):
-			c.addFloats(t.Name, t.Shape, trained.Values)
-		default:
-			return errors.Errorf("tensor %q has shape %v, but the layer's has %v", t.Name, trained.Shape, t.Shape)
+		if len(t.Values) == 0 {
+			continue
 		}
+		if trained, ok := given[t.Name]; ok {
+			t = &trained
+		}
+		c.addFloats(t.Name, t.Shape, t.Values)
 	}
-	return nil
 }
 
 func (c *contents) addDense(t Tensor, h *history, r rule) {

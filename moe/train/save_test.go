@@ -173,10 +173,8 @@ func TestNoTensorIsLostOnTheWayThroughASave(t *testing.T) {
 	check(t, store.Restore(m.dense()...))
 	reference.Refused(t, store.Save(dir, m.dense()[:2]...), `"head" is part of this training`)
 
-	stranger.Name = strings.Repeat("long", 5000)
-	reference.Refused(t, store.Save(dir, append(m.dense(), stranger)...), "could not be read back")
-	stranger.Name = must(store.Router(0)).Name
-	reference.Refused(t, newStore(t, adamW, twoLayers(3)...).Save(dir, stranger), "but the layer's has [3 16]")
+	stranger.Name, stranger.Grad = must(store.Router(0)).Name, []float32{1}
+	reference.Refused(t, newStore(t, adamW, twoLayers(3)...).Step(stranger), "but the layer's has [3 16]")
 }
 
 func edit(t *testing.T, path, old, replacement string) {

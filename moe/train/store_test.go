@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -173,6 +174,8 @@ func TestBadTensorsAreRefusedAndChangeNothing(t *testing.T) {
 	two := []float32{1, 2}
 	for phrase, bad := range map[string]train.Tensor{
 		"needs a name":     {Shape: []int{2}, Values: two, Grad: two},
+		"up to 256 bytes":  {Name: strings.Repeat("long", 65), Shape: []int{2}, Values: two, Grad: two},
+		"9 dimensions":     {Name: "b", Shape: []int{2, 1, 1, 1, 1, 1, 1, 1, 1}, Values: two, Grad: two},
 		"two tensors":      m.dense()[0],
 		"[3] and 2 values": {Name: "b", Shape: []int{3}, Values: two, Grad: two},
 		"[-1 -2]":          {Name: "b", Shape: []int{-1, -2}, Values: two, Grad: two},
