@@ -124,5 +124,11 @@ func Logger(l *slog.Logger) Option { return set(func(c *config) { c.Logger = l }
 // runtime is closed. All layers must have the same number of experts and top-k, and be loaded
 // before the first run.
 func TraceTo(w io.Writer, model string) Option {
-	return set(func(c *config) { c.Recorder = exec.NewRecorder(w, model) })
+	return func(c *config) error {
+		if w == nil {
+			return errors.New("the trace's writer is nil")
+		}
+		c.Recorder = exec.NewRecorder(w, model)
+		return nil
+	}
 }

@@ -235,6 +235,7 @@ func TestBadOptionsAreNamed(t *testing.T) {
 		`unknown device "tpu"`:    ops.DeviceName("tpu"),
 		`unknown device "cuda:x"`: ops.DeviceName("cuda:x"),
 		"from 0 to 1, not 25":     ops.ExpertShare(25),
+		"writer is nil":           ops.TraceTo(nil, "model"),
 		"cannot be -1 bytes":      ops.HostMemory(-1),
 	} {
 		_, err := ops.NewRuntime(opt)

@@ -34,13 +34,23 @@ func (c *Core) checkerOf(source moe.CheckedSource) *checker {
 
 func (c *checker) check() error {
 	if c.failed.Load() == nil {
-		err := errors.Wrap(c.source.Check(), "the experts' source")
+		err := errors.Wrap(c.ask(), "the experts' source")
 		if err == nil {
 			return nil
 		}
 		c.failed.CompareAndSwap(nil, &err)
 	}
 	return *c.failed.Load()
+}
+
+// ask turns a panic into an error, since a run that did not end would keep Close waiting for ever.
+func (c *checker) ask() (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = errors.Errorf("panic: %v", p)
+		}
+	}()
+	return c.source.Check()
 }
 
 // checkSources fails a run whose experts may have changed under it. If the run has failed already,

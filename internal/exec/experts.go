@@ -86,15 +86,33 @@ func (e *experts) prepare(ctx context.Context, fill bool, progress func(done, to
 	go func() { compiled <- e.core.backend.Prepare(types) }()
 	defer func() { err = cmp.Or(err, <-compiled) }()
 
+	if cut, err := e.cutOnce(layers); err != nil || !cut || !fill {
+		return err
+	}
+
+	// Filling can take minutes. Other runs go on beside it, where their contexts can reach them.
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if e.cache == nil { // another cut has failed since
+		return nil
+	}
+	return e.cache.Fill(ctx, progress)
+}
+
+// cutOnce cuts the arena unless it serves the layers already, and reports whether it did.
+func (e *experts) cutOnce(layers []*Layer) (bool, error) {
+	e.mu.RLock()
+	served := e.cutFor >= len(layers)
+	e.mu.RUnlock()
+	if served {
+		return false, nil
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.cutFor >= len(layers) {
-		return nil
+		return false, nil
 	}
-	if err := e.cut(layers); err != nil || !fill {
-		return err
-	}
-	return errors.Wrap(e.cache.Fill(ctx, progress), "filling the arena")
+	return true, e.cut(layers)
 }
 
 func (e *experts) cut(layers []*Layer) error {
