@@ -10,9 +10,7 @@ import (
 
 // MoE computes a layer's output for x.
 //
-// It launches the router and returns without waiting for it. The experts are left pending until
-// the list is next sent, which in a model is at the next layer's router: by then the host has
-// listed everything in between, while the device was busy.
+// It does not wait for the router: see [list].
 func (r *Run) MoE(l *Layer, x, out device.Ptr, tokens int, c Choice) {
 	combine := &kernel.Combine{Out: out, Tokens: tokens, TopK: l.Routing.TopK, Width: l.Hidden}
 	if l.Routing.Experts == 0 {
@@ -24,14 +22,10 @@ func (r *Run) MoE(l *Layer, x, out device.Ptr, tokens int, c Choice) {
 	if s.sharing = r.shares(tokens); s.sharing {
 		s.exportInput()
 	}
-	r.send()
 	r.runShared(l.shared, x, combine)
-	r.send()
-	r.letGo(r.settled) // while the device is busy, rather than at the run's end
-
+	r.pushStep(s)
 	s.results = r.floats(tokens * l.Routing.TopK * l.Hidden)
 	combine.Results, combine.Weights = s.results, s.weights
-	r.pending = s
 	r.Push(combine)
 }
 

@@ -4,17 +4,10 @@ import (
 	"context"
 	"slices"
 
-	"github.com/pkg/errors"
-
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/streams"
 )
-
-// flushBytes is how much a run may allocate before it launches its list. Memory that the list
-// refers to cannot be reused, so a long list of large values would hoard it.
-const flushBytes = 4 << 20
 
 // A Run is one goroutine's work on one stream, from [Core.Begin] to [Run.End].
 //
@@ -29,23 +22,13 @@ type Run struct {
 	*desk
 	err error
 
-	ops       []kernel.Op     // the list
-	pending   *step           // a MoE step whose experts must run ahead of the list
-	used      []memory.Handle // held in place for the list
-	borrowed  []memory.Workspace
-	allocated int     // bytes, of those
-	settled   holding // how much of those the operations before the present one took
+	list
 
 	sources []*checker // of the layers that have run
 	loans   []*loan    // of their trainable sources
 	routes  []route    // for the recorder
 	atEnd   []func(ok bool)
 }
-
-// A holding measures a first part of what a run holds for its list.
-type holding struct{ used, borrowed, allocated int }
-
-func (r *Run) held() holding { return holding{len(r.used), len(r.borrowed), r.allocated} }
 
 // Begin starts a run, which the caller must End.
 func (c *Core) Begin(ctx context.Context, hints streams.Hints) (*Run, error) {
@@ -101,90 +84,6 @@ func (r *Run) Fail(err error) {
 func (r *Run) ok(err error) bool {
 	r.Fail(err)
 	return r.err == nil
-}
-
-// Push appends op to the list.
-func (r *Run) Push(op kernel.Op) { r.ops = append(r.ops, op) }
-
-// Settle marks the end of an operation, where no addresses are in the caller's hands. It notices
-// cancellation, and flushes if the list has grown heavy.
-func (r *Run) Settle() {
-	r.Fail(r.ctx.Err())
-	if r.settled = r.held(); r.allocated > flushBytes {
-		r.Flush()
-	}
-}
-
-// Flush launches the list, and lets go of the memory that it refers to.
-func (r *Run) Flush() {
-	r.send()
-	r.letGo(r.held())
-}
-
-// letGo ends the hold on memory that only launched work refers to.
-func (r *Run) letGo(h holding) {
-	for _, handle := range r.used[:h.used] {
-		r.core.heap.Done(handle)
-	}
-	for _, w := range r.borrowed[:h.borrowed] {
-		r.scratch.Put(w)
-	}
-	r.used, r.borrowed = slices.Delete(r.used, 0, h.used), slices.Delete(r.borrowed, 0, h.borrowed)
-	r.allocated, r.settled = r.allocated-h.allocated, holding{}
-}
-
-// send launches the list, but keeps its addresses good.
-func (r *Run) send() {
-	list := func() {
-		r.launch(r.ops...)
-		clear(r.ops)
-		r.ops = r.ops[:0]
-	}
-	if s := r.pending; s != nil {
-		r.pending = nil
-		s.finish(list)
-	}
-	list()
-}
-
-// launch queues ops on the stream, ahead of the list.
-func (r *Run) launch(ops ...kernel.Op) {
-	if r.err != nil || len(ops) == 0 {
-		return
-	}
-	ws := kernel.Workspace{Counters: r.counters}
-	if n := r.core.backend.Scratch(ops); n > 0 {
-		w := r.borrow(n)
-		if r.err != nil {
-			return
-		}
-		defer r.scratch.Put(w)
-		ws.Scratch = w.Ptr()
-	}
-	var err error
-	if r.launches, err = r.core.backend.Lower(r.launches[:0], ops, ws); r.ok(err) {
-		r.Fail(r.stream.Launch(r.launches...))
-	}
-}
-
-// floats returns scratch memory for n float32 or int32 values.
-func (r *Run) floats(n int) device.Ptr {
-	if r.err != nil || n == 0 {
-		return 0
-	}
-	w := r.borrow(4 * n)
-	if r.err != nil {
-		return 0
-	}
-	r.borrowed = append(r.borrowed, w)
-	r.allocated += 4 * n
-	return w.Ptr()
-}
-
-func (r *Run) borrow(n int) memory.Workspace {
-	w, err := r.scratch.Get(n)
-	r.Fail(errors.Wrap(err, "scratch memory"))
-	return w
 }
 
 // note remembers that l has run, so that End checks its source, or returns it if it is trainable.

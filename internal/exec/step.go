@@ -38,6 +38,8 @@ type step struct {
 	x      device.Ptr
 	tokens int
 
+	followers int // see list
+
 	logits, weights device.Ptr
 	ids, order      device.Pinned // the expert of each pair, and room to sort the pairs by it
 	routed          bool          // ids is complete
@@ -106,13 +108,20 @@ func clearPosts(pinned []byte) {
 // awaitPosts returns once they are all there.
 func (s *step) awaitPosts(pinned []byte) {
 	r := s.run
-	if r.err == nil && (r.core.info.Kind == device.CPU || s.tokens >= bulkTokens || !poll(Values[int32](pinned))) {
+	if r.err == nil && (r.core.info.Kind == device.CPU || s.tokens >= bulkTokens || !poll(pinned, pollTime)) {
 		r.Fail(r.stream.Sync())
 	}
 }
 
-func poll(posts []int32) bool {
-	return spin.Until(pollTime, func() bool {
+// ready reports that await would not wait. The CPU's kernels are Go code, whose stores only a Sync
+// lets the host read.
+func (s *step) ready() bool {
+	return s.routed || s.run.core.info.Kind != device.CPU && poll(s.ids.Bytes, 0)
+}
+
+func poll(pinned []byte, limit time.Duration) bool {
+	posts := Values[int32](pinned)
+	return spin.Until(limit, func() bool {
 		for len(posts) > 0 && atomic.LoadInt32(&posts[0]) != unposted {
 			posts = posts[1:]
 		}

@@ -8,8 +8,8 @@ import (
 
 // Until polls for at most limit, and reports whether the condition came to hold.
 func Until(limit time.Duration, holds func() bool) bool {
-	if holds() {
-		return true
+	if held := holds(); held || limit == 0 {
+		return held
 	}
 	for start := time.Now(); time.Since(start) < limit; {
 		for range 32 {
