@@ -12,15 +12,15 @@ func rope(s suite) {
 	for i, c := range []kernel.Rope{
 		{Tokens: 7, Heads: 3, HeadDim: 64, Dims: 64, Past: 5},
 		{Tokens: 1, Heads: 32, HeadDim: 128, Dims: 128, Past: 260_000},
+		{Tokens: 2, Heads: 5, HeadDim: 256, Dims: 256, Past: 3_000_000},
 		{Tokens: 200, Heads: 2, HeadDim: 16, Dims: 16},
 		{Tokens: 33, Heads: 16, HeadDim: 256, Dims: 64, Past: 131_000},
 		{Tokens: 2, Heads: 1, HeadDim: 8, Dims: 2, Past: 1},
 		{Tokens: 33, Heads: 37, HeadDim: 80, Dims: 20, Past: 4096},
-		{Tokens: 2, Heads: 5, HeadDim: 256, Dims: 256, Past: 3_000_000},
 		{Tokens: 70000, Heads: 1, HeadDim: 8, Dims: 8},
 	} {
 		for _, interleaved := range []bool{false, true} {
-			s.check(i < 2, fmt.Sprint(shape(c.Tokens, c.Heads, c.HeadDim), ",past", c.Past, flag(interleaved, "interleaved")), func(r *Rig) {
+			s.check(i < 3, fmt.Sprint(shape(c.Tokens, c.Heads, c.HeadDim), ",past", c.Past, flag(interleaved, "interleaved")), func(r *Rig) {
 				op := c
 				op.X, op.Frequencies = r.Normal(c.Tokens*c.Heads*c.HeadDim, 1), r.Frequencies(c.Dims)
 				op.Out, op.Magnitude, op.Interleaved = r.output(c.Tokens*c.Heads, c.HeadDim, single), 1.35, interleaved
