@@ -153,17 +153,19 @@ func (e *Engine) Memset(mem tensor.Memory, val any) error {
 	if int(mem.MemSize())%len(pattern) != 0 {
 		return errors.Errorf("%d bytes are no whole number of %T", mem.MemSize(), val)
 	}
-	fill := func(_ int, piece []byte) error {
+	fill := func(piece []byte) {
 		for n := copy(piece, pattern); n < len(piece); n *= 2 {
 			copy(piece[n:], piece[:n])
 		}
-		return nil
 	}
 	return e.do(func(r *exec.Run) {
 		if isOnDevice(mem) {
-			r.Write(e.devicePtr(r, mem), int(mem.MemSize()), fill)
+			r.Write(e.devicePtr(r, mem), int(mem.MemSize()), func(_ int, piece []byte) error {
+				fill(piece)
+				return nil
+			})
 		} else {
-			r.Fail(fill(0, e.hostBytes(r, mem)))
+			fill(e.hostBytes(r, mem))
 		}
 	})
 }

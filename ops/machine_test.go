@@ -57,7 +57,7 @@ func TestNoStockOpOnADeviceValueCrashesAnyMachine(t *testing.T) {
 		"host+dev":   gorgonia.Add,
 		"dev+host":   func(x, d node) (node, error) { return gorgonia.Add(d, x) },
 		"dev+scalar": func(_, d node) (node, error) { return gorgonia.Add(d, gorgonia.NewConstant(float32(1))) },
-		"Read":       func(_, d node) (node, error) { return gorgonia.Read(d, &read), nil },
+		"Read":       func(_, d node) (node, error) { return gorgonia.Read(d, &read), nil }, //nolint:unparam // the others can fail
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := must(build(uploaded(rt))).Graph()

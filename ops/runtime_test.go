@@ -79,10 +79,7 @@ func gatedStack(t *testing.T, dev device.Device) (*ops.Runtime, stack, *gatedSou
 func TestARunThatIsCancelledOrFailsLeavesTheRuntimeUsable(t *testing.T) {
 	errDisk := errors.New("the disk is on fire")
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
-		for want, trouble := range map[error]func(cancel func()) error{
-			context.Canceled: func(cancel func()) error { cancel(); return nil },
-			errDisk:          func(func()) error { return errDisk },
-		} {
+		for want, readErr := range map[error]error{context.Canceled: nil, errDisk: errDisk} {
 			_, s, source := gatedStack(t, dev)
 			x := random(1, 9, hidden)
 			bits := s.run(t, x)
@@ -91,7 +88,10 @@ func TestARunThatIsCancelledOrFailsLeavesTheRuntimeUsable(t *testing.T) {
 				if ctx.Err() != nil {
 					return nil
 				}
-				return trouble(cancel)
+				if readErr == nil {
+					cancel()
+				}
+				return readErr
 			}
 			if err := s.machine.Run(ctx); !errors.Is(err, want) {
 				t.Errorf("got %v, want %v", err, want)
@@ -220,7 +220,7 @@ func TestATraceHoldsWhatEachTokenChose(t *testing.T) {
 	for row := range slices.Chunk(x.Float32s(), hidden) {
 		first, _ := newModel(0).route(row)
 		second, _ := newModel(1).route(row)
-		got, want := must(reader.Next()).IDs, append(first, second...)
+		got, want := must(reader.Next()).IDs, slices.Concat(first, second)
 		if !slices.EqualFunc(got, want, func(a int32, b int) bool { return int(a) == b }) {
 			t.Errorf("got %v, want %v", got, want)
 		}

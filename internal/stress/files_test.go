@@ -58,7 +58,13 @@ func meddle(t *testing.T, path string, want Results, opts []ops.Option, before s
 	return errs
 }
 
-var moments = []string{"load", "prefill", "decode", "backward"}
+// moments returns the acts before which a file is meddled with.
+func moments() []string {
+	if testing.Short() {
+		return []string{"decode"}
+	}
+	return []string{"load", "prefill", "decode", "backward"}
+}
 
 func TestACheckpointThatChangesInUseIsNamedAndGivesNoResult(t *testing.T) {
 	path := Hybrid(t).Save()
@@ -74,7 +80,7 @@ func TestACheckpointThatChangesInUseIsNamedAndGivesNoResult(t *testing.T) {
 	}
 	eachTier(t, path, func(t *testing.T, want Results, options func() []ops.Option) {
 		for name, harm := range harms {
-			for _, moment := range moments {
+			for _, moment := range moments() {
 				errs := meddle(t, path, want, options(), moment, func(weights string) { check(t, harm(weights)) })
 				if len(errs) == 0 {
 					t.Errorf("%s before %s: nothing failed", name, moment)
@@ -99,7 +105,7 @@ func TestACheckpointThatIsReplacedOrDeletedInUseStillGivesItsOwnBits(t *testing.
 		return os.Rename(weights+".new", weights)
 	}
 	eachTier(t, path, func(t *testing.T, want Results, options func() []ops.Option) {
-		for i, moment := range moments {
+		for i, moment := range moments() {
 			harm := []func(string) error{replace, os.Remove}[i%2]
 			if errs := meddle(t, path, want, options(), moment, func(weights string) { check(t, harm(weights)) }); len(errs) > 0 {
 				t.Errorf("before %s: %v", moment, errs[0])

@@ -88,9 +88,9 @@ func TestALongPromptLeavesAChatWarm(t *testing.T) {
 }
 
 func TestMemoryStaysInItsBudgetsAsTopicsChange(t *testing.T) {
-	const arena, hostTier, rest = 1 << 20, 2 << 20, 4 << 20 // the rest is staging memory and the ring
+	const arena, hostTier = 1 << 20, 2 << 20
 	dev := devicetest.Watch(t, devicetest.Discrete(host.New()))
-	rt, models := load(t, []ops.Option{ops.Device(dev), ops.ExpertMemory(arena), ops.HostMemory(hostTier)}, reference.Gopher(t))
+	rt, models := load(t, []ops.Option{ops.Device(dev), ops.ExpertMemory(arena), ops.HostMemory(hostTier), ops.RingSlots(2)}, reference.Gopher(t))
 	s := must(models[0].NewSequence())
 	var first devicetest.Usage
 	for topic := range 12 {
@@ -102,12 +102,13 @@ func TestMemoryStaysInItsBudgetsAsTopicsChange(t *testing.T) {
 		if topic == 0 {
 			first = live
 		}
-		if live.DeviceBytes != first.DeviceBytes || live.PinnedBytes != first.PinnedBytes || live.PinnedBytes > hostTier+rest {
+		if live.DeviceBytes != first.DeviceBytes || live.PinnedBytes != first.PinnedBytes {
 			t.Fatalf("topic %d has %+v, and the first had %+v", topic, live, first)
 		}
 	}
-	if stats := rt.Stats(); stats.ArenaBytes > arena || stats.Cache.Host.Evictions == 0 {
-		t.Errorf("the arena is over its budget, or the host tier never had to choose: %+v", stats)
+	ring := 2 * slotBytes(t, dev, reference.Gopher(t))
+	if stats := rt.Stats(); stats.ArenaBytes > arena || stats.Cache.PinnedBytes > hostTier+ring || stats.Cache.Host.Evictions == 0 {
+		t.Errorf("a tier is over its budget, or the host tier never had to choose: %+v", stats)
 	}
 }
 

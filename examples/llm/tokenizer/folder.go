@@ -65,7 +65,7 @@ func readFolderEnds(dir string) ([]int, error) {
 		if err := readOptionalJSON(dir, name, &config); err != nil {
 			return nil, err
 		}
-		ids := append(config.EOS, config.Text.EOS...)
+		ids := slices.Concat(config.EOS, config.Text.EOS)
 		if len(ids) > maxEnds {
 			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", name, len(ids), maxEnds)
 		}
