@@ -226,6 +226,7 @@ func BenchmarkTrainStreamed(b *testing.B) {
 			b.ReportMetric(due/link/1e6, "floor-ms")
 			b.ReportMetric(link, "link-GB/s")
 			b.ReportMetric(t.updating.Seconds()*1e3/steps, "update-ms")
+			b.ReportMetric((stats.Cache.Stalled-before.Stalled).Seconds()*1e3/steps, "stalled-ms")
 			b.ReportMetric(float64(stats.Cache.BytesLoaded-before.BytesLoaded)/1e9/steps, "loaded-GB")
 			b.ReportMetric(float64(bytes)/1e9, "experts-GB")
 			b.ReportMetric(float64(stats.ArenaBytes)/1e9, "arena-GB")
