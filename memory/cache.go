@@ -38,6 +38,7 @@ type ExpertCache struct {
 	busy     sync.WaitGroup // requests, leases and loads
 	stalled  atomic.Int64   // nanoseconds
 	diverted atomic.Int64
+	broken   atomic.Pointer[error] // a policy's panic
 
 	// One lock guards the tables and is held while copies are queued, which is brief. It is never
 	// held while a source is read or the device is waited for.
@@ -101,10 +102,11 @@ var errArenaFreed = errors.Wrap(device.ErrClosed, "the arena has been freed")
 func newExpertCache(plans []classPlan, layers []Layer, cfg *arenaConfig) *ExpertCache {
 	c := &ExpertCache{
 		layers:   slices.Clone(layers),
-		table:    newSlotTable(plans, layers, cfg.policy),
 		users:    map[device.Stream]*streamUser{},
 		expected: make([]bool, len(layers)),
 	}
+	cfg.policy = guardPolicies(cfg.policy, &c.broken)
+	c.table = newSlotTable(plans, layers, cfg.policy)
 	if cfg.direct {
 		c.direct = newDirectFiles(cfg.log)
 		cfg.tuning = cfg.tuning.forDisk()
@@ -165,6 +167,9 @@ func (c *ExpertCache) Acquire(ctx context.Context, r Request) (*Lease, error) {
 }
 
 func (c *ExpertCache) check(r Request) error {
+	if err := c.broken.Load(); err != nil {
+		return *err
+	}
 	if r.Layer < 0 || r.Layer >= len(c.layers) {
 		return errors.Errorf("there is no layer %d among the arena's %d", r.Layer, len(c.layers))
 	}

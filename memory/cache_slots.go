@@ -65,8 +65,8 @@ func newSlotTable(plans []classPlan, layers []Layer, newPolicy func() Policy) *s
 		class.policy.Start(experts)
 		t.classes = append(t.classes, class)
 	}
-	t.unpinned = func(k ExpertKey) bool { return t.at(k).pins == 0 }
-	t.settled = func(k ExpertKey) bool { return t.at(k).pins == 0 && !t.at(k).transit }
+	t.unpinned = func(k ExpertKey) bool { s := t.at(k); return s != nil && s.pins == 0 }
+	t.settled = func(k ExpertKey) bool { s := t.at(k); return s != nil && s.pins == 0 && !s.transit }
 	return t
 }
 
@@ -108,7 +108,7 @@ func (c *slotClass) spare() *expertSlot {
 func (t *slotTable) victim(c *slotClass, allowed func(ExpertKey) bool) *expertSlot {
 	k, ok := c.policy.Victim(allowed)
 	if ok && k.Layer >= 0 && k.Layer < len(t.classOf) && t.classOf[k.Layer] == c &&
-		k.Expert >= 0 && k.Expert < len(t.slotOf[k.Layer]) && t.at(k) != nil && allowed(k) {
+		k.Expert >= 0 && k.Expert < len(t.slotOf[k.Layer]) && allowed(k) {
 		return t.at(k)
 	}
 	// A user's policy that errs must cost hits, not a wrong byte or a request that waits for ever.

@@ -5,17 +5,19 @@ type ExpertKey struct{ Layer, Expert int }
 
 // A Policy chooses which expert gives up its slot. The cache makes one for each class of slot in
 // each tier, and never calls one from two goroutines at once. A policy decides only how often the
-// cache misses, never what it serves.
+// cache misses, never what it serves. If one panics, the cache refuses all later requests.
 type Policy interface {
 	// Start comes first, with the number of experts in each layer: zero for another class's layers.
 	Start(experts []int)
 	// Step says that a layer runs and uses these experts, held or not. Prompts are not reported.
+	// It must not keep the slice.
 	Step(layer int, experts []int)
 	// Add says that an expert got a slot: for a step, for a prompt, or to fill the arena.
 	Add(ExpertKey)
 	// Remove says that an expert lost its slot.
 	Remove(ExpertKey)
 	// Victim returns the held expert that is least worth keeping among those allowed, if any is.
+	// No expert that lacks a slot is allowed.
 	Victim(allowed func(ExpertKey) bool) (ExpertKey, bool)
 }
 

@@ -3,6 +3,7 @@ package memory
 import (
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -93,4 +94,68 @@ func TestAPolicyThatErrsCannotSpoilAByte(t *testing.T) {
 	m, dev := newExpertFile(t, 6, smallExpert, largeExpert), lateDiscrete(t)
 	_, cache := openCache(t, dev, m.slots(4), m.layers(), m.tiers()["second-cache"], WithPolicy(func() Policy { return wildPolicy{LRU()} }))
 	succeed(t, newCacheUser(t, dev, m, cache).wander(t.Context(), 1, 100))
+}
+
+// carelessPolicy asks about experts that are not held, and reorders what it is shown.
+type carelessPolicy struct{ Policy }
+
+func (p carelessPolicy) Step(layer int, experts []int) {
+	slices.Reverse(experts)
+	p.Policy.Step(layer, experts)
+}
+
+func (carelessPolicy) Victim(allowed func(ExpertKey) bool) (ExpertKey, bool) {
+	for e := 0; ; e++ {
+		if k := (ExpertKey{0, e}); e == 3 || allowed(k) {
+			return k, allowed(k)
+		}
+	}
+}
+
+func TestACarelessPolicyCannotServeAStaleExpert(t *testing.T) {
+	m, dev := newExpertFile(t, 4, smallExpert), lateDiscrete(t)
+	_, cache := openCache(t, dev, m.slots(2), m.versionedLayers(), WithPolicy(func() Policy { return carelessPolicy{LRU()} }))
+	u := newCacheUser(t, dev, m, cache)
+	m.versions[0][2].Add(1)
+	succeed(t, u.step(t.Context(), 0, false, 1, 2))
+	m.versions[0][1].Add(1)
+	succeed(t, u.step(t.Context(), 0, false, 1))
+	succeed(t, u.sweep(t.Context()))
+}
+
+// panickyPolicy panics in whichever call brings left to zero.
+type panickyPolicy struct {
+	Policy
+	left *int
+}
+
+func (p panickyPolicy) next() Policy {
+	if *p.left--; *p.left == 0 {
+		panic("out of ideas")
+	}
+	return p.Policy
+}
+
+func (p panickyPolicy) Start(experts []int)           { p.next().Start(experts) }
+func (p panickyPolicy) Step(layer int, experts []int) { p.next().Step(layer, experts) }
+func (p panickyPolicy) Add(k ExpertKey)               { p.next().Add(k) }
+func (p panickyPolicy) Remove(k ExpertKey)            { p.next().Remove(k) }
+
+func (p panickyPolicy) Victim(allowed func(ExpertKey) bool) (ExpertKey, bool) {
+	return p.next().Victim(allowed)
+}
+
+func TestAPolicyThatPanicsIsAnErrorAndTheArenaCanBeFreed(t *testing.T) {
+	m, dev := newExpertFile(t, 6, smallExpert), lateDiscrete(t)
+	for call := 1; call <= 40; call++ {
+		left := call
+		newPolicy := func() Policy { return panickyPolicy{panickyPolicy{LRU(), &left}.next(), &left} }
+		arena, cache := openCache(t, dev, m.slots(2), m.layers(), WithHostTier(m.slots(3)), WithPolicy(newPolicy))
+		u := newCacheUser(t, dev, m, cache)
+		if err := u.wander(t.Context(), 1, 100); err == nil || !strings.Contains(err.Error(), "policy panicked: out of ideas") {
+			t.Fatalf("call %d: %v", call, err)
+		}
+		succeed(t, u.verify())
+		succeed(t, arena.Free())
+	}
 }

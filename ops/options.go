@@ -95,7 +95,8 @@ func NoRelocation() Option { return set(func(c *config) { c.NoRelocation = true 
 // RingSlots sets how many experts can be on their way from a source to a GPU at once.
 func RingSlots(n int) Option { return set(func(c *config) { c.RingSlots = n }) }
 
-// Policy sets how the cache chooses what to evict. Each arena calls newPolicy once.
+// Policy sets how the cache chooses what to evict. It calls newPolicy for each size of slot in each
+// tier, and needs a new policy each time.
 func Policy(newPolicy func() memory.Policy) Option {
 	return set(func(c *config) { c.Arena = append(c.Arena, memory.WithPolicy(newPolicy)) })
 }
