@@ -99,13 +99,3 @@ func planTotals(plans []classPlan) (bytes, slots int) {
 	}
 	return bytes, slots
 }
-
-// PlanArena returns the Bytes and Slots of the arena that [NewDeviceArena] would cut from a budget.
-// It reads only the layers' Experts and Slot.
-func PlanArena(budget int, layers []Layer) (bytes, slots int, err error) {
-	if err := checkLayers(layers); err != nil {
-		return 0, 0, err
-	}
-	bytes, slots = planTotals(planArena(budget, layers))
-	return bytes, slots, nil
-}

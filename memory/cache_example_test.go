@@ -79,14 +79,3 @@ func ExampleExpertCache() {
 	// expert 7 is hhhh
 	// 1 hit and 2 misses in 2 waves
 }
-
-func ExamplePlanArena() {
-	const gate, up, down = 884736, 884736, 1290240
-	layer := memory.Layer{Experts: 128, Slot: memory.NewSlotLayout(gate, up, down)}
-	bytes, slots, err := memory.PlanArena(4<<30, slices.Repeat([]memory.Layer{layer}, 48))
-	if err != nil {
-		log.Panic(err)
-	}
-	fmt.Println(slots, "slots in", bytes, "bytes")
-	// Output: 1403 slots in 4292775936 bytes
-}
