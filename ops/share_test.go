@@ -54,5 +54,5 @@ func TestAFileThatShrinksUnderTheSharingCPUIsAnError(t *testing.T) {
 	s.run(t, x(0))
 	check(t, os.Truncate(path, 0))
 	s.feed.Set(x(1))
-	wantError(t, s.machine.Run(t.Context()), "")
+	wantError(t, s.machine.Run(t.Context()), path, "changed while in use", "has 0")
 }
