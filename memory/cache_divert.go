@@ -6,7 +6,7 @@ package memory
 //
 // The caller asks again after each expert, until parts is nil. So the CPU works from one end of the
 // list while the link works from the other, and they meet wherever their speeds have it. Only an
-// expert of a pinned file can be diverted.
+// expert of a pinned file can be diverted. The lease should come from a Divertible [Request].
 func (l *Lease) Divert() (expert int, parts [][]byte, err error) {
 	last := len(l.misses) - 1
 	if l.ended {

@@ -42,6 +42,8 @@ func (c *ExpertCache) Fill(ctx context.Context, progress func(done, total int)) 
 			ahead, err = c.startFill(batches[i])
 		}
 		if err = cmp.Or(err, last.land(ctx)); err != nil {
+			last.outlast(ctx)
+			ahead.outlast(ctx)
 			return errors.Wrap(err, "filling the arena")
 		}
 		if i > 0 {
@@ -139,4 +141,17 @@ func (l *Lease) land(ctx context.Context) error {
 		return err
 	}
 	return last.sync()
+}
+
+// outlast waits for the readers however they fare, so that another Fill does not take an expert
+// whose load is about to fail for one that is held.
+func (l *Lease) outlast(ctx context.Context) {
+	if l == nil {
+		return
+	}
+	for _, j := range l.journeys {
+		if j.load != nil {
+			_ = j.load.wait(ctx, 0) // the first failure is the one to report
+		}
+	}
 }

@@ -35,8 +35,8 @@ type FileSource interface {
 // A CheckedSource is a Source whose bytes something else might alter, such as a file.
 type CheckedSource interface {
 	Source
-	// Check returns an error if the bytes may have changed since the source was opened. A run that
-	// loaded experts from the source fails if Check then does.
+	// Check returns an error if the bytes may have changed since the source was opened. Every run
+	// of the source's layer ends by calling it, and after one error all of them fail.
 	Check() error
 }
 

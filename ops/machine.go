@@ -90,8 +90,8 @@ func (m *Machine) Run(ctx context.Context) error {
 	return err
 }
 
-// OnProgress has runs tell f how many of this package's ops they have queued; nil ends that. The
-// count waits for the device at each MoE layer, so it suits a progress bar for a long input.
+// OnProgress has runs tell f how many of this package's ops they have queued; nil ends that. With
+// a long input the count waits for the device at each MoE layer, so it suits a progress bar.
 func (m *Machine) OnProgress(f func(done, total int)) { m.progress = f }
 
 // end frees what is left of a run, and waits for its work.

@@ -108,7 +108,7 @@ func (rt *Runtime) ReserveScratch(bytes int) { rt.core.ReserveScratch(bytes) }
 
 // Prepare cuts the arena for the layers loaded so far and fills it, reporting to progress if that
 // is not nil. Otherwise the first run does so. Loading another layer later makes the next run of it
-// cut the arena again, empty.
+// cut the arena again, empty. A later call, as after an error, fills whatever slots are still empty.
 func (rt *Runtime) Prepare(ctx context.Context, progress func(done, total int)) error {
 	return rt.core.Do(ctx, func(r *exec.Run) { r.Prepare(progress) })
 }

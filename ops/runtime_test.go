@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -240,5 +241,27 @@ func TestBadOptionsAreNamed(t *testing.T) {
 	} {
 		_, err := ops.NewRuntime(opt)
 		wantError(t, err, want)
+	}
+}
+
+func TestPrepareFinishesAFillThatFailed(t *testing.T) {
+	rt, m, unplugged := guarded(t, ops.ExpertShare(1)), newModel(1).describe(), errors.New("unplugged")
+	var mended atomic.Bool
+	m.Source = &gatedSource{m.Source, func() error {
+		if mended.Load() {
+			return nil
+		}
+		return unplugged
+	}}
+	s := newStack(rt, must(rt.NewMoE(m)))
+	for range 2 {
+		if err := rt.Prepare(t.Context(), nil); !errors.Is(err, unplugged) {
+			t.Fatalf("got %v, want the source's error", err)
+		}
+	}
+	mended.Store(true)
+	check(t, rt.Prepare(t.Context(), nil))
+	if s.run(t, random(1, 8, hidden)); rt.Stats().Cache.Misses > 0 {
+		t.Errorf("the arena was not filled: %+v", rt.Stats().Cache)
 	}
 }

@@ -65,42 +65,41 @@ func (e *experts) open(ctx context.Context, l *Layer) (*memory.ExpertCache, erro
 		if l.index < e.cutFor {
 			return e.cache, nil
 		}
-		// Only the first arena is filled: a program that alternates loading and running would
-		// otherwise read all it has loaded each time.
-		first := e.cutFor == 0
 		e.mu.RUnlock()
-		if err := e.prepare(ctx, first, nil); err != nil {
+		if err := e.prepare(ctx, false, nil); err != nil {
 			return nil, err
 		}
 	}
 }
 
-// Prepare cuts the arena for the layers loaded so far and fills it, unless that has been done.
+// Prepare cuts the arena for the layers loaded so far, unless that has been done, and fills its empty slots.
 func (r *Run) Prepare(progress func(done, total int)) {
 	r.Fail(r.core.experts.prepare(r.ctx, true, progress))
 }
 
+// prepare fills only the first arena, unless it is asked to: a program that alternates loading and
+// running would otherwise read all it has loaded each time.
 func (e *experts) prepare(ctx context.Context, fill bool, progress func(done, total int)) (err error) {
 	layers, types := e.known()
 	compiled := make(chan error)
 	go func() { compiled <- e.core.backend.Prepare(types) }()
 	defer func() { err = cmp.Or(err, <-compiled) }()
 
-	if cut, err := e.cutOnce(layers); err != nil || !cut || !fill {
+	if first, err := e.cutOnce(layers); err != nil || !first && !fill {
 		return err
 	}
 
 	// Filling can take minutes. Other runs go on beside it, where their contexts can reach them.
 	e.mu.RLock()
 	defer e.mu.RUnlock()
-	if e.cache == nil { // another cut has failed since
+	if e.cache == nil { // there are no layers, or another cut has failed since
 		return nil
 	}
 	return e.cache.Fill(ctx, progress)
 }
 
-// cutOnce cuts the arena unless it serves the layers already, and reports whether it did.
-func (e *experts) cutOnce(layers []*Layer) (bool, error) {
+// cutOnce cuts the arena unless it serves the layers already, and reports whether it cut the first.
+func (e *experts) cutOnce(layers []*Layer) (first bool, err error) {
 	e.mu.RLock()
 	served := e.cutFor >= len(layers)
 	e.mu.RUnlock()
@@ -112,7 +111,8 @@ func (e *experts) cutOnce(layers []*Layer) (bool, error) {
 	if e.cutFor >= len(layers) {
 		return false, nil
 	}
-	return true, e.cut(layers)
+	first = e.cutFor == 0
+	return first, e.cut(layers)
 }
 
 func (e *experts) cut(layers []*Layer) error {
