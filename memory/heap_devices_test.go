@@ -37,6 +37,7 @@ func heapSoakOperations() int {
 // until it runs through. Each round checks for leaks.
 func failEachHeapCall(t *testing.T, scenario func(*testing.T, device.Device)) {
 	for call, fired := 0, true; fired && !t.Failed(); call++ {
+		fired = false // stays so if -run leaves the subtest out
 		t.Run("", func(t *testing.T) {
 			dev := devicetest.Watch(t, devicetest.Delay(devicetest.Discrete(host.New()), 1))
 			dev.FailAt(call)

@@ -36,6 +36,7 @@ type gpu struct {
 
 	state  contract.State
 	memory contract.Holdings
+	mapped mappings
 
 	mu      sync.Mutex
 	modules map[*device.Module]func() (C.CUmodule, error)

@@ -69,10 +69,15 @@ func (g *gpu) Register(mapping []byte) (device.Pinned, error) {
 	if err := g.do(func() error { return status(C.cuMemHostRegister(p, C.size_t(len(mapping)), flags)) }); err != nil {
 		return device.Pinned{}, refused(err, len(mapping))
 	}
-	return g.holdPinned(contract.Registered, mapping, func() error { return status(C.cuMemHostUnregister(p)) })
+	mem, err := g.holdPinned(contract.Registered, mapping, func() error { return status(C.cuMemHostUnregister(p)) })
+	if err == nil {
+		g.mapped.add(mem)
+	}
+	return mem, err
 }
 
 func (g *gpu) Unregister(mem device.Pinned) error {
+	g.mapped.remove(mem.Ptr)
 	return g.memory.Release(contract.Registered, mem.Ptr)
 }
 

@@ -7,6 +7,7 @@ import "C"
 
 import (
 	stderrors "errors"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -106,6 +107,9 @@ func (s *stream) Copy(dst, src device.Ptr, n int) error {
 	if err := contract.Copy(dst, src, n); err != nil {
 		return err
 	}
+	if t := (device.Transfer{Dst: dst, Src: src, Bytes: n}); s.gpu.mapped.needsKernel(t) {
+		return s.Launch(copyKernel(t))
+	}
 	err := s.call(func() C.CUresult {
 		if n == 0 {
 			return C.CUDA_SUCCESS
@@ -120,10 +124,20 @@ func (s *stream) Copy(dst, src device.Ptr, n int) error {
 
 // CopyBatch spares the link a pause of some 3 µs after each copy, if the driver is new enough.
 func (s *stream) CopyBatch(batch []device.Transfer) error {
+	var small []device.Kernel
 	for _, t := range batch {
 		if err := contract.Copy(t.Dst, t.Src, t.Bytes); err != nil {
 			return err
 		}
+		if s.gpu.mapped.needsKernel(t) {
+			small = append(small, copyKernel(t))
+		}
+	}
+	if len(small) > 0 {
+		if err := s.Launch(small...); err != nil {
+			return err
+		}
+		batch = slices.DeleteFunc(slices.Clone(batch), s.gpu.mapped.needsKernel)
 	}
 	list := (*C.transfer)(unsafe.Pointer(unsafe.SliceData(batch)))
 	err := s.call(func() C.CUresult {
