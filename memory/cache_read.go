@@ -44,7 +44,10 @@ func (r partRange) cut(most int) iter.Seq[partRange] {
 	count := (r.size + most - 1) / most
 	step := min(padTo((r.size+count-1)/count, diskBlock), most)
 	return func(yield func(partRange) bool) {
-		for at := 0; at < r.size && yield(partRange{r.part, r.offset + at, min(step, r.size-at)}); at += step {
+		for at := 0; at < r.size; at += step {
+			if !yield(partRange{r.part, r.offset + at, min(step, r.size-at)}) {
+				return
+			}
 		}
 	}
 }

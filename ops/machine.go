@@ -56,6 +56,11 @@ func NewMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) (m *Machine, err 
 	if err != nil {
 		return nil, err
 	}
+	if len(opts) == 0 {
+		// With no logger, watching every node logs nothing, and spares the tape machine several
+		// lookups at each instruction to learn whether its node is watched.
+		opts = []gorgonia.VMOpt{gorgonia.WithWatchlist()}
+	}
 	tape := gorgonia.NewTapeMachine(g, opts...)
 	if err := s.checkOptions(tape); err != nil {
 		return nil, err
