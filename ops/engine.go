@@ -221,6 +221,10 @@ func isOnDevice(mem tensor.Memory) bool {
 }
 
 // hostBytes returns the bytes of memory that the host can touch, or none if the run has failed.
+// A tensor.Memory gives its address only as an integer, which the race detector's pointer check
+// refuses if it lies in Go's heap. That heap does not move, and the caller holds mem.
+//
+//go:nocheckptr
 func (e *Engine) hostBytes(r *exec.Run, mem tensor.Memory) []byte {
 	if _, ok := mem.(region); ok {
 		e.ownBlock(r, mem)
