@@ -44,6 +44,9 @@ func (b *budget) Set(text string) error {
 		*b = budget{kind: share, share: percent / 100}
 		return nil
 	}
+	if number, err := strconv.ParseFloat(text, 64); err == nil && strings.Contains(text, ".") {
+		return errors.Errorf("a fraction needs a unit: write %gGB, or a share such as 25%%", number)
+	}
 	bytes, err := humanize.ParseBytes(text)
 	if err != nil || bytes > math.MaxInt {
 		return errors.New("want auto, a size such as 512MiB or 4GB, or a share such as 25%")

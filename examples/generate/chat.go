@@ -74,7 +74,7 @@ func (s *session) ask(conversation *chat.Conversation, message string) (chat.Pro
 	if err != nil {
 		return prompt, err
 	}
-	return prompt, s.admit(prompt.IDs)
+	return prompt, s.admit("the conversation", prompt.IDs)
 }
 
 // reply streams the model's answer or, with -json, prints it on a line.

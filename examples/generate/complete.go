@@ -21,7 +21,7 @@ func (s *session) complete(ctx context.Context) (err error) {
 		return err
 	}
 	s.setCapacity(s.completionContext(len(t.prompt)))
-	if err := s.admit(t.prompt); err != nil {
+	if err := s.admit("the prompt", t.prompt); err != nil {
 		return err
 	}
 	saving, err := s.saveLogits()

@@ -28,6 +28,7 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 	weights := string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "model.safetensors"))))
 	integers := folder(t, "qwen3_moe", "model.safetensors", strings.NewReplacer(`"F32"`, `"I32"`, `"BF16"`, `"I16" `).Replace(weights))
 	unigram := folder(t, "qwen3_moe", "tokenizer.json", `{"model": {"type": "Unigram"}}`)
+	chatting := folder(t, "qwen3_moe", "chat_template.jinja", rewriting)
 	raising := folder(t, "qwen3_moe", "chat_template.jinja", `{{ raise_exception('two\nlines') }}`)
 
 	for want, args := range map[string][]string{
@@ -52,6 +53,9 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"two lines":                        {"-chat", "-model", raising},
 		"Unigram":                          {"-model", unigram, "-prompt", "a"},
 		"-logits: open":                    {"-logits", filepath.Join(t.TempDir(), "no", "folder")},
+		"name the same file":               {"-logits", "out", "-trace", "./out"},
+		"the conversation has":             {"-chat", "-model", chatting, "-prompt", strings.Repeat("x ", 40), "-ctx", "20"},
+		"running a whole":                  {"-model", folder(t, "deepseek_v3", "tokenizer.json", "{}")},
 		"refusing to overwrite":            {"-model", raising, "-trace", filepath.Join(raising, "model.safetensors")},
 	} {
 		var stdout, stderr bytes.Buffer
@@ -82,7 +86,7 @@ func TestSizesAreReadAsPeopleTypeThem(t *testing.T) {
 			t.Errorf("%q is %+v, %v; want %+v", text, got, err, want)
 		}
 	}
-	for _, text := range []string{"", "lots", "-1", "-5%", "101%", "nan%", "%", "GB", "1,5GB", "4 parsecs", "15EiB", "99999EB"} {
+	for _, text := range []string{"", "lots", "-1", "-5%", "101%", "nan%", "%", "0.25", "GB", "1,5GB", "4 parsecs", "15EiB", "99999EB"} {
 		if err := new(budget).Set(text); err == nil {
 			t.Errorf("%q was accepted", text)
 		}

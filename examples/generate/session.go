@@ -71,6 +71,9 @@ func (s *session) openModel() (err error) {
 		return err
 	}
 	s.own(s.ckpt.Close)
+	if _, err := s.ckpt.Decoder(); err != nil {
+		return err
+	}
 	s.name = cmp.Or(s.ckpt.Config().Name, nameOf(s.ckpt.Path()))
 	if s.tok, s.noText = tokenizer.Open(s.ckpt.Path()); s.noText == nil {
 		s.ends = s.tok.Ends()
@@ -123,16 +126,16 @@ func (s *session) setCapacity(wanted int) {
 	}
 }
 
-// admit checks a prompt against the model, without its weights.
-func (s *session) admit(ids []int) error {
+// admit checks a prompt against the model, without its weights. Errors call it what.
+func (s *session) admit(what string, ids []int) error {
 	config := s.ckpt.Config()
 	switch {
 	case len(ids) == 0:
-		return errors.New("the prompt is empty")
+		return errors.Errorf("%s is empty", what)
 	case config.Context > 0 && len(ids) > config.Context:
-		return errors.Errorf("the prompt has %d tokens, but the model's context is %d", len(ids), config.Context)
+		return errors.Errorf("%s has %d tokens, but the model's context is %d", what, len(ids), config.Context)
 	case len(ids) > s.capacity:
-		return errors.Errorf("the prompt has %d tokens, but the context is %d: raise -ctx", len(ids), s.capacity)
+		return errors.Errorf("%s has %d tokens, but the context is %d: raise -ctx", what, len(ids), s.capacity)
 	}
 	for _, id := range ids {
 		if config.Vocabulary > 0 && (id < 0 || id >= config.Vocabulary) {
