@@ -2,6 +2,8 @@ package main
 
 import (
 	"bytes"
+	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -53,7 +55,6 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"two lines":                        {"-chat", "-model", raising},
 		"Unigram":                          {"-model", unigram, "-prompt", "a"},
 		"-logits: open":                    {"-logits", filepath.Join(t.TempDir(), "no", "folder")},
-		"name the same file":               {"-logits", "out", "-trace", "./out"},
 		"the conversation has":             {"-chat", "-model", chatting, "-prompt", strings.Repeat("x ", 40), "-ctx", "20"},
 		"running a whole":                  {"-model", folder(t, "deepseek_v3", "tokenizer.json", "{}")},
 		"refusing to overwrite":            {"-model", raising, "-trace", filepath.Join(raising, "model.safetensors")},
@@ -65,6 +66,20 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		if line := stderr.String(); cmd.ProcessState.ExitCode() != 1 || stdout.Len() > 0 || strings.Count(line, "\n") != 1 || !strings.Contains(line, want) {
 			t.Errorf("%.40q: %v, printed %q and %q; want one line with %q", args, cmd.ProcessState, &stdout, line, want)
 		}
+	}
+}
+
+func TestTwoOutputsInOneFileAreRefusedAndLeaveItAlone(t *testing.T) {
+	t.Chdir(t.TempDir())
+	if err := errors.Join(os.WriteFile("old", []byte("kept"), 0o600), os.Symlink("old", "link")); err != nil {
+		t.Fatal(err)
+	}
+	for logits, trace := range map[string]string{"old": "link", "new": must(filepath.Abs("new"))} {
+		args := []string{"-device", "cpu", "-logits", logits, "-trace", trace}
+		reference.Refused(t, run(t.Context(), args, console{strings.NewReader(""), io.Discard, io.Discard}), "name the same file")
+	}
+	if got := must(os.ReadFile("old")); string(got) != "kept" {
+		t.Errorf("the file now holds %q", got)
 	}
 }
 

@@ -3,7 +3,6 @@ package main
 import (
 	"flag"
 	"io"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"unicode"
@@ -100,8 +99,6 @@ func (o *options) check() error {
 		return errors.New("-ids and -prompt cannot be used together")
 	case o.chat && (o.given["ids"] || o.logits != ""):
 		return errors.New("-chat cannot be used with -ids or -logits")
-	case o.logits != "" && filepath.Clean(o.logits) == filepath.Clean(o.trace):
-		return errors.New("-logits and -trace name the same file")
 	case o.given["system"] && !o.chat:
 		return errors.New("-system needs -chat")
 	case o.tokens < noLimit:

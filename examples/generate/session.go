@@ -103,19 +103,27 @@ func (s *session) unpackGopherMoE() (string, error) {
 	return path, os.WriteFile(path, gopherMoE, 0o600)
 }
 
-// create opens an output file, unless that would overwrite a part of a model.
+// create opens an output file, unless that would overwrite the other one or a part of a model.
 func (s *session) create(path string) (*os.File, error) {
-	if old, err := os.Stat(path); err == nil {
-		model, _ := os.Stat(s.ckpt.Path())
-		if os.SameFile(old, model) || slices.Contains([]string{".gguf", ".safetensors", ".json"}, filepath.Ext(path)) {
-			return nil, errors.Errorf("refusing to overwrite %s, which may be part of a model", path)
-		}
+	if sameFile(s.logits, s.trace) { // if it is new, this shows when the second is created
+		return nil, errors.New("-logits and -trace name the same file")
+	}
+	_, err := os.Stat(path)
+	if sameFile(path, s.ckpt.Path()) || err == nil && slices.Contains([]string{".gguf", ".safetensors", ".json"}, filepath.Ext(path)) {
+		return nil, errors.Errorf("refusing to overwrite %s, which may be part of a model", path)
 	}
 	file, err := os.Create(path)
 	if err == nil {
 		s.own(file.Close)
 	}
 	return file, err
+}
+
+// sameFile reports whether two paths lead to one file that exists.
+func sameFile(a, b string) bool {
+	first, errFirst := os.Stat(a)
+	second, errSecond := os.Stat(b)
+	return errFirst == nil && errSecond == nil && os.SameFile(first, second)
 }
 
 // setCapacity sizes the context: -ctx or else wanted, within the model's own.
