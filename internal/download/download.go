@@ -4,8 +4,7 @@ package download
 
 import (
 	"bytes"
-	"encoding/json"
-	"unicode/utf8"
+	"io"
 
 	"github.com/pkg/errors"
 	"golang.org/x/text/encoding/unicode"
@@ -29,39 +28,7 @@ func Check(name string, head []byte) error {
 	return nil
 }
 
-// Text returns a file's text without its byte order mark.
-func Text(name string, data []byte) ([]byte, error) {
-	if len(data) == 0 || data[0] < utf8.RuneSelf { // it has none, and need not be copied
-		return data, nil
-	}
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	return text, errors.Wrap(err, name)
-}
-
-// marks limits the punctuation in a JSON file, inside strings or not. Decoded, three bytes such as
-// "{}," can take hundreds, so a limit on the file's size is no limit on memory.
-var marks = []struct {
-	mark, what string
-	limit      int
-}{{"{", "objects", 1 << 17}, {"[", "lists", 3 << 18}, {":", "keys", 1 << 19}, {",", "values", 3 << 19}}
-
-// DecodeJSON decodes a file. People edit these by hand, so a syntax error gives its line.
-func DecodeJSON[T any](name string, data []byte, v *T) error {
-	if err := Check(name, data); err != nil {
-		return err
-	}
-	text, err := Text(name, data)
-	if err != nil {
-		return err
-	}
-	for _, m := range marks {
-		if n := bytes.Count(text, []byte(m.mark)); n > m.limit {
-			return errors.Errorf("%s has about %d %s, over the limit of %d", name, n, m.what, m.limit)
-		}
-	}
-	err = json.Unmarshal(text, v)
-	if syntax := new(json.SyntaxError); errors.As(err, &syntax) {
-		return errors.Wrapf(err, "%s is not valid JSON at line %d", name, 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")))
-	}
-	return errors.Wrap(err, name)
+// Text returns a file's text as valid UTF-8, without a byte order mark.
+func Text(file io.Reader) io.Reader {
+	return transform.NewReader(file, transform.Chain(unicode.BOMOverride(transform.Nop), unicode.UTF8.NewDecoder()))
 }

@@ -3,6 +3,7 @@ package gguf
 import (
 	"encoding/binary"
 	"math"
+	"unsafe"
 
 	"github.com/pkg/errors"
 )
@@ -39,7 +40,7 @@ var widths = [kinds]int{1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8}
 // costs a reader that has no use for it nothing but its bytes.
 type Value struct {
 	kind kind
-	raw  []byte // as in the file, and known to be well formed
+	raw  []byte // as in the file, known to be well formed, and never written to: strings share it
 }
 
 // Metadata holds a file's settings. Its methods fail if a key is absent, with [ErrNoKey], or holds
@@ -159,7 +160,8 @@ func (v Value) string() (string, bool) {
 	if v.kind != kindString {
 		return "", false
 	}
-	return string(v.raw[8:]), true
+	text := v.raw[8:]
+	return unsafe.String(unsafe.SliceData(text), len(text)), true
 }
 
 // alignment returns what the offsets of tensors are multiples of.

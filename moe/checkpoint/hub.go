@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"bytes"
 	"cmp"
+	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -142,8 +143,8 @@ func readJSON[T any](path string, limit int64, v *T) error {
 	if f.opened.Size() > limit {
 		return errors.Errorf("%s has %d bytes, and the limit is %d", path, f.opened.Size(), limit)
 	}
-	text := make([]byte, f.opened.Size())
-	if err := f.read(text, 0); err != nil {
+	text, err := download.ReadJSON(path, io.NewSectionReader(f, 0, f.opened.Size()), f.opened.Size())
+	if err != nil {
 		return err
 	}
 	if keys := bytes.Count(text, []byte(":")); keys > maxTensors {

@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"encoding/json"
+	"io"
 	"io/fs"
 	"maps"
 	"math"
@@ -22,11 +23,11 @@ const maxTokenizerBytes, maxFileBytes = 64 << 20, 8 << 20
 
 // readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
 func readFolder(dir string) (*spec, error) {
-	data, err := readFile(dir, tokenizerFile)
+	text, err := readJSON(dir, tokenizerFile)
 	if err != nil {
 		return nil, err
 	}
-	s, err := parseTokenizerJSON(data)
+	s, err := parseTokenizerJSON(text)
 	if err != nil {
 		return nil, err
 	}
@@ -42,15 +43,7 @@ func readFolder(dir string) (*spec, error) {
 	if err := config.apply(s); err != nil {
 		return nil, errors.Wrap(err, "tokenizer_config.json")
 	}
-	source, err := readFile(dir, templateFile)
-	if errors.Is(err, fs.ErrNotExist) {
-		return s, nil
-	} else if err != nil {
-		return nil, err
-	}
-	source, err = download.Text(templateFile, source)
-	s.template.Source = string(source)
-	return s, err
+	return s, s.readTemplate(dir)
 }
 
 func readFolderEnds(dir string) ([]int, error) {
@@ -83,31 +76,57 @@ func addEnd(ends []int, id int) []int {
 	return append(ends, id)
 }
 
-func readFile(dir, name string) ([]byte, error) {
+// openFile opens a file that is within its limit, and returns its size.
+func openFile(dir, name string) (*os.File, int64, error) {
 	path := filepath.Join(dir, name)
 	limit := int64(maxFileBytes)
 	if name == tokenizerFile {
 		limit = maxTokenizerBytes
 	}
-	switch info, err := os.Stat(path); {
+	info, err := os.Stat(path)
+	switch {
 	case err != nil:
-		return nil, err
+		return nil, 0, err
 	case !info.Mode().IsRegular(): // and so may never end
-		return nil, errors.Errorf("%s is not a regular file", name)
+		return nil, 0, errors.Errorf("%s is not a regular file", name)
 	case info.Size() > limit:
-		return nil, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), limit)
+		return nil, 0, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), limit)
 	}
-	return os.ReadFile(path)
+	file, err := os.Open(path)
+	return file, info.Size(), err
+}
+
+func readJSON(dir, name string) ([]byte, error) {
+	file, size, err := openFile(dir, name)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return download.ReadJSON(name, file, size)
 }
 
 func readOptionalJSON[T any](dir, name string, into *T) error {
-	data, err := readFile(dir, name)
+	text, err := readJSON(dir, name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	return download.DecodeJSON(name, data, into)
+	return download.DecodeJSON(name, text, into)
+}
+
+// readTemplate takes the template that has a file of its own, if there is one.
+func (s *spec) readTemplate(dir string) error {
+	file, _, err := openFile(dir, templateFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer file.Close()
+	source, err := io.ReadAll(download.Text(file))
+	s.template.Source = string(source)
+	return errors.Wrap(err, templateFile)
 }
 
 // configJSON is tokenizer_config.json. Its add_bos_token is not read: as in

@@ -29,7 +29,7 @@ func TestAFileOfCountlessSmallThingsIsRefusedBeforeItIsDecoded(t *testing.T) {
 }
 
 func TestAListOfCountlessEndsInAGGUFIsRefused(t *testing.T) {
-	for n, want := range map[int]string{maxEnds + 1: "1025 end tokens, over the limit", maxTokens + 1: "1048577 entries, over the limit"} {
+	for n, want := range map[int]string{maxEnds + 1: "1025 end tokens, over the limit", 1<<20 + 1: "1048577 entries, over the limit"} {
 		_, err := EndTokens(writeGGUF(t, gguf.Metadata{ggml + "eos_token_id": gguf.List(make([]int, n), gguf.Uint)}))
 		reference.Refused(t, err, "eos_token_id", want)
 	}

@@ -23,14 +23,6 @@ import (
 // package does not implement.
 var ErrUnsupported = errors.New("unsupported tokenizer")
 
-// Limits on what a file may ask for, far above any published model's needs.
-const (
-	maxTokens     = 1 << 20
-	maxAdded      = 1 << 15
-	maxEnds       = 1 << 10
-	maxTokenBytes = 1 << 10
-)
-
 // A Tokenizer is immutable, and so safe for concurrent use.
 type Tokenizer struct {
 	pipeline
@@ -92,17 +84,12 @@ func read[T any](path string, folder, file func(string) (T, error)) (T, error) {
 }
 
 func (s *spec) build() (*Tokenizer, error) {
-	if len(s.added) > maxAdded {
-		return nil, errors.Errorf("%d added tokens exceed the limit of %d", len(s.added), maxAdded)
+	if err := s.check(); err != nil {
+		return nil, err
 	}
 	vocab, err := newVocabulary(s)
 	if err != nil {
 		return nil, err
-	}
-	for _, id := range s.start {
-		if id < 0 || id >= len(s.tokens) {
-			return nil, errors.Errorf("start token %d is outside the vocabulary of %d", id, len(s.tokens))
-		}
 	}
 	t := &Tokenizer{pipeline: s.pipeline, roles: s.roles, vocab: vocab, quotes: newQuotes(s.added)}
 	t.plain, t.quoted = newMatchers(s.added, s.normalize)

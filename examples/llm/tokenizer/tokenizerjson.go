@@ -39,11 +39,13 @@ type addedJSON struct {
 // mergesJSON is a list of pairs or, in older files, of "left right".
 type mergesJSON [][2]string
 
+// UnmarshalJSON sizes its lists beforehand: growing them would take five times the memory.
 func (m *mergesJSON) UnmarshalJSON(data []byte) (err error) {
 	if !bytes.HasPrefix(bytes.TrimSpace(data[1:]), []byte(`"`)) {
+		*m = make(mergesJSON, 0, bytes.Count(data, []byte("[")))
 		return errors.Wrap(json.Unmarshal(data, (*[][2]string)(m)), "merges")
 	}
-	var lines []string
+	lines := make([]string, 0, bytes.Count(data, []byte(","))+1)
 	if err := json.Unmarshal(data, &lines); err != nil {
 		return errors.Wrap(err, "merges")
 	}
@@ -51,9 +53,9 @@ func (m *mergesJSON) UnmarshalJSON(data []byte) (err error) {
 	return err
 }
 
-func parseTokenizerJSON(data []byte) (*spec, error) {
+func parseTokenizerJSON(text []byte) (*spec, error) {
 	var file tokenizerJSON
-	err := download.DecodeJSON(tokenizerFile, data, &file)
+	err := download.DecodeJSON(tokenizerFile, text, &file)
 	switch kind := file.Model.Type; {
 	case kind != "" && kind != "BPE": // first, as its fields may have other types
 		return nil, errors.Wrapf(ErrUnsupported, "%s: model %.40q", tokenizerFile, kind)

@@ -28,13 +28,9 @@ type merge struct {
 }
 
 func newVocabulary(s *spec) (*vocabulary, error) {
-	if len(s.tokens) == 0 || len(s.tokens) > maxTokens {
-		return nil, errors.Errorf("a vocabulary of %d tokens is outside the limits of 1 to %d", len(s.tokens), maxTokens)
-	}
 	v := &vocabulary{
 		tokens: s.tokens, ids: make(map[string]int32, len(s.tokens)),
 		added: map[int]string{}, control: map[int]bool{},
-		merges:    make(map[pair]merge, min(len(s.merges), maxTokens)),
 		byteLevel: s.byteLevel, ignoreMerges: s.ignoreMerges,
 	}
 	for id, token := range s.tokens {
@@ -43,16 +39,14 @@ func newVocabulary(s *spec) (*vocabulary, error) {
 		}
 	}
 	for _, a := range s.added {
-		if len(a.text) > maxTokenBytes {
-			return nil, errors.Errorf("added token %d has %d bytes, over the limit of %d", a.id, len(a.text), maxTokenBytes)
-		}
 		v.added[a.id], v.control[a.id] = a.text, a.isControl()
 	}
 	for b := range v.bytes {
 		v.bytes[b] = v.lookup(v.spellByte(byte(b)))
 	}
 	if s.scores != nil {
-		return v, v.mergeByScore(s.scores)
+		v.mergeByScore(s.scores)
+		return v, nil
 	}
 	return v, v.mergeByList(s.merges)
 }
@@ -72,13 +66,19 @@ func (v *vocabulary) ordinary(token string) int32 {
 	return noToken
 }
 
+// mergeByList looks every merge up before it builds their table, which a bad file would pay for in vain.
 func (v *vocabulary) mergeByList(merges [][2]string) error {
+	found := make([][3]int32, len(merges))
 	for rank, m := range merges {
 		left, right, both := v.lookup(m[0]), v.lookup(m[1]), v.lookup(m[0]+m[1])
 		if min(left, right, both) == noToken {
 			return errors.Errorf("merge %d, of %.40q and %.40q, needs a token that is not in the vocabulary", rank, m[0], m[1])
 		}
-		if !v.control[int(both)] {
+		found[rank] = [3]int32{left, right, both}
+	}
+	v.merges = make(map[pair]merge, len(found))
+	for rank, ids := range found {
+		if left, right, both := ids[0], ids[1], ids[2]; !v.control[int(both)] {
 			v.merges[pair{left, right}] = merge{float32(rank), both}
 		}
 	}
@@ -86,15 +86,8 @@ func (v *vocabulary) mergeByList(merges [][2]string) error {
 }
 
 // mergeByScore lets any two tokens merge that together spell a third.
-func (v *vocabulary) mergeByScore(scores []float32) error {
-	if len(scores) != len(v.tokens) {
-		return errors.Errorf("%d scores for %d tokens", len(scores), len(v.tokens))
-	}
-	for id, token := range v.tokens {
-		if len(token) > maxTokenBytes {
-			return errors.Errorf("token %d has %d bytes, over the limit of %d", id, len(token), maxTokenBytes)
-		}
-	}
+func (v *vocabulary) mergeByScore(scores []float32) {
+	v.merges = map[pair]merge{}
 	for id, token := range v.tokens {
 		if _, isByte := fallbackByte(token); isByte || v.control[id] {
 			continue
@@ -105,11 +98,13 @@ func (v *vocabulary) mergeByScore(scores []float32) error {
 			}
 		}
 	}
-	return nil
 }
 
 // splitMerges parses merges written as "left right".
 func splitMerges(lines []string) ([][2]string, error) {
+	if len(lines) > maxMerges {
+		return nil, errors.Errorf("%d merges exceed the limit of %d", len(lines), maxMerges)
+	}
 	merges := make([][2]string, len(lines))
 	for i, line := range lines {
 		left, right, ok := strings.Cut(line, " ")
