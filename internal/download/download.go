@@ -28,7 +28,7 @@ func Check(name string, head []byte) error {
 	return nil
 }
 
-// Text returns a file's text as valid UTF-8, without a byte order mark.
+// Text returns a file's text without its byte order mark.
 func Text(file io.Reader) io.Reader {
-	return transform.NewReader(file, transform.Chain(unicode.BOMOverride(transform.Nop), unicode.UTF8.NewDecoder()))
+	return transform.NewReader(file, unicode.BOMOverride(transform.Nop))
 }

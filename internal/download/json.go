@@ -2,22 +2,28 @@ package download
 
 import (
 	"bytes"
-	"encoding/json"
+	"cmp"
 	"io"
+	"unicode/utf8"
 
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/pkg/errors"
 )
 
-// maxJSONBytes limits a JSON file apart from its indentation, which is up to each editor and can be
-// more than half of the file.
-const maxJSONBytes = 32 << 20
+// Limits on a JSON file.
+const (
+	maxJSONBytes   = 32 << 20 // apart from indentation, which is up to each editor and can be most of the file
+	maxLooseBytes  = 4 << 20  // if it is not UTF-8: each stray byte decodes to three
+	maxStringBytes = 1 << 20
+)
 
-// marks limits the punctuation in a JSON file, inside strings or not. Decoded, three bytes such as
+// marks limits the punctuation and nulls in a JSON file, inside strings or not. Decoded, three bytes such as
 // "{}," can take hundreds, so a limit on the file's size is no limit on memory.
 var marks = []struct {
 	mark, what string
 	limit      int
-}{{"{", "objects", 1 << 17}, {"[", "lists", 3 << 18}, {":", "keys", 1 << 19}, {",", "values", 3 << 19}}
+}{{"{", "objects", 1 << 17}, {"[", "lists", 3 << 18}, {":", "keys", 1 << 19}, {",", "values", 3 << 19}, {"null", "nulls", 1 << 17}}
 
 // ReadJSON returns the text of a JSON file of the given size, if it is cheap enough to decode.
 func ReadJSON(name string, file io.Reader, size int64) ([]byte, error) {
@@ -25,12 +31,38 @@ func ReadJSON(name string, file io.Reader, size int64) ([]byte, error) {
 	if _, err := io.Copy(lines, Text(file)); err != nil {
 		return nil, errors.Wrap(err, name)
 	}
+	return lines.text, cmp.Or(Check(name, lines.text), checkCost(name, lines.text))
+}
+
+func checkCost(name string, text []byte) error {
 	for _, m := range marks {
-		if n := bytes.Count(lines.text, []byte(m.mark)); n > m.limit {
-			return nil, errors.Errorf("%s has about %d %s, over the limit of %d", name, n, m.what, m.limit)
+		if n := bytes.Count(text, []byte(m.mark)); n > m.limit {
+			return errors.Errorf("%s has about %d %s, over the limit of %d", name, n, m.what, m.limit)
 		}
 	}
-	return lines.text, Check(name, lines.text)
+	if len(text) > maxLooseBytes && !utf8.Valid(text) {
+		return errors.Errorf("%s is not UTF-8", name)
+	}
+	if n := longestString(text); n > maxStringBytes {
+		return errors.Errorf("%s has a string of %d bytes, over the limit of %d", name, n, maxStringBytes)
+	}
+	return nil
+}
+
+func longestString(text []byte) (longest int) {
+	inside, start := false, 0
+	for i := 0; i < len(text); i++ {
+		switch text[i] {
+		case '\\':
+			i++
+		case '"':
+			if inside {
+				longest = max(longest, i-start)
+			}
+			inside, start = !inside, i+1
+		}
+	}
+	return longest
 }
 
 // unindented collects lines without their indentation. No JSON string spans two lines, so none changes.
@@ -40,24 +72,33 @@ type unindented struct {
 }
 
 func (u *unindented) Write(p []byte) (int, error) {
+	text, inLine := u.text, u.inLine
 	for i, b := range p {
-		if !u.inLine && (b == ' ' || b == '\t') {
+		if !inLine && (b == ' ' || b == '\t') {
 			continue
 		}
-		if len(u.text) == maxJSONBytes {
+		if len(text) == maxJSONBytes {
 			return i, errors.Errorf("apart from indentation, its text is over the limit of %d bytes", maxJSONBytes)
 		}
-		u.text, u.inLine = append(u.text, b), b != '\n'
+		text, inLine = append(text, b), b != '\n'
 	}
+	u.text, u.inLine = text, inLine
 	return len(p), nil
 }
+
+// lenient is as forgiving as encoding/json, which takes several passes and so twice the time.
+var lenient = json.JoinOptions(jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true), json.MatchCaseInsensitiveNames(true))
 
 // DecodeJSON decodes what [ReadJSON] returned. People edit these files by hand, so a syntax error gives
 // its line.
 func DecodeJSON[T any](name string, text []byte, v *T) error {
-	err := json.Unmarshal(text, v)
-	if syntax := new(json.SyntaxError); errors.As(err, &syntax) {
-		return errors.Wrapf(err, "%s is not valid JSON at line %d", name, 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")))
+	err := json.Unmarshal(text, v, lenient)
+	if syntax := new(jsontext.SyntacticError); errors.As(err, &syntax) {
+		line := 1 + bytes.Count(text[:syntax.ByteOffset], []byte("\n"))
+		return errors.Wrapf(syntax.Err, "%s is not valid JSON at line %d", name, line)
+	}
+	if bad := new(json.SemanticError); errors.As(err, &bad) && bad.Err != nil {
+		return errors.Wrapf(bad.Err, "%s at %.80q", name, bad.JSONPointer)
 	}
 	return errors.Wrap(err, name)
 }

@@ -17,7 +17,7 @@ const Magic = "GGUF"
 
 // Limits on one file's header. Published models stay under half of each.
 const (
-	MaxHeaderBytes = 64 << 20
+	MaxHeaderBytes = 32 << 20
 	MaxKeys        = 1 << 16
 	MaxTensors     = 1 << 18
 	maxName        = 1 << 10 // of a key or a tensor

@@ -1,11 +1,9 @@
 package tokenizer
 
 import (
-	"encoding/json"
 	"io"
 	"io/fs"
 	"maps"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,7 +17,7 @@ import (
 const tokenizerFile, templateFile = "tokenizer.json", "chat_template.jinja"
 
 // Limits on tokenizer.json, about twice the largest published one, and on each of the other files.
-const maxTokenizerBytes, maxFileBytes = 64 << 20, 8 << 20
+const maxTokenizerBytes, maxFileBytes = 64 << 20, 4 << 20
 
 // readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
 func readFolder(dir string) (*spec, error) {
@@ -58,11 +56,7 @@ func readFolderEnds(dir string) ([]int, error) {
 		if err := readOptionalJSON(dir, name, &config); err != nil {
 			return nil, err
 		}
-		ids := slices.Concat(config.EOS, config.Text.EOS)
-		if len(ids) > maxEnds {
-			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", name, len(ids), maxEnds)
-		}
-		for _, id := range ids {
+		for _, id := range slices.Concat(config.EOS, config.Text.EOS) {
 			ends = addEnd(ends, int(id))
 		}
 	}
@@ -203,54 +197,4 @@ func (s *spec) markSpecial(names map[string]bool) {
 			s.added = append(s.added, addedToken{id: id, text: text, special: true})
 		}
 	}
-}
-
-// idJSON is a token id. Some tools write every number as a float.
-type idJSON int
-
-func (id *idJSON) UnmarshalJSON(data []byte) error {
-	f, err := strconv.ParseFloat(string(data), 64)
-	if string(data) == "null" {
-		f, err = noToken, nil
-	}
-	if err != nil || f != math.Trunc(f) || math.Abs(f) > math.MaxInt32 {
-		return errors.Errorf("%.40q is not a token id", data)
-	}
-	*id = idJSON(f)
-	return nil
-}
-
-// oneOrMany is a list that may be written as its only element.
-type oneOrMany[T any] []T
-
-func (l *oneOrMany[T]) UnmarshalJSON(data []byte) error {
-	if data[0] != '[' && data[0] != 'n' {
-		data = slices.Concat([]byte("["), data, []byte("]"))
-	}
-	return json.Unmarshal(data, (*[]T)(l))
-}
-
-// tokenName is a token's text, written alone or as an added token.
-type tokenName string
-
-func (n *tokenName) UnmarshalJSON(data []byte) error {
-	if data[0] != '{' {
-		return json.Unmarshal(data, (*string)(n))
-	}
-	var token addedJSON
-	err := json.Unmarshal(data, &token)
-	*n = tokenName(token.Content)
-	return err
-}
-
-// namedText is a chat template. One without a name is the default.
-type namedText struct{ Name, Template string }
-
-func (t *namedText) UnmarshalJSON(data []byte) error {
-	if data[0] != '{' {
-		t.Name = "default"
-		return json.Unmarshal(data, &t.Template)
-	}
-	type fields namedText
-	return json.Unmarshal(data, (*fields)(t))
 }

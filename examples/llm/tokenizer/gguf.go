@@ -41,8 +41,8 @@ func declaredEnds(m gguf.Metadata) (ends []int, err error) {
 		if err != nil {
 			return nil, err
 		}
-		if len(ids) > maxEnds {
-			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", ggml+key, len(ids), maxEnds)
+		if len(ids) > maxListed {
+			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", ggml+key, len(ids), maxListed)
 		}
 		for _, id := range ids {
 			ends = addEnd(ends, id)
@@ -102,12 +102,24 @@ func (s *spec) readByteLevel(m gguf.Metadata) (scheme, error) {
 			return scheme{}, err
 		}
 	}
+	return named, s.readMerges(m)
+}
+
+func (s *spec) readMerges(m gguf.Metadata) error {
 	lines, err := m.Strings(ggml + "merges")
 	if err != nil {
-		return scheme{}, err
+		return err
 	}
-	s.merges, err = splitMerges(lines)
-	return named, err
+	if len(lines) > maxMerges {
+		return errors.Errorf("%d merges exceed the limit of %d", len(lines), maxMerges)
+	}
+	s.merges = make([][2]string, len(lines))
+	for rank, line := range lines {
+		if s.merges[rank], err = splitMerge(line, rank); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *spec) readSentencePiece(m gguf.Metadata) error {

@@ -5,10 +5,10 @@ import "github.com/pkg/errors"
 // Limits on what a file may ask for. The largest published vocabularies have 262,144 tokens and about
 // 515,000 merges.
 const (
-	maxTokens     = 1 << 19
-	maxMerges     = 3 << 18
+	maxTokens     = 3 << 17
+	maxMerges     = 5 << 17
 	maxAdded      = 1 << 15
-	maxEnds       = 1 << 10
+	maxListed     = 1 << 10 // end tokens, or chat templates
 	maxTokenBytes = 1 << 10 // of one that is added, or that merges by score
 	maxAllBytes   = 8 << 20 // of all tokens
 	maxAddedBytes = 1 << 20 // of all that are added: each byte is a node of a trie

@@ -11,6 +11,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/internal/download"
 	"github.com/sluice/sluice/internal/gguf"
 )
 
@@ -121,6 +122,10 @@ var badJSON = []refusal{
 	{"model", `{"vocab": {"a": 0, "b": 0}}`, "both have id 0", false},
 	{"model", `{"vocab": {"a": 0}, "merges": ["a a"]}`, "merge 0", false},
 	{"model", `{"vocab": {"a": 0}, "merges": ["aa"]}`, "not two tokens", false},
+	{"model", `{"vocab": {"a": 0}, "merges": [["a"]]}`, "not two tokens", false},
+	{"model", `{"vocab": {"a": 0}, "merges": [["a", "a", "a"]]}`, "not two tokens", false},
+	{"model", `{"vocab": {"a": 0}, "merges": [["a", 7]]}`, `"7" is not a string`, false},
+	{"model", `{"vocab": {"a": 0}, "merges": {}}`, "not a list", false},
 	{"added_tokens", `[{"id": -4, "content": "x"}]`, "id -4", false},
 	{"added_tokens", `[{"id": 700, "content": "` + strings.Repeat("x", 2000) + `"}]`, "2000 bytes", false},
 }
@@ -132,6 +137,15 @@ func TestABadOrUnknownTokenizerJSONIsRefusedByName(t *testing.T) {
 	}
 	refusal{want: "tokenizer.json"}.check(t, t.TempDir())
 	refusal{want: "generation_config.json"}.check(t, writeFolder(t, map[string]string{"tokenizer.json": f.file("qwen2"), "generation_config.json": "{"}))
+}
+
+func TestATokenizerJSONCutAnywhereIsNotValidJSON(t *testing.T) {
+	const file = `{"model": {"vocab": {"a": 0, "aa": 1}, "merges": [["a", "a"], "a a"]}}`
+	for n := range len(file) {
+		if _, err := parseTokenizerJSON([]byte(file[:n])); err == nil || !strings.Contains(err.Error(), "not valid JSON at line 1") {
+			t.Errorf("%s: got %v", file[:n], err)
+		}
+	}
 }
 
 func TestABadOrUnknownGGUFTokenizerIsRefusedByName(t *testing.T) {
@@ -185,7 +199,7 @@ func FuzzFolder(f *testing.F) {
 	f.Fuzz(func(t *testing.T, file, config string) {
 		s, err := parseTokenizerJSON([]byte(file))
 		var c configJSON
-		if err == nil && json.Unmarshal([]byte(config), &c) == nil {
+		if err == nil && download.DecodeJSON("config", []byte(config), &c) == nil {
 			err = c.apply(s)
 		}
 		exercise(t, s, err)

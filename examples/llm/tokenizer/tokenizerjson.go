@@ -1,9 +1,6 @@
 package tokenizer
 
 import (
-	"bytes"
-	"encoding/json"
-
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/internal/download"
@@ -16,13 +13,13 @@ type tokenizerJSON struct {
 	PreTokenizer  *stageJSON  `json:"pre_tokenizer"`
 	PostProcessor *stageJSON  `json:"post_processor"`
 	Model         struct {
-		Type          string            `json:"type"`
-		Vocab         map[string]idJSON `json:"vocab"`
-		Merges        mergesJSON        `json:"merges"`
-		ByteFallback  bool              `json:"byte_fallback"`
-		IgnoreMerges  bool              `json:"ignore_merges"`
-		SubwordPrefix string            `json:"continuing_subword_prefix"`
-		WordSuffix    string            `json:"end_of_word_suffix"`
+		Type          string     `json:"type"`
+		Vocab         vocabJSON  `json:"vocab"`
+		Merges        mergesJSON `json:"merges"`
+		ByteFallback  bool       `json:"byte_fallback"`
+		IgnoreMerges  bool       `json:"ignore_merges"`
+		SubwordPrefix string     `json:"continuing_subword_prefix"`
+		WordSuffix    string     `json:"end_of_word_suffix"`
 	} `json:"model"`
 }
 
@@ -34,23 +31,6 @@ type addedJSON struct {
 	SingleWord bool   `json:"single_word"`
 	LStrip     bool   `json:"lstrip"`
 	RStrip     bool   `json:"rstrip"`
-}
-
-// mergesJSON is a list of pairs or, in older files, of "left right".
-type mergesJSON [][2]string
-
-// UnmarshalJSON sizes its lists beforehand: growing them would take five times the memory.
-func (m *mergesJSON) UnmarshalJSON(data []byte) (err error) {
-	if !bytes.HasPrefix(bytes.TrimSpace(data[1:]), []byte(`"`)) {
-		*m = make(mergesJSON, 0, bytes.Count(data, []byte("[")))
-		return errors.Wrap(json.Unmarshal(data, (*[][2]string)(m)), "merges")
-	}
-	lines := make([]string, 0, bytes.Count(data, []byte(","))+1)
-	if err := json.Unmarshal(data, &lines); err != nil {
-		return errors.Wrap(err, "merges")
-	}
-	*m, err = splitMerges(lines)
-	return err
 }
 
 func parseTokenizerJSON(text []byte) (*spec, error) {
@@ -70,48 +50,23 @@ func (f *tokenizerJSON) spec() (*spec, error) {
 	model := &f.Model
 	switch {
 	case len(model.Vocab) == 0:
-		return nil, errors.New("model.vocab is missing or empty")
+		return nil, errors.New("model.vocab is missing, empty or not an object")
 	case model.SubwordPrefix != "" || model.WordSuffix != "":
 		return nil, errors.Wrap(ErrUnsupported, "BPE with continuing_subword_prefix or end_of_word_suffix")
 	}
-	s := &spec{merges: model.Merges, ignoreMerges: model.IgnoreMerges}
+	s := &spec{tokens: model.Vocab, merges: model.Merges, ignoreMerges: model.IgnoreMerges}
 	if err := f.addStages(s); err != nil {
 		return nil, err
 	}
 	if !s.byteLevel && !model.ByteFallback {
 		return nil, errors.Wrap(ErrUnsupported, "BPE with neither ByteLevel nor byte_fallback")
 	}
-	return s, f.addTokens(s)
-}
-
-func (f *tokenizerJSON) addTokens(s *spec) error {
-	s.tokens = make([]string, 0, len(f.Model.Vocab)+len(f.Added))
-	for token, id := range f.Model.Vocab {
-		if err := s.grow(int(id), token); err != nil {
-			return err
-		}
-		if other := s.tokens[id]; other != "" {
-			return errors.Errorf("tokens %.40q and %.40q both have id %d", min(token, other), max(token, other), id)
-		}
-		s.tokens[id] = token
-	}
 	for _, a := range f.Added {
 		if err := s.addToken(int(a.ID), a); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return nil
-}
-
-// grow makes room for a token.
-func (s *spec) grow(id int, token string) error {
-	if id < 0 || id >= maxTokens {
-		return errors.Errorf("token %.40q has id %d, outside the limits of 0 to %d", token, id, maxTokens-1)
-	}
-	if id >= len(s.tokens) {
-		s.tokens = append(s.tokens, make([]string, id+1-len(s.tokens))...)
-	}
-	return nil
+	return s, nil
 }
 
 func (s *spec) addToken(id int, a addedJSON) error {
@@ -119,5 +74,5 @@ func (s *spec) addToken(id int, a addedJSON) error {
 		id: id, text: a.Content, special: a.Special, normalized: a.Normalized,
 		singleWord: a.SingleWord, stripLeft: a.LStrip, stripRight: a.RStrip,
 	})
-	return s.grow(id, a.Content)
+	return grow(&s.tokens, id, a.Content)
 }

@@ -100,20 +100,13 @@ func (v *vocabulary) mergeByScore(scores []float32) {
 	}
 }
 
-// splitMerges parses merges written as "left right".
-func splitMerges(lines []string) ([][2]string, error) {
-	if len(lines) > maxMerges {
-		return nil, errors.Errorf("%d merges exceed the limit of %d", len(lines), maxMerges)
+// splitMerge parses a merge written as "left right".
+func splitMerge(line string, rank int) ([2]string, error) {
+	left, right, ok := strings.Cut(line, " ")
+	if !ok {
+		return [2]string{}, errors.Errorf("merge %d, %.40q, is not two tokens", rank, line)
 	}
-	merges := make([][2]string, len(lines))
-	for i, line := range lines {
-		left, right, ok := strings.Cut(line, " ")
-		if !ok {
-			return nil, errors.Errorf("merge %d, %.40q, is not two tokens", i, line)
-		}
-		merges[i] = [2]string{left, right}
-	}
-	return merges, nil
+	return [2]string{left, right}, nil
 }
 
 // appendText appends the bytes that id stands for. Models pad their output
