@@ -74,13 +74,14 @@ func TestTwoOutputsInOneFileAreRefusedAndLeaveItAlone(t *testing.T) {
 	if err := errors.Join(os.WriteFile("old", []byte("kept"), 0o600), os.Symlink("old", "link")); err != nil {
 		t.Fatal(err)
 	}
-	for logits, trace := range map[string]string{"old": "link", "new": must(filepath.Abs("new"))} {
+	for logits, trace := range map[string]string{"old": "link", "new.json": must(filepath.Abs("new.json"))} {
 		args := []string{"-device", "cpu", "-logits", logits, "-trace", trace}
 		reference.Refused(t, run(t.Context(), args, console{strings.NewReader(""), io.Discard, io.Discard}), "name the same file")
 	}
 	if got := must(os.ReadFile("old")); string(got) != "kept" {
 		t.Errorf("the file now holds %q", got)
 	}
+	succeed(t, "", "-logits", "other", "-trace", "new.json")
 }
 
 func TestHelpListsTheFlags(t *testing.T) {

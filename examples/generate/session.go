@@ -108,8 +108,8 @@ func (s *session) create(path string) (*os.File, error) {
 	if sameFile(s.logits, s.trace) { // if it is new, this shows when the second is created
 		return nil, errors.New("-logits and -trace name the same file")
 	}
-	_, err := os.Stat(path)
-	if sameFile(path, s.ckpt.Path()) || err == nil && slices.Contains([]string{".gguf", ".safetensors", ".json"}, filepath.Ext(path)) {
+	info, err := os.Stat(path)
+	if sameFile(path, s.ckpt.Path()) || err == nil && info.Size() > 0 && slices.Contains([]string{".gguf", ".safetensors", ".json"}, filepath.Ext(path)) {
 		return nil, errors.Errorf("refusing to overwrite %s, which may be part of a model", path)
 	}
 	file, err := os.Create(path)

@@ -16,6 +16,8 @@ const (
 	maxJSONBytes   = 32 << 20 // apart from indentation, which is up to each editor and can be most of the file
 	maxLooseBytes  = 4 << 20  // if it is not UTF-8: each stray byte decodes to three
 	maxStringBytes = 1 << 20
+	maxKeyBytes    = 64 << 10 // a decoder's error holds every key on the way to it, several times over
+	maxDepth       = 64
 )
 
 // marks limits the punctuation and nulls in a JSON file, inside strings or not. Decoded, three bytes such as
@@ -40,29 +42,57 @@ func checkCost(name string, text []byte) error {
 			return errors.Errorf("%s has about %d %s, over the limit of %d", name, n, m.what, m.limit)
 		}
 	}
-	if len(text) > maxLooseBytes && !utf8.Valid(text) {
+	quoted := text[:bytes.LastIndexByte(text, '"')+1] // a download may end within a character
+	if len(text) > maxLooseBytes && !utf8.Valid(quoted) {
 		return errors.Errorf("%s is not UTF-8", name)
 	}
-	if n := longestString(text); n > maxStringBytes {
-		return errors.Errorf("%s has a string of %d bytes, over the limit of %d", name, n, maxStringBytes)
+	switch most := measure(text); {
+	case most.stringBytes > maxStringBytes:
+		return errors.Errorf("%s has a string of %d bytes, over the limit of %d", name, most.stringBytes, maxStringBytes)
+	case most.keyBytes > maxKeyBytes:
+		return errors.Errorf("%s has a key of %d bytes, over the limit of %d", name, most.keyBytes, maxKeyBytes)
+	case most.depth > maxDepth:
+		return errors.Errorf("%s is nested %d deep, over the limit of %d", name, most.depth, maxDepth)
 	}
 	return nil
 }
 
-func longestString(text []byte) (longest int) {
-	inside, start := false, 0
+type extent struct{ stringBytes, keyBytes, depth int }
+
+// measure returns the most that text reaches of each extent.
+func measure(text []byte) (most extent) {
+	var last, depth int
 	for i := 0; i < len(text); i++ {
+		switch text[i] {
+		case '{', '[':
+			depth++
+			most.depth = max(most.depth, depth)
+		case '}', ']':
+			depth--
+		case ':':
+			most.keyBytes = max(most.keyBytes, last)
+		case '"':
+			if last = stringLength(text[i+1:]); last < 0 {
+				return most // the decoder stops here too, and says where
+			}
+			most.stringBytes = max(most.stringBytes, last)
+			i += last + 1
+		}
+	}
+	return most
+}
+
+// stringLength returns how far it is to the closing quote, or -1 if this line has none.
+func stringLength(text []byte) int {
+	for i := 0; i < len(text) && text[i] != '\n'; i++ {
 		switch text[i] {
 		case '\\':
 			i++
 		case '"':
-			if inside {
-				longest = max(longest, i-start)
-			}
-			inside, start = !inside, i+1
+			return i
 		}
 	}
-	return longest
+	return -1
 }
 
 // unindented collects lines without their indentation. No JSON string spans two lines, so none changes.
@@ -86,8 +116,8 @@ func (u *unindented) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// lenient is as forgiving as encoding/json, which takes several passes and so twice the time.
-var lenient = json.JoinOptions(jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true), json.MatchCaseInsensitiveNames(true))
+// lenient accepts a key that was added again and a stray byte. So does encoding/json, in twice the time.
+var lenient = json.JoinOptions(jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
 
 // DecodeJSON decodes what [ReadJSON] returned. People edit these files by hand, so a syntax error gives
 // its line.

@@ -22,8 +22,8 @@ func decode(file string) (map[string]string, error) {
 }
 
 func TestJSONGivesTheSameValuesHoweverItIsSaved(t *testing.T) {
-	const file = "{\n  \" a\": \"  é\\n\\t \\\" \",\n\t\"b\":\n    \"\\\\\"\n}\n"
-	want := map[string]string{" a": "  é\n\t \" ", "b": `\`}
+	const file = "{\n  \"a\": \"  é\\n\\t \\\" \",\n\t\"b\":\n    \"\\\\\"\n}\n"
+	want := map[string]string{"a": "  é\n\t \" ", "b": `\`}
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(file)
 	if err != nil {
 		t.Fatal(err)
@@ -53,6 +53,10 @@ func TestBadJSONIsRefusedWithItsCause(t *testing.T) {
 		`within "/a"`:               `{"a": 1}`,
 		"apart from indentation":    "{" + strings.Repeat(" ", 32<<20) + "}",
 		"is not UTF-8":              "{" + strings.Repeat(" ", 4<<20) + "\"Jos\xe9\": \"\"}",
+		"a key of 65537 bytes":      `{"` + strings.Repeat("~", 64<<10+1) + `" : ""}`,
+		"nested 65 deep":            strings.Repeat(`{"]":[`, 32) + "[",
+		"at line 1: unexpected EOF": "{" + strings.Repeat(" ", 4<<20) + "\"Jos\xc3",
+		"not valid JSON at line 1":  "{\"a\": \"b,\n" + strings.Repeat(`"[": "",`, 99) + "}",
 		"a string of 1048578 bytes": `{"a": "` + strings.Repeat(`\"`, 1<<19+1) + `"}`,
 	} {
 		_, err := decode(file)

@@ -47,6 +47,20 @@ func (l *oneOrMany[T]) UnmarshalJSONFrom(in *jsontext.Decoder) error {
 	return add()
 }
 
+// once is a large value, whose key may not be repeated: each time would cost its memory again.
+type once[T any] struct {
+	value T
+	seen  bool
+}
+
+func (o *once[T]) UnmarshalJSONFrom(in *jsontext.Decoder) error {
+	if o.seen {
+		return errors.New("the key is there twice")
+	}
+	o.seen = true
+	return json.UnmarshalDecode(in, &o.value)
+}
+
 // tokenName is a token's text, written alone or as an added token.
 type tokenName string
 
@@ -64,7 +78,10 @@ func (n *tokenName) UnmarshalJSONFrom(in *jsontext.Decoder) error {
 }
 
 // namedText is a chat template. One without a name is the default.
-type namedText struct{ Name, Template string }
+type namedText struct {
+	Name     string `json:"name"`
+	Template string `json:"template"`
+}
 
 func (t *namedText) UnmarshalJSONFrom(in *jsontext.Decoder) error {
 	if in.PeekKind() != '{' {

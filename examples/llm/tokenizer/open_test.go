@@ -24,7 +24,7 @@ func TestAFolderGivesItsStartEndsAndTemplate(t *testing.T) {
 			"special_tokens": {"<s>": {"ids": [%d]}}}]}`, bos)),
 		"generation_config.json": `{"eos_token_id": [7, 8.0]}`,
 		"config.json":            `{"eos_token_id": null, "text_config": {"eos_token_id": 9}}`,
-		"tokenizer_config.json": `{"bos_token": {"content": "<s>"}, "eos_token": "<|late|>", "pad_token": null,
+		"tokenizer_config.json": `{"bos_token": {"content": "<s>"}, "eos_token": "<|late|>", "pad_token": null, "_bos_token": "a",
 			"added_tokens_decoder": {"900": {"content": "<|late|>", "special": true}},
 			"chat_template": [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]}`,
 	}
@@ -107,7 +107,8 @@ func (r refusal) check(t *testing.T, path string) {
 }
 
 var badJSON = []refusal{
-	{"model", `{"vocab": [["a", 0.5]], "type": "Unigram"}`, "Unigram", true},
+	{"model", `{"vocab": [["a", 0.5]]}`, "Unigram", true},
+	{"model", `{"type": "WordPiece", "vocab": {"a": 0}}`, "WordPiece", true},
 	{"model", `{"type": "BPE", "vocab": {"a": 0}, "end_of_word_suffix": "</w>"}`, "end_of_word_suffix", true},
 	{"normalizer", `{"type": "Precompiled"}`, "Precompiled", true},
 	{"pre_tokenizer", `{"type": "Whitespace"}`, "Whitespace", true},
@@ -120,6 +121,7 @@ var badJSON = []refusal{
 	{"model", `{"vocab": {"a": 2000000000}}`, "id 2000000000", false},
 	{"model", `{"vocab": {"a": 0.5}}`, "not a token id", false},
 	{"model", `{"vocab": {"a": 0, "b": 0}}`, "both have id 0", false},
+	{"model", `{"vocab": {"a": 1, "a": 0}}`, `"a" is in the vocabulary twice`, false},
 	{"model", `{"vocab": {"a": 0}, "merges": ["a a"]}`, "merge 0", false},
 	{"model", `{"vocab": {"a": 0}, "merges": ["aa"]}`, "not two tokens", false},
 	{"model", `{"vocab": {"a": 0}, "merges": [["a"]]}`, "not two tokens", false},
@@ -139,8 +141,18 @@ func TestABadOrUnknownTokenizerJSONIsRefusedByName(t *testing.T) {
 	refusal{want: "generation_config.json"}.check(t, writeFolder(t, map[string]string{"tokenizer.json": f.file("qwen2"), "generation_config.json": "{"}))
 }
 
+func TestALargeValueIsNotReadTwice(t *testing.T) {
+	for key, file := range map[string]string{
+		"/model":        `{"model": null, "model": {}}`,
+		"/model/vocab":  `{"model": {"vocab": {}, "vocab": {}}}`,
+		"/model/merges": `{"model": {"merges": [], "merges": []}}`,
+	} {
+		refusal{want: key + `": the key is there twice`}.check(t, writeFolder(t, map[string]string{tokenizerFile: file}))
+	}
+}
+
 func TestATokenizerJSONCutAnywhereIsNotValidJSON(t *testing.T) {
-	const file = `{"model": {"vocab": {"a": 0, "aa": 1}, "merges": [["a", "a"], "a a"]}}`
+	const file = `{"model": {"vocab": {"a": 1, "aa": 10}, "merges": [["a", "a"], "a a"]}}`
 	for n := range len(file) {
 		if _, err := parseTokenizerJSON([]byte(file[:n])); err == nil || !strings.Contains(err.Error(), "not valid JSON at line 1") {
 			t.Errorf("%s: got %v", file[:n], err)

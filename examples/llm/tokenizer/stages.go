@@ -36,8 +36,17 @@ type stageJSON struct {
 	PrependScheme    string `json:"prepend_scheme"`
 	Split            *bool  `json:"split"`
 
-	Single        []struct{ SpecialToken *struct{ ID string } } `json:"single"`
-	SpecialTokens map[string]struct{ IDs []idJSON }             `json:"special_tokens"`
+	Single        []pieceJSON `json:"single"`
+	SpecialTokens map[string]struct {
+		IDs []idJSON `json:"ids"`
+	} `json:"special_tokens"`
+}
+
+// pieceJSON is a part of a post-processor's template: a special token, or else the text.
+type pieceJSON struct {
+	SpecialToken *struct {
+		ID string `json:"id"`
+	}
 }
 
 // unlessFalse reads an option that is on by default.

@@ -51,6 +51,7 @@ type spec struct {
 	pipeline
 	roles
 	tokens       []string // by id, spelled as in the file
+	distinct     bool     // no two of them may be spelled alike; else the highest id is the one to encode to
 	added        []addedToken
 	merges       [][2]string // best first
 	scores       []float32   // by id; these rank the merges when there is no list

@@ -8,19 +8,21 @@ import (
 
 // tokenizerJSON is tokenizer.json. Its decoder follows from the rest.
 type tokenizerJSON struct {
-	Added         []addedJSON `json:"added_tokens"`
-	Normalizer    *stageJSON  `json:"normalizer"`
-	PreTokenizer  *stageJSON  `json:"pre_tokenizer"`
-	PostProcessor *stageJSON  `json:"post_processor"`
-	Model         struct {
-		Type          string     `json:"type"`
-		Vocab         vocabJSON  `json:"vocab"`
-		Merges        mergesJSON `json:"merges"`
-		ByteFallback  bool       `json:"byte_fallback"`
-		IgnoreMerges  bool       `json:"ignore_merges"`
-		SubwordPrefix string     `json:"continuing_subword_prefix"`
-		WordSuffix    string     `json:"end_of_word_suffix"`
-	} `json:"model"`
+	Added         []addedJSON     `json:"added_tokens"`
+	Normalizer    *stageJSON      `json:"normalizer"`
+	PreTokenizer  *stageJSON      `json:"pre_tokenizer"`
+	PostProcessor *stageJSON      `json:"post_processor"`
+	Model         once[modelJSON] `json:"model"`
+}
+
+type modelJSON struct {
+	Type          string           `json:"type"`
+	Vocab         once[vocabJSON]  `json:"vocab"`
+	Merges        once[mergesJSON] `json:"merges"`
+	ByteFallback  bool             `json:"byte_fallback"`
+	IgnoreMerges  bool             `json:"ignore_merges"`
+	SubwordPrefix string           `json:"continuing_subword_prefix"`
+	WordSuffix    string           `json:"end_of_word_suffix"`
 }
 
 type addedJSON struct {
@@ -36,7 +38,7 @@ type addedJSON struct {
 func parseTokenizerJSON(text []byte) (*spec, error) {
 	var file tokenizerJSON
 	err := download.DecodeJSON(tokenizerFile, text, &file)
-	switch kind := file.Model.Type; {
+	switch kind := file.Model.value.Type; {
 	case kind != "" && kind != "BPE": // first, as its fields may have other types
 		return nil, errors.Wrapf(ErrUnsupported, "%s: model %.40q", tokenizerFile, kind)
 	case err != nil:
@@ -47,14 +49,14 @@ func parseTokenizerJSON(text []byte) (*spec, error) {
 }
 
 func (f *tokenizerJSON) spec() (*spec, error) {
-	model := &f.Model
+	model := &f.Model.value
 	switch {
-	case len(model.Vocab) == 0:
+	case len(model.Vocab.value) == 0:
 		return nil, errors.New("model.vocab is missing, empty or not an object")
 	case model.SubwordPrefix != "" || model.WordSuffix != "":
 		return nil, errors.Wrap(ErrUnsupported, "BPE with continuing_subword_prefix or end_of_word_suffix")
 	}
-	s := &spec{tokens: model.Vocab, merges: model.Merges, ignoreMerges: model.IgnoreMerges}
+	s := &spec{tokens: model.Vocab.value, distinct: true, merges: model.Merges.value, ignoreMerges: model.IgnoreMerges}
 	if err := f.addStages(s); err != nil {
 		return nil, err
 	}

@@ -8,11 +8,13 @@ import (
 // The vocabulary and the merges are nearly all of tokenizer.json. They are read token by token, into the
 // form in which they are used.
 
-// vocabJSON holds tokens by id. It stays empty unless it is written as an object: Unigram's is a list.
+// vocabJSON holds tokens by id.
 type vocabJSON []string
 
 func (v *vocabJSON) UnmarshalJSONFrom(in *jsontext.Decoder) error {
-	if in.PeekKind() != '{' {
+	if kind := in.PeekKind(); kind == '[' {
+		return errors.Wrap(ErrUnsupported, "a Unigram vocabulary") // older files do not name their model
+	} else if kind != '{' {
 		return in.SkipValue()
 	}
 	return within(in, '}', func() error {
@@ -27,6 +29,9 @@ func (v *vocabJSON) UnmarshalJSONFrom(in *jsontext.Decoder) error {
 		var id idJSON
 		if err := id.UnmarshalJSON(number); err != nil {
 			return err
+		}
+		if in.PeekKind() == jsontext.KindInvalid { // as when the file ends within the id
+			return in.SkipValue()
 		}
 		return v.set(int(id), token)
 	})

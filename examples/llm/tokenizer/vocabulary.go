@@ -34,8 +34,12 @@ func newVocabulary(s *spec) (*vocabulary, error) {
 		byteLevel: s.byteLevel, ignoreMerges: s.ignoreMerges,
 	}
 	for id, token := range s.tokens {
-		if token != "" {
-			v.ids[token] = int32(id)
+		if token == "" {
+			continue
+		}
+		known := len(v.ids)
+		if v.ids[token] = int32(id); s.distinct && len(v.ids) == known {
+			return nil, errors.Errorf("token %.40q is in the vocabulary twice", token)
 		}
 	}
 	for _, a := range s.added {
