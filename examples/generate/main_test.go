@@ -74,7 +74,7 @@ func TestTwoOutputsInOneFileAreRefusedAndLeaveItAlone(t *testing.T) {
 	if err := errors.Join(os.WriteFile("old", []byte("kept"), 0o600), os.Symlink("old", "link")); err != nil {
 		t.Fatal(err)
 	}
-	for logits, trace := range map[string]string{"old": "link", "new.json": must(filepath.Abs("new.json"))} {
+	for logits, trace := range map[string]string{"old": "link", "out": "./out", "new.json": must(filepath.Abs("new.json"))} {
 		args := []string{"-device", "cpu", "-logits", logits, "-trace", trace}
 		reference.Refused(t, run(t.Context(), args, console{strings.NewReader(""), io.Discard, io.Discard}), "name the same file")
 	}

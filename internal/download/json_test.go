@@ -22,8 +22,8 @@ func decode(file string) (map[string]string, error) {
 }
 
 func TestJSONGivesTheSameValuesHoweverItIsSaved(t *testing.T) {
-	const file = "{\n  \"a\": \"  é\\n\\t \\\" \",\n\t\"b\":\n    \"\\\\\"\n}\n"
-	want := map[string]string{"a": "  é\n\t \" ", "b": `\`}
+	const file = "{\n  \"  a\": \"  é\\n\\t \\\" \",\n\t\"b\":\n    \"\\\\\"\n}\n"
+	want := map[string]string{"  a": "  é\n\t \" ", "b": `\`}
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(file)
 	if err != nil {
 		t.Fatal(err)

@@ -107,6 +107,7 @@ func (r refusal) check(t *testing.T, path string) {
 }
 
 var badJSON = []refusal{
+	{"model", `{"vocab": [["a", 0.5]], "type": "Unigram"}`, "Unigram", true},
 	{"model", `{"vocab": [["a", 0.5]]}`, "Unigram", true},
 	{"model", `{"type": "WordPiece", "vocab": {"a": 0}}`, "WordPiece", true},
 	{"model", `{"type": "BPE", "vocab": {"a": 0}, "end_of_word_suffix": "</w>"}`, "end_of_word_suffix", true},
