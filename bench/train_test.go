@@ -12,7 +12,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/train"
 	"github.com/sluice/sluice/ops"
@@ -198,7 +198,7 @@ func noisyLayers(tb testing.TB, rng *rand.Rand, size float64) (layers []moe.Laye
 		check(tb, err)
 		l := moe.Layer{
 			Hidden: hidden, Experts: experts, FFN: moe.FFN{Width: width}, Router: moe.Router{Weight: router, TopK: 2, Normalize: true},
-			Source: noise(exec.Bytes(random(rng, hidden*width+3*experts).Float32s())),
+			Source: noise(reference.Bytes(random(rng, hidden*width+3*experts).Float32s())),
 		}
 		layers, bytes = append(layers, l), bytes+l.ExpertBytes()
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/spin"
-	"github.com/sluice/sluice/internal/uncached"
+	"github.com/sluice/sluice/internal/sys/spin"
+	"github.com/sluice/sluice/memory/internal/uncached"
 )
 
 // An expertLoad is the readers' work on one expert. It pins its slots until the last range is

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/spin"
+	"github.com/sluice/sluice/internal/sys/spin"
 )
 
 // readTuning says how reads are spread over threads.

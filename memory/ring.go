@@ -7,7 +7,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/spin"
+	"github.com/sluice/sluice/internal/sys/spin"
 )
 
 const (

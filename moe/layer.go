@@ -5,7 +5,7 @@
 // layers from files, and package ops runs them in a Gorgonia graph.
 package moe
 
-import "github.com/sluice/sluice/internal/quant"
+import "github.com/sluice/sluice/internal/format/quant"
 
 // A Layer maps each token x, of Hidden values, to
 //

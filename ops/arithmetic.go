@@ -8,8 +8,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 var (

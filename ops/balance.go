@@ -8,7 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // ExpertCounts returns how many tokens choose each of the layer's experts, given the logits that

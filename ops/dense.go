@@ -8,9 +8,9 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // A Weight is a frozen matrix or vector that stays on the device, in the type it was stored in,

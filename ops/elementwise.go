@@ -5,8 +5,8 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // Add returns a + b, which have the same shape. If both are host values, it is gorgonia.Add.

@@ -10,7 +10,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // An Engine is a runtime's heap as a tensor.Engine, and the engine of its device values.

@@ -6,8 +6,8 @@ import (
 	"github.com/pkg/errors"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // ExpertTensors holds experts as float32 or float64 tensors, each stacked along its first dimension.

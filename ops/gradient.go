@@ -8,7 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // DiffWRT claims every float input, even in an op with no gradient: Grad then reaches SymDiff, and

@@ -8,10 +8,10 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/exec"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/ops"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // squareExperts holds the matrices of square experts end to end.

@@ -6,8 +6,8 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // growthStep is how many positions the keys and values grow by at a time.

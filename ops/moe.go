@@ -7,9 +7,9 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // A Layer is a Mixture-of-Experts layer on a runtime. Its router and shared expert are on the

@@ -11,7 +11,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/ops"

@@ -7,8 +7,8 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/memory"
+	"github.com/sluice/sluice/ops/internal/exec"
 	"github.com/sluice/sluice/streams"
 )
 

@@ -15,8 +15,8 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/cuda"
 	"github.com/sluice/sluice/device/host"
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/ops/internal/exec"
 	"github.com/sluice/sluice/streams"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
-	"github.com/sluice/sluice/internal/trace"
+	"github.com/sluice/sluice/internal/format/trace"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/ops"

@@ -9,8 +9,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // The ops in this file take device matrices with a row for each token, in the order of the

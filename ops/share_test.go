@@ -10,7 +10,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )

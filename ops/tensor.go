@@ -8,7 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // ErrStale means that a device value was used after the machine had freed it. Nodes keep their

@@ -8,7 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/internal/exec"
+	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // A value is an op's operand or result. It is never written twice, so values may share a buffer.

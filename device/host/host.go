@@ -12,7 +12,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
-	"github.com/sluice/sluice/internal/team"
+	"github.com/sluice/sluice/internal/sys/team"
 )
 
 // A Device is the CPU. Its workers are shared by all of its streams.

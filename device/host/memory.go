@@ -6,7 +6,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
-	"github.com/sluice/sluice/internal/sysmem"
+	"github.com/sluice/sluice/internal/sys/sysmem"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/team"
+	"github.com/sluice/sluice/internal/sys/team"
 )
 
 // piece is the share of a copy or a fill that makes one task: some tens of microseconds.

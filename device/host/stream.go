@@ -6,7 +6,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
-	"github.com/sluice/sluice/internal/team"
+	"github.com/sluice/sluice/internal/sys/team"
 )
 
 // A stream is a queue and the goroutine that empties it. Neither that goroutine nor a caller in

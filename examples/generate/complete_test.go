@@ -14,7 +14,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 )
 
 func TestWithNoArgumentsItStreamsReportsAndLeavesNothing(t *testing.T) {

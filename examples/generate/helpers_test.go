@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 )
 
 func must[T any](value T, err error) T {

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 )
 
 // asProgram, in the environment, makes the test binary run main.

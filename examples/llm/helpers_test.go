@@ -7,7 +7,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/llm"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )

@@ -12,8 +12,8 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/quant"
-	"github.com/sluice/sluice/internal/reference/variant"
+	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/ops"
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/chat"
 	"github.com/sluice/sluice/examples/llm/tokenizer"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/ops"
 )
 

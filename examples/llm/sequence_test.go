@@ -12,8 +12,8 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/examples/llm"
-	"github.com/sluice/sluice/internal/reference"
-	"github.com/sluice/sluice/internal/reference/variant"
+	"github.com/sluice/sluice/internal/testing/reference"
+	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/ops"
 )
 

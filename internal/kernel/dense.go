@@ -2,7 +2,7 @@ package kernel
 
 import (
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // Matrix is Rows rows of Cols values each, packed as GGUF packs them. Cols is any multiple of the

@@ -2,7 +2,7 @@ package kernel
 
 import (
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // A pair is one choice of an expert by a token. Token t's k-th choice is pair t·TopK + k.

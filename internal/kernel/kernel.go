@@ -13,7 +13,7 @@ package kernel
 
 import (
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // An Op is a pointer to one of this package's operation types.

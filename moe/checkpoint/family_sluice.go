@@ -3,7 +3,7 @@ package checkpoint
 import (
 	"fmt"
 
-	"github.com/sluice/sluice/internal/saved"
+	"github.com/sluice/sluice/moe/internal/saved"
 )
 
 // sluice is what package train saves: layers alone, each with settings of its own.

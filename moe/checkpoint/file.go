@@ -7,7 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/download"
+	"github.com/sluice/sluice/internal/format/download"
 )
 
 // A file is one open file of weights, with what it looked like when its header was read.

@@ -13,9 +13,9 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/download"
-	"github.com/sluice/sluice/internal/quant"
-	"github.com/sluice/sluice/internal/safetensors"
+	"github.com/sluice/sluice/internal/format/download"
+	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/format/safetensors"
 )
 
 // The files of a Hugging Face folder, and the limits on those that are read whole.

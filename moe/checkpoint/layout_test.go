@@ -9,10 +9,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice/sluice/internal/gguf"
-	"github.com/sluice/sluice/internal/quant"
-	"github.com/sluice/sluice/internal/reference"
-	"github.com/sluice/sluice/internal/reference/variant"
+	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/testing/reference"
+	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 )

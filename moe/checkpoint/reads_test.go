@@ -14,8 +14,8 @@ import (
 
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
-	"github.com/sluice/sluice/internal/reference/variant"
-	"github.com/sluice/sluice/internal/stress"
+	"github.com/sluice/sluice/internal/testing/stress"
+	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )

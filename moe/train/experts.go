@@ -6,7 +6,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/safetensors"
+	"github.com/sluice/sluice/internal/format/safetensors"
 	"github.com/sluice/sluice/moe"
 )
 

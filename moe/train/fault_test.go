@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	osexec "os/exec"
+	"os/exec"
 	"os/signal"
 	"strconv"
 	"sync/atomic"
@@ -16,8 +16,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/exec"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe/train"
 	"github.com/sluice/sluice/ops"
 )
@@ -25,10 +24,10 @@ import (
 // bits returns all that m has learned.
 func (m *model) bits() (all []byte) {
 	for _, l := range m.store.Layers() {
-		all = append(all, exec.Bytes(weights(l))...)
+		all = append(all, reference.Bytes(weights(l))...)
 	}
 	for _, t := range m.dense() {
-		all = append(all, exec.Bytes(t.Values)...)
+		all = append(all, reference.Bytes(t.Values)...)
 	}
 	return all
 }
@@ -135,7 +134,7 @@ func TestEachFileOperationOfNewAndResumeCanFail(t *testing.T) {
 			store, err := begin()
 			fired = d.Fired()
 			if d.FailAt(-1, false); err == nil {
-				wantSame(t, "weights", exec.Bytes(weights(store.Layers()[1])), exec.Bytes(weights(want.Layers()[1])))
+				wantSame(t, "weights", reference.Bytes(weights(store.Layers()[1])), reference.Bytes(weights(want.Layers()[1])))
 				check(t, store.Close())
 			} else if !errors.Is(err, train.ErrFull) {
 				t.Errorf("failing operation %d gave %v", n, err)
@@ -187,8 +186,8 @@ func TestEachFileOperationOfASaveCanFail(t *testing.T) {
 const childDir = "SLUICE_TEST_SAVE_TO"
 
 // child runs the calling test again in a process of its own, where childDir names dir.
-func child(t *testing.T, dir string) *osexec.Cmd {
-	cmd := osexec.CommandContext(t.Context(), must(os.Executable()), "-test.run=^"+t.Name()+"$")
+func child(t *testing.T, dir string) *exec.Cmd {
+	cmd := exec.CommandContext(t.Context(), must(os.Executable()), "-test.run=^"+t.Name()+"$")
 	cmd.Env, cmd.Stderr = append(os.Environ(), childDir+"="+dir, "TMPDIR="+t.TempDir()), os.Stderr
 	return cmd
 }

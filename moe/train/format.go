@@ -9,8 +9,8 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/safetensors"
-	"github.com/sluice/sluice/internal/saved"
+	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/moe/internal/saved"
 )
 
 // The names in a save, all promised by its version. docs/training.md describes them.

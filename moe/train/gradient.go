@@ -4,8 +4,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/sluice/sluice/internal/descent"
 	"github.com/sluice/sluice/internal/kernel/cpu"
+	"github.com/sluice/sluice/moe/train/internal/descent"
 )
 
 const (

@@ -12,8 +12,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/exec"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/moe/train"
@@ -79,7 +78,7 @@ func (n nudged) ReadExpert(expert int, part moe.Part, offset int, dst []byte) er
 			values[i] += n.by * n.direction[expert*len(values)+i]
 		}
 	}
-	copy(dst, exec.Bytes(values)[offset:])
+	copy(dst, reference.Bytes(values)[offset:])
 	return nil
 }
 
@@ -215,7 +214,7 @@ func TestOptimizersFollowTheTextbookAndSkipIdleExperts(t *testing.T) {
 				t.Errorf("expert %d took %v steps, and has version %d", e, w.steps, version)
 			}
 		}
-		wantSame(t, "a tensor and an expert with the same gradients", exec.Bytes(extra.Values), exec.Bytes(read(l, moe.Up, 0)))
+		wantSame(t, "a tensor and an expert with the same gradients", reference.Bytes(extra.Values), reference.Bytes(read(l, moe.Up, 0)))
 	}
 }
 

@@ -15,8 +15,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/exec"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/train"
 	"github.com/sluice/sluice/ops"
@@ -118,7 +117,7 @@ func read(l moe.Layer, part moe.Part, experts ...int) []float32 {
 	var values []float32
 	for _, e := range experts {
 		data := make([]float32, l.FFN.Size(l.Hidden, part)/4)
-		if err := l.Source.ReadExpert(e, part, 0, exec.Bytes(data)); err != nil {
+		if err := l.Source.ReadExpert(e, part, 0, reference.Bytes(data)); err != nil {
 			panic(err)
 		}
 		values = append(values, data...)

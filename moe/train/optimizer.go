@@ -6,7 +6,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/descent"
+	"github.com/sluice/sluice/moe/train/internal/descent"
 )
 
 // An Optimizer is an [SGD] or an [AdamW].

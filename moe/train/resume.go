@@ -10,7 +10,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/safetensors"
+	"github.com/sluice/sluice/internal/format/safetensors"
 )
 
 // Resume returns a store as it was when it saved to the folder from, with the same optimiser. Its

@@ -8,7 +8,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/safetensors"
+	"github.com/sluice/sluice/internal/format/safetensors"
 )
 
 // Save writes the last step to the folder dir: the layers, the optimiser's state, and the given

@@ -14,8 +14,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/exec"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/moe/train"
@@ -109,9 +108,9 @@ func TestACheckpointHasTheTrainedExpertsAndRouter(t *testing.T) {
 	check(t, errors.Join(m.trainTo(t.Context(), 3), m.store.Save(dir, m.dense()...)))
 	ckpt := open(t, dir)
 	for i, l := range m.store.Layers() {
-		wantSame(t, "experts", exec.Bytes(weights(must(ckpt.Layer(i)))), exec.Bytes(weights(l)))
+		wantSame(t, "experts", reference.Bytes(weights(must(ckpt.Layer(i)))), reference.Bytes(weights(l)))
 		router := m.dense()[i]
-		wantSame(t, "router", exec.Bytes(must(ckpt.Vector(router.Name, experts, hidden))), exec.Bytes(router.Values))
+		wantSame(t, "router", reference.Bytes(must(ckpt.Vector(router.Name, experts, hidden))), reference.Bytes(router.Values))
 	}
 
 	routerless := newStore(t, descend, must(randomExperts(1, 3, hidden, width).Layer(nil, topK)))

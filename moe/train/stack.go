@@ -5,8 +5,8 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/quant"
-	"github.com/sluice/sluice/internal/safetensors"
+	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/format/safetensors"
 	"github.com/sluice/sluice/moe"
 )
 

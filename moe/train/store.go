@@ -9,8 +9,8 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/saved"
 	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/moe/internal/saved"
 )
 
 // A Store holds layers whose routed experts learn, with their gradients and their optimiser's state.

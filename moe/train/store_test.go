@@ -15,8 +15,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
-	"github.com/sluice/sluice/internal/exec"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/moe/train"
@@ -69,7 +68,7 @@ func TestNoCacheServesAnExpertFromBeforeAStep(t *testing.T) {
 			}
 			before = want
 			for _, layer := range []*ops.Layer{trained, watching} {
-				wantSame(t, "a used cache and a fresh one", exec.Bytes(forward(t, layer, 8, hidden)), exec.Bytes(want))
+				wantSame(t, "a used cache and a fresh one", reference.Bytes(forward(t, layer, 8, hidden)), reference.Bytes(want))
 			}
 		}
 	})

@@ -21,7 +21,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/trace"
+	"github.com/sluice/sluice/internal/format/trace"
 	"github.com/sluice/sluice/memory"
 )
 

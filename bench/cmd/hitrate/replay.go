@@ -6,7 +6,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/trace"
+	"github.com/sluice/sluice/internal/format/trace"
 	"github.com/sluice/sluice/memory"
 )
 

@@ -8,8 +8,8 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/gguf"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // A Shape is the sizes that a trace leaves open. A model replays at most Hidden tokens.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/sluice/sluice/bench/internal/replay"
 	"github.com/sluice/sluice/examples/llm"
-	"github.com/sluice/sluice/internal/trace"
+	"github.com/sluice/sluice/internal/format/trace"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )

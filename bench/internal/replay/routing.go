@@ -16,7 +16,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/trace"
+	"github.com/sluice/sluice/internal/format/trace"
 )
 
 // A Routing is the start of a trace.

@@ -8,8 +8,8 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/sluice/sluice/internal/gguf"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 func ones(w io.Writer, t gguf.Tensor) error {

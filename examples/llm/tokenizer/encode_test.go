@@ -13,8 +13,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/sluice/sluice/internal/gguf"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/testing/reference"
 )
 
 func checkIDs(t *testing.T, tok *Tokenizer, texts []string, want [][]int) {

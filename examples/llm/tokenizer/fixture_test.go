@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/sluice/sluice/internal/gguf"
+	"github.com/sluice/sluice/internal/format/gguf"
 )
 
 // fixtures is testdata/schemes.json, which testdata/make.py writes.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/download"
+	"github.com/sluice/sluice/internal/format/download"
 )
 
 const tokenizerFile, templateFile = "tokenizer.json", "chat_template.jinja"

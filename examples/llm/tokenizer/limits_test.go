@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice/sluice/internal/gguf"
-	"github.com/sluice/sluice/internal/reference"
+	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/testing/reference"
 )
 
 // many writes a list of n+1 units into format.

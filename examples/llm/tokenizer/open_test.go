@@ -11,8 +11,8 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/download"
-	"github.com/sluice/sluice/internal/gguf"
+	"github.com/sluice/sluice/internal/format/download"
+	"github.com/sluice/sluice/internal/format/gguf"
 )
 
 func TestAFolderGivesItsStartEndsAndTemplate(t *testing.T) {

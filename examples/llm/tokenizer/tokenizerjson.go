@@ -3,7 +3,7 @@ package tokenizer
 import (
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/download"
+	"github.com/sluice/sluice/internal/format/download"
 )
 
 // tokenizerJSON is tokenizer.json. Its decoder follows from the rest.

@@ -14,8 +14,8 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 type backend struct {

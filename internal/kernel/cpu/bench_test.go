@@ -9,10 +9,10 @@ import (
 	"testing"
 
 	"github.com/sluice/sluice/device/host"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/internal/kernel/cpu"
-	"github.com/sluice/sluice/internal/kernel/kerneltest"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/testing/kerneltest"
 )
 
 // coldBytes of weights are more than a cache holds, so they come from memory as a model's do.

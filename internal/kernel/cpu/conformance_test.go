@@ -5,7 +5,7 @@ import (
 
 	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/internal/kernel/cpu"
-	"github.com/sluice/sluice/internal/kernel/kerneltest"
+	"github.com/sluice/sluice/internal/testing/kerneltest"
 )
 
 // Package kerneltest checks the fastest instruction set. This checks any others that have assembly.

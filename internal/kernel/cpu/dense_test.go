@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 const (

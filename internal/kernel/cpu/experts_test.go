@@ -6,8 +6,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // An expertsCase is an Experts of top-2 whose groups have the given counts, and its answer.

@@ -1,8 +1,8 @@
 package cpu
 
 import (
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // Both gradients of a product add up multiples of rows. They take a few rows at a time, and a strip

@@ -4,8 +4,8 @@ import (
 	"unsafe"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 const cacheLine = 64

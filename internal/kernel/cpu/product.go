@@ -1,8 +1,8 @@
 package cpu
 
 import (
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // A product of activations and weights is cut both ways. The tokens go in batches, and the weight

@@ -9,8 +9,8 @@ import (
 	"unsafe"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // A rig is a device.Host whose arrays are Go slices, and which runs tasks in a random order on

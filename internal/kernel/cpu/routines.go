@@ -3,7 +3,7 @@ package cpu
 import (
 	"math"
 
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // Routines are the inner loops, for one instruction set. The bits of each value that they compute

@@ -1,8 +1,8 @@
 package cpu
 
 import (
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // The operations here treat each row, or each element, on its own.

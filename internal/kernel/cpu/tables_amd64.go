@@ -2,7 +2,7 @@
 
 package cpu
 
-import "github.com/sluice/sluice/internal/quant"
+import "github.com/sluice/sluice/internal/format/quant"
 
 var avx2 = vector{
 	name:       "AVX2",

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/cpu"
 
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // available returns the routines that this processor can run, fastest first.

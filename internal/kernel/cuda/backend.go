@@ -12,8 +12,8 @@ import (
 	"sync"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 type backend struct {

@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // A chain is operations that feed each other, in this order, and of which any may be missing:

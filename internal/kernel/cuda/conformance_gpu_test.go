@@ -8,7 +8,7 @@ import (
 	"github.com/sluice/sluice/device"
 	gpu "github.com/sluice/sluice/device/cuda"
 	"github.com/sluice/sluice/internal/kernel/cuda"
-	"github.com/sluice/sluice/internal/kernel/kerneltest"
+	"github.com/sluice/sluice/internal/testing/kerneltest"
 )
 
 func openGPU(tb testing.TB) device.Device {

@@ -1,8 +1,8 @@
 package cuda
 
 import (
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // ServingAll has b compile each module once for all weight types, instead of once for each type.

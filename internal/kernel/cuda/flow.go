@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // Fusion moves operations, so it has to know which of them depend on each other. That is decided

@@ -11,7 +11,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/format/quant"
 )
 
 //go:embed ptx/*.ptx.gz

@@ -2,8 +2,8 @@ package cuda
 
 import (
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // An engine is a kernel that multiplies by weights, and the module that holds it. Engines round

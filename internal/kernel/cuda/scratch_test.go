@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // described is a GPU of which only the description can be had, which is all that lowering needs.

@@ -10,7 +10,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/internal/kernel/cuda"
-	"github.com/sluice/sluice/internal/kernel/kerneltest"
+	"github.com/sluice/sluice/internal/testing/kerneltest"
 )
 
 // rotatedAttention returns attention of the given sizes, behind the norm and rotation of each head.

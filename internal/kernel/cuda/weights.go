@@ -2,8 +2,8 @@ package cuda
 
 import (
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/quant"
 )
 
 // weightModules returns the modules that weights of these types need. Those that only Exact or a

@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/internal/kernel/cuda"
-	"github.com/sluice/sluice/internal/kernel/kerneltest"
-	"github.com/sluice/sluice/internal/quant"
+	"github.com/sluice/sluice/internal/testing/kerneltest"
 )
 
 // A bench times launches on the GPU alone, over more weights than fit in L2.
