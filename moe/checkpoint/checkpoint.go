@@ -35,6 +35,7 @@ var ErrUnsupported = errors.New("not supported")
 type Checkpoint struct {
 	path     string
 	files    []*file
+	texts    []string // the paths of a folder's configuration and index
 	family   *family
 	settings settings
 	tensors  table
@@ -96,6 +97,17 @@ func (c *Checkpoint) describe() error {
 // Path returns where the model's settings and tokenizer are: the first shard of a GGUF, or the
 // Hugging Face folder.
 func (c *Checkpoint) Path() string { return c.path }
+
+// Files returns the path of each file that the checkpoint reads: every shard, and a folder's
+// configuration and index. In the hub's cache these are links, so compare them with [os.SameFile].
+func (c *Checkpoint) Files() []string {
+	paths := slices.Clone(c.texts)
+	for _, f := range c.files {
+		paths = append(paths, f.Name())
+	}
+	slices.Sort(paths)
+	return paths
+}
 
 // Config returns the model's family and outer sizes.
 func (c *Checkpoint) Config() Config { return c.config }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/format/download"
+	"github.com/sluice/sluice/internal/format/textfile"
 )
 
 // A file is one open file of weights, with what it looked like when its header was read.
@@ -38,11 +38,11 @@ func openFile(path string) (*file, error) {
 }
 
 func (f *file) sniff() error {
-	start := make([]byte, min(f.opened.Size(), download.HeadBytes))
+	start := make([]byte, min(f.opened.Size(), textfile.HeadBytes))
 	if err := f.read(start, 0); err != nil {
 		return err
 	}
-	return download.Check(f.Name(), start)
+	return textfile.CheckDownload(f.Name(), start)
 }
 
 // pread is the only way in which files are read. Tests replace it, to fail each read in turn.

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -40,6 +41,20 @@ func TestASplitGGUFOpensFromAnyShardOrItsFolder(t *testing.T) {
 		if got := open(t, path).Path(); got != paths[0] {
 			t.Errorf("the metadata is said to be in %s", got)
 		}
+	}
+}
+
+func TestFilesListsEverythingThatIsRead(t *testing.T) {
+	paths := variant.GGUF(t, "olmoe").SaveSplit(3)
+	if got := open(t, paths[1]).Files(); !slices.Equal(got, paths) {
+		t.Errorf("got %q, want %q", got, paths)
+	}
+	dir, want := copyHub(t, "mixtral"), []string(nil)
+	for _, name := range []string{"config.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"} {
+		want = append(want, filepath.Join(dir, name))
+	}
+	if got := open(t, dir).Files(); !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
 	}
 }
 

@@ -1,9 +1,7 @@
 package checkpoint
 
 import (
-	"bytes"
 	"cmp"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -13,9 +11,9 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/format/download"
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/internal/format/textfile"
 )
 
 // The files of a Hugging Face folder, and the limits on those that are read whole.
@@ -43,6 +41,10 @@ func (c *Checkpoint) openHub(dir string) error {
 	if err != nil {
 		return err
 	}
+	c.texts = []string{filepath.Join(dir, configFile)}
+	if homes != nil {
+		c.texts = append(c.texts, filepath.Join(dir, indexFile))
+	}
 	for _, shard := range shards {
 		if err = c.addSafetensors(dir, shard, homes); err != nil {
 			break
@@ -60,7 +62,7 @@ func (c *Checkpoint) openHub(dir string) error {
 
 func (c *Checkpoint) configureHub(path string) (object, error) {
 	var config object
-	if err := readJSON(path, maxConfigBytes, &config); err != nil {
+	if err := textfile.ReadConfig(path, maxConfigBytes, &config); err != nil {
 		return nil, err
 	}
 	modelType, err := config.String("model_type")
@@ -87,7 +89,7 @@ func readIndex(dir string) (shards []string, homes map[string]string, err error)
 		Homes map[string]string `json:"weight_map"`
 	}
 	path := filepath.Join(dir, indexFile)
-	if err := readJSON(path, maxIndexBytes, &index); errors.Is(err, fs.ErrNotExist) {
+	if err := textfile.ReadJSON(path, maxIndexBytes, &index); errors.Is(err, fs.ErrNotExist) {
 		return nil, nil, errors.Wrapf(fs.ErrNotExist, "%s has neither %s nor %s", dir, weightsFile, indexFile)
 	} else if err != nil {
 		return nil, nil, err
@@ -131,24 +133,4 @@ func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string) 
 		}
 	}
 	return nil
-}
-
-// readJSON decodes a small file, as whatever editor last saved it.
-func readJSON[T any](path string, limit int64, v *T) error {
-	f, err := openFile(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	if f.opened.Size() > limit {
-		return errors.Errorf("%s has %d bytes, and the limit is %d", path, f.opened.Size(), limit)
-	}
-	text, err := download.ReadJSON(path, io.NewSectionReader(f, 0, f.opened.Size()), f.opened.Size())
-	if err != nil {
-		return err
-	}
-	if keys := bytes.Count(text, []byte(":")); keys > maxTensors {
-		return errors.Errorf("%s has %d keys, and the limit is %d", path, keys, maxTensors)
-	}
-	return download.DecodeJSON(path, text, v)
 }

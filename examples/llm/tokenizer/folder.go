@@ -1,17 +1,15 @@
 package tokenizer
 
 import (
-	"io"
 	"io/fs"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/format/download"
+	"github.com/sluice/sluice/internal/format/textfile"
 )
 
 const tokenizerFile, templateFile = "tokenizer.json", "chat_template.jinja"
@@ -70,33 +68,16 @@ func addEnd(ends []int, id int) []int {
 	return append(ends, id)
 }
 
-// openFile opens a file that is within its limit, and returns its size.
-func openFile(dir, name string) (*os.File, int64, error) {
-	path := filepath.Join(dir, name)
+func readJSON(dir, name string) ([]byte, error) {
 	limit := int64(maxFileBytes)
 	if name == tokenizerFile {
 		limit = maxTokenizerBytes
 	}
-	info, err := os.Stat(path)
-	switch {
-	case err != nil:
-		return nil, 0, err
-	case !info.Mode().IsRegular(): // and so may never end
-		return nil, 0, errors.Errorf("%s is not a regular file", name)
-	case info.Size() > limit:
-		return nil, 0, errors.Errorf("%s has %d bytes, over the limit of %d", name, info.Size(), limit)
-	}
-	file, err := os.Open(path)
-	return file, info.Size(), err
-}
-
-func readJSON(dir, name string) ([]byte, error) {
-	file, size, err := openFile(dir, name)
+	text, err := textfile.Read(filepath.Join(dir, name), limit)
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
-	return download.ReadJSON(name, file, size)
+	return text, textfile.CheckDownload(name, text)
 }
 
 func readOptionalJSON[T any](dir, name string, into *T) error {
@@ -106,21 +87,17 @@ func readOptionalJSON[T any](dir, name string, into *T) error {
 	} else if err != nil {
 		return err
 	}
-	return download.DecodeJSON(name, text, into)
+	return decodeJSON(name, text, into)
 }
 
 // readTemplate takes the template that has a file of its own, if there is one.
 func (s *spec) readTemplate(dir string) error {
-	file, _, err := openFile(dir, templateFile)
+	source, err := textfile.Read(filepath.Join(dir, templateFile), maxFileBytes)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
-		return err
 	}
-	defer file.Close()
-	source, err := io.ReadAll(download.Text(file))
 	s.template.Source = string(source)
-	return errors.Wrap(err, templateFile)
+	return err
 }
 
 // configJSON is tokenizer_config.json. Its add_bos_token is not read: as in

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"bytes"
 	"math"
 	"strconv"
 
@@ -8,6 +9,18 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 	"github.com/pkg/errors"
 )
+
+func decodeJSON[T any](name string, text []byte, v *T) error {
+	err := json.Unmarshal(text, v, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	if syntax := new(jsontext.SyntacticError); errors.As(err, &syntax) {
+		line := 1 + bytes.Count(text[:syntax.ByteOffset], []byte("\n"))
+		return errors.Wrapf(syntax.Err, "%s is not valid JSON at line %d", name, line)
+	}
+	if bad := new(json.SemanticError); errors.As(err, &bad) && bad.Err != nil {
+		return errors.Wrapf(bad.Err, "%s at %.80q", name, bad.JSONPointer)
+	}
+	return errors.Wrap(err, name)
+}
 
 // idJSON is a token id. Some tools write every number as a float.
 type idJSON int

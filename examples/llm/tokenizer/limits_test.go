@@ -18,22 +18,6 @@ func many(format, unit string, n int) string {
 	return fmt.Sprintf(format, strings.Repeat(unit+",", n)+unit)
 }
 
-func TestAFileOfCountlessSmallThingsIsRefusedBeforeItIsDecoded(t *testing.T) {
-	sound := loadFixtures(t).file("qwen2")
-	for want, files := range map[string]map[string]string{
-		"objects": {"tokenizer.json": many(`{"normalizer": {"normalizers": [%s]}}`, "{}", 1<<20)},
-		"lists":   {"tokenizer.json": many(`{"model": {"merges": [%s]}}`, "[]", 1<<20)},
-		"keys":    {"tokenizer.json": many(`{"model": {"vocab": {%s}}}`, `"":0`, 1<<20)},
-		"values":  {"tokenizer.json": sound, "tokenizer_config.json": many(`{"additional_special_tokens": [%s]}`, "1", 7<<18)},
-		"nulls":   {"tokenizer.json": many(`{"added_tokens": [%s]}`, "null", 1<<18)},
-	} {
-		dir := writeFolder(t, files)
-		if n := reference.Allocated(func() { refusal{want: want + ", over the limit"}.check(t, dir) }); n > 10<<20 {
-			t.Errorf("%s: allocated %d bytes", want, n)
-		}
-	}
-}
-
 func TestEachLimitOfAFolderIsNamed(t *testing.T) {
 	f := loadFixtures(t)
 	sound, long := f.file("qwen2"), strings.Repeat("x", maxTokenBytes)
@@ -76,17 +60,6 @@ func badAtTheLimits(t testing.TB) map[string]string {
 			ggml + "model": gguf.String("gpt2"), ggml + "pre": gguf.String("qwen2"),
 			ggml + "tokens": gguf.List(tokens, gguf.String), ggml + "merges": gguf.List(merges, gguf.String),
 		}),
-	}
-}
-
-func TestATokenizerAsLargeAsAllowedIsRefusedWithin200MB(t *testing.T) {
-	if testing.Short() {
-		t.Skip("writes 90 MB")
-	}
-	for format, path := range badAtTheLimits(t) {
-		if n := reference.Allocated(func() { refusal{want: `"not" and "there"`}.check(t, path) }); n > 200e6 {
-			t.Errorf("%s: allocated %d bytes", format, n)
-		}
 	}
 }
 

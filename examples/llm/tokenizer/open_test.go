@@ -11,7 +11,6 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/format/download"
 	"github.com/sluice/sluice/internal/format/gguf"
 )
 
@@ -212,7 +211,7 @@ func FuzzFolder(f *testing.F) {
 	f.Fuzz(func(t *testing.T, file, config string) {
 		s, err := parseTokenizerJSON([]byte(file))
 		var c configJSON
-		if err == nil && download.DecodeJSON("config", []byte(config), &c) == nil {
+		if err == nil && decodeJSON("config", []byte(config), &c) == nil {
 			err = c.apply(s)
 		}
 		exercise(t, s, err)

@@ -2,8 +2,6 @@ package tokenizer
 
 import (
 	"github.com/pkg/errors"
-
-	"github.com/sluice/sluice/internal/format/download"
 )
 
 // tokenizerJSON is tokenizer.json. Its decoder follows from the rest.
@@ -37,7 +35,7 @@ type addedJSON struct {
 
 func parseTokenizerJSON(text []byte) (*spec, error) {
 	var file tokenizerJSON
-	err := download.DecodeJSON(tokenizerFile, text, &file)
+	err := decodeJSON(tokenizerFile, text, &file)
 	switch kind := file.Model.value.Type; {
 	case kind != "" && kind != "BPE": // first, as its fields may have other types
 		return nil, errors.Wrapf(ErrUnsupported, "%s: model %.40q", tokenizerFile, kind)
