@@ -51,7 +51,7 @@ func WithDirectIO() ArenaOption { return func(c *arenaConfig) { c.direct = true 
 // caller's, and must outlive the arena.
 func WithCopyStream(s device.Stream) ArenaOption { return func(c *arenaConfig) { c.stream = s } }
 
-// WithLogger sets where fallbacks are reported. By default they are silent.
+// WithLogger sets where fallbacks are reported, in place of [slog.Default].
 func WithLogger(log *slog.Logger) ArenaOption { return func(c *arenaConfig) { c.log = log } }
 
 // NewDeviceArena allocates slots for the layers' experts, in at most the given bytes: one slot if
@@ -94,7 +94,7 @@ func (cfg *arenaConfig) complete(bytes int, layers []Layer) error {
 		cfg.policy = LongestWait
 	}
 	if cfg.log == nil {
-		cfg.log = slog.New(slog.DiscardHandler)
+		cfg.log = slog.Default()
 	}
 	return checkLayers(layers)
 }

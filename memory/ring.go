@@ -61,7 +61,7 @@ func newRing(dev device.Device, copies *streamClock, slots, expertSize int, cfg 
 		}
 	}
 	if r.Bytes() < wanted {
-		cfg.log.Warn("pinning was refused, so the ring is smaller", "wanted", wanted, "pinned", r.Bytes())
+		cfg.log.Warn("pinning was refused, so the ring is smaller and there is no host tier", "wanted", wanted, "pinned", r.Bytes())
 		cfg.hostBytes = 0 // there is no more to be had
 	}
 	r.cells = make(chan ringCell, r.slots*perSlot)

@@ -118,7 +118,7 @@ func Exact() Option { return set(func(c *config) { c.Exact = true }) }
 func ShareMisses() Option { return set(func(c *config) { c.ShareMisses = true }) }
 
 // Logger receives the runtime's few messages, such as the size of the arena or that pinning was
-// refused. By default they are dropped.
+// refused. By default the warnings among them go to [slog.Default], and the rest are dropped.
 func Logger(l *slog.Logger) Option { return set(func(c *config) { c.Logger = l }) }
 
 // TraceTo writes which experts each token chose to w, as a gzipped trace that is complete once the

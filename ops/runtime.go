@@ -42,7 +42,7 @@ func NewRuntime(opts ...Option) (*Runtime, error) {
 			return nil, err
 		}
 	}
-	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	cfg.Logger = cmp.Or(cfg.Logger, defaultLogger())
 	rt := &Runtime{}
 	if cfg.Streams == nil {
 		if err := rt.openStreams(&cfg); err != nil {
@@ -76,7 +76,7 @@ func openDevice(name string, log *slog.Logger) (device.Device, error) {
 	case (kind == "auto" || kind == "") && !numbered:
 		dev, err := cuda.Open(0)
 		if errors.Is(err, cuda.ErrUnavailable) {
-			log.Info("running on the CPU", "reason", err)
+			log.Warn("running on the CPU", "reason", err.Error())
 			return host.New(), nil
 		}
 		return dev, err
