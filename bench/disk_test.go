@@ -9,8 +9,9 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
+	"github.com/sluice/sluice/internal/sys/disk"
+	"github.com/sluice/sluice/internal/sys/mmap"
 	"github.com/sluice/sluice/ops"
 )
 
@@ -19,19 +20,21 @@ import (
 func BenchmarkDecodeFromDisk(b *testing.B) {
 	path, err := replayModel()
 	check(b, err)
-	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
-	if errors.Is(err, unix.EINVAL) {
-		b.Skip("this file system refuses O_DIRECT: choose another with -dir")
-	}
+	buffered, err := os.Open(path)
 	check(b, err)
+	defer buffered.Close()
+	f, err := disk.OpenDirect(buffered)
+	if err != nil {
+		b.Skipf("this file system refuses direct reads, so choose another with -dir: %v", err)
+	}
 	defer f.Close()
 
 	t := decode(b, nil, ops.ExpertShare(0.25), ops.HostMemory(0), ops.DirectIO())
 	t.report(b)
-	due, disk := gigabytesPerSecond(t.bytes, t.stalled), diskRate(b, f)
+	due, raw := gigabytesPerSecond(t.bytes, t.stalled), diskRate(b, f)
 	b.ReportMetric(due, "due-GB/s")
-	b.ReportMetric(disk, "disk-GB/s")
-	b.ReportMetric(100*due/disk, "%disk")
+	b.ReportMetric(raw, "disk-GB/s")
+	b.ReportMetric(100*due/raw, "%disk")
 }
 
 // diskRate reads through f for two seconds, a mebibyte at a time on each of 16 threads, and returns
@@ -40,8 +43,9 @@ func diskRate(b *testing.B, f *os.File) float64 {
 	const threads, block = 16, 1 << 20
 	info, err := f.Stat()
 	check(b, err)
-	buffers, err := unix.Mmap(-1, 0, threads*block, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE)
+	buffers, err := mmap.Anonymous(threads * block)
 	check(b, err)
+	clear(buffers) // so that no page fault is timed
 	var (
 		next, total atomic.Int64
 		readers     sync.WaitGroup
@@ -60,6 +64,6 @@ func diskRate(b *testing.B, f *os.File) float64 {
 	}
 	readers.Wait()
 	rate := gigabytesPerSecond(int(total.Load()), time.Since(start))
-	check(b, unix.Munmap(buffers))
+	check(b, mmap.Unmap(buffers))
 	return rate
 }

@@ -9,10 +9,9 @@ import (
 	"unsafe"
 
 	"github.com/pkg/errors"
-)
 
-// diskBlock is what O_DIRECT needs offsets, lengths and addresses to be multiples of.
-const diskBlock = 4096
+	"github.com/sluice/sluice/internal/sys/disk"
+)
 
 // directFiles reads extents past the page cache. A file that refuses, at open or at any read, is
 // left to its source from then on.
@@ -34,6 +33,8 @@ type directFile interface {
 	io.Closer
 }
 
+func openDirect(f *os.File) (directFile, error) { return disk.OpenDirect(f) }
+
 func newDirectFiles(log *slog.Logger) *directFiles {
 	return &directFiles{open: openDirect, log: log, twins: map[*os.File]directFile{}}
 }
@@ -52,8 +53,8 @@ func (d *directFiles) read(layer *Layer, expert int, r partRange, dst []byte) bo
 		return false
 	}
 	at += int64(r.offset)
-	skip := int(at % diskBlock)
-	size := padTo(skip+len(dst), diskBlock)
+	skip := int(at % disk.Block)
+	size := padTo(skip+len(dst), disk.Block)
 	buffer := d.buffer(size)
 	defer d.buffers.Put(buffer)
 	// The last block of a file comes back short, with an error that does not matter.
@@ -94,8 +95,8 @@ func (d *directFiles) buffer(size int) *[]byte {
 	if b, ok := d.buffers.Get().(*[]byte); ok && len(*b) >= size {
 		return b
 	}
-	b := make([]byte, size+2*diskBlock)
-	b = b[-uintptr(unsafe.Pointer(&b[0]))%diskBlock:]
+	b := make([]byte, size+2*disk.Block)
+	b = b[-uintptr(unsafe.Pointer(&b[0]))%disk.Block:]
 	return &b
 }
 

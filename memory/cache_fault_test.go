@@ -9,11 +9,11 @@ import (
 	"testing"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 // eachFaultyTier runs rounds of a test on every tier, until one returns false. Each round has a new
@@ -188,9 +188,9 @@ func TestAFileCutShortIsAnError(t *testing.T) {
 
 func TestASourceThatFaultsOnItsMappingIsAnError(t *testing.T) {
 	m := newExpertFile(t, 8, smallExpert)
-	mapping, err := unix.Mmap(int(m.file.Fd()), 0, len(m.data), unix.PROT_READ, unix.MAP_SHARED)
+	mapping, err := mmap.ReadOnly(m.file, 0, len(m.data))
 	succeed(t, err)
-	t.Cleanup(func() { succeed(t, unix.Munmap(mapping)) })
+	t.Cleanup(func() { succeed(t, mmap.Unmap(mapping)) })
 	m.hook(func(_ ExpertKey, dst []byte) error { copy(dst, mapping); return nil })
 	succeed(t, os.Truncate(m.file.Name(), 0))
 	_, cache := openCache(t, lateDiscrete(t), 0, m.layers())
@@ -201,12 +201,12 @@ func TestASourceThatFaultsOnItsMappingIsAnError(t *testing.T) {
 
 type refusingFile struct{ io.Closer }
 
-func (refusingFile) ReadAt(dst []byte, _ int64) (int, error) { clear(dst); return 0, unix.EINVAL }
+func (refusingFile) ReadAt(dst []byte, _ int64) (int, error) { clear(dst); return 0, os.ErrInvalid }
 
 func TestDirectReadsFallBackAtOpenAndAtRead(t *testing.T) {
 	m := newExpertFile(t, 8, smallExpert, largeExpert)
 	for name, open := range map[string]func(*os.File) (directFile, error){
-		"open": func(*os.File) (directFile, error) { return nil, unix.EINVAL },
+		"open": func(*os.File) (directFile, error) { return nil, os.ErrInvalid },
 		"read": func(f *os.File) (directFile, error) { twin, err := os.Open(f.Name()); return refusingFile{twin}, err },
 		"none": openDirect,
 	} {

@@ -8,9 +8,9 @@ import (
 	"sort"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 // A fileSpan is a range of a file's bytes.
@@ -105,22 +105,23 @@ func mergeToPages(spans []fileSpan) []fileSpan {
 	return merged
 }
 
-// register maps the span and pins it.
+// register maps the span and pins it. Mapping reads it in, which would otherwise happen under the
+// driver's lock.
 func (s fileSpan) register(dev device.Device) (device.Pinned, error) {
-	mapping, err := unix.Mmap(int(s.file.Fd()), int64(s.offset), s.size, unix.PROT_READ, mapFlags)
+	mapping, err := mmap.ReadOnly(s.file, int64(s.offset), s.size)
 	if err != nil {
 		return device.Pinned{}, errors.Wrapf(err, "mapping %s", s.file.Name())
 	}
 	mem, err := dev.Register(mapping)
 	if err != nil {
-		_ = unix.Munmap(mapping) // the first failure is the one to report
+		_ = mmap.Unmap(mapping) // the first failure is the one to report
 		return device.Pinned{}, err
 	}
 	return mem, nil
 }
 
 func unregisterFile(dev device.Device, mem device.Pinned) error {
-	return cmp.Or(dev.Unregister(mem), unix.Munmap(mem.Bytes))
+	return cmp.Or(dev.Unregister(mem), mmap.Unmap(mem.Bytes))
 }
 
 // pinnedFiles holds the runs that make up each part, by layer and then by expert and part. A part

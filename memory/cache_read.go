@@ -11,6 +11,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/sys/disk"
 	"github.com/sluice/sluice/internal/sys/spin"
 	"github.com/sluice/sluice/memory/internal/uncached"
 )
@@ -42,7 +43,7 @@ type partRange struct{ part, offset, size int }
 // cut yields ranges of about equal size, and at most the given one, that make up r.
 func (r partRange) cut(most int) iter.Seq[partRange] {
 	count := (r.size + most - 1) / most
-	step := min(padTo((r.size+count-1)/count, diskBlock), most)
+	step := min(padTo((r.size+count-1)/count, disk.Block), most)
 	return func(yield func(partRange) bool) {
 		for at := 0; at < r.size; at += step {
 			if !yield(partRange{r.part, r.offset + at, min(step, r.size-at)}) {

@@ -10,9 +10,8 @@ import (
 	"path/filepath"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 func TestCopiesFromAFileThatHasShrunkReadThePinnedPages(t *testing.T) {
@@ -22,8 +21,8 @@ func TestCopiesFromAFileThatHasShrunkReadThePinnedPages(t *testing.T) {
 	f := must(os.Create(filepath.Join(t.TempDir(), "mapped")))
 	defer f.Close()
 	must(f.Write(data))
-	mapping := must(unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ, unix.MAP_SHARED))
-	t.Cleanup(func() { check(t, unix.Munmap(mapping)) })
+	mapping := must(mmap.ReadOnly(f, 0, size))
+	t.Cleanup(func() { check(t, mmap.Unmap(mapping)) })
 
 	dev, s := openStream(t)
 	file, err := dev.Register(mapping)

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 // A rig is a device under test. What it makes is released when the test ends.
@@ -102,9 +102,9 @@ func (r *rig) mapping(data []byte) []byte {
 	f, err := os.Open(name)
 	r.ok(err)
 	defer f.Close()
-	mapping, err := unix.Mmap(int(f.Fd()), 0, len(data), unix.PROT_READ, unix.MAP_SHARED)
+	mapping, err := mmap.ReadOnly(f, 0, len(data))
 	r.ok(err)
-	r.atEnd(func() error { return unix.Munmap(mapping) })
+	r.atEnd(func() error { return mmap.Unmap(mapping) })
 	return mapping
 }
 

@@ -7,10 +7,10 @@ import (
 	"sync/atomic"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 const (
@@ -22,9 +22,7 @@ const (
 // forbidden is address space with no memory behind it, from which all discrete devices take their
 // addresses. They go round it in turn, so a freed address stays invalid for a long time.
 var (
-	forbidden = sync.OnceValues(func() ([]byte, error) {
-		return unix.Mmap(-1, 0, forbiddenSize, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
-	})
+	forbidden     = sync.OnceValues(func() ([]byte, error) { return mmap.Reserve(forbiddenSize) })
 	forbiddenUsed atomic.Int64
 )
 

@@ -10,11 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 func TestTheCPUConforms(t *testing.T) {
@@ -101,8 +100,8 @@ func TestCopyingFromATruncatedFileDoesNotKillTheProcess(t *testing.T) {
 	const size = 4 << 20
 	f := must(os.Create(filepath.Join(t.TempDir(), "weights")))
 	defer f.Close()
-	mapping := must(unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ, unix.MAP_SHARED))
-	defer unix.Munmap(mapping) //nolint:errcheck // the test is over
+	mapping := must(mmap.ReadOnly(f, 0, size))
+	defer mmap.Unmap(mapping) //nolint:errcheck // the test is over
 	dev := host.New()
 	defer dev.Close()
 	s := must(dev.NewStream(device.Normal))

@@ -2,19 +2,16 @@ package host
 
 import (
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
+	"github.com/sluice/sluice/internal/sys/mmap"
 	"github.com/sluice/sluice/internal/sys/sysmem"
 )
 
-const (
-	hugePage = 2 << 20
-	// From this size up an allocation is checked against the free RAM. The system grants mappings
-	// that it cannot back, and kills the process that fills them.
-	checkedSize = 64 << 20
-)
+// From checkedSize up an allocation is checked against the free RAM. The system grants mappings that
+// it cannot back, and kills the process that fills them.
+const checkedSize = 64 << 20
 
 // Memory returns the free and the total RAM, within any control group limit. The page cache counts
 // as free, and so does an allocation until it is first written.
@@ -70,14 +67,11 @@ func (d *Device) allocate(class contract.Class, n int) (device.Pinned, error) {
 			return device.Pinned{}, errors.Wrapf(device.ErrOutOfMemory, "allocating %d bytes with %d bytes of RAM free", n, free)
 		}
 	}
-	mem, err := unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	mem, err := mmap.Anonymous(n)
 	if err != nil {
 		return device.Pinned{}, errors.Wrapf(device.ErrOutOfMemory, "mapping %d bytes: %v", n, err)
 	}
-	if n >= hugePage {
-		adviseHugePages(mem)
-	}
-	return d.hold(class, mem, func() error { return unix.Munmap(mem) })
+	return d.hold(class, mem, func() error { return mmap.Unmap(mem) })
 }
 
 func (d *Device) hold(class contract.Class, mem []byte, release func() error) (device.Pinned, error) {

@@ -1,6 +1,8 @@
 package host
 
 import (
+	"unsafe"
+
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
@@ -9,6 +11,13 @@ import (
 
 // piece is the share of a copy or a fill that makes one task: some tens of microseconds.
 const piece = 256 << 10
+
+// cores is the [device.Host] of one stream.
+type cores struct{ *team.Job }
+
+func (cores) Bytes(p device.Ptr, n int) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
+}
 
 // An op is one entry in a stream's queue.
 type op struct {

@@ -6,7 +6,6 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/internal/contract"
-	"github.com/sluice/sluice/internal/sys/team"
 )
 
 // A stream is a queue and the goroutine that empties it. Neither that goroutine nor a caller in
@@ -15,7 +14,7 @@ import (
 type stream struct {
 	dev      *Device
 	priority device.Priority
-	job      *team.Job
+	job      cores
 	progress progress
 	stopped  chan struct{}
 
@@ -39,7 +38,7 @@ func (d *Device) NewStream(priority device.Priority) (device.Stream, error) {
 	if d.streams == nil {
 		return nil, d.state.Err()
 	}
-	d.streams[s], s.job = true, d.team.NewJob(priority == device.High)
+	d.streams[s], s.job = true, cores{d.team.NewJob(priority == device.High)}
 	go s.serve()
 	return s, nil
 }

@@ -5,14 +5,17 @@ import (
 	"io/fs"
 	"os"
 
-	"golang.org/x/sys/unix"
+	"github.com/sluice/sluice/internal/sys/disk"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
-// A disk is all that a store asks of the file system, so that tests can fail any of it.
-type disk interface {
+// A fileSystem is all that a store asks of the disk, so that tests can fail any of it.
+type fileSystem interface {
 	Open(path string, flag int) (file, error)
+	CreateScratch(dir string) (file, error)
 	ReadDir(dir string) ([]fs.DirEntry, error)
 	MkdirAll(dir string) error
+	SyncDir(dir string) error
 	Rename(from, to string) error
 	Remove(path string) error
 }
@@ -22,32 +25,32 @@ type file interface {
 	io.WriteCloser
 	Stat() (fs.FileInfo, error)
 	Sync() error
-	// Map gives an empty file a size, and returns its contents for unix.Munmap.
+	// Map gives an empty file a size, and returns its contents for mmap.Unmap.
 	Map(size int64) ([]byte, error)
 }
 
-const createNew = os.O_RDWR | os.O_CREATE | os.O_EXCL
-
 type osDisk struct{}
 
+func (osDisk) Open(path string, flag int) (file, error)  { return asFile(disk.Open(path, flag)) }
+func (osDisk) CreateScratch(dir string) (file, error)    { return asFile(disk.CreateScratch(dir)) }
 func (osDisk) ReadDir(dir string) ([]fs.DirEntry, error) { return os.ReadDir(dir) }
 func (osDisk) MkdirAll(dir string) error                 { return os.MkdirAll(dir, 0o777) }
-func (osDisk) Rename(from, to string) error              { return os.Rename(from, to) }
+func (osDisk) SyncDir(dir string) error                  { return disk.SyncDir(dir) }
+func (osDisk) Rename(from, to string) error              { return disk.Rename(from, to) }
 func (osDisk) Remove(path string) error                  { return os.Remove(path) }
 
-func (osDisk) Open(path string, flag int) (file, error) {
-	f, err := os.OpenFile(path, flag|unix.O_NONBLOCK, 0o666) // or a pipe would wait for a writer
+type osFile struct{ *os.File }
+
+func asFile(f *os.File, err error) (file, error) {
 	if err != nil {
 		return nil, err
 	}
 	return osFile{f}, nil
 }
 
-type osFile struct{ *os.File }
-
 func (f osFile) Map(size int64) ([]byte, error) {
-	if err := allocate(f.File, size); err != nil {
+	if err := disk.Allocate(f.File, size); err != nil {
 		return nil, err
 	}
-	return unix.Mmap(int(f.Fd()), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	return mmap.Writable(f.File, int(size))
 }

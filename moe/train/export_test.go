@@ -89,7 +89,14 @@ func (d *FaultyDisk) count(files int) {
 }
 
 func (d *FaultyDisk) Open(path string, flag int) (file, error) {
-	f, err := try(d, "open", func() (file, error) { return osDisk{}.Open(path, flag) })
+	return d.watch(try(d, "open", func() (file, error) { return osDisk{}.Open(path, flag) }))
+}
+
+func (d *FaultyDisk) CreateScratch(dir string) (file, error) {
+	return d.watch(try(d, "open", func() (file, error) { return osDisk{}.CreateScratch(dir) }))
+}
+
+func (d *FaultyDisk) watch(f file, err error) (file, error) {
 	if err != nil {
 		return nil, err
 	}
@@ -103,6 +110,10 @@ func (d *FaultyDisk) ReadDir(dir string) ([]fs.DirEntry, error) {
 
 func (d *FaultyDisk) MkdirAll(dir string) error {
 	return d.do("mkdir", func() error { return osDisk{}.MkdirAll(dir) })
+}
+
+func (d *FaultyDisk) SyncDir(dir string) error {
+	return d.do("sync", func() error { return osDisk{}.SyncDir(dir) })
 }
 
 func (d *FaultyDisk) Rename(from, to string) error {

@@ -22,7 +22,7 @@ const partialPrefix = ".partial-save-"
 // A folder is where a save goes. Its configuration is written once, before any tensors. All that
 // changes from step to step is in one file, so that one rename takes it from a whole save to the next.
 type folder struct {
-	disk disk
+	disk fileSystem
 	dir  string
 }
 
@@ -71,7 +71,7 @@ func (f folder) open() (names []string, err error) {
 // replace gives a name new contents, whole or not at all, and durably.
 func (f folder) replace(name string, write func(file) error) error {
 	partial := f.path(partialPrefix + rand.Text())
-	w, err := f.disk.Open(partial, createNew)
+	w, err := f.disk.Open(partial, os.O_RDWR|os.O_CREATE|os.O_EXCL)
 	if err != nil {
 		return errors.WithStack(err)
 	}
@@ -89,13 +89,7 @@ func (f folder) replace(name string, write func(file) error) error {
 }
 
 // sync makes the names in a directory durable.
-func (f folder) sync(dir string) error {
-	d, err := f.disk.Open(f.path(dir), os.O_RDONLY)
-	if err != nil {
-		return errors.WithStack(err)
-	}
-	return errors.WithStack(cmp.Or(d.Sync(), d.Close()))
-}
+func (f folder) sync(dir string) error { return errors.WithStack(f.disk.SyncDir(f.path(dir))) }
 
 // mayWrite refuses a folder in which a save would replace or hide anything but its predecessor.
 func (s *Store) mayWrite(f folder, names []string) error {

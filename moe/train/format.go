@@ -43,7 +43,7 @@ type snapshot struct {
 }
 
 // openSnapshot reads the header of the file at path. Unless it fails, the caller closes the result.
-func openSnapshot(d disk, path string) (*snapshot, error) {
+func openSnapshot(d fileSystem, path string) (*snapshot, error) {
 	f, err := d.Open(path, os.O_RDONLY)
 	if err != nil {
 		return nil, errors.WithStack(err)
@@ -81,7 +81,7 @@ func (s *snapshot) readHeader() (err error) {
 	return errors.Wrap(json.Unmarshal([]byte(h.Metadata[optimizerKey]), &s.rule), "its optimiser")
 }
 
-func readConfig(d disk, dir string) (saved.Config, error) {
+func readConfig(d fileSystem, dir string) (saved.Config, error) {
 	path := filepath.Join(dir, configFile)
 	f, err := d.Open(path, os.O_RDONLY)
 	if err != nil {

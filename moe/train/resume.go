@@ -19,7 +19,7 @@ import (
 // If the folder holds no save, as when the first was cut short, the error matches fs.ErrNotExist.
 func Resume(dir, from string) (*Store, error) { return resumeOn(osDisk{}, dir, from) }
 
-func resumeOn(d disk, dir, from string) (_ *Store, err error) {
+func resumeOn(d fileSystem, dir, from string) (_ *Store, err error) {
 	defer func() { err = errors.Wrapf(err, "resuming from %s", from) }()
 	config, err := readConfig(d, from)
 	if err != nil {

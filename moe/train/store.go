@@ -16,7 +16,7 @@ import (
 // A Store holds layers whose routed experts learn, with their gradients and their optimiser's state.
 // It is safe for concurrent use: runs share it, and a step waits for them.
 type Store struct {
-	disk    disk
+	disk    fileSystem
 	work    workFile
 	config  saved.Config
 	layers  []*layer
@@ -41,7 +41,7 @@ func New(dir string, optimizer Optimizer, layers ...moe.Layer) (*Store, error) {
 	return newOn(osDisk{}, dir, optimizer, layers...)
 }
 
-func newOn(d disk, dir string, optimizer Optimizer, layers ...moe.Layer) (*Store, error) {
+func newOn(d fileSystem, dir string, optimizer Optimizer, layers ...moe.Layer) (*Store, error) {
 	if optimizer == nil || len(layers) == 0 {
 		return nil, errors.New("a store needs an optimiser and at least one layer")
 	}
@@ -65,7 +65,7 @@ func newOn(d disk, dir string, optimizer Optimizer, layers ...moe.Layer) (*Store
 }
 
 // plan returns a store whose arrays are placed, in a file that does not exist yet.
-func plan(d disk, config saved.Config, r rule) (*Store, error) {
+func plan(d fileSystem, config saved.Config, r rule) (*Store, error) {
 	forms, err := config.Blueprints()
 	if err = cmp.Or(err, r.validate()); err != nil {
 		return nil, err

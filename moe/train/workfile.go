@@ -2,9 +2,7 @@ package train
 
 import (
 	"cmp"
-	"crypto/rand"
 	"os"
-	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"sync"
@@ -13,9 +11,9 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 // An array is a tensor in the working file.
@@ -44,14 +42,10 @@ func (w *workFile) place(name string, dtype safetensors.DType, shape ...int) arr
 	return a
 }
 
-// create makes the file, full of zeros. It has no name, so even a killed process leaves nothing behind.
-func (w *workFile) create(d disk, dir string) (err error) {
+// create makes the file, full of zeros. Even a killed process leaves nothing behind.
+func (w *workFile) create(d fileSystem, dir string) (err error) {
 	dir = cmp.Or(dir, os.TempDir())
-	path := filepath.Join(dir, ".sluice-"+rand.Text())
-	if w.file, err = d.Open(path, createNew); err == nil {
-		err = d.Remove(path)
-	}
-	if err == nil {
+	if w.file, err = d.CreateScratch(dir); err == nil {
 		w.mapping, err = w.file.Map(w.size)
 	}
 	return errors.Wrapf(err, "making a working file of %s in %s", humanize.IBytes(uint64(w.size)), dir)
@@ -59,7 +53,7 @@ func (w *workFile) create(d disk, dir string) (err error) {
 
 func (w *workFile) close() (err error) {
 	if w.mapping != nil {
-		err = unix.Munmap(w.mapping)
+		err = mmap.Unmap(w.mapping)
 	}
 	if w.file != nil {
 		err = cmp.Or(err, w.file.Close())

@@ -1,5 +1,3 @@
-//go:build unix
-
 package cpu
 
 import (
@@ -10,9 +8,8 @@ import (
 	"slices"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
 // A twinTest holds one instruction set to plain Go. Its arrays end at a page that faults.
@@ -35,10 +32,10 @@ func eachAssembly(t *testing.T, f func(t twinTest)) {
 func guarded[T any](t twinTest, values []T) []T {
 	page, size := os.Getpagesize(), len(values)*sizeOf[T]()
 	end := roundUp(size, page)
-	memory, err := unix.Mmap(-1, 0, end+page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	memory, err := mmap.Anonymous(end + page)
 	if err == nil {
-		t.Cleanup(func() { _ = unix.Munmap(memory) })
-		err = unix.Mprotect(memory[end:], unix.PROT_NONE)
+		t.Cleanup(func() { _ = mmap.Unmap(memory) })
+		err = mmap.Guard(memory[end:])
 	}
 	if err != nil {
 		t.Fatal(err)

@@ -3,18 +3,16 @@ package team
 import (
 	"slices"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/sys/spin"
 )
 
 // ownerParked is added to job.unfinished by an owner that waits on job.finished.
 const ownerParked = 1 << 62
 
-// A Job is the [device.Host] of one goroutine, its owner.
+// A Job runs the loops of one goroutine, its owner.
 //
 // A worker reads f and tasks only while it holds a task that it has not reported, and the owner
 // changes them only when all are reported. A worker that comes late therefore finds either nothing
@@ -32,12 +30,7 @@ type Job struct {
 	_          cacheLine
 }
 
-// Bytes returns the n bytes at p, an address of the host's.
-func (*Job) Bytes(p device.Ptr, n int) []byte {
-	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
-}
-
-// Parallel calls f for every task. A task's panic resumes here, and so ends the kernel.
+// Parallel calls f for every task. A task's panic resumes here.
 func (j *Job) Parallel(tasks int, f func(task, worker int)) {
 	switch {
 	case tasks == 1:

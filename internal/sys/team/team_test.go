@@ -12,8 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sluice/sluice/internal/sys/mmap"
 	"github.com/sluice/sluice/internal/sys/team"
 )
 
@@ -95,11 +94,11 @@ func TestParkedWorkersAllWake(t *testing.T) {
 }
 
 func TestAPanicOrAFaultOnAnyThreadReachesTheOwnerAndSparesTheJob(t *testing.T) {
-	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_NONE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	page, err := mmap.Reserve(os.Getpagesize())
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { _ = unix.Munmap(page) })
+	t.Cleanup(func() { _ = mmap.Unmap(page) })
 	eachTeam(t, func(t *testing.T, crew *team.Team) {
 		defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 		job := crew.NewJob(false)

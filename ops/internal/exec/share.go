@@ -94,6 +94,13 @@ func hostAddress(b []byte) device.Ptr {
 	return device.Ptr(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
 }
 
+// A hostJob is the [device.Host] of kernels whose addresses come from hostAddress.
+type hostJob struct{ *team.Job }
+
+func (hostJob) Bytes(p device.Ptr, n int) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
+}
+
 // A hostDesk is what a run needs to compute on the CPU. It is made when first needed.
 type hostDesk struct {
 	job    *team.Job
@@ -149,7 +156,7 @@ func (d *hostDesk) run(launches []device.Kernel) (err error) {
 		}
 	}()
 	for _, k := range launches {
-		k.Run(d.job)
+		k.Run(hostJob{d.job})
 	}
 	return nil
 }
