@@ -69,7 +69,7 @@ func recordGopherMoE(tokens int) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.sampler, err = sample.New(sample.Config{Temperature: 0.8, Seed: 1})
+	s.sampler, err = sample.New(sample.Config{Temperature: 0.8, TopP: 1, Seed: 1})
 	for i, id := 0, 0; i < min(tokens, s.model.Context()) && err == nil; i++ {
 		id, err = s.next(id)
 	}

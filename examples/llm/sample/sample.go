@@ -1,98 +1,129 @@
 // Package sample chooses the next token from a model's logits: greedily, or at
-// random with a temperature, top-k and top-p, applied in that order. A choice
-// takes time linear in the vocabulary, and nothing is sorted.
+// random, with a repeat penalty, a temperature, top-k, top-p and min-p, applied
+// in that order. A choice takes time linear in the vocabulary, and most depend
+// on only the few best logits: see [Sampler.Needs].
 package sample
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/pkg/errors"
 )
 
-// Config says how to choose. Its zero value is greedy.
-type Config struct {
-	Temperature float64 // divides the logits; 0 takes the highest
-	TopK        int     // keeps the k likeliest tokens; 0 keeps all
-	TopP        float64 // keeps the fewest tokens that hold this share of the probability; 0 and 1 keep all
-	Seed        uint64  // the same seed and logits give the same choices
-}
+// All is a count of tokens that no vocabulary exceeds.
+const All = math.MaxInt32
 
 // A Sampler serves one goroutine.
 type Sampler struct {
 	config     Config
 	random     *rand.Rand
+	penalty    penalty
 	candidates []candidate
 }
 
-// New returns a sampler, or an error that names the setting that is out of range.
+// New returns a sampler, or the error of [Config.Check].
 func New(config Config) (*Sampler, error) {
-	switch {
-	case !(config.Temperature >= 0) || math.IsInf(config.Temperature, 0):
-		return nil, errors.Errorf("temperature %v is not a finite number of 0 or more", config.Temperature)
-	case config.TopK < 0:
-		return nil, errors.Errorf("top-k %d is negative", config.TopK)
-	case !(config.TopP >= 0 && config.TopP <= 1):
-		return nil, errors.Errorf("top-p %v is not between 0 and 1", config.TopP)
+	if err := config.Check(); err != nil {
+		return nil, err
 	}
 	var seed [32]byte
 	binary.LittleEndian.PutUint64(seed[:], config.Seed)
-	return &Sampler{config: config, random: rand.New(rand.NewChaCha8(seed))}, nil
+	return &Sampler{config: config, random: rand.New(rand.NewChaCha8(seed)), penalty: newPenalty(config)}, nil
 }
+
+// Start makes prompt the text so far, for the repeat penalty. Each choice then adds itself to it.
+func (s *Sampler) Start(prompt []int) {
+	s.penalty = newPenalty(s.config)
+	for _, id := range prompt {
+		s.penalty.add(int32(id))
+	}
+}
+
+// Needs returns how many of the best logits the next choice depends on: 1 if it is greedy, else k,
+// and one more for each token under a penalty; or [All].
+func (s *Sampler) Needs() int { return s.penalty.reach(s.config.keeps()) }
 
 // Next chooses a token, and leaves logits as they are. Among equal logits the
 // lowest id ranks first. A logit of -Inf rules its token out; NaN and +Inf are
 // errors, since they mean that the model has gone wrong.
 func (s *Sampler) Next(logits []float32) (int, error) {
-	best, err := highest(logits)
-	if err != nil || s.config.Temperature == 0 {
-		return best, err
+	if err := s.gather(logits, s.Needs()); err != nil {
+		return 0, err
 	}
-	kept := s.topK(logits)
-	total := weigh(kept, logits[best], s.config.Temperature)
-	if p := s.config.TopP; p > 0 && p < 1 {
+	return s.choose()
+}
+
+// NextOf makes the very choice that [Sampler.Next] would, from only the best tokens, where ids[i] has
+// logits[i]. There must be at least [Sampler.Needs] of them, or else all that have a chance.
+func (s *Sampler) NextOf(ids []int, logits []float32) (int, error) {
+	if len(ids) != len(logits) {
+		return 0, errors.Errorf("%d ids for %d logits", len(ids), len(logits))
+	}
+	s.candidates = s.candidates[:0]
+	for i, logit := range logits {
+		if !(logit <= math.MaxFloat32) {
+			return 0, brokenLogit(ids[i], logit)
+		} else if logit > ruledOut {
+			s.candidates = append(s.candidates, candidate{int32(ids[i]), logit})
+		}
+	}
+	if s.config.keeps() == All { // then choose draws in the order given, and Next gives that of the ids
+		slices.SortFunc(s.candidates, func(a, b candidate) int { return cmp.Compare(a.id, b.id) })
+	}
+	return s.choose()
+}
+
+var ruledOut = float32(math.Inf(-1))
+
+func brokenLogit(id int, logit float32) error {
+	return errors.Errorf("the logit of token %d is %v", id, logit)
+}
+
+// choose takes one of the candidates, whose logits are all finite.
+func (s *Sampler) choose() (int, error) {
+	kept := s.candidates
+	if len(kept) == 0 {
+		return 0, errors.New("no logit is finite")
+	}
+	s.penalty.apply(kept)
+	if k := s.config.keeps(); k != All {
+		kept = topK(kept, k)
+		slices.SortFunc(kept, byRank)
+	}
+	id := s.draw(kept)
+	s.penalty.add(id)
+	return int(id), nil
+}
+
+func (s *Sampler) draw(kept []candidate) int32 {
+	best := kept[0]
+	for _, c := range kept {
+		if c.outranks(best) {
+			best = c
+		}
+	}
+	if len(kept) == 1 {
+		return best.id
+	}
+	total := weigh(kept, best.value, s.config.Temperature)
+	if p := s.config.TopP; p < 1 {
 		kept, total = topP(kept, total, p)
+	}
+	if p := s.config.MinP; p > 0 {
+		kept = slices.DeleteFunc(kept, func(c candidate) bool { return float64(c.value) < p })
+		total = sum(kept)
 	}
 	left := s.random.Float64() * total
 	for _, c := range kept {
 		if left -= float64(c.value); left < 0 {
-			return int(c.id), nil
+			return c.id
 		}
 	}
-	return best, nil // rounding left a sliver of the total to no token
-}
-
-// highest returns the index of the highest logit.
-func highest(logits []float32) (int, error) {
-	best, top := -1, float32(math.Inf(-1))
-	for i := above(logits, 0, top); i < len(logits); i = above(logits, i+1, top) {
-		best, top = i, logits[i]
-		if !(top <= math.MaxFloat32) {
-			return 0, errors.Errorf("the logit of token %d is %v", i, top)
-		}
-	}
-	if best < 0 {
-		return 0, errors.Errorf("none of %d logits is finite", len(logits))
-	}
-	return best, nil
-}
-
-// above returns the first index from i on whose logit is over floor or NaN, or
-// len(logits). Nearly all of a choice's time is spent here, hence the unrolling.
-func above(logits []float32, i int, floor float32) int {
-	for ; i+8 <= len(logits); i += 8 {
-		v := (*[8]float32)(logits[i : i+8])
-		if v[0] <= floor && v[1] <= floor && v[2] <= floor && v[3] <= floor &&
-			v[4] <= floor && v[5] <= floor && v[6] <= floor && v[7] <= floor {
-			continue
-		}
-		break
-	}
-	for i < len(logits) && logits[i] <= floor {
-		i++
-	}
-	return i
+	return best.id // rounding left a sliver of the total to no token
 }
 
 // weigh turns logits into weights, of which the highest is 1, and sums them.

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice/internal/testing/reference"
 )
 
 func sampler(t testing.TB, c Config) *Sampler {
@@ -47,7 +49,7 @@ func TestEveryWayOfBeingGreedyTakesTheFirstHighestLogit(t *testing.T) {
 	for at := range 35 {
 		logits := normal(37, 1)
 		logits[at], logits[36], logits[35] = 9, 9, negativeInfinity
-		for _, c := range []Config{{}, {Temperature: 5, TopK: 1}, {Temperature: 5, TopP: 1e-9}} {
+		for _, c := range []Config{{}, {TopP: 1}, {Temperature: 5, TopK: 1, TopP: 1}, {Temperature: 5, TopP: 1e-9}, {Temperature: 5, TopP: 0}} {
 			if got := draw(t, c, logits, 1)[0]; got != at {
 				t.Errorf("%+v chose %d, want %d", c, got, at)
 			}
@@ -61,14 +63,17 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 		logits = append(logits, float32(math.Log(p)+7))
 	}
 	for c, want := range map[Config][]float64{
-		{Temperature: 1}:                     {0, 0.1, 0.4, 0.2, 0.3},
-		{Temperature: 0.5}:                   {0, 1. / 30, 16. / 30, 4. / 30, 9. / 30},
-		{Temperature: 1e-320}:                {0, 0, 1, 0, 0},
-		{Temperature: 1e300}:                 {0, 0.25, 0.25, 0.25, 0.25},
-		{Temperature: 1, TopK: 2}:            {0, 0, 4. / 7, 0, 3. / 7},
-		{Temperature: 1, TopK: 99, TopP: 1}:  {0, 0.1, 0.4, 0.2, 0.3},
-		{Temperature: 1, TopP: 0.75}:         {0, 0, 4. / 9, 2. / 9, 3. / 9},
-		{Temperature: 1, TopK: 3, TopP: .75}: {0, 0, 4. / 7, 0, 3. / 7},
+		{Temperature: 1, TopP: 1}:                      {0, 0.1, 0.4, 0.2, 0.3},
+		{Temperature: 0.5, TopP: 1}:                    {0, 1. / 30, 16. / 30, 4. / 30, 9. / 30},
+		{Temperature: 1e-320, TopP: 1}:                 {0, 0, 1, 0, 0},
+		{Temperature: 1e300, TopP: 1}:                  {0, 0.25, 0.25, 0.25, 0.25},
+		{Temperature: 1, TopK: 2, TopP: 1}:             {0, 0, 4. / 7, 0, 3. / 7},
+		{Temperature: 1, TopK: 99, TopP: 1}:            {0, 0.1, 0.4, 0.2, 0.3},
+		{Temperature: 1, TopP: 0.75}:                   {0, 0, 4. / 9, 2. / 9, 3. / 9},
+		{Temperature: 1, TopK: 3, TopP: .75}:           {0, 0, 4. / 7, 0, 3. / 7},
+		{Temperature: 1, TopK: -1, TopP: 1, MinP: 0.4}: {0, 0, 4. / 9, 2. / 9, 3. / 9},
+		{Temperature: 0.5, TopP: 1, MinP: 0.4}:         {0, 0, 16. / 25, 0, 9. / 25},
+		{Temperature: 1, TopP: 1, MinP: 1}:             {0, 0, 1, 0, 0},
 	} {
 		const n = 40_000
 		got := make([]float64, len(logits))
@@ -84,7 +89,6 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 }
 
 func TestSelectionKeepsWhatSortingWould(t *testing.T) {
-	byRank := func(a, b candidate) int { return cmp.Or(cmp.Compare(b.value, a.value), cmp.Compare(a.id, b.id)) }
 	rapid.Check(t, func(t *rapid.T) {
 		var values []float32
 		var all []candidate
@@ -94,7 +98,11 @@ func TestSelectionKeepsWhatSortingWould(t *testing.T) {
 		sorted := slices.SortedFunc(slices.Values(all), byRank)
 
 		k := rapid.IntRange(1, len(all)).Draw(t, "k")
-		got := (&Sampler{config: Config{TopK: k}}).topK(values)
+		var s Sampler
+		if err := s.gather(values, k); err != nil {
+			t.Fatal(err)
+		}
+		got := topK(s.candidates, k)
 		if slices.SortFunc(got, byRank); !slices.Equal(got, sorted[:k]) {
 			t.Fatalf("top-k kept %v, want %v", got, sorted[:k])
 		}
@@ -108,6 +116,93 @@ func TestSelectionKeepsWhatSortingWould(t *testing.T) {
 			t.Fatalf("top-p kept %v, want %v", got, sorted[:n])
 		}
 	})
+}
+
+func TestAPenaltyLowersTheTokensInItsWindow(t *testing.T) {
+	for _, c := range []struct {
+		lastN        int
+		logits       []float32
+		prompt, want []int
+	}{
+		{-1, []float32{6, 5, 4, 1}, nil, []int{0, 1, 2, 0, 0}},
+		{-1, []float32{-4, -5, -6, -9}, []int{0}, []int{1, 2, 0, 0}},
+		{1, []float32{6, 5, 4, 1}, []int{0, 1}, []int{0, 1, 0, 1}},
+		{2, []float32{6, 5, 4, 1}, []int{0, 0, 0}, []int{1, 2, 0, 1}},
+		{0, []float32{6, 5, 4, 1}, []int{0}, []int{0, 0}},
+	} {
+		s := sampler(t, Config{RepeatPenalty: 2, RepeatLastN: c.lastN})
+		s.Start([]int{0, 1, 2}) // and forgotten
+		s.Start(c.prompt)
+		for i, want := range c.want {
+			if got, err := s.Next(c.logits); got != want || err != nil {
+				t.Errorf("%+v: choice %d is %d, %v", c, i, got, err)
+			}
+		}
+	}
+}
+
+func TestAChoiceNeedsFewLogits(t *testing.T) {
+	for c, want := range map[Config]int{
+		{}:                                    1,
+		{Temperature: 1, TopK: 40}:            1,
+		Default():                             40,
+		{Temperature: 1, TopP: 0.9}:           All,
+		{RepeatPenalty: 1.1, RepeatLastN: -1}: 1 + 3,
+		{RepeatPenalty: 0.9, RepeatLastN: -1}: All,
+		{RepeatPenalty: 1.1, RepeatLastN: 3, Temperature: 1, TopK: 40, TopP: 1}:          40 + 2,
+		{RepeatPenalty: 1.1, RepeatLastN: 3, Temperature: 1, TopK: math.MaxInt, TopP: 1}: All,
+	} {
+		s := sampler(t, c)
+		if s.Start([]int{7, 8, 9, 8}); s.Needs() != want {
+			t.Errorf("%+v needs %d, want %d", c, s.Needs(), want)
+		}
+	}
+}
+
+func TestTheBestLogitsGiveTheChoicesThatAllDo(t *testing.T) {
+	logit := rapid.OneOf(rapid.SampledFrom([]float32{negativeInfinity, -2, -1, 0, 1, 2, 4}), rapid.Float32Range(-4, 4))
+	rapid.Check(t, func(r *rapid.T) {
+		c := Config{
+			RepeatPenalty: rapid.SampledFrom([]float64{1, 0.5, 1.1, 2, 1e300}).Draw(r, "penalty"),
+			RepeatLastN:   rapid.IntRange(-1, 8).Draw(r, "last n"),
+			Temperature:   rapid.SampledFrom([]float64{0.7, 3, 0}).Draw(r, "temperature"),
+			TopK:          rapid.IntRange(0, 70).Draw(r, "k"),
+			TopP:          rapid.SampledFrom([]float64{1, 0.9, 0.5, 0}).Draw(r, "p"),
+			MinP:          rapid.SampledFrom([]float64{0, 0.2}).Draw(r, "min-p"),
+			Seed:          rapid.Uint64().Draw(r, "seed"),
+		}
+		logits := append(rapid.SliceOfN(logit, 10, 60).Draw(r, "logits"), 0)
+		prompt := rapid.SliceOf(rapid.IntRange(0, len(logits)-1)).Draw(r, "prompt")
+		extra := rapid.IntRange(0, 2).Draw(r, "more than needed")
+
+		ids := make([]int, len(logits))
+		for id := range ids {
+			ids[id] = id
+		}
+		slices.SortStableFunc(ids, func(a, b int) int { return cmp.Compare(logits[b], logits[a]) })
+		ranked := slices.Sorted(slices.Values(logits))
+		slices.Reverse(ranked)
+
+		whole, part := sampler(t, c), sampler(t, c)
+		whole.Start(prompt)
+		part.Start(prompt)
+		for step := range 30 {
+			n := min(part.Needs(), len(ids)-extra) + extra
+			want, errWhole := whole.Next(logits)
+			if got, err := part.NextOf(ids[:n], ranked[:n]); got != want || err != nil || errWhole != nil {
+				r.Fatalf("step %d chose %d (%v) of the best %d, and %d (%v) of all", step, got, err, n, want, errWhole)
+			}
+		}
+	})
+}
+
+func TestABrokenListOfTheBestIsAnError(t *testing.T) {
+	for want, logits := range map[string][]float32{
+		"token 7 is +Inf": {float32(math.Inf(1))}, "no logit is finite": {negativeInfinity}, "1 ids for 0 logits": nil,
+	} {
+		_, err := sampler(t, Config{}).NextOf([]int{7}, logits)
+		reference.Refused(t, err, want)
+	}
 }
 
 func TestTheSeedDecidesTheDraws(t *testing.T) {
@@ -124,7 +219,7 @@ func TestTheSeedDecidesTheDraws(t *testing.T) {
 }
 
 func TestBrokenLogitsAreAnError(t *testing.T) {
-	for _, c := range []Config{{}, {Temperature: 1, TopK: 3}} {
+	for _, c := range []Config{{}, {Temperature: 1, TopK: 3, TopP: 1}, {Temperature: 1, TopP: 1}} {
 		for at := range 20 {
 			for _, bad := range []float64{math.NaN(), math.Inf(1)} {
 				logits := normal(20, 1)
@@ -143,7 +238,7 @@ func TestBrokenLogitsAreAnError(t *testing.T) {
 }
 
 func TestSettingsOutOfRangeAreRefused(t *testing.T) {
-	for _, c := range []Config{{Temperature: -1}, {Temperature: math.NaN()}, {Temperature: math.Inf(1)}, {TopK: -1}, {TopP: 1.5}, {TopP: math.NaN()}} {
+	for _, c := range []Config{{Temperature: -1}, {Temperature: math.NaN()}, {Temperature: math.Inf(1)}, {RepeatPenalty: -1}, {MinP: 2}, {TopP: 1.5}, {TopP: math.NaN()}} {
 		if _, err := New(c); err == nil {
 			t.Errorf("%+v was accepted", c)
 		}
@@ -160,7 +255,7 @@ func TestExp2IsAccurate(t *testing.T) {
 
 func BenchmarkNext(b *testing.B) {
 	logits := normal(151_936, 3)
-	for _, c := range []Config{{}, {Temperature: 0.8, TopK: 40, TopP: 0.95}, {Temperature: 0.8, TopP: 0.95}, {Temperature: 0.8}} {
+	for _, c := range []Config{{}, {Temperature: 0.8, TopK: 40, TopP: 0.95}, {Temperature: 0.8, TopP: 0.95}, {Temperature: 0.8, TopP: 1}} {
 		b.Run(fmt.Sprintf("temp=%v/k=%d/p=%v", c.Temperature, c.TopK, c.TopP), func(b *testing.B) {
 			s := sampler(b, c)
 			for b.Loop() {

@@ -1,6 +1,7 @@
 package sample
 
 import (
+	"cmp"
 	"math"
 	"slices"
 )
@@ -15,27 +16,51 @@ func (c candidate) outranks(d candidate) bool {
 	return c.value > d.value || c.value == d.value && c.id < d.id
 }
 
-// topK returns the k best tokens, in no order. Whenever it has gathered 2k it
-// keeps the better half, and from then on skips what could not join them.
-func (s *Sampler) topK(logits []float32) []candidate {
-	k := s.config.TopK
-	if k == 0 || k >= len(logits) {
-		s.candidates = slices.Grow(s.candidates[:0], len(logits))[:len(logits)]
-		for id, logit := range logits {
-			s.candidates[id] = candidate{int32(id), logit}
+func byRank(a, b candidate) int {
+	return cmp.Or(cmp.Compare(b.value, a.value), cmp.Compare(a.id, b.id))
+}
+
+// gather makes candidates of the n best tokens, and perhaps some more. Whenever it has 2n it keeps
+// the better half, and from then on skips what could not join them.
+func (s *Sampler) gather(logits []float32, n int) error {
+	kept, floor := s.candidates[:0], ruledOut
+	for id := 0; id < len(logits); id++ {
+		if logits[id] <= floor {
+			id = above(logits, id, floor) - 1
+			continue
 		}
-		return s.candidates
-	}
-	enough := func(count int, _ float64) bool { return count >= k }
-	kept, floor := s.candidates[:0], float32(math.Inf(-1))
-	for id := above(logits, 0, floor); id < len(logits); id = above(logits, id+1, floor) {
-		if kept = append(kept, candidate{int32(id), logits[id]}); len(kept) == 2*k {
-			kept = head(kept, enough)
-			floor = kept[k-1].value
+		if !(logits[id] <= math.MaxFloat32) {
+			return brokenLogit(id, logits[id])
+		}
+		if kept = append(kept, candidate{int32(id), logits[id]}); len(kept)/2 == n {
+			kept = topK(kept, n)
+			floor = kept[n-1].value
 		}
 	}
 	s.candidates = kept
-	return head(kept, enough)
+	return nil
+}
+
+// above returns the first index from i on whose logit is over floor or NaN, or
+// len(logits). Nearly all of a choice's time is spent here, hence the unrolling.
+func above(logits []float32, i int, floor float32) int {
+	for ; i+8 <= len(logits); i += 8 {
+		v := (*[8]float32)(logits[i : i+8])
+		if v[0] <= floor && v[1] <= floor && v[2] <= floor && v[3] <= floor &&
+			v[4] <= floor && v[5] <= floor && v[6] <= floor && v[7] <= floor {
+			continue
+		}
+		break
+	}
+	for i < len(logits) && logits[i] <= floor {
+		i++
+	}
+	return i
+}
+
+// topK returns the k best candidates, with the least of them last.
+func topK(candidates []candidate, k int) []candidate {
+	return head(candidates, func(count int, _ float64) bool { return count >= k })
 }
 
 // topP returns the fewest candidates that hold the share p of total, and their
