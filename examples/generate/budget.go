@@ -1,9 +1,11 @@
 package main
 
 import (
+	"fmt"
 	"math"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/dustin/go-humanize"
 	"github.com/pkg/errors"
@@ -16,6 +18,7 @@ type budget struct {
 	kind  budgetKind
 	bytes int
 	share float64
+	bare  bool // bytes were given with no unit
 }
 
 type budgetKind int
@@ -51,7 +54,7 @@ func (b *budget) Set(text string) error {
 	if err != nil || bytes > math.MaxInt {
 		return errors.New("want auto, a size such as 512MiB or 4GB, or a share such as 25%")
 	}
-	*b = budget{kind: fixed, bytes: int(bytes)}
+	*b = budget{kind: fixed, bytes: int(bytes), bare: !strings.ContainsFunc(text, unicode.IsLetter)}
 	return nil
 }
 
@@ -64,6 +67,18 @@ func (b *budget) String() string {
 	default:
 		return "auto"
 	}
+}
+
+// check refuses a bare number that is too small to be meant as bytes.
+func (b *budget) check(flag string, expertBytes int) error {
+	if !b.bare || b.bytes == 0 || b.bytes >= expertBytes {
+		return nil
+	}
+	meant := fmt.Sprintf("%dMB", b.bytes)
+	if b.bytes <= 100 {
+		meant = fmt.Sprintf("%d%% or %[1]dGB", b.bytes)
+	}
+	return errors.Errorf("%s %d is ambiguous, as one expert takes %s: give a unit, as in %s", flag, b.bytes, size(expertBytes), meant)
 }
 
 // options returns the runtime option, if any, that sets the budget.

@@ -1,25 +1,21 @@
 package main
 
 import (
-	"bufio"
 	"context"
-	"fmt"
 	"iter"
 	"strings"
+	"time"
 
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/examples/llm/chat"
 )
 
-const (
-	chatContext     = 8192
-	maxMessageBytes = 16 << 20
-)
+const chatContext = 8192
 
 // converse answers each line of input, until that ends or the user interrupts.
 func (s *session) converse(ctx context.Context) error {
-	conversation, err := s.startChat()
+	conversation, err := s.startChat(ctx)
 	if err != nil {
 		return err
 	}
@@ -27,26 +23,28 @@ func (s *session) converse(ctx context.Context) error {
 		return err
 	}
 	var total turn
+	answered := 0
 	for message, err := range s.messages(ctx) {
 		if err != nil {
 			return err
 		}
-		prompt, err := s.ask(conversation, message)
-		if err != nil && isTerminal(s.in) {
+		prompt, err := s.ask(ctx, conversation, message)
+		if err != nil && s.terminal == nil {
+			return errors.Wrapf(err, "message %d is unanswered", answered+1)
+		} else if err != nil {
 			s.complain(err) // the conversation is as it was
 			continue
-		} else if err != nil {
-			return err
 		}
 		t, err := s.reply(ctx, prompt)
 		if err != nil {
 			return err
 		}
+		answered++
 		total.add(t)
 		if err := conversation.Answer(t.ids); err != nil {
 			return err
 		}
-		if t.stop == stopContext {
+		if t.stop == stopContext && s.terminal != nil {
 			break
 		}
 	}
@@ -57,22 +55,28 @@ func (s *session) converse(ctx context.Context) error {
 }
 
 // startChat also tries the template, to fail before the weights are read.
-func (s *session) startChat() (*chat.Conversation, error) {
+func (s *session) startChat(ctx context.Context) (*chat.Conversation, error) {
 	if s.tok == nil {
 		return nil, s.noText
 	}
 	s.setCapacity(chatContext)
 	conversation, err := chat.New(s.tok, s.system)
 	if err == nil {
-		_, err = s.ask(conversation, "")
+		_, err = s.ask(ctx, conversation, "")
 	}
 	return conversation, err
 }
 
-func (s *session) ask(conversation *chat.Conversation, message string) (chat.Prompt, error) {
+func (s *session) ask(ctx context.Context, conversation *chat.Conversation, message string) (chat.Prompt, error) {
+	if ctx.Err() != nil {
+		return chat.Prompt{}, errors.New("interrupted")
+	}
 	prompt, err := conversation.Ask(message)
 	if err != nil {
 		return prompt, err
+	}
+	if len(prompt.IDs) == s.capacity {
+		return prompt, errors.Errorf("the conversation has %d tokens, which leaves the context no room for a reply", s.capacity)
 	}
 	return prompt, s.admit("the conversation", prompt.IDs)
 }
@@ -117,36 +121,17 @@ func (s *session) messages(ctx context.Context) iter.Seq2[string, error] {
 		if s.given["prompt"] && !yield(s.prompt, nil) {
 			return
 		}
-		lines := bufio.NewScanner(s.in)
-		lines.Buffer(nil, maxMessageBytes)
-		for ctx.Err() == nil {
-			more, err := s.awaitLine(ctx, lines)
-			if err != nil {
-				yield("", errors.Wrapf(err, "reading a message of at most %s", size(maxMessageBytes)))
-			}
-			if !more || strings.TrimSpace(lines.Text()) != "" && !yield(lines.Text(), nil) {
+		reading := ctx
+		if s.terminal == nil { // a message that is already in the pipe must be seen to go unanswered
+			var stop context.CancelFunc
+			reading, stop = context.WithCancel(context.WithoutCancel(ctx))
+			defer stop()
+			defer context.AfterFunc(ctx, func() { time.AfterFunc(100*time.Millisecond, stop) })()
+		}
+		for line, err := range s.lines(reading) {
+			if (err != nil || strings.TrimSpace(line) != "") && !yield(line, err) {
 				return
 			}
 		}
-	}
-}
-
-// awaitLine scans a line. A read cannot be cancelled, so an interrupt abandons it.
-func (s *session) awaitLine(ctx context.Context, lines *bufio.Scanner) (more bool, err error) {
-	if isTerminal(s.in) {
-		fmt.Fprint(s.err, "> ")
-		defer func() {
-			if !more {
-				fmt.Fprintln(s.err)
-			}
-		}()
-	}
-	scanned := make(chan bool, 1)
-	go func() { scanned <- lines.Scan() }()
-	select {
-	case more = <-scanned:
-		return more, lines.Err()
-	case <-ctx.Done():
-		return false, nil
 	}
 }

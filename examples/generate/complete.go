@@ -16,6 +16,9 @@ const leastContext = 4096
 
 // complete continues one prompt.
 func (s *session) complete(ctx context.Context) (err error) {
+	if err := s.readPrompt(ctx); err != nil {
+		return err
+	}
 	t := &turn{}
 	if t.prompt, err = s.promptIDs(); err != nil {
 		return err
@@ -24,15 +27,11 @@ func (s *session) complete(ctx context.Context) (err error) {
 	if err := s.admit("the prompt", t.prompt); err != nil {
 		return err
 	}
-	saving, err := s.saveLogits()
-	if err != nil {
-		return err
-	}
 	if err := s.load(ctx); err != nil {
 		return err
 	}
 	w := s.newWriter(t, t.prompt)
-	if err := t.finish(ctx, w, s.continuePrompt(ctx, t, w, saving)); err != nil {
+	if err := t.finish(ctx, w, s.continuePrompt(ctx, t, w)); err != nil {
 		return err
 	}
 	if s.json {
@@ -60,22 +59,19 @@ func (s *session) promptIDs() ([]int, error) {
 }
 
 // saveLogits returns the option, if any, that writes the prompt's logits.
-func (s *session) saveLogits() ([]llm.AppendOption, error) {
-	if s.logits == "" {
-		return nil, nil
-	}
-	file, err := s.create(s.logits)
-	if err != nil {
-		return nil, errors.Wrap(err, "-logits")
+func (s *session) saveLogits() []llm.AppendOption {
+	if s.logitsFile == nil {
+		return nil
 	}
 	return []llm.AppendOption{llm.AllLogits(func(rows []float32) error {
-		return errors.Wrap(binary.Write(file, binary.LittleEndian, rows), "-logits")
-	})}, nil
+		return errors.Wrap(binary.Write(s.logitsFile, binary.LittleEndian, rows), "-logits")
+	})}
 }
 
-func (s *session) continuePrompt(ctx context.Context, t *turn, w *writer, opts []llm.AppendOption) error {
-	logits, err := s.prefill(ctx, t, t.prompt, opts...)
+func (s *session) continuePrompt(ctx context.Context, t *turn, w *writer) error {
+	logits, err := s.prefill(ctx, t, t.prompt, s.saveLogits()...)
 	if err != nil {
+		s.cutShort = true
 		return err
 	}
 	// A script that gave a prompt wants only what is new; a reader wants it whole.

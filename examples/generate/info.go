@@ -93,6 +93,7 @@ func (s *session) printSummary(m summary) error {
 	tab.row("experts", "%d in each of %d layers, top-%d; %s in all", m.Experts, m.MoELayers, m.TopK, size(m.ExpertBytes))
 	tab.row("types", "%s", strings.Join(types, ", "))
 	tab.row("tokenizer", "%s", m.Tokenizer)
+	tab.row("sampler", "%s", samplingFlags(s.sampling))
 	tab.row("", "")
 	tab.row("device", "%s", m.Device)
 	tab.row("dense weights", "%s", size(m.DenseBytes))

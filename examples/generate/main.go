@@ -51,6 +51,9 @@ func run(ctx context.Context, args []string, con console) (err error) {
 	}
 	s := newSession(opts, con)
 	defer s.close(&err)
+	if err := s.openTerminal(ctx); err != nil {
+		return err
+	}
 	if err := s.openModel(); err != nil {
 		return err
 	}

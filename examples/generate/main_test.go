@@ -2,11 +2,10 @@ package main
 
 import (
 	"bytes"
-	"errors"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -46,6 +45,11 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"-nonsense":                        {"-nonsense"},
 		`unexpected argument "model.gguf"`: {"model.gguf"},
 		"-expert-memory":                   {"-expert-memory", "lots"},
+		"-expert-memory 25 is ambiguous":   {"-expert-memory", "25"},
+		"-host-memory 512 is ambiguous":    {"-host-memory", "512", "-info"},
+		"want a number such as 0.7":        {"-temp", "0,7"},
+		"-1 for a new seed":                {"-seed", "-2"},
+		"declares a bad sampling setting":  {"-model", folder(t, "qwen3_moe", "generation_config.json", `{"top_p": 95}`)},
 		"temperature -1":                   {"-temp", "-1"},
 		"-n is -2":                         {"-n", "-2"},
 		`"tpu"`:                            {"-device", "tpu"},
@@ -69,21 +73,6 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 	}
 }
 
-func TestTwoOutputsInOneFileAreRefusedAndLeaveItAlone(t *testing.T) {
-	t.Chdir(t.TempDir())
-	if err := errors.Join(os.WriteFile("old", []byte("kept"), 0o600), os.Symlink("old", "link")); err != nil {
-		t.Fatal(err)
-	}
-	for logits, trace := range map[string]string{"old": "link", "out": "./out", "new.json": must(filepath.Abs("new.json"))} {
-		args := []string{"-device", "cpu", "-logits", logits, "-trace", trace}
-		reference.Refused(t, run(t.Context(), args, console{strings.NewReader(""), io.Discard, io.Discard}), "name the same file")
-	}
-	if got := must(os.ReadFile("old")); string(got) != "kept" {
-		t.Errorf("the file now holds %q", got)
-	}
-	succeed(t, "", "-logits", "other", "-trace", "new.json")
-}
-
 func TestHelpListsTheFlags(t *testing.T) {
 	if stdout, _ := succeed(t, "", "-h"); !strings.Contains(stdout, "-expert-memory size") {
 		t.Errorf("printed %q", stdout)
@@ -92,7 +81,7 @@ func TestHelpListsTheFlags(t *testing.T) {
 
 func TestSizesAreReadAsPeopleTypeThem(t *testing.T) {
 	for text, want := range map[string]budget{
-		" AUTO ": {}, "0": {kind: fixed}, "4096": {kind: fixed, bytes: 4096},
+		" AUTO ": {}, "0": {kind: fixed, bare: true}, "4096": {kind: fixed, bytes: 4096, bare: true},
 		"512MiB": {kind: fixed, bytes: 512 << 20}, "512 mib": {kind: fixed, bytes: 512 << 20},
 		"4GB": {kind: fixed, bytes: 4e9}, " 1.5 g ": {kind: fixed, bytes: 1.5e9},
 		"25%": {kind: share, share: 0.25}, "12.5 %": {kind: share, share: 0.125}, "0%": {kind: share},
@@ -105,6 +94,29 @@ func TestSizesAreReadAsPeopleTypeThem(t *testing.T) {
 	for _, text := range []string{"", "lots", "-1", "-5%", "101%", "nan%", "%", "0.25", "GB", "1,5GB", "4 parsecs", "15EiB", "99999EB"} {
 		if err := new(budget).Set(text); err == nil {
 			t.Errorf("%q was accepted", text)
+		}
+	}
+}
+
+func TestCountsAreReadAsPeopleTypeThem(t *testing.T) {
+	for text, want := range map[string]int{"8192": 8192, "8k": 8192, " 8 K ": 8192, "8,192": 8192, "8 192": 8192, "1M": 1 << 20, "010": 10, "-1": -1} {
+		if got, err := parseCount(text); got != want || err != nil {
+			t.Errorf("%q is %d, %v; want %d", text, got, err, want)
+		}
+	}
+	for _, text := range []string{"", "k", "8.192", "1,5k", "8GB", "9999999999999999m"} {
+		if got, err := parseCount(text); err == nil {
+			t.Errorf("%q was taken for %d", text, got)
+		}
+	}
+}
+
+func TestTheContextIsAsAskedWithinTheModels(t *testing.T) {
+	path := folder(t, "qwen3_moe", "config.json", regexp.MustCompile(`("max_position_embeddings": )\d+`).ReplaceAllString(
+		string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "config.json")))), "${1}10000"))
+	for asked, want := range map[string]string{"8k": "8192", "0": "10000", "1m": "10000"} {
+		if stdout, _ := succeed(t, "", "-model", path, "-info", "-ctx", asked); !strings.Contains(stdout, "for "+want+" tokens") {
+			t.Errorf("-ctx %s gave:\n%s", asked, stdout)
 		}
 	}
 }

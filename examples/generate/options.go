@@ -28,8 +28,8 @@ type options struct {
 	ids            []int
 	chat, info     bool
 
-	tokens   int
-	sampling sample.Config
+	tokens    int
+	overrides overrides
 
 	logits, trace string
 	json          bool
@@ -43,22 +43,19 @@ func (o *options) flags() *flag.FlagSet {
 	f.StringVar(&o.device, "device", "auto", "auto, cpu, cuda or cuda:N")
 	f.Var(&o.expertMemory, "expert-memory", "`size` of the device's expert cache: auto, 0, 512MiB, 4GB, or 25% of all experts (default auto; 25% for the embedded model)")
 	f.Var(&o.hostMemory, "host-memory", "`size` of the pinned RAM that feeds a GPU with experts (default auto)")
-	f.IntVar(&o.context, "ctx", 0, "`tokens` of context, which automatic budgets leave room for (default: enough for the prompt and -n, at least 4096; 8192 in a chat)")
+	f.Var((*count)(&o.context), "ctx", "`tokens` of context, such as 8k, which automatic budgets leave room for; 0 for all that the model has (default: enough for the prompt and -n, at least 4096; 8192 in a chat)")
 	f.BoolVar(&o.exact, "exact", false, "keep activations in float32; slower")
 	f.BoolVar(&o.directIO, "direct-io", false, "read experts past the page cache")
 	f.BoolVar(&o.shareMisses, "share-misses", false, "let the CPU compute some of the experts that a GPU misses; changes rounding")
 
-	f.StringVar(&o.prompt, "prompt", defaultPrompt, "`text` to continue; with -chat, the first message")
+	f.StringVar(&o.prompt, "prompt", defaultPrompt, "`text` to continue, which with -model may be piped in; with -chat, the first message")
 	f.Func("ids", "the prompt as token `ids`, such as \"1 2 3\"; no BOS is added", o.setIDs)
 	f.BoolVar(&o.chat, "chat", false, "hold a conversation, with a line of input for each message")
 	f.StringVar(&o.system, "system", "", "the chat's system `message`")
 	f.BoolVar(&o.info, "info", false, "print the model and its memory plan, and load no weights")
 
-	f.IntVar(&o.tokens, "n", defaultTokens, "the most `tokens` to generate; -1, as in a chat, for no limit")
-	f.Float64Var(&o.sampling.Temperature, "temp", 0.8, "`temperature`; 0 is greedy")
-	f.IntVar(&o.sampling.TopK, "top-k", 40, "choose among the `k` likeliest tokens; 0 for all")
-	f.Float64Var(&o.sampling.TopP, "top-p", 0.95, "choose among the fewest tokens with this `share` of the probability; 1 for all")
-	f.Uint64Var(&o.sampling.Seed, "seed", 0, "`seed` of the random choices")
+	f.Var((*count)(&o.tokens), "n", "the most `tokens` to generate; -1, as in a chat, for no limit")
+	o.overrides.define(f)
 
 	f.StringVar(&o.logits, "logits", "", "write the logits of every prompt position to `file`, as little-endian float32")
 	f.StringVar(&o.trace, "trace", "", "write the experts that each token chose to `file`, gzipped")
@@ -68,7 +65,7 @@ func (o *options) flags() *flag.FlagSet {
 
 // parseOptions returns flag.ErrHelp once it has written the usage to help.
 func parseOptions(args []string, help io.Writer) (*options, error) {
-	o := &options{given: map[string]bool{}}
+	o := &options{tokens: defaultTokens, given: map[string]bool{}}
 	f := o.flags()
 	f.SetOutput(io.Discard)
 	if err := f.Parse(args); err != nil {
@@ -82,6 +79,7 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 		return nil, errors.Errorf("unexpected argument %q: use -model PATH, and quote a -prompt or size that has spaces", f.Arg(0))
 	}
 	f.Visit(func(f *flag.Flag) { o.given[f.Name] = true })
+	o.prompt, o.system = withoutBOM(o.prompt), withoutBOM(o.system)
 	if !o.given["model"] && !o.given["expert-memory"] {
 		o.expertMemory = budget{kind: share, share: 0.25}
 	}
@@ -104,16 +102,15 @@ func (o *options) check() error {
 	case o.tokens < noLimit:
 		return errors.Errorf("-n is %d: give a number of tokens, or -1 for no limit", o.tokens)
 	case o.context < 0:
-		return errors.Errorf("-ctx is %d: give a number of tokens", o.context)
+		return errors.Errorf("-ctx is %d: give a number of tokens, or 0 for all that the model has", o.context)
 	}
-	_, err := sample.New(o.sampling)
-	return err
+	return o.overrides.apply(sample.Default()).Check()
 }
 
 // setIDs also takes a list as Python or JSON prints it.
 func (o *options) setIDs(text string) error {
 	o.ids = nil
-	for field := range strings.FieldsFuncSeq(text, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(",[]", r) }) {
+	for field := range strings.FieldsFuncSeq(withoutBOM(text), func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(",[]", r) }) {
 		id, err := strconv.Atoi(field)
 		if err != nil {
 			return errors.Errorf("%q is not a token id", field)

@@ -17,6 +17,7 @@ type result struct {
 	Text      string `json:"text"`
 	Stop      string `json:"stop"`
 	Device    string `json:"device"`
+	Seed      uint64 `json:"seed"`
 
 	PrefillRate  float64 `json:"prefill_tok_s"`
 	DecodeRate   float64 `json:"decode_tok_s"`
@@ -45,7 +46,7 @@ func flatten(s ops.Stats) flatStats {
 func (s *session) printJSON(t *turn) error {
 	r := result{
 		PromptIDs: t.prompt, IDs: append([]int{}, t.ids...), Text: t.text.String(), Stop: t.stop, Device: s.rt.Info().Name,
-		PrefillRate: t.prefill.perSecond(), DecodeRate: t.decode.perSecond(), Load: s.loadTime.Seconds(),
+		Seed: s.sampling.Seed, PrefillRate: t.prefill.perSecond(), DecodeRate: t.decode.perSecond(), Load: s.loadTime.Seconds(),
 		ReusedTokens: t.reused, Stats: flatten(s.rt.Stats()),
 	}
 	if len(t.ids) > 0 {
@@ -78,6 +79,7 @@ func (s *session) report(t *turn) error {
 	}
 	tab.row("prompt", "%d tokens at %.1f tok/s%s", t.prefill.tokens, t.prefill.perSecond(), reuse)
 	tab.row("decode", "%d tokens at %.1f tok/s%s", len(t.ids), t.decode.perSecond(), stopRemarks[t.stop])
+	tab.row("sampler", "%s", samplingFlags(s.sampling))
 	tab.row("experts", "%.1f%% hit rate (%d hits, %d misses); %s moved",
 		percent(cache.Hits, cache.Hits+cache.Misses), cache.Hits, cache.Misses, size(cache.BytesLoaded))
 	tab.row("memory", "%s on the device at most, of which %s for experts; %s pinned",

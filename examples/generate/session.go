@@ -16,6 +16,7 @@ import (
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/sample"
 	"github.com/sluice/sluice/examples/llm/tokenizer"
+	"github.com/sluice/sluice/internal/sys/tty"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )
@@ -39,9 +40,15 @@ type session struct {
 	ends     []int
 	capacity int // the most tokens that the sequence may hold
 
+	sampling sample.Config
+	sampler  *sample.Sampler
+
+	terminal              *tty.Reader // nil unless a chat's messages are typed
+	logitsFile, traceFile *output     // nil unless asked for
+	cutShort              bool        // an interrupt left the outputs without the whole prompt
+
 	rt       *ops.Runtime
 	seq      *llm.Sequence
-	sampler  *sample.Sampler
 	loadTime time.Duration
 }
 
@@ -57,9 +64,10 @@ func (s *session) close(err *error) {
 	for _, f := range slices.Backward(s.closers) {
 		*err = cmp.Or(*err, f())
 	}
+	*err = cmp.Or(*err, finishOutputs(*err == nil && !s.cutShort, s.logitsFile, s.traceFile))
 }
 
-// openModel reads the model's headers and its tokenizer.
+// openModel reads the model's headers, its sampling settings and its tokenizer.
 func (s *session) openModel() (err error) {
 	path := s.model
 	if path == "" {
@@ -75,6 +83,9 @@ func (s *session) openModel() (err error) {
 		return err
 	}
 	s.name = cmp.Or(s.ckpt.Config().Name, nameOf(s.ckpt.Path()))
+	if err := s.openSampler(); err != nil {
+		return err
+	}
 	if s.tok, s.noText = tokenizer.Open(s.ckpt.Path()); s.noText == nil {
 		s.ends = s.tok.Ends()
 		return nil
@@ -103,33 +114,12 @@ func (s *session) unpackGopherMoE() (string, error) {
 	return path, os.WriteFile(path, gopherMoE, 0o600)
 }
 
-// create opens an output file, unless that would overwrite the other one or a part of a model.
-func (s *session) create(path string) (*os.File, error) {
-	if sameFile(s.logits, s.trace) { // if it is new, this shows when the second is created
-		return nil, errors.New("-logits and -trace name the same file")
-	}
-	info, err := os.Stat(path)
-	if sameFile(path, s.ckpt.Path()) || err == nil && info.Size() > 0 && slices.Contains([]string{".gguf", ".safetensors", ".json"}, filepath.Ext(path)) {
-		return nil, errors.Errorf("refusing to overwrite %s, which may be part of a model", path)
-	}
-	file, err := os.Create(path)
-	if err == nil {
-		s.own(file.Close)
-	}
-	return file, err
-}
-
-// sameFile reports whether two paths lead to one file that exists.
-func sameFile(a, b string) bool {
-	first, errFirst := os.Stat(a)
-	second, errSecond := os.Stat(b)
-	return errFirst == nil && errSecond == nil && os.SameFile(first, second)
-}
-
 // setCapacity sizes the context: -ctx or else wanted, within the model's own.
 func (s *session) setCapacity(wanted int) {
 	s.capacity = cmp.Or(s.context, wanted)
-	if most := s.ckpt.Config().Context; most > 0 {
+	if most := s.ckpt.Config().Context; most > 0 && s.given["ctx"] && s.context == 0 {
+		s.capacity = most
+	} else if most > 0 {
 		s.capacity = min(s.capacity, most)
 	}
 }
@@ -168,21 +158,32 @@ func (s *session) openRuntime(extra ...ops.Option) (err error) {
 	if s.shareMisses {
 		opts = append(opts, ops.ShareMisses())
 	}
-	if s.rt, err = ops.NewRuntime(opts...); err == nil {
-		s.own(s.rt.Close)
+	if s.rt, err = ops.NewRuntime(opts...); err != nil {
+		return err
 	}
-	return err
+	s.own(s.rt.Close)
+	return s.checkBudgets()
+}
+
+func (s *session) checkBudgets() error {
+	if !s.expertMemory.bare && !s.hostMemory.bare {
+		return nil
+	}
+	d, err := llm.Describe(s.rt, s.ckpt, llm.Options{Context: s.capacity})
+	if err != nil {
+		return err
+	}
+	return cmp.Or(s.expertMemory.check("-expert-memory", d.Plan.SlotBytes), s.hostMemory.check("-host-memory", d.Plan.SlotBytes))
 }
 
 // load reads the weights, and starts an empty sequence.
 func (s *session) load(ctx context.Context) (err error) {
+	if err := s.createOutputs(); err != nil {
+		return err
+	}
 	var tracing []ops.Option
-	if s.trace != "" {
-		file, err := s.create(s.trace)
-		if err != nil {
-			return errors.Wrap(err, "-trace")
-		}
-		tracing = append(tracing, ops.TraceTo(file, s.name))
+	if s.traceFile != nil {
+		tracing = append(tracing, ops.TraceTo(s.traceFile, s.name))
 	}
 	if err := s.openRuntime(tracing...); err != nil {
 		return err
@@ -200,6 +201,5 @@ func (s *session) load(ctx context.Context) (err error) {
 	}
 	s.own(s.seq.Close)
 	s.loadTime = time.Since(s.started)
-	s.sampler, err = sample.New(s.sampling)
-	return err
+	return nil
 }

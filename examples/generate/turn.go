@@ -62,6 +62,7 @@ func (s *session) prefill(ctx context.Context, t *turn, ids []int, opts ...llm.A
 // generate chooses and streams tokens, starting from the prompt's last logits.
 // The last token is never fed back, since nothing needs its logits.
 func (s *session) generate(ctx context.Context, t *turn, logits []float32, w *writer) (err error) {
+	s.sampler.Start(t.prompt)
 	for t.stop = s.stopReason(t); t.stop == ""; t.stop = s.stopReason(t) {
 		if n := len(t.ids); n > 0 {
 			if logits, err = s.seq.Append(ctx, t.ids[n-1:]); err != nil {

@@ -1,0 +1,103 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/sluice/sluice/internal/testing/reference"
+)
+
+// savedForms returns text, which ends in a newline, as editors and shells save it.
+func savedForms(text string) []string {
+	windows := strings.ReplaceAll(text, "\n", "\r\n")
+	return []string{
+		text, strings.TrimSuffix(text, "\n"), "\ufeff" + text, windows,
+		must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(windows)),
+	}
+}
+
+func TestPipedInputIsThePromptOfAModelThatHasNone(t *testing.T) {
+	const prompt = "é\n\n\tfunc "
+	model := []string{"-model", folder(t, "qwen3_moe"), "-n", "1"}
+	want := greedy(t, append(model, "-prompt", prompt)...).PromptIDs
+	for _, piped := range savedForms(prompt + "\n") {
+		if got := results(t, piped, model...)[0].PromptIDs; !slices.Equal(got, want) {
+			t.Errorf("%q gave %v, want %v", piped, got, want)
+		}
+	}
+	if got := greedy(t, append(model, "-prompt", "\ufeff"+prompt)...).PromptIDs; !slices.Equal(got, want) {
+		t.Errorf("-prompt with a byte order mark gave %v, want %v", got, want)
+	}
+	if got, want := greedy(t, model...).PromptIDs, greedy(t, append(model, "-prompt", defaultPrompt)...).PromptIDs; !slices.Equal(got, want) {
+		t.Errorf("no input gave %v, want %v", got, want)
+	}
+}
+
+func TestInputIsReadOnlyWhereItIsThePrompt(t *testing.T) {
+	path := folder(t, "qwen3_moe")
+	for _, c := range []struct {
+		args []string
+		read bool
+	}{
+		{nil, false}, {[]string{"-model", path, "-prompt", "a"}, false}, {[]string{"-model", path, "-ids", "1"}, false},
+		{[]string{"-model", path, "-info"}, false}, {[]string{"-model", path}, true},
+	} {
+		broken := errors.New("broken")
+		err := run(t.Context(), append(c.args, "-device", "cpu", "-n", "1"), console{iotest.ErrReader(broken), io.Discard, io.Discard})
+		if errors.Is(err, broken) != c.read || !c.read && err != nil {
+			t.Errorf("%q gave %v", c.args, err)
+		}
+	}
+}
+
+func TestAnInterruptEndsTheWaitForAPrompt(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	never, w := io.Pipe()
+	defer w.Close()
+	err := run(ctx, []string{"-model", folder(t, "qwen3_moe")}, console{stalledInput{cancel, never}, io.Discard, io.Discard})
+	reference.Refused(t, err, "interrupted while waiting for a prompt")
+}
+
+func TestMessagesAreTheSameHoweverTheyWereSaved(t *testing.T) {
+	args := []string{"-model", folder(t, "qwen3_moe", "chat_template.jinja", rewriting), "-chat", "-n", "1", "-temp", "0"}
+	want := results(t, "é\nb\n", args...)[1].PromptIDs
+	for _, piped := range append(savedForms("é\nb\n"), "\ufeffé\n\ufeff\n\ufeffb\n") {
+		if turns := results(t, piped, args...); len(turns) != 2 || !slices.Equal(turns[1].PromptIDs, want) {
+			t.Errorf("%q gave %+v, want the prompt %v", piped, turns, want)
+		}
+	}
+}
+
+func TestAShortFirstLineIsNotHeldBack(t *testing.T) {
+	r, w := io.Pipe()
+	defer w.Close()
+	go fmt.Fprintln(w, "1")
+	if line, err := pipedLines(r)(); line != "1" || err != nil {
+		t.Errorf("got %q, %v", line, err)
+	}
+}
+
+func TestAPipedMessageThatGoesUnansweredIsAnError(t *testing.T) {
+	args := []string{"-device", "cpu", "-model", folder(t, "qwen3_moe", "chat_template.jinja", rewriting), "-chat", "-temp", "0"}
+	first := len(results(t, "one\n", append(args, "-n", "1")...)[0].PromptIDs)
+	converse := func(ctx context.Context, input string, out io.Writer, room int) error {
+		return run(ctx, append(args, "-ctx", fmt.Sprint(first+room)), console{strings.NewReader(input), out, io.Discard})
+	}
+	if err := converse(t.Context(), "one\n\n", io.Discard, 2); err != nil {
+		t.Errorf("a last reply that fills the context gave %v", err)
+	}
+	reference.Refused(t, converse(t.Context(), "one\ntwo\n", io.Discard, 2), "message 2 is unanswered", "context")
+	reference.Refused(t, converse(t.Context(), "one\n", io.Discard, 0), "message 1 is unanswered", "no room for a reply")
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	reference.Refused(t, converse(ctx, "one\ntwo\n", interrupter(cancel), 50), "message 2 is unanswered", "interrupted")
+}
