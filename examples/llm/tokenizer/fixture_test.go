@@ -56,13 +56,21 @@ func (f fixtures) file(name string, changes ...string) string {
 	panic("no scheme " + name)
 }
 
+func (f fixtures) spec(name string) (*spec, error) {
+	var file tokenizerJSON
+	if err := json.Unmarshal([]byte(f.file(name)), &file); err != nil {
+		return nil, err
+	}
+	return file.spec()
+}
+
 func (f fixtures) open(name string) *Tokenizer {
-	return must(must(parseTokenizerJSON([]byte(f.file(name)))).build())
+	return must(must(f.spec(name)).build())
 }
 
 // metadata is what a converter makes of a byte-level scheme.
 func (f fixtures) metadata(name, pre string) gguf.Metadata {
-	s := must(parseTokenizerJSON([]byte(f.file(name))))
+	s := must(f.spec(name))
 	types := make([]int, len(s.tokens))
 	for _, a := range s.added {
 		s.tokens[a.id], types[a.id] = a.text, typeUserDefined

@@ -19,11 +19,7 @@ const maxTokenizerBytes, maxFileBytes = 64 << 20, 4 << 20
 
 // readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
 func readFolder(dir string) (*spec, error) {
-	text, err := readJSON(dir, tokenizerFile)
-	if err != nil {
-		return nil, err
-	}
-	s, err := parseTokenizerJSON(text)
+	s, err := readTokenizerJSON(filepath.Join(dir, tokenizerFile))
 	if err != nil {
 		return nil, err
 	}
@@ -55,39 +51,17 @@ func readFolderEnds(dir string) ([]int, error) {
 			return nil, err
 		}
 		for _, id := range slices.Concat(config.EOS, config.Text.EOS) {
-			ends = addEnd(ends, int(id))
+			ends = append(ends, int(id))
 		}
 	}
 	return ends, nil
 }
 
-func addEnd(ends []int, id int) []int {
-	if id < 0 || slices.Contains(ends, id) {
-		return ends
-	}
-	return append(ends, id)
-}
-
-func readJSON(dir, name string) ([]byte, error) {
-	limit := int64(maxFileBytes)
-	if name == tokenizerFile {
-		limit = maxTokenizerBytes
-	}
-	text, err := textfile.Read(filepath.Join(dir, name), limit)
-	if err != nil {
-		return nil, err
-	}
-	return text, textfile.CheckDownload(name, text)
-}
-
 func readOptionalJSON[T any](dir, name string, into *T) error {
-	text, err := readJSON(dir, name)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
+	if err := textfile.ReadConfig(filepath.Join(dir, name), maxFileBytes, into); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return decodeJSON(name, text, into)
+	return nil
 }
 
 // readTemplate takes the template that has a file of its own, if there is one.
@@ -113,9 +87,6 @@ type configJSON struct {
 }
 
 func (c *configJSON) apply(s *spec) error {
-	if len(c.Added)+len(c.Additional) > maxAdded {
-		return errors.Errorf("%d added tokens exceed the limit of %d", len(c.Added)+len(c.Additional), maxAdded)
-	}
 	if err := c.addMissing(s); err != nil {
 		return err
 	}
@@ -132,7 +103,7 @@ func (c *configJSON) apply(s *spec) error {
 	s.markSpecial(special)
 	for _, a := range s.added {
 		if c.EOS != "" && a.text == string(c.EOS) {
-			s.ends = addEnd(s.ends, a.id)
+			s.ends = append(s.ends, a.id)
 		}
 	}
 	for _, t := range c.Templates {

@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"github.com/pkg/errors"
 	"golang.org/x/text/unicode/norm"
@@ -41,12 +42,7 @@ func declaredEnds(m gguf.Metadata) (ends []int, err error) {
 		if err != nil {
 			return nil, err
 		}
-		if len(ids) > maxListed {
-			return nil, errors.Errorf("%s has %d end tokens, over the limit of %d", ggml+key, len(ids), maxListed)
-		}
-		for _, id := range ids {
-			ends = addEnd(ends, id)
-		}
+		ends = append(ends, ids...)
 	}
 	return ends, nil
 }
@@ -110,14 +106,13 @@ func (s *spec) readMerges(m gguf.Metadata) error {
 	if err != nil {
 		return err
 	}
-	if len(lines) > maxMerges {
-		return errors.Errorf("%d merges exceed the limit of %d", len(lines), maxMerges)
-	}
 	s.merges = make([][2]string, len(lines))
 	for rank, line := range lines {
-		if s.merges[rank], err = splitMerge(line, rank); err != nil {
-			return err
+		left, right, ok := strings.Cut(line, " ")
+		if !ok {
+			return errors.Errorf("merge %d, %.40q, is not two tokens", rank, line)
 		}
+		s.merges[rank] = [2]string{left, right}
 	}
 	return nil
 }
@@ -157,9 +152,6 @@ func (s *spec) readTokens(m gguf.Metadata) (err error) {
 			a.normalized = !a.isControl() // not recorded; this is how the published models have it
 			s.added = append(s.added, a)
 		}
-		if len(s.added) > maxAdded {
-			return errors.Errorf("there are more added tokens than the limit of %d", maxAdded)
-		}
 	}
 	return nil
 }
@@ -175,7 +167,7 @@ func (s *spec) readRoles(m gguf.Metadata, named scheme) (err error) {
 	}
 	for _, a := range s.added {
 		if slices.Contains(commonEnds, a.text) || slices.Contains(named.ends, a.text) {
-			s.ends = addEnd(s.ends, a.id)
+			s.ends = append(s.ends, a.id)
 		}
 	}
 	s.template.Tokens = map[string]string{}

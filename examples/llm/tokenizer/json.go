@@ -1,26 +1,13 @@
 package tokenizer
 
 import (
-	"bytes"
+	"encoding/json"
 	"math"
 	"strconv"
+	"strings"
 
-	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
 	"github.com/pkg/errors"
 )
-
-func decodeJSON[T any](name string, text []byte, v *T) error {
-	err := json.Unmarshal(text, v, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
-	if syntax := new(jsontext.SyntacticError); errors.As(err, &syntax) {
-		line := 1 + bytes.Count(text[:syntax.ByteOffset], []byte("\n"))
-		return errors.Wrapf(syntax.Err, "%s is not valid JSON at line %d", name, line)
-	}
-	if bad := new(json.SemanticError); errors.As(err, &bad) && bad.Err != nil {
-		return errors.Wrapf(bad.Err, "%s at %.80q", name, bad.JSONPointer)
-	}
-	return errors.Wrap(err, name)
-}
 
 // idJSON is a token id. Some tools write every number as a float.
 type idJSON int
@@ -37,57 +24,28 @@ func (id *idJSON) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-// oneOrMany is a short list that may be written as its only element.
+// oneOrMany is a list that may be written as its only element.
 type oneOrMany[T any] []T
 
-func (l *oneOrMany[T]) UnmarshalJSONFrom(in *jsontext.Decoder) error {
-	*l = nil
-	add := func() error {
-		if len(*l) == maxListed {
-			return errors.Errorf("there are more entries than the limit of %d", maxListed)
-		}
-		var element T
-		err := json.UnmarshalDecode(in, &element)
-		*l = append(*l, element)
-		return err
+func (l *oneOrMany[T]) UnmarshalJSON(data []byte) error {
+	if data[0] == '[' || string(data) == "null" {
+		return json.Unmarshal(data, (*[]T)(l))
 	}
-	switch in.PeekKind() {
-	case 'n':
-		return in.SkipValue()
-	case '[':
-		return within(in, ']', add)
-	}
-	return add()
+	*l = make([]T, 1)
+	return json.Unmarshal(data, &(*l)[0])
 }
 
-// once is a large value, whose key may not be repeated: each time would cost its memory again.
-type once[T any] struct {
-	value T
-	seen  bool
-}
-
-func (o *once[T]) UnmarshalJSONFrom(in *jsontext.Decoder) error {
-	if o.seen {
-		return errors.New("the key is there twice")
-	}
-	o.seen = true
-	return json.UnmarshalDecode(in, &o.value)
-}
-
-// tokenName is a token's text, written alone or as an added token.
+// tokenName is a token's text, written alone or as an added token. A null leaves what an earlier file said.
 type tokenName string
 
-func (n *tokenName) UnmarshalJSONFrom(in *jsontext.Decoder) error {
-	switch in.PeekKind() {
-	case 'n': // leaves what an earlier file said
-		return in.SkipValue()
-	case '{':
-		var token addedJSON
-		err := json.UnmarshalDecode(in, &token)
-		*n = tokenName(token.Content)
-		return err
+func (n *tokenName) UnmarshalJSON(data []byte) error {
+	if data[0] != '{' {
+		return json.Unmarshal(data, (*string)(n))
 	}
-	return json.UnmarshalDecode(in, (*string)(n))
+	var token addedJSON
+	err := json.Unmarshal(data, &token)
+	*n = tokenName(token.Content)
+	return err
 }
 
 // namedText is a chat template. One without a name is the default.
@@ -96,34 +54,27 @@ type namedText struct {
 	Template string `json:"template"`
 }
 
-func (t *namedText) UnmarshalJSONFrom(in *jsontext.Decoder) error {
-	if in.PeekKind() != '{' {
+func (t *namedText) UnmarshalJSON(data []byte) error {
+	if data[0] != '{' {
 		t.Name = "default"
-		return json.UnmarshalDecode(in, &t.Template)
+		return json.Unmarshal(data, &t.Template)
 	}
 	type fields namedText
-	return json.UnmarshalDecode(in, (*fields)(t))
+	return json.Unmarshal(data, (*fields)(t))
 }
 
-// within enters an object or a list, and calls read until it ends.
-func within(in *jsontext.Decoder, end jsontext.Kind, read func() error) error {
-	_, err := in.ReadToken()
-	for err == nil && in.PeekKind() != end {
-		err = read()
-	}
-	if err == nil {
-		_, err = in.ReadToken()
-	}
-	return err
-}
+// mergeJSON is a pair of tokens or, in older files, "left right".
+type mergeJSON [2]string
 
-func readString(in *jsontext.Decoder) (string, error) {
-	token, err := in.ReadToken()
-	if err != nil {
-		return "", err
+func (m *mergeJSON) UnmarshalJSON(data []byte) error {
+	var parts oneOrMany[string]
+	err := parts.UnmarshalJSON(data)
+	if len(parts) == 1 {
+		parts = strings.SplitN(parts[0], " ", 2)
 	}
-	if token.Kind() != '"' {
-		return "", errors.Errorf("%.40q is not a string", token.String())
+	if err != nil || len(parts) != 2 {
+		return errors.Errorf("the merge %.40s is not two tokens", data)
 	}
-	return token.String(), nil
+	*m = mergeJSON(parts)
+	return nil
 }

@@ -2,9 +2,12 @@ package tokenizer
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -44,7 +47,7 @@ func TestAGGUFGivesItsStartEndsAndTemplate(t *testing.T) {
 	m := sentencePiece()
 	m[ggml+"eot_token_id"], m["tokenizer.chat_template"] = gguf.Uint(5), gguf.String("hi")
 	tok := must(Open(writeGGUF(t, m)))
-	if !slices.Equal(tok.Start(), []int{1}) || !slices.Equal(tok.Ends(), []int{5, 2}) {
+	if !slices.Equal(tok.Start(), []int{1}) || !slices.Equal(tok.Ends(), []int{2, 5}) {
 		t.Errorf("start %v, ends %v", tok.Start(), tok.Ends())
 	}
 	if got := tok.Template(); got.Source != "hi" || got.Tokens["bos_token"] != "<s>" {
@@ -121,13 +124,12 @@ var badJSON = []refusal{
 	{"model", `{"vocab": {"a": 2000000000}}`, "id 2000000000", false},
 	{"model", `{"vocab": {"a": 0.5}}`, "not a token id", false},
 	{"model", `{"vocab": {"a": 0, "b": 0}}`, "both have id 0", false},
-	{"model", `{"vocab": {"a": 1, "a": 0}}`, `"a" is in the vocabulary twice`, false},
 	{"model", `{"vocab": {"a": 0}, "merges": ["a a"]}`, "merge 0", false},
 	{"model", `{"vocab": {"a": 0}, "merges": ["aa"]}`, "not two tokens", false},
 	{"model", `{"vocab": {"a": 0}, "merges": [["a"]]}`, "not two tokens", false},
 	{"model", `{"vocab": {"a": 0}, "merges": [["a", "a", "a"]]}`, "not two tokens", false},
-	{"model", `{"vocab": {"a": 0}, "merges": [["a", 7]]}`, `"7" is not a string`, false},
-	{"model", `{"vocab": {"a": 0}, "merges": {}}`, "not a list", false},
+	{"model", `{"vocab": {"a": 0}, "merges": [["a", 7]]}`, "not two tokens", false},
+	{"model", `{"vocab": {"a": 0}, "merges": {}}`, "model.merges", false},
 	{"added_tokens", `[{"id": -4, "content": "x"}]`, "id -4", false},
 	{"added_tokens", `[{"id": 700, "content": "` + strings.Repeat("x", 2000) + `"}]`, "2000 bytes", false},
 }
@@ -141,22 +143,19 @@ func TestABadOrUnknownTokenizerJSONIsRefusedByName(t *testing.T) {
 	refusal{want: "generation_config.json"}.check(t, writeFolder(t, map[string]string{"tokenizer.json": f.file("qwen2"), "generation_config.json": "{"}))
 }
 
-func TestALargeValueIsNotReadTwice(t *testing.T) {
-	for key, file := range map[string]string{
-		"/model":        `{"model": null, "model": {}}`,
-		"/model/vocab":  `{"model": {"vocab": {}, "vocab": {}}}`,
-		"/model/merges": `{"model": {"merges": [], "merges": []}}`,
-	} {
-		refusal{want: key + `": the key is there twice`}.check(t, writeFolder(t, map[string]string{tokenizerFile: file}))
+func TestAFileThatIsTooLargeOrNeverEndsIsRefused(t *testing.T) {
+	large, endless := writeFolder(t, map[string]string{tokenizerFile: "{}"}), t.TempDir()
+	if err := cmp.Or(os.Truncate(filepath.Join(large, tokenizerFile), maxTokenizerBytes+1), os.Symlink("/dev/zero", filepath.Join(endless, tokenizerFile))); err != nil {
+		t.Fatal(err)
 	}
+	refusal{want: "tokenizer.json has 67108865 bytes, over the limit"}.check(t, large)
+	refusal{want: "tokenizer.json is not a regular file"}.check(t, endless)
 }
 
 func TestATokenizerJSONCutAnywhereIsNotValidJSON(t *testing.T) {
 	const file = `{"model": {"vocab": {"a": 1, "aa": 10}, "merges": [["a", "a"], "a a"]}}`
-	for n := range len(file) {
-		if _, err := parseTokenizerJSON([]byte(file[:n])); err == nil || !strings.Contains(err.Error(), "not valid JSON at line 1") {
-			t.Errorf("%s: got %v", file[:n], err)
-		}
+	for n := 1; n < len(file); n++ {
+		refusal{value: file[:n], want: "not valid JSON at line 1"}.check(t, writeFolder(t, map[string]string{tokenizerFile: file[:n]}))
 	}
 }
 
@@ -209,11 +208,7 @@ func FuzzFolder(f *testing.F) {
 	}
 	f.Add(all.file("mixtral"), config)
 	f.Fuzz(func(t *testing.T, file, config string) {
-		s, err := parseTokenizerJSON([]byte(file))
-		var c configJSON
-		if err == nil && decodeJSON("config", []byte(config), &c) == nil {
-			err = c.apply(s)
-		}
+		s, err := readFolder(writeFolder(t, map[string]string{tokenizerFile: file, "tokenizer_config.json": config}))
 		exercise(t, s, err)
 	})
 }

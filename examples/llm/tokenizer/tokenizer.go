@@ -51,7 +51,6 @@ type spec struct {
 	pipeline
 	roles
 	tokens       []string // by id, spelled as in the file
-	distinct     bool     // no two of them may be spelled alike; else the highest id is the one to encode to
 	added        []addedToken
 	merges       [][2]string // best first
 	scores       []float32   // by id; these rank the merges when there is no list
@@ -74,7 +73,13 @@ func Open(path string) (*Tokenizer, error) {
 // serves callers that work in ids because [Open] refuses the model.
 func EndTokens(path string) ([]int, error) {
 	ends, err := read(path, readFolderEnds, readGGUFEnds)
-	return ends, errors.Wrapf(err, "end tokens of %s", path)
+	return idSet(ends), errors.Wrapf(err, "end tokens of %s", path)
+}
+
+// idSet sorts ids, and drops repeats and the negative ones, which stand for none.
+func idSet(ids []int) []int {
+	slices.Sort(ids)
+	return slices.DeleteFunc(slices.Compact(ids), func(id int) bool { return id < 0 })
 }
 
 func read[T any](path string, folder, file func(string) (T, error)) (T, error) {
@@ -88,6 +93,7 @@ func (s *spec) build() (*Tokenizer, error) {
 	if err := s.check(); err != nil {
 		return nil, err
 	}
+	s.ends = idSet(s.ends)
 	vocab, err := newVocabulary(s)
 	if err != nil {
 		return nil, err

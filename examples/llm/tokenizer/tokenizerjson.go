@@ -1,26 +1,30 @@
 package tokenizer
 
 import (
+	"encoding/json"
+
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/format/textfile"
 )
 
 // tokenizerJSON is tokenizer.json. Its decoder follows from the rest.
 type tokenizerJSON struct {
-	Added         []addedJSON     `json:"added_tokens"`
-	Normalizer    *stageJSON      `json:"normalizer"`
-	PreTokenizer  *stageJSON      `json:"pre_tokenizer"`
-	PostProcessor *stageJSON      `json:"post_processor"`
-	Model         once[modelJSON] `json:"model"`
+	Added         []addedJSON `json:"added_tokens"`
+	Normalizer    *stageJSON  `json:"normalizer"`
+	PreTokenizer  *stageJSON  `json:"pre_tokenizer"`
+	PostProcessor *stageJSON  `json:"post_processor"`
+	Model         modelJSON   `json:"model"`
 }
 
 type modelJSON struct {
-	Type          string           `json:"type"`
-	Vocab         once[vocabJSON]  `json:"vocab"`
-	Merges        once[mergesJSON] `json:"merges"`
-	ByteFallback  bool             `json:"byte_fallback"`
-	IgnoreMerges  bool             `json:"ignore_merges"`
-	SubwordPrefix string           `json:"continuing_subword_prefix"`
-	WordSuffix    string           `json:"end_of_word_suffix"`
+	Type          string            `json:"type"`
+	Vocab         map[string]idJSON `json:"vocab"`
+	Merges        []mergeJSON       `json:"merges"`
+	ByteFallback  bool              `json:"byte_fallback"`
+	IgnoreMerges  bool              `json:"ignore_merges"`
+	SubwordPrefix string            `json:"continuing_subword_prefix"`
+	WordSuffix    string            `json:"end_of_word_suffix"`
 }
 
 type addedJSON struct {
@@ -33,10 +37,13 @@ type addedJSON struct {
 	RStrip     bool   `json:"rstrip"`
 }
 
-func parseTokenizerJSON(text []byte) (*spec, error) {
+func readTokenizerJSON(path string) (*spec, error) {
 	var file tokenizerJSON
-	err := decodeJSON(tokenizerFile, text, &file)
-	switch kind := file.Model.value.Type; {
+	err := textfile.ReadJSON(path, maxTokenizerBytes, &file)
+	if wrong := new(json.UnmarshalTypeError); errors.As(err, &wrong) && wrong.Field == "model.vocab" && wrong.Value == "array" {
+		file.Model.Type = "Unigram" // older files do not name their model
+	}
+	switch kind := file.Model.Type; {
 	case kind != "" && kind != "BPE": // first, as its fields may have other types
 		return nil, errors.Wrapf(ErrUnsupported, "%s: model %.40q", tokenizerFile, kind)
 	case err != nil:
@@ -47,14 +54,26 @@ func parseTokenizerJSON(text []byte) (*spec, error) {
 }
 
 func (f *tokenizerJSON) spec() (*spec, error) {
-	model := &f.Model.value
+	model := &f.Model
 	switch {
-	case len(model.Vocab.value) == 0:
-		return nil, errors.New("model.vocab is missing, empty or not an object")
+	case len(model.Vocab) == 0:
+		return nil, errors.New("model.vocab is missing or empty")
 	case model.SubwordPrefix != "" || model.WordSuffix != "":
 		return nil, errors.Wrap(ErrUnsupported, "BPE with continuing_subword_prefix or end_of_word_suffix")
 	}
-	s := &spec{tokens: model.Vocab.value, distinct: true, merges: model.Merges.value, ignoreMerges: model.IgnoreMerges}
+	s := &spec{merges: make([][2]string, len(model.Merges)), ignoreMerges: model.IgnoreMerges}
+	for rank, m := range model.Merges {
+		s.merges[rank] = m
+	}
+	for token, id := range model.Vocab {
+		if err := s.grow(int(id), token); err != nil {
+			return nil, err
+		}
+		if other := s.tokens[id]; other != "" {
+			return nil, errors.Errorf("tokens %.40q and %.40q both have id %d", min(other, token), max(other, token), id)
+		}
+		s.tokens[id] = token
+	}
 	if err := f.addStages(s); err != nil {
 		return nil, err
 	}
@@ -74,5 +93,16 @@ func (s *spec) addToken(id int, a addedJSON) error {
 		id: id, text: a.Content, special: a.Special, normalized: a.Normalized,
 		singleWord: a.SingleWord, stripLeft: a.LStrip, stripRight: a.RStrip,
 	})
-	return grow(&s.tokens, id, a.Content)
+	return s.grow(id, a.Content)
+}
+
+// grow makes room for a token.
+func (s *spec) grow(id int, token string) error {
+	if id < 0 || id >= maxTokens {
+		return errors.Errorf("token %.40q has id %d, outside the limits of 0 to %d", token, id, maxTokens-1)
+	}
+	if id >= len(s.tokens) {
+		s.tokens = append(s.tokens, make([]string, id+1-len(s.tokens))...)
+	}
+	return nil
 }

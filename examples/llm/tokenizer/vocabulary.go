@@ -34,12 +34,8 @@ func newVocabulary(s *spec) (*vocabulary, error) {
 		byteLevel: s.byteLevel, ignoreMerges: s.ignoreMerges,
 	}
 	for id, token := range s.tokens {
-		if token == "" {
-			continue
-		}
-		known := len(v.ids)
-		if v.ids[token] = int32(id); s.distinct && len(v.ids) == known {
-			return nil, errors.Errorf("token %.40q is in the vocabulary twice", token)
+		if token != "" { // of two that are spelled alike, the later is the one to encode to
+			v.ids[token] = int32(id)
 		}
 	}
 	for _, a := range s.added {
@@ -70,19 +66,14 @@ func (v *vocabulary) ordinary(token string) int32 {
 	return noToken
 }
 
-// mergeByList looks every merge up before it builds their table, which a bad file would pay for in vain.
 func (v *vocabulary) mergeByList(merges [][2]string) error {
-	found := make([][3]int32, len(merges))
+	v.merges = make(map[pair]merge, len(merges))
 	for rank, m := range merges {
 		left, right, both := v.lookup(m[0]), v.lookup(m[1]), v.lookup(m[0]+m[1])
 		if min(left, right, both) == noToken {
 			return errors.Errorf("merge %d, of %.40q and %.40q, needs a token that is not in the vocabulary", rank, m[0], m[1])
 		}
-		found[rank] = [3]int32{left, right, both}
-	}
-	v.merges = make(map[pair]merge, len(found))
-	for rank, ids := range found {
-		if left, right, both := ids[0], ids[1], ids[2]; !v.control[int(both)] {
+		if !v.control[int(both)] {
 			v.merges[pair{left, right}] = merge{float32(rank), both}
 		}
 	}
@@ -102,15 +93,6 @@ func (v *vocabulary) mergeByScore(scores []float32) {
 			}
 		}
 	}
-}
-
-// splitMerge parses a merge written as "left right".
-func splitMerge(line string, rank int) ([2]string, error) {
-	left, right, ok := strings.Cut(line, " ")
-	if !ok {
-		return [2]string{}, errors.Errorf("merge %d, %.40q, is not two tokens", rank, line)
-	}
-	return [2]string{left, right}, nil
 }
 
 // appendText appends the bytes that id stands for. Models pad their output
