@@ -77,7 +77,8 @@ type Device interface {
 	FreePinned(Pinned) error
 
 	// Register pins a read-only mapping that starts at a page boundary. Ranges may not overlap,
-	// and one copy may not span two of them.
+	// and one copy may not span two of them. A device that cannot do this safely refuses every
+	// mapping with [ErrOutOfMemory], and may still have AllocPinned.
 	Register(mapping []byte) (Pinned, error)
 	Unregister(Pinned) error
 

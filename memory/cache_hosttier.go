@@ -70,10 +70,7 @@ func (c *ExpertCache) pinHostTier(ctx context.Context, progress func(done, total
 	if !h.due.Load() {
 		return nil
 	}
-	extents, plans, err := h.divide(c.layers)
-	if err == nil {
-		err = h.pinAll(ctx, progress)
-	}
+	extents, plans, err := h.build(ctx, c.layers, true, progress)
 	if err != nil {
 		_ = h.close() // the first failure is the one to report
 		return errors.Wrap(err, "pinning the host tier")
@@ -92,14 +89,57 @@ func (c *ExpertCache) pinHostTier(ctx context.Context, progress func(done, total
 	return nil
 }
 
+// build divides the budget and pins it, or as much as the device allows. If that is no part of any
+// file, it starts again with only the second cache, since allocating pinned memory may still work.
+func (h *hostTier) build(ctx context.Context, layers []Layer, inPlace bool, progress func(done, total int)) ([][]fileSpan, []classPlan, error) {
+	extents, plans, err := h.divide(layers, inPlace)
+	if err != nil {
+		return nil, nil, err
+	}
+	refusal := h.pinAll(ctx, progress)
+	if refusal == nil || ctx.Err() != nil || errors.Is(refusal, device.ErrContextPoisoned) {
+		return extents, plans, cmp.Or(ctx.Err(), refusal)
+	}
+	if h.filesRefused() {
+		h.cfg.log.Info("files cannot be pinned in place, so the host tier is a second cache", "cause", refusal.Error())
+		if err := h.close(); err != nil {
+			return nil, nil, err
+		}
+		return h.build(ctx, layers, false, progress)
+	}
+	// The rest of the program needs to pin a little too, so the tier does not keep the last of it.
+	err = h.unpin(h.cfg.pinPiece)
+	h.cfg.log.Warn("pinning was refused, so experts outside the host tier go through the ring",
+		slog.Int("wanted", h.wanted()), slog.Int64("pinned", h.pinned.Load()), slog.String("cause", refusal.Error()))
+	return extents, plans, err
+}
+
+// filesRefused reports whether the tier has pieces of files, and none of them is pinned.
+func (h *hostTier) filesRefused() (refused bool) {
+	for _, p := range h.pieces {
+		if p.file != nil && p.mem.Bytes != nil {
+			return false
+		}
+		refused = refused || p.file != nil
+	}
+	return refused
+}
+
+func (h *hostTier) wanted() (bytes int) {
+	for _, p := range h.pieces {
+		bytes += p.size
+	}
+	return bytes
+}
+
 // divide shares the budget between files and the second cache, and lists the pieces of both.
-func (h *hostTier) divide(layers []Layer) (extents [][]fileSpan, plans []classPlan, err error) {
+func (h *hostTier) divide(layers []Layer, inPlace bool) (extents [][]fileSpan, plans []classPlan, err error) {
 	budget, total := h.cfg.hostBytes, 0
 	for _, l := range layers {
 		total += l.Experts * l.Slot.bytes
 	}
 	cached := slices.Clone(layers)
-	if total <= budget {
+	if inPlace && total <= budget {
 		if extents, err = listExtents(layers); err != nil {
 			return nil, nil, err
 		}
@@ -127,15 +167,10 @@ func (h *hostTier) divide(layers []Layer) (extents [][]fileSpan, plans []classPl
 }
 
 // pinAll pins the pieces, a few at a time, until one is refused.
-func (h *hostTier) pinAll(ctx context.Context, progress func(done, total int)) error {
-	total := 0
-	for _, p := range h.pieces {
-		total += p.size
-	}
-	results := make(chan error, pinThreads)
+func (h *hostTier) pinAll(ctx context.Context, progress func(done, total int)) (refusal error) {
+	total, results := h.wanted(), make(chan error, pinThreads)
 	var threads sync.WaitGroup
 	defer threads.Wait() // even if progress panics
-	var refusal error
 	for next, running := 0, 0; ; running-- {
 		for ; running < pinThreads && next < len(h.pieces) && refusal == nil && ctx.Err() == nil; next++ {
 			p := h.pieces[next]
@@ -143,21 +178,13 @@ func (h *hostTier) pinAll(ctx context.Context, progress func(done, total int)) e
 			running++
 		}
 		if running == 0 {
-			break
+			return refusal
 		}
 		refusal = cmp.Or(refusal, <-results)
 		if progress != nil {
 			progress(int(h.pinned.Load()), total)
 		}
 	}
-	if refusal == nil || ctx.Err() != nil || errors.Is(refusal, device.ErrContextPoisoned) {
-		return cmp.Or(ctx.Err(), refusal)
-	}
-	// The rest of the program needs to pin a little too, so the tier does not keep the last of it.
-	err := h.unpin(h.cfg.pinPiece)
-	h.cfg.log.Warn("pinning was refused, so experts outside the host tier go through the ring",
-		slog.Int("wanted", total), slog.Int64("pinned", h.pinned.Load()), slog.String("cause", refusal.Error()))
-	return err
 }
 
 func (h *hostTier) pin(p *pinnedPiece) (err error) {

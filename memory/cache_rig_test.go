@@ -166,10 +166,10 @@ func openCache(t testing.TB, dev device.Device, bytes int, layers []Layer, opts 
 	return arena, cache
 }
 
-// logLines counts what is logged.
+// logLines counts the warnings that are logged.
 func logLines() (ArenaOption, func() int) {
 	var text bytes.Buffer
-	return WithLogger(slog.New(slog.NewTextHandler(&text, nil))), func() int { return strings.Count(text.String(), "\n") }
+	return WithLogger(slog.New(slog.NewTextHandler(&text, nil))), func() int { return strings.Count(text.String(), "level=WARN") }
 }
 
 // A cacheUser runs steps as a model does. Its kernels are copies out of the slots, and it looks at

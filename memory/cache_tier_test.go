@@ -23,6 +23,31 @@ func TestAPinnedFileServesEveryMissOnTheCallersStreamWithoutARead(t *testing.T) 
 	}
 }
 
+// noRegister is a GPU that can allocate pinned memory, but cannot pin a file in place.
+type noRegister struct{ device.Device }
+
+func (noRegister) Register([]byte) (device.Pinned, error) {
+	return device.Pinned{}, device.ErrOutOfMemory
+}
+
+func TestADeviceThatCannotPinFilesGetsTheSecondCache(t *testing.T) {
+	m := newExpertFile(t, 16, smallExpert, largeExpert)
+	mixed := m.layers()
+	mixed[1].Extent = nil
+	for _, layers := range [][]Layer{m.layers(), mixed} {
+		dev := lateDiscrete(t)
+		logger, warnings := logLines()
+		_, cache := openCache(t, noRegister{dev}, m.slots(3), layers, WithHostTier(m.slots(32)), logger)
+		u := newCacheUser(t, dev, m, cache)
+		succeed(t, u.sweep(t.Context()))
+		reads := m.reads.Load()
+		succeed(t, u.sweep(t.Context()))
+		if s := cache.Stats(); m.reads.Load() != reads || s.Host.Hits == 0 || warnings() != 0 {
+			t.Errorf("%d reads once warm, and %d warnings: %+v", m.reads.Load()-reads, warnings(), s)
+		}
+	}
+}
+
 func TestPartsAndLayersWithoutExtentsAreReadBesideAPinnedFile(t *testing.T) {
 	m, dev := newExpertFile(t, 8, smallExpert, largeExpert), lateDiscrete(t)
 	layers := m.layers()

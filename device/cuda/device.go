@@ -9,6 +9,7 @@ import "C"
 
 import (
 	stderrors "errors"
+	"os"
 	"runtime"
 	"sync"
 	"unsafe"
@@ -31,7 +32,7 @@ type gpu struct {
 	release      func() error // gives the context back
 	info         device.Info
 	highPriority int
-	pinsReadOnly bool
+	noRegister   error    // why Register refuses every mapping
 	batch        C.handle // see sluice_find_batch
 
 	state  contract.State
@@ -103,7 +104,8 @@ func (g *gpu) describe() error {
 		MaxShared:  attribute(C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
 	}
 	g.batch = C.sluice_find_batch()
-	g.pinsReadOnly = attribute(C.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) != 0
+	module, _ := os.ReadFile("/proc/driver/nvidia/version") // not every system has it
+	g.noRegister = checkRegister(attribute(C.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) != 0, cu.Version(), string(module))
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ package cuda
 import "C"
 
 import (
+	"cmp"
 	stderrors "errors"
 	"unsafe"
 
@@ -59,13 +60,10 @@ func (g *gpu) AllocPinned(n int) (device.Pinned, error) {
 func (g *gpu) FreePinned(mem device.Pinned) error { return g.memory.Release(contract.Pinned, mem.Ptr) }
 
 func (g *gpu) Register(mapping []byte) (device.Pinned, error) {
-	if err := contract.Mapping(mapping); err != nil {
+	if err := cmp.Or(contract.Mapping(mapping), g.state.Err(), g.noRegister); err != nil {
 		return device.Pinned{}, err
 	}
-	p, flags := unsafe.Pointer(&mapping[0]), C.uint(C.CU_MEMHOSTREGISTER_DEVICEMAP)
-	if g.pinsReadOnly {
-		flags |= C.CU_MEMHOSTREGISTER_READ_ONLY
-	}
+	p, flags := unsafe.Pointer(&mapping[0]), C.uint(C.CU_MEMHOSTREGISTER_DEVICEMAP|C.CU_MEMHOSTREGISTER_READ_ONLY)
 	if err := g.do(func() error { return status(C.cuMemHostRegister(p, C.size_t(len(mapping)), flags)) }); err != nil {
 		return device.Pinned{}, refused(err, len(mapping))
 	}
