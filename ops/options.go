@@ -40,7 +40,8 @@ func Device(dev device.Device) Option { return set(func(c *config) { c.device = 
 func Streams(a streams.Allocator) Option { return set(func(c *config) { c.Streams = a }) }
 
 // ExpertMemory sets the size of the arena that experts are cached in on the device. Less than one
-// expert means one. By default it takes what is free, less room for scratch and [Runtime.Reserve].
+// expert means one. By default it takes what is free, less room for scratch and [Runtime.Reserve],
+// and where the device shares the RAM, for the rest of the machine.
 func ExpertMemory(bytes int) Option {
 	return func(c *config) error { return setBytes(&c.Experts, "expert memory", bytes) }
 }
@@ -51,7 +52,7 @@ func ExpertShare(fraction float64) Option {
 }
 
 // HostMemory sets how much RAM may be pinned to hold experts on their way to a GPU. With zero they
-// are read from their source at each miss. By default all are pinned if they fit.
+// are read from their source at each miss. By default it is all experts, or half the free RAM if less.
 func HostMemory(bytes int) Option {
 	return func(c *config) error { return setBytes(&c.Host, "host memory", bytes) }
 }

@@ -13,8 +13,8 @@ import (
 // it cannot back, and kills the process that fills them.
 const checkedSize = 64 << 20
 
-// Memory returns the free and the total RAM, within any control group limit. The page cache counts
-// as free, and so does an allocation until it is first written.
+// Memory returns the free and the total RAM, within any control group limit or ulimit. The page cache
+// counts as free, and so does an allocation until it is first written.
 func (d *Device) Memory() (free, total int, err error) {
 	if err := d.state.Err(); err != nil {
 		return 0, 0, err
@@ -61,6 +61,9 @@ func (d *Device) admit(arguments error) error {
 func (d *Device) allocate(class contract.Class, n int) (device.Pinned, error) {
 	if err := d.admit(contract.Size(n)); err != nil {
 		return device.Pinned{}, err
+	}
+	if room := sysmem.Mappable(); n > room {
+		return device.Pinned{}, errors.Wrapf(device.ErrOutOfMemory, "allocating %d bytes where ulimit -d or -v leaves %d", n, room)
 	}
 	if n >= checkedSize {
 		if free, _, err := sysmem.Available(); err == nil && n > free {

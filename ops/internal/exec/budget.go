@@ -99,25 +99,28 @@ func (c *Core) arenaBytes(d demand, reserved int) (int, error) {
 	// A prompt's peak is about three times its expert results. A small device gives that up for slots,
 	// unless it has been promised.
 	scratch := leastScratch + max(min(3*promptTokens*d.pairBytes, free/3), int(c.experts.scratch.Load()))
-	if c.info.Integrated {
-		scratch += free / 8 // the rest of the system lives in the same memory
-	}
 	if need := d.slot + reserved + scratch; need > free {
 		return 0, errors.Wrapf(device.ErrOutOfMemory,
 			"%s has %s free, but %s are needed: %s for one expert, %s reserved and %s of scratch", c.info.Name,
 			size(free), size(need), size(d.slot), size(reserved), size(scratch))
 	}
-	return min(free-reserved-scratch, d.total), nil
+	room := free - reserved - scratch
+	switch { // the rest of the machine may live in the same memory
+	case c.info.Integrated && c.info.Kind == device.CPU:
+		room -= room / 4
+	case c.info.Integrated:
+		room = min(room, pinnable(free))
+	}
+	return min(max(room, d.slot), d.total), nil
 }
 
-// automaticHostBytes pins all experts if they fit with room to spare. Otherwise the tier is a copy
-// that competes with the page cache, and takes half.
+// pinnable is how much of the free RAM an automatic budget may pin. The system can neither swap that
+// nor take it back, whatever else the machine needs.
+func pinnable(free int) int { return free / 2 }
+
 func automaticHostBytes(total int) (int, error) {
 	available, _, err := sysmem.Available()
-	if total <= available/5*4 {
-		return total, err
-	}
-	return available / 2, err
+	return min(total, pinnable(available)), err
 }
 
 func size(n int) string { return humanize.IBytes(uint64(n)) }
