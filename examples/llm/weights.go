@@ -95,7 +95,7 @@ func (ws *weights) matrix(module string, rows rowSet, cols int) *ops.Weight {
 func (ws *weights) checkAllWanted() error {
 	for _, name := range ws.ckpt.Weights() {
 		if !ws.wanted[name] {
-			return errors.Errorf("tensor %q has no place in a %s model", name, ws.ckpt.Config().Family)
+			return errors.Errorf("tensor %q has no place in a %s model", ws.ckpt.Spelling(name), ws.ckpt.Config().Family)
 		}
 	}
 	return nil

@@ -11,6 +11,7 @@ package checkpoint
 import (
 	"cmp"
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/pkg/errors"
@@ -35,7 +36,7 @@ var ErrUnsupported = errors.New("not supported")
 type Checkpoint struct {
 	path     string
 	files    []*file
-	texts    []string // the paths of a folder's configuration and index
+	texts    []string // the paths of a configuration and an index, or of a manifest
 	family   *family
 	settings settings
 	tensors  table
@@ -50,11 +51,11 @@ type Config struct {
 	Name       string // for display; may be empty
 	Hidden     int    // values per token between layers
 	Vocabulary int    // zero if there is no embedding
-	Context    int    // the longest sequence; zero if the file does not say
+	Context    int    // the longest sequence, as YaRN extends it; zero if the file does not say
 }
 
-// Open opens a GGUF file, any one shard of a split GGUF, a folder that holds one GGUF model, or a
-// Hugging Face folder. It never writes to them.
+// Open opens a model by any one of its files, which may be a manifest of Ollama's, or by a folder that
+// holds no other model, such as a repository in the Hugging Face cache. It never writes to them.
 func Open(path string) (*Checkpoint, error) {
 	c := &Checkpoint{}
 	err := c.open(path)
@@ -70,13 +71,17 @@ func Open(path string) (*Checkpoint, error) {
 
 // describe works out the configuration and the layers from the settings and the tensors.
 func (c *Checkpoint) describe() error {
-	s := c.settings
+	s := c.settings.reader()
 	c.config.Family = c.family.name
 	c.config.Hidden = s.size(hiddenSize)
-	c.config.Context = s.integer(contextLength, 0, 1<<31-1)
-	c.config.Vocabulary = s.optionalSize(vocabularySize, c.tensors.rows(embedding))
-	blueprints := c.family.layers(&s, &c.tensors)
-	if s.err != nil {
+	c.config.Context = max(s.integer(contextLength, 0, math.MaxInt32), c.family.rope.yarnContext(c.settings.reader()))
+	if head := c.tensors.byName[output]; head != nil && !c.Has(embedding) && s.flag(tiedOutput, false) {
+		c.tensors.rename(head, embedding) // a tied matrix is saved once, under either name
+	}
+	tokens, _ := c.tensors.sizes(embedding)
+	c.config.Vocabulary = s.optionalSize(vocabularySize, tokens)
+	blueprints := c.family.layers(s, &c.tensors)
+	if s.refuseUnread(layerEffects); s.err != nil {
 		return s.err
 	}
 	if !c.Has(embedding) {
@@ -98,8 +103,9 @@ func (c *Checkpoint) describe() error {
 // Hugging Face folder.
 func (c *Checkpoint) Path() string { return c.path }
 
-// Files returns the path of each file that the checkpoint reads: every shard, and a folder's
-// configuration and index. In the hub's cache these are links, so compare them with [os.SameFile].
+// Files returns the path of each file that the checkpoint reads: every shard, and any
+// configuration, index or manifest. In the hub's cache these are links, so compare them with
+// [os.SameFile].
 func (c *Checkpoint) Files() []string {
 	paths := slices.Clone(c.texts)
 	for _, f := range c.files {

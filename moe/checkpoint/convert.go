@@ -91,6 +91,34 @@ func joinedMXFP4(codes, exponents verbatim, rows selection, perRow int) converte
 	}}
 }
 
+// picked is a matrix whose rows are some of those stored, each put through copyRow.
+func picked(at verbatim, rows selection, rowBytes int, copyRow func(dst, src []byte)) converted {
+	return converted{rowBytes, func(expert, row int, dst []byte) error {
+		stride := rows.step * rowBytes
+		band := max(1, bandBytes/stride)
+		scratch, buffer := borrow(band * stride)
+		defer buffers.Put(buffer)
+		for ; len(dst) > 0; row += band {
+			n := min(band, len(dst)/rowBytes)
+			if err := at.read(expert, rows.first*rowBytes+row*stride, scratch[:(n-1)*stride+rowBytes]); err != nil {
+				return err
+			}
+			for i := range n {
+				copyRow(dst[:rowBytes], scratch[i*stride:][:rowBytes])
+				dst = dst[rowBytes:]
+			}
+		}
+		return nil
+	}}
+}
+
+// reorderBlocks copies whole blocks, and puts their codes from the hub's order into GGUF's.
+func reorderBlocks(dst, src []byte) {
+	for at := 0; at < len(src); at += blockBytes {
+		joinBlocks(dst[at:], src[at:at+1], src[at+1:])
+	}
+}
+
 // joinBlocks writes a block for each exponent. On the hub, byte j holds codes 2j and 2j+1; in GGUF
 // it holds codes j and j+16.
 func joinBlocks(dst, exponents, codes []byte) {

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -44,32 +45,44 @@ func (c *Checkpoint) Decoder() (Decoder, error) {
 	if c.family.decoder == nil {
 		return Decoder{}, fmt.Errorf("running a whole %s model is %w, only loading its MoE layers", c.family.name, ErrUnsupported)
 	}
-	s := c.settings
+	s := c.settings.reader()
 	s.sizeUpTo(contextLength, math.MaxInt32)
-	d := c.family.decoder(&s)
+	d := plainDecoder(s, &c.tensors, c.family.rope)
+	c.family.decoder(s, &d)
 	d.TiedOutput = !c.Has(output) && s.flag(tiedOutput, s.isGGUF())
-	if s.err != nil {
+	if s.refuseUnread(decoderEffects); s.err != nil {
 		return Decoder{}, errors.Wrap(s.err, c.path)
 	}
 	return d, nil
 }
 
-// plainDecoder reads what all families have, given the share of each head that rotates.
-func plainDecoder(s *settings, rotary float64) Decoder {
-	a := Attention{Heads: s.size(key{"num_attention_heads", "attention.head_count"}), Windows: make([]int, s.layers())}
-	a.KVHeads = s.optionalSize(key{"num_key_value_heads", "attention.head_count_kv"}, a.Heads)
-	a.HeadDim = s.optionalSize(key{"head_dim", "attention.key_length"}, s.size(hiddenSize)/a.Heads)
+// plainDecoder reads what all families have. Where a GGUF leaves out the size or the number of its
+// heads, its tensors tell.
+func plainDecoder(s *settings, t *table, style ropeStyle) Decoder {
+	if causal := (key{"is_causal", "attention.causal"}); !s.flag(causal, true) {
+		refuse(s, causal, false)
+	}
+	a := Attention{Heads: s.size(headCount), Windows: make([]int, s.layers())}
+	var qWidth, kvWidth int
+	if s.isGGUF() {
+		_, qWidth = t.layerSizes("attn_output.weight")
+		if kvWidth, _ = t.layerSizes("attn_k.weight"); kvWidth == 0 {
+			s.require(kvHeadCount)
+		}
+	}
+	a.HeadDim = headSize(s, s.optionalSize(key{"head_dim", "attention.key_length"}, cmp.Or(qWidth, s.size(hiddenSize))/a.Heads))
+	a.KVHeads = s.optionalSize(kvHeadCount, cmp.Or(kvWidth/a.HeadDim, a.Heads))
 	valueLength := key{gguf: "attention.value_length"}
-	switch a.HeadDim = headSize(s, a.HeadDim); {
+	switch {
 	case a.Heads%a.KVHeads != 0:
 		s.fail(errors.Errorf("the %d attention heads are no multiple of the %d key-value heads", a.Heads, a.KVHeads))
 	case s.optionalSize(valueLength, a.HeadDim) != a.HeadDim:
 		refuse(s, valueLength, s.size(valueLength))
 	}
 	a.Scale = float32(1 / math.Sqrt(float64(a.HeadDim)))
-	a.Rope = rope(s, a.HeadDim, rotary, true)
+	a.Rope = style.read(s, a.HeadDim)
 	return Decoder{
-		NormEps:        float32(s.positive(key{"rms_norm_eps", "attention.layer_norm_rms_epsilon"}, 0)),
+		NormEps:        float32(s.required(key{"rms_norm_eps", "attention.layer_norm_rms_epsilon"})),
 		EmbeddingScale: 1, ResidualScale: 1, LogitScale: 1,
 		Attention: a,
 	}

@@ -25,12 +25,12 @@ func (c *Checkpoint) Weights() []string {
 // Has reports whether there is a tensor of that name. See [Checkpoint.Weights].
 func (c *Checkpoint) Has(name string) bool { return c.tensors.has(name) }
 
+// Spelling returns what the checkpoint's files call one of its [Checkpoint.Weights], for messages.
+func (c *Checkpoint) Spelling(name string) string { return c.tensors.spell(name) }
+
 // Matrix returns a weight of rows outputs and cols inputs, without reading it. It fails if the
 // tensor has another shape.
 func (c *Checkpoint) Matrix(name string, rows, cols int) (moe.Matrix, error) {
-	if name == output && !c.Has(name) && !c.settings.isGGUF() {
-		name = "lm_head.weight" // missing, and with no like in another layer to spell it by
-	}
 	t, err := c.tensors.shaped(name, rows, cols)
 	if err != nil {
 		return moe.Matrix{}, err

@@ -14,7 +14,7 @@ import (
 //
 //   - all experts stacked in one tensor, or a tensor for each;
 //   - gate and up apart, fused as two halves, or fused with their rows interleaved;
-//   - rows as Sluice wants them, transposed, or as MXFP4 with blocks and scales apart.
+//   - rows as Sluice wants them, transposed, or as MXFP4 in the hub's order, with its scales apart or not.
 
 // What follows "ffn_up" and its like in the name of a stacked tensor.
 const (
@@ -30,8 +30,8 @@ func expertStem(projection string, expert int) string { return projection + "." 
 type stack struct {
 	owner   string
 	experts int
-	// interleaved marks gpt-oss on the hub: gate and up rows alternate, and floats are transposed.
-	interleaved bool
+	// Where gate and up are fused, their rows may alternate, and stacked floats may be transposed.
+	interleaved, transposed bool
 }
 
 // A selection is the rows of a stored matrix or bias that make up one part.
@@ -98,19 +98,24 @@ func (f *finder) weights(s stack, rows selection, cols int) (part, moe.Type) {
 		exponents, _ := f.locate(s, rows.projection, scales, rows.stored, cols/blockValues)
 		return joinedMXFP4(codes, exponents, rows, cols/blockValues), quant.MXFP4
 	}
-	if s.interleaved && f.has("ffn_gate_up"+s.owner+weight) {
-		at, typ := f.locate(s, rows.projection, weight, cols, rows.stored)
-		return transposed(at, rows, cols, quant.Size(typ, 1)), typ
+	if s.transposed && f.has("ffn_gate_up"+s.owner+weight) {
+		at, t := f.locate(s, rows.projection, weight, cols, rows.stored)
+		return transposed(at, rows, cols, quant.Size(t.typ, 1)), t.typ
 	}
-	at, typ := f.locate(s, rows.projection, weight, rows.stored, cols)
-	if rows.step != 1 {
-		f.err = cmp.Or(f.err, errors.Wrap(ErrUnsupported, "a tensor for each expert, with gate and up interleaved"))
+	at, t := f.locate(s, rows.projection, weight, rows.stored, cols)
+	rowBytes := quant.Size(t.typ, cols)
+	switch {
+	case t.hubOrder:
+		return picked(at, rows, rowBytes, reorderBlocks), t.typ
+	case rows.step != 1:
+		return picked(at, rows, rowBytes, func(dst, src []byte) { copy(dst, src) }), t.typ
 	}
-	return at.skip(rows.first * quant.Size(typ, cols)), typ
+	return at.skip(rows.first * rowBytes), t.typ
 }
 
 func (f *finder) biases(s stack, rows selection) part {
-	at, typ := f.locate(s, rows.projection, bias, rows.stored)
+	at, t := f.locate(s, rows.projection, bias, rows.stored)
+	typ := t.typ
 	if typ == quant.F32 && rows.step == 1 {
 		return at.skip(4 * rows.first)
 	}
@@ -121,7 +126,7 @@ func (f *finder) biases(s stack, rows selection) part {
 }
 
 // locate claims an array of the given shape for each expert.
-func (f *finder) locate(s stack, projection, suffix string, shape ...int) (verbatim, quant.Type) {
+func (f *finder) locate(s stack, projection, suffix string, shape ...int) (verbatim, encoding) {
 	stacked := projection + s.owner + suffix
 	if s.owner == routedOwner && !f.has(stacked) && f.anyApart(s, projection, suffix) {
 		return f.locateApart(s, projection, suffix, shape)
@@ -131,13 +136,13 @@ func (f *finder) locate(s stack, projection, suffix string, shape ...int) (verba
 	}
 	t := f.claim(stacked, shape...)
 	if t == nil || !f.packedAsNamed(t, suffix) {
-		return nil, quant.F32
+		return nil, encoding{}
 	}
 	stride := t.values() / s.experts
 	if !t.packed {
 		stride = quant.Size(t.typ, stride)
 	}
-	return func(expert int) place { return t.add(expert * stride) }, t.typ
+	return func(expert int) place { return t.add(expert * stride) }, t.encoding
 }
 
 // anyApart looks at two experts, so that if the first is missing, it is the one that is named.
@@ -145,19 +150,19 @@ func (f *finder) anyApart(s stack, projection, suffix string) bool {
 	return f.has(expertStem(projection, 0)+suffix) || f.has(expertStem(projection, s.experts-1)+suffix)
 }
 
-func (f *finder) locateApart(s stack, projection, suffix string, shape []int) (verbatim, quant.Type) {
+func (f *finder) locateApart(s stack, projection, suffix string, shape []int) (verbatim, encoding) {
 	var tensors []*tensor
 	for expert := range s.experts {
 		t := f.claim(expertStem(projection, expert)+suffix, shape...)
 		if t == nil || !f.packedAsNamed(t, suffix) {
-			return nil, quant.F32
+			return nil, encoding{}
 		}
-		if tensors = append(tensors, t); t.typ != tensors[0].typ {
+		if tensors = append(tensors, t); t.encoding != tensors[0].encoding {
 			f.err = errors.Wrapf(ErrUnsupported, "tensor %q has type %v, and %q has %v: experts of one layer that differ in type",
 				t.spelling, t.typ, tensors[0].spelling, tensors[0].typ)
 		}
 	}
-	return func(expert int) place { return tensors[expert].place }, tensors[0].typ
+	return func(expert int) place { return tensors[expert].place }, tensors[0].encoding
 }
 
 // packedAsNamed fails for blocks or scales that are not plain bytes.

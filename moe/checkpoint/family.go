@@ -9,16 +9,19 @@ import (
 	"github.com/sluice/sluice/moe"
 )
 
-// A family says how to read the settings of one architecture, in both formats. Tensors are found
-// by their canonical names, the same way for all.
+// A family says how to read the settings of one architecture, and what it calls its tensors, in both
+// formats. Tensors are then found by their canonical names, the same way for all.
 type family struct {
-	name string // the model_type in a config.json
-	arch string // the general.architecture in a GGUF; optional
+	name  string   // the model_type in a config.json
+	archs []string // the general.architecture in a GGUF: llama.cpp's, then any other converter's
 	// defaults is a JSON object of what transformers assumes for keys that a config.json lacks.
 	defaults string
 
+	hubNames, ggufNames renaming // beyond those that all families have
+
 	layers  func(s *settings, t *table) []blueprint
-	decoder func(s *settings) Decoder           // optional
+	rope    ropeStyle
+	decoder func(s *settings, d *Decoder)       // optional: completes a plain decoder
 	fromHub func(name string, vector []float32) // optional: rewrites a vector as a GGUF would hold it
 }
 
@@ -26,16 +29,13 @@ var families = []*family{
 	&qwen3, &qwen35, &gptOSS, &glm4, &qwen2, &mixtral, &olmoe, &granite, &deepSeek3, &deepSeek2, &sluice,
 }
 
-func findFamily(name string, spell func(*family) string) (*family, error) {
+func findFamily(name string, spellings func(*family) []string) (*family, error) {
 	var known []string
 	for _, f := range families {
-		switch spell(f) {
-		case "":
-		case name:
+		if slices.Contains(spellings(f), name) {
 			return f, nil
-		default:
-			known = append(known, spell(f))
 		}
+		known = append(known, spellings(f)...)
 	}
 	return nil, fmt.Errorf("architecture %.64q is %w, only %s", name, ErrUnsupported, strings.Join(known, ", "))
 }
@@ -46,6 +46,7 @@ type blueprint struct {
 	moe.Layer
 	gatedShared bool
 	interleaved bool // see stack
+	transposed  bool // see stack
 	routerless  bool // its routing comes from the graph
 }
 

@@ -14,59 +14,60 @@ import (
 var useSlidingWindow = key{hub: "use_sliding_window"}
 
 var qwen2 = family{
-	name: "qwen2_moe", arch: "qwen2moe",
+	name: "qwen2_moe", archs: []string{"qwen2moe"},
 	defaults: `{"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 24, "max_position_embeddings": 32768,
-		"num_attention_heads": 16, "num_key_value_heads": 16, "rms_norm_eps": 1e-6, "sliding_window": 4096,
+		"num_attention_heads": 16, "num_key_value_heads": 16, "rms_norm_eps": 1e-6, "rope_theta": 10000, "sliding_window": 4096,
 		"intermediate_size": 5632, "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632,
 		"num_experts": 60, "num_experts_per_tok": 4}`,
 	layers: func(s *settings, t *table) []blueprint { return qwenSharedLayers(s, t, s.flag(normalize, false)) },
-	decoder: func(s *settings) Decoder {
-		d := plainDecoder(s, 1)
+	decoder: func(s *settings, d *Decoder) {
 		if s.flag(useSlidingWindow, s.isGGUF()) {
 			windowed := s.integer(key{hub: "max_window_layers"}, 28, maxSize)
 			d.Attention.Windows = windows(s, func(layer int) bool { return layer%2 == 0 && layer < windowed })
 		}
-		return d
 	},
 }
 
 var qwen3 = family{
-	name: "qwen3_moe", arch: "qwen3moe",
+	name: "qwen3_moe", archs: []string{"qwen3moe"},
 	defaults: `{"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 24, "max_position_embeddings": 32768,
-		"num_attention_heads": 32, "num_key_value_heads": 4, "rms_norm_eps": 1e-6, "sliding_window": 4096,
+		"num_attention_heads": 32, "num_key_value_heads": 4, "rms_norm_eps": 1e-6, "rope_theta": 10000, "sliding_window": 4096,
 		"intermediate_size": 6144, "moe_intermediate_size": 768,
 		"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": false}`,
-	// Every published model normalises, and so a GGUF does not record it.
+	// Every published model normalises, and only Ollama's converter records it.
 	layers: func(s *settings, t *table) []blueprint {
-		return softmaxLayer(s, expertWidth, s.flag(normalize, true)).repeat(s, t)
+		return softmaxLayer(s, expertWidth, s.flag(normalize, s.flag(key{gguf: "norm_top_k_prob"}, true))).repeat(s, t)
 	},
-	decoder: func(s *settings) Decoder {
-		d := plainDecoder(s, 1)
+	decoder: func(s *settings, d *Decoder) {
 		if s.flag(useSlidingWindow, s.isGGUF()) {
 			d.Attention.Windows = uniformWindows(s)
 		}
-		return d
 	},
 }
 
 // qwen35 is also Qwen3.6.
 var qwen35 = family{
-	name: "qwen3_5_moe", arch: "qwen35moe",
+	name: "qwen3_5_moe", archs: []string{"qwen35moe"},
 	defaults: `{"vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40, "max_position_embeddings": 32768,
 		"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "rms_norm_eps": 1e-6,
+		"rope_theta": 10000, "partial_rotary_factor": 0.25,
 		"linear_conv_kernel_dim": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
 		"linear_key_head_dim": 128, "linear_value_head_dim": 128,
 		"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts": 256, "num_experts_per_tok": 8}`,
-	layers: func(s *settings, t *table) []blueprint { return qwenSharedLayers(s, t, true) },
-	decoder: func(s *settings) Decoder {
-		d := plainDecoder(s, s.positive(rotaryShare, 0.25))
-		d.DeltaNet = deltaNet(s)
-		return d
+	hubNames: renaming{
+		"linear_attn.in_proj_qkv.": "attn_qkv.", "linear_attn.in_proj_z.": "attn_gate.",
+		"linear_attn.in_proj_a.": "ssm_alpha.", "linear_attn.in_proj_b.": "ssm_beta.",
+		"linear_attn.conv1d.": "ssm_conv1d.", "linear_attn.dt_bias": "ssm_dt.bias", "linear_attn.A_log": "ssm_a",
+		"linear_attn.norm.": "ssm_norm.", "linear_attn.out_proj.": "ssm_out.",
 	},
+	ggufNames: renaming{"ssm_dt": "ssm_dt.bias"}, // Ollama's
+	layers:    func(s *settings, t *table) []blueprint { return qwenSharedLayers(s, t, true) },
+	rope:      ropeStyle{partial: true},
+	decoder:   func(s *settings, d *Decoder) { d.DeltaNet = deltaNet(s) },
 	fromHub: func(name string, vector []float32) {
 		for i, x := range vector {
 			switch {
-			case strings.HasSuffix(name, "."+decayRate):
+			case strings.HasSuffix(name, ".ssm_a"):
 				vector[i] = -float32(math.Exp(float64(x)))
 			case strings.HasSuffix(name, "_norm.weight") && !strings.HasSuffix(name, ".ssm_norm.weight"):
 				vector[i] = x + 1
@@ -92,7 +93,7 @@ func deltaNet(s *settings) DeltaNet {
 		KeyDim:     s.size(key{"linear_key_head_dim", "ssm.state_size"}),
 		ValueDim:   s.size(key{"linear_value_head_dim", "ssm.inner_size"}),
 		Taps:       s.sizeUpTo(key{"linear_conv_kernel_dim", "ssm.conv_kernel"}, kernel.MaxConv),
-		Tiled:      s.isGGUF(),
+		Tiled:      s.flag(key{gguf: "ssm.v_head_reordered"}, s.isGGUF()),
 	}
 	if s.isGGUF() {
 		d.ValueDim /= d.ValueHeads

@@ -23,6 +23,9 @@ func openFile(path string) (*file, error) {
 		return nil, errors.Errorf("%s is not a regular file", path)
 	}
 	osFile, err := os.Open(path)
+	if target, _ := os.Readlink(path); errors.Is(err, fs.ErrNotExist) && target != "" {
+		return nil, errors.Wrapf(fs.ErrNotExist, "%s is a link to %s, so download it again", path, target)
+	}
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}

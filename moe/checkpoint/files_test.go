@@ -80,7 +80,7 @@ func TestAFolderOpensItsOneGGUFAndListsSeveral(t *testing.T) {
 	}
 	sameLayers(t, dir, "olmoe")
 	check(t, os.Link(path, filepath.Join(dir, "other.GGUF")))
-	refused(t, dir, "2 GGUF models", "model.gguf, other.GGUF")
+	refused(t, dir, "2 models", "model.gguf, other.GGUF")
 	refused(t, t.TempDir(), "holds no model")
 }
 

@@ -1,8 +1,10 @@
 package checkpoint
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -70,28 +72,53 @@ func (c *Checkpoint) addShard(f *file, h *gguf.Header) error {
 		}
 		c.path = f.Name()
 	}
+	names := ggufNames.with(c.family.ggufNames)
 	for _, t := range h.Tensors {
-		name := strings.Replace(t.Name, ".post_attention_norm.", ".ffn_norm.", 1)
-		if !c.tensors.wants(name) {
-			continue
-		}
-		if !quant.Supported(t.Type) {
-			return errors.Wrap(unsupportedType(t.Name, gguf.TypeName(t.Type)), f.Name())
-		}
-		err := c.tensors.add(&tensor{name: name, spelling: t.Name, typ: t.Type, shape: t.Shape, place: place{f, t.Offset}})
-		if err != nil {
+		if err := c.addGGUFTensor(f, t, names); err != nil {
 			return errors.Wrap(err, f.Name())
 		}
 	}
 	return nil
 }
 
+// ggufNames holds the one name that llama.cpp's own families differ in.
+var ggufNames = renaming{"post_attention_norm.": "ffn_norm."}
+
+func (c *Checkpoint) addGGUFTensor(f *file, t gguf.Tensor, names renaming) error {
+	name := t.Name
+	i, rest, inLayer := cutIndex(name, "blk.")
+	if inLayer {
+		rest, _ = names.apply(rest)
+		name = layerPrefix(i) + rest
+	}
+	hubOrder := t.Type == gguf.OllamaMXFP4
+	switch {
+	case !c.tensors.wants(name):
+		return nil
+	case strings.HasPrefix(rest, "nextn."):
+		return errors.Errorf("tensor %q is for multi-token prediction, but %s does not count its layer", t.Name, c.settings.spell(predictionLayers))
+	case !quant.Supported(t.Blocks()), hubOrder && !strings.HasSuffix(name, routedOwner+weight):
+		return unsupportedType(t.Name, gguf.TypeName(t.Type))
+	}
+	return c.tensors.add(&tensor{
+		place: place{f, t.Offset}, encoding: encoding{typ: t.Blocks(), hubOrder: hubOrder}, name: name, spelling: t.Name, shape: t.Shape,
+	})
+}
+
+// checkType fails for the GGUFs that say that they only go with a model.
+func checkType(m gguf.Metadata) error {
+	if typ, err := m.String("general.type"); err == nil && typ != "model" {
+		return errors.Errorf("this is no model: its general.type is %.64q", typ)
+	}
+	return nil
+}
+
 func (c *Checkpoint) configureGGUF(m gguf.Metadata) error {
 	arch, err := m.String("general.architecture")
-	if err != nil {
+	if err := cmp.Or(checkType(m), err, checkUntransformed(m)); err != nil {
 		return err
 	}
-	if c.family, err = findFamily(arch, func(f *family) string { return f.arch }); err != nil {
+	if c.family, err = findFamily(arch, func(f *family) []string { return f.archs }); err != nil {
 		return err
 	}
 	c.config.Name, _ = m.String("general.name")
@@ -104,6 +131,25 @@ func (c *Checkpoint) configureGGUF(m gguf.Metadata) error {
 		}
 	}
 	c.settings = settings{values: own, arch: arch}
-	c.tensors.layers = c.settings.layers()
-	return c.settings.err
+	s := c.settings.reader()
+	c.tensors.layers = s.layers()
+	for _, k := range []key{headCount, kvHeadCount, topK, denseWidth, expertWidth, sharedWidth} {
+		s.fail(collapse(own, s.name(k), c.tensors.layers))
+	}
+	return s.err
+}
+
+// collapse replaces a size that is given for each layer by one for all. Layers that have no such
+// part give zero.
+func collapse(m gguf.Metadata, key string, layers int) error {
+	sizes, _ := m.Ints(key)
+	if _, err := m.Int(key); err == nil || len(sizes) == 0 {
+		return nil
+	}
+	sizes = slices.Compact(slices.DeleteFunc(sizes[:min(len(sizes), layers)], func(n int) bool { return n == 0 }))
+	if len(sizes) > 1 {
+		return errors.Wrapf(ErrUnsupported, "%s is %d in one layer and %d in another", key, sizes[0], sizes[1])
+	}
+	m[key] = gguf.Float(float32(cmp.Or(sizes...)))
+	return nil
 }

@@ -1,11 +1,11 @@
 package checkpoint
 
 import (
-	"cmp"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -21,6 +21,7 @@ const (
 	configFile  = "config.json"
 	weightsFile = "model.safetensors"
 	indexFile   = "model.safetensors.index.json"
+	adapterFile = "adapter_config.json"
 
 	maxConfigBytes = 2 << 20
 	maxIndexBytes  = 24 << 20
@@ -30,20 +31,38 @@ var hubTypes = map[safetensors.DType]quant.Type{
 	safetensors.F32: quant.F32, safetensors.F16: quant.F16, safetensors.BF16: quant.BF16,
 }
 
-// openHub opens a folder as transformers saves it.
-func (c *Checkpoint) openHub(dir string) error {
-	c.path = dir
+func isSafetensors(name string) bool { return strings.HasSuffix(name, ".safetensors") }
+func isIndex(name string) bool       { return strings.HasSuffix(name, ".safetensors.index.json") }
+func isHubName(name string) bool     { return name == configFile || isSafetensors(name) || isIndex(name) }
+
+func exists(dir, name string) bool {
+	_, err := os.Stat(filepath.Join(dir, name))
+	return err == nil
+}
+
+// hasHubModel reports whether a folder, whose files have the given names, has a configuration and at
+// least some weights. The hub's cache may hold an index alone.
+func hasHubModel(dir string, names []string) bool {
+	weights := func(name string) bool { return isSafetensors(name) && exists(dir, name) }
+	return exists(dir, configFile) && (weights(weightsFile) || exists(dir, indexFile) && slices.ContainsFunc(names, weights))
+}
+
+// openHub opens a folder as transformers saves it, given the name of one of its files.
+func (c *Checkpoint) openHub(dir, name string) error {
+	c.path, c.texts = dir, []string{filepath.Join(dir, configFile)}
+	switch {
+	case !exists(dir, configFile) && exists(dir, adapterFile):
+		return errors.Errorf("%s holds an adapter (%s) and no model: merge it into its base model", dir, adapterFile)
+	case exists(dir, transformFile):
+		return transformed(filepath.Join(dir, transformFile))
+	}
 	config, err := c.configureHub(filepath.Join(dir, configFile))
 	if err != nil {
 		return err
 	}
-	shards, homes, err := readIndex(dir)
+	shards, homes, err := c.findShards(dir, name)
 	if err != nil {
 		return err
-	}
-	c.texts = []string{filepath.Join(dir, configFile)}
-	if homes != nil {
-		c.texts = append(c.texts, filepath.Join(dir, indexFile))
 	}
 	for _, shard := range shards {
 		if err = c.addSafetensors(dir, shard, homes); err != nil {
@@ -67,31 +86,65 @@ func (c *Checkpoint) configureHub(path string) (object, error) {
 	}
 	modelType, err := config.String("model_type")
 	if err == nil {
-		c.family, err = findFamily(strings.TrimSuffix(modelType, "_text"), func(f *family) string { return f.name })
+		c.family, err = findFamily(strings.TrimSuffix(modelType, "_text"), func(f *family) []string { return []string{f.name} })
 	}
 	if err == nil {
 		config, err = config.normalise(c.family.defaults)
 	}
-	if err == nil {
-		c.settings = settings{values: config}
-		c.tensors.layers = c.settings.layers()
+	if err != nil {
+		return nil, errors.Wrap(err, path)
 	}
-	return config, errors.Wrap(cmp.Or(err, c.settings.err), path)
+	c.settings = settings{values: config}
+	s := c.settings.reader()
+	c.tensors = table{layers: s.layers(), naming: newHubNaming(c.family), assumed: config.assumedSizes()}
+	return config, errors.Wrap(s.err, path)
 }
 
-// readIndex returns the names of a folder's safetensors files and, if it has an index, the file
-// that each tensor is to be taken from.
-func readIndex(dir string) (shards []string, homes map[string]string, err error) {
-	if _, err := os.Lstat(filepath.Join(dir, weightsFile)); err == nil {
+var safetensorsShard = regexp.MustCompile(`-\d+-of-\d+\.safetensors$`)
+
+// findShards returns the safetensors that go with the named file and, if they have an index, the one
+// that each tensor is to be taken from. Saving over a folder leaves older weights there, so a file that
+// is named is never passed over for another.
+func (c *Checkpoint) findShards(dir, name string) (shards []string, homes map[string]string, err error) {
+	index := indexFile
+	switch _, err := os.Lstat(filepath.Join(dir, weightsFile)); {
+	case isIndex(name):
+		index = name
+	case name == weightsFile, name == configFile && err == nil:
 		return []string{weightsFile}, nil, nil
 	}
+	path := filepath.Join(dir, index)
+	shards, homes, err = readIndex(path)
+	absent := errors.Is(err, fs.ErrNotExist)
+	switch unlisted := isSafetensors(name) && !slices.Contains(shards, name); {
+	case err != nil && !absent:
+		return nil, nil, err
+	case unlisted && !safetensorsShard.MatchString(name):
+		return []string{name}, nil, nil
+	case absent:
+		return nil, nil, noWeights(dir)
+	case unlisted:
+		return nil, nil, errors.Errorf("%s is not among the shards that %s names", name, path)
+	}
+	c.texts = append(c.texts, path)
+	return shards, homes, nil
+}
+
+func noWeights(dir string) error {
+	var only string
+	for _, pattern := range []string{"pytorch_model*.bin", "*.safetensors"} {
+		if names, _ := fs.Glob(os.DirFS(dir), pattern); len(names) > 0 {
+			only = ", though it has " + names[0]
+		}
+	}
+	return errors.Wrapf(fs.ErrNotExist, "%s has neither %s nor %s%s", dir, weightsFile, indexFile, only)
+}
+
+func readIndex(path string) (shards []string, homes map[string]string, err error) {
 	var index struct {
 		Homes map[string]string `json:"weight_map"`
 	}
-	path := filepath.Join(dir, indexFile)
-	if err := textfile.ReadJSON(path, maxIndexBytes, &index); errors.Is(err, fs.ErrNotExist) {
-		return nil, nil, errors.Wrapf(fs.ErrNotExist, "%s has neither %s nor %s", dir, weightsFile, indexFile)
-	} else if err != nil {
+	if err := textfile.ReadJSON(path, maxIndexBytes, &index); err != nil {
 		return nil, nil, err
 	}
 	shards = slices.Compact(slices.Sorted(maps.Values(index.Homes)))
@@ -118,8 +171,12 @@ func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string) 
 		return errors.Wrap(err, f.Name())
 	}
 	for _, t := range h.Tensors {
-		name := canonical(t.Name)
-		if home, listed := homes[t.Name]; listed && home != shard || !c.tensors.wants(name) {
+		if home, listed := homes[t.Name]; listed && home != shard {
+			continue
+		}
+		name := c.tensors.naming.canonical(t.Name)
+		if !c.tensors.wants(name) {
+			c.tensors.ignore(t.Name)
 			continue
 		}
 		typ, float := hubTypes[t.DType]
@@ -127,7 +184,7 @@ func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string) 
 		if !float && !packed {
 			return errors.Wrap(unsupportedType(t.Name, string(t.DType)), f.Name())
 		}
-		err := c.tensors.add(&tensor{name: name, spelling: t.Name, typ: typ, packed: packed, shape: t.Shape, place: place{f, t.Offset}})
+		err := c.tensors.add(&tensor{name: name, spelling: t.Name, encoding: encoding{typ: typ, packed: packed}, shape: t.Shape, place: place{f, t.Offset}})
 		if err != nil {
 			return errors.Wrap(err, f.Name())
 		}

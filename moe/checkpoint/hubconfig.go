@@ -4,13 +4,21 @@ import (
 	"cmp"
 	"encoding/json"
 	"maps"
+	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/pkg/errors"
 )
 
 // An object is a config.json, or a part of one. A key that holds null counts as absent.
-type object map[string]json.RawMessage
+type object map[string]entry
+
+type entry struct {
+	json.RawMessage
+	spelling string // its key in the file, if that is another
+	assumed  bool   // it is a default, and not from the file
+}
 
 // synonyms gives the spelling that this package reads for each that transformers also accepts.
 var synonyms = [][2]string{
@@ -44,11 +52,17 @@ func (o object) normalise(defaults string) (object, error) {
 	if rope == nil {
 		rope, _ = fallback.rope()
 	}
+	if scaling, _ := flat.child("rope_scaling"); len(scaling) > 0 {
+		flat["rope_parameters"] = flat.entry("rope_scaling")
+	}
 	for key, v := range rope {
 		flat["rope_parameters."+key] = v
 	}
 	flat.respell()
 	fallback.respell()
+	for key, v := range fallback {
+		fallback[key] = entry{RawMessage: v.RawMessage, assumed: true}
+	}
 	flat.complete(fallback)
 	return flat, cmp.Or(textErr, ropeErr)
 }
@@ -68,7 +82,7 @@ func (o object) rope() (object, error) {
 func (o object) respell() {
 	for _, s := range synonyms {
 		if o.Has(s[0]) && !o.Has(s[1]) {
-			o[s[1]] = o[s[0]]
+			o[s[1]] = o.entry(s[0])
 		}
 	}
 }
@@ -96,10 +110,37 @@ func (o object) child(key string) (object, error) {
 	if !o.Has(key) {
 		return nil, nil
 	}
-	return decode[object](o, key, "an object")
+	child, err := decode[object](o, key, "an object")
+	for name, v := range child {
+		child[name] = entry{RawMessage: v.RawMessage, spelling: o.spell(key) + "." + name}
+	}
+	return child, err
 }
 
-func (o object) Has(key string) bool                  { return len(o[key]) > 0 && string(o[key]) != "null" }
+// entry returns a value that keeps its spelling under another key.
+func (o object) entry(key string) entry {
+	return entry{RawMessage: o[key].RawMessage, spelling: o.spell(key)}
+}
+
+// spell returns a key as the file has it, or would.
+func (o object) spell(key string) string {
+	if parent, name, nested := strings.Cut(key, "."); nested && o[key].spelling == "" {
+		return o.spell(parent) + "." + name
+	}
+	return cmp.Or(o[key].spelling, key)
+}
+
+var sizeKey = regexp.MustCompile(`_(size|heads|dim|experts)$`)
+
+// assumedSizes lists the keys that shapes depend on and that the file lacks.
+func (o object) assumedSizes() []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(o)), func(key string) bool { return !o[key].assumed || !sizeKey.MatchString(key) })
+}
+
+func (o object) Has(key string) bool {
+	return len(o[key].RawMessage) > 0 && string(o[key].RawMessage) != "null"
+}
+
 func (o object) Float(key string) (float64, error)    { return decode[float64](o, key, "a number") }
 func (o object) Bool(key string) (bool, error)        { return decode[bool](o, key, "a boolean") }
 func (o object) String(key string) (string, error)    { return decode[string](o, key, "a string") }
@@ -107,10 +148,10 @@ func (o object) Strings(key string) ([]string, error) { return decode[[]string](
 
 func decode[T any](o object, key, want string) (v T, err error) {
 	if !o.Has(key) {
-		return v, errors.Errorf("key %s is missing", key)
+		return v, errors.Errorf("key %s is missing", o.spell(key))
 	}
-	if json.Unmarshal(o[key], &v) != nil {
-		return v, errors.Errorf("key %s does not hold %s", key, want)
+	if json.Unmarshal(o[key].RawMessage, &v) != nil {
+		return v, errors.Errorf("key %s does not hold %s", o.spell(key), want)
 	}
 	return v, nil
 }

@@ -46,7 +46,7 @@ func (c *Checkpoint) bind(i int, b blueprint) (layer, error) {
 		}
 		l.bias = f.optional("ffn_gate_inp.bias", l.Experts)
 		l.selectionBias = f.optional("exp_probs_b.bias", l.Experts)
-		l.Source = f.source(&l.FFN, stack{routedOwner, l.Experts, b.interleaved})
+		l.Source = f.source(&l.FFN, stack{routedOwner, l.Experts, b.interleaved, b.transposed})
 	}
 	if b.Shared != nil {
 		l.Shared = new(*b.Shared)

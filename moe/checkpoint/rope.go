@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
@@ -25,52 +26,110 @@ func ropeKey(hub, gguf string) key {
 }
 
 var (
-	rotaryShare = ropeKey("partial_rotary_factor", "")
-	ropeFactor  = ropeKey("factor", "scaling.factor")
+	ropeBase        = ropeKey("rope_theta", "freq_base")
+	ropeType        = ropeKey("rope_type", "scaling.type")
+	ropeFactor      = ropeKey("factor", "scaling.factor")
+	originalContext = ropeKey("original_max_position_embeddings", "scaling.original_context_length")
 )
 
-// rope reads the rotary embedding for the given share of a head. rounded is the fallback for
-// whether YaRN rounds the ends of its ramp.
-func rope(s *settings, headDim int, share float64, rounded bool) Rope {
-	dims := s.optionalSize(ropeKey("", "dimension_count"), int(float64(headDim)*min(share, 2)))
+// A ropeStyle is what a family's rotary embedding is like, beyond what its files say.
+type ropeStyle struct {
+	partial bool // only a part of each head turns
+	// permuted is for families whose GGUFs have the rows of each couple side by side, as Llama's do.
+	permuted bool
+	// yarn is for a family that always has YaRN, with the ends of its ramp unrounded. Its GGUFs need
+	// not say either.
+	yarn bool
+}
+
+func (style ropeStyle) read(s *settings, headDim int) Rope {
+	count, share := ropeKey("", "dimension_count"), 1.0
+	switch {
+	case style.partial && s.isGGUF():
+		s.size(count)
+	case style.partial:
+		share = s.required(ropeKey("partial_rotary_factor", ""))
+	}
+	dims := s.optionalSize(count, int(float64(headDim)*min(share, 2)))
 	if dims < 2 || dims > headDim || dims%2 != 0 {
 		s.fail(errors.Errorf("%d values cannot rotate in couples within a head of %d", dims, headDim))
 		return Rope{}
 	}
-	base := s.positive(ropeKey("rope_theta", "freq_base"), 10000)
-	r := Rope{Frequencies: make([]float32, dims/2), Magnitude: 1}
+	base := s.required(ropeBase)
+	if windowed := ropeKey("", "freq_base_swa"); s.number(windowed, base) != base {
+		refuse(s, windowed, s.number(windowed, base))
+	}
+	if byLayer := ropeKey("full_attention", ""); s.has(byLayer) {
+		s.fail(errors.Wrapf(ErrUnsupported, "%s, a rotation for one type of layer", s.spell(byLayer)))
+	}
+	r := Rope{Frequencies: make([]float32, dims/2), Magnitude: 1, Interleaved: style.permuted && s.isGGUF()}
 	for i := range r.Frequencies {
 		// Round where transformers does: far into a context, the last bit is a visible angle.
 		r.Frequencies[i] = 1 / float32(math.Pow(base, float64(float32(2*i)/float32(dims))))
 	}
 
-	k, usual := ropeKey("rope_type", "scaling.type"), "default"
-	if s.isGGUF() && s.number(ropeFactor, 0) > 0 {
-		usual = "linear"
-	}
-	switch kind := s.word(k, usual); kind {
+	switch kind := style.scaling(s); kind {
 	case "default", "none", "dynamic": // dynamic scaling starts only beyond the context
+		r.slow(cmp.Or(s.number(ropeKey("", "scale_linear"), 1), 1)) // how the first GGUFs said "linear"
 	case "linear":
-		factor := float32(s.positive(ropeFactor, 0))
-		for i := range r.Frequencies {
-			r.Frequencies[i] /= factor
-		}
+		r.slow(s.required(ropeFactor))
 	case "yarn":
-		r.applyYaRN(s, base, s.flag(ropeKey("truncate", "scaling.yarn_truncate"), rounded))
+		r.applyYaRN(s, base, s.flag(ropeKey("truncate", "scaling.yarn_truncate"), !style.yarn || !s.isGGUF()))
 	default:
-		refuse(s, k, fmt.Sprintf("%.64q", kind))
+		refuse(s, ropeType, fmt.Sprintf("%.64q", kind))
 	}
 	r.Magnitude *= float32(s.positive(ropeKey("", "scaling.attn_factor"), 1))
 	return r
 }
 
+// scaling returns the type of scaling. A factor alone does not tell linear scaling from YaRN.
+func (style ropeStyle) scaling(s *settings) string {
+	if style.yarn && s.isGGUF() {
+		return s.word(ropeType, "yarn")
+	}
+	if factor := s.number(ropeFactor, 0); factor != 0 && factor != 1 {
+		s.require(ropeType)
+	}
+	return s.word(ropeType, "default")
+}
+
+func (r *Rope) slow(factor float64) {
+	for i := range r.Frequencies {
+		r.Frequencies[i] /= float32(factor)
+	}
+}
+
+// yarnStretch returns the context that the model was trained on, and how many times YaRN stretches it.
+// transformers works either out from the other; a GGUF has both.
+func yarnStretch(s *settings) (original, factor float64) {
+	if s.isGGUF() {
+		return s.required(originalContext), s.required(ropeFactor)
+	}
+	context := s.required(contextLength)
+	original = s.positive(key{hub: "original_max_position_embeddings"}, s.positive(originalContext, context))
+	if original == context {
+		return original, s.required(ropeFactor)
+	}
+	return original, s.positive(ropeFactor, context/original)
+}
+
+// yarnContext returns the context that YaRN gives, or zero. Model cards have users add YaRN and leave
+// the stated context alone. Bad settings are left for the decoder to report.
+func (style ropeStyle) yarnContext(s *settings) int {
+	if style.scaling(s) != "yarn" {
+		return 0
+	}
+	original, factor := yarnStretch(s)
+	if s.err != nil {
+		return 0
+	}
+	return int(min(original*factor, math.MaxInt32))
+}
+
 // applyYaRN slows the couples that turned few times in the original context, leaves alone those
 // that turned many times, and ramps between the two.
 func (r *Rope) applyYaRN(s *settings, base float64, rounded bool) {
-	context := s.positive(contextLength, 0)
-	original := s.positive(ropeKey("original_max_position_embeddings", "scaling.original_context_length"), context)
-	original = s.positive(key{hub: "original_max_position_embeddings"}, original)
-	factor := s.positive(ropeFactor, context/original)
+	original, factor := yarnStretch(s)
 	if k := ropeKey("", "scaling.yarn_ext_factor"); s.number(k, 1) != 1 {
 		refuse(s, k, s.number(k, 1))
 	}

@@ -13,10 +13,14 @@ type key struct{ hub, gguf string }
 
 // The keys that several families share.
 var (
-	hiddenSize     = key{"hidden_size", "embedding_length"}
-	layerCount     = key{"num_hidden_layers", "block_count"}
-	contextLength  = key{"max_position_embeddings", "context_length"}
-	vocabularySize = key{"vocab_size", "vocab_size"}
+	hiddenSize       = key{"hidden_size", "embedding_length"}
+	layerCount       = key{"num_hidden_layers", "block_count"}
+	predictionLayers = key{gguf: "nextn_predict_layers"}
+	contextLength    = key{"max_position_embeddings", "context_length"}
+	vocabularySize   = key{"vocab_size", "vocab_size"}
+
+	headCount   = key{"num_attention_heads", "attention.head_count"}
+	kvHeadCount = key{"num_key_value_heads", "attention.head_count_kv"}
 
 	expertCount = key{"num_experts", "expert_count"}
 	topK        = key{"num_experts_per_tok", "expert_used_count"}
@@ -24,7 +28,7 @@ var (
 	denseWidth  = key{"intermediate_size", "feed_forward_length"}
 	expertWidth = key{"moe_intermediate_size", "expert_feed_forward_length"}
 	sharedWidth = key{"shared_expert_intermediate_size", "expert_shared_feed_forward_length"}
-	activation  = key{hub: "hidden_act"}
+	activation  = key{"hidden_act", "hidden_activation"}
 
 	slidingWindow = key{"sliding_window", "attention.sliding_window"}
 	tiedOutput    = key{hub: "tie_word_embeddings"}
@@ -43,20 +47,49 @@ type values interface {
 // fallback, or as 1 if it has none, so that code can run on and look at err once.
 type settings struct {
 	values values
-	arch   string // empty for a config.json
+	arch   string          // empty for a config.json
+	asked  map[string]bool // the keys of a GGUF that were looked for
 	err    error
+}
+
+// reader returns a copy to read from, with no error and nothing asked yet.
+func (s *settings) reader() *settings {
+	return &settings{values: s.values, arch: s.arch, asked: map[string]bool{}}
 }
 
 func (s *settings) isGGUF() bool { return s.arch != "" }
 
-func (s *settings) spell(k key) string {
-	if s.isGGUF() && k.gguf != "" {
-		return s.arch + "." + k.gguf
+// name returns what to look k up by, which is empty if the format does not store it.
+func (s *settings) name(k key) string {
+	switch {
+	case !s.isGGUF():
+		return k.hub
+	case k.gguf == "":
+		return ""
 	}
-	return k.hub
+	return s.arch + "." + k.gguf
 }
 
-func (s *settings) has(k key) bool { return s.spell(k) != "" && s.values.Has(s.spell(k)) }
+// spell returns k as the file has it, for errors.
+func (s *settings) spell(k key) string {
+	if config, ok := s.values.(object); ok {
+		return config.spell(k.hub)
+	}
+	return s.name(k)
+}
+
+func (s *settings) has(k key) bool {
+	s.asked[k.gguf] = true
+	return s.name(k) != "" && s.values.Has(s.name(k))
+}
+
+// require fails if a key is absent. It is for settings that differ between the models of a family,
+// where a fallback would be a guess.
+func (s *settings) require(k key) {
+	if !s.has(k) {
+		s.fail(errors.Errorf("%s is missing, and the model cannot run without it", s.spell(k)))
+	}
+}
 
 func (s *settings) fail(err error) { s.err = cmp.Or(s.err, err) }
 
@@ -69,7 +102,7 @@ func get[T any](s *settings, k key, fallback T, read func(string) (T, error)) T 
 	if !s.has(k) {
 		return fallback
 	}
-	v, err := read(s.spell(k))
+	v, err := read(s.name(k))
 	if err != nil {
 		s.fail(err)
 		return fallback
@@ -99,6 +132,12 @@ func (s *settings) positive(k key, fallback float64) float64 {
 		return 1
 	}
 	return x
+}
+
+// required is positive for a value that must be there.
+func (s *settings) required(k key) float64 {
+	s.require(k)
+	return s.positive(k, 1)
 }
 
 // integer returns a whole number from 0 to limit, however it is written.
@@ -131,5 +170,5 @@ func (s *settings) sizeUpTo(k key, limit int) int {
 // among them, which Sluice has no use for.
 func (s *settings) layers() int {
 	n := s.sizeUpTo(layerCount, maxLayers)
-	return n - s.integer(key{gguf: "nextn_predict_layers"}, 0, n-1)
+	return n - s.integer(predictionLayers, 0, n-1)
 }

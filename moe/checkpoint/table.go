@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -12,20 +11,21 @@ import (
 	"github.com/sluice/sluice/internal/format/quant"
 )
 
-const (
-	embedding = "token_embd.weight"
-	output    = "output.weight"
-)
+// An encoding is how a tensor's values are stored.
+type encoding struct {
+	typ      quant.Type
+	packed   bool // it holds the bytes of MXFP4's blocks or scales, and typ means nothing
+	hubOrder bool // it holds whole MXFP4 blocks, whose codes are in the hub's order
+}
 
 // A tensor is one array in a file.
 type tensor struct {
 	place
+	encoding
 	name     string // canonical
 	spelling string // as its file names it, for errors
-	typ      quant.Type
-	packed   bool  // it holds the bytes of MXFP4's blocks or scales, and typ means nothing
-	shape    []int // outermost first
-	claimed  bool  // by a feed-forward layer
+	shape    []int  // outermost first
+	claimed  bool   // by a feed-forward layer
 }
 
 func (t *tensor) values() int {
@@ -41,27 +41,18 @@ type table struct {
 	layers  int
 	byName  map[string]*tensor
 	ordered []*tensor // as in the files, so that the same error always comes first
-}
 
-func layerPrefix(i int) string { return "blk." + strconv.Itoa(i) + "." }
-
-// cutIndex splits a name of the form prefix, number, dot, rest.
-func cutIndex(name, prefix string) (i int, rest string, ok bool) {
-	after, prefixed := strings.CutPrefix(name, prefix)
-	digits, rest, dotted := strings.Cut(after, ".")
-	if !prefixed || !dotted || digits == "" || digits[0] < '0' || digits[0] > '9' {
-		return 0, "", false
-	}
-	i, err := strconv.Atoi(digits)
-	return i, rest, err == nil
+	// These only make errors clearer.
+	naming  *hubNaming // of a folder
+	ignored []string   // the tensors that are not wanted, as spelled
+	assumed []string   // the sizes that a config.json leaves to transformers' defaults
 }
 
 // wants reports whether a tensor is part of the language model. Vision towers, multi-token
 // prediction and saved rotary tables are not, and may have any type.
 func (t *table) wants(name string) bool {
 	if i, rest, ok := cutIndex(name, "blk."); ok {
-		return i < t.layers && !strings.HasPrefix(rest, "nextn.") && !strings.Contains(rest, "rotary_emb.") &&
-			!strings.HasPrefix(rest, "attn_rot_embd")
+		return i < t.layers && !strings.Contains(rest, "rotary_emb.") && !strings.HasPrefix(rest, "attn_rot_embd")
 	}
 	stem, _, _ := strings.Cut(name, ".")
 	return slices.Contains([]string{"token_embd", "output_norm", "output", "rope_freqs"}, stem)
@@ -82,14 +73,35 @@ func (t *table) add(x *tensor) error {
 	return nil
 }
 
+func (t *table) ignore(spelling string) {
+	const most = 1 << 14
+	if len(t.ignored) < most {
+		t.ignored = append(t.ignored, spelling)
+	}
+}
+
 func (t *table) has(name string) bool { return t.byName[name] != nil }
 
-// rows returns a matrix's outer size, or zero if there is no such matrix.
-func (t *table) rows(name string) int {
+// rename gives a tensor another canonical name.
+func (t *table) rename(x *tensor, name string) {
+	delete(t.byName, x.name)
+	x.name, t.byName[name] = name, x
+}
+
+// sizes returns a matrix's rows and columns, or zeros if there is no such matrix.
+func (t *table) sizes(name string) (rows, cols int) {
 	if x := t.byName[name]; x != nil && len(x.shape) >= 2 {
-		return x.shape[len(x.shape)-2]
+		return min(x.shape[len(x.shape)-2], maxSize), min(x.shape[len(x.shape)-1], maxSize)
 	}
-	return 0
+	return 0, 0
+}
+
+// layerSizes is sizes, in the first layer that has the matrix.
+func (t *table) layerSizes(name string) (rows, cols int) {
+	for i := 0; i < t.layers && rows == 0; i++ {
+		rows, cols = t.sizes(layerPrefix(i) + name)
+	}
+	return rows, cols
 }
 
 // shaped returns a tensor if it has the given shape. Sizes of 1 do not count, as converters add
@@ -100,7 +112,11 @@ func (t *table) shaped(name string, shape ...int) (*tensor, error) {
 		return nil, t.missing(name)
 	}
 	if !slices.Equal(x.shape, shape) && !slices.Equal(squeeze(x.shape), squeeze(shape)) {
-		return nil, errors.Errorf("tensor %q has shape %v, but the configuration calls for %v", x.spelling, x.shape, shape)
+		var lacking string
+		if len(t.assumed) > 0 {
+			lacking = ", which lacks " + strings.Join(t.assumed, " and ") + ","
+		}
+		return nil, errors.Errorf("tensor %q has shape %v, but the configuration%s calls for %v", x.spelling, x.shape, lacking, shape)
 	}
 	return x, nil
 }
@@ -111,20 +127,44 @@ func squeeze(shape []int) []int {
 
 var indexInName = regexp.MustCompile(`\.\d+\.`)
 
-// missing names an absent tensor as its file would, going by its like in another layer or expert.
-func (t *table) missing(name string) error {
+// spell returns a tensor's name as its file has it or, if it is absent, would have it: best by its
+// like in another layer or expert.
+func (t *table) spell(name string) string {
+	if x := t.byName[name]; x != nil {
+		return x.spelling
+	}
 	pattern, indices := indexInName.ReplaceAllString(name, ".#."), indexInName.FindAllString(name, -1)
 	for _, x := range t.ordered[:min(len(t.ordered), 1<<14)] {
 		if indexInName.ReplaceAllString(x.name, ".#.") != pattern || len(indexInName.FindAllString(x.spelling, -1)) != len(indices) {
 			continue
 		}
-		name = indexInName.ReplaceAllStringFunc(x.spelling, func(string) (index string) {
+		return indexInName.ReplaceAllStringFunc(x.spelling, func(string) (index string) {
 			index, indices = indices[0], indices[1:]
 			return index
 		})
-		break
 	}
-	return errors.Errorf("tensor %q is missing", name)
+	if t.naming != nil {
+		return t.naming.spell(name)
+	}
+	return name
+}
+
+// missing names an absent tensor, and one that the file may have in its place: of the same module,
+// under a name that is not known.
+func (t *table) missing(name string) error {
+	spelling := t.spell(name)
+	module := strings.TrimSuffix(hubRoot.ReplaceAllString(spelling, ""), "weight")
+	names := slices.Clone(t.ignored)
+	for _, x := range t.ordered {
+		names = append(names, x.spelling)
+	}
+	i := slices.IndexFunc(names, func(other string) bool {
+		return len(t.ordered) == 0 || strings.HasPrefix(name, "blk.") && strings.Contains(other, module) && strings.HasSuffix(other, weight)
+	})
+	if i < 0 {
+		return errors.Errorf("tensor %q is missing", spelling)
+	}
+	return errors.Errorf("tensor %q is missing, and the file has %q", spelling, names[i])
 }
 
 // checkClaimed refuses a feed-forward tensor that no layer took, since to leave it out would be to

@@ -32,6 +32,10 @@ const (
 	defaultAlignment = 32
 )
 
+// OllamaMXFP4 is the type of the experts in Ollama's first files of gpt-oss: MXFP4, but that byte j of
+// a block's codes holds codes 2j and 2j+1.
+const OllamaMXFP4 quant.Type = 4
+
 // Header is all of a file but its tensors' data.
 type Header struct {
 	Metadata Metadata
@@ -46,16 +50,24 @@ type Tensor struct {
 	Offset int64      // from the start of the file; ignored when writing
 }
 
+// Blocks returns the type that the tensor's blocks have the size of.
+func (t Tensor) Blocks() quant.Type {
+	if t.Type == OllamaMXFP4 {
+		return quant.MXFP4
+	}
+	return t.Type
+}
+
 // Size returns the tensor's length in bytes, or zero if its type is not supported.
 func (t Tensor) Size() int64 {
-	if !quant.Supported(t.Type) {
+	if !quant.Supported(t.Blocks()) {
 		return 0
 	}
 	values := 1
 	for _, n := range t.Shape {
 		values *= n
 	}
-	return int64(quant.Size(t.Type, values))
+	return int64(quant.Size(t.Blocks(), values))
 }
 
 // validate makes sure that Size is exact and does not overflow.
@@ -68,9 +80,9 @@ func (t Tensor) validate() error {
 		}
 		values = product
 	}
-	if quant.Supported(t.Type) && row%quant.BlockValues(t.Type) != 0 {
+	if typ := t.Blocks(); quant.Supported(typ) && row%quant.BlockValues(typ) != 0 {
 		return errors.Errorf("tensor %q has rows of %d values, which are not whole %v blocks of %d",
-			t.Name, row, t.Type, quant.BlockValues(t.Type))
+			t.Name, row, typ, quant.BlockValues(typ))
 	}
 	return nil
 }
