@@ -14,11 +14,12 @@ import (
 	"github.com/sluice/sluice/moe/checkpoint"
 )
 
-// readsIfItOpens requires that whatever opens has valid layers, whose last expert can be read.
-func readsIfItOpens(t *testing.T, path string) {
+// readsIfItOpens requires that whatever opens has valid layers, whose last expert can be read. It
+// reports whether the checkpoint opened.
+func readsIfItOpens(t *testing.T, path string) bool {
 	c, err := checkpoint.Open(path)
 	if err != nil {
-		return
+		return false
 	}
 	defer c.Close()
 	if d, err := c.Decoder(); err == nil && len(d.Attention.Windows) != c.Layers() {
@@ -31,20 +32,27 @@ func readsIfItOpens(t *testing.T, path string) {
 			check(t, l.Source.ReadExpert(l.Experts-1, part, 0, make([]byte, l.FFN.Size(l.Hidden, part))))
 		}
 	}
+	return true
 }
 
 // Fuzzing bytes seldom makes a number that is well formed and absurd, so this tries each in turn.
 func TestNoValueOfAnySettingCausesAPanic(t *testing.T) {
-	number := regexp.MustCompile(`": [0-9][0-9.e+-]*`)
+	number := regexp.MustCompile(`"(\w+)": ([0-9][0-9.e+-]*)`)
+	// Layers open at any value of the first two, and of these values only at 1 of the third.
+	opens := map[string]bool{"initializer_range": true, "rms_norm_eps": true, "num_experts_per_tok": false}
 	for _, family := range reference.Families {
 		dir := copyHub(t, family)
 		path := filepath.Join(dir, "config.json")
 		text, err := os.ReadFile(path)
 		check(t, err)
-		for _, at := range number.FindAllIndex(text, -1) {
-			for _, value := range []string{"0", "1", "-1", "16777216", "1e300", "1e-300", "null", "[]"} {
-				check(t, os.WriteFile(path, slices.Concat(text[:at[0]+3], []byte(value), text[at[1]:]), 0o644))
-				readsIfItOpens(t, dir)
+		for _, at := range number.FindAllSubmatchIndex(text, -1) {
+			key := string(text[at[2]:at[3]])
+			for _, value := range []string{"0", "1", "-1", "16777216", "1e300", "1e-300", "NaN", "null", "[]"} {
+				check(t, os.WriteFile(path, slices.Concat(text[:at[4]], []byte(value), text[at[5]:]), 0o644))
+				got := readsIfItOpens(t, dir)
+				if want, known := opens[key]; known && value != "null" && got != (want || value == "1") {
+					t.Errorf("%s with %s = %s: opened is %v", family, key, value, got)
+				}
 			}
 		}
 	}

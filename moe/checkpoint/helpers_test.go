@@ -5,14 +5,19 @@ import (
 	"hash/crc32"
 	"io"
 	"math"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops"
 )
 
 func check(t testing.TB, err error) {
@@ -141,4 +146,64 @@ func unstack(m *variant.Model, x variant.Tensor, format string) {
 	for expert, data := range slices.Collect(slices.Chunk(x.Data, len(x.Data)/x.Shape[0])) {
 		m.Tensors[fmt.Sprintf(format, expert)] = variant.Tensor{Type: x.Type, Shape: x.Shape[1:], Data: data}
 	}
+}
+
+// logits returns what the model at path predicts after a prompt longer than any reference's window.
+func logits(t *testing.T, path string) []float32 {
+	t.Helper()
+	c := open(t, path)
+	rt, err := ops.NewRuntime(ops.DeviceName("cpu"), ops.Exact())
+	check(t, err)
+	defer func() { check(t, rt.Close()) }()
+	model, err := llm.Load(rt, c, llm.Options{})
+	check(t, err)
+	s, err := model.NewSequence()
+	check(t, err)
+	defer func() { check(t, s.Close()) }()
+	row, err := s.Append(t.Context(), []int{3, 14, 15, 92, 65, 35, 89, 79, 32, 38, 46, 26})
+	check(t, err)
+	return slices.Clone(row)
+}
+
+// sameLogits requires that the model at path gives the bits of a reference, such as "olmoe/hf".
+func sameLogits(t *testing.T, path, model string) {
+	t.Helper()
+	if got, want := logits(t, path), logits(t, reference.Path(t, "models", model)); len(got) == 0 || !slices.Equal(got, want) {
+		t.Errorf("%s gives %v, but %s gives %v", path, got[:4], model, want[:4])
+	}
+}
+
+// runError returns why the model at path cannot be opened or has no decoder.
+func runError(path string) error {
+	c, err := checkpoint.Open(path)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	_, err = c.Decoder()
+	return err
+}
+
+// renamed returns m with the name of each tensor put through a replacer of old and new pairs.
+func renamed(m *variant.Model, pairs ...string) *variant.Model {
+	tensors, replacer := map[string]variant.Tensor{}, strings.NewReplacer(pairs...)
+	for name, x := range m.Tensors {
+		tensors[replacer.Replace(name)] = x
+	}
+	m.Tensors = tensors
+	return m
+}
+
+// put writes a file, and the folders on the way to it.
+func put(t *testing.T, path string, data []byte) {
+	t.Helper()
+	check(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	check(t, os.WriteFile(path, data, 0o644))
+}
+
+func contents(t *testing.T, path string) []byte {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	check(t, err)
+	return data
 }

@@ -22,8 +22,8 @@ import (
 )
 
 // refusedOrRuns requires that the model at path is refused before its first run, or else gets
-// through a prompt and a token, and that neither takes much memory.
-func refusedOrRuns(t *testing.T, what, path string, dev device.Device) {
+// through a prompt and a token, and that neither takes much memory. It reports whether it ran.
+func refusedOrRuns(t *testing.T, what, path string, dev device.Device) (ran bool) {
 	t.Helper()
 	s := &Story{Path: path, Options: []ops.Option{ops.Device(dev)}}
 	defer func() { check(t, s.Close()) }()
@@ -42,14 +42,18 @@ func refusedOrRuns(t *testing.T, what, path string, dev device.Device) {
 				_, err = s.sequence.Append(t.Context(), ids)
 			}
 		}
-		if err != nil {
+		if ran = err == nil; !ran {
 			t.Errorf("%s loads, and then: %v", what, err)
 		}
 	})
 	if allocated > 20<<20 {
 		t.Errorf("%s takes %d bytes", what, allocated)
 	}
+	return ran
 }
+
+// runsAtThree matches the settings at which any reference must run with a value of 3.
+var runsAtThree = regexp.MustCompile(`rms_norm_eps|rms_epsilon|rope_theta|freq_base|num_experts_per_tok|expert_used_count`)
 
 // Package checkpoint tries such values on Open. Those that it lets through must suit the kernels too.
 func TestNoValueOfAnySettingLoadsAndThenFails(t *testing.T) {
@@ -59,13 +63,22 @@ func TestNoValueOfAnySettingLoadsAndThenFails(t *testing.T) {
 	}
 	for _, family := range families {
 		dev, dir := devicetest.Watch(t, devicetest.Discrete(host.New())), t.TempDir()
+		mustRun, whole := 0, family != "deepseek_v3"
+		try := func(key string, three bool, what, path string) {
+			if ran := refusedOrRuns(t, what, path, dev); three && whole && runsAtThree.MatchString(key) {
+				if mustRun++; !ran {
+					t.Errorf("%s is refused", what)
+				}
+			}
+		}
 		check(t, os.CopyFS(dir, os.DirFS(reference.Path(t, "models", family, "hf"))))
 		config := filepath.Join(dir, "config.json")
 		text := must(os.ReadFile(config))
 		for _, at := range number.FindAllSubmatchIndex(text, -1) {
 			for _, value := range []string{"0", "1", "3", "0.5", "16777216", "2147483647", "1e300"} {
 				check(t, os.WriteFile(config, slices.Concat(text[:at[2]], []byte(value), text[at[3]:]), 0o644))
-				refusedOrRuns(t, family+" with "+string(text[at[0]:at[2]])+value, dir, dev)
+				key := string(text[at[0]:at[2]])
+				try(key, value == "3", family+" with "+key+value, dir)
 			}
 		}
 
@@ -76,10 +89,14 @@ func TestNoValueOfAnySettingLoadsAndThenFails(t *testing.T) {
 			}
 			for _, m.Metadata[key] = range []gguf.Value{gguf.Uint(0), gguf.Uint(3), gguf.Uint(1 << 24), gguf.Uint(math.MaxInt32), gguf.Float(float32(math.NaN()))} {
 				path := m.Save()
-				refusedOrRuns(t, "a GGUF with an odd "+key, path, dev)
+				n, _ := m.Metadata.Int(key)
+				try(key, n == 3, "a GGUF with an odd "+key, path)
 				check(t, os.Remove(path))
 			}
 			m.Metadata[key] = sound
+		}
+		if mustRun == 0 && whole {
+			t.Errorf("no setting of %s had to run", family)
 		}
 	}
 }
