@@ -54,8 +54,8 @@ func (s *session) promptIDs() ([]int, error) {
 	if s.tok == nil {
 		return nil, errors.Errorf("%v; -ids works without it", s.noText)
 	}
-	ids, err := s.tok.Encode(s.prompt)
-	return append(s.tok.Start(), ids...), errors.Wrap(err, "prompt")
+	ids, err := s.tok.EncodePrompt(s.prompt)
+	return ids, errors.Wrap(err, "prompt")
 }
 
 // saveLogits returns the option, if any, that writes the prompt's logits.

@@ -2,7 +2,6 @@ package tokenizer
 
 import (
 	"cmp"
-	"slices"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -13,11 +12,12 @@ import (
 
 const ggml = "tokenizer.ggml."
 
-// The values of tokenizer.ggml.token_type that mark added tokens.
+// The values of tokenizer.ggml.token_type that are not ordinary tokens.
 const (
 	typeUnknown     = 2
 	typeControl     = 3
 	typeUserDefined = 4
+	typeUnused      = 5
 )
 
 func readGGUF(path string) (*spec, error) {
@@ -37,7 +37,7 @@ func readGGUFEnds(path string) ([]int, error) {
 }
 
 func declaredEnds(m gguf.Metadata) (ends []int, err error) {
-	for _, key := range []string{"eos_token_id", "eot_token_id", "eom_token_id"} {
+	for _, key := range []string{"eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id"} {
 		ids, err := optional(m.Ints, ggml+key, nil)
 		if err != nil {
 			return nil, err
@@ -82,6 +82,9 @@ func parseMetadata(m gguf.Metadata) (*spec, error) {
 
 func (s *spec) readByteLevel(m gguf.Metadata) (scheme, error) {
 	name, err := m.String(ggml + "pre")
+	if architecture, _ := m.String("general.architecture"); architecture == "gptoss" && (name == "" || name == "default") {
+		name, err = "gpt-4o", nil // Ollama knows the scheme from the architecture, and records none
+	}
 	if err != nil {
 		return scheme{}, err
 	}
@@ -146,8 +149,11 @@ func (s *spec) readTokens(m gguf.Metadata) (err error) {
 	if types != nil && len(types) != len(s.tokens) {
 		return errors.Errorf("%d token types for %d tokens", len(types), len(s.tokens))
 	}
+	s.fillers = map[int]bool{}
 	for id, kind := range types {
-		if kind == typeUnknown || kind == typeControl || kind == typeUserDefined {
+		if kind == typeUnused {
+			s.fillers[id] = true
+		} else if kind == typeUnknown || kind == typeControl || kind == typeUserDefined {
 			a := addedToken{id: id, text: s.tokens[id], special: kind != typeUserDefined}
 			a.normalized = !a.isControl() // not recorded; this is how the published models have it
 			s.added = append(s.added, a)
@@ -164,11 +170,6 @@ var templateTokens = map[string]string{
 func (s *spec) readRoles(m gguf.Metadata, named scheme) (err error) {
 	if s.ends, err = declaredEnds(m); err != nil {
 		return err
-	}
-	for _, a := range s.added {
-		if slices.Contains(commonEnds, a.text) || slices.Contains(named.ends, a.text) {
-			s.ends = append(s.ends, a.id)
-		}
 	}
 	s.template.Tokens = map[string]string{}
 	for name, key := range templateTokens {

@@ -31,7 +31,7 @@ func TestAFolderGivesItsStartEndsAndTemplate(t *testing.T) {
 			"chat_template": [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]}`,
 	}
 	tok := must(Open(writeFolder(t, files)))
-	if !slices.Equal(tok.Start(), []int{bos}) || !slices.Equal(tok.Ends(), []int{7, 8, 9, 900}) || tok.id("<|late|>") != 900 {
+	if !slices.Equal(tok.Start(), []int{bos}) || !slices.Equal(tok.Ends(), []int{7, 8, 9, tok.id("</s>"), 900}) || tok.id("<|late|>") != 900 {
 		t.Errorf("start %v, ends %v", tok.Start(), tok.Ends())
 	}
 	if got := tok.Template(); got.Source != "plain" || !maps.Equal(got.Tokens, map[string]string{"bos_token": "<s>", "eos_token": "<|late|>"}) {

@@ -26,16 +26,11 @@ type scheme struct {
 	patterns     []string
 	nfc          bool
 	ignoreMerges bool
-	addsBOS      bool     // unless the file says otherwise
-	ends         []string // besides commonEnds
+	addsBOS      bool // unless the file says otherwise
 }
 
-// commonEnds end a text or a turn in any vocabulary that has them as control
-// tokens. A GGUF often names only one of its model's end tokens.
-var commonEnds = []string{"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|return|>", "<|call|>", "</s>"}
-
 var (
-	glmScheme  = scheme{patterns: []string{cl100kPattern}, ignoreMerges: true, ends: []string{"<|user|>", "<|observation|>"}}
+	glmScheme  = scheme{patterns: []string{cl100kPattern}, ignoreMerges: true}
 	neoXScheme = scheme{patterns: []string{gpt2Pattern}, nfc: true}
 	codeScheme = scheme{patterns: []string{digitPattern, gpt2Pattern}}
 )

@@ -8,7 +8,8 @@
 // A control token is an added token that steers the model, such as <|im_end|>
 // or <think>: any that is marked special or holds punctuation. The other added
 // tokens, words and runs of spaces, are ordinary text. [Tokenizer.Quote] keeps
-// a user's text from becoming control tokens.
+// a user's text from becoming control tokens. A filler only pads the vocabulary,
+// and stands for no text.
 package tokenizer
 
 import (
@@ -52,10 +53,11 @@ type spec struct {
 	roles
 	tokens       []string // by id, spelled as in the file
 	added        []addedToken
-	merges       [][2]string // best first
-	scores       []float32   // by id; these rank the merges when there is no list
-	byteLevel    bool        // else SentencePiece-style, with byte fallback
-	ignoreMerges bool        // a word that is a token is not built by merging
+	fillers      map[int]bool // ids that stand for no text
+	merges       [][2]string  // best first
+	scores       []float32    // by id; these rank the merges when there is no list
+	byteLevel    bool         // else SentencePiece-style, with byte fallback
+	ignoreMerges bool         // a word that is a token is not built by merging
 }
 
 // Open reads the tokenizer of a GGUF file (of a split model, the shard that
@@ -76,12 +78,6 @@ func EndTokens(path string) ([]int, error) {
 	return idSet(ends), errors.Wrapf(err, "end tokens of %s", path)
 }
 
-// idSet sorts ids, and drops repeats and the negative ones, which stand for none.
-func idSet(ids []int) []int {
-	slices.Sort(ids)
-	return slices.DeleteFunc(slices.Compact(ids), func(id int) bool { return id < 0 })
-}
-
 func read[T any](path string, folder, file func(string) (T, error)) (T, error) {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		return folder(path)
@@ -90,11 +86,16 @@ func read[T any](path string, folder, file func(string) (T, error)) (T, error) {
 }
 
 func (s *spec) build() (*Tokenizer, error) {
+	ids := make(map[string]int32, len(s.tokens))
+	for id, token := range s.tokens {
+		ids[token] = int32(id) // of two that are spelled alike, the later is the one to encode to
+	}
+	delete(ids, "")
+	s.decideRoles(ids)
 	if err := s.check(); err != nil {
 		return nil, err
 	}
-	s.ends = idSet(s.ends)
-	vocab, err := newVocabulary(s)
+	vocab, err := newVocabulary(s, ids)
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +108,7 @@ func (s *spec) build() (*Tokenizer, error) {
 // or none. A chat template writes its own.
 func (t *Tokenizer) Start() []int { return slices.Clone(t.start) }
 
-// Ends returns the ids that end the model's text or its turn in a chat.
+// Ends returns the ids that end the model's text. A chat's template may add one.
 func (t *Tokenizer) Ends() []int { return slices.Clone(t.ends) }
 
 // Template returns the model's chat template.
@@ -123,6 +124,20 @@ func (t *Tokenizer) IsControl(id int) bool { return t.vocab.control[id] }
 // the vocabulary has no token is an error, and is never dropped.
 func (t *Tokenizer) Encode(text string) ([]int, error) {
 	return t.encode(text, t.plain, func(s string) string { return s })
+}
+
+// EncodePrompt is [Tokenizer.Encode] after [Tokenizer.Start], which a text that spells it does not get twice.
+func (t *Tokenizer) EncodePrompt(text string) ([]int, error) {
+	ids, err := t.Encode(text)
+	if err != nil {
+		return nil, err
+	}
+	for _, id := range t.start {
+		if len(ids) > 0 && ids[0] == id {
+			ids = ids[1:]
+		}
+	}
+	return slices.Concat(t.start, ids), nil
 }
 
 func (t *Tokenizer) encode(text string, m matchers, unquote func(string) string) ([]int, error) {

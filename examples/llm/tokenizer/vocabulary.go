@@ -14,6 +14,7 @@ type vocabulary struct {
 	ids          map[string]int32
 	added        map[int]string // the text of added tokens, which have no special spelling
 	control      map[int]bool
+	fillers      map[int]bool
 	bytes        [256]int32 // the token of each byte, or noToken
 	merges       map[pair]merge
 	byteLevel    bool
@@ -27,16 +28,11 @@ type merge struct {
 	id   int32
 }
 
-func newVocabulary(s *spec) (*vocabulary, error) {
+func newVocabulary(s *spec, ids map[string]int32) (*vocabulary, error) {
 	v := &vocabulary{
-		tokens: s.tokens, ids: make(map[string]int32, len(s.tokens)),
+		tokens: s.tokens, ids: ids, fillers: s.fillers,
 		added: map[int]string{}, control: map[int]bool{},
 		byteLevel: s.byteLevel, ignoreMerges: s.ignoreMerges,
-	}
-	for id, token := range s.tokens {
-		if token != "" { // of two that are spelled alike, the later is the one to encode to
-			v.ids[token] = int32(id)
-		}
 	}
 	for _, a := range s.added {
 		v.added[a.id], v.control[a.id] = a.text, a.isControl()
@@ -58,9 +54,12 @@ func (v *vocabulary) lookup(token string) int32 {
 	return noToken
 }
 
-// ordinary is lookup for text, which must never arrive at a control token.
+// isText reports whether text may arrive at id.
+func (v *vocabulary) isText(id int) bool { return !v.control[id] && !v.fillers[id] }
+
+// ordinary is lookup for text.
 func (v *vocabulary) ordinary(token string) int32 {
-	if id := v.lookup(token); !v.control[int(id)] {
+	if id := v.lookup(token); v.isText(int(id)) {
 		return id
 	}
 	return noToken
@@ -73,7 +72,7 @@ func (v *vocabulary) mergeByList(merges [][2]string) error {
 		if min(left, right, both) == noToken {
 			return errors.Errorf("merge %d, of %.40q and %.40q, needs a token that is not in the vocabulary", rank, m[0], m[1])
 		}
-		if !v.control[int(both)] {
+		if v.isText(int(both)) {
 			v.merges[pair{left, right}] = merge{float32(rank), both}
 		}
 	}
@@ -84,7 +83,7 @@ func (v *vocabulary) mergeByList(merges [][2]string) error {
 func (v *vocabulary) mergeByScore(scores []float32) {
 	v.merges = map[pair]merge{}
 	for id, token := range v.tokens {
-		if _, isByte := fallbackByte(token); isByte || v.control[id] {
+		if _, isByte := fallbackByte(token); isByte || !v.isText(id) {
 			continue
 		}
 		for cut := range token {
@@ -101,7 +100,7 @@ func (v *vocabulary) appendText(dst []byte, id int) []byte {
 	if text, ok := v.added[id]; ok {
 		return append(dst, text...)
 	}
-	if id < 0 || id >= len(v.tokens) {
+	if id < 0 || id >= len(v.tokens) || v.fillers[id] {
 		return dst
 	}
 	token := v.tokens[id]
