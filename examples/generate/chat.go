@@ -16,7 +16,9 @@ const chatContext = 8192
 // converse answers each line of input, until that ends or the user interrupts.
 func (s *session) converse(ctx context.Context) error {
 	conversation, err := s.startChat(ctx)
-	if err != nil {
+	if ctx.Err() != nil {
+		return errors.New("interrupted while trying the chat template")
+	} else if err != nil {
 		return err
 	}
 	if err := s.load(ctx); err != nil {
@@ -60,19 +62,23 @@ func (s *session) startChat(ctx context.Context) (*chat.Conversation, error) {
 		return nil, s.noText
 	}
 	s.setCapacity(chatContext)
-	conversation, err := chat.New(s.tok, s.system)
+	template, err := chat.Load(ctx, s.tok)
+	if err != nil {
+		return nil, err
+	}
+	s.ends = template.Ends()
+	conversation, err := template.Start(s.system)
 	if err == nil {
-		_, err = s.ask(ctx, conversation, "")
+		_, err = s.ask(ctx, conversation, "?")
 	}
 	return conversation, err
 }
 
 func (s *session) ask(ctx context.Context, conversation *chat.Conversation, message string) (chat.Prompt, error) {
+	prompt, err := conversation.Ask(ctx, message)
 	if ctx.Err() != nil {
-		return chat.Prompt{}, errors.New("interrupted")
-	}
-	prompt, err := conversation.Ask(message)
-	if err != nil {
+		return prompt, errors.New("interrupted")
+	} else if err != nil {
 		return prompt, err
 	}
 	if len(prompt.IDs) == s.capacity {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -45,6 +46,18 @@ func TestAChatReusesItsCacheAndRepliesAsIfItHadNot(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestAReplyEndsWhereTheTemplateSaysEvenIfNoSettingDoes(t *testing.T) {
+	args := []string{"-chat", "-temp", "0", "-n", "4", "-model"}
+	const source = `{% for m in messages %}{{ m.content }}{{ '<|over|>' if m.role == 'assistant' }}{% endfor %}`
+	free := results(t, "hello", append(args, folder(t, "qwen3_moe", "chat_template.jinja", source))...)[0]
+	last := len(free.IDs) - 1
+	config := fmt.Sprintf(`{"added_tokens_decoder": {"%d": {"content": "<|over|>", "special": true}}}`, free.IDs[last])
+	r := results(t, "hello", append(args, folder(t, "qwen3_moe", "chat_template.jinja", source, "tokenizer_config.json", config))...)[0]
+	if want := free.IDs[:slices.Index(free.IDs, free.IDs[last])+1]; free.Stop != stopLength || r.Stop != stopEnd || !slices.Equal(r.IDs, want) {
+		t.Errorf("got %v, stopped by %s; want %v", r.IDs, r.Stop, want)
 	}
 }
 

@@ -88,16 +88,16 @@ func TestAShortFirstLineIsNotHeldBack(t *testing.T) {
 
 func TestAPipedMessageThatGoesUnansweredIsAnError(t *testing.T) {
 	args := []string{"-device", "cpu", "-model", folder(t, "qwen3_moe", "chat_template.jinja", rewriting), "-chat", "-temp", "0"}
-	first := len(results(t, "one\n", append(args, "-n", "1")...)[0].PromptIDs)
+	first := len(results(t, "one of many\n", append(args, "-n", "1")...)[0].PromptIDs)
 	converse := func(ctx context.Context, input string, out io.Writer, room int) error {
 		return run(ctx, append(args, "-ctx", fmt.Sprint(first+room)), console{strings.NewReader(input), out, io.Discard})
 	}
-	if err := converse(t.Context(), "one\n\n", io.Discard, 2); err != nil {
+	if err := converse(t.Context(), "one of many\n\n", io.Discard, 2); err != nil {
 		t.Errorf("a last reply that fills the context gave %v", err)
 	}
-	reference.Refused(t, converse(t.Context(), "one\ntwo\n", io.Discard, 2), "message 2 is unanswered", "context")
-	reference.Refused(t, converse(t.Context(), "one\n", io.Discard, 0), "message 1 is unanswered", "no room for a reply")
+	reference.Refused(t, converse(t.Context(), "one of many\ntwo\n", io.Discard, 2), "message 2 is unanswered", "context")
+	reference.Refused(t, converse(t.Context(), "one of many\n", io.Discard, 0), "message 1 is unanswered", "no room for a reply")
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	reference.Refused(t, converse(ctx, "one\ntwo\n", interrupter(cancel), 50), "message 2 is unanswered", "interrupted")
+	reference.Refused(t, converse(ctx, "one of many\ntwo\n", interrupter(cancel), 50), "message 2 is unanswered", "interrupted")
 }

@@ -57,6 +57,7 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"-system needs -chat":              {"-system", "a"},
 		"no chat template":                 {"-chat"},
 		"two lines":                        {"-chat", "-model", raising},
+		"chat template: it runs away":      {"-chat", "-model", folder(t, "qwen3_moe", "chat_template.jinja", "{{ range(10000000000) }}")},
 		"Unigram":                          {"-model", unigram, "-prompt", "a"},
 		"-logits: open":                    {"-logits", filepath.Join(t.TempDir(), "no", "folder")},
 		"the conversation has":             {"-chat", "-model", chatting, "-prompt", strings.Repeat("x ", 40), "-ctx", "20"},
@@ -64,7 +65,7 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"refusing to overwrite":            {"-model", raising, "-trace", filepath.Join(raising, "model.safetensors")},
 	} {
 		var stdout, stderr bytes.Buffer
-		cmd := exec.CommandContext(t.Context(), must(os.Executable()), args...)
+		cmd := exec.CommandContext(t.Context(), must(os.Executable()), append([]string{"-device", "cpu"}, args...)...)
 		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), asProgram+"=1"), &stdout, &stderr
 		_ = cmd.Run() // judged by its exit code
 		if line := stderr.String(); cmd.ProcessState.ExitCode() != 1 || stdout.Len() > 0 || strings.Count(line, "\n") != 1 || !strings.Contains(line, want) {

@@ -25,7 +25,7 @@ func TestPublishedGraniteChatsAsInTransformers(t *testing.T) {
 	}
 
 	tok := must(tokenizer.Open(path))
-	ids := must(must(chat.New(tok, want.Metadata["system"])).Ask(want.Metadata["user"])).IDs
+	ids := must(must(must(chat.Load(t.Context(), tok)).Start(want.Metadata["system"])).Ask(t.Context(), want.Metadata["user"])).IDs
 	if !slices.Equal(ids, want.Ints("prompt")) {
 		t.Fatalf("the prompt is %v, want %v", ids, want.Ints("prompt"))
 	}

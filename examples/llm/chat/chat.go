@@ -6,21 +6,27 @@
 // template and the model's own replies can make control tokens, and with the
 // messages as they are, so that the template sees just what it would in Python.
 // The second is used unless it would bring in a control token.
+//
+// A template runs in a child process of the program's own executable, where it
+// can neither hang nor crash the program, which need do nothing for that. Packages
+// that initialise before this one do so in the child too; main never runs there.
 package chat
 
 import (
+	"context"
 	"slices"
 	"strings"
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/llm/chat/internal/render"
 	"github.com/sluice/sluice/examples/llm/tokenizer"
 )
 
 // A Conversation holds the turns so far. It serves one goroutine.
 type Conversation struct {
 	tok      *tokenizer.Tokenizer
-	template *template
+	template *Template
 	history  []message
 	asked    []message // history and a question, until that is answered
 }
@@ -39,32 +45,28 @@ type Prompt struct {
 	Stable int
 }
 
-// New starts a conversation, with a system message unless that is empty.
-func New(tok *tokenizer.Tokenizer, system string) (*Conversation, error) {
-	t, err := compile(tok.Template())
-	if err != nil {
-		return nil, err
-	}
-	c := &Conversation{tok: tok, template: t}
+// Start starts a conversation, with a system message unless that is empty.
+func (t *Template) Start(system string) (c *Conversation, err error) {
+	c = &Conversation{tok: t.tok, template: t}
 	if system != "" {
-		c.history, err = c.extend(nil, "system", system, tok.Quote(system))
+		c.history, err = c.extend(nil, "system", system, t.tok.Quote(system))
 	}
 	return c, err
 }
 
 // Ask returns the prompt for the conversation so far and the user's text. The
 // text joins the conversation only when it is answered.
-func (c *Conversation) Ask(text string) (Prompt, error) {
+func (c *Conversation) Ask(ctx context.Context, text string) (Prompt, error) {
 	c.asked = nil
 	asked, err := c.extend(c.history, "user", text, c.tok.Quote(text))
 	if err != nil {
 		return Prompt{}, err
 	}
-	ids, err := c.encode(asked, true)
+	ids, err := c.encode(ctx, asked, true)
 	if err != nil {
 		return Prompt{}, err
 	}
-	closed, err := c.encode(asked, false)
+	closed, err := c.encode(ctx, asked, false)
 	if err != nil {
 		return Prompt{}, err
 	}
@@ -79,7 +81,7 @@ func (c *Conversation) Answer(ids []int) error {
 	if c.asked == nil {
 		return errors.New("there is no question to answer")
 	}
-	if n := len(ids); n > 0 && slices.Contains(c.tok.Ends(), ids[n-1]) {
+	if n := len(ids); n > 0 && slices.Contains(c.template.ends, ids[n-1]) {
 		ids = ids[:n-1]
 	}
 	var text, quoted strings.Builder
@@ -137,8 +139,12 @@ func (c *Conversation) extend(messages []message, role, text, quoted string) ([]
 	return append(slices.Clip(messages), message{role, text, quoted, !c.sameControls(plain, safe)}), nil
 }
 
-func (c *Conversation) encode(messages []message, openReply bool) ([]int, error) {
-	quoted, err := c.template.render(messages, func(m message) string { return m.quoted }, openReply)
+func (c *Conversation) encode(ctx context.Context, messages []message, openReply bool) ([]int, error) {
+	asQuoted, asText := make([]render.Message, len(messages)), make([]render.Message, len(messages))
+	for i, m := range messages {
+		asQuoted[i], asText[i] = render.Message{Role: m.role, Content: m.quoted}, render.Message{Role: m.role, Content: m.text}
+	}
+	quoted, err := c.template.render(ctx, asQuoted, openReply)
 	if err != nil {
 		return nil, err
 	}
@@ -146,9 +152,11 @@ func (c *Conversation) encode(messages []message, openReply bool) ([]int, error)
 	if err != nil || slices.ContainsFunc(messages, func(m message) bool { return m.spells }) {
 		return safe, err
 	}
-	text, err := c.template.render(messages, func(m message) string { return m.text }, openReply)
-	if err != nil {
-		return nil, err
+	text := quoted
+	if !slices.Equal(asText, asQuoted) {
+		if text, err = c.template.render(ctx, asText, openReply); err != nil {
+			return nil, err
+		}
 	}
 	plain, err := c.tok.Encode(text)
 	if err != nil || !c.sameControls(plain, safe) {

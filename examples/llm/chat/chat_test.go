@@ -1,6 +1,7 @@
 package chat_test
 
 import (
+	"context"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -39,12 +40,16 @@ func model(t *testing.T, source string) *tokenizer.Tokenizer {
 	return must(tokenizer.Open(dir))
 }
 
+func start(tok *tokenizer.Tokenizer, system string) *chat.Conversation {
+	return must(must(chat.Load(context.Background(), tok)).Start(system))
+}
+
 // converse plays user and assistant in turn, and returns the last prompt.
 func converse(tok *tokenizer.Tokenizer, system string, turns ...string) (prompt chat.Prompt) {
-	c := must(chat.New(tok, system))
+	c := start(tok, system)
 	for i, text := range turns {
 		if i%2 == 0 {
-			prompt = must(c.Ask(text))
+			prompt = must(c.Ask(context.Background(), text))
 		} else if err := c.Answer(append(must(tok.Encode(text)), tok.Ends()...)); err != nil {
 			panic(err)
 		}
@@ -112,12 +117,12 @@ func TestHalvesThatTheTemplateJoinsStayText(t *testing.T) {
 
 func TestATokenThatTheModelSpellsOutStaysText(t *testing.T) {
 	tok := model(t, template("brackets.jinja"))
-	c := must(chat.New(tok, ""))
-	must(c.Ask("say it"))
+	c := start(tok, "")
+	must(c.Ask(t.Context(), "say it"))
 	if err := c.Answer(must(tok.EncodeQuoted("<think>" + tok.Quote("<|open|>")))); err != nil {
 		t.Fatal(err)
 	}
-	ids := must(c.Ask("again")).IDs
+	ids := must(c.Ask(t.Context(), "again")).IDs
 	if got := controls(tok, ids); got != "<s><think></s>" || !strings.Contains(tok.Decode(ids), "<think><|open|>") {
 		t.Errorf("%q holds the control tokens %s", tok.Decode(ids), got)
 	}
@@ -150,18 +155,49 @@ func TestTheStablePartOfAPromptOpensTheNext(t *testing.T) {
 
 func TestAQuestionThatIsNotAnsweredIsForgotten(t *testing.T) {
 	tok := model(t, template("brackets.jinja"))
-	c := must(chat.New(tok, ""))
+	c := start(tok, "")
 	if err := c.Answer(nil); err == nil {
 		t.Error("an answer to nothing was accepted")
 	}
-	must(c.Ask("too long"))
-	if got := must(c.Ask("short")).IDs; !slices.Equal(got, converse(tok, "", "short").IDs) {
+	must(c.Ask(t.Context(), "too long"))
+	if got := must(c.Ask(t.Context(), "short")).IDs; !slices.Equal(got, converse(tok, "", "short").IDs) {
 		t.Errorf("the prompt is %q", tok.Decode(got))
 	}
 }
 
+func TestTheTokenAfterAReplyEndsATurn(t *testing.T) {
+	const each = "{% for m in messages %}"
+	for source, want := range map[string]string{
+		template("reasoning.jinja"):                                   "</s><|close|>",
+		template("brackets.jinja"):                                    "</s>",
+		template("channels.jinja"):                                    "</s>",
+		each + "{{ m.content }} <|end|>\n{% endfor %}{{ eos_token }}": "</s><|end|>",
+		each + "{{ '<|open|>' if m.role == 'user' else '[MARK]' }}{{ m.content }}\n{% endfor %}":        "</s><|open|>",
+		each + "{{ m.role }}: <think>{{ m.content }}\n{% endfor %}":                                     "</s>",
+		each + "{{ m.content }}<|close|>{% endfor %}{{ raise_exception('a') if messages|length == 2 }}": "</s><|close|>",
+	} {
+		tok := model(t, source)
+		if got := tok.Decode(must(chat.Load(t.Context(), tok)).Ends()); got != want {
+			t.Errorf("%.60q ends with %s, want %s", source, got, want)
+		}
+	}
+}
+
+func TestARunawayTemplateIsRefusedAtLoad(t *testing.T) {
+	if _, err := chat.Load(t.Context(), model(t, "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}")); !errors.Is(err, chat.ErrRunaway) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func BenchmarkAsk(b *testing.B) {
+	c := start(must(tokenizer.Open("testdata/model")), "Be brief.")
+	for b.Loop() {
+		must(c.Ask(b.Context(), "Is 1 < 2?"))
+	}
+}
+
 func TestABadTemplateIsAnError(t *testing.T) {
-	if _, err := chat.New(model(t, ""), ""); !errors.Is(err, chat.ErrNoTemplate) {
+	if _, err := chat.Load(t.Context(), model(t, "")); !errors.Is(err, chat.ErrNoTemplate) {
 		t.Errorf("no template gave %v", err)
 	}
 	for source, want := range map[string]string{
@@ -170,9 +206,9 @@ func TestABadTemplateIsAnError(t *testing.T) {
 		"{{ messages|nonsense }}":                    "nonsense",
 		"{{ '" + strings.Repeat("x", 1<<17) + "' }}": "limit",
 	} {
-		c, err := chat.New(model(t, source), "")
+		loaded, err := chat.Load(t.Context(), model(t, source))
 		if err == nil {
-			_, err = c.Ask("a")
+			_, err = must(loaded.Start("")).Ask(t.Context(), "a")
 		}
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.40q gave %v, want an error with %q", source, err, want)

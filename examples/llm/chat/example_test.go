@@ -1,6 +1,7 @@
 package chat_test
 
 import (
+	"context"
 	"fmt"
 	"log"
 
@@ -13,12 +14,17 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	conversation, err := chat.New(tok, "Be brief.")
+	ctx := context.Background()
+	template, err := chat.Load(ctx, tok)
+	if err != nil {
+		log.Fatal(err)
+	}
+	conversation, err := template.Start("Be brief.")
 	if err != nil {
 		log.Fatal(err)
 	}
 	for _, question := range []string{"Hello", "Bye"} {
-		prompt, err := conversation.Ask(question)
+		prompt, err := conversation.Ask(ctx, question)
 		if err != nil {
 			log.Fatal(err)
 		}

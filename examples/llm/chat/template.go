@@ -1,90 +1,76 @@
 package chat
 
 import (
-	"regexp"
+	"context"
+	"slices"
 	"strings"
 
-	"github.com/ardanlabs/jinja"
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/llm/chat/internal/render"
 	"github.com/sluice/sluice/examples/llm/tokenizer"
 )
 
-// ErrNoTemplate is returned for a model that has no chat template.
-var ErrNoTemplate = errors.New("the model has no chat template")
+var (
+	// ErrNoTemplate is returned for a model that has no chat template.
+	ErrNoTemplate = errors.New("the model has no chat template")
+	// ErrRunaway is matched by the error for a template that takes too much time or memory.
+	ErrRunaway = render.ErrRunaway
+)
 
-// maxTemplateBytes is several times the longest published template. It also
-// bounds the depth of the parser's recursion.
+// maxTemplateBytes is several times the longest published template.
 const maxTemplateBytes = 128 << 10
 
-// A template renders messages with the variables that transformers passes.
-type template struct {
-	compiled *jinja.Template
-	tokens   map[string]string
+// A Template is a model's way to hold a conversation. It is immutable, and so safe for concurrent use.
+type Template struct {
+	tok   *tokenizer.Tokenizer
+	jinja tokenizer.Template
+	ends  []int
 }
 
-func compile(t tokenizer.Template) (_ *template, err error) {
-	if t.Source == "" {
+// Load prepares the model's template, and runs it to learn how the model ends its turn.
+func Load(ctx context.Context, tok *tokenizer.Tokenizer) (*Template, error) {
+	t := &Template{tok: tok, jinja: tok.Template(), ends: tok.Ends()}
+	if size := len(t.jinja.Source); size == 0 {
 		return nil, ErrNoTemplate
+	} else if size > maxTemplateBytes {
+		return nil, errors.Errorf("chat template: %d bytes exceed the limit of %d", size, maxTemplateBytes)
 	}
-	defer blame(&err)
-	if len(t.Source) > maxTemplateBytes {
-		return nil, errors.Errorf("%d bytes exceed the limit of %d", len(t.Source), maxTemplateBytes)
+	if err := t.findEndOfTurn(ctx); err != nil {
+		return nil, err
 	}
-	// Python's Jinja reads any line ending as \n, and drops the last.
-	source := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(t.Source)
-	compiled, err := jinja.Compile(separateTags(strings.TrimSuffix(source, "\n")))
-	return &template{compiled, t.Tokens}, err
+	return t, nil
 }
 
-// tagPattern matches a raw block, a comment, an expression or a statement.
-var tagPattern = func() *regexp.Regexp {
-	const body = `(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^'"])*?`
-	return regexp.MustCompile(`(?s)\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|\{#.*?#\}|\{\{` + body + `\}\}|\{%` + body + `%\}`)
-}()
+// Ends returns the ids that end a reply: the tokenizer's, and the one that the template closes a reply with.
+func (t *Template) Ends() []int { return slices.Clone(t.ends) }
 
-// separateTags puts a space, and a dash that trims it, before each tag that has
-// no text before it. That changes nothing in Python. Our engine trims the nearest
-// text even past other tags, and would drop the newline of "{% if a %}{{ b }}\n".
-func separateTags(source string) string {
-	var out strings.Builder
-	done := 0
-	for _, tag := range tagPattern.FindAllStringIndex(source, -1) {
-		if start := tag[0]; start == done {
-			out.WriteString(" " + source[start:start+2] + "-" + strings.TrimPrefix(source[start+2:tag[1]], "-"))
-		} else {
-			out.WriteString(source[done:tag[1]])
+// findEndOfTurn takes the control token that follows a last reply or, if none does, one that is
+// followed by a question. The model was trained to write it, whatever its settings name.
+func (t *Template) findEndOfTurn(ctx context.Context) error {
+	const reply = "8675309"
+	turns := []render.Message{{Role: "user", Content: "a"}, {Role: "assistant", Content: reply}, {Role: "user", Content: "b"}}
+	for n := 2; n <= len(turns); n++ {
+		text, err := t.render(ctx, turns[:n], n > 2)
+		if errors.Is(err, ErrRunaway) || ctx.Err() != nil {
+			return err
 		}
-		done = tag[1]
+		// Other errors show in a conversation, unless the template only dislikes this one.
+		before, after, _ := strings.Cut(text, reply)
+		if strings.Contains(before, "<|channel|>") && strings.HasPrefix(after, "<|end|>") {
+			return nil // that ends each channel, reasoning too
+		}
+		if ids, _ := t.tok.Encode(strings.TrimSpace(after)); len(ids) > 0 && t.tok.IsControl(ids[0]) {
+			if !slices.Contains(t.ends, ids[0]) {
+				t.ends = append(t.ends, ids[0])
+			}
+			return nil
+		}
 	}
-	return out.String() + source[done:]
+	return nil
 }
 
-func (t *template) render(messages []message, content func(message) string, openReply bool) (_ string, err error) {
-	defer blame(&err)
-	list := make([]jinja.Value, len(messages))
-	for i, m := range messages {
-		list[i] = jinja.NewDict()
-		list[i].AsDict().Set("role", jinja.NewString(m.role))
-		list[i].AsDict().Set("content", jinja.NewString(content(m)))
-	}
-	variables := map[string]jinja.Value{
-		"messages":              jinja.NewList(list),
-		"add_generation_prompt": jinja.NewBool(openReply),
-		"tools":                 jinja.None(),
-		"documents":             jinja.None(),
-	}
-	for name, token := range t.tokens {
-		variables[name] = jinja.NewString(token)
-	}
-	return t.compiled.RenderValues(variables)
-}
-
-// blame, when deferred, names the template as the cause of an error or of a
-// panic in the Jinja engine.
-func blame(err *error) {
-	if cause := recover(); cause != nil {
-		*err = errors.Errorf("%v", cause)
-	}
-	*err = errors.Wrap(*err, "chat template")
+func (t *Template) render(ctx context.Context, messages []render.Message, openReply bool) (string, error) {
+	text, err := render.Render(ctx, &render.Request{Source: t.jinja.Source, Tokens: t.jinja.Tokens, Messages: messages, OpenReply: openReply})
+	return text, errors.Wrap(err, "chat template")
 }

@@ -1,0 +1,118 @@
+package render
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/testing/reference"
+)
+
+const (
+	echo    = "{{ messages[0].content }}"
+	endless = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
+)
+
+func run(ctx context.Context, source, content string) (string, error) {
+	return Render(ctx, &Request{Source: source, Messages: []Message{{"user", content}}})
+}
+
+func checkEcho(t *testing.T, content string) {
+	t.Helper()
+	if got, err := run(t.Context(), echo, content); got != content || err != nil {
+		t.Errorf("%.40q came back as %.40q, %v", content, got, err)
+	}
+}
+
+func TestWhiteSpaceIsTrimmedAsInPython(t *testing.T) {
+	var cases []struct{ Source, Content, Want string }
+	if data, err := os.ReadFile("testdata/spaces.json"); err != nil || json.Unmarshal(data, &cases) != nil || len(cases) == 0 {
+		t.Fatal(len(cases), err)
+	}
+	for _, c := range cases {
+		if got, err := run(t.Context(), c.Source, c.Content); got != c.Want || err != nil {
+			t.Errorf("%q gave %q, %v; want %q", c.Source, got, err, c.Want)
+		}
+	}
+}
+
+func TestASyntaxErrorGivesItsLine(t *testing.T) {
+	for _, last := range []string{"{% nonsense %}", "{{ a"} {
+		_, err := run(t.Context(), "a\n{#\n#}\n{{- 'b\n' -}}\n\n"+last, "")
+		reference.Refused(t, err, "line 7")
+	}
+}
+
+func TestARunawayTemplateIsAnErrorAndHarmsNoOther(t *testing.T) {
+	for name, c := range map[string]struct{ source, want string }{
+		"loop":      {endless, "takes over 3s"},
+		"recursion": {"{% macro f(x) %}{{ f(x) }}{% endmacro %}{{ f(1) }}", "recurses"},
+		"nesting":   {"{{ " + strings.Repeat("(", 60_000) + " }}", "recurses"},
+		"cycle":     {"{% set n = namespace() %}{% set n.self = n %}{{ n|tojson }}", "recurses"},
+		"memory": {"{{ ('a' * 1000000000)|length }}", "256 MiB of memory"},
+		"range": {"{{ range(10000000000)|length }}", "runs away"}, // on a busy machine, time may run out first
+		"output":    {"{{ 'a' * 2000000 }}", "writes 2000000 bytes"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			_, err := run(t.Context(), c.source, "")
+			if reference.Refused(t, err, c.want); !errors.Is(err, ErrRunaway) || strings.Contains(err.Error(), "\n") {
+				t.Errorf("got %q", err)
+			}
+			checkEcho(t, name)
+		})
+	}
+}
+
+func TestCancellingStopsATemplateAtOnce(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	start := time.Now()
+	if _, err := run(ctx, endless, ""); !errors.Is(err, context.DeadlineExceeded) || time.Since(start) > maxTime/2 {
+		t.Errorf("got %v after %v", err, time.Since(start))
+	}
+	checkEcho(t, "after")
+}
+
+func TestTheLimitsGrowWithTheMessages(t *testing.T) {
+	checkEcho(t, strings.Repeat("a\xff", 8<<20))
+}
+
+func TestGoroutinesShareAFewWorkers(t *testing.T) {
+	var group sync.WaitGroup
+	for i := range 32 {
+		group.Go(func() {
+			for j := range 20 {
+				if got, err := run(t.Context(), fmt.Sprint(i, echo), fmt.Sprint(" ", j)); got != fmt.Sprint(i, j) || err != nil {
+					t.Errorf("%d and %d gave %q, %v", i, j, got, err)
+				}
+			}
+		})
+	}
+	if group.Wait(); len(workers.idle) > maxWorkers {
+		t.Errorf("there are %d workers", len(workers.idle))
+	}
+}
+
+func TestAWorkerIsKeptUntilItDiesAndThenReplaced(t *testing.T) {
+	checkEcho(t, "first")
+	w := workers.idle[len(workers.idle)-1]
+	process := w.cmd.Process
+	if checkEcho(t, "second"); w.cmd.Process != process {
+		t.Error("a second process was started")
+	}
+	if err := process.Kill(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := process.Wait(); err != nil {
+		t.Fatal(err)
+	}
+	checkEcho(t, "third")
+}

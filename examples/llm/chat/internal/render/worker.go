@@ -1,0 +1,103 @@
+package render
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/gob"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+
+	"github.com/pkg/errors"
+)
+
+// maxWait bounds a worker's start, and a call to one that is too stuck to keep its own limit.
+const maxWait = 2 * maxTime
+
+// A worker is the parent's end of a child process. It starts one when it has none.
+type worker struct {
+	cmd       *exec.Cmd
+	requests  *gob.Encoder
+	responses *gob.Decoder
+	stderr    bytes.Buffer
+}
+
+func (w *worker) call(ctx context.Context, r *Request) (answer response, err error) {
+	if w.cmd != nil && w.within(ctx, func() error { return w.requests.Encode(r) }) == nil {
+		return w.receive(ctx)
+	}
+	// There is no process, or something killed it while it was idle.
+	if err := w.start(ctx); err != nil {
+		return answer, errors.Wrap(err, "starting a process to run it in")
+	}
+	if err := w.within(ctx, func() error { return w.requests.Encode(r) }); err != nil {
+		return answer, err
+	}
+	return w.receive(ctx)
+}
+
+func (w *worker) receive(ctx context.Context) (answer response, err error) {
+	err = w.within(ctx, func() error { return w.responses.Decode(&answer) })
+	return answer, err
+}
+
+func (w *worker) start(ctx context.Context) error {
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	cmd := exec.Command(program)
+	if runtime.GOOS == "linux" {
+		cmd.Path = "/proc/self/exe" // still this program after an upgrade has replaced its file
+	}
+	w.stderr.Reset()
+	cmd.Env, cmd.Stderr = append(os.Environ(), workerVariable+"=1", "GOTRACEBACK=none", "GOMAXPROCS=2"), &w.stderr
+	stdin, errIn := cmd.StdinPipe()
+	stdout, errOut := cmd.StdoutPipe()
+	if err := cmp.Or(errIn, errOut); err != nil {
+		return err
+	}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	output := bufio.NewReader(stdout)
+	w.cmd, w.requests, w.responses = cmd, gob.NewEncoder(stdin), gob.NewDecoder(output)
+	return w.within(ctx, func() error {
+		for { // other packages may print as they initialise
+			if line, err := output.ReadString('\n'); err != nil || strings.HasSuffix(line, greeting) {
+				return err
+			}
+		}
+	})
+}
+
+// within talks to the process. If that fails, takes too long or is cancelled, the process is ended.
+func (w *worker) within(ctx context.Context, talk func() error) error {
+	limited, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
+	cmd := w.cmd
+	spare := context.AfterFunc(limited, func() { _ = cmd.Process.Kill() })
+	err := talk()
+	if spare() && err == nil {
+		return nil
+	}
+	_ = cmd.Process.Kill()
+	exit := cmd.Wait()
+	w.cmd = nil
+	switch last := w.stderr.String(); {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case cmd.ProcessState.ExitCode() == exitTime || limited.Err() != nil:
+		return runaway(fmt.Sprint("it takes over ", maxTime))
+	case cmd.ProcessState.ExitCode() == exitMemory || strings.Contains(last, "out of memory") || strings.Contains(last, "cannot allocate"):
+		return runaway(fmt.Sprintf("it needs over %d MiB of memory", maxMemoryBytes>>20))
+	case strings.Contains(last, "stack overflow"):
+		return runaway("it recurses too deeply")
+	default:
+		return errors.Errorf("its process ended (%v) %.200q", cmp.Or(exit, err), last)
+	}
+}
