@@ -53,6 +53,8 @@ func (c *Checkpoint) openHub(dir, name string) error {
 	switch {
 	case !exists(dir, configFile) && exists(dir, adapterFile):
 		return errors.Errorf("%s holds an adapter (%s) and no model: merge it into its base model", dir, adapterFile)
+	case !exists(dir, configFile):
+		return errors.Wrapf(fs.ErrNotExist, "%s has no %s, which safetensors need beside them", dir, configFile)
 	case exists(dir, transformFile):
 		return transformed(filepath.Join(dir, transformFile))
 	}
