@@ -1,11 +1,12 @@
 // Package checkpoint opens the model files that people already have: a GGUF, whole or split, or a
 // Hugging Face folder of safetensors.
 //
-// [Open] reads headers only. It checks every feed-forward layer against the model's settings, and
-// leaves the weights in their files until they are asked for. [Checkpoint.Layer] describes one such
-// layer, which is all that a graph of your own needs. For a whole language model,
-// [Checkpoint.Decoder], [Checkpoint.Matrix] and [Checkpoint.Vector] give the rest, under the same
-// names and conventions whatever the format.
+// [Open] reads headers only, but for a save of package train, whose weights it holds to their
+// checksums. It checks every feed-forward layer against the model's settings, and leaves the
+// weights in their files until they are asked for. [Checkpoint.Layer] describes one such layer,
+// which is all that a graph of your own needs. For a whole language model, [Checkpoint.Decoder],
+// [Checkpoint.Matrix] and [Checkpoint.Vector] give the rest, under the same names and conventions
+// whatever the format.
 package checkpoint
 
 import (

@@ -43,6 +43,13 @@ func (t *tensor) matrix(rows, cols int) (moe.Matrix, error) {
 	if t.packed {
 		return moe.Matrix{}, unsupportedType(t.spelling, "U8")
 	}
+	if t.double {
+		values, err := t.rounded()
+		if err != nil {
+			return moe.Matrix{}, err
+		}
+		return moe.NewMatrix(rows, cols, values)
+	}
 	if err := m.Validate(); err != nil {
 		return moe.Matrix{}, errors.Wrapf(err, "tensor %q", t.spelling)
 	}
@@ -72,6 +79,8 @@ func (t *tensor) floats() ([]float32, error) {
 		return nil, nil
 	case t.packed:
 		return nil, unsupportedType(t.spelling, "U8")
+	case t.double:
+		return t.rounded()
 	}
 	raw := make([]byte, quant.Size(t.typ, t.values()))
 	if _, err := t.ReadAt(raw, 0); err != nil {

@@ -15,6 +15,7 @@ import (
 type encoding struct {
 	typ      quant.Type
 	packed   bool // it holds the bytes of MXFP4's blocks or scales, and typ means nothing
+	double   bool // it holds float64, which is read as typ
 	hubOrder bool // it holds whole MXFP4 blocks, whose codes are in the hub's order
 }
 

@@ -3,27 +3,26 @@ package train
 import (
 	"cmp"
 	"slices"
+	"strconv"
 	"unicode/utf8"
 
 	"github.com/pkg/errors"
-)
 
-// A Tensor is a parameter that is not an expert, and that stays in the caller's memory. Package ops
-// makes them from Gorgonia's nodes.
-type Tensor struct {
-	Name   string // how it is known from step to step, and in a save
-	Shape  []int
-	Values []float32
-	Grad   []float32 // only [Store.Step] needs it
-}
+	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/moe/train/internal/descent"
+)
 
 // A history is what a store knows of a Tensor that it has stepped, or found in a save.
 type history struct {
+	dtype   safetensors.DType
 	shape   []int
-	saved   []float32 // its values, until they are restored
+	saved   []byte // its values, until they are restored
 	steps   [1]int64
-	moments [][]float32 // nil before its first step
+	moments [][]byte // nil before its first step
 }
+
+// alignedBytes returns n bytes that can be cast to any type.
+func alignedBytes(n int) []byte { return cast[byte](make([]float64, ceilDiv(n, 8)))[:n] }
 
 // Limits on a Tensor, within those of a safetensors header.
 const maxNameBytes, maxRank = 256, 8
@@ -37,15 +36,20 @@ func (s *Store) checkDense(dense []Tensor) error {
 		for _, n := range t.Shape {
 			size *= float64(max(n, 0))
 		}
+		values, _ := t.lengths()
 		switch h := s.dense[t.Name]; {
 		case t.Name == "" || len(t.Name) > maxNameBytes || !utf8.ValidString(t.Name):
 			return errors.Errorf("a tensor needs a name of up to %d bytes of UTF-8, not %.64q", maxNameBytes, t.Name)
 		case len(t.Shape) > maxRank:
 			return errors.Errorf("tensor %q has %d dimensions, and the limit is %d", t.Name, len(t.Shape), maxRank)
-		case seen[t.Name].Values != nil:
+		case seen[t.Name].Name != "":
 			return errors.Errorf("two tensors are named %q", t.Name)
-		case size == 0 || size != float64(len(t.Values)):
-			return errors.Errorf("tensor %q has shape %v and %d values", t.Name, t.Shape, len(t.Values))
+		case t.Values != nil && t.Values64 != nil:
+			return errors.Errorf("tensor %q has both Values and Values64", t.Name)
+		case size == 0 || size != float64(values):
+			return errors.Errorf("tensor %q has shape %v and %d values", t.Name, t.Shape, values)
+		case h != nil && h.dtype != t.dtype():
+			return errors.Errorf("tensor %q is %s, but was trained as %s", t.Name, t.dtype(), h.dtype)
 		case h != nil && !slices.Equal(h.shape, t.Shape):
 			return errors.Errorf("tensor %q has shape %v, but was trained with %v", t.Name, t.Shape, h.shape)
 		}
@@ -73,37 +77,51 @@ func (s *Store) checkRestored(dense []Tensor) error {
 
 func checkGradients(dense []Tensor) error {
 	for _, t := range dense {
-		if len(t.Grad) != len(t.Values) {
+		if values, grad := t.lengths(); grad != values {
 			return errors.Errorf("tensor %q has %d values, and a gradient of %d: a node needs gorgonia.Grad and BindDualValues",
-				t.Name, len(t.Values), len(t.Grad))
+				t.Name, values, grad)
 		}
 	}
 	return nil
 }
 
-func (s *Store) stepDense(t Tensor) error {
-	h := s.dense[t.Name]
-	if h == nil {
-		h = &history{shape: slices.Clone(t.Shape)}
-		s.dense[t.Name] = h
+// readyFor returns h if t has taken a step before, and otherwise a history for its first.
+func (h *history) readyFor(t Tensor, r rule) *history {
+	if h != nil && h.steps[0] > 0 {
+		return h
 	}
-	for len(h.moments) < len(s.rule.moments()) {
-		h.moments = append(h.moments, make([]float32, len(t.Values)))
+	h = &history{dtype: t.dtype(), shape: slices.Clone(t.Shape)}
+	for range r.moments() {
+		h.moments = append(h.moments, alignedBytes(len(t.bytes())))
 	}
-	h.steps[0]++
-	apply := s.rule.update(h.steps[0])
-	return spread(ceilDiv(len(t.Values), slabValues), func(slab int) error {
-		lo, hi := slab*slabValues, min((slab+1)*slabValues, len(t.Values))
-		moments := make([][]float32, len(h.moments))
-		for i, m := range h.moments {
-			moments[i] = m[lo:hi]
-		}
-		apply(t.Values[lo:hi], t.Grad[lo:hi], moments)
-		return nil
-	})
+	return h
 }
 
-// Restore overwrites the Values of each tensor with those saved under its name. It does so once,
+// due returns t as a parameter. The caller may have changed its values, so it keeps no bounds.
+func (h *history) due(t Tensor, r rule) parameter {
+	if t.Values64 != nil {
+		return denseParameter(t.Name, t.Values64, t.Grad64, h, r)
+	}
+	return denseParameter(t.Name, t.Values, t.Grad, h, r)
+}
+
+func denseParameter[T descent.Float](name string, values, grad []T, h *history, r rule) parameter {
+	return &tiled[T]{
+		name:   func() string { return "tensor " + strconv.Quote(name) },
+		slabs:  ceilDiv(len(values), tileValues),
+		update: newUpdate[T](r, h.steps[0]+1),
+		visit: func(slab int, f update[T]) {
+			lo, hi := slab*tileValues, min((slab+1)*tileValues, len(values))
+			moments := make([][]T, len(h.moments))
+			for i, m := range h.moments {
+				moments[i] = cast[T](m)[lo:hi]
+			}
+			f(values[lo:hi], grad[lo:hi], moments)
+		},
+	}
+}
+
+// Restore overwrites the values of each tensor with those saved under its name. It does so once,
 // after [Resume]. If any of them is not in the save, it changes none.
 func (s *Store) Restore(dense ...Tensor) error {
 	s.mu.Lock()
@@ -118,7 +136,7 @@ func (s *Store) Restore(dense ...Tensor) error {
 	}
 	for _, t := range dense {
 		h := s.dense[t.Name]
-		copy(t.Values, h.saved)
+		copy(t.bytes(), h.saved)
 		h.saved = nil
 	}
 	return nil

@@ -39,7 +39,7 @@ func placeExperts(w *workFile, prefix string, m moe.Layer, r rule, g *gate) *exp
 func (e *experts) start() {
 	e.versions = make([]atomic.Uint64, e.experts)
 	for _, p := range e.present() {
-		p.gradients = make([]gradient, e.experts)
+		p.gradients, p.bounds = make([]gradient, e.experts), slices.Repeat([]bounds{unmeasured}, e.experts)
 	}
 }
 
@@ -112,34 +112,34 @@ func (e *experts) ready() error {
 	return nil
 }
 
-// step updates the experts that have gradients. It runs under [guard].
-func (e *experts) step(r rule) error {
-	type task struct {
-		part         *part
-		expert, slab int
-		apply        update
-	}
-	var tasks []task
+// busy yields the experts that have gradients, each with its count of steps. It runs under [guard].
+func (e *experts) busy(yield func(expert int, steps *int64) bool) {
 	parts, steps := e.present(), cast[int64](e.work.bytes(e.steps))
 	for expert := range e.experts {
-		if !slices.ContainsFunc(parts, func(p *part) bool { return !p.gradients[expert].empty() }) {
-			continue
-		}
-		// Only afterwards: a prefetch that reads the expert meanwhile must not take it for the new one.
-		defer e.versions[expert].Add(1)
-		steps[expert]++
-		apply := r.update(steps[expert])
-		for _, p := range parts {
-			for slab := range p.slabs() {
-				tasks = append(tasks, task{p, expert, slab, apply})
-			}
+		if slices.ContainsFunc(parts, func(p *part) bool { return !p.gradients[expert].empty() }) && !yield(expert, &steps[expert]) {
+			return
 		}
 	}
-	return spread(len(tasks), func(i int) error {
-		t := tasks[i]
-		t.part.descend(t.expert, t.slab, t.apply)
-		return nil
-	})
+}
+
+// appendDue appends every part of the busy experts.
+func (e *experts) appendDue(due []parameter, r rule) []parameter {
+	parts := e.present()
+	for expert, steps := range e.busy {
+		for _, p := range parts {
+			due = append(due, p.due(expert, r, *steps+1))
+		}
+	}
+	return due
+}
+
+// stepped counts the step that the busy experts have taken. Their versions change only now, so that
+// a prefetch that read one meanwhile cannot take it for the new one.
+func (e *experts) stepped() {
+	for expert, steps := range e.busy {
+		*steps++
+		e.versions[expert].Add(1)
+	}
 }
 
 func (e *experts) discard() {

@@ -232,7 +232,8 @@ func TestKillAndResume(t *testing.T) {
 		t.Errorf("the children saved only %d steps", m.store.Steps())
 	}
 	check(t, errors.Join(m.trainTo(t.Context(), end), unbroken.trainTo(t.Context(), end), m.store.Save(dir, m.dense()...)))
-	other := t.TempDir()
-	check(t, unbroken.store.Save(other, unbroken.dense()...))
-	wantSame(t, "after "+strconv.Itoa(end)+" steps", contents(dir), contents(other))
+	wantSame(t, "after "+strconv.Itoa(end)+" steps", stateIn(dir), unbroken.state(t))
+	if left := must(os.ReadDir(dir)); len(left) != 2 {
+		t.Errorf("the folder holds %v", left)
+	}
 }

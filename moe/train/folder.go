@@ -14,12 +14,13 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/moe/internal/saved"
 )
 
 // partialPrefix starts the name of a file that is being written.
 const partialPrefix = ".partial-save-"
 
-// A folder is where a save goes. Its configuration is written once, before any tensors. All that
+// A folder is where a save goes. Its configuration is written before any tensors. All that
 // changes from step to step is in one file, so that one rename takes it from a whole save to the next.
 type folder struct {
 	disk fileSystem
@@ -33,7 +34,11 @@ func (s *Store) saveTo(f folder, c *contents) error {
 	if err != nil {
 		return err
 	}
-	if err := s.mayWrite(f, names); err != nil {
+	version, err := s.checkConfig(f, names)
+	if err == nil && slices.Contains(names, tensorsFile) {
+		err = s.checkPredecessor(f)
+	}
+	if err != nil {
 		return err
 	}
 	for _, name := range names {
@@ -43,17 +48,23 @@ func (s *Store) saveTo(f folder, c *contents) error {
 			}
 		}
 	}
-	if !slices.Contains(names, configFile) {
-		err := f.replace(configFile, func(w file) error {
-			encoder := json.NewEncoder(w)
-			encoder.SetIndent("", "  ")
-			return encoder.Encode(s.config)
-		})
-		if err = cmp.Or(err, f.sync("..")); err != nil {
+	if version == 0 {
+		if err := cmp.Or(f.writeConfig(s.config), f.sync("..")); err != nil {
 			return err
 		}
 	}
-	return f.replace(tensorsFile, c.write)
+	if err := f.replace(tensorsFile, c.write); err != nil || version == 0 || version == saved.Version {
+		return err
+	}
+	return f.writeConfig(s.config) // last, so that a failed save leaves an older format as it was
+}
+
+func (f folder) writeConfig(config saved.Config) error {
+	return f.replace(configFile, func(w file) error {
+		encoder := json.NewEncoder(w)
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(config)
+	})
 }
 
 // open makes the folder if need be, and lists it.
@@ -91,24 +102,27 @@ func (f folder) replace(name string, write func(file) error) error {
 // sync makes the names in a directory durable.
 func (f folder) sync(dir string) error { return errors.WithStack(f.disk.SyncDir(f.path(dir))) }
 
-// mayWrite refuses a folder in which a save would replace or hide anything but its predecessor.
-func (s *Store) mayWrite(f folder, names []string) error {
+// checkConfig refuses a folder in which a save would replace or hide another model. It returns the
+// version of the folder's configuration, or zero if there is none.
+func (s *Store) checkConfig(f folder, names []string) (version int, err error) {
 	if !slices.Contains(names, configFile) {
 		for _, name := range names {
 			if ext := strings.ToLower(filepath.Ext(name)); ext == ".gguf" || name == tensorsFile {
-				return errors.Errorf("the folder holds another model, %s", name)
+				return 0, errors.Errorf("the folder holds another model, %s", name)
 			}
 		}
-		return nil
+		return 0, nil
 	}
-	switch config, err := readConfig(f.disk, f.dir); {
-	case err != nil:
-		return err
-	case !reflect.DeepEqual(config, s.config):
-		return errors.New("the folder holds a save of another model")
-	case !slices.Contains(names, tensorsFile):
-		return nil
+	config, err := readConfig(f.disk, f.dir)
+	version, config.Version = config.Version, s.config.Version
+	if err == nil && !reflect.DeepEqual(config, s.config) {
+		err = errors.New("the folder holds a save of another model")
 	}
+	return version, err
+}
+
+// checkPredecessor refuses to replace any tensors but this run's, of this step or an earlier one.
+func (s *Store) checkPredecessor(f folder) error {
 	last, err := openSnapshot(f.disk, f.path(tensorsFile))
 	if err != nil {
 		return err
@@ -120,7 +134,11 @@ func (s *Store) mayWrite(f folder, names []string) error {
 	case last.step > s.Steps():
 		return errors.Errorf("the folder holds the later step %d: resume that, or remove it", last.step)
 	}
-	return nil
+	run, err := last.run()
+	if err == nil && run != s.run {
+		err = errors.Errorf("the folder holds step %d of another run: resume that, remove it, or save elsewhere", last.step)
+	}
+	return err
 }
 
 // protect notes the file that a source reads. Only a save could be mistaken for a predecessor, and

@@ -1,7 +1,10 @@
 package train
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -9,7 +12,6 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/format/safetensors"
 	"github.com/sluice/sluice/moe/internal/saved"
 )
 
@@ -18,19 +20,16 @@ const (
 	configFile  = "config.json"
 	tensorsFile = "model.safetensors"
 
-	densePrefix = "dense."
-	stepCount   = "steps" // a kind of state, as are the moments
+	stepCount = "steps" // a kind of state, as are the moments
 
-	versionKey, stepKey, optimizerKey = "format_version", "step", "optimizer"
+	runKey, stepKey, optimizerKey = "run", "step", "optimizer"
 )
 
-func stateName(kind, owner string) string { return "optimizer." + kind + "." + owner }
+func stateName(kind, owner string) string { return saved.StatePrefix + kind + "." + owner }
 
-func encodeProgress(step int, r rule) (map[string]string, error) {
+func encodeProgress(run string, step int, r rule) (map[string]string, error) {
 	optimizer, err := json.Marshal(r)
-	return map[string]string{
-		versionKey: strconv.Itoa(saved.Version), stepKey: strconv.Itoa(step), optimizerKey: string(optimizer),
-	}, errors.WithStack(err)
+	return map[string]string{runKey: run, stepKey: strconv.Itoa(step), optimizerKey: string(optimizer)}, errors.WithStack(err)
 }
 
 // A snapshot is an open file of saved tensors.
@@ -39,7 +38,7 @@ type snapshot struct {
 	info    fs.FileInfo
 	step    int
 	rule    rule
-	tensors []safetensors.Tensor
+	tensors *saved.Tensors
 }
 
 // openSnapshot reads the header of the file at path. Unless it fails, the caller closes the result.
@@ -60,25 +59,25 @@ func (s *snapshot) readHeader() (err error) {
 	if s.info, err = s.Stat(); err != nil {
 		return errors.WithStack(err)
 	}
-	h, err := safetensors.Read(s, s.info.Size())
-	if err != nil {
+	if s.tensors, err = saved.ReadTensors(s, s.info.Size()); err != nil {
 		return err
 	}
-	version, _ := strconv.Atoi(h.Metadata[versionKey])
-	if err := saved.CheckVersion(version); err != nil {
-		return err
+	metadata := s.tensors.Metadata
+	if s.step, err = strconv.Atoi(metadata[stepKey]); err != nil || s.step < 0 {
+		return errors.Errorf("its step is %.64q, which is not a count", metadata[stepKey])
 	}
-	if s.step, err = strconv.Atoi(h.Metadata[stepKey]); err != nil || s.step < 0 {
-		return errors.Errorf("its step is %.64q, which is not a count", h.Metadata[stepKey])
+	return errors.Wrap(json.Unmarshal([]byte(metadata[optimizerKey]), &s.rule), "its optimiser")
+}
+
+// run returns the identity of the run that the snapshot is from. Version 1 has none, so there a run
+// is whatever goes on from these very bytes.
+func (s *snapshot) run() (string, error) {
+	if run := s.tensors.Metadata[runKey]; run != "" {
+		return run, nil
 	}
-	left := s.info.Size()
-	for _, t := range h.Tensors {
-		if left -= t.Size(); left < 0 {
-			return errors.New("its tensors overlap")
-		}
-	}
-	s.tensors = h.Tensors
-	return errors.Wrap(json.Unmarshal([]byte(h.Metadata[optimizerKey]), &s.rule), "its optimiser")
+	digest := sha256.New()
+	_, err := io.Copy(digest, io.NewSectionReader(s, 0, s.info.Size()))
+	return hex.EncodeToString(digest.Sum(nil)[:16]), errors.WithStack(err)
 }
 
 func readConfig(d fileSystem, dir string) (saved.Config, error) {

@@ -1,6 +1,7 @@
 package train
 
 import (
+	"math"
 	"slices"
 	"sync"
 
@@ -129,8 +130,18 @@ func (p *part) eachTile(slab int, f func(lo, hi int)) {
 
 var tiles = sync.Pool{New: func() any { return new([]float32) }}
 
-// descend applies an expert's gradient to one slab of its weights.
-func (p *part) descend(expert, slab int, apply update) {
+// gradientBound returns at least the size of every value of an expert's gradient, without multiplying
+// its factors: a·b is at most half of a²+b², and the other half covers rounding.
+func (p *part) gradientBound(expert int) float64 {
+	g := &p.gradients[expert]
+	if g.tokens > 0 {
+		return descent.SumSquares(p.factors(expert))
+	}
+	return math.Sqrt(descent.SumSquares(p.of(p.gradient, expert)[:g.summed]))
+}
+
+// visit calls f for each tile in one slab of an expert. Only f touches the weights and moments.
+func (p *part) visit(expert, slab int, f update[float32]) {
 	g, sum, weights := &p.gradients[expert], p.of(p.gradient, expert), p.of(p.weights, expert)
 	tile := tiles.Get().(*[]float32)
 	defer tiles.Put(tile)
@@ -147,6 +158,6 @@ func (p *part) descend(expert, slab int, apply update) {
 		for i, a := range p.moments {
 			moments[i] = p.of(a, expert)[lo:hi]
 		}
-		apply(weights[lo:hi], grad, moments)
+		f(weights[lo:hi], grad, moments)
 	})
 }

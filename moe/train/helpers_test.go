@@ -15,6 +15,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/safetensors"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/train"
@@ -215,9 +216,24 @@ func (m *model) trainTo(ctx context.Context, step int) error {
 }
 
 // state returns every bit that training has touched.
-func (m *model) state(t *testing.T) []byte {
+func (m *model) state(t *testing.T) []byte { return stateOf(t, m.store, m.dense()...) }
+
+func stateOf(t *testing.T, store *train.Store, dense ...train.Tensor) []byte {
 	t.Helper()
 	dir := t.TempDir()
-	check(t, m.store.Save(dir, m.dense()...))
-	return must(os.ReadFile(tensorsFile(dir)))
+	check(t, store.Save(dir, dense...))
+	return stateIn(dir)
+}
+
+// stateIn returns a save's step, optimiser and tensors, which are the same in runs that train alike.
+func stateIn(dir string) []byte {
+	file := must(os.ReadFile(tensorsFile(dir)))
+	h := must(safetensors.Read(bytes.NewReader(file), int64(len(file))))
+	state := []byte(h.Metadata["step"] + h.Metadata["optimizer"])
+	for _, t := range h.Tensors {
+		if t.Name != "crc32" { // which covers the run's identity
+			state = append(fmt.Append(state, t.Name, t.DType, t.Shape), file[t.Offset:][:t.Size()]...)
+		}
+	}
+	return state
 }

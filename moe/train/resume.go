@@ -11,10 +11,12 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/moe/internal/saved"
 )
 
 // Resume returns a store as it was when it saved to the folder from, with the same optimiser. Its
 // working file is in dir, as for [New]. Follow it with [Store.Restore] if tensors were saved too.
+// All that it reads is held to the save's checksums.
 //
 // If the folder holds no save, as when the first was cut short, the error matches fs.ErrNotExist.
 func Resume(dir, from string) (*Store, error) { return resumeOn(osDisk{}, dir, from) }
@@ -34,10 +36,16 @@ func resumeOn(d fileSystem, dir, from string) (_ *Store, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := last.tensors.Verify(config); err != nil {
+		return nil, err
+	}
+	if s.run, err = last.run(); err != nil {
+		return nil, err
+	}
 	s.steps.Store(int64(last.step))
 
 	// All is checked against the file before the working file takes any room.
-	l := newLoader(last)
+	l := newLoader(last.tensors)
 	stored := make([]safetensors.Tensor, len(s.work.arrays))
 	for i, a := range s.work.arrays {
 		stored[i] = l.take(a.Name, a.DType, a.Shape)
@@ -60,14 +68,14 @@ func resumeOn(d fileSystem, dir, from string) (_ *Store, err error) {
 
 // A loader takes a snapshot's tensors one by one, and keeps the first error.
 type loader struct {
-	from *snapshot
+	from *saved.Tensors
 	left map[string]safetensors.Tensor
 	err  error
 }
 
-func newLoader(from *snapshot) *loader {
-	l := &loader{from: from, left: make(map[string]safetensors.Tensor, len(from.tensors))}
-	for _, t := range from.tensors {
+func newLoader(from *saved.Tensors) *loader {
+	l := &loader{from: from, left: make(map[string]safetensors.Tensor, len(from.List))}
+	for _, t := range from.List {
 		l.left[t.Name] = t
 	}
 	return l
@@ -92,8 +100,8 @@ func (l *loader) take(name string, dtype safetensors.DType, shape []int) safeten
 }
 
 func (l *loader) read(t safetensors.Tensor, dst []byte) error {
-	if _, err := l.from.ReadAt(dst, t.Offset); err != nil {
-		return errors.Wrapf(err, "reading tensor %q", t.Name)
+	if err := l.from.Read(t, dst); err != nil {
+		return err
 	}
 	if t.DType == safetensors.I64 && slices.Min(cast[int64](dst)) < 0 {
 		return errors.Errorf("tensor %q has a negative count of steps", t.Name)
@@ -101,32 +109,35 @@ func (l *loader) read(t safetensors.Tensor, dst []byte) error {
 	return nil
 }
 
-func (l *loader) floats(name string, shape []int) []float32 {
-	t := l.take(name, safetensors.F32, shape)
+func (l *loader) bytes(name string, dtype safetensors.DType, shape []int) []byte {
+	t := l.take(name, dtype, shape)
 	if l.err != nil {
 		return nil
 	}
-	values := make([]float32, t.Size()/4)
-	l.err = l.read(t, cast[byte](values))
-	return values
+	data := alignedBytes(int(t.Size()))
+	l.err = l.read(t, data)
+	return data
 }
 
 func (l *loader) loadSmall(into *layer, gated bool) {
 	for _, t := range into.small() {
 		if isGate := t == &into.sharedGate; isGate && gated || !isGate && l.has(t.Name) {
-			t.Values = l.floats(t.Name, t.Shape)
+			t.Values = cast[float32](l.bytes(t.Name, safetensors.F32, t.Shape))
 		}
 	}
 }
 
 func (l *loader) loadDense(into map[string]*history, r rule) {
-	for _, t := range l.from.tensors {
-		name, ok := strings.CutPrefix(t.Name, densePrefix)
+	for _, t := range l.from.List {
+		name, ok := strings.CutPrefix(t.Name, saved.DensePrefix)
 		if !ok {
 			continue
 		}
-		h := &history{shape: t.Shape, saved: l.floats(t.Name, t.Shape)}
-		into[name] = h
+		h := &history{dtype: safetensors.F32, shape: t.Shape}
+		if t.DType == safetensors.F64 {
+			h.dtype = t.DType
+		}
+		into[name], h.saved = h, l.bytes(t.Name, h.dtype, t.Shape)
 		if !l.has(stateName(stepCount, t.Name)) { // a solver of the caller's own trains it
 			continue
 		}
@@ -134,7 +145,7 @@ func (l *loader) loadDense(into map[string]*history, r rule) {
 			l.err = l.read(steps, cast[byte](h.steps[:]))
 		}
 		for _, moment := range r.moments() {
-			h.moments = append(h.moments, l.floats(stateName(moment, t.Name), t.Shape))
+			h.moments = append(h.moments, l.bytes(stateName(moment, t.Name), h.dtype, t.Shape))
 		}
 	}
 }

@@ -2,26 +2,28 @@ package train
 
 import (
 	"cmp"
-	"io"
+	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/moe/internal/saved"
 )
 
 // Save writes the last step to the folder dir: the layers, the optimiser's state, and the given
 // tensors, which must include all that the store has stepped. Gradients are not saved. [Resume] goes
 // on from there, and package checkpoint opens it.
 //
-// The folder may hold an earlier save of the same model, which stays whole until the new one is on
-// the disk, so there must be room for both. Save refuses a folder that holds any other model, a later
-// step, or the checkpoint that the layers came from.
+// The folder may hold an earlier save of the same run, which stays whole until the new one is on
+// the disk, so there must be room for both. Save refuses a folder that holds any other model or run, a
+// later step, or the checkpoint that the layers came from. A run begins with [New], and includes all
+// that is resumed from its saves. Save also refuses, with [ErrNotFinite], a tensor that is not finite.
 func (s *Store) Save(dir string, dense ...Tensor) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := cmp.Or(s.err, s.checkDense(dense), s.checkRestored(dense)); err != nil {
+	if err := cmp.Or(s.err, s.checkDense(dense), s.checkRestored(dense), checkFinite(dense)); err != nil {
 		return err
 	}
 	c, err := s.contents(dense)
@@ -31,8 +33,19 @@ func (s *Store) Save(dir string, dense ...Tensor) error {
 	return errors.Wrapf(s.saveTo(folder{s.disk, dir}, c), "saving step %d to %s", s.Steps(), dir)
 }
 
+// checkFinite keeps a tensor that the caller's own solver has ruined from replacing a good save.
+func checkFinite(dense []Tensor) error {
+	for _, t := range dense {
+		if !allFinite(t.Values) || !allFinite(t.Values64) {
+			return errors.WithStack(fmt.Errorf("nothing is saved, since tensor %q is %w", t.Name, ErrNotFinite))
+		}
+	}
+	return nil
+}
+
 // contents is what goes into the file of tensors.
 type contents struct {
+	config saved.Config
 	header safetensors.Header
 	data   map[string][]byte
 }
@@ -42,22 +55,18 @@ func (c *contents) add(name string, dtype safetensors.DType, shape []int, data [
 	c.data[name] = data
 }
 
-func (c *contents) addFloats(name string, shape []int, values []float32) {
-	c.add(name, safetensors.F32, shape, cast[byte](values))
-}
-
 func (s *Store) contents(dense []Tensor) (_ *contents, err error) {
 	given := make(map[string]Tensor, len(dense))
 	for _, t := range dense {
 		given[t.Name] = t
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.dense)) {
-		if given[name].Values == nil {
+		if _, ok := given[name]; !ok {
 			return nil, errors.Errorf("tensor %q is part of this training, so Save must be given it", name)
 		}
 	}
 
-	c := &contents{data: map[string][]byte{}}
+	c := &contents{config: s.config, data: map[string][]byte{}}
 	for _, a := range s.work.arrays {
 		c.add(a.Name, a.DType, a.Shape, s.work.bytes(a))
 	}
@@ -71,7 +80,7 @@ func (s *Store) contents(dense []Tensor) (_ *contents, err error) {
 	slices.SortFunc(c.header.Tensors, func(a, b safetensors.Tensor) int {
 		return cmp.Or(cmp.Compare(b.DType, a.DType), cmp.Compare(a.Name, b.Name))
 	})
-	c.header.Metadata, err = encodeProgress(s.Steps(), s.rule)
+	c.header.Metadata, err = encodeProgress(s.run, s.Steps(), s.rule)
 	return c, err
 }
 
@@ -84,27 +93,25 @@ func (c *contents) addSmall(l *layer, given map[string]Tensor) {
 		if trained, ok := given[t.Name]; ok {
 			t = &trained
 		}
-		c.addFloats(t.Name, t.Shape, t.Values)
+		c.add(t.Name, safetensors.F32, t.Shape, cast[byte](t.floats()))
 	}
 }
 
 func (c *contents) addDense(t Tensor, h *history, r rule) {
-	name := densePrefix + t.Name
-	c.addFloats(name, t.Shape, t.Values)
+	name := saved.DensePrefix + t.Name
+	c.add(name, t.dtype(), t.Shape, t.bytes())
 	if h == nil || h.steps[0] == 0 {
 		return
 	}
 	c.add(stateName(stepCount, name), safetensors.I64, []int{1}, cast[byte](h.steps[:]))
 	for i, moment := range r.moments() {
-		c.addFloats(stateName(moment, name), t.Shape, h.moments[i])
+		c.add(stateName(moment, name), t.dtype(), t.Shape, h.moments[i])
 	}
 }
 
-// write hands the mapping straight to the kernel, for which a fault in it is an ordinary error.
 func (c *contents) write(f file) error {
-	err := safetensors.Write(f, &c.header, func(t safetensors.Tensor, w io.Writer) error {
-		_, err := w.Write(c.data[t.Name])
-		return err
+	err := guard(func() error {
+		return saved.WriteTensors(f, c.config, c.header, func(name string) []byte { return c.data[name] })
 	})
 	if err != nil {
 		return err

@@ -57,13 +57,13 @@ func contents(dir string) (all []byte) {
 
 func TestResumingGivesTheBitsOfNeverStopping(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
-		for _, o := range []train.Optimizer{adamW, train.SGD{Rate: 0.1}, train.SGD{Rate: 0.1, Momentum: 0.9}} {
+		for _, o := range []train.Optimizer{adamW, train.SGD{Rate: 0.1}, train.SGD{Rate: 0.1, Momentum: 0.9, ClipNorm: 0.1}} {
 			store, dir := newStore(t, o, twoLayers(3*experts)...), filepath.Join(t.TempDir(), "new", "café run")+"/"
 			m := newModel(store, load(newRuntime(t, dev), store))
 			check(t, errors.Join(m.trainTo(t.Context(), 3), store.SetRate(0.02), store.Save(dir, m.dense()...)))
 			again := resumed(t, dev, dir, ops.ExpertMemory(0))
 			check(t, errors.Join(m.trainTo(t.Context(), 6), again.trainTo(t.Context(), 6), again.store.Save(dir, again.dense()...)))
-			wantSame(t, "resumed", must(os.ReadFile(tensorsFile(dir))), m.state(t))
+			wantSame(t, "resumed", stateIn(dir), m.state(t))
 		}
 	})
 }
@@ -188,13 +188,14 @@ func edit(t *testing.T, path, old, replacement string) {
 func TestADamagedSaveIsRefusedByName(t *testing.T) {
 	const config, tensors = "config.json", "model.safetensors"
 	for _, c := range [][4]string{
-		{config, `"format_version": 1`, `"format_version": 2, "layers": 5`, "use a newer one"},
+		{config, `"format_version": 1`, `"format_version": 3, "layers": 5`, "use a newer one"},
 		{config, `"width": 24`, `"width": 16777216`, `"blk.0.ffn_gate_exps.weight" is F32[3 24 16]`},
 		{config, `"biased": true`, `"biased": false`, "has no place in the model"},
 		{config, `"silu"`, `"tanh"`, "activation"},
 		{config, `"top_k": 2`, `"top_k": "2"`, "top_k"},
 		{config, `{`, `<html>`, "config.json"},
-		{tensors, `"format_version":"1"`, `"format_version":"2"`, "use a newer one"},
+		{tensors, `"format_version":"1"`, `"format_version":"3"`, "use a newer one"},
+		{tensors, `"format_version":"1"`, `"format_version":"2"`, "checksums"},
 		{tensors, `"step":"2"`, `"step":"x"`, "not a count"},
 		{tensors, `adamw`, `lions`, `"lions" is unknown`},
 		{tensors, `optimizer.v.dense.head`, `optimizer.w.dense.head`, `"optimizer.v.dense.head" is missing`},
@@ -211,7 +212,7 @@ func TestADamagedSaveIsRefusedByName(t *testing.T) {
 	_, err := train.Resume(t.TempDir(), dir)
 	reference.Refused(t, err, "cut short")
 
-	edit(t, filepath.Join(dir, config), `"format_version": 1`, `"format_version": 2`)
+	edit(t, filepath.Join(dir, config), `"format_version": 1`, `"format_version": 3`)
 	check(t, os.WriteFile(tensorsFile(dir), must(os.ReadFile(tensorsFile(version1))), 0o644))
 	if _, err := checkpoint.Open(dir); !errors.Is(err, checkpoint.ErrUnsupported) {
 		t.Errorf("a checkpoint of a later version gives %v", err)
@@ -235,7 +236,7 @@ func TestAConfigurationSavedByAnEditorIsTheSame(t *testing.T) {
 	check(t, os.WriteFile(path, []byte("\ufeff"+text), 0o644))
 	m := resumed(t, nil, dir)
 	check(t, m.store.Save(dir, m.dense()...))
-	wantSame(t, "saved again", must(os.ReadFile(tensorsFile(dir))), must(os.ReadFile(tensorsFile(version1))))
+	wantSame(t, "saved again", stateIn(dir), stateIn(version1))
 	open(t, dir)
 }
 

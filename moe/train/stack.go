@@ -27,6 +27,7 @@ type part struct {
 	moments   []array
 	gradient  array
 	gradients []gradient // what that holds for each expert
+	bounds    []bounds   // for each expert
 }
 
 func (p *part) size() int { return p.rows * p.cols }

@@ -2,6 +2,7 @@ package train
 
 import (
 	"cmp"
+	"crypto/rand"
 	"io/fs"
 	"slices"
 	"sync"
@@ -19,6 +20,7 @@ type Store struct {
 	disk    fileSystem
 	work    workFile
 	config  saved.Config
+	run     string // the identity that New gave the run, which its saves pass on
 	layers  []*layer
 	sources []fs.FileInfo // the files that New read, which no save may replace
 	gate    *gate
@@ -54,6 +56,7 @@ func newOn(d fileSystem, dir string, optimizer Optimizer, layers ...moe.Layer) (
 	if err != nil {
 		return nil, err
 	}
+	s.run = rand.Text()
 	return s.start(dir, func() error {
 		for i, l := range layers {
 			if err := cmp.Or(s.layers[i].fill(l), s.protect(l.Source)); err != nil {
@@ -70,6 +73,7 @@ func plan(d fileSystem, config saved.Config, r rule) (*Store, error) {
 	if err = cmp.Or(err, r.validate()); err != nil {
 		return nil, err
 	}
+	config.Version = saved.Version // whatever it was read as
 	s := &Store{disk: d, config: config, gate: newGate(), rule: r, dense: map[string]*history{}}
 	for _, form := range forms {
 		s.placeLayer(form)
@@ -125,11 +129,18 @@ func (s *Store) Router(i int) (Tensor, error) {
 func (s *Store) Steps() int { return int(s.steps.Load()) }
 
 // SetRate sets the learning rate of the steps to come.
-func (s *Store) SetRate(rate float64) error {
+func (s *Store) SetRate(rate float64) error { return s.setRule(func(r *rule) { r.Rate = rate }) }
+
+// SetClipNorm sets the [Optimizer]'s ClipNorm for the steps to come, as for a run that was resumed.
+func (s *Store) SetClipNorm(norm float64) error {
+	return s.setRule(func(r *rule) { r.ClipNorm = norm })
+}
+
+func (s *Store) setRule(change func(*rule)) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r := s.rule
-	r.Rate = rate
+	change(&r)
 	if err := cmp.Or(s.err, r.validate()); err != nil {
 		return err
 	}
@@ -137,49 +148,9 @@ func (s *Store) SetRate(rate float64) error {
 	return nil
 }
 
-// Step updates the experts that have seen tokens since the last step, by the sum of the gradients of
-// all backward passes since. It also updates the given tensors in place, and zeroes their gradients.
-//
-// After an error nothing has changed, unless the working file's disk failed. Then the store refuses
-// all further use, and training goes on from a save.
-func (s *Store) Step(dense ...Tensor) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := cmp.Or(s.err, s.checkDense(dense), s.checkRestored(dense), checkGradients(dense)); err != nil {
-		return err
-	}
-	s.gate.exclude()
-	defer func() { s.gate.admit(s.err) }()
-	for i, e := range s.trainable {
-		if err := e.ready(); err != nil {
-			return errors.Wrapf(err, "layer %d cannot take a step", i)
-		}
-	}
-	if err := guard(func() error { return s.update(dense) }); err != nil {
-		s.err = errors.Wrapf(err, "step %d was left half done, so resume from a save", s.Steps()+1)
-		return s.err
-	}
-	s.discard(dense)
-	s.steps.Add(1)
-	return nil
-}
-
-func (s *Store) update(dense []Tensor) error {
-	for _, e := range s.trainable {
-		if err := e.step(s.rule); err != nil {
-			return err
-		}
-	}
-	for _, t := range dense {
-		if err := s.stepDense(t); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // Discard drops the gradients gathered since the last step, and zeroes those of the given tensors.
-// Call it after a run that failed or was cancelled, and repeat the step's batches.
+// Call it after a run that failed or was cancelled, and repeat the step's batches, or after a step
+// that was refused.
 func (s *Store) Discard(dense ...Tensor) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -194,6 +165,7 @@ func (s *Store) discard(dense []Tensor) {
 	}
 	for _, t := range dense {
 		clear(t.Grad)
+		clear(t.Grad64)
 	}
 }
 

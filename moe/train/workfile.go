@@ -65,7 +65,7 @@ func (w *workFile) close() (err error) {
 func (w *workFile) bytes(a array) []byte { return w.mapping[a.Offset:][:a.Size():a.Size()] }
 
 // cast views values as another type, for which they must be aligned.
-func cast[To, From byte | float32 | int64](values []From) []To {
+func cast[To, From byte | float32 | float64 | int64](values []From) []To {
 	n := len(values) * int(unsafe.Sizeof(From(0))) / int(unsafe.Sizeof(To(0)))
 	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(values))), n)
 }

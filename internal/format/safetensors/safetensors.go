@@ -27,6 +27,7 @@ type DType string
 
 // The types that Sluice reads. A header may name others.
 const (
+	F64  DType = "F64"
 	F32  DType = "F32"
 	F16  DType = "F16"
 	BF16 DType = "BF16"
@@ -37,7 +38,7 @@ const (
 
 var widths = map[DType]int64{
 	"BOOL": 1, U8: 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1,
-	F16: 2, BF16: 2, "I16": 2, "U16": 2, F32: 4, I32: 4, "U32": 4, "F64": 8, I64: 8, "U64": 8,
+	F16: 2, BF16: 2, "I16": 2, "U16": 2, F32: 4, I32: 4, "U32": 4, F64: 8, I64: 8, "U64": 8,
 }
 
 // Header is all of a file but its tensors' data.

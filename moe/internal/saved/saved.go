@@ -1,4 +1,4 @@
-// Package saved defines the config.json of a folder that package train saves, and that package
+// Package saved defines the files of a folder that package train saves, and that package
 // checkpoint opens.
 package saved
 
@@ -18,14 +18,14 @@ const (
 	// ModelType marks a config.json as ours.
 	ModelType = "sluice"
 	// Version is the format's. It rises with any change that an older reader would misread.
-	Version = 1
+	Version = 2
 	// MaxLayers is the most that a checkpoint may have.
 	MaxLayers = 1024
 
 	maxBytes = 2 << 20
 )
 
-// Config is the whole file. Nothing in it changes as a model trains, so a save can replace its
+// Config is the whole of config.json. Nothing in it changes as a model trains, so a save can replace its
 // predecessor by renaming the tensors' file alone.
 type Config struct {
 	ModelType  string  `json:"model_type"`
@@ -140,6 +140,9 @@ func (c Config) Blueprints() ([]moe.Layer, error) {
 		if layers[i], err = l.blueprint(); err != nil {
 			return nil, errors.Wrapf(err, "layer %d", i)
 		}
+	}
+	if c.Hidden != layers[0].Hidden {
+		return nil, errors.Errorf("hidden_size is %d, but the first layer's is %d", c.Hidden, layers[0].Hidden)
 	}
 	return layers, nil
 }

@@ -1,7 +1,7 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// In both loops AX counts values up to CX, which is a positive multiple of 8.
+// In each loop AX counts values up to CX, which is a positive multiple of 8.
 
 // func sgdAVX(w, grad *float32, n int, keep, rate float32)
 TEXT ·sgdAVX(SB), NOSPLIT, $0-32
@@ -24,7 +24,7 @@ loop:
 	VZEROUPPER
 	RET
 
-// func adamAVX(a *Adam, w, grad, m, v *float32, n int)
+// func adamAVX(a *adam32, w, grad, m, v *float32, n int)
 TEXT ·adamAVX(SB), NOSPLIT, $0-48
 	MOVQ         a+0(FP), BX
 	MOVQ         w+8(FP), DI
@@ -32,14 +32,14 @@ TEXT ·adamAVX(SB), NOSPLIT, $0-48
 	MOVQ         m+24(FP), R8
 	MOVQ         v+32(FP), R9
 	MOVQ         n+40(FP), CX
-	VBROADCASTSS Adam_Beta1(BX), Y6
-	VBROADCASTSS Adam_Rest1(BX), Y7
-	VBROADCASTSS Adam_Beta2(BX), Y8
-	VBROADCASTSS Adam_Rest2(BX), Y9
-	VBROADCASTSS Adam_Unbias(BX), Y10
-	VBROADCASTSS Adam_Epsilon(BX), Y11
-	VBROADCASTSS Adam_Keep(BX), Y12
-	VBROADCASTSS Adam_Rate(BX), Y13
+	VBROADCASTSS adam32_Beta1(BX), Y6
+	VBROADCASTSS adam32_Rest1(BX), Y7
+	VBROADCASTSS adam32_Beta2(BX), Y8
+	VBROADCASTSS adam32_Rest2(BX), Y9
+	VBROADCASTSS adam32_Unbias(BX), Y10
+	VBROADCASTSS adam32_Epsilon(BX), Y11
+	VBROADCASTSS adam32_Keep(BX), Y12
+	VBROADCASTSS adam32_Rate(BX), Y13
 	XORQ         AX, AX
 
 loop:
@@ -73,5 +73,42 @@ loop:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JLT  loop
+	VZEROUPPER
+	RET
+
+// CX is a positive multiple of 16 here.
+
+// func squaresAVX(sums *partialSums, x *float32, n int)
+TEXT ·squaresAVX(SB), NOSPLIT, $0-24
+	MOVQ    sums+0(FP), DI
+	MOVQ    x+8(FP), SI
+	MOVQ    n+16(FP), CX
+	VMOVUPD (DI), Y4
+	VMOVUPD 32(DI), Y5
+	VMOVUPD 64(DI), Y6
+	VMOVUPD 96(DI), Y7
+	XORQ    AX, AX
+
+loop:
+	VCVTPS2PD (SI)(AX*4), Y0
+	VCVTPS2PD 16(SI)(AX*4), Y1
+	VCVTPS2PD 32(SI)(AX*4), Y2
+	VCVTPS2PD 48(SI)(AX*4), Y3
+	VMULPD    Y0, Y0, Y0
+	VMULPD    Y1, Y1, Y1
+	VMULPD    Y2, Y2, Y2
+	VMULPD    Y3, Y3, Y3
+	VADDPD    Y0, Y4, Y4
+	VADDPD    Y1, Y5, Y5
+	VADDPD    Y2, Y6, Y6
+	VADDPD    Y3, Y7, Y7
+	ADDQ      $16, AX
+	CMPQ      AX, CX
+	JLT       loop
+
+	VMOVUPD Y4, (DI)
+	VMOVUPD Y5, 32(DI)
+	VMOVUPD Y6, 64(DI)
+	VMOVUPD Y7, 96(DI)
 	VZEROUPPER
 	RET
