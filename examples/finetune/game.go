@@ -61,9 +61,9 @@ func positions() (training, heldOut []position) {
 	return all[len(all)/5:], all[:len(all)/5]
 }
 
-// batch depends on the step alone, so a resumed run sees what an unbroken one would.
-func batch(training []position, step int) []position {
-	rng, chosen := rand.New(rand.NewPCG(2, uint64(step))), make([]position, batchSize)
+// batch depends on the step and the attempt at it alone, so a resumed run sees what an unbroken one would.
+func batch(training []position, step, attempt int) []position {
+	rng, chosen := rand.New(rand.NewPCG(2+uint64(attempt)<<32, uint64(step))), make([]position, batchSize)
 	for i := range chosen {
 		chosen[i] = training[rng.IntN(len(training))]
 	}

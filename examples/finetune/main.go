@@ -16,7 +16,7 @@ import (
 
 type options struct {
 	steps                      int
-	resident                   float64
+	resident, clip             float64
 	device, save, resume, work string
 }
 
@@ -24,6 +24,7 @@ func main() {
 	var o options
 	flag.IntVar(&o.steps, "steps", 1000, "stop after this step, counting those of a save that is resumed")
 	flag.Float64Var(&o.resident, "resident", 0.25, "the share of the experts that is resident, from 0 to 1")
+	flag.Float64Var(&o.clip, "clip", 0, "clip gradients to this global `norm` (default none, or that of a save that is resumed)")
 	flag.StringVar(&o.device, "device", "auto", "auto, cpu, cuda or cuda:N")
 	flag.StringVar(&o.save, "save", "", "save to this `folder` at each report, and on Ctrl-C")
 	flag.StringVar(&o.resume, "resume", "", "go on from the save in this `folder`")

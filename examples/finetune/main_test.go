@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops"
 )
 
 func check(t *testing.T, err error) {
@@ -53,23 +55,14 @@ func TestItLearns(t *testing.T) {
 	}
 }
 
-// interrupter cancels a context at the first report.
-type interrupter context.CancelFunc
-
-func (cancel interrupter) Write(line []byte) (int, error) {
-	if bytes.HasPrefix(line, []byte("step")) {
-		cancel()
-	}
-	return len(line), nil
-}
-
 func TestAnInterruptedRunResumesToTheSameBits(t *testing.T) {
 	broken, whole := t.TempDir(), t.TempDir()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	check(t, run(ctx, options{steps: 1000, save: broken}, interrupter(cancel)))
+	check(t, run(ctx, options{steps: 1000, save: broken}, onWrite(func(string) { cancel() })))
+	check(t, run(t.Context(), options{steps: 4, resident: 1, resume: broken, save: whole}, io.Discard))
+	check(t, run(t.Context(), options{steps: 2, resident: 0.25, resume: broken, save: broken}, io.Discard))
 	check(t, run(t.Context(), options{steps: 4, resident: 0.25, resume: broken, save: broken}, io.Discard))
-	check(t, run(t.Context(), options{steps: 4, resident: 1, save: whole}, io.Discard))
 
 	got, err := os.ReadFile(filepath.Join(broken, "model.safetensors"))
 	check(t, err)
@@ -83,9 +76,43 @@ func TestAnInterruptedRunResumesToTheSameBits(t *testing.T) {
 	reference.Refused(t, run(t.Context(), options{steps: 4, save: whole}, io.Discard), "the later step 4")
 }
 
+// onWrite calls a function for each line that is printed.
+type onWrite func(line string)
+
+func (f onWrite) Write(line []byte) (int, error) {
+	f(string(line))
+	return len(line), nil
+}
+
+func TestARefusedBatchIsSkippedAndADivergedModelIsNotSaved(t *testing.T) {
+	store, err := newStore("")
+	check(t, err)
+	defer store.Close()
+	rt, err := ops.NewRuntime(ops.DeviceName("cpu"))
+	check(t, err)
+	defer rt.Close()
+	tr := &trainer{options: options{steps: 2, save: t.TempDir()}, out: io.Discard, store: store}
+	check(t, tr.prepare(rt))
+	head := tr.learner.parameters[len(tr.learner.parameters)-1].Value().Data().([]float32)
+
+	sound, skipped := head[0], 0
+	head[0], tr.out = 1e30, onWrite(func(string) { head[0], skipped = sound, skipped+1 })
+	if check(t, tr.step(t.Context())); skipped != 1 || store.Steps() != 1 {
+		t.Errorf("%d batches were skipped for %d steps", skipped, store.Steps())
+	}
+
+	head[0], tr.out = math.MaxFloat32, io.Discard
+	reference.Refused(t, tr.step(t.Context()), "diverged", "5 batches")
+	reference.Refused(t, tr.loop(t.Context()), "diverged", "scores")
+	if saved, err := os.ReadDir(tr.save); err != nil || len(saved) > 0 {
+		t.Errorf("%v was saved (%v)", saved, err)
+	}
+}
+
 func TestBadOptionsGiveOneLine(t *testing.T) {
 	for phrase, o := range map[string]options{
 		"-steps":            {steps: -1},
+		"-clip":             {clip: -1},
 		"from 0 to 1":       {resident: 25},
 		"unknown device":    {device: "tpu"},
 		"no such file":      {resume: t.TempDir()},

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 
+	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
@@ -129,6 +130,9 @@ func (g *graph) run(ctx context.Context, positions []position) error {
 func (g *graph) accuracy(ctx context.Context, positions []position) (float64, error) {
 	if err := g.run(ctx, positions); err != nil {
 		return 0, err
+	}
+	if slices.ContainsFunc(g.scores.Data().([]float32), func(s float32) bool { return !(math.Abs(float64(s)) <= math.MaxFloat32) }) {
+		return 0, errors.New("the model has diverged, and is not saved: its scores are not finite")
 	}
 	right := 0
 	for i, p := range positions {

@@ -13,7 +13,10 @@ import (
 	"github.com/sluice/sluice/ops"
 )
 
-const reportEvery = 100 // steps
+const (
+	reportEvery = 100 // steps
+	maxAttempts = 5   // at one step, after which it is the model that is at fault, and not its batches
+)
 
 // rate falls with the step, whatever step the run is to stop at.
 func rate(step int) float64 { return 0.01 / (1 + float64(step)/200) }
@@ -36,6 +39,11 @@ func run(ctx context.Context, o options, out io.Writer) (err error) {
 		return err
 	}
 	defer t.store.Close()
+	if o.clip != 0 {
+		if err := t.store.SetClipNorm(o.clip); err != nil {
+			return errors.Wrap(err, "-clip")
+		}
+	}
 	rt, err := ops.NewRuntime(ops.DeviceName(o.device), ops.ExpertShare(o.resident))
 	if err != nil {
 		return err
@@ -109,12 +117,27 @@ func (t *trainer) loop(ctx context.Context) error {
 	}
 }
 
+// step skips a batch whose step is refused, and tries another.
 func (t *trainer) step(ctx context.Context) error {
 	step := t.store.Steps()
-	if err := cmp.Or(t.store.SetRate(rate(step)), t.learner.run(ctx, batch(t.training, step))); err != nil {
-		return err
+	for attempt := range maxAttempts {
+		if err := cmp.Or(t.store.SetRate(rate(step)), t.learner.run(ctx, batch(t.training, step, attempt))); err != nil {
+			return err
+		}
+		if err := t.withParameters(t.stepOrDiscard); !errors.Is(err, train.ErrNotFinite) {
+			return err
+		}
+		fmt.Fprintf(t.out, "step %4d  skipped a batch that would overflow the model\n", step+1)
 	}
-	return t.withParameters(t.store.Step)
+	return errors.Errorf("the model has diverged, and is not saved: %d batches in a row were refused", maxAttempts)
+}
+
+func (t *trainer) stepOrDiscard(parameters ...train.Tensor) error {
+	err := t.store.Step(parameters...)
+	if err != nil {
+		t.store.Discard(parameters...)
+	}
+	return err
 }
 
 // report saves, and prints the mean of the losses since the last report and the accuracy now.
