@@ -151,9 +151,10 @@ func (s *spec) readTokens(m gguf.Metadata) (err error) {
 	}
 	s.fillers = map[int]bool{}
 	for id, kind := range types {
-		if kind == typeUnused {
+		switch kind {
+		case typeUnused:
 			s.fillers[id] = true
-		} else if kind == typeUnknown || kind == typeControl || kind == typeUserDefined {
+		case typeUnknown, typeControl, typeUserDefined:
 			a := addedToken{id: id, text: s.tokens[id], special: kind != typeUserDefined}
 			a.normalized = !a.isControl() // not recorded; this is how the published models have it
 			s.added = append(s.added, a)

@@ -34,14 +34,20 @@ func (s *spec) findControls(ids map[string]int32) {
 			controls = append(controls, int(id))
 		}
 	}
+	written := map[string]bool{}
 	for _, text := range marker.FindAllString(s.template.Source, -1) {
+		written[text] = true
+	}
+	for text := range written {
 		if id, ok := ids[text]; ok && !isMerged(text, ids) {
 			controls = append(controls, int(id))
 		}
 	}
 	added := map[int]*addedToken{}
 	for i, a := range s.added {
-		added[a.id] = &s.added[i]
+		if added[a.id] = &s.added[i]; written[a.text] {
+			controls = append(controls, a.id)
+		}
 	}
 	var found []addedToken
 	for _, id := range idSet(controls) {

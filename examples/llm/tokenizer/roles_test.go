@@ -67,6 +67,7 @@ func TestBothFormatsGiveATokenTheSameRole(t *testing.T) {
 		{typedToken{"STOP", typeUserDefined}, true, false, end},
 		{typedToken{"</s>", typeControl}, false, false, end},
 		{typedToken{"</s>", typeUserDefined}, false, false, control},
+		{typedToken{"</s>", typeUserDefined}, false, true, end},
 		{typedToken{"</s>", typeNormal}, false, false, text},
 		{typedToken{"<|user|>", typeControl}, false, true, control},
 		{typedToken{"<|im_start|>", typeNormal}, false, true, control},

@@ -1,6 +1,6 @@
 // Package tty reads lines of any length from a terminal.
 //
-// The system's own line editor drops what is typed or pasted past 4,095 bytes (1,023 on macOS), and
+// The system's own line editor drops what is typed or pasted past its limit (4,095 bytes on Linux), and
 // says nothing. The editors in golang.org/x/term and peterh/liner lose text too: tabs, and long lines
 // in some settings. So this package switches the system's off, and does the same few edits itself.
 package tty
