@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/internal/sys/mmap"
+	"github.com/sluice/sluice/internal/testing/needs"
 )
 
 // eachFaultyTier runs rounds of a test on every tier, until one returns false. Each round has a new
@@ -187,6 +188,7 @@ func TestAFileCutShortIsAnError(t *testing.T) {
 }
 
 func TestASourceThatFaultsOnItsMappingIsAnError(t *testing.T) {
+	needs.UnlockedFiles(t)
 	m := newExpertFile(t, 8, smallExpert)
 	mapping, err := mmap.ReadOnly(m.file, 0, len(m.data))
 	succeed(t, err)

@@ -10,6 +10,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
@@ -44,6 +45,7 @@ func TestSharingMissesWithTheCPUChangesOnlyTheRounding(t *testing.T) {
 }
 
 func TestAFileThatShrinksUnderTheSharingCPUIsAnError(t *testing.T) {
+	needs.UnlockedFiles(t)
 	path := filepath.Join(t.TempDir(), "model.gguf")
 	check(t, os.WriteFile(path, must(os.ReadFile(reference.Gopher(t))), 0o600))
 	dev := devicetest.Delay(devicetest.Discrete(host.New()), 1)

@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/internal/sys/mmap"
+	"github.com/sluice/sluice/internal/testing/needs"
 )
 
 func TestTheCPUConforms(t *testing.T) {
@@ -97,6 +98,7 @@ func TestNestedParallelPoisonsTheDevice(t *testing.T) {
 }
 
 func TestCopyingFromATruncatedFileDoesNotKillTheProcess(t *testing.T) {
+	needs.UnlockedFiles(t)
 	const size = 4 << 20
 	f := must(os.Create(filepath.Join(t.TempDir(), "weights")))
 	defer f.Close()

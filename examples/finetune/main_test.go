@@ -115,7 +115,7 @@ func TestBadOptionsGiveOneLine(t *testing.T) {
 		"-clip":             {clip: -1},
 		"from 0 to 1":       {resident: 25},
 		"unknown device":    {device: "tpu"},
-		"no such file":      {resume: t.TempDir()},
+		"config.json":       {resume: t.TempDir()},
 		"another program's": {resume: filepath.Join(reference.Root(t), "moe", "train", "testdata", "version1")},
 	} {
 		reference.Refused(t, run(t.Context(), o, io.Discard), phrase)

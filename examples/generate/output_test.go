@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 )
 
@@ -29,6 +30,7 @@ func contents(dir string) map[string]string {
 }
 
 func TestNoOutputOverwritesAFileOfTheModel(t *testing.T) {
+	needs.Symlinks(t)
 	dir := folder(t, "mixtral", "chat_template.jinja", rewriting, "merges.txt", "a b", "tokenizer.model", "spm", "LICENSE", "MIT")
 	weights := must(os.ReadFile(reference.Path(t, "models", "mixtral", "model.gguf")))
 	t.Chdir(t.TempDir())
@@ -63,6 +65,7 @@ type brokenPipe struct{}
 func (brokenPipe) Write([]byte) (int, error) { return 0, io.ErrClosedPipe }
 
 func TestOnlyARunThatSucceedsReplacesTheLastResult(t *testing.T) {
+	needs.Symlinks(t)
 	t.Chdir(t.TempDir())
 	if err := errors.Join(os.WriteFile("logits", []byte("old"), 0o600), os.WriteFile("trace", []byte("old"), 0o600), os.Symlink("logits", "link")); err != nil {
 		t.Fatal(err)
@@ -110,6 +113,7 @@ func TestAnInterruptWithinThePromptLeavesTheLastResult(t *testing.T) {
 }
 
 func TestTwoOutputsInOneFileAreRefusedAndLeaveItAlone(t *testing.T) {
+	needs.Symlinks(t)
 	t.Chdir(t.TempDir())
 	if err := errors.Join(os.WriteFile("old", []byte("kept"), 0o600), os.Symlink("old", "link"), os.Symlink("unborn", "dangling")); err != nil {
 		t.Fatal(err)

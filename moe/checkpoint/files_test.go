@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/sluice/sluice/internal/format/gguf"
 	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe"
@@ -22,7 +24,10 @@ import (
 
 // copyHub copies a family's folder to one with an awkward name.
 func copyHub(t *testing.T, family string) string {
-	dir := filepath.Join(t.TempDir(), "mes modèles [$1*]")
+	dir := filepath.Join(t.TempDir(), "mes modèles [$1]")
+	if runtime.GOOS != "windows" {
+		dir += "*"
+	}
 	check(t, os.CopyFS(dir, os.DirFS(reference.Path(t, "models", family, "hf"))))
 	return dir
 }
@@ -106,6 +111,7 @@ func TestAFolderOpensByAnyPathToItOrItsFiles(t *testing.T) {
 }
 
 func TestTheHubCachesLinksAreFollowed(t *testing.T) {
+	needs.Symlinks(t)
 	const revision = "0123456789abcdef0123456789abcdef01234567"
 	blobs := copyHub(t, "mixtral")
 	snapshot := filepath.Join(filepath.Dir(blobs), "snapshots", revision)
@@ -176,6 +182,7 @@ func TestAFileThatChangesInUseIsAnErrorAndNoCrash(t *testing.T) {
 }
 
 func TestAFileThatIsReplacedInUseStillGivesItsOwnBytes(t *testing.T) {
+	needs.UnlockedFiles(t)
 	path := variant.GGUF(t, "olmoe").Save()
 	c := open(t, path)
 	before := fmt.Sprint(summary(t, c))

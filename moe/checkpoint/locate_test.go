@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/variant"
 )
@@ -46,6 +47,7 @@ func (d download) cache(t *testing.T, repository, revision string) string {
 		check(t, os.MkdirAll(filepath.Dir(link), 0o755))
 		target, err := filepath.Rel(filepath.Dir(link), blob)
 		check(t, err)
+		needs.Symlinks(t)
 		check(t, os.Symlink(target, link))
 	}
 	return snapshot

@@ -14,6 +14,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe/train"
 	"github.com/sluice/sluice/ops"
@@ -109,6 +110,7 @@ func TestAStepRefusesTheGradientsOfACancelledPass(t *testing.T) {
 }
 
 func TestAFailingWorkingFileEndsTheStoreAndSparesTheSave(t *testing.T) {
+	needs.UnlockedFiles(t)
 	d, dir := new(train.FaultyDisk), t.TempDir()
 	m := smallModel(t, d, nil)
 	check(t, errors.Join(m.trainTo(t.Context(), 1), m.store.Save(dir, m.dense()...), m.run(t.Context(), 1), d.LoseWorkingFile()))

@@ -139,8 +139,8 @@ func TestASaveReplacesNothingButItsPredecessor(t *testing.T) {
 	hub := copyOf(t, reference.Path(t, "models", "qwen3_moe", "hf"))
 	gguf, save := t.TempDir(), copyOf(t, version1)
 	check(t, os.WriteFile(filepath.Join(gguf, "model.gguf"), must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "model.gguf"))), 0o644))
-	link := filepath.Join(t.TempDir(), "link")
-	check(t, os.Symlink(save, link))
+	link := copyOf(t, version1)
+	check(t, errors.Join(os.Remove(tensorsFile(link)), os.Link(tensorsFile(save), tensorsFile(link))))
 	from := func(path string) *train.Store {
 		ckpt := open(t, path)
 		return newStore(t, adamW, must(ckpt.Layer(0)), must(ckpt.Layer(1)))

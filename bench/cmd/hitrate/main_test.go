@@ -64,12 +64,12 @@ func TestTheTableGivesHitsAndBytesAtEachBudget(t *testing.T) {
 func TestBadInputIsNamed(t *testing.T) {
 	good := traceFile(t, "0 1 2 3\n")
 	for want, args := range map[string][3]string{
-		`"150"`:        {good, "25,150", "0"},
-		`"NaN"`:        {good, "NaN", "0"},
-		`"big"`:        {good, "25", "big"},
-		"no such file": {good + "x", "25", "0"},
-		"no tokens":    {traceFile(t, ""), "25", "0"},
-		"line 2":       {traceFile(t, "0 1 2 9\n"), "25", "0"},
+		`"150"`:     {good, "25,150", "0"},
+		`"NaN"`:     {good, "NaN", "0"},
+		`"big"`:     {good, "25", "big"},
+		"absent":    {good + "absent", "25", "0"},
+		"no tokens": {traceFile(t, ""), "25", "0"},
+		"line 2":    {traceFile(t, "0 1 2 9\n"), "25", "0"},
 	} {
 		if err := run(new(strings.Builder), args[0], args[1], args[2]); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %s", err, want)

@@ -15,6 +15,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/internal/format/gguf"
+	"github.com/sluice/sluice/internal/testing/needs"
 )
 
 func TestAFolderGivesItsStartEndsAndTemplate(t *testing.T) {
@@ -144,6 +145,7 @@ func TestABadOrUnknownTokenizerJSONIsRefusedByName(t *testing.T) {
 }
 
 func TestAFileThatIsTooLargeOrNeverEndsIsRefused(t *testing.T) {
+	needs.Symlinks(t)
 	large, endless := writeFolder(t, map[string]string{tokenizerFile: "{}"}), t.TempDir()
 	if err := cmp.Or(os.Truncate(filepath.Join(large, tokenizerFile), maxTokenizerBytes+1), os.Symlink("/dev/zero", filepath.Join(endless, tokenizerFile))); err != nil {
 		t.Fatal(err)

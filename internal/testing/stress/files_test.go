@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/ops"
 )
 
@@ -79,6 +80,9 @@ func TestACheckpointThatChangesInUseIsNamedAndGivesNoResult(t *testing.T) {
 		},
 	}
 	eachTier(t, path, func(t *testing.T, want Results, options func() []ops.Option) {
+		if strings.HasSuffix(t.Name(), "pinned_file") {
+			needs.UnlockedFiles(t)
+		}
 		for name, harm := range harms {
 			for _, moment := range moments() {
 				errs := meddle(t, path, want, options(), moment, func(weights string) { check(t, harm(weights)) })
@@ -99,6 +103,7 @@ func TestACheckpointThatChangesInUseIsNamedAndGivesNoResult(t *testing.T) {
 }
 
 func TestACheckpointThatIsReplacedOrDeletedInUseStillGivesItsOwnBits(t *testing.T) {
+	needs.UnlockedFiles(t)
 	path := Hybrid(t).Save()
 	replace := func(weights string) error {
 		check(t, os.WriteFile(weights+".new", bytes.Repeat([]byte{0x7f}, int(must(os.Stat(weights)).Size())), 0o644))
