@@ -105,3 +105,15 @@ func TestACheckpointHasASavesTensorsWhateverTheirNames(t *testing.T) {
 	head := resumed(t, nil, version1).dense()[2]
 	wantSame(t, "version 1", reference.Bytes(must(open(t, version1).Vector("dense.head", head.Shape...))), reference.Bytes(head.Values))
 }
+
+func TestTiedTensorsBothMoveTheirValues(t *testing.T) {
+	const n = 1 << 18
+	values := make([]float32, n)
+	tied := func(name string) train.Tensor {
+		return train.Tensor{Name: name, Shape: []int{n}, Values: values, Grad: slices.Repeat([]float32{1}, n)}
+	}
+	check(t, newStore(t, descend, twoLayers(2)[0]).Step(tied("embedding"), tied("head")))
+	if least, most := slices.Min(values), slices.Max(values); least != -2 || most != -2 {
+		t.Errorf("the values are from %v to %v, want -2", least, most)
+	}
+}

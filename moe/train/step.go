@@ -61,7 +61,7 @@ func (s *Store) update(dense []Tensor) error {
 	for _, e := range s.trainable {
 		due = e.appendDue(due, s.rule)
 	}
-	histories := make([]*history, len(dense))
+	parts, histories := len(due), make([]*history, len(dense))
 	for i, t := range dense {
 		histories[i] = s.dense[t.Name].readyFor(t, s.rule)
 		due = append(due, histories[i].due(t, s.rule))
@@ -72,7 +72,10 @@ func (s *Store) update(dense []Tensor) error {
 		err = spread(len(due), func(i int) error { return due[i].check(scale) })
 	}
 	if err == nil {
-		err = spread(len(due), func(i int) error { return due[i].apply(scale) })
+		err = spread(parts, func(i int) error { return due[i].apply(scale) })
+	}
+	for i := parts; i < len(due) && err == nil; i++ { // in turn, since tied tensors share their values
+		err = due[i].apply(scale)
 	}
 	if err != nil {
 		return err
