@@ -136,7 +136,7 @@ func TestAnIndexCannotPointOutsideItsFolder(t *testing.T) {
 		dir, outside := copyHub(t, "mixtral"), "../"+shard
 		check(t, os.Rename(filepath.Join(dir, shard), filepath.Join(dir, outside)))
 		if absolute {
-			outside = filepath.Join(dir, outside)
+			outside = filepath.ToSlash(filepath.Join(dir, outside))
 		}
 		rewrite(t, filepath.Join(dir, "model.safetensors.index.json"), func(index []byte) []byte {
 			return bytes.ReplaceAll(index, []byte(shard), []byte(outside))
