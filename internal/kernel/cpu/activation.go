@@ -4,12 +4,7 @@ import (
 	"math"
 
 	"github.com/sluice/sluice/internal/kernel"
-)
-
-// The tanh approximation of GELU is g·σ(geluSlope·(g + geluCubic·g³)).
-const (
-	geluSlope = 2 * math.Sqrt2 / math.SqrtPi
-	geluCubic = 0.044715
+	"github.com/sluice/sluice/internal/kernel/arithmetic"
 )
 
 func (l launch) activate(op *kernel.Activate) {
@@ -17,7 +12,7 @@ func (l launch) activate(op *kernel.Activate) {
 	l.ranges(op.N, 2, func(lo, hi, _ int) { l.apply(op.Activation, out[lo:hi], gate[lo:hi], part(up, lo, hi)) })
 }
 
-// apply sets out to the activation of gate and the optional up.
+// apply sets out to the activation of gate and the optional up, with the bits of package arithmetic.
 func (b *backend) apply(a kernel.Activation, out, gate, up []float32) {
 	switch a.Function {
 	case kernel.SiLU:
@@ -28,12 +23,12 @@ func (b *backend) apply(a kernel.Activation, out, gate, up []float32) {
 		}
 	case kernel.GELUTanh:
 		for i, g := range gate {
-			out[i] = g + geluCubic*g*g*g
+			out[i] = g + float32(arithmetic.GELUCubic*g*g*g) // not fused
 		}
-		b.gate(out, gate, out, geluSlope)
+		b.gate(out, gate, out, arithmetic.GELUSlope)
 	case kernel.ReLU:
 		for i, g := range gate {
-			out[i] = max(g, 0)
+			out[i] = arithmetic.Activate(a, g, 1)
 		}
 	case kernel.Sigmoid:
 		for i := range out {
@@ -86,7 +81,8 @@ func gateFactor(a kernel.Activation, g float32) (value, slope float32) {
 		cdf := normalCDF(g)
 		return g * cdf, cdf + g*exp(-g*g/2)/(math.Sqrt2*math.SqrtPi)
 	case kernel.GELUTanh:
-		return swish(g, geluSlope*(g+geluCubic*g*g*g), geluSlope*(1+3*geluCubic*g*g))
+		const s, c = arithmetic.GELUSlope, arithmetic.GELUCubic
+		return swish(g, s*(g+c*g*g*g), s*(1+3*c*g*g))
 	case kernel.ReLU:
 		if g > 0 {
 			return g, 1

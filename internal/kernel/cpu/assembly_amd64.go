@@ -42,6 +42,11 @@ func expFloats(x *float32, n int, shift float32) float32
 //go:noescape
 func roundGroups(dst *int8, first int, x *float32, groups int)
 
+// totalSums adds up the eight sums of each token and row of a panel.
+//
+//go:noescape
+func totalSums(out *float32, stride int, sums *float32, tokens int)
+
 // dots1x4F32AVX2 sets out to the dot products of rows of x with tiles of rows of w.
 // It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
@@ -150,11 +155,11 @@ func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int)
 
-// panel32Run8AVX2 adds the products of one span of the tokens with the panel to out.
+// panel32Zero8Run8AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel32Run8AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel32Zero8Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // decodeQ41 decodes groups of 32 values.
 //
@@ -171,6 +176,12 @@ func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int)
 
+// panel32MinimumRun8AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32MinimumRun8AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
 // decodeQ50 decodes groups of 32 values.
 //
 //go:noescape
@@ -186,11 +197,11 @@ func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
 
-// panel32Run4AVX2 adds the products of one span of the tokens with the panel to out.
+// panel32Zero16Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel32Run4AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel32Zero16Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // decodeQ51 decodes groups of 32 values.
 //
@@ -207,6 +218,12 @@ func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
 
+// panel32MinimumRun4AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
 // decodeQ80 decodes groups of 32 values.
 //
 //go:noescape
@@ -222,11 +239,11 @@ func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
 
-// panel32SignedAVX2 adds the products of one span of the tokens with the panel to out.
+// panel32SignedRun1AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel32SignedAVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel32SignedRun1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // decodeIQ4NL decodes groups of 32 values.
 //
@@ -258,6 +275,12 @@ func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
 
+// panel32Zero12Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
 // decodeQ2K decodes groups of 32 values.
 //
 //go:noescape
@@ -273,11 +296,11 @@ func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
 
-// panel16Run4AVX2 adds the products of one span of the tokens with the panel to out.
+// panel16MinimumRun4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel16Run4AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel16MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // decodeQ3K decodes groups of 32 values.
 //
@@ -293,6 +316,12 @@ func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //
 //go:noescape
 func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
+
+// panel16Zero4Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero4Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // decodeQ4K decodes groups of 32 values.
 //
@@ -339,11 +368,11 @@ func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
 
-// panel16Run2AVX2 adds the products of one span of the tokens with the panel to out.
+// panel16Zero32Run2AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel16Run2AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel16Zero32Run2AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // decodeIQ4XS decodes groups of 32 values.
 //
@@ -484,21 +513,33 @@ func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *
 //go:noescape
 func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
-// panel32AVX512 adds the products of one span of the tokens with the panel to out.
+// panel32Zero8AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel32AVX512(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel32Zero8AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamQ41AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
 func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
+// panel32MinimumAVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
 // streamQ50AVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
 func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+
+// panel32Zero16AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero16AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamQ51AVX512 sets out to the dot products of x with rows of w.
 //
@@ -510,11 +551,11 @@ func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
-// panel32SignedAVX512 adds the products of one span of the tokens with the panel to out.
+// panel32SignedAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel32SignedAVX512(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel32SignedAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamIQ4NLAVX512 sets out to the dot products of x with rows of w.
 //
@@ -526,21 +567,33 @@ func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
+// panel32Zero12AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
 // streamQ2KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
 func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 
-// panel16AVX512 adds the products of one span of the tokens with the panel to out.
+// panel16MinimumAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
-func panel16AVX512(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+func panel16MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamQ3KAVX512 sets out to the dot products of x with rows of w.
 //
 //go:noescape
 func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+
+// panel16Zero4AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero4AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamQ4KAVX512 sets out to the dot products of x with rows of w.
 //
@@ -556,6 +609,12 @@ func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //
 //go:noescape
 func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+
+// panel16Zero32AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero32AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamIQ4XSAVX512 sets out to the dot products of x with rows of w.
 //

@@ -512,7 +512,9 @@ loop22:
 	VPMAXSD      X4, X5, X5
 	VPSHUFD      $0xb1, X5, X4
 	VPMAXSD      X4, X5, X5
-	VMULPS       constant16<>+0(SB), X5, X4
+	VSUBPS       X5, X5, X4
+	VMULPS       constant16<>+0(SB), X5, X6
+	VADDPS       X4, X6, X4
 	VPMAXSD      constant17<>+0(SB), X5, X5
 	VBROADCASTSS X5, Y5
 	VMOVUPS      constant18<>+0(SB), Y6
@@ -530,7 +532,15 @@ loop22:
 	VPACKSSWB    Y5, Y6, Y5
 	VMOVUPS      constant19<>+0(SB), Y6
 	VPERMD       Y5, Y6, Y5
-	VMOVDQU      Y5, (AX)(CX*8)
+	MOVQ         CX, SI
+	MOVQ         CX, DI
+	ANDQ         $0x0c, SI
+	SHLQ         $0x04, SI
+	ANDQ         $0x10, DI
+	ADDQ         DI, SI
+	ADDQ         AX, SI
+	VMOVDQU      X5, (SI)
+	VEXTRACTI128 $0x01, Y5, 32(SI)
 	VPADDD       Y3, Y2, Y2
 	VPADDD       Y1, Y0, Y0
 	VPHADDD      Y2, Y0, Y0
@@ -538,12 +548,11 @@ loop22:
 	VPADDD       X0, X1, X1
 	VPHADDD      X1, X1, X0
 	VCVTDQ2PS    X0, X1
-	VMULPS       X4, X1, X1
 	VMOVSS       X4, 256(AX)(CX*1)
 	VHADDPS      X1, X1, X0
 	VMOVSS       X0, 288(AX)(CX*1)
-	VMOVSD       X4, 320(AX)(CX*2)
-	VMOVSD       X1, 384(AX)(CX*2)
+	VMOVSS       X1, 320(AX)(CX*1)
+	VEXTRACTPS   $0x01, X1, 352(AX)(CX*1)
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000080, DX
 	DECQ         BX
@@ -581,6 +590,77 @@ DATA constant19<>+16(SB)/8, $0x0000000600000002
 DATA constant19<>+24(SB)/8, $0x0000000700000003
 GLOBL constant19<>(SB), RODATA|NOPTR, $32
 
+// func totalSums(out *float32, stride int, sums *float32, tokens int)
+// Requires: AVX
+TEXT ·totalSums(SB), NOSPLIT, $0-32
+	MOVQ   out+0(FP), AX
+	MOVQ   tokens+24(FP), CX
+	IMUL3Q $0x00000080, CX, CX
+	MOVQ   sums+16(FP), DX
+	LEAQ   (DX)(CX*2), BX
+	ADDQ   CX, BX
+	LEAQ   (BX)(CX*2), SI
+	ADDQ   CX, SI
+	MOVQ   tokens+24(FP), DI
+
+loop23:
+	VMOVUPS (DX), Y0
+	VADDPS  (BX)(CX*1), Y0, Y0
+	VMOVUPS (DX)(CX*2), Y1
+	VADDPS  (SI), Y1, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS (DX)(CX*1), Y1
+	VADDPS  (BX)(CX*2), Y1, Y1
+	VMOVUPS (BX), Y2
+	VADDPS  (SI)(CX*1), Y2, Y2
+	VADDPS  Y1, Y2, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS Y0, (AX)
+	VMOVUPS 32(DX), Y0
+	VADDPS  32(BX)(CX*1), Y0, Y0
+	VMOVUPS 32(DX)(CX*2), Y1
+	VADDPS  32(SI), Y1, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS 32(DX)(CX*1), Y1
+	VADDPS  32(BX)(CX*2), Y1, Y1
+	VMOVUPS 32(BX), Y2
+	VADDPS  32(SI)(CX*1), Y2, Y2
+	VADDPS  Y1, Y2, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS Y0, 32(AX)
+	VMOVUPS 64(DX), Y0
+	VADDPS  64(BX)(CX*1), Y0, Y0
+	VMOVUPS 64(DX)(CX*2), Y1
+	VADDPS  64(SI), Y1, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS 64(DX)(CX*1), Y1
+	VADDPS  64(BX)(CX*2), Y1, Y1
+	VMOVUPS 64(BX), Y2
+	VADDPS  64(SI)(CX*1), Y2, Y2
+	VADDPS  Y1, Y2, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS Y0, 64(AX)
+	VMOVUPS 96(DX), Y0
+	VADDPS  96(BX)(CX*1), Y0, Y0
+	VMOVUPS 96(DX)(CX*2), Y1
+	VADDPS  96(SI), Y1, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS 96(DX)(CX*1), Y1
+	VADDPS  96(BX)(CX*2), Y1, Y1
+	VMOVUPS 96(BX), Y2
+	VADDPS  96(SI)(CX*1), Y2, Y2
+	VADDPS  Y1, Y2, Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS Y0, 96(AX)
+	ADDQ    $0x00000080, DX
+	ADDQ    $0x00000080, BX
+	ADDQ    $0x00000080, SI
+	ADDQ    stride+8(FP), AX
+	DECQ    DI
+	JNZ     loop23
+	VZEROUPPER
+	RET
+
 // func dots1x4F32AVX2(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, FMA3, MMX+
 TEXT ·dots1x4F32AVX2(SB), NOSPLIT, $0-80
@@ -590,7 +670,7 @@ TEXT ·dots1x4F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop23:
+loop24:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -607,9 +687,9 @@ loop23:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000008
-	JL     end25
+	JL     end26
 
-loop24:
+loop25:
 	VMOVUPS     (SI), Y4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Y5
@@ -630,11 +710,11 @@ loop24:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000008, R11
 	CMPQ        R11, $0x00000008
-	JGE         loop24
+	JGE         loop25
 
-end25:
+end26:
 	TESTQ       R11, R11
-	JZ          end26
+	JZ          end27
 	MOVQ        R11, R12
 	NEGQ        R12
 	LEAQ        constant0<>+0(SB), R11
@@ -663,7 +743,7 @@ end25:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end26:
+end27:
 	MOVQ         AX, SI
 	VUNPCKLPS    Y1, Y0, Y4
 	VUNPCKHPS    Y1, Y0, Y0
@@ -680,7 +760,7 @@ end26:
 	ADDQ         outStride+8(FP), SI
 	ADDQ         $0x00000010, AX
 	DECQ         BX
-	JNZ          loop23
+	JNZ          loop24
 	VZEROUPPER
 	RET
 
@@ -693,7 +773,7 @@ TEXT ·dots2x4F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop27:
+loop28:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -714,9 +794,9 @@ loop27:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000008
-	JL     end29
+	JL     end30
 
-loop28:
+loop29:
 	VMOVUPS     (DI), Y8
 	VMOVUPS     (DI)(DX*1), Y9
 	PREFETCHT1  (R10)
@@ -742,11 +822,11 @@ loop28:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000008, R12
 	CMPQ        R12, $0x00000008
-	JGE         loop28
+	JGE         loop29
 
-end29:
+end30:
 	TESTQ       R12, R12
-	JZ          end30
+	JZ          end31
 	MOVQ        R12, R13
 	NEGQ        R13
 	LEAQ        constant0<>+0(SB), R12
@@ -781,7 +861,7 @@ end29:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end30:
+end31:
 	MOVQ         AX, DI
 	VUNPCKLPS    Y1, Y0, Y8
 	VUNPCKHPS    Y1, Y0, Y0
@@ -811,7 +891,7 @@ end30:
 	ADDQ         outStride+8(FP), DI
 	ADDQ         $0x00000010, AX
 	DECQ         SI
-	JNZ          loop27
+	JNZ          loop28
 	VZEROUPPER
 	RET
 
@@ -824,7 +904,7 @@ TEXT ·dots3x4F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop31:
+loop32:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -849,9 +929,9 @@ loop31:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000008
-	JL     end33
+	JL     end34
 
-loop32:
+loop33:
 	VMOVUPS     (DI), Y12
 	VMOVUPS     (DI)(DX*1), Y13
 	VMOVUPS     (DI)(DX*2), Y14
@@ -882,11 +962,11 @@ loop32:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000008, R12
 	CMPQ        R12, $0x00000008
-	JGE         loop32
+	JGE         loop33
 
-end33:
+end34:
 	TESTQ       R12, R12
-	JZ          end34
+	JZ          end35
 	MOVQ        R12, R13
 	NEGQ        R13
 	LEAQ        constant0<>+0(SB), R12
@@ -927,7 +1007,7 @@ end33:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end34:
+end35:
 	MOVQ         AX, DI
 	VUNPCKLPS    Y1, Y0, Y12
 	VUNPCKHPS    Y1, Y0, Y0
@@ -970,7 +1050,7 @@ end34:
 	ADDQ         outStride+8(FP), DI
 	ADDQ         $0x00000010, AX
 	DECQ         SI
-	JNZ          loop31
+	JNZ          loop32
 	VZEROUPPER
 	RET
 
@@ -983,7 +1063,7 @@ TEXT ·dots1x1F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop35:
+loop36:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -992,9 +1072,9 @@ loop35:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000008
-	JL     end37
+	JL     end38
 
-loop36:
+loop37:
 	VMOVUPS     (SI), Y1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Y2
@@ -1004,11 +1084,11 @@ loop36:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000008, R9
 	CMPQ        R9, $0x00000008
-	JGE         loop36
+	JGE         loop37
 
-end37:
+end38:
 	TESTQ       R9, R9
-	JZ          end38
+	JZ          end39
 	MOVQ        R9, R10
 	NEGQ        R10
 	LEAQ        constant0<>+0(SB), R9
@@ -1023,7 +1103,7 @@ end37:
 	ADDQ        $0x20, DI
 	ADDQ        pace+72(FP), R8
 
-end38:
+end39:
 	MOVQ         AX, SI
 	VUNPCKLPS    Y0, Y0, Y1
 	VUNPCKHPS    Y0, Y0, Y0
@@ -1037,7 +1117,7 @@ end38:
 	ADDQ         outStride+8(FP), SI
 	ADDQ         $0x00000004, AX
 	DECQ         BX
-	JNZ          loop35
+	JNZ          loop36
 	VZEROUPPER
 	RET
 
@@ -1050,7 +1130,7 @@ TEXT ·dots2x1F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop39:
+loop40:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -1060,9 +1140,9 @@ loop39:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000008
-	JL     end41
+	JL     end42
 
-loop40:
+loop41:
 	VMOVUPS     (DI), Y2
 	VMOVUPS     (DI)(DX*1), Y3
 	PREFETCHT1  (R9)
@@ -1074,11 +1154,11 @@ loop40:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000008, R10
 	CMPQ        R10, $0x00000008
-	JGE         loop40
+	JGE         loop41
 
-end41:
+end42:
 	TESTQ       R10, R10
-	JZ          end42
+	JZ          end43
 	MOVQ        R10, R11
 	NEGQ        R11
 	LEAQ        constant0<>+0(SB), R10
@@ -1096,7 +1176,7 @@ end41:
 	ADDQ        $0x20, R8
 	ADDQ        pace+72(FP), R9
 
-end42:
+end43:
 	MOVQ         AX, DI
 	VUNPCKLPS    Y0, Y0, Y2
 	VUNPCKHPS    Y0, Y0, Y0
@@ -1120,7 +1200,7 @@ end42:
 	ADDQ         outStride+8(FP), DI
 	ADDQ         $0x00000004, AX
 	DECQ         SI
-	JNZ          loop39
+	JNZ          loop40
 	VZEROUPPER
 	RET
 
@@ -1133,7 +1213,7 @@ TEXT ·dots3x1F32AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop43:
+loop44:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -1144,9 +1224,9 @@ loop43:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000008
-	JL     end45
+	JL     end46
 
-loop44:
+loop45:
 	VMOVUPS     (DI), Y3
 	VMOVUPS     (DI)(DX*1), Y4
 	VMOVUPS     (DI)(DX*2), Y5
@@ -1160,11 +1240,11 @@ loop44:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000008, R10
 	CMPQ        R10, $0x00000008
-	JGE         loop44
+	JGE         loop45
 
-end45:
+end46:
 	TESTQ       R10, R10
-	JZ          end46
+	JZ          end47
 	MOVQ        R10, R11
 	NEGQ        R11
 	LEAQ        constant0<>+0(SB), R10
@@ -1185,7 +1265,7 @@ end45:
 	ADDQ        $0x20, R8
 	ADDQ        pace+72(FP), R9
 
-end46:
+end47:
 	MOVQ         AX, DI
 	VUNPCKLPS    Y0, Y0, Y3
 	VUNPCKHPS    Y0, Y0, Y0
@@ -1219,7 +1299,7 @@ end46:
 	ADDQ         outStride+8(FP), DI
 	ADDQ         $0x00000004, AX
 	DECQ         SI
-	JNZ          loop43
+	JNZ          loop44
 	VZEROUPPER
 	RET
 
@@ -1230,16 +1310,16 @@ TEXT ·mix1AVX2(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000020
-	JL   end48
+	JL   end49
 
-loop47:
+loop48:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end49
+	JZ           end50
 	VBROADCASTSS keep+16(FP), Y3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1253,7 +1333,7 @@ loop47:
 	VMULPS       Y4, Y3, Y3
 	ADDQ         outStride+8(FP), BX
 
-end49:
+end50:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -1262,7 +1342,7 @@ end49:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop50:
+loop51:
 	VMOVUPS      (SI), Y4
 	VMOVUPS      32(SI), Y5
 	VMOVUPS      64(SI), Y6
@@ -1277,7 +1357,7 @@ loop50:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop50
+	JNZ          loop51
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1288,17 +1368,17 @@ loop50:
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, DX
 	CMPQ         DX, $0x00000020
-	JGE          loop47
+	JGE          loop48
 
-end48:
+end49:
 	CMPQ DX, $0x00000008
-	JL   end52
+	JL   end53
 
-loop51:
+loop52:
 	VXORPS       Y0, Y0, Y0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end53
+	JZ           end54
 	VBROADCASTSS keep+16(FP), Y0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1306,7 +1386,7 @@ loop51:
 	VMULPS       Y1, Y0, Y0
 	ADDQ         outStride+8(FP), BX
 
-end53:
+end54:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -1315,7 +1395,7 @@ end53:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop54:
+loop55:
 	VMOVUPS      (SI), Y1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Y2
@@ -1323,7 +1403,7 @@ loop54:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop54
+	JNZ          loop55
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1331,11 +1411,11 @@ loop54:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop51
+	JGE          loop52
 
-end52:
+end53:
 	TESTQ        DX, DX
-	JZ           end55
+	JZ           end56
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         constant0<>+0(SB), DX
@@ -1343,7 +1423,7 @@ end52:
 	VXORPS       Y0, Y0, Y0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end56
+	JZ           end57
 	VBROADCASTSS keep+16(FP), Y0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1352,7 +1432,7 @@ end52:
 	VMULPS       Y1, Y0, Y0
 	ADDQ         outStride+8(FP), BX
 
-end56:
+end57:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -1361,7 +1441,7 @@ end56:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop57:
+loop58:
 	VMOVUPS      (DX), Y1
 	VMASKMOVPS   (SI), Y1, Y1
 	PREFETCHT1   (SI)(CX*1)
@@ -1370,7 +1450,7 @@ loop57:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop57
+	JNZ          loop58
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      (DX), Y1
@@ -1378,7 +1458,7 @@ loop57:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000020, AX
 
-end55:
+end56:
 	VZEROUPPER
 	RET
 
@@ -1389,9 +1469,9 @@ TEXT ·mix2AVX2(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000020
-	JL   end59
+	JL   end60
 
-loop58:
+loop59:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -1402,7 +1482,7 @@ loop58:
 	VXORPS       Y7, Y7, Y7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end60
+	JZ           end61
 	VBROADCASTSS keep+16(FP), Y7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1425,7 +1505,7 @@ loop58:
 	VMULPS       Y8, Y7, Y7
 	ADDQ         outStride+8(FP), BX
 
-end60:
+end61:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -1434,7 +1514,7 @@ end60:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop61:
+loop62:
 	VMOVUPS      (DI), Y8
 	VMOVUPS      32(DI), Y9
 	VMOVUPS      64(DI), Y10
@@ -1454,7 +1534,7 @@ loop61:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop61
+	JNZ          loop62
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1470,18 +1550,18 @@ loop61:
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, DX
 	CMPQ         DX, $0x00000020
-	JGE          loop58
+	JGE          loop59
 
-end59:
+end60:
 	CMPQ DX, $0x00000008
-	JL   end63
+	JL   end64
 
-loop62:
+loop63:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end64
+	JZ           end65
 	VBROADCASTSS keep+16(FP), Y1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1492,7 +1572,7 @@ loop62:
 	VMULPS       Y2, Y1, Y1
 	ADDQ         outStride+8(FP), BX
 
-end64:
+end65:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -1501,7 +1581,7 @@ end64:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop65:
+loop66:
 	VMOVUPS      (DI), Y2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Y3
@@ -1511,7 +1591,7 @@ loop65:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop65
+	JNZ          loop66
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1521,11 +1601,11 @@ loop65:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop62
+	JGE          loop63
 
-end63:
+end64:
 	TESTQ        DX, DX
-	JZ           end66
+	JZ           end67
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         constant0<>+0(SB), DX
@@ -1534,7 +1614,7 @@ end63:
 	VXORPS       Y1, Y1, Y1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end67
+	JZ           end68
 	VBROADCASTSS keep+16(FP), Y1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1547,7 +1627,7 @@ end63:
 	VMULPS       Y2, Y1, Y1
 	ADDQ         outStride+8(FP), BX
 
-end67:
+end68:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -1556,7 +1636,7 @@ end67:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop68:
+loop69:
 	VMOVUPS      (DX), Y2
 	VMASKMOVPS   (DI), Y2, Y2
 	PREFETCHT1   (DI)(CX*1)
@@ -1567,7 +1647,7 @@ loop68:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop68
+	JNZ          loop69
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      (DX), Y2
@@ -1578,7 +1658,7 @@ loop68:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000020, AX
 
-end66:
+end67:
 	VZEROUPPER
 	RET
 
@@ -1589,9 +1669,9 @@ TEXT ·mix3AVX2(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000010
-	JL   end70
+	JL   end71
 
-loop69:
+loop70:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -1600,7 +1680,7 @@ loop69:
 	VXORPS       Y5, Y5, Y5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end71
+	JZ           end72
 	VBROADCASTSS keep+16(FP), Y5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1620,7 +1700,7 @@ loop69:
 	VMULPS       Y6, Y5, Y5
 	ADDQ         outStride+8(FP), BX
 
-end71:
+end72:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -1629,7 +1709,7 @@ end71:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop72:
+loop73:
 	VMOVUPS      (DI), Y6
 	VMOVUPS      32(DI), Y7
 	PREFETCHT1   (DI)(CX*1)
@@ -1645,7 +1725,7 @@ loop72:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop72
+	JNZ          loop73
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1660,19 +1740,19 @@ loop72:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop69
+	JGE          loop70
 
-end70:
+end71:
 	CMPQ DX, $0x00000008
-	JL   end74
+	JL   end75
 
-loop73:
+loop74:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end75
+	JZ           end76
 	VBROADCASTSS keep+16(FP), Y2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1686,7 +1766,7 @@ loop73:
 	VMULPS       Y3, Y2, Y2
 	ADDQ         outStride+8(FP), BX
 
-end75:
+end76:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -1695,7 +1775,7 @@ end75:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop76:
+loop77:
 	VMOVUPS      (DI), Y3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Y4
@@ -1707,7 +1787,7 @@ loop76:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop76
+	JNZ          loop77
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1719,11 +1799,11 @@ loop76:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop73
+	JGE          loop74
 
-end74:
+end75:
 	TESTQ        DX, DX
-	JZ           end77
+	JZ           end78
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         constant0<>+0(SB), DX
@@ -1733,7 +1813,7 @@ end74:
 	VXORPS       Y2, Y2, Y2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end78
+	JZ           end79
 	VBROADCASTSS keep+16(FP), Y2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1750,7 +1830,7 @@ end74:
 	VMULPS       Y3, Y2, Y2
 	ADDQ         outStride+8(FP), BX
 
-end78:
+end79:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -1759,7 +1839,7 @@ end78:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop79:
+loop80:
 	VMOVUPS      (DX), Y3
 	VMASKMOVPS   (DI), Y3, Y3
 	PREFETCHT1   (DI)(CX*1)
@@ -1772,7 +1852,7 @@ loop79:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop79
+	JNZ          loop80
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      (DX), Y3
@@ -1786,7 +1866,7 @@ loop79:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000020, AX
 
-end77:
+end78:
 	VZEROUPPER
 	RET
 
@@ -1797,9 +1877,9 @@ TEXT ·mix4AVX2(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000010
-	JL   end81
+	JL   end82
 
-loop80:
+loop81:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -1810,7 +1890,7 @@ loop80:
 	VXORPS       Y7, Y7, Y7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end82
+	JZ           end83
 	VBROADCASTSS keep+16(FP), Y7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1835,7 +1915,7 @@ loop80:
 	VMULPS       Y8, Y7, Y7
 	ADDQ         outStride+8(FP), BX
 
-end82:
+end83:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -1846,7 +1926,7 @@ end82:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop83:
+loop84:
 	VMOVUPS      (R8), Y8
 	VMOVUPS      32(R8), Y9
 	PREFETCHT1   (R8)(CX*1)
@@ -1866,7 +1946,7 @@ loop83:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop83
+	JNZ          loop84
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1884,20 +1964,20 @@ loop83:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop80
+	JGE          loop81
 
-end81:
+end82:
 	CMPQ DX, $0x00000008
-	JL   end85
+	JL   end86
 
-loop84:
+loop85:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end86
+	JZ           end87
 	VBROADCASTSS keep+16(FP), Y3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1914,7 +1994,7 @@ loop84:
 	VMULPS       Y4, Y3, Y3
 	ADDQ         outStride+8(FP), BX
 
-end86:
+end87:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -1925,7 +2005,7 @@ end86:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop87:
+loop88:
 	VMOVUPS      (R8), Y4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Y5
@@ -1940,7 +2020,7 @@ loop87:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop87
+	JNZ          loop88
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -1954,11 +2034,11 @@ loop87:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop84
+	JGE          loop85
 
-end85:
+end86:
 	TESTQ        DX, DX
-	JZ           end88
+	JZ           end89
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         constant0<>+0(SB), DX
@@ -1969,7 +2049,7 @@ end85:
 	VXORPS       Y3, Y3, Y3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end89
+	JZ           end90
 	VBROADCASTSS keep+16(FP), Y3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -1990,7 +2070,7 @@ end85:
 	VMULPS       Y4, Y3, Y3
 	ADDQ         outStride+8(FP), BX
 
-end89:
+end90:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2001,7 +2081,7 @@ end89:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop90:
+loop91:
 	VMOVUPS      (DX), Y4
 	VMASKMOVPS   (R8), Y4, Y4
 	PREFETCHT1   (R8)(CX*1)
@@ -2017,7 +2097,7 @@ loop90:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop90
+	JNZ          loop91
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      (DX), Y4
@@ -2034,7 +2114,7 @@ loop90:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000020, AX
 
-end88:
+end89:
 	VZEROUPPER
 	RET
 
@@ -2045,9 +2125,9 @@ TEXT ·mix5AVX2(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000010
-	JL   end92
+	JL   end93
 
-loop91:
+loop92:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2060,7 +2140,7 @@ loop91:
 	VXORPS       Y9, Y9, Y9
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end93
+	JZ           end94
 	VBROADCASTSS keep+16(FP), Y9
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -2090,7 +2170,7 @@ loop91:
 	VMULPS       Y10, Y9, Y9
 	ADDQ         outStride+8(FP), BX
 
-end93:
+end94:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2101,7 +2181,7 @@ end93:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop94:
+loop95:
 	VMOVUPS      (R8), Y10
 	VMOVUPS      32(R8), Y11
 	PREFETCHT1   (R8)(CX*1)
@@ -2124,7 +2204,7 @@ loop94:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop94
+	JNZ          loop95
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -2145,13 +2225,13 @@ loop94:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop91
+	JGE          loop92
 
-end92:
+end93:
 	CMPQ DX, $0x00000008
-	JL   end96
+	JL   end97
 
-loop95:
+loop96:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2159,7 +2239,7 @@ loop95:
 	VXORPS       Y4, Y4, Y4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end97
+	JZ           end98
 	VBROADCASTSS keep+16(FP), Y4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -2179,7 +2259,7 @@ loop95:
 	VMULPS       Y5, Y4, Y4
 	ADDQ         outStride+8(FP), BX
 
-end97:
+end98:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2190,7 +2270,7 @@ end97:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop98:
+loop99:
 	VMOVUPS      (R8), Y5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Y6
@@ -2207,7 +2287,7 @@ loop98:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop98
+	JNZ          loop99
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -2223,11 +2303,11 @@ loop98:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop95
+	JGE          loop96
 
-end96:
+end97:
 	TESTQ        DX, DX
-	JZ           end99
+	JZ           end100
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         constant0<>+0(SB), DX
@@ -2239,7 +2319,7 @@ end96:
 	VXORPS       Y4, Y4, Y4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end100
+	JZ           end101
 	VBROADCASTSS keep+16(FP), Y4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -2264,7 +2344,7 @@ end96:
 	VMULPS       Y5, Y4, Y4
 	ADDQ         outStride+8(FP), BX
 
-end100:
+end101:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2275,7 +2355,7 @@ end100:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop101:
+loop102:
 	VMOVUPS      (DX), Y5
 	VMASKMOVPS   (R8), Y5, Y5
 	PREFETCHT1   (R8)(CX*1)
@@ -2293,7 +2373,7 @@ loop101:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop101
+	JNZ          loop102
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      (DX), Y5
@@ -2313,7 +2393,7 @@ loop101:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000020, AX
 
-end99:
+end100:
 	VZEROUPPER
 	RET
 
@@ -2324,9 +2404,9 @@ TEXT ·mix6AVX2(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000010
-	JL   end103
+	JL   end104
 
-loop102:
+loop103:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2341,7 +2421,7 @@ loop102:
 	VXORPS       Y11, Y11, Y11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end104
+	JZ           end105
 	VBROADCASTSS keep+16(FP), Y11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -2376,7 +2456,7 @@ loop102:
 	VMULPS       Y12, Y11, Y11
 	ADDQ         outStride+8(FP), BX
 
-end104:
+end105:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2387,7 +2467,7 @@ end104:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop105:
+loop106:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	PREFETCHT1   (R8)(CX*1)
@@ -2413,7 +2493,7 @@ loop105:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop105
+	JNZ          loop106
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -2437,13 +2517,13 @@ loop105:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop102
+	JGE          loop103
 
-end103:
+end104:
 	CMPQ DX, $0x00000008
-	JL   end107
+	JL   end108
 
-loop106:
+loop107:
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2452,7 +2532,7 @@ loop106:
 	VXORPS       Y5, Y5, Y5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end108
+	JZ           end109
 	VBROADCASTSS keep+16(FP), Y5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -2475,7 +2555,7 @@ loop106:
 	VMULPS       Y6, Y5, Y5
 	ADDQ         outStride+8(FP), BX
 
-end108:
+end109:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2486,7 +2566,7 @@ end108:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop109:
+loop110:
 	VMOVUPS      (R8), Y6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Y7
@@ -2505,7 +2585,7 @@ loop109:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop109
+	JNZ          loop110
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Y0, (BX)
@@ -2523,11 +2603,11 @@ loop109:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop106
+	JGE          loop107
 
-end107:
+end108:
 	TESTQ        DX, DX
-	JZ           end110
+	JZ           end111
 	MOVQ         DX, BX
 	NEGQ         BX
 	LEAQ         constant0<>+0(SB), DX
@@ -2540,7 +2620,7 @@ end107:
 	VXORPS       Y5, Y5, Y5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end111
+	JZ           end112
 	VBROADCASTSS keep+16(FP), Y5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -2569,7 +2649,7 @@ end107:
 	VMULPS       Y6, Y5, Y5
 	ADDQ         outStride+8(FP), BX
 
-end111:
+end112:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -2580,7 +2660,7 @@ end111:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop112:
+loop113:
 	VMOVUPS      (DX), Y6
 	VMASKMOVPS   (R8), Y6, Y6
 	PREFETCHT1   (R8)(CX*1)
@@ -2600,7 +2680,7 @@ loop112:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop112
+	JNZ          loop113
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      (DX), Y6
@@ -2623,7 +2703,7 @@ loop112:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000020, AX
 
-end110:
+end111:
 	VZEROUPPER
 	RET
 
@@ -2633,9 +2713,9 @@ TEXT ·recurAVX2(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000010
-	JL   end114
+	JL   end115
 
-loop113:
+loop114:
 	VBROADCASTSS keep+32(FP), Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2653,7 +2733,7 @@ loop113:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop115:
+loop116:
 	VBROADCASTSS (SI)(BX*4), Y7
 	VBROADCASTSS (DI)(BX*4), Y8
 	VBROADCASTSS (R8)(BX*4), Y9
@@ -2672,7 +2752,7 @@ loop115:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop115
+	JNZ          loop116
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Y1, (DX)
@@ -2684,13 +2764,13 @@ loop115:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop113
+	JGE          loop114
 
-end114:
+end115:
 	CMPQ CX, $0x00000008
-	JL   end117
+	JL   end118
 
-loop116:
+loop117:
 	VBROADCASTSS keep+32(FP), Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2705,7 +2785,7 @@ loop116:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop118:
+loop119:
 	VBROADCASTSS (SI)(BX*4), Y4
 	VBROADCASTSS (DI)(BX*4), Y5
 	VBROADCASTSS (R8)(BX*4), Y6
@@ -2718,7 +2798,7 @@ loop118:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop118
+	JNZ          loop119
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Y1, (DX)
@@ -2728,11 +2808,11 @@ loop118:
 	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
-	JGE          loop116
+	JGE          loop117
 
-end117:
+end118:
 	TESTQ        CX, CX
-	JZ           end119
+	JZ           end120
 	MOVQ         CX, DX
 	NEGQ         DX
 	LEAQ         constant0<>+0(SB), CX
@@ -2752,7 +2832,7 @@ end117:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop120:
+loop121:
 	VBROADCASTSS (SI)(BX*4), Y4
 	VBROADCASTSS (DI)(BX*4), Y5
 	VBROADCASTSS (R8)(BX*4), Y6
@@ -2767,7 +2847,7 @@ loop120:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop120
+	JNZ          loop121
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      (CX), Y0
@@ -2778,7 +2858,7 @@ loop120:
 	VMASKMOVPS   Y2, Y0, (DX)
 	ADDQ         $0x00000020, AX
 
-end119:
+end120:
 	VZEROUPPER
 	RET
 
@@ -2789,7 +2869,7 @@ TEXT ·decodeF16(SB), NOSPLIT, $0-24
 	MOVQ w+8(FP), CX
 	MOVQ groups+16(FP), DX
 
-loop121:
+loop122:
 	PREFETCHT1 8192(CX)
 	PREFETCHT0 1024(CX)
 	VCVTPH2PS  (CX), Y0
@@ -2803,7 +2883,7 @@ loop121:
 	ADDQ       $0x00000040, CX
 	ADDQ       $0x00000080, AX
 	DECQ       DX
-	JNZ        loop121
+	JNZ        loop122
 	VZEROUPPER
 	RET
 
@@ -2816,7 +2896,7 @@ TEXT ·dots1x4F16AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop122:
+loop123:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -2833,9 +2913,9 @@ loop122:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000008
-	JL     end124
+	JL     end125
 
-loop123:
+loop124:
 	VMOVUPS     (SI), Y4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Y5
@@ -2856,9 +2936,9 @@ loop123:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000008, R11
 	CMPQ        R11, $0x00000008
-	JGE         loop123
+	JGE         loop124
 
-end124:
+end125:
 	MOVQ         AX, SI
 	VUNPCKLPS    Y1, Y0, Y4
 	VUNPCKHPS    Y1, Y0, Y0
@@ -2875,7 +2955,7 @@ end124:
 	ADDQ         outStride+8(FP), SI
 	ADDQ         $0x00000010, AX
 	DECQ         BX
-	JNZ          loop122
+	JNZ          loop123
 	VZEROUPPER
 	RET
 
@@ -2886,7 +2966,7 @@ TEXT ·decodeBF16(SB), NOSPLIT, $0-24
 	MOVQ w+8(FP), CX
 	MOVQ groups+16(FP), DX
 
-loop125:
+loop126:
 	PREFETCHT1 8192(CX)
 	PREFETCHT0 1024(CX)
 	VPMOVZXWD  (CX), Y0
@@ -2904,7 +2984,7 @@ loop125:
 	ADDQ       $0x00000040, CX
 	ADDQ       $0x00000080, AX
 	DECQ       DX
-	JNZ        loop125
+	JNZ        loop126
 	VZEROUPPER
 	RET
 
@@ -2917,7 +2997,7 @@ TEXT ·dots1x4BF16AVX2(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop126:
+loop127:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -2934,9 +3014,9 @@ loop126:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000008
-	JL     end128
+	JL     end129
 
-loop127:
+loop128:
 	VMOVUPS     (SI), Y4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Y5
@@ -2961,9 +3041,9 @@ loop127:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000008, R11
 	CMPQ        R11, $0x00000008
-	JGE         loop127
+	JGE         loop128
 
-end128:
+end129:
 	MOVQ         AX, SI
 	VUNPCKLPS    Y1, Y0, Y4
 	VUNPCKHPS    Y1, Y0, Y0
@@ -2980,23 +3060,23 @@ end128:
 	ADDQ         outStride+8(FP), SI
 	ADDQ         $0x00000010, AX
 	DECQ         BX
-	JNZ          loop126
+	JNZ          loop127
 	VZEROUPPER
 	RET
 
 // func decodeQ40(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeQ40(SB), NOSPLIT, $448-24
-	JMP constants129
+	JMP constants130
 
-start130:
+start131:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span132:
+span133:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -3005,445 +3085,417 @@ span132:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end133
+	JLE        end134
 	VPBLENDW   $0x02, 16(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end133
-	VPBLENDW   $0x04, 32(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end133
-	VPBLENDW   $0x08, 48(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end133
-	VPBLENDW   $0x10, 64(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end133
-	VPBLENDW   $0x20, 80(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end133
-	VPBLENDW   $0x40, 96(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end133
-	VPBLENDW   $0x80, 112(AX), X0, X0
-
-end133:
-	VCVTPH2PS      X0, Y0
-	VMULPS         constant20<>+0(SB), Y0, Y3
-	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y3, 320(BX)
-	VBROADCASTI128 2(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, (BX)
-	CMPQ           DX, $0x01
-	JE             end134
-	VBROADCASTI128 20(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 32(BX)
-	CMPQ           DX, $0x02
-	JE             end134
-	VBROADCASTI128 38(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 64(BX)
-	CMPQ           DX, $0x03
-	JE             end134
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 96(BX)
-	CMPQ           DX, $0x04
-	JE             end134
-	VBROADCASTI128 74(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 128(BX)
-	CMPQ           DX, $0x05
-	JE             end134
-	VBROADCASTI128 92(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 160(BX)
-	CMPQ           DX, $0x06
-	JE             end134
-	VBROADCASTI128 110(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 192(BX)
-	CMPQ           DX, $0x07
-	JE             end134
-	VBROADCASTI128 128(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 224(BX)
 
 end134:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
+	CMPQ     DX, $0x02
+	JLE      end135
+	VPBLENDW $0x04, 32(AX), X0, X0
 
-loop135:
+end135:
+	CMPQ     DX, $0x03
+	JLE      end136
+	VPBLENDW $0x08, 48(AX), X0, X0
+
+end136:
+	CMPQ     DX, $0x04
+	JLE      end137
+	VPBLENDW $0x10, 64(AX), X0, X0
+
+end137:
+	CMPQ     DX, $0x05
+	JLE      end138
+	VPBLENDW $0x20, 80(AX), X0, X0
+
+end138:
+	CMPQ     DX, $0x06
+	JLE      end139
+	VPBLENDW $0x40, 96(AX), X0, X0
+
+end139:
+	CMPQ     DX, $0x07
+	JLE      end140
+	VPBLENDW $0x80, 112(AX), X0, X0
+
+end140:
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end141
+	VINSERTI128    $0x01, 74(AX), Y0, Y0
+
+end141:
+	VPAND          Y0, Y1, Y2
+	VPSUBB         constant21<>+0(SB), Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSUBB         constant21<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end142
+	VBROADCASTI128 20(AX), Y0
+
+end142:
+	CMPQ        DX, $0x05
+	JLE         end143
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end143:
+	VPAND          Y0, Y1, Y2
+	VPSUBB         constant21<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSUBB         constant21<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end144
+	VBROADCASTI128 38(AX), Y0
+
+end144:
+	CMPQ        DX, $0x06
+	JLE         end145
+	VINSERTI128 $0x01, 110(AX), Y0, Y0
+
+end145:
+	VPAND          Y0, Y1, Y2
+	VPSUBB         constant21<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSUBB         constant21<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end146
+	VBROADCASTI128 56(AX), Y0
+
+end146:
+	CMPQ        DX, $0x07
+	JLE         end147
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
+
+end147:
+	VPAND        Y0, Y1, Y2
+	VPSUBB       constant21<>+0(SB), Y2, Y2
+	VMOVDQU      X2, 96(BX)
+	VEXTRACTI128 $0x01, Y2, 224(BX)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSUBB       constant21<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop148:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y3
-	VPMOVZXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop135
+	JNZ          loop148
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span132
-	JMP          end131
+	JG           span133
+	JMP          end132
 
-constants129:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start130
+constants130:
+	VMOVUPS constant20<>+0(SB), Y1
+	JMP     start131
 
-end131:
+end132:
 	VZEROUPPER
 	RET
 
-DATA constant20<>+0(SB)/8, $0x4100000041000000
-DATA constant20<>+8(SB)/8, $0x4100000041000000
-DATA constant20<>+16(SB)/8, $0x4100000041000000
-DATA constant20<>+24(SB)/8, $0x4100000041000000
+DATA constant20<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant20<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant20<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant20<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant20<>(SB), RODATA|NOPTR, $32
 
-DATA constant21<>+0(SB)/8, $0x0000000000000000
-DATA constant21<>+8(SB)/8, $0x0000000000000000
-DATA constant21<>+16(SB)/8, $0x0000000400000004
-DATA constant21<>+24(SB)/8, $0x0000000400000004
+DATA constant21<>+0(SB)/8, $0x0808080808080808
+DATA constant21<>+8(SB)/8, $0x0808080808080808
+DATA constant21<>+16(SB)/8, $0x0808080808080808
+DATA constant21<>+24(SB)/8, $0x0808080808080808
 GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
-DATA constant22<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant22<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant22<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant22<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant22<>(SB), RODATA|NOPTR, $32
-
 // func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX2(SB), NOSPLIT, $128-40
-	JMP constants136
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ40AVX2(SB), NOSPLIT, $0-40
+	JMP constants149
 
-start137:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000090, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end139
-	VPBLENDW $0x02, 16(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end139
-	VPBLENDW $0x04, 32(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end139
-	VPBLENDW $0x08, 48(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end139
-	VPBLENDW $0x10, 64(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end139
-	VPBLENDW $0x20, 80(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end139
-	VPBLENDW $0x40, 96(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end139
-	VPBLENDW $0x80, 112(AX), X0, X0
+start150:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end139:
-	VCVTPH2PS X0, Y0
+loop152:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end154
 
-loop140:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end142
-
-loop141:
+loop153:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y9
-	VMOVUPS        Y9, (BX)
-	VFNMADD231PS   288(R8), Y0, Y8
-	LEAQ           144(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VMOVDQU        (R10), X0
-	VPBLENDW       $0x02, 16(R10), X0, X0
-	VPBLENDW       $0x04, 32(R10), X0, X0
-	VPBLENDW       $0x08, 48(R10), X0, X0
-	VPBLENDW       $0x10, 64(R10), X0, X0
-	VPBLENDW       $0x20, 80(R10), X0, X0
-	VPBLENDW       $0x40, 96(R10), X0, X0
-	VPBLENDW       $0x80, 112(R10), X0, X0
-	VCVTPH2PS      X0, Y0
-	VMOVAPS        Y0, Y0
-	VBROADCASTI128 2(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     (R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   (BX), Y10
-	VFMADD231PS    Y10, Y9, Y4
-	VBROADCASTI128 20(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     32(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   4(BX), Y10
-	VFMADD231PS    Y10, Y9, Y5
-	VBROADCASTI128 38(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     64(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   8(BX), Y10
-	VFMADD231PS    Y10, Y9, Y6
-	VBROADCASTI128 56(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     96(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   12(BX), Y10
-	VFMADD231PS    Y10, Y9, Y7
-	VBROADCASTI128 74(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     128(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   16(BX), Y10
-	VFMADD231PS    Y10, Y9, Y4
-	VBROADCASTI128 92(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     160(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   20(BX), Y10
-	VFMADD231PS    Y10, Y9, Y5
-	VBROADCASTI128 110(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     192(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   24(BX), Y10
-	VFMADD231PS    Y10, Y9, Y6
-	VBROADCASTI128 128(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     224(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   28(BX), Y10
-	VFMADD231PS    Y10, Y9, Y7
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 16(AX), X1, X1
+	VPBLENDW       $0x04, 32(AX), X1, X1
+	VPBLENDW       $0x08, 48(AX), X1, X1
+	VPBLENDW       $0x10, 64(AX), X1, X1
+	VPBLENDW       $0x20, 80(AX), X1, X1
+	VPBLENDW       $0x40, 96(AX), X1, X1
+	VPBLENDW       $0x80, 112(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 2(AX), Y4
+	VINSERTI128    $0x01, 74(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VPMADDUBSW     (BX), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPMADDUBSW     32(BX), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VBROADCASTI128 20(AX), Y5
+	VINSERTI128    $0x01, 92(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPMADDUBSW     64(BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPMADDUBSW     96(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTI128 38(AX), Y6
+	VINSERTI128    $0x01, 110(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VPMADDUBSW     128(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPMADDUBSW     160(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VBROADCASTI128 56(AX), Y7
+	VINSERTI128    $0x01, 128(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VPMADDUBSW     192(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPMADDUBSW     224(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VPUNPCKLDQ     Y5, Y4, Y8
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDW         Y4, Y8, Y4
+	VPUNPCKLDQ     Y7, Y6, Y5
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPADDW         Y6, Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPADDW         Y4, Y6, Y4
+	VPMADDWD       Y3, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(BX), Y5
+	VFNMADD231PS   constant22<>+0(SB), Y5, Y4
+	VMULPS         Y1, Y4, Y4
+	VFMADD231PS    256(BX), Y4, Y0
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop141
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop153
 
-end142:
-	TESTQ      R9, R9
-	JZ         end145
+end154:
+	TESTQ      SI, SI
+	JZ         end155
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X9
-	CMPQ       R9, $0x01
-	JE         end146
-	VPBLENDW   $0x02, 16(AX), X9, X9
-	CMPQ       R9, $0x02
-	JE         end146
-	VPBLENDW   $0x04, 32(AX), X9, X9
-	CMPQ       R9, $0x03
-	JE         end146
-	VPBLENDW   $0x08, 48(AX), X9, X9
-	CMPQ       R9, $0x04
-	JE         end146
-	VPBLENDW   $0x10, 64(AX), X9, X9
-	CMPQ       R9, $0x05
-	JE         end146
-	VPBLENDW   $0x20, 80(AX), X9, X9
-	CMPQ       R9, $0x06
-	JE         end146
-	VPBLENDW   $0x40, 96(AX), X9, X9
-	CMPQ       R9, $0x07
-	JE         end146
-	VPBLENDW   $0x80, 112(AX), X9, X9
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end156
+	VPBLENDW   $0x02, 16(AX), X1, X1
 
-end146:
-	VCVTPH2PS      X9, Y9
-	MOVQ           R9, R10
-	NEGQ           R10
-	LEAQ           constant0<>+0(SB), DI
-	LEAQ           32(DI)(R10*4), DI
-	VMOVUPS        (DI), Y10
-	VMASKMOVPS     256(R8), Y10, Y10
-	VMULPS         Y10, Y9, Y10
-	VMOVUPS        Y10, (BX)
-	VMOVUPS        (DI), Y10
-	VMASKMOVPS     288(R8), Y10, Y10
-	VANDPS         (DI), Y9, Y9
-	VFNMADD231PS   Y10, Y9, Y8
-	VBROADCASTI128 2(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     (R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   (BX), Y10
-	VFMADD231PS    Y10, Y9, Y4
-	CMPQ           R9, $0x01
-	JE             end147
-	VBROADCASTI128 20(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     32(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   4(BX), Y10
-	VFMADD231PS    Y10, Y9, Y5
-	CMPQ           R9, $0x02
-	JE             end147
-	VBROADCASTI128 38(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     64(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   8(BX), Y10
-	VFMADD231PS    Y10, Y9, Y6
-	CMPQ           R9, $0x03
-	JE             end147
-	VBROADCASTI128 56(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     96(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   12(BX), Y10
-	VFMADD231PS    Y10, Y9, Y7
-	CMPQ           R9, $0x04
-	JE             end147
-	VBROADCASTI128 74(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     128(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   16(BX), Y10
-	VFMADD231PS    Y10, Y9, Y4
-	CMPQ           R9, $0x05
-	JE             end147
-	VBROADCASTI128 92(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     160(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   20(BX), Y10
-	VFMADD231PS    Y10, Y9, Y5
-	CMPQ           R9, $0x06
-	JE             end147
-	VBROADCASTI128 110(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     192(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   24(BX), Y10
-	VFMADD231PS    Y10, Y9, Y6
-	CMPQ           R9, $0x07
-	JE             end147
-	VBROADCASTI128 128(AX), Y9
-	VPSRLVD        Y1, Y9, Y9
-	VPAND          Y2, Y9, Y9
-	VPMADDUBSW     224(R8), Y9, Y9
-	VPMADDWD       Y3, Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VBROADCASTSS   28(BX), Y10
-	VFMADD231PS    Y10, Y9, Y7
+end156:
+	CMPQ     SI, $0x02
+	JLE      end157
+	VPBLENDW $0x04, 32(AX), X1, X1
 
-end147:
-	IMUL3Q $0x12, R9, R9
-	ADDQ   R9, AX
+end157:
+	CMPQ     SI, $0x03
+	JLE      end158
+	VPBLENDW $0x08, 48(AX), X1, X1
 
-end145:
-	VMULPS       constant20<>+0(SB), Y8, Y8
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y8, Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0x4e, X5, X4
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0xb1, X5, X4
-	VADDPS       X4, X5, X5
-	VMOVSS       X5, (CX)
+end158:
+	CMPQ     SI, $0x04
+	JLE      end159
+	VPBLENDW $0x10, 64(AX), X1, X1
+
+end159:
+	CMPQ     SI, $0x05
+	JLE      end160
+	VPBLENDW $0x20, 80(AX), X1, X1
+
+end160:
+	CMPQ     SI, $0x06
+	JLE      end161
+	VPBLENDW $0x40, 96(AX), X1, X1
+
+end161:
+	CMPQ     SI, $0x07
+	JLE      end162
+	VPBLENDW $0x80, 112(AX), X1, X1
+
+end162:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 2(AX), Y4
+	CMPQ           SI, $0x04
+	JLE            end163
+	VINSERTI128    $0x01, 74(AX), Y4, Y4
+
+end163:
+	VPAND          Y4, Y2, Y5
+	VPMADDUBSW     (BX), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPMADDUBSW     32(BX), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x01
+	JLE            end164
+	VBROADCASTI128 20(AX), Y5
+
+end164:
+	CMPQ        SI, $0x05
+	JLE         end165
+	VINSERTI128 $0x01, 92(AX), Y5, Y5
+
+end165:
+	VPAND          Y5, Y2, Y6
+	VPMADDUBSW     64(BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPMADDUBSW     96(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x02
+	JLE            end166
+	VBROADCASTI128 38(AX), Y6
+
+end166:
+	CMPQ        SI, $0x06
+	JLE         end167
+	VINSERTI128 $0x01, 110(AX), Y6, Y6
+
+end167:
+	VPAND          Y6, Y2, Y7
+	VPMADDUBSW     128(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPMADDUBSW     160(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x03
+	JLE            end168
+	VBROADCASTI128 56(AX), Y7
+
+end168:
+	CMPQ        SI, $0x07
+	JLE         end169
+	VINSERTI128 $0x01, 128(AX), Y7, Y7
+
+end169:
+	VPAND        Y7, Y2, Y8
+	VPMADDUBSW   192(BX), Y8, Y8
+	VPSRLD       $0x04, Y7, Y7
+	VPAND        Y7, Y2, Y7
+	VPMADDUBSW   224(BX), Y7, Y7
+	VPADDW       Y8, Y7, Y7
+	VPUNPCKLDQ   Y5, Y4, Y8
+	VPUNPCKHDQ   Y5, Y4, Y4
+	VPADDW       Y4, Y8, Y4
+	VPUNPCKLDQ   Y7, Y6, Y5
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y5, Y5
+	VPUNPCKLQDQ  Y5, Y4, Y6
+	VPUNPCKHQDQ  Y5, Y4, Y4
+	VPADDW       Y4, Y6, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMOVUPS      288(BX), Y5
+	VFNMADD231PS constant22<>+0(SB), Y5, Y4
+	VMULPS       Y1, Y4, Y4
+	VFMADD132PS  256(BX), Y0, Y4
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y4, Y0, Y0
+	IMUL3Q       $0x12, SI, SI
+	ADDQ         SI, AX
+
+end155:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop140
-	JMP          end138
+	JNZ          loop152
+	JMP          end151
 
-constants136:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
+constants149:
+	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant23<>+0(SB), Y3
-	JMP     start137
+	JMP     start150
 
-end138:
+end151:
 	VZEROUPPER
 	RET
+
+DATA constant22<>+0(SB)/8, $0x4100000041000000
+DATA constant22<>+8(SB)/8, $0x4100000041000000
+DATA constant22<>+16(SB)/8, $0x4100000041000000
+DATA constant22<>+24(SB)/8, $0x4100000041000000
+GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
 DATA constant23<>+0(SB)/8, $0x0001000100010001
 DATA constant23<>+8(SB)/8, $0x0001000100010001
@@ -3454,15 +3506,15 @@ GLOBL constant23<>(SB), RODATA|NOPTR, $32
 // func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ40(SB), NOSPLIT, $0-40
-	JMP constants148
+	JMP constants170
 
-start149:
+start171:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop151:
+loop173:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -3472,112 +3524,132 @@ loop151:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end152
+	JLE      end174
 	VPBLENDW $0x02, 16(AX), X0, X0
+
+end174:
 	CMPQ     CX, $0x02
-	JE       end152
+	JLE      end175
 	VPBLENDW $0x04, 32(AX), X0, X0
+
+end175:
 	CMPQ     CX, $0x03
-	JE       end152
+	JLE      end176
 	VPBLENDW $0x08, 48(AX), X0, X0
+
+end176:
 	CMPQ     CX, $0x04
-	JE       end152
+	JLE      end177
 	VPBLENDW $0x10, 64(AX), X0, X0
+
+end177:
 	CMPQ     CX, $0x05
-	JE       end152
+	JLE      end178
 	VPBLENDW $0x20, 80(AX), X0, X0
+
+end178:
 	CMPQ     CX, $0x06
-	JE       end152
+	JLE      end179
 	VPBLENDW $0x40, 96(AX), X0, X0
+
+end179:
 	CMPQ     CX, $0x07
-	JE       end152
+	JLE      end180
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end152:
+end180:
 	VCVTPH2PS      X0, Y0
-	VMULPS         constant20<>+0(SB), Y0, Y3
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VMOVDQU        X3, 9216(SI)
-	VEXTRACTI128   $0x01, Y3, 9728(SI)
+	VPXOR          Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 512(SI)
-	CMPQ           CX, $0x01
-	JE             end153
-	VBROADCASTI128 20(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 1536(SI)
-	CMPQ           CX, $0x02
-	JE             end153
-	VBROADCASTI128 38(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 2560(SI)
-	CMPQ           CX, $0x03
-	JE             end153
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end153
-	VBROADCASTI128 74(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 4096(SI)
+	JLE            end181
+	VINSERTI128    $0x01, 74(AX), Y0, Y0
+
+end181:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, (SI)
+	VEXTRACTI128   $0x01, Y2, 4096(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	CMPQ           CX, $0x05
-	JE             end153
-	VBROADCASTI128 92(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 5120(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end182
+	VBROADCASTI128 20(AX), Y0
+
+end182:
+	CMPQ        CX, $0x05
+	JLE         end183
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end183:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 1024(SI)
+	VEXTRACTI128   $0x01, Y2, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 1536(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	CMPQ           CX, $0x06
-	JE             end153
-	VBROADCASTI128 110(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 6144(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end184
+	VBROADCASTI128 38(AX), Y0
+
+end184:
+	CMPQ        CX, $0x06
+	JLE         end185
+	VINSERTI128 $0x01, 110(AX), Y0, Y0
+
+end185:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 2048(SI)
+	VEXTRACTI128   $0x01, Y2, 6144(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	CMPQ           CX, $0x07
-	JE             end153
-	VBROADCASTI128 128(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 7168(SI)
-	VEXTRACTI128   $0x01, Y0, 7680(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end186
+	VBROADCASTI128 56(AX), Y0
 
-end153:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop151
-	JMP  end150
+end186:
+	CMPQ        CX, $0x07
+	JLE         end187
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
 
-constants148:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start149
+end187:
+	VPAND        Y0, Y1, Y2
+	VMOVDQU      X2, 3072(SI)
+	VEXTRACTI128 $0x01, Y2, 7168(SI)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop173
+	JMP          end172
 
-end150:
+constants170:
+	VMOVUPS constant20<>+0(SB), Y1
+	JMP     start171
+
+end172:
 	VZEROUPPER
 	RET
 
-// func panel32Run8AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32Zero8Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·panel32Run8AVX2(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
-	MOVQ $0x00000004, CX
+TEXT ·panel32Zero8Run8AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
 
-loop154:
+loop188:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -3644,29 +3716,30 @@ loop154:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop154
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop188
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop155:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000004, R8
+loop189:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
 
-loop156:
-	MOVQ lines+56(FP), R9
+loop190:
+	MOVQ lines+48(FP), R10
 
-loop157:
+loop191:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop157
-	VMOVUPS    (DX)(DI*1), Y0
-	VMOVUPS    128(DX)(DI*1), Y1
-	VMOVUPS    256(DX)(DI*1), Y2
-	VMOVUPS    384(DX)(DI*1), Y3
+	DECQ       R10
+	JNZ        loop191
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
 	VUNPCKLPS  Y1, Y0, Y4
 	VUNPCKHPS  Y1, Y0, Y0
 	VUNPCKLPS  Y3, Y2, Y1
@@ -3675,10 +3748,10 @@ loop157:
 	VUNPCKHPD  Y1, Y4, Y1
 	VUNPCKLPD  Y2, Y0, Y4
 	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    512(DX)(DI*1), Y2
-	VMOVUPS    640(DX)(DI*1), Y5
-	VMOVUPS    768(DX)(DI*1), Y6
-	VMOVUPS    896(DX)(DI*1), Y7
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
 	VUNPCKLPS  Y5, Y2, Y8
 	VUNPCKHPS  Y5, Y2, Y2
 	VUNPCKLPS  Y7, Y6, Y5
@@ -3687,79 +3760,84 @@ loop157:
 	VUNPCKHPD  Y5, Y8, Y5
 	VUNPCKLPD  Y6, Y2, Y8
 	VUNPCKHPD  Y6, Y2, Y2
-	VMOVUPS    8192(BX)(DI*1), Y6
-	VMOVUPS    9216(BX)(DI*1), Y9
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*1), R12
-	VMOVUPS    constant23<>+0(SB), Y10
-	MOVQ       tokens+24(FP), R13
+	VMOVUPS    8192(BX)(R8*1), Y6
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant23<>+0(SB), Y9
+	MOVQ       tokens+16(FP), R13
 
-loop158:
-	VBROADCASTSS (R11), Y11
-	VPMADDUBSW   Y11, Y3, Y11
-	VBROADCASTSS 4(R11), Y12
-	VPMADDUBSW   Y12, Y1, Y12
-	VPADDW       Y11, Y12, Y12
-	VBROADCASTSS 8(R11), Y11
-	VPMADDUBSW   Y11, Y4, Y11
-	VPADDW       Y12, Y11, Y11
-	VBROADCASTSS 12(R11), Y12
-	VPMADDUBSW   Y12, Y0, Y12
-	VPADDW       Y11, Y12, Y12
-	VBROADCASTSS 16(R11), Y11
-	VPMADDUBSW   Y11, Y7, Y11
-	VPADDW       Y12, Y11, Y11
-	VBROADCASTSS 20(R11), Y12
-	VPMADDUBSW   Y12, Y5, Y12
-	VPADDW       Y11, Y12, Y12
-	VBROADCASTSS 24(R11), Y11
-	VPMADDUBSW   Y11, Y8, Y11
-	VPADDW       Y12, Y11, Y11
-	VBROADCASTSS 28(R11), Y12
-	VPMADDUBSW   Y12, Y2, Y12
-	VPADDW       Y11, Y12, Y12
-	VPMADDWD     Y10, Y12, Y11
-	VCVTDQ2PS    Y11, Y11
-	VMULPS       Y6, Y11, Y11
-	VBROADCASTSS 256(R12), Y12
-	VFMADD213PS  (R9), Y12, Y11
-	VBROADCASTSS 288(R12), Y12
-	VFNMADD231PS Y9, Y12, Y11
-	VMOVUPS      Y11, (R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+loop192:
+	VBROADCASTSS (R11), Y10
+	VPMADDUBSW   Y10, Y3, Y10
+	VBROADCASTSS 4(R11), Y11
+	VPMADDUBSW   Y11, Y1, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 8(R11), Y10
+	VPMADDUBSW   Y10, Y4, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 12(R11), Y11
+	VPMADDUBSW   Y11, Y0, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 32(R11), Y10
+	VPMADDUBSW   Y10, Y7, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 36(R11), Y11
+	VPMADDUBSW   Y11, Y5, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 40(R11), Y10
+	VPMADDUBSW   Y10, Y8, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 44(R11), Y11
+	VPMADDUBSW   Y11, Y2, Y11
+	VPADDW       Y10, Y11, Y11
+	VPMADDWD     Y9, Y11, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 288(R12), Y11
+	VFNMADD231PS constant22<>+0(SB), Y11, Y10
+	VMULPS       Y6, Y10, Y10
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y10
+	VMOVUPS      Y10, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop158
-	ADDQ         $0x00000020, DI
-	DECQ         R8
-	JNZ          loop156
+	JNZ          loop192
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop190
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
-	DECQ         SI
-	JNZ          loop155
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop189
 	VZEROUPPER
 	RET
 
 // func decodeQ41(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ41(SB), NOSPLIT, $448-24
-	JMP constants159
+	JMP constants193
 
-start160:
+start194:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span162:
+span196:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -3768,144 +3846,187 @@ span162:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end163
+	JLE        end197
 	VPBLENDW   $0x02, 18(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end163
-	VPBLENDW   $0x04, 36(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end163
-	VPBLENDW   $0x08, 54(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end163
-	VPBLENDW   $0x10, 72(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end163
-	VPBLENDW   $0x20, 90(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end163
-	VPBLENDW   $0x40, 108(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end163
-	VPBLENDW   $0x80, 126(AX), X0, X0
 
-end163:
+end197:
+	CMPQ     DX, $0x02
+	JLE      end198
+	VPBLENDW $0x04, 36(AX), X0, X0
+
+end198:
+	CMPQ     DX, $0x03
+	JLE      end199
+	VPBLENDW $0x08, 54(AX), X0, X0
+
+end199:
+	CMPQ     DX, $0x04
+	JLE      end200
+	VPBLENDW $0x10, 72(AX), X0, X0
+
+end200:
+	CMPQ     DX, $0x05
+	JLE      end201
+	VPBLENDW $0x20, 90(AX), X0, X0
+
+end201:
+	CMPQ     DX, $0x06
+	JLE      end202
+	VPBLENDW $0x40, 108(AX), X0, X0
+
+end202:
+	CMPQ     DX, $0x07
+	JLE      end203
+	VPBLENDW $0x80, 126(AX), X0, X0
+
+end203:
 	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X3
+	VMOVDQU   2(AX), X2
 	CMPQ      DX, $0x01
-	JE        end164
-	VPBLENDW  $0x02, 20(AX), X3, X3
-	CMPQ      DX, $0x02
-	JE        end164
-	VPBLENDW  $0x04, 38(AX), X3, X3
-	CMPQ      DX, $0x03
-	JE        end164
-	VPBLENDW  $0x08, 56(AX), X3, X3
-	CMPQ      DX, $0x04
-	JE        end164
-	VPBLENDW  $0x10, 74(AX), X3, X3
-	CMPQ      DX, $0x05
-	JE        end164
-	VPBLENDW  $0x20, 92(AX), X3, X3
-	CMPQ      DX, $0x06
-	JE        end164
-	VPBLENDW  $0x40, 110(AX), X3, X3
-	CMPQ      DX, $0x07
-	JE        end164
-	VPBLENDW  $0x80, 128(AX), X3, X3
+	JLE       end204
+	VPBLENDW  $0x02, 20(AX), X2, X2
 
-end164:
-	VPXOR          constant24<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
+end204:
+	CMPQ     DX, $0x02
+	JLE      end205
+	VPBLENDW $0x04, 38(AX), X2, X2
+
+end205:
+	CMPQ     DX, $0x03
+	JLE      end206
+	VPBLENDW $0x08, 56(AX), X2, X2
+
+end206:
+	CMPQ     DX, $0x04
+	JLE      end207
+	VPBLENDW $0x10, 74(AX), X2, X2
+
+end207:
+	CMPQ     DX, $0x05
+	JLE      end208
+	VPBLENDW $0x20, 92(AX), X2, X2
+
+end208:
+	CMPQ     DX, $0x06
+	JLE      end209
+	VPBLENDW $0x40, 110(AX), X2, X2
+
+end209:
+	CMPQ     DX, $0x07
+	JLE      end210
+	VPBLENDW $0x80, 128(AX), X2, X2
+
+end210:
+	VPXOR          constant24<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y3, 320(BX)
+	VMOVUPS        Y2, 320(BX)
+	VPXOR          Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, (BX)
-	CMPQ           DX, $0x01
-	JE             end165
-	VBROADCASTI128 24(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 32(BX)
-	CMPQ           DX, $0x02
-	JE             end165
-	VBROADCASTI128 44(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 64(BX)
-	CMPQ           DX, $0x03
-	JE             end165
-	VBROADCASTI128 64(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end165
-	VBROADCASTI128 84(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 128(BX)
-	CMPQ           DX, $0x05
-	JE             end165
-	VBROADCASTI128 104(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 160(BX)
-	CMPQ           DX, $0x06
-	JE             end165
-	VBROADCASTI128 124(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 192(BX)
-	CMPQ           DX, $0x07
-	JE             end165
-	VBROADCASTI128 144(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        Y0, 224(BX)
+	JLE            end211
+	VINSERTI128    $0x01, 84(AX), Y0, Y0
 
-end165:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
+end211:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end212
+	VBROADCASTI128 24(AX), Y0
 
-loop166:
+end212:
+	CMPQ        DX, $0x05
+	JLE         end213
+	VINSERTI128 $0x01, 104(AX), Y0, Y0
+
+end213:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end214
+	VBROADCASTI128 44(AX), Y0
+
+end214:
+	CMPQ        DX, $0x06
+	JLE         end215
+	VINSERTI128 $0x01, 124(AX), Y0, Y0
+
+end215:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end216
+	VBROADCASTI128 64(AX), Y0
+
+end216:
+	CMPQ        DX, $0x07
+	JLE         end217
+	VINSERTI128 $0x01, 144(AX), Y0, Y0
+
+end217:
+	VPAND        Y0, Y1, Y2
+	VMOVDQU      X2, 96(BX)
+	VEXTRACTI128 $0x01, Y2, 224(BX)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop218:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y3
-	VPMOVZXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
+	VBROADCASTSS 320(BX)(DI*1), Y2
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop166
+	JNZ          loop218
 	ADDQ         $0x000000a0, AX
 	SUBQ         $0x08, DX
-	JG           span162
-	JMP          end161
+	JG           span196
+	JMP          end195
 
-constants159:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start160
+constants193:
+	VMOVUPS constant20<>+0(SB), Y1
+	JMP     start194
 
-end161:
+end195:
 	VZEROUPPER
 	RET
 
@@ -3916,385 +4037,307 @@ DATA constant24<>+24(SB)/8, $0x8000800080008000
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
 // func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX2(SB), NOSPLIT, $128-40
-	JMP constants167
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ41AVX2(SB), NOSPLIT, $0-40
+	JMP constants219
 
-start168:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x000000a0, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end170
-	VPBLENDW $0x02, 18(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end170
-	VPBLENDW $0x04, 36(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end170
-	VPBLENDW $0x08, 54(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end170
-	VPBLENDW $0x10, 72(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end170
-	VPBLENDW $0x20, 90(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end170
-	VPBLENDW $0x40, 108(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end170
-	VPBLENDW $0x80, 126(AX), X0, X0
+start220:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end170:
-	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X4
-	CMPQ      DI, $0x01
-	JE        end171
-	VPBLENDW  $0x02, 20(AX), X4, X4
-	CMPQ      DI, $0x02
-	JE        end171
-	VPBLENDW  $0x04, 38(AX), X4, X4
-	CMPQ      DI, $0x03
-	JE        end171
-	VPBLENDW  $0x08, 56(AX), X4, X4
-	CMPQ      DI, $0x04
-	JE        end171
-	VPBLENDW  $0x10, 74(AX), X4, X4
-	CMPQ      DI, $0x05
-	JE        end171
-	VPBLENDW  $0x20, 92(AX), X4, X4
-	CMPQ      DI, $0x06
-	JE        end171
-	VPBLENDW  $0x40, 110(AX), X4, X4
-	CMPQ      DI, $0x07
-	JE        end171
-	VPBLENDW  $0x80, 128(AX), X4, X4
+loop222:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end224
 
-end171:
-	VPXOR     constant24<>+0(SB), X4, X4
-	VCVTPH2PS X4, Y4
-
-loop172:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end174
-
-loop173:
+loop223:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y0
-	VMOVUPS        Y0, (BX)
-	VFNMADD231PS   288(R8), Y4, Y9
-	LEAQ           160(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VMOVDQU        (R10), X0
-	VPBLENDW       $0x02, 18(R10), X0, X0
-	VPBLENDW       $0x04, 36(R10), X0, X0
-	VPBLENDW       $0x08, 54(R10), X0, X0
-	VPBLENDW       $0x10, 72(R10), X0, X0
-	VPBLENDW       $0x20, 90(R10), X0, X0
-	VPBLENDW       $0x40, 108(R10), X0, X0
-	VPBLENDW       $0x80, 126(R10), X0, X0
-	VCVTPH2PS      X0, Y0
-	VMOVDQU        2(R10), X4
-	VPBLENDW       $0x02, 20(R10), X4, X4
-	VPBLENDW       $0x04, 38(R10), X4, X4
-	VPBLENDW       $0x08, 56(R10), X4, X4
-	VPBLENDW       $0x10, 74(R10), X4, X4
-	VPBLENDW       $0x20, 92(R10), X4, X4
-	VPBLENDW       $0x40, 110(R10), X4, X4
-	VPBLENDW       $0x80, 128(R10), X4, X4
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 18(AX), X1, X1
+	VPBLENDW       $0x04, 36(AX), X1, X1
+	VPBLENDW       $0x08, 54(AX), X1, X1
+	VPBLENDW       $0x10, 72(AX), X1, X1
+	VPBLENDW       $0x20, 90(AX), X1, X1
+	VPBLENDW       $0x40, 108(AX), X1, X1
+	VPBLENDW       $0x80, 126(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VMOVDQU        2(AX), X4
+	VPBLENDW       $0x02, 20(AX), X4, X4
+	VPBLENDW       $0x04, 38(AX), X4, X4
+	VPBLENDW       $0x08, 56(AX), X4, X4
+	VPBLENDW       $0x10, 74(AX), X4, X4
+	VPBLENDW       $0x20, 92(AX), X4, X4
+	VPBLENDW       $0x40, 110(AX), X4, X4
+	VPBLENDW       $0x80, 128(AX), X4, X4
 	VPXOR          constant24<>+0(SB), X4, X4
 	VCVTPH2PS      X4, Y4
-	VMOVAPS        Y0, Y0
-	VMOVAPS        Y4, Y4
-	VBROADCASTI128 4(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     (R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 24(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     32(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 44(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     64(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 64(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     96(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	VBROADCASTI128 84(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     128(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 104(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     160(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 124(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     192(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 144(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     224(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+	VBROADCASTI128 4(AX), Y5
+	VINSERTI128    $0x01, 84(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPMADDUBSW     32(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTI128 24(AX), Y6
+	VINSERTI128    $0x01, 104(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VPMADDUBSW     64(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPMADDUBSW     96(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VBROADCASTI128 44(AX), Y7
+	VINSERTI128    $0x01, 124(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPMADDUBSW     160(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTI128 64(AX), Y8
+	VINSERTI128    $0x01, 144(AX), Y8, Y8
+	VPAND          Y8, Y2, Y9
+	VPMADDUBSW     192(BX), Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPMADDUBSW     224(BX), Y8, Y8
+	VPADDW         Y9, Y8, Y8
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y7, Y6
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDW         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       Y3, Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        288(BX), Y1
+	VFNMADD231PS   Y4, Y1, Y5
+	VFMADD231PS    256(BX), Y5, Y0
 	ADDQ           $0x000000a0, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop173
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop223
 
-end174:
-	TESTQ      R9, R9
-	JZ         end178
+end224:
+	TESTQ      SI, SI
+	JZ         end225
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X10
-	CMPQ       R9, $0x01
-	JE         end179
-	VPBLENDW   $0x02, 18(AX), X10, X10
-	CMPQ       R9, $0x02
-	JE         end179
-	VPBLENDW   $0x04, 36(AX), X10, X10
-	CMPQ       R9, $0x03
-	JE         end179
-	VPBLENDW   $0x08, 54(AX), X10, X10
-	CMPQ       R9, $0x04
-	JE         end179
-	VPBLENDW   $0x10, 72(AX), X10, X10
-	CMPQ       R9, $0x05
-	JE         end179
-	VPBLENDW   $0x20, 90(AX), X10, X10
-	CMPQ       R9, $0x06
-	JE         end179
-	VPBLENDW   $0x40, 108(AX), X10, X10
-	CMPQ       R9, $0x07
-	JE         end179
-	VPBLENDW   $0x80, 126(AX), X10, X10
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end226
+	VPBLENDW   $0x02, 18(AX), X1, X1
 
-end179:
-	VCVTPH2PS X10, Y10
-	VMOVDQU   2(AX), X11
-	CMPQ      R9, $0x01
-	JE        end180
-	VPBLENDW  $0x02, 20(AX), X11, X11
-	CMPQ      R9, $0x02
-	JE        end180
-	VPBLENDW  $0x04, 38(AX), X11, X11
-	CMPQ      R9, $0x03
-	JE        end180
-	VPBLENDW  $0x08, 56(AX), X11, X11
-	CMPQ      R9, $0x04
-	JE        end180
-	VPBLENDW  $0x10, 74(AX), X11, X11
-	CMPQ      R9, $0x05
-	JE        end180
-	VPBLENDW  $0x20, 92(AX), X11, X11
-	CMPQ      R9, $0x06
-	JE        end180
-	VPBLENDW  $0x40, 110(AX), X11, X11
-	CMPQ      R9, $0x07
-	JE        end180
-	VPBLENDW  $0x80, 128(AX), X11, X11
+end226:
+	CMPQ     SI, $0x02
+	JLE      end227
+	VPBLENDW $0x04, 36(AX), X1, X1
 
-end180:
-	VPXOR          constant24<>+0(SB), X11, X11
-	VCVTPH2PS      X11, Y11
-	MOVQ           R9, R10
-	NEGQ           R10
-	LEAQ           constant0<>+0(SB), DI
-	LEAQ           32(DI)(R10*4), DI
-	VMOVUPS        (DI), Y12
-	VMASKMOVPS     256(R8), Y12, Y12
-	VMULPS         Y12, Y10, Y10
-	VMOVUPS        Y10, (BX)
-	VMOVUPS        (DI), Y10
-	VMASKMOVPS     288(R8), Y10, Y10
-	VANDPS         (DI), Y11, Y11
-	VFNMADD231PS   Y10, Y11, Y9
-	VBROADCASTI128 4(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     (R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	CMPQ           R9, $0x01
-	JE             end181
-	VBROADCASTI128 24(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     32(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	CMPQ           R9, $0x02
-	JE             end181
-	VBROADCASTI128 44(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     64(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	CMPQ           R9, $0x03
-	JE             end181
-	VBROADCASTI128 64(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     96(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	CMPQ           R9, $0x04
-	JE             end181
-	VBROADCASTI128 84(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     128(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	CMPQ           R9, $0x05
-	JE             end181
-	VBROADCASTI128 104(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     160(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	CMPQ           R9, $0x06
-	JE             end181
-	VBROADCASTI128 124(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     192(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	CMPQ           R9, $0x07
-	JE             end181
-	VBROADCASTI128 144(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPMADDUBSW     224(R8), Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+end227:
+	CMPQ     SI, $0x03
+	JLE      end228
+	VPBLENDW $0x08, 54(AX), X1, X1
 
-end181:
-	IMUL3Q $0x14, R9, R9
-	ADDQ   R9, AX
+end228:
+	CMPQ     SI, $0x04
+	JLE      end229
+	VPBLENDW $0x10, 72(AX), X1, X1
 
-end178:
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end229:
+	CMPQ     SI, $0x05
+	JLE      end230
+	VPBLENDW $0x20, 90(AX), X1, X1
+
+end230:
+	CMPQ     SI, $0x06
+	JLE      end231
+	VPBLENDW $0x40, 108(AX), X1, X1
+
+end231:
+	CMPQ     SI, $0x07
+	JLE      end232
+	VPBLENDW $0x80, 126(AX), X1, X1
+
+end232:
+	VCVTPH2PS X1, Y1
+	VMOVDQU   2(AX), X4
+	CMPQ      SI, $0x01
+	JLE       end233
+	VPBLENDW  $0x02, 20(AX), X4, X4
+
+end233:
+	CMPQ     SI, $0x02
+	JLE      end234
+	VPBLENDW $0x04, 38(AX), X4, X4
+
+end234:
+	CMPQ     SI, $0x03
+	JLE      end235
+	VPBLENDW $0x08, 56(AX), X4, X4
+
+end235:
+	CMPQ     SI, $0x04
+	JLE      end236
+	VPBLENDW $0x10, 74(AX), X4, X4
+
+end236:
+	CMPQ     SI, $0x05
+	JLE      end237
+	VPBLENDW $0x20, 92(AX), X4, X4
+
+end237:
+	CMPQ     SI, $0x06
+	JLE      end238
+	VPBLENDW $0x40, 110(AX), X4, X4
+
+end238:
+	CMPQ     SI, $0x07
+	JLE      end239
+	VPBLENDW $0x80, 128(AX), X4, X4
+
+end239:
+	VPXOR          constant24<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VPXOR          Y5, Y5, Y5
+	VBROADCASTI128 4(AX), Y5
+	CMPQ           SI, $0x04
+	JLE            end240
+	VINSERTI128    $0x01, 84(AX), Y5, Y5
+
+end240:
+	VPAND          Y5, Y2, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPMADDUBSW     32(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x01
+	JLE            end241
+	VBROADCASTI128 24(AX), Y6
+
+end241:
+	CMPQ        SI, $0x05
+	JLE         end242
+	VINSERTI128 $0x01, 104(AX), Y6, Y6
+
+end242:
+	VPAND          Y6, Y2, Y7
+	VPMADDUBSW     64(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPMADDUBSW     96(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x02
+	JLE            end243
+	VBROADCASTI128 44(AX), Y7
+
+end243:
+	CMPQ        SI, $0x06
+	JLE         end244
+	VINSERTI128 $0x01, 124(AX), Y7, Y7
+
+end244:
+	VPAND          Y7, Y2, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPMADDUBSW     160(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VPXOR          Y8, Y8, Y8
+	CMPQ           SI, $0x03
+	JLE            end245
+	VBROADCASTI128 64(AX), Y8
+
+end245:
+	CMPQ        SI, $0x07
+	JLE         end246
+	VINSERTI128 $0x01, 144(AX), Y8, Y8
+
+end246:
+	VPAND        Y8, Y2, Y9
+	VPMADDUBSW   192(BX), Y9, Y9
+	VPSRLD       $0x04, Y8, Y8
+	VPAND        Y8, Y2, Y8
+	VPMADDUBSW   224(BX), Y8, Y8
+	VPADDW       Y9, Y8, Y8
+	VPUNPCKLDQ   Y6, Y5, Y9
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDW       Y5, Y9, Y5
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	VPUNPCKLQDQ  Y6, Y5, Y7
+	VPUNPCKHQDQ  Y6, Y5, Y5
+	VPADDW       Y5, Y7, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y1, Y5, Y5
+	VMOVUPS      288(BX), Y1
+	VFNMADD231PS Y4, Y1, Y5
+	VFMADD132PS  256(BX), Y0, Y5
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y5, Y0, Y0
+	IMUL3Q       $0x14, SI, SI
+	ADDQ         SI, AX
+
+end225:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop172
-	JMP          end169
+	JNZ          loop222
+	JMP          end221
 
-constants167:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
+constants219:
+	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant23<>+0(SB), Y3
-	JMP     start168
+	JMP     start220
 
-end169:
+end221:
 	VZEROUPPER
 	RET
 
 // func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ41(SB), NOSPLIT, $0-40
-	JMP constants182
+	JMP constants247
 
-start183:
+start248:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop185:
+loop250:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -4304,893 +4347,172 @@ loop185:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end186
+	JLE      end251
 	VPBLENDW $0x02, 18(AX), X0, X0
+
+end251:
 	CMPQ     CX, $0x02
-	JE       end186
+	JLE      end252
 	VPBLENDW $0x04, 36(AX), X0, X0
+
+end252:
 	CMPQ     CX, $0x03
-	JE       end186
+	JLE      end253
 	VPBLENDW $0x08, 54(AX), X0, X0
+
+end253:
 	CMPQ     CX, $0x04
-	JE       end186
+	JLE      end254
 	VPBLENDW $0x10, 72(AX), X0, X0
+
+end254:
 	CMPQ     CX, $0x05
-	JE       end186
+	JLE      end255
 	VPBLENDW $0x20, 90(AX), X0, X0
+
+end255:
 	CMPQ     CX, $0x06
-	JE       end186
+	JLE      end256
 	VPBLENDW $0x40, 108(AX), X0, X0
+
+end256:
 	CMPQ     CX, $0x07
-	JE       end186
+	JLE      end257
 	VPBLENDW $0x80, 126(AX), X0, X0
 
-end186:
+end257:
 	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X3
+	VMOVDQU   2(AX), X2
 	CMPQ      CX, $0x01
-	JE        end187
-	VPBLENDW  $0x02, 20(AX), X3, X3
-	CMPQ      CX, $0x02
-	JE        end187
-	VPBLENDW  $0x04, 38(AX), X3, X3
-	CMPQ      CX, $0x03
-	JE        end187
-	VPBLENDW  $0x08, 56(AX), X3, X3
-	CMPQ      CX, $0x04
-	JE        end187
-	VPBLENDW  $0x10, 74(AX), X3, X3
-	CMPQ      CX, $0x05
-	JE        end187
-	VPBLENDW  $0x20, 92(AX), X3, X3
-	CMPQ      CX, $0x06
-	JE        end187
-	VPBLENDW  $0x40, 110(AX), X3, X3
-	CMPQ      CX, $0x07
-	JE        end187
-	VPBLENDW  $0x80, 128(AX), X3, X3
+	JLE       end258
+	VPBLENDW  $0x02, 20(AX), X2, X2
 
-end187:
-	VPXOR          constant24<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
-	VMOVDQU        X0, 8192(SI)
-	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VMOVDQU        X3, 9216(SI)
-	VEXTRACTI128   $0x01, Y3, 9728(SI)
-	VBROADCASTI128 4(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 512(SI)
-	CMPQ           CX, $0x01
-	JE             end188
-	VBROADCASTI128 24(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 1536(SI)
-	CMPQ           CX, $0x02
-	JE             end188
-	VBROADCASTI128 44(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 2560(SI)
-	CMPQ           CX, $0x03
-	JE             end188
-	VBROADCASTI128 64(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 3584(SI)
-	CMPQ           CX, $0x04
-	JE             end188
-	VBROADCASTI128 84(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 4096(SI)
-	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	CMPQ           CX, $0x05
-	JE             end188
-	VBROADCASTI128 104(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 5120(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	CMPQ           CX, $0x06
-	JE             end188
-	VBROADCASTI128 124(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 6144(SI)
-	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	CMPQ           CX, $0x07
-	JE             end188
-	VBROADCASTI128 144(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VMOVDQU        X0, 7168(SI)
-	VEXTRACTI128   $0x01, Y0, 7680(SI)
-
-end188:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop185
-	JMP  end184
-
-constants182:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start183
-
-end184:
-	VZEROUPPER
-	RET
-
-// func decodeQ50(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ50(SB), NOSPLIT, $448-24
-	JMP constants189
-
-start190:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span192:
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X0
-	CMPQ       DX, $0x01
-	JE         end193
-	VPBLENDW   $0x02, 20(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end193
-	VPBLENDW   $0x04, 40(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end193
-	VPBLENDW   $0x08, 60(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end193
-	VPBLENDW   $0x10, 80(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end193
-	VPBLENDW   $0x20, 100(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end193
-	VPBLENDW   $0x40, 120(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end193
-	VPBLENDW   $0x80, 140(AX), X0, X0
-
-end193:
-	VCVTPH2PS      X0, Y0
-	VMULPS         constant25<>+0(SB), Y0, Y6
-	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y6, 320(BX)
-	VBROADCASTI128 6(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   2(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, (BX)
-	CMPQ           DX, $0x01
-	JE             end194
-	VBROADCASTI128 28(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   24(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 32(BX)
-	CMPQ           DX, $0x02
-	JE             end194
-	VBROADCASTI128 50(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   46(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 64(BX)
-	CMPQ           DX, $0x03
-	JE             end194
-	VBROADCASTI128 72(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   68(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 96(BX)
-	CMPQ           DX, $0x04
-	JE             end194
-	VBROADCASTI128 94(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   90(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 128(BX)
-	CMPQ           DX, $0x05
-	JE             end194
-	VBROADCASTI128 116(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   112(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 160(BX)
-	CMPQ           DX, $0x06
-	JE             end194
-	VBROADCASTI128 138(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   134(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 192(BX)
-	CMPQ           DX, $0x07
-	JE             end194
-	VBROADCASTI128 160(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   156(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 224(BX)
-
-end194:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
-
-loop195:
-	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y6
-	VPMOVZXBD    (BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop195
-	ADDQ         $0x000000b0, AX
-	SUBQ         $0x08, DX
-	JG           span192
-	JMP          end191
-
-constants189:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start190
-
-end191:
-	VZEROUPPER
-	RET
-
-DATA constant25<>+0(SB)/8, $0x4180000041800000
-DATA constant25<>+8(SB)/8, $0x4180000041800000
-DATA constant25<>+16(SB)/8, $0x4180000041800000
-DATA constant25<>+24(SB)/8, $0x4180000041800000
-GLOBL constant25<>(SB), RODATA|NOPTR, $32
-
-DATA constant26<>+0(SB)/8, $0x0000000000000000
-DATA constant26<>+8(SB)/8, $0x0101010101010101
-DATA constant26<>+16(SB)/8, $0x0202020202020202
-DATA constant26<>+24(SB)/8, $0x0303030303030303
-GLOBL constant26<>(SB), RODATA|NOPTR, $32
-
-DATA constant27<>+0(SB)/8, $0x8040201008040201
-DATA constant27<>+8(SB)/8, $0x8040201008040201
-DATA constant27<>+16(SB)/8, $0x8040201008040201
-DATA constant27<>+24(SB)/8, $0x8040201008040201
-GLOBL constant27<>(SB), RODATA|NOPTR, $32
-
-DATA constant28<>+0(SB)/8, $0xf010101010101010
-DATA constant28<>+8(SB)/8, $0xf010101010101010
-DATA constant28<>+16(SB)/8, $0xf010101010101010
-DATA constant28<>+24(SB)/8, $0xf010101010101010
-GLOBL constant28<>(SB), RODATA|NOPTR, $32
-
-// func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX2(SB), NOSPLIT, $128-40
-	JMP constants196
-
-start197:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x000000b0, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end199
-	VPBLENDW $0x02, 20(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end199
-	VPBLENDW $0x04, 40(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end199
-	VPBLENDW $0x08, 60(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end199
-	VPBLENDW $0x10, 80(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end199
-	VPBLENDW $0x20, 100(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end199
-	VPBLENDW $0x40, 120(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end199
-	VPBLENDW $0x80, 140(AX), X0, X0
-
-end199:
-	VCVTPH2PS X0, Y0
-
-loop200:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end202
-
-loop201:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	PREFETCHT1     8320(AX)
-	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y12
-	VMOVUPS        Y12, (BX)
-	VFNMADD231PS   288(R8), Y0, Y11
-	LEAQ           176(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VMOVDQU        (R10), X0
-	VPBLENDW       $0x02, 20(R10), X0, X0
-	VPBLENDW       $0x04, 40(R10), X0, X0
-	VPBLENDW       $0x08, 60(R10), X0, X0
-	VPBLENDW       $0x10, 80(R10), X0, X0
-	VPBLENDW       $0x20, 100(R10), X0, X0
-	VPBLENDW       $0x40, 120(R10), X0, X0
-	VPBLENDW       $0x80, 140(R10), X0, X0
-	VCVTPH2PS      X0, Y0
-	VMOVAPS        Y0, Y0
-	VBROADCASTI128 6(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   2(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     (R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   (BX), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	VBROADCASTI128 28(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   24(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     32(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   4(BX), Y13
-	VFMADD231PS    Y13, Y12, Y8
-	VBROADCASTI128 50(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   46(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     64(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   8(BX), Y13
-	VFMADD231PS    Y13, Y12, Y9
-	VBROADCASTI128 72(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   68(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     96(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   12(BX), Y13
-	VFMADD231PS    Y13, Y12, Y10
-	VBROADCASTI128 94(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   90(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     128(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   16(BX), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	VBROADCASTI128 116(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   112(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     160(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   20(BX), Y13
-	VFMADD231PS    Y13, Y12, Y8
-	VBROADCASTI128 138(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   134(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     192(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   24(BX), Y13
-	VFMADD231PS    Y13, Y12, Y9
-	VBROADCASTI128 160(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   156(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     224(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   28(BX), Y13
-	VFMADD231PS    Y13, Y12, Y10
-	ADDQ           $0x000000b0, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop201
-
-end202:
-	TESTQ      R9, R9
-	JZ         end205
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X12
-	CMPQ       R9, $0x01
-	JE         end206
-	VPBLENDW   $0x02, 20(AX), X12, X12
-	CMPQ       R9, $0x02
-	JE         end206
-	VPBLENDW   $0x04, 40(AX), X12, X12
-	CMPQ       R9, $0x03
-	JE         end206
-	VPBLENDW   $0x08, 60(AX), X12, X12
-	CMPQ       R9, $0x04
-	JE         end206
-	VPBLENDW   $0x10, 80(AX), X12, X12
-	CMPQ       R9, $0x05
-	JE         end206
-	VPBLENDW   $0x20, 100(AX), X12, X12
-	CMPQ       R9, $0x06
-	JE         end206
-	VPBLENDW   $0x40, 120(AX), X12, X12
-	CMPQ       R9, $0x07
-	JE         end206
-	VPBLENDW   $0x80, 140(AX), X12, X12
-
-end206:
-	VCVTPH2PS      X12, Y12
-	MOVQ           R9, R10
-	NEGQ           R10
-	LEAQ           constant0<>+0(SB), DI
-	LEAQ           32(DI)(R10*4), DI
-	VMOVUPS        (DI), Y13
-	VMASKMOVPS     256(R8), Y13, Y13
-	VMULPS         Y13, Y12, Y13
-	VMOVUPS        Y13, (BX)
-	VMOVUPS        (DI), Y13
-	VMASKMOVPS     288(R8), Y13, Y13
-	VANDPS         (DI), Y12, Y12
-	VFNMADD231PS   Y13, Y12, Y11
-	VBROADCASTI128 6(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   2(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     (R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   (BX), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	CMPQ           R9, $0x01
-	JE             end207
-	VBROADCASTI128 28(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   24(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     32(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   4(BX), Y13
-	VFMADD231PS    Y13, Y12, Y8
-	CMPQ           R9, $0x02
-	JE             end207
-	VBROADCASTI128 50(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   46(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     64(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   8(BX), Y13
-	VFMADD231PS    Y13, Y12, Y9
-	CMPQ           R9, $0x03
-	JE             end207
-	VBROADCASTI128 72(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   68(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     96(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   12(BX), Y13
-	VFMADD231PS    Y13, Y12, Y10
-	CMPQ           R9, $0x04
-	JE             end207
-	VBROADCASTI128 94(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   90(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     128(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   16(BX), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	CMPQ           R9, $0x05
-	JE             end207
-	VBROADCASTI128 116(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   112(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     160(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   20(BX), Y13
-	VFMADD231PS    Y13, Y12, Y8
-	CMPQ           R9, $0x06
-	JE             end207
-	VBROADCASTI128 138(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   134(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     192(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   24(BX), Y13
-	VFMADD231PS    Y13, Y12, Y9
-	CMPQ           R9, $0x07
-	JE             end207
-	VBROADCASTI128 160(AX), Y12
-	VPSRLVD        Y1, Y12, Y12
-	VPAND          Y2, Y12, Y12
-	VPBROADCASTD   156(AX), Y13
-	VPSHUFB        Y3, Y13, Y13
-	VPAND          Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VPOR           Y12, Y13, Y12
-	VPMADDUBSW     224(R8), Y12, Y12
-	VPMADDWD       Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y12
-	VBROADCASTSS   28(BX), Y13
-	VFMADD231PS    Y13, Y12, Y10
-
-end207:
-	IMUL3Q $0x16, R9, R9
-	ADDQ   R9, AX
-
-end205:
-	VMULPS       constant25<>+0(SB), Y11, Y11
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y9, Y7, Y7
-	VADDPS       Y11, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VADDPS       X7, X8, X8
-	VPSHUFD      $0x4e, X8, X7
-	VADDPS       X7, X8, X8
-	VPSHUFD      $0xb1, X8, X7
-	VADDPS       X7, X8, X8
-	VMOVSS       X8, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop200
-	JMP          end198
-
-constants196:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
-	JMP     start197
-
-end198:
-	VZEROUPPER
-	RET
-
-// func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ50(SB), NOSPLIT, $0-40
-	JMP constants208
-
-start209:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, DX
-	MOVQ rows+24(FP), BX
-
-loop211:
-	MOVQ     DX, SI
-	MOVQ     DX, DI
-	ANDQ     $0x03, SI
-	IMUL3Q   $0x00000080, SI, SI
-	ADDQ     panel+0(FP), SI
-	ANDQ     $-4, DI
-	LEAQ     (SI)(DI*4), SI
-	VMOVDQU  (AX), X0
-	CMPQ     CX, $0x01
-	JE       end212
-	VPBLENDW $0x02, 20(AX), X0, X0
+end258:
 	CMPQ     CX, $0x02
-	JE       end212
-	VPBLENDW $0x04, 40(AX), X0, X0
-	CMPQ     CX, $0x03
-	JE       end212
-	VPBLENDW $0x08, 60(AX), X0, X0
-	CMPQ     CX, $0x04
-	JE       end212
-	VPBLENDW $0x10, 80(AX), X0, X0
-	CMPQ     CX, $0x05
-	JE       end212
-	VPBLENDW $0x20, 100(AX), X0, X0
-	CMPQ     CX, $0x06
-	JE       end212
-	VPBLENDW $0x40, 120(AX), X0, X0
-	CMPQ     CX, $0x07
-	JE       end212
-	VPBLENDW $0x80, 140(AX), X0, X0
+	JLE      end259
+	VPBLENDW $0x04, 38(AX), X2, X2
 
-end212:
-	VCVTPH2PS      X0, Y0
-	VMULPS         constant25<>+0(SB), Y0, Y6
+end259:
+	CMPQ     CX, $0x03
+	JLE      end260
+	VPBLENDW $0x08, 56(AX), X2, X2
+
+end260:
+	CMPQ     CX, $0x04
+	JLE      end261
+	VPBLENDW $0x10, 74(AX), X2, X2
+
+end261:
+	CMPQ     CX, $0x05
+	JLE      end262
+	VPBLENDW $0x20, 92(AX), X2, X2
+
+end262:
+	CMPQ     CX, $0x06
+	JLE      end263
+	VPBLENDW $0x40, 110(AX), X2, X2
+
+end263:
+	CMPQ     CX, $0x07
+	JLE      end264
+	VPBLENDW $0x80, 128(AX), X2, X2
+
+end264:
+	VPXOR          constant24<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VMOVDQU        X6, 9216(SI)
-	VEXTRACTI128   $0x01, Y6, 9728(SI)
-	VBROADCASTI128 6(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   2(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 512(SI)
-	CMPQ           CX, $0x01
-	JE             end213
-	VBROADCASTI128 28(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   24(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 1536(SI)
-	CMPQ           CX, $0x02
-	JE             end213
-	VBROADCASTI128 50(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   46(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 2560(SI)
-	CMPQ           CX, $0x03
-	JE             end213
-	VBROADCASTI128 72(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   68(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 3584(SI)
+	VMOVDQU        X2, 9216(SI)
+	VEXTRACTI128   $0x01, Y2, 9728(SI)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 4(AX), Y0
 	CMPQ           CX, $0x04
-	JE             end213
-	VBROADCASTI128 94(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   90(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 4096(SI)
+	JLE            end265
+	VINSERTI128    $0x01, 84(AX), Y0, Y0
+
+end265:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, (SI)
+	VEXTRACTI128   $0x01, Y2, 4096(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	CMPQ           CX, $0x05
-	JE             end213
-	VBROADCASTI128 116(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   112(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 5120(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end266
+	VBROADCASTI128 24(AX), Y0
+
+end266:
+	CMPQ        CX, $0x05
+	JLE         end267
+	VINSERTI128 $0x01, 104(AX), Y0, Y0
+
+end267:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 1024(SI)
+	VEXTRACTI128   $0x01, Y2, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 1536(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	CMPQ           CX, $0x06
-	JE             end213
-	VBROADCASTI128 138(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   134(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 6144(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end268
+	VBROADCASTI128 44(AX), Y0
+
+end268:
+	CMPQ        CX, $0x06
+	JLE         end269
+	VINSERTI128 $0x01, 124(AX), Y0, Y0
+
+end269:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 2048(SI)
+	VEXTRACTI128   $0x01, Y2, 6144(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	CMPQ           CX, $0x07
-	JE             end213
-	VBROADCASTI128 160(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   156(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 7168(SI)
-	VEXTRACTI128   $0x01, Y0, 7680(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end270
+	VBROADCASTI128 64(AX), Y0
 
-end213:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop211
-	JMP  end210
+end270:
+	CMPQ        CX, $0x07
+	JLE         end271
+	VINSERTI128 $0x01, 144(AX), Y0, Y0
 
-constants208:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start209
+end271:
+	VPAND        Y0, Y1, Y2
+	VMOVDQU      X2, 3072(SI)
+	VEXTRACTI128 $0x01, Y2, 7168(SI)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop250
+	JMP          end249
 
-end210:
+constants247:
+	VMOVUPS constant20<>+0(SB), Y1
+	JMP     start248
+
+end249:
 	VZEROUPPER
 	RET
 
-// func panel32Run4AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32MinimumRun8AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·panel32Run4AVX2(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
+TEXT ·panel32MinimumRun8AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop214:
+loop272:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -5257,29 +4579,30 @@ loop214:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop214
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop272
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop215:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000004, R8
+loop273:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
 
-loop216:
-	MOVQ lines+56(FP), R9
+loop274:
+	MOVQ lines+48(FP), R10
 
-loop217:
+loop275:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop217
-	VMOVUPS    (DX)(DI*1), Y0
-	VMOVUPS    128(DX)(DI*1), Y1
-	VMOVUPS    256(DX)(DI*1), Y2
-	VMOVUPS    384(DX)(DI*1), Y3
+	DECQ       R10
+	JNZ        loop275
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
 	VUNPCKLPS  Y1, Y0, Y4
 	VUNPCKHPS  Y1, Y0, Y0
 	VUNPCKLPS  Y3, Y2, Y1
@@ -5288,10 +4611,10 @@ loop217:
 	VUNPCKHPD  Y1, Y4, Y1
 	VUNPCKLPD  Y2, Y0, Y4
 	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    512(DX)(DI*1), Y2
-	VMOVUPS    640(DX)(DI*1), Y5
-	VMOVUPS    768(DX)(DI*1), Y6
-	VMOVUPS    896(DX)(DI*1), Y7
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
 	VUNPCKLPS  Y5, Y2, Y8
 	VUNPCKHPS  Y5, Y2, Y2
 	VUNPCKLPS  Y7, Y6, Y5
@@ -5300,19 +4623,2176 @@ loop217:
 	VUNPCKHPD  Y5, Y8, Y5
 	VUNPCKLPD  Y6, Y2, Y8
 	VUNPCKHPD  Y6, Y2, Y2
-	VMOVUPS    8192(BX)(DI*1), Y6
-	VMOVUPS    9216(BX)(DI*1), Y9
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*1), R12
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
 	VMOVUPS    constant23<>+0(SB), Y10
-	MOVQ       tokens+24(FP), R13
+	MOVQ       tokens+16(FP), R13
 
-loop218:
+loop276:
+	VBROADCASTSS (R11), Y11
+	VPMADDUBSW   Y11, Y3, Y11
+	VBROADCASTSS 4(R11), Y12
+	VPMADDUBSW   Y12, Y1, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 8(R11), Y11
+	VPMADDUBSW   Y11, Y4, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 12(R11), Y12
+	VPMADDUBSW   Y12, Y0, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 32(R11), Y11
+	VPMADDUBSW   Y11, Y7, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 36(R11), Y12
+	VPMADDUBSW   Y12, Y5, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 40(R11), Y11
+	VPMADDUBSW   Y11, Y8, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 44(R11), Y12
+	VPMADDUBSW   Y12, Y2, Y12
+	VPADDW       Y11, Y12, Y12
+	VPMADDWD     Y10, Y12, Y11
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 288(R12), Y12
+	VFNMADD231PS Y9, Y12, Y11
+	VBROADCASTSS 256(R12), Y12
+	VFMADD213PS  (R10), Y12, Y11
+	VMOVUPS      Y11, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop276
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop274
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop273
+	VZEROUPPER
+	RET
+
+// func decodeQ50(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeQ50(SB), NOSPLIT, $448-24
+	JMP constants277
+
+start278:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span280:
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	PREFETCHT1 8320(AX)
+	PREFETCHT0 1152(AX)
+	VMOVDQU    (AX), X0
+	CMPQ       DX, $0x01
+	JLE        end281
+	VPBLENDW   $0x02, 20(AX), X0, X0
+
+end281:
+	CMPQ     DX, $0x02
+	JLE      end282
+	VPBLENDW $0x04, 40(AX), X0, X0
+
+end282:
+	CMPQ     DX, $0x03
+	JLE      end283
+	VPBLENDW $0x08, 60(AX), X0, X0
+
+end283:
+	CMPQ     DX, $0x04
+	JLE      end284
+	VPBLENDW $0x10, 80(AX), X0, X0
+
+end284:
+	CMPQ     DX, $0x05
+	JLE      end285
+	VPBLENDW $0x20, 100(AX), X0, X0
+
+end285:
+	CMPQ     DX, $0x06
+	JLE      end286
+	VPBLENDW $0x40, 120(AX), X0, X0
+
+end286:
+	CMPQ     DX, $0x07
+	JLE      end287
+	VPBLENDW $0x80, 140(AX), X0, X0
+
+end287:
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 6(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end288
+	VINSERTI128    $0x01, 94(AX), Y0, Y0
+
+end288:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 2(AX), Y4
+	CMPQ           DX, $0x04
+	JLE            end289
+	VINSERTI128    $0x01, 90(AX), Y4, Y4
+
+end289:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant28<>+0(SB), Y3, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant28<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end290
+	VBROADCASTI128 28(AX), Y0
+
+end290:
+	CMPQ        DX, $0x05
+	JLE         end291
+	VINSERTI128 $0x01, 116(AX), Y0, Y0
+
+end291:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           DX, $0x01
+	JLE            end292
+	VBROADCASTI128 24(AX), Y4
+
+end292:
+	CMPQ        DX, $0x05
+	JLE         end293
+	VINSERTI128 $0x01, 112(AX), Y4, Y4
+
+end293:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant28<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant28<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end294
+	VBROADCASTI128 50(AX), Y0
+
+end294:
+	CMPQ        DX, $0x06
+	JLE         end295
+	VINSERTI128 $0x01, 138(AX), Y0, Y0
+
+end295:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           DX, $0x02
+	JLE            end296
+	VBROADCASTI128 46(AX), Y4
+
+end296:
+	CMPQ        DX, $0x06
+	JLE         end297
+	VINSERTI128 $0x01, 134(AX), Y4, Y4
+
+end297:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant28<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant28<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end298
+	VBROADCASTI128 72(AX), Y0
+
+end298:
+	CMPQ        DX, $0x07
+	JLE         end299
+	VINSERTI128 $0x01, 160(AX), Y0, Y0
+
+end299:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           DX, $0x03
+	JLE            end300
+	VBROADCASTI128 68(AX), Y4
+
+end300:
+	CMPQ        DX, $0x07
+	JLE         end301
+	VINSERTI128 $0x01, 156(AX), Y4, Y4
+
+end301:
+	VPSHUFB      constant25<>+0(SB), Y4, Y5
+	VPAND        constant26<>+0(SB), Y5, Y5
+	VPSIGNB      Y5, Y2, Y5
+	VPOR         Y3, Y5, Y3
+	VPSUBB       constant28<>+0(SB), Y3, Y3
+	VMOVDQU      X3, 96(BX)
+	VEXTRACTI128 $0x01, Y3, 224(BX)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      constant29<>+0(SB), Y4, Y3
+	VPAND        constant26<>+0(SB), Y3, Y3
+	VPSIGNB      Y3, Y2, Y3
+	VPOR         Y0, Y3, Y0
+	VPSUBB       constant28<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop302:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop302
+	ADDQ         $0x000000b0, AX
+	SUBQ         $0x08, DX
+	JG           span280
+	JMP          end279
+
+constants277:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant27<>+0(SB), Y2
+	JMP     start278
+
+end279:
+	VZEROUPPER
+	RET
+
+DATA constant25<>+0(SB)/8, $0x0000000000000000
+DATA constant25<>+8(SB)/8, $0x0101010101010101
+DATA constant25<>+16(SB)/8, $0x0000000000000000
+DATA constant25<>+24(SB)/8, $0x0101010101010101
+GLOBL constant25<>(SB), RODATA|NOPTR, $32
+
+DATA constant26<>+0(SB)/8, $0x8040201008040201
+DATA constant26<>+8(SB)/8, $0x8040201008040201
+DATA constant26<>+16(SB)/8, $0x8040201008040201
+DATA constant26<>+24(SB)/8, $0x8040201008040201
+GLOBL constant26<>(SB), RODATA|NOPTR, $32
+
+DATA constant27<>+0(SB)/8, $0xf010101010101010
+DATA constant27<>+8(SB)/8, $0xf010101010101010
+DATA constant27<>+16(SB)/8, $0xf010101010101010
+DATA constant27<>+24(SB)/8, $0xf010101010101010
+GLOBL constant27<>(SB), RODATA|NOPTR, $32
+
+DATA constant28<>+0(SB)/8, $0x1010101010101010
+DATA constant28<>+8(SB)/8, $0x1010101010101010
+DATA constant28<>+16(SB)/8, $0x1010101010101010
+DATA constant28<>+24(SB)/8, $0x1010101010101010
+GLOBL constant28<>(SB), RODATA|NOPTR, $32
+
+DATA constant29<>+0(SB)/8, $0x0202020202020202
+DATA constant29<>+8(SB)/8, $0x0303030303030303
+DATA constant29<>+16(SB)/8, $0x0202020202020202
+DATA constant29<>+24(SB)/8, $0x0303030303030303
+GLOBL constant29<>(SB), RODATA|NOPTR, $32
+
+// func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ50AVX2(SB), NOSPLIT, $0-40
+	JMP constants303
+
+start304:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop306:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end308
+
+loop307:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 20(AX), X1, X1
+	VPBLENDW       $0x04, 40(AX), X1, X1
+	VPBLENDW       $0x08, 60(AX), X1, X1
+	VPBLENDW       $0x10, 80(AX), X1, X1
+	VPBLENDW       $0x20, 100(AX), X1, X1
+	VPBLENDW       $0x40, 120(AX), X1, X1
+	VPBLENDW       $0x80, 140(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 6(AX), Y5
+	VINSERTI128    $0x01, 94(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 2(AX), Y7
+	VINSERTI128    $0x01, 90(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VPSIGNB        Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     32(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTI128 28(AX), Y6
+	VINSERTI128    $0x01, 116(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VBROADCASTI128 24(AX), Y8
+	VINSERTI128    $0x01, 112(AX), Y8, Y8
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     64(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     96(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VBROADCASTI128 50(AX), Y7
+	VINSERTI128    $0x01, 138(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VBROADCASTI128 46(AX), Y9
+	VINSERTI128    $0x01, 134(AX), Y9, Y9
+	VPSHUFB        constant25<>+0(SB), Y9, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        constant29<>+0(SB), Y9, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     160(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTI128 72(AX), Y8
+	VINSERTI128    $0x01, 160(AX), Y8, Y8
+	VPAND          Y8, Y2, Y9
+	VBROADCASTI128 68(AX), Y10
+	VINSERTI128    $0x01, 156(AX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VPSIGNB        Y11, Y3, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     192(BX), Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPSHUFB        constant29<>+0(SB), Y10, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     224(BX), Y8, Y8
+	VPADDW         Y9, Y8, Y8
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y7, Y6
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDW         Y7, Y6, Y6
+	VPMADDWD       Y4, Y5, Y5
+	VPMADDWD       Y4, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        288(BX), Y6
+	VFNMADD231PS   constant30<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VFMADD231PS    256(BX), Y5, Y0
+	ADDQ           $0x000000b0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop307
+
+end308:
+	TESTQ      SI, SI
+	JZ         end309
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	PREFETCHT1 8320(AX)
+	PREFETCHT0 1152(AX)
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end310
+	VPBLENDW   $0x02, 20(AX), X1, X1
+
+end310:
+	CMPQ     SI, $0x02
+	JLE      end311
+	VPBLENDW $0x04, 40(AX), X1, X1
+
+end311:
+	CMPQ     SI, $0x03
+	JLE      end312
+	VPBLENDW $0x08, 60(AX), X1, X1
+
+end312:
+	CMPQ     SI, $0x04
+	JLE      end313
+	VPBLENDW $0x10, 80(AX), X1, X1
+
+end313:
+	CMPQ     SI, $0x05
+	JLE      end314
+	VPBLENDW $0x20, 100(AX), X1, X1
+
+end314:
+	CMPQ     SI, $0x06
+	JLE      end315
+	VPBLENDW $0x40, 120(AX), X1, X1
+
+end315:
+	CMPQ     SI, $0x07
+	JLE      end316
+	VPBLENDW $0x80, 140(AX), X1, X1
+
+end316:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y5, Y5, Y5
+	VBROADCASTI128 6(AX), Y5
+	CMPQ           SI, $0x04
+	JLE            end317
+	VINSERTI128    $0x01, 94(AX), Y5, Y5
+
+end317:
+	VPAND          Y5, Y2, Y6
+	VPXOR          Y7, Y7, Y7
+	VBROADCASTI128 2(AX), Y7
+	CMPQ           SI, $0x04
+	JLE            end318
+	VINSERTI128    $0x01, 90(AX), Y7, Y7
+
+end318:
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VPSIGNB        Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     32(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x01
+	JLE            end319
+	VBROADCASTI128 28(AX), Y6
+
+end319:
+	CMPQ        SI, $0x05
+	JLE         end320
+	VINSERTI128 $0x01, 116(AX), Y6, Y6
+
+end320:
+	VPAND          Y6, Y2, Y7
+	VPXOR          Y8, Y8, Y8
+	CMPQ           SI, $0x01
+	JLE            end321
+	VBROADCASTI128 24(AX), Y8
+
+end321:
+	CMPQ        SI, $0x05
+	JLE         end322
+	VINSERTI128 $0x01, 112(AX), Y8, Y8
+
+end322:
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     64(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     96(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x02
+	JLE            end323
+	VBROADCASTI128 50(AX), Y7
+
+end323:
+	CMPQ        SI, $0x06
+	JLE         end324
+	VINSERTI128 $0x01, 138(AX), Y7, Y7
+
+end324:
+	VPAND          Y7, Y2, Y8
+	VPXOR          Y9, Y9, Y9
+	CMPQ           SI, $0x02
+	JLE            end325
+	VBROADCASTI128 46(AX), Y9
+
+end325:
+	CMPQ        SI, $0x06
+	JLE         end326
+	VINSERTI128 $0x01, 134(AX), Y9, Y9
+
+end326:
+	VPSHUFB        constant25<>+0(SB), Y9, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        constant29<>+0(SB), Y9, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     160(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VPXOR          Y8, Y8, Y8
+	CMPQ           SI, $0x03
+	JLE            end327
+	VBROADCASTI128 72(AX), Y8
+
+end327:
+	CMPQ        SI, $0x07
+	JLE         end328
+	VINSERTI128 $0x01, 160(AX), Y8, Y8
+
+end328:
+	VPAND          Y8, Y2, Y9
+	VPXOR          Y10, Y10, Y10
+	CMPQ           SI, $0x03
+	JLE            end329
+	VBROADCASTI128 68(AX), Y10
+
+end329:
+	CMPQ        SI, $0x07
+	JLE         end330
+	VINSERTI128 $0x01, 156(AX), Y10, Y10
+
+end330:
+	VPSHUFB      constant25<>+0(SB), Y10, Y11
+	VPAND        constant26<>+0(SB), Y11, Y11
+	VPSIGNB      Y11, Y3, Y11
+	VPOR         Y9, Y11, Y9
+	VPMADDUBSW   192(BX), Y9, Y9
+	VPSRLD       $0x04, Y8, Y8
+	VPAND        Y8, Y2, Y8
+	VPSHUFB      constant29<>+0(SB), Y10, Y10
+	VPAND        constant26<>+0(SB), Y10, Y10
+	VPSIGNB      Y10, Y3, Y10
+	VPOR         Y8, Y10, Y8
+	VPMADDUBSW   224(BX), Y8, Y8
+	VPADDW       Y9, Y8, Y8
+	VPUNPCKLDQ   Y6, Y5, Y9
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDW       Y5, Y9, Y5
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	VPMADDWD     Y4, Y5, Y5
+	VPMADDWD     Y4, Y6, Y6
+	VPUNPCKLQDQ  Y6, Y5, Y7
+	VPUNPCKHQDQ  Y6, Y5, Y5
+	VPADDD       Y5, Y7, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMOVUPS      288(BX), Y6
+	VFNMADD231PS constant30<>+0(SB), Y6, Y5
+	VMULPS       Y1, Y5, Y5
+	VFMADD132PS  256(BX), Y0, Y5
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y5, Y0, Y0
+	IMUL3Q       $0x16, SI, SI
+	ADDQ         SI, AX
+
+end309:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop306
+	JMP          end305
+
+constants303:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant27<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start304
+
+end305:
+	VZEROUPPER
+	RET
+
+DATA constant30<>+0(SB)/8, $0x4180000041800000
+DATA constant30<>+8(SB)/8, $0x4180000041800000
+DATA constant30<>+16(SB)/8, $0x4180000041800000
+DATA constant30<>+24(SB)/8, $0x4180000041800000
+GLOBL constant30<>(SB), RODATA|NOPTR, $32
+
+// func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ50(SB), NOSPLIT, $0-40
+	JMP constants331
+
+start332:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop334:
+	MOVQ     DX, SI
+	MOVQ     DX, DI
+	ANDQ     $0x03, SI
+	IMUL3Q   $0x00000080, SI, SI
+	ADDQ     panel+0(FP), SI
+	ANDQ     $-4, DI
+	LEAQ     (SI)(DI*4), SI
+	VMOVDQU  (AX), X0
+	CMPQ     CX, $0x01
+	JLE      end335
+	VPBLENDW $0x02, 20(AX), X0, X0
+
+end335:
+	CMPQ     CX, $0x02
+	JLE      end336
+	VPBLENDW $0x04, 40(AX), X0, X0
+
+end336:
+	CMPQ     CX, $0x03
+	JLE      end337
+	VPBLENDW $0x08, 60(AX), X0, X0
+
+end337:
+	CMPQ     CX, $0x04
+	JLE      end338
+	VPBLENDW $0x10, 80(AX), X0, X0
+
+end338:
+	CMPQ     CX, $0x05
+	JLE      end339
+	VPBLENDW $0x20, 100(AX), X0, X0
+
+end339:
+	CMPQ     CX, $0x06
+	JLE      end340
+	VPBLENDW $0x40, 120(AX), X0, X0
+
+end340:
+	CMPQ     CX, $0x07
+	JLE      end341
+	VPBLENDW $0x80, 140(AX), X0, X0
+
+end341:
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 6(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end342
+	VINSERTI128    $0x01, 94(AX), Y0, Y0
+
+end342:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 2(AX), Y4
+	CMPQ           CX, $0x04
+	JLE            end343
+	VINSERTI128    $0x01, 90(AX), Y4, Y4
+
+end343:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, (SI)
+	VEXTRACTI128   $0x01, Y3, 4096(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end344
+	VBROADCASTI128 28(AX), Y0
+
+end344:
+	CMPQ        CX, $0x05
+	JLE         end345
+	VINSERTI128 $0x01, 116(AX), Y0, Y0
+
+end345:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           CX, $0x01
+	JLE            end346
+	VBROADCASTI128 24(AX), Y4
+
+end346:
+	CMPQ        CX, $0x05
+	JLE         end347
+	VINSERTI128 $0x01, 112(AX), Y4, Y4
+
+end347:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 1024(SI)
+	VEXTRACTI128   $0x01, Y3, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end348
+	VBROADCASTI128 50(AX), Y0
+
+end348:
+	CMPQ        CX, $0x06
+	JLE         end349
+	VINSERTI128 $0x01, 138(AX), Y0, Y0
+
+end349:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           CX, $0x02
+	JLE            end350
+	VBROADCASTI128 46(AX), Y4
+
+end350:
+	CMPQ        CX, $0x06
+	JLE         end351
+	VINSERTI128 $0x01, 134(AX), Y4, Y4
+
+end351:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 2048(SI)
+	VEXTRACTI128   $0x01, Y3, 6144(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end352
+	VBROADCASTI128 72(AX), Y0
+
+end352:
+	CMPQ        CX, $0x07
+	JLE         end353
+	VINSERTI128 $0x01, 160(AX), Y0, Y0
+
+end353:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           CX, $0x03
+	JLE            end354
+	VBROADCASTI128 68(AX), Y4
+
+end354:
+	CMPQ        CX, $0x07
+	JLE         end355
+	VINSERTI128 $0x01, 156(AX), Y4, Y4
+
+end355:
+	VPSHUFB      constant25<>+0(SB), Y4, Y5
+	VPAND        constant26<>+0(SB), Y5, Y5
+	VPSIGNB      Y5, Y2, Y5
+	VPOR         Y3, Y5, Y3
+	VMOVDQU      X3, 3072(SI)
+	VEXTRACTI128 $0x01, Y3, 7168(SI)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      constant29<>+0(SB), Y4, Y3
+	VPAND        constant26<>+0(SB), Y3, Y3
+	VPSIGNB      Y3, Y2, Y3
+	VPOR         Y0, Y3, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop334
+	JMP          end333
+
+constants331:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant27<>+0(SB), Y2
+	JMP     start332
+
+end333:
+	VZEROUPPER
+	RET
+
+// func panel32Zero16Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel32Zero16Run4AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop356:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop356
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop357:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop358:
+	MOVQ lines+48(FP), R10
+
+loop359:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop359
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant23<>+0(SB), Y9
+	MOVQ       tokens+16(FP), R13
+
+loop360:
+	VBROADCASTSS (R11), Y10
+	VPMADDUBSW   Y10, Y3, Y10
+	VBROADCASTSS 4(R11), Y11
+	VPMADDUBSW   Y11, Y1, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 8(R11), Y10
+	VPMADDUBSW   Y10, Y4, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 12(R11), Y11
+	VPMADDUBSW   Y11, Y0, Y11
+	VPADDW       Y10, Y11, Y11
+	VPMADDWD     Y9, Y11, Y10
+	VBROADCASTSS 32(R11), Y11
+	VPMADDUBSW   Y11, Y7, Y11
+	VBROADCASTSS 36(R11), Y12
+	VPMADDUBSW   Y12, Y5, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 40(R11), Y11
+	VPMADDUBSW   Y11, Y8, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 44(R11), Y12
+	VPMADDUBSW   Y12, Y2, Y12
+	VPADDW       Y11, Y12, Y12
+	VPMADDWD     Y9, Y12, Y11
+	VPADDD       Y10, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSS 288(R12), Y10
+	VFNMADD231PS constant30<>+0(SB), Y10, Y11
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 256(R12), Y10
+	VFMADD213PS  (R10), Y10, Y11
+	VMOVUPS      Y11, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop360
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop358
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop357
+	VZEROUPPER
+	RET
+
+// func decodeQ51(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·decodeQ51(SB), NOSPLIT, $448-24
+	JMP constants361
+
+start362:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span364:
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	PREFETCHT1 8320(AX)
+	PREFETCHT0 1152(AX)
+	VMOVDQU    (AX), X0
+	CMPQ       DX, $0x01
+	JLE        end365
+	VPBLENDW   $0x02, 22(AX), X0, X0
+
+end365:
+	CMPQ     DX, $0x02
+	JLE      end366
+	VPBLENDW $0x04, 44(AX), X0, X0
+
+end366:
+	CMPQ     DX, $0x03
+	JLE      end367
+	VPBLENDW $0x08, 66(AX), X0, X0
+
+end367:
+	CMPQ     DX, $0x04
+	JLE      end368
+	VPBLENDW $0x10, 88(AX), X0, X0
+
+end368:
+	CMPQ     DX, $0x05
+	JLE      end369
+	VPBLENDW $0x20, 110(AX), X0, X0
+
+end369:
+	CMPQ     DX, $0x06
+	JLE      end370
+	VPBLENDW $0x40, 132(AX), X0, X0
+
+end370:
+	CMPQ     DX, $0x07
+	JLE      end371
+	VPBLENDW $0x80, 154(AX), X0, X0
+
+end371:
+	VCVTPH2PS X0, Y0
+	VMOVDQU   2(AX), X3
+	CMPQ      DX, $0x01
+	JLE       end372
+	VPBLENDW  $0x02, 24(AX), X3, X3
+
+end372:
+	CMPQ     DX, $0x02
+	JLE      end373
+	VPBLENDW $0x04, 46(AX), X3, X3
+
+end373:
+	CMPQ     DX, $0x03
+	JLE      end374
+	VPBLENDW $0x08, 68(AX), X3, X3
+
+end374:
+	CMPQ     DX, $0x04
+	JLE      end375
+	VPBLENDW $0x10, 90(AX), X3, X3
+
+end375:
+	CMPQ     DX, $0x05
+	JLE      end376
+	VPBLENDW $0x20, 112(AX), X3, X3
+
+end376:
+	CMPQ     DX, $0x06
+	JLE      end377
+	VPBLENDW $0x40, 134(AX), X3, X3
+
+end377:
+	CMPQ     DX, $0x07
+	JLE      end378
+	VPBLENDW $0x80, 156(AX), X3, X3
+
+end378:
+	VPXOR          constant24<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VMOVUPS        Y0, 256(BX)
+	VMOVUPS        Y3, 320(BX)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 8(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end379
+	VINSERTI128    $0x01, 104(AX), Y0, Y0
+
+end379:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 4(AX), Y4
+	CMPQ           DX, $0x04
+	JLE            end380
+	VINSERTI128    $0x01, 100(AX), Y4, Y4
+
+end380:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end381
+	VBROADCASTI128 32(AX), Y0
+
+end381:
+	CMPQ        DX, $0x05
+	JLE         end382
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
+
+end382:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           DX, $0x01
+	JLE            end383
+	VBROADCASTI128 28(AX), Y4
+
+end383:
+	CMPQ        DX, $0x05
+	JLE         end384
+	VINSERTI128 $0x01, 124(AX), Y4, Y4
+
+end384:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end385
+	VBROADCASTI128 56(AX), Y0
+
+end385:
+	CMPQ        DX, $0x06
+	JLE         end386
+	VINSERTI128 $0x01, 152(AX), Y0, Y0
+
+end386:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           DX, $0x02
+	JLE            end387
+	VBROADCASTI128 52(AX), Y4
+
+end387:
+	CMPQ        DX, $0x06
+	JLE         end388
+	VINSERTI128 $0x01, 148(AX), Y4, Y4
+
+end388:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end389
+	VBROADCASTI128 80(AX), Y0
+
+end389:
+	CMPQ        DX, $0x07
+	JLE         end390
+	VINSERTI128 $0x01, 176(AX), Y0, Y0
+
+end390:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           DX, $0x03
+	JLE            end391
+	VBROADCASTI128 76(AX), Y4
+
+end391:
+	CMPQ        DX, $0x07
+	JLE         end392
+	VINSERTI128 $0x01, 172(AX), Y4, Y4
+
+end392:
+	VPSHUFB      constant25<>+0(SB), Y4, Y5
+	VPAND        constant26<>+0(SB), Y5, Y5
+	VPSIGNB      Y5, Y2, Y5
+	VPOR         Y3, Y5, Y3
+	VMOVDQU      X3, 96(BX)
+	VEXTRACTI128 $0x01, Y3, 224(BX)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      constant29<>+0(SB), Y4, Y3
+	VPAND        constant26<>+0(SB), Y3, Y3
+	VPSIGNB      Y3, Y2, Y3
+	VPOR         Y0, Y3, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop393:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VBROADCASTSS 320(BX)(DI*1), Y3
+	VPMOVSXBD    (BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y3, Y0, Y4
+	VMOVUPS      Y4, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y3, Y0, Y4
+	VMOVUPS      Y4, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y3, Y0, Y4
+	VMOVUPS      Y4, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y3, Y0, Y4
+	VMOVUPS      Y4, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop393
+	ADDQ         $0x000000c0, AX
+	SUBQ         $0x08, DX
+	JG           span364
+	JMP          end363
+
+constants361:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant27<>+0(SB), Y2
+	JMP     start362
+
+end363:
+	VZEROUPPER
+	RET
+
+// func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ51AVX2(SB), NOSPLIT, $0-40
+	JMP constants394
+
+start395:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop397:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end399
+
+loop398:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 22(AX), X1, X1
+	VPBLENDW       $0x04, 44(AX), X1, X1
+	VPBLENDW       $0x08, 66(AX), X1, X1
+	VPBLENDW       $0x10, 88(AX), X1, X1
+	VPBLENDW       $0x20, 110(AX), X1, X1
+	VPBLENDW       $0x40, 132(AX), X1, X1
+	VPBLENDW       $0x80, 154(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VMOVDQU        2(AX), X5
+	VPBLENDW       $0x02, 24(AX), X5, X5
+	VPBLENDW       $0x04, 46(AX), X5, X5
+	VPBLENDW       $0x08, 68(AX), X5, X5
+	VPBLENDW       $0x10, 90(AX), X5, X5
+	VPBLENDW       $0x20, 112(AX), X5, X5
+	VPBLENDW       $0x40, 134(AX), X5, X5
+	VPBLENDW       $0x80, 156(AX), X5, X5
+	VPXOR          constant24<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VBROADCASTI128 8(AX), Y6
+	VINSERTI128    $0x01, 104(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VBROADCASTI128 4(AX), Y8
+	VINSERTI128    $0x01, 100(AX), Y8, Y8
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     (BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     32(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VBROADCASTI128 32(AX), Y7
+	VINSERTI128    $0x01, 128(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VBROADCASTI128 28(AX), Y9
+	VINSERTI128    $0x01, 124(AX), Y9, Y9
+	VPSHUFB        constant25<>+0(SB), Y9, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     64(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        constant29<>+0(SB), Y9, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     96(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTI128 56(AX), Y8
+	VINSERTI128    $0x01, 152(AX), Y8, Y8
+	VPAND          Y8, Y2, Y9
+	VBROADCASTI128 52(AX), Y10
+	VINSERTI128    $0x01, 148(AX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VPSIGNB        Y11, Y3, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     128(BX), Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPSHUFB        constant29<>+0(SB), Y10, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     160(BX), Y8, Y8
+	VPADDW         Y9, Y8, Y8
+	VBROADCASTI128 80(AX), Y9
+	VINSERTI128    $0x01, 176(AX), Y9, Y9
+	VPAND          Y9, Y2, Y10
+	VBROADCASTI128 76(AX), Y11
+	VINSERTI128    $0x01, 172(AX), Y11, Y11
+	VPSHUFB        constant25<>+0(SB), Y11, Y12
+	VPAND          constant26<>+0(SB), Y12, Y12
+	VPSIGNB        Y12, Y3, Y12
+	VPOR           Y10, Y12, Y10
+	VPMADDUBSW     192(BX), Y10, Y10
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          Y9, Y2, Y9
+	VPSHUFB        constant29<>+0(SB), Y11, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VPSIGNB        Y11, Y3, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     224(BX), Y9, Y9
+	VPADDW         Y10, Y9, Y9
+	VPUNPCKLDQ     Y7, Y6, Y10
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPADDW         Y6, Y10, Y6
+	VPUNPCKLDQ     Y9, Y8, Y7
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VPMADDWD       Y4, Y6, Y6
+	VPMADDWD       Y4, Y7, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPADDD         Y6, Y8, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        288(BX), Y1
+	VFNMADD231PS   Y5, Y1, Y6
+	VFMADD231PS    256(BX), Y6, Y0
+	ADDQ           $0x000000c0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop398
+
+end399:
+	TESTQ      SI, SI
+	JZ         end400
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	PREFETCHT1 8320(AX)
+	PREFETCHT0 1152(AX)
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end401
+	VPBLENDW   $0x02, 22(AX), X1, X1
+
+end401:
+	CMPQ     SI, $0x02
+	JLE      end402
+	VPBLENDW $0x04, 44(AX), X1, X1
+
+end402:
+	CMPQ     SI, $0x03
+	JLE      end403
+	VPBLENDW $0x08, 66(AX), X1, X1
+
+end403:
+	CMPQ     SI, $0x04
+	JLE      end404
+	VPBLENDW $0x10, 88(AX), X1, X1
+
+end404:
+	CMPQ     SI, $0x05
+	JLE      end405
+	VPBLENDW $0x20, 110(AX), X1, X1
+
+end405:
+	CMPQ     SI, $0x06
+	JLE      end406
+	VPBLENDW $0x40, 132(AX), X1, X1
+
+end406:
+	CMPQ     SI, $0x07
+	JLE      end407
+	VPBLENDW $0x80, 154(AX), X1, X1
+
+end407:
+	VCVTPH2PS X1, Y1
+	VMOVDQU   2(AX), X5
+	CMPQ      SI, $0x01
+	JLE       end408
+	VPBLENDW  $0x02, 24(AX), X5, X5
+
+end408:
+	CMPQ     SI, $0x02
+	JLE      end409
+	VPBLENDW $0x04, 46(AX), X5, X5
+
+end409:
+	CMPQ     SI, $0x03
+	JLE      end410
+	VPBLENDW $0x08, 68(AX), X5, X5
+
+end410:
+	CMPQ     SI, $0x04
+	JLE      end411
+	VPBLENDW $0x10, 90(AX), X5, X5
+
+end411:
+	CMPQ     SI, $0x05
+	JLE      end412
+	VPBLENDW $0x20, 112(AX), X5, X5
+
+end412:
+	CMPQ     SI, $0x06
+	JLE      end413
+	VPBLENDW $0x40, 134(AX), X5, X5
+
+end413:
+	CMPQ     SI, $0x07
+	JLE      end414
+	VPBLENDW $0x80, 156(AX), X5, X5
+
+end414:
+	VPXOR          constant24<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VPXOR          Y6, Y6, Y6
+	VBROADCASTI128 8(AX), Y6
+	CMPQ           SI, $0x04
+	JLE            end415
+	VINSERTI128    $0x01, 104(AX), Y6, Y6
+
+end415:
+	VPAND          Y6, Y2, Y7
+	VPXOR          Y8, Y8, Y8
+	VBROADCASTI128 4(AX), Y8
+	CMPQ           SI, $0x04
+	JLE            end416
+	VINSERTI128    $0x01, 100(AX), Y8, Y8
+
+end416:
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     (BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     32(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x01
+	JLE            end417
+	VBROADCASTI128 32(AX), Y7
+
+end417:
+	CMPQ        SI, $0x05
+	JLE         end418
+	VINSERTI128 $0x01, 128(AX), Y7, Y7
+
+end418:
+	VPAND          Y7, Y2, Y8
+	VPXOR          Y9, Y9, Y9
+	CMPQ           SI, $0x01
+	JLE            end419
+	VBROADCASTI128 28(AX), Y9
+
+end419:
+	CMPQ        SI, $0x05
+	JLE         end420
+	VINSERTI128 $0x01, 124(AX), Y9, Y9
+
+end420:
+	VPSHUFB        constant25<>+0(SB), Y9, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     64(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        constant29<>+0(SB), Y9, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     96(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VPXOR          Y8, Y8, Y8
+	CMPQ           SI, $0x02
+	JLE            end421
+	VBROADCASTI128 56(AX), Y8
+
+end421:
+	CMPQ        SI, $0x06
+	JLE         end422
+	VINSERTI128 $0x01, 152(AX), Y8, Y8
+
+end422:
+	VPAND          Y8, Y2, Y9
+	VPXOR          Y10, Y10, Y10
+	CMPQ           SI, $0x02
+	JLE            end423
+	VBROADCASTI128 52(AX), Y10
+
+end423:
+	CMPQ        SI, $0x06
+	JLE         end424
+	VINSERTI128 $0x01, 148(AX), Y10, Y10
+
+end424:
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VPSIGNB        Y11, Y3, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     128(BX), Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPSHUFB        constant29<>+0(SB), Y10, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     160(BX), Y8, Y8
+	VPADDW         Y9, Y8, Y8
+	VPXOR          Y9, Y9, Y9
+	CMPQ           SI, $0x03
+	JLE            end425
+	VBROADCASTI128 80(AX), Y9
+
+end425:
+	CMPQ        SI, $0x07
+	JLE         end426
+	VINSERTI128 $0x01, 176(AX), Y9, Y9
+
+end426:
+	VPAND          Y9, Y2, Y10
+	VPXOR          Y11, Y11, Y11
+	CMPQ           SI, $0x03
+	JLE            end427
+	VBROADCASTI128 76(AX), Y11
+
+end427:
+	CMPQ        SI, $0x07
+	JLE         end428
+	VINSERTI128 $0x01, 172(AX), Y11, Y11
+
+end428:
+	VPSHUFB      constant25<>+0(SB), Y11, Y12
+	VPAND        constant26<>+0(SB), Y12, Y12
+	VPSIGNB      Y12, Y3, Y12
+	VPOR         Y10, Y12, Y10
+	VPMADDUBSW   192(BX), Y10, Y10
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        Y9, Y2, Y9
+	VPSHUFB      constant29<>+0(SB), Y11, Y11
+	VPAND        constant26<>+0(SB), Y11, Y11
+	VPSIGNB      Y11, Y3, Y11
+	VPOR         Y9, Y11, Y9
+	VPMADDUBSW   224(BX), Y9, Y9
+	VPADDW       Y10, Y9, Y9
+	VPUNPCKLDQ   Y7, Y6, Y10
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y8, Y7
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPMADDWD     Y4, Y6, Y6
+	VPMADDWD     Y4, Y7, Y7
+	VPUNPCKLQDQ  Y7, Y6, Y8
+	VPUNPCKHQDQ  Y7, Y6, Y6
+	VPADDD       Y6, Y8, Y6
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y1, Y6, Y6
+	VMOVUPS      288(BX), Y1
+	VFNMADD231PS Y5, Y1, Y6
+	VFMADD132PS  256(BX), Y0, Y6
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y6, Y0, Y0
+	IMUL3Q       $0x18, SI, SI
+	ADDQ         SI, AX
+
+end400:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop397
+	JMP          end396
+
+constants394:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant27<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start395
+
+end396:
+	VZEROUPPER
+	RET
+
+// func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ51(SB), NOSPLIT, $0-40
+	JMP constants429
+
+start430:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop432:
+	MOVQ     DX, SI
+	MOVQ     DX, DI
+	ANDQ     $0x03, SI
+	IMUL3Q   $0x00000080, SI, SI
+	ADDQ     panel+0(FP), SI
+	ANDQ     $-4, DI
+	LEAQ     (SI)(DI*4), SI
+	VMOVDQU  (AX), X0
+	CMPQ     CX, $0x01
+	JLE      end433
+	VPBLENDW $0x02, 22(AX), X0, X0
+
+end433:
+	CMPQ     CX, $0x02
+	JLE      end434
+	VPBLENDW $0x04, 44(AX), X0, X0
+
+end434:
+	CMPQ     CX, $0x03
+	JLE      end435
+	VPBLENDW $0x08, 66(AX), X0, X0
+
+end435:
+	CMPQ     CX, $0x04
+	JLE      end436
+	VPBLENDW $0x10, 88(AX), X0, X0
+
+end436:
+	CMPQ     CX, $0x05
+	JLE      end437
+	VPBLENDW $0x20, 110(AX), X0, X0
+
+end437:
+	CMPQ     CX, $0x06
+	JLE      end438
+	VPBLENDW $0x40, 132(AX), X0, X0
+
+end438:
+	CMPQ     CX, $0x07
+	JLE      end439
+	VPBLENDW $0x80, 154(AX), X0, X0
+
+end439:
+	VCVTPH2PS X0, Y0
+	VMOVDQU   2(AX), X3
+	CMPQ      CX, $0x01
+	JLE       end440
+	VPBLENDW  $0x02, 24(AX), X3, X3
+
+end440:
+	CMPQ     CX, $0x02
+	JLE      end441
+	VPBLENDW $0x04, 46(AX), X3, X3
+
+end441:
+	CMPQ     CX, $0x03
+	JLE      end442
+	VPBLENDW $0x08, 68(AX), X3, X3
+
+end442:
+	CMPQ     CX, $0x04
+	JLE      end443
+	VPBLENDW $0x10, 90(AX), X3, X3
+
+end443:
+	CMPQ     CX, $0x05
+	JLE      end444
+	VPBLENDW $0x20, 112(AX), X3, X3
+
+end444:
+	CMPQ     CX, $0x06
+	JLE      end445
+	VPBLENDW $0x40, 134(AX), X3, X3
+
+end445:
+	CMPQ     CX, $0x07
+	JLE      end446
+	VPBLENDW $0x80, 156(AX), X3, X3
+
+end446:
+	VPXOR          constant24<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VMOVDQU        X3, 9216(SI)
+	VEXTRACTI128   $0x01, Y3, 9728(SI)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 8(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end447
+	VINSERTI128    $0x01, 104(AX), Y0, Y0
+
+end447:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 4(AX), Y4
+	CMPQ           CX, $0x04
+	JLE            end448
+	VINSERTI128    $0x01, 100(AX), Y4, Y4
+
+end448:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, (SI)
+	VEXTRACTI128   $0x01, Y3, 4096(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end449
+	VBROADCASTI128 32(AX), Y0
+
+end449:
+	CMPQ        CX, $0x05
+	JLE         end450
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
+
+end450:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           CX, $0x01
+	JLE            end451
+	VBROADCASTI128 28(AX), Y4
+
+end451:
+	CMPQ        CX, $0x05
+	JLE         end452
+	VINSERTI128 $0x01, 124(AX), Y4, Y4
+
+end452:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 1024(SI)
+	VEXTRACTI128   $0x01, Y3, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end453
+	VBROADCASTI128 56(AX), Y0
+
+end453:
+	CMPQ        CX, $0x06
+	JLE         end454
+	VINSERTI128 $0x01, 152(AX), Y0, Y0
+
+end454:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           CX, $0x02
+	JLE            end455
+	VBROADCASTI128 52(AX), Y4
+
+end455:
+	CMPQ        CX, $0x06
+	JLE         end456
+	VINSERTI128 $0x01, 148(AX), Y4, Y4
+
+end456:
+	VPSHUFB        constant25<>+0(SB), Y4, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 2048(SI)
+	VEXTRACTI128   $0x01, Y3, 6144(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y4, Y3
+	VPAND          constant26<>+0(SB), Y3, Y3
+	VPSIGNB        Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end457
+	VBROADCASTI128 80(AX), Y0
+
+end457:
+	CMPQ        CX, $0x07
+	JLE         end458
+	VINSERTI128 $0x01, 176(AX), Y0, Y0
+
+end458:
+	VPAND          Y0, Y1, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           CX, $0x03
+	JLE            end459
+	VBROADCASTI128 76(AX), Y4
+
+end459:
+	CMPQ        CX, $0x07
+	JLE         end460
+	VINSERTI128 $0x01, 172(AX), Y4, Y4
+
+end460:
+	VPSHUFB      constant25<>+0(SB), Y4, Y5
+	VPAND        constant26<>+0(SB), Y5, Y5
+	VPSIGNB      Y5, Y2, Y5
+	VPOR         Y3, Y5, Y3
+	VMOVDQU      X3, 3072(SI)
+	VEXTRACTI128 $0x01, Y3, 7168(SI)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      constant29<>+0(SB), Y4, Y3
+	VPAND        constant26<>+0(SB), Y3, Y3
+	VPSIGNB      Y3, Y2, Y3
+	VPOR         Y0, Y3, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop432
+	JMP          end431
+
+constants429:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant27<>+0(SB), Y2
+	JMP     start430
+
+end431:
+	VZEROUPPER
+	RET
+
+// func panel32MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel32MinimumRun4AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop461:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop461
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop462:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop463:
+	MOVQ lines+48(FP), R10
+
+loop464:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop464
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant23<>+0(SB), Y10
+	MOVQ       tokens+16(FP), R13
+
+loop465:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -5325,899 +6805,359 @@ loop218:
 	VPMADDUBSW   Y12, Y0, Y12
 	VPADDW       Y11, Y12, Y12
 	VPMADDWD     Y10, Y12, Y11
-	VBROADCASTSS 16(R11), Y12
+	VBROADCASTSS 32(R11), Y12
 	VPMADDUBSW   Y12, Y7, Y12
-	VBROADCASTSS 20(R11), Y13
+	VBROADCASTSS 36(R11), Y13
 	VPMADDUBSW   Y13, Y5, Y13
 	VPADDW       Y12, Y13, Y13
-	VBROADCASTSS 24(R11), Y12
+	VBROADCASTSS 40(R11), Y12
 	VPMADDUBSW   Y12, Y8, Y12
 	VPADDW       Y13, Y12, Y12
-	VBROADCASTSS 28(R11), Y13
+	VBROADCASTSS 44(R11), Y13
 	VPMADDUBSW   Y13, Y2, Y13
 	VPADDW       Y12, Y13, Y13
 	VPMADDWD     Y10, Y13, Y12
 	VPADDD       Y11, Y12, Y12
 	VCVTDQ2PS    Y12, Y12
-	VMULPS       Y6, Y12, Y11
-	VBROADCASTSS 256(R12), Y12
-	VFMADD213PS  (R9), Y12, Y11
-	VBROADCASTSS 288(R12), Y12
-	VFNMADD231PS Y9, Y12, Y11
-	VMOVUPS      Y11, (R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VMULPS       Y6, Y12, Y12
+	VBROADCASTSS 288(R12), Y11
+	VFNMADD231PS Y9, Y11, Y12
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y12
+	VMOVUPS      Y12, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop218
-	ADDQ         $0x00000020, DI
-	DECQ         R8
-	JNZ          loop216
+	JNZ          loop465
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop463
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
-	DECQ         SI
-	JNZ          loop215
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop462
 	VZEROUPPER
 	RET
 
-// func decodeQ51(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ51(SB), NOSPLIT, $448-24
-	JMP constants219
+// func decodeQ80(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeQ80(SB), NOSPLIT, $448-24
+	JMP constants466
 
-start220:
+start467:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span222:
+span469:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
+	PREFETCHT1 8384(AX)
+	PREFETCHT0 1216(AX)
+	PREFETCHT1 8448(AX)
+	PREFETCHT0 1280(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end223
-	VPBLENDW   $0x02, 22(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end223
-	VPBLENDW   $0x04, 44(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end223
-	VPBLENDW   $0x08, 66(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end223
-	VPBLENDW   $0x10, 88(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end223
-	VPBLENDW   $0x20, 110(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end223
-	VPBLENDW   $0x40, 132(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end223
-	VPBLENDW   $0x80, 154(AX), X0, X0
+	JLE        end470
+	VPBLENDW   $0x02, 32(AX), X0, X0
 
-end223:
-	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X6
-	CMPQ      DX, $0x01
-	JE        end224
-	VPBLENDW  $0x02, 24(AX), X6, X6
-	CMPQ      DX, $0x02
-	JE        end224
-	VPBLENDW  $0x04, 46(AX), X6, X6
-	CMPQ      DX, $0x03
-	JE        end224
-	VPBLENDW  $0x08, 68(AX), X6, X6
-	CMPQ      DX, $0x04
-	JE        end224
-	VPBLENDW  $0x10, 90(AX), X6, X6
-	CMPQ      DX, $0x05
-	JE        end224
-	VPBLENDW  $0x20, 112(AX), X6, X6
-	CMPQ      DX, $0x06
-	JE        end224
-	VPBLENDW  $0x40, 134(AX), X6, X6
-	CMPQ      DX, $0x07
-	JE        end224
-	VPBLENDW  $0x80, 156(AX), X6, X6
+end470:
+	CMPQ     DX, $0x02
+	JLE      end471
+	VPBLENDW $0x04, 64(AX), X0, X0
 
-end224:
-	VPXOR          constant24<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
+end471:
+	CMPQ     DX, $0x03
+	JLE      end472
+	VPBLENDW $0x08, 96(AX), X0, X0
+
+end472:
+	CMPQ     DX, $0x04
+	JLE      end473
+	VPBLENDW $0x10, 128(AX), X0, X0
+
+end473:
+	CMPQ     DX, $0x05
+	JLE      end474
+	VPBLENDW $0x20, 160(AX), X0, X0
+
+end474:
+	CMPQ     DX, $0x06
+	JLE      end475
+	VPBLENDW $0x40, 192(AX), X0, X0
+
+end475:
+	CMPQ     DX, $0x07
+	JLE      end476
+	VPBLENDW $0x80, 224(AX), X0, X0
+
+end476:
+	VCVTPH2PS      X0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y6, 320(BX)
-	VBROADCASTI128 8(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   4(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, (BX)
-	CMPQ           DX, $0x01
-	JE             end225
-	VBROADCASTI128 32(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   28(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 32(BX)
-	CMPQ           DX, $0x02
-	JE             end225
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   52(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 64(BX)
-	CMPQ           DX, $0x03
-	JE             end225
-	VBROADCASTI128 80(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   76(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 96(BX)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
 	CMPQ           DX, $0x04
-	JE             end225
+	JLE            end477
+	VINSERTI128    $0x01, 138(AX), Y0, Y0
+
+end477:
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 128(BX)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 18(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end478
+	VINSERTI128    $0x01, 154(AX), Y0, Y0
+
+end478:
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end479
+	VBROADCASTI128 36(AX), Y0
+
+end479:
+	CMPQ        DX, $0x05
+	JLE         end480
+	VINSERTI128 $0x01, 172(AX), Y0, Y0
+
+end480:
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end481
+	VBROADCASTI128 52(AX), Y0
+
+end481:
+	CMPQ        DX, $0x05
+	JLE         end482
+	VINSERTI128 $0x01, 188(AX), Y0, Y0
+
+end482:
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end483
+	VBROADCASTI128 70(AX), Y0
+
+end483:
+	CMPQ        DX, $0x06
+	JLE         end484
+	VINSERTI128 $0x01, 206(AX), Y0, Y0
+
+end484:
+	VMOVDQU        X0, 64(BX)
+	VEXTRACTI128   $0x01, Y0, 192(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end485
+	VBROADCASTI128 86(AX), Y0
+
+end485:
+	CMPQ        DX, $0x06
+	JLE         end486
+	VINSERTI128 $0x01, 222(AX), Y0, Y0
+
+end486:
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end487
 	VBROADCASTI128 104(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   100(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 128(BX)
-	CMPQ           DX, $0x05
-	JE             end225
-	VBROADCASTI128 128(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   124(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 160(BX)
-	CMPQ           DX, $0x06
-	JE             end225
-	VBROADCASTI128 152(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   148(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 192(BX)
-	CMPQ           DX, $0x07
-	JE             end225
-	VBROADCASTI128 176(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   172(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        Y0, 224(BX)
 
-end225:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
+end487:
+	CMPQ        DX, $0x07
+	JLE         end488
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
 
-loop226:
+end488:
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end489
+	VBROADCASTI128 120(AX), Y0
+
+end489:
+	CMPQ        DX, $0x07
+	JLE         end490
+	VINSERTI128 $0x01, 256(AX), Y0, Y0
+
+end490:
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop491:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y6
-	VPMOVZXBD    (BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y7
-	VCVTDQ2PS    Y7, Y7
-	VFMSUB213PS  Y6, Y0, Y7
-	VMOVUPS      Y7, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop226
-	ADDQ         $0x000000c0, AX
+	JNZ          loop491
+	ADDQ         $0x00000110, AX
 	SUBQ         $0x08, DX
-	JG           span222
-	JMP          end221
+	JG           span469
+	JMP          end468
 
-constants219:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start220
+constants466:
+	JMP start467
 
-end221:
+end468:
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX2(SB), NOSPLIT, $128-40
-	JMP constants227
+// func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ80AVX2(SB), NOSPLIT, $0-40
+	JMP constants492
 
-start228:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x000000c0, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end230
-	VPBLENDW $0x02, 22(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end230
-	VPBLENDW $0x04, 44(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end230
-	VPBLENDW $0x08, 66(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end230
-	VPBLENDW $0x10, 88(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end230
-	VPBLENDW $0x20, 110(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end230
-	VPBLENDW $0x40, 132(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end230
-	VPBLENDW $0x80, 154(AX), X0, X0
+start493:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end230:
-	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X7
-	CMPQ      DI, $0x01
-	JE        end231
-	VPBLENDW  $0x02, 24(AX), X7, X7
-	CMPQ      DI, $0x02
-	JE        end231
-	VPBLENDW  $0x04, 46(AX), X7, X7
-	CMPQ      DI, $0x03
-	JE        end231
-	VPBLENDW  $0x08, 68(AX), X7, X7
-	CMPQ      DI, $0x04
-	JE        end231
-	VPBLENDW  $0x10, 90(AX), X7, X7
-	CMPQ      DI, $0x05
-	JE        end231
-	VPBLENDW  $0x20, 112(AX), X7, X7
-	CMPQ      DI, $0x06
-	JE        end231
-	VPBLENDW  $0x40, 134(AX), X7, X7
-	CMPQ      DI, $0x07
-	JE        end231
-	VPBLENDW  $0x80, 156(AX), X7, X7
+loop495:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end497
 
-end231:
-	VPXOR     constant24<>+0(SB), X7, X7
-	VCVTPH2PS X7, Y7
-
-loop232:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	VXORPS  Y12, Y12, Y12
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end234
-
-loop233:
+loop496:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y0
-	VMOVUPS        Y0, (BX)
-	VFNMADD231PS   288(R8), Y7, Y12
-	LEAQ           192(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VMOVDQU        (R10), X0
-	VPBLENDW       $0x02, 22(R10), X0, X0
-	VPBLENDW       $0x04, 44(R10), X0, X0
-	VPBLENDW       $0x08, 66(R10), X0, X0
-	VPBLENDW       $0x10, 88(R10), X0, X0
-	VPBLENDW       $0x20, 110(R10), X0, X0
-	VPBLENDW       $0x40, 132(R10), X0, X0
-	VPBLENDW       $0x80, 154(R10), X0, X0
-	VCVTPH2PS      X0, Y0
-	VMOVDQU        2(R10), X7
-	VPBLENDW       $0x02, 24(R10), X7, X7
-	VPBLENDW       $0x04, 46(R10), X7, X7
-	VPBLENDW       $0x08, 68(R10), X7, X7
-	VPBLENDW       $0x10, 90(R10), X7, X7
-	VPBLENDW       $0x20, 112(R10), X7, X7
-	VPBLENDW       $0x40, 134(R10), X7, X7
-	VPBLENDW       $0x80, 156(R10), X7, X7
-	VPXOR          constant24<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VMOVAPS        Y0, Y0
-	VMOVAPS        Y7, Y7
-	VBROADCASTI128 8(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   4(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     (R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   (BX), Y14
-	VFMADD231PS    Y14, Y13, Y8
-	VBROADCASTI128 32(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   28(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     32(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   4(BX), Y14
-	VFMADD231PS    Y14, Y13, Y9
-	VBROADCASTI128 56(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   52(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     64(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   8(BX), Y14
-	VFMADD231PS    Y14, Y13, Y10
-	VBROADCASTI128 80(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   76(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     96(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   12(BX), Y14
-	VFMADD231PS    Y14, Y13, Y11
-	VBROADCASTI128 104(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   100(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     128(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   16(BX), Y14
-	VFMADD231PS    Y14, Y13, Y8
-	VBROADCASTI128 128(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   124(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     160(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   20(BX), Y14
-	VFMADD231PS    Y14, Y13, Y9
-	VBROADCASTI128 152(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   148(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     192(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   24(BX), Y14
-	VFMADD231PS    Y14, Y13, Y10
-	VBROADCASTI128 176(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   172(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     224(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   28(BX), Y14
-	VFMADD231PS    Y14, Y13, Y11
-	ADDQ           $0x000000c0, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop233
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 32(AX), X1, X1
+	VPBLENDW       $0x04, 64(AX), X1, X1
+	VPBLENDW       $0x08, 96(AX), X1, X1
+	VPBLENDW       $0x10, 128(AX), X1, X1
+	VPBLENDW       $0x20, 160(AX), X1, X1
+	VPBLENDW       $0x40, 192(AX), X1, X1
+	VPBLENDW       $0x80, 224(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 2(AX), Y3
+	VINSERTI128    $0x01, 138(AX), Y3, Y3
+	VPABSB         Y3, Y4
+	VMOVUPS        (BX), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VPMADDWD       Y2, Y3, Y3
+	VBROADCASTI128 18(AX), Y4
+	VINSERTI128    $0x01, 154(AX), Y4, Y4
+	VPABSB         Y4, Y5
+	VMOVUPS        32(BX), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VPADDD         Y3, Y4, Y3
+	VBROADCASTI128 36(AX), Y4
+	VINSERTI128    $0x01, 172(AX), Y4, Y4
+	VPABSB         Y4, Y5
+	VMOVUPS        64(BX), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VBROADCASTI128 52(AX), Y5
+	VINSERTI128    $0x01, 188(AX), Y5, Y5
+	VPABSB         Y5, Y6
+	VMOVUPS        96(BX), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VPADDD         Y4, Y5, Y4
+	VBROADCASTI128 70(AX), Y5
+	VINSERTI128    $0x01, 206(AX), Y5, Y5
+	VPABSB         Y5, Y6
+	VMOVUPS        128(BX), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VBROADCASTI128 86(AX), Y6
+	VINSERTI128    $0x01, 222(AX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        160(BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y2, Y6, Y6
+	VPADDD         Y5, Y6, Y5
+	VBROADCASTI128 104(AX), Y6
+	VINSERTI128    $0x01, 240(AX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        192(BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y2, Y6, Y6
+	VBROADCASTI128 120(AX), Y7
+	VINSERTI128    $0x01, 256(AX), Y7, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        224(BX), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       Y2, Y7, Y7
+	VPADDD         Y6, Y7, Y6
+	VPUNPCKLDQ     Y4, Y3, Y7
+	VPUNPCKHDQ     Y4, Y3, Y3
+	VPADDD         Y3, Y7, Y3
+	VPUNPCKLDQ     Y6, Y5, Y4
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VPADDD         Y3, Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y1, Y3, Y3
+	VFMADD231PS    256(BX), Y3, Y0
+	ADDQ           $0x00000110, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop496
 
-end234:
-	TESTQ      R9, R9
-	JZ         end238
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X13
-	CMPQ       R9, $0x01
-	JE         end239
-	VPBLENDW   $0x02, 22(AX), X13, X13
-	CMPQ       R9, $0x02
-	JE         end239
-	VPBLENDW   $0x04, 44(AX), X13, X13
-	CMPQ       R9, $0x03
-	JE         end239
-	VPBLENDW   $0x08, 66(AX), X13, X13
-	CMPQ       R9, $0x04
-	JE         end239
-	VPBLENDW   $0x10, 88(AX), X13, X13
-	CMPQ       R9, $0x05
-	JE         end239
-	VPBLENDW   $0x20, 110(AX), X13, X13
-	CMPQ       R9, $0x06
-	JE         end239
-	VPBLENDW   $0x40, 132(AX), X13, X13
-	CMPQ       R9, $0x07
-	JE         end239
-	VPBLENDW   $0x80, 154(AX), X13, X13
-
-end239:
-	VCVTPH2PS X13, Y13
-	VMOVDQU   2(AX), X14
-	CMPQ      R9, $0x01
-	JE        end240
-	VPBLENDW  $0x02, 24(AX), X14, X14
-	CMPQ      R9, $0x02
-	JE        end240
-	VPBLENDW  $0x04, 46(AX), X14, X14
-	CMPQ      R9, $0x03
-	JE        end240
-	VPBLENDW  $0x08, 68(AX), X14, X14
-	CMPQ      R9, $0x04
-	JE        end240
-	VPBLENDW  $0x10, 90(AX), X14, X14
-	CMPQ      R9, $0x05
-	JE        end240
-	VPBLENDW  $0x20, 112(AX), X14, X14
-	CMPQ      R9, $0x06
-	JE        end240
-	VPBLENDW  $0x40, 134(AX), X14, X14
-	CMPQ      R9, $0x07
-	JE        end240
-	VPBLENDW  $0x80, 156(AX), X14, X14
-
-end240:
-	VPXOR          constant24<>+0(SB), X14, X14
-	VCVTPH2PS      X14, Y14
-	MOVQ           R9, R10
-	NEGQ           R10
-	LEAQ           constant0<>+0(SB), DI
-	LEAQ           32(DI)(R10*4), DI
-	VMOVUPS        (DI), Y15
-	VMASKMOVPS     256(R8), Y15, Y15
-	VMULPS         Y15, Y13, Y13
-	VMOVUPS        Y13, (BX)
-	VMOVUPS        (DI), Y13
-	VMASKMOVPS     288(R8), Y13, Y13
-	VANDPS         (DI), Y14, Y14
-	VFNMADD231PS   Y13, Y14, Y12
-	VBROADCASTI128 8(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   4(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     (R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   (BX), Y14
-	VFMADD231PS    Y14, Y13, Y8
-	CMPQ           R9, $0x01
-	JE             end241
-	VBROADCASTI128 32(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   28(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     32(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   4(BX), Y14
-	VFMADD231PS    Y14, Y13, Y9
-	CMPQ           R9, $0x02
-	JE             end241
-	VBROADCASTI128 56(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   52(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     64(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   8(BX), Y14
-	VFMADD231PS    Y14, Y13, Y10
-	CMPQ           R9, $0x03
-	JE             end241
-	VBROADCASTI128 80(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   76(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     96(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   12(BX), Y14
-	VFMADD231PS    Y14, Y13, Y11
-	CMPQ           R9, $0x04
-	JE             end241
-	VBROADCASTI128 104(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   100(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     128(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   16(BX), Y14
-	VFMADD231PS    Y14, Y13, Y8
-	CMPQ           R9, $0x05
-	JE             end241
-	VBROADCASTI128 128(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   124(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     160(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   20(BX), Y14
-	VFMADD231PS    Y14, Y13, Y9
-	CMPQ           R9, $0x06
-	JE             end241
-	VBROADCASTI128 152(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   148(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     192(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   24(BX), Y14
-	VFMADD231PS    Y14, Y13, Y10
-	CMPQ           R9, $0x07
-	JE             end241
-	VBROADCASTI128 176(AX), Y13
-	VPSRLVD        Y1, Y13, Y13
-	VPAND          Y2, Y13, Y13
-	VPBROADCASTD   172(AX), Y14
-	VPSHUFB        Y3, Y14, Y14
-	VPAND          Y4, Y14, Y14
-	VPSIGNB        Y14, Y5, Y14
-	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     224(R8), Y13, Y13
-	VPMADDWD       Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VBROADCASTSS   28(BX), Y14
-	VFMADD231PS    Y14, Y13, Y11
-
-end241:
-	IMUL3Q $0x18, R9, R9
-	ADDQ   R9, AX
-
-end238:
-	VADDPS       Y11, Y10, Y10
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y10, Y8, Y8
-	VADDPS       Y12, Y8, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VADDPS       X8, X9, X9
-	VPSHUFD      $0x4e, X9, X8
-	VADDPS       X8, X9, X9
-	VPSHUFD      $0xb1, X9, X8
-	VADDPS       X8, X9, X9
-	VMOVSS       X9, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop232
-	JMP          end229
-
-constants227:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	VMOVUPS constant23<>+0(SB), Y6
-	JMP     start228
-
-end229:
-	VZEROUPPER
-	RET
-
-// func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ51(SB), NOSPLIT, $0-40
-	JMP constants242
-
-start243:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, DX
-	MOVQ rows+24(FP), BX
-
-loop245:
-	MOVQ     DX, SI
-	MOVQ     DX, DI
-	ANDQ     $0x03, SI
-	IMUL3Q   $0x00000080, SI, SI
-	ADDQ     panel+0(FP), SI
-	ANDQ     $-4, DI
-	LEAQ     (SI)(DI*4), SI
-	VMOVDQU  (AX), X0
-	CMPQ     CX, $0x01
-	JE       end246
-	VPBLENDW $0x02, 22(AX), X0, X0
-	CMPQ     CX, $0x02
-	JE       end246
-	VPBLENDW $0x04, 44(AX), X0, X0
-	CMPQ     CX, $0x03
-	JE       end246
-	VPBLENDW $0x08, 66(AX), X0, X0
-	CMPQ     CX, $0x04
-	JE       end246
-	VPBLENDW $0x10, 88(AX), X0, X0
-	CMPQ     CX, $0x05
-	JE       end246
-	VPBLENDW $0x20, 110(AX), X0, X0
-	CMPQ     CX, $0x06
-	JE       end246
-	VPBLENDW $0x40, 132(AX), X0, X0
-	CMPQ     CX, $0x07
-	JE       end246
-	VPBLENDW $0x80, 154(AX), X0, X0
-
-end246:
-	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X6
-	CMPQ      CX, $0x01
-	JE        end247
-	VPBLENDW  $0x02, 24(AX), X6, X6
-	CMPQ      CX, $0x02
-	JE        end247
-	VPBLENDW  $0x04, 46(AX), X6, X6
-	CMPQ      CX, $0x03
-	JE        end247
-	VPBLENDW  $0x08, 68(AX), X6, X6
-	CMPQ      CX, $0x04
-	JE        end247
-	VPBLENDW  $0x10, 90(AX), X6, X6
-	CMPQ      CX, $0x05
-	JE        end247
-	VPBLENDW  $0x20, 112(AX), X6, X6
-	CMPQ      CX, $0x06
-	JE        end247
-	VPBLENDW  $0x40, 134(AX), X6, X6
-	CMPQ      CX, $0x07
-	JE        end247
-	VPBLENDW  $0x80, 156(AX), X6, X6
-
-end247:
-	VPXOR          constant24<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
-	VMOVDQU        X0, 8192(SI)
-	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VMOVDQU        X6, 9216(SI)
-	VEXTRACTI128   $0x01, Y6, 9728(SI)
-	VBROADCASTI128 8(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   4(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 512(SI)
-	CMPQ           CX, $0x01
-	JE             end248
-	VBROADCASTI128 32(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   28(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 1536(SI)
-	CMPQ           CX, $0x02
-	JE             end248
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   52(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 2560(SI)
-	CMPQ           CX, $0x03
-	JE             end248
-	VBROADCASTI128 80(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   76(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 3584(SI)
-	CMPQ           CX, $0x04
-	JE             end248
-	VBROADCASTI128 104(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   100(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 4096(SI)
-	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	CMPQ           CX, $0x05
-	JE             end248
-	VBROADCASTI128 128(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   124(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 5120(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	CMPQ           CX, $0x06
-	JE             end248
-	VBROADCASTI128 152(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   148(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 6144(SI)
-	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	CMPQ           CX, $0x07
-	JE             end248
-	VBROADCASTI128 176(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPBROADCASTD   172(AX), Y6
-	VPSHUFB        Y3, Y6, Y6
-	VPAND          Y4, Y6, Y6
-	VPSIGNB        Y6, Y5, Y6
-	VPOR           Y0, Y6, Y0
-	VMOVDQU        X0, 7168(SI)
-	VEXTRACTI128   $0x01, Y0, 7680(SI)
-
-end248:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop245
-	JMP  end244
-
-constants242:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start243
-
-end244:
-	VZEROUPPER
-	RET
-
-// func decodeQ80(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ80(SB), NOSPLIT, $448-24
-	JMP constants249
-
-start250:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span252:
+end497:
+	TESTQ      SI, SI
+	JZ         end498
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -6228,440 +7168,221 @@ span252:
 	PREFETCHT0 1216(AX)
 	PREFETCHT1 8448(AX)
 	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X0
-	CMPQ       DX, $0x01
-	JE         end253
-	VPBLENDW   $0x02, 32(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end253
-	VPBLENDW   $0x04, 64(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end253
-	VPBLENDW   $0x08, 96(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end253
-	VPBLENDW   $0x10, 128(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end253
-	VPBLENDW   $0x20, 160(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end253
-	VPBLENDW   $0x40, 192(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end253
-	VPBLENDW   $0x80, 224(AX), X0, X0
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end499
+	VPBLENDW   $0x02, 32(AX), X1, X1
 
-end253:
-	VCVTPH2PS X0, Y0
-	VXORPS    Y1, Y1, Y1
-	VMOVUPS   Y0, 256(BX)
-	VMOVUPS   Y1, 320(BX)
-	VMOVUPS   2(AX), Y0
-	VMOVDQU   Y0, (BX)
-	CMPQ      DX, $0x01
-	JE        end254
-	VMOVUPS   36(AX), Y0
-	VMOVDQU   Y0, 32(BX)
-	CMPQ      DX, $0x02
-	JE        end254
-	VMOVUPS   70(AX), Y0
-	VMOVDQU   Y0, 64(BX)
-	CMPQ      DX, $0x03
-	JE        end254
-	VMOVUPS   104(AX), Y0
-	VMOVDQU   Y0, 96(BX)
-	CMPQ      DX, $0x04
-	JE        end254
-	VMOVUPS   138(AX), Y0
-	VMOVDQU   Y0, 128(BX)
-	CMPQ      DX, $0x05
-	JE        end254
-	VMOVUPS   172(AX), Y0
-	VMOVDQU   Y0, 160(BX)
-	CMPQ      DX, $0x06
-	JE        end254
-	VMOVUPS   206(AX), Y0
-	VMOVDQU   Y0, 192(BX)
-	CMPQ      DX, $0x07
-	JE        end254
-	VMOVUPS   240(AX), Y0
-	VMOVDQU   Y0, 224(BX)
+end499:
+	CMPQ     SI, $0x02
+	JLE      end500
+	VPBLENDW $0x04, 64(AX), X1, X1
 
-end254:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
+end500:
+	CMPQ     SI, $0x03
+	JLE      end501
+	VPBLENDW $0x08, 96(AX), X1, X1
 
-loop255:
-	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y1
-	VPMOVSXBD    (BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VFMSUB213PS  Y1, Y0, Y2
-	VMOVUPS      Y2, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VFMSUB213PS  Y1, Y0, Y2
-	VMOVUPS      Y2, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VFMSUB213PS  Y1, Y0, Y2
-	VMOVUPS      Y2, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VFMSUB213PS  Y1, Y0, Y2
-	VMOVUPS      Y2, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop255
-	ADDQ         $0x00000110, AX
-	SUBQ         $0x08, DX
-	JG           span252
-	JMP          end251
+end501:
+	CMPQ     SI, $0x04
+	JLE      end502
+	VPBLENDW $0x10, 128(AX), X1, X1
 
-constants249:
-	JMP start250
+end502:
+	CMPQ     SI, $0x05
+	JLE      end503
+	VPBLENDW $0x20, 160(AX), X1, X1
 
-end251:
-	VZEROUPPER
-	RET
+end503:
+	CMPQ     SI, $0x06
+	JLE      end504
+	VPBLENDW $0x40, 192(AX), X1, X1
 
-// func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX2(SB), NOSPLIT, $128-40
-	JMP constants256
+end504:
+	CMPQ     SI, $0x07
+	JLE      end505
+	VPBLENDW $0x80, 224(AX), X1, X1
 
-start257:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000110, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end259
-	VPBLENDW $0x02, 32(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end259
-	VPBLENDW $0x04, 64(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end259
-	VPBLENDW $0x08, 96(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end259
-	VPBLENDW $0x10, 128(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end259
-	VPBLENDW $0x20, 160(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end259
-	VPBLENDW $0x40, 192(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end259
-	VPBLENDW $0x80, 224(AX), X0, X0
+end505:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
+	CMPQ           SI, $0x04
+	JLE            end506
+	VINSERTI128    $0x01, 138(AX), Y3, Y3
 
-end259:
-	VCVTPH2PS X0, Y0
+end506:
+	VPABSB         Y3, Y4
+	VMOVUPS        (BX), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VPMADDWD       Y2, Y3, Y3
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 18(AX), Y4
+	CMPQ           SI, $0x04
+	JLE            end507
+	VINSERTI128    $0x01, 154(AX), Y4, Y4
 
-loop260:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end262
+end507:
+	VPABSB         Y4, Y5
+	VMOVUPS        32(BX), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VPADDD         Y3, Y4, Y3
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x01
+	JLE            end508
+	VBROADCASTI128 36(AX), Y4
 
-loop261:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	PREFETCHT1   8384(AX)
-	PREFETCHT0   1216(AX)
-	PREFETCHT1   8448(AX)
-	PREFETCHT0   1280(AX)
-	VMULPS       256(R8), Y0, Y0
-	VMOVUPS      Y0, (BX)
-	LEAQ         272(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VMOVDQU      (R10), X0
-	VPBLENDW     $0x02, 32(R10), X0, X0
-	VPBLENDW     $0x04, 64(R10), X0, X0
-	VPBLENDW     $0x08, 96(R10), X0, X0
-	VPBLENDW     $0x10, 128(R10), X0, X0
-	VPBLENDW     $0x20, 160(R10), X0, X0
-	VPBLENDW     $0x40, 192(R10), X0, X0
-	VPBLENDW     $0x80, 224(R10), X0, X0
-	VCVTPH2PS    X0, Y0
-	VMOVAPS      Y0, Y0
-	VMOVUPS      2(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      (R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS (BX), Y8
-	VFMADD231PS  Y8, Y7, Y2
-	VMOVUPS      36(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      32(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 4(BX), Y8
-	VFMADD231PS  Y8, Y7, Y3
-	VMOVUPS      70(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      64(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 8(BX), Y8
-	VFMADD231PS  Y8, Y7, Y4
-	VMOVUPS      104(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      96(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 12(BX), Y8
-	VFMADD231PS  Y8, Y7, Y5
-	VMOVUPS      138(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      128(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 16(BX), Y8
-	VFMADD231PS  Y8, Y7, Y2
-	VMOVUPS      172(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      160(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 20(BX), Y8
-	VFMADD231PS  Y8, Y7, Y3
-	VMOVUPS      206(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      192(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 24(BX), Y8
-	VFMADD231PS  Y8, Y7, Y4
-	VMOVUPS      240(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      224(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 28(BX), Y8
-	VFMADD231PS  Y8, Y7, Y5
-	ADDQ         $0x00000110, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop261
+end508:
+	CMPQ        SI, $0x05
+	JLE         end509
+	VINSERTI128 $0x01, 172(AX), Y4, Y4
 
-end262:
-	TESTQ      R9, R9
-	JZ         end265
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	PREFETCHT1 8384(AX)
-	PREFETCHT0 1216(AX)
-	PREFETCHT1 8448(AX)
-	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X7
-	CMPQ       R9, $0x01
-	JE         end266
-	VPBLENDW   $0x02, 32(AX), X7, X7
-	CMPQ       R9, $0x02
-	JE         end266
-	VPBLENDW   $0x04, 64(AX), X7, X7
-	CMPQ       R9, $0x03
-	JE         end266
-	VPBLENDW   $0x08, 96(AX), X7, X7
-	CMPQ       R9, $0x04
-	JE         end266
-	VPBLENDW   $0x10, 128(AX), X7, X7
-	CMPQ       R9, $0x05
-	JE         end266
-	VPBLENDW   $0x20, 160(AX), X7, X7
-	CMPQ       R9, $0x06
-	JE         end266
-	VPBLENDW   $0x40, 192(AX), X7, X7
-	CMPQ       R9, $0x07
-	JE         end266
-	VPBLENDW   $0x80, 224(AX), X7, X7
+end509:
+	VPABSB         Y4, Y5
+	VMOVUPS        64(BX), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x01
+	JLE            end510
+	VBROADCASTI128 52(AX), Y5
 
-end266:
-	VCVTPH2PS    X7, Y7
-	MOVQ         R9, R10
-	NEGQ         R10
-	LEAQ         constant0<>+0(SB), DI
-	LEAQ         32(DI)(R10*4), DI
-	VMOVUPS      (DI), Y8
-	VMASKMOVPS   256(R8), Y8, Y8
-	VMULPS       Y8, Y7, Y7
-	VMOVUPS      Y7, (BX)
-	VMOVUPS      2(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      (R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS (BX), Y8
-	VFMADD231PS  Y8, Y7, Y2
-	CMPQ         R9, $0x01
-	JE           end267
-	VMOVUPS      36(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      32(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 4(BX), Y8
-	VFMADD231PS  Y8, Y7, Y3
-	CMPQ         R9, $0x02
-	JE           end267
-	VMOVUPS      70(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      64(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 8(BX), Y8
-	VFMADD231PS  Y8, Y7, Y4
-	CMPQ         R9, $0x03
-	JE           end267
-	VMOVUPS      104(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      96(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 12(BX), Y8
-	VFMADD231PS  Y8, Y7, Y5
-	CMPQ         R9, $0x04
-	JE           end267
-	VMOVUPS      138(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      128(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 16(BX), Y8
-	VFMADD231PS  Y8, Y7, Y2
-	CMPQ         R9, $0x05
-	JE           end267
-	VMOVUPS      172(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      160(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 20(BX), Y8
-	VFMADD231PS  Y8, Y7, Y3
-	CMPQ         R9, $0x06
-	JE           end267
-	VMOVUPS      206(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      192(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 24(BX), Y8
-	VFMADD231PS  Y8, Y7, Y4
-	CMPQ         R9, $0x07
-	JE           end267
-	VMOVUPS      240(AX), Y7
-	VPABSB       Y7, Y8
-	VMOVUPS      224(R8), Y9
-	VPSIGNB      Y7, Y9, Y7
-	VPMADDUBSW   Y7, Y8, Y7
-	VPMADDWD     Y1, Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VBROADCASTSS 28(BX), Y8
-	VFMADD231PS  Y8, Y7, Y5
+end510:
+	CMPQ        SI, $0x05
+	JLE         end511
+	VINSERTI128 $0x01, 188(AX), Y5, Y5
 
-end267:
-	IMUL3Q $0x22, R9, R9
-	ADDQ   R9, AX
+end511:
+	VPABSB         Y5, Y6
+	VMOVUPS        96(BX), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VPADDD         Y4, Y5, Y4
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x02
+	JLE            end512
+	VBROADCASTI128 70(AX), Y5
 
-end265:
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y3, Y2, Y2
-	VADDPS       Y4, Y2, Y2
-	VADDPS       Y6, Y2, Y2
-	VEXTRACTF128 $0x01, Y2, X3
-	VADDPS       X2, X3, X3
-	VPSHUFD      $0x4e, X3, X2
-	VADDPS       X2, X3, X3
-	VPSHUFD      $0xb1, X3, X2
-	VADDPS       X2, X3, X3
-	VMOVSS       X3, (CX)
+end512:
+	CMPQ        SI, $0x06
+	JLE         end513
+	VINSERTI128 $0x01, 206(AX), Y5, Y5
+
+end513:
+	VPABSB         Y5, Y6
+	VMOVUPS        128(BX), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x02
+	JLE            end514
+	VBROADCASTI128 86(AX), Y6
+
+end514:
+	CMPQ        SI, $0x06
+	JLE         end515
+	VINSERTI128 $0x01, 222(AX), Y6, Y6
+
+end515:
+	VPABSB         Y6, Y7
+	VMOVUPS        160(BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y2, Y6, Y6
+	VPADDD         Y5, Y6, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x03
+	JLE            end516
+	VBROADCASTI128 104(AX), Y6
+
+end516:
+	CMPQ        SI, $0x07
+	JLE         end517
+	VINSERTI128 $0x01, 240(AX), Y6, Y6
+
+end517:
+	VPABSB         Y6, Y7
+	VMOVUPS        192(BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y2, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x03
+	JLE            end518
+	VBROADCASTI128 120(AX), Y7
+
+end518:
+	CMPQ        SI, $0x07
+	JLE         end519
+	VINSERTI128 $0x01, 256(AX), Y7, Y7
+
+end519:
+	VPABSB      Y7, Y8
+	VMOVUPS     224(BX), Y9
+	VPSIGNB     Y7, Y9, Y7
+	VPMADDUBSW  Y7, Y8, Y7
+	VPMADDWD    Y2, Y7, Y7
+	VPADDD      Y6, Y7, Y6
+	VPUNPCKLDQ  Y4, Y3, Y7
+	VPUNPCKHDQ  Y4, Y3, Y3
+	VPADDD      Y3, Y7, Y3
+	VPUNPCKLDQ  Y6, Y5, Y4
+	VPUNPCKHDQ  Y6, Y5, Y5
+	VPADDD      Y5, Y4, Y4
+	VPUNPCKLQDQ Y4, Y3, Y5
+	VPUNPCKHQDQ Y4, Y3, Y3
+	VPADDD      Y3, Y5, Y3
+	VCVTDQ2PS   Y3, Y3
+	VMULPS      Y1, Y3, Y3
+	VFMADD132PS 256(BX), Y0, Y3
+	MOVQ        SI, DI
+	NEGQ        DI
+	LEAQ        constant0<>+0(SB), BX
+	LEAQ        32(BX)(DI*4), BX
+	VMOVUPS     (BX), Y1
+	VBLENDVPS   Y1, Y3, Y0, Y0
+	IMUL3Q      $0x22, SI, SI
+	ADDQ        SI, AX
+
+end498:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop260
-	JMP          end258
+	JNZ          loop495
+	JMP          end494
 
-constants256:
-	VMOVUPS constant23<>+0(SB), Y1
-	JMP     start257
+constants492:
+	VMOVUPS constant23<>+0(SB), Y2
+	JMP     start493
 
-end258:
+end494:
 	VZEROUPPER
 	RET
 
 // func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ80(SB), NOSPLIT, $0-40
-	JMP constants268
+	JMP constants520
 
-start269:
+start521:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop271:
+loop523:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -6671,91 +7392,159 @@ loop271:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end272
+	JLE      end524
 	VPBLENDW $0x02, 32(AX), X0, X0
+
+end524:
 	CMPQ     CX, $0x02
-	JE       end272
+	JLE      end525
 	VPBLENDW $0x04, 64(AX), X0, X0
+
+end525:
 	CMPQ     CX, $0x03
-	JE       end272
+	JLE      end526
 	VPBLENDW $0x08, 96(AX), X0, X0
+
+end526:
 	CMPQ     CX, $0x04
-	JE       end272
+	JLE      end527
 	VPBLENDW $0x10, 128(AX), X0, X0
+
+end527:
 	CMPQ     CX, $0x05
-	JE       end272
+	JLE      end528
 	VPBLENDW $0x20, 160(AX), X0, X0
+
+end528:
 	CMPQ     CX, $0x06
-	JE       end272
+	JLE      end529
 	VPBLENDW $0x40, 192(AX), X0, X0
+
+end529:
 	CMPQ     CX, $0x07
-	JE       end272
+	JLE      end530
 	VPBLENDW $0x80, 224(AX), X0, X0
 
-end272:
-	VCVTPH2PS    X0, Y0
-	VMOVDQU      X0, 8192(SI)
-	VEXTRACTI128 $0x01, Y0, 8704(SI)
-	VMOVUPS      2(AX), Y0
-	VMOVDQU      X0, (SI)
-	VEXTRACTI128 $0x01, Y0, 512(SI)
-	CMPQ         CX, $0x01
-	JE           end273
-	VMOVUPS      36(AX), Y0
-	VMOVDQU      X0, 1024(SI)
-	VEXTRACTI128 $0x01, Y0, 1536(SI)
-	CMPQ         CX, $0x02
-	JE           end273
-	VMOVUPS      70(AX), Y0
-	VMOVDQU      X0, 2048(SI)
-	VEXTRACTI128 $0x01, Y0, 2560(SI)
-	CMPQ         CX, $0x03
-	JE           end273
-	VMOVUPS      104(AX), Y0
-	VMOVDQU      X0, 3072(SI)
-	VEXTRACTI128 $0x01, Y0, 3584(SI)
-	CMPQ         CX, $0x04
-	JE           end273
-	VMOVUPS      138(AX), Y0
-	VMOVDQU      X0, 4096(SI)
-	VEXTRACTI128 $0x01, Y0, 4608(SI)
-	CMPQ         CX, $0x05
-	JE           end273
-	VMOVUPS      172(AX), Y0
-	VMOVDQU      X0, 5120(SI)
-	VEXTRACTI128 $0x01, Y0, 5632(SI)
-	CMPQ         CX, $0x06
-	JE           end273
-	VMOVUPS      206(AX), Y0
-	VMOVDQU      X0, 6144(SI)
-	VEXTRACTI128 $0x01, Y0, 6656(SI)
-	CMPQ         CX, $0x07
-	JE           end273
-	VMOVUPS      240(AX), Y0
-	VMOVDQU      X0, 7168(SI)
+end530:
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end531
+	VINSERTI128    $0x01, 138(AX), Y0, Y0
+
+end531:
+	VMOVDQU        X0, (SI)
+	VEXTRACTI128   $0x01, Y0, 4096(SI)
+	VPXOR          Y0, Y0, Y0
+	VBROADCASTI128 18(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end532
+	VINSERTI128    $0x01, 154(AX), Y0, Y0
+
+end532:
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end533
+	VBROADCASTI128 36(AX), Y0
+
+end533:
+	CMPQ        CX, $0x05
+	JLE         end534
+	VINSERTI128 $0x01, 172(AX), Y0, Y0
+
+end534:
+	VMOVDQU        X0, 1024(SI)
+	VEXTRACTI128   $0x01, Y0, 5120(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end535
+	VBROADCASTI128 52(AX), Y0
+
+end535:
+	CMPQ        CX, $0x05
+	JLE         end536
+	VINSERTI128 $0x01, 188(AX), Y0, Y0
+
+end536:
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end537
+	VBROADCASTI128 70(AX), Y0
+
+end537:
+	CMPQ        CX, $0x06
+	JLE         end538
+	VINSERTI128 $0x01, 206(AX), Y0, Y0
+
+end538:
+	VMOVDQU        X0, 2048(SI)
+	VEXTRACTI128   $0x01, Y0, 6144(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end539
+	VBROADCASTI128 86(AX), Y0
+
+end539:
+	CMPQ        CX, $0x06
+	JLE         end540
+	VINSERTI128 $0x01, 222(AX), Y0, Y0
+
+end540:
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end541
+	VBROADCASTI128 104(AX), Y0
+
+end541:
+	CMPQ        CX, $0x07
+	JLE         end542
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end542:
+	VMOVDQU        X0, 3072(SI)
+	VEXTRACTI128   $0x01, Y0, 7168(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end543
+	VBROADCASTI128 120(AX), Y0
+
+end543:
+	CMPQ        CX, $0x07
+	JLE         end544
+	VINSERTI128 $0x01, 256(AX), Y0, Y0
+
+end544:
+	VMOVDQU      X0, 3584(SI)
 	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop523
+	JMP          end522
 
-end273:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop271
-	JMP  end270
+constants520:
+	JMP start521
 
-constants268:
-	JMP start269
-
-end270:
+end522:
 	VZEROUPPER
 	RET
 
-// func panel32SignedAVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32SignedRun1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·panel32SignedAVX2(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
+TEXT ·panel32SignedRun1AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop274:
+loop545:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -6822,29 +7611,30 @@ loop274:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop274
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop545
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop275:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000004, R8
+loop546:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
 
-loop276:
-	MOVQ lines+56(FP), R9
+loop547:
+	MOVQ lines+48(FP), R10
 
-loop277:
+loop548:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop277
-	VMOVUPS    (DX)(DI*1), Y0
-	VMOVUPS    128(DX)(DI*1), Y1
-	VMOVUPS    256(DX)(DI*1), Y2
-	VMOVUPS    384(DX)(DI*1), Y3
+	DECQ       R10
+	JNZ        loop548
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
 	VUNPCKLPS  Y1, Y0, Y4
 	VUNPCKHPS  Y1, Y0, Y0
 	VUNPCKLPS  Y3, Y2, Y1
@@ -6853,10 +7643,10 @@ loop277:
 	VUNPCKHPD  Y1, Y4, Y1
 	VUNPCKLPD  Y2, Y0, Y4
 	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    512(DX)(DI*1), Y2
-	VMOVUPS    640(DX)(DI*1), Y5
-	VMOVUPS    768(DX)(DI*1), Y6
-	VMOVUPS    896(DX)(DI*1), Y7
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
 	VUNPCKLPS  Y5, Y2, Y8
 	VUNPCKHPS  Y5, Y2, Y2
 	VUNPCKLPS  Y7, Y6, Y5
@@ -6865,107 +7655,113 @@ loop277:
 	VUNPCKHPD  Y5, Y8, Y5
 	VUNPCKLPD  Y6, Y2, Y8
 	VUNPCKHPD  Y6, Y2, Y2
-	VMOVUPS    8192(BX)(DI*1), Y6
-	VMOVUPS    Y3, (DX)(DI*1)
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    Y3, (DX)(R8*1)
 	VPABSB     Y3, Y3
-	VMOVUPS    Y1, 128(DX)(DI*1)
+	VMOVUPS    Y1, 128(DX)(R8*1)
 	VPABSB     Y1, Y1
-	VMOVUPS    Y4, 256(DX)(DI*1)
+	VMOVUPS    Y4, 256(DX)(R8*1)
 	VPABSB     Y4, Y4
-	VMOVUPS    Y0, 384(DX)(DI*1)
+	VMOVUPS    Y0, 384(DX)(R8*1)
 	VPABSB     Y0, Y0
-	VMOVUPS    Y7, 512(DX)(DI*1)
+	VMOVUPS    Y7, 512(DX)(R8*1)
 	VPABSB     Y7, Y7
-	VMOVUPS    Y5, 640(DX)(DI*1)
+	VMOVUPS    Y5, 640(DX)(R8*1)
 	VPABSB     Y5, Y5
-	VMOVUPS    Y8, 768(DX)(DI*1)
+	VMOVUPS    Y8, 768(DX)(R8*1)
 	VPABSB     Y8, Y8
-	VMOVUPS    Y2, 896(DX)(DI*1)
+	VMOVUPS    Y2, 896(DX)(R8*1)
 	VPABSB     Y2, Y2
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*1), R12
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
 	VMOVUPS    constant23<>+0(SB), Y9
-	MOVQ       tokens+24(FP), R13
+	MOVQ       tokens+16(FP), R13
 
-loop278:
+loop549:
 	VBROADCASTSS (R11), Y10
-	VPSIGNB      (DX)(DI*1), Y10, Y10
+	VPSIGNB      (DX)(R8*1), Y10, Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VPMADDWD     Y9, Y10, Y10
 	VBROADCASTSS 4(R11), Y11
-	VPSIGNB      128(DX)(DI*1), Y11, Y11
+	VPSIGNB      128(DX)(R8*1), Y11, Y11
 	VPMADDUBSW   Y11, Y1, Y11
 	VPMADDWD     Y9, Y11, Y11
 	VPADDD       Y10, Y11, Y11
 	VBROADCASTSS 8(R11), Y10
-	VPSIGNB      256(DX)(DI*1), Y10, Y10
+	VPSIGNB      256(DX)(R8*1), Y10, Y10
 	VPMADDUBSW   Y10, Y4, Y10
 	VPMADDWD     Y9, Y10, Y10
 	VPADDD       Y11, Y10, Y10
 	VBROADCASTSS 12(R11), Y11
-	VPSIGNB      384(DX)(DI*1), Y11, Y11
+	VPSIGNB      384(DX)(R8*1), Y11, Y11
 	VPMADDUBSW   Y11, Y0, Y11
 	VPMADDWD     Y9, Y11, Y11
 	VPADDD       Y10, Y11, Y11
-	VBROADCASTSS 16(R11), Y10
-	VPSIGNB      512(DX)(DI*1), Y10, Y10
+	VBROADCASTSS 32(R11), Y10
+	VPSIGNB      512(DX)(R8*1), Y10, Y10
 	VPMADDUBSW   Y10, Y7, Y10
 	VPMADDWD     Y9, Y10, Y10
 	VPADDD       Y11, Y10, Y10
-	VBROADCASTSS 20(R11), Y11
-	VPSIGNB      640(DX)(DI*1), Y11, Y11
+	VBROADCASTSS 36(R11), Y11
+	VPSIGNB      640(DX)(R8*1), Y11, Y11
 	VPMADDUBSW   Y11, Y5, Y11
 	VPMADDWD     Y9, Y11, Y11
 	VPADDD       Y10, Y11, Y11
-	VBROADCASTSS 24(R11), Y10
-	VPSIGNB      768(DX)(DI*1), Y10, Y10
+	VBROADCASTSS 40(R11), Y10
+	VPSIGNB      768(DX)(R8*1), Y10, Y10
 	VPMADDUBSW   Y10, Y8, Y10
 	VPMADDWD     Y9, Y10, Y10
 	VPADDD       Y11, Y10, Y10
-	VBROADCASTSS 28(R11), Y11
-	VPSIGNB      896(DX)(DI*1), Y11, Y11
+	VBROADCASTSS 44(R11), Y11
+	VPSIGNB      896(DX)(R8*1), Y11, Y11
 	VPMADDUBSW   Y11, Y2, Y11
 	VPMADDWD     Y9, Y11, Y11
 	VPADDD       Y10, Y11, Y11
 	VCVTDQ2PS    Y11, Y11
-	VMULPS       Y6, Y11, Y10
-	VBROADCASTSS 256(R12), Y11
-	VFMADD213PS  (R9), Y11, Y10
-	VMOVUPS      Y10, (R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 256(R12), Y10
+	VFMADD213PS  (R10), Y10, Y11
+	VMOVUPS      Y11, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop278
-	ADDQ         $0x00000020, DI
-	DECQ         R8
-	JNZ          loop276
+	JNZ          loop549
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop547
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
-	DECQ         SI
-	JNZ          loop275
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop546
 	VZEROUPPER
 	RET
 
 // func decodeIQ4NL(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ4NL(SB), NOSPLIT, $448-24
-	JMP constants279
+	JMP constants550
 
-start280:
+start551:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span282:
+span553:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -6974,514 +7770,494 @@ span282:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end283
+	JLE        end554
 	VPBLENDW   $0x02, 16(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end283
-	VPBLENDW   $0x04, 32(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end283
-	VPBLENDW   $0x08, 48(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end283
-	VPBLENDW   $0x10, 64(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end283
-	VPBLENDW   $0x20, 80(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end283
-	VPBLENDW   $0x40, 96(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end283
-	VPBLENDW   $0x80, 112(AX), X0, X0
 
-end283:
+end554:
+	CMPQ     DX, $0x02
+	JLE      end555
+	VPBLENDW $0x04, 32(AX), X0, X0
+
+end555:
+	CMPQ     DX, $0x03
+	JLE      end556
+	VPBLENDW $0x08, 48(AX), X0, X0
+
+end556:
+	CMPQ     DX, $0x04
+	JLE      end557
+	VPBLENDW $0x10, 64(AX), X0, X0
+
+end557:
+	CMPQ     DX, $0x05
+	JLE      end558
+	VPBLENDW $0x20, 80(AX), X0, X0
+
+end558:
+	CMPQ     DX, $0x06
+	JLE      end559
+	VPBLENDW $0x40, 96(AX), X0, X0
+
+end559:
+	CMPQ     DX, $0x07
+	JLE      end560
+	VPBLENDW $0x80, 112(AX), X0, X0
+
+end560:
 	VCVTPH2PS      X0, Y0
-	VXORPS         Y4, Y4, Y4
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y4, 320(BX)
+	VPXOR          Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, (BX)
-	CMPQ           DX, $0x01
-	JE             end284
-	VBROADCASTI128 20(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 32(BX)
-	CMPQ           DX, $0x02
-	JE             end284
-	VBROADCASTI128 38(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 64(BX)
-	CMPQ           DX, $0x03
-	JE             end284
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end284
-	VBROADCASTI128 74(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 128(BX)
-	CMPQ           DX, $0x05
-	JE             end284
-	VBROADCASTI128 92(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 160(BX)
-	CMPQ           DX, $0x06
-	JE             end284
-	VBROADCASTI128 110(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 192(BX)
-	CMPQ           DX, $0x07
-	JE             end284
-	VBROADCASTI128 128(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 224(BX)
+	JLE            end561
+	VINSERTI128    $0x01, 74(AX), Y0, Y0
 
-end284:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
+end561:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end562
+	VBROADCASTI128 20(AX), Y0
 
-loop285:
+end562:
+	CMPQ        DX, $0x05
+	JLE         end563
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end563:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end564
+	VBROADCASTI128 38(AX), Y0
+
+end564:
+	CMPQ        DX, $0x06
+	JLE         end565
+	VINSERTI128 $0x01, 110(AX), Y0, Y0
+
+end565:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end566
+	VBROADCASTI128 56(AX), Y0
+
+end566:
+	CMPQ        DX, $0x07
+	JLE         end567
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
+
+end567:
+	VPAND        Y0, Y1, Y3
+	VPSHUFB      Y3, Y2, Y3
+	VMOVDQU      X3, 96(BX)
+	VEXTRACTI128 $0x01, Y3, 224(BX)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      Y0, Y2, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop568:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y4
-	VPMOVSXBD    (BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop285
+	JNZ          loop568
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span282
-	JMP          end281
+	JG           span553
+	JMP          end552
 
-constants279:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start280
+constants550:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y2
+	JMP     start551
 
-end281:
+end552:
 	VZEROUPPER
 	RET
 
-DATA constant29<>+0(SB)/8, $0xf6eaddcfbfad9881
-DATA constant29<>+8(SB)/8, $0x7159453526190d01
-DATA constant29<>+16(SB)/8, $0xf6eaddcfbfad9881
-DATA constant29<>+24(SB)/8, $0x7159453526190d01
-GLOBL constant29<>(SB), RODATA|NOPTR, $32
+DATA constant31<>+0(SB)/8, $0xf6eaddcfbfad9881
+DATA constant31<>+8(SB)/8, $0x7159453526190d01
+DATA constant31<>+16(SB)/8, $0xf6eaddcfbfad9881
+DATA constant31<>+24(SB)/8, $0x7159453526190d01
+GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ4NLAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $128-40
-	JMP constants286
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $0-40
+	JMP constants569
 
-start287:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000090, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end289
-	VPBLENDW $0x02, 16(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end289
-	VPBLENDW $0x04, 32(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end289
-	VPBLENDW $0x08, 48(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end289
-	VPBLENDW $0x10, 64(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end289
-	VPBLENDW $0x20, 80(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end289
-	VPBLENDW $0x40, 96(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end289
-	VPBLENDW $0x80, 112(AX), X0, X0
+start570:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end289:
-	VCVTPH2PS X0, Y0
+loop572:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end574
 
-loop290:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end292
-
-loop291:
+loop573:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y0
-	VMOVUPS        Y0, (BX)
-	LEAQ           144(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VMOVDQU        (R10), X0
-	VPBLENDW       $0x02, 16(R10), X0, X0
-	VPBLENDW       $0x04, 32(R10), X0, X0
-	VPBLENDW       $0x08, 48(R10), X0, X0
-	VPBLENDW       $0x10, 64(R10), X0, X0
-	VPBLENDW       $0x20, 80(R10), X0, X0
-	VPBLENDW       $0x40, 96(R10), X0, X0
-	VPBLENDW       $0x80, 112(R10), X0, X0
-	VCVTPH2PS      X0, Y0
-	VMOVAPS        Y0, Y0
-	VBROADCASTI128 2(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        (R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 20(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        32(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 38(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        64(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 56(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        96(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	VBROADCASTI128 74(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        128(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 92(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        160(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 110(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        192(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 128(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        224(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 16(AX), X1, X1
+	VPBLENDW       $0x04, 32(AX), X1, X1
+	VPBLENDW       $0x08, 48(AX), X1, X1
+	VPBLENDW       $0x10, 64(AX), X1, X1
+	VPBLENDW       $0x20, 80(AX), X1, X1
+	VPBLENDW       $0x40, 96(AX), X1, X1
+	VPBLENDW       $0x80, 112(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 2(AX), Y5
+	VINSERTI128    $0x01, 74(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        (BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPABSB         Y5, Y7
+	VMOVUPS        32(BX), Y8
+	VPSIGNB        Y5, Y8, Y5
+	VPMADDUBSW     Y5, Y7, Y5
+	VPMADDWD       Y4, Y5, Y5
+	VPADDD         Y6, Y5, Y5
+	VBROADCASTI128 20(AX), Y6
+	VINSERTI128    $0x01, 92(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        64(BX), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPABSB         Y6, Y8
+	VMOVUPS        96(BX), Y9
+	VPSIGNB        Y6, Y9, Y6
+	VPMADDUBSW     Y6, Y8, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VPADDD         Y7, Y6, Y6
+	VBROADCASTI128 38(AX), Y7
+	VINSERTI128    $0x01, 110(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPABSB         Y8, Y9
+	VMOVUPS        128(BX), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPMADDUBSW     Y8, Y9, Y8
+	VPMADDWD       Y4, Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPABSB         Y7, Y9
+	VMOVUPS        160(BX), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPMADDUBSW     Y7, Y9, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VPADDD         Y8, Y7, Y7
+	VBROADCASTI128 56(AX), Y8
+	VINSERTI128    $0x01, 128(AX), Y8, Y8
+	VPAND          Y8, Y2, Y9
+	VPSHUFB        Y9, Y3, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        192(BX), Y11
+	VPSIGNB        Y9, Y11, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPMADDWD       Y4, Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPABSB         Y8, Y10
+	VMOVUPS        224(BX), Y11
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y10, Y8
+	VPMADDWD       Y4, Y8, Y8
+	VPADDD         Y9, Y8, Y8
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDD         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y7, Y6
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VFMADD231PS    256(BX), Y5, Y0
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop291
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop573
 
-end292:
-	TESTQ      R9, R9
-	JZ         end295
+end574:
+	TESTQ      SI, SI
+	JZ         end575
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X10
-	CMPQ       R9, $0x01
-	JE         end296
-	VPBLENDW   $0x02, 16(AX), X10, X10
-	CMPQ       R9, $0x02
-	JE         end296
-	VPBLENDW   $0x04, 32(AX), X10, X10
-	CMPQ       R9, $0x03
-	JE         end296
-	VPBLENDW   $0x08, 48(AX), X10, X10
-	CMPQ       R9, $0x04
-	JE         end296
-	VPBLENDW   $0x10, 64(AX), X10, X10
-	CMPQ       R9, $0x05
-	JE         end296
-	VPBLENDW   $0x20, 80(AX), X10, X10
-	CMPQ       R9, $0x06
-	JE         end296
-	VPBLENDW   $0x40, 96(AX), X10, X10
-	CMPQ       R9, $0x07
-	JE         end296
-	VPBLENDW   $0x80, 112(AX), X10, X10
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end576
+	VPBLENDW   $0x02, 16(AX), X1, X1
 
-end296:
-	VCVTPH2PS      X10, Y10
-	MOVQ           R9, R10
-	NEGQ           R10
-	LEAQ           constant0<>+0(SB), DI
-	LEAQ           32(DI)(R10*4), DI
-	VMOVUPS        (DI), Y11
-	VMASKMOVPS     256(R8), Y11, Y11
-	VMULPS         Y11, Y10, Y10
-	VMOVUPS        Y10, (BX)
-	VBROADCASTI128 2(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        (R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	CMPQ           R9, $0x01
-	JE             end297
-	VBROADCASTI128 20(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        32(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	CMPQ           R9, $0x02
-	JE             end297
-	VBROADCASTI128 38(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        64(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	CMPQ           R9, $0x03
-	JE             end297
-	VBROADCASTI128 56(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        96(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	CMPQ           R9, $0x04
-	JE             end297
-	VBROADCASTI128 74(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        128(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	CMPQ           R9, $0x05
-	JE             end297
-	VBROADCASTI128 92(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        160(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	CMPQ           R9, $0x06
-	JE             end297
-	VBROADCASTI128 110(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        192(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	CMPQ           R9, $0x07
-	JE             end297
-	VBROADCASTI128 128(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        224(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+end576:
+	CMPQ     SI, $0x02
+	JLE      end577
+	VPBLENDW $0x04, 32(AX), X1, X1
 
-end297:
-	IMUL3Q $0x12, R9, R9
-	ADDQ   R9, AX
+end577:
+	CMPQ     SI, $0x03
+	JLE      end578
+	VPBLENDW $0x08, 48(AX), X1, X1
 
-end295:
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end578:
+	CMPQ     SI, $0x04
+	JLE      end579
+	VPBLENDW $0x10, 64(AX), X1, X1
+
+end579:
+	CMPQ     SI, $0x05
+	JLE      end580
+	VPBLENDW $0x20, 80(AX), X1, X1
+
+end580:
+	CMPQ     SI, $0x06
+	JLE      end581
+	VPBLENDW $0x40, 96(AX), X1, X1
+
+end581:
+	CMPQ     SI, $0x07
+	JLE      end582
+	VPBLENDW $0x80, 112(AX), X1, X1
+
+end582:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y5, Y5, Y5
+	VBROADCASTI128 2(AX), Y5
+	CMPQ           SI, $0x04
+	JLE            end583
+	VINSERTI128    $0x01, 74(AX), Y5, Y5
+
+end583:
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        (BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPABSB         Y5, Y7
+	VMOVUPS        32(BX), Y8
+	VPSIGNB        Y5, Y8, Y5
+	VPMADDUBSW     Y5, Y7, Y5
+	VPMADDWD       Y4, Y5, Y5
+	VPADDD         Y6, Y5, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x01
+	JLE            end584
+	VBROADCASTI128 20(AX), Y6
+
+end584:
+	CMPQ        SI, $0x05
+	JLE         end585
+	VINSERTI128 $0x01, 92(AX), Y6, Y6
+
+end585:
+	VPAND          Y6, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        64(BX), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPABSB         Y6, Y8
+	VMOVUPS        96(BX), Y9
+	VPSIGNB        Y6, Y9, Y6
+	VPMADDUBSW     Y6, Y8, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VPADDD         Y7, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x02
+	JLE            end586
+	VBROADCASTI128 38(AX), Y7
+
+end586:
+	CMPQ        SI, $0x06
+	JLE         end587
+	VINSERTI128 $0x01, 110(AX), Y7, Y7
+
+end587:
+	VPAND          Y7, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPABSB         Y8, Y9
+	VMOVUPS        128(BX), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPMADDUBSW     Y8, Y9, Y8
+	VPMADDWD       Y4, Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPABSB         Y7, Y9
+	VMOVUPS        160(BX), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPMADDUBSW     Y7, Y9, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VPADDD         Y8, Y7, Y7
+	VPXOR          Y8, Y8, Y8
+	CMPQ           SI, $0x03
+	JLE            end588
+	VBROADCASTI128 56(AX), Y8
+
+end588:
+	CMPQ        SI, $0x07
+	JLE         end589
+	VINSERTI128 $0x01, 128(AX), Y8, Y8
+
+end589:
+	VPAND       Y8, Y2, Y9
+	VPSHUFB     Y9, Y3, Y9
+	VPABSB      Y9, Y10
+	VMOVUPS     192(BX), Y11
+	VPSIGNB     Y9, Y11, Y9
+	VPMADDUBSW  Y9, Y10, Y9
+	VPMADDWD    Y4, Y9, Y9
+	VPSRLD      $0x04, Y8, Y8
+	VPAND       Y8, Y2, Y8
+	VPSHUFB     Y8, Y3, Y8
+	VPABSB      Y8, Y10
+	VMOVUPS     224(BX), Y11
+	VPSIGNB     Y8, Y11, Y8
+	VPMADDUBSW  Y8, Y10, Y8
+	VPMADDWD    Y4, Y8, Y8
+	VPADDD      Y9, Y8, Y8
+	VPUNPCKLDQ  Y6, Y5, Y9
+	VPUNPCKHDQ  Y6, Y5, Y5
+	VPADDD      Y5, Y9, Y5
+	VPUNPCKLDQ  Y8, Y7, Y6
+	VPUNPCKHDQ  Y8, Y7, Y7
+	VPADDD      Y7, Y6, Y6
+	VPUNPCKLQDQ Y6, Y5, Y7
+	VPUNPCKHQDQ Y6, Y5, Y5
+	VPADDD      Y5, Y7, Y5
+	VCVTDQ2PS   Y5, Y5
+	VMULPS      Y1, Y5, Y5
+	VFMADD132PS 256(BX), Y0, Y5
+	MOVQ        SI, DI
+	NEGQ        DI
+	LEAQ        constant0<>+0(SB), BX
+	LEAQ        32(BX)(DI*4), BX
+	VMOVUPS     (BX), Y1
+	VBLENDVPS   Y1, Y5, Y0, Y0
+	IMUL3Q      $0x12, SI, SI
+	ADDQ        SI, AX
+
+end575:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop290
-	JMP          end288
+	JNZ          loop572
+	JMP          end571
 
-constants286:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
+constants569:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant31<>+0(SB), Y3
 	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start287
+	JMP     start570
 
-end288:
+end571:
 	VZEROUPPER
 	RET
 
 // func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ4NL(SB), NOSPLIT, $0-40
-	JMP constants298
+	JMP constants590
 
-start299:
+start591:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop301:
+loop593:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -7491,124 +8267,147 @@ loop301:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end302
+	JLE      end594
 	VPBLENDW $0x02, 16(AX), X0, X0
+
+end594:
 	CMPQ     CX, $0x02
-	JE       end302
+	JLE      end595
 	VPBLENDW $0x04, 32(AX), X0, X0
+
+end595:
 	CMPQ     CX, $0x03
-	JE       end302
+	JLE      end596
 	VPBLENDW $0x08, 48(AX), X0, X0
+
+end596:
 	CMPQ     CX, $0x04
-	JE       end302
+	JLE      end597
 	VPBLENDW $0x10, 64(AX), X0, X0
+
+end597:
 	CMPQ     CX, $0x05
-	JE       end302
+	JLE      end598
 	VPBLENDW $0x20, 80(AX), X0, X0
+
+end598:
 	CMPQ     CX, $0x06
-	JE       end302
+	JLE      end599
 	VPBLENDW $0x40, 96(AX), X0, X0
+
+end599:
 	CMPQ     CX, $0x07
-	JE       end302
+	JLE      end600
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end302:
+end600:
 	VCVTPH2PS      X0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VPXOR          Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 512(SI)
-	CMPQ           CX, $0x01
-	JE             end303
-	VBROADCASTI128 20(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 1536(SI)
-	CMPQ           CX, $0x02
-	JE             end303
-	VBROADCASTI128 38(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 2560(SI)
-	CMPQ           CX, $0x03
-	JE             end303
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end303
-	VBROADCASTI128 74(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 4096(SI)
+	JLE            end601
+	VINSERTI128    $0x01, 74(AX), Y0, Y0
+
+end601:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, (SI)
+	VEXTRACTI128   $0x01, Y3, 4096(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	CMPQ           CX, $0x05
-	JE             end303
-	VBROADCASTI128 92(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 5120(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end602
+	VBROADCASTI128 20(AX), Y0
+
+end602:
+	CMPQ        CX, $0x05
+	JLE         end603
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end603:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 1024(SI)
+	VEXTRACTI128   $0x01, Y3, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	CMPQ           CX, $0x06
-	JE             end303
-	VBROADCASTI128 110(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 6144(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end604
+	VBROADCASTI128 38(AX), Y0
+
+end604:
+	CMPQ        CX, $0x06
+	JLE         end605
+	VINSERTI128 $0x01, 110(AX), Y0, Y0
+
+end605:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 2048(SI)
+	VEXTRACTI128   $0x01, Y3, 6144(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	CMPQ           CX, $0x07
-	JE             end303
-	VBROADCASTI128 128(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 7168(SI)
-	VEXTRACTI128   $0x01, Y0, 7680(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end606
+	VBROADCASTI128 56(AX), Y0
 
-end303:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop301
-	JMP  end300
+end606:
+	CMPQ        CX, $0x07
+	JLE         end607
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
 
-constants298:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start299
+end607:
+	VPAND        Y0, Y1, Y3
+	VPSHUFB      Y3, Y2, Y3
+	VMOVDQU      X3, 3072(SI)
+	VEXTRACTI128 $0x01, Y3, 7168(SI)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      Y0, Y2, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop593
+	JMP          end592
 
-end300:
+constants590:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y2
+	JMP     start591
+
+end592:
 	VZEROUPPER
 	RET
 
 // func decodeMXFP4(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·decodeMXFP4(SB), NOSPLIT, $448-24
-	JMP constants304
+	JMP constants608
 
-start305:
+start609:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span307:
+span611:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -7617,514 +8416,488 @@ span307:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JE         end308
+	JLE        end612
 	VPBLENDW   $0x02, 15(AX), X0, X0
-	CMPQ       DX, $0x02
-	JE         end308
-	VPBLENDW   $0x04, 30(AX), X0, X0
-	CMPQ       DX, $0x03
-	JE         end308
-	VPBLENDW   $0x08, 45(AX), X0, X0
-	CMPQ       DX, $0x04
-	JE         end308
-	VPBLENDW   $0x10, 60(AX), X0, X0
-	CMPQ       DX, $0x05
-	JE         end308
-	VPBLENDW   $0x20, 75(AX), X0, X0
-	CMPQ       DX, $0x06
-	JE         end308
-	VPBLENDW   $0x40, 90(AX), X0, X0
-	CMPQ       DX, $0x07
-	JE         end308
-	VPBLENDW   $0x80, 105(AX), X0, X0
 
-end308:
+end612:
+	CMPQ     DX, $0x02
+	JLE      end613
+	VPBLENDW $0x04, 30(AX), X0, X0
+
+end613:
+	CMPQ     DX, $0x03
+	JLE      end614
+	VPBLENDW $0x08, 45(AX), X0, X0
+
+end614:
+	CMPQ     DX, $0x04
+	JLE      end615
+	VPBLENDW $0x10, 60(AX), X0, X0
+
+end615:
+	CMPQ     DX, $0x05
+	JLE      end616
+	VPBLENDW $0x20, 75(AX), X0, X0
+
+end616:
+	CMPQ     DX, $0x06
+	JLE      end617
+	VPBLENDW $0x40, 90(AX), X0, X0
+
+end617:
+	CMPQ     DX, $0x07
+	JLE      end618
+	VPBLENDW $0x80, 105(AX), X0, X0
+
+end618:
 	VPMOVZXWD      X0, Y0
-	VPAND          constant30<>+0(SB), Y0, Y0
-	VPSUBD         constant31<>+0(SB), Y0, Y4
-	VPSLLD         $0x17, Y4, Y4
-	VPADDD         constant31<>+0(SB), Y0, Y0
+	VPAND          constant32<>+0(SB), Y0, Y0
+	VPSUBD         constant33<>+0(SB), Y0, Y3
+	VPSLLD         $0x17, Y3, Y3
+	VPADDD         constant33<>+0(SB), Y0, Y0
 	VPSLLD         $0x15, Y0, Y0
-	VPMAXSD        Y4, Y0, Y0
-	VMULPS         constant32<>+0(SB), Y0, Y4
+	VPMAXSD        Y3, Y0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y4, 320(BX)
+	VPXOR          Y0, Y0, Y0
 	VBROADCASTI128 1(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, (BX)
-	CMPQ           DX, $0x01
-	JE             end309
-	VBROADCASTI128 18(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 32(BX)
-	CMPQ           DX, $0x02
-	JE             end309
-	VBROADCASTI128 35(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 64(BX)
-	CMPQ           DX, $0x03
-	JE             end309
-	VBROADCASTI128 52(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 96(BX)
 	CMPQ           DX, $0x04
-	JE             end309
-	VBROADCASTI128 69(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 128(BX)
-	CMPQ           DX, $0x05
-	JE             end309
-	VBROADCASTI128 86(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 160(BX)
-	CMPQ           DX, $0x06
-	JE             end309
-	VBROADCASTI128 103(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 192(BX)
-	CMPQ           DX, $0x07
-	JE             end309
-	VBROADCASTI128 120(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 224(BX)
+	JLE            end619
+	VINSERTI128    $0x01, 69(AX), Y0, Y0
 
-end309:
-	MOVQ    $0x00000008, SI
-	CMPQ    DX, SI
-	CMOVQLT DX, SI
-	MOVQ    $0x00000000, DI
+end619:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VPSUBB         constant35<>+0(SB), Y3, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end620
+	VBROADCASTI128 18(AX), Y0
 
-loop310:
+end620:
+	CMPQ        DX, $0x05
+	JLE         end621
+	VINSERTI128 $0x01, 86(AX), Y0, Y0
+
+end621:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VPSUBB         constant35<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end622
+	VBROADCASTI128 35(AX), Y0
+
+end622:
+	CMPQ        DX, $0x06
+	JLE         end623
+	VINSERTI128 $0x01, 103(AX), Y0, Y0
+
+end623:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VPSUBB         constant35<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end624
+	VBROADCASTI128 52(AX), Y0
+
+end624:
+	CMPQ        DX, $0x07
+	JLE         end625
+	VINSERTI128 $0x01, 120(AX), Y0, Y0
+
+end625:
+	VPAND        Y0, Y1, Y3
+	VPSHUFB      Y3, Y2, Y3
+	VPSUBB       constant35<>+0(SB), Y3, Y3
+	VMOVDQU      X3, 96(BX)
+	VEXTRACTI128 $0x01, Y3, 224(BX)
+	VPSRLD       $0x04, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      Y0, Y2, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop626:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y4
-	VPMOVZXBD    (BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop310
+	JNZ          loop626
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span307
-	JMP          end306
+	JG           span611
+	JMP          end610
 
-constants304:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant33<>+0(SB), Y3
-	JMP     start305
+constants608:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y2
+	JMP     start609
 
-end306:
+end610:
 	VZEROUPPER
 	RET
 
-DATA constant30<>+0(SB)/8, $0x000000ff000000ff
-DATA constant30<>+8(SB)/8, $0x000000ff000000ff
-DATA constant30<>+16(SB)/8, $0x000000ff000000ff
-DATA constant30<>+24(SB)/8, $0x000000ff000000ff
-GLOBL constant30<>(SB), RODATA|NOPTR, $32
-
-DATA constant31<>+0(SB)/8, $0x0000000100000001
-DATA constant31<>+8(SB)/8, $0x0000000100000001
-DATA constant31<>+16(SB)/8, $0x0000000100000001
-DATA constant31<>+24(SB)/8, $0x0000000100000001
-GLOBL constant31<>(SB), RODATA|NOPTR, $32
-
-DATA constant32<>+0(SB)/8, $0x4140000041400000
-DATA constant32<>+8(SB)/8, $0x4140000041400000
-DATA constant32<>+16(SB)/8, $0x4140000041400000
-DATA constant32<>+24(SB)/8, $0x4140000041400000
+DATA constant32<>+0(SB)/8, $0x000000ff000000ff
+DATA constant32<>+8(SB)/8, $0x000000ff000000ff
+DATA constant32<>+16(SB)/8, $0x000000ff000000ff
+DATA constant32<>+24(SB)/8, $0x000000ff000000ff
 GLOBL constant32<>(SB), RODATA|NOPTR, $32
 
-DATA constant33<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant33<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant33<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant33<>+24(SB)/8, $0x00040608090a0b0c
+DATA constant33<>+0(SB)/8, $0x0000000100000001
+DATA constant33<>+8(SB)/8, $0x0000000100000001
+DATA constant33<>+16(SB)/8, $0x0000000100000001
+DATA constant33<>+24(SB)/8, $0x0000000100000001
 GLOBL constant33<>(SB), RODATA|NOPTR, $32
 
+DATA constant34<>+0(SB)/8, $0x181412100f0e0d0c
+DATA constant34<>+8(SB)/8, $0x00040608090a0b0c
+DATA constant34<>+16(SB)/8, $0x181412100f0e0d0c
+DATA constant34<>+24(SB)/8, $0x00040608090a0b0c
+GLOBL constant34<>(SB), RODATA|NOPTR, $32
+
+DATA constant35<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant35<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant35<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant35<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL constant35<>(SB), RODATA|NOPTR, $32
+
 // func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $128-40
-	JMP constants311
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $0-40
+	JMP constants627
 
-start312:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000088, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end314
-	VPBLENDW $0x02, 15(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end314
-	VPBLENDW $0x04, 30(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end314
-	VPBLENDW $0x08, 45(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end314
-	VPBLENDW $0x10, 60(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end314
-	VPBLENDW $0x20, 75(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end314
-	VPBLENDW $0x40, 90(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end314
-	VPBLENDW $0x80, 105(AX), X0, X0
+start628:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end314:
-	VPMOVZXWD X0, Y0
-	VPAND     constant30<>+0(SB), Y0, Y0
-	VPSUBD    constant31<>+0(SB), Y0, Y5
-	VPSLLD    $0x17, Y5, Y5
-	VPADDD    constant31<>+0(SB), Y0, Y0
-	VPSLLD    $0x15, Y0, Y0
-	VPMAXSD   Y5, Y0, Y0
+loop630:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end632
 
-loop315:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end317
-
-loop316:
+loop631:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y10
-	VMOVUPS        Y10, (BX)
-	VFNMADD231PS   288(R8), Y0, Y9
-	LEAQ           136(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VMOVDQU        (R10), X0
-	VPBLENDW       $0x02, 15(R10), X0, X0
-	VPBLENDW       $0x04, 30(R10), X0, X0
-	VPBLENDW       $0x08, 45(R10), X0, X0
-	VPBLENDW       $0x10, 60(R10), X0, X0
-	VPBLENDW       $0x20, 75(R10), X0, X0
-	VPBLENDW       $0x40, 90(R10), X0, X0
-	VPBLENDW       $0x80, 105(R10), X0, X0
-	VPMOVZXWD      X0, Y0
-	VPAND          constant30<>+0(SB), Y0, Y0
-	VPSUBD         constant31<>+0(SB), Y0, Y10
-	VPSLLD         $0x17, Y10, Y10
-	VPADDD         constant31<>+0(SB), Y0, Y0
-	VPSLLD         $0x15, Y0, Y0
-	VPMAXSD        Y10, Y0, Y0
-	VMOVAPS        Y0, Y0
-	VBROADCASTI128 1(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     (R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 18(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     32(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 35(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     64(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 52(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     96(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	VBROADCASTI128 69(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     128(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 86(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     160(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 103(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     192(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 120(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     224(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 15(AX), X1, X1
+	VPBLENDW       $0x04, 30(AX), X1, X1
+	VPBLENDW       $0x08, 45(AX), X1, X1
+	VPBLENDW       $0x10, 60(AX), X1, X1
+	VPBLENDW       $0x20, 75(AX), X1, X1
+	VPBLENDW       $0x40, 90(AX), X1, X1
+	VPBLENDW       $0x80, 105(AX), X1, X1
+	VPMOVZXWD      X1, Y1
+	VPAND          constant32<>+0(SB), Y1, Y1
+	VPSUBD         constant33<>+0(SB), Y1, Y5
+	VPSLLD         $0x17, Y5, Y5
+	VPADDD         constant33<>+0(SB), Y1, Y1
+	VPSLLD         $0x15, Y1, Y1
+	VPMAXSD        Y5, Y1, Y1
+	VBROADCASTI128 1(AX), Y5
+	VINSERTI128    $0x01, 69(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPMADDUBSW     32(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTI128 18(AX), Y6
+	VINSERTI128    $0x01, 86(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPMADDUBSW     64(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPMADDUBSW     96(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VBROADCASTI128 35(AX), Y7
+	VINSERTI128    $0x01, 103(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPMADDUBSW     160(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTI128 52(AX), Y8
+	VINSERTI128    $0x01, 120(AX), Y8, Y8
+	VPAND          Y8, Y2, Y9
+	VPSHUFB        Y9, Y3, Y9
+	VPMADDUBSW     192(BX), Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPMADDUBSW     224(BX), Y8, Y8
+	VPADDW         Y9, Y8, Y8
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y7, Y6
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDW         Y7, Y6, Y6
+	VPMADDWD       Y4, Y5, Y5
+	VPMADDWD       Y4, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        288(BX), Y6
+	VFNMADD231PS   constant36<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VFMADD231PS    256(BX), Y5, Y0
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop316
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop631
 
-end317:
-	TESTQ      R9, R9
-	JZ         end320
+end632:
+	TESTQ      SI, SI
+	JZ         end633
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X10
-	CMPQ       R9, $0x01
-	JE         end321
-	VPBLENDW   $0x02, 15(AX), X10, X10
-	CMPQ       R9, $0x02
-	JE         end321
-	VPBLENDW   $0x04, 30(AX), X10, X10
-	CMPQ       R9, $0x03
-	JE         end321
-	VPBLENDW   $0x08, 45(AX), X10, X10
-	CMPQ       R9, $0x04
-	JE         end321
-	VPBLENDW   $0x10, 60(AX), X10, X10
-	CMPQ       R9, $0x05
-	JE         end321
-	VPBLENDW   $0x20, 75(AX), X10, X10
-	CMPQ       R9, $0x06
-	JE         end321
-	VPBLENDW   $0x40, 90(AX), X10, X10
-	CMPQ       R9, $0x07
-	JE         end321
-	VPBLENDW   $0x80, 105(AX), X10, X10
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end634
+	VPBLENDW   $0x02, 15(AX), X1, X1
 
-end321:
-	VPMOVZXWD      X10, Y10
-	VPAND          constant30<>+0(SB), Y10, Y10
-	VPSUBD         constant31<>+0(SB), Y10, Y11
-	VPSLLD         $0x17, Y11, Y11
-	VPADDD         constant31<>+0(SB), Y10, Y10
-	VPSLLD         $0x15, Y10, Y10
-	VPMAXSD        Y11, Y10, Y10
-	MOVQ           R9, R10
-	NEGQ           R10
-	LEAQ           constant0<>+0(SB), DI
-	LEAQ           32(DI)(R10*4), DI
-	VMOVUPS        (DI), Y11
-	VMASKMOVPS     256(R8), Y11, Y11
-	VMULPS         Y11, Y10, Y11
-	VMOVUPS        Y11, (BX)
-	VMOVUPS        (DI), Y11
-	VMASKMOVPS     288(R8), Y11, Y11
-	VANDPS         (DI), Y10, Y10
-	VFNMADD231PS   Y11, Y10, Y9
-	VBROADCASTI128 1(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     (R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	CMPQ           R9, $0x01
-	JE             end322
-	VBROADCASTI128 18(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     32(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	CMPQ           R9, $0x02
-	JE             end322
-	VBROADCASTI128 35(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     64(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	CMPQ           R9, $0x03
-	JE             end322
-	VBROADCASTI128 52(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     96(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	CMPQ           R9, $0x04
-	JE             end322
-	VBROADCASTI128 69(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     128(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	CMPQ           R9, $0x05
-	JE             end322
-	VBROADCASTI128 86(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     160(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	CMPQ           R9, $0x06
-	JE             end322
-	VBROADCASTI128 103(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     192(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	CMPQ           R9, $0x07
-	JE             end322
-	VBROADCASTI128 120(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPMADDUBSW     224(R8), Y10, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+end634:
+	CMPQ     SI, $0x02
+	JLE      end635
+	VPBLENDW $0x04, 30(AX), X1, X1
 
-end322:
-	IMUL3Q $0x11, R9, R9
-	ADDQ   R9, AX
+end635:
+	CMPQ     SI, $0x03
+	JLE      end636
+	VPBLENDW $0x08, 45(AX), X1, X1
 
-end320:
-	VMULPS       constant32<>+0(SB), Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end636:
+	CMPQ     SI, $0x04
+	JLE      end637
+	VPBLENDW $0x10, 60(AX), X1, X1
+
+end637:
+	CMPQ     SI, $0x05
+	JLE      end638
+	VPBLENDW $0x20, 75(AX), X1, X1
+
+end638:
+	CMPQ     SI, $0x06
+	JLE      end639
+	VPBLENDW $0x40, 90(AX), X1, X1
+
+end639:
+	CMPQ     SI, $0x07
+	JLE      end640
+	VPBLENDW $0x80, 105(AX), X1, X1
+
+end640:
+	VPMOVZXWD      X1, Y1
+	VPAND          constant32<>+0(SB), Y1, Y1
+	VPSUBD         constant33<>+0(SB), Y1, Y5
+	VPSLLD         $0x17, Y5, Y5
+	VPADDD         constant33<>+0(SB), Y1, Y1
+	VPSLLD         $0x15, Y1, Y1
+	VPMAXSD        Y5, Y1, Y1
+	VPXOR          Y5, Y5, Y5
+	VBROADCASTI128 1(AX), Y5
+	CMPQ           SI, $0x04
+	JLE            end641
+	VINSERTI128    $0x01, 69(AX), Y5, Y5
+
+end641:
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPMADDUBSW     32(BX), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x01
+	JLE            end642
+	VBROADCASTI128 18(AX), Y6
+
+end642:
+	CMPQ        SI, $0x05
+	JLE         end643
+	VINSERTI128 $0x01, 86(AX), Y6, Y6
+
+end643:
+	VPAND          Y6, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPMADDUBSW     64(BX), Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPMADDUBSW     96(BX), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x02
+	JLE            end644
+	VBROADCASTI128 35(AX), Y7
+
+end644:
+	CMPQ        SI, $0x06
+	JLE         end645
+	VINSERTI128 $0x01, 103(AX), Y7, Y7
+
+end645:
+	VPAND          Y7, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPMADDUBSW     160(BX), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VPXOR          Y8, Y8, Y8
+	CMPQ           SI, $0x03
+	JLE            end646
+	VBROADCASTI128 52(AX), Y8
+
+end646:
+	CMPQ        SI, $0x07
+	JLE         end647
+	VINSERTI128 $0x01, 120(AX), Y8, Y8
+
+end647:
+	VPAND        Y8, Y2, Y9
+	VPSHUFB      Y9, Y3, Y9
+	VPMADDUBSW   192(BX), Y9, Y9
+	VPSRLD       $0x04, Y8, Y8
+	VPAND        Y8, Y2, Y8
+	VPSHUFB      Y8, Y3, Y8
+	VPMADDUBSW   224(BX), Y8, Y8
+	VPADDW       Y9, Y8, Y8
+	VPUNPCKLDQ   Y6, Y5, Y9
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDW       Y5, Y9, Y5
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	VPMADDWD     Y4, Y5, Y5
+	VPMADDWD     Y4, Y6, Y6
+	VPUNPCKLQDQ  Y6, Y5, Y7
+	VPUNPCKHQDQ  Y6, Y5, Y5
+	VPADDD       Y5, Y7, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMOVUPS      288(BX), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y5
+	VMULPS       Y1, Y5, Y5
+	VFMADD132PS  256(BX), Y0, Y5
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y5, Y0, Y0
+	IMUL3Q       $0x11, SI, SI
+	ADDQ         SI, AX
+
+end633:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop315
-	JMP          end313
+	JNZ          loop630
+	JMP          end629
 
-constants311:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant33<>+0(SB), Y3
+constants627:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
 	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start312
+	JMP     start628
 
-end313:
+end629:
 	VZEROUPPER
 	RET
+
+DATA constant36<>+0(SB)/8, $0x4140000041400000
+DATA constant36<>+8(SB)/8, $0x4140000041400000
+DATA constant36<>+16(SB)/8, $0x4140000041400000
+DATA constant36<>+24(SB)/8, $0x4140000041400000
+GLOBL constant36<>(SB), RODATA|NOPTR, $32
 
 // func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2
 TEXT ·unpackMXFP4(SB), NOSPLIT, $0-40
-	JMP constants323
+	JMP constants648
 
-start324:
+start649:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop326:
+loop651:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -8134,546 +8907,147 @@ loop326:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JE       end327
+	JLE      end652
 	VPBLENDW $0x02, 15(AX), X0, X0
+
+end652:
 	CMPQ     CX, $0x02
-	JE       end327
+	JLE      end653
 	VPBLENDW $0x04, 30(AX), X0, X0
+
+end653:
 	CMPQ     CX, $0x03
-	JE       end327
+	JLE      end654
 	VPBLENDW $0x08, 45(AX), X0, X0
+
+end654:
 	CMPQ     CX, $0x04
-	JE       end327
+	JLE      end655
 	VPBLENDW $0x10, 60(AX), X0, X0
+
+end655:
 	CMPQ     CX, $0x05
-	JE       end327
+	JLE      end656
 	VPBLENDW $0x20, 75(AX), X0, X0
+
+end656:
 	CMPQ     CX, $0x06
-	JE       end327
+	JLE      end657
 	VPBLENDW $0x40, 90(AX), X0, X0
+
+end657:
 	CMPQ     CX, $0x07
-	JE       end327
+	JLE      end658
 	VPBLENDW $0x80, 105(AX), X0, X0
 
-end327:
+end658:
 	VPMOVZXWD      X0, Y0
-	VPAND          constant30<>+0(SB), Y0, Y0
-	VPSUBD         constant31<>+0(SB), Y0, Y4
-	VPSLLD         $0x17, Y4, Y4
-	VPADDD         constant31<>+0(SB), Y0, Y0
+	VPAND          constant32<>+0(SB), Y0, Y0
+	VPSUBD         constant33<>+0(SB), Y0, Y3
+	VPSLLD         $0x17, Y3, Y3
+	VPADDD         constant33<>+0(SB), Y0, Y0
 	VPSLLD         $0x15, Y0, Y0
-	VPMAXSD        Y4, Y0, Y0
-	VMULPS         constant32<>+0(SB), Y0, Y4
+	VPMAXSD        Y3, Y0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VMOVDQU        X4, 9216(SI)
-	VEXTRACTI128   $0x01, Y4, 9728(SI)
+	VPXOR          Y0, Y0, Y0
 	VBROADCASTI128 1(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 512(SI)
-	CMPQ           CX, $0x01
-	JE             end328
-	VBROADCASTI128 18(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 1536(SI)
-	CMPQ           CX, $0x02
-	JE             end328
-	VBROADCASTI128 35(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 2560(SI)
-	CMPQ           CX, $0x03
-	JE             end328
-	VBROADCASTI128 52(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 3584(SI)
 	CMPQ           CX, $0x04
-	JE             end328
-	VBROADCASTI128 69(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 4096(SI)
+	JLE            end659
+	VINSERTI128    $0x01, 69(AX), Y0, Y0
+
+end659:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, (SI)
+	VEXTRACTI128   $0x01, Y3, 4096(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	CMPQ           CX, $0x05
-	JE             end328
-	VBROADCASTI128 86(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 5120(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end660
+	VBROADCASTI128 18(AX), Y0
+
+end660:
+	CMPQ        CX, $0x05
+	JLE         end661
+	VINSERTI128 $0x01, 86(AX), Y0, Y0
+
+end661:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 1024(SI)
+	VEXTRACTI128   $0x01, Y3, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	CMPQ           CX, $0x06
-	JE             end328
-	VBROADCASTI128 103(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 6144(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end662
+	VBROADCASTI128 35(AX), Y0
+
+end662:
+	CMPQ        CX, $0x06
+	JLE         end663
+	VINSERTI128 $0x01, 103(AX), Y0, Y0
+
+end663:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 2048(SI)
+	VEXTRACTI128   $0x01, Y3, 6144(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	CMPQ           CX, $0x07
-	JE             end328
-	VBROADCASTI128 120(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 7168(SI)
-	VEXTRACTI128   $0x01, Y0, 7680(SI)
+	VPXOR          Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end664
+	VBROADCASTI128 52(AX), Y0
 
-end328:
-	ADDQ stride+16(FP), AX
-	INCQ DX
-	DECQ BX
-	JNZ  loop326
-	JMP  end325
+end664:
+	CMPQ        CX, $0x07
+	JLE         end665
+	VINSERTI128 $0x01, 120(AX), Y0, Y0
 
-constants323:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant33<>+0(SB), Y3
-	JMP     start324
-
-end325:
-	VZEROUPPER
-	RET
-
-// func decodeQ2K(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ2K(SB), NOSPLIT, $448-24
-	JMP constants329
-
-start330:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span332:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VPMOVZXBD    (AX), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
+end665:
+	VPAND        Y0, Y1, Y3
+	VPSHUFB      Y3, Y2, Y3
+	VMOVDQU      X3, 3072(SI)
+	VEXTRACTI128 $0x01, Y3, 7168(SI)
 	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMOVUPS      Y1, 256(BX)
-	VMOVUPS      Y0, 320(BX)
-	VPMOVZXBD    8(AX), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMOVUPS      Y1, 288(BX)
-	VMOVUPS      Y0, 352(BX)
-	VPAND        16(AX), Y2, Y0
-	VMOVDQU      Y0, (BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 32(BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 64(BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 96(BX)
-	VPAND        48(AX), Y2, Y0
-	VMOVDQU      Y0, 128(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 160(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 192(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 224(BX)
-	MOVQ         $0x00000008, SI
-	CMPQ         DX, SI
-	CMOVQLT      DX, SI
-	MOVQ         $0x00000000, DI
-
-loop334:
-	VBROADCASTSS 256(BX)(DI*2), Y0
-	VBROADCASTSS 320(BX)(DI*2), Y1
-	VPMOVZXBD    (BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
-	VMOVUPS      Y3, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
-	VMOVUPS      Y3, 32(CX)
-	VBROADCASTSS 260(BX)(DI*2), Y0
-	VBROADCASTSS 324(BX)(DI*2), Y1
-	VPMOVZXBD    16(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
-	VMOVUPS      Y3, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
-	VMOVUPS      Y3, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop334
-	ADDQ         $0x00000054, AX
-	SUBQ         $0x08, DX
-	JG           span332
-	JMP          end331
-
-constants329:
-	VMOVUPS constant35<>+0(SB), Y2
-	JMP     start330
-
-end331:
-	VZEROUPPER
-	RET
-
-DATA constant34<>+0(SB)/8, $0x0000000f0000000f
-DATA constant34<>+8(SB)/8, $0x0000000f0000000f
-DATA constant34<>+16(SB)/8, $0x0000000f0000000f
-DATA constant34<>+24(SB)/8, $0x0000000f0000000f
-GLOBL constant34<>(SB), RODATA|NOPTR, $32
-
-DATA constant35<>+0(SB)/8, $0x0303030303030303
-DATA constant35<>+8(SB)/8, $0x0303030303030303
-DATA constant35<>+16(SB)/8, $0x0303030303030303
-DATA constant35<>+24(SB)/8, $0x0303030303030303
-GLOBL constant35<>(SB), RODATA|NOPTR, $32
-
-// func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX2(SB), NOSPLIT, $128-40
-	JMP constants335
-
-start336:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x00000054, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPMOVZXBD    (AX), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(AX), X5
-	VCVTPH2PS    X5, Y5
-	VMOVSLDUP    Y5, Y6
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y6, Y1, Y1
-	VMOVSHDUP    Y5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
-	VPMOVZXBD    8(AX), Y5
-	VPAND        constant34<>+0(SB), Y5, Y6
-	VPSRLD       $0x04, Y5, Y5
-	VPBROADCASTD 80(AX), X7
-	VCVTPH2PS    X7, Y7
-	VMOVSLDUP    Y7, Y8
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y8, Y6, Y6
-	VMOVSHDUP    Y7, Y7
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y7, Y5, Y5
-
-loop338:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end340
-
-loop339:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMULPS       320(R8), Y1, Y1
-	VPERMPS      Y1, Y2, Y1
-	VMOVUPS      Y1, (BX)
-	VFNMADD231PS 384(R8), Y0, Y11
-	VMULPS       352(R8), Y6, Y0
-	VPERMPS      Y0, Y2, Y0
-	VMOVUPS      Y0, 32(BX)
-	VFNMADD231PS 416(R8), Y5, Y11
-	LEAQ         84(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VPMOVZXBD    (R10), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(R10), X5
-	VCVTPH2PS    X5, Y5
-	VMOVSLDUP    Y5, Y6
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y6, Y1, Y1
-	VMOVSHDUP    Y5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
-	VPMOVZXBD    8(R10), Y5
-	VPAND        constant34<>+0(SB), Y5, Y6
-	VPSRLD       $0x04, Y5, Y5
-	VPBROADCASTD 80(R10), X12
-	VCVTPH2PS    X12, Y12
-	VMOVSLDUP    Y12, Y13
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y13, Y6, Y6
-	VMOVSHDUP    Y12, Y12
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y12, Y5, Y5
-	VMOVAPS      Y1, Y1
-	VMOVAPS      Y0, Y0
-	VMOVAPS      Y6, Y6
-	VMOVAPS      Y5, Y5
-	VPAND        16(AX), Y3, Y12
-	VPMADDUBSW   (R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0x00, (BX), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VMOVUPS      16(AX), Y12
-	VPSRLD       $0x02, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPMADDUBSW   32(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0x55, (BX), Y13
-	VFMADD231PS  Y13, Y12, Y8
-	VMOVUPS      16(AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPMADDUBSW   64(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0xaa, (BX), Y13
-	VFMADD231PS  Y13, Y12, Y9
-	VMOVUPS      16(AX), Y12
-	VPSRLD       $0x06, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPMADDUBSW   96(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0xff, (BX), Y13
-	VFMADD231PS  Y13, Y12, Y10
-	VPAND        48(AX), Y3, Y12
-	VPMADDUBSW   128(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0x00, 32(BX), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VMOVUPS      48(AX), Y12
-	VPSRLD       $0x02, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPMADDUBSW   160(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0x55, 32(BX), Y13
-	VFMADD231PS  Y13, Y12, Y8
-	VMOVUPS      48(AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPMADDUBSW   192(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0xaa, 32(BX), Y13
-	VFMADD231PS  Y13, Y12, Y9
-	VMOVUPS      48(AX), Y12
-	VPSRLD       $0x06, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPMADDUBSW   224(R8), Y12, Y12
-	VPMADDWD     Y4, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VPERMILPS    $0xff, 32(BX), Y13
-	VFMADD231PS  Y13, Y12, Y10
-	ADDQ         $0x00000054, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop339
-
-end340:
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y9, Y7, Y7
-	VADDPS       Y11, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VADDPS       X7, X8, X8
-	VPSHUFD      $0x4e, X8, X7
-	VADDPS       X7, X8, X8
-	VPSHUFD      $0xb1, X8, X7
-	VADDPS       X7, X8, X8
-	VMOVSS       X8, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop338
-	JMP          end337
-
-constants335:
-	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant35<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start336
-
-end337:
-	VZEROUPPER
-	RET
-
-DATA constant36<>+0(SB)/8, $0x0000000200000000
-DATA constant36<>+8(SB)/8, $0x0000000600000004
-DATA constant36<>+16(SB)/8, $0x0000000300000001
-DATA constant36<>+24(SB)/8, $0x0000000700000005
-GLOBL constant36<>(SB), RODATA|NOPTR, $32
-
-// func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ2K(SB), NOSPLIT, $0-40
-	JMP constants342
-
-start343:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, CX
-	MOVQ rows+24(FP), DX
-
-loop345:
-	MOVQ         CX, BX
-	MOVQ         CX, SI
-	ANDQ         $0x03, BX
-	IMUL3Q       $0x00000080, BX, BX
-	ADDQ         panel+0(FP), BX
-	ANDQ         $-4, SI
-	LEAQ         (BX)(SI*4), BX
-	VPMOVZXBD    (AX), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMOVDQU      X1, 8192(BX)
-	VEXTRACTI128 $0x01, Y1, 8704(BX)
-	VMOVDQU      X0, 10240(BX)
-	VEXTRACTI128 $0x01, Y0, 10752(BX)
-	VPMOVZXBD    8(AX), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMOVDQU      X1, 9216(BX)
-	VEXTRACTI128 $0x01, Y1, 9728(BX)
-	VMOVDQU      X0, 11264(BX)
-	VEXTRACTI128 $0x01, Y0, 11776(BX)
-	VPAND        16(AX), Y2, Y0
-	VMOVDQU      X0, (BX)
-	VEXTRACTI128 $0x01, Y0, 512(BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 1024(BX)
-	VEXTRACTI128 $0x01, Y0, 1536(BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 2048(BX)
-	VEXTRACTI128 $0x01, Y0, 2560(BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 3072(BX)
-	VEXTRACTI128 $0x01, Y0, 3584(BX)
-	VPAND        48(AX), Y2, Y0
-	VMOVDQU      X0, 4096(BX)
-	VEXTRACTI128 $0x01, Y0, 4608(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 5120(BX)
-	VEXTRACTI128 $0x01, Y0, 5632(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 6144(BX)
-	VEXTRACTI128 $0x01, Y0, 6656(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 7168(BX)
-	VEXTRACTI128 $0x01, Y0, 7680(BX)
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      Y0, Y2, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
 	ADDQ         stride+16(FP), AX
-	INCQ         CX
-	DECQ         DX
-	JNZ          loop345
-	JMP          end344
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop651
+	JMP          end650
 
-constants342:
-	VMOVUPS constant35<>+0(SB), Y2
-	JMP     start343
+constants648:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y2
+	JMP     start649
 
-end344:
+end650:
 	VZEROUPPER
 	RET
 
-// func panel16Run4AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·panel16Run4AVX2(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
-	MOVQ $0x00000008, CX
+TEXT ·panel32Zero12Run4AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
 
-loop347:
+loop666:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -8740,29 +9114,30 @@ loop347:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop347
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop666
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop348:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000004, R8
+loop667:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
 
-loop349:
-	MOVQ lines+56(FP), R9
+loop668:
+	MOVQ lines+48(FP), R10
 
-loop350:
+loop669:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop350
-	VMOVUPS    (DX)(DI*1), Y0
-	VMOVUPS    128(DX)(DI*1), Y1
-	VMOVUPS    256(DX)(DI*1), Y2
-	VMOVUPS    384(DX)(DI*1), Y3
+	DECQ       R10
+	JNZ        loop669
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
 	VUNPCKLPS  Y1, Y0, Y4
 	VUNPCKHPS  Y1, Y0, Y0
 	VUNPCKLPS  Y3, Y2, Y1
@@ -8771,10 +9146,10 @@ loop350:
 	VUNPCKHPD  Y1, Y4, Y1
 	VUNPCKLPD  Y2, Y0, Y4
 	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    512(DX)(DI*1), Y2
-	VMOVUPS    640(DX)(DI*1), Y5
-	VMOVUPS    768(DX)(DI*1), Y6
-	VMOVUPS    896(DX)(DI*1), Y7
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
 	VUNPCKLPS  Y5, Y2, Y8
 	VUNPCKHPS  Y5, Y2, Y2
 	VUNPCKLPS  Y7, Y6, Y5
@@ -8783,19 +9158,571 @@ loop350:
 	VUNPCKHPD  Y5, Y8, Y5
 	VUNPCKLPD  Y6, Y2, Y8
 	VUNPCKHPD  Y6, Y2, Y2
-	VMOVUPS    8192(BX)(DI*1), Y6
-	VMOVUPS    8320(BX)(DI*1), Y9
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*2), R12
-	VMOVUPS    constant23<>+0(SB), Y10
-	MOVQ       tokens+24(FP), R13
+	VMOVUPS    8192(BX)(R8*1), Y6
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant23<>+0(SB), Y9
+	MOVQ       tokens+16(FP), R13
 
-loop351:
+loop670:
+	VBROADCASTSS (R11), Y10
+	VPMADDUBSW   Y10, Y3, Y10
+	VBROADCASTSS 4(R11), Y11
+	VPMADDUBSW   Y11, Y1, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 8(R11), Y10
+	VPMADDUBSW   Y10, Y4, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 12(R11), Y11
+	VPMADDUBSW   Y11, Y0, Y11
+	VPADDW       Y10, Y11, Y11
+	VPMADDWD     Y9, Y11, Y10
+	VBROADCASTSS 32(R11), Y11
+	VPMADDUBSW   Y11, Y7, Y11
+	VBROADCASTSS 36(R11), Y12
+	VPMADDUBSW   Y12, Y5, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 40(R11), Y11
+	VPMADDUBSW   Y11, Y8, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 44(R11), Y12
+	VPMADDUBSW   Y12, Y2, Y12
+	VPADDW       Y11, Y12, Y12
+	VPMADDWD     Y9, Y12, Y11
+	VPADDD       Y10, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSS 288(R12), Y10
+	VFNMADD231PS constant36<>+0(SB), Y10, Y11
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 256(R12), Y10
+	VFMADD213PS  (R10), Y10, Y11
+	VMOVUPS      Y11, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop670
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop668
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop667
+	VZEROUPPER
+	RET
+
+// func decodeQ2K(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·decodeQ2K(SB), NOSPLIT, $448-24
+	JMP constants671
+
+start672:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span674:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPMOVZXWD      (AX), Y0
+	VPAND          constant37<>+0(SB), Y0, Y1
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPBROADCASTD   80(AX), X3
+	VCVTPH2PS      X3, Y3
+	VMOVSLDUP      Y3, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VMOVSHDUP      Y3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VPMOVZXWD      (AX), Y3
+	VPSRLD         $0x08, Y3, Y4
+	VPAND          constant37<>+0(SB), Y4, Y4
+	VPSRLD         $0x0c, Y3, Y3
+	VPAND          constant37<>+0(SB), Y3, Y3
+	VPBROADCASTD   80(AX), X5
+	VCVTPH2PS      X5, Y5
+	VMOVSLDUP      Y5, Y6
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y6, Y4, Y4
+	VMOVSHDUP      Y5, Y5
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y5, Y3, Y3
+	VMOVUPS        Y1, 256(BX)
+	VMOVUPS        Y0, 320(BX)
+	VMOVUPS        Y4, 288(BX)
+	VMOVUPS        Y3, 352(BX)
+	VBROADCASTI128 16(AX), Y0
+	VINSERTI128    $0x01, 48(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 32(BX)
+	VEXTRACTI128   $0x01, Y1, 160(BX)
+	VPSRLD         $0x04, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VBROADCASTI128 32(AX), Y0
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, 16(BX)
+	VEXTRACTI128   $0x01, Y1, 144(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 48(BX)
+	VEXTRACTI128   $0x01, Y1, 176(BX)
+	VPSRLD         $0x04, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 80(BX)
+	VEXTRACTI128   $0x01, Y1, 208(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop675:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VBROADCASTSS 320(BX)(DI*1), Y1
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VBROADCASTSS 352(BX)(DI*1), Y1
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop675
+	ADDQ         $0x00000054, AX
+	SUBQ         $0x08, DX
+	JG           span674
+	JMP          end673
+
+constants671:
+	VMOVUPS constant38<>+0(SB), Y2
+	JMP     start672
+
+end673:
+	VZEROUPPER
+	RET
+
+DATA constant37<>+0(SB)/8, $0x0000000f0000000f
+DATA constant37<>+8(SB)/8, $0x0000000f0000000f
+DATA constant37<>+16(SB)/8, $0x0000000f0000000f
+DATA constant37<>+24(SB)/8, $0x0000000f0000000f
+GLOBL constant37<>(SB), RODATA|NOPTR, $32
+
+DATA constant38<>+0(SB)/8, $0x0303030303030303
+DATA constant38<>+8(SB)/8, $0x0303030303030303
+DATA constant38<>+16(SB)/8, $0x0303030303030303
+DATA constant38<>+24(SB)/8, $0x0303030303030303
+GLOBL constant38<>(SB), RODATA|NOPTR, $32
+
+// func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ2KAVX2(SB), NOSPLIT, $0-40
+	JMP constants676
+
+start677:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop679:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end681
+
+loop680:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPMOVZXWD      (AX), Y1
+	VPAND          constant37<>+0(SB), Y1, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VPBROADCASTD   80(AX), X5
+	VCVTPH2PS      X5, Y5
+	VMOVSLDUP      Y5, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVSHDUP      Y5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VPMOVZXWD      (AX), Y5
+	VPSRLD         $0x08, Y5, Y6
+	VPAND          constant37<>+0(SB), Y6, Y6
+	VPSRLD         $0x0c, Y5, Y5
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VPBROADCASTD   80(AX), X7
+	VCVTPH2PS      X7, Y7
+	VMOVSLDUP      Y7, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VMOVSHDUP      Y7, Y7
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y7, Y5, Y5
+	VBROADCASTI128 16(AX), Y7
+	VINSERTI128    $0x01, 48(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     (BX), Y8, Y8
+	VPSRLD         $0x02, Y7, Y9
+	VPAND          Y9, Y3, Y9
+	VPMADDUBSW     64(BX), Y9, Y9
+	VPSRLD         $0x04, Y7, Y10
+	VPAND          Y10, Y3, Y10
+	VPMADDUBSW     128(BX), Y10, Y10
+	VPSRLD         $0x06, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     192(BX), Y7, Y7
+	VPUNPCKLDQ     Y9, Y8, Y11
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPADDW         Y8, Y11, Y8
+	VPUNPCKLDQ     Y7, Y10, Y9
+	VPUNPCKHDQ     Y7, Y10, Y7
+	VPADDW         Y7, Y9, Y7
+	VPUNPCKLQDQ    Y7, Y8, Y9
+	VPUNPCKHQDQ    Y7, Y8, Y7
+	VPADDW         Y7, Y9, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y2, Y7, Y7
+	VMOVUPS        320(BX), Y2
+	VFNMADD231PS   Y1, Y2, Y7
+	VBROADCASTI128 32(AX), Y1
+	VINSERTI128    $0x01, 64(AX), Y1, Y1
+	VPAND          Y1, Y3, Y2
+	VPMADDUBSW     32(BX), Y2, Y2
+	VPSRLD         $0x02, Y1, Y8
+	VPAND          Y8, Y3, Y8
+	VPMADDUBSW     96(BX), Y8, Y8
+	VPSRLD         $0x04, Y1, Y9
+	VPAND          Y9, Y3, Y9
+	VPMADDUBSW     160(BX), Y9, Y9
+	VPSRLD         $0x06, Y1, Y1
+	VPAND          Y1, Y3, Y1
+	VPMADDUBSW     224(BX), Y1, Y1
+	VPUNPCKLDQ     Y8, Y2, Y10
+	VPUNPCKHDQ     Y8, Y2, Y2
+	VPADDW         Y2, Y10, Y2
+	VPUNPCKLDQ     Y1, Y9, Y8
+	VPUNPCKHDQ     Y1, Y9, Y1
+	VPADDW         Y1, Y8, Y1
+	VPUNPCKLQDQ    Y1, Y2, Y8
+	VPUNPCKHQDQ    Y1, Y2, Y1
+	VPADDW         Y1, Y8, Y1
+	VPMADDWD       Y4, Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y6, Y1, Y1
+	VMOVUPS        352(BX), Y2
+	VFNMADD231PS   Y5, Y2, Y1
+	VADDPS         Y7, Y1, Y1
+	VFMADD231PS    256(BX), Y1, Y0
+	ADDQ           $0x00000054, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop680
+
+end681:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop679
+	JMP          end678
+
+constants676:
+	VMOVUPS constant38<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start677
+
+end678:
+	VZEROUPPER
+	RET
+
+// func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ2K(SB), NOSPLIT, $0-40
+	JMP constants682
+
+start683:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop685:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPMOVZXWD      (AX), Y0
+	VPAND          constant37<>+0(SB), Y0, Y1
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPBROADCASTD   80(AX), X3
+	VCVTPH2PS      X3, Y3
+	VMOVSLDUP      Y3, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VMOVSHDUP      Y3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VPMOVZXWD      (AX), Y3
+	VPSRLD         $0x08, Y3, Y4
+	VPAND          constant37<>+0(SB), Y4, Y4
+	VPSRLD         $0x0c, Y3, Y3
+	VPAND          constant37<>+0(SB), Y3, Y3
+	VPBROADCASTD   80(AX), X5
+	VCVTPH2PS      X5, Y5
+	VMOVSLDUP      Y5, Y6
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y6, Y4, Y4
+	VMOVSHDUP      Y5, Y5
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y5, Y3, Y3
+	VMOVDQU        X1, 8192(BX)
+	VEXTRACTI128   $0x01, Y1, 8704(BX)
+	VMOVDQU        X0, 10240(BX)
+	VEXTRACTI128   $0x01, Y0, 10752(BX)
+	VMOVDQU        X4, 9216(BX)
+	VEXTRACTI128   $0x01, Y4, 9728(BX)
+	VMOVDQU        X3, 11264(BX)
+	VEXTRACTI128   $0x01, Y3, 11776(BX)
+	VBROADCASTI128 16(AX), Y0
+	VINSERTI128    $0x01, 48(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 1024(BX)
+	VEXTRACTI128   $0x01, Y1, 5120(BX)
+	VPSRLD         $0x04, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VBROADCASTI128 32(AX), Y0
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, 512(BX)
+	VEXTRACTI128   $0x01, Y1, 4608(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 1536(BX)
+	VEXTRACTI128   $0x01, Y1, 5632(BX)
+	VPSRLD         $0x04, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 2560(BX)
+	VEXTRACTI128   $0x01, Y1, 6656(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop685
+	JMP            end684
+
+constants682:
+	VMOVUPS constant38<>+0(SB), Y2
+	JMP     start683
+
+end684:
+	VZEROUPPER
+	RET
+
+// func panel16MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel16MinimumRun4AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000008, CX
+
+loop686:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop686
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop687:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop688:
+	MOVQ lines+48(FP), R10
+
+loop689:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop689
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant23<>+0(SB), Y10
+	MOVQ       tokens+16(FP), R13
+
+loop690:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -8810,1897 +9737,546 @@ loop351:
 	VPMADDWD     Y10, Y12, Y11
 	VCVTDQ2PS    Y11, Y11
 	VMULPS       Y6, Y11, Y11
-	VBROADCASTSS 16(R11), Y12
+	VBROADCASTSS 320(R12), Y12
+	VFNMADD231PS 10240(BX)(R8*1), Y12, Y11
+	VBROADCASTSS 32(R11), Y12
 	VPMADDUBSW   Y12, Y7, Y12
-	VBROADCASTSS 20(R11), Y13
+	VBROADCASTSS 36(R11), Y13
 	VPMADDUBSW   Y13, Y5, Y13
 	VPADDW       Y12, Y13, Y13
-	VBROADCASTSS 24(R11), Y12
+	VBROADCASTSS 40(R11), Y12
 	VPMADDUBSW   Y12, Y8, Y12
 	VPADDW       Y13, Y12, Y12
-	VBROADCASTSS 28(R11), Y13
+	VBROADCASTSS 44(R11), Y13
 	VPMADDUBSW   Y13, Y2, Y13
 	VPADDW       Y12, Y13, Y13
 	VPMADDWD     Y10, Y13, Y12
 	VCVTDQ2PS    Y12, Y12
-	VFMADD231PS  Y9, Y12, Y11
-	VBROADCASTSS 320(R12), Y12
-	VFMADD213PS  (R9), Y12, Y11
-	VBROADCASTSS 384(R12), Y12
-	VFNMADD231PS 10240(BX)(DI*1), Y12, Y11
-	VBROADCASTSS 388(R12), Y12
-	VFNMADD231PS 10368(BX)(DI*1), Y12, Y11
-	VMOVUPS      Y11, (R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VMULPS       Y9, Y12, Y12
+	VBROADCASTSS 352(R12), Y13
+	VFNMADD231PS 11264(BX)(R8*1), Y13, Y12
+	VADDPS       Y11, Y12, Y12
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y12
+	VMOVUPS      Y12, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop351
-	ADDQ         $0x00000020, DI
-	DECQ         R8
-	JNZ          loop349
+	JNZ          loop690
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop688
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
-	ADDQ         $0x00000100, BX
-	DECQ         SI
-	JNZ          loop348
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop687
 	VZEROUPPER
 	RET
 
 // func decodeQ3K(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeQ3K(SB), NOSPLIT, $448-24
-	JMP constants352
+	JMP constants691
 
-start353:
+start692:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span355:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VPMOVZXBD    96(AX), Y0
-	VPSRLD       $0x00, Y0, Y0
-	VPBROADCASTD 104(AX), Y3
-	VPSRLVD      constant37<>+0(SB), Y3, Y3
-	VPSLLD       $0x04, Y3, Y3
-	VPAND        constant38<>+0(SB), Y3, Y3
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y3, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(AX), X3
-	VCVTPH2PS    X3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMULPS       constant40<>+0(SB), Y0, Y3
-	VMOVUPS      Y0, 256(BX)
-	VMOVUPS      Y3, 320(BX)
-	VPMOVZXBD    96(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 104(AX), Y3
-	VPSRLVD      constant41<>+0(SB), Y3, Y3
-	VPSLLD       $0x04, Y3, Y3
-	VPAND        constant38<>+0(SB), Y3, Y3
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y3, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(AX), X3
-	VCVTPH2PS    X3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMULPS       constant40<>+0(SB), Y0, Y3
-	VMOVUPS      Y0, 288(BX)
-	VMOVUPS      Y3, 352(BX)
-	VPAND        32(AX), Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSLLD       $0x02, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, (BX)
-	VMOVUPS      32(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSLLD       $0x01, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 32(BX)
-	VMOVUPS      32(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VPAND        (AX), Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 64(BX)
-	VMOVUPS      32(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x01, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 96(BX)
-	VPAND        64(AX), Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 128(BX)
-	VMOVUPS      64(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x03, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 160(BX)
-	VMOVUPS      64(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 192(BX)
-	VMOVUPS      64(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x05, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      Y0, 224(BX)
-	MOVQ         $0x00000008, SI
-	CMPQ         DX, SI
-	CMOVQLT      DX, SI
-	MOVQ         $0x00000000, DI
+span694:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPBROADCASTQ   96(AX), X0
+	VPMOVZXWD      X0, Y0
+	VPSRLVD        constant39<>+0(SB), Y0, Y0
+	VPBROADCASTD   104(AX), Y3
+	VPSRLVD        constant40<>+0(SB), Y3, Y3
+	VPSLLD         $0x04, Y3, Y3
+	VPAND          constant41<>+0(SB), Y3, Y3
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPBROADCASTW   108(AX), X3
+	VCVTPH2PS      X3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VPBROADCASTQ   96(AX), X3
+	VPMOVZXWD      X3, Y3
+	VPSRLVD        constant43<>+0(SB), Y3, Y3
+	VPBROADCASTD   104(AX), Y4
+	VPSRLVD        constant44<>+0(SB), Y4, Y4
+	VPSLLD         $0x04, Y4, Y4
+	VPAND          constant41<>+0(SB), Y4, Y4
+	VPAND          constant37<>+0(SB), Y3, Y3
+	VPOR           Y4, Y3, Y3
+	VPSUBD         constant42<>+0(SB), Y3, Y3
+	VPBROADCASTW   108(AX), X4
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y4, Y3, Y3
+	VMOVUPS        Y0, 256(BX)
+	VMOVUPS        Y3, 288(BX)
+	VBROADCASTI128 32(AX), Y0
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 (AX), Y4
+	VPSRLVD        constant39<>+0(SB), Y4, Y4
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant45<>+0(SB), Y3, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VPSRLD         $0x02, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPSLLD         $0x01, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant45<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPAND          Y4, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant45<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x01, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant45<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 80(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 16(AX), Y4
+	VPSRLVD        constant39<>+0(SB), Y4, Y4
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant45<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 16(BX)
+	VEXTRACTI128   $0x01, Y3, 144(BX)
+	VPSRLD         $0x02, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPSLLD         $0x01, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant45<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 48(BX)
+	VEXTRACTI128   $0x01, Y3, 176(BX)
+	VPSRLD         $0x04, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPAND          Y4, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant45<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 80(BX)
+	VEXTRACTI128   $0x01, Y3, 208(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x01, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant45<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
 
-loop357:
-	VBROADCASTSS 256(BX)(DI*2), Y0
-	VBROADCASTSS 320(BX)(DI*2), Y3
-	VPMOVZXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VBROADCASTSS 260(BX)(DI*2), Y0
-	VBROADCASTSS 324(BX)(DI*2), Y3
-	VPMOVZXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop357
-	ADDQ         $0x0000006e, AX
-	SUBQ         $0x08, DX
-	JG           span355
-	JMP          end354
-
-constants352:
-	VMOVUPS constant35<>+0(SB), Y1
-	VMOVUPS constant42<>+0(SB), Y2
-	JMP     start353
-
-end354:
-	VZEROUPPER
-	RET
-
-DATA constant37<>+0(SB)/8, $0x0000000800000000
-DATA constant37<>+8(SB)/8, $0x0000001800000010
-DATA constant37<>+16(SB)/8, $0x0000000a00000002
-DATA constant37<>+24(SB)/8, $0x0000001a00000012
-GLOBL constant37<>(SB), RODATA|NOPTR, $32
-
-DATA constant38<>+0(SB)/8, $0x0000003000000030
-DATA constant38<>+8(SB)/8, $0x0000003000000030
-DATA constant38<>+16(SB)/8, $0x0000003000000030
-DATA constant38<>+24(SB)/8, $0x0000003000000030
-GLOBL constant38<>(SB), RODATA|NOPTR, $32
-
-DATA constant39<>+0(SB)/8, $0x0000002000000020
-DATA constant39<>+8(SB)/8, $0x0000002000000020
-DATA constant39<>+16(SB)/8, $0x0000002000000020
-DATA constant39<>+24(SB)/8, $0x0000002000000020
-GLOBL constant39<>(SB), RODATA|NOPTR, $32
-
-DATA constant40<>+0(SB)/8, $0x4080000040800000
-DATA constant40<>+8(SB)/8, $0x4080000040800000
-DATA constant40<>+16(SB)/8, $0x4080000040800000
-DATA constant40<>+24(SB)/8, $0x4080000040800000
-GLOBL constant40<>(SB), RODATA|NOPTR, $32
-
-DATA constant41<>+0(SB)/8, $0x0000000c00000004
-DATA constant41<>+8(SB)/8, $0x0000001c00000014
-DATA constant41<>+16(SB)/8, $0x0000000e00000006
-DATA constant41<>+24(SB)/8, $0x0000001e00000016
-GLOBL constant41<>(SB), RODATA|NOPTR, $32
-
-DATA constant42<>+0(SB)/8, $0x0404040404040404
-DATA constant42<>+8(SB)/8, $0x0404040404040404
-DATA constant42<>+16(SB)/8, $0x0404040404040404
-DATA constant42<>+24(SB)/8, $0x0404040404040404
-GLOBL constant42<>(SB), RODATA|NOPTR, $32
-
-// func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX2(SB), NOSPLIT, $128-40
-	JMP constants358
-
-start359:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x0000006e, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPMOVZXBD    96(AX), Y0
-	VPSRLD       $0x00, Y0, Y0
-	VPBROADCASTD 104(AX), Y5
-	VPSRLVD      constant37<>+0(SB), Y5, Y5
-	VPSLLD       $0x04, Y5, Y5
-	VPAND        constant38<>+0(SB), Y5, Y5
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y5, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(AX), X5
-	VCVTPH2PS    X5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
-	VPMOVZXBD    96(AX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VPBROADCASTD 104(AX), Y6
-	VPSRLVD      constant41<>+0(SB), Y6, Y6
-	VPSLLD       $0x04, Y6, Y6
-	VPAND        constant38<>+0(SB), Y6, Y6
-	VPAND        constant34<>+0(SB), Y5, Y5
-	VPOR         Y6, Y5, Y5
-	VPSUBD       constant39<>+0(SB), Y5, Y5
-	VPBROADCASTW 108(AX), X6
-	VCVTPH2PS    X6, Y6
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y6, Y5, Y5
-
-loop361:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end363
-
-loop362:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMULPS       320(R8), Y0, Y11
-	VPERMPS      Y11, Y1, Y11
-	VMOVUPS      Y11, (BX)
-	VFNMADD231PS 384(R8), Y0, Y10
-	VMULPS       352(R8), Y5, Y0
-	VPERMPS      Y0, Y1, Y0
-	VMOVUPS      Y0, 32(BX)
-	VFNMADD231PS 416(R8), Y5, Y10
-	LEAQ         110(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VPMOVZXBD    96(R10), Y0
-	VPSRLD       $0x00, Y0, Y0
-	VPBROADCASTD 104(R10), Y5
-	VPSRLVD      constant37<>+0(SB), Y5, Y5
-	VPSLLD       $0x04, Y5, Y5
-	VPAND        constant38<>+0(SB), Y5, Y5
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y5, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(R10), X5
-	VCVTPH2PS    X5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
-	VPMOVZXBD    96(R10), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VPBROADCASTD 104(R10), Y11
-	VPSRLVD      constant41<>+0(SB), Y11, Y11
-	VPSLLD       $0x04, Y11, Y11
-	VPAND        constant38<>+0(SB), Y11, Y11
-	VPAND        constant34<>+0(SB), Y5, Y5
-	VPOR         Y11, Y5, Y5
-	VPSUBD       constant39<>+0(SB), Y5, Y5
-	VPBROADCASTW 108(R10), X11
-	VCVTPH2PS    X11, Y11
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y11, Y5, Y5
-	VMOVAPS      Y0, Y0
-	VMOVAPS      Y5, Y5
-	VPAND        32(AX), Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSLLD       $0x02, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   (R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x00, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y6
-	VMOVUPS      32(AX), Y11
-	VPSRLD       $0x02, Y11, Y11
-	VPAND        Y11, Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSLLD       $0x01, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   32(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x55, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y7
-	VMOVUPS      32(AX), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VPAND        Y11, Y2, Y11
-	VPAND        (AX), Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   64(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xaa, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y8
-	VMOVUPS      32(AX), Y11
-	VPSRLD       $0x06, Y11, Y11
-	VPAND        Y11, Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSRLD       $0x01, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   96(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xff, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y9
-	VPAND        64(AX), Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSRLD       $0x02, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   128(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x00, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y6
-	VMOVUPS      64(AX), Y11
-	VPSRLD       $0x02, Y11, Y11
-	VPAND        Y11, Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSRLD       $0x03, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   160(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x55, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y7
-	VMOVUPS      64(AX), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VPAND        Y11, Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   192(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xaa, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y8
-	VMOVUPS      64(AX), Y11
-	VPSRLD       $0x06, Y11, Y11
-	VPAND        Y11, Y2, Y11
-	VMOVUPS      (AX), Y12
-	VPSRLD       $0x05, Y12, Y12
-	VPAND        Y12, Y3, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   224(R8), Y11, Y11
-	VPMADDWD     Y4, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xff, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y9
-	ADDQ         $0x0000006e, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop362
-
-end363:
-	VMULPS       constant40<>+0(SB), Y10, Y10
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y10, Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0x4e, X7, X6
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0xb1, X7, X6
-	VADDPS       X6, X7, X7
-	VMOVSS       X7, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop361
-	JMP          end360
-
-constants358:
-	VMOVUPS constant36<>+0(SB), Y1
-	VMOVUPS constant35<>+0(SB), Y2
-	VMOVUPS constant42<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start359
-
-end360:
-	VZEROUPPER
-	RET
-
-// func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ3K(SB), NOSPLIT, $0-40
-	JMP constants365
-
-start366:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, CX
-	MOVQ rows+24(FP), DX
-
-loop368:
-	MOVQ         CX, BX
-	MOVQ         CX, SI
-	ANDQ         $0x03, BX
-	IMUL3Q       $0x00000080, BX, BX
-	ADDQ         panel+0(FP), BX
-	ANDQ         $-4, SI
-	LEAQ         (BX)(SI*4), BX
-	VPMOVZXBD    96(AX), Y0
-	VPSRLD       $0x00, Y0, Y0
-	VPBROADCASTD 104(AX), Y3
-	VPSRLVD      constant37<>+0(SB), Y3, Y3
-	VPSLLD       $0x04, Y3, Y3
-	VPAND        constant38<>+0(SB), Y3, Y3
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y3, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(AX), X3
-	VCVTPH2PS    X3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMULPS       constant40<>+0(SB), Y0, Y3
-	VMOVDQU      X0, 8192(BX)
-	VEXTRACTI128 $0x01, Y0, 8704(BX)
-	VMOVDQU      X3, 10240(BX)
-	VEXTRACTI128 $0x01, Y3, 10752(BX)
-	VPMOVZXBD    96(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 104(AX), Y3
-	VPSRLVD      constant41<>+0(SB), Y3, Y3
-	VPSLLD       $0x04, Y3, Y3
-	VPAND        constant38<>+0(SB), Y3, Y3
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y3, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(AX), X3
-	VCVTPH2PS    X3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMULPS       constant40<>+0(SB), Y0, Y3
-	VMOVDQU      X0, 9216(BX)
-	VEXTRACTI128 $0x01, Y0, 9728(BX)
-	VMOVDQU      X3, 11264(BX)
-	VEXTRACTI128 $0x01, Y3, 11776(BX)
-	VPAND        32(AX), Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSLLD       $0x02, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, (BX)
-	VEXTRACTI128 $0x01, Y0, 512(BX)
-	VMOVUPS      32(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSLLD       $0x01, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 1024(BX)
-	VEXTRACTI128 $0x01, Y0, 1536(BX)
-	VMOVUPS      32(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VPAND        (AX), Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 2048(BX)
-	VEXTRACTI128 $0x01, Y0, 2560(BX)
-	VMOVUPS      32(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x01, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 3072(BX)
-	VEXTRACTI128 $0x01, Y0, 3584(BX)
-	VPAND        64(AX), Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x02, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 4096(BX)
-	VEXTRACTI128 $0x01, Y0, 4608(BX)
-	VMOVUPS      64(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x03, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 5120(BX)
-	VEXTRACTI128 $0x01, Y0, 5632(BX)
-	VMOVUPS      64(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 6144(BX)
-	VEXTRACTI128 $0x01, Y0, 6656(BX)
-	VMOVUPS      64(AX), Y0
-	VPSRLD       $0x06, Y0, Y0
-	VPAND        Y0, Y1, Y0
-	VMOVUPS      (AX), Y3
-	VPSRLD       $0x05, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
-	VMOVDQU      X0, 7168(BX)
-	VEXTRACTI128 $0x01, Y0, 7680(BX)
-	ADDQ         stride+16(FP), AX
-	INCQ         CX
-	DECQ         DX
-	JNZ          loop368
-	JMP          end367
-
-constants365:
-	VMOVUPS constant35<>+0(SB), Y1
-	VMOVUPS constant42<>+0(SB), Y2
-	JMP     start366
-
-end367:
-	VZEROUPPER
-	RET
-
-// func decodeQ4K(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ4K(SB), NOSPLIT, $448-24
-	JMP constants370
-
-start371:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span373:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMOVUPS      Y1, 256(BX)
-	VMOVUPS      Y0, 320(BX)
-	VPAND        16(AX), Y2, Y0
-	VMOVDQU      Y0, (BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 32(BX)
-	VPAND        48(AX), Y2, Y0
-	VMOVDQU      Y0, 64(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 96(BX)
-	VPAND        80(AX), Y2, Y0
-	VMOVDQU      Y0, 128(BX)
-	VMOVUPS      80(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 160(BX)
-	VPAND        112(AX), Y2, Y0
-	VMOVDQU      Y0, 192(BX)
-	VMOVUPS      112(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      Y0, 224(BX)
-	MOVQ         $0x00000008, SI
-	CMPQ         DX, SI
-	CMOVQLT      DX, SI
-	MOVQ         $0x00000000, DI
-
-loop375:
+loop695:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y1
-	VPMOVZXBD    (BX)(DI*8), Y3
+	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
+	VMULPS       Y0, Y3, Y3
 	VMOVUPS      Y3, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y3
+	VPMOVSXBD    8(BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
+	VMULPS       Y0, Y3, Y3
 	VMOVUPS      Y3, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y3
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
+	VMULPS       Y0, Y3, Y3
 	VMOVUPS      Y3, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y3
+	VPMOVSXBD    24(BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
-	VFMSUB213PS  Y1, Y0, Y3
+	VMULPS       Y0, Y3, Y3
 	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop375
-	ADDQ         $0x00000090, AX
+	JNZ          loop695
+	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span373
-	JMP          end372
+	JG           span694
+	JMP          end693
 
-constants370:
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start371
+constants691:
+	VMOVUPS constant38<>+0(SB), Y1
+	VMOVUPS constant45<>+0(SB), Y2
+	JMP     start692
 
-end372:
+end693:
 	VZEROUPPER
 	RET
 
-DATA constant43<>+0(SB)/8, $0x0000000000000000
-DATA constant43<>+8(SB)/8, $0x0000000400000000
-DATA constant43<>+16(SB)/8, $0x0000000000000000
-DATA constant43<>+24(SB)/8, $0x0000000400000000
+DATA constant39<>+0(SB)/8, $0x0000000000000000
+DATA constant39<>+8(SB)/8, $0x0000000000000000
+DATA constant39<>+16(SB)/8, $0x0000000400000004
+DATA constant39<>+24(SB)/8, $0x0000000400000004
+GLOBL constant39<>(SB), RODATA|NOPTR, $32
+
+DATA constant40<>+0(SB)/8, $0x0000001000000000
+DATA constant40<>+8(SB)/8, $0x0000001200000002
+DATA constant40<>+16(SB)/8, $0x0000001400000004
+DATA constant40<>+24(SB)/8, $0x0000001600000006
+GLOBL constant40<>(SB), RODATA|NOPTR, $32
+
+DATA constant41<>+0(SB)/8, $0x0000003000000030
+DATA constant41<>+8(SB)/8, $0x0000003000000030
+DATA constant41<>+16(SB)/8, $0x0000003000000030
+DATA constant41<>+24(SB)/8, $0x0000003000000030
+GLOBL constant41<>(SB), RODATA|NOPTR, $32
+
+DATA constant42<>+0(SB)/8, $0x0000002000000020
+DATA constant42<>+8(SB)/8, $0x0000002000000020
+DATA constant42<>+16(SB)/8, $0x0000002000000020
+DATA constant42<>+24(SB)/8, $0x0000002000000020
+GLOBL constant42<>(SB), RODATA|NOPTR, $32
+
+DATA constant43<>+0(SB)/8, $0x0000000800000008
+DATA constant43<>+8(SB)/8, $0x0000000800000008
+DATA constant43<>+16(SB)/8, $0x0000000c0000000c
+DATA constant43<>+24(SB)/8, $0x0000000c0000000c
 GLOBL constant43<>(SB), RODATA|NOPTR, $32
 
-DATA constant44<>+0(SB)/8, $0x0f0f0f0f3f3f3f3f
-DATA constant44<>+8(SB)/8, $0x0f0f0f0f3f3f3f3f
-DATA constant44<>+16(SB)/8, $0x0f0f0f0f3f3f3f3f
-DATA constant44<>+24(SB)/8, $0x0f0f0f0f3f3f3f3f
+DATA constant44<>+0(SB)/8, $0x0000001800000008
+DATA constant44<>+8(SB)/8, $0x0000001a0000000a
+DATA constant44<>+16(SB)/8, $0x0000001c0000000c
+DATA constant44<>+24(SB)/8, $0x0000001e0000000e
 GLOBL constant44<>(SB), RODATA|NOPTR, $32
 
-DATA constant45<>+0(SB)/8, $0x3030303000000000
-DATA constant45<>+8(SB)/8, $0x3030303000000000
-DATA constant45<>+16(SB)/8, $0x3030303000000000
-DATA constant45<>+24(SB)/8, $0x3030303000000000
+DATA constant45<>+0(SB)/8, $0x0404040404040404
+DATA constant45<>+8(SB)/8, $0x0404040404040404
+DATA constant45<>+16(SB)/8, $0x0404040404040404
+DATA constant45<>+24(SB)/8, $0x0404040404040404
 GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
-// func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX2(SB), NOSPLIT, $128-40
-	JMP constants376
+// func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ3KAVX2(SB), NOSPLIT, $0-40
+	JMP constants696
 
-start377:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x00000090, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X4
-	VCVTPH2PS    X4, Y4
-	VMOVSLDUP    Y4, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
-	VMOVSHDUP    Y4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-
-loop379:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end381
-
-loop380:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	VMULPS       256(R8), Y1, Y1
-	VMOVUPS      Y1, (BX)
-	VFNMADD231PS 288(R8), Y0, Y8
-	LEAQ         144(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VMOVDQU      (R10), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (R10), X9
-	VCVTPH2PS    X9, Y9
-	VMOVSLDUP    Y9, Y10
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y10, Y1, Y1
-	VMOVSHDUP    Y9, Y9
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y9, Y0, Y0
-	VMOVAPS      Y1, Y1
-	VMOVAPS      Y0, Y0
-	VPAND        16(AX), Y2, Y9
-	VPMADDUBSW   (R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS (BX), Y10
-	VFMADD231PS  Y10, Y9, Y4
-	VMOVUPS      16(AX), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VPAND        Y9, Y2, Y9
-	VPMADDUBSW   32(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 4(BX), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPAND        48(AX), Y2, Y9
-	VPMADDUBSW   64(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 8(BX), Y10
-	VFMADD231PS  Y10, Y9, Y6
-	VMOVUPS      48(AX), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VPAND        Y9, Y2, Y9
-	VPMADDUBSW   96(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 12(BX), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VPAND        80(AX), Y2, Y9
-	VPMADDUBSW   128(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 16(BX), Y10
-	VFMADD231PS  Y10, Y9, Y4
-	VMOVUPS      80(AX), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VPAND        Y9, Y2, Y9
-	VPMADDUBSW   160(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 20(BX), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPAND        112(AX), Y2, Y9
-	VPMADDUBSW   192(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 24(BX), Y10
-	VFMADD231PS  Y10, Y9, Y6
-	VMOVUPS      112(AX), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VPAND        Y9, Y2, Y9
-	VPMADDUBSW   224(R8), Y9, Y9
-	VPMADDWD     Y3, Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VBROADCASTSS 28(BX), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	ADDQ         $0x00000090, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop380
-
-end381:
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y8, Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0x4e, X5, X4
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0xb1, X5, X4
-	VADDPS       X4, X5, X5
-	VMOVSS       X5, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop379
-	JMP          end378
-
-constants376:
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant23<>+0(SB), Y3
-	JMP     start377
-
-end378:
-	VZEROUPPER
-	RET
-
-// func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ4K(SB), NOSPLIT, $0-40
-	JMP constants383
-
-start384:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, CX
+start697:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
 	MOVQ rows+24(FP), DX
 
-loop386:
-	MOVQ         CX, BX
-	MOVQ         CX, SI
-	ANDQ         $0x03, BX
-	IMUL3Q       $0x00000080, BX, BX
-	ADDQ         panel+0(FP), BX
-	ANDQ         $-4, SI
-	LEAQ         (BX)(SI*4), BX
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
-	VMOVDQU      X1, 8192(BX)
-	VEXTRACTI128 $0x01, Y1, 8704(BX)
-	VMOVDQU      X0, 9216(BX)
-	VEXTRACTI128 $0x01, Y0, 9728(BX)
-	VPAND        16(AX), Y2, Y0
-	VMOVDQU      X0, (BX)
-	VEXTRACTI128 $0x01, Y0, 512(BX)
-	VMOVUPS      16(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 1024(BX)
-	VEXTRACTI128 $0x01, Y0, 1536(BX)
-	VPAND        48(AX), Y2, Y0
-	VMOVDQU      X0, 2048(BX)
-	VEXTRACTI128 $0x01, Y0, 2560(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 3072(BX)
-	VEXTRACTI128 $0x01, Y0, 3584(BX)
-	VPAND        80(AX), Y2, Y0
-	VMOVDQU      X0, 4096(BX)
-	VEXTRACTI128 $0x01, Y0, 4608(BX)
-	VMOVUPS      80(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 5120(BX)
-	VEXTRACTI128 $0x01, Y0, 5632(BX)
-	VPAND        112(AX), Y2, Y0
-	VMOVDQU      X0, 6144(BX)
-	VEXTRACTI128 $0x01, Y0, 6656(BX)
-	VMOVUPS      112(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVDQU      X0, 7168(BX)
-	VEXTRACTI128 $0x01, Y0, 7680(BX)
-	ADDQ         stride+16(FP), AX
-	INCQ         CX
+loop699:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end701
+
+loop700:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPBROADCASTQ   96(AX), X1
+	VPMOVZXWD      X1, Y1
+	VPSRLVD        constant39<>+0(SB), Y1, Y1
+	VPBROADCASTD   104(AX), Y5
+	VPSRLVD        constant40<>+0(SB), Y5, Y5
+	VPSLLD         $0x04, Y5, Y5
+	VPAND          constant41<>+0(SB), Y5, Y5
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VPOR           Y5, Y1, Y1
+	VPSUBD         constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW   108(AX), X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VPBROADCASTQ   96(AX), X5
+	VPMOVZXWD      X5, Y5
+	VPSRLVD        constant43<>+0(SB), Y5, Y5
+	VPBROADCASTD   104(AX), Y6
+	VPSRLVD        constant44<>+0(SB), Y6, Y6
+	VPSLLD         $0x04, Y6, Y6
+	VPAND          constant41<>+0(SB), Y6, Y6
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VPOR           Y6, Y5, Y5
+	VPSUBD         constant42<>+0(SB), Y5, Y5
+	VPBROADCASTW   108(AX), X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y6, Y5, Y5
+	VBROADCASTI128 32(AX), Y6
+	VINSERTI128    $0x01, 64(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VBROADCASTI128 (AX), Y8
+	VPSRLVD        constant39<>+0(SB), Y8, Y8
+	VPSLLD         $0x02, Y8, Y9
+	VPAND          Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     (BX), Y7, Y7
+	VPSRLD         $0x02, Y6, Y9
+	VPAND          Y9, Y2, Y9
+	VPSLLD         $0x01, Y8, Y10
+	VPAND          Y10, Y3, Y10
+	VPOR           Y9, Y10, Y9
+	VPMADDUBSW     64(BX), Y9, Y9
+	VPSRLD         $0x04, Y6, Y10
+	VPAND          Y10, Y2, Y10
+	VPAND          Y8, Y3, Y11
+	VPOR           Y10, Y11, Y10
+	VPMADDUBSW     128(BX), Y10, Y10
+	VPSRLD         $0x06, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSRLD         $0x01, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     192(BX), Y6, Y6
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y8, Y7
+	VPUNPCKLDQ     Y6, Y10, Y8
+	VPUNPCKHDQ     Y6, Y10, Y6
+	VPADDW         Y6, Y8, Y6
+	VPUNPCKLQDQ    Y6, Y7, Y8
+	VPUNPCKHQDQ    Y6, Y7, Y6
+	VPADDW         Y6, Y8, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        320(BX), Y7
+	VFNMADD231PS   constant46<>+0(SB), Y7, Y6
+	VMULPS         Y1, Y6, Y6
+	VBROADCASTI128 48(AX), Y1
+	VINSERTI128    $0x01, 80(AX), Y1, Y1
+	VPAND          Y1, Y2, Y7
+	VBROADCASTI128 16(AX), Y8
+	VPSRLVD        constant39<>+0(SB), Y8, Y8
+	VPSLLD         $0x02, Y8, Y9
+	VPAND          Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     32(BX), Y7, Y7
+	VPSRLD         $0x02, Y1, Y9
+	VPAND          Y9, Y2, Y9
+	VPSLLD         $0x01, Y8, Y10
+	VPAND          Y10, Y3, Y10
+	VPOR           Y9, Y10, Y9
+	VPMADDUBSW     96(BX), Y9, Y9
+	VPSRLD         $0x04, Y1, Y10
+	VPAND          Y10, Y2, Y10
+	VPAND          Y8, Y3, Y11
+	VPOR           Y10, Y11, Y10
+	VPMADDUBSW     160(BX), Y10, Y10
+	VPSRLD         $0x06, Y1, Y1
+	VPAND          Y1, Y2, Y1
+	VPSRLD         $0x01, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPOR           Y1, Y8, Y1
+	VPMADDUBSW     224(BX), Y1, Y1
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y8, Y7
+	VPUNPCKLDQ     Y1, Y10, Y8
+	VPUNPCKHDQ     Y1, Y10, Y1
+	VPADDW         Y1, Y8, Y1
+	VPUNPCKLQDQ    Y1, Y7, Y8
+	VPUNPCKHQDQ    Y1, Y7, Y1
+	VPADDW         Y1, Y8, Y1
+	VPMADDWD       Y4, Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMOVUPS        352(BX), Y7
+	VFNMADD231PS   constant46<>+0(SB), Y7, Y1
+	VMULPS         Y5, Y1, Y1
+	VADDPS         Y6, Y1, Y1
+	VFMADD231PS    256(BX), Y1, Y0
+	ADDQ           $0x0000006e, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop700
+
+end701:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop386
-	JMP          end385
+	JNZ          loop699
+	JMP          end698
 
-constants383:
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start384
+constants696:
+	VMOVUPS constant38<>+0(SB), Y2
+	VMOVUPS constant45<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start697
 
-end385:
+end698:
 	VZEROUPPER
 	RET
 
-// func decodeQ5K(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ5K(SB), NOSPLIT, $448-24
-	JMP constants388
-
-start389:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span391:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X4
-	VCVTPH2PS    X4, Y4
-	VMOVSLDUP    Y4, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
-	VMOVSHDUP    Y4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VMOVUPS      Y1, 256(BX)
-	VMOVUPS      Y0, 320(BX)
-	VPAND        48(AX), Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, (BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x03, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 32(BX)
-	VPAND        80(AX), Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x02, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 64(BX)
-	VMOVUPS      80(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x01, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 96(BX)
-	VPAND        112(AX), Y2, Y0
-	VPAND        16(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 128(BX)
-	VMOVUPS      112(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSRLD       $0x01, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 160(BX)
-	VPAND        144(AX), Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSRLD       $0x02, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 192(BX)
-	VMOVUPS      144(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSRLD       $0x03, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 224(BX)
-	MOVQ         $0x00000008, SI
-	CMPQ         DX, SI
-	CMOVQLT      DX, SI
-	MOVQ         $0x00000000, DI
-
-loop393:
-	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y1
-	VPMOVZXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VPMOVZXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop393
-	ADDQ         $0x000000b0, AX
-	SUBQ         $0x08, DX
-	JG           span391
-	JMP          end390
-
-constants388:
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant46<>+0(SB), Y3
-	JMP     start389
-
-end390:
-	VZEROUPPER
-	RET
-
-DATA constant46<>+0(SB)/8, $0x1010101010101010
-DATA constant46<>+8(SB)/8, $0x1010101010101010
-DATA constant46<>+16(SB)/8, $0x1010101010101010
-DATA constant46<>+24(SB)/8, $0x1010101010101010
+DATA constant46<>+0(SB)/8, $0x4080000040800000
+DATA constant46<>+8(SB)/8, $0x4080000040800000
+DATA constant46<>+16(SB)/8, $0x4080000040800000
+DATA constant46<>+24(SB)/8, $0x4080000040800000
 GLOBL constant46<>(SB), RODATA|NOPTR, $32
 
-// func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX2(SB), NOSPLIT, $128-40
-	JMP constants394
-
-start395:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x000000b0, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X5
-	VCVTPH2PS    X5, Y5
-	VMOVSLDUP    Y5, Y6
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y6, Y1, Y1
-	VMOVSHDUP    Y5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
-
-loop397:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end399
-
-loop398:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	VMULPS       256(R8), Y1, Y1
-	VMOVUPS      Y1, (BX)
-	VFNMADD231PS 288(R8), Y0, Y9
-	LEAQ         176(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VMOVDQU      (R10), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (R10), X10
-	VCVTPH2PS    X10, Y10
-	VMOVSLDUP    Y10, Y11
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y11, Y1, Y1
-	VMOVSHDUP    Y10, Y10
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y10, Y0, Y0
-	VMOVAPS      Y1, Y1
-	VMOVAPS      Y0, Y0
-	VPAND        48(AX), Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSLLD       $0x04, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   (R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS (BX), Y11
-	VFMADD231PS  Y11, Y10, Y5
-	VMOVUPS      48(AX), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VPAND        Y10, Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSLLD       $0x03, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   32(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 4(BX), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VPAND        80(AX), Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSLLD       $0x02, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   64(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 8(BX), Y11
-	VFMADD231PS  Y11, Y10, Y7
-	VMOVUPS      80(AX), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VPAND        Y10, Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSLLD       $0x01, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   96(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 12(BX), Y11
-	VFMADD231PS  Y11, Y10, Y8
-	VPAND        112(AX), Y2, Y10
-	VPAND        16(AX), Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   128(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 16(BX), Y11
-	VFMADD231PS  Y11, Y10, Y5
-	VMOVUPS      112(AX), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VPAND        Y10, Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSRLD       $0x01, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   160(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 20(BX), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VPAND        144(AX), Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSRLD       $0x02, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   192(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 24(BX), Y11
-	VFMADD231PS  Y11, Y10, Y7
-	VMOVUPS      144(AX), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VPAND        Y10, Y2, Y10
-	VMOVUPS      16(AX), Y11
-	VPSRLD       $0x03, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPOR         Y10, Y11, Y10
-	VPMADDUBSW   224(R8), Y10, Y10
-	VPMADDWD     Y4, Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VBROADCASTSS 28(BX), Y11
-	VFMADD231PS  Y11, Y10, Y8
-	ADDQ         $0x000000b0, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop398
-
-end399:
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop397
-	JMP          end396
-
-constants394:
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant46<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start395
-
-end396:
-	VZEROUPPER
-	RET
-
-// func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ5K(SB), NOSPLIT, $0-40
-	JMP constants401
+TEXT ·unpackQ3K(SB), NOSPLIT, $0-40
+	JMP constants702
 
-start402:
+start703:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop404:
-	MOVQ         CX, BX
-	MOVQ         CX, SI
-	ANDQ         $0x03, BX
-	IMUL3Q       $0x00000080, BX, BX
-	ADDQ         panel+0(FP), BX
-	ANDQ         $-4, SI
-	LEAQ         (BX)(SI*4), BX
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X4
-	VCVTPH2PS    X4, Y4
-	VMOVSLDUP    Y4, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
-	VMOVSHDUP    Y4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VMOVDQU      X1, 8192(BX)
-	VEXTRACTI128 $0x01, Y1, 8704(BX)
-	VMOVDQU      X0, 9216(BX)
-	VEXTRACTI128 $0x01, Y0, 9728(BX)
-	VPAND        48(AX), Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, (BX)
-	VEXTRACTI128 $0x01, Y0, 512(BX)
-	VMOVUPS      48(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x03, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 1024(BX)
-	VEXTRACTI128 $0x01, Y0, 1536(BX)
-	VPAND        80(AX), Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x02, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 2048(BX)
-	VEXTRACTI128 $0x01, Y0, 2560(BX)
-	VMOVUPS      80(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSLLD       $0x01, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 3072(BX)
-	VEXTRACTI128 $0x01, Y0, 3584(BX)
-	VPAND        112(AX), Y2, Y0
-	VPAND        16(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 4096(BX)
-	VEXTRACTI128 $0x01, Y0, 4608(BX)
-	VMOVUPS      112(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSRLD       $0x01, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 5120(BX)
-	VEXTRACTI128 $0x01, Y0, 5632(BX)
-	VPAND        144(AX), Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSRLD       $0x02, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 6144(BX)
-	VEXTRACTI128 $0x01, Y0, 6656(BX)
-	VMOVUPS      144(AX), Y0
-	VPSRLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      16(AX), Y1
-	VPSRLD       $0x03, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 7168(BX)
-	VEXTRACTI128 $0x01, Y0, 7680(BX)
-	ADDQ         stride+16(FP), AX
-	INCQ         CX
-	DECQ         DX
-	JNZ          loop404
-	JMP          end403
+loop705:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTQ   96(AX), X0
+	VPMOVZXWD      X0, Y0
+	VPSRLVD        constant39<>+0(SB), Y0, Y0
+	VPBROADCASTD   104(AX), Y3
+	VPSRLVD        constant40<>+0(SB), Y3, Y3
+	VPSLLD         $0x04, Y3, Y3
+	VPAND          constant41<>+0(SB), Y3, Y3
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPBROADCASTW   108(AX), X3
+	VCVTPH2PS      X3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VPBROADCASTQ   96(AX), X3
+	VPMOVZXWD      X3, Y3
+	VPSRLVD        constant43<>+0(SB), Y3, Y3
+	VPBROADCASTD   104(AX), Y4
+	VPSRLVD        constant44<>+0(SB), Y4, Y4
+	VPSLLD         $0x04, Y4, Y4
+	VPAND          constant41<>+0(SB), Y4, Y4
+	VPAND          constant37<>+0(SB), Y3, Y3
+	VPOR           Y4, Y3, Y3
+	VPSUBD         constant42<>+0(SB), Y3, Y3
+	VPBROADCASTW   108(AX), X4
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y4, Y3, Y3
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VMOVDQU        X3, 9216(BX)
+	VEXTRACTI128   $0x01, Y3, 9728(BX)
+	VBROADCASTI128 32(AX), Y0
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 (AX), Y4
+	VPSRLVD        constant39<>+0(SB), Y4, Y4
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 4096(BX)
+	VPSRLD         $0x02, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPSLLD         $0x01, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 1024(BX)
+	VEXTRACTI128   $0x01, Y3, 5120(BX)
+	VPSRLD         $0x04, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPAND          Y4, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 2048(BX)
+	VEXTRACTI128   $0x01, Y3, 6144(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x01, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 80(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 16(AX), Y4
+	VPSRLVD        constant39<>+0(SB), Y4, Y4
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 512(BX)
+	VEXTRACTI128   $0x01, Y3, 4608(BX)
+	VPSRLD         $0x02, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPSLLD         $0x01, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 1536(BX)
+	VEXTRACTI128   $0x01, Y3, 5632(BX)
+	VPSRLD         $0x04, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPAND          Y4, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 2560(BX)
+	VEXTRACTI128   $0x01, Y3, 6656(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x01, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop705
+	JMP            end704
 
-constants401:
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant46<>+0(SB), Y3
-	JMP     start402
+constants702:
+	VMOVUPS constant38<>+0(SB), Y1
+	VMOVUPS constant45<>+0(SB), Y2
+	JMP     start703
 
-end403:
+end704:
 	VZEROUPPER
 	RET
 
-// func decodeQ6K(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ6K(SB), NOSPLIT, $448-24
-	JMP constants406
-
-start407:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span409:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	PREFETCHT1   8384(AX)
-	PREFETCHT0   1216(AX)
-	VPMOVSXBD    192(AX), Y0
-	VPBROADCASTW 208(AX), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VMULPS       constant47<>+0(SB), Y0, Y1
-	VMOVUPS      Y0, 256(BX)
-	VMOVUPS      Y1, 320(BX)
-	VPMOVSXBD    200(AX), Y0
-	VPBROADCASTW 208(AX), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VMULPS       constant47<>+0(SB), Y0, Y1
-	VMOVUPS      Y0, 288(BX)
-	VMOVUPS      Y1, 352(BX)
-	VMOVUPS      128(AX), Y0
-	VPSLLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        (AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, (BX)
-	VMOVUPS      128(AX), Y0
-	VPSLLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        32(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 32(BX)
-	VPAND        128(AX), Y2, Y0
-	VMOVUPS      (AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 64(BX)
-	VMOVUPS      128(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      32(AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 96(BX)
-	VMOVUPS      160(AX), Y0
-	VPSLLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        64(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 128(BX)
-	VMOVUPS      160(AX), Y0
-	VPSLLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        96(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 160(BX)
-	VPAND        160(AX), Y2, Y0
-	VMOVUPS      64(AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 192(BX)
-	VMOVUPS      160(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      96(AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      Y0, 224(BX)
-	MOVQ         $0x00000008, SI
-	CMPQ         DX, SI
-	CMOVQLT      DX, SI
-	MOVQ         $0x00000000, DI
-
-loop411:
-	VBROADCASTSS 256(BX)(DI*2), Y0
-	VBROADCASTSS 320(BX)(DI*2), Y1
-	VPMOVZXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVZXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VBROADCASTSS 260(BX)(DI*2), Y0
-	VBROADCASTSS 324(BX)(DI*2), Y1
-	VPMOVZXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVZXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop411
-	ADDQ         $0x000000d2, AX
-	SUBQ         $0x08, DX
-	JG           span409
-	JMP          end408
-
-constants406:
-	VMOVUPS constant48<>+0(SB), Y2
-	VMOVUPS constant22<>+0(SB), Y3
-	JMP     start407
-
-end408:
-	VZEROUPPER
-	RET
-
-DATA constant47<>+0(SB)/8, $0x4200000042000000
-DATA constant47<>+8(SB)/8, $0x4200000042000000
-DATA constant47<>+16(SB)/8, $0x4200000042000000
-DATA constant47<>+24(SB)/8, $0x4200000042000000
-GLOBL constant47<>(SB), RODATA|NOPTR, $32
-
-DATA constant48<>+0(SB)/8, $0x3030303030303030
-DATA constant48<>+8(SB)/8, $0x3030303030303030
-DATA constant48<>+16(SB)/8, $0x3030303030303030
-DATA constant48<>+24(SB)/8, $0x3030303030303030
-GLOBL constant48<>(SB), RODATA|NOPTR, $32
-
-// func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX2(SB), NOSPLIT, $128-40
-	JMP constants412
-
-start413:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x000000d2, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPMOVSXBD    192(AX), Y0
-	VPBROADCASTW 208(AX), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VPMOVSXBD    200(AX), Y1
-	VPBROADCASTW 208(AX), X6
-	VCVTPH2PS    X6, Y6
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y6, Y1, Y1
-
-loop415:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end417
-
-loop416:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	PREFETCHT1   8384(AX)
-	PREFETCHT0   1216(AX)
-	VMULPS       320(R8), Y0, Y11
-	VPERMPS      Y11, Y2, Y11
-	VMOVUPS      Y11, (BX)
-	VFNMADD231PS 384(R8), Y0, Y10
-	VMULPS       352(R8), Y1, Y0
-	VPERMPS      Y0, Y2, Y0
-	VMOVUPS      Y0, 32(BX)
-	VFNMADD231PS 416(R8), Y1, Y10
-	LEAQ         210(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VPMOVSXBD    192(R10), Y0
-	VPBROADCASTW 208(R10), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VPMOVSXBD    200(R10), Y1
-	VPBROADCASTW 208(R10), X11
-	VCVTPH2PS    X11, Y11
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y11, Y1, Y1
-	VMOVAPS      Y0, Y0
-	VMOVAPS      Y1, Y1
-	VMOVUPS      128(AX), Y11
-	VPSLLD       $0x04, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPAND        (AX), Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   (R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x00, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y6
-	VMOVUPS      128(AX), Y11
-	VPSLLD       $0x02, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPAND        32(AX), Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   32(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x55, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y7
-	VPAND        128(AX), Y3, Y11
-	VMOVUPS      (AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   64(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xaa, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y8
-	VMOVUPS      128(AX), Y11
-	VPSRLD       $0x02, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VMOVUPS      32(AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   96(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xff, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y9
-	VMOVUPS      160(AX), Y11
-	VPSLLD       $0x04, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPAND        64(AX), Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   128(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x00, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y6
-	VMOVUPS      160(AX), Y11
-	VPSLLD       $0x02, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VPAND        96(AX), Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   160(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0x55, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y7
-	VPAND        160(AX), Y3, Y11
-	VMOVUPS      64(AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   192(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xaa, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y8
-	VMOVUPS      160(AX), Y11
-	VPSRLD       $0x02, Y11, Y11
-	VPAND        Y11, Y3, Y11
-	VMOVUPS      96(AX), Y12
-	VPSRLD       $0x04, Y12, Y12
-	VPAND        Y12, Y4, Y12
-	VPOR         Y11, Y12, Y11
-	VPMADDUBSW   224(R8), Y11, Y11
-	VPMADDWD     Y5, Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VPERMILPS    $0xff, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y9
-	ADDQ         $0x000000d2, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop416
-
-end417:
-	VMULPS       constant47<>+0(SB), Y10, Y10
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y10, Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0x4e, X7, X6
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0xb1, X7, X6
-	VADDPS       X6, X7, X7
-	VMOVSS       X7, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop415
-	JMP          end414
-
-constants412:
-	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant48<>+0(SB), Y3
-	VMOVUPS constant22<>+0(SB), Y4
-	VMOVUPS constant23<>+0(SB), Y5
-	JMP     start413
-
-end414:
-	VZEROUPPER
-	RET
-
-// func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ6K(SB), NOSPLIT, $0-40
-	JMP constants419
-
-start420:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, CX
-	MOVQ rows+24(FP), DX
-
-loop422:
-	MOVQ         CX, BX
-	MOVQ         CX, SI
-	ANDQ         $0x03, BX
-	IMUL3Q       $0x00000080, BX, BX
-	ADDQ         panel+0(FP), BX
-	ANDQ         $-4, SI
-	LEAQ         (BX)(SI*4), BX
-	VPMOVSXBD    192(AX), Y0
-	VPBROADCASTW 208(AX), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VMULPS       constant47<>+0(SB), Y0, Y1
-	VMOVDQU      X0, 8192(BX)
-	VEXTRACTI128 $0x01, Y0, 8704(BX)
-	VMOVDQU      X1, 10240(BX)
-	VEXTRACTI128 $0x01, Y1, 10752(BX)
-	VPMOVSXBD    200(AX), Y0
-	VPBROADCASTW 208(AX), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VMULPS       constant47<>+0(SB), Y0, Y1
-	VMOVDQU      X0, 9216(BX)
-	VEXTRACTI128 $0x01, Y0, 9728(BX)
-	VMOVDQU      X1, 11264(BX)
-	VEXTRACTI128 $0x01, Y1, 11776(BX)
-	VMOVUPS      128(AX), Y0
-	VPSLLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        (AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, (BX)
-	VEXTRACTI128 $0x01, Y0, 512(BX)
-	VMOVUPS      128(AX), Y0
-	VPSLLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        32(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 1024(BX)
-	VEXTRACTI128 $0x01, Y0, 1536(BX)
-	VPAND        128(AX), Y2, Y0
-	VMOVUPS      (AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 2048(BX)
-	VEXTRACTI128 $0x01, Y0, 2560(BX)
-	VMOVUPS      128(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      32(AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 3072(BX)
-	VEXTRACTI128 $0x01, Y0, 3584(BX)
-	VMOVUPS      160(AX), Y0
-	VPSLLD       $0x04, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        64(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 4096(BX)
-	VEXTRACTI128 $0x01, Y0, 4608(BX)
-	VMOVUPS      160(AX), Y0
-	VPSLLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VPAND        96(AX), Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 5120(BX)
-	VEXTRACTI128 $0x01, Y0, 5632(BX)
-	VPAND        160(AX), Y2, Y0
-	VMOVUPS      64(AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 6144(BX)
-	VEXTRACTI128 $0x01, Y0, 6656(BX)
-	VMOVUPS      160(AX), Y0
-	VPSRLD       $0x02, Y0, Y0
-	VPAND        Y0, Y2, Y0
-	VMOVUPS      96(AX), Y1
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        Y1, Y3, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQU      X0, 7168(BX)
-	VEXTRACTI128 $0x01, Y0, 7680(BX)
-	ADDQ         stride+16(FP), AX
-	INCQ         CX
-	DECQ         DX
-	JNZ          loop422
-	JMP          end421
-
-constants419:
-	VMOVUPS constant48<>+0(SB), Y2
-	VMOVUPS constant22<>+0(SB), Y3
-	JMP     start420
-
-end421:
-	VZEROUPPER
-	RET
-
-// func panel16Run2AVX2(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel16Zero4Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·panel16Run2AVX2(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
-	MOVQ $0x00000008, CX
+TEXT ·panel16Zero4Run4AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
 
-loop424:
+loop706:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -10767,29 +10343,30 @@ loop424:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop424
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop706
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop425:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000004, R8
+loop707:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
 
-loop426:
-	MOVQ lines+56(FP), R9
+loop708:
+	MOVQ lines+48(FP), R10
 
-loop427:
+loop709:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop427
-	VMOVUPS    (DX)(DI*1), Y0
-	VMOVUPS    128(DX)(DI*1), Y1
-	VMOVUPS    256(DX)(DI*1), Y2
-	VMOVUPS    384(DX)(DI*1), Y3
+	DECQ       R10
+	JNZ        loop709
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
 	VUNPCKLPS  Y1, Y0, Y4
 	VUNPCKHPS  Y1, Y0, Y0
 	VUNPCKLPS  Y3, Y2, Y1
@@ -10798,10 +10375,10 @@ loop427:
 	VUNPCKHPD  Y1, Y4, Y1
 	VUNPCKLPD  Y2, Y0, Y4
 	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    512(DX)(DI*1), Y2
-	VMOVUPS    640(DX)(DI*1), Y5
-	VMOVUPS    768(DX)(DI*1), Y6
-	VMOVUPS    896(DX)(DI*1), Y7
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
 	VUNPCKLPS  Y5, Y2, Y8
 	VUNPCKHPS  Y5, Y2, Y2
 	VUNPCKLPS  Y7, Y6, Y5
@@ -10810,19 +10387,1400 @@ loop427:
 	VUNPCKHPD  Y5, Y8, Y5
 	VUNPCKLPD  Y6, Y2, Y8
 	VUNPCKHPD  Y6, Y2, Y2
-	VMOVUPS    8192(BX)(DI*1), Y6
-	VMOVUPS    8320(BX)(DI*1), Y9
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*2), R12
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
 	VMOVUPS    constant23<>+0(SB), Y10
-	MOVQ       tokens+24(FP), R13
+	MOVQ       tokens+16(FP), R13
 
-loop428:
+loop710:
+	VBROADCASTSS (R11), Y11
+	VPMADDUBSW   Y11, Y3, Y11
+	VBROADCASTSS 4(R11), Y12
+	VPMADDUBSW   Y12, Y1, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 8(R11), Y11
+	VPMADDUBSW   Y11, Y4, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 12(R11), Y12
+	VPMADDUBSW   Y12, Y0, Y12
+	VPADDW       Y11, Y12, Y12
+	VPMADDWD     Y10, Y12, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSS 320(R12), Y12
+	VFNMADD231PS constant46<>+0(SB), Y12, Y11
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 32(R11), Y12
+	VPMADDUBSW   Y12, Y7, Y12
+	VBROADCASTSS 36(R11), Y13
+	VPMADDUBSW   Y13, Y5, Y13
+	VPADDW       Y12, Y13, Y13
+	VBROADCASTSS 40(R11), Y12
+	VPMADDUBSW   Y12, Y8, Y12
+	VPADDW       Y13, Y12, Y12
+	VBROADCASTSS 44(R11), Y13
+	VPMADDUBSW   Y13, Y2, Y13
+	VPADDW       Y12, Y13, Y13
+	VPMADDWD     Y10, Y13, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSS 352(R12), Y13
+	VFNMADD231PS constant46<>+0(SB), Y13, Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y11, Y12, Y12
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y12
+	VMOVUPS      Y12, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop710
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop708
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop707
+	VZEROUPPER
+	RET
+
+// func decodeQ4K(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·decodeQ4K(SB), NOSPLIT, $448-24
+	JMP constants711
+
+start712:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span714:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X0
+	VPSHUFD        $0xed, X0, X1
+	VPSRLVD        constant47<>+0(SB), X1, X1
+	VPAND          constant48<>+0(SB), X1, X1
+	VPSHUFD        $0x84, X0, X0
+	VPSRLD         $0x02, X0, X0
+	VPAND          constant49<>+0(SB), X0, X0
+	VPOR           X1, X0, X1
+	VPUNPCKHQDQ    X1, X1, X0
+	VPMOVZXBD      X1, Y1
+	VPMOVZXBD      X0, Y0
+	VPBROADCASTD   (AX), X3
+	VCVTPH2PS      X3, Y3
+	VMOVSLDUP      Y3, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VMOVSHDUP      Y3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VMOVUPS        Y1, 256(BX)
+	VMOVUPS        Y0, 320(BX)
+	VBROADCASTI128 16(AX), Y0
+	VINSERTI128    $0x01, 80(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
+	VBROADCASTI128 32(AX), Y1
+	VINSERTI128    $0x01, 96(AX), Y1, Y1
+	VPAND          Y1, Y2, Y3
+	VMOVDQU        X3, 16(BX)
+	VEXTRACTI128   $0x01, Y3, 144(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 112(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
+	VBROADCASTI128 64(AX), Y1
+	VINSERTI128    $0x01, 128(AX), Y1, Y1
+	VPAND          Y1, Y2, Y3
+	VMOVDQU        X3, 80(BX)
+	VEXTRACTI128   $0x01, Y3, 208(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop715:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VBROADCASTSS 320(BX)(DI*1), Y1
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop715
+	ADDQ         $0x00000090, AX
+	SUBQ         $0x08, DX
+	JG           span714
+	JMP          end713
+
+constants711:
+	VMOVUPS constant20<>+0(SB), Y2
+	JMP     start712
+
+end713:
+	VZEROUPPER
+	RET
+
+DATA constant47<>+0(SB)/8, $0x0000000000000000
+DATA constant47<>+8(SB)/8, $0x0000000400000000
+DATA constant47<>+16(SB)/8, $0x0000000000000000
+DATA constant47<>+24(SB)/8, $0x0000000400000000
+GLOBL constant47<>(SB), RODATA|NOPTR, $32
+
+DATA constant48<>+0(SB)/8, $0x0f0f0f0f3f3f3f3f
+DATA constant48<>+8(SB)/8, $0x0f0f0f0f3f3f3f3f
+DATA constant48<>+16(SB)/8, $0x0f0f0f0f3f3f3f3f
+DATA constant48<>+24(SB)/8, $0x0f0f0f0f3f3f3f3f
+GLOBL constant48<>(SB), RODATA|NOPTR, $32
+
+DATA constant49<>+0(SB)/8, $0x3030303000000000
+DATA constant49<>+8(SB)/8, $0x3030303000000000
+DATA constant49<>+16(SB)/8, $0x3030303000000000
+DATA constant49<>+24(SB)/8, $0x3030303000000000
+GLOBL constant49<>(SB), RODATA|NOPTR, $32
+
+// func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ4KAVX2(SB), NOSPLIT, $0-40
+	JMP constants716
+
+start717:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop719:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end721
+
+loop720:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPSHUFD        $0xed, X1, X2
+	VPSRLVD        constant47<>+0(SB), X2, X2
+	VPAND          constant48<>+0(SB), X2, X2
+	VPSHUFD        $0x84, X1, X1
+	VPSRLD         $0x02, X1, X1
+	VPAND          constant49<>+0(SB), X1, X1
+	VPOR           X2, X1, X2
+	VPUNPCKHQDQ    X2, X2, X1
+	VPMOVZXBD      X2, Y2
+	VPMOVZXBD      X1, Y1
+	VPBROADCASTD   (AX), X5
+	VCVTPH2PS      X5, Y5
+	VMOVSLDUP      Y5, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVSHDUP      Y5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VBROADCASTI128 16(AX), Y5
+	VINSERTI128    $0x01, 80(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     (BX), Y6, Y6
+	VBROADCASTI128 32(AX), Y7
+	VINSERTI128    $0x01, 96(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     32(BX), Y8, Y8
+	VPADDW         Y6, Y8, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     64(BX), Y5, Y5
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     96(BX), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VBROADCASTI128 48(AX), Y7
+	VINSERTI128    $0x01, 112(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     128(BX), Y8, Y8
+	VBROADCASTI128 64(AX), Y9
+	VINSERTI128    $0x01, 128(AX), Y9, Y9
+	VPAND          Y9, Y3, Y10
+	VPMADDUBSW     160(BX), Y10, Y10
+	VPADDW         Y8, Y10, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     192(BX), Y7, Y7
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          Y9, Y3, Y9
+	VPMADDUBSW     224(BX), Y9, Y9
+	VPADDW         Y7, Y9, Y7
+	VPUNPCKLDQ     Y5, Y6, Y9
+	VPUNPCKHDQ     Y5, Y6, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y7, Y8, Y6
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VPADDW         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y2, Y5, Y5
+	VMOVUPS        288(BX), Y2
+	VFNMADD231PS   Y1, Y2, Y5
+	VFMADD231PS    256(BX), Y5, Y0
+	ADDQ           $0x00000090, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop720
+
+end721:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop719
+	JMP          end718
+
+constants716:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start717
+
+end718:
+	VZEROUPPER
+	RET
+
+// func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ4K(SB), NOSPLIT, $0-40
+	JMP constants722
+
+start723:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop725:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VMOVDQU        (AX), X0
+	VPSHUFD        $0xed, X0, X1
+	VPSRLVD        constant47<>+0(SB), X1, X1
+	VPAND          constant48<>+0(SB), X1, X1
+	VPSHUFD        $0x84, X0, X0
+	VPSRLD         $0x02, X0, X0
+	VPAND          constant49<>+0(SB), X0, X0
+	VPOR           X1, X0, X1
+	VPUNPCKHQDQ    X1, X1, X0
+	VPMOVZXBD      X1, Y1
+	VPMOVZXBD      X0, Y0
+	VPBROADCASTD   (AX), X3
+	VCVTPH2PS      X3, Y3
+	VMOVSLDUP      Y3, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VMOVSHDUP      Y3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VMOVDQU        X1, 8192(BX)
+	VEXTRACTI128   $0x01, Y1, 8704(BX)
+	VMOVDQU        X0, 9216(BX)
+	VEXTRACTI128   $0x01, Y0, 9728(BX)
+	VBROADCASTI128 16(AX), Y0
+	VINSERTI128    $0x01, 80(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	VBROADCASTI128 32(AX), Y1
+	VINSERTI128    $0x01, 96(AX), Y1, Y1
+	VPAND          Y1, Y2, Y3
+	VMOVDQU        X3, 512(BX)
+	VEXTRACTI128   $0x01, Y3, 4608(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 1024(BX)
+	VEXTRACTI128   $0x01, Y0, 5120(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 1536(BX)
+	VEXTRACTI128   $0x01, Y0, 5632(BX)
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 112(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	VBROADCASTI128 64(AX), Y1
+	VINSERTI128    $0x01, 128(AX), Y1, Y1
+	VPAND          Y1, Y2, Y3
+	VMOVDQU        X3, 2560(BX)
+	VEXTRACTI128   $0x01, Y3, 6656(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop725
+	JMP            end724
+
+constants722:
+	VMOVUPS constant20<>+0(SB), Y2
+	JMP     start723
+
+end724:
+	VZEROUPPER
+	RET
+
+// func decodeQ5K(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·decodeQ5K(SB), NOSPLIT, $448-24
+	JMP constants726
+
+start727:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span729:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X0
+	VPSHUFD        $0xed, X0, X1
+	VPSRLVD        constant47<>+0(SB), X1, X1
+	VPAND          constant48<>+0(SB), X1, X1
+	VPSHUFD        $0x84, X0, X0
+	VPSRLD         $0x02, X0, X0
+	VPAND          constant49<>+0(SB), X0, X0
+	VPOR           X1, X0, X1
+	VPUNPCKHQDQ    X1, X1, X0
+	VPMOVZXBD      X1, Y1
+	VPMOVZXBD      X0, Y0
+	VPBROADCASTD   (AX), X4
+	VCVTPH2PS      X4, Y4
+	VMOVSLDUP      Y4, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VMOVSHDUP      Y4, Y4
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y4, Y0, Y0
+	VMOVUPS        Y1, 256(BX)
+	VMOVUPS        Y0, 320(BX)
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 112(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VBROADCASTI128 16(AX), Y4
+	VPSRLVD        constant39<>+0(SB), Y4, Y4
+	VPSLLD         $0x04, Y4, Y5
+	VPAND          Y5, Y3, Y5
+	VPOR           Y1, Y5, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
+	VBROADCASTI128 64(AX), Y1
+	VINSERTI128    $0x01, 128(AX), Y1, Y1
+	VPAND          Y1, Y2, Y5
+	VBROADCASTI128 32(AX), Y6
+	VPSRLVD        constant39<>+0(SB), Y6, Y6
+	VPSLLD         $0x04, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VMOVDQU        X5, 16(BX)
+	VEXTRACTI128   $0x01, Y5, 144(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x03, Y4, Y5
+	VPAND          Y5, Y3, Y5
+	VPOR           Y0, Y5, Y0
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x03, Y6, Y1
+	VPAND          Y1, Y3, Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VBROADCASTI128 80(AX), Y0
+	VINSERTI128    $0x01, 144(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y3, Y5
+	VPOR           Y1, Y5, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
+	VBROADCASTI128 96(AX), Y1
+	VINSERTI128    $0x01, 160(AX), Y1, Y1
+	VPAND          Y1, Y2, Y5
+	VPSLLD         $0x02, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VMOVDQU        X5, 80(BX)
+	VEXTRACTI128   $0x01, Y5, 208(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x01, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPOR           Y0, Y4, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x01, Y6, Y1
+	VPAND          Y1, Y3, Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop730:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VBROADCASTSS 320(BX)(DI*1), Y1
+	VPMOVSXBD    (BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y1, Y0, Y4
+	VMOVUPS      Y4, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y1, Y0, Y4
+	VMOVUPS      Y4, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y1, Y0, Y4
+	VMOVUPS      Y4, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y4
+	VCVTDQ2PS    Y4, Y4
+	VFMSUB213PS  Y1, Y0, Y4
+	VMOVUPS      Y4, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop730
+	ADDQ         $0x000000b0, AX
+	SUBQ         $0x08, DX
+	JG           span729
+	JMP          end728
+
+constants726:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant28<>+0(SB), Y3
+	JMP     start727
+
+end728:
+	VZEROUPPER
+	RET
+
+// func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ5KAVX2(SB), NOSPLIT, $0-40
+	JMP constants731
+
+start732:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop734:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end736
+
+loop735:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPSHUFD        $0xed, X1, X2
+	VPSRLVD        constant47<>+0(SB), X2, X2
+	VPAND          constant48<>+0(SB), X2, X2
+	VPSHUFD        $0x84, X1, X1
+	VPSRLD         $0x02, X1, X1
+	VPAND          constant49<>+0(SB), X1, X1
+	VPOR           X2, X1, X2
+	VPUNPCKHQDQ    X2, X2, X1
+	VPMOVZXBD      X2, Y2
+	VPMOVZXBD      X1, Y1
+	VPBROADCASTD   (AX), X6
+	VCVTPH2PS      X6, Y6
+	VMOVSLDUP      Y6, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y7, Y2, Y2
+	VMOVSHDUP      Y6, Y6
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y6, Y1, Y1
+	VBROADCASTI128 48(AX), Y6
+	VINSERTI128    $0x01, 112(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VBROADCASTI128 16(AX), Y8
+	VPSRLVD        constant39<>+0(SB), Y8, Y8
+	VPSLLD         $0x04, Y8, Y9
+	VPAND          Y9, Y4, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     (BX), Y7, Y7
+	VBROADCASTI128 64(AX), Y9
+	VINSERTI128    $0x01, 128(AX), Y9, Y9
+	VPAND          Y9, Y3, Y10
+	VBROADCASTI128 32(AX), Y11
+	VPSRLVD        constant39<>+0(SB), Y11, Y11
+	VPSLLD         $0x04, Y11, Y12
+	VPAND          Y12, Y4, Y12
+	VPOR           Y10, Y12, Y10
+	VPMADDUBSW     32(BX), Y10, Y10
+	VPADDW         Y7, Y10, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSLLD         $0x03, Y8, Y10
+	VPAND          Y10, Y4, Y10
+	VPOR           Y6, Y10, Y6
+	VPMADDUBSW     64(BX), Y6, Y6
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          Y9, Y3, Y9
+	VPSLLD         $0x03, Y11, Y10
+	VPAND          Y10, Y4, Y10
+	VPOR           Y9, Y10, Y9
+	VPMADDUBSW     96(BX), Y9, Y9
+	VPADDW         Y6, Y9, Y6
+	VBROADCASTI128 80(AX), Y9
+	VINSERTI128    $0x01, 144(AX), Y9, Y9
+	VPAND          Y9, Y3, Y10
+	VPSLLD         $0x02, Y8, Y12
+	VPAND          Y12, Y4, Y12
+	VPOR           Y10, Y12, Y10
+	VPMADDUBSW     128(BX), Y10, Y10
+	VBROADCASTI128 96(AX), Y12
+	VINSERTI128    $0x01, 160(AX), Y12, Y12
+	VPAND          Y12, Y3, Y13
+	VPSLLD         $0x02, Y11, Y14
+	VPAND          Y14, Y4, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     160(BX), Y13, Y13
+	VPADDW         Y10, Y13, Y10
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          Y9, Y3, Y9
+	VPSLLD         $0x01, Y8, Y8
+	VPAND          Y8, Y4, Y8
+	VPOR           Y9, Y8, Y8
+	VPMADDUBSW     192(BX), Y8, Y8
+	VPSRLD         $0x04, Y12, Y9
+	VPAND          Y9, Y3, Y9
+	VPSLLD         $0x01, Y11, Y11
+	VPAND          Y11, Y4, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     224(BX), Y9, Y9
+	VPADDW         Y8, Y9, Y8
+	VPUNPCKLDQ     Y6, Y7, Y9
+	VPUNPCKHDQ     Y6, Y7, Y6
+	VPADDW         Y6, Y9, Y6
+	VPUNPCKLDQ     Y8, Y10, Y7
+	VPUNPCKHDQ     Y8, Y10, Y8
+	VPADDW         Y8, Y7, Y7
+	VPMADDWD       Y5, Y6, Y6
+	VPMADDWD       Y5, Y7, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPADDD         Y6, Y8, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y2, Y6, Y6
+	VMOVUPS        288(BX), Y2
+	VFNMADD231PS   Y1, Y2, Y6
+	VFMADD231PS    256(BX), Y6, Y0
+	ADDQ           $0x000000b0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop735
+
+end736:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop734
+	JMP          end733
+
+constants731:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant28<>+0(SB), Y4
+	VMOVUPS constant23<>+0(SB), Y5
+	JMP     start732
+
+end733:
+	VZEROUPPER
+	RET
+
+// func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ5K(SB), NOSPLIT, $0-40
+	JMP constants737
+
+start738:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop740:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VMOVDQU        (AX), X0
+	VPSHUFD        $0xed, X0, X1
+	VPSRLVD        constant47<>+0(SB), X1, X1
+	VPAND          constant48<>+0(SB), X1, X1
+	VPSHUFD        $0x84, X0, X0
+	VPSRLD         $0x02, X0, X0
+	VPAND          constant49<>+0(SB), X0, X0
+	VPOR           X1, X0, X1
+	VPUNPCKHQDQ    X1, X1, X0
+	VPMOVZXBD      X1, Y1
+	VPMOVZXBD      X0, Y0
+	VPBROADCASTD   (AX), X4
+	VCVTPH2PS      X4, Y4
+	VMOVSLDUP      Y4, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VMOVSHDUP      Y4, Y4
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y4, Y0, Y0
+	VMOVDQU        X1, 8192(BX)
+	VEXTRACTI128   $0x01, Y1, 8704(BX)
+	VMOVDQU        X0, 9216(BX)
+	VEXTRACTI128   $0x01, Y0, 9728(BX)
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 112(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VBROADCASTI128 16(AX), Y4
+	VPSRLVD        constant39<>+0(SB), Y4, Y4
+	VPSLLD         $0x04, Y4, Y5
+	VPAND          Y5, Y3, Y5
+	VPOR           Y1, Y5, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	VBROADCASTI128 64(AX), Y1
+	VINSERTI128    $0x01, 128(AX), Y1, Y1
+	VPAND          Y1, Y2, Y5
+	VBROADCASTI128 32(AX), Y6
+	VPSRLVD        constant39<>+0(SB), Y6, Y6
+	VPSLLD         $0x04, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VMOVDQU        X5, 512(BX)
+	VEXTRACTI128   $0x01, Y5, 4608(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x03, Y4, Y5
+	VPAND          Y5, Y3, Y5
+	VPOR           Y0, Y5, Y0
+	VMOVDQU        X0, 1024(BX)
+	VEXTRACTI128   $0x01, Y0, 5120(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x03, Y6, Y1
+	VPAND          Y1, Y3, Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        X0, 1536(BX)
+	VEXTRACTI128   $0x01, Y0, 5632(BX)
+	VBROADCASTI128 80(AX), Y0
+	VINSERTI128    $0x01, 144(AX), Y0, Y0
+	VPAND          Y0, Y2, Y1
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y3, Y5
+	VPOR           Y1, Y5, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	VBROADCASTI128 96(AX), Y1
+	VINSERTI128    $0x01, 160(AX), Y1, Y1
+	VPAND          Y1, Y2, Y5
+	VPSLLD         $0x02, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VMOVDQU        X5, 2560(BX)
+	VEXTRACTI128   $0x01, Y5, 6656(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x01, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPOR           Y0, Y4, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VPSRLD         $0x04, Y1, Y0
+	VPAND          Y0, Y2, Y0
+	VPSLLD         $0x01, Y6, Y1
+	VPAND          Y1, Y3, Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop740
+	JMP            end739
+
+constants737:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant28<>+0(SB), Y3
+	JMP     start738
+
+end739:
+	VZEROUPPER
+	RET
+
+// func decodeQ6K(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeQ6K(SB), NOSPLIT, $448-24
+	JMP constants741
+
+start742:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span744:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VPMOVSXWD      191(AX), Y0
+	VPSRAD         $0x08, Y0, Y0
+	VPBROADCASTW   208(AX), X3
+	VCVTPH2PS      X3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VPMOVSXWD      192(AX), Y3
+	VPSRAD         $0x08, Y3, Y3
+	VPBROADCASTW   208(AX), X4
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y4, Y3, Y3
+	VMOVUPS        Y0, 256(BX)
+	VMOVUPS        Y3, 288(BX)
+	VBROADCASTI128 (AX), Y0
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 128(AX), Y4
+	VINSERTI128    $0x01, 160(AX), Y4, Y4
+	VPSLLD         $0x04, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant51<>+0(SB), Y3, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VBROADCASTI128 32(AX), Y3
+	VINSERTI128    $0x01, 96(AX), Y3, Y3
+	VPAND          Y3, Y1, Y5
+	VPSLLD         $0x02, Y4, Y6
+	VPAND          Y6, Y2, Y6
+	VPOR           Y5, Y6, Y5
+	VPSUBB         constant51<>+0(SB), Y5, Y5
+	VMOVDQU        X5, 32(BX)
+	VEXTRACTI128   $0x01, Y5, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPAND          Y4, Y2, Y5
+	VPOR           Y0, Y5, Y0
+	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 64(BX)
+	VEXTRACTI128   $0x01, Y0, 192(BX)
+	VPSRLD         $0x04, Y3, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x02, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VBROADCASTI128 16(AX), Y0
+	VINSERTI128    $0x01, 80(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 144(AX), Y4
+	VINSERTI128    $0x01, 176(AX), Y4, Y4
+	VPSLLD         $0x04, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant51<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 16(BX)
+	VEXTRACTI128   $0x01, Y3, 144(BX)
+	VBROADCASTI128 48(AX), Y3
+	VINSERTI128    $0x01, 112(AX), Y3, Y3
+	VPAND          Y3, Y1, Y5
+	VPSLLD         $0x02, Y4, Y6
+	VPAND          Y6, Y2, Y6
+	VPOR           Y5, Y6, Y5
+	VPSUBB         constant51<>+0(SB), Y5, Y5
+	VMOVDQU        X5, 48(BX)
+	VEXTRACTI128   $0x01, Y5, 176(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPAND          Y4, Y2, Y5
+	VPOR           Y0, Y5, Y0
+	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VPSRLD         $0x04, Y3, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x02, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop745:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop745
+	ADDQ         $0x000000d2, AX
+	SUBQ         $0x08, DX
+	JG           span744
+	JMP          end743
+
+constants741:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant50<>+0(SB), Y2
+	JMP     start742
+
+end743:
+	VZEROUPPER
+	RET
+
+DATA constant50<>+0(SB)/8, $0x3030303030303030
+DATA constant50<>+8(SB)/8, $0x3030303030303030
+DATA constant50<>+16(SB)/8, $0x3030303030303030
+DATA constant50<>+24(SB)/8, $0x3030303030303030
+GLOBL constant50<>(SB), RODATA|NOPTR, $32
+
+DATA constant51<>+0(SB)/8, $0x2020202020202020
+DATA constant51<>+8(SB)/8, $0x2020202020202020
+DATA constant51<>+16(SB)/8, $0x2020202020202020
+DATA constant51<>+24(SB)/8, $0x2020202020202020
+GLOBL constant51<>(SB), RODATA|NOPTR, $32
+
+// func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ6KAVX2(SB), NOSPLIT, $0-40
+	JMP constants746
+
+start747:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop749:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end751
+
+loop750:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VPMOVSXWD      191(AX), Y1
+	VPSRAD         $0x08, Y1, Y1
+	VPBROADCASTW   208(AX), X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VPMOVSXWD      192(AX), Y5
+	VPSRAD         $0x08, Y5, Y5
+	VPBROADCASTW   208(AX), X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y6, Y5, Y5
+	VBROADCASTI128 (AX), Y6
+	VINSERTI128    $0x01, 64(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VBROADCASTI128 128(AX), Y8
+	VINSERTI128    $0x01, 160(AX), Y8, Y8
+	VPSLLD         $0x04, Y8, Y9
+	VPAND          Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     (BX), Y7, Y7
+	VBROADCASTI128 32(AX), Y9
+	VINSERTI128    $0x01, 96(AX), Y9, Y9
+	VPAND          Y9, Y2, Y10
+	VPSLLD         $0x02, Y8, Y11
+	VPAND          Y11, Y3, Y11
+	VPOR           Y10, Y11, Y10
+	VPMADDUBSW     64(BX), Y10, Y10
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPAND          Y8, Y3, Y11
+	VPOR           Y6, Y11, Y6
+	VPMADDUBSW     128(BX), Y6, Y6
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          Y9, Y2, Y9
+	VPSRLD         $0x02, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPOR           Y9, Y8, Y8
+	VPMADDUBSW     192(BX), Y8, Y8
+	VPUNPCKLDQ     Y10, Y7, Y9
+	VPUNPCKHDQ     Y10, Y7, Y7
+	VPADDW         Y7, Y9, Y7
+	VPUNPCKLDQ     Y8, Y6, Y9
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y6
+	VPMADDWD       Y4, Y7, Y7
+	VPMADDWD       Y4, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y7, Y8
+	VPUNPCKHQDQ    Y6, Y7, Y6
+	VPADDD         Y6, Y8, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        320(BX), Y7
+	VFNMADD231PS   constant52<>+0(SB), Y7, Y6
+	VMULPS         Y1, Y6, Y6
+	VBROADCASTI128 16(AX), Y1
+	VINSERTI128    $0x01, 80(AX), Y1, Y1
+	VPAND          Y1, Y2, Y7
+	VBROADCASTI128 144(AX), Y8
+	VINSERTI128    $0x01, 176(AX), Y8, Y8
+	VPSLLD         $0x04, Y8, Y9
+	VPAND          Y9, Y3, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     32(BX), Y7, Y7
+	VBROADCASTI128 48(AX), Y9
+	VINSERTI128    $0x01, 112(AX), Y9, Y9
+	VPAND          Y9, Y2, Y10
+	VPSLLD         $0x02, Y8, Y11
+	VPAND          Y11, Y3, Y11
+	VPOR           Y10, Y11, Y10
+	VPMADDUBSW     96(BX), Y10, Y10
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          Y1, Y2, Y1
+	VPAND          Y8, Y3, Y11
+	VPOR           Y1, Y11, Y1
+	VPMADDUBSW     160(BX), Y1, Y1
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          Y9, Y2, Y9
+	VPSRLD         $0x02, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPOR           Y9, Y8, Y8
+	VPMADDUBSW     224(BX), Y8, Y8
+	VPUNPCKLDQ     Y10, Y7, Y9
+	VPUNPCKHDQ     Y10, Y7, Y7
+	VPADDW         Y7, Y9, Y7
+	VPUNPCKLDQ     Y8, Y1, Y9
+	VPUNPCKHDQ     Y8, Y1, Y1
+	VPADDW         Y1, Y9, Y1
+	VPMADDWD       Y4, Y7, Y7
+	VPMADDWD       Y4, Y1, Y1
+	VPUNPCKLQDQ    Y1, Y7, Y8
+	VPUNPCKHQDQ    Y1, Y7, Y1
+	VPADDD         Y1, Y8, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMOVUPS        352(BX), Y7
+	VFNMADD231PS   constant52<>+0(SB), Y7, Y1
+	VMULPS         Y5, Y1, Y1
+	VADDPS         Y6, Y1, Y1
+	VFMADD231PS    256(BX), Y1, Y0
+	ADDQ           $0x000000d2, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop750
+
+end751:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop749
+	JMP          end748
+
+constants746:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant50<>+0(SB), Y3
+	VMOVUPS constant23<>+0(SB), Y4
+	JMP     start747
+
+end748:
+	VZEROUPPER
+	RET
+
+DATA constant52<>+0(SB)/8, $0x4200000042000000
+DATA constant52<>+8(SB)/8, $0x4200000042000000
+DATA constant52<>+16(SB)/8, $0x4200000042000000
+DATA constant52<>+24(SB)/8, $0x4200000042000000
+GLOBL constant52<>(SB), RODATA|NOPTR, $32
+
+// func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ6K(SB), NOSPLIT, $0-40
+	JMP constants752
+
+start753:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop755:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPMOVSXWD      191(AX), Y0
+	VPSRAD         $0x08, Y0, Y0
+	VPBROADCASTW   208(AX), X3
+	VCVTPH2PS      X3, Y3
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y3, Y0, Y0
+	VPMOVSXWD      192(AX), Y3
+	VPSRAD         $0x08, Y3, Y3
+	VPBROADCASTW   208(AX), X4
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y4, Y3, Y3
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VMOVDQU        X3, 9216(BX)
+	VEXTRACTI128   $0x01, Y3, 9728(BX)
+	VBROADCASTI128 (AX), Y0
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 128(AX), Y4
+	VINSERTI128    $0x01, 160(AX), Y4, Y4
+	VPSLLD         $0x04, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 4096(BX)
+	VBROADCASTI128 32(AX), Y3
+	VINSERTI128    $0x01, 96(AX), Y3, Y3
+	VPAND          Y3, Y1, Y5
+	VPSLLD         $0x02, Y4, Y6
+	VPAND          Y6, Y2, Y6
+	VPOR           Y5, Y6, Y5
+	VMOVDQU        X5, 1024(BX)
+	VEXTRACTI128   $0x01, Y5, 5120(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPAND          Y4, Y2, Y5
+	VPOR           Y0, Y5, Y0
+	VMOVDQU        X0, 2048(BX)
+	VEXTRACTI128   $0x01, Y0, 6144(BX)
+	VPSRLD         $0x04, Y3, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x02, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VBROADCASTI128 16(AX), Y0
+	VINSERTI128    $0x01, 80(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VBROADCASTI128 144(AX), Y4
+	VINSERTI128    $0x01, 176(AX), Y4, Y4
+	VPSLLD         $0x04, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 512(BX)
+	VEXTRACTI128   $0x01, Y3, 4608(BX)
+	VBROADCASTI128 48(AX), Y3
+	VINSERTI128    $0x01, 112(AX), Y3, Y3
+	VPAND          Y3, Y1, Y5
+	VPSLLD         $0x02, Y4, Y6
+	VPAND          Y6, Y2, Y6
+	VPOR           Y5, Y6, Y5
+	VMOVDQU        X5, 1536(BX)
+	VEXTRACTI128   $0x01, Y5, 5632(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPAND          Y4, Y2, Y5
+	VPOR           Y0, Y5, Y0
+	VMOVDQU        X0, 2560(BX)
+	VEXTRACTI128   $0x01, Y0, 6656(BX)
+	VPSRLD         $0x04, Y3, Y0
+	VPAND          Y0, Y1, Y0
+	VPSRLD         $0x02, Y4, Y3
+	VPAND          Y3, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop755
+	JMP            end754
+
+constants752:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant50<>+0(SB), Y2
+	JMP     start753
+
+end754:
+	VZEROUPPER
+	RET
+
+// func panel16Zero32Run2AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel16Zero32Run2AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop756:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop756
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop757:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop758:
+	MOVQ lines+48(FP), R10
+
+loop759:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop759
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant23<>+0(SB), Y10
+	MOVQ       tokens+16(FP), R13
+
+loop760:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -10837,58 +11795,62 @@ loop428:
 	VPMADDWD     Y10, Y13, Y12
 	VPADDD       Y11, Y12, Y12
 	VCVTDQ2PS    Y12, Y12
-	VMULPS       Y6, Y12, Y11
-	VBROADCASTSS 16(R11), Y12
-	VPMADDUBSW   Y12, Y7, Y12
-	VBROADCASTSS 20(R11), Y13
+	VBROADCASTSS 320(R12), Y11
+	VFNMADD231PS constant52<>+0(SB), Y11, Y12
+	VMULPS       Y6, Y12, Y12
+	VBROADCASTSS 32(R11), Y11
+	VPMADDUBSW   Y11, Y7, Y11
+	VBROADCASTSS 36(R11), Y13
 	VPMADDUBSW   Y13, Y5, Y13
-	VPADDW       Y12, Y13, Y13
-	VPMADDWD     Y10, Y13, Y12
-	VBROADCASTSS 24(R11), Y13
+	VPADDW       Y11, Y13, Y13
+	VPMADDWD     Y10, Y13, Y11
+	VBROADCASTSS 40(R11), Y13
 	VPMADDUBSW   Y13, Y8, Y13
-	VBROADCASTSS 28(R11), Y14
+	VBROADCASTSS 44(R11), Y14
 	VPMADDUBSW   Y14, Y2, Y14
 	VPADDW       Y13, Y14, Y14
 	VPMADDWD     Y10, Y14, Y13
-	VPADDD       Y12, Y13, Y13
+	VPADDD       Y11, Y13, Y13
 	VCVTDQ2PS    Y13, Y13
-	VFMADD231PS  Y9, Y13, Y11
-	VBROADCASTSS 320(R12), Y12
-	VFMADD213PS  (R9), Y12, Y11
-	VBROADCASTSS 384(R12), Y12
-	VFNMADD231PS 10240(BX)(DI*1), Y12, Y11
-	VBROADCASTSS 388(R12), Y12
-	VFNMADD231PS 10368(BX)(DI*1), Y12, Y11
-	VMOVUPS      Y11, (R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VBROADCASTSS 352(R12), Y11
+	VFNMADD231PS constant52<>+0(SB), Y11, Y13
+	VMULPS       Y9, Y13, Y13
+	VADDPS       Y12, Y13, Y13
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y13
+	VMOVUPS      Y13, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop428
-	ADDQ         $0x00000020, DI
-	DECQ         R8
-	JNZ          loop426
+	JNZ          loop760
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop758
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
-	ADDQ         $0x00000100, BX
-	DECQ         SI
-	JNZ          loop425
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop757
 	VZEROUPPER
 	RET
 
 // func decodeIQ4XS(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ4XS(SB), NOSPLIT, $448-24
-	JMP constants429
+	JMP constants761
 
-start430:
+start762:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span432:
+span764:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -10896,328 +11858,278 @@ span432:
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
 	VPBROADCASTD   4(AX), Y0
-	VPSRLVD        constant49<>+0(SB), Y0, Y0
-	VPBROADCASTD   2(AX), Y4
-	VPSRLVD        constant50<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y4
-	VPAND          constant38<>+0(SB), Y4, Y4
-	VPAND          constant34<>+0(SB), Y0, Y0
-	VPOR           Y4, Y0, Y0
-	VPSUBD         constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW   (AX), X4
-	VCVTPH2PS      X4, Y4
+	VPSRLVD        constant53<>+0(SB), Y0, Y0
+	VPBROADCASTD   2(AX), Y3
+	VPSRLVD        constant54<>+0(SB), Y3, Y3
+	VPSLLD         $0x04, Y3, Y3
+	VPAND          constant41<>+0(SB), Y3, Y3
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPBROADCASTW   (AX), X3
+	VCVTPH2PS      X3, Y3
 	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y4, Y0, Y0
-	VXORPS         Y4, Y4, Y4
+	VMULPS         Y3, Y0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y4, 320(BX)
 	VBROADCASTI128 8(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, (BX)
+	VINSERTI128    $0x01, 72(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 128(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VBROADCASTI128 24(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 32(BX)
+	VINSERTI128    $0x01, 88(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VBROADCASTI128 40(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 64(BX)
+	VINSERTI128    $0x01, 104(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 96(BX)
-	VBROADCASTI128 72(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 128(BX)
-	VBROADCASTI128 88(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 160(BX)
-	VBROADCASTI128 104(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 192(BX)
-	VBROADCASTI128 120(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        Y0, 224(BX)
+	VINSERTI128    $0x01, 120(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 96(BX)
+	VEXTRACTI128   $0x01, Y3, 224(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
 	MOVQ           $0x00000008, SI
 	CMPQ           DX, SI
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop434:
+loop765:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y4
-	VPMOVSXBD    (BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y5
-	VCVTDQ2PS    Y5, Y5
-	VFMSUB213PS  Y4, Y0, Y5
-	VMOVUPS      Y5, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop434
+	JNZ          loop765
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span432
-	JMP          end431
+	JG           span764
+	JMP          end763
 
-constants429:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start430
+constants761:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y2
+	JMP     start762
 
-end431:
+end763:
 	VZEROUPPER
 	RET
 
-DATA constant49<>+0(SB)/8, $0x0000000400000000
-DATA constant49<>+8(SB)/8, $0x0000000c00000008
-DATA constant49<>+16(SB)/8, $0x0000001400000010
-DATA constant49<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant49<>(SB), RODATA|NOPTR, $32
+DATA constant53<>+0(SB)/8, $0x0000000400000000
+DATA constant53<>+8(SB)/8, $0x0000000c00000008
+DATA constant53<>+16(SB)/8, $0x0000001400000010
+DATA constant53<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant53<>(SB), RODATA|NOPTR, $32
 
-DATA constant50<>+0(SB)/8, $0x0000000200000000
-DATA constant50<>+8(SB)/8, $0x0000000600000004
-DATA constant50<>+16(SB)/8, $0x0000000a00000008
-DATA constant50<>+24(SB)/8, $0x0000000e0000000c
-GLOBL constant50<>(SB), RODATA|NOPTR, $32
+DATA constant54<>+0(SB)/8, $0x0000000200000000
+DATA constant54<>+8(SB)/8, $0x0000000600000004
+DATA constant54<>+16(SB)/8, $0x0000000a00000008
+DATA constant54<>+24(SB)/8, $0x0000000e0000000c
+GLOBL constant54<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ4XSAVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $128-40
-	JMP constants435
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $0-40
+	JMP constants766
 
-start436:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x00000088, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPBROADCASTD 4(AX), Y0
-	VPSRLVD      constant49<>+0(SB), Y0, Y0
-	VPBROADCASTD 2(AX), Y5
-	VPSRLVD      constant50<>+0(SB), Y5, Y5
-	VPSLLD       $0x04, Y5, Y5
-	VPAND        constant38<>+0(SB), Y5, Y5
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y5, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW (AX), X5
-	VCVTPH2PS    X5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
+start767:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-loop438:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end440
+loop769:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end771
 
-loop439:
+loop770:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMULPS         256(R8), Y0, Y0
-	VMOVUPS        Y0, (BX)
-	LEAQ           136(AX), R10
-	CMPQ           R9, $0x10
-	CMOVQLT        DI, R10
-	VPBROADCASTD   4(R10), Y0
-	VPSRLVD        constant49<>+0(SB), Y0, Y0
-	VPBROADCASTD   2(R10), Y10
-	VPSRLVD        constant50<>+0(SB), Y10, Y10
-	VPSLLD         $0x04, Y10, Y10
-	VPAND          constant38<>+0(SB), Y10, Y10
-	VPAND          constant34<>+0(SB), Y0, Y0
-	VPOR           Y10, Y0, Y0
-	VPSUBD         constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW   (R10), X10
-	VCVTPH2PS      X10, Y10
-	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y10, Y0, Y0
-	VMOVAPS        Y0, Y0
-	VBROADCASTI128 8(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        (R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   (BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 24(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        32(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   4(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 40(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        64(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   8(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 56(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        96(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   12(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
-	VBROADCASTI128 72(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        128(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   16(BX), Y11
-	VFMADD231PS    Y11, Y10, Y5
-	VBROADCASTI128 88(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        160(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   20(BX), Y11
-	VFMADD231PS    Y11, Y10, Y6
-	VBROADCASTI128 104(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        192(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   24(BX), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VBROADCASTI128 120(AX), Y10
-	VPSRLVD        Y1, Y10, Y10
-	VPAND          Y2, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPABSB         Y10, Y11
-	VMOVUPS        224(R8), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDWD       Y4, Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VBROADCASTSS   28(BX), Y11
-	VFMADD231PS    Y11, Y10, Y8
+	VPBROADCASTD   4(AX), Y1
+	VPSRLVD        constant53<>+0(SB), Y1, Y1
+	VPBROADCASTD   2(AX), Y5
+	VPSRLVD        constant54<>+0(SB), Y5, Y5
+	VPSLLD         $0x04, Y5, Y5
+	VPAND          constant41<>+0(SB), Y5, Y5
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VPOR           Y5, Y1, Y1
+	VPSUBD         constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW   (AX), X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VBROADCASTI128 8(AX), Y5
+	VINSERTI128    $0x01, 72(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        (BX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPABSB         Y5, Y7
+	VMOVUPS        32(BX), Y8
+	VPSIGNB        Y5, Y8, Y5
+	VPMADDUBSW     Y5, Y7, Y5
+	VPMADDWD       Y4, Y5, Y5
+	VPADDD         Y6, Y5, Y5
+	VBROADCASTI128 24(AX), Y6
+	VINSERTI128    $0x01, 88(AX), Y6, Y6
+	VPAND          Y6, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        64(BX), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPABSB         Y6, Y8
+	VMOVUPS        96(BX), Y9
+	VPSIGNB        Y6, Y9, Y6
+	VPMADDUBSW     Y6, Y8, Y6
+	VPMADDWD       Y4, Y6, Y6
+	VPADDD         Y7, Y6, Y6
+	VBROADCASTI128 40(AX), Y7
+	VINSERTI128    $0x01, 104(AX), Y7, Y7
+	VPAND          Y7, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPABSB         Y8, Y9
+	VMOVUPS        128(BX), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPMADDUBSW     Y8, Y9, Y8
+	VPMADDWD       Y4, Y8, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y2, Y7
+	VPSHUFB        Y7, Y3, Y7
+	VPABSB         Y7, Y9
+	VMOVUPS        160(BX), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPMADDUBSW     Y7, Y9, Y7
+	VPMADDWD       Y4, Y7, Y7
+	VPADDD         Y8, Y7, Y7
+	VBROADCASTI128 56(AX), Y8
+	VINSERTI128    $0x01, 120(AX), Y8, Y8
+	VPAND          Y8, Y2, Y9
+	VPSHUFB        Y9, Y3, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        192(BX), Y11
+	VPSIGNB        Y9, Y11, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPMADDWD       Y4, Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPSHUFB        Y8, Y3, Y8
+	VPABSB         Y8, Y10
+	VMOVUPS        224(BX), Y11
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y10, Y8
+	VPMADDWD       Y4, Y8, Y8
+	VPADDD         Y9, Y8, Y8
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDD         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y7, Y6
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VFMADD231PS    256(BX), Y5, Y0
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x000001c0, R8
-	SUBQ           $0x00000008, R9
-	CMPQ           R9, $0x00000008
-	JGE            loop439
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop770
 
-end440:
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end771:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop438
-	JMP          end437
+	JNZ          loop769
+	JMP          end768
 
-constants435:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
+constants766:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant31<>+0(SB), Y3
 	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start436
+	JMP     start767
 
-end437:
+end768:
 	VZEROUPPER
 	RET
 
 // func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ4XS(SB), NOSPLIT, $0-40
-	JMP constants442
+	JMP constants772
 
-start443:
+start773:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop445:
+loop775:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -11226,81 +12138,76 @@ loop445:
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
 	VPBROADCASTD   4(AX), Y0
-	VPSRLVD        constant49<>+0(SB), Y0, Y0
-	VPBROADCASTD   2(AX), Y4
-	VPSRLVD        constant50<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y4
-	VPAND          constant38<>+0(SB), Y4, Y4
-	VPAND          constant34<>+0(SB), Y0, Y0
-	VPOR           Y4, Y0, Y0
-	VPSUBD         constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW   (AX), X4
-	VCVTPH2PS      X4, Y4
+	VPSRLVD        constant53<>+0(SB), Y0, Y0
+	VPBROADCASTD   2(AX), Y3
+	VPSRLVD        constant54<>+0(SB), Y3, Y3
+	VPSLLD         $0x04, Y3, Y3
+	VPAND          constant41<>+0(SB), Y3, Y3
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPBROADCASTW   (AX), X3
+	VCVTPH2PS      X3, Y3
 	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y4, Y0, Y0
+	VMULPS         Y3, Y0, Y0
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
 	VBROADCASTI128 8(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, (BX)
-	VEXTRACTI128   $0x01, Y0, 512(BX)
-	VBROADCASTI128 24(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 1024(BX)
-	VEXTRACTI128   $0x01, Y0, 1536(BX)
-	VBROADCASTI128 40(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 2048(BX)
-	VEXTRACTI128   $0x01, Y0, 2560(BX)
-	VBROADCASTI128 56(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 3072(BX)
-	VEXTRACTI128   $0x01, Y0, 3584(BX)
-	VBROADCASTI128 72(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 4096(BX)
+	VINSERTI128    $0x01, 72(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, (BX)
+	VEXTRACTI128   $0x01, Y3, 4096(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 512(BX)
 	VEXTRACTI128   $0x01, Y0, 4608(BX)
-	VBROADCASTI128 88(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 5120(BX)
+	VBROADCASTI128 24(AX), Y0
+	VINSERTI128    $0x01, 88(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 1024(BX)
+	VEXTRACTI128   $0x01, Y3, 5120(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 1536(BX)
 	VEXTRACTI128   $0x01, Y0, 5632(BX)
-	VBROADCASTI128 104(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 6144(BX)
+	VBROADCASTI128 40(AX), Y0
+	VINSERTI128    $0x01, 104(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 2048(BX)
+	VEXTRACTI128   $0x01, Y3, 6144(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 2560(BX)
 	VEXTRACTI128   $0x01, Y0, 6656(BX)
-	VBROADCASTI128 120(AX), Y0
-	VPSRLVD        Y1, Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPSHUFB        Y0, Y3, Y0
-	VMOVDQU        X0, 7168(BX)
+	VBROADCASTI128 56(AX), Y0
+	VINSERTI128    $0x01, 120(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 3072(BX)
+	VEXTRACTI128   $0x01, Y3, 7168(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop445
-	JMP            end444
+	JNZ            loop775
+	JMP            end774
 
-constants442:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	JMP     start443
+constants772:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y2
+	JMP     start773
 
-end444:
+end774:
 	VZEROUPPER
 	RET
 
@@ -11313,7 +12220,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop447:
+loop776:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -11330,9 +12237,9 @@ loop447:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end449
+	JL     end778
 
-loop448:
+loop777:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -11353,11 +12260,11 @@ loop448:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop448
+	JGE         loop777
 
-end449:
+end778:
 	TESTQ       R11, R11
-	JZ          end450
+	JZ          end779
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -11380,7 +12287,7 @@ end449:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end450:
+end779:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11399,7 +12306,7 @@ end450:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop447
+	JNZ           loop776
 	VZEROUPPER
 	RET
 
@@ -11412,7 +12319,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop451:
+loop780:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -11433,9 +12340,9 @@ loop451:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end453
+	JL     end782
 
-loop452:
+loop781:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -11461,11 +12368,11 @@ loop452:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop452
+	JGE         loop781
 
-end453:
+end782:
 	TESTQ       R12, R12
-	JZ          end454
+	JZ          end783
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -11493,7 +12400,7 @@ end453:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end454:
+end783:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11527,7 +12434,7 @@ end454:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop451
+	JNZ           loop780
 	VZEROUPPER
 	RET
 
@@ -11540,7 +12447,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop455:
+loop784:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -11565,9 +12472,9 @@ loop455:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end457
+	JL     end786
 
-loop456:
+loop785:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -11598,11 +12505,11 @@ loop456:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop456
+	JGE         loop785
 
-end457:
+end786:
 	TESTQ       R12, R12
-	JZ          end458
+	JZ          end787
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -11635,7 +12542,7 @@ end457:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end458:
+end787:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11684,7 +12591,7 @@ end458:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop455
+	JNZ           loop784
 	VZEROUPPER
 	RET
 
@@ -11697,7 +12604,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop459:
+loop788:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -11728,9 +12635,9 @@ loop459:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end461
+	JL     end790
 
-loop460:
+loop789:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -11767,11 +12674,11 @@ loop460:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop460
+	JGE         loop789
 
-end461:
+end790:
 	TESTQ       R13, R13
-	JZ          end462
+	JZ          end791
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -11810,7 +12717,7 @@ end461:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end462:
+end791:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -11874,7 +12781,7 @@ end462:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop459
+	JNZ           loop788
 	VZEROUPPER
 	RET
 
@@ -11887,7 +12794,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop463:
+loop792:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -11922,9 +12829,9 @@ loop463:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end465
+	JL     end794
 
-loop464:
+loop793:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -11966,11 +12873,11 @@ loop464:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop464
+	JGE         loop793
 
-end465:
+end794:
 	TESTQ       R13, R13
-	JZ          end466
+	JZ          end795
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -12014,7 +12921,7 @@ end465:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end466:
+end795:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -12093,7 +13000,7 @@ end466:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop463
+	JNZ           loop792
 	VZEROUPPER
 	RET
 
@@ -12106,7 +13013,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop467:
+loop796:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12145,9 +13052,9 @@ loop467:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end469
+	JL     end798
 
-loop468:
+loop797:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -12194,11 +13101,11 @@ loop468:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop468
+	JGE         loop797
 
-end469:
+end798:
 	TESTQ       R13, R13
-	JZ          end470
+	JZ          end799
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -12247,7 +13154,7 @@ end469:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end470:
+end799:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -12341,7 +13248,7 @@ end470:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop467
+	JNZ           loop796
 	VZEROUPPER
 	RET
 
@@ -12354,7 +13261,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop471:
+loop800:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -12363,9 +13270,9 @@ loop471:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end473
+	JL     end802
 
-loop472:
+loop801:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -12375,11 +13282,11 @@ loop472:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop472
+	JGE         loop801
 
-end473:
+end802:
 	TESTQ       R9, R9
-	JZ          end474
+	JZ          end803
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -12391,7 +13298,7 @@ end473:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end474:
+end803:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12407,7 +13314,7 @@ end474:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop471
+	JNZ           loop800
 	VZEROUPPER
 	RET
 
@@ -12420,7 +13327,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop475:
+loop804:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -12430,9 +13337,9 @@ loop475:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end477
+	JL     end806
 
-loop476:
+loop805:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -12444,11 +13351,11 @@ loop476:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop476
+	JGE         loop805
 
-end477:
+end806:
 	TESTQ       R10, R10
-	JZ          end478
+	JZ          end807
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -12462,7 +13369,7 @@ end477:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end478:
+end807:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12490,7 +13397,7 @@ end478:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop475
+	JNZ           loop804
 	VZEROUPPER
 	RET
 
@@ -12503,7 +13410,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop479:
+loop808:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -12514,9 +13421,9 @@ loop479:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end481
+	JL     end810
 
-loop480:
+loop809:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -12530,11 +13437,11 @@ loop480:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop480
+	JGE         loop809
 
-end481:
+end810:
 	TESTQ       R10, R10
-	JZ          end482
+	JZ          end811
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -12550,7 +13457,7 @@ end481:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end482:
+end811:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12590,7 +13497,7 @@ end482:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop479
+	JNZ           loop808
 	VZEROUPPER
 	RET
 
@@ -12603,7 +13510,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop483:
+loop812:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12617,9 +13524,9 @@ loop483:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end485
+	JL     end814
 
-loop484:
+loop813:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -12636,11 +13543,11 @@ loop484:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop484
+	JGE         loop813
 
-end485:
+end814:
 	TESTQ       R11, R11
-	JZ          end486
+	JZ          end815
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12659,7 +13566,7 @@ end485:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end486:
+end815:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12711,7 +13618,7 @@ end486:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop483
+	JNZ           loop812
 	VZEROUPPER
 	RET
 
@@ -12724,7 +13631,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop487:
+loop816:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12739,9 +13646,9 @@ loop487:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end489
+	JL     end818
 
-loop488:
+loop817:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -12760,11 +13667,11 @@ loop488:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop488
+	JGE         loop817
 
-end489:
+end818:
 	TESTQ       R11, R11
-	JZ          end490
+	JZ          end819
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12785,7 +13692,7 @@ end489:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end490:
+end819:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -12849,7 +13756,7 @@ end490:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop487
+	JNZ           loop816
 	VZEROUPPER
 	RET
 
@@ -12862,7 +13769,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop491:
+loop820:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12878,9 +13785,9 @@ loop491:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end493
+	JL     end822
 
-loop492:
+loop821:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -12901,11 +13808,11 @@ loop492:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop492
+	JGE         loop821
 
-end493:
+end822:
 	TESTQ       R11, R11
-	JZ          end494
+	JZ          end823
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12928,7 +13835,7 @@ end493:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end494:
+end823:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13004,7 +13911,7 @@ end494:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop491
+	JNZ           loop820
 	VZEROUPPER
 	RET
 
@@ -13015,16 +13922,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end496
+	JL   end825
 
-loop495:
+loop824:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end497
+	JZ           end826
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13038,7 +13945,7 @@ loop495:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end497:
+end826:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -13047,7 +13954,7 @@ end497:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop498:
+loop827:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -13064,7 +13971,7 @@ loop498:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop498
+	JNZ          loop827
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13075,17 +13982,17 @@ loop498:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop495
+	JGE          loop824
 
-end496:
+end825:
 	CMPQ DX, $0x00000010
-	JL   end500
+	JL   end829
 
-loop499:
+loop828:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end501
+	JZ           end830
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13093,7 +14000,7 @@ loop499:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end501:
+end830:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -13102,7 +14009,7 @@ end501:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop502:
+loop831:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -13110,7 +14017,7 @@ loop502:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop502
+	JNZ          loop831
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13118,18 +14025,18 @@ loop502:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop499
+	JGE          loop828
 
-end500:
+end829:
 	TESTQ        DX, DX
-	JZ           end503
+	JZ           end832
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end504
+	JZ           end833
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13137,7 +14044,7 @@ end500:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end504:
+end833:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -13146,7 +14053,7 @@ end504:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop505:
+loop834:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -13154,14 +14061,14 @@ loop505:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop505
+	JNZ          loop834
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end503:
+end832:
 	VZEROUPPER
 	RET
 
@@ -13172,9 +14079,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end507
+	JL   end836
 
-loop506:
+loop835:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13185,7 +14092,7 @@ loop506:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end508
+	JZ           end837
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13208,7 +14115,7 @@ loop506:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end508:
+end837:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -13217,7 +14124,7 @@ end508:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop509:
+loop838:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -13239,7 +14146,7 @@ loop509:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop509
+	JNZ          loop838
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13255,18 +14162,18 @@ loop509:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop506
+	JGE          loop835
 
-end507:
+end836:
 	CMPQ DX, $0x00000010
-	JL   end511
+	JL   end840
 
-loop510:
+loop839:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end512
+	JZ           end841
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13277,7 +14184,7 @@ loop510:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end512:
+end841:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -13286,7 +14193,7 @@ end512:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop513:
+loop842:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -13296,7 +14203,7 @@ loop513:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop513
+	JNZ          loop842
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13306,11 +14213,11 @@ loop513:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop510
+	JGE          loop839
 
-end511:
+end840:
 	TESTQ        DX, DX
-	JZ           end514
+	JZ           end843
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13318,7 +14225,7 @@ end511:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end515
+	JZ           end844
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13329,7 +14236,7 @@ end511:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end515:
+end844:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -13338,7 +14245,7 @@ end515:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop516:
+loop845:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -13348,7 +14255,7 @@ loop516:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop516
+	JNZ          loop845
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -13357,7 +14264,7 @@ loop516:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end514:
+end843:
 	VZEROUPPER
 	RET
 
@@ -13368,9 +14275,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end518
+	JL   end847
 
-loop517:
+loop846:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13385,7 +14292,7 @@ loop517:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end519
+	JZ           end848
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13417,7 +14324,7 @@ loop517:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end519:
+end848:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -13426,7 +14333,7 @@ end519:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop520:
+loop849:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -13453,7 +14360,7 @@ loop520:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop520
+	JNZ          loop849
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13474,19 +14381,19 @@ loop520:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop517
+	JGE          loop846
 
-end518:
+end847:
 	CMPQ DX, $0x00000010
-	JL   end522
+	JL   end851
 
-loop521:
+loop850:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end523
+	JZ           end852
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13500,7 +14407,7 @@ loop521:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end523:
+end852:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -13509,7 +14416,7 @@ end523:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop524:
+loop853:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -13521,7 +14428,7 @@ loop524:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop524
+	JNZ          loop853
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13533,11 +14440,11 @@ loop524:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop521
+	JGE          loop850
 
-end522:
+end851:
 	TESTQ        DX, DX
-	JZ           end525
+	JZ           end854
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13546,7 +14453,7 @@ end522:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end526
+	JZ           end855
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13560,7 +14467,7 @@ end522:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end526:
+end855:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -13569,7 +14476,7 @@ end526:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop527:
+loop856:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -13581,7 +14488,7 @@ loop527:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop527
+	JNZ          loop856
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -13592,7 +14499,7 @@ loop527:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end525:
+end854:
 	VZEROUPPER
 	RET
 
@@ -13603,9 +14510,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end529
+	JL   end858
 
-loop528:
+loop857:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13624,7 +14531,7 @@ loop528:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end530
+	JZ           end859
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13665,7 +14572,7 @@ loop528:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end530:
+end859:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13676,7 +14583,7 @@ end530:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop531:
+loop860:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -13709,7 +14616,7 @@ loop531:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop531
+	JNZ          loop860
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13735,20 +14642,20 @@ loop531:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop528
+	JGE          loop857
 
-end529:
+end858:
 	CMPQ DX, $0x00000010
-	JL   end533
+	JL   end862
 
-loop532:
+loop861:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end534
+	JZ           end863
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13765,7 +14672,7 @@ loop532:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end534:
+end863:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13776,7 +14683,7 @@ end534:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop535:
+loop864:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -13791,7 +14698,7 @@ loop535:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop535
+	JNZ          loop864
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13805,11 +14712,11 @@ loop535:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop532
+	JGE          loop861
 
-end533:
+end862:
 	TESTQ        DX, DX
-	JZ           end536
+	JZ           end865
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -13819,7 +14726,7 @@ end533:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end537
+	JZ           end866
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -13836,7 +14743,7 @@ end533:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end537:
+end866:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -13847,7 +14754,7 @@ end537:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop538:
+loop867:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -13862,7 +14769,7 @@ loop538:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop538
+	JNZ          loop867
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -13875,7 +14782,7 @@ loop538:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end536:
+end865:
 	VZEROUPPER
 	RET
 
@@ -13886,9 +14793,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end540
+	JL   end869
 
-loop539:
+loop868:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -13911,7 +14818,7 @@ loop539:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end541
+	JZ           end870
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13961,7 +14868,7 @@ loop539:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end541:
+end870:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -13972,7 +14879,7 @@ end541:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop542:
+loop871:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -14010,7 +14917,7 @@ loop542:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop542
+	JNZ          loop871
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14041,13 +14948,13 @@ loop542:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop539
+	JGE          loop868
 
-end540:
+end869:
 	CMPQ DX, $0x00000010
-	JL   end544
+	JL   end873
 
-loop543:
+loop872:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14055,7 +14962,7 @@ loop543:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end545
+	JZ           end874
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14075,7 +14982,7 @@ loop543:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end545:
+end874:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14086,7 +14993,7 @@ end545:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop546:
+loop875:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -14103,7 +15010,7 @@ loop546:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop546
+	JNZ          loop875
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14119,11 +15026,11 @@ loop546:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop543
+	JGE          loop872
 
-end544:
+end873:
 	TESTQ        DX, DX
-	JZ           end547
+	JZ           end876
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -14134,7 +15041,7 @@ end544:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end548
+	JZ           end877
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -14154,7 +15061,7 @@ end544:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end548:
+end877:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -14165,7 +15072,7 @@ end548:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop549:
+loop878:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -14182,7 +15089,7 @@ loop549:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop549
+	JNZ          loop878
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -14197,7 +15104,7 @@ loop549:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end547:
+end876:
 	VZEROUPPER
 	RET
 
@@ -14208,9 +15115,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end551
+	JL   end880
 
-loop550:
+loop879:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14237,7 +15144,7 @@ loop550:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end552
+	JZ           end881
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14296,7 +15203,7 @@ loop550:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end552:
+end881:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14307,7 +15214,7 @@ end552:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop553:
+loop882:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -14350,7 +15257,7 @@ loop553:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop553
+	JNZ          loop882
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14386,13 +15293,13 @@ loop553:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop550
+	JGE          loop879
 
-end551:
+end880:
 	CMPQ DX, $0x00000010
-	JL   end555
+	JL   end884
 
-loop554:
+loop883:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14401,7 +15308,7 @@ loop554:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end556
+	JZ           end885
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14424,7 +15331,7 @@ loop554:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end556:
+end885:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14435,7 +15342,7 @@ end556:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop557:
+loop886:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -14454,7 +15361,7 @@ loop557:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop557
+	JNZ          loop886
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14472,11 +15379,11 @@ loop557:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop554
+	JGE          loop883
 
-end555:
+end884:
 	TESTQ        DX, DX
-	JZ           end558
+	JZ           end887
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -14488,7 +15395,7 @@ end555:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end559
+	JZ           end888
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -14511,7 +15418,7 @@ end555:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end559:
+end888:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -14522,7 +15429,7 @@ end559:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop560:
+loop889:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -14541,7 +15448,7 @@ loop560:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop560
+	JNZ          loop889
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -14558,7 +15465,7 @@ loop560:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end558:
+end887:
 	VZEROUPPER
 	RET
 
@@ -14568,9 +15475,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end562
+	JL   end891
 
-loop561:
+loop890:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14594,7 +15501,7 @@ loop561:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop563:
+loop892:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -14625,7 +15532,7 @@ loop563:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop563
+	JNZ          loop892
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -14641,13 +15548,13 @@ loop563:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop561
+	JGE          loop890
 
-end562:
+end891:
 	CMPQ CX, $0x00000010
-	JL   end565
+	JL   end894
 
-loop564:
+loop893:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14662,7 +15569,7 @@ loop564:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop566:
+loop895:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -14675,7 +15582,7 @@ loop566:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop566
+	JNZ          loop895
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -14685,11 +15592,11 @@ loop566:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop564
+	JGE          loop893
 
-end565:
+end894:
 	TESTQ        CX, CX
-	JZ           end567
+	JZ           end896
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -14707,7 +15614,7 @@ end565:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop568:
+loop897:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -14720,7 +15627,7 @@ loop568:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop568
+	JNZ          loop897
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -14729,7 +15636,7 @@ loop568:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end567:
+end896:
 	VZEROUPPER
 	RET
 
@@ -14742,7 +15649,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop569:
+loop898:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -14759,9 +15666,9 @@ loop569:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end571
+	JL     end900
 
-loop570:
+loop899:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -14782,9 +15689,9 @@ loop570:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop570
+	JGE         loop899
 
-end571:
+end900:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -14803,7 +15710,7 @@ end571:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop569
+	JNZ           loop898
 	VZEROUPPER
 	RET
 
@@ -14816,7 +15723,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop572:
+loop901:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -14833,9 +15740,9 @@ loop572:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end574
+	JL     end903
 
-loop573:
+loop902:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -14860,9 +15767,9 @@ loop573:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop573
+	JGE         loop902
 
-end574:
+end903:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -14881,306 +15788,256 @@ end574:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop572
+	JNZ           loop901
 	VZEROUPPER
 	RET
 
 // func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX512(SB), NOSPLIT, $128-40
-	JMP constants575
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-40
+	JMP constants904
 
-start576:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000090, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end578
-	VPBLENDW $0x02, 16(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end578
-	VPBLENDW $0x04, 32(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end578
-	VPBLENDW $0x08, 48(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end578
-	VPBLENDW $0x10, 64(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end578
-	VPBLENDW $0x20, 80(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end578
-	VPBLENDW $0x40, 96(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end578
-	VPBLENDW $0x80, 112(AX), X0, X0
+start905:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end578:
-	VCVTPH2PS X0, Y0
+loop907:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end909
 
-loop579:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end581
+loop908:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 16(AX), X1, X1
+	VPBLENDW       $0x04, 32(AX), X1, X1
+	VPBLENDW       $0x08, 48(AX), X1, X1
+	VPBLENDW       $0x10, 64(AX), X1, X1
+	VPBLENDW       $0x20, 80(AX), X1, X1
+	VPBLENDW       $0x40, 96(AX), X1, X1
+	VPBLENDW       $0x80, 112(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 2(AX), Y3
+	VINSERTI128    $0x01, 74(AX), Y3, Y3
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (BX), Y4, Y5
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       32(BX), Y3, Y5
+	VBROADCASTI128 20(AX), Y3
+	VINSERTI128    $0x01, 92(AX), Y3, Y3
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       64(BX), Y4, Y6
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       96(BX), Y3, Y6
+	VBROADCASTI128 38(AX), Y3
+	VINSERTI128    $0x01, 110(AX), Y3, Y3
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(BX), Y4, Y7
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       160(BX), Y3, Y7
+	VBROADCASTI128 56(AX), Y3
+	VINSERTI128    $0x01, 128(AX), Y3, Y3
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       192(BX), Y4, Y8
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       224(BX), Y3, Y8
+	VPUNPCKLDQ     Y6, Y5, Y3
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPADDD         Y4, Y3, Y3
+	VPUNPCKLDQ     Y8, Y7, Y4
+	VPUNPCKHDQ     Y8, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VPADDD         Y3, Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(BX), Y4
+	VFNMADD231PS   constant22<>+0(SB), Y4, Y3
+	VMULPS         Y1, Y3, Y3
+	VFMADD231PS    256(BX), Y3, Y0
+	ADDQ           $0x00000090, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop908
 
-loop580:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y8
-	VMOVUPS          Y8, (BX)
-	VFNMADD231PS     288(R8), Y0, Y7
-	LEAQ             144(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 16(R10), X0, X0
-	VPBLENDW         $0x04, 32(R10), X0, X0
-	VPBLENDW         $0x08, 48(R10), X0, X0
-	VPBLENDW         $0x10, 64(R10), X0, X0
-	VPBLENDW         $0x20, 80(R10), X0, X0
-	VPBLENDW         $0x40, 96(R10), X0, X0
-	VPBLENDW         $0x80, 112(R10), X0, X0
-	VCVTPH2PS        X0, Y0
-	VMOVAPS          Y0, Y0
-	VBROADCASTI128   2(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST (BX), Y8, Y3
-	VBROADCASTI128   20(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 4(BX), Y8, Y4
-	VBROADCASTI128   38(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 8(BX), Y8, Y5
-	VBROADCASTI128   56(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 12(BX), Y8, Y6
-	VBROADCASTI128   74(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 16(BX), Y8, Y3
-	VBROADCASTI128   92(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 20(BX), Y8, Y4
-	VBROADCASTI128   110(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 24(BX), Y8, Y5
-	VBROADCASTI128   128(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 28(BX), Y8, Y6
-	ADDQ             $0x00000090, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop580
-
-end581:
-	TESTQ      R9, R9
-	JZ         end584
+end909:
+	TESTQ      SI, SI
+	JZ         end910
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X8
-	CMPQ       R9, $0x01
-	JE         end585
-	VPBLENDW   $0x02, 16(AX), X8, X8
-	CMPQ       R9, $0x02
-	JE         end585
-	VPBLENDW   $0x04, 32(AX), X8, X8
-	CMPQ       R9, $0x03
-	JE         end585
-	VPBLENDW   $0x08, 48(AX), X8, X8
-	CMPQ       R9, $0x04
-	JE         end585
-	VPBLENDW   $0x10, 64(AX), X8, X8
-	CMPQ       R9, $0x05
-	JE         end585
-	VPBLENDW   $0x20, 80(AX), X8, X8
-	CMPQ       R9, $0x06
-	JE         end585
-	VPBLENDW   $0x40, 96(AX), X8, X8
-	CMPQ       R9, $0x07
-	JE         end585
-	VPBLENDW   $0x80, 112(AX), X8, X8
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end911
+	VPBLENDW   $0x02, 16(AX), X1, X1
 
-end585:
-	VCVTPH2PS        X8, Y8
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y9
-	VMASKMOVPS       256(R8), Y9, Y9
-	VMULPS           Y9, Y8, Y9
-	VMOVUPS          Y9, (BX)
-	VMOVUPS          (DI), Y9
-	VMASKMOVPS       288(R8), Y9, Y9
-	VANDPS           (DI), Y8, Y8
-	VFNMADD231PS     Y9, Y8, Y7
-	VBROADCASTI128   2(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST (BX), Y8, Y3
-	CMPQ             R9, $0x01
-	JE               end586
-	VBROADCASTI128   20(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 4(BX), Y8, Y4
-	CMPQ             R9, $0x02
-	JE               end586
-	VBROADCASTI128   38(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 8(BX), Y8, Y5
-	CMPQ             R9, $0x03
-	JE               end586
-	VBROADCASTI128   56(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 12(BX), Y8, Y6
-	CMPQ             R9, $0x04
-	JE               end586
-	VBROADCASTI128   74(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 16(BX), Y8, Y3
-	CMPQ             R9, $0x05
-	JE               end586
-	VBROADCASTI128   92(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 20(BX), Y8, Y4
-	CMPQ             R9, $0x06
-	JE               end586
-	VBROADCASTI128   110(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 24(BX), Y8, Y5
-	CMPQ             R9, $0x07
-	JE               end586
-	VBROADCASTI128   128(AX), Y8
-	VPSRLVD          Y1, Y8, Y8
-	VPAND            Y2, Y8, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 28(BX), Y8, Y6
+end911:
+	CMPQ     SI, $0x02
+	JLE      end912
+	VPBLENDW $0x04, 32(AX), X1, X1
 
-end586:
-	IMUL3Q $0x12, R9, R9
-	ADDQ   R9, AX
+end912:
+	CMPQ     SI, $0x03
+	JLE      end913
+	VPBLENDW $0x08, 48(AX), X1, X1
 
-end584:
-	VMULPS       constant20<>+0(SB), Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y4, Y3, Y3
-	VADDPS       Y5, Y3, Y3
-	VADDPS       Y7, Y3, Y3
-	VEXTRACTF128 $0x01, Y3, X4
-	VADDPS       X3, X4, X4
-	VPSHUFD      $0x4e, X4, X3
-	VADDPS       X3, X4, X4
-	VPSHUFD      $0xb1, X4, X3
-	VADDPS       X3, X4, X4
-	VMOVSS       X4, (CX)
+end913:
+	CMPQ     SI, $0x04
+	JLE      end914
+	VPBLENDW $0x10, 64(AX), X1, X1
+
+end914:
+	CMPQ     SI, $0x05
+	JLE      end915
+	VPBLENDW $0x20, 80(AX), X1, X1
+
+end915:
+	CMPQ     SI, $0x06
+	JLE      end916
+	VPBLENDW $0x40, 96(AX), X1, X1
+
+end916:
+	CMPQ     SI, $0x07
+	JLE      end917
+	VPBLENDW $0x80, 112(AX), X1, X1
+
+end917:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
+	CMPQ           SI, $0x04
+	JLE            end918
+	VINSERTI128    $0x01, 74(AX), Y3, Y3
+
+end918:
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (BX), Y4, Y5
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       32(BX), Y3, Y5
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x01
+	JLE            end919
+	VBROADCASTI128 20(AX), Y3
+
+end919:
+	CMPQ        SI, $0x05
+	JLE         end920
+	VINSERTI128 $0x01, 92(AX), Y3, Y3
+
+end920:
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       64(BX), Y4, Y6
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       96(BX), Y3, Y6
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x02
+	JLE            end921
+	VBROADCASTI128 38(AX), Y3
+
+end921:
+	CMPQ        SI, $0x06
+	JLE         end922
+	VINSERTI128 $0x01, 110(AX), Y3, Y3
+
+end922:
+	VPAND          Y3, Y2, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(BX), Y4, Y7
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          Y3, Y2, Y3
+	VPDPBUSD       160(BX), Y3, Y7
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x03
+	JLE            end923
+	VBROADCASTI128 56(AX), Y3
+
+end923:
+	CMPQ        SI, $0x07
+	JLE         end924
+	VINSERTI128 $0x01, 128(AX), Y3, Y3
+
+end924:
+	VPAND        Y3, Y2, Y4
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     192(BX), Y4, Y8
+	VPSRLD       $0x04, Y3, Y3
+	VPAND        Y3, Y2, Y3
+	VPDPBUSD     224(BX), Y3, Y8
+	VPUNPCKLDQ   Y6, Y5, Y3
+	VPUNPCKHDQ   Y6, Y5, Y4
+	VPADDD       Y4, Y3, Y3
+	VPUNPCKLDQ   Y8, Y7, Y4
+	VPUNPCKHDQ   Y8, Y7, Y5
+	VPADDD       Y5, Y4, Y4
+	VPUNPCKLQDQ  Y4, Y3, Y5
+	VPUNPCKHQDQ  Y4, Y3, Y3
+	VPADDD       Y3, Y5, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(BX), Y4
+	VFNMADD231PS constant22<>+0(SB), Y4, Y3
+	VMULPS       Y1, Y3, Y3
+	VFMADD132PS  256(BX), Y0, Y3
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	IMUL3Q       $0x12, SI, SI
+	ADDQ         SI, AX
+
+end910:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop579
-	JMP          end577
+	JNZ          loop907
+	JMP          end906
 
-constants575:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start576
+constants904:
+	VMOVUPS constant20<>+0(SB), Y2
+	JMP     start905
 
-end577:
+end906:
 	VZEROUPPER
 	RET
 
-// func panel32AVX512(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32Zero8AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·panel32AVX512(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
-	MOVQ $0x00000004, CX
+TEXT ·panel32Zero8AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
 
-loop587:
+loop925:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -15215,29 +16072,504 @@ loop587:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop587
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop925
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop588:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000001, R8
+loop926:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
 
-loop589:
-	MOVQ lines+56(FP), R9
+loop927:
+	MOVQ lines+48(FP), R10
 
-loop590:
+loop928:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop928
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant22<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      64(DX)(R8*1), Z10
+	VMOVUPS      192(DX)(R8*1), Z11
+	VMOVUPS      320(DX)(R8*1), Z12
+	VMOVUPS      448(DX)(R8*1), Z13
+	VUNPCKLPS    Z11, Z10, Z14
+	VUNPCKHPS    Z11, Z10, Z10
+	VUNPCKLPS    Z13, Z12, Z11
+	VUNPCKHPS    Z13, Z12, Z12
+	VUNPCKLPD    Z11, Z14, Z13
+	VUNPCKHPD    Z11, Z14, Z11
+	VUNPCKLPD    Z12, Z10, Z14
+	VUNPCKHPD    Z12, Z10, Z10
+	VMOVUPS      576(DX)(R8*1), Z12
+	VMOVUPS      704(DX)(R8*1), Z15
+	VMOVUPS      832(DX)(R8*1), Z16
+	VMOVUPS      960(DX)(R8*1), Z17
+	VUNPCKLPS    Z15, Z12, Z18
+	VUNPCKHPS    Z15, Z12, Z12
+	VUNPCKLPS    Z17, Z16, Z15
+	VUNPCKHPS    Z17, Z16, Z16
+	VUNPCKLPD    Z15, Z18, Z17
+	VUNPCKHPD    Z15, Z18, Z15
+	VUNPCKLPD    Z16, Z12, Z18
+	VUNPCKHPD    Z16, Z12, Z12
+	VBROADCASTSS constant22<>+0(SB), Z16
+	VMOVUPS      8256(BX)(R8*1), Z19
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop929:
+	VXORPS       Z20, Z20, Z20
+	VXORPS       Z21, Z21, Z21
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z20
+	VPDPBUSD     Z24, Z13, Z21
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z20
+	VPDPBUSD     Z24, Z11, Z21
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z20
+	VPDPBUSD     Z24, Z14, Z21
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z20
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
+	VPDPBUSD     Z24, Z17, Z23
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
+	VPDPBUSD     Z24, Z18, Z23
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
+	VCVTDQ2PS    Z20, Z20
+	VBROADCASTSS 288(R12), Z22
+	VFNMADD231PS Z6, Z22, Z20
+	VMULPS       Z9, Z20, Z20
+	VCVTDQ2PS    Z21, Z21
+	VFNMADD231PS Z16, Z22, Z21
+	VMULPS       Z19, Z21, Z21
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop929
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop927
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop926
+	VZEROUPPER
+	RET
+
+// func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-40
+	JMP constants930
+
+start931:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop933:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end935
+
+loop934:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 18(AX), X1, X1
+	VPBLENDW       $0x04, 36(AX), X1, X1
+	VPBLENDW       $0x08, 54(AX), X1, X1
+	VPBLENDW       $0x10, 72(AX), X1, X1
+	VPBLENDW       $0x20, 90(AX), X1, X1
+	VPBLENDW       $0x40, 108(AX), X1, X1
+	VPBLENDW       $0x80, 126(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VMOVDQU        2(AX), X3
+	VPBLENDW       $0x02, 20(AX), X3, X3
+	VPBLENDW       $0x04, 38(AX), X3, X3
+	VPBLENDW       $0x08, 56(AX), X3, X3
+	VPBLENDW       $0x10, 74(AX), X3, X3
+	VPBLENDW       $0x20, 92(AX), X3, X3
+	VPBLENDW       $0x40, 110(AX), X3, X3
+	VPBLENDW       $0x80, 128(AX), X3, X3
+	VPXOR          constant24<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTI128 4(AX), Y4
+	VINSERTI128    $0x01, 84(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (BX), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       32(BX), Y4, Y6
+	VBROADCASTI128 24(AX), Y4
+	VINSERTI128    $0x01, 104(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(BX), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       96(BX), Y4, Y7
+	VBROADCASTI128 44(AX), Y4
+	VINSERTI128    $0x01, 124(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(BX), Y5, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       160(BX), Y4, Y8
+	VBROADCASTI128 64(AX), Y4
+	VINSERTI128    $0x01, 144(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(BX), Y5, Y9
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       224(BX), Y4, Y9
+	VPUNPCKLDQ     Y7, Y6, Y4
+	VPUNPCKHDQ     Y7, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        288(BX), Y1
+	VFNMADD231PS   Y3, Y1, Y4
+	VFMADD231PS    256(BX), Y4, Y0
+	ADDQ           $0x000000a0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop934
+
+end935:
+	TESTQ      SI, SI
+	JZ         end936
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	PREFETCHT1 8320(AX)
+	PREFETCHT0 1152(AX)
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end937
+	VPBLENDW   $0x02, 18(AX), X1, X1
+
+end937:
+	CMPQ     SI, $0x02
+	JLE      end938
+	VPBLENDW $0x04, 36(AX), X1, X1
+
+end938:
+	CMPQ     SI, $0x03
+	JLE      end939
+	VPBLENDW $0x08, 54(AX), X1, X1
+
+end939:
+	CMPQ     SI, $0x04
+	JLE      end940
+	VPBLENDW $0x10, 72(AX), X1, X1
+
+end940:
+	CMPQ     SI, $0x05
+	JLE      end941
+	VPBLENDW $0x20, 90(AX), X1, X1
+
+end941:
+	CMPQ     SI, $0x06
+	JLE      end942
+	VPBLENDW $0x40, 108(AX), X1, X1
+
+end942:
+	CMPQ     SI, $0x07
+	JLE      end943
+	VPBLENDW $0x80, 126(AX), X1, X1
+
+end943:
+	VCVTPH2PS X1, Y1
+	VMOVDQU   2(AX), X3
+	CMPQ      SI, $0x01
+	JLE       end944
+	VPBLENDW  $0x02, 20(AX), X3, X3
+
+end944:
+	CMPQ     SI, $0x02
+	JLE      end945
+	VPBLENDW $0x04, 38(AX), X3, X3
+
+end945:
+	CMPQ     SI, $0x03
+	JLE      end946
+	VPBLENDW $0x08, 56(AX), X3, X3
+
+end946:
+	CMPQ     SI, $0x04
+	JLE      end947
+	VPBLENDW $0x10, 74(AX), X3, X3
+
+end947:
+	CMPQ     SI, $0x05
+	JLE      end948
+	VPBLENDW $0x20, 92(AX), X3, X3
+
+end948:
+	CMPQ     SI, $0x06
+	JLE      end949
+	VPBLENDW $0x40, 110(AX), X3, X3
+
+end949:
+	CMPQ     SI, $0x07
+	JLE      end950
+	VPBLENDW $0x80, 128(AX), X3, X3
+
+end950:
+	VPXOR          constant24<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 4(AX), Y4
+	CMPQ           SI, $0x04
+	JLE            end951
+	VINSERTI128    $0x01, 84(AX), Y4, Y4
+
+end951:
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (BX), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       32(BX), Y4, Y6
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x01
+	JLE            end952
+	VBROADCASTI128 24(AX), Y4
+
+end952:
+	CMPQ        SI, $0x05
+	JLE         end953
+	VINSERTI128 $0x01, 104(AX), Y4, Y4
+
+end953:
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(BX), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       96(BX), Y4, Y7
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x02
+	JLE            end954
+	VBROADCASTI128 44(AX), Y4
+
+end954:
+	CMPQ        SI, $0x06
+	JLE         end955
+	VINSERTI128 $0x01, 124(AX), Y4, Y4
+
+end955:
+	VPAND          Y4, Y2, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(BX), Y5, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPDPBUSD       160(BX), Y4, Y8
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x03
+	JLE            end956
+	VBROADCASTI128 64(AX), Y4
+
+end956:
+	CMPQ        SI, $0x07
+	JLE         end957
+	VINSERTI128 $0x01, 144(AX), Y4, Y4
+
+end957:
+	VPAND        Y4, Y2, Y5
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     192(BX), Y5, Y9
+	VPSRLD       $0x04, Y4, Y4
+	VPAND        Y4, Y2, Y4
+	VPDPBUSD     224(BX), Y4, Y9
+	VPUNPCKLDQ   Y7, Y6, Y4
+	VPUNPCKHDQ   Y7, Y6, Y5
+	VPADDD       Y5, Y4, Y4
+	VPUNPCKLDQ   Y9, Y8, Y5
+	VPUNPCKHDQ   Y9, Y8, Y6
+	VPADDD       Y6, Y5, Y5
+	VPUNPCKLQDQ  Y5, Y4, Y6
+	VPUNPCKHQDQ  Y5, Y4, Y4
+	VPADDD       Y4, Y6, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VMOVUPS      288(BX), Y1
+	VFNMADD231PS Y3, Y1, Y4
+	VFMADD132PS  256(BX), Y0, Y4
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y4, Y0, Y0
+	IMUL3Q       $0x14, SI, SI
+	ADDQ         SI, AX
+
+end936:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop933
+	JMP          end932
+
+constants930:
+	VMOVUPS constant20<>+0(SB), Y2
+	JMP     start931
+
+end932:
+	VZEROUPPER
+	RET
+
+// func panel32MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel32MinimumAVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop958:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop958
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop959:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop960:
+	MOVQ lines+48(FP), R10
+
+loop961:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop590
-	VMOVUPS    (DX)(DI*1), Z0
-	VMOVUPS    128(DX)(DI*1), Z1
-	VMOVUPS    256(DX)(DI*1), Z2
-	VMOVUPS    384(DX)(DI*1), Z3
+	DECQ       R10
+	JNZ        loop961
+	VMOVUPS    (DX)(R8*1), Z0
+	VMOVUPS    128(DX)(R8*1), Z1
+	VMOVUPS    256(DX)(R8*1), Z2
+	VMOVUPS    384(DX)(R8*1), Z3
 	VUNPCKLPS  Z1, Z0, Z4
 	VUNPCKHPS  Z1, Z0, Z0
 	VUNPCKLPS  Z3, Z2, Z1
@@ -15246,10 +16578,10 @@ loop590:
 	VUNPCKHPD  Z1, Z4, Z1
 	VUNPCKLPD  Z2, Z0, Z4
 	VUNPCKHPD  Z2, Z0, Z0
-	VMOVUPS    512(DX)(DI*1), Z2
-	VMOVUPS    640(DX)(DI*1), Z5
-	VMOVUPS    768(DX)(DI*1), Z6
-	VMOVUPS    896(DX)(DI*1), Z7
+	VMOVUPS    512(DX)(R8*1), Z2
+	VMOVUPS    640(DX)(R8*1), Z5
+	VMOVUPS    768(DX)(R8*1), Z6
+	VMOVUPS    896(DX)(R8*1), Z7
 	VUNPCKLPS  Z5, Z2, Z8
 	VUNPCKHPS  Z5, Z2, Z2
 	VUNPCKLPS  Z7, Z6, Z5
@@ -15258,12 +16590,12 @@ loop590:
 	VUNPCKHPD  Z5, Z8, Z5
 	VUNPCKLPD  Z6, Z2, Z8
 	VUNPCKHPD  Z6, Z2, Z2
-	VMOVUPS    8192(BX)(DI*1), Z6
-	VMOVUPS    9216(BX)(DI*1), Z9
-	VMOVUPS    64(DX)(DI*1), Z10
-	VMOVUPS    192(DX)(DI*1), Z11
-	VMOVUPS    320(DX)(DI*1), Z12
-	VMOVUPS    448(DX)(DI*1), Z13
+	VMOVUPS    8192(BX)(R8*1), Z6
+	VMOVUPS    9216(BX)(R8*1), Z9
+	VMOVUPS    64(DX)(R8*1), Z10
+	VMOVUPS    192(DX)(R8*1), Z11
+	VMOVUPS    320(DX)(R8*1), Z12
+	VMOVUPS    448(DX)(R8*1), Z13
 	VUNPCKLPS  Z11, Z10, Z14
 	VUNPCKHPS  Z11, Z10, Z10
 	VUNPCKLPS  Z13, Z12, Z11
@@ -15272,10 +16604,10 @@ loop590:
 	VUNPCKHPD  Z11, Z14, Z11
 	VUNPCKLPD  Z12, Z10, Z14
 	VUNPCKHPD  Z12, Z10, Z10
-	VMOVUPS    576(DX)(DI*1), Z12
-	VMOVUPS    704(DX)(DI*1), Z15
-	VMOVUPS    832(DX)(DI*1), Z16
-	VMOVUPS    960(DX)(DI*1), Z17
+	VMOVUPS    576(DX)(R8*1), Z12
+	VMOVUPS    704(DX)(R8*1), Z15
+	VMOVUPS    832(DX)(R8*1), Z16
+	VMOVUPS    960(DX)(R8*1), Z17
 	VUNPCKLPS  Z15, Z12, Z18
 	VUNPCKHPS  Z15, Z12, Z12
 	VUNPCKLPS  Z17, Z16, Z15
@@ -15284,1373 +16616,1117 @@ loop590:
 	VUNPCKHPD  Z15, Z18, Z15
 	VUNPCKLPD  Z16, Z12, Z18
 	VUNPCKHPD  Z16, Z12, Z12
-	VMOVUPS    8256(BX)(DI*1), Z16
-	VMOVUPS    9280(BX)(DI*1), Z19
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*1), R12
-	MOVQ       tokens+24(FP), R13
+	VMOVUPS    8256(BX)(R8*1), Z16
+	VMOVUPS    9280(BX)(R8*1), Z19
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	MOVQ       tokens+16(FP), R13
 
-loop591:
+loop962:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
 	VPDPBUSD     Z24, Z3, Z20
-	VPDPBUSD     Z24, Z13, Z22
+	VPDPBUSD     Z24, Z13, Z21
 	VBROADCASTSS 4(R11), Z24
 	VPDPBUSD     Z24, Z1, Z20
-	VPDPBUSD     Z24, Z11, Z22
+	VPDPBUSD     Z24, Z11, Z21
 	VBROADCASTSS 8(R11), Z24
 	VPDPBUSD     Z24, Z4, Z20
-	VPDPBUSD     Z24, Z14, Z22
+	VPDPBUSD     Z24, Z14, Z21
 	VBROADCASTSS 12(R11), Z24
 	VPDPBUSD     Z24, Z0, Z20
-	VPDPBUSD     Z24, Z10, Z22
-	VBROADCASTSS 16(R11), Z24
-	VPDPBUSD     Z24, Z7, Z21
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
 	VPDPBUSD     Z24, Z17, Z23
-	VBROADCASTSS 20(R11), Z24
-	VPDPBUSD     Z24, Z5, Z21
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
 	VPDPBUSD     Z24, Z15, Z23
-	VBROADCASTSS 24(R11), Z24
-	VPDPBUSD     Z24, Z8, Z21
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
 	VPDPBUSD     Z24, Z18, Z23
-	VBROADCASTSS 28(R11), Z24
-	VPDPBUSD     Z24, Z2, Z21
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
 	VPDPBUSD     Z24, Z12, Z23
-	VPADDD       Z20, Z21, Z20
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
 	VCVTDQ2PS    Z20, Z20
 	VMULPS       Z6, Z20, Z20
-	VPADDD       Z22, Z23, Z21
-	VCVTDQ2PS    Z21, Z21
-	VMULPS       Z16, Z21, Z21
-	VBROADCASTSS 256(R12), Z22
-	VFMADD213PS  (R9), Z22, Z20
-	VFMADD213PS  64(R9), Z22, Z21
 	VBROADCASTSS 288(R12), Z22
 	VFNMADD231PS Z9, Z22, Z20
+	VCVTDQ2PS    Z21, Z21
+	VMULPS       Z16, Z21, Z21
 	VFNMADD231PS Z19, Z22, Z21
-	VMOVUPS      Z20, (R9)
-	VMOVUPS      Z21, 64(R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop591
-	ADDQ         $0x00000080, DI
-	DECQ         R8
-	JNZ          loop589
+	JNZ          loop962
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop960
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
-	DECQ         SI
-	JNZ          loop588
-	VZEROUPPER
-	RET
-
-// func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX512(SB), NOSPLIT, $128-40
-	JMP constants592
-
-start593:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x000000a0, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end595
-	VPBLENDW $0x02, 18(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end595
-	VPBLENDW $0x04, 36(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end595
-	VPBLENDW $0x08, 54(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end595
-	VPBLENDW $0x10, 72(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end595
-	VPBLENDW $0x20, 90(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end595
-	VPBLENDW $0x40, 108(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end595
-	VPBLENDW $0x80, 126(AX), X0, X0
-
-end595:
-	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X3
-	CMPQ      DI, $0x01
-	JE        end596
-	VPBLENDW  $0x02, 20(AX), X3, X3
-	CMPQ      DI, $0x02
-	JE        end596
-	VPBLENDW  $0x04, 38(AX), X3, X3
-	CMPQ      DI, $0x03
-	JE        end596
-	VPBLENDW  $0x08, 56(AX), X3, X3
-	CMPQ      DI, $0x04
-	JE        end596
-	VPBLENDW  $0x10, 74(AX), X3, X3
-	CMPQ      DI, $0x05
-	JE        end596
-	VPBLENDW  $0x20, 92(AX), X3, X3
-	CMPQ      DI, $0x06
-	JE        end596
-	VPBLENDW  $0x40, 110(AX), X3, X3
-	CMPQ      DI, $0x07
-	JE        end596
-	VPBLENDW  $0x80, 128(AX), X3, X3
-
-end596:
-	VPXOR     constant24<>+0(SB), X3, X3
-	VCVTPH2PS X3, Y3
-
-loop597:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end599
-
-loop598:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y0
-	VMOVUPS          Y0, (BX)
-	VFNMADD231PS     288(R8), Y3, Y8
-	LEAQ             160(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 18(R10), X0, X0
-	VPBLENDW         $0x04, 36(R10), X0, X0
-	VPBLENDW         $0x08, 54(R10), X0, X0
-	VPBLENDW         $0x10, 72(R10), X0, X0
-	VPBLENDW         $0x20, 90(R10), X0, X0
-	VPBLENDW         $0x40, 108(R10), X0, X0
-	VPBLENDW         $0x80, 126(R10), X0, X0
-	VCVTPH2PS        X0, Y0
-	VMOVDQU          2(R10), X3
-	VPBLENDW         $0x02, 20(R10), X3, X3
-	VPBLENDW         $0x04, 38(R10), X3, X3
-	VPBLENDW         $0x08, 56(R10), X3, X3
-	VPBLENDW         $0x10, 74(R10), X3, X3
-	VPBLENDW         $0x20, 92(R10), X3, X3
-	VPBLENDW         $0x40, 110(R10), X3, X3
-	VPBLENDW         $0x80, 128(R10), X3, X3
-	VPXOR            constant24<>+0(SB), X3, X3
-	VCVTPH2PS        X3, Y3
-	VMOVAPS          Y0, Y0
-	VMOVAPS          Y3, Y3
-	VBROADCASTI128   4(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         (R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST (BX), Y9, Y4
-	VBROADCASTI128   24(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         32(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 4(BX), Y9, Y5
-	VBROADCASTI128   44(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         64(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 8(BX), Y9, Y6
-	VBROADCASTI128   64(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         96(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 12(BX), Y9, Y7
-	VBROADCASTI128   84(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         128(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 16(BX), Y9, Y4
-	VBROADCASTI128   104(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         160(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 20(BX), Y9, Y5
-	VBROADCASTI128   124(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         192(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 24(BX), Y9, Y6
-	VBROADCASTI128   144(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         224(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 28(BX), Y9, Y7
-	ADDQ             $0x000000a0, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop598
-
-end599:
-	TESTQ      R9, R9
-	JZ         end603
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X9
-	CMPQ       R9, $0x01
-	JE         end604
-	VPBLENDW   $0x02, 18(AX), X9, X9
-	CMPQ       R9, $0x02
-	JE         end604
-	VPBLENDW   $0x04, 36(AX), X9, X9
-	CMPQ       R9, $0x03
-	JE         end604
-	VPBLENDW   $0x08, 54(AX), X9, X9
-	CMPQ       R9, $0x04
-	JE         end604
-	VPBLENDW   $0x10, 72(AX), X9, X9
-	CMPQ       R9, $0x05
-	JE         end604
-	VPBLENDW   $0x20, 90(AX), X9, X9
-	CMPQ       R9, $0x06
-	JE         end604
-	VPBLENDW   $0x40, 108(AX), X9, X9
-	CMPQ       R9, $0x07
-	JE         end604
-	VPBLENDW   $0x80, 126(AX), X9, X9
-
-end604:
-	VCVTPH2PS X9, Y9
-	VMOVDQU   2(AX), X10
-	CMPQ      R9, $0x01
-	JE        end605
-	VPBLENDW  $0x02, 20(AX), X10, X10
-	CMPQ      R9, $0x02
-	JE        end605
-	VPBLENDW  $0x04, 38(AX), X10, X10
-	CMPQ      R9, $0x03
-	JE        end605
-	VPBLENDW  $0x08, 56(AX), X10, X10
-	CMPQ      R9, $0x04
-	JE        end605
-	VPBLENDW  $0x10, 74(AX), X10, X10
-	CMPQ      R9, $0x05
-	JE        end605
-	VPBLENDW  $0x20, 92(AX), X10, X10
-	CMPQ      R9, $0x06
-	JE        end605
-	VPBLENDW  $0x40, 110(AX), X10, X10
-	CMPQ      R9, $0x07
-	JE        end605
-	VPBLENDW  $0x80, 128(AX), X10, X10
-
-end605:
-	VPXOR            constant24<>+0(SB), X10, X10
-	VCVTPH2PS        X10, Y10
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y11
-	VMASKMOVPS       256(R8), Y11, Y11
-	VMULPS           Y11, Y9, Y9
-	VMOVUPS          Y9, (BX)
-	VMOVUPS          (DI), Y9
-	VMASKMOVPS       288(R8), Y9, Y9
-	VANDPS           (DI), Y10, Y10
-	VFNMADD231PS     Y9, Y10, Y8
-	VBROADCASTI128   4(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         (R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST (BX), Y9, Y4
-	CMPQ             R9, $0x01
-	JE               end606
-	VBROADCASTI128   24(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         32(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 4(BX), Y9, Y5
-	CMPQ             R9, $0x02
-	JE               end606
-	VBROADCASTI128   44(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         64(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 8(BX), Y9, Y6
-	CMPQ             R9, $0x03
-	JE               end606
-	VBROADCASTI128   64(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         96(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 12(BX), Y9, Y7
-	CMPQ             R9, $0x04
-	JE               end606
-	VBROADCASTI128   84(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         128(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 16(BX), Y9, Y4
-	CMPQ             R9, $0x05
-	JE               end606
-	VBROADCASTI128   104(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         160(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 20(BX), Y9, Y5
-	CMPQ             R9, $0x06
-	JE               end606
-	VBROADCASTI128   124(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         192(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 24(BX), Y9, Y6
-	CMPQ             R9, $0x07
-	JE               end606
-	VBROADCASTI128   144(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         224(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 28(BX), Y9, Y7
-
-end606:
-	IMUL3Q $0x14, R9, R9
-	ADDQ   R9, AX
-
-end603:
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y8, Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0x4e, X5, X4
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0xb1, X5, X4
-	VADDPS       X4, X5, X5
-	VMOVSS       X5, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop597
-	JMP          end594
-
-constants592:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start593
-
-end594:
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop959
 	VZEROUPPER
 	RET
 
 // func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX512(SB), NOSPLIT, $128-40
-	JMP constants607
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-40
+	JMP constants963
 
-start608:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x000000b0, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end610
-	VPBLENDW $0x02, 20(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end610
-	VPBLENDW $0x04, 40(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end610
-	VPBLENDW $0x08, 60(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end610
-	VPBLENDW $0x10, 80(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end610
-	VPBLENDW $0x20, 100(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end610
-	VPBLENDW $0x40, 120(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end610
-	VPBLENDW $0x80, 140(AX), X0, X0
+start964:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end610:
-	VCVTPH2PS X0, Y0
+loop966:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end968
 
-loop611:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end613
+loop967:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 20(AX), X1, X1
+	VPBLENDW       $0x04, 40(AX), X1, X1
+	VPBLENDW       $0x08, 60(AX), X1, X1
+	VPBLENDW       $0x10, 80(AX), X1, X1
+	VPBLENDW       $0x20, 100(AX), X1, X1
+	VPBLENDW       $0x40, 120(AX), X1, X1
+	VPBLENDW       $0x80, 140(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 6(AX), Y4
+	VINSERTI128    $0x01, 94(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VBROADCASTI128 2(AX), Y6
+	VINSERTI128    $0x01, 90(AX), Y6, Y6
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VPSIGNB        Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (BX), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       32(BX), Y4, Y7
+	VBROADCASTI128 28(AX), Y4
+	VINSERTI128    $0x01, 116(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VBROADCASTI128 24(AX), Y6
+	VINSERTI128    $0x01, 112(AX), Y6, Y6
+	VPSHUFB        constant25<>+0(SB), Y6, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y5, Y8, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(BX), Y5, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       96(BX), Y4, Y8
+	VBROADCASTI128 50(AX), Y4
+	VINSERTI128    $0x01, 138(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VBROADCASTI128 46(AX), Y6
+	VINSERTI128    $0x01, 134(AX), Y6, Y6
+	VPSHUFB        constant25<>+0(SB), Y6, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y5, Y9, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(BX), Y5, Y9
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       160(BX), Y4, Y9
+	VBROADCASTI128 72(AX), Y4
+	VINSERTI128    $0x01, 160(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VBROADCASTI128 68(AX), Y6
+	VINSERTI128    $0x01, 156(AX), Y6, Y6
+	VPSHUFB        constant25<>+0(SB), Y6, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y5, Y10, Y5
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(BX), Y5, Y10
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       224(BX), Y4, Y10
+	VPUNPCKLDQ     Y8, Y7, Y4
+	VPUNPCKHDQ     Y8, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLDQ     Y10, Y9, Y5
+	VPUNPCKHDQ     Y10, Y9, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(BX), Y5
+	VFNMADD231PS   constant30<>+0(SB), Y5, Y4
+	VMULPS         Y1, Y4, Y4
+	VFMADD231PS    256(BX), Y4, Y0
+	ADDQ           $0x000000b0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop967
 
-loop612:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y11
-	VMOVUPS          Y11, (BX)
-	VFNMADD231PS     288(R8), Y0, Y10
-	LEAQ             176(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 20(R10), X0, X0
-	VPBLENDW         $0x04, 40(R10), X0, X0
-	VPBLENDW         $0x08, 60(R10), X0, X0
-	VPBLENDW         $0x10, 80(R10), X0, X0
-	VPBLENDW         $0x20, 100(R10), X0, X0
-	VPBLENDW         $0x40, 120(R10), X0, X0
-	VPBLENDW         $0x80, 140(R10), X0, X0
-	VCVTPH2PS        X0, Y0
-	VMOVAPS          Y0, Y0
-	VBROADCASTI128   6(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     2(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         (R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST (BX), Y11, Y6
-	VBROADCASTI128   28(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     24(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         32(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 4(BX), Y11, Y7
-	VBROADCASTI128   50(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     46(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         64(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 8(BX), Y11, Y8
-	VBROADCASTI128   72(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     68(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         96(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 12(BX), Y11, Y9
-	VBROADCASTI128   94(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     90(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         128(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 16(BX), Y11, Y6
-	VBROADCASTI128   116(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     112(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         160(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 20(BX), Y11, Y7
-	VBROADCASTI128   138(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     134(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         192(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 24(BX), Y11, Y8
-	VBROADCASTI128   160(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     156(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         224(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 28(BX), Y11, Y9
-	ADDQ             $0x000000b0, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop612
-
-end613:
-	TESTQ      R9, R9
-	JZ         end616
+end968:
+	TESTQ      SI, SI
+	JZ         end969
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X11
-	CMPQ       R9, $0x01
-	JE         end617
-	VPBLENDW   $0x02, 20(AX), X11, X11
-	CMPQ       R9, $0x02
-	JE         end617
-	VPBLENDW   $0x04, 40(AX), X11, X11
-	CMPQ       R9, $0x03
-	JE         end617
-	VPBLENDW   $0x08, 60(AX), X11, X11
-	CMPQ       R9, $0x04
-	JE         end617
-	VPBLENDW   $0x10, 80(AX), X11, X11
-	CMPQ       R9, $0x05
-	JE         end617
-	VPBLENDW   $0x20, 100(AX), X11, X11
-	CMPQ       R9, $0x06
-	JE         end617
-	VPBLENDW   $0x40, 120(AX), X11, X11
-	CMPQ       R9, $0x07
-	JE         end617
-	VPBLENDW   $0x80, 140(AX), X11, X11
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end970
+	VPBLENDW   $0x02, 20(AX), X1, X1
 
-end617:
-	VCVTPH2PS        X11, Y11
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y12
-	VMASKMOVPS       256(R8), Y12, Y12
-	VMULPS           Y12, Y11, Y12
-	VMOVUPS          Y12, (BX)
-	VMOVUPS          (DI), Y12
-	VMASKMOVPS       288(R8), Y12, Y12
-	VANDPS           (DI), Y11, Y11
-	VFNMADD231PS     Y12, Y11, Y10
-	VBROADCASTI128   6(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     2(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         (R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST (BX), Y11, Y6
-	CMPQ             R9, $0x01
-	JE               end618
-	VBROADCASTI128   28(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     24(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         32(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 4(BX), Y11, Y7
-	CMPQ             R9, $0x02
-	JE               end618
-	VBROADCASTI128   50(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     46(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         64(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 8(BX), Y11, Y8
-	CMPQ             R9, $0x03
-	JE               end618
-	VBROADCASTI128   72(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     68(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         96(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 12(BX), Y11, Y9
-	CMPQ             R9, $0x04
-	JE               end618
-	VBROADCASTI128   94(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     90(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         128(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 16(BX), Y11, Y6
-	CMPQ             R9, $0x05
-	JE               end618
-	VBROADCASTI128   116(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     112(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         160(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 20(BX), Y11, Y7
-	CMPQ             R9, $0x06
-	JE               end618
-	VBROADCASTI128   138(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     134(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         192(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 24(BX), Y11, Y8
-	CMPQ             R9, $0x07
-	JE               end618
-	VBROADCASTI128   160(AX), Y11
-	VPSRLVD          Y1, Y11, Y11
-	VPAND            Y2, Y11, Y11
-	VPBROADCASTD     156(AX), Y12
-	VPSHUFB          Y3, Y12, Y12
-	VPAND            Y4, Y12, Y12
-	VPSIGNB          Y12, Y5, Y12
-	VPOR             Y11, Y12, Y11
-	VXORPS           Y12, Y12, Y12
-	VPDPBUSD         224(R8), Y11, Y12
-	VCVTDQ2PS        Y12, Y11
-	VFMADD231PS.BCST 28(BX), Y11, Y9
+end970:
+	CMPQ     SI, $0x02
+	JLE      end971
+	VPBLENDW $0x04, 40(AX), X1, X1
 
-end618:
-	IMUL3Q $0x16, R9, R9
-	ADDQ   R9, AX
+end971:
+	CMPQ     SI, $0x03
+	JLE      end972
+	VPBLENDW $0x08, 60(AX), X1, X1
 
-end616:
-	VMULPS       constant25<>+0(SB), Y10, Y10
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y10, Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0x4e, X7, X6
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0xb1, X7, X6
-	VADDPS       X6, X7, X7
-	VMOVSS       X7, (CX)
+end972:
+	CMPQ     SI, $0x04
+	JLE      end973
+	VPBLENDW $0x10, 80(AX), X1, X1
+
+end973:
+	CMPQ     SI, $0x05
+	JLE      end974
+	VPBLENDW $0x20, 100(AX), X1, X1
+
+end974:
+	CMPQ     SI, $0x06
+	JLE      end975
+	VPBLENDW $0x40, 120(AX), X1, X1
+
+end975:
+	CMPQ     SI, $0x07
+	JLE      end976
+	VPBLENDW $0x80, 140(AX), X1, X1
+
+end976:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 6(AX), Y4
+	CMPQ           SI, $0x04
+	JLE            end977
+	VINSERTI128    $0x01, 94(AX), Y4, Y4
+
+end977:
+	VPAND          Y4, Y2, Y5
+	VPXOR          Y6, Y6, Y6
+	VBROADCASTI128 2(AX), Y6
+	CMPQ           SI, $0x04
+	JLE            end978
+	VINSERTI128    $0x01, 90(AX), Y6, Y6
+
+end978:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VPSIGNB        Y7, Y3, Y7
+	VPOR           Y5, Y7, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (BX), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       32(BX), Y4, Y7
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x01
+	JLE            end979
+	VBROADCASTI128 28(AX), Y4
+
+end979:
+	CMPQ        SI, $0x05
+	JLE         end980
+	VINSERTI128 $0x01, 116(AX), Y4, Y4
+
+end980:
+	VPAND          Y4, Y2, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x01
+	JLE            end981
+	VBROADCASTI128 24(AX), Y6
+
+end981:
+	CMPQ        SI, $0x05
+	JLE         end982
+	VINSERTI128 $0x01, 112(AX), Y6, Y6
+
+end982:
+	VPSHUFB        constant25<>+0(SB), Y6, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y5, Y8, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(BX), Y5, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       96(BX), Y4, Y8
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x02
+	JLE            end983
+	VBROADCASTI128 50(AX), Y4
+
+end983:
+	CMPQ        SI, $0x06
+	JLE         end984
+	VINSERTI128 $0x01, 138(AX), Y4, Y4
+
+end984:
+	VPAND          Y4, Y2, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x02
+	JLE            end985
+	VBROADCASTI128 46(AX), Y6
+
+end985:
+	CMPQ        SI, $0x06
+	JLE         end986
+	VINSERTI128 $0x01, 134(AX), Y6, Y6
+
+end986:
+	VPSHUFB        constant25<>+0(SB), Y6, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y5, Y9, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(BX), Y5, Y9
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VPSIGNB        Y5, Y3, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       160(BX), Y4, Y9
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x03
+	JLE            end987
+	VBROADCASTI128 72(AX), Y4
+
+end987:
+	CMPQ        SI, $0x07
+	JLE         end988
+	VINSERTI128 $0x01, 160(AX), Y4, Y4
+
+end988:
+	VPAND          Y4, Y2, Y5
+	VPXOR          Y6, Y6, Y6
+	CMPQ           SI, $0x03
+	JLE            end989
+	VBROADCASTI128 68(AX), Y6
+
+end989:
+	CMPQ        SI, $0x07
+	JLE         end990
+	VINSERTI128 $0x01, 156(AX), Y6, Y6
+
+end990:
+	VPSHUFB      constant25<>+0(SB), Y6, Y10
+	VPAND        constant26<>+0(SB), Y10, Y10
+	VPSIGNB      Y10, Y3, Y10
+	VPOR         Y5, Y10, Y5
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     192(BX), Y5, Y10
+	VPSRLD       $0x04, Y4, Y4
+	VPAND        Y4, Y2, Y4
+	VPSHUFB      constant29<>+0(SB), Y6, Y5
+	VPAND        constant26<>+0(SB), Y5, Y5
+	VPSIGNB      Y5, Y3, Y5
+	VPOR         Y4, Y5, Y4
+	VPDPBUSD     224(BX), Y4, Y10
+	VPUNPCKLDQ   Y8, Y7, Y4
+	VPUNPCKHDQ   Y8, Y7, Y5
+	VPADDD       Y5, Y4, Y4
+	VPUNPCKLDQ   Y10, Y9, Y5
+	VPUNPCKHDQ   Y10, Y9, Y6
+	VPADDD       Y6, Y5, Y5
+	VPUNPCKLQDQ  Y5, Y4, Y6
+	VPUNPCKHQDQ  Y5, Y4, Y4
+	VPADDD       Y4, Y6, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMOVUPS      288(BX), Y5
+	VFNMADD231PS constant30<>+0(SB), Y5, Y4
+	VMULPS       Y1, Y4, Y4
+	VFMADD132PS  256(BX), Y0, Y4
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y4, Y0, Y0
+	IMUL3Q       $0x16, SI, SI
+	ADDQ         SI, AX
+
+end969:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop611
-	JMP          end609
+	JNZ          loop966
+	JMP          end965
 
-constants607:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start608
+constants963:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant27<>+0(SB), Y3
+	JMP     start964
 
-end609:
+end965:
+	VZEROUPPER
+	RET
+
+// func panel32Zero16AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel32Zero16AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop991:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop991
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop992:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop993:
+	MOVQ lines+48(FP), R10
+
+loop994:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop994
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant30<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      64(DX)(R8*1), Z10
+	VMOVUPS      192(DX)(R8*1), Z11
+	VMOVUPS      320(DX)(R8*1), Z12
+	VMOVUPS      448(DX)(R8*1), Z13
+	VUNPCKLPS    Z11, Z10, Z14
+	VUNPCKHPS    Z11, Z10, Z10
+	VUNPCKLPS    Z13, Z12, Z11
+	VUNPCKHPS    Z13, Z12, Z12
+	VUNPCKLPD    Z11, Z14, Z13
+	VUNPCKHPD    Z11, Z14, Z11
+	VUNPCKLPD    Z12, Z10, Z14
+	VUNPCKHPD    Z12, Z10, Z10
+	VMOVUPS      576(DX)(R8*1), Z12
+	VMOVUPS      704(DX)(R8*1), Z15
+	VMOVUPS      832(DX)(R8*1), Z16
+	VMOVUPS      960(DX)(R8*1), Z17
+	VUNPCKLPS    Z15, Z12, Z18
+	VUNPCKHPS    Z15, Z12, Z12
+	VUNPCKLPS    Z17, Z16, Z15
+	VUNPCKHPS    Z17, Z16, Z16
+	VUNPCKLPD    Z15, Z18, Z17
+	VUNPCKHPD    Z15, Z18, Z15
+	VUNPCKLPD    Z16, Z12, Z18
+	VUNPCKHPD    Z16, Z12, Z12
+	VBROADCASTSS constant30<>+0(SB), Z16
+	VMOVUPS      8256(BX)(R8*1), Z19
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop995:
+	VXORPS       Z20, Z20, Z20
+	VXORPS       Z21, Z21, Z21
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z20
+	VPDPBUSD     Z24, Z13, Z21
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z20
+	VPDPBUSD     Z24, Z11, Z21
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z20
+	VPDPBUSD     Z24, Z14, Z21
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z20
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
+	VPDPBUSD     Z24, Z17, Z23
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
+	VPDPBUSD     Z24, Z18, Z23
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
+	VCVTDQ2PS    Z20, Z20
+	VBROADCASTSS 288(R12), Z22
+	VFNMADD231PS Z6, Z22, Z20
+	VMULPS       Z9, Z20, Z20
+	VCVTDQ2PS    Z21, Z21
+	VFNMADD231PS Z16, Z22, Z21
+	VMULPS       Z19, Z21, Z21
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop995
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop993
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop992
 	VZEROUPPER
 	RET
 
 // func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX512(SB), NOSPLIT, $128-40
-	JMP constants619
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-40
+	JMP constants996
 
-start620:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x000000c0, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end622
-	VPBLENDW $0x02, 22(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end622
-	VPBLENDW $0x04, 44(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end622
-	VPBLENDW $0x08, 66(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end622
-	VPBLENDW $0x10, 88(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end622
-	VPBLENDW $0x20, 110(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end622
-	VPBLENDW $0x40, 132(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end622
-	VPBLENDW $0x80, 154(AX), X0, X0
+start997:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end622:
-	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X6
-	CMPQ      DI, $0x01
-	JE        end623
-	VPBLENDW  $0x02, 24(AX), X6, X6
-	CMPQ      DI, $0x02
-	JE        end623
-	VPBLENDW  $0x04, 46(AX), X6, X6
-	CMPQ      DI, $0x03
-	JE        end623
-	VPBLENDW  $0x08, 68(AX), X6, X6
-	CMPQ      DI, $0x04
-	JE        end623
-	VPBLENDW  $0x10, 90(AX), X6, X6
-	CMPQ      DI, $0x05
-	JE        end623
-	VPBLENDW  $0x20, 112(AX), X6, X6
-	CMPQ      DI, $0x06
-	JE        end623
-	VPBLENDW  $0x40, 134(AX), X6, X6
-	CMPQ      DI, $0x07
-	JE        end623
-	VPBLENDW  $0x80, 156(AX), X6, X6
+loop999:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1001
 
-end623:
-	VPXOR     constant24<>+0(SB), X6, X6
-	VCVTPH2PS X6, Y6
+loop1000:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 22(AX), X1, X1
+	VPBLENDW       $0x04, 44(AX), X1, X1
+	VPBLENDW       $0x08, 66(AX), X1, X1
+	VPBLENDW       $0x10, 88(AX), X1, X1
+	VPBLENDW       $0x20, 110(AX), X1, X1
+	VPBLENDW       $0x40, 132(AX), X1, X1
+	VPBLENDW       $0x80, 154(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VMOVDQU        2(AX), X4
+	VPBLENDW       $0x02, 24(AX), X4, X4
+	VPBLENDW       $0x04, 46(AX), X4, X4
+	VPBLENDW       $0x08, 68(AX), X4, X4
+	VPBLENDW       $0x10, 90(AX), X4, X4
+	VPBLENDW       $0x20, 112(AX), X4, X4
+	VPBLENDW       $0x40, 134(AX), X4, X4
+	VPBLENDW       $0x80, 156(AX), X4, X4
+	VPXOR          constant24<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTI128 8(AX), Y5
+	VINSERTI128    $0x01, 104(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 4(AX), Y7
+	VINSERTI128    $0x01, 100(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (BX), Y6, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       32(BX), Y5, Y8
+	VBROADCASTI128 32(AX), Y5
+	VINSERTI128    $0x01, 128(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 28(AX), Y7
+	VINSERTI128    $0x01, 124(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(BX), Y6, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       96(BX), Y5, Y9
+	VBROADCASTI128 56(AX), Y5
+	VINSERTI128    $0x01, 152(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 52(AX), Y7
+	VINSERTI128    $0x01, 148(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y6, Y10, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(BX), Y6, Y10
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       160(BX), Y5, Y10
+	VBROADCASTI128 80(AX), Y5
+	VINSERTI128    $0x01, 176(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 76(AX), Y7
+	VINSERTI128    $0x01, 172(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VPSIGNB        Y11, Y3, Y11
+	VPOR           Y6, Y11, Y6
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       192(BX), Y6, Y11
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       224(BX), Y5, Y11
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y11, Y10, Y6
+	VPUNPCKHDQ     Y11, Y10, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        288(BX), Y1
+	VFNMADD231PS   Y4, Y1, Y5
+	VFMADD231PS    256(BX), Y5, Y0
+	ADDQ           $0x000000c0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1000
 
-loop624:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end626
-
-loop625:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y0
-	VMOVUPS          Y0, (BX)
-	VFNMADD231PS     288(R8), Y6, Y11
-	LEAQ             192(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 22(R10), X0, X0
-	VPBLENDW         $0x04, 44(R10), X0, X0
-	VPBLENDW         $0x08, 66(R10), X0, X0
-	VPBLENDW         $0x10, 88(R10), X0, X0
-	VPBLENDW         $0x20, 110(R10), X0, X0
-	VPBLENDW         $0x40, 132(R10), X0, X0
-	VPBLENDW         $0x80, 154(R10), X0, X0
-	VCVTPH2PS        X0, Y0
-	VMOVDQU          2(R10), X6
-	VPBLENDW         $0x02, 24(R10), X6, X6
-	VPBLENDW         $0x04, 46(R10), X6, X6
-	VPBLENDW         $0x08, 68(R10), X6, X6
-	VPBLENDW         $0x10, 90(R10), X6, X6
-	VPBLENDW         $0x20, 112(R10), X6, X6
-	VPBLENDW         $0x40, 134(R10), X6, X6
-	VPBLENDW         $0x80, 156(R10), X6, X6
-	VPXOR            constant24<>+0(SB), X6, X6
-	VCVTPH2PS        X6, Y6
-	VMOVAPS          Y0, Y0
-	VMOVAPS          Y6, Y6
-	VBROADCASTI128   8(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     4(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         (R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST (BX), Y12, Y7
-	VBROADCASTI128   32(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     28(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         32(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 4(BX), Y12, Y8
-	VBROADCASTI128   56(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     52(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         64(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 8(BX), Y12, Y9
-	VBROADCASTI128   80(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     76(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         96(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 12(BX), Y12, Y10
-	VBROADCASTI128   104(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     100(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         128(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 16(BX), Y12, Y7
-	VBROADCASTI128   128(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     124(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         160(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 20(BX), Y12, Y8
-	VBROADCASTI128   152(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     148(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         192(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 24(BX), Y12, Y9
-	VBROADCASTI128   176(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     172(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         224(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 28(BX), Y12, Y10
-	ADDQ             $0x000000c0, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop625
-
-end626:
-	TESTQ      R9, R9
-	JZ         end630
+end1001:
+	TESTQ      SI, SI
+	JZ         end1002
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X12
-	CMPQ       R9, $0x01
-	JE         end631
-	VPBLENDW   $0x02, 22(AX), X12, X12
-	CMPQ       R9, $0x02
-	JE         end631
-	VPBLENDW   $0x04, 44(AX), X12, X12
-	CMPQ       R9, $0x03
-	JE         end631
-	VPBLENDW   $0x08, 66(AX), X12, X12
-	CMPQ       R9, $0x04
-	JE         end631
-	VPBLENDW   $0x10, 88(AX), X12, X12
-	CMPQ       R9, $0x05
-	JE         end631
-	VPBLENDW   $0x20, 110(AX), X12, X12
-	CMPQ       R9, $0x06
-	JE         end631
-	VPBLENDW   $0x40, 132(AX), X12, X12
-	CMPQ       R9, $0x07
-	JE         end631
-	VPBLENDW   $0x80, 154(AX), X12, X12
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end1003
+	VPBLENDW   $0x02, 22(AX), X1, X1
 
-end631:
-	VCVTPH2PS X12, Y12
-	VMOVDQU   2(AX), X13
-	CMPQ      R9, $0x01
-	JE        end632
-	VPBLENDW  $0x02, 24(AX), X13, X13
-	CMPQ      R9, $0x02
-	JE        end632
-	VPBLENDW  $0x04, 46(AX), X13, X13
-	CMPQ      R9, $0x03
-	JE        end632
-	VPBLENDW  $0x08, 68(AX), X13, X13
-	CMPQ      R9, $0x04
-	JE        end632
-	VPBLENDW  $0x10, 90(AX), X13, X13
-	CMPQ      R9, $0x05
-	JE        end632
-	VPBLENDW  $0x20, 112(AX), X13, X13
-	CMPQ      R9, $0x06
-	JE        end632
-	VPBLENDW  $0x40, 134(AX), X13, X13
-	CMPQ      R9, $0x07
-	JE        end632
-	VPBLENDW  $0x80, 156(AX), X13, X13
+end1003:
+	CMPQ     SI, $0x02
+	JLE      end1004
+	VPBLENDW $0x04, 44(AX), X1, X1
 
-end632:
-	VPXOR            constant24<>+0(SB), X13, X13
-	VCVTPH2PS        X13, Y13
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y14
-	VMASKMOVPS       256(R8), Y14, Y14
-	VMULPS           Y14, Y12, Y12
-	VMOVUPS          Y12, (BX)
-	VMOVUPS          (DI), Y12
-	VMASKMOVPS       288(R8), Y12, Y12
-	VANDPS           (DI), Y13, Y13
-	VFNMADD231PS     Y12, Y13, Y11
-	VBROADCASTI128   8(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     4(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         (R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST (BX), Y12, Y7
-	CMPQ             R9, $0x01
-	JE               end633
-	VBROADCASTI128   32(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     28(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         32(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 4(BX), Y12, Y8
-	CMPQ             R9, $0x02
-	JE               end633
-	VBROADCASTI128   56(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     52(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         64(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 8(BX), Y12, Y9
-	CMPQ             R9, $0x03
-	JE               end633
-	VBROADCASTI128   80(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     76(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         96(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 12(BX), Y12, Y10
-	CMPQ             R9, $0x04
-	JE               end633
-	VBROADCASTI128   104(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     100(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         128(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 16(BX), Y12, Y7
-	CMPQ             R9, $0x05
-	JE               end633
-	VBROADCASTI128   128(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     124(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         160(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 20(BX), Y12, Y8
-	CMPQ             R9, $0x06
-	JE               end633
-	VBROADCASTI128   152(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     148(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         192(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 24(BX), Y12, Y9
-	CMPQ             R9, $0x07
-	JE               end633
-	VBROADCASTI128   176(AX), Y12
-	VPSRLVD          Y1, Y12, Y12
-	VPAND            Y2, Y12, Y12
-	VPBROADCASTD     172(AX), Y13
-	VPSHUFB          Y3, Y13, Y13
-	VPAND            Y4, Y13, Y13
-	VPSIGNB          Y13, Y5, Y13
-	VPOR             Y12, Y13, Y12
-	VXORPS           Y13, Y13, Y13
-	VPDPBUSD         224(R8), Y12, Y13
-	VCVTDQ2PS        Y13, Y12
-	VFMADD231PS.BCST 28(BX), Y12, Y10
+end1004:
+	CMPQ     SI, $0x03
+	JLE      end1005
+	VPBLENDW $0x08, 66(AX), X1, X1
 
-end633:
-	IMUL3Q $0x18, R9, R9
-	ADDQ   R9, AX
+end1005:
+	CMPQ     SI, $0x04
+	JLE      end1006
+	VPBLENDW $0x10, 88(AX), X1, X1
 
-end630:
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y9, Y7, Y7
-	VADDPS       Y11, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VADDPS       X7, X8, X8
-	VPSHUFD      $0x4e, X8, X7
-	VADDPS       X7, X8, X8
-	VPSHUFD      $0xb1, X8, X7
-	VADDPS       X7, X8, X8
-	VMOVSS       X8, (CX)
+end1006:
+	CMPQ     SI, $0x05
+	JLE      end1007
+	VPBLENDW $0x20, 110(AX), X1, X1
+
+end1007:
+	CMPQ     SI, $0x06
+	JLE      end1008
+	VPBLENDW $0x40, 132(AX), X1, X1
+
+end1008:
+	CMPQ     SI, $0x07
+	JLE      end1009
+	VPBLENDW $0x80, 154(AX), X1, X1
+
+end1009:
+	VCVTPH2PS X1, Y1
+	VMOVDQU   2(AX), X4
+	CMPQ      SI, $0x01
+	JLE       end1010
+	VPBLENDW  $0x02, 24(AX), X4, X4
+
+end1010:
+	CMPQ     SI, $0x02
+	JLE      end1011
+	VPBLENDW $0x04, 46(AX), X4, X4
+
+end1011:
+	CMPQ     SI, $0x03
+	JLE      end1012
+	VPBLENDW $0x08, 68(AX), X4, X4
+
+end1012:
+	CMPQ     SI, $0x04
+	JLE      end1013
+	VPBLENDW $0x10, 90(AX), X4, X4
+
+end1013:
+	CMPQ     SI, $0x05
+	JLE      end1014
+	VPBLENDW $0x20, 112(AX), X4, X4
+
+end1014:
+	CMPQ     SI, $0x06
+	JLE      end1015
+	VPBLENDW $0x40, 134(AX), X4, X4
+
+end1015:
+	CMPQ     SI, $0x07
+	JLE      end1016
+	VPBLENDW $0x80, 156(AX), X4, X4
+
+end1016:
+	VPXOR          constant24<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VPXOR          Y5, Y5, Y5
+	VBROADCASTI128 8(AX), Y5
+	CMPQ           SI, $0x04
+	JLE            end1017
+	VINSERTI128    $0x01, 104(AX), Y5, Y5
+
+end1017:
+	VPAND          Y5, Y2, Y6
+	VPXOR          Y7, Y7, Y7
+	VBROADCASTI128 4(AX), Y7
+	CMPQ           SI, $0x04
+	JLE            end1018
+	VINSERTI128    $0x01, 100(AX), Y7, Y7
+
+end1018:
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VPSIGNB        Y8, Y3, Y8
+	VPOR           Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (BX), Y6, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       32(BX), Y5, Y8
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x01
+	JLE            end1019
+	VBROADCASTI128 32(AX), Y5
+
+end1019:
+	CMPQ        SI, $0x05
+	JLE         end1020
+	VINSERTI128 $0x01, 128(AX), Y5, Y5
+
+end1020:
+	VPAND          Y5, Y2, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x01
+	JLE            end1021
+	VBROADCASTI128 28(AX), Y7
+
+end1021:
+	CMPQ        SI, $0x05
+	JLE         end1022
+	VINSERTI128 $0x01, 124(AX), Y7, Y7
+
+end1022:
+	VPSHUFB        constant25<>+0(SB), Y7, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VPSIGNB        Y9, Y3, Y9
+	VPOR           Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(BX), Y6, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       96(BX), Y5, Y9
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x02
+	JLE            end1023
+	VBROADCASTI128 56(AX), Y5
+
+end1023:
+	CMPQ        SI, $0x06
+	JLE         end1024
+	VINSERTI128 $0x01, 152(AX), Y5, Y5
+
+end1024:
+	VPAND          Y5, Y2, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x02
+	JLE            end1025
+	VBROADCASTI128 52(AX), Y7
+
+end1025:
+	CMPQ        SI, $0x06
+	JLE         end1026
+	VINSERTI128 $0x01, 148(AX), Y7, Y7
+
+end1026:
+	VPSHUFB        constant25<>+0(SB), Y7, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VPSIGNB        Y10, Y3, Y10
+	VPOR           Y6, Y10, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(BX), Y6, Y10
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VPSIGNB        Y6, Y3, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       160(BX), Y5, Y10
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x03
+	JLE            end1027
+	VBROADCASTI128 80(AX), Y5
+
+end1027:
+	CMPQ        SI, $0x07
+	JLE         end1028
+	VINSERTI128 $0x01, 176(AX), Y5, Y5
+
+end1028:
+	VPAND          Y5, Y2, Y6
+	VPXOR          Y7, Y7, Y7
+	CMPQ           SI, $0x03
+	JLE            end1029
+	VBROADCASTI128 76(AX), Y7
+
+end1029:
+	CMPQ        SI, $0x07
+	JLE         end1030
+	VINSERTI128 $0x01, 172(AX), Y7, Y7
+
+end1030:
+	VPSHUFB      constant25<>+0(SB), Y7, Y11
+	VPAND        constant26<>+0(SB), Y11, Y11
+	VPSIGNB      Y11, Y3, Y11
+	VPOR         Y6, Y11, Y6
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     192(BX), Y6, Y11
+	VPSRLD       $0x04, Y5, Y5
+	VPAND        Y5, Y2, Y5
+	VPSHUFB      constant29<>+0(SB), Y7, Y6
+	VPAND        constant26<>+0(SB), Y6, Y6
+	VPSIGNB      Y6, Y3, Y6
+	VPOR         Y5, Y6, Y5
+	VPDPBUSD     224(BX), Y5, Y11
+	VPUNPCKLDQ   Y9, Y8, Y5
+	VPUNPCKHDQ   Y9, Y8, Y6
+	VPADDD       Y6, Y5, Y5
+	VPUNPCKLDQ   Y11, Y10, Y6
+	VPUNPCKHDQ   Y11, Y10, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLQDQ  Y6, Y5, Y7
+	VPUNPCKHQDQ  Y6, Y5, Y5
+	VPADDD       Y5, Y7, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y1, Y5, Y5
+	VMOVUPS      288(BX), Y1
+	VFNMADD231PS Y4, Y1, Y5
+	VFMADD132PS  256(BX), Y0, Y5
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y5, Y0, Y0
+	IMUL3Q       $0x18, SI, SI
+	ADDQ         SI, AX
+
+end1002:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop624
-	JMP          end621
+	JNZ          loop999
+	JMP          end998
 
-constants619:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant26<>+0(SB), Y3
-	VMOVUPS constant27<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	JMP     start620
+constants996:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant27<>+0(SB), Y3
+	JMP     start997
 
-end621:
+end998:
 	VZEROUPPER
 	RET
 
 // func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX512(SB), NOSPLIT, $128-40
-	JMP constants634
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-40
+	JMP constants1031
 
-start635:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000110, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end637
-	VPBLENDW $0x02, 32(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end637
-	VPBLENDW $0x04, 64(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end637
-	VPBLENDW $0x08, 96(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end637
-	VPBLENDW $0x10, 128(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end637
-	VPBLENDW $0x20, 160(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end637
-	VPBLENDW $0x40, 192(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end637
-	VPBLENDW $0x80, 224(AX), X0, X0
+start1032:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end637:
-	VCVTPH2PS X0, Y0
+loop1034:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1036
 
-loop638:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end640
+loop1035:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 32(AX), X1, X1
+	VPBLENDW       $0x04, 64(AX), X1, X1
+	VPBLENDW       $0x08, 96(AX), X1, X1
+	VPBLENDW       $0x10, 128(AX), X1, X1
+	VPBLENDW       $0x20, 160(AX), X1, X1
+	VPBLENDW       $0x40, 192(AX), X1, X1
+	VPBLENDW       $0x80, 224(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 2(AX), Y3
+	VINSERTI128    $0x01, 138(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       (BX), Y3, Y4
+	VBROADCASTI128 18(AX), Y3
+	VINSERTI128    $0x01, 154(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       32(BX), Y3, Y4
+	VBROADCASTI128 36(AX), Y3
+	VINSERTI128    $0x01, 172(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       64(BX), Y3, Y5
+	VBROADCASTI128 52(AX), Y3
+	VINSERTI128    $0x01, 188(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       96(BX), Y3, Y5
+	VBROADCASTI128 70(AX), Y3
+	VINSERTI128    $0x01, 206(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(BX), Y3, Y6
+	VBROADCASTI128 86(AX), Y3
+	VINSERTI128    $0x01, 222(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       160(BX), Y3, Y6
+	VBROADCASTI128 104(AX), Y3
+	VINSERTI128    $0x01, 240(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       192(BX), Y3, Y7
+	VBROADCASTI128 120(AX), Y3
+	VINSERTI128    $0x01, 256(AX), Y3, Y3
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       224(BX), Y3, Y7
+	VPUNPCKLDQ     Y5, Y4, Y3
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y3, Y3
+	VPUNPCKLDQ     Y7, Y6, Y4
+	VPUNPCKHDQ     Y7, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VPADDD         Y3, Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(BX), Y4
+	VFNMADD231PS   constant56<>+0(SB), Y4, Y3
+	VMULPS         Y1, Y3, Y3
+	VFMADD231PS    256(BX), Y3, Y0
+	ADDQ           $0x00000110, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1035
 
-loop639:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	PREFETCHT1       8384(AX)
-	PREFETCHT0       1216(AX)
-	PREFETCHT1       8448(AX)
-	PREFETCHT0       1280(AX)
-	VMULPS           256(R8), Y0, Y7
-	VMOVUPS          Y7, (BX)
-	VFNMADD231PS     288(R8), Y0, Y6
-	LEAQ             272(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 32(R10), X0, X0
-	VPBLENDW         $0x04, 64(R10), X0, X0
-	VPBLENDW         $0x08, 96(R10), X0, X0
-	VPBLENDW         $0x10, 128(R10), X0, X0
-	VPBLENDW         $0x20, 160(R10), X0, X0
-	VPBLENDW         $0x40, 192(R10), X0, X0
-	VPBLENDW         $0x80, 224(R10), X0, X0
-	VCVTPH2PS        X0, Y0
-	VMOVAPS          Y0, Y0
-	VMOVUPS          2(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         (R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST (BX), Y7, Y2
-	VMOVUPS          36(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         32(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 4(BX), Y7, Y3
-	VMOVUPS          70(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         64(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 8(BX), Y7, Y4
-	VMOVUPS          104(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         96(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 12(BX), Y7, Y5
-	VMOVUPS          138(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         128(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 16(BX), Y7, Y2
-	VMOVUPS          172(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         160(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 20(BX), Y7, Y3
-	VMOVUPS          206(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         192(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 24(BX), Y7, Y4
-	VMOVUPS          240(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         224(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 28(BX), Y7, Y5
-	ADDQ             $0x00000110, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop639
-
-end640:
-	TESTQ      R9, R9
-	JZ         end643
+end1036:
+	TESTQ      SI, SI
+	JZ         end1037
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -16661,155 +17737,206 @@ end640:
 	PREFETCHT0 1216(AX)
 	PREFETCHT1 8448(AX)
 	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X7
-	CMPQ       R9, $0x01
-	JE         end644
-	VPBLENDW   $0x02, 32(AX), X7, X7
-	CMPQ       R9, $0x02
-	JE         end644
-	VPBLENDW   $0x04, 64(AX), X7, X7
-	CMPQ       R9, $0x03
-	JE         end644
-	VPBLENDW   $0x08, 96(AX), X7, X7
-	CMPQ       R9, $0x04
-	JE         end644
-	VPBLENDW   $0x10, 128(AX), X7, X7
-	CMPQ       R9, $0x05
-	JE         end644
-	VPBLENDW   $0x20, 160(AX), X7, X7
-	CMPQ       R9, $0x06
-	JE         end644
-	VPBLENDW   $0x40, 192(AX), X7, X7
-	CMPQ       R9, $0x07
-	JE         end644
-	VPBLENDW   $0x80, 224(AX), X7, X7
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end1038
+	VPBLENDW   $0x02, 32(AX), X1, X1
 
-end644:
-	VCVTPH2PS        X7, Y7
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y8
-	VMASKMOVPS       256(R8), Y8, Y8
-	VMULPS           Y8, Y7, Y8
-	VMOVUPS          Y8, (BX)
-	VMOVUPS          (DI), Y8
-	VMASKMOVPS       288(R8), Y8, Y8
-	VANDPS           (DI), Y7, Y7
-	VFNMADD231PS     Y8, Y7, Y6
-	VMOVUPS          2(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         (R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST (BX), Y7, Y2
-	CMPQ             R9, $0x01
-	JE               end645
-	VMOVUPS          36(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         32(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 4(BX), Y7, Y3
-	CMPQ             R9, $0x02
-	JE               end645
-	VMOVUPS          70(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         64(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 8(BX), Y7, Y4
-	CMPQ             R9, $0x03
-	JE               end645
-	VMOVUPS          104(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         96(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 12(BX), Y7, Y5
-	CMPQ             R9, $0x04
-	JE               end645
-	VMOVUPS          138(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         128(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 16(BX), Y7, Y2
-	CMPQ             R9, $0x05
-	JE               end645
-	VMOVUPS          172(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         160(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 20(BX), Y7, Y3
-	CMPQ             R9, $0x06
-	JE               end645
-	VMOVUPS          206(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         192(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 24(BX), Y7, Y4
-	CMPQ             R9, $0x07
-	JE               end645
-	VMOVUPS          240(AX), Y7
-	VPXOR            Y1, Y7, Y7
-	VXORPS           Y8, Y8, Y8
-	VPDPBUSD         224(R8), Y7, Y8
-	VCVTDQ2PS        Y8, Y7
-	VFMADD231PS.BCST 28(BX), Y7, Y5
+end1038:
+	CMPQ     SI, $0x02
+	JLE      end1039
+	VPBLENDW $0x04, 64(AX), X1, X1
 
-end645:
-	IMUL3Q $0x22, R9, R9
-	ADDQ   R9, AX
+end1039:
+	CMPQ     SI, $0x03
+	JLE      end1040
+	VPBLENDW $0x08, 96(AX), X1, X1
 
-end643:
-	VMULPS       constant52<>+0(SB), Y6, Y6
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y3, Y2, Y2
-	VADDPS       Y4, Y2, Y2
-	VADDPS       Y6, Y2, Y2
-	VEXTRACTF128 $0x01, Y2, X3
-	VADDPS       X2, X3, X3
-	VPSHUFD      $0x4e, X3, X2
-	VADDPS       X2, X3, X3
-	VPSHUFD      $0xb1, X3, X2
-	VADDPS       X2, X3, X3
-	VMOVSS       X3, (CX)
+end1040:
+	CMPQ     SI, $0x04
+	JLE      end1041
+	VPBLENDW $0x10, 128(AX), X1, X1
+
+end1041:
+	CMPQ     SI, $0x05
+	JLE      end1042
+	VPBLENDW $0x20, 160(AX), X1, X1
+
+end1042:
+	CMPQ     SI, $0x06
+	JLE      end1043
+	VPBLENDW $0x40, 192(AX), X1, X1
+
+end1043:
+	CMPQ     SI, $0x07
+	JLE      end1044
+	VPBLENDW $0x80, 224(AX), X1, X1
+
+end1044:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
+	CMPQ           SI, $0x04
+	JLE            end1045
+	VINSERTI128    $0x01, 138(AX), Y3, Y3
+
+end1045:
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       (BX), Y3, Y4
+	VPXOR          Y3, Y3, Y3
+	VBROADCASTI128 18(AX), Y3
+	CMPQ           SI, $0x04
+	JLE            end1046
+	VINSERTI128    $0x01, 154(AX), Y3, Y3
+
+end1046:
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       32(BX), Y3, Y4
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x01
+	JLE            end1047
+	VBROADCASTI128 36(AX), Y3
+
+end1047:
+	CMPQ        SI, $0x05
+	JLE         end1048
+	VINSERTI128 $0x01, 172(AX), Y3, Y3
+
+end1048:
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       64(BX), Y3, Y5
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x01
+	JLE            end1049
+	VBROADCASTI128 52(AX), Y3
+
+end1049:
+	CMPQ        SI, $0x05
+	JLE         end1050
+	VINSERTI128 $0x01, 188(AX), Y3, Y3
+
+end1050:
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       96(BX), Y3, Y5
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x02
+	JLE            end1051
+	VBROADCASTI128 70(AX), Y3
+
+end1051:
+	CMPQ        SI, $0x06
+	JLE         end1052
+	VINSERTI128 $0x01, 206(AX), Y3, Y3
+
+end1052:
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(BX), Y3, Y6
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x02
+	JLE            end1053
+	VBROADCASTI128 86(AX), Y3
+
+end1053:
+	CMPQ        SI, $0x06
+	JLE         end1054
+	VINSERTI128 $0x01, 222(AX), Y3, Y3
+
+end1054:
+	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       160(BX), Y3, Y6
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x03
+	JLE            end1055
+	VBROADCASTI128 104(AX), Y3
+
+end1055:
+	CMPQ        SI, $0x07
+	JLE         end1056
+	VINSERTI128 $0x01, 240(AX), Y3, Y3
+
+end1056:
+	VPXOR          Y2, Y3, Y3
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       192(BX), Y3, Y7
+	VPXOR          Y3, Y3, Y3
+	CMPQ           SI, $0x03
+	JLE            end1057
+	VBROADCASTI128 120(AX), Y3
+
+end1057:
+	CMPQ        SI, $0x07
+	JLE         end1058
+	VINSERTI128 $0x01, 256(AX), Y3, Y3
+
+end1058:
+	VPXOR        Y2, Y3, Y3
+	VPDPBUSD     224(BX), Y3, Y7
+	VPUNPCKLDQ   Y5, Y4, Y3
+	VPUNPCKHDQ   Y5, Y4, Y4
+	VPADDD       Y4, Y3, Y3
+	VPUNPCKLDQ   Y7, Y6, Y4
+	VPUNPCKHDQ   Y7, Y6, Y5
+	VPADDD       Y5, Y4, Y4
+	VPUNPCKLQDQ  Y4, Y3, Y5
+	VPUNPCKHQDQ  Y4, Y3, Y3
+	VPADDD       Y3, Y5, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(BX), Y4
+	VFNMADD231PS constant56<>+0(SB), Y4, Y3
+	VMULPS       Y1, Y3, Y3
+	VFMADD132PS  256(BX), Y0, Y3
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	IMUL3Q       $0x22, SI, SI
+	ADDQ         SI, AX
+
+end1037:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop638
-	JMP          end636
+	JNZ          loop1034
+	JMP          end1033
 
-constants634:
-	VMOVUPS constant51<>+0(SB), Y1
-	JMP     start635
+constants1031:
+	VMOVUPS constant55<>+0(SB), Y2
+	JMP     start1032
 
-end636:
+end1033:
 	VZEROUPPER
 	RET
 
-DATA constant51<>+0(SB)/8, $0x8080808080808080
-DATA constant51<>+8(SB)/8, $0x8080808080808080
-DATA constant51<>+16(SB)/8, $0x8080808080808080
-DATA constant51<>+24(SB)/8, $0x8080808080808080
-GLOBL constant51<>(SB), RODATA|NOPTR, $32
+DATA constant55<>+0(SB)/8, $0x8080808080808080
+DATA constant55<>+8(SB)/8, $0x8080808080808080
+DATA constant55<>+16(SB)/8, $0x8080808080808080
+DATA constant55<>+24(SB)/8, $0x8080808080808080
+GLOBL constant55<>(SB), RODATA|NOPTR, $32
 
-DATA constant52<>+0(SB)/8, $0x4300000043000000
-DATA constant52<>+8(SB)/8, $0x4300000043000000
-DATA constant52<>+16(SB)/8, $0x4300000043000000
-DATA constant52<>+24(SB)/8, $0x4300000043000000
-GLOBL constant52<>(SB), RODATA|NOPTR, $32
+DATA constant56<>+0(SB)/8, $0x4300000043000000
+DATA constant56<>+8(SB)/8, $0x4300000043000000
+DATA constant56<>+16(SB)/8, $0x4300000043000000
+DATA constant56<>+24(SB)/8, $0x4300000043000000
+GLOBL constant56<>(SB), RODATA|NOPTR, $32
 
-// func panel32SignedAVX512(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32SignedAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
+TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop646:
+loop1059:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -16844,29 +17971,30 @@ loop646:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop646
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop1059
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop647:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000001, R8
+loop1060:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
 
-loop648:
-	MOVQ lines+56(FP), R9
+loop1061:
+	MOVQ lines+48(FP), R10
 
-loop649:
+loop1062:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
-	DECQ         R9
-	JNZ          loop649
-	VMOVUPS      (DX)(DI*1), Z0
-	VMOVUPS      128(DX)(DI*1), Z1
-	VMOVUPS      256(DX)(DI*1), Z2
-	VMOVUPS      384(DX)(DI*1), Z3
+	DECQ         R10
+	JNZ          loop1062
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
 	VUNPCKLPS    Z1, Z0, Z4
 	VUNPCKHPS    Z1, Z0, Z0
 	VUNPCKLPS    Z3, Z2, Z1
@@ -16875,10 +18003,10 @@ loop649:
 	VUNPCKHPD    Z1, Z4, Z1
 	VUNPCKLPD    Z2, Z0, Z4
 	VUNPCKHPD    Z2, Z0, Z0
-	VMOVUPS      512(DX)(DI*1), Z2
-	VMOVUPS      640(DX)(DI*1), Z5
-	VMOVUPS      768(DX)(DI*1), Z6
-	VMOVUPS      896(DX)(DI*1), Z7
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
 	VUNPCKLPS    Z5, Z2, Z8
 	VUNPCKHPS    Z5, Z2, Z2
 	VUNPCKLPS    Z7, Z6, Z5
@@ -16887,10 +18015,9 @@ loop649:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VMOVUPS      8192(BX)(DI*1), Z6
-	VBROADCASTSS constant52<>+0(SB), Z9
-	VMULPS       Z9, Z6, Z9
-	VBROADCASTSS constant51<>+0(SB), Z10
+	VBROADCASTSS constant56<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VBROADCASTSS constant55<>+0(SB), Z10
 	VXORPS       Z10, Z3, Z3
 	VXORPS       Z10, Z1, Z1
 	VXORPS       Z10, Z4, Z4
@@ -16899,10 +18026,10 @@ loop649:
 	VXORPS       Z10, Z5, Z5
 	VXORPS       Z10, Z8, Z8
 	VXORPS       Z10, Z2, Z2
-	VMOVUPS      64(DX)(DI*1), Z10
-	VMOVUPS      192(DX)(DI*1), Z11
-	VMOVUPS      320(DX)(DI*1), Z12
-	VMOVUPS      448(DX)(DI*1), Z13
+	VMOVUPS      64(DX)(R8*1), Z10
+	VMOVUPS      192(DX)(R8*1), Z11
+	VMOVUPS      320(DX)(R8*1), Z12
+	VMOVUPS      448(DX)(R8*1), Z13
 	VUNPCKLPS    Z11, Z10, Z14
 	VUNPCKHPS    Z11, Z10, Z10
 	VUNPCKLPS    Z13, Z12, Z11
@@ -16911,10 +18038,10 @@ loop649:
 	VUNPCKHPD    Z11, Z14, Z11
 	VUNPCKLPD    Z12, Z10, Z14
 	VUNPCKHPD    Z12, Z10, Z10
-	VMOVUPS      576(DX)(DI*1), Z12
-	VMOVUPS      704(DX)(DI*1), Z15
-	VMOVUPS      832(DX)(DI*1), Z16
-	VMOVUPS      960(DX)(DI*1), Z17
+	VMOVUPS      576(DX)(R8*1), Z12
+	VMOVUPS      704(DX)(R8*1), Z15
+	VMOVUPS      832(DX)(R8*1), Z16
+	VMOVUPS      960(DX)(R8*1), Z17
 	VUNPCKLPS    Z15, Z12, Z18
 	VUNPCKHPS    Z15, Z12, Z12
 	VUNPCKLPS    Z17, Z16, Z15
@@ -16923,10 +18050,9 @@ loop649:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VMOVUPS      8256(BX)(DI*1), Z16
-	VBROADCASTSS constant52<>+0(SB), Z19
-	VMULPS       Z19, Z16, Z19
-	VBROADCASTSS constant51<>+0(SB), Z20
+	VBROADCASTSS constant56<>+0(SB), Z16
+	VMOVUPS      8256(BX)(R8*1), Z19
+	VBROADCASTSS constant55<>+0(SB), Z20
 	VXORPS       Z20, Z13, Z13
 	VXORPS       Z20, Z11, Z11
 	VXORPS       Z20, Z14, Z14
@@ -16935,909 +18061,628 @@ loop649:
 	VXORPS       Z20, Z15, Z15
 	VXORPS       Z20, Z18, Z18
 	VXORPS       Z20, Z12, Z12
-	MOVQ         out+0(FP), R9
-	MOVQ         stride+8(FP), R10
-	MOVQ         x+16(FP), R11
-	MOVQ         x+16(FP), R12
-	ADDQ         DI, R9
-	LEAQ         (R11)(CX*8), R11
-	LEAQ         (R12)(CX*1), R12
-	MOVQ         tokens+24(FP), R13
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
 
-loop650:
+loop1063:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
 	VPDPBUSD     Z24, Z3, Z20
-	VPDPBUSD     Z24, Z13, Z22
+	VPDPBUSD     Z24, Z13, Z21
 	VBROADCASTSS 4(R11), Z24
 	VPDPBUSD     Z24, Z1, Z20
-	VPDPBUSD     Z24, Z11, Z22
+	VPDPBUSD     Z24, Z11, Z21
 	VBROADCASTSS 8(R11), Z24
 	VPDPBUSD     Z24, Z4, Z20
-	VPDPBUSD     Z24, Z14, Z22
+	VPDPBUSD     Z24, Z14, Z21
 	VBROADCASTSS 12(R11), Z24
 	VPDPBUSD     Z24, Z0, Z20
-	VPDPBUSD     Z24, Z10, Z22
-	VBROADCASTSS 16(R11), Z24
-	VPDPBUSD     Z24, Z7, Z21
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
 	VPDPBUSD     Z24, Z17, Z23
-	VBROADCASTSS 20(R11), Z24
-	VPDPBUSD     Z24, Z5, Z21
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
 	VPDPBUSD     Z24, Z15, Z23
-	VBROADCASTSS 24(R11), Z24
-	VPDPBUSD     Z24, Z8, Z21
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
 	VPDPBUSD     Z24, Z18, Z23
-	VBROADCASTSS 28(R11), Z24
-	VPDPBUSD     Z24, Z2, Z21
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
 	VPDPBUSD     Z24, Z12, Z23
-	VPADDD       Z20, Z21, Z20
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
 	VCVTDQ2PS    Z20, Z20
-	VMULPS       Z6, Z20, Z20
-	VPADDD       Z22, Z23, Z21
-	VCVTDQ2PS    Z21, Z21
-	VMULPS       Z16, Z21, Z21
-	VBROADCASTSS 256(R12), Z22
-	VFMADD213PS  (R9), Z22, Z20
-	VFMADD213PS  64(R9), Z22, Z21
 	VBROADCASTSS 288(R12), Z22
-	VFNMADD231PS Z9, Z22, Z20
-	VFNMADD231PS Z19, Z22, Z21
-	VMOVUPS      Z20, (R9)
-	VMOVUPS      Z21, 64(R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VFNMADD231PS Z6, Z22, Z20
+	VMULPS       Z9, Z20, Z20
+	VCVTDQ2PS    Z21, Z21
+	VFNMADD231PS Z16, Z22, Z21
+	VMULPS       Z19, Z21, Z21
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop650
-	ADDQ         $0x00000080, DI
-	DECQ         R8
-	JNZ          loop648
+	JNZ          loop1063
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1061
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
-	DECQ         SI
-	JNZ          loop647
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1060
 	VZEROUPPER
 	RET
 
 // func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $128-40
-	JMP constants651
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-40
+	JMP constants1064
 
-start652:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000090, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end654
-	VPBLENDW $0x02, 16(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end654
-	VPBLENDW $0x04, 32(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end654
-	VPBLENDW $0x08, 48(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end654
-	VPBLENDW $0x10, 64(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end654
-	VPBLENDW $0x20, 80(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end654
-	VPBLENDW $0x40, 96(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end654
-	VPBLENDW $0x80, 112(AX), X0, X0
+start1065:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end654:
-	VCVTPH2PS X0, Y0
+loop1067:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1069
 
-loop655:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end657
+loop1068:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 16(AX), X1, X1
+	VPBLENDW       $0x04, 32(AX), X1, X1
+	VPBLENDW       $0x08, 48(AX), X1, X1
+	VPBLENDW       $0x10, 64(AX), X1, X1
+	VPBLENDW       $0x20, 80(AX), X1, X1
+	VPBLENDW       $0x40, 96(AX), X1, X1
+	VPBLENDW       $0x80, 112(AX), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTI128 2(AX), Y5
+	VINSERTI128    $0x01, 74(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (BX), Y6, Y7
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       32(BX), Y5, Y7
+	VBROADCASTI128 20(AX), Y5
+	VINSERTI128    $0x01, 92(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(BX), Y6, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       96(BX), Y5, Y8
+	VBROADCASTI128 38(AX), Y5
+	VINSERTI128    $0x01, 110(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(BX), Y6, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       160(BX), Y5, Y9
+	VBROADCASTI128 56(AX), Y5
+	VINSERTI128    $0x01, 128(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(BX), Y6, Y10
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       224(BX), Y5, Y10
+	VPUNPCKLDQ     Y8, Y7, Y5
+	VPUNPCKHDQ     Y8, Y7, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y10, Y9, Y6
+	VPUNPCKHDQ     Y10, Y9, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        288(BX), Y6
+	VFNMADD231PS   constant56<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VFMADD231PS    256(BX), Y5, Y0
+	ADDQ           $0x00000090, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1068
 
-loop656:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y10
-	VMOVUPS          Y10, (BX)
-	VFNMADD231PS     288(R8), Y0, Y9
-	LEAQ             144(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 16(R10), X0, X0
-	VPBLENDW         $0x04, 32(R10), X0, X0
-	VPBLENDW         $0x08, 48(R10), X0, X0
-	VPBLENDW         $0x10, 64(R10), X0, X0
-	VPBLENDW         $0x20, 80(R10), X0, X0
-	VPBLENDW         $0x40, 96(R10), X0, X0
-	VPBLENDW         $0x80, 112(R10), X0, X0
-	VCVTPH2PS        X0, Y0
-	VMOVAPS          Y0, Y0
-	VBROADCASTI128   2(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         (R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST (BX), Y10, Y5
-	VBROADCASTI128   20(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         32(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 4(BX), Y10, Y6
-	VBROADCASTI128   38(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         64(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 8(BX), Y10, Y7
-	VBROADCASTI128   56(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         96(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 12(BX), Y10, Y8
-	VBROADCASTI128   74(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         128(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 16(BX), Y10, Y5
-	VBROADCASTI128   92(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         160(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 20(BX), Y10, Y6
-	VBROADCASTI128   110(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         192(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 24(BX), Y10, Y7
-	VBROADCASTI128   128(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         224(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 28(BX), Y10, Y8
-	ADDQ             $0x00000090, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop656
-
-end657:
-	TESTQ      R9, R9
-	JZ         end660
+end1069:
+	TESTQ      SI, SI
+	JZ         end1070
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X10
-	CMPQ       R9, $0x01
-	JE         end661
-	VPBLENDW   $0x02, 16(AX), X10, X10
-	CMPQ       R9, $0x02
-	JE         end661
-	VPBLENDW   $0x04, 32(AX), X10, X10
-	CMPQ       R9, $0x03
-	JE         end661
-	VPBLENDW   $0x08, 48(AX), X10, X10
-	CMPQ       R9, $0x04
-	JE         end661
-	VPBLENDW   $0x10, 64(AX), X10, X10
-	CMPQ       R9, $0x05
-	JE         end661
-	VPBLENDW   $0x20, 80(AX), X10, X10
-	CMPQ       R9, $0x06
-	JE         end661
-	VPBLENDW   $0x40, 96(AX), X10, X10
-	CMPQ       R9, $0x07
-	JE         end661
-	VPBLENDW   $0x80, 112(AX), X10, X10
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end1071
+	VPBLENDW   $0x02, 16(AX), X1, X1
 
-end661:
-	VCVTPH2PS        X10, Y10
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y11
-	VMASKMOVPS       256(R8), Y11, Y11
-	VMULPS           Y11, Y10, Y11
-	VMOVUPS          Y11, (BX)
-	VMOVUPS          (DI), Y11
-	VMASKMOVPS       288(R8), Y11, Y11
-	VANDPS           (DI), Y10, Y10
-	VFNMADD231PS     Y11, Y10, Y9
-	VBROADCASTI128   2(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         (R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST (BX), Y10, Y5
-	CMPQ             R9, $0x01
-	JE               end662
-	VBROADCASTI128   20(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         32(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 4(BX), Y10, Y6
-	CMPQ             R9, $0x02
-	JE               end662
-	VBROADCASTI128   38(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         64(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 8(BX), Y10, Y7
-	CMPQ             R9, $0x03
-	JE               end662
-	VBROADCASTI128   56(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         96(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 12(BX), Y10, Y8
-	CMPQ             R9, $0x04
-	JE               end662
-	VBROADCASTI128   74(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         128(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 16(BX), Y10, Y5
-	CMPQ             R9, $0x05
-	JE               end662
-	VBROADCASTI128   92(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         160(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 20(BX), Y10, Y6
-	CMPQ             R9, $0x06
-	JE               end662
-	VBROADCASTI128   110(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         192(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 24(BX), Y10, Y7
-	CMPQ             R9, $0x07
-	JE               end662
-	VBROADCASTI128   128(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         224(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 28(BX), Y10, Y8
+end1071:
+	CMPQ     SI, $0x02
+	JLE      end1072
+	VPBLENDW $0x04, 32(AX), X1, X1
 
-end662:
-	IMUL3Q $0x12, R9, R9
-	ADDQ   R9, AX
+end1072:
+	CMPQ     SI, $0x03
+	JLE      end1073
+	VPBLENDW $0x08, 48(AX), X1, X1
 
-end660:
-	VMULPS       constant52<>+0(SB), Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end1073:
+	CMPQ     SI, $0x04
+	JLE      end1074
+	VPBLENDW $0x10, 64(AX), X1, X1
+
+end1074:
+	CMPQ     SI, $0x05
+	JLE      end1075
+	VPBLENDW $0x20, 80(AX), X1, X1
+
+end1075:
+	CMPQ     SI, $0x06
+	JLE      end1076
+	VPBLENDW $0x40, 96(AX), X1, X1
+
+end1076:
+	CMPQ     SI, $0x07
+	JLE      end1077
+	VPBLENDW $0x80, 112(AX), X1, X1
+
+end1077:
+	VCVTPH2PS      X1, Y1
+	VPXOR          Y5, Y5, Y5
+	VBROADCASTI128 2(AX), Y5
+	CMPQ           SI, $0x04
+	JLE            end1078
+	VINSERTI128    $0x01, 74(AX), Y5, Y5
+
+end1078:
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (BX), Y6, Y7
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       32(BX), Y5, Y7
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x01
+	JLE            end1079
+	VBROADCASTI128 20(AX), Y5
+
+end1079:
+	CMPQ        SI, $0x05
+	JLE         end1080
+	VINSERTI128 $0x01, 92(AX), Y5, Y5
+
+end1080:
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(BX), Y6, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       96(BX), Y5, Y8
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x02
+	JLE            end1081
+	VBROADCASTI128 38(AX), Y5
+
+end1081:
+	CMPQ        SI, $0x06
+	JLE         end1082
+	VINSERTI128 $0x01, 110(AX), Y5, Y5
+
+end1082:
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(BX), Y6, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       160(BX), Y5, Y9
+	VPXOR          Y5, Y5, Y5
+	CMPQ           SI, $0x03
+	JLE            end1083
+	VBROADCASTI128 56(AX), Y5
+
+end1083:
+	CMPQ        SI, $0x07
+	JLE         end1084
+	VINSERTI128 $0x01, 128(AX), Y5, Y5
+
+end1084:
+	VPAND        Y5, Y2, Y6
+	VPSHUFB      Y6, Y3, Y6
+	VPXOR        Y4, Y6, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     192(BX), Y6, Y10
+	VPSRLD       $0x04, Y5, Y5
+	VPAND        Y5, Y2, Y5
+	VPSHUFB      Y5, Y3, Y5
+	VPXOR        Y4, Y5, Y5
+	VPDPBUSD     224(BX), Y5, Y10
+	VPUNPCKLDQ   Y8, Y7, Y5
+	VPUNPCKHDQ   Y8, Y7, Y6
+	VPADDD       Y6, Y5, Y5
+	VPUNPCKLDQ   Y10, Y9, Y6
+	VPUNPCKHDQ   Y10, Y9, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLQDQ  Y6, Y5, Y7
+	VPUNPCKHQDQ  Y6, Y5, Y5
+	VPADDD       Y5, Y7, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMOVUPS      288(BX), Y6
+	VFNMADD231PS constant56<>+0(SB), Y6, Y5
+	VMULPS       Y1, Y5, Y5
+	VFMADD132PS  256(BX), Y0, Y5
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y5, Y0, Y0
+	IMUL3Q       $0x12, SI, SI
+	ADDQ         SI, AX
+
+end1070:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop655
-	JMP          end653
+	JNZ          loop1067
+	JMP          end1066
 
-constants651:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	VMOVUPS constant51<>+0(SB), Y4
-	JMP     start652
+constants1064:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant31<>+0(SB), Y3
+	VMOVUPS constant55<>+0(SB), Y4
+	JMP     start1065
 
-end653:
+end1066:
 	VZEROUPPER
 	RET
 
 // func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, FMA3, MMX+
-TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $128-40
-	JMP constants663
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
+TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-40
+	JMP constants1085
 
-start664:
-	MOVQ     w+16(FP), AX
-	MOVQ     out+0(FP), CX
-	MOVQ     rows+24(FP), DX
-	LEAQ     63(SP), BX
-	ANDQ     $-64, BX
-	MOVQ     groups+32(FP), SI
-	IMUL3Q   $0x00000088, SI, SI
-	SHRQ     $0x03, SI
-	MOVQ     groups+32(FP), DI
-	VMOVDQU  (AX), X0
-	CMPQ     DI, $0x01
-	JE       end666
-	VPBLENDW $0x02, 15(AX), X0, X0
-	CMPQ     DI, $0x02
-	JE       end666
-	VPBLENDW $0x04, 30(AX), X0, X0
-	CMPQ     DI, $0x03
-	JE       end666
-	VPBLENDW $0x08, 45(AX), X0, X0
-	CMPQ     DI, $0x04
-	JE       end666
-	VPBLENDW $0x10, 60(AX), X0, X0
-	CMPQ     DI, $0x05
-	JE       end666
-	VPBLENDW $0x20, 75(AX), X0, X0
-	CMPQ     DI, $0x06
-	JE       end666
-	VPBLENDW $0x40, 90(AX), X0, X0
-	CMPQ     DI, $0x07
-	JE       end666
-	VPBLENDW $0x80, 105(AX), X0, X0
+start1086:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-end666:
-	VPMOVZXWD X0, Y0
-	VPAND     constant30<>+0(SB), Y0, Y0
-	VPSUBD    constant31<>+0(SB), Y0, Y4
-	VPSLLD    $0x17, Y4, Y4
-	VPADDD    constant31<>+0(SB), Y0, Y0
-	VPSLLD    $0x15, Y0, Y0
-	VPMAXSD   Y4, Y0, Y0
+loop1088:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1090
 
-loop667:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end669
+loop1089:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPBLENDW       $0x02, 15(AX), X1, X1
+	VPBLENDW       $0x04, 30(AX), X1, X1
+	VPBLENDW       $0x08, 45(AX), X1, X1
+	VPBLENDW       $0x10, 60(AX), X1, X1
+	VPBLENDW       $0x20, 75(AX), X1, X1
+	VPBLENDW       $0x40, 90(AX), X1, X1
+	VPBLENDW       $0x80, 105(AX), X1, X1
+	VPMOVZXWD      X1, Y1
+	VPAND          constant32<>+0(SB), Y1, Y1
+	VPSUBD         constant33<>+0(SB), Y1, Y4
+	VPSLLD         $0x17, Y4, Y4
+	VPADDD         constant33<>+0(SB), Y1, Y1
+	VPSLLD         $0x15, Y1, Y1
+	VPMAXSD        Y4, Y1, Y1
+	VBROADCASTI128 1(AX), Y4
+	VINSERTI128    $0x01, 69(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (BX), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       32(BX), Y4, Y6
+	VBROADCASTI128 18(AX), Y4
+	VINSERTI128    $0x01, 86(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(BX), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       96(BX), Y4, Y7
+	VBROADCASTI128 35(AX), Y4
+	VINSERTI128    $0x01, 103(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(BX), Y5, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       160(BX), Y4, Y8
+	VBROADCASTI128 52(AX), Y4
+	VINSERTI128    $0x01, 120(AX), Y4, Y4
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(BX), Y5, Y9
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       224(BX), Y4, Y9
+	VPUNPCKLDQ     Y7, Y6, Y4
+	VPUNPCKHDQ     Y7, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(BX), Y5
+	VFNMADD231PS   constant36<>+0(SB), Y5, Y4
+	VMULPS         Y1, Y4, Y4
+	VFMADD231PS    256(BX), Y4, Y0
+	ADDQ           $0x00000088, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1089
 
-loop668:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y9
-	VMOVUPS          Y9, (BX)
-	VFNMADD231PS     288(R8), Y0, Y8
-	LEAQ             136(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPBLENDW         $0x02, 15(R10), X0, X0
-	VPBLENDW         $0x04, 30(R10), X0, X0
-	VPBLENDW         $0x08, 45(R10), X0, X0
-	VPBLENDW         $0x10, 60(R10), X0, X0
-	VPBLENDW         $0x20, 75(R10), X0, X0
-	VPBLENDW         $0x40, 90(R10), X0, X0
-	VPBLENDW         $0x80, 105(R10), X0, X0
-	VPMOVZXWD        X0, Y0
-	VPAND            constant30<>+0(SB), Y0, Y0
-	VPSUBD           constant31<>+0(SB), Y0, Y9
-	VPSLLD           $0x17, Y9, Y9
-	VPADDD           constant31<>+0(SB), Y0, Y0
-	VPSLLD           $0x15, Y0, Y0
-	VPMAXSD          Y9, Y0, Y0
-	VMOVAPS          Y0, Y0
-	VBROADCASTI128   1(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         (R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST (BX), Y9, Y4
-	VBROADCASTI128   18(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         32(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 4(BX), Y9, Y5
-	VBROADCASTI128   35(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         64(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 8(BX), Y9, Y6
-	VBROADCASTI128   52(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         96(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 12(BX), Y9, Y7
-	VBROADCASTI128   69(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         128(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 16(BX), Y9, Y4
-	VBROADCASTI128   86(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         160(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 20(BX), Y9, Y5
-	VBROADCASTI128   103(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         192(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 24(BX), Y9, Y6
-	VBROADCASTI128   120(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         224(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 28(BX), Y9, Y7
-	ADDQ             $0x00000088, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop668
-
-end669:
-	TESTQ      R9, R9
-	JZ         end672
+end1090:
+	TESTQ      SI, SI
+	JZ         end1091
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
 	PREFETCHT0 1088(AX)
 	PREFETCHT1 8320(AX)
 	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X9
-	CMPQ       R9, $0x01
-	JE         end673
-	VPBLENDW   $0x02, 15(AX), X9, X9
-	CMPQ       R9, $0x02
-	JE         end673
-	VPBLENDW   $0x04, 30(AX), X9, X9
-	CMPQ       R9, $0x03
-	JE         end673
-	VPBLENDW   $0x08, 45(AX), X9, X9
-	CMPQ       R9, $0x04
-	JE         end673
-	VPBLENDW   $0x10, 60(AX), X9, X9
-	CMPQ       R9, $0x05
-	JE         end673
-	VPBLENDW   $0x20, 75(AX), X9, X9
-	CMPQ       R9, $0x06
-	JE         end673
-	VPBLENDW   $0x40, 90(AX), X9, X9
-	CMPQ       R9, $0x07
-	JE         end673
-	VPBLENDW   $0x80, 105(AX), X9, X9
+	VMOVDQU    (AX), X1
+	CMPQ       SI, $0x01
+	JLE        end1092
+	VPBLENDW   $0x02, 15(AX), X1, X1
 
-end673:
-	VPMOVZXWD        X9, Y9
-	VPAND            constant30<>+0(SB), Y9, Y9
-	VPSUBD           constant31<>+0(SB), Y9, Y10
-	VPSLLD           $0x17, Y10, Y10
-	VPADDD           constant31<>+0(SB), Y9, Y9
-	VPSLLD           $0x15, Y9, Y9
-	VPMAXSD          Y10, Y9, Y9
-	MOVQ             R9, R10
-	NEGQ             R10
-	LEAQ             constant0<>+0(SB), DI
-	LEAQ             32(DI)(R10*4), DI
-	VMOVUPS          (DI), Y10
-	VMASKMOVPS       256(R8), Y10, Y10
-	VMULPS           Y10, Y9, Y10
-	VMOVUPS          Y10, (BX)
-	VMOVUPS          (DI), Y10
-	VMASKMOVPS       288(R8), Y10, Y10
-	VANDPS           (DI), Y9, Y9
-	VFNMADD231PS     Y10, Y9, Y8
-	VBROADCASTI128   1(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         (R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST (BX), Y9, Y4
-	CMPQ             R9, $0x01
-	JE               end674
-	VBROADCASTI128   18(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         32(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 4(BX), Y9, Y5
-	CMPQ             R9, $0x02
-	JE               end674
-	VBROADCASTI128   35(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         64(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 8(BX), Y9, Y6
-	CMPQ             R9, $0x03
-	JE               end674
-	VBROADCASTI128   52(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         96(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 12(BX), Y9, Y7
-	CMPQ             R9, $0x04
-	JE               end674
-	VBROADCASTI128   69(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         128(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 16(BX), Y9, Y4
-	CMPQ             R9, $0x05
-	JE               end674
-	VBROADCASTI128   86(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         160(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 20(BX), Y9, Y5
-	CMPQ             R9, $0x06
-	JE               end674
-	VBROADCASTI128   103(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         192(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 24(BX), Y9, Y6
-	CMPQ             R9, $0x07
-	JE               end674
-	VBROADCASTI128   120(AX), Y9
-	VPSRLVD          Y1, Y9, Y9
-	VPAND            Y2, Y9, Y9
-	VPSHUFB          Y9, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         224(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 28(BX), Y9, Y7
+end1092:
+	CMPQ     SI, $0x02
+	JLE      end1093
+	VPBLENDW $0x04, 30(AX), X1, X1
 
-end674:
-	IMUL3Q $0x11, R9, R9
-	ADDQ   R9, AX
+end1093:
+	CMPQ     SI, $0x03
+	JLE      end1094
+	VPBLENDW $0x08, 45(AX), X1, X1
 
-end672:
-	VMULPS       constant32<>+0(SB), Y8, Y8
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y8, Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0x4e, X5, X4
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0xb1, X5, X4
-	VADDPS       X4, X5, X5
-	VMOVSS       X5, (CX)
+end1094:
+	CMPQ     SI, $0x04
+	JLE      end1095
+	VPBLENDW $0x10, 60(AX), X1, X1
+
+end1095:
+	CMPQ     SI, $0x05
+	JLE      end1096
+	VPBLENDW $0x20, 75(AX), X1, X1
+
+end1096:
+	CMPQ     SI, $0x06
+	JLE      end1097
+	VPBLENDW $0x40, 90(AX), X1, X1
+
+end1097:
+	CMPQ     SI, $0x07
+	JLE      end1098
+	VPBLENDW $0x80, 105(AX), X1, X1
+
+end1098:
+	VPMOVZXWD      X1, Y1
+	VPAND          constant32<>+0(SB), Y1, Y1
+	VPSUBD         constant33<>+0(SB), Y1, Y4
+	VPSLLD         $0x17, Y4, Y4
+	VPADDD         constant33<>+0(SB), Y1, Y1
+	VPSLLD         $0x15, Y1, Y1
+	VPMAXSD        Y4, Y1, Y1
+	VPXOR          Y4, Y4, Y4
+	VBROADCASTI128 1(AX), Y4
+	CMPQ           SI, $0x04
+	JLE            end1099
+	VINSERTI128    $0x01, 69(AX), Y4, Y4
+
+end1099:
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (BX), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       32(BX), Y4, Y6
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x01
+	JLE            end1100
+	VBROADCASTI128 18(AX), Y4
+
+end1100:
+	CMPQ        SI, $0x05
+	JLE         end1101
+	VINSERTI128 $0x01, 86(AX), Y4, Y4
+
+end1101:
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(BX), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       96(BX), Y4, Y7
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x02
+	JLE            end1102
+	VBROADCASTI128 35(AX), Y4
+
+end1102:
+	CMPQ        SI, $0x06
+	JLE         end1103
+	VINSERTI128 $0x01, 103(AX), Y4, Y4
+
+end1103:
+	VPAND          Y4, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(BX), Y5, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y2, Y4
+	VPSHUFB        Y4, Y3, Y4
+	VPDPBUSD       160(BX), Y4, Y8
+	VPXOR          Y4, Y4, Y4
+	CMPQ           SI, $0x03
+	JLE            end1104
+	VBROADCASTI128 52(AX), Y4
+
+end1104:
+	CMPQ        SI, $0x07
+	JLE         end1105
+	VINSERTI128 $0x01, 120(AX), Y4, Y4
+
+end1105:
+	VPAND        Y4, Y2, Y5
+	VPSHUFB      Y5, Y3, Y5
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     192(BX), Y5, Y9
+	VPSRLD       $0x04, Y4, Y4
+	VPAND        Y4, Y2, Y4
+	VPSHUFB      Y4, Y3, Y4
+	VPDPBUSD     224(BX), Y4, Y9
+	VPUNPCKLDQ   Y7, Y6, Y4
+	VPUNPCKHDQ   Y7, Y6, Y5
+	VPADDD       Y5, Y4, Y4
+	VPUNPCKLDQ   Y9, Y8, Y5
+	VPUNPCKHDQ   Y9, Y8, Y6
+	VPADDD       Y6, Y5, Y5
+	VPUNPCKLQDQ  Y5, Y4, Y6
+	VPUNPCKHQDQ  Y5, Y4, Y4
+	VPADDD       Y4, Y6, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMOVUPS      288(BX), Y5
+	VFNMADD231PS constant36<>+0(SB), Y5, Y4
+	VMULPS       Y1, Y4, Y4
+	VFMADD132PS  256(BX), Y0, Y4
+	MOVQ         SI, DI
+	NEGQ         DI
+	LEAQ         constant0<>+0(SB), BX
+	LEAQ         32(BX)(DI*4), BX
+	VMOVUPS      (BX), Y1
+	VBLENDVPS    Y1, Y4, Y0, Y0
+	IMUL3Q       $0x11, SI, SI
+	ADDQ         SI, AX
+
+end1091:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop667
-	JMP          end665
+	JNZ          loop1088
+	JMP          end1087
 
-constants663:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant33<>+0(SB), Y3
-	JMP     start664
+constants1085:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1086
 
-end665:
+end1087:
 	VZEROUPPER
 	RET
 
-// func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX512(SB), NOSPLIT, $128-40
-	JMP constants675
-
-start676:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x00000054, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPMOVZXBD    (AX), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(AX), X4
-	VCVTPH2PS    X4, Y4
-	VMOVSLDUP    Y4, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
-	VMOVSHDUP    Y4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VPMOVZXBD    8(AX), Y4
-	VPAND        constant34<>+0(SB), Y4, Y5
-	VPSRLD       $0x04, Y4, Y4
-	VPBROADCASTD 80(AX), X6
-	VCVTPH2PS    X6, Y6
-	VMOVSLDUP    Y6, Y7
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y7, Y5, Y5
-	VMOVSHDUP    Y6, Y6
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y6, Y4, Y4
-
-loop678:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end680
-
-loop679:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMULPS       320(R8), Y1, Y1
-	VPERMPS      Y1, Y2, Y1
-	VMOVUPS      Y1, (BX)
-	VFNMADD231PS 384(R8), Y0, Y10
-	VMULPS       352(R8), Y5, Y0
-	VPERMPS      Y0, Y2, Y0
-	VMOVUPS      Y0, 32(BX)
-	VFNMADD231PS 416(R8), Y4, Y10
-	LEAQ         84(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VPMOVZXBD    (R10), Y0
-	VPAND        constant34<>+0(SB), Y0, Y1
-	VPSRLD       $0x04, Y0, Y0
-	VPBROADCASTD 80(R10), X4
-	VCVTPH2PS    X4, Y4
-	VMOVSLDUP    Y4, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
-	VMOVSHDUP    Y4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VPMOVZXBD    8(R10), Y4
-	VPAND        constant34<>+0(SB), Y4, Y5
-	VPSRLD       $0x04, Y4, Y4
-	VPBROADCASTD 80(R10), X11
-	VCVTPH2PS    X11, Y11
-	VMOVSLDUP    Y11, Y12
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y12, Y5, Y5
-	VMOVSHDUP    Y11, Y11
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y11, Y4, Y4
-	VMOVAPS      Y1, Y1
-	VMOVAPS      Y0, Y0
-	VMOVAPS      Y5, Y5
-	VMOVAPS      Y4, Y4
-	VPAND        16(AX), Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     (R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0x00, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y6
-	VPSRLD       $0x02, 16(AX), Y11
-	VPAND        Y11, Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     32(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0x55, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y7
-	VPSRLD       $0x04, 16(AX), Y11
-	VPAND        Y11, Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     64(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0xaa, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y8
-	VPSRLD       $0x06, 16(AX), Y11
-	VPAND        Y11, Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     96(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0xff, (BX), Y12
-	VFMADD231PS  Y12, Y11, Y9
-	VPAND        48(AX), Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     128(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0x00, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y6
-	VPSRLD       $0x02, 48(AX), Y11
-	VPAND        Y11, Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     160(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0x55, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y7
-	VPSRLD       $0x04, 48(AX), Y11
-	VPAND        Y11, Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     192(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0xaa, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y8
-	VPSRLD       $0x06, 48(AX), Y11
-	VPAND        Y11, Y3, Y11
-	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     224(R8), Y11, Y12
-	VCVTDQ2PS    Y12, Y11
-	VPERMILPS    $0xff, 32(BX), Y12
-	VFMADD231PS  Y12, Y11, Y9
-	ADDQ         $0x00000054, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop679
-
-end680:
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y10, Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0x4e, X7, X6
-	VADDPS       X6, X7, X7
-	VPSHUFD      $0xb1, X7, X6
-	VADDPS       X6, X7, X7
-	VMOVSS       X7, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop678
-	JMP          end677
-
-constants675:
-	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant35<>+0(SB), Y3
-	JMP     start676
-
-end677:
-	VZEROUPPER
-	RET
-
-// func panel16AVX512(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// func panel32Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·panel16AVX512(SB), NOSPLIT, $0-64
-	MOVQ panel+32(FP), AX
-	MOVQ $0x00000008, CX
+TEXT ·panel32Zero12AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
 
-loop682:
+loop1106:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -17872,29 +18717,353 @@ loop682:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop682
-	MOVQ      ahead+48(FP), AX
+	JNZ       loop1106
+	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
-	MOVQ      panel+32(FP), DX
-	MOVQ      panel+32(FP), BX
-	MOVQ      groups+40(FP), SI
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
 
-loop683:
-	MOVQ $0x00000000, DI
-	MOVQ $0x00000001, R8
+loop1107:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
 
-loop684:
-	MOVQ lines+56(FP), R9
+loop1108:
+	MOVQ lines+48(FP), R10
 
-loop685:
+loop1109:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop1109
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant36<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      64(DX)(R8*1), Z10
+	VMOVUPS      192(DX)(R8*1), Z11
+	VMOVUPS      320(DX)(R8*1), Z12
+	VMOVUPS      448(DX)(R8*1), Z13
+	VUNPCKLPS    Z11, Z10, Z14
+	VUNPCKHPS    Z11, Z10, Z10
+	VUNPCKLPS    Z13, Z12, Z11
+	VUNPCKHPS    Z13, Z12, Z12
+	VUNPCKLPD    Z11, Z14, Z13
+	VUNPCKHPD    Z11, Z14, Z11
+	VUNPCKLPD    Z12, Z10, Z14
+	VUNPCKHPD    Z12, Z10, Z10
+	VMOVUPS      576(DX)(R8*1), Z12
+	VMOVUPS      704(DX)(R8*1), Z15
+	VMOVUPS      832(DX)(R8*1), Z16
+	VMOVUPS      960(DX)(R8*1), Z17
+	VUNPCKLPS    Z15, Z12, Z18
+	VUNPCKHPS    Z15, Z12, Z12
+	VUNPCKLPS    Z17, Z16, Z15
+	VUNPCKHPS    Z17, Z16, Z16
+	VUNPCKLPD    Z15, Z18, Z17
+	VUNPCKHPD    Z15, Z18, Z15
+	VUNPCKLPD    Z16, Z12, Z18
+	VUNPCKHPD    Z16, Z12, Z12
+	VBROADCASTSS constant36<>+0(SB), Z16
+	VMOVUPS      8256(BX)(R8*1), Z19
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop1110:
+	VXORPS       Z20, Z20, Z20
+	VXORPS       Z21, Z21, Z21
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z20
+	VPDPBUSD     Z24, Z13, Z21
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z20
+	VPDPBUSD     Z24, Z11, Z21
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z20
+	VPDPBUSD     Z24, Z14, Z21
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z20
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
+	VPDPBUSD     Z24, Z17, Z23
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
+	VPDPBUSD     Z24, Z18, Z23
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
+	VCVTDQ2PS    Z20, Z20
+	VBROADCASTSS 288(R12), Z22
+	VFNMADD231PS Z6, Z22, Z20
+	VMULPS       Z9, Z20, Z20
+	VCVTDQ2PS    Z21, Z21
+	VFNMADD231PS Z16, Z22, Z21
+	VMULPS       Z19, Z21, Z21
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1110
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1108
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1107
+	VZEROUPPER
+	RET
+
+// func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-40
+	JMP constants1111
+
+start1112:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
+
+loop1114:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1116
+
+loop1115:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPMOVZXWD      (AX), Y1
+	VPAND          constant37<>+0(SB), Y1, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VPBROADCASTD   80(AX), X4
+	VCVTPH2PS      X4, Y4
+	VMOVSLDUP      Y4, Y5
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y5, Y2, Y2
+	VMOVSHDUP      Y4, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VPMOVZXWD      (AX), Y4
+	VPSRLD         $0x08, Y4, Y5
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VPSRLD         $0x0c, Y4, Y4
+	VPAND          constant37<>+0(SB), Y4, Y4
+	VPBROADCASTD   80(AX), X6
+	VCVTPH2PS      X6, Y6
+	VMOVSLDUP      Y6, Y7
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y7, Y5, Y5
+	VMOVSHDUP      Y6, Y6
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y6, Y4, Y4
+	VBROADCASTI128 16(AX), Y6
+	VINSERTI128    $0x01, 48(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (BX), Y7, Y8
+	VPSRLD         $0x02, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(BX), Y7, Y9
+	VPSRLD         $0x04, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(BX), Y7, Y10
+	VPSRLD         $0x06, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       192(BX), Y6, Y7
+	VPUNPCKLDQ     Y9, Y8, Y6
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPADDD         Y8, Y6, Y6
+	VPUNPCKLDQ     Y7, Y10, Y8
+	VPUNPCKHDQ     Y7, Y10, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPADDD         Y6, Y8, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y2, Y6, Y6
+	VMOVUPS        320(BX), Y2
+	VFNMADD231PS   Y1, Y2, Y6
+	VBROADCASTI128 32(AX), Y1
+	VINSERTI128    $0x01, 64(AX), Y1, Y1
+	VPAND          Y1, Y3, Y2
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       32(BX), Y2, Y7
+	VPSRLD         $0x02, Y1, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       96(BX), Y2, Y8
+	VPSRLD         $0x04, Y1, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       160(BX), Y2, Y9
+	VPSRLD         $0x06, Y1, Y1
+	VPAND          Y1, Y3, Y1
+	VXORPS         Y2, Y2, Y2
+	VPDPBUSD       224(BX), Y1, Y2
+	VPUNPCKLDQ     Y8, Y7, Y1
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDD         Y7, Y1, Y1
+	VPUNPCKLDQ     Y2, Y9, Y7
+	VPUNPCKHDQ     Y2, Y9, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLQDQ    Y2, Y1, Y7
+	VPUNPCKHQDQ    Y2, Y1, Y1
+	VPADDD         Y1, Y7, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VMOVUPS        352(BX), Y2
+	VFNMADD231PS   Y4, Y2, Y1
+	VADDPS         Y6, Y1, Y1
+	VFMADD231PS    256(BX), Y1, Y0
+	ADDQ           $0x00000054, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1115
+
+end1116:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
+	ADDQ         $0x00000004, CX
+	DECQ         DX
+	JNZ          loop1114
+	JMP          end1113
+
+constants1111:
+	VMOVUPS constant38<>+0(SB), Y3
+	JMP     start1112
+
+end1113:
+	VZEROUPPER
+	RET
+
+// func panel16MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel16MinimumAVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000008, CX
+
+loop1117:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1117
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1118:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop1119:
+	MOVQ lines+48(FP), R10
+
+loop1120:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
-	DECQ       R9
-	JNZ        loop685
-	VMOVUPS    (DX)(DI*1), Z0
-	VMOVUPS    128(DX)(DI*1), Z1
-	VMOVUPS    256(DX)(DI*1), Z2
-	VMOVUPS    384(DX)(DI*1), Z3
+	DECQ       R10
+	JNZ        loop1120
+	VMOVUPS    (DX)(R8*1), Z0
+	VMOVUPS    128(DX)(R8*1), Z1
+	VMOVUPS    256(DX)(R8*1), Z2
+	VMOVUPS    384(DX)(R8*1), Z3
 	VUNPCKLPS  Z1, Z0, Z4
 	VUNPCKHPS  Z1, Z0, Z0
 	VUNPCKLPS  Z3, Z2, Z1
@@ -17903,10 +19072,10 @@ loop685:
 	VUNPCKHPD  Z1, Z4, Z1
 	VUNPCKLPD  Z2, Z0, Z4
 	VUNPCKHPD  Z2, Z0, Z0
-	VMOVUPS    512(DX)(DI*1), Z2
-	VMOVUPS    640(DX)(DI*1), Z5
-	VMOVUPS    768(DX)(DI*1), Z6
-	VMOVUPS    896(DX)(DI*1), Z7
+	VMOVUPS    512(DX)(R8*1), Z2
+	VMOVUPS    640(DX)(R8*1), Z5
+	VMOVUPS    768(DX)(R8*1), Z6
+	VMOVUPS    896(DX)(R8*1), Z7
 	VUNPCKLPS  Z5, Z2, Z8
 	VUNPCKHPS  Z5, Z2, Z2
 	VUNPCKLPS  Z7, Z6, Z5
@@ -17915,14 +19084,14 @@ loop685:
 	VUNPCKHPD  Z5, Z8, Z5
 	VUNPCKLPD  Z6, Z2, Z8
 	VUNPCKHPD  Z6, Z2, Z2
-	VMOVUPS    8192(BX)(DI*1), Z6
-	VMOVUPS    10240(BX)(DI*1), Z9
-	VMOVUPS    8320(BX)(DI*1), Z10
-	VMOVUPS    10368(BX)(DI*1), Z11
-	VMOVUPS    64(DX)(DI*1), Z12
-	VMOVUPS    192(DX)(DI*1), Z13
-	VMOVUPS    320(DX)(DI*1), Z14
-	VMOVUPS    448(DX)(DI*1), Z15
+	VMOVUPS    8192(BX)(R8*1), Z6
+	VMOVUPS    10240(BX)(R8*1), Z9
+	VMOVUPS    9216(BX)(R8*1), Z10
+	VMOVUPS    11264(BX)(R8*1), Z11
+	VMOVUPS    64(DX)(R8*1), Z12
+	VMOVUPS    192(DX)(R8*1), Z13
+	VMOVUPS    320(DX)(R8*1), Z14
+	VMOVUPS    448(DX)(R8*1), Z15
 	VUNPCKLPS  Z13, Z12, Z16
 	VUNPCKHPS  Z13, Z12, Z12
 	VUNPCKLPS  Z15, Z14, Z13
@@ -17931,10 +19100,10 @@ loop685:
 	VUNPCKHPD  Z13, Z16, Z13
 	VUNPCKLPD  Z14, Z12, Z16
 	VUNPCKHPD  Z14, Z12, Z12
-	VMOVUPS    576(DX)(DI*1), Z14
-	VMOVUPS    704(DX)(DI*1), Z17
-	VMOVUPS    832(DX)(DI*1), Z18
-	VMOVUPS    960(DX)(DI*1), Z19
+	VMOVUPS    576(DX)(R8*1), Z14
+	VMOVUPS    704(DX)(R8*1), Z17
+	VMOVUPS    832(DX)(R8*1), Z18
+	VMOVUPS    960(DX)(R8*1), Z19
 	VUNPCKLPS  Z17, Z14, Z20
 	VUNPCKHPS  Z17, Z14, Z14
 	VUNPCKLPS  Z19, Z18, Z17
@@ -17943,968 +19112,1166 @@ loop685:
 	VUNPCKHPD  Z17, Z20, Z17
 	VUNPCKLPD  Z18, Z14, Z20
 	VUNPCKHPD  Z18, Z14, Z14
-	VMOVUPS    8256(BX)(DI*1), Z18
-	VMOVUPS    10304(BX)(DI*1), Z21
-	VMOVUPS    8384(BX)(DI*1), Z22
-	VMOVUPS    10432(BX)(DI*1), Z23
-	MOVQ       out+0(FP), R9
-	MOVQ       stride+8(FP), R10
-	MOVQ       x+16(FP), R11
-	MOVQ       x+16(FP), R12
-	ADDQ       DI, R9
-	LEAQ       (R11)(CX*8), R11
-	LEAQ       (R12)(CX*2), R12
-	MOVQ       tokens+24(FP), R13
+	VMOVUPS    8256(BX)(R8*1), Z18
+	VMOVUPS    10304(BX)(R8*1), Z21
+	VMOVUPS    9280(BX)(R8*1), Z22
+	VMOVUPS    11328(BX)(R8*1), Z23
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	MOVQ       tokens+16(FP), R13
 
-loop686:
+loop1121:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
-	VXORPS       Z26, Z26, Z26
-	VXORPS       Z27, Z27, Z27
-	VBROADCASTSS (R11), Z28
-	VPDPBUSD     Z28, Z3, Z24
-	VPDPBUSD     Z28, Z15, Z26
-	VBROADCASTSS 4(R11), Z28
-	VPDPBUSD     Z28, Z1, Z24
-	VPDPBUSD     Z28, Z13, Z26
-	VBROADCASTSS 8(R11), Z28
-	VPDPBUSD     Z28, Z4, Z24
-	VPDPBUSD     Z28, Z16, Z26
-	VBROADCASTSS 12(R11), Z28
-	VPDPBUSD     Z28, Z0, Z24
-	VPDPBUSD     Z28, Z12, Z26
-	VBROADCASTSS 16(R11), Z28
-	VPDPBUSD     Z28, Z7, Z25
-	VPDPBUSD     Z28, Z19, Z27
-	VBROADCASTSS 20(R11), Z28
-	VPDPBUSD     Z28, Z5, Z25
-	VPDPBUSD     Z28, Z17, Z27
-	VBROADCASTSS 24(R11), Z28
-	VPDPBUSD     Z28, Z8, Z25
-	VPDPBUSD     Z28, Z20, Z27
-	VBROADCASTSS 28(R11), Z28
-	VPDPBUSD     Z28, Z2, Z25
-	VPDPBUSD     Z28, Z14, Z27
+	VBROADCASTSS (R11), Z26
+	VPDPBUSD     Z26, Z3, Z24
+	VPDPBUSD     Z26, Z15, Z25
+	VBROADCASTSS 4(R11), Z26
+	VPDPBUSD     Z26, Z1, Z24
+	VPDPBUSD     Z26, Z13, Z25
+	VBROADCASTSS 8(R11), Z26
+	VPDPBUSD     Z26, Z4, Z24
+	VPDPBUSD     Z26, Z16, Z25
+	VBROADCASTSS 12(R11), Z26
+	VPDPBUSD     Z26, Z0, Z24
+	VPDPBUSD     Z26, Z12, Z25
 	VCVTDQ2PS    Z24, Z24
 	VMULPS       Z6, Z24, Z24
-	VCVTDQ2PS    Z25, Z25
-	VFMADD231PS  Z10, Z25, Z24
-	VCVTDQ2PS    Z26, Z26
-	VMULPS       Z18, Z26, Z25
-	VCVTDQ2PS    Z27, Z27
-	VFMADD231PS  Z22, Z27, Z25
 	VBROADCASTSS 320(R12), Z26
-	VFMADD213PS  (R9), Z26, Z24
-	VFMADD213PS  64(R9), Z26, Z25
-	VBROADCASTSS 384(R12), Z26
 	VFNMADD231PS Z9, Z26, Z24
+	VCVTDQ2PS    Z25, Z25
+	VMULPS       Z18, Z25, Z25
 	VFNMADD231PS Z21, Z26, Z25
-	VBROADCASTSS 388(R12), Z26
-	VFNMADD231PS Z11, Z26, Z24
-	VFNMADD231PS Z23, Z26, Z25
-	VMOVUPS      Z24, (R9)
-	VMOVUPS      Z25, 64(R9)
-	ADDQ         R10, R9
-	ADDQ         $0x000001c0, R11
-	ADDQ         $0x000001c0, R12
+	VXORPS       Z26, Z26, Z26
+	VXORPS       Z27, Z27, Z27
+	VBROADCASTSS 32(R11), Z28
+	VPDPBUSD     Z28, Z7, Z26
+	VPDPBUSD     Z28, Z19, Z27
+	VBROADCASTSS 36(R11), Z28
+	VPDPBUSD     Z28, Z5, Z26
+	VPDPBUSD     Z28, Z17, Z27
+	VBROADCASTSS 40(R11), Z28
+	VPDPBUSD     Z28, Z8, Z26
+	VPDPBUSD     Z28, Z20, Z27
+	VBROADCASTSS 44(R11), Z28
+	VPDPBUSD     Z28, Z2, Z26
+	VPDPBUSD     Z28, Z14, Z27
+	VCVTDQ2PS    Z26, Z26
+	VMULPS       Z10, Z26, Z26
+	VBROADCASTSS 352(R12), Z28
+	VFNMADD231PS Z11, Z28, Z26
+	VADDPS       Z24, Z26, Z26
+	VCVTDQ2PS    Z27, Z27
+	VMULPS       Z22, Z27, Z27
+	VFNMADD231PS Z23, Z28, Z27
+	VADDPS       Z25, Z27, Z27
+	VBROADCASTSS 256(R12), Z24
+	VFMADD213PS  (R10), Z24, Z26
+	VMOVUPS      Z26, (R10)
+	VFMADD213PS  64(R10), Z24, Z27
+	VMOVUPS      Z27, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop686
-	ADDQ         $0x00000080, DI
-	DECQ         R8
-	JNZ          loop684
+	JNZ          loop1121
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1119
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
-	ADDQ         $0x00000100, BX
-	DECQ         SI
-	JNZ          loop683
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1118
 	VZEROUPPER
 	RET
 
 // func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX512(SB), NOSPLIT, $128-40
-	JMP constants687
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-40
+	JMP constants1122
 
-start688:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x0000006e, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPMOVZXBD    96(AX), Y0
-	VPSRLD       $0x00, Y0, Y0
-	VPBROADCASTD 104(AX), Y4
-	VPSRLVD      constant37<>+0(SB), Y4, Y4
-	VPSLLD       $0x04, Y4, Y4
-	VPAND        constant38<>+0(SB), Y4, Y4
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y4, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(AX), X4
-	VCVTPH2PS    X4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VPMOVZXBD    96(AX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VPBROADCASTD 104(AX), Y5
-	VPSRLVD      constant41<>+0(SB), Y5, Y5
-	VPSLLD       $0x04, Y5, Y5
-	VPAND        constant38<>+0(SB), Y5, Y5
-	VPAND        constant34<>+0(SB), Y4, Y4
-	VPOR         Y5, Y4, Y4
-	VPSUBD       constant39<>+0(SB), Y4, Y4
-	VPBROADCASTW 108(AX), X5
-	VCVTPH2PS    X5, Y5
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y5, Y4, Y4
+start1123:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-loop690:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end692
+loop1125:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1127
 
-loop691:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMULPS       320(R8), Y0, Y10
-	VPERMPS      Y10, Y1, Y10
-	VMOVUPS      Y10, (BX)
-	VFNMADD231PS 384(R8), Y0, Y9
-	VMULPS       352(R8), Y4, Y0
-	VPERMPS      Y0, Y1, Y0
-	VMOVUPS      Y0, 32(BX)
-	VFNMADD231PS 416(R8), Y4, Y9
-	LEAQ         110(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VPMOVZXBD    96(R10), Y0
-	VPSRLD       $0x00, Y0, Y0
-	VPBROADCASTD 104(R10), Y4
-	VPSRLVD      constant37<>+0(SB), Y4, Y4
-	VPSLLD       $0x04, Y4, Y4
-	VPAND        constant38<>+0(SB), Y4, Y4
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y4, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW 108(R10), X4
-	VCVTPH2PS    X4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VPMOVZXBD    96(R10), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VPBROADCASTD 104(R10), Y10
-	VPSRLVD      constant41<>+0(SB), Y10, Y10
-	VPSLLD       $0x04, Y10, Y10
-	VPAND        constant38<>+0(SB), Y10, Y10
-	VPAND        constant34<>+0(SB), Y4, Y4
-	VPOR         Y10, Y4, Y4
-	VPSUBD       constant39<>+0(SB), Y4, Y4
-	VPBROADCASTW 108(R10), X10
-	VCVTPH2PS    X10, Y10
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y10, Y4, Y4
-	VMOVAPS      Y0, Y0
-	VMOVAPS      Y4, Y4
-	VPAND        32(AX), Y2, Y10
-	VPSLLD       $0x02, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     (R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x00, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y5
-	VPSRLD       $0x02, 32(AX), Y10
-	VPAND        Y10, Y2, Y10
-	VPSLLD       $0x01, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     32(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x55, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VPSRLD       $0x04, 32(AX), Y10
-	VPAND        Y10, Y2, Y10
-	VPTERNLOGD   $0xf8, (AX), Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     64(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xaa, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y7
-	VPSRLD       $0x06, 32(AX), Y10
-	VPAND        Y10, Y2, Y10
-	VPSRLD       $0x01, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     96(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xff, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y8
-	VPAND        64(AX), Y2, Y10
-	VPSRLD       $0x02, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     128(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x00, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y5
-	VPSRLD       $0x02, 64(AX), Y10
-	VPAND        Y10, Y2, Y10
-	VPSRLD       $0x03, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     160(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x55, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VPSRLD       $0x04, 64(AX), Y10
-	VPAND        Y10, Y2, Y10
-	VPSRLD       $0x04, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     192(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xaa, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y7
-	VPSRLD       $0x06, 64(AX), Y10
-	VPAND        Y10, Y2, Y10
-	VPSRLD       $0x05, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y3, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     224(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xff, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y8
-	ADDQ         $0x0000006e, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop691
+loop1126:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPBROADCASTQ   96(AX), X1
+	VPMOVZXWD      X1, Y1
+	VPSRLVD        constant39<>+0(SB), Y1, Y1
+	VPBROADCASTD   104(AX), Y4
+	VPSRLVD        constant40<>+0(SB), Y4, Y4
+	VPSLLD         $0x04, Y4, Y4
+	VPAND          constant41<>+0(SB), Y4, Y4
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VPOR           Y4, Y1, Y1
+	VPSUBD         constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW   108(AX), X4
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VPBROADCASTQ   96(AX), X4
+	VPMOVZXWD      X4, Y4
+	VPSRLVD        constant43<>+0(SB), Y4, Y4
+	VPBROADCASTD   104(AX), Y5
+	VPSRLVD        constant44<>+0(SB), Y5, Y5
+	VPSLLD         $0x04, Y5, Y5
+	VPAND          constant41<>+0(SB), Y5, Y5
+	VPAND          constant37<>+0(SB), Y4, Y4
+	VPOR           Y5, Y4, Y4
+	VPSUBD         constant42<>+0(SB), Y4, Y4
+	VPBROADCASTW   108(AX), X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y5, Y4, Y4
+	VBROADCASTI128 32(AX), Y5
+	VINSERTI128    $0x01, 64(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 (AX), Y7
+	VPSRLVD        constant39<>+0(SB), Y7, Y7
+	VPSLLD         $0x02, Y7, Y8
+	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (BX), Y6, Y8
+	VPSRLD         $0x02, Y5, Y6
+	VPAND          Y6, Y2, Y6
+	VPSLLD         $0x01, Y7, Y9
+	VPTERNLOGD     $0xf8, Y9, Y3, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(BX), Y6, Y9
+	VPSRLD         $0x04, Y5, Y6
+	VPAND          Y6, Y2, Y6
+	VPTERNLOGD     $0xf8, Y7, Y3, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(BX), Y6, Y10
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSRLD         $0x01, Y7, Y6
+	VPTERNLOGD     $0xf8, Y6, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       192(BX), Y5, Y6
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y7
+	VPADDD         Y7, Y5, Y5
+	VPUNPCKLDQ     Y6, Y10, Y7
+	VPUNPCKHDQ     Y6, Y10, Y6
+	VPADDD         Y6, Y7, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        320(BX), Y6
+	VFNMADD231PS   constant46<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VBROADCASTI128 48(AX), Y1
+	VINSERTI128    $0x01, 80(AX), Y1, Y1
+	VPAND          Y1, Y2, Y6
+	VBROADCASTI128 16(AX), Y7
+	VPSRLVD        constant39<>+0(SB), Y7, Y7
+	VPSLLD         $0x02, Y7, Y8
+	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       32(BX), Y6, Y8
+	VPSRLD         $0x02, Y1, Y6
+	VPAND          Y6, Y2, Y6
+	VPSLLD         $0x01, Y7, Y9
+	VPTERNLOGD     $0xf8, Y9, Y3, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       96(BX), Y6, Y9
+	VPSRLD         $0x04, Y1, Y6
+	VPAND          Y6, Y2, Y6
+	VPTERNLOGD     $0xf8, Y7, Y3, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       160(BX), Y6, Y10
+	VPSRLD         $0x06, Y1, Y1
+	VPAND          Y1, Y2, Y1
+	VPSRLD         $0x01, Y7, Y6
+	VPTERNLOGD     $0xf8, Y6, Y3, Y1
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       224(BX), Y1, Y6
+	VPUNPCKLDQ     Y9, Y8, Y1
+	VPUNPCKHDQ     Y9, Y8, Y7
+	VPADDD         Y7, Y1, Y1
+	VPUNPCKLDQ     Y6, Y10, Y7
+	VPUNPCKHDQ     Y6, Y10, Y6
+	VPADDD         Y6, Y7, Y6
+	VPUNPCKLQDQ    Y6, Y1, Y7
+	VPUNPCKHQDQ    Y6, Y1, Y1
+	VPADDD         Y1, Y7, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMOVUPS        352(BX), Y6
+	VFNMADD231PS   constant46<>+0(SB), Y6, Y1
+	VMULPS         Y4, Y1, Y1
+	VADDPS         Y5, Y1, Y1
+	VFMADD231PS    256(BX), Y1, Y0
+	ADDQ           $0x0000006e, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1126
 
-end692:
-	VMULPS       constant40<>+0(SB), Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end1127:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop690
-	JMP          end689
+	JNZ          loop1125
+	JMP          end1124
 
-constants687:
-	VMOVUPS constant36<>+0(SB), Y1
-	VMOVUPS constant35<>+0(SB), Y2
-	VMOVUPS constant42<>+0(SB), Y3
-	JMP     start688
+constants1122:
+	VMOVUPS constant38<>+0(SB), Y2
+	VMOVUPS constant45<>+0(SB), Y3
+	JMP     start1123
 
-end689:
+end1124:
+	VZEROUPPER
+	RET
+
+// func panel16Zero4AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel16Zero4AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop1128:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1128
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1129:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop1130:
+	MOVQ lines+48(FP), R10
+
+loop1131:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop1131
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant46<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      9216(BX)(R8*1), Z10
+	VMOVUPS      64(DX)(R8*1), Z11
+	VMOVUPS      192(DX)(R8*1), Z12
+	VMOVUPS      320(DX)(R8*1), Z13
+	VMOVUPS      448(DX)(R8*1), Z14
+	VUNPCKLPS    Z12, Z11, Z15
+	VUNPCKHPS    Z12, Z11, Z11
+	VUNPCKLPS    Z14, Z13, Z12
+	VUNPCKHPS    Z14, Z13, Z13
+	VUNPCKLPD    Z12, Z15, Z14
+	VUNPCKHPD    Z12, Z15, Z12
+	VUNPCKLPD    Z13, Z11, Z15
+	VUNPCKHPD    Z13, Z11, Z11
+	VMOVUPS      576(DX)(R8*1), Z13
+	VMOVUPS      704(DX)(R8*1), Z16
+	VMOVUPS      832(DX)(R8*1), Z17
+	VMOVUPS      960(DX)(R8*1), Z18
+	VUNPCKLPS    Z16, Z13, Z19
+	VUNPCKHPS    Z16, Z13, Z13
+	VUNPCKLPS    Z18, Z17, Z16
+	VUNPCKHPS    Z18, Z17, Z17
+	VUNPCKLPD    Z16, Z19, Z18
+	VUNPCKHPD    Z16, Z19, Z16
+	VUNPCKLPD    Z17, Z13, Z19
+	VUNPCKHPD    Z17, Z13, Z13
+	VBROADCASTSS constant46<>+0(SB), Z17
+	VMOVUPS      8256(BX)(R8*1), Z20
+	VMOVUPS      9280(BX)(R8*1), Z21
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop1132:
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z22
+	VPDPBUSD     Z24, Z14, Z23
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z22
+	VPDPBUSD     Z24, Z11, Z23
+	VCVTDQ2PS    Z22, Z22
+	VBROADCASTSS 320(R12), Z24
+	VFNMADD231PS Z6, Z24, Z22
+	VMULPS       Z9, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VFNMADD231PS Z17, Z24, Z23
+	VMULPS       Z20, Z23, Z23
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VBROADCASTSS 32(R11), Z26
+	VPDPBUSD     Z26, Z7, Z24
+	VPDPBUSD     Z26, Z18, Z25
+	VBROADCASTSS 36(R11), Z26
+	VPDPBUSD     Z26, Z5, Z24
+	VPDPBUSD     Z26, Z16, Z25
+	VBROADCASTSS 40(R11), Z26
+	VPDPBUSD     Z26, Z8, Z24
+	VPDPBUSD     Z26, Z19, Z25
+	VBROADCASTSS 44(R11), Z26
+	VPDPBUSD     Z26, Z2, Z24
+	VPDPBUSD     Z26, Z13, Z25
+	VCVTDQ2PS    Z24, Z24
+	VBROADCASTSS 352(R12), Z26
+	VFNMADD231PS Z6, Z26, Z24
+	VMULPS       Z10, Z24, Z24
+	VADDPS       Z22, Z24, Z24
+	VCVTDQ2PS    Z25, Z25
+	VFNMADD231PS Z17, Z26, Z25
+	VMULPS       Z21, Z25, Z25
+	VADDPS       Z23, Z25, Z25
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z24
+	VMOVUPS      Z24, (R10)
+	VFMADD213PS  64(R10), Z22, Z25
+	VMOVUPS      Z25, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1132
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1130
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1129
 	VZEROUPPER
 	RET
 
 // func streamQ4KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX512(SB), NOSPLIT, $128-40
-	JMP constants694
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-40
+	JMP constants1133
 
-start695:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x00000090, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X3
-	VCVTPH2PS    X3, Y3
-	VMOVSLDUP    Y3, Y4
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y4, Y1, Y1
-	VMOVSHDUP    Y3, Y3
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y3, Y0, Y0
+start1134:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-loop697:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end699
+loop1136:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1138
 
-loop698:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y1, Y1
-	VMOVUPS          Y1, (BX)
-	VFNMADD231PS     288(R8), Y0, Y7
-	LEAQ             144(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPSHUFD          $0xed, X0, X1
-	VPSRLVD          constant43<>+0(SB), X1, X1
-	VPAND            constant44<>+0(SB), X1, X1
-	VPSHUFD          $0x84, X0, X0
-	VPSRLD           $0x02, X0, X0
-	VPAND            constant45<>+0(SB), X0, X0
-	VPOR             X1, X0, X1
-	VPUNPCKHQDQ      X1, X1, X0
-	VPMOVZXBD        X1, Y1
-	VPMOVZXBD        X0, Y0
-	VPBROADCASTD     (R10), X8
-	VCVTPH2PS        X8, Y8
-	VMOVSLDUP        Y8, Y9
-	VCVTDQ2PS        Y1, Y1
-	VMULPS           Y9, Y1, Y1
-	VMOVSHDUP        Y8, Y8
-	VCVTDQ2PS        Y0, Y0
-	VMULPS           Y8, Y0, Y0
-	VMOVAPS          Y1, Y1
-	VMOVAPS          Y0, Y0
-	VPAND            16(AX), Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         (R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST (BX), Y8, Y3
-	VPSRLD           $0x04, 16(AX), Y8
-	VPAND            Y8, Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         32(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 4(BX), Y8, Y4
-	VPAND            48(AX), Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         64(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 8(BX), Y8, Y5
-	VPSRLD           $0x04, 48(AX), Y8
-	VPAND            Y8, Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         96(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 12(BX), Y8, Y6
-	VPAND            80(AX), Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         128(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 16(BX), Y8, Y3
-	VPSRLD           $0x04, 80(AX), Y8
-	VPAND            Y8, Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         160(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 20(BX), Y8, Y4
-	VPAND            112(AX), Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         192(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 24(BX), Y8, Y5
-	VPSRLD           $0x04, 112(AX), Y8
-	VPAND            Y8, Y2, Y8
-	VXORPS           Y9, Y9, Y9
-	VPDPBUSD         224(R8), Y8, Y9
-	VCVTDQ2PS        Y9, Y8
-	VFMADD231PS.BCST 28(BX), Y8, Y6
-	ADDQ             $0x00000090, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop698
+loop1137:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPSHUFD        $0xed, X1, X2
+	VPSRLVD        constant47<>+0(SB), X2, X2
+	VPAND          constant48<>+0(SB), X2, X2
+	VPSHUFD        $0x84, X1, X1
+	VPSRLD         $0x02, X1, X1
+	VPAND          constant49<>+0(SB), X1, X1
+	VPOR           X2, X1, X2
+	VPUNPCKHQDQ    X2, X2, X1
+	VPMOVZXBD      X2, Y2
+	VPMOVZXBD      X1, Y1
+	VPBROADCASTD   (AX), X4
+	VCVTPH2PS      X4, Y4
+	VMOVSLDUP      Y4, Y5
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y5, Y2, Y2
+	VMOVSHDUP      Y4, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VBROADCASTI128 16(AX), Y4
+	VINSERTI128    $0x01, 80(AX), Y4, Y4
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (BX), Y5, Y6
+	VBROADCASTI128 32(AX), Y5
+	VINSERTI128    $0x01, 96(AX), Y5, Y5
+	VPAND          Y5, Y3, Y7
+	VPDPBUSD       32(BX), Y7, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(BX), Y4, Y7
+	VPSRLD         $0x04, Y5, Y4
+	VPAND          Y4, Y3, Y4
+	VPDPBUSD       96(BX), Y4, Y7
+	VBROADCASTI128 48(AX), Y4
+	VINSERTI128    $0x01, 112(AX), Y4, Y4
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(BX), Y5, Y8
+	VBROADCASTI128 64(AX), Y5
+	VINSERTI128    $0x01, 128(AX), Y5, Y5
+	VPAND          Y5, Y3, Y9
+	VPDPBUSD       160(BX), Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(BX), Y4, Y9
+	VPSRLD         $0x04, Y5, Y4
+	VPAND          Y4, Y3, Y4
+	VPDPBUSD       224(BX), Y4, Y9
+	VPUNPCKLDQ     Y7, Y6, Y4
+	VPUNPCKHDQ     Y7, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        288(BX), Y2
+	VFNMADD231PS   Y1, Y2, Y4
+	VFMADD231PS    256(BX), Y4, Y0
+	ADDQ           $0x00000090, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1137
 
-end699:
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y4, Y3, Y3
-	VADDPS       Y5, Y3, Y3
-	VADDPS       Y7, Y3, Y3
-	VEXTRACTF128 $0x01, Y3, X4
-	VADDPS       X3, X4, X4
-	VPSHUFD      $0x4e, X4, X3
-	VADDPS       X3, X4, X4
-	VPSHUFD      $0xb1, X4, X3
-	VADDPS       X3, X4, X4
-	VMOVSS       X4, (CX)
+end1138:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop697
-	JMP          end696
+	JNZ          loop1136
+	JMP          end1135
 
-constants694:
-	VMOVUPS constant22<>+0(SB), Y2
-	JMP     start695
+constants1133:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start1134
 
-end696:
+end1135:
 	VZEROUPPER
 	RET
 
 // func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX512(SB), NOSPLIT, $128-40
-	JMP constants701
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-40
+	JMP constants1139
 
-start702:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x000000b0, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VMOVDQU      (AX), X0
-	VPSHUFD      $0xed, X0, X1
-	VPSRLVD      constant43<>+0(SB), X1, X1
-	VPAND        constant44<>+0(SB), X1, X1
-	VPSHUFD      $0x84, X0, X0
-	VPSRLD       $0x02, X0, X0
-	VPAND        constant45<>+0(SB), X0, X0
-	VPOR         X1, X0, X1
-	VPUNPCKHQDQ  X1, X1, X0
-	VPMOVZXBD    X1, Y1
-	VPMOVZXBD    X0, Y0
-	VPBROADCASTD (AX), X4
-	VCVTPH2PS    X4, Y4
-	VMOVSLDUP    Y4, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
-	VMOVSHDUP    Y4, Y4
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
+start1140:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-loop704:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end706
+loop1142:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1144
 
-loop705:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y1, Y1
-	VMOVUPS          Y1, (BX)
-	VFNMADD231PS     288(R8), Y0, Y8
-	LEAQ             176(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VMOVDQU          (R10), X0
-	VPSHUFD          $0xed, X0, X1
-	VPSRLVD          constant43<>+0(SB), X1, X1
-	VPAND            constant44<>+0(SB), X1, X1
-	VPSHUFD          $0x84, X0, X0
-	VPSRLD           $0x02, X0, X0
-	VPAND            constant45<>+0(SB), X0, X0
-	VPOR             X1, X0, X1
-	VPUNPCKHQDQ      X1, X1, X0
-	VPMOVZXBD        X1, Y1
-	VPMOVZXBD        X0, Y0
-	VPBROADCASTD     (R10), X9
-	VCVTPH2PS        X9, Y9
-	VMOVSLDUP        Y9, Y10
-	VCVTDQ2PS        Y1, Y1
-	VMULPS           Y10, Y1, Y1
-	VMOVSHDUP        Y9, Y9
-	VCVTDQ2PS        Y0, Y0
-	VMULPS           Y9, Y0, Y0
-	VMOVAPS          Y1, Y1
-	VMOVAPS          Y0, Y0
-	VPAND            48(AX), Y2, Y9
-	VPSLLD           $0x04, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         (R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST (BX), Y9, Y4
-	VPSRLD           $0x04, 48(AX), Y9
-	VPAND            Y9, Y2, Y9
-	VPSLLD           $0x03, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         32(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 4(BX), Y9, Y5
-	VPAND            80(AX), Y2, Y9
-	VPSLLD           $0x02, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         64(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 8(BX), Y9, Y6
-	VPSRLD           $0x04, 80(AX), Y9
-	VPAND            Y9, Y2, Y9
-	VPSLLD           $0x01, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         96(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 12(BX), Y9, Y7
-	VPAND            112(AX), Y2, Y9
-	VPTERNLOGD       $0xf8, 16(AX), Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         128(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 16(BX), Y9, Y4
-	VPSRLD           $0x04, 112(AX), Y9
-	VPAND            Y9, Y2, Y9
-	VPSRLD           $0x01, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         160(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 20(BX), Y9, Y5
-	VPAND            144(AX), Y2, Y9
-	VPSRLD           $0x02, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         192(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 24(BX), Y9, Y6
-	VPSRLD           $0x04, 144(AX), Y9
-	VPAND            Y9, Y2, Y9
-	VPSRLD           $0x03, 16(AX), Y10
-	VPTERNLOGD       $0xf8, Y10, Y3, Y9
-	VXORPS           Y10, Y10, Y10
-	VPDPBUSD         224(R8), Y9, Y10
-	VCVTDQ2PS        Y10, Y9
-	VFMADD231PS.BCST 28(BX), Y9, Y7
-	ADDQ             $0x000000b0, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop705
+loop1143:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VMOVDQU        (AX), X1
+	VPSHUFD        $0xed, X1, X2
+	VPSRLVD        constant47<>+0(SB), X2, X2
+	VPAND          constant48<>+0(SB), X2, X2
+	VPSHUFD        $0x84, X1, X1
+	VPSRLD         $0x02, X1, X1
+	VPAND          constant49<>+0(SB), X1, X1
+	VPOR           X2, X1, X2
+	VPUNPCKHQDQ    X2, X2, X1
+	VPMOVZXBD      X2, Y2
+	VPMOVZXBD      X1, Y1
+	VPBROADCASTD   (AX), X5
+	VCVTPH2PS      X5, Y5
+	VMOVSLDUP      Y5, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVSHDUP      Y5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VBROADCASTI128 48(AX), Y5
+	VINSERTI128    $0x01, 112(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 16(AX), Y7
+	VPSRLVD        constant39<>+0(SB), Y7, Y7
+	VPSLLD         $0x04, Y7, Y8
+	VPTERNLOGD     $0xf8, Y8, Y4, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (BX), Y6, Y8
+	VBROADCASTI128 64(AX), Y6
+	VINSERTI128    $0x01, 128(AX), Y6, Y6
+	VPAND          Y6, Y3, Y9
+	VBROADCASTI128 32(AX), Y10
+	VPSRLVD        constant39<>+0(SB), Y10, Y10
+	VPSLLD         $0x04, Y10, Y11
+	VPTERNLOGD     $0xf8, Y11, Y4, Y9
+	VPDPBUSD       32(BX), Y9, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSLLD         $0x03, Y7, Y9
+	VPTERNLOGD     $0xf8, Y9, Y4, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(BX), Y5, Y9
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPSLLD         $0x03, Y10, Y6
+	VPTERNLOGD     $0xf8, Y6, Y4, Y5
+	VPDPBUSD       96(BX), Y5, Y9
+	VBROADCASTI128 80(AX), Y5
+	VINSERTI128    $0x01, 144(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPSLLD         $0x02, Y7, Y11
+	VPTERNLOGD     $0xf8, Y11, Y4, Y6
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(BX), Y6, Y11
+	VBROADCASTI128 96(AX), Y6
+	VINSERTI128    $0x01, 160(AX), Y6, Y6
+	VPAND          Y6, Y3, Y12
+	VPSLLD         $0x02, Y10, Y13
+	VPTERNLOGD     $0xf8, Y13, Y4, Y12
+	VPDPBUSD       160(BX), Y12, Y11
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSLLD         $0x01, Y7, Y7
+	VPTERNLOGD     $0xf8, Y7, Y4, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       192(BX), Y5, Y7
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPSLLD         $0x01, Y10, Y6
+	VPTERNLOGD     $0xf8, Y6, Y4, Y5
+	VPDPBUSD       224(BX), Y5, Y7
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y7, Y11, Y6
+	VPUNPCKHDQ     Y7, Y11, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y2, Y5, Y5
+	VMOVUPS        288(BX), Y2
+	VFNMADD231PS   Y1, Y2, Y5
+	VFMADD231PS    256(BX), Y5, Y0
+	ADDQ           $0x000000b0, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1143
 
-end706:
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y5, Y4, Y4
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y8, Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0x4e, X5, X4
-	VADDPS       X4, X5, X5
-	VPSHUFD      $0xb1, X5, X4
-	VADDPS       X4, X5, X5
-	VMOVSS       X5, (CX)
+end1144:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop704
-	JMP          end703
+	JNZ          loop1142
+	JMP          end1141
 
-constants701:
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant46<>+0(SB), Y3
-	JMP     start702
+constants1139:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant28<>+0(SB), Y4
+	JMP     start1140
 
-end703:
+end1141:
 	VZEROUPPER
 	RET
 
 // func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX512(SB), NOSPLIT, $128-40
-	JMP constants708
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-40
+	JMP constants1145
 
-start709:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x000000d2, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPMOVSXBD    192(AX), Y0
-	VPBROADCASTW 208(AX), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VPMOVSXBD    200(AX), Y1
-	VPBROADCASTW 208(AX), X5
-	VCVTPH2PS    X5, Y5
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y5, Y1, Y1
+start1146:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-loop711:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end713
+loop1148:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1150
 
-loop712:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	PREFETCHT1   8320(AX)
-	PREFETCHT0   1152(AX)
-	PREFETCHT1   8384(AX)
-	PREFETCHT0   1216(AX)
-	VMULPS       320(R8), Y0, Y10
-	VPERMPS      Y10, Y2, Y10
-	VMOVUPS      Y10, (BX)
-	VFNMADD231PS 384(R8), Y0, Y9
-	VMULPS       352(R8), Y1, Y0
-	VPERMPS      Y0, Y2, Y0
-	VMOVUPS      Y0, 32(BX)
-	VFNMADD231PS 416(R8), Y1, Y9
-	LEAQ         210(AX), R10
-	CMPQ         R9, $0x10
-	CMOVQLT      DI, R10
-	VPMOVSXBD    192(R10), Y0
-	VPBROADCASTW 208(R10), X1
-	VCVTPH2PS    X1, Y1
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VPMOVSXBD    200(R10), Y1
-	VPBROADCASTW 208(R10), X10
-	VCVTPH2PS    X10, Y10
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y10, Y1, Y1
-	VMOVAPS      Y0, Y0
-	VMOVAPS      Y1, Y1
-	VPSLLD       $0x04, 128(AX), Y10
-	VPAND        Y10, Y3, Y10
-	VPTERNLOGD   $0xf8, (AX), Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     (R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x00, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y5
-	VPSLLD       $0x02, 128(AX), Y10
-	VPAND        Y10, Y3, Y10
-	VPTERNLOGD   $0xf8, 32(AX), Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     32(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x55, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VPAND        128(AX), Y3, Y10
-	VPSRLD       $0x04, (AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     64(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xaa, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y7
-	VPSRLD       $0x02, 128(AX), Y10
-	VPAND        Y10, Y3, Y10
-	VPSRLD       $0x04, 32(AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     96(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xff, (BX), Y11
-	VFMADD231PS  Y11, Y10, Y8
-	VPSLLD       $0x04, 160(AX), Y10
-	VPAND        Y10, Y3, Y10
-	VPTERNLOGD   $0xf8, 64(AX), Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     128(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x00, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y5
-	VPSLLD       $0x02, 160(AX), Y10
-	VPAND        Y10, Y3, Y10
-	VPTERNLOGD   $0xf8, 96(AX), Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     160(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0x55, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VPAND        160(AX), Y3, Y10
-	VPSRLD       $0x04, 64(AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     192(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xaa, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y7
-	VPSRLD       $0x02, 160(AX), Y10
-	VPAND        Y10, Y3, Y10
-	VPSRLD       $0x04, 96(AX), Y11
-	VPTERNLOGD   $0xf8, Y11, Y4, Y10
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     224(R8), Y10, Y11
-	VCVTDQ2PS    Y11, Y10
-	VPERMILPS    $0xff, 32(BX), Y11
-	VFMADD231PS  Y11, Y10, Y8
-	ADDQ         $0x000000d2, AX
-	ADDQ         $0x000001c0, R8
-	SUBQ         $0x00000008, R9
-	CMPQ         R9, $0x00000008
-	JGE          loop712
+loop1149:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VPMOVSXWD      191(AX), Y1
+	VPSRAD         $0x08, Y1, Y1
+	VPBROADCASTW   208(AX), X4
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y4, Y1, Y1
+	VPMOVSXWD      192(AX), Y4
+	VPSRAD         $0x08, Y4, Y4
+	VPBROADCASTW   208(AX), X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y5, Y4, Y4
+	VBROADCASTI128 (AX), Y5
+	VINSERTI128    $0x01, 64(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 128(AX), Y7
+	VINSERTI128    $0x01, 160(AX), Y7, Y7
+	VPSLLD         $0x04, Y7, Y8
+	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (BX), Y6, Y8
+	VBROADCASTI128 32(AX), Y6
+	VINSERTI128    $0x01, 96(AX), Y6, Y6
+	VPAND          Y6, Y2, Y9
+	VPSLLD         $0x02, Y7, Y10
+	VPTERNLOGD     $0xf8, Y10, Y3, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       64(BX), Y9, Y10
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPTERNLOGD     $0xf8, Y7, Y3, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(BX), Y5, Y9
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y2, Y5
+	VPSRLD         $0x02, Y7, Y6
+	VPTERNLOGD     $0xf8, Y6, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       192(BX), Y5, Y6
+	VPUNPCKLDQ     Y10, Y8, Y5
+	VPUNPCKHDQ     Y10, Y8, Y7
+	VPADDD         Y7, Y5, Y5
+	VPUNPCKLDQ     Y6, Y9, Y7
+	VPUNPCKHDQ     Y6, Y9, Y6
+	VPADDD         Y6, Y7, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        320(BX), Y6
+	VFNMADD231PS   constant52<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VBROADCASTI128 16(AX), Y1
+	VINSERTI128    $0x01, 80(AX), Y1, Y1
+	VPAND          Y1, Y2, Y6
+	VBROADCASTI128 144(AX), Y7
+	VINSERTI128    $0x01, 176(AX), Y7, Y7
+	VPSLLD         $0x04, Y7, Y8
+	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       32(BX), Y6, Y8
+	VBROADCASTI128 48(AX), Y6
+	VINSERTI128    $0x01, 112(AX), Y6, Y6
+	VPAND          Y6, Y2, Y9
+	VPSLLD         $0x02, Y7, Y10
+	VPTERNLOGD     $0xf8, Y10, Y3, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       96(BX), Y9, Y10
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          Y1, Y2, Y1
+	VPTERNLOGD     $0xf8, Y7, Y3, Y1
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       160(BX), Y1, Y9
+	VPSRLD         $0x04, Y6, Y1
+	VPAND          Y1, Y2, Y1
+	VPSRLD         $0x02, Y7, Y6
+	VPTERNLOGD     $0xf8, Y6, Y3, Y1
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       224(BX), Y1, Y6
+	VPUNPCKLDQ     Y10, Y8, Y1
+	VPUNPCKHDQ     Y10, Y8, Y7
+	VPADDD         Y7, Y1, Y1
+	VPUNPCKLDQ     Y6, Y9, Y7
+	VPUNPCKHDQ     Y6, Y9, Y6
+	VPADDD         Y6, Y7, Y6
+	VPUNPCKLQDQ    Y6, Y1, Y7
+	VPUNPCKHQDQ    Y6, Y1, Y1
+	VPADDD         Y1, Y7, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMOVUPS        352(BX), Y6
+	VFNMADD231PS   constant52<>+0(SB), Y6, Y1
+	VMULPS         Y4, Y1, Y1
+	VADDPS         Y5, Y1, Y1
+	VFMADD231PS    256(BX), Y1, Y0
+	ADDQ           $0x000000d2, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1149
 
-end713:
-	VMULPS       constant47<>+0(SB), Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end1150:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop711
-	JMP          end710
+	JNZ          loop1148
+	JMP          end1147
 
-constants708:
-	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant48<>+0(SB), Y3
-	VMOVUPS constant22<>+0(SB), Y4
-	JMP     start709
+constants1145:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant50<>+0(SB), Y3
+	JMP     start1146
 
-end710:
+end1147:
+	VZEROUPPER
+	RET
+
+// func panel16Zero32AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel16Zero32AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop1151:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1151
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1152:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop1153:
+	MOVQ lines+48(FP), R10
+
+loop1154:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop1154
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant52<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      9216(BX)(R8*1), Z10
+	VMOVUPS      64(DX)(R8*1), Z11
+	VMOVUPS      192(DX)(R8*1), Z12
+	VMOVUPS      320(DX)(R8*1), Z13
+	VMOVUPS      448(DX)(R8*1), Z14
+	VUNPCKLPS    Z12, Z11, Z15
+	VUNPCKHPS    Z12, Z11, Z11
+	VUNPCKLPS    Z14, Z13, Z12
+	VUNPCKHPS    Z14, Z13, Z13
+	VUNPCKLPD    Z12, Z15, Z14
+	VUNPCKHPD    Z12, Z15, Z12
+	VUNPCKLPD    Z13, Z11, Z15
+	VUNPCKHPD    Z13, Z11, Z11
+	VMOVUPS      576(DX)(R8*1), Z13
+	VMOVUPS      704(DX)(R8*1), Z16
+	VMOVUPS      832(DX)(R8*1), Z17
+	VMOVUPS      960(DX)(R8*1), Z18
+	VUNPCKLPS    Z16, Z13, Z19
+	VUNPCKHPS    Z16, Z13, Z13
+	VUNPCKLPS    Z18, Z17, Z16
+	VUNPCKHPS    Z18, Z17, Z17
+	VUNPCKLPD    Z16, Z19, Z18
+	VUNPCKHPD    Z16, Z19, Z16
+	VUNPCKLPD    Z17, Z13, Z19
+	VUNPCKHPD    Z17, Z13, Z13
+	VBROADCASTSS constant52<>+0(SB), Z17
+	VMOVUPS      8256(BX)(R8*1), Z20
+	VMOVUPS      9280(BX)(R8*1), Z21
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop1155:
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z22
+	VPDPBUSD     Z24, Z14, Z23
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z22
+	VPDPBUSD     Z24, Z11, Z23
+	VCVTDQ2PS    Z22, Z22
+	VBROADCASTSS 320(R12), Z24
+	VFNMADD231PS Z6, Z24, Z22
+	VMULPS       Z9, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VFNMADD231PS Z17, Z24, Z23
+	VMULPS       Z20, Z23, Z23
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VBROADCASTSS 32(R11), Z26
+	VPDPBUSD     Z26, Z7, Z24
+	VPDPBUSD     Z26, Z18, Z25
+	VBROADCASTSS 36(R11), Z26
+	VPDPBUSD     Z26, Z5, Z24
+	VPDPBUSD     Z26, Z16, Z25
+	VBROADCASTSS 40(R11), Z26
+	VPDPBUSD     Z26, Z8, Z24
+	VPDPBUSD     Z26, Z19, Z25
+	VBROADCASTSS 44(R11), Z26
+	VPDPBUSD     Z26, Z2, Z24
+	VPDPBUSD     Z26, Z13, Z25
+	VCVTDQ2PS    Z24, Z24
+	VBROADCASTSS 352(R12), Z26
+	VFNMADD231PS Z6, Z26, Z24
+	VMULPS       Z10, Z24, Z24
+	VADDPS       Z22, Z24, Z24
+	VCVTDQ2PS    Z25, Z25
+	VFNMADD231PS Z17, Z26, Z25
+	VMULPS       Z21, Z25, Z25
+	VADDPS       Z23, Z25, Z25
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z24
+	VMOVUPS      Z24, (R10)
+	VFMADD213PS  64(R10), Z22, Z25
+	VMOVUPS      Z25, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1155
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1153
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1152
 	VZEROUPPER
 	RET
 
 // func streamIQ4XSAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $128-40
-	JMP constants715
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-40
+	JMP constants1156
 
-start716:
-	MOVQ         w+16(FP), AX
-	MOVQ         out+0(FP), CX
-	MOVQ         rows+24(FP), DX
-	LEAQ         63(SP), BX
-	ANDQ         $-64, BX
-	MOVQ         groups+32(FP), SI
-	IMUL3Q       $0x00000088, SI, SI
-	SHRQ         $0x03, SI
-	MOVQ         groups+32(FP), DI
-	VPBROADCASTD 4(AX), Y0
-	VPSRLVD      constant49<>+0(SB), Y0, Y0
-	VPBROADCASTD 2(AX), Y5
-	VPSRLVD      constant50<>+0(SB), Y5, Y5
-	VPSLLD       $0x04, Y5, Y5
-	VPAND        constant38<>+0(SB), Y5, Y5
-	VPAND        constant34<>+0(SB), Y0, Y0
-	VPOR         Y5, Y0, Y0
-	VPSUBD       constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW (AX), X5
-	VCVTPH2PS    X5, Y5
-	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y5, Y0, Y0
+start1157:
+	MOVQ w+16(FP), AX
+	MOVQ out+0(FP), CX
+	MOVQ rows+24(FP), DX
 
-loop718:
-	MOVQ    AX, DI
-	ADDQ    SI, DI
-	CMPQ    DX, $0x01
-	CMOVQEQ AX, DI
-	MOVQ    x+8(FP), R8
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    groups+32(FP), R9
-	CMPQ    R9, $0x00000008
-	JL      end720
+loop1159:
+	MOVQ   x+8(FP), BX
+	VXORPS Y0, Y0, Y0
+	MOVQ   groups+32(FP), SI
+	CMPQ   SI, $0x00000008
+	JL     end1161
 
-loop719:
-	PREFETCHT1       8192(AX)
-	PREFETCHT0       1024(AX)
-	PREFETCHT1       8256(AX)
-	PREFETCHT0       1088(AX)
-	PREFETCHT1       8320(AX)
-	PREFETCHT0       1152(AX)
-	VMULPS           256(R8), Y0, Y10
-	VMOVUPS          Y10, (BX)
-	VFNMADD231PS     288(R8), Y0, Y9
-	LEAQ             136(AX), R10
-	CMPQ             R9, $0x10
-	CMOVQLT          DI, R10
-	VPBROADCASTD     4(R10), Y0
-	VPSRLVD          constant49<>+0(SB), Y0, Y0
-	VPBROADCASTD     2(R10), Y10
-	VPSRLVD          constant50<>+0(SB), Y10, Y10
-	VPSLLD           $0x04, Y10, Y10
-	VPAND            constant38<>+0(SB), Y10, Y10
-	VPAND            constant34<>+0(SB), Y0, Y0
-	VPOR             Y10, Y0, Y0
-	VPSUBD           constant39<>+0(SB), Y0, Y0
-	VPBROADCASTW     (R10), X10
-	VCVTPH2PS        X10, Y10
-	VCVTDQ2PS        Y0, Y0
-	VMULPS           Y10, Y0, Y0
-	VMOVAPS          Y0, Y0
-	VBROADCASTI128   8(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         (R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST (BX), Y10, Y5
-	VBROADCASTI128   24(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         32(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 4(BX), Y10, Y6
-	VBROADCASTI128   40(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         64(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 8(BX), Y10, Y7
-	VBROADCASTI128   56(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         96(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 12(BX), Y10, Y8
-	VBROADCASTI128   72(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         128(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 16(BX), Y10, Y5
-	VBROADCASTI128   88(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         160(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 20(BX), Y10, Y6
-	VBROADCASTI128   104(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         192(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 24(BX), Y10, Y7
-	VBROADCASTI128   120(AX), Y10
-	VPSRLVD          Y1, Y10, Y10
-	VPAND            Y2, Y10, Y10
-	VPSHUFB          Y10, Y3, Y10
-	VPXOR            Y4, Y10, Y10
-	VXORPS           Y11, Y11, Y11
-	VPDPBUSD         224(R8), Y10, Y11
-	VCVTDQ2PS        Y11, Y10
-	VFMADD231PS.BCST 28(BX), Y10, Y8
-	ADDQ             $0x00000088, AX
-	ADDQ             $0x000001c0, R8
-	SUBQ             $0x00000008, R9
-	CMPQ             R9, $0x00000008
-	JGE              loop719
+loop1160:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VPBROADCASTD   4(AX), Y1
+	VPSRLVD        constant53<>+0(SB), Y1, Y1
+	VPBROADCASTD   2(AX), Y5
+	VPSRLVD        constant54<>+0(SB), Y5, Y5
+	VPSLLD         $0x04, Y5, Y5
+	VPAND          constant41<>+0(SB), Y5, Y5
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VPOR           Y5, Y1, Y1
+	VPSUBD         constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW   (AX), X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         Y5, Y1, Y1
+	VBROADCASTI128 8(AX), Y5
+	VINSERTI128    $0x01, 72(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (BX), Y6, Y7
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       32(BX), Y5, Y7
+	VBROADCASTI128 24(AX), Y5
+	VINSERTI128    $0x01, 88(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(BX), Y6, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       96(BX), Y5, Y8
+	VBROADCASTI128 40(AX), Y5
+	VINSERTI128    $0x01, 104(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(BX), Y6, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       160(BX), Y5, Y9
+	VBROADCASTI128 56(AX), Y5
+	VINSERTI128    $0x01, 120(AX), Y5, Y5
+	VPAND          Y5, Y2, Y6
+	VPSHUFB        Y6, Y3, Y6
+	VPXOR          Y4, Y6, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(BX), Y6, Y10
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y2, Y5
+	VPSHUFB        Y5, Y3, Y5
+	VPXOR          Y4, Y5, Y5
+	VPDPBUSD       224(BX), Y5, Y10
+	VPUNPCKLDQ     Y8, Y7, Y5
+	VPUNPCKHDQ     Y8, Y7, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y10, Y9, Y6
+	VPUNPCKHDQ     Y10, Y9, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLQDQ    Y6, Y5, Y7
+	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        288(BX), Y6
+	VFNMADD231PS   constant56<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VFMADD231PS    256(BX), Y5, Y0
+	ADDQ           $0x00000088, AX
+	ADDQ           $0x00000180, BX
+	SUBQ           $0x00000008, SI
+	CMPQ           SI, $0x00000008
+	JGE            loop1160
 
-end720:
-	VMULPS       constant52<>+0(SB), Y9, Y9
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y9, Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0x4e, X6, X5
-	VADDPS       X5, X6, X6
-	VPSHUFD      $0xb1, X6, X5
-	VADDPS       X5, X6, X6
-	VMOVSS       X6, (CX)
+end1161:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0x4e, X1, X0
+	VADDPS       X0, X1, X1
+	VPSHUFD      $0xb1, X1, X0
+	VADDPS       X0, X1, X1
+	VMOVSS       X1, (CX)
 	ADDQ         $0x00000004, CX
 	DECQ         DX
-	JNZ          loop718
-	JMP          end717
+	JNZ          loop1159
+	JMP          end1158
 
-constants715:
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant22<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	VMOVUPS constant51<>+0(SB), Y4
-	JMP     start716
+constants1156:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant31<>+0(SB), Y3
+	VMOVUPS constant55<>+0(SB), Y4
+	JMP     start1157
 
-end717:
+end1158:
 	VZEROUPPER
 	RET

@@ -28,7 +28,7 @@ func New(dev device.Device) kernel.Backend { return &backend{available()[0], dev
 
 // Plain returns the backend that others are tested against. It uses no assembly, and computes
 // every product as if it were Exact.
-func Plain(dev device.Device) kernel.Backend { return &backend{plain{}, dev.Info().Processors} }
+func Plain(dev device.Device) kernel.Backend { return &backend{unrounded{}, dev.Info().Processors} }
 
 // Prepare has nothing to compile.
 func (b *backend) Prepare(types []quant.Type) error {

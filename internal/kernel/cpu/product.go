@@ -17,24 +17,27 @@ const (
 )
 
 const (
-	groupValues = 32
+	groupValues = quant.GroupValues
 	spanValues  = 8 * groupValues
 )
 
 // A span is 256 activations rounded to 8 bits, in groups of 32 that share a scale. A row's last
 // span may be part full. The assembly knows this layout.
 type span struct {
-	values [spanValues]int8
-	scales [8]float32 // not finite if any of the group's values is not
-	sums   [8]float32 // of the group's rounded values, times its scale
-	// The same for each half of a group, for weight types that have a scale for every 16 values.
-	halfScales, halfSums [16]float32
+	// The runs of groups g and g+4 lie side by side, as the kernels unpack weights.
+	values  [4][2][2][quant.RunValues]int8 // by g%4, by run, and by g/4
+	scales  [8]float32
+	sums    [8]float32    // of each group's values
+	runSums [2][8]float32 // of each group's first run, and of its second
 }
 
-// A panel is scratch in which a rounder unpacks one span's worth of panelRows weight rows.
-type panel [panelRows * (spanValues + 2*16*4)]byte
+// A panel is scratch in which a rounder multiplies a batch by panelRows weight rows.
+type panel struct {
+	unpacked [panelRows * (spanValues + 2*16*4)]byte // one span of each
+	sums     [8 * batchTokens * panelRows]float32
+}
 
-// A rounder multiplies quantised weights by 8-bit activations.
+// A rounder multiplies quantised weights by 8-bit activations, as package arithmetic defines it.
 type rounder interface {
 	// round stores x, which is whole groups, as the given token's columns from col on.
 	round(dst batch, token, col int, x []float32)

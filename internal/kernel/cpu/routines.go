@@ -2,8 +2,10 @@ package cpu
 
 import (
 	"math"
+	"unsafe"
 
 	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/kernel/arithmetic"
 )
 
 // Routines are the inner loops, for one instruction set. The bits of each value that they compute
@@ -29,13 +31,13 @@ type routines interface {
 	times(out, a, b []float32, factor float32)
 	// addProduct adds a·b to out.
 	addProduct(out, a, b []float32)
-	// gate sets out = a·σ(factor·x).
+	// gate sets out = a·σ(factor·x), as package arithmetic defines it.
 	gate(out, a, x []float32, factor float32)
 	// largest returns the largest value of x. It may or may not overlook a NaN.
 	largest(x []float32) float32
 	// exps replaces each value v of x by exp(v−shift), and returns their sum.
 	exps(x []float32, shift float32) float32
-	// rounder returns the routines for 8-bit activations, or nil if there are none.
+	// rounder returns the routines for 8-bit activations, or nil if none are to be rounded.
 	rounder() rounder
 }
 
@@ -113,7 +115,7 @@ func (plain) addProduct(out, a, b []float32) {
 
 func (plain) gate(out, a, x []float32, factor float32) {
 	for i := range out {
-		out[i] = a[i] * sigmoid(factor*x[i])
+		out[i] = arithmetic.TimesSigmoid(a[i], factor*x[i])
 	}
 }
 
@@ -134,8 +136,42 @@ func (plain) exps(x []float32, shift float32) float32 {
 	return sum
 }
 
-// Without vector instructions, bytes multiply no faster than floats.
-func (plain) rounder() rounder { return nil }
+func (p plain) rounder() rounder { return p }
+
+func (plain) round(dst batch, token, col int, x []float32) {
+	for i := 0; i < len(x); i += groupValues {
+		*dst.group(token, (col+i)/groupValues) = arithmetic.Round(x[i:])
+	}
+}
+
+func (plain) multiply(out grid, x batch, w matrix, _ *panel) {
+	var room [batchTokens]arithmetic.Sum
+	sums := room[:x.tokens]
+	for j := range w.rows {
+		clear(sums)
+		for g := range w.cols / groupValues {
+			weights := quant.Unpack(w.kind, w.row(j), g)
+			for t := range sums {
+				sums[t].Add(w.kind, g, &weights, x.group(t, g))
+			}
+		}
+		for t := range sums {
+			out.row(t)[j] = sums[t].Total()
+		}
+	}
+}
+
+// group returns where plain Go keeps a token's group g. It uses a span only as room for eight.
+func (b batch) group(token, g int) *arithmetic.Rounded {
+	return &(*[8]arithmetic.Rounded)(unsafe.Pointer(&b.spans[g/8*b.tokens+token]))[g%8]
+}
+
+const _ = unsafe.Sizeof(span{}) - unsafe.Sizeof([8]arithmetic.Rounded{}) // they fit
+
+// unrounded is plain, but for computing every product as if it were Exact.
+type unrounded struct{ plain }
+
+func (unrounded) rounder() rounder { return nil }
 
 func exp(x float32) float32 { return float32(math.Exp(float64(x))) }
 

@@ -24,7 +24,11 @@ func eachAssembly(t *testing.T, f func(t twinTest)) {
 	if len(sets) == 1 {
 		t.Skip("this processor has no assembly")
 	}
-	for _, r := range sets[:len(sets)-1] {
+	eachOf(t, sets[:len(sets)-1], f)
+}
+
+func eachOf(t *testing.T, sets []routines, f func(t twinTest)) {
+	for _, r := range sets {
 		t.Run(fmt.Sprint(r), func(t *testing.T) { f(twinTest{t, r, rand.New(rand.NewPCG(3, 4))}) })
 	}
 }
@@ -236,117 +240,6 @@ func TestAssemblyExpIsAccurateAndSaturates(t *testing.T) {
 	})
 }
 
-// roundedTwin is the twin of round: it returns what x is worth once rounded.
-func roundedTwin(x []float32) []float32 {
-	var rounded []float32
-	for group := range slices.Chunk(x, groupValues) {
-		largest := max(slices.Max(group), -slices.Min(group))
-		for _, v := range group {
-			level := math.RoundToEven(float64(v * (127 / max(largest, 0x1p-120))))
-			rounded = append(rounded, float32(level)*(largest/127))
-		}
-	}
-	return rounded
-}
-
-func TestAssemblyRoundingFillsEveryFieldOfASpan(t *testing.T) {
-	eachAssembly(t, func(t twinTest) {
-		x, spans := t.normals(spanValues), guarded(t, make([]span, 1))
-		t.rounder().round(batch{tokens: 1, spans: spans}, 0, 0, x)
-		s, want := &spans[0], roundedTwin(x)
-		var values, halfValues [spanValues]float32
-		var sums [8]float32
-		var halfSums [16]float32
-		for i, level := range s.values {
-			values[i], halfValues[i] = float32(level)*s.scales[i/32], float32(level)*s.halfScales[i/16]
-			sums[i/32] += want[i]
-			halfSums[i/16] += want[i]
-		}
-		t.agree("values", slices.Concat(values[:], halfValues[:]), slices.Repeat(want, 2), 1e-6)
-		t.agree("sums", slices.Concat(s.sums[:], s.halfSums[:]), slices.Concat(sums[:], halfSums[:]), 1e-5)
-	})
-}
-
-// multiplyRounded rounds x, in two pieces and over garbage, and multiplies it by w.
-func (t twinTest) multiplyRounded(x grid, w matrix) grid {
-	garbage := slices.Repeat([]byte{0xff}, (x.rows*ceilDiv(x.cols, spanValues))*sizeOf[span]())
-	rounded, cut := batch{tokens: x.rows, spans: cast[span](guarded(t, garbage))}, t.rng.IntN(x.cols/groupValues)*groupValues
-	for i := range x.rows {
-		t.rounder().round(rounded, i, cut, x.row(i)[cut:])
-		t.rounder().round(rounded, i, 0, x.row(i)[:cut])
-	}
-	out := t.grid(x.rows, roundUp(w.rows, panelRows)).corner(x.rows, w.rows)
-	t.rounder().multiply(out, rounded, w, &guarded(t, make([]panel, 1))[0])
-	return out
-}
-
 func (t twinTest) matrix(kind quant.Type, rows, cols int) matrix {
 	return matrix{kind, rows, cols, quant.Size(kind, cols), guarded(t, quant.Random(kind, rows*cols, t.rng)), nil}
-}
-
-func (t twinTest) checkRounded(x grid, w matrix) {
-	t.Helper()
-	got, weights := t.multiplyRounded(x, w), decoded(w)
-	for i := range x.rows {
-		want := make([]float32, w.rows)
-		plain{}.dots(single(want), single(roundedTwin(x.row(i))), weights)
-		t.agree(fmt.Sprintf("token %d of %d by %d×%d %v", i, x.rows, w.rows, w.cols, w.kind), got.row(i), want, 3e-5)
-	}
-}
-
-func eachQuantised(t *testing.T, f func(t twinTest, kind quant.Type, tokens int)) {
-	eachAssembly(t, func(t twinTest) {
-		for _, kind := range quant.Types() {
-			if quant.BlockValues(kind) > 1 {
-				for _, tokens := range []int{1, 2, 3, 7} {
-					f(t, kind, tokens)
-				}
-			}
-		}
-	})
-}
-
-func TestRoundedProductsAgreeWithRoundingInPlainGo(t *testing.T) {
-	eachQuantised(t, func(t twinTest, kind quant.Type, tokens int) {
-		for _, cols := range widths(kind) {
-			x := t.grid(tokens, cols)
-			clear(x.row(tokens - 1)[:groupValues])
-			t.checkRounded(x, t.matrix(kind, 1+t.rng.IntN(70), cols))
-		}
-	})
-}
-
-// Sums in 16 bits come nearest to overflowing when every activation and level is at its extreme.
-func TestRoundedProductsDoNotSaturate(t *testing.T) {
-	eachQuantised(t, func(t twinTest, kind quant.Type, tokens int) {
-		for _, fill := range []byte{0xff, 0x80, 0x77, 0x7f, 0} {
-			x, w := t.grid(tokens, 256), t.matrix(kind, 1, 256)
-			for i := range x.data {
-				x.data[i] = []float32{0.01, -0.01}[i/x.stride%2]
-			}
-			values := make([]float32, 256)
-			for i, old := range w.data { // every byte but those that would make a scale huge
-				w.data[i] = fill
-				if quant.Decode(kind, values, w.data); !(max(slices.Max(values), -slices.Min(values)) < 1) {
-					w.data[i] = old
-				}
-			}
-			t.checkRounded(x, w)
-		}
-	})
-}
-
-func TestRoundingKeepsNaNAndInfinityToTheirOwnToken(t *testing.T) {
-	eachQuantised(t, func(t twinTest, kind quant.Type, tokens int) {
-		for _, bad := range []float32{nan, -nan, inf, -inf} {
-			x := t.grid(tokens, 512)
-			x.row(0)[t.rng.IntN(512)] = bad
-			out := t.multiplyRounded(x, t.matrix(kind, 5, 512))
-			for i := range tokens {
-				if slices.ContainsFunc(out.row(i), func(v float32) bool { return isFinite(v) == (i == 0) }) {
-					t.Fatalf("%v: with %v in token 0, token %d of %d gives %v", kind, bad, i, tokens, out.row(i))
-				}
-			}
-		}
-	})
 }

@@ -45,7 +45,7 @@ type format struct {
 	// For quantised types.
 	stream  func(out *float32, x *int8, w *byte, rows, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
-	product func(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+	product func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 }
 
 type (
@@ -63,6 +63,8 @@ func start[T any](x []T, n int) *T {
 }
 
 func (g grid) start() *float32 { return start(g.data, (g.rows-1)*g.stride+g.cols) }
+
+func (s *span) start() *int8 { return &s.values[0][0][0][0] }
 
 func (v *vector) decode(t quant.Type, dst []float32, src []byte) {
 	if n := len(dst) &^ (groupValues - 1); n > 0 && t != quant.F32 {
@@ -165,7 +167,7 @@ func (v *vector) rounder() rounder { return v }
 func (*vector) round(dst batch, token, col int, x []float32) {
 	for len(x) > 0 {
 		n := min(len(x), spanValues-col%spanValues)
-		roundGroups(&dst.spans[col/spanValues*dst.tokens+token].values[0], col%spanValues/groupValues, &x[0], n/groupValues)
+		roundGroups(dst.spans[col/spanValues*dst.tokens+token].start(), col%spanValues/groupValues, &x[0], n/groupValues)
 		col, x = col+n, x[n:]
 	}
 }
@@ -174,7 +176,7 @@ func (*vector) round(dst batch, token, col int, x []float32) {
 func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
 	first, weights := start(x.spans, ceilDiv(w.cols, spanValues)*x.tokens), start(w.data, w.rows*w.stride)
 	if x.tokens == 1 {
-		v.formats[w.kind].stream(start(out.data, w.rows), &first.values[0], weights, w.rows, w.cols/groupValues)
+		v.formats[w.kind].stream(start(out.data, w.rows), first.start(), weights, w.rows, w.cols/groupValues)
 		return
 	}
 	for lo := 0; lo < w.rows; lo += panelRows {
@@ -185,16 +187,15 @@ func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
 // panels takes all tokens past up to panelRows rows, a span at a time. Meanwhile the kernel fetches
 // as many of the bytes that follow the rows, since those are the next panels.
 func (v *vector) panels(out grid, x batch, w matrix, p *panel) {
-	for t := range x.tokens {
-		clear(out.row(t))
-	}
+	clear(p.sums[:8*x.tokens*panelRows])
 	f, spanBytes := &v.formats[w.kind], quant.Size(w.kind, spanValues)
 	lines := ceilDiv(v.passRows*spanBytes/8, cacheLine) // what one pass over the tokens uses up
 	next := uintptr(unsafe.Pointer(&w.data[0])) + uintptr(w.rows*w.stride)
 	for i := 0; i*spanValues < w.cols; i++ {
 		groups := min(spanValues, w.cols-i*spanValues) / groupValues
-		f.unpack(&p[0], &w.data[i*spanBytes], w.stride, w.rows, groups)
-		f.product(out.start(), 4*out.stride, &x.spans[i*x.tokens].values[0], x.tokens, &p[0], groups,
+		f.unpack(&p.unpacked[0], &w.data[i*spanBytes], w.stride, w.rows, groups)
+		f.product(&p.sums[0], x.spans[i*x.tokens].start(), x.tokens, &p.unpacked[0], groups,
 			next+uintptr(i*panelRows*spanBytes), lines)
 	}
+	totalSums(out.start(), 4*out.stride, &p.sums[0], x.tokens)
 }

@@ -2,121 +2,160 @@ package main
 
 //nolint:revive // avo reads as assembly only with dot imports
 import (
+	"math"
+	"math/bits"
+
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 )
 
 // A format says how to read one weight type. Kernels read a span of 256 weights at a time, as
-// eight groups of 32, whatever the type's block. A weight is scale·level − minimum.
+// eight groups of 32, whatever the type's block. A weight is scale·(level − zero) − minimum.
 //
 // Package quant documents the layouts.
 type format struct {
-	name  string
-	bytes int  // of a span
-	small bool // a block is one group, so a row's last span may be cut short
-	split bool // each half of a group has its own scale and minimum
+	name     string
+	bytes    int  // of a span
+	small    bool // a block is one group, so a row's last span may be cut short
+	split    bool // each half of a group has its own scale and minimum
+	minimums bool // it stores some; otherwise they are zero
 
-	// levels returns group g's, a byte each. They are from 0 to top, or if that is zero, signed.
-	levels func(s span, g int) vec
-	top    int
+	// levels returns half h of group g < 4, and beside it the same half of group g+4. The levels are
+	// a byte each, from 0 to top, or if that is zero, signed.
+	levels    func(s span, g, h int) vec
+	top, zero int
 
-	// scales returns the eight groups'. If they are split, it returns the first eight halves' or,
-	// for part 1, the last eight's. Without minimums, each minimum is its scale times zero point.
-	scales    func(s span, part int) (scales, minimums vec)
-	zeroPoint int
+	// scales returns the eight groups', or if they are split, those of their halves h.
+	scales func(s span, h int) scaling
 }
+
+// A scaling has a lane for each group of a span.
+type scaling struct{ scales, minimums vec }
 
 var formats = []format{
 	{
-		name: "Q4_0", bytes: 8 * 18, small: true, top: 15, zeroPoint: 8, scales: blockScales,
-		levels: func(s span, g int) vec { return s.nibbles(18*g + 2) },
+		name: "Q4_0", bytes: 8 * 18, small: true, top: 15, zero: 8, scales: blockScales,
+		levels: func(s span, g, h int) vec { return s.nibbles(s.ofBlocks(g, 2), h) },
 	},
 	{
-		name: "Q4_1", bytes: 8 * 20, small: true, top: 15, scales: blockScalesAndOffsets,
-		levels: func(s span, g int) vec { return s.nibbles(20*g + 4) },
+		name: "Q4_1", bytes: 8 * 20, small: true, minimums: true, top: 15, scales: blockScalesAndOffsets,
+		levels: func(s span, g, h int) vec { return s.nibbles(s.ofBlocks(g, 4), h) },
 	},
 	{
-		name: "Q5_0", bytes: 8 * 22, small: true, top: 31, zeroPoint: 16, scales: blockScales,
-		levels: func(s span, g int) vec { return s.withFifthBits(s.nibbles(22*g+6), 22*g+2) },
+		name: "Q5_0", bytes: 8 * 22, small: true, top: 31, zero: 16, scales: blockScales,
+		levels: func(s span, g, h int) vec {
+			return s.withFifthBits(s.nibbles(s.ofBlocks(g, 6), h), s.ofBlocks(g, 2), h)
+		},
 	},
 	{
-		name: "Q5_1", bytes: 8 * 24, small: true, top: 31, scales: blockScalesAndOffsets,
-		levels: func(s span, g int) vec { return s.withFifthBits(s.nibbles(24*g+8), 24*g+4) },
+		name: "Q5_1", bytes: 8 * 24, small: true, minimums: true, top: 31, scales: blockScalesAndOffsets,
+		levels: func(s span, g, h int) vec {
+			return s.withFifthBits(s.nibbles(s.ofBlocks(g, 8), h), s.ofBlocks(g, 4), h)
+		},
 	},
 	{
 		name: "Q8_0", bytes: 8 * 34, small: true, scales: blockScales,
-		levels: func(s span, g int) vec { return load(s.at(34*g + 2)) },
+		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 2+16*h) },
 	},
 	{
 		name: "IQ4_NL", bytes: 8 * 18, small: true, scales: blockScales,
-		levels: func(s span, g int) vec { return nonlinear(s, 18*g+2) },
+		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 2), h), nonlinear) },
 	},
 	{
-		name: "MXFP4", bytes: 8 * 17, small: true, top: 24, zeroPoint: 12, scales: exponentScales,
-		levels: func(s span, g int) vec {
-			return s.lookUp(17*g+1, 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
+		name: "MXFP4", bytes: 8 * 17, small: true, top: 24, zero: 12, scales: exponentScales,
+		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 1), h), fp4) },
+	},
+	{
+		name: "Q2_K", bytes: 84, split: true, minimums: true, top: 3,
+		levels: func(s span, g, h int) vec { return s.field(s.pair(16+16*h, 32), 2*g, 2, 0) },
+		scales: func(s span, h int) scaling {
+			packed := op2(VPMOVZXWD, s.at(0))
+			nibble := func(i int) vec { return op3(VPAND, pattern[int32](15), shifted(packed, -4*i)) }
+			return s.timesPair(80, nibble(2*h), nibble(2*h+1))
 		},
 	},
 	{
-		name: "Q2_K", bytes: 84, split: true, top: 3,
-		levels: func(s span, g int) vec { return s.crumbs(16, g, 0) },
-		scales: func(s span, part int) (vec, vec) {
-			packed := op2(VPMOVZXBD, s.at(8*part))
-			return s.timesPair(80, op3(VPAND, pattern[int32](15), packed), op3(VPSRLD, U8(4), packed))
+		name: "Q3_K", bytes: 110, split: true, top: 7, zero: 4,
+		levels: func(s span, g, h int) vec {
+			return s.withField(s.field(s.pair(32+16*h, 32), 2*g, 2, 0), s.topBits(16*h), g, 1, 2)
+		},
+		scales: func(s span, h int) scaling {
+			twice := XMM()
+			VPBROADCASTQ(s.at(96), twice)
+			low := op3(VPSRLVD, lanesOf(func(g int) int { return 8*h + g/4*4 }), op2(VPMOVZXWD, twice))
+			high := s.spread(104, func(g int) int { return (2*g+h)%4*8 + g/2*2 })
+			return s.times(108, sixBits(low, high))
 		},
 	},
 	{
-		name: "Q3_K", bytes: 110, split: true, top: 7, zeroPoint: 4,
-		levels: func(s span, g int) vec { return s.withField(s.crumbs(32, g, 0), 0, g, 1, 2) },
-		scales: func(s span, part int) (vec, vec) {
-			low := op3(VPSRLD, U8(4*part), op2(VPMOVZXBD, s.at(96)))
-			high := s.spread(104, func(i int) int { return i%4*8 + i/4*2 + 4*part })
-			return s.times(108, sixBits(low, high)), nil
+		name: "Q4_K", bytes: 144, minimums: true, top: 15, scales: packedScales,
+		levels: func(s span, g, h int) vec { return s.nibbles(s.pair(16+g/2*32+16*h, 64), g%2) },
+	},
+	{
+		name: "Q5_K", bytes: 176, minimums: true, top: 31, scales: packedScales,
+		levels: func(s span, g, h int) vec {
+			return s.withField(s.nibbles(s.pair(48+g/2*32+16*h, 64), g%2), s.topBits(16+16*h), g, 1, 4)
 		},
 	},
 	{
-		name: "Q4_K", bytes: 144, top: 15, scales: packedScales,
-		levels: func(s span, g int) vec { return s.field(16+g/2*32, g%2*4, 4, 0) },
-	},
-	{
-		name: "Q5_K", bytes: 176, top: 31, scales: packedScales,
-		levels: func(s span, g int) vec { return s.withField(s.field(48+g/2*32, g%2*4, 4, 0), 16, g, 1, 4) },
-	},
-	{
-		name: "Q6_K", bytes: 210, split: true, top: 63, zeroPoint: 32,
-		levels: func(s span, g int) vec { return s.withField(s.crumbs(128, g, 4), g/4*64+g%2*32, g/2%2*4, 4, 0) },
-		scales: func(s span, part int) (vec, vec) { return s.times(208, op2(VPMOVSXBD, s.at(192+8*part))), nil },
+		name: "Q6_K", bytes: 210, split: true, top: 63, zero: 32,
+		levels: func(s span, g, h int) vec {
+			return s.withField(s.nibbles(s.pair(g%2*32+16*h, 64), g/2), s.pair(128+16*h, 32), 2*g, 2, 4)
+		},
+		scales: func(s span, h int) scaling { // each load has the wanted bytes on top of its words
+			return s.times(208, op3(VPSRAD, U8(8), op2(VPMOVSXWD, s.at(191+h))))
+		},
 	},
 	{
 		name: "IQ4_XS", bytes: 136,
-		levels: func(s span, g int) vec { return nonlinear(s, 8+16*g) },
-		scales: func(s span, _ int) (vec, vec) {
-			low, high := s.spread(4, func(i int) int { return 4 * i }), s.spread(2, func(i int) int { return 2 * i })
-			return s.times(0, sixBits(low, high)), nil
+		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.pair(8+16*g, 64), h), nonlinear) },
+		scales: func(s span, _ int) scaling {
+			low, high := s.spread(4, func(g int) int { return 4 * g }), s.spread(2, func(g int) int { return 2 * g })
+			return s.times(0, sixBits(low, high))
 		},
 	},
 }
 
-func nonlinear(s span, offset int) vec {
-	return s.lookUp(offset, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+// The levels that a nibble stands for.
+var (
+	nonlinear = []int8{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}
+	fp4       = []int8{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}
+)
+
+// parts returns how many scales a group has.
+func (f format) parts() int {
+	if f.split {
+		return 2
+	}
+	return 1
 }
 
-func blockScales(s span, _ int) (scales, minimums vec) { return op2(VCVTPH2PS, s.words(0)), nil }
+func (f format) signed() bool { return f.top == 0 }
 
-func blockScalesAndOffsets(s span, _ int) (scales, minimums vec) {
-	return op2(VCVTPH2PS, s.words(0)), op2(VCVTPH2PS, op3(VPXOR, pattern[uint16](0x8000), s.words(2)))
+// headroom returns how many sums of two products, of a level and an activation, fit in 16 bits.
+func (f format) headroom() int {
+	if f.signed() {
+		return 1
+	}
+	return 1 << (bits.Len(uint(math.MaxInt16/(2*127*f.top))) - 1) // a power of two
+}
+
+func blockScales(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, s.words(0))} }
+
+func blockScalesAndOffsets(s span, _ int) scaling {
+	return scaling{op2(VCVTPH2PS, s.words(0)), op2(VCVTPH2PS, op3(VPXOR, pattern[uint16](0x8000), s.words(2)))}
 }
 
 // exponentScales returns 2^(e−128) for each block's first byte e. Of the two ways in which it makes
 // the bits, the second is for the subnormal numbers, and only there is it the greater.
-func exponentScales(s span, _ int) (scales, minimums vec) {
+func exponentScales(s span, _ int) scaling {
 	e := op3(VPAND, pattern[int32](255), op2(VPMOVZXWD, s.words(0)))
 	normal := op3(VPSLLD, U8(23), op3(VPSUBD, pattern[int32](1), e))
-	return op3(VPMAXSD, normal, op3(VPSLLD, U8(21), op3(VPADDD, pattern[int32](1), e))), nil
+	return scaling{scales: op3(VPMAXSD, normal, op3(VPSLLD, U8(21), op3(VPADDD, pattern[int32](1), e)))}
 }
 
 // packedScales reads the six-bit scales and minimums of Q4_K and Q5_K, four to a 32-bit lane.
-func packedScales(s span, _ int) (scales, minimums vec) {
+func packedScales(s span, _ int) scaling {
 	head, upper := XMM(), XMM()
 	VMOVDQU(s.at(0), head)
 	low := op3(VPSRLVD, pattern[int32](0, 0, 0, 4), op3(VPSHUFD, U8(0b11_10_11_01), head))

@@ -3,6 +3,7 @@ package main
 //nolint:revive // avo reads as assembly only with dot imports
 import (
 	"fmt"
+	"sync"
 
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -15,11 +16,14 @@ import (
 // A panel is a series of cells: 16 of levels, then the scales, and then the minimums. A cell has 16
 // bytes of every row. Its first quarter has those of rows 0, 4, 8, …, its second those of rows
 // 1, 5, 9, …, and so on, so that transposing within 128-bit lanes puts the rows in order.
+//
+// The sums wait in memory from span to span: for each of the eight groups, each token's for each row.
 const (
 	panelRows    = 32
 	cellBytes    = 16 * panelRows
 	quarterBytes = cellBytes / 4
 	panelScales  = 16 * cellBytes
+	sumsBytes    = 4 * panelRows // for one group and token
 )
 
 func (f format) panelMinimums() int { return panelScales + 2*f.parts()*cellBytes }
@@ -31,18 +35,13 @@ func (f format) unpack() string {
 		s, row := s.cut(arg("groups")), counter(0)
 		repeat(arg("rows"), func() {
 			place := rowPlace(row)
-			store := func(v vec, offset int) {
-				VMOVDQU(v.AsX(), place.Offset(offset))
-				VEXTRACTI128(U8(1), v, place.Offset(offset+cellBytes))
-			}
-			for part := range f.parts() {
-				scales, minimums := s.factors(part)
-				store(scales, panelScales+2*part*cellBytes)
-				if minimums != nil {
-					store(minimums, f.panelMinimums()+2*part*cellBytes)
+			for h, part := range s.allScales() {
+				storeApart(part.scales, place.Offset(panelScales+2*h*cellBytes), cellBytes)
+				if f.minimums {
+					storeApart(part.minimums, place.Offset(f.panelMinimums()+2*h*cellBytes), cellBytes)
 				}
 			}
-			s.eachGroup(func(g int) { store(f.levels(s, g), 2*g*cellBytes) })
+			s.eachLevels(func(g, h int, v vec) { storeApart(v, place.Offset((2*g+h)*cellBytes), 8*cellBytes) })
 			ADDQ(slot("stride"), s.start)
 			INCQ(row)
 		})
@@ -73,18 +72,21 @@ func (s isa) transpose(cell Mem) []vec {
 
 // panel emits the kernel that multiplies by a panel of the format. Similar formats share one.
 func (s isa) panel(f format) string {
-	k := panelKernel{isa: s, format: f, run: 1}
+	k := panelKernel{isa: s, format: f, run: min(f.headroom(), 8/f.parts())}
 	name := fmt.Sprint("panel", 32/f.parts())
-	if f.signed() {
+	switch {
+	case f.signed():
 		name += "Signed"
-	} else if s == avx2 {
-		for k.run < 8/f.parts() && 2*k.run*2*127*f.top < 1<<15 {
-			k.run *= 2
-		}
+	case f.minimums:
+		name += "Minimum"
+	default:
+		name += fmt.Sprint("Zero", f.zero)
+	}
+	if s == avx2 {
 		name += fmt.Sprint("Run", k.run)
 	}
-	signature := "func(out *float32, stride int, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)"
-	doc := "adds the products of one span of the tokens with the panel to out.\n" +
+	signature := "func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)"
+	doc := "adds the products of one span of the tokens with the panel to the sums.\n" +
 		"// For each group and each pass over the tokens, it prefetches more lines from ahead."
 	return function(name+s.name, signature, doc, k.emit)
 }
@@ -92,20 +94,20 @@ func (s isa) panel(f format) string {
 type panelKernel struct {
 	isa
 	format
-	run int // how many of AVX2's 16-bit results can be added without overflow
+	run int // how many of AVX2's 16-bit results are added before they are widened
 }
 
 // A slab is one group of a register's worth of rows.
 type slab struct {
-	levels           []vec // eight, each with four levels of every row
-	signs            []Mem // if AVX2 holds only the levels' sizes, where the levels themselves are
-	scales, minimums []Op  // one of each for each part
+	levels   []vec     // eight, each with four levels of every row
+	signs    []Mem     // if AVX2 holds only the levels' sizes, where the levels themselves are
+	weighers []weigher // one for each part
 }
 
 func (k panelKernel) emit() {
 	k.transposeFactors()
 	ahead, g := arg("ahead"), counter(0) // g is four times the group's number
-	cells, factors := arg("panel"), arg("panel")
+	cells, factors, sums := arg("panel"), arg("panel"), arg("sums")
 	repeat(arg("groups"), func() {
 		row := counter(0) // four times the first row's number
 		repeat(counter(panelRows/k.lanes/k.slabs), func() {
@@ -118,19 +120,27 @@ func (k panelKernel) emit() {
 				skip := i * k.width()
 				held = append(held, k.hold(at(cells).Idx(row, 1).Offset(skip), at(factors).Idx(row, 1).Offset(skip)))
 			}
-			k.pass(held, g, row)
+			k.pass(held, g, at(sums).Idx(row, 1))
 			advance(row, k.slabs*k.width())
 		})
 		advance(g, 4)
 		advance(cells, 2*cellBytes)
-		advance(factors, k.parts()*quarterBytes)
+		advance(factors, quarterBytes)
+		ADDQ(groupSumsBytes(), sums)
 	})
+}
+
+// groupSumsBytes returns the size of one group's sums, for parameter tokens.
+func groupSumsBytes() scalar {
+	bytes := arg("tokens")
+	IMUL3Q(U32(sumsBytes), bytes, bytes)
+	return bytes
 }
 
 // transposeFactors turns the cells of scales and minimums so that each quarter has one of every row.
 func (k panelKernel) transposeFactors() {
 	cells, p := 4*k.parts(), arg("panel")
-	if k.signed() {
+	if !k.minimums {
 		cells /= 2
 	}
 	repeat(counter(cells), func() {
@@ -146,17 +156,20 @@ func (k panelKernel) transposeFactors() {
 // hold loads a slab into registers, but for what AVX2 has no room.
 func (k panelKernel) hold(cells, factors Mem) slab {
 	s := slab{levels: append(k.transpose(cells), k.transpose(cells.Offset(cellBytes))...)}
-	for part := range k.parts() {
-		scale := k.whole().load(factors.Offset(panelScales + part*quarterBytes))
-		s.scales = append(s.scales, scale)
-		switch minimum := factors.Offset(k.panelMinimums() + part*quarterBytes); {
-		case k.shifts(k.format):
-			s.minimums = append(s.minimums, op3(VMULPS, k.splat(float(128)), scale))
-		case k.isa == avx2 && k.split:
-			s.minimums = append(s.minimums, minimum)
-		case !k.signed():
-			s.minimums = append(s.minimums, k.whole().load(minimum))
+	var zero Op
+	if level := k.zeroPoint(k.format); level != 0 {
+		if zero = float(float32(level)); k.isa == avx512 {
+			zero = k.splat(float(float32(level)))
 		}
+	}
+	for h := range k.parts() {
+		w := weigher{zero: zero, scale: k.whole().load(factors.Offset(panelScales + 2*h*cellBytes))}
+		if minimum := factors.Offset(k.panelMinimums() + 2*h*cellBytes); k.minimums {
+			if w.minimum = minimum; k.isa == avx512 || !k.split {
+				w.minimum = k.whole().load(minimum)
+			}
+		}
+		s.weighers = append(s.weighers, w)
 	}
 	if k.shifts(k.format) {
 		shift := k.splat(pattern[uint8](128))
@@ -173,95 +186,87 @@ func (k panelKernel) hold(cells, factors Mem) slab {
 	return s
 }
 
-// pass takes every token past the slabs.
-func (k panelKernel) pass(slabs []slab, g, row scalar) {
-	scalesAt, sumsAt := k.xFactors()
-	out, stride, values, factors := arg("out"), arg("stride"), arg("x"), arg("x")
-	ADDQ(row, out)
-	LEAQ(at(values).Idx(g, 8), values)
-	LEAQ(at(factors).Idx(g, uint8(k.parts())), factors)
-	products := func() []vec { return k.wideProducts(slabs, at(values)) }
+// pass takes every token past the slabs, whose sums for the first token are at first.
+func (k panelKernel) pass(slabs []slab, g scalar, first Mem) {
+	sums, values, factors := GP64(), xValues(slot("x"), g), arg("x")
+	LEAQ(first, sums)
+	ADDQ(g, factors)
+	products := func(part int) []vec { return k.wideProducts(slabs, part, at(values)) }
 	if k.isa == avx2 {
 		ones := load(pattern[uint16](1))
-		products = func() []vec { return []vec{k.narrowProducts(slabs[0], at(values), ones)} }
+		products = func(part int) []vec { return []vec{k.narrowProducts(slabs[0], part, at(values), ones)} }
 	}
 	repeat(arg("tokens"), func() {
-		sums := products()
-		scale := k.splat(at(factors).Offset(scalesAt))
-		for i, sum := range sums {
-			VFMADD213PS(at(out).Offset(i*k.width()), scale, sum)
-		}
-		for part := range slabs[0].minimums {
-			total := k.splat(at(factors).Offset(sumsAt + 4*part))
-			for i, sum := range sums {
-				VFNMADD231PS(slabs[i].minimums[part], total, sum)
+		terms := make([]vec, len(slabs))
+		for part := range k.parts() {
+			inputs := sync.OnceValue(func() vec { return k.splat(at(factors).Offset(k.xSums(part))) })
+			for i, v := range products(part) {
+				terms[i] = accumulate(VADDPS, terms[i], slabs[i].weighers[part].term(v, inputs))
 			}
 		}
-		for i, sum := range sums {
-			VMOVUPS(sum, at(out).Offset(i*k.width()))
+		scale := k.splat(at(factors).Offset(xScales))
+		for i, term := range terms {
+			VFMADD213PS(at(sums).Offset(i*k.width()), scale, term)
+			VMOVUPS(term, at(sums).Offset(i*k.width()))
 		}
-		ADDQ(stride, out)
+		advance(sums, sumsBytes)
 		advance(values, xBytes)
 		advance(factors, xBytes)
 	})
 }
 
-// wideProducts returns each slab's levels times 32 activations, times its scales. The halves of
-// the group are summed apart even if they share a scale, since that shortens the chains.
-func (k panelKernel) wideProducts(slabs []slab, x Mem) []vec {
-	halves := k.zeros(len(slabs), 2)
-	for step := range 8 {
-		four := k.splat(x.Offset(4 * step))
+// eachFour calls f for each four activations of one part of the group at x, in every lane.
+func (k panelKernel) eachFour(part int, x Mem, f func(step int, four vec)) {
+	steps := 8 / k.parts()
+	for step := part * steps; step < (part+1)*steps; step++ {
+		f(step, k.splat(x.Offset(step/4*32+step%4*4)))
+	}
+}
+
+// wideProducts returns each slab's sums of levels times activations. The halves of the group are
+// summed apart even if they share a scale, since that shortens the chains.
+func (k panelKernel) wideProducts(slabs []slab, part int, x Mem) []vec {
+	halves := k.zeros(2/k.parts(), len(slabs))
+	k.eachFour(part, x, func(step int, four vec) {
 		for i, s := range slabs {
-			VPDPBUSD(four, s.levels[step], halves[i][step/4])
+			VPDPBUSD(four, s.levels[step], halves[step/4-part][i])
+		}
+	})
+	if !k.split {
+		for i, second := range halves[1] {
+			VPADDD(second, halves[0][i], halves[0][i])
 		}
 	}
-	var sums []vec
-	for i, s := range slabs {
-		if k.split {
-			sums = append(sums, addScaled(addScaled(nil, halves[i][0], s.scales[0]), halves[i][1], s.scales[1]))
-		} else {
-			sums = append(sums, addScaled(nil, op3(VPADDD, halves[i][0], halves[i][1]), s.scales[0]))
-		}
-	}
-	return sums
+	return halves[0]
 }
 
 // narrowProducts is wideProducts for AVX2, which multiplies bytes into 16 bits.
-func (k panelKernel) narrowProducts(s slab, x Mem, ones vec) vec {
-	var sum vec
-	steps := 8 / k.parts()
-	for part, scale := range s.scales {
-		var wide, narrow vec
-		for step := part * steps; step < (part+1)*steps; step++ {
-			four := k.splat(x.Offset(4 * step))
-			if k.signed() {
-				VPSIGNB(s.signs[step], four, four)
-			}
-			narrow = accumulate(VPADDW, narrow, op3(VPMADDUBSW, four, s.levels[step]))
-			if (step+1)%k.run == 0 {
-				wide, narrow = accumulate(VPADDD, wide, op3(VPMADDWD, ones, narrow)), nil
-			}
+func (k panelKernel) narrowProducts(s slab, part int, x Mem, ones vec) vec {
+	var wide, narrow vec
+	k.eachFour(part, x, func(step int, four vec) {
+		if k.signed() {
+			VPSIGNB(s.signs[step], four, four)
 		}
-		sum = addScaled(sum, wide, scale)
-	}
-	return sum
+		narrow = accumulate(VPADDW, narrow, op3(VPMADDUBSW, four, s.levels[step]))
+		if (step+1)%k.run == 0 {
+			wide, narrow = accumulate(VPADDD, wide, op3(VPMADDWD, ones, narrow)), nil
+		}
+	})
+	return wide
 }
 
-// accumulate adds v to a sum that may not have been started.
-func accumulate(add func(...Op), sum, v vec) vec {
-	if sum != nil {
-		add(sum, v, v)
-	}
-	return v
-}
-
-// addScaled adds integers times scale to a sum that may not have been started.
-func addScaled(sum, integers vec, scale Op) vec {
-	VCVTDQ2PS(integers, integers)
-	if sum == nil {
-		return op3(VMULPS, scale, integers)
-	}
-	VFMADD231PS(scale, integers, sum)
-	return sum
+// totals emits the kernel that ends a panel's products.
+func totals() {
+	signature := "func(out *float32, stride int, sums *float32, tokens int)"
+	function("totalSums", signature, "adds up the eight sums of each token and row of a panel.", func() {
+		out, sums := arg("out"), newCursor(slot("sums"), groupSumsBytes(), 8)
+		repeat(arg("tokens"), func() {
+			for offset := 0; offset < sumsBytes; offset += avx2.width() {
+				two := func(g int) vec { return op3(VADDPS, sums.row(g+4).Offset(offset), load(sums.row(g).Offset(offset))) }
+				VMOVUPS(op3(VADDPS, op3(VADDPS, two(0), two(2)), op3(VADDPS, two(1), two(3))), at(out).Offset(offset))
+			}
+			sums.move(U32(sumsBytes))
+			ADDQ(slot("stride"), out)
+		})
+	})
 }

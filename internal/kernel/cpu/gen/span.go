@@ -15,6 +15,8 @@ type span struct {
 
 	held func(Mem) vec // keeps a constant that every group needs in a register
 	evex bool          // the kernel may use AVX-512's forms of 256-bit instructions
+
+	loaded map[int]vec // by offset: the bytes that several calls of levels share
 }
 
 // reader emits a kernel that reads the format's spans from its parameter w on.
@@ -34,18 +36,29 @@ func (s span) cut(groups scalar) span {
 
 func (s span) at(offset int) Mem { return at(s.start).Offset(offset) }
 
-// eachGroup emits f for each group that the span has.
-func (s span) eachGroup(f func(g int)) {
-	end := label("end")
-	for g := range 8 {
-		if g > 0 && s.groups != nil {
-			CMPQ(s.groups, U8(g))
-			JE(LabelRef(end))
-		}
-		f(g)
+// ifHas emits f, to be run only if the span has group g.
+func (s span) ifHas(g int, f func()) {
+	if g == 0 || s.groups == nil {
+		f()
+		return
 	}
-	if s.groups != nil {
-		Label(end)
+	end := label("end")
+	CMPQ(s.groups, U8(g))
+	JLE(LabelRef(end))
+	f()
+	Label(end)
+}
+
+// eachLevels calls f with the result of levels for every g and h, in an order that keeps few
+// registers busy. The levels of groups that the span lacks mean nothing.
+func (s span) eachLevels(f func(g, h int, levels vec)) {
+	s.loaded = map[int]vec{}
+	for i := range 8 {
+		g, h := i/2, i%2
+		if s.split {
+			g, h = i%4, i/4
+		}
+		f(g, h, s.levels(s, g, h))
 	}
 }
 
@@ -58,87 +71,92 @@ func readAhead(p scalar, bytes int) {
 	}
 }
 
-// parts returns how many registers the span's scales fill.
-func (f format) parts() int {
-	if f.split {
-		return 2
-	}
-	return 1
-}
-
-func (f format) signed() bool { return f.top == 0 }
-
-// factors is the format's scales, with the minimums worked out unless they are all zero.
-func (s span) factors(part int) (scales, minimums vec) {
-	scales, minimums = s.scales(s, part)
-	if s.zeroPoint != 0 {
-		minimums = op3(VMULPS, float(float32(s.zeroPoint)), scales)
-	}
-	return scales, minimums
-}
-
-// A scaling is one part of a span's scales, with its minimums if the format stores any.
-type scaling struct{ scales, minimums vec }
-
 func (s span) allScales() []scaling {
 	parts := make([]scaling, s.parts())
-	for i := range parts {
-		parts[i].scales, parts[i].minimums = s.scales(s, i)
+	for h := range parts {
+		parts[h] = s.scales(s, h)
 	}
 	return parts
 }
 
-// field takes the given bits of each of 32 bytes, and moves them to start at bit to.
-func (s span) field(offset, from, bits, to int) vec {
-	return op3(VPAND, s.shifted(offset, to-from), s.mask(bits, to))
+// once returns the bytes at offset, which load brings into a register the first time.
+func (s span) once(offset int, load func(v vec)) vec {
+	if s.loaded[offset] == nil {
+		s.loaded[offset] = YMM()
+		load(s.loaded[offset])
+	}
+	return s.loaded[offset]
+}
+
+// pair returns the 16 bytes at offset, and beside them the 16 that lie apart bytes on.
+func (s span) pair(offset, apart int) vec {
+	return s.once(offset, func(v vec) {
+		VBROADCASTI128(s.at(offset), v)
+		VINSERTI128(U8(1), s.at(offset+apart), v, v)
+	})
+}
+
+// ofBlocks returns the pair at the same offset in small blocks g and g+4.
+func (s span) ofBlocks(g, offset int) vec {
+	offset += g * s.bytes / 8
+	if s.groups == nil {
+		return s.pair(offset, s.bytes/2)
+	}
+	return s.once(offset, func(v vec) {
+		VPXOR(v, v, v)
+		s.ifHas(g, func() { VBROADCASTI128(s.at(offset), v) })
+		s.ifHas(g+4, func() { VINSERTI128(U8(1), s.at(offset+s.bytes/2), v, v) })
+	})
+}
+
+// topBits returns 16 bytes that have a bit for each group, and beside them the same from bit 4 on.
+func (s span) topBits(offset int) vec {
+	return s.once(offset, func(v vec) {
+		VBROADCASTI128(s.at(offset), v)
+		VPSRLVD(lanesOf(func(i int) int { return i / 4 * 4 }), v, v)
+	})
+}
+
+// field takes the given bits of each byte, and moves them to start at bit to.
+func (s span) field(bytes vec, from, bits, to int) vec {
+	return op3(VPAND, shifted(bytes, to-from), s.mask(bits, to))
 }
 
 // withField is v with such a field added, in bits that v has clear.
-func (s span) withField(v vec, offset, from, bits, to int) vec {
+func (s span) withField(v, bytes vec, from, bits, to int) vec {
 	if !s.evex {
-		return op3(VPOR, v, s.field(offset, from, bits, to))
+		return op3(VPOR, v, s.field(bytes, from, bits, to))
 	}
 	const a, b, c = 0xf0, 0xcc, 0xaa // the truth tables of the operands, last first
-	VPTERNLOGD(U8(a|b&c), s.shifted(offset, to-from), s.mask(bits, to), v)
+	VPTERNLOGD(U8(a|b&c), shifted(bytes, to-from), s.mask(bits, to), v)
 	return v
 }
 
 func (s span) mask(bits, from int) vec { return s.held(pattern(uint8((1<<bits - 1) << from))) }
 
-// shifted returns 32 bytes moved left by some bits, or right if those are negative.
-func (s span) shifted(offset, by int) Op {
-	src, shift := Op(s.at(offset)), VPSLLD
-	if by == 0 {
-		return src
-	} else if by < 0 {
-		shift, by = VPSRLD, -by
+// shifted returns v's 32-bit lanes moved left by some bits, or right if those are negative.
+func shifted(v vec, by int) vec {
+	switch {
+	case by > 0:
+		return op3(VPSLLD, U8(by), v)
+	case by < 0:
+		return op3(VPSRLD, U8(-by), v)
 	}
-	if !s.evex {
-		src = load(s.at(offset))
-	}
-	return op3(shift, U8(by), src)
+	return v
 }
 
-// crumbs returns group g's two-bit fields, of which 32 bytes hold four groups'.
-func (s span) crumbs(offset, g, to int) vec { return s.field(offset+g/4*32, g%4*2, 2, to) }
+// nibbles returns the low nibble of each byte, or if high is 1, the high one.
+func (s span) nibbles(bytes vec, high int) vec { return s.field(bytes, 4*high, 4, 0) }
 
-// nibbles returns the low nibbles of 16 bytes, and then the high ones.
-func (s span) nibbles(offset int) vec {
-	twice := YMM()
-	VBROADCASTI128(s.at(offset), twice)
-	shifts := s.held(lanesOf(func(i int) int { return i / 4 * 4 }))
-	return op3(VPAND, s.held(pattern[uint8](15)), op3(VPSRLVD, shifts, twice))
+// lookUp returns the table's entry for each nibble.
+func (s span) lookUp(nibbles vec, table []int8) vec {
+	return op3(VPSHUFB, nibbles, s.held(pattern(table...)))
 }
 
-// lookUp returns the table's entries for the nibbles at offset.
-func (s span) lookUp(offset int, table ...int8) vec {
-	return op3(VPSHUFB, s.nibbles(offset), s.held(pattern(table...)))
-}
-
-// withFifthBits puts each of 32 bits above its nibble.
-func (s span) withFifthBits(nibbles vec, offset int) vec {
-	owners := s.held(lanesOf(func(i int) int { return i / 2 * 0x01010101 }))
-	bits := op3(VPAND, s.held(pattern[uint8](1, 2, 4, 8, 16, 32, 64, 128)), op3(VPSHUFB, owners, op2(VPBROADCASTD, s.at(offset))))
+// withFifthBits puts a bit above each nibble. They are half h of the 32 that start each side of a pair.
+func (s span) withFifthBits(nibbles, pair vec, h int) vec {
+	owners := lanesOf(func(i int) int { return (2*h + i%4/2) * 0x01010101 })
+	bits := op3(VPAND, pattern[uint8](1, 2, 4, 8, 16, 32, 64, 128), op3(VPSHUFB, owners, pair))
 	// Each is now zero, or else gives its sign to a sixteen. The eighth is negative.
 	return op3(VPOR, nibbles, op3(VPSIGNB, bits, s.held(pattern[int8](16, 16, 16, 16, 16, 16, 16, -16))))
 }
@@ -152,78 +170,30 @@ func (s span) spread(offset int, shift func(i int) int) vec {
 // that is placed so that it falls in the right lane.
 func (s span) words(offset int) vec {
 	v := XMM()
-	s.eachGroup(func(g int) {
-		if g == 0 {
-			VMOVDQU(s.at(offset), v)
-		} else {
-			VPBLENDW(U8(1<<g), s.at(g*s.bytes/8+offset-2*g), v, v)
-		}
-	})
+	VMOVDQU(s.at(offset), v)
+	for g := 1; g < 8; g++ {
+		s.ifHas(g, func() { VPBLENDW(U8(1<<g), s.at(g*s.bytes/8+offset-2*g), v, v) })
+	}
 	return v
 }
 
-// times multiplies integers by the half-precision float at offset.
-func (s span) times(offset int, integers vec) vec {
+// times returns the scales that are integers times the half-precision float at offset.
+func (s span) times(offset int, integers vec) scaling {
 	half := XMM()
 	VPBROADCASTW(s.at(offset), half)
-	return op3(VMULPS, op2(VCVTPH2PS, half), op2(VCVTDQ2PS, integers))
+	return scaling{scales: op3(VMULPS, op2(VCVTPH2PS, half), op2(VCVTDQ2PS, integers))}
 }
 
-// timesPair multiplies integers a by the half-precision float at offset, and b by the next one.
-func (s span) timesPair(offset int, a, b vec) (vec, vec) {
+// timesPair is times for integers a, with minimums that are b times the next such float.
+func (s span) timesPair(offset int, a, b vec) scaling {
 	halves := XMM()
 	VPBROADCASTD(s.at(offset), halves)
 	pairs := op2(VCVTPH2PS, halves)
-	return op3(VMULPS, op2(VMOVSLDUP, pairs), op2(VCVTDQ2PS, a)), op3(VMULPS, op2(VMOVSHDUP, pairs), op2(VCVTDQ2PS, b))
+	return scaling{op3(VMULPS, op2(VMOVSLDUP, pairs), op2(VCVTDQ2PS, a)), op3(VMULPS, op2(VMOVSHDUP, pairs), op2(VCVTDQ2PS, b))}
 }
 
-const decodeSignature = "func(dst *float32, w *byte, groups int)"
-
-// decode emits the kernel that turns weights into float32.
-func (f format) decode() string {
-	return f.reader("decode"+f.name, decodeSignature, "decodes groups of 32 values.", func(s span) {
-		dst, groups, room := arg("dst"), arg("groups"), local(256+2*64)
-		levels, scales, minimums := room, room.Offset(256), room.Offset(256+64)
-		s, top := s.cut(groups), label("span")
-		Label(top)
-		readAhead(s.start, f.bytes)
-		for part := range f.parts() {
-			scale, minimum := s.factors(part)
-			if minimum == nil {
-				minimum = avx2.zero()
-			}
-			VMOVUPS(scale, scales.Offset(32*part))
-			VMOVUPS(minimum, minimums.Offset(32*part))
-		}
-		s.eachGroup(func(g int) { VMOVDQU(f.levels(s, g), levels.Offset(32*g)) })
-		left := counter(8)
-		CMPQ(groups, left)
-		CMOVQLT(groups, left)
-		f.expand(dst, left, levels, scales, minimums)
-		advance(s.start, f.bytes)
-		SUBQ(U8(8), groups)
-		JG(LabelRef(top))
-	})
-}
-
-// expand stores the weights of some groups at dst, and moves dst past them.
-func (f format) expand(dst, groups scalar, levels, scales, minimums Mem) {
-	extend := VPMOVZXBD
-	if f.signed() {
-		extend = VPMOVSXBD
-	}
-	g := counter(0) // four times the group's number
-	repeat(groups, func() {
-		for part := range f.parts() {
-			scale := avx2.splat(scales.Idx(g, uint8(f.parts())).Offset(4 * part))
-			minimum := avx2.splat(minimums.Idx(g, uint8(f.parts())).Offset(4 * part))
-			for i := part * 2; i < part*2+4/f.parts(); i++ {
-				v := op2(VCVTDQ2PS, op2(extend, levels.Idx(g, 8).Offset(8*i)))
-				VFMSUB213PS(minimum, scale, v)
-				VMOVUPS(v, at(dst).Offset(32*i))
-			}
-		}
-		advance(g, 4)
-		advance(dst, 128)
-	})
+// storeApart stores the two halves of v.
+func storeApart(v vec, low Mem, apart int) {
+	VMOVDQU(v.AsX(), low)
+	VEXTRACTI128(U8(1), v, low.Offset(apart))
 }

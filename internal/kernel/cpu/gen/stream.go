@@ -6,24 +6,16 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-// stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. Its
-// speed goes by how many instructions it has, so loads are folded into them wherever they can be.
-// Registers of 512 bits gain next to nothing, and AVX-512 only lends it VNNI and more such forms.
+// stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. A lane
+// stands for a group of the span, so that one register holds a row's eight sums. Registers of 512
+// bits gain next to nothing, and AVX-512 only lends it VNNI and a few shorter forms.
 func (s isa) stream(f format) string {
 	signature := "func(out *float32, x *int8, w *byte, rows, groups int)"
 	return f.reader("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func(w span) {
 		w.evex = s == avx512
-		out, rows, k := arg("out"), arg("rows"), streamer{isa: s, room: local(64)}
-		stride := arg("groups")
-		IMUL3Q(U32(f.bytes), stride, stride)
-		SHRQ(U8(3), stride)
-		ready := w.cut(arg("groups")).allScales()
-		repeat(rows, func() {
-			nextRow := clone(w.start)
-			ADDQ(stride, nextRow)
-			CMPQ(rows, U8(1))
-			CMOVQEQ(w.start, nextRow) // the last row must not read past itself
-			VMOVSS(k.row(w, ready, nextRow), at(out))
+		out := arg("out")
+		repeat(arg("rows"), func() {
+			VMOVSS(streamer{s, arg("x")}.row(w), at(out))
 			advance(out, 4)
 		})
 	})
@@ -31,111 +23,109 @@ func (s isa) stream(f format) string {
 
 type streamer struct {
 	isa
-	x       scalar
-	sums    []vec // of the groups, in turn
-	offsets vec   // the sum that the minimums make
-	room    Mem   // holds the span's scales, from where a load can broadcast them
+	x scalar
 }
 
-// row returns one row's product, and moves w past it. Unpacking scales is a long chain, so those of
-// each whole span are made ready during the one before, which may be in the row before.
-func (k streamer) row(w span, ready []scaling, nextRow scalar) vec {
-	k.x, k.sums, k.offsets = arg("x"), avx2.zeros(1, 4)[0], avx2.zero()
-	groups := arg("groups")
+// row returns one row's product, and moves w past it.
+func (k streamer) row(w span) vec {
+	sums, groups := avx2.zero(), arg("groups")
 	while(groups, 8, func() {
 		readAhead(w.start, w.bytes)
-		k.takeScales(w, ready, avx2.whole())
-		next := w
-		next.start = GP64()
-		LEAQ(w.at(w.bytes), next.start)
-		CMPQ(groups, U8(16))
-		CMOVQLT(nextRow, next.start)
-		for i, part := range next.allScales() {
-			VMOVAPS(part.scales, ready[i].scales)
-			if part.minimums != nil {
-				VMOVAPS(part.minimums, ready[i].minimums)
-			}
-		}
-		k.addGroups(w)
+		VFMADD231PS(at(k.x).Offset(xScales), k.terms(w), sums)
 		advance(w.start, w.bytes)
 		advance(k.x, xBytes)
 	})
 	if w.small {
 		ifAny(groups, func() {
-			rest := w.cut(groups)
 			readAhead(w.start, w.bytes)
-			k.takeScales(rest, rest.allScales(), avx2.first(groups))
-			k.addGroups(rest)
+			added := k.terms(w.cut(groups))
+			VFMADD132PS(at(k.x).Offset(xScales), sums, added)
+			VBLENDVPS(op2(VMOVUPS, avx2.first(groups).mask), added, sums, sums)
 			IMUL3Q(U8(w.bytes/8), groups, groups)
 			ADDQ(groups, w.start)
 		})
 	}
-	if zeroPoint := k.zeroPoint(w.format); zeroPoint != 0 {
-		VMULPS(float(float32(zeroPoint)), k.offsets, k.offsets)
-	}
-	total := op3(VADDPS, op3(VADDPS, k.sums[3], k.sums[2]), op3(VADDPS, k.sums[1], k.sums[0]))
-	return reduce(VADDPS, op3(VADDPS, k.offsets, total))
+	return reduce(VADDPS, sums)
 }
 
-// zeroPoint returns the level that stands for zero as the kernel multiplies it, if there is one.
-func (k streamer) zeroPoint(f format) int {
-	if k.shifts(f) {
-		return 128
-	}
-	return f.zeroPoint
-}
-
-// takeScales puts a span's scales, times the activations', in the room, and accounts for its
-// minimums. The access covers the groups that it has.
-func (k streamer) takeScales(w span, parts []scaling, a access) {
-	scalesAt, sumsAt := w.xFactors()
-	for i, part := range parts {
-		scales := op3(VMULPS, a.operand(at(k.x).Offset(scalesAt+32*i)), part.scales)
-		if w.split { // first halves go in the low 128 bits, and second halves in the high ones
-			scales = op3(VPERMPS, scales, w.held(pattern[int32](0, 2, 4, 6, 1, 3, 5, 7)))
+// terms returns the term of each group of the span.
+func (k streamer) terms(w span) (terms vec) {
+	var partials [4]partial
+	scalings := w.allScales()
+	w.eachLevels(func(g, h int, levels vec) {
+		partials[g] = k.addProducts(w, partials[g], levels, at(k.x).Offset(64*g+32*h))
+		if g < 3 || h == 0 && !w.split {
+			return
 		}
-		VMOVUPS(scales, k.room.Offset(32*i))
-		if k.zeroPoint(w.format) != 0 {
-			part.minimums = part.scales // until the row ends
+		part := h % w.parts()
+		weigh := weigher{scale: scalings[part].scales, minimum: scalings[part].minimums}
+		if zero := k.zeroPoint(w.format); zero != 0 {
+			weigh.zero = float(float32(zero))
 		}
-		if part.minimums != nil {
-			VFNMADD231PS(a.operand(at(k.x).Offset(sumsAt+32*i)), a.trim(part.minimums), k.offsets)
+		inputs := func() vec { return load(at(k.x).Offset(w.xSums(part))) }
+		terms, partials = accumulate(VADDPS, terms, weigh.term(w.total(partials), inputs)), [4]partial{}
+	})
+	return terms
+}
+
+// A partial is integers that add up to the products of group g, beside those for group g+4.
+type partial struct {
+	sums     vec
+	headroom int // if they are of 16 bits, how many can be added without overflow; 0 if of 32
+}
+
+// addProducts adds levels times the activations at x to a partial that may not have been started.
+func (k streamer) addProducts(w span, p partial, levels vec, x Mem) partial {
+	if k.isa == avx512 {
+		if k.shifts(w.format) {
+			levels = op3(VPXOR, w.held(pattern[uint8](128)), levels)
 		}
+		if p.sums == nil {
+			p.sums = avx2.zero()
+		}
+		VPDPBUSD(x, levels, p.sums)
+		return p
 	}
+	values := Op(x)
+	if w.signed() {
+		levels, values = op2(VPABSB, levels), op3(VPSIGNB, levels, load(x))
+	}
+	products := partial{op3(VPMADDUBSW, values, levels), w.headroom()}
+	if p.sums == nil {
+		return w.withRoom(products)
+	}
+	return w.withRoom(products).plus(p.sums)
 }
 
-func (k streamer) addGroups(w span) {
-	w.eachGroup(func(g int) { k.addScaled(w, g, op2(VCVTDQ2PS, k.products(w, g))) })
+// withRoom returns p in a form in which two like it can be added.
+func (s span) withRoom(p partial) partial {
+	if p.headroom == 1 {
+		return s.widened(p)
+	}
+	return p
 }
 
-// shifts reports whether the format's levels have 128 added, since VNNI takes them unsigned. AVX2
-// would overflow if they did, so it moves their signs to the activations instead.
-func (s isa) shifts(f format) bool { return s == avx512 && f.signed() }
-
-// products multiplies group g's levels by its activations, and adds each four.
-func (k streamer) products(w span, g int) vec {
-	levels, x := w.levels(w, g), Op(at(k.x).Offset(32*g))
-	if k.shifts(w.format) {
-		levels = op3(VPXOR, w.held(pattern[uint8](128)), levels)
-	} else if w.signed() {
-		levels, x = op2(VPABSB, levels), op3(VPSIGNB, levels, op2(VMOVUPS, x))
+func (s span) widened(p partial) partial {
+	if p.headroom == 0 {
+		return p
 	}
-	if k.isa == avx2 {
-		return op3(VPMADDWD, w.held(pattern[uint16](1)), op3(VPMADDUBSW, x, levels))
-	}
-	sums := avx2.zero()
-	VPDPBUSD(x, levels, sums)
-	return sums
+	return partial{sums: op3(VPMADDWD, s.held(pattern[uint16](1)), p.sums)}
 }
 
-// addScaled adds group g's products, each times its scale, to the sums.
-func (k streamer) addScaled(w span, g int, products vec) {
-	switch sum := k.sums[g%len(k.sums)]; {
-	case w.split:
-		VFMADD231PS(op3(VPERMILPS, U8(g%4*0b01_01_01_01), k.room.Offset(g/4*32)), products, sum)
-	case w.evex:
-		VFMADD231PS_BCST(k.room.Offset(4*g), products, sum)
-	default:
-		VFMADD231PS(avx2.splat(k.room.Offset(4*g)), products, sum)
+// plus adds sums of the same form as p's.
+func (p partial) plus(sums vec) partial {
+	if p.headroom == 0 {
+		return partial{sums: op3(VPADDD, sums, p.sums)}
 	}
+	return partial{op3(VPADDW, sums, p.sums), p.headroom / 2}
+}
+
+// total adds up each group's integers, by transposing. They stay in 16 bits for as long as they fit.
+func (s span) total(p [4]partial) vec {
+	merge := func(low, high func(...Op), a, b partial) partial {
+		a, b = s.withRoom(a), s.withRoom(b)
+		return partial{op3(low, b.sums, a.sums), a.headroom}.plus(op3(high, b.sums, a.sums))
+	}
+	first, second := merge(VPUNPCKLDQ, VPUNPCKHDQ, p[0], p[1]), merge(VPUNPCKLDQ, VPUNPCKHDQ, p[2], p[3])
+	return s.widened(merge(VPUNPCKLQDQ, VPUNPCKHQDQ, first, second)).sums
 }
