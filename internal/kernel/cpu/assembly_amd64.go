@@ -145,10 +145,10 @@ func dots1x4BF16AVX2(out *float32, outStride int, x *float32, xStride int, w *by
 //go:noescape
 func decodeQ40(dst *float32, w *byte, groups int)
 
-// streamQ40AVX2 sets out to the dot products of x with rows of w.
+// streamQ40AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ40 fills the panel from the first span of rows of w.
 //
@@ -166,10 +166,10 @@ func panel32Zero8Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, group
 //go:noescape
 func decodeQ41(dst *float32, w *byte, groups int)
 
-// streamQ41AVX2 sets out to the dot products of x with rows of w.
+// streamQ41AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ41 fills the panel from the first span of rows of w.
 //
@@ -187,10 +187,10 @@ func panel32MinimumRun8AVX2(sums *float32, x *int8, tokens int, panel *byte, gro
 //go:noescape
 func decodeQ50(dst *float32, w *byte, groups int)
 
-// streamQ50AVX2 sets out to the dot products of x with rows of w.
+// streamQ50AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ50 fills the panel from the first span of rows of w.
 //
@@ -208,10 +208,10 @@ func panel32Zero16Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 //go:noescape
 func decodeQ51(dst *float32, w *byte, groups int)
 
-// streamQ51AVX2 sets out to the dot products of x with rows of w.
+// streamQ51AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ51 fills the panel from the first span of rows of w.
 //
@@ -229,10 +229,10 @@ func panel32MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, gro
 //go:noescape
 func decodeQ80(dst *float32, w *byte, groups int)
 
-// streamQ80AVX2 sets out to the dot products of x with rows of w.
+// streamQ80AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ80 fills the panel from the first span of rows of w.
 //
@@ -250,10 +250,10 @@ func panel32SignedRun1AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 //go:noescape
 func decodeIQ4NL(dst *float32, w *byte, groups int)
 
-// streamIQ4NLAVX2 sets out to the dot products of x with rows of w.
+// streamIQ4NLAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4NLAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackIQ4NL fills the panel from the first span of rows of w.
 //
@@ -265,10 +265,10 @@ func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int)
 //go:noescape
 func decodeMXFP4(dst *float32, w *byte, groups int)
 
-// streamMXFP4AVX2 sets out to the dot products of x with rows of w.
+// streamMXFP4AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackMXFP4 fills the panel from the first span of rows of w.
 //
@@ -286,10 +286,10 @@ func panel32Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 //go:noescape
 func decodeQ2K(dst *float32, w *byte, groups int)
 
-// streamQ2KAVX2 sets out to the dot products of x with rows of w.
+// streamQ2KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ2K fills the panel from the first span of rows of w.
 //
@@ -307,10 +307,10 @@ func panel16MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, gro
 //go:noescape
 func decodeQ3K(dst *float32, w *byte, groups int)
 
-// streamQ3KAVX2 sets out to the dot products of x with rows of w.
+// streamQ3KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ3K fills the panel from the first span of rows of w.
 //
@@ -328,10 +328,10 @@ func panel16Zero4Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, group
 //go:noescape
 func decodeQ4K(dst *float32, w *byte, groups int)
 
-// streamQ4KAVX2 sets out to the dot products of x with rows of w.
+// streamQ4KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ4K fills the panel from the first span of rows of w.
 //
@@ -343,10 +343,10 @@ func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
 //go:noescape
 func decodeQ5K(dst *float32, w *byte, groups int)
 
-// streamQ5KAVX2 sets out to the dot products of x with rows of w.
+// streamQ5KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ5K fills the panel from the first span of rows of w.
 //
@@ -358,10 +358,10 @@ func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
 //go:noescape
 func decodeQ6K(dst *float32, w *byte, groups int)
 
-// streamQ6KAVX2 sets out to the dot products of x with rows of w.
+// streamQ6KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackQ6K fills the panel from the first span of rows of w.
 //
@@ -379,10 +379,10 @@ func panel16Zero32Run2AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 //go:noescape
 func decodeIQ4XS(dst *float32, w *byte, groups int)
 
-// streamIQ4XSAVX2 sets out to the dot products of x with rows of w.
+// streamIQ4XSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4XSAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // unpackIQ4XS fills the panel from the first span of rows of w.
 //
@@ -508,10 +508,10 @@ func dots1x4F16AVX512(out *float32, outStride int, x *float32, xStride int, w *b
 //go:noescape
 func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 
-// streamQ40AVX512 sets out to the dot products of x with rows of w.
+// streamQ40AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel32Zero8AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -519,10 +519,10 @@ func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel32Zero8AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamQ41AVX512 sets out to the dot products of x with rows of w.
+// streamQ41AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel32MinimumAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -530,10 +530,10 @@ func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel32MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamQ50AVX512 sets out to the dot products of x with rows of w.
+// streamQ50AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel32Zero16AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -541,15 +541,15 @@ func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel32Zero16AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamQ51AVX512 sets out to the dot products of x with rows of w.
+// streamQ51AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
-// streamQ80AVX512 sets out to the dot products of x with rows of w.
+// streamQ80AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel32SignedAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -557,15 +557,15 @@ func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel32SignedAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamIQ4NLAVX512 sets out to the dot products of x with rows of w.
+// streamIQ4NLAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
-// streamMXFP4AVX512 sets out to the dot products of x with rows of w.
+// streamMXFP4AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel32Zero12AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -573,10 +573,10 @@ func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel32Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamQ2KAVX512 sets out to the dot products of x with rows of w.
+// streamQ2KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel16MinimumAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -584,10 +584,10 @@ func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel16MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamQ3KAVX512 sets out to the dot products of x with rows of w.
+// streamQ3KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel16Zero4AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -595,20 +595,20 @@ func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel16Zero4AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamQ4KAVX512 sets out to the dot products of x with rows of w.
+// streamQ4KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ4KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
-// streamQ5KAVX512 sets out to the dot products of x with rows of w.
+// streamQ5KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
-// streamQ6KAVX512 sets out to the dot products of x with rows of w.
+// streamQ6KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // panel16Zero32AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -616,7 +616,7 @@ func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
 //go:noescape
 func panel16Zero32AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamIQ4XSAVX512 sets out to the dot products of x with rows of w.
+// streamIQ4XSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4XSAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)

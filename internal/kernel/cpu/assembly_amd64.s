@@ -3121,7 +3121,7 @@ end139:
 end140:
 	VCVTPH2PS      X0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
 	CMPQ           DX, $0x04
 	JLE            end141
@@ -3137,37 +3137,17 @@ end141:
 	VPSUBB         constant21<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end142
-	VBROADCASTI128 20(AX), Y0
-
-end142:
-	CMPQ        DX, $0x05
-	JLE         end143
-	VINSERTI128 $0x01, 92(AX), Y0, Y0
-
-end143:
-	VPAND          Y0, Y1, Y2
-	VPSUBB         constant21<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 32(BX)
-	VEXTRACTI128   $0x01, Y2, 160(BX)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSUBB         constant21<>+0(SB), Y0, Y0
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end144
+	JLE            end142
 	VBROADCASTI128 38(AX), Y0
 
-end144:
+end142:
 	CMPQ        DX, $0x06
-	JLE         end145
+	JLE         end143
 	VINSERTI128 $0x01, 110(AX), Y0, Y0
 
-end145:
+end143:
 	VPAND          Y0, Y1, Y2
 	VPSUBB         constant21<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 64(BX)
@@ -3177,7 +3157,27 @@ end145:
 	VPSUBB         constant21<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end144
+	VBROADCASTI128 20(AX), Y0
+
+end144:
+	CMPQ        DX, $0x05
+	JLE         end145
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end145:
+	VPAND          Y0, Y1, Y2
+	VPSUBB         constant21<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSUBB         constant21<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
 	JLE            end146
 	VBROADCASTI128 56(AX), Y0
@@ -3249,21 +3249,26 @@ DATA constant21<>+16(SB)/8, $0x0808080808080808
 DATA constant21<>+24(SB)/8, $0x0808080808080808
 GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
-// func streamQ40AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX2(SB), NOSPLIT, $0-40
+TEXT ·streamQ40AVX2(SB), NOSPLIT, $0-64
 	JMP constants149
 
 start150:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
 loop152:
-	MOVQ   x+8(FP), BX
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
 	JL     end154
 
 loop153:
@@ -3273,248 +3278,442 @@ loop153:
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 16(AX), X1, X1
-	VPBLENDW       $0x04, 32(AX), X1, X1
-	VPBLENDW       $0x08, 48(AX), X1, X1
-	VPBLENDW       $0x10, 64(AX), X1, X1
-	VPBLENDW       $0x20, 80(AX), X1, X1
-	VPBLENDW       $0x40, 96(AX), X1, X1
-	VPBLENDW       $0x80, 112(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 2(AX), Y4
-	VINSERTI128    $0x01, 74(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VPMADDUBSW     (BX), Y5, Y5
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPMADDUBSW     32(BX), Y4, Y4
-	VPADDW         Y5, Y4, Y4
+	VBROADCASTI128 2(AX), Y2
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 2(BX), Y5
+	VINSERTI128    $0x01, 74(BX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VPSRLD         $0x04, Y5, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     32(DI), Y4, Y4
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTI128 38(AX), Y5
+	VINSERTI128    $0x01, 110(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     128(DI), Y6, Y6
+	VBROADCASTI128 38(BX), Y7
+	VINSERTI128    $0x01, 110(BX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     160(DI), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPSRLD         $0x04, Y7, Y6
+	VPAND          Y6, Y3, Y6
+	VPMADDUBSW     160(DI), Y6, Y6
+	VPADDW         Y8, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDW         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
 	VBROADCASTI128 20(AX), Y5
 	VINSERTI128    $0x01, 92(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPMADDUBSW     64(BX), Y6, Y6
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     64(DI), Y6, Y6
+	VBROADCASTI128 20(BX), Y7
+	VINSERTI128    $0x01, 92(BX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
 	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPMADDUBSW     96(BX), Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     96(DI), Y5, Y5
 	VPADDW         Y6, Y5, Y5
-	VBROADCASTI128 38(AX), Y6
-	VINSERTI128    $0x01, 110(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VPMADDUBSW     128(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPMADDUBSW     160(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
+	VPSRLD         $0x04, Y7, Y6
+	VPAND          Y6, Y3, Y6
+	VPMADDUBSW     96(DI), Y6, Y6
+	VPADDW         Y8, Y6, Y6
 	VBROADCASTI128 56(AX), Y7
 	VINSERTI128    $0x01, 128(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VPMADDUBSW     192(BX), Y8, Y8
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     192(DI), Y8, Y8
+	VBROADCASTI128 56(BX), Y9
+	VINSERTI128    $0x01, 128(BX), Y9, Y9
+	VPAND          Y9, Y3, Y10
+	VPMADDUBSW     192(DI), Y10, Y10
 	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPMADDUBSW     224(BX), Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     224(DI), Y7, Y7
 	VPADDW         Y8, Y7, Y7
-	VPUNPCKLDQ     Y5, Y4, Y8
-	VPUNPCKHDQ     Y5, Y4, Y4
-	VPADDW         Y4, Y8, Y4
-	VPUNPCKLDQ     Y7, Y6, Y5
-	VPUNPCKHDQ     Y7, Y6, Y6
-	VPADDW         Y6, Y5, Y5
-	VPUNPCKLQDQ    Y5, Y4, Y6
-	VPUNPCKHQDQ    Y5, Y4, Y4
-	VPADDW         Y4, Y6, Y4
-	VPMADDWD       Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMOVUPS        288(BX), Y5
-	VFNMADD231PS   constant22<>+0(SB), Y5, Y4
-	VMULPS         Y1, Y4, Y4
-	VFMADD231PS    256(BX), Y4, Y0
+	VPSRLD         $0x04, Y9, Y8
+	VPAND          Y8, Y3, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPADDW         Y10, Y8, Y8
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDW         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 16(AX), X5, X5
+	VPBLENDW       $0x04, 32(AX), X5, X5
+	VPBLENDW       $0x08, 48(AX), X5, X5
+	VPBLENDW       $0x10, 64(AX), X5, X5
+	VPBLENDW       $0x20, 80(AX), X5, X5
+	VPBLENDW       $0x40, 96(AX), X5, X5
+	VPBLENDW       $0x80, 112(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        (BX), X6
+	VPBLENDW       $0x02, 16(BX), X6, X6
+	VPBLENDW       $0x04, 32(BX), X6, X6
+	VPBLENDW       $0x08, 48(BX), X6, X6
+	VPBLENDW       $0x10, 64(BX), X6, X6
+	VPBLENDW       $0x20, 80(BX), X6, X6
+	VPBLENDW       $0x40, 96(BX), X6, X6
+	VPBLENDW       $0x80, 112(BX), X6, X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant23<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant23<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000090, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
 	JGE            loop153
 
 end154:
-	TESTQ      SI, SI
-	JZ         end155
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end156
-	VPBLENDW   $0x02, 16(AX), X1, X1
+	TESTQ          R8, R8
+	JZ             end155
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x12, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end156
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
 end156:
-	CMPQ     SI, $0x02
-	JLE      end157
-	VPBLENDW $0x04, 32(AX), X1, X1
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end157
+	VBROADCASTI128 38(AX), Y4
 
 end157:
-	CMPQ     SI, $0x03
-	JLE      end158
-	VPBLENDW $0x08, 48(AX), X1, X1
+	CMPQ        R8, $0x06
+	JLE         end158
+	VINSERTI128 $0x01, 110(AX), Y4, Y4
 
 end158:
-	CMPQ     SI, $0x04
-	JLE      end159
-	VPBLENDW $0x10, 64(AX), X1, X1
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end159
+	VBROADCASTI128 20(AX), Y4
 
 end159:
-	CMPQ     SI, $0x05
-	JLE      end160
-	VPBLENDW $0x20, 80(AX), X1, X1
+	CMPQ        R8, $0x05
+	JLE         end160
+	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
 end160:
-	CMPQ     SI, $0x06
-	JLE      end161
-	VPBLENDW $0x40, 96(AX), X1, X1
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end161
+	VBROADCASTI128 56(AX), Y5
 
 end161:
-	CMPQ     SI, $0x07
-	JLE      end162
-	VPBLENDW $0x80, 112(AX), X1, X1
+	CMPQ        R8, $0x07
+	JLE         end162
+	VINSERTI128 $0x01, 128(AX), Y5, Y5
 
 end162:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 2(AX), Y4
-	CMPQ           SI, $0x04
-	JLE            end163
-	VINSERTI128    $0x01, 74(AX), Y4, Y4
+	VPAND      Y5, Y3, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDW     Y2, Y5, Y2
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end163
+	VPBLENDW   $0x02, 16(AX), X4, X4
 
 end163:
-	VPAND          Y4, Y2, Y5
-	VPMADDUBSW     (BX), Y5, Y5
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPMADDUBSW     32(BX), Y4, Y4
-	VPADDW         Y5, Y4, Y4
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x01
-	JLE            end164
-	VBROADCASTI128 20(AX), Y5
+	CMPQ     R8, $0x02
+	JLE      end164
+	VPBLENDW $0x04, 32(AX), X4, X4
 
 end164:
-	CMPQ        SI, $0x05
-	JLE         end165
-	VINSERTI128 $0x01, 92(AX), Y5, Y5
+	CMPQ     R8, $0x03
+	JLE      end165
+	VPBLENDW $0x08, 48(AX), X4, X4
 
 end165:
-	VPAND          Y5, Y2, Y6
-	VPMADDUBSW     64(BX), Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPMADDUBSW     96(BX), Y5, Y5
-	VPADDW         Y6, Y5, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x02
-	JLE            end166
-	VBROADCASTI128 38(AX), Y6
+	CMPQ     R8, $0x04
+	JLE      end166
+	VPBLENDW $0x10, 64(AX), X4, X4
 
 end166:
-	CMPQ        SI, $0x06
-	JLE         end167
-	VINSERTI128 $0x01, 110(AX), Y6, Y6
+	CMPQ     R8, $0x05
+	JLE      end167
+	VPBLENDW $0x20, 80(AX), X4, X4
 
 end167:
-	VPAND          Y6, Y2, Y7
-	VPMADDUBSW     128(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPMADDUBSW     160(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x03
-	JLE            end168
-	VBROADCASTI128 56(AX), Y7
+	CMPQ     R8, $0x06
+	JLE      end168
+	VPBLENDW $0x40, 96(AX), X4, X4
 
 end168:
-	CMPQ        SI, $0x07
-	JLE         end169
-	VINSERTI128 $0x01, 128(AX), Y7, Y7
+	CMPQ     R8, $0x07
+	JLE      end169
+	VPBLENDW $0x80, 112(AX), X4, X4
 
 end169:
-	VPAND        Y7, Y2, Y8
-	VPMADDUBSW   192(BX), Y8, Y8
-	VPSRLD       $0x04, Y7, Y7
-	VPAND        Y7, Y2, Y7
-	VPMADDUBSW   224(BX), Y7, Y7
-	VPADDW       Y8, Y7, Y7
-	VPUNPCKLDQ   Y5, Y4, Y8
-	VPUNPCKHDQ   Y5, Y4, Y4
-	VPADDW       Y4, Y8, Y4
-	VPUNPCKLDQ   Y7, Y6, Y5
-	VPUNPCKHDQ   Y7, Y6, Y6
-	VPADDW       Y6, Y5, Y5
-	VPUNPCKLQDQ  Y5, Y4, Y6
-	VPUNPCKHQDQ  Y5, Y4, Y4
-	VPADDW       Y4, Y6, Y4
-	VPMADDWD     Y3, Y4, Y4
-	VCVTDQ2PS    Y4, Y4
-	VMOVUPS      288(BX), Y5
-	VFNMADD231PS constant22<>+0(SB), Y5, Y4
-	VMULPS       Y1, Y4, Y4
-	VFMADD132PS  256(BX), Y0, Y4
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y4, Y0, Y0
-	IMUL3Q       $0x12, SI, SI
-	ADDQ         SI, AX
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   constant23<>+0(SB), Y5, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end170
+	VINSERTI128    $0x01, 74(BX), Y2, Y2
+
+end170:
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end171
+	VBROADCASTI128 38(BX), Y4
+
+end171:
+	CMPQ        R8, $0x06
+	JLE         end172
+	VINSERTI128 $0x01, 110(BX), Y4, Y4
+
+end172:
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end173
+	VBROADCASTI128 20(BX), Y4
+
+end173:
+	CMPQ        R8, $0x05
+	JLE         end174
+	VINSERTI128 $0x01, 92(BX), Y4, Y4
+
+end174:
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end175
+	VBROADCASTI128 56(BX), Y5
+
+end175:
+	CMPQ        R8, $0x07
+	JLE         end176
+	VINSERTI128 $0x01, 128(BX), Y5, Y5
+
+end176:
+	VPAND      Y5, Y3, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDW     Y2, Y5, Y2
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end177
+	VPBLENDW   $0x02, 16(BX), X4, X4
+
+end177:
+	CMPQ     R8, $0x02
+	JLE      end178
+	VPBLENDW $0x04, 32(BX), X4, X4
+
+end178:
+	CMPQ     R8, $0x03
+	JLE      end179
+	VPBLENDW $0x08, 48(BX), X4, X4
+
+end179:
+	CMPQ     R8, $0x04
+	JLE      end180
+	VPBLENDW $0x10, 64(BX), X4, X4
+
+end180:
+	CMPQ     R8, $0x05
+	JLE      end181
+	VPBLENDW $0x20, 80(BX), X4, X4
+
+end181:
+	CMPQ     R8, $0x06
+	JLE      end182
+	VPBLENDW $0x40, 96(BX), X4, X4
+
+end182:
+	CMPQ     R8, $0x07
+	JLE      end183
+	VPBLENDW $0x80, 112(BX), X4, X4
+
+end183:
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y5
+	VFNMADD231PS constant23<>+0(SB), Y5, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
 
 end155:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
+	DECQ         SI
 	JNZ          loop152
 	JMP          end151
 
 constants149:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant23<>+0(SB), Y3
+	VMOVUPS constant20<>+0(SB), Y3
 	JMP     start150
 
 end151:
 	VZEROUPPER
 	RET
 
-DATA constant22<>+0(SB)/8, $0x4100000041000000
-DATA constant22<>+8(SB)/8, $0x4100000041000000
-DATA constant22<>+16(SB)/8, $0x4100000041000000
-DATA constant22<>+24(SB)/8, $0x4100000041000000
+DATA constant22<>+0(SB)/8, $0x0001000100010001
+DATA constant22<>+8(SB)/8, $0x0001000100010001
+DATA constant22<>+16(SB)/8, $0x0001000100010001
+DATA constant22<>+24(SB)/8, $0x0001000100010001
 GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
-DATA constant23<>+0(SB)/8, $0x0001000100010001
-DATA constant23<>+8(SB)/8, $0x0001000100010001
-DATA constant23<>+16(SB)/8, $0x0001000100010001
-DATA constant23<>+24(SB)/8, $0x0001000100010001
+DATA constant23<>+0(SB)/8, $0x4100000041000000
+DATA constant23<>+8(SB)/8, $0x4100000041000000
+DATA constant23<>+16(SB)/8, $0x4100000041000000
+DATA constant23<>+24(SB)/8, $0x4100000041000000
 GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
 // func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ40(SB), NOSPLIT, $0-40
-	JMP constants170
+	JMP constants184
 
-start171:
+start185:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop173:
+loop187:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -3524,50 +3723,50 @@ loop173:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JLE      end174
+	JLE      end188
 	VPBLENDW $0x02, 16(AX), X0, X0
 
-end174:
+end188:
 	CMPQ     CX, $0x02
-	JLE      end175
+	JLE      end189
 	VPBLENDW $0x04, 32(AX), X0, X0
 
-end175:
+end189:
 	CMPQ     CX, $0x03
-	JLE      end176
+	JLE      end190
 	VPBLENDW $0x08, 48(AX), X0, X0
 
-end176:
+end190:
 	CMPQ     CX, $0x04
-	JLE      end177
+	JLE      end191
 	VPBLENDW $0x10, 64(AX), X0, X0
 
-end177:
+end191:
 	CMPQ     CX, $0x05
-	JLE      end178
+	JLE      end192
 	VPBLENDW $0x20, 80(AX), X0, X0
 
-end178:
+end192:
 	CMPQ     CX, $0x06
-	JLE      end179
+	JLE      end193
 	VPBLENDW $0x40, 96(AX), X0, X0
 
-end179:
+end193:
 	CMPQ     CX, $0x07
-	JLE      end180
+	JLE      end194
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end180:
+end194:
 	VCVTPH2PS      X0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end181
+	JLE            end195
 	VINSERTI128    $0x01, 74(AX), Y0, Y0
 
-end181:
+end195:
 	VPAND          Y0, Y1, Y2
 	VMOVDQU        X2, (SI)
 	VEXTRACTI128   $0x01, Y2, 4096(SI)
@@ -3575,35 +3774,17 @@ end181:
 	VPAND          Y0, Y1, Y0
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end182
-	VBROADCASTI128 20(AX), Y0
-
-end182:
-	CMPQ        CX, $0x05
-	JLE         end183
-	VINSERTI128 $0x01, 92(AX), Y0, Y0
-
-end183:
-	VPAND          Y0, Y1, Y2
-	VMOVDQU        X2, 1024(SI)
-	VEXTRACTI128   $0x01, Y2, 5120(SI)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end184
+	JLE            end196
 	VBROADCASTI128 38(AX), Y0
 
-end184:
+end196:
 	CMPQ        CX, $0x06
-	JLE         end185
+	JLE         end197
 	VINSERTI128 $0x01, 110(AX), Y0, Y0
 
-end185:
+end197:
 	VPAND          Y0, Y1, Y2
 	VMOVDQU        X2, 2048(SI)
 	VEXTRACTI128   $0x01, Y2, 6144(SI)
@@ -3611,17 +3792,35 @@ end185:
 	VPAND          Y0, Y1, Y0
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end198
+	VBROADCASTI128 20(AX), Y0
+
+end198:
+	CMPQ        CX, $0x05
+	JLE         end199
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end199:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 1024(SI)
+	VEXTRACTI128   $0x01, Y2, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end186
+	JLE            end200
 	VBROADCASTI128 56(AX), Y0
 
-end186:
+end200:
 	CMPQ        CX, $0x07
-	JLE         end187
+	JLE         end201
 	VINSERTI128 $0x01, 128(AX), Y0, Y0
 
-end187:
+end201:
 	VPAND        Y0, Y1, Y2
 	VMOVDQU      X2, 3072(SI)
 	VEXTRACTI128 $0x01, Y2, 7168(SI)
@@ -3632,14 +3831,14 @@ end187:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop173
-	JMP          end172
+	JNZ          loop187
+	JMP          end186
 
-constants170:
+constants184:
 	VMOVUPS constant20<>+0(SB), Y1
-	JMP     start171
+	JMP     start185
 
-end172:
+end186:
 	VZEROUPPER
 	RET
 
@@ -3649,7 +3848,7 @@ TEXT ·panel32Zero8Run8AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop188:
+loop202:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -3716,7 +3915,7 @@ loop188:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop188
+	JNZ       loop202
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -3724,18 +3923,18 @@ loop188:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop189:
+loop203:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop190:
+loop204:
 	MOVQ lines+48(FP), R10
 
-loop191:
+loop205:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop191
+	JNZ        loop205
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -3771,10 +3970,10 @@ loop191:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y9
+	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop192:
+loop206:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VBROADCASTSS 4(R11), Y11
@@ -3801,7 +4000,7 @@ loop192:
 	VPMADDWD     Y9, Y11, Y10
 	VCVTDQ2PS    Y10, Y10
 	VBROADCASTSS 288(R12), Y11
-	VFNMADD231PS constant22<>+0(SB), Y11, Y10
+	VFNMADD231PS constant23<>+0(SB), Y11, Y10
 	VMULPS       Y6, Y10, Y10
 	VBROADCASTSS 256(R12), Y11
 	VFMADD213PS  (R10), Y11, Y10
@@ -3810,10 +4009,10 @@ loop192:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop192
+	JNZ          loop206
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop190
+	JNZ          loop204
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -3821,23 +4020,23 @@ loop192:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop189
+	JNZ          loop203
 	VZEROUPPER
 	RET
 
 // func decodeQ41(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ41(SB), NOSPLIT, $448-24
-	JMP constants193
+	JMP constants207
 
-start194:
+start208:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span196:
+span210:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -3846,88 +4045,88 @@ span196:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JLE        end197
+	JLE        end211
 	VPBLENDW   $0x02, 18(AX), X0, X0
 
-end197:
+end211:
 	CMPQ     DX, $0x02
-	JLE      end198
+	JLE      end212
 	VPBLENDW $0x04, 36(AX), X0, X0
 
-end198:
+end212:
 	CMPQ     DX, $0x03
-	JLE      end199
+	JLE      end213
 	VPBLENDW $0x08, 54(AX), X0, X0
 
-end199:
+end213:
 	CMPQ     DX, $0x04
-	JLE      end200
+	JLE      end214
 	VPBLENDW $0x10, 72(AX), X0, X0
 
-end200:
+end214:
 	CMPQ     DX, $0x05
-	JLE      end201
+	JLE      end215
 	VPBLENDW $0x20, 90(AX), X0, X0
 
-end201:
+end215:
 	CMPQ     DX, $0x06
-	JLE      end202
+	JLE      end216
 	VPBLENDW $0x40, 108(AX), X0, X0
 
-end202:
+end216:
 	CMPQ     DX, $0x07
-	JLE      end203
+	JLE      end217
 	VPBLENDW $0x80, 126(AX), X0, X0
 
-end203:
+end217:
 	VCVTPH2PS X0, Y0
 	VMOVDQU   2(AX), X2
 	CMPQ      DX, $0x01
-	JLE       end204
+	JLE       end218
 	VPBLENDW  $0x02, 20(AX), X2, X2
 
-end204:
+end218:
 	CMPQ     DX, $0x02
-	JLE      end205
+	JLE      end219
 	VPBLENDW $0x04, 38(AX), X2, X2
 
-end205:
+end219:
 	CMPQ     DX, $0x03
-	JLE      end206
+	JLE      end220
 	VPBLENDW $0x08, 56(AX), X2, X2
 
-end206:
+end220:
 	CMPQ     DX, $0x04
-	JLE      end207
+	JLE      end221
 	VPBLENDW $0x10, 74(AX), X2, X2
 
-end207:
+end221:
 	CMPQ     DX, $0x05
-	JLE      end208
+	JLE      end222
 	VPBLENDW $0x20, 92(AX), X2, X2
 
-end208:
+end222:
 	CMPQ     DX, $0x06
-	JLE      end209
+	JLE      end223
 	VPBLENDW $0x40, 110(AX), X2, X2
 
-end209:
+end223:
 	CMPQ     DX, $0x07
-	JLE      end210
+	JLE      end224
 	VPBLENDW $0x80, 128(AX), X2, X2
 
-end210:
+end224:
 	VPXOR          constant24<>+0(SB), X2, X2
 	VCVTPH2PS      X2, Y2
 	VMOVUPS        Y0, 256(BX)
 	VMOVUPS        Y2, 320(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end211
+	JLE            end225
 	VINSERTI128    $0x01, 84(AX), Y0, Y0
 
-end211:
+end225:
 	VPAND          Y0, Y1, Y2
 	VMOVDQU        X2, (BX)
 	VEXTRACTI128   $0x01, Y2, 128(BX)
@@ -3935,35 +4134,17 @@ end211:
 	VPAND          Y0, Y1, Y0
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end212
-	VBROADCASTI128 24(AX), Y0
-
-end212:
-	CMPQ        DX, $0x05
-	JLE         end213
-	VINSERTI128 $0x01, 104(AX), Y0, Y0
-
-end213:
-	VPAND          Y0, Y1, Y2
-	VMOVDQU        X2, 32(BX)
-	VEXTRACTI128   $0x01, Y2, 160(BX)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end214
+	JLE            end226
 	VBROADCASTI128 44(AX), Y0
 
-end214:
+end226:
 	CMPQ        DX, $0x06
-	JLE         end215
+	JLE         end227
 	VINSERTI128 $0x01, 124(AX), Y0, Y0
 
-end215:
+end227:
 	VPAND          Y0, Y1, Y2
 	VMOVDQU        X2, 64(BX)
 	VEXTRACTI128   $0x01, Y2, 192(BX)
@@ -3971,17 +4152,35 @@ end215:
 	VPAND          Y0, Y1, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end228
+	VBROADCASTI128 24(AX), Y0
+
+end228:
+	CMPQ        DX, $0x05
+	JLE         end229
+	VINSERTI128 $0x01, 104(AX), Y0, Y0
+
+end229:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end216
+	JLE            end230
 	VBROADCASTI128 64(AX), Y0
 
-end216:
+end230:
 	CMPQ        DX, $0x07
-	JLE         end217
+	JLE         end231
 	VINSERTI128 $0x01, 144(AX), Y0, Y0
 
-end217:
+end231:
 	VPAND        Y0, Y1, Y2
 	VMOVDQU      X2, 96(BX)
 	VEXTRACTI128 $0x01, Y2, 224(BX)
@@ -3994,7 +4193,7 @@ end217:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop218:
+loop232:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y2
 	VPMOVSXBD    (BX)(DI*8), Y3
@@ -4016,17 +4215,17 @@ loop218:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop218
+	JNZ          loop232
 	ADDQ         $0x000000a0, AX
 	SUBQ         $0x08, DX
-	JG           span196
-	JMP          end195
+	JG           span210
+	JMP          end209
 
-constants193:
+constants207:
 	VMOVUPS constant20<>+0(SB), Y1
-	JMP     start194
+	JMP     start208
 
-end195:
+end209:
 	VZEROUPPER
 	RET
 
@@ -4036,308 +4235,555 @@ DATA constant24<>+16(SB)/8, $0x8000800080008000
 DATA constant24<>+24(SB)/8, $0x8000800080008000
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-// func streamQ41AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX2(SB), NOSPLIT, $0-40
-	JMP constants219
+TEXT ·streamQ41AVX2(SB), NOSPLIT, $0-64
+	JMP constants233
 
-start220:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start234:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop222:
-	MOVQ   x+8(FP), BX
+loop236:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end224
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end238
 
-loop223:
+loop237:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 18(AX), X1, X1
-	VPBLENDW       $0x04, 36(AX), X1, X1
-	VPBLENDW       $0x08, 54(AX), X1, X1
-	VPBLENDW       $0x10, 72(AX), X1, X1
-	VPBLENDW       $0x20, 90(AX), X1, X1
-	VPBLENDW       $0x40, 108(AX), X1, X1
-	VPBLENDW       $0x80, 126(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VMOVDQU        2(AX), X4
-	VPBLENDW       $0x02, 20(AX), X4, X4
-	VPBLENDW       $0x04, 38(AX), X4, X4
-	VPBLENDW       $0x08, 56(AX), X4, X4
-	VPBLENDW       $0x10, 74(AX), X4, X4
-	VPBLENDW       $0x20, 92(AX), X4, X4
-	VPBLENDW       $0x40, 110(AX), X4, X4
-	VPBLENDW       $0x80, 128(AX), X4, X4
-	VPXOR          constant24<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VBROADCASTI128 4(AX), Y5
-	VINSERTI128    $0x01, 84(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPMADDUBSW     (BX), Y6, Y6
+	VBROADCASTI128 4(AX), Y2
+	VINSERTI128    $0x01, 84(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 4(BX), Y5
+	VINSERTI128    $0x01, 84(BX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VPSRLD         $0x04, Y5, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     32(DI), Y4, Y4
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTI128 44(AX), Y5
+	VINSERTI128    $0x01, 124(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     128(DI), Y6, Y6
+	VBROADCASTI128 44(BX), Y7
+	VINSERTI128    $0x01, 124(BX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
 	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPMADDUBSW     32(BX), Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     160(DI), Y5, Y5
 	VPADDW         Y6, Y5, Y5
-	VBROADCASTI128 24(AX), Y6
-	VINSERTI128    $0x01, 104(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VPMADDUBSW     64(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPMADDUBSW     96(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VBROADCASTI128 44(AX), Y7
-	VINSERTI128    $0x01, 124(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
+	VPSRLD         $0x04, Y7, Y6
+	VPAND          Y6, Y3, Y6
+	VPMADDUBSW     160(DI), Y6, Y6
+	VPADDW         Y8, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDW         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTI128 24(AX), Y5
+	VINSERTI128    $0x01, 104(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     64(DI), Y6, Y6
+	VBROADCASTI128 24(BX), Y7
+	VINSERTI128    $0x01, 104(BX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     96(DI), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPSRLD         $0x04, Y7, Y6
+	VPAND          Y6, Y3, Y6
+	VPMADDUBSW     96(DI), Y6, Y6
+	VPADDW         Y8, Y6, Y6
+	VBROADCASTI128 64(AX), Y7
+	VINSERTI128    $0x01, 144(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     192(DI), Y8, Y8
+	VBROADCASTI128 64(BX), Y9
+	VINSERTI128    $0x01, 144(BX), Y9, Y9
+	VPAND          Y9, Y3, Y10
+	VPMADDUBSW     192(DI), Y10, Y10
 	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPMADDUBSW     160(BX), Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     224(DI), Y7, Y7
 	VPADDW         Y8, Y7, Y7
-	VBROADCASTI128 64(AX), Y8
-	VINSERTI128    $0x01, 144(AX), Y8, Y8
-	VPAND          Y8, Y2, Y9
-	VPMADDUBSW     192(BX), Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPMADDUBSW     224(BX), Y8, Y8
-	VPADDW         Y9, Y8, Y8
-	VPUNPCKLDQ     Y6, Y5, Y9
-	VPUNPCKHDQ     Y6, Y5, Y5
+	VPSRLD         $0x04, Y9, Y8
+	VPAND          Y8, Y3, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPADDW         Y10, Y8, Y8
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
 	VPADDW         Y5, Y9, Y5
-	VPUNPCKLDQ     Y8, Y7, Y6
-	VPUNPCKHDQ     Y8, Y7, Y7
-	VPADDW         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDW         Y5, Y7, Y5
-	VPMADDWD       Y3, Y5, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y1, Y5, Y5
-	VMOVUPS        288(BX), Y1
-	VFNMADD231PS   Y4, Y1, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDW         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 18(AX), X5, X5
+	VPBLENDW       $0x04, 36(AX), X5, X5
+	VPBLENDW       $0x08, 54(AX), X5, X5
+	VPBLENDW       $0x10, 72(AX), X5, X5
+	VPBLENDW       $0x20, 90(AX), X5, X5
+	VPBLENDW       $0x40, 108(AX), X5, X5
+	VPBLENDW       $0x80, 126(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        2(AX), X6
+	VPBLENDW       $0x02, 20(AX), X6, X6
+	VPBLENDW       $0x04, 38(AX), X6, X6
+	VPBLENDW       $0x08, 56(AX), X6, X6
+	VPBLENDW       $0x10, 74(AX), X6, X6
+	VPBLENDW       $0x20, 92(AX), X6, X6
+	VPBLENDW       $0x40, 110(AX), X6, X6
+	VPBLENDW       $0x80, 128(AX), X6, X6
+	VPXOR          constant24<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 18(BX), X7, X7
+	VPBLENDW       $0x04, 36(BX), X7, X7
+	VPBLENDW       $0x08, 54(BX), X7, X7
+	VPBLENDW       $0x10, 72(BX), X7, X7
+	VPBLENDW       $0x20, 90(BX), X7, X7
+	VPBLENDW       $0x40, 108(BX), X7, X7
+	VPBLENDW       $0x80, 126(BX), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMOVDQU        2(BX), X8
+	VPBLENDW       $0x02, 20(BX), X8, X8
+	VPBLENDW       $0x04, 38(BX), X8, X8
+	VPBLENDW       $0x08, 56(BX), X8, X8
+	VPBLENDW       $0x10, 74(BX), X8, X8
+	VPBLENDW       $0x20, 92(BX), X8, X8
+	VPBLENDW       $0x40, 110(BX), X8, X8
+	VPBLENDW       $0x80, 128(BX), X8, X8
+	VPXOR          constant24<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y5, Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   Y6, Y5, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x000000a0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop223
-
-end224:
-	TESTQ      SI, SI
-	JZ         end225
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end226
-	VPBLENDW   $0x02, 18(AX), X1, X1
-
-end226:
-	CMPQ     SI, $0x02
-	JLE      end227
-	VPBLENDW $0x04, 36(AX), X1, X1
-
-end227:
-	CMPQ     SI, $0x03
-	JLE      end228
-	VPBLENDW $0x08, 54(AX), X1, X1
-
-end228:
-	CMPQ     SI, $0x04
-	JLE      end229
-	VPBLENDW $0x10, 72(AX), X1, X1
-
-end229:
-	CMPQ     SI, $0x05
-	JLE      end230
-	VPBLENDW $0x20, 90(AX), X1, X1
-
-end230:
-	CMPQ     SI, $0x06
-	JLE      end231
-	VPBLENDW $0x40, 108(AX), X1, X1
-
-end231:
-	CMPQ     SI, $0x07
-	JLE      end232
-	VPBLENDW $0x80, 126(AX), X1, X1
-
-end232:
-	VCVTPH2PS X1, Y1
-	VMOVDQU   2(AX), X4
-	CMPQ      SI, $0x01
-	JLE       end233
-	VPBLENDW  $0x02, 20(AX), X4, X4
-
-end233:
-	CMPQ     SI, $0x02
-	JLE      end234
-	VPBLENDW $0x04, 38(AX), X4, X4
-
-end234:
-	CMPQ     SI, $0x03
-	JLE      end235
-	VPBLENDW $0x08, 56(AX), X4, X4
-
-end235:
-	CMPQ     SI, $0x04
-	JLE      end236
-	VPBLENDW $0x10, 74(AX), X4, X4
-
-end236:
-	CMPQ     SI, $0x05
-	JLE      end237
-	VPBLENDW $0x20, 92(AX), X4, X4
-
-end237:
-	CMPQ     SI, $0x06
-	JLE      end238
-	VPBLENDW $0x40, 110(AX), X4, X4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y7, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y8, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000a0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop237
 
 end238:
-	CMPQ     SI, $0x07
-	JLE      end239
-	VPBLENDW $0x80, 128(AX), X4, X4
-
-end239:
-	VPXOR          constant24<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VPXOR          Y5, Y5, Y5
-	VBROADCASTI128 4(AX), Y5
-	CMPQ           SI, $0x04
+	TESTQ          R8, R8
+	JZ             end239
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x14, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 4(AX), Y2
+	CMPQ           R8, $0x04
 	JLE            end240
-	VINSERTI128    $0x01, 84(AX), Y5, Y5
+	VINSERTI128    $0x01, 84(AX), Y2, Y2
 
 end240:
-	VPAND          Y5, Y2, Y6
-	VPMADDUBSW     (BX), Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPMADDUBSW     32(BX), Y5, Y5
-	VPADDW         Y6, Y5, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x01
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
 	JLE            end241
-	VBROADCASTI128 24(AX), Y6
+	VBROADCASTI128 44(AX), Y4
 
 end241:
-	CMPQ        SI, $0x05
+	CMPQ        R8, $0x06
 	JLE         end242
-	VINSERTI128 $0x01, 104(AX), Y6, Y6
+	VINSERTI128 $0x01, 124(AX), Y4, Y4
 
 end242:
-	VPAND          Y6, Y2, Y7
-	VPMADDUBSW     64(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPMADDUBSW     96(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x02
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
 	JLE            end243
-	VBROADCASTI128 44(AX), Y7
+	VBROADCASTI128 24(AX), Y4
 
 end243:
-	CMPQ        SI, $0x06
+	CMPQ        R8, $0x05
 	JLE         end244
-	VINSERTI128 $0x01, 124(AX), Y7, Y7
+	VINSERTI128 $0x01, 104(AX), Y4, Y4
 
 end244:
-	VPAND          Y7, Y2, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPMADDUBSW     160(BX), Y7, Y7
-	VPADDW         Y8, Y7, Y7
-	VPXOR          Y8, Y8, Y8
-	CMPQ           SI, $0x03
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
 	JLE            end245
-	VBROADCASTI128 64(AX), Y8
+	VBROADCASTI128 64(AX), Y5
 
 end245:
-	CMPQ        SI, $0x07
+	CMPQ        R8, $0x07
 	JLE         end246
-	VINSERTI128 $0x01, 144(AX), Y8, Y8
+	VINSERTI128 $0x01, 144(AX), Y5, Y5
 
 end246:
-	VPAND        Y8, Y2, Y9
-	VPMADDUBSW   192(BX), Y9, Y9
-	VPSRLD       $0x04, Y8, Y8
-	VPAND        Y8, Y2, Y8
-	VPMADDUBSW   224(BX), Y8, Y8
-	VPADDW       Y9, Y8, Y8
-	VPUNPCKLDQ   Y6, Y5, Y9
-	VPUNPCKHDQ   Y6, Y5, Y5
-	VPADDW       Y5, Y9, Y5
-	VPUNPCKLDQ   Y8, Y7, Y6
-	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDW       Y7, Y6, Y6
-	VPUNPCKLQDQ  Y6, Y5, Y7
-	VPUNPCKHQDQ  Y6, Y5, Y5
-	VPADDW       Y5, Y7, Y5
-	VPMADDWD     Y3, Y5, Y5
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VMOVUPS      288(BX), Y1
-	VFNMADD231PS Y4, Y1, Y5
-	VFMADD132PS  256(BX), Y0, Y5
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y5, Y0, Y0
-	IMUL3Q       $0x14, SI, SI
-	ADDQ         SI, AX
+	VPAND      Y5, Y3, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDW     Y2, Y5, Y2
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end247
+	VPBLENDW   $0x02, 18(AX), X4, X4
 
-end225:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end247:
+	CMPQ     R8, $0x02
+	JLE      end248
+	VPBLENDW $0x04, 36(AX), X4, X4
+
+end248:
+	CMPQ     R8, $0x03
+	JLE      end249
+	VPBLENDW $0x08, 54(AX), X4, X4
+
+end249:
+	CMPQ     R8, $0x04
+	JLE      end250
+	VPBLENDW $0x10, 72(AX), X4, X4
+
+end250:
+	CMPQ     R8, $0x05
+	JLE      end251
+	VPBLENDW $0x20, 90(AX), X4, X4
+
+end251:
+	CMPQ     R8, $0x06
+	JLE      end252
+	VPBLENDW $0x40, 108(AX), X4, X4
+
+end252:
+	CMPQ     R8, $0x07
+	JLE      end253
+	VPBLENDW $0x80, 126(AX), X4, X4
+
+end253:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(AX), X5
+	CMPQ      R8, $0x01
+	JLE       end254
+	VPBLENDW  $0x02, 20(AX), X5, X5
+
+end254:
+	CMPQ     R8, $0x02
+	JLE      end255
+	VPBLENDW $0x04, 38(AX), X5, X5
+
+end255:
+	CMPQ     R8, $0x03
+	JLE      end256
+	VPBLENDW $0x08, 56(AX), X5, X5
+
+end256:
+	CMPQ     R8, $0x04
+	JLE      end257
+	VPBLENDW $0x10, 74(AX), X5, X5
+
+end257:
+	CMPQ     R8, $0x05
+	JLE      end258
+	VPBLENDW $0x20, 92(AX), X5, X5
+
+end258:
+	CMPQ     R8, $0x06
+	JLE      end259
+	VPBLENDW $0x40, 110(AX), X5, X5
+
+end259:
+	CMPQ     R8, $0x07
+	JLE      end260
+	VPBLENDW $0x80, 128(AX), X5, X5
+
+end260:
+	VPXOR          constant24<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        288(DI), Y4
+	VFNMADD231PS   Y5, Y4, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 4(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end261
+	VINSERTI128    $0x01, 84(BX), Y2, Y2
+
+end261:
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end262
+	VBROADCASTI128 44(BX), Y4
+
+end262:
+	CMPQ        R8, $0x06
+	JLE         end263
+	VINSERTI128 $0x01, 124(BX), Y4, Y4
+
+end263:
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end264
+	VBROADCASTI128 24(BX), Y4
+
+end264:
+	CMPQ        R8, $0x05
+	JLE         end265
+	VINSERTI128 $0x01, 104(BX), Y4, Y4
+
+end265:
+	VPAND          Y4, Y3, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end266
+	VBROADCASTI128 64(BX), Y5
+
+end266:
+	CMPQ        R8, $0x07
+	JLE         end267
+	VINSERTI128 $0x01, 144(BX), Y5, Y5
+
+end267:
+	VPAND      Y5, Y3, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDW     Y2, Y5, Y2
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end268
+	VPBLENDW   $0x02, 18(BX), X4, X4
+
+end268:
+	CMPQ     R8, $0x02
+	JLE      end269
+	VPBLENDW $0x04, 36(BX), X4, X4
+
+end269:
+	CMPQ     R8, $0x03
+	JLE      end270
+	VPBLENDW $0x08, 54(BX), X4, X4
+
+end270:
+	CMPQ     R8, $0x04
+	JLE      end271
+	VPBLENDW $0x10, 72(BX), X4, X4
+
+end271:
+	CMPQ     R8, $0x05
+	JLE      end272
+	VPBLENDW $0x20, 90(BX), X4, X4
+
+end272:
+	CMPQ     R8, $0x06
+	JLE      end273
+	VPBLENDW $0x40, 108(BX), X4, X4
+
+end273:
+	CMPQ     R8, $0x07
+	JLE      end274
+	VPBLENDW $0x80, 126(BX), X4, X4
+
+end274:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(BX), X5
+	CMPQ      R8, $0x01
+	JLE       end275
+	VPBLENDW  $0x02, 20(BX), X5, X5
+
+end275:
+	CMPQ     R8, $0x02
+	JLE      end276
+	VPBLENDW $0x04, 38(BX), X5, X5
+
+end276:
+	CMPQ     R8, $0x03
+	JLE      end277
+	VPBLENDW $0x08, 56(BX), X5, X5
+
+end277:
+	CMPQ     R8, $0x04
+	JLE      end278
+	VPBLENDW $0x10, 74(BX), X5, X5
+
+end278:
+	CMPQ     R8, $0x05
+	JLE      end279
+	VPBLENDW $0x20, 92(BX), X5, X5
+
+end279:
+	CMPQ     R8, $0x06
+	JLE      end280
+	VPBLENDW $0x40, 110(BX), X5, X5
+
+end280:
+	CMPQ     R8, $0x07
+	JLE      end281
+	VPBLENDW $0x80, 128(BX), X5, X5
+
+end281:
+	VPXOR        constant24<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      288(DI), Y4
+	VFNMADD231PS Y5, Y4, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end239:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop222
-	JMP          end221
+	DECQ         SI
+	JNZ          loop236
+	JMP          end235
 
-constants219:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant23<>+0(SB), Y3
-	JMP     start220
+constants233:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start234
 
-end221:
+end235:
 	VZEROUPPER
 	RET
 
 // func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ41(SB), NOSPLIT, $0-40
-	JMP constants247
+	JMP constants282
 
-start248:
+start283:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop250:
+loop285:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -4347,90 +4793,90 @@ loop250:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JLE      end251
+	JLE      end286
 	VPBLENDW $0x02, 18(AX), X0, X0
 
-end251:
+end286:
 	CMPQ     CX, $0x02
-	JLE      end252
+	JLE      end287
 	VPBLENDW $0x04, 36(AX), X0, X0
 
-end252:
+end287:
 	CMPQ     CX, $0x03
-	JLE      end253
+	JLE      end288
 	VPBLENDW $0x08, 54(AX), X0, X0
 
-end253:
+end288:
 	CMPQ     CX, $0x04
-	JLE      end254
+	JLE      end289
 	VPBLENDW $0x10, 72(AX), X0, X0
 
-end254:
+end289:
 	CMPQ     CX, $0x05
-	JLE      end255
+	JLE      end290
 	VPBLENDW $0x20, 90(AX), X0, X0
 
-end255:
+end290:
 	CMPQ     CX, $0x06
-	JLE      end256
+	JLE      end291
 	VPBLENDW $0x40, 108(AX), X0, X0
 
-end256:
+end291:
 	CMPQ     CX, $0x07
-	JLE      end257
+	JLE      end292
 	VPBLENDW $0x80, 126(AX), X0, X0
 
-end257:
+end292:
 	VCVTPH2PS X0, Y0
 	VMOVDQU   2(AX), X2
 	CMPQ      CX, $0x01
-	JLE       end258
+	JLE       end293
 	VPBLENDW  $0x02, 20(AX), X2, X2
 
-end258:
+end293:
 	CMPQ     CX, $0x02
-	JLE      end259
+	JLE      end294
 	VPBLENDW $0x04, 38(AX), X2, X2
 
-end259:
+end294:
 	CMPQ     CX, $0x03
-	JLE      end260
+	JLE      end295
 	VPBLENDW $0x08, 56(AX), X2, X2
 
-end260:
+end295:
 	CMPQ     CX, $0x04
-	JLE      end261
+	JLE      end296
 	VPBLENDW $0x10, 74(AX), X2, X2
 
-end261:
+end296:
 	CMPQ     CX, $0x05
-	JLE      end262
+	JLE      end297
 	VPBLENDW $0x20, 92(AX), X2, X2
 
-end262:
+end297:
 	CMPQ     CX, $0x06
-	JLE      end263
+	JLE      end298
 	VPBLENDW $0x40, 110(AX), X2, X2
 
-end263:
+end298:
 	CMPQ     CX, $0x07
-	JLE      end264
+	JLE      end299
 	VPBLENDW $0x80, 128(AX), X2, X2
 
-end264:
+end299:
 	VPXOR          constant24<>+0(SB), X2, X2
 	VCVTPH2PS      X2, Y2
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
 	VMOVDQU        X2, 9216(SI)
 	VEXTRACTI128   $0x01, Y2, 9728(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end265
+	JLE            end300
 	VINSERTI128    $0x01, 84(AX), Y0, Y0
 
-end265:
+end300:
 	VPAND          Y0, Y1, Y2
 	VMOVDQU        X2, (SI)
 	VEXTRACTI128   $0x01, Y2, 4096(SI)
@@ -4438,35 +4884,17 @@ end265:
 	VPAND          Y0, Y1, Y0
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end266
-	VBROADCASTI128 24(AX), Y0
-
-end266:
-	CMPQ        CX, $0x05
-	JLE         end267
-	VINSERTI128 $0x01, 104(AX), Y0, Y0
-
-end267:
-	VPAND          Y0, Y1, Y2
-	VMOVDQU        X2, 1024(SI)
-	VEXTRACTI128   $0x01, Y2, 5120(SI)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end268
+	JLE            end301
 	VBROADCASTI128 44(AX), Y0
 
-end268:
+end301:
 	CMPQ        CX, $0x06
-	JLE         end269
+	JLE         end302
 	VINSERTI128 $0x01, 124(AX), Y0, Y0
 
-end269:
+end302:
 	VPAND          Y0, Y1, Y2
 	VMOVDQU        X2, 2048(SI)
 	VEXTRACTI128   $0x01, Y2, 6144(SI)
@@ -4474,17 +4902,35 @@ end269:
 	VPAND          Y0, Y1, Y0
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end303
+	VBROADCASTI128 24(AX), Y0
+
+end303:
+	CMPQ        CX, $0x05
+	JLE         end304
+	VINSERTI128 $0x01, 104(AX), Y0, Y0
+
+end304:
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, 1024(SI)
+	VEXTRACTI128   $0x01, Y2, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end270
+	JLE            end305
 	VBROADCASTI128 64(AX), Y0
 
-end270:
+end305:
 	CMPQ        CX, $0x07
-	JLE         end271
+	JLE         end306
 	VINSERTI128 $0x01, 144(AX), Y0, Y0
 
-end271:
+end306:
 	VPAND        Y0, Y1, Y2
 	VMOVDQU      X2, 3072(SI)
 	VEXTRACTI128 $0x01, Y2, 7168(SI)
@@ -4495,14 +4941,14 @@ end271:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop250
-	JMP          end249
+	JNZ          loop285
+	JMP          end284
 
-constants247:
+constants282:
 	VMOVUPS constant20<>+0(SB), Y1
-	JMP     start248
+	JMP     start283
 
-end249:
+end284:
 	VZEROUPPER
 	RET
 
@@ -4512,7 +4958,7 @@ TEXT ·panel32MinimumRun8AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop272:
+loop307:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -4579,7 +5025,7 @@ loop272:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop272
+	JNZ       loop307
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -4587,18 +5033,18 @@ loop272:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop273:
+loop308:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop274:
+loop309:
 	MOVQ lines+48(FP), R10
 
-loop275:
+loop310:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop275
+	JNZ        loop310
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -4635,10 +5081,10 @@ loop275:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y10
+	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop276:
+loop311:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -4674,10 +5120,10 @@ loop276:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop276
+	JNZ          loop311
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop274
+	JNZ          loop309
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -4685,23 +5131,23 @@ loop276:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop273
+	JNZ          loop308
 	VZEROUPPER
 	RET
 
 // func decodeQ50(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeQ50(SB), NOSPLIT, $448-24
-	JMP constants277
+	JMP constants312
 
-start278:
+start313:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span280:
+span315:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -4710,187 +5156,195 @@ span280:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JLE        end281
+	JLE        end316
 	VPBLENDW   $0x02, 20(AX), X0, X0
 
-end281:
+end316:
 	CMPQ     DX, $0x02
-	JLE      end282
+	JLE      end317
 	VPBLENDW $0x04, 40(AX), X0, X0
 
-end282:
+end317:
 	CMPQ     DX, $0x03
-	JLE      end283
+	JLE      end318
 	VPBLENDW $0x08, 60(AX), X0, X0
 
-end283:
+end318:
 	CMPQ     DX, $0x04
-	JLE      end284
+	JLE      end319
 	VPBLENDW $0x10, 80(AX), X0, X0
 
-end284:
+end319:
 	CMPQ     DX, $0x05
-	JLE      end285
+	JLE      end320
 	VPBLENDW $0x20, 100(AX), X0, X0
 
-end285:
+end320:
 	CMPQ     DX, $0x06
-	JLE      end286
+	JLE      end321
 	VPBLENDW $0x40, 120(AX), X0, X0
 
-end286:
+end321:
 	CMPQ     DX, $0x07
-	JLE      end287
+	JLE      end322
 	VPBLENDW $0x80, 140(AX), X0, X0
 
-end287:
+end322:
 	VCVTPH2PS      X0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 6(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end288
+	JLE            end323
 	VINSERTI128    $0x01, 94(AX), Y0, Y0
 
-end288:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 2(AX), Y4
+end323:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
 	CMPQ           DX, $0x04
-	JLE            end289
-	VINSERTI128    $0x01, 90(AX), Y4, Y4
+	JLE            end324
+	VINSERTI128    $0x01, 90(AX), Y3, Y3
 
-end289:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant28<>+0(SB), Y3, Y3
-	VMOVDQU        X3, (BX)
-	VEXTRACTI128   $0x01, Y3, 128(BX)
+end324:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPSUBB         constant28<>+0(SB), Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VPSUBB         constant28<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end290
-	VBROADCASTI128 28(AX), Y0
-
-end290:
-	CMPQ        DX, $0x05
-	JLE         end291
-	VINSERTI128 $0x01, 116(AX), Y0, Y0
-
-end291:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	CMPQ           DX, $0x01
-	JLE            end292
-	VBROADCASTI128 24(AX), Y4
-
-end292:
-	CMPQ        DX, $0x05
-	JLE         end293
-	VINSERTI128 $0x01, 112(AX), Y4, Y4
-
-end293:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant28<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 32(BX)
-	VEXTRACTI128   $0x01, Y3, 160(BX)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
-	VPSUBB         constant28<>+0(SB), Y0, Y0
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end294
+	JLE            end325
 	VBROADCASTI128 50(AX), Y0
 
-end294:
+end325:
 	CMPQ        DX, $0x06
-	JLE         end295
+	JLE         end326
 	VINSERTI128 $0x01, 138(AX), Y0, Y0
 
-end295:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end326:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           DX, $0x02
-	JLE            end296
-	VBROADCASTI128 46(AX), Y4
+	JLE            end327
+	VBROADCASTI128 46(AX), Y3
 
-end296:
+end327:
 	CMPQ        DX, $0x06
-	JLE         end297
-	VINSERTI128 $0x01, 134(AX), Y4, Y4
+	JLE         end328
+	VINSERTI128 $0x01, 134(AX), Y3, Y3
 
-end297:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant28<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 64(BX)
-	VEXTRACTI128   $0x01, Y3, 192(BX)
+end328:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPSUBB         constant28<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VPSUBB         constant28<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end329
+	VBROADCASTI128 28(AX), Y0
+
+end329:
+	CMPQ        DX, $0x05
+	JLE         end330
+	VINSERTI128 $0x01, 116(AX), Y0, Y0
+
+end330:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           DX, $0x01
+	JLE            end331
+	VBROADCASTI128 24(AX), Y3
+
+end331:
+	CMPQ        DX, $0x05
+	JLE         end332
+	VINSERTI128 $0x01, 112(AX), Y3, Y3
+
+end332:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPSUBB         constant28<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
+	VPSUBB         constant28<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end298
+	JLE            end333
 	VBROADCASTI128 72(AX), Y0
 
-end298:
+end333:
 	CMPQ        DX, $0x07
-	JLE         end299
+	JLE         end334
 	VINSERTI128 $0x01, 160(AX), Y0, Y0
 
-end299:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end334:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           DX, $0x03
-	JLE            end300
-	VBROADCASTI128 68(AX), Y4
+	JLE            end335
+	VBROADCASTI128 68(AX), Y3
 
-end300:
+end335:
 	CMPQ        DX, $0x07
-	JLE         end301
-	VINSERTI128 $0x01, 156(AX), Y4, Y4
+	JLE         end336
+	VINSERTI128 $0x01, 156(AX), Y3, Y3
 
-end301:
-	VPSHUFB      constant25<>+0(SB), Y4, Y5
-	VPAND        constant26<>+0(SB), Y5, Y5
-	VPSIGNB      Y5, Y2, Y5
-	VPOR         Y3, Y5, Y3
-	VPSUBB       constant28<>+0(SB), Y3, Y3
-	VMOVDQU      X3, 96(BX)
-	VEXTRACTI128 $0x01, Y3, 224(BX)
+end336:
+	VPSHUFB      constant25<>+0(SB), Y3, Y4
+	VPAND        constant26<>+0(SB), Y4, Y4
+	VMOVUPS      constant27<>+0(SB), Y5
+	VPSIGNB      Y4, Y5, Y4
+	VPOR         Y2, Y4, Y2
+	VPSUBB       constant28<>+0(SB), Y2, Y2
+	VMOVDQU      X2, 96(BX)
+	VEXTRACTI128 $0x01, Y2, 224(BX)
 	VPSRLD       $0x04, Y0, Y0
 	VPAND        Y0, Y1, Y0
-	VPSHUFB      constant29<>+0(SB), Y4, Y3
-	VPAND        constant26<>+0(SB), Y3, Y3
-	VPSIGNB      Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
+	VPSHUFB      constant29<>+0(SB), Y3, Y2
+	VPAND        constant26<>+0(SB), Y2, Y2
+	VMOVUPS      constant27<>+0(SB), Y3
+	VPSIGNB      Y2, Y3, Y2
+	VPOR         Y0, Y2, Y0
 	VPSUBB       constant28<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
@@ -4899,39 +5353,38 @@ end301:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop302:
+loop337:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VPMOVSXBD    (BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop302
+	JNZ          loop337
 	ADDQ         $0x000000b0, AX
 	SUBQ         $0x08, DX
-	JG           span280
-	JMP          end279
+	JG           span315
+	JMP          end314
 
-constants277:
+constants312:
 	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant27<>+0(SB), Y2
-	JMP     start278
+	JMP     start313
 
-end279:
+end314:
 	VZEROUPPER
 	RET
 
@@ -4965,360 +5418,704 @@ DATA constant29<>+16(SB)/8, $0x0202020202020202
 DATA constant29<>+24(SB)/8, $0x0303030303030303
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-// func streamQ50AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX2(SB), NOSPLIT, $0-40
-	JMP constants303
+TEXT ·streamQ50AVX2(SB), NOSPLIT, $0-64
+	JMP constants338
 
-start304:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start339:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop306:
-	MOVQ   x+8(FP), BX
+loop341:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end308
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end343
 
-loop307:
+loop342:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 20(AX), X1, X1
-	VPBLENDW       $0x04, 40(AX), X1, X1
-	VPBLENDW       $0x08, 60(AX), X1, X1
-	VPBLENDW       $0x10, 80(AX), X1, X1
-	VPBLENDW       $0x20, 100(AX), X1, X1
-	VPBLENDW       $0x40, 120(AX), X1, X1
-	VPBLENDW       $0x80, 140(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 6(AX), Y5
-	VINSERTI128    $0x01, 94(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VBROADCASTI128 2(AX), Y7
-	VINSERTI128    $0x01, 90(AX), Y7, Y7
-	VPSHUFB        constant25<>+0(SB), Y7, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     (BX), Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y7
-	VPAND          constant26<>+0(SB), Y7, Y7
-	VPSIGNB        Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
-	VPMADDUBSW     32(BX), Y5, Y5
-	VPADDW         Y6, Y5, Y5
-	VBROADCASTI128 28(AX), Y6
-	VINSERTI128    $0x01, 116(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VBROADCASTI128 24(AX), Y8
-	VINSERTI128    $0x01, 112(AX), Y8, Y8
+	VBROADCASTI128 6(AX), Y2
+	VINSERTI128    $0x01, 94(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 2(AX), Y5
+	VINSERTI128    $0x01, 90(AX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 6(BX), Y6
+	VINSERTI128    $0x01, 94(BX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VBROADCASTI128 2(BX), Y8
+	VINSERTI128    $0x01, 90(BX), Y8, Y8
 	VPSHUFB        constant25<>+0(SB), Y8, Y9
 	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
 	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     64(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPMADDUBSW     (DI), Y7, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y5, Y9, Y5
+	VPOR           Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VPSRLD         $0x04, Y6, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y8, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPMADDUBSW     32(DI), Y4, Y4
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTI128 50(AX), Y5
+	VINSERTI128    $0x01, 138(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 46(AX), Y7
+	VINSERTI128    $0x01, 134(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
 	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
 	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     96(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VBROADCASTI128 50(AX), Y7
-	VINSERTI128    $0x01, 138(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VBROADCASTI128 46(AX), Y9
-	VINSERTI128    $0x01, 134(AX), Y9, Y9
-	VPSHUFB        constant25<>+0(SB), Y9, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        constant29<>+0(SB), Y9, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     160(BX), Y7, Y7
-	VPADDW         Y8, Y7, Y7
-	VBROADCASTI128 72(AX), Y8
-	VINSERTI128    $0x01, 160(AX), Y8, Y8
-	VPAND          Y8, Y2, Y9
-	VBROADCASTI128 68(AX), Y10
-	VINSERTI128    $0x01, 156(AX), Y10, Y10
+	VPMADDUBSW     128(DI), Y6, Y6
+	VBROADCASTI128 50(BX), Y8
+	VINSERTI128    $0x01, 138(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VBROADCASTI128 46(BX), Y10
+	VINSERTI128    $0x01, 134(BX), Y10, Y10
 	VPSHUFB        constant25<>+0(SB), Y10, Y11
 	VPAND          constant26<>+0(SB), Y11, Y11
-	VPSIGNB        Y11, Y3, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
 	VPOR           Y9, Y11, Y9
-	VPMADDUBSW     192(BX), Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPSHUFB        constant29<>+0(SB), Y10, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     224(BX), Y8, Y8
-	VPADDW         Y9, Y8, Y8
-	VPUNPCKLDQ     Y6, Y5, Y9
-	VPUNPCKHDQ     Y6, Y5, Y5
-	VPADDW         Y5, Y9, Y5
-	VPUNPCKLDQ     Y8, Y7, Y6
-	VPUNPCKHDQ     Y8, Y7, Y7
-	VPADDW         Y7, Y6, Y6
-	VPMADDWD       Y4, Y5, Y5
-	VPMADDWD       Y4, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        288(BX), Y6
-	VFNMADD231PS   constant30<>+0(SB), Y6, Y5
-	VMULPS         Y1, Y5, Y5
-	VFMADD231PS    256(BX), Y5, Y0
-	ADDQ           $0x000000b0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop307
-
-end308:
-	TESTQ      SI, SI
-	JZ         end309
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end310
-	VPBLENDW   $0x02, 20(AX), X1, X1
-
-end310:
-	CMPQ     SI, $0x02
-	JLE      end311
-	VPBLENDW $0x04, 40(AX), X1, X1
-
-end311:
-	CMPQ     SI, $0x03
-	JLE      end312
-	VPBLENDW $0x08, 60(AX), X1, X1
-
-end312:
-	CMPQ     SI, $0x04
-	JLE      end313
-	VPBLENDW $0x10, 80(AX), X1, X1
-
-end313:
-	CMPQ     SI, $0x05
-	JLE      end314
-	VPBLENDW $0x20, 100(AX), X1, X1
-
-end314:
-	CMPQ     SI, $0x06
-	JLE      end315
-	VPBLENDW $0x40, 120(AX), X1, X1
-
-end315:
-	CMPQ     SI, $0x07
-	JLE      end316
-	VPBLENDW $0x80, 140(AX), X1, X1
-
-end316:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y5, Y5, Y5
-	VBROADCASTI128 6(AX), Y5
-	CMPQ           SI, $0x04
-	JLE            end317
-	VINSERTI128    $0x01, 94(AX), Y5, Y5
-
-end317:
-	VPAND          Y5, Y2, Y6
-	VPXOR          Y7, Y7, Y7
-	VBROADCASTI128 2(AX), Y7
-	CMPQ           SI, $0x04
-	JLE            end318
-	VINSERTI128    $0x01, 90(AX), Y7, Y7
-
-end318:
-	VPSHUFB        constant25<>+0(SB), Y7, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     (BX), Y6, Y6
+	VPMADDUBSW     128(DI), Y9, Y9
 	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
+	VPAND          Y5, Y3, Y5
 	VPSHUFB        constant29<>+0(SB), Y7, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
-	VPSIGNB        Y7, Y3, Y7
+	VMOVUPS        constant27<>+0(SB), Y11
+	VPSIGNB        Y7, Y11, Y7
 	VPOR           Y5, Y7, Y5
-	VPMADDUBSW     32(BX), Y5, Y5
+	VPMADDUBSW     160(DI), Y5, Y5
 	VPADDW         Y6, Y5, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x01
-	JLE            end319
-	VBROADCASTI128 28(AX), Y6
-
-end319:
-	CMPQ        SI, $0x05
-	JLE         end320
-	VINSERTI128 $0x01, 116(AX), Y6, Y6
-
-end320:
-	VPAND          Y6, Y2, Y7
-	VPXOR          Y8, Y8, Y8
-	CMPQ           SI, $0x01
-	JLE            end321
-	VBROADCASTI128 24(AX), Y8
-
-end321:
-	CMPQ        SI, $0x05
-	JLE         end322
-	VINSERTI128 $0x01, 112(AX), Y8, Y8
-
-end322:
-	VPSHUFB        constant25<>+0(SB), Y8, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     64(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPSRLD         $0x04, Y8, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        constant29<>+0(SB), Y10, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VPMADDUBSW     160(DI), Y6, Y6
+	VPADDW         Y9, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDW         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTI128 28(AX), Y5
+	VINSERTI128    $0x01, 116(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 24(AX), Y7
+	VINSERTI128    $0x01, 112(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
 	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
 	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     96(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x02
-	JLE            end323
-	VBROADCASTI128 50(AX), Y7
-
-end323:
-	CMPQ        SI, $0x06
-	JLE         end324
-	VINSERTI128 $0x01, 138(AX), Y7, Y7
-
-end324:
-	VPAND          Y7, Y2, Y8
-	VPXOR          Y9, Y9, Y9
-	CMPQ           SI, $0x02
-	JLE            end325
-	VBROADCASTI128 46(AX), Y9
-
-end325:
-	CMPQ        SI, $0x06
-	JLE         end326
-	VINSERTI128 $0x01, 134(AX), Y9, Y9
-
-end326:
+	VPMADDUBSW     64(DI), Y6, Y6
+	VBROADCASTI128 28(BX), Y8
+	VINSERTI128    $0x01, 116(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VBROADCASTI128 24(BX), Y10
+	VINSERTI128    $0x01, 112(BX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     64(DI), Y9, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y11
+	VPSIGNB        Y7, Y11, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     96(DI), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPSRLD         $0x04, Y8, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        constant29<>+0(SB), Y10, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VPMADDUBSW     96(DI), Y6, Y6
+	VPADDW         Y9, Y6, Y6
+	VBROADCASTI128 72(AX), Y7
+	VINSERTI128    $0x01, 160(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VBROADCASTI128 68(AX), Y9
+	VINSERTI128    $0x01, 156(AX), Y9, Y9
 	VPSHUFB        constant25<>+0(SB), Y9, Y10
 	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
+	VMOVUPS        constant27<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
 	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
+	VPMADDUBSW     192(DI), Y8, Y8
+	VBROADCASTI128 72(BX), Y10
+	VINSERTI128    $0x01, 160(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VBROADCASTI128 68(BX), Y12
+	VINSERTI128    $0x01, 156(BX), Y12, Y12
+	VPSHUFB        constant25<>+0(SB), Y12, Y13
+	VPAND          constant26<>+0(SB), Y13, Y13
+	VMOVUPS        constant27<>+0(SB), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPOR           Y11, Y13, Y11
+	VPMADDUBSW     192(DI), Y11, Y11
 	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
+	VPAND          Y7, Y3, Y7
 	VPSHUFB        constant29<>+0(SB), Y9, Y9
 	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
+	VMOVUPS        constant27<>+0(SB), Y13
+	VPSIGNB        Y9, Y13, Y9
 	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     160(BX), Y7, Y7
+	VPMADDUBSW     224(DI), Y7, Y7
 	VPADDW         Y8, Y7, Y7
-	VPXOR          Y8, Y8, Y8
-	CMPQ           SI, $0x03
-	JLE            end327
-	VBROADCASTI128 72(AX), Y8
+	VPSRLD         $0x04, Y10, Y8
+	VPAND          Y8, Y3, Y8
+	VPSHUFB        constant29<>+0(SB), Y12, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPADDW         Y11, Y8, Y8
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y5
+	VPUNPCKLDQ     Y5, Y4, Y6
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 20(AX), X5, X5
+	VPBLENDW       $0x04, 40(AX), X5, X5
+	VPBLENDW       $0x08, 60(AX), X5, X5
+	VPBLENDW       $0x10, 80(AX), X5, X5
+	VPBLENDW       $0x20, 100(AX), X5, X5
+	VPBLENDW       $0x40, 120(AX), X5, X5
+	VPBLENDW       $0x80, 140(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        (BX), X6
+	VPBLENDW       $0x02, 20(BX), X6, X6
+	VPBLENDW       $0x04, 40(BX), X6, X6
+	VPBLENDW       $0x08, 60(BX), X6, X6
+	VPBLENDW       $0x10, 80(BX), X6, X6
+	VPBLENDW       $0x20, 100(BX), X6, X6
+	VPBLENDW       $0x40, 120(BX), X6, X6
+	VPBLENDW       $0x80, 140(BX), X6, X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant30<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x000000b0, AX
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant30<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000b0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop342
 
-end327:
-	CMPQ        SI, $0x07
-	JLE         end328
-	VINSERTI128 $0x01, 160(AX), Y8, Y8
+end343:
+	TESTQ          R8, R8
+	JZ             end344
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x16, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 6(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end345
+	VINSERTI128    $0x01, 94(AX), Y2, Y2
 
-end328:
-	VPAND          Y8, Y2, Y9
-	VPXOR          Y10, Y10, Y10
-	CMPQ           SI, $0x03
-	JLE            end329
-	VBROADCASTI128 68(AX), Y10
+end345:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 2(AX), Y5
+	CMPQ           R8, $0x04
+	JLE            end346
+	VINSERTI128    $0x01, 90(AX), Y5, Y5
 
-end329:
-	CMPQ        SI, $0x07
-	JLE         end330
-	VINSERTI128 $0x01, 156(AX), Y10, Y10
+end346:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end347
+	VBROADCASTI128 50(AX), Y4
 
-end330:
-	VPSHUFB      constant25<>+0(SB), Y10, Y11
-	VPAND        constant26<>+0(SB), Y11, Y11
-	VPSIGNB      Y11, Y3, Y11
-	VPOR         Y9, Y11, Y9
-	VPMADDUBSW   192(BX), Y9, Y9
-	VPSRLD       $0x04, Y8, Y8
-	VPAND        Y8, Y2, Y8
-	VPSHUFB      constant29<>+0(SB), Y10, Y10
-	VPAND        constant26<>+0(SB), Y10, Y10
-	VPSIGNB      Y10, Y3, Y10
-	VPOR         Y8, Y10, Y8
-	VPMADDUBSW   224(BX), Y8, Y8
-	VPADDW       Y9, Y8, Y8
-	VPUNPCKLDQ   Y6, Y5, Y9
-	VPUNPCKHDQ   Y6, Y5, Y5
-	VPADDW       Y5, Y9, Y5
-	VPUNPCKLDQ   Y8, Y7, Y6
-	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDW       Y7, Y6, Y6
-	VPMADDWD     Y4, Y5, Y5
-	VPMADDWD     Y4, Y6, Y6
-	VPUNPCKLQDQ  Y6, Y5, Y7
-	VPUNPCKHQDQ  Y6, Y5, Y5
-	VPADDD       Y5, Y7, Y5
-	VCVTDQ2PS    Y5, Y5
-	VMOVUPS      288(BX), Y6
-	VFNMADD231PS constant30<>+0(SB), Y6, Y5
-	VMULPS       Y1, Y5, Y5
-	VFMADD132PS  256(BX), Y0, Y5
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y5, Y0, Y0
-	IMUL3Q       $0x16, SI, SI
-	ADDQ         SI, AX
+end347:
+	CMPQ        R8, $0x06
+	JLE         end348
+	VINSERTI128 $0x01, 138(AX), Y4, Y4
 
-end309:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end348:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x02
+	JLE            end349
+	VBROADCASTI128 46(AX), Y6
+
+end349:
+	CMPQ        R8, $0x06
+	JLE         end350
+	VINSERTI128 $0x01, 134(AX), Y6, Y6
+
+end350:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end351
+	VBROADCASTI128 28(AX), Y4
+
+end351:
+	CMPQ        R8, $0x05
+	JLE         end352
+	VINSERTI128 $0x01, 116(AX), Y4, Y4
+
+end352:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end353
+	VBROADCASTI128 24(AX), Y6
+
+end353:
+	CMPQ        R8, $0x05
+	JLE         end354
+	VINSERTI128 $0x01, 112(AX), Y6, Y6
+
+end354:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end355
+	VBROADCASTI128 72(AX), Y5
+
+end355:
+	CMPQ        R8, $0x07
+	JLE         end356
+	VINSERTI128 $0x01, 160(AX), Y5, Y5
+
+end356:
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x03
+	JLE            end357
+	VBROADCASTI128 68(AX), Y7
+
+end357:
+	CMPQ        R8, $0x07
+	JLE         end358
+	VINSERTI128 $0x01, 156(AX), Y7, Y7
+
+end358:
+	VPSHUFB    constant25<>+0(SB), Y7, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y6, Y8, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPSHUFB    constant29<>+0(SB), Y7, Y7
+	VPAND      constant26<>+0(SB), Y7, Y7
+	VMOVUPS    constant27<>+0(SB), Y8
+	VPSIGNB    Y7, Y8, Y7
+	VPOR       Y5, Y7, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end359
+	VPBLENDW   $0x02, 20(AX), X4, X4
+
+end359:
+	CMPQ     R8, $0x02
+	JLE      end360
+	VPBLENDW $0x04, 40(AX), X4, X4
+
+end360:
+	CMPQ     R8, $0x03
+	JLE      end361
+	VPBLENDW $0x08, 60(AX), X4, X4
+
+end361:
+	CMPQ     R8, $0x04
+	JLE      end362
+	VPBLENDW $0x10, 80(AX), X4, X4
+
+end362:
+	CMPQ     R8, $0x05
+	JLE      end363
+	VPBLENDW $0x20, 100(AX), X4, X4
+
+end363:
+	CMPQ     R8, $0x06
+	JLE      end364
+	VPBLENDW $0x40, 120(AX), X4, X4
+
+end364:
+	CMPQ     R8, $0x07
+	JLE      end365
+	VPBLENDW $0x80, 140(AX), X4, X4
+
+end365:
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   constant30<>+0(SB), Y5, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 6(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end366
+	VINSERTI128    $0x01, 94(BX), Y2, Y2
+
+end366:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 2(BX), Y5
+	CMPQ           R8, $0x04
+	JLE            end367
+	VINSERTI128    $0x01, 90(BX), Y5, Y5
+
+end367:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end368
+	VBROADCASTI128 50(BX), Y4
+
+end368:
+	CMPQ        R8, $0x06
+	JLE         end369
+	VINSERTI128 $0x01, 138(BX), Y4, Y4
+
+end369:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x02
+	JLE            end370
+	VBROADCASTI128 46(BX), Y6
+
+end370:
+	CMPQ        R8, $0x06
+	JLE         end371
+	VINSERTI128 $0x01, 134(BX), Y6, Y6
+
+end371:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end372
+	VBROADCASTI128 28(BX), Y4
+
+end372:
+	CMPQ        R8, $0x05
+	JLE         end373
+	VINSERTI128 $0x01, 116(BX), Y4, Y4
+
+end373:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end374
+	VBROADCASTI128 24(BX), Y6
+
+end374:
+	CMPQ        R8, $0x05
+	JLE         end375
+	VINSERTI128 $0x01, 112(BX), Y6, Y6
+
+end375:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end376
+	VBROADCASTI128 72(BX), Y5
+
+end376:
+	CMPQ        R8, $0x07
+	JLE         end377
+	VINSERTI128 $0x01, 160(BX), Y5, Y5
+
+end377:
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x03
+	JLE            end378
+	VBROADCASTI128 68(BX), Y7
+
+end378:
+	CMPQ        R8, $0x07
+	JLE         end379
+	VINSERTI128 $0x01, 156(BX), Y7, Y7
+
+end379:
+	VPSHUFB    constant25<>+0(SB), Y7, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y6, Y8, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPSHUFB    constant29<>+0(SB), Y7, Y7
+	VPAND      constant26<>+0(SB), Y7, Y7
+	VMOVUPS    constant27<>+0(SB), Y8
+	VPSIGNB    Y7, Y8, Y7
+	VPOR       Y5, Y7, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end380
+	VPBLENDW   $0x02, 20(BX), X4, X4
+
+end380:
+	CMPQ     R8, $0x02
+	JLE      end381
+	VPBLENDW $0x04, 40(BX), X4, X4
+
+end381:
+	CMPQ     R8, $0x03
+	JLE      end382
+	VPBLENDW $0x08, 60(BX), X4, X4
+
+end382:
+	CMPQ     R8, $0x04
+	JLE      end383
+	VPBLENDW $0x10, 80(BX), X4, X4
+
+end383:
+	CMPQ     R8, $0x05
+	JLE      end384
+	VPBLENDW $0x20, 100(BX), X4, X4
+
+end384:
+	CMPQ     R8, $0x06
+	JLE      end385
+	VPBLENDW $0x40, 120(BX), X4, X4
+
+end385:
+	CMPQ     R8, $0x07
+	JLE      end386
+	VPBLENDW $0x80, 140(BX), X4, X4
+
+end386:
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y5
+	VFNMADD231PS constant30<>+0(SB), Y5, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end344:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop306
-	JMP          end305
+	DECQ         SI
+	JNZ          loop341
+	JMP          end340
 
-constants303:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant27<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start304
+constants338:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start339
 
-end305:
+end340:
 	VZEROUPPER
 	RET
 
@@ -5331,15 +6128,15 @@ GLOBL constant30<>(SB), RODATA|NOPTR, $32
 // func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ50(SB), NOSPLIT, $0-40
-	JMP constants331
+	JMP constants387
 
-start332:
+start388:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop334:
+loop390:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -5349,195 +6146,202 @@ loop334:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JLE      end335
+	JLE      end391
 	VPBLENDW $0x02, 20(AX), X0, X0
 
-end335:
+end391:
 	CMPQ     CX, $0x02
-	JLE      end336
+	JLE      end392
 	VPBLENDW $0x04, 40(AX), X0, X0
 
-end336:
+end392:
 	CMPQ     CX, $0x03
-	JLE      end337
+	JLE      end393
 	VPBLENDW $0x08, 60(AX), X0, X0
 
-end337:
+end393:
 	CMPQ     CX, $0x04
-	JLE      end338
+	JLE      end394
 	VPBLENDW $0x10, 80(AX), X0, X0
 
-end338:
+end394:
 	CMPQ     CX, $0x05
-	JLE      end339
+	JLE      end395
 	VPBLENDW $0x20, 100(AX), X0, X0
 
-end339:
+end395:
 	CMPQ     CX, $0x06
-	JLE      end340
+	JLE      end396
 	VPBLENDW $0x40, 120(AX), X0, X0
 
-end340:
+end396:
 	CMPQ     CX, $0x07
-	JLE      end341
+	JLE      end397
 	VPBLENDW $0x80, 140(AX), X0, X0
 
-end341:
+end397:
 	VCVTPH2PS      X0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 6(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end342
+	JLE            end398
 	VINSERTI128    $0x01, 94(AX), Y0, Y0
 
-end342:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 2(AX), Y4
+end398:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
 	CMPQ           CX, $0x04
-	JLE            end343
-	VINSERTI128    $0x01, 90(AX), Y4, Y4
+	JLE            end399
+	VINSERTI128    $0x01, 90(AX), Y3, Y3
 
-end343:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, (SI)
-	VEXTRACTI128   $0x01, Y3, 4096(SI)
+end399:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, (SI)
+	VEXTRACTI128   $0x01, Y2, 4096(SI)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end344
-	VBROADCASTI128 28(AX), Y0
-
-end344:
-	CMPQ        CX, $0x05
-	JLE         end345
-	VINSERTI128 $0x01, 116(AX), Y0, Y0
-
-end345:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	CMPQ           CX, $0x01
-	JLE            end346
-	VBROADCASTI128 24(AX), Y4
-
-end346:
-	CMPQ        CX, $0x05
-	JLE         end347
-	VINSERTI128 $0x01, 112(AX), Y4, Y4
-
-end347:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 1024(SI)
-	VEXTRACTI128   $0x01, Y3, 5120(SI)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end348
+	JLE            end400
 	VBROADCASTI128 50(AX), Y0
 
-end348:
+end400:
 	CMPQ        CX, $0x06
-	JLE         end349
+	JLE         end401
 	VINSERTI128 $0x01, 138(AX), Y0, Y0
 
-end349:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end401:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           CX, $0x02
-	JLE            end350
-	VBROADCASTI128 46(AX), Y4
+	JLE            end402
+	VBROADCASTI128 46(AX), Y3
 
-end350:
+end402:
 	CMPQ        CX, $0x06
-	JLE         end351
-	VINSERTI128 $0x01, 134(AX), Y4, Y4
+	JLE         end403
+	VINSERTI128 $0x01, 134(AX), Y3, Y3
 
-end351:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 2048(SI)
-	VEXTRACTI128   $0x01, Y3, 6144(SI)
+end403:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, 2048(SI)
+	VEXTRACTI128   $0x01, Y2, 6144(SI)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end404
+	VBROADCASTI128 28(AX), Y0
+
+end404:
+	CMPQ        CX, $0x05
+	JLE         end405
+	VINSERTI128 $0x01, 116(AX), Y0, Y0
+
+end405:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           CX, $0x01
+	JLE            end406
+	VBROADCASTI128 24(AX), Y3
+
+end406:
+	CMPQ        CX, $0x05
+	JLE         end407
+	VINSERTI128 $0x01, 112(AX), Y3, Y3
+
+end407:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, 1024(SI)
+	VEXTRACTI128   $0x01, Y2, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end352
+	JLE            end408
 	VBROADCASTI128 72(AX), Y0
 
-end352:
+end408:
 	CMPQ        CX, $0x07
-	JLE         end353
+	JLE         end409
 	VINSERTI128 $0x01, 160(AX), Y0, Y0
 
-end353:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end409:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           CX, $0x03
-	JLE            end354
-	VBROADCASTI128 68(AX), Y4
+	JLE            end410
+	VBROADCASTI128 68(AX), Y3
 
-end354:
+end410:
 	CMPQ        CX, $0x07
-	JLE         end355
-	VINSERTI128 $0x01, 156(AX), Y4, Y4
+	JLE         end411
+	VINSERTI128 $0x01, 156(AX), Y3, Y3
 
-end355:
-	VPSHUFB      constant25<>+0(SB), Y4, Y5
-	VPAND        constant26<>+0(SB), Y5, Y5
-	VPSIGNB      Y5, Y2, Y5
-	VPOR         Y3, Y5, Y3
-	VMOVDQU      X3, 3072(SI)
-	VEXTRACTI128 $0x01, Y3, 7168(SI)
+end411:
+	VPSHUFB      constant25<>+0(SB), Y3, Y4
+	VPAND        constant26<>+0(SB), Y4, Y4
+	VMOVUPS      constant27<>+0(SB), Y5
+	VPSIGNB      Y4, Y5, Y4
+	VPOR         Y2, Y4, Y2
+	VMOVDQU      X2, 3072(SI)
+	VEXTRACTI128 $0x01, Y2, 7168(SI)
 	VPSRLD       $0x04, Y0, Y0
 	VPAND        Y0, Y1, Y0
-	VPSHUFB      constant29<>+0(SB), Y4, Y3
-	VPAND        constant26<>+0(SB), Y3, Y3
-	VPSIGNB      Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
+	VPSHUFB      constant29<>+0(SB), Y3, Y2
+	VPAND        constant26<>+0(SB), Y2, Y2
+	VMOVUPS      constant27<>+0(SB), Y3
+	VPSIGNB      Y2, Y3, Y2
+	VPOR         Y0, Y2, Y0
 	VMOVDQU      X0, 3584(SI)
 	VEXTRACTI128 $0x01, Y0, 7680(SI)
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop334
-	JMP          end333
+	JNZ          loop390
+	JMP          end389
 
-constants331:
+constants387:
 	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant27<>+0(SB), Y2
-	JMP     start332
+	JMP     start388
 
-end333:
+end389:
 	VZEROUPPER
 	RET
 
@@ -5547,7 +6351,7 @@ TEXT ·panel32Zero16Run4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop356:
+loop412:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -5614,7 +6418,7 @@ loop356:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop356
+	JNZ       loop412
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -5622,18 +6426,18 @@ loop356:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop357:
+loop413:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop358:
+loop414:
 	MOVQ lines+48(FP), R10
 
-loop359:
+loop415:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop359
+	JNZ        loop415
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -5669,10 +6473,10 @@ loop359:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y9
+	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop360:
+loop416:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VBROADCASTSS 4(R11), Y11
@@ -5709,10 +6513,10 @@ loop360:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop360
+	JNZ          loop416
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop358
+	JNZ          loop414
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -5720,23 +6524,23 @@ loop360:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop357
+	JNZ          loop413
 	VZEROUPPER
 	RET
 
 // func decodeQ51(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ51(SB), NOSPLIT, $448-24
-	JMP constants361
+	JMP constants417
 
-start362:
+start418:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span364:
+span420:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -5745,219 +6549,227 @@ span364:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JLE        end365
+	JLE        end421
 	VPBLENDW   $0x02, 22(AX), X0, X0
 
-end365:
+end421:
 	CMPQ     DX, $0x02
-	JLE      end366
+	JLE      end422
 	VPBLENDW $0x04, 44(AX), X0, X0
 
-end366:
+end422:
 	CMPQ     DX, $0x03
-	JLE      end367
+	JLE      end423
 	VPBLENDW $0x08, 66(AX), X0, X0
 
-end367:
+end423:
 	CMPQ     DX, $0x04
-	JLE      end368
+	JLE      end424
 	VPBLENDW $0x10, 88(AX), X0, X0
 
-end368:
+end424:
 	CMPQ     DX, $0x05
-	JLE      end369
+	JLE      end425
 	VPBLENDW $0x20, 110(AX), X0, X0
 
-end369:
+end425:
 	CMPQ     DX, $0x06
-	JLE      end370
+	JLE      end426
 	VPBLENDW $0x40, 132(AX), X0, X0
 
-end370:
+end426:
 	CMPQ     DX, $0x07
-	JLE      end371
+	JLE      end427
 	VPBLENDW $0x80, 154(AX), X0, X0
 
-end371:
+end427:
 	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X3
+	VMOVDQU   2(AX), X2
 	CMPQ      DX, $0x01
-	JLE       end372
-	VPBLENDW  $0x02, 24(AX), X3, X3
+	JLE       end428
+	VPBLENDW  $0x02, 24(AX), X2, X2
 
-end372:
+end428:
 	CMPQ     DX, $0x02
-	JLE      end373
-	VPBLENDW $0x04, 46(AX), X3, X3
+	JLE      end429
+	VPBLENDW $0x04, 46(AX), X2, X2
 
-end373:
+end429:
 	CMPQ     DX, $0x03
-	JLE      end374
-	VPBLENDW $0x08, 68(AX), X3, X3
+	JLE      end430
+	VPBLENDW $0x08, 68(AX), X2, X2
 
-end374:
+end430:
 	CMPQ     DX, $0x04
-	JLE      end375
-	VPBLENDW $0x10, 90(AX), X3, X3
+	JLE      end431
+	VPBLENDW $0x10, 90(AX), X2, X2
 
-end375:
+end431:
 	CMPQ     DX, $0x05
-	JLE      end376
-	VPBLENDW $0x20, 112(AX), X3, X3
+	JLE      end432
+	VPBLENDW $0x20, 112(AX), X2, X2
 
-end376:
+end432:
 	CMPQ     DX, $0x06
-	JLE      end377
-	VPBLENDW $0x40, 134(AX), X3, X3
+	JLE      end433
+	VPBLENDW $0x40, 134(AX), X2, X2
 
-end377:
+end433:
 	CMPQ     DX, $0x07
-	JLE      end378
-	VPBLENDW $0x80, 156(AX), X3, X3
+	JLE      end434
+	VPBLENDW $0x80, 156(AX), X2, X2
 
-end378:
-	VPXOR          constant24<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
+end434:
+	VPXOR          constant24<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y3, 320(BX)
-	VPXOR          Y0, Y0, Y0
+	VMOVUPS        Y2, 320(BX)
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 8(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end379
+	JLE            end435
 	VINSERTI128    $0x01, 104(AX), Y0, Y0
 
-end379:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 4(AX), Y4
+end435:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 4(AX), Y3
 	CMPQ           DX, $0x04
-	JLE            end380
-	VINSERTI128    $0x01, 100(AX), Y4, Y4
+	JLE            end436
+	VINSERTI128    $0x01, 100(AX), Y3, Y3
 
-end380:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, (BX)
-	VEXTRACTI128   $0x01, Y3, 128(BX)
+end436:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end381
-	VBROADCASTI128 32(AX), Y0
-
-end381:
-	CMPQ        DX, $0x05
-	JLE         end382
-	VINSERTI128 $0x01, 128(AX), Y0, Y0
-
-end382:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	CMPQ           DX, $0x01
-	JLE            end383
-	VBROADCASTI128 28(AX), Y4
-
-end383:
-	CMPQ        DX, $0x05
-	JLE         end384
-	VINSERTI128 $0x01, 124(AX), Y4, Y4
-
-end384:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 32(BX)
-	VEXTRACTI128   $0x01, Y3, 160(BX)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end385
+	JLE            end437
 	VBROADCASTI128 56(AX), Y0
 
-end385:
+end437:
 	CMPQ        DX, $0x06
-	JLE         end386
+	JLE         end438
 	VINSERTI128 $0x01, 152(AX), Y0, Y0
 
-end386:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end438:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           DX, $0x02
-	JLE            end387
-	VBROADCASTI128 52(AX), Y4
+	JLE            end439
+	VBROADCASTI128 52(AX), Y3
 
-end387:
+end439:
 	CMPQ        DX, $0x06
-	JLE         end388
-	VINSERTI128 $0x01, 148(AX), Y4, Y4
+	JLE         end440
+	VINSERTI128 $0x01, 148(AX), Y3, Y3
 
-end388:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 64(BX)
-	VEXTRACTI128   $0x01, Y3, 192(BX)
+end440:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end441
+	VBROADCASTI128 32(AX), Y0
+
+end441:
+	CMPQ        DX, $0x05
+	JLE         end442
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
+
+end442:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           DX, $0x01
+	JLE            end443
+	VBROADCASTI128 28(AX), Y3
+
+end443:
+	CMPQ        DX, $0x05
+	JLE         end444
+	VINSERTI128 $0x01, 124(AX), Y3, Y3
+
+end444:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end389
+	JLE            end445
 	VBROADCASTI128 80(AX), Y0
 
-end389:
+end445:
 	CMPQ        DX, $0x07
-	JLE         end390
+	JLE         end446
 	VINSERTI128 $0x01, 176(AX), Y0, Y0
 
-end390:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end446:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           DX, $0x03
-	JLE            end391
-	VBROADCASTI128 76(AX), Y4
+	JLE            end447
+	VBROADCASTI128 76(AX), Y3
 
-end391:
+end447:
 	CMPQ        DX, $0x07
-	JLE         end392
-	VINSERTI128 $0x01, 172(AX), Y4, Y4
+	JLE         end448
+	VINSERTI128 $0x01, 172(AX), Y3, Y3
 
-end392:
-	VPSHUFB      constant25<>+0(SB), Y4, Y5
-	VPAND        constant26<>+0(SB), Y5, Y5
-	VPSIGNB      Y5, Y2, Y5
-	VPOR         Y3, Y5, Y3
-	VMOVDQU      X3, 96(BX)
-	VEXTRACTI128 $0x01, Y3, 224(BX)
+end448:
+	VPSHUFB      constant25<>+0(SB), Y3, Y4
+	VPAND        constant26<>+0(SB), Y4, Y4
+	VMOVUPS      constant27<>+0(SB), Y5
+	VPSIGNB      Y4, Y5, Y4
+	VPOR         Y2, Y4, Y2
+	VMOVDQU      X2, 96(BX)
+	VEXTRACTI128 $0x01, Y2, 224(BX)
 	VPSRLD       $0x04, Y0, Y0
 	VPAND        Y0, Y1, Y0
-	VPSHUFB      constant29<>+0(SB), Y4, Y3
-	VPAND        constant26<>+0(SB), Y3, Y3
-	VPSIGNB      Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
+	VPSHUFB      constant29<>+0(SB), Y3, Y2
+	VPAND        constant26<>+0(SB), Y2, Y2
+	VMOVUPS      constant27<>+0(SB), Y3
+	VPSIGNB      Y2, Y3, Y2
+	VPOR         Y0, Y2, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -5965,460 +6777,851 @@ end392:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop393:
+loop449:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VBROADCASTSS 320(BX)(DI*1), Y3
-	VPMOVSXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y3, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
+	VBROADCASTSS 320(BX)(DI*1), Y2
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y2, Y0, Y3
+	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop393
+	JNZ          loop449
 	ADDQ         $0x000000c0, AX
 	SUBQ         $0x08, DX
-	JG           span364
-	JMP          end363
+	JG           span420
+	JMP          end419
 
-constants361:
+constants417:
 	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant27<>+0(SB), Y2
-	JMP     start362
+	JMP     start418
 
-end363:
+end419:
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX2(SB), NOSPLIT, $0-40
-	JMP constants394
+TEXT ·streamQ51AVX2(SB), NOSPLIT, $0-64
+	JMP constants450
 
-start395:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start451:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop397:
-	MOVQ   x+8(FP), BX
+loop453:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end399
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end455
 
-loop398:
+loop454:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 22(AX), X1, X1
-	VPBLENDW       $0x04, 44(AX), X1, X1
-	VPBLENDW       $0x08, 66(AX), X1, X1
-	VPBLENDW       $0x10, 88(AX), X1, X1
-	VPBLENDW       $0x20, 110(AX), X1, X1
-	VPBLENDW       $0x40, 132(AX), X1, X1
-	VPBLENDW       $0x80, 154(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VMOVDQU        2(AX), X5
-	VPBLENDW       $0x02, 24(AX), X5, X5
-	VPBLENDW       $0x04, 46(AX), X5, X5
-	VPBLENDW       $0x08, 68(AX), X5, X5
-	VPBLENDW       $0x10, 90(AX), X5, X5
-	VPBLENDW       $0x20, 112(AX), X5, X5
-	VPBLENDW       $0x40, 134(AX), X5, X5
-	VPBLENDW       $0x80, 156(AX), X5, X5
-	VPXOR          constant24<>+0(SB), X5, X5
-	VCVTPH2PS      X5, Y5
-	VBROADCASTI128 8(AX), Y6
-	VINSERTI128    $0x01, 104(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VBROADCASTI128 4(AX), Y8
-	VINSERTI128    $0x01, 100(AX), Y8, Y8
+	VBROADCASTI128 8(AX), Y2
+	VINSERTI128    $0x01, 104(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 4(AX), Y5
+	VINSERTI128    $0x01, 100(AX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 8(BX), Y6
+	VINSERTI128    $0x01, 104(BX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VBROADCASTI128 4(BX), Y8
+	VINSERTI128    $0x01, 100(BX), Y8, Y8
 	VPSHUFB        constant25<>+0(SB), Y8, Y9
 	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
 	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     (BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        constant29<>+0(SB), Y8, Y8
+	VPMADDUBSW     (DI), Y7, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y5, Y9, Y5
+	VPOR           Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VPSRLD         $0x04, Y6, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y8, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPMADDUBSW     32(DI), Y4, Y4
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTI128 56(AX), Y5
+	VINSERTI128    $0x01, 152(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 52(AX), Y7
+	VINSERTI128    $0x01, 148(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
 	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
 	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     32(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VBROADCASTI128 32(AX), Y7
-	VINSERTI128    $0x01, 128(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VBROADCASTI128 28(AX), Y9
-	VINSERTI128    $0x01, 124(AX), Y9, Y9
-	VPSHUFB        constant25<>+0(SB), Y9, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     64(BX), Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        constant29<>+0(SB), Y9, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     96(BX), Y7, Y7
-	VPADDW         Y8, Y7, Y7
-	VBROADCASTI128 56(AX), Y8
-	VINSERTI128    $0x01, 152(AX), Y8, Y8
-	VPAND          Y8, Y2, Y9
-	VBROADCASTI128 52(AX), Y10
-	VINSERTI128    $0x01, 148(AX), Y10, Y10
+	VPMADDUBSW     128(DI), Y6, Y6
+	VBROADCASTI128 56(BX), Y8
+	VINSERTI128    $0x01, 152(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VBROADCASTI128 52(BX), Y10
+	VINSERTI128    $0x01, 148(BX), Y10, Y10
 	VPSHUFB        constant25<>+0(SB), Y10, Y11
 	VPAND          constant26<>+0(SB), Y11, Y11
-	VPSIGNB        Y11, Y3, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
 	VPOR           Y9, Y11, Y9
-	VPMADDUBSW     128(BX), Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPSHUFB        constant29<>+0(SB), Y10, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     160(BX), Y8, Y8
-	VPADDW         Y9, Y8, Y8
-	VBROADCASTI128 80(AX), Y9
-	VINSERTI128    $0x01, 176(AX), Y9, Y9
-	VPAND          Y9, Y2, Y10
-	VBROADCASTI128 76(AX), Y11
-	VINSERTI128    $0x01, 172(AX), Y11, Y11
-	VPSHUFB        constant25<>+0(SB), Y11, Y12
-	VPAND          constant26<>+0(SB), Y12, Y12
-	VPSIGNB        Y12, Y3, Y12
-	VPOR           Y10, Y12, Y10
-	VPMADDUBSW     192(BX), Y10, Y10
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          Y9, Y2, Y9
-	VPSHUFB        constant29<>+0(SB), Y11, Y11
+	VPMADDUBSW     128(DI), Y9, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y11
+	VPSIGNB        Y7, Y11, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     160(DI), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPSRLD         $0x04, Y8, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        constant29<>+0(SB), Y10, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VPMADDUBSW     160(DI), Y6, Y6
+	VPADDW         Y9, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDW         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTI128 32(AX), Y5
+	VINSERTI128    $0x01, 128(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 28(AX), Y7
+	VINSERTI128    $0x01, 124(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y6, Y8, Y6
+	VPMADDUBSW     64(DI), Y6, Y6
+	VBROADCASTI128 32(BX), Y8
+	VINSERTI128    $0x01, 128(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VBROADCASTI128 28(BX), Y10
+	VINSERTI128    $0x01, 124(BX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
 	VPAND          constant26<>+0(SB), Y11, Y11
-	VPSIGNB        Y11, Y3, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
 	VPOR           Y9, Y11, Y9
-	VPMADDUBSW     224(BX), Y9, Y9
-	VPADDW         Y10, Y9, Y9
-	VPUNPCKLDQ     Y7, Y6, Y10
-	VPUNPCKHDQ     Y7, Y6, Y6
-	VPADDW         Y6, Y10, Y6
-	VPUNPCKLDQ     Y9, Y8, Y7
-	VPUNPCKHDQ     Y9, Y8, Y8
+	VPMADDUBSW     64(DI), Y9, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y11
+	VPSIGNB        Y7, Y11, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     96(DI), Y5, Y5
+	VPADDW         Y6, Y5, Y5
+	VPSRLD         $0x04, Y8, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        constant29<>+0(SB), Y10, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VPMADDUBSW     96(DI), Y6, Y6
+	VPADDW         Y9, Y6, Y6
+	VBROADCASTI128 80(AX), Y7
+	VINSERTI128    $0x01, 176(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VBROADCASTI128 76(AX), Y9
+	VINSERTI128    $0x01, 172(AX), Y9, Y9
+	VPSHUFB        constant25<>+0(SB), Y9, Y10
+	VPAND          constant26<>+0(SB), Y10, Y10
+	VMOVUPS        constant27<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     192(DI), Y8, Y8
+	VBROADCASTI128 80(BX), Y10
+	VINSERTI128    $0x01, 176(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VBROADCASTI128 76(BX), Y12
+	VINSERTI128    $0x01, 172(BX), Y12, Y12
+	VPSHUFB        constant25<>+0(SB), Y12, Y13
+	VPAND          constant26<>+0(SB), Y13, Y13
+	VMOVUPS        constant27<>+0(SB), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPOR           Y11, Y13, Y11
+	VPMADDUBSW     192(DI), Y11, Y11
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        constant29<>+0(SB), Y9, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VMOVUPS        constant27<>+0(SB), Y13
+	VPSIGNB        Y9, Y13, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     224(DI), Y7, Y7
 	VPADDW         Y8, Y7, Y7
-	VPMADDWD       Y4, Y6, Y6
-	VPMADDWD       Y4, Y7, Y7
-	VPUNPCKLQDQ    Y7, Y6, Y8
-	VPUNPCKHQDQ    Y7, Y6, Y6
-	VPADDD         Y6, Y8, Y6
-	VCVTDQ2PS      Y6, Y6
-	VMULPS         Y1, Y6, Y6
-	VMOVUPS        288(BX), Y1
-	VFNMADD231PS   Y5, Y1, Y6
-	VFMADD231PS    256(BX), Y6, Y0
+	VPSRLD         $0x04, Y10, Y8
+	VPAND          Y8, Y3, Y8
+	VPSHUFB        constant29<>+0(SB), Y12, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPADDW         Y11, Y8, Y8
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y5
+	VPUNPCKLDQ     Y5, Y4, Y6
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 22(AX), X5, X5
+	VPBLENDW       $0x04, 44(AX), X5, X5
+	VPBLENDW       $0x08, 66(AX), X5, X5
+	VPBLENDW       $0x10, 88(AX), X5, X5
+	VPBLENDW       $0x20, 110(AX), X5, X5
+	VPBLENDW       $0x40, 132(AX), X5, X5
+	VPBLENDW       $0x80, 154(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        2(AX), X6
+	VPBLENDW       $0x02, 24(AX), X6, X6
+	VPBLENDW       $0x04, 46(AX), X6, X6
+	VPBLENDW       $0x08, 68(AX), X6, X6
+	VPBLENDW       $0x10, 90(AX), X6, X6
+	VPBLENDW       $0x20, 112(AX), X6, X6
+	VPBLENDW       $0x40, 134(AX), X6, X6
+	VPBLENDW       $0x80, 156(AX), X6, X6
+	VPXOR          constant24<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 22(BX), X7, X7
+	VPBLENDW       $0x04, 44(BX), X7, X7
+	VPBLENDW       $0x08, 66(BX), X7, X7
+	VPBLENDW       $0x10, 88(BX), X7, X7
+	VPBLENDW       $0x20, 110(BX), X7, X7
+	VPBLENDW       $0x40, 132(BX), X7, X7
+	VPBLENDW       $0x80, 154(BX), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMOVDQU        2(BX), X8
+	VPBLENDW       $0x02, 24(BX), X8, X8
+	VPBLENDW       $0x04, 46(BX), X8, X8
+	VPBLENDW       $0x08, 68(BX), X8, X8
+	VPBLENDW       $0x10, 90(BX), X8, X8
+	VPBLENDW       $0x20, 112(BX), X8, X8
+	VPBLENDW       $0x40, 134(BX), X8, X8
+	VPBLENDW       $0x80, 156(BX), X8, X8
+	VPXOR          constant24<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y5, Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   Y6, Y5, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x000000c0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop398
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y7, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y8, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000c0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop454
 
-end399:
-	TESTQ      SI, SI
-	JZ         end400
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end401
-	VPBLENDW   $0x02, 22(AX), X1, X1
+end455:
+	TESTQ          R8, R8
+	JZ             end456
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x18, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 8(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end457
+	VINSERTI128    $0x01, 104(AX), Y2, Y2
 
-end401:
-	CMPQ     SI, $0x02
-	JLE      end402
-	VPBLENDW $0x04, 44(AX), X1, X1
+end457:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 4(AX), Y5
+	CMPQ           R8, $0x04
+	JLE            end458
+	VINSERTI128    $0x01, 100(AX), Y5, Y5
 
-end402:
-	CMPQ     SI, $0x03
-	JLE      end403
-	VPBLENDW $0x08, 66(AX), X1, X1
+end458:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end459
+	VBROADCASTI128 56(AX), Y4
 
-end403:
-	CMPQ     SI, $0x04
-	JLE      end404
-	VPBLENDW $0x10, 88(AX), X1, X1
+end459:
+	CMPQ        R8, $0x06
+	JLE         end460
+	VINSERTI128 $0x01, 152(AX), Y4, Y4
 
-end404:
-	CMPQ     SI, $0x05
-	JLE      end405
-	VPBLENDW $0x20, 110(AX), X1, X1
+end460:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x02
+	JLE            end461
+	VBROADCASTI128 52(AX), Y6
 
-end405:
-	CMPQ     SI, $0x06
-	JLE      end406
-	VPBLENDW $0x40, 132(AX), X1, X1
+end461:
+	CMPQ        R8, $0x06
+	JLE         end462
+	VINSERTI128 $0x01, 148(AX), Y6, Y6
 
-end406:
-	CMPQ     SI, $0x07
-	JLE      end407
-	VPBLENDW $0x80, 154(AX), X1, X1
+end462:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end463
+	VBROADCASTI128 32(AX), Y4
 
-end407:
-	VCVTPH2PS X1, Y1
+end463:
+	CMPQ        R8, $0x05
+	JLE         end464
+	VINSERTI128 $0x01, 128(AX), Y4, Y4
+
+end464:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end465
+	VBROADCASTI128 28(AX), Y6
+
+end465:
+	CMPQ        R8, $0x05
+	JLE         end466
+	VINSERTI128 $0x01, 124(AX), Y6, Y6
+
+end466:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end467
+	VBROADCASTI128 80(AX), Y5
+
+end467:
+	CMPQ        R8, $0x07
+	JLE         end468
+	VINSERTI128 $0x01, 176(AX), Y5, Y5
+
+end468:
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x03
+	JLE            end469
+	VBROADCASTI128 76(AX), Y7
+
+end469:
+	CMPQ        R8, $0x07
+	JLE         end470
+	VINSERTI128 $0x01, 172(AX), Y7, Y7
+
+end470:
+	VPSHUFB    constant25<>+0(SB), Y7, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y6, Y8, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPSHUFB    constant29<>+0(SB), Y7, Y7
+	VPAND      constant26<>+0(SB), Y7, Y7
+	VMOVUPS    constant27<>+0(SB), Y8
+	VPSIGNB    Y7, Y8, Y7
+	VPOR       Y5, Y7, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end471
+	VPBLENDW   $0x02, 22(AX), X4, X4
+
+end471:
+	CMPQ     R8, $0x02
+	JLE      end472
+	VPBLENDW $0x04, 44(AX), X4, X4
+
+end472:
+	CMPQ     R8, $0x03
+	JLE      end473
+	VPBLENDW $0x08, 66(AX), X4, X4
+
+end473:
+	CMPQ     R8, $0x04
+	JLE      end474
+	VPBLENDW $0x10, 88(AX), X4, X4
+
+end474:
+	CMPQ     R8, $0x05
+	JLE      end475
+	VPBLENDW $0x20, 110(AX), X4, X4
+
+end475:
+	CMPQ     R8, $0x06
+	JLE      end476
+	VPBLENDW $0x40, 132(AX), X4, X4
+
+end476:
+	CMPQ     R8, $0x07
+	JLE      end477
+	VPBLENDW $0x80, 154(AX), X4, X4
+
+end477:
+	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
-	CMPQ      SI, $0x01
-	JLE       end408
+	CMPQ      R8, $0x01
+	JLE       end478
 	VPBLENDW  $0x02, 24(AX), X5, X5
 
-end408:
-	CMPQ     SI, $0x02
-	JLE      end409
+end478:
+	CMPQ     R8, $0x02
+	JLE      end479
 	VPBLENDW $0x04, 46(AX), X5, X5
 
-end409:
-	CMPQ     SI, $0x03
-	JLE      end410
+end479:
+	CMPQ     R8, $0x03
+	JLE      end480
 	VPBLENDW $0x08, 68(AX), X5, X5
 
-end410:
-	CMPQ     SI, $0x04
-	JLE      end411
+end480:
+	CMPQ     R8, $0x04
+	JLE      end481
 	VPBLENDW $0x10, 90(AX), X5, X5
 
-end411:
-	CMPQ     SI, $0x05
-	JLE      end412
+end481:
+	CMPQ     R8, $0x05
+	JLE      end482
 	VPBLENDW $0x20, 112(AX), X5, X5
 
-end412:
-	CMPQ     SI, $0x06
-	JLE      end413
+end482:
+	CMPQ     R8, $0x06
+	JLE      end483
 	VPBLENDW $0x40, 134(AX), X5, X5
 
-end413:
-	CMPQ     SI, $0x07
-	JLE      end414
+end483:
+	CMPQ     R8, $0x07
+	JLE      end484
 	VPBLENDW $0x80, 156(AX), X5, X5
 
-end414:
+end484:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
-	VPXOR          Y6, Y6, Y6
-	VBROADCASTI128 8(AX), Y6
-	CMPQ           SI, $0x04
-	JLE            end415
-	VINSERTI128    $0x01, 104(AX), Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        288(DI), Y4
+	VFNMADD231PS   Y5, Y4, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 8(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end485
+	VINSERTI128    $0x01, 104(BX), Y2, Y2
 
-end415:
-	VPAND          Y6, Y2, Y7
-	VPXOR          Y8, Y8, Y8
-	VBROADCASTI128 4(AX), Y8
-	CMPQ           SI, $0x04
-	JLE            end416
-	VINSERTI128    $0x01, 100(AX), Y8, Y8
+end485:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 4(BX), Y5
+	CMPQ           R8, $0x04
+	JLE            end486
+	VINSERTI128    $0x01, 100(BX), Y5, Y5
 
-end416:
-	VPSHUFB        constant25<>+0(SB), Y8, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     (BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        constant29<>+0(SB), Y8, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     32(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x01
-	JLE            end417
-	VBROADCASTI128 32(AX), Y7
+end486:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end487
+	VBROADCASTI128 56(BX), Y4
 
-end417:
-	CMPQ        SI, $0x05
-	JLE         end418
-	VINSERTI128 $0x01, 128(AX), Y7, Y7
+end487:
+	CMPQ        R8, $0x06
+	JLE         end488
+	VINSERTI128 $0x01, 152(BX), Y4, Y4
 
-end418:
-	VPAND          Y7, Y2, Y8
-	VPXOR          Y9, Y9, Y9
-	CMPQ           SI, $0x01
-	JLE            end419
-	VBROADCASTI128 28(AX), Y9
+end488:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x02
+	JLE            end489
+	VBROADCASTI128 52(BX), Y6
 
-end419:
-	CMPQ        SI, $0x05
-	JLE         end420
-	VINSERTI128 $0x01, 124(AX), Y9, Y9
+end489:
+	CMPQ        R8, $0x06
+	JLE         end490
+	VINSERTI128 $0x01, 148(BX), Y6, Y6
 
-end420:
-	VPSHUFB        constant25<>+0(SB), Y9, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     64(BX), Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        constant29<>+0(SB), Y9, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     96(BX), Y7, Y7
-	VPADDW         Y8, Y7, Y7
-	VPXOR          Y8, Y8, Y8
-	CMPQ           SI, $0x02
-	JLE            end421
-	VBROADCASTI128 56(AX), Y8
+end490:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     128(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y5
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y5, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end491
+	VBROADCASTI128 32(BX), Y4
 
-end421:
-	CMPQ        SI, $0x06
-	JLE         end422
-	VINSERTI128 $0x01, 152(AX), Y8, Y8
+end491:
+	CMPQ        R8, $0x05
+	JLE         end492
+	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end422:
-	VPAND          Y8, Y2, Y9
-	VPXOR          Y10, Y10, Y10
-	CMPQ           SI, $0x02
-	JLE            end423
-	VBROADCASTI128 52(AX), Y10
+end492:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end493
+	VBROADCASTI128 28(BX), Y6
 
-end423:
-	CMPQ        SI, $0x06
-	JLE         end424
-	VINSERTI128 $0x01, 148(AX), Y10, Y10
+end493:
+	CMPQ        R8, $0x05
+	JLE         end494
+	VINSERTI128 $0x01, 124(BX), Y6, Y6
 
-end424:
-	VPSHUFB        constant25<>+0(SB), Y10, Y11
-	VPAND          constant26<>+0(SB), Y11, Y11
-	VPSIGNB        Y11, Y3, Y11
-	VPOR           Y9, Y11, Y9
-	VPMADDUBSW     128(BX), Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPSHUFB        constant29<>+0(SB), Y10, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y8, Y10, Y8
-	VPMADDUBSW     160(BX), Y8, Y8
-	VPADDW         Y9, Y8, Y8
-	VPXOR          Y9, Y9, Y9
-	CMPQ           SI, $0x03
-	JLE            end425
-	VBROADCASTI128 80(AX), Y9
+end494:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y5, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end495
+	VBROADCASTI128 80(BX), Y5
 
-end425:
-	CMPQ        SI, $0x07
-	JLE         end426
-	VINSERTI128 $0x01, 176(AX), Y9, Y9
+end495:
+	CMPQ        R8, $0x07
+	JLE         end496
+	VINSERTI128 $0x01, 176(BX), Y5, Y5
 
-end426:
-	VPAND          Y9, Y2, Y10
-	VPXOR          Y11, Y11, Y11
-	CMPQ           SI, $0x03
-	JLE            end427
-	VBROADCASTI128 76(AX), Y11
+end496:
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x03
+	JLE            end497
+	VBROADCASTI128 76(BX), Y7
 
-end427:
-	CMPQ        SI, $0x07
-	JLE         end428
-	VINSERTI128 $0x01, 172(AX), Y11, Y11
+end497:
+	CMPQ        R8, $0x07
+	JLE         end498
+	VINSERTI128 $0x01, 172(BX), Y7, Y7
 
-end428:
-	VPSHUFB      constant25<>+0(SB), Y11, Y12
-	VPAND        constant26<>+0(SB), Y12, Y12
-	VPSIGNB      Y12, Y3, Y12
-	VPOR         Y10, Y12, Y10
-	VPMADDUBSW   192(BX), Y10, Y10
-	VPSRLD       $0x04, Y9, Y9
-	VPAND        Y9, Y2, Y9
-	VPSHUFB      constant29<>+0(SB), Y11, Y11
-	VPAND        constant26<>+0(SB), Y11, Y11
-	VPSIGNB      Y11, Y3, Y11
-	VPOR         Y9, Y11, Y9
-	VPMADDUBSW   224(BX), Y9, Y9
-	VPADDW       Y10, Y9, Y9
-	VPUNPCKLDQ   Y7, Y6, Y10
-	VPUNPCKHDQ   Y7, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPUNPCKLDQ   Y9, Y8, Y7
-	VPUNPCKHDQ   Y9, Y8, Y8
-	VPADDW       Y8, Y7, Y7
-	VPMADDWD     Y4, Y6, Y6
-	VPMADDWD     Y4, Y7, Y7
-	VPUNPCKLQDQ  Y7, Y6, Y8
-	VPUNPCKHQDQ  Y7, Y6, Y6
-	VPADDD       Y6, Y8, Y6
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VMOVUPS      288(BX), Y1
-	VFNMADD231PS Y5, Y1, Y6
-	VFMADD132PS  256(BX), Y0, Y6
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y6, Y0, Y0
-	IMUL3Q       $0x18, SI, SI
-	ADDQ         SI, AX
+end498:
+	VPSHUFB    constant25<>+0(SB), Y7, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y6, Y8, Y6
+	VPMADDUBSW 192(DI), Y6, Y6
+	VPSRLD     $0x04, Y5, Y5
+	VPAND      Y5, Y3, Y5
+	VPSHUFB    constant29<>+0(SB), Y7, Y7
+	VPAND      constant26<>+0(SB), Y7, Y7
+	VMOVUPS    constant27<>+0(SB), Y8
+	VPSIGNB    Y7, Y8, Y7
+	VPOR       Y5, Y7, Y5
+	VPMADDUBSW 224(DI), Y5, Y5
+	VPADDW     Y6, Y5, Y5
+	VPUNPCKLDQ Y5, Y4, Y6
+	VPUNPCKHDQ Y5, Y4, Y4
+	VPADDW     Y4, Y6, Y4
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end499
+	VPBLENDW   $0x02, 22(BX), X4, X4
 
-end400:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end499:
+	CMPQ     R8, $0x02
+	JLE      end500
+	VPBLENDW $0x04, 44(BX), X4, X4
+
+end500:
+	CMPQ     R8, $0x03
+	JLE      end501
+	VPBLENDW $0x08, 66(BX), X4, X4
+
+end501:
+	CMPQ     R8, $0x04
+	JLE      end502
+	VPBLENDW $0x10, 88(BX), X4, X4
+
+end502:
+	CMPQ     R8, $0x05
+	JLE      end503
+	VPBLENDW $0x20, 110(BX), X4, X4
+
+end503:
+	CMPQ     R8, $0x06
+	JLE      end504
+	VPBLENDW $0x40, 132(BX), X4, X4
+
+end504:
+	CMPQ     R8, $0x07
+	JLE      end505
+	VPBLENDW $0x80, 154(BX), X4, X4
+
+end505:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(BX), X5
+	CMPQ      R8, $0x01
+	JLE       end506
+	VPBLENDW  $0x02, 24(BX), X5, X5
+
+end506:
+	CMPQ     R8, $0x02
+	JLE      end507
+	VPBLENDW $0x04, 46(BX), X5, X5
+
+end507:
+	CMPQ     R8, $0x03
+	JLE      end508
+	VPBLENDW $0x08, 68(BX), X5, X5
+
+end508:
+	CMPQ     R8, $0x04
+	JLE      end509
+	VPBLENDW $0x10, 90(BX), X5, X5
+
+end509:
+	CMPQ     R8, $0x05
+	JLE      end510
+	VPBLENDW $0x20, 112(BX), X5, X5
+
+end510:
+	CMPQ     R8, $0x06
+	JLE      end511
+	VPBLENDW $0x40, 134(BX), X5, X5
+
+end511:
+	CMPQ     R8, $0x07
+	JLE      end512
+	VPBLENDW $0x80, 156(BX), X5, X5
+
+end512:
+	VPXOR        constant24<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      288(DI), Y4
+	VFNMADD231PS Y5, Y4, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end456:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop397
-	JMP          end396
+	DECQ         SI
+	JNZ          loop453
+	JMP          end452
 
-constants394:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant27<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start395
+constants450:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start451
 
-end396:
+end452:
 	VZEROUPPER
 	RET
 
 // func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ51(SB), NOSPLIT, $0-40
-	JMP constants429
+	JMP constants513
 
-start430:
+start514:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop432:
+loop516:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -6428,235 +7631,242 @@ loop432:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JLE      end433
+	JLE      end517
 	VPBLENDW $0x02, 22(AX), X0, X0
 
-end433:
+end517:
 	CMPQ     CX, $0x02
-	JLE      end434
+	JLE      end518
 	VPBLENDW $0x04, 44(AX), X0, X0
 
-end434:
+end518:
 	CMPQ     CX, $0x03
-	JLE      end435
+	JLE      end519
 	VPBLENDW $0x08, 66(AX), X0, X0
 
-end435:
+end519:
 	CMPQ     CX, $0x04
-	JLE      end436
+	JLE      end520
 	VPBLENDW $0x10, 88(AX), X0, X0
 
-end436:
+end520:
 	CMPQ     CX, $0x05
-	JLE      end437
+	JLE      end521
 	VPBLENDW $0x20, 110(AX), X0, X0
 
-end437:
+end521:
 	CMPQ     CX, $0x06
-	JLE      end438
+	JLE      end522
 	VPBLENDW $0x40, 132(AX), X0, X0
 
-end438:
+end522:
 	CMPQ     CX, $0x07
-	JLE      end439
+	JLE      end523
 	VPBLENDW $0x80, 154(AX), X0, X0
 
-end439:
+end523:
 	VCVTPH2PS X0, Y0
-	VMOVDQU   2(AX), X3
+	VMOVDQU   2(AX), X2
 	CMPQ      CX, $0x01
-	JLE       end440
-	VPBLENDW  $0x02, 24(AX), X3, X3
+	JLE       end524
+	VPBLENDW  $0x02, 24(AX), X2, X2
 
-end440:
+end524:
 	CMPQ     CX, $0x02
-	JLE      end441
-	VPBLENDW $0x04, 46(AX), X3, X3
+	JLE      end525
+	VPBLENDW $0x04, 46(AX), X2, X2
 
-end441:
+end525:
 	CMPQ     CX, $0x03
-	JLE      end442
-	VPBLENDW $0x08, 68(AX), X3, X3
+	JLE      end526
+	VPBLENDW $0x08, 68(AX), X2, X2
 
-end442:
+end526:
 	CMPQ     CX, $0x04
-	JLE      end443
-	VPBLENDW $0x10, 90(AX), X3, X3
+	JLE      end527
+	VPBLENDW $0x10, 90(AX), X2, X2
 
-end443:
+end527:
 	CMPQ     CX, $0x05
-	JLE      end444
-	VPBLENDW $0x20, 112(AX), X3, X3
+	JLE      end528
+	VPBLENDW $0x20, 112(AX), X2, X2
 
-end444:
+end528:
 	CMPQ     CX, $0x06
-	JLE      end445
-	VPBLENDW $0x40, 134(AX), X3, X3
+	JLE      end529
+	VPBLENDW $0x40, 134(AX), X2, X2
 
-end445:
+end529:
 	CMPQ     CX, $0x07
-	JLE      end446
-	VPBLENDW $0x80, 156(AX), X3, X3
+	JLE      end530
+	VPBLENDW $0x80, 156(AX), X2, X2
 
-end446:
-	VPXOR          constant24<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
+end530:
+	VPXOR          constant24<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VMOVDQU        X3, 9216(SI)
-	VEXTRACTI128   $0x01, Y3, 9728(SI)
-	VPXOR          Y0, Y0, Y0
+	VMOVDQU        X2, 9216(SI)
+	VEXTRACTI128   $0x01, Y2, 9728(SI)
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 8(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end447
+	JLE            end531
 	VINSERTI128    $0x01, 104(AX), Y0, Y0
 
-end447:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 4(AX), Y4
+end531:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 4(AX), Y3
 	CMPQ           CX, $0x04
-	JLE            end448
-	VINSERTI128    $0x01, 100(AX), Y4, Y4
+	JLE            end532
+	VINSERTI128    $0x01, 100(AX), Y3, Y3
 
-end448:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, (SI)
-	VEXTRACTI128   $0x01, Y3, 4096(SI)
+end532:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, (SI)
+	VEXTRACTI128   $0x01, Y2, 4096(SI)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end449
-	VBROADCASTI128 32(AX), Y0
-
-end449:
-	CMPQ        CX, $0x05
-	JLE         end450
-	VINSERTI128 $0x01, 128(AX), Y0, Y0
-
-end450:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
-	CMPQ           CX, $0x01
-	JLE            end451
-	VBROADCASTI128 28(AX), Y4
-
-end451:
-	CMPQ        CX, $0x05
-	JLE         end452
-	VINSERTI128 $0x01, 124(AX), Y4, Y4
-
-end452:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 1024(SI)
-	VEXTRACTI128   $0x01, Y3, 5120(SI)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end453
+	JLE            end533
 	VBROADCASTI128 56(AX), Y0
 
-end453:
+end533:
 	CMPQ        CX, $0x06
-	JLE         end454
+	JLE         end534
 	VINSERTI128 $0x01, 152(AX), Y0, Y0
 
-end454:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end534:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           CX, $0x02
-	JLE            end455
-	VBROADCASTI128 52(AX), Y4
+	JLE            end535
+	VBROADCASTI128 52(AX), Y3
 
-end455:
+end535:
 	CMPQ        CX, $0x06
-	JLE         end456
-	VINSERTI128 $0x01, 148(AX), Y4, Y4
+	JLE         end536
+	VINSERTI128 $0x01, 148(AX), Y3, Y3
 
-end456:
-	VPSHUFB        constant25<>+0(SB), Y4, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 2048(SI)
-	VEXTRACTI128   $0x01, Y3, 6144(SI)
+end536:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, 2048(SI)
+	VEXTRACTI128   $0x01, Y2, 6144(SI)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSHUFB        constant29<>+0(SB), Y4, Y3
-	VPAND          constant26<>+0(SB), Y3, Y3
-	VPSIGNB        Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end537
+	VBROADCASTI128 32(AX), Y0
+
+end537:
+	CMPQ        CX, $0x05
+	JLE         end538
+	VINSERTI128 $0x01, 128(AX), Y0, Y0
+
+end538:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           CX, $0x01
+	JLE            end539
+	VBROADCASTI128 28(AX), Y3
+
+end539:
+	CMPQ        CX, $0x05
+	JLE         end540
+	VINSERTI128 $0x01, 124(AX), Y3, Y3
+
+end540:
+	VPSHUFB        constant25<>+0(SB), Y3, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VMOVDQU        X2, 1024(SI)
+	VEXTRACTI128   $0x01, Y2, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        constant29<>+0(SB), Y3, Y2
+	VPAND          constant26<>+0(SB), Y2, Y2
+	VMOVUPS        constant27<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end457
+	JLE            end541
 	VBROADCASTI128 80(AX), Y0
 
-end457:
+end541:
 	CMPQ        CX, $0x07
-	JLE         end458
+	JLE         end542
 	VINSERTI128 $0x01, 176(AX), Y0, Y0
 
-end458:
-	VPAND          Y0, Y1, Y3
-	VPXOR          Y4, Y4, Y4
+end542:
+	VPAND          Y0, Y1, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           CX, $0x03
-	JLE            end459
-	VBROADCASTI128 76(AX), Y4
+	JLE            end543
+	VBROADCASTI128 76(AX), Y3
 
-end459:
+end543:
 	CMPQ        CX, $0x07
-	JLE         end460
-	VINSERTI128 $0x01, 172(AX), Y4, Y4
+	JLE         end544
+	VINSERTI128 $0x01, 172(AX), Y3, Y3
 
-end460:
-	VPSHUFB      constant25<>+0(SB), Y4, Y5
-	VPAND        constant26<>+0(SB), Y5, Y5
-	VPSIGNB      Y5, Y2, Y5
-	VPOR         Y3, Y5, Y3
-	VMOVDQU      X3, 3072(SI)
-	VEXTRACTI128 $0x01, Y3, 7168(SI)
+end544:
+	VPSHUFB      constant25<>+0(SB), Y3, Y4
+	VPAND        constant26<>+0(SB), Y4, Y4
+	VMOVUPS      constant27<>+0(SB), Y5
+	VPSIGNB      Y4, Y5, Y4
+	VPOR         Y2, Y4, Y2
+	VMOVDQU      X2, 3072(SI)
+	VEXTRACTI128 $0x01, Y2, 7168(SI)
 	VPSRLD       $0x04, Y0, Y0
 	VPAND        Y0, Y1, Y0
-	VPSHUFB      constant29<>+0(SB), Y4, Y3
-	VPAND        constant26<>+0(SB), Y3, Y3
-	VPSIGNB      Y3, Y2, Y3
-	VPOR         Y0, Y3, Y0
+	VPSHUFB      constant29<>+0(SB), Y3, Y2
+	VPAND        constant26<>+0(SB), Y2, Y2
+	VMOVUPS      constant27<>+0(SB), Y3
+	VPSIGNB      Y2, Y3, Y2
+	VPOR         Y0, Y2, Y0
 	VMOVDQU      X0, 3584(SI)
 	VEXTRACTI128 $0x01, Y0, 7680(SI)
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop432
-	JMP          end431
+	JNZ          loop516
+	JMP          end515
 
-constants429:
+constants513:
 	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant27<>+0(SB), Y2
-	JMP     start430
+	JMP     start514
 
-end431:
+end515:
 	VZEROUPPER
 	RET
 
@@ -6665,884 +7875,6 @@ end431:
 TEXT ·panel32MinimumRun4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
-
-loop461:
-	VMOVUPS   8192(AX), Y0
-	VMOVUPS   8320(AX), Y1
-	VMOVUPS   8448(AX), Y2
-	VMOVUPS   8576(AX), Y3
-	VUNPCKLPS Y1, Y0, Y4
-	VUNPCKHPS Y1, Y0, Y0
-	VUNPCKLPS Y3, Y2, Y1
-	VUNPCKHPS Y3, Y2, Y2
-	VUNPCKLPD Y1, Y4, Y3
-	VUNPCKHPD Y1, Y4, Y1
-	VUNPCKLPD Y2, Y0, Y4
-	VUNPCKHPD Y2, Y0, Y0
-	VMOVUPS   Y3, 8192(AX)
-	VMOVUPS   Y1, 8320(AX)
-	VMOVUPS   Y4, 8448(AX)
-	VMOVUPS   Y0, 8576(AX)
-	VMOVUPS   8224(AX), Y0
-	VMOVUPS   8352(AX), Y1
-	VMOVUPS   8480(AX), Y2
-	VMOVUPS   8608(AX), Y3
-	VUNPCKLPS Y1, Y0, Y4
-	VUNPCKHPS Y1, Y0, Y0
-	VUNPCKLPS Y3, Y2, Y1
-	VUNPCKHPS Y3, Y2, Y2
-	VUNPCKLPD Y1, Y4, Y3
-	VUNPCKHPD Y1, Y4, Y1
-	VUNPCKLPD Y2, Y0, Y4
-	VUNPCKHPD Y2, Y0, Y0
-	VMOVUPS   Y3, 8224(AX)
-	VMOVUPS   Y1, 8352(AX)
-	VMOVUPS   Y4, 8480(AX)
-	VMOVUPS   Y0, 8608(AX)
-	VMOVUPS   8256(AX), Y0
-	VMOVUPS   8384(AX), Y1
-	VMOVUPS   8512(AX), Y2
-	VMOVUPS   8640(AX), Y3
-	VUNPCKLPS Y1, Y0, Y4
-	VUNPCKHPS Y1, Y0, Y0
-	VUNPCKLPS Y3, Y2, Y1
-	VUNPCKHPS Y3, Y2, Y2
-	VUNPCKLPD Y1, Y4, Y3
-	VUNPCKHPD Y1, Y4, Y1
-	VUNPCKLPD Y2, Y0, Y4
-	VUNPCKHPD Y2, Y0, Y0
-	VMOVUPS   Y3, 8256(AX)
-	VMOVUPS   Y1, 8384(AX)
-	VMOVUPS   Y4, 8512(AX)
-	VMOVUPS   Y0, 8640(AX)
-	VMOVUPS   8288(AX), Y0
-	VMOVUPS   8416(AX), Y1
-	VMOVUPS   8544(AX), Y2
-	VMOVUPS   8672(AX), Y3
-	VUNPCKLPS Y1, Y0, Y4
-	VUNPCKHPS Y1, Y0, Y0
-	VUNPCKLPS Y3, Y2, Y1
-	VUNPCKHPS Y3, Y2, Y2
-	VUNPCKLPD Y1, Y4, Y3
-	VUNPCKHPD Y1, Y4, Y1
-	VUNPCKLPD Y2, Y0, Y4
-	VUNPCKHPD Y2, Y0, Y0
-	VMOVUPS   Y3, 8288(AX)
-	VMOVUPS   Y1, 8416(AX)
-	VMOVUPS   Y4, 8544(AX)
-	VMOVUPS   Y0, 8672(AX)
-	ADDQ      $0x00000200, AX
-	DECQ      CX
-	JNZ       loop461
-	MOVQ      ahead+40(FP), AX
-	MOVQ      $0x00000000, CX
-	MOVQ      panel+24(FP), DX
-	MOVQ      panel+24(FP), BX
-	MOVQ      sums+0(FP), SI
-	MOVQ      groups+32(FP), DI
-
-loop462:
-	MOVQ $0x00000000, R8
-	MOVQ $0x00000004, R9
-
-loop463:
-	MOVQ lines+48(FP), R10
-
-loop464:
-	PREFETCHT1 (AX)
-	ADDQ       $0x00000040, AX
-	DECQ       R10
-	JNZ        loop464
-	VMOVUPS    (DX)(R8*1), Y0
-	VMOVUPS    128(DX)(R8*1), Y1
-	VMOVUPS    256(DX)(R8*1), Y2
-	VMOVUPS    384(DX)(R8*1), Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    512(DX)(R8*1), Y2
-	VMOVUPS    640(DX)(R8*1), Y5
-	VMOVUPS    768(DX)(R8*1), Y6
-	VMOVUPS    896(DX)(R8*1), Y7
-	VUNPCKLPS  Y5, Y2, Y8
-	VUNPCKHPS  Y5, Y2, Y2
-	VUNPCKLPS  Y7, Y6, Y5
-	VUNPCKHPS  Y7, Y6, Y6
-	VUNPCKLPD  Y5, Y8, Y7
-	VUNPCKHPD  Y5, Y8, Y5
-	VUNPCKLPD  Y6, Y2, Y8
-	VUNPCKHPD  Y6, Y2, Y2
-	VMOVUPS    8192(BX)(R8*1), Y6
-	VMOVUPS    9216(BX)(R8*1), Y9
-	MOVQ       CX, R11
-	MOVQ       CX, R10
-	ANDQ       $0x0c, R11
-	SHLQ       $0x04, R11
-	ANDQ       $0x10, R10
-	ADDQ       R10, R11
-	ADDQ       x+8(FP), R11
-	MOVQ       x+8(FP), R12
-	LEAQ       (SI)(R8*1), R10
-	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y10
-	MOVQ       tokens+16(FP), R13
-
-loop465:
-	VBROADCASTSS (R11), Y11
-	VPMADDUBSW   Y11, Y3, Y11
-	VBROADCASTSS 4(R11), Y12
-	VPMADDUBSW   Y12, Y1, Y12
-	VPADDW       Y11, Y12, Y12
-	VBROADCASTSS 8(R11), Y11
-	VPMADDUBSW   Y11, Y4, Y11
-	VPADDW       Y12, Y11, Y11
-	VBROADCASTSS 12(R11), Y12
-	VPMADDUBSW   Y12, Y0, Y12
-	VPADDW       Y11, Y12, Y12
-	VPMADDWD     Y10, Y12, Y11
-	VBROADCASTSS 32(R11), Y12
-	VPMADDUBSW   Y12, Y7, Y12
-	VBROADCASTSS 36(R11), Y13
-	VPMADDUBSW   Y13, Y5, Y13
-	VPADDW       Y12, Y13, Y13
-	VBROADCASTSS 40(R11), Y12
-	VPMADDUBSW   Y12, Y8, Y12
-	VPADDW       Y13, Y12, Y12
-	VBROADCASTSS 44(R11), Y13
-	VPMADDUBSW   Y13, Y2, Y13
-	VPADDW       Y12, Y13, Y13
-	VPMADDWD     Y10, Y13, Y12
-	VPADDD       Y11, Y12, Y12
-	VCVTDQ2PS    Y12, Y12
-	VMULPS       Y6, Y12, Y12
-	VBROADCASTSS 288(R12), Y11
-	VFNMADD231PS Y9, Y11, Y12
-	VBROADCASTSS 256(R12), Y11
-	VFMADD213PS  (R10), Y11, Y12
-	VMOVUPS      Y12, (R10)
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000180, R11
-	ADDQ         $0x00000180, R12
-	DECQ         R13
-	JNZ          loop465
-	ADDQ         $0x00000020, R8
-	DECQ         R9
-	JNZ          loop463
-	ADDQ         $0x00000004, CX
-	ADDQ         $0x00000400, DX
-	ADDQ         $0x00000080, BX
-	MOVQ         tokens+16(FP), R8
-	IMUL3Q       $0x00000080, R8, R8
-	ADDQ         R8, SI
-	DECQ         DI
-	JNZ          loop462
-	VZEROUPPER
-	RET
-
-// func decodeQ80(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ80(SB), NOSPLIT, $448-24
-	JMP constants466
-
-start467:
-	MOVQ w+8(FP), AX
-	MOVQ dst+0(FP), CX
-	MOVQ groups+16(FP), DX
-	LEAQ 63(SP), BX
-	ANDQ $-64, BX
-
-span469:
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	PREFETCHT1 8384(AX)
-	PREFETCHT0 1216(AX)
-	PREFETCHT1 8448(AX)
-	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X0
-	CMPQ       DX, $0x01
-	JLE        end470
-	VPBLENDW   $0x02, 32(AX), X0, X0
-
-end470:
-	CMPQ     DX, $0x02
-	JLE      end471
-	VPBLENDW $0x04, 64(AX), X0, X0
-
-end471:
-	CMPQ     DX, $0x03
-	JLE      end472
-	VPBLENDW $0x08, 96(AX), X0, X0
-
-end472:
-	CMPQ     DX, $0x04
-	JLE      end473
-	VPBLENDW $0x10, 128(AX), X0, X0
-
-end473:
-	CMPQ     DX, $0x05
-	JLE      end474
-	VPBLENDW $0x20, 160(AX), X0, X0
-
-end474:
-	CMPQ     DX, $0x06
-	JLE      end475
-	VPBLENDW $0x40, 192(AX), X0, X0
-
-end475:
-	CMPQ     DX, $0x07
-	JLE      end476
-	VPBLENDW $0x80, 224(AX), X0, X0
-
-end476:
-	VCVTPH2PS      X0, Y0
-	VMOVUPS        Y0, 256(BX)
-	VPXOR          Y0, Y0, Y0
-	VBROADCASTI128 2(AX), Y0
-	CMPQ           DX, $0x04
-	JLE            end477
-	VINSERTI128    $0x01, 138(AX), Y0, Y0
-
-end477:
-	VMOVDQU        X0, (BX)
-	VEXTRACTI128   $0x01, Y0, 128(BX)
-	VPXOR          Y0, Y0, Y0
-	VBROADCASTI128 18(AX), Y0
-	CMPQ           DX, $0x04
-	JLE            end478
-	VINSERTI128    $0x01, 154(AX), Y0, Y0
-
-end478:
-	VMOVDQU        X0, 16(BX)
-	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end479
-	VBROADCASTI128 36(AX), Y0
-
-end479:
-	CMPQ        DX, $0x05
-	JLE         end480
-	VINSERTI128 $0x01, 172(AX), Y0, Y0
-
-end480:
-	VMOVDQU        X0, 32(BX)
-	VEXTRACTI128   $0x01, Y0, 160(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end481
-	VBROADCASTI128 52(AX), Y0
-
-end481:
-	CMPQ        DX, $0x05
-	JLE         end482
-	VINSERTI128 $0x01, 188(AX), Y0, Y0
-
-end482:
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x02
-	JLE            end483
-	VBROADCASTI128 70(AX), Y0
-
-end483:
-	CMPQ        DX, $0x06
-	JLE         end484
-	VINSERTI128 $0x01, 206(AX), Y0, Y0
-
-end484:
-	VMOVDQU        X0, 64(BX)
-	VEXTRACTI128   $0x01, Y0, 192(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x02
-	JLE            end485
-	VBROADCASTI128 86(AX), Y0
-
-end485:
-	CMPQ        DX, $0x06
-	JLE         end486
-	VINSERTI128 $0x01, 222(AX), Y0, Y0
-
-end486:
-	VMOVDQU        X0, 80(BX)
-	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x03
-	JLE            end487
-	VBROADCASTI128 104(AX), Y0
-
-end487:
-	CMPQ        DX, $0x07
-	JLE         end488
-	VINSERTI128 $0x01, 240(AX), Y0, Y0
-
-end488:
-	VMOVDQU        X0, 96(BX)
-	VEXTRACTI128   $0x01, Y0, 224(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x03
-	JLE            end489
-	VBROADCASTI128 120(AX), Y0
-
-end489:
-	CMPQ        DX, $0x07
-	JLE         end490
-	VINSERTI128 $0x01, 256(AX), Y0, Y0
-
-end490:
-	VMOVDQU      X0, 112(BX)
-	VEXTRACTI128 $0x01, Y0, 240(BX)
-	MOVQ         $0x00000008, SI
-	CMPQ         DX, SI
-	CMOVQLT      DX, SI
-	MOVQ         $0x00000000, DI
-
-loop491:
-	VBROADCASTSS 256(BX)(DI*1), Y0
-	VPMOVSXBD    (BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, 96(CX)
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000080, CX
-	DECQ         SI
-	JNZ          loop491
-	ADDQ         $0x00000110, AX
-	SUBQ         $0x08, DX
-	JG           span469
-	JMP          end468
-
-constants466:
-	JMP start467
-
-end468:
-	VZEROUPPER
-	RET
-
-// func streamQ80AVX2(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX2(SB), NOSPLIT, $0-40
-	JMP constants492
-
-start493:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
-
-loop495:
-	MOVQ   x+8(FP), BX
-	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end497
-
-loop496:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	PREFETCHT1     8320(AX)
-	PREFETCHT0     1152(AX)
-	PREFETCHT1     8384(AX)
-	PREFETCHT0     1216(AX)
-	PREFETCHT1     8448(AX)
-	PREFETCHT0     1280(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 32(AX), X1, X1
-	VPBLENDW       $0x04, 64(AX), X1, X1
-	VPBLENDW       $0x08, 96(AX), X1, X1
-	VPBLENDW       $0x10, 128(AX), X1, X1
-	VPBLENDW       $0x20, 160(AX), X1, X1
-	VPBLENDW       $0x40, 192(AX), X1, X1
-	VPBLENDW       $0x80, 224(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 2(AX), Y3
-	VINSERTI128    $0x01, 138(AX), Y3, Y3
-	VPABSB         Y3, Y4
-	VMOVUPS        (BX), Y5
-	VPSIGNB        Y3, Y5, Y3
-	VPMADDUBSW     Y3, Y4, Y3
-	VPMADDWD       Y2, Y3, Y3
-	VBROADCASTI128 18(AX), Y4
-	VINSERTI128    $0x01, 154(AX), Y4, Y4
-	VPABSB         Y4, Y5
-	VMOVUPS        32(BX), Y6
-	VPSIGNB        Y4, Y6, Y4
-	VPMADDUBSW     Y4, Y5, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VPADDD         Y3, Y4, Y3
-	VBROADCASTI128 36(AX), Y4
-	VINSERTI128    $0x01, 172(AX), Y4, Y4
-	VPABSB         Y4, Y5
-	VMOVUPS        64(BX), Y6
-	VPSIGNB        Y4, Y6, Y4
-	VPMADDUBSW     Y4, Y5, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VBROADCASTI128 52(AX), Y5
-	VINSERTI128    $0x01, 188(AX), Y5, Y5
-	VPABSB         Y5, Y6
-	VMOVUPS        96(BX), Y7
-	VPSIGNB        Y5, Y7, Y5
-	VPMADDUBSW     Y5, Y6, Y5
-	VPMADDWD       Y2, Y5, Y5
-	VPADDD         Y4, Y5, Y4
-	VBROADCASTI128 70(AX), Y5
-	VINSERTI128    $0x01, 206(AX), Y5, Y5
-	VPABSB         Y5, Y6
-	VMOVUPS        128(BX), Y7
-	VPSIGNB        Y5, Y7, Y5
-	VPMADDUBSW     Y5, Y6, Y5
-	VPMADDWD       Y2, Y5, Y5
-	VBROADCASTI128 86(AX), Y6
-	VINSERTI128    $0x01, 222(AX), Y6, Y6
-	VPABSB         Y6, Y7
-	VMOVUPS        160(BX), Y8
-	VPSIGNB        Y6, Y8, Y6
-	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y2, Y6, Y6
-	VPADDD         Y5, Y6, Y5
-	VBROADCASTI128 104(AX), Y6
-	VINSERTI128    $0x01, 240(AX), Y6, Y6
-	VPABSB         Y6, Y7
-	VMOVUPS        192(BX), Y8
-	VPSIGNB        Y6, Y8, Y6
-	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y2, Y6, Y6
-	VBROADCASTI128 120(AX), Y7
-	VINSERTI128    $0x01, 256(AX), Y7, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        224(BX), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       Y2, Y7, Y7
-	VPADDD         Y6, Y7, Y6
-	VPUNPCKLDQ     Y4, Y3, Y7
-	VPUNPCKHDQ     Y4, Y3, Y3
-	VPADDD         Y3, Y7, Y3
-	VPUNPCKLDQ     Y6, Y5, Y4
-	VPUNPCKHDQ     Y6, Y5, Y5
-	VPADDD         Y5, Y4, Y4
-	VPUNPCKLQDQ    Y4, Y3, Y5
-	VPUNPCKHQDQ    Y4, Y3, Y3
-	VPADDD         Y3, Y5, Y3
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y1, Y3, Y3
-	VFMADD231PS    256(BX), Y3, Y0
-	ADDQ           $0x00000110, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop496
-
-end497:
-	TESTQ      SI, SI
-	JZ         end498
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	PREFETCHT1 8384(AX)
-	PREFETCHT0 1216(AX)
-	PREFETCHT1 8448(AX)
-	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end499
-	VPBLENDW   $0x02, 32(AX), X1, X1
-
-end499:
-	CMPQ     SI, $0x02
-	JLE      end500
-	VPBLENDW $0x04, 64(AX), X1, X1
-
-end500:
-	CMPQ     SI, $0x03
-	JLE      end501
-	VPBLENDW $0x08, 96(AX), X1, X1
-
-end501:
-	CMPQ     SI, $0x04
-	JLE      end502
-	VPBLENDW $0x10, 128(AX), X1, X1
-
-end502:
-	CMPQ     SI, $0x05
-	JLE      end503
-	VPBLENDW $0x20, 160(AX), X1, X1
-
-end503:
-	CMPQ     SI, $0x06
-	JLE      end504
-	VPBLENDW $0x40, 192(AX), X1, X1
-
-end504:
-	CMPQ     SI, $0x07
-	JLE      end505
-	VPBLENDW $0x80, 224(AX), X1, X1
-
-end505:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y3, Y3, Y3
-	VBROADCASTI128 2(AX), Y3
-	CMPQ           SI, $0x04
-	JLE            end506
-	VINSERTI128    $0x01, 138(AX), Y3, Y3
-
-end506:
-	VPABSB         Y3, Y4
-	VMOVUPS        (BX), Y5
-	VPSIGNB        Y3, Y5, Y3
-	VPMADDUBSW     Y3, Y4, Y3
-	VPMADDWD       Y2, Y3, Y3
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 18(AX), Y4
-	CMPQ           SI, $0x04
-	JLE            end507
-	VINSERTI128    $0x01, 154(AX), Y4, Y4
-
-end507:
-	VPABSB         Y4, Y5
-	VMOVUPS        32(BX), Y6
-	VPSIGNB        Y4, Y6, Y4
-	VPMADDUBSW     Y4, Y5, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VPADDD         Y3, Y4, Y3
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x01
-	JLE            end508
-	VBROADCASTI128 36(AX), Y4
-
-end508:
-	CMPQ        SI, $0x05
-	JLE         end509
-	VINSERTI128 $0x01, 172(AX), Y4, Y4
-
-end509:
-	VPABSB         Y4, Y5
-	VMOVUPS        64(BX), Y6
-	VPSIGNB        Y4, Y6, Y4
-	VPMADDUBSW     Y4, Y5, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x01
-	JLE            end510
-	VBROADCASTI128 52(AX), Y5
-
-end510:
-	CMPQ        SI, $0x05
-	JLE         end511
-	VINSERTI128 $0x01, 188(AX), Y5, Y5
-
-end511:
-	VPABSB         Y5, Y6
-	VMOVUPS        96(BX), Y7
-	VPSIGNB        Y5, Y7, Y5
-	VPMADDUBSW     Y5, Y6, Y5
-	VPMADDWD       Y2, Y5, Y5
-	VPADDD         Y4, Y5, Y4
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x02
-	JLE            end512
-	VBROADCASTI128 70(AX), Y5
-
-end512:
-	CMPQ        SI, $0x06
-	JLE         end513
-	VINSERTI128 $0x01, 206(AX), Y5, Y5
-
-end513:
-	VPABSB         Y5, Y6
-	VMOVUPS        128(BX), Y7
-	VPSIGNB        Y5, Y7, Y5
-	VPMADDUBSW     Y5, Y6, Y5
-	VPMADDWD       Y2, Y5, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x02
-	JLE            end514
-	VBROADCASTI128 86(AX), Y6
-
-end514:
-	CMPQ        SI, $0x06
-	JLE         end515
-	VINSERTI128 $0x01, 222(AX), Y6, Y6
-
-end515:
-	VPABSB         Y6, Y7
-	VMOVUPS        160(BX), Y8
-	VPSIGNB        Y6, Y8, Y6
-	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y2, Y6, Y6
-	VPADDD         Y5, Y6, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x03
-	JLE            end516
-	VBROADCASTI128 104(AX), Y6
-
-end516:
-	CMPQ        SI, $0x07
-	JLE         end517
-	VINSERTI128 $0x01, 240(AX), Y6, Y6
-
-end517:
-	VPABSB         Y6, Y7
-	VMOVUPS        192(BX), Y8
-	VPSIGNB        Y6, Y8, Y6
-	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y2, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x03
-	JLE            end518
-	VBROADCASTI128 120(AX), Y7
-
-end518:
-	CMPQ        SI, $0x07
-	JLE         end519
-	VINSERTI128 $0x01, 256(AX), Y7, Y7
-
-end519:
-	VPABSB      Y7, Y8
-	VMOVUPS     224(BX), Y9
-	VPSIGNB     Y7, Y9, Y7
-	VPMADDUBSW  Y7, Y8, Y7
-	VPMADDWD    Y2, Y7, Y7
-	VPADDD      Y6, Y7, Y6
-	VPUNPCKLDQ  Y4, Y3, Y7
-	VPUNPCKHDQ  Y4, Y3, Y3
-	VPADDD      Y3, Y7, Y3
-	VPUNPCKLDQ  Y6, Y5, Y4
-	VPUNPCKHDQ  Y6, Y5, Y5
-	VPADDD      Y5, Y4, Y4
-	VPUNPCKLQDQ Y4, Y3, Y5
-	VPUNPCKHQDQ Y4, Y3, Y3
-	VPADDD      Y3, Y5, Y3
-	VCVTDQ2PS   Y3, Y3
-	VMULPS      Y1, Y3, Y3
-	VFMADD132PS 256(BX), Y0, Y3
-	MOVQ        SI, DI
-	NEGQ        DI
-	LEAQ        constant0<>+0(SB), BX
-	LEAQ        32(BX)(DI*4), BX
-	VMOVUPS     (BX), Y1
-	VBLENDVPS   Y1, Y3, Y0, Y0
-	IMUL3Q      $0x22, SI, SI
-	ADDQ        SI, AX
-
-end498:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop495
-	JMP          end494
-
-constants492:
-	VMOVUPS constant23<>+0(SB), Y2
-	JMP     start493
-
-end494:
-	VZEROUPPER
-	RET
-
-// func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
-// Requires: AVX, AVX2, F16C
-TEXT ·unpackQ80(SB), NOSPLIT, $0-40
-	JMP constants520
-
-start521:
-	MOVQ w+8(FP), AX
-	MOVQ groups+32(FP), CX
-	MOVQ $0x00000000, DX
-	MOVQ rows+24(FP), BX
-
-loop523:
-	MOVQ     DX, SI
-	MOVQ     DX, DI
-	ANDQ     $0x03, SI
-	IMUL3Q   $0x00000080, SI, SI
-	ADDQ     panel+0(FP), SI
-	ANDQ     $-4, DI
-	LEAQ     (SI)(DI*4), SI
-	VMOVDQU  (AX), X0
-	CMPQ     CX, $0x01
-	JLE      end524
-	VPBLENDW $0x02, 32(AX), X0, X0
-
-end524:
-	CMPQ     CX, $0x02
-	JLE      end525
-	VPBLENDW $0x04, 64(AX), X0, X0
-
-end525:
-	CMPQ     CX, $0x03
-	JLE      end526
-	VPBLENDW $0x08, 96(AX), X0, X0
-
-end526:
-	CMPQ     CX, $0x04
-	JLE      end527
-	VPBLENDW $0x10, 128(AX), X0, X0
-
-end527:
-	CMPQ     CX, $0x05
-	JLE      end528
-	VPBLENDW $0x20, 160(AX), X0, X0
-
-end528:
-	CMPQ     CX, $0x06
-	JLE      end529
-	VPBLENDW $0x40, 192(AX), X0, X0
-
-end529:
-	CMPQ     CX, $0x07
-	JLE      end530
-	VPBLENDW $0x80, 224(AX), X0, X0
-
-end530:
-	VCVTPH2PS      X0, Y0
-	VMOVDQU        X0, 8192(SI)
-	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VPXOR          Y0, Y0, Y0
-	VBROADCASTI128 2(AX), Y0
-	CMPQ           CX, $0x04
-	JLE            end531
-	VINSERTI128    $0x01, 138(AX), Y0, Y0
-
-end531:
-	VMOVDQU        X0, (SI)
-	VEXTRACTI128   $0x01, Y0, 4096(SI)
-	VPXOR          Y0, Y0, Y0
-	VBROADCASTI128 18(AX), Y0
-	CMPQ           CX, $0x04
-	JLE            end532
-	VINSERTI128    $0x01, 154(AX), Y0, Y0
-
-end532:
-	VMOVDQU        X0, 512(SI)
-	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end533
-	VBROADCASTI128 36(AX), Y0
-
-end533:
-	CMPQ        CX, $0x05
-	JLE         end534
-	VINSERTI128 $0x01, 172(AX), Y0, Y0
-
-end534:
-	VMOVDQU        X0, 1024(SI)
-	VEXTRACTI128   $0x01, Y0, 5120(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end535
-	VBROADCASTI128 52(AX), Y0
-
-end535:
-	CMPQ        CX, $0x05
-	JLE         end536
-	VINSERTI128 $0x01, 188(AX), Y0, Y0
-
-end536:
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x02
-	JLE            end537
-	VBROADCASTI128 70(AX), Y0
-
-end537:
-	CMPQ        CX, $0x06
-	JLE         end538
-	VINSERTI128 $0x01, 206(AX), Y0, Y0
-
-end538:
-	VMOVDQU        X0, 2048(SI)
-	VEXTRACTI128   $0x01, Y0, 6144(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x02
-	JLE            end539
-	VBROADCASTI128 86(AX), Y0
-
-end539:
-	CMPQ        CX, $0x06
-	JLE         end540
-	VINSERTI128 $0x01, 222(AX), Y0, Y0
-
-end540:
-	VMOVDQU        X0, 2560(SI)
-	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x03
-	JLE            end541
-	VBROADCASTI128 104(AX), Y0
-
-end541:
-	CMPQ        CX, $0x07
-	JLE         end542
-	VINSERTI128 $0x01, 240(AX), Y0, Y0
-
-end542:
-	VMOVDQU        X0, 3072(SI)
-	VEXTRACTI128   $0x01, Y0, 7168(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x03
-	JLE            end543
-	VBROADCASTI128 120(AX), Y0
-
-end543:
-	CMPQ        CX, $0x07
-	JLE         end544
-	VINSERTI128 $0x01, 256(AX), Y0, Y0
-
-end544:
-	VMOVDQU      X0, 3584(SI)
-	VEXTRACTI128 $0x01, Y0, 7680(SI)
-	ADDQ         stride+16(FP), AX
-	INCQ         DX
-	DECQ         BX
-	JNZ          loop523
-	JMP          end522
-
-constants520:
-	JMP start521
-
-end522:
-	VZEROUPPER
-	RET
-
-// func panel32SignedRun1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·panel32SignedRun1AVX2(SB), NOSPLIT, $0-56
-	MOVQ panel+24(FP), AX
-	MOVQ $0x00000002, CX
 
 loop545:
 	VMOVUPS   8192(AX), Y0
@@ -7656,6 +7988,1173 @@ loop548:
 	VUNPCKLPD  Y6, Y2, Y8
 	VUNPCKHPD  Y6, Y2, Y2
 	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant22<>+0(SB), Y10
+	MOVQ       tokens+16(FP), R13
+
+loop549:
+	VBROADCASTSS (R11), Y11
+	VPMADDUBSW   Y11, Y3, Y11
+	VBROADCASTSS 4(R11), Y12
+	VPMADDUBSW   Y12, Y1, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 8(R11), Y11
+	VPMADDUBSW   Y11, Y4, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 12(R11), Y12
+	VPMADDUBSW   Y12, Y0, Y12
+	VPADDW       Y11, Y12, Y12
+	VPMADDWD     Y10, Y12, Y11
+	VBROADCASTSS 32(R11), Y12
+	VPMADDUBSW   Y12, Y7, Y12
+	VBROADCASTSS 36(R11), Y13
+	VPMADDUBSW   Y13, Y5, Y13
+	VPADDW       Y12, Y13, Y13
+	VBROADCASTSS 40(R11), Y12
+	VPMADDUBSW   Y12, Y8, Y12
+	VPADDW       Y13, Y12, Y12
+	VBROADCASTSS 44(R11), Y13
+	VPMADDUBSW   Y13, Y2, Y13
+	VPADDW       Y12, Y13, Y13
+	VPMADDWD     Y10, Y13, Y12
+	VPADDD       Y11, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VMULPS       Y6, Y12, Y12
+	VBROADCASTSS 288(R12), Y11
+	VFNMADD231PS Y9, Y11, Y12
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y12
+	VMOVUPS      Y12, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop549
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop547
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop546
+	VZEROUPPER
+	RET
+
+// func decodeQ80(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeQ80(SB), NOSPLIT, $448-24
+	JMP constants550
+
+start551:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span553:
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	PREFETCHT1 8320(AX)
+	PREFETCHT0 1152(AX)
+	PREFETCHT1 8384(AX)
+	PREFETCHT0 1216(AX)
+	PREFETCHT1 8448(AX)
+	PREFETCHT0 1280(AX)
+	VMOVDQU    (AX), X0
+	CMPQ       DX, $0x01
+	JLE        end554
+	VPBLENDW   $0x02, 32(AX), X0, X0
+
+end554:
+	CMPQ     DX, $0x02
+	JLE      end555
+	VPBLENDW $0x04, 64(AX), X0, X0
+
+end555:
+	CMPQ     DX, $0x03
+	JLE      end556
+	VPBLENDW $0x08, 96(AX), X0, X0
+
+end556:
+	CMPQ     DX, $0x04
+	JLE      end557
+	VPBLENDW $0x10, 128(AX), X0, X0
+
+end557:
+	CMPQ     DX, $0x05
+	JLE      end558
+	VPBLENDW $0x20, 160(AX), X0, X0
+
+end558:
+	CMPQ     DX, $0x06
+	JLE      end559
+	VPBLENDW $0x40, 192(AX), X0, X0
+
+end559:
+	CMPQ     DX, $0x07
+	JLE      end560
+	VPBLENDW $0x80, 224(AX), X0, X0
+
+end560:
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end561
+	VINSERTI128    $0x01, 138(AX), Y0, Y0
+
+end561:
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 128(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 18(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end562
+	VINSERTI128    $0x01, 154(AX), Y0, Y0
+
+end562:
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end563
+	VBROADCASTI128 70(AX), Y0
+
+end563:
+	CMPQ        DX, $0x06
+	JLE         end564
+	VINSERTI128 $0x01, 206(AX), Y0, Y0
+
+end564:
+	VMOVDQU        X0, 64(BX)
+	VEXTRACTI128   $0x01, Y0, 192(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end565
+	VBROADCASTI128 86(AX), Y0
+
+end565:
+	CMPQ        DX, $0x06
+	JLE         end566
+	VINSERTI128 $0x01, 222(AX), Y0, Y0
+
+end566:
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end567
+	VBROADCASTI128 36(AX), Y0
+
+end567:
+	CMPQ        DX, $0x05
+	JLE         end568
+	VINSERTI128 $0x01, 172(AX), Y0, Y0
+
+end568:
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end569
+	VBROADCASTI128 52(AX), Y0
+
+end569:
+	CMPQ        DX, $0x05
+	JLE         end570
+	VINSERTI128 $0x01, 188(AX), Y0, Y0
+
+end570:
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end571
+	VBROADCASTI128 104(AX), Y0
+
+end571:
+	CMPQ        DX, $0x07
+	JLE         end572
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end572:
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end573
+	VBROADCASTI128 120(AX), Y0
+
+end573:
+	CMPQ        DX, $0x07
+	JLE         end574
+	VINSERTI128 $0x01, 256(AX), Y0, Y0
+
+end574:
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop575:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop575
+	ADDQ         $0x00000110, AX
+	SUBQ         $0x08, DX
+	JG           span553
+	JMP          end552
+
+constants550:
+	JMP start551
+
+end552:
+	VZEROUPPER
+	RET
+
+// func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ80AVX2(SB), NOSPLIT, $0-64
+	JMP constants576
+
+start577:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop579:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end581
+
+loop580:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VBROADCASTI128 2(AX), Y2
+	VINSERTI128    $0x01, 138(AX), Y2, Y2
+	VPABSB         Y2, Y3
+	VMOVUPS        (DI), Y4
+	VPSIGNB        Y2, Y4, Y2
+	VPMADDUBSW     Y2, Y3, Y2
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	PREFETCHT1     8448(BX)
+	PREFETCHT0     1280(BX)
+	VBROADCASTI128 2(BX), Y3
+	VINSERTI128    $0x01, 138(BX), Y3, Y3
+	VPABSB         Y3, Y4
+	VMOVUPS        (DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VBROADCASTI128 18(AX), Y4
+	VINSERTI128    $0x01, 154(AX), Y4, Y4
+	VPABSB         Y4, Y5
+	VMOVUPS        32(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPADDD         Y2, Y4, Y2
+	VBROADCASTI128 18(BX), Y4
+	VINSERTI128    $0x01, 154(BX), Y4, Y4
+	VPABSB         Y4, Y5
+	VMOVUPS        32(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VBROADCASTI128 70(AX), Y4
+	VINSERTI128    $0x01, 206(AX), Y4, Y4
+	VPABSB         Y4, Y5
+	VMOVUPS        128(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VBROADCASTI128 70(BX), Y5
+	VINSERTI128    $0x01, 206(BX), Y5, Y5
+	VPABSB         Y5, Y6
+	VMOVUPS        128(DI), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VBROADCASTI128 86(AX), Y6
+	VINSERTI128    $0x01, 222(AX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VBROADCASTI128 86(BX), Y6
+	VINSERTI128    $0x01, 222(BX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y4, Y2, Y6
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDD         Y2, Y6, Y2
+	VPUNPCKLDQ     Y5, Y3, Y4
+	VPUNPCKHDQ     Y5, Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VBROADCASTI128 36(AX), Y4
+	VINSERTI128    $0x01, 172(AX), Y4, Y4
+	VPABSB         Y4, Y5
+	VMOVUPS        64(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VBROADCASTI128 36(BX), Y5
+	VINSERTI128    $0x01, 172(BX), Y5, Y5
+	VPABSB         Y5, Y6
+	VMOVUPS        64(DI), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VBROADCASTI128 52(AX), Y6
+	VINSERTI128    $0x01, 188(AX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VBROADCASTI128 52(BX), Y6
+	VINSERTI128    $0x01, 188(BX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VBROADCASTI128 104(AX), Y6
+	VINSERTI128    $0x01, 240(AX), Y6, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        192(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VBROADCASTI128 104(BX), Y7
+	VINSERTI128    $0x01, 240(BX), Y7, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        192(DI), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VBROADCASTI128 120(AX), Y8
+	VINSERTI128    $0x01, 256(AX), Y8, Y8
+	VPABSB         Y8, Y9
+	VMOVUPS        224(DI), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPMADDUBSW     Y8, Y9, Y8
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPADDD         Y6, Y8, Y6
+	VBROADCASTI128 120(BX), Y8
+	VINSERTI128    $0x01, 256(BX), Y8, Y8
+	VPABSB         Y8, Y9
+	VMOVUPS        224(DI), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPMADDUBSW     Y8, Y9, Y8
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y6, Y4, Y8
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y8, Y4
+	VPUNPCKLDQ     Y7, Y5, Y6
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y4, Y2, Y6
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDD         Y2, Y6, Y2
+	VPUNPCKLDQ     Y5, Y3, Y4
+	VPUNPCKHDQ     Y5, Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VMOVDQU        (AX), X4
+	VPBLENDW       $0x02, 32(AX), X4, X4
+	VPBLENDW       $0x04, 64(AX), X4, X4
+	VPBLENDW       $0x08, 96(AX), X4, X4
+	VPBLENDW       $0x10, 128(AX), X4, X4
+	VPBLENDW       $0x20, 160(AX), X4, X4
+	VPBLENDW       $0x40, 192(AX), X4, X4
+	VPBLENDW       $0x80, 224(AX), X4, X4
+	VCVTPH2PS      X4, Y4
+	VMOVDQU        (BX), X5
+	VPBLENDW       $0x02, 32(BX), X5, X5
+	VPBLENDW       $0x04, 64(BX), X5, X5
+	VPBLENDW       $0x08, 96(BX), X5, X5
+	VPBLENDW       $0x10, 128(BX), X5, X5
+	VPBLENDW       $0x20, 160(BX), X5, X5
+	VPBLENDW       $0x40, 192(BX), X5, X5
+	VPBLENDW       $0x80, 224(BX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000110, AX
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y5, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x00000110, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop580
+
+end581:
+	TESTQ          R8, R8
+	JZ             end582
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x22, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end583
+	VINSERTI128    $0x01, 138(AX), Y2, Y2
+
+end583:
+	VPABSB         Y2, Y3
+	VMOVUPS        (DI), Y4
+	VPSIGNB        Y2, Y4, Y2
+	VPMADDUBSW     Y2, Y3, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 18(AX), Y3
+	CMPQ           R8, $0x04
+	JLE            end584
+	VINSERTI128    $0x01, 154(AX), Y3, Y3
+
+end584:
+	VPABSB         Y3, Y4
+	VMOVUPS        32(DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPADDD         Y2, Y3, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x02
+	JLE            end585
+	VBROADCASTI128 70(AX), Y3
+
+end585:
+	CMPQ        R8, $0x06
+	JLE         end586
+	VINSERTI128 $0x01, 206(AX), Y3, Y3
+
+end586:
+	VPABSB         Y3, Y4
+	VMOVUPS        128(DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end587
+	VBROADCASTI128 86(AX), Y4
+
+end587:
+	CMPQ        R8, $0x06
+	JLE         end588
+	VINSERTI128 $0x01, 222(AX), Y4, Y4
+
+end588:
+	VPABSB         Y4, Y5
+	VMOVUPS        160(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VPUNPCKLDQ     Y3, Y2, Y4
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y4, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x01
+	JLE            end589
+	VBROADCASTI128 36(AX), Y3
+
+end589:
+	CMPQ        R8, $0x05
+	JLE         end590
+	VINSERTI128 $0x01, 172(AX), Y3, Y3
+
+end590:
+	VPABSB         Y3, Y4
+	VMOVUPS        64(DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end591
+	VBROADCASTI128 52(AX), Y4
+
+end591:
+	CMPQ        R8, $0x05
+	JLE         end592
+	VINSERTI128 $0x01, 188(AX), Y4, Y4
+
+end592:
+	VPABSB         Y4, Y5
+	VMOVUPS        96(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end593
+	VBROADCASTI128 104(AX), Y4
+
+end593:
+	CMPQ        R8, $0x07
+	JLE         end594
+	VINSERTI128 $0x01, 240(AX), Y4, Y4
+
+end594:
+	VPABSB         Y4, Y5
+	VMOVUPS        192(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end595
+	VBROADCASTI128 120(AX), Y5
+
+end595:
+	CMPQ        R8, $0x07
+	JLE         end596
+	VINSERTI128 $0x01, 256(AX), Y5, Y5
+
+end596:
+	VPABSB     Y5, Y6
+	VMOVUPS    224(DI), Y7
+	VPSIGNB    Y5, Y7, Y5
+	VPMADDUBSW Y5, Y6, Y5
+	VPMADDWD   constant22<>+0(SB), Y5, Y5
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPADDD     Y4, Y5, Y4
+	VPUNPCKLDQ Y4, Y3, Y5
+	VPUNPCKHDQ Y4, Y3, Y3
+	VPADDD     Y3, Y5, Y3
+	VPUNPCKLDQ Y3, Y2, Y4
+	VPUNPCKHDQ Y3, Y2, Y2
+	VPADDD     Y2, Y4, Y2
+	VMOVDQU    (AX), X3
+	CMPQ       R8, $0x01
+	JLE        end597
+	VPBLENDW   $0x02, 32(AX), X3, X3
+
+end597:
+	CMPQ     R8, $0x02
+	JLE      end598
+	VPBLENDW $0x04, 64(AX), X3, X3
+
+end598:
+	CMPQ     R8, $0x03
+	JLE      end599
+	VPBLENDW $0x08, 96(AX), X3, X3
+
+end599:
+	CMPQ     R8, $0x04
+	JLE      end600
+	VPBLENDW $0x10, 128(AX), X3, X3
+
+end600:
+	CMPQ     R8, $0x05
+	JLE      end601
+	VPBLENDW $0x20, 160(AX), X3, X3
+
+end601:
+	CMPQ     R8, $0x06
+	JLE      end602
+	VPBLENDW $0x40, 192(AX), X3, X3
+
+end602:
+	CMPQ     R8, $0x07
+	JLE      end603
+	VPBLENDW $0x80, 224(AX), X3, X3
+
+end603:
+	VCVTPH2PS      X3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y3, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y3
+	VBLENDVPS      Y3, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	PREFETCHT1     8448(BX)
+	PREFETCHT0     1280(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end604
+	VINSERTI128    $0x01, 138(BX), Y2, Y2
+
+end604:
+	VPABSB         Y2, Y3
+	VMOVUPS        (DI), Y4
+	VPSIGNB        Y2, Y4, Y2
+	VPMADDUBSW     Y2, Y3, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 18(BX), Y3
+	CMPQ           R8, $0x04
+	JLE            end605
+	VINSERTI128    $0x01, 154(BX), Y3, Y3
+
+end605:
+	VPABSB         Y3, Y4
+	VMOVUPS        32(DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPADDD         Y2, Y3, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x02
+	JLE            end606
+	VBROADCASTI128 70(BX), Y3
+
+end606:
+	CMPQ        R8, $0x06
+	JLE         end607
+	VINSERTI128 $0x01, 206(BX), Y3, Y3
+
+end607:
+	VPABSB         Y3, Y4
+	VMOVUPS        128(DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end608
+	VBROADCASTI128 86(BX), Y4
+
+end608:
+	CMPQ        R8, $0x06
+	JLE         end609
+	VINSERTI128 $0x01, 222(BX), Y4, Y4
+
+end609:
+	VPABSB         Y4, Y5
+	VMOVUPS        160(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VPUNPCKLDQ     Y3, Y2, Y4
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y4, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x01
+	JLE            end610
+	VBROADCASTI128 36(BX), Y3
+
+end610:
+	CMPQ        R8, $0x05
+	JLE         end611
+	VINSERTI128 $0x01, 172(BX), Y3, Y3
+
+end611:
+	VPABSB         Y3, Y4
+	VMOVUPS        64(DI), Y5
+	VPSIGNB        Y3, Y5, Y3
+	VPMADDUBSW     Y3, Y4, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end612
+	VBROADCASTI128 52(BX), Y4
+
+end612:
+	CMPQ        R8, $0x05
+	JLE         end613
+	VINSERTI128 $0x01, 188(BX), Y4, Y4
+
+end613:
+	VPABSB         Y4, Y5
+	VMOVUPS        96(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end614
+	VBROADCASTI128 104(BX), Y4
+
+end614:
+	CMPQ        R8, $0x07
+	JLE         end615
+	VINSERTI128 $0x01, 240(BX), Y4, Y4
+
+end615:
+	VPABSB         Y4, Y5
+	VMOVUPS        192(DI), Y6
+	VPSIGNB        Y4, Y6, Y4
+	VPMADDUBSW     Y4, Y5, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x03
+	JLE            end616
+	VBROADCASTI128 120(BX), Y5
+
+end616:
+	CMPQ        R8, $0x07
+	JLE         end617
+	VINSERTI128 $0x01, 256(BX), Y5, Y5
+
+end617:
+	VPABSB     Y5, Y6
+	VMOVUPS    224(DI), Y7
+	VPSIGNB    Y5, Y7, Y5
+	VPMADDUBSW Y5, Y6, Y5
+	VPMADDWD   constant22<>+0(SB), Y5, Y5
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPADDD     Y4, Y5, Y4
+	VPUNPCKLDQ Y4, Y3, Y5
+	VPUNPCKHDQ Y4, Y3, Y3
+	VPADDD     Y3, Y5, Y3
+	VPUNPCKLDQ Y3, Y2, Y4
+	VPUNPCKHDQ Y3, Y2, Y2
+	VPADDD     Y2, Y4, Y2
+	VMOVDQU    (BX), X3
+	CMPQ       R8, $0x01
+	JLE        end618
+	VPBLENDW   $0x02, 32(BX), X3, X3
+
+end618:
+	CMPQ     R8, $0x02
+	JLE      end619
+	VPBLENDW $0x04, 64(BX), X3, X3
+
+end619:
+	CMPQ     R8, $0x03
+	JLE      end620
+	VPBLENDW $0x08, 96(BX), X3, X3
+
+end620:
+	CMPQ     R8, $0x04
+	JLE      end621
+	VPBLENDW $0x10, 128(BX), X3, X3
+
+end621:
+	CMPQ     R8, $0x05
+	JLE      end622
+	VPBLENDW $0x20, 160(BX), X3, X3
+
+end622:
+	CMPQ     R8, $0x06
+	JLE      end623
+	VPBLENDW $0x40, 192(BX), X3, X3
+
+end623:
+	CMPQ     R8, $0x07
+	JLE      end624
+	VPBLENDW $0x80, 224(BX), X3, X3
+
+end624:
+	VCVTPH2PS   X3, Y3
+	VCVTDQ2PS   Y2, Y2
+	VMULPS      Y3, Y2, Y2
+	VFMADD132PS 256(DI), Y1, Y2
+	VMOVUPS     (R10), Y3
+	VBLENDVPS   Y3, Y2, Y1, Y1
+	ADDQ        R9, BX
+
+end582:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop579
+	JMP          end578
+
+constants576:
+	JMP start577
+
+end578:
+	VZEROUPPER
+	RET
+
+// func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ80(SB), NOSPLIT, $0-40
+	JMP constants625
+
+start626:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop628:
+	MOVQ     DX, SI
+	MOVQ     DX, DI
+	ANDQ     $0x03, SI
+	IMUL3Q   $0x00000080, SI, SI
+	ADDQ     panel+0(FP), SI
+	ANDQ     $-4, DI
+	LEAQ     (SI)(DI*4), SI
+	VMOVDQU  (AX), X0
+	CMPQ     CX, $0x01
+	JLE      end629
+	VPBLENDW $0x02, 32(AX), X0, X0
+
+end629:
+	CMPQ     CX, $0x02
+	JLE      end630
+	VPBLENDW $0x04, 64(AX), X0, X0
+
+end630:
+	CMPQ     CX, $0x03
+	JLE      end631
+	VPBLENDW $0x08, 96(AX), X0, X0
+
+end631:
+	CMPQ     CX, $0x04
+	JLE      end632
+	VPBLENDW $0x10, 128(AX), X0, X0
+
+end632:
+	CMPQ     CX, $0x05
+	JLE      end633
+	VPBLENDW $0x20, 160(AX), X0, X0
+
+end633:
+	CMPQ     CX, $0x06
+	JLE      end634
+	VPBLENDW $0x40, 192(AX), X0, X0
+
+end634:
+	CMPQ     CX, $0x07
+	JLE      end635
+	VPBLENDW $0x80, 224(AX), X0, X0
+
+end635:
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end636
+	VINSERTI128    $0x01, 138(AX), Y0, Y0
+
+end636:
+	VMOVDQU        X0, (SI)
+	VEXTRACTI128   $0x01, Y0, 4096(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 18(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end637
+	VINSERTI128    $0x01, 154(AX), Y0, Y0
+
+end637:
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end638
+	VBROADCASTI128 70(AX), Y0
+
+end638:
+	CMPQ        CX, $0x06
+	JLE         end639
+	VINSERTI128 $0x01, 206(AX), Y0, Y0
+
+end639:
+	VMOVDQU        X0, 2048(SI)
+	VEXTRACTI128   $0x01, Y0, 6144(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end640
+	VBROADCASTI128 86(AX), Y0
+
+end640:
+	CMPQ        CX, $0x06
+	JLE         end641
+	VINSERTI128 $0x01, 222(AX), Y0, Y0
+
+end641:
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end642
+	VBROADCASTI128 36(AX), Y0
+
+end642:
+	CMPQ        CX, $0x05
+	JLE         end643
+	VINSERTI128 $0x01, 172(AX), Y0, Y0
+
+end643:
+	VMOVDQU        X0, 1024(SI)
+	VEXTRACTI128   $0x01, Y0, 5120(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end644
+	VBROADCASTI128 52(AX), Y0
+
+end644:
+	CMPQ        CX, $0x05
+	JLE         end645
+	VINSERTI128 $0x01, 188(AX), Y0, Y0
+
+end645:
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end646
+	VBROADCASTI128 104(AX), Y0
+
+end646:
+	CMPQ        CX, $0x07
+	JLE         end647
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end647:
+	VMOVDQU        X0, 3072(SI)
+	VEXTRACTI128   $0x01, Y0, 7168(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end648
+	VBROADCASTI128 120(AX), Y0
+
+end648:
+	CMPQ        CX, $0x07
+	JLE         end649
+	VINSERTI128 $0x01, 256(AX), Y0, Y0
+
+end649:
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop628
+	JMP          end627
+
+constants625:
+	JMP start626
+
+end627:
+	VZEROUPPER
+	RET
+
+// func panel32SignedRun1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel32SignedRun1AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop650:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop650
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop651:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop652:
+	MOVQ lines+48(FP), R10
+
+loop653:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop653
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
 	VMOVUPS    Y3, (DX)(R8*1)
 	VPABSB     Y3, Y3
 	VMOVUPS    Y1, 128(DX)(R8*1)
@@ -7682,10 +9181,10 @@ loop548:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y9
+	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop549:
+loop654:
 	VBROADCASTSS (R11), Y10
 	VPSIGNB      (DX)(R8*1), Y10, Y10
 	VPMADDUBSW   Y10, Y3, Y10
@@ -7734,10 +9233,10 @@ loop549:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop549
+	JNZ          loop654
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop547
+	JNZ          loop652
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -7745,23 +9244,23 @@ loop549:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop546
+	JNZ          loop651
 	VZEROUPPER
 	RET
 
 // func decodeIQ4NL(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ4NL(SB), NOSPLIT, $448-24
-	JMP constants550
+	JMP constants655
 
-start551:
+start656:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span553:
+span658:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -7770,49 +9269,49 @@ span553:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JLE        end554
+	JLE        end659
 	VPBLENDW   $0x02, 16(AX), X0, X0
 
-end554:
+end659:
 	CMPQ     DX, $0x02
-	JLE      end555
+	JLE      end660
 	VPBLENDW $0x04, 32(AX), X0, X0
 
-end555:
+end660:
 	CMPQ     DX, $0x03
-	JLE      end556
+	JLE      end661
 	VPBLENDW $0x08, 48(AX), X0, X0
 
-end556:
+end661:
 	CMPQ     DX, $0x04
-	JLE      end557
+	JLE      end662
 	VPBLENDW $0x10, 64(AX), X0, X0
 
-end557:
+end662:
 	CMPQ     DX, $0x05
-	JLE      end558
+	JLE      end663
 	VPBLENDW $0x20, 80(AX), X0, X0
 
-end558:
+end663:
 	CMPQ     DX, $0x06
-	JLE      end559
+	JLE      end664
 	VPBLENDW $0x40, 96(AX), X0, X0
 
-end559:
+end664:
 	CMPQ     DX, $0x07
-	JLE      end560
+	JLE      end665
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end560:
+end665:
 	VCVTPH2PS      X0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end561
+	JLE            end666
 	VINSERTI128    $0x01, 74(AX), Y0, Y0
 
-end561:
+end666:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VMOVDQU        X3, (BX)
@@ -7822,37 +9321,17 @@ end561:
 	VPSHUFB        Y0, Y2, Y0
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end562
-	VBROADCASTI128 20(AX), Y0
-
-end562:
-	CMPQ        DX, $0x05
-	JLE         end563
-	VINSERTI128 $0x01, 92(AX), Y0, Y0
-
-end563:
-	VPAND          Y0, Y1, Y3
-	VPSHUFB        Y3, Y2, Y3
-	VMOVDQU        X3, 32(BX)
-	VEXTRACTI128   $0x01, Y3, 160(BX)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        Y0, Y2, Y0
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end564
+	JLE            end667
 	VBROADCASTI128 38(AX), Y0
 
-end564:
+end667:
 	CMPQ        DX, $0x06
-	JLE         end565
+	JLE         end668
 	VINSERTI128 $0x01, 110(AX), Y0, Y0
 
-end565:
+end668:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VMOVDQU        X3, 64(BX)
@@ -7862,17 +9341,37 @@ end565:
 	VPSHUFB        Y0, Y2, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end669
+	VBROADCASTI128 20(AX), Y0
+
+end669:
+	CMPQ        DX, $0x05
+	JLE         end670
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end670:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end566
+	JLE            end671
 	VBROADCASTI128 56(AX), Y0
 
-end566:
+end671:
 	CMPQ        DX, $0x07
-	JLE         end567
+	JLE         end672
 	VINSERTI128 $0x01, 128(AX), Y0, Y0
 
-end567:
+end672:
 	VPAND        Y0, Y1, Y3
 	VPSHUFB      Y3, Y2, Y3
 	VMOVDQU      X3, 96(BX)
@@ -7887,7 +9386,7 @@ end567:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop568:
+loop673:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -7908,18 +9407,18 @@ loop568:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop568
+	JNZ          loop673
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span553
-	JMP          end552
+	JG           span658
+	JMP          end657
 
-constants550:
+constants655:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant31<>+0(SB), Y2
-	JMP     start551
+	JMP     start656
 
-end552:
+end657:
 	VZEROUPPER
 	RET
 
@@ -7929,335 +9428,608 @@ DATA constant31<>+16(SB)/8, $0xf6eaddcfbfad9881
 DATA constant31<>+24(SB)/8, $0x7159453526190d01
 GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ4NLAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $0-40
-	JMP constants569
+TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $0-64
+	JMP constants674
 
-start570:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start675:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop572:
-	MOVQ   x+8(FP), BX
+loop677:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end574
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end679
 
-loop573:
+loop678:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 16(AX), X1, X1
-	VPBLENDW       $0x04, 32(AX), X1, X1
-	VPBLENDW       $0x08, 48(AX), X1, X1
-	VPBLENDW       $0x10, 64(AX), X1, X1
-	VPBLENDW       $0x20, 80(AX), X1, X1
-	VPBLENDW       $0x40, 96(AX), X1, X1
-	VPBLENDW       $0x80, 112(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 2(AX), Y5
-	VINSERTI128    $0x01, 74(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPABSB         Y6, Y7
-	VMOVUPS        (BX), Y8
-	VPSIGNB        Y6, Y8, Y6
-	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y4, Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPABSB         Y5, Y7
-	VMOVUPS        32(BX), Y8
-	VPSIGNB        Y5, Y8, Y5
-	VPMADDUBSW     Y5, Y7, Y5
-	VPMADDWD       Y4, Y5, Y5
-	VPADDD         Y6, Y5, Y5
-	VBROADCASTI128 20(AX), Y6
-	VINSERTI128    $0x01, 92(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
+	VBROADCASTI128 2(AX), Y2
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y6
+	VMOVUPS        (DI), Y7
+	VPSIGNB        Y4, Y7, Y4
+	VPMADDUBSW     Y4, Y6, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 2(BX), Y6
+	VINSERTI128    $0x01, 74(BX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
 	VPABSB         Y7, Y8
-	VMOVUPS        64(BX), Y9
+	VMOVUPS        (DI), Y9
 	VPSIGNB        Y7, Y9, Y7
 	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       Y4, Y7, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPABSB         Y2, Y8
+	VMOVUPS        32(DI), Y9
+	VPSIGNB        Y2, Y9, Y2
+	VPMADDUBSW     Y2, Y8, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VPSRLD         $0x04, Y6, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y6
+	VMOVUPS        32(DI), Y8
+	VPSIGNB        Y4, Y8, Y4
+	VPMADDUBSW     Y4, Y6, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y7, Y6
+	VPADDD         Y6, Y4, Y4
+	VBROADCASTI128 38(AX), Y6
+	VINSERTI128    $0x01, 110(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        128(DI), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VBROADCASTI128 38(BX), Y8
+	VINSERTI128    $0x01, 110(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        128(DI), Y11
+	VPSIGNB        Y9, Y11, Y9
+	VPMADDUBSW     Y9, Y10, Y9
 	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPABSB         Y6, Y8
-	VMOVUPS        96(BX), Y9
-	VPSIGNB        Y6, Y9, Y6
-	VPMADDUBSW     Y6, Y8, Y6
-	VPMADDWD       Y4, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPABSB         Y6, Y10
+	VMOVUPS        160(DI), Y11
+	VPSIGNB        Y6, Y11, Y6
+	VPMADDUBSW     Y6, Y10, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
 	VPADDD         Y7, Y6, Y6
-	VBROADCASTI128 38(AX), Y7
-	VINSERTI128    $0x01, 110(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPABSB         Y8, Y9
-	VMOVUPS        128(BX), Y10
-	VPSIGNB        Y8, Y10, Y8
-	VPMADDUBSW     Y8, Y9, Y8
-	VPMADDWD       Y4, Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPABSB         Y7, Y9
-	VMOVUPS        160(BX), Y10
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        160(DI), Y10
 	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y9, Y7
-	VPMADDWD       Y4, Y7, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y9, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y6, Y2, Y8
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPUNPCKLDQ     Y7, Y4, Y6
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VBROADCASTI128 20(AX), Y6
+	VINSERTI128    $0x01, 92(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        64(DI), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VBROADCASTI128 20(BX), Y8
+	VINSERTI128    $0x01, 92(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        64(DI), Y11
+	VPSIGNB        Y9, Y11, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPABSB         Y6, Y10
+	VMOVUPS        96(DI), Y11
+	VPSIGNB        Y6, Y11, Y6
+	VPMADDUBSW     Y6, Y10, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        96(DI), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y9, Y8
 	VPADDD         Y8, Y7, Y7
 	VBROADCASTI128 56(AX), Y8
 	VINSERTI128    $0x01, 128(AX), Y8, Y8
-	VPAND          Y8, Y2, Y9
-	VPSHUFB        Y9, Y3, Y9
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
 	VPABSB         Y9, Y10
-	VMOVUPS        192(BX), Y11
+	VMOVUPS        192(DI), Y11
 	VPSIGNB        Y9, Y11, Y9
 	VPMADDUBSW     Y9, Y10, Y9
-	VPMADDWD       Y4, Y9, Y9
+	VBROADCASTI128 56(BX), Y10
+	VINSERTI128    $0x01, 128(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VPSHUFB        Y11, Y5, Y11
+	VPABSB         Y11, Y12
+	VMOVUPS        192(DI), Y13
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y12, Y11
 	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPABSB         Y8, Y10
-	VMOVUPS        224(BX), Y11
-	VPSIGNB        Y8, Y11, Y8
-	VPMADDUBSW     Y8, Y10, Y8
-	VPMADDWD       Y4, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPABSB         Y8, Y12
+	VMOVUPS        224(DI), Y13
+	VPSIGNB        Y8, Y13, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
 	VPADDD         Y9, Y8, Y8
-	VPUNPCKLDQ     Y6, Y5, Y9
-	VPUNPCKHDQ     Y6, Y5, Y5
-	VPADDD         Y5, Y9, Y5
-	VPUNPCKLDQ     Y8, Y7, Y6
-	VPUNPCKHDQ     Y8, Y7, Y7
-	VPADDD         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y1, Y5, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPSRLD         $0x04, Y10, Y9
+	VPAND          Y9, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y9, Y12, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPMADDWD       constant22<>+0(SB), Y11, Y10
+	VPADDD         Y10, Y9, Y9
+	VPUNPCKLDQ     Y8, Y6, Y10
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDD         Y6, Y10, Y6
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y6, Y2, Y8
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPUNPCKLDQ     Y7, Y4, Y6
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VMOVDQU        (AX), X6
+	VPBLENDW       $0x02, 16(AX), X6, X6
+	VPBLENDW       $0x04, 32(AX), X6, X6
+	VPBLENDW       $0x08, 48(AX), X6, X6
+	VPBLENDW       $0x10, 64(AX), X6, X6
+	VPBLENDW       $0x20, 80(AX), X6, X6
+	VPBLENDW       $0x40, 96(AX), X6, X6
+	VPBLENDW       $0x80, 112(AX), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 16(BX), X7, X7
+	VPBLENDW       $0x04, 32(BX), X7, X7
+	VPBLENDW       $0x08, 48(BX), X7, X7
+	VPBLENDW       $0x10, 64(BX), X7, X7
+	VPBLENDW       $0x20, 80(BX), X7, X7
+	VPBLENDW       $0x40, 96(BX), X7, X7
+	VPBLENDW       $0x80, 112(BX), X7, X7
+	VCVTPH2PS      X7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop573
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y7, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000090, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop678
 
-end574:
-	TESTQ      SI, SI
-	JZ         end575
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end576
-	VPBLENDW   $0x02, 16(AX), X1, X1
+end679:
+	TESTQ          R8, R8
+	JZ             end680
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x12, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end681
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end576:
-	CMPQ     SI, $0x02
-	JLE      end577
-	VPBLENDW $0x04, 32(AX), X1, X1
+end681:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y6
+	VMOVUPS        (DI), Y7
+	VPSIGNB        Y4, Y7, Y4
+	VPMADDUBSW     Y4, Y6, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPABSB         Y2, Y6
+	VMOVUPS        32(DI), Y7
+	VPSIGNB        Y2, Y7, Y2
+	VPMADDUBSW     Y2, Y6, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end682
+	VBROADCASTI128 38(AX), Y4
 
-end577:
-	CMPQ     SI, $0x03
-	JLE      end578
-	VPBLENDW $0x08, 48(AX), X1, X1
+end682:
+	CMPQ        R8, $0x06
+	JLE         end683
+	VINSERTI128 $0x01, 110(AX), Y4, Y4
 
-end578:
-	CMPQ     SI, $0x04
-	JLE      end579
-	VPBLENDW $0x10, 64(AX), X1, X1
-
-end579:
-	CMPQ     SI, $0x05
-	JLE      end580
-	VPBLENDW $0x20, 80(AX), X1, X1
-
-end580:
-	CMPQ     SI, $0x06
-	JLE      end581
-	VPBLENDW $0x40, 96(AX), X1, X1
-
-end581:
-	CMPQ     SI, $0x07
-	JLE      end582
-	VPBLENDW $0x80, 112(AX), X1, X1
-
-end582:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y5, Y5, Y5
-	VBROADCASTI128 2(AX), Y5
-	CMPQ           SI, $0x04
-	JLE            end583
-	VINSERTI128    $0x01, 74(AX), Y5, Y5
-
-end583:
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
+end683:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
 	VPABSB         Y6, Y7
-	VMOVUPS        (BX), Y8
+	VMOVUPS        128(DI), Y8
 	VPSIGNB        Y6, Y8, Y6
 	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y4, Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPABSB         Y5, Y7
-	VMOVUPS        32(BX), Y8
-	VPSIGNB        Y5, Y8, Y5
-	VPMADDUBSW     Y5, Y7, Y5
-	VPMADDWD       Y4, Y5, Y5
-	VPADDD         Y6, Y5, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x01
-	JLE            end584
-	VBROADCASTI128 20(AX), Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y7
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y4, Y8, Y4
+	VPMADDUBSW     Y4, Y7, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPADDD         Y6, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y6
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDD         Y2, Y6, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end684
+	VBROADCASTI128 20(AX), Y4
 
-end584:
-	CMPQ        SI, $0x05
-	JLE         end585
-	VINSERTI128 $0x01, 92(AX), Y6, Y6
+end684:
+	CMPQ        R8, $0x05
+	JLE         end685
+	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end585:
-	VPAND          Y6, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        64(BX), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       Y4, Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPABSB         Y6, Y8
-	VMOVUPS        96(BX), Y9
-	VPSIGNB        Y6, Y9, Y6
-	VPMADDUBSW     Y6, Y8, Y6
-	VPMADDWD       Y4, Y6, Y6
-	VPADDD         Y7, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x02
-	JLE            end586
-	VBROADCASTI128 38(AX), Y7
+end685:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        64(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y7
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y4, Y8, Y4
+	VPMADDUBSW     Y4, Y7, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPADDD         Y6, Y4, Y4
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end686
+	VBROADCASTI128 56(AX), Y6
 
-end586:
-	CMPQ        SI, $0x06
-	JLE         end587
-	VINSERTI128 $0x01, 110(AX), Y7, Y7
+end686:
+	CMPQ        R8, $0x07
+	JLE         end687
+	VINSERTI128 $0x01, 128(AX), Y6, Y6
 
-end587:
-	VPAND          Y7, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPABSB         Y8, Y9
-	VMOVUPS        128(BX), Y10
-	VPSIGNB        Y8, Y10, Y8
-	VPMADDUBSW     Y8, Y9, Y8
-	VPMADDWD       Y4, Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPABSB         Y7, Y9
-	VMOVUPS        160(BX), Y10
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y9, Y7
-	VPMADDWD       Y4, Y7, Y7
-	VPADDD         Y8, Y7, Y7
-	VPXOR          Y8, Y8, Y8
-	CMPQ           SI, $0x03
-	JLE            end588
-	VBROADCASTI128 56(AX), Y8
+end687:
+	VPAND      Y6, Y3, Y7
+	VPSHUFB    Y7, Y5, Y7
+	VPABSB     Y7, Y8
+	VMOVUPS    192(DI), Y9
+	VPSIGNB    Y7, Y9, Y7
+	VPMADDUBSW Y7, Y8, Y7
+	VPSRLD     $0x04, Y6, Y6
+	VPAND      Y6, Y3, Y6
+	VPSHUFB    Y6, Y5, Y6
+	VPABSB     Y6, Y8
+	VMOVUPS    224(DI), Y9
+	VPSIGNB    Y6, Y9, Y6
+	VPMADDUBSW Y6, Y8, Y6
+	VPMADDWD   constant22<>+0(SB), Y6, Y6
+	VPMADDWD   constant22<>+0(SB), Y7, Y7
+	VPADDD     Y7, Y6, Y6
+	VPUNPCKLDQ Y6, Y4, Y7
+	VPUNPCKHDQ Y6, Y4, Y4
+	VPADDD     Y4, Y7, Y4
+	VPUNPCKLDQ Y4, Y2, Y6
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y6, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end688
+	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end588:
-	CMPQ        SI, $0x07
-	JLE         end589
-	VINSERTI128 $0x01, 128(AX), Y8, Y8
+end688:
+	CMPQ     R8, $0x02
+	JLE      end689
+	VPBLENDW $0x04, 32(AX), X4, X4
 
-end589:
-	VPAND       Y8, Y2, Y9
-	VPSHUFB     Y9, Y3, Y9
-	VPABSB      Y9, Y10
-	VMOVUPS     192(BX), Y11
-	VPSIGNB     Y9, Y11, Y9
-	VPMADDUBSW  Y9, Y10, Y9
-	VPMADDWD    Y4, Y9, Y9
-	VPSRLD      $0x04, Y8, Y8
-	VPAND       Y8, Y2, Y8
-	VPSHUFB     Y8, Y3, Y8
-	VPABSB      Y8, Y10
-	VMOVUPS     224(BX), Y11
-	VPSIGNB     Y8, Y11, Y8
-	VPMADDUBSW  Y8, Y10, Y8
-	VPMADDWD    Y4, Y8, Y8
-	VPADDD      Y9, Y8, Y8
-	VPUNPCKLDQ  Y6, Y5, Y9
-	VPUNPCKHDQ  Y6, Y5, Y5
-	VPADDD      Y5, Y9, Y5
-	VPUNPCKLDQ  Y8, Y7, Y6
-	VPUNPCKHDQ  Y8, Y7, Y7
-	VPADDD      Y7, Y6, Y6
-	VPUNPCKLQDQ Y6, Y5, Y7
-	VPUNPCKHQDQ Y6, Y5, Y5
-	VPADDD      Y5, Y7, Y5
-	VCVTDQ2PS   Y5, Y5
-	VMULPS      Y1, Y5, Y5
-	VFMADD132PS 256(BX), Y0, Y5
-	MOVQ        SI, DI
-	NEGQ        DI
-	LEAQ        constant0<>+0(SB), BX
-	LEAQ        32(BX)(DI*4), BX
-	VMOVUPS     (BX), Y1
-	VBLENDVPS   Y1, Y5, Y0, Y0
-	IMUL3Q      $0x12, SI, SI
-	ADDQ        SI, AX
+end689:
+	CMPQ     R8, $0x03
+	JLE      end690
+	VPBLENDW $0x08, 48(AX), X4, X4
 
-end575:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end690:
+	CMPQ     R8, $0x04
+	JLE      end691
+	VPBLENDW $0x10, 64(AX), X4, X4
+
+end691:
+	CMPQ     R8, $0x05
+	JLE      end692
+	VPBLENDW $0x20, 80(AX), X4, X4
+
+end692:
+	CMPQ     R8, $0x06
+	JLE      end693
+	VPBLENDW $0x40, 96(AX), X4, X4
+
+end693:
+	CMPQ     R8, $0x07
+	JLE      end694
+	VPBLENDW $0x80, 112(AX), X4, X4
+
+end694:
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end695
+	VINSERTI128    $0x01, 74(BX), Y2, Y2
+
+end695:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y6
+	VMOVUPS        (DI), Y7
+	VPSIGNB        Y4, Y7, Y4
+	VPMADDUBSW     Y4, Y6, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPABSB         Y2, Y6
+	VMOVUPS        32(DI), Y7
+	VPSIGNB        Y2, Y7, Y2
+	VPMADDUBSW     Y2, Y6, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end696
+	VBROADCASTI128 38(BX), Y4
+
+end696:
+	CMPQ        R8, $0x06
+	JLE         end697
+	VINSERTI128 $0x01, 110(BX), Y4, Y4
+
+end697:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        128(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y7
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y4, Y8, Y4
+	VPMADDUBSW     Y4, Y7, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPADDD         Y6, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y6
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDD         Y2, Y6, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end698
+	VBROADCASTI128 20(BX), Y4
+
+end698:
+	CMPQ        R8, $0x05
+	JLE         end699
+	VINSERTI128 $0x01, 92(BX), Y4, Y4
+
+end699:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPABSB         Y6, Y7
+	VMOVUPS        64(DI), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y7
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y4, Y8, Y4
+	VPMADDUBSW     Y4, Y7, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPADDD         Y6, Y4, Y4
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end700
+	VBROADCASTI128 56(BX), Y6
+
+end700:
+	CMPQ        R8, $0x07
+	JLE         end701
+	VINSERTI128 $0x01, 128(BX), Y6, Y6
+
+end701:
+	VPAND      Y6, Y3, Y7
+	VPSHUFB    Y7, Y5, Y7
+	VPABSB     Y7, Y8
+	VMOVUPS    192(DI), Y9
+	VPSIGNB    Y7, Y9, Y7
+	VPMADDUBSW Y7, Y8, Y7
+	VPSRLD     $0x04, Y6, Y6
+	VPAND      Y6, Y3, Y6
+	VPSHUFB    Y6, Y5, Y6
+	VPABSB     Y6, Y8
+	VMOVUPS    224(DI), Y9
+	VPSIGNB    Y6, Y9, Y6
+	VPMADDUBSW Y6, Y8, Y6
+	VPMADDWD   constant22<>+0(SB), Y6, Y6
+	VPMADDWD   constant22<>+0(SB), Y7, Y7
+	VPADDD     Y7, Y6, Y6
+	VPUNPCKLDQ Y6, Y4, Y7
+	VPUNPCKHDQ Y6, Y4, Y4
+	VPADDD     Y4, Y7, Y4
+	VPUNPCKLDQ Y4, Y2, Y6
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y6, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end702
+	VPBLENDW   $0x02, 16(BX), X4, X4
+
+end702:
+	CMPQ     R8, $0x02
+	JLE      end703
+	VPBLENDW $0x04, 32(BX), X4, X4
+
+end703:
+	CMPQ     R8, $0x03
+	JLE      end704
+	VPBLENDW $0x08, 48(BX), X4, X4
+
+end704:
+	CMPQ     R8, $0x04
+	JLE      end705
+	VPBLENDW $0x10, 64(BX), X4, X4
+
+end705:
+	CMPQ     R8, $0x05
+	JLE      end706
+	VPBLENDW $0x20, 80(BX), X4, X4
+
+end706:
+	CMPQ     R8, $0x06
+	JLE      end707
+	VPBLENDW $0x40, 96(BX), X4, X4
+
+end707:
+	CMPQ     R8, $0x07
+	JLE      end708
+	VPBLENDW $0x80, 112(BX), X4, X4
+
+end708:
+	VCVTPH2PS   X4, Y4
+	VCVTDQ2PS   Y2, Y2
+	VMULPS      Y4, Y2, Y2
+	VFMADD132PS 256(DI), Y1, Y2
+	VMOVUPS     (R10), Y4
+	VBLENDVPS   Y4, Y2, Y1, Y1
+	ADDQ        R9, BX
+
+end680:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop572
-	JMP          end571
+	DECQ         SI
+	JNZ          loop677
+	JMP          end676
 
-constants569:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant31<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start570
+constants674:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant31<>+0(SB), Y5
+	JMP     start675
 
-end571:
+end676:
 	VZEROUPPER
 	RET
 
 // func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ4NL(SB), NOSPLIT, $0-40
-	JMP constants590
+	JMP constants709
 
-start591:
+start710:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop593:
+loop712:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -8267,50 +10039,50 @@ loop593:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JLE      end594
+	JLE      end713
 	VPBLENDW $0x02, 16(AX), X0, X0
 
-end594:
+end713:
 	CMPQ     CX, $0x02
-	JLE      end595
+	JLE      end714
 	VPBLENDW $0x04, 32(AX), X0, X0
 
-end595:
+end714:
 	CMPQ     CX, $0x03
-	JLE      end596
+	JLE      end715
 	VPBLENDW $0x08, 48(AX), X0, X0
 
-end596:
+end715:
 	CMPQ     CX, $0x04
-	JLE      end597
+	JLE      end716
 	VPBLENDW $0x10, 64(AX), X0, X0
 
-end597:
+end716:
 	CMPQ     CX, $0x05
-	JLE      end598
+	JLE      end717
 	VPBLENDW $0x20, 80(AX), X0, X0
 
-end598:
+end717:
 	CMPQ     CX, $0x06
-	JLE      end599
+	JLE      end718
 	VPBLENDW $0x40, 96(AX), X0, X0
 
-end599:
+end718:
 	CMPQ     CX, $0x07
-	JLE      end600
+	JLE      end719
 	VPBLENDW $0x80, 112(AX), X0, X0
 
-end600:
+end719:
 	VCVTPH2PS      X0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end601
+	JLE            end720
 	VINSERTI128    $0x01, 74(AX), Y0, Y0
 
-end601:
+end720:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VMOVDQU        X3, (SI)
@@ -8320,37 +10092,17 @@ end601:
 	VPSHUFB        Y0, Y2, Y0
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end602
-	VBROADCASTI128 20(AX), Y0
-
-end602:
-	CMPQ        CX, $0x05
-	JLE         end603
-	VINSERTI128 $0x01, 92(AX), Y0, Y0
-
-end603:
-	VPAND          Y0, Y1, Y3
-	VPSHUFB        Y3, Y2, Y3
-	VMOVDQU        X3, 1024(SI)
-	VEXTRACTI128   $0x01, Y3, 5120(SI)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        Y0, Y2, Y0
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end604
+	JLE            end721
 	VBROADCASTI128 38(AX), Y0
 
-end604:
+end721:
 	CMPQ        CX, $0x06
-	JLE         end605
+	JLE         end722
 	VINSERTI128 $0x01, 110(AX), Y0, Y0
 
-end605:
+end722:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VMOVDQU        X3, 2048(SI)
@@ -8360,17 +10112,37 @@ end605:
 	VPSHUFB        Y0, Y2, Y0
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end723
+	VBROADCASTI128 20(AX), Y0
+
+end723:
+	CMPQ        CX, $0x05
+	JLE         end724
+	VINSERTI128 $0x01, 92(AX), Y0, Y0
+
+end724:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 1024(SI)
+	VEXTRACTI128   $0x01, Y3, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end606
+	JLE            end725
 	VBROADCASTI128 56(AX), Y0
 
-end606:
+end725:
 	CMPQ        CX, $0x07
-	JLE         end607
+	JLE         end726
 	VINSERTI128 $0x01, 128(AX), Y0, Y0
 
-end607:
+end726:
 	VPAND        Y0, Y1, Y3
 	VPSHUFB      Y3, Y2, Y3
 	VMOVDQU      X3, 3072(SI)
@@ -8383,31 +10155,31 @@ end607:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop593
-	JMP          end592
+	JNZ          loop712
+	JMP          end711
 
-constants590:
+constants709:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant31<>+0(SB), Y2
-	JMP     start591
+	JMP     start710
 
-end592:
+end711:
 	VZEROUPPER
 	RET
 
 // func decodeMXFP4(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·decodeMXFP4(SB), NOSPLIT, $448-24
-	JMP constants608
+	JMP constants727
 
-start609:
+start728:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span611:
+span730:
 	PREFETCHT1 8192(AX)
 	PREFETCHT0 1024(AX)
 	PREFETCHT1 8256(AX)
@@ -8416,40 +10188,40 @@ span611:
 	PREFETCHT0 1152(AX)
 	VMOVDQU    (AX), X0
 	CMPQ       DX, $0x01
-	JLE        end612
+	JLE        end731
 	VPBLENDW   $0x02, 15(AX), X0, X0
 
-end612:
+end731:
 	CMPQ     DX, $0x02
-	JLE      end613
+	JLE      end732
 	VPBLENDW $0x04, 30(AX), X0, X0
 
-end613:
+end732:
 	CMPQ     DX, $0x03
-	JLE      end614
+	JLE      end733
 	VPBLENDW $0x08, 45(AX), X0, X0
 
-end614:
+end733:
 	CMPQ     DX, $0x04
-	JLE      end615
+	JLE      end734
 	VPBLENDW $0x10, 60(AX), X0, X0
 
-end615:
+end734:
 	CMPQ     DX, $0x05
-	JLE      end616
+	JLE      end735
 	VPBLENDW $0x20, 75(AX), X0, X0
 
-end616:
+end735:
 	CMPQ     DX, $0x06
-	JLE      end617
+	JLE      end736
 	VPBLENDW $0x40, 90(AX), X0, X0
 
-end617:
+end736:
 	CMPQ     DX, $0x07
-	JLE      end618
+	JLE      end737
 	VPBLENDW $0x80, 105(AX), X0, X0
 
-end618:
+end737:
 	VPMOVZXWD      X0, Y0
 	VPAND          constant32<>+0(SB), Y0, Y0
 	VPSUBD         constant33<>+0(SB), Y0, Y3
@@ -8458,13 +10230,13 @@ end618:
 	VPSLLD         $0x15, Y0, Y0
 	VPMAXSD        Y3, Y0, Y0
 	VMOVUPS        Y0, 256(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 1(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end619
+	JLE            end738
 	VINSERTI128    $0x01, 69(AX), Y0, Y0
 
-end619:
+end738:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VPSUBB         constant35<>+0(SB), Y3, Y3
@@ -8476,39 +10248,17 @@ end619:
 	VPSUBB         constant35<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           DX, $0x01
-	JLE            end620
-	VBROADCASTI128 18(AX), Y0
-
-end620:
-	CMPQ        DX, $0x05
-	JLE         end621
-	VINSERTI128 $0x01, 86(AX), Y0, Y0
-
-end621:
-	VPAND          Y0, Y1, Y3
-	VPSHUFB        Y3, Y2, Y3
-	VPSUBB         constant35<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 32(BX)
-	VEXTRACTI128   $0x01, Y3, 160(BX)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        Y0, Y2, Y0
-	VPSUBB         constant35<>+0(SB), Y0, Y0
-	VMOVDQU        X0, 48(BX)
-	VEXTRACTI128   $0x01, Y0, 176(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end622
+	JLE            end739
 	VBROADCASTI128 35(AX), Y0
 
-end622:
+end739:
 	CMPQ        DX, $0x06
-	JLE         end623
+	JLE         end740
 	VINSERTI128 $0x01, 103(AX), Y0, Y0
 
-end623:
+end740:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VPSUBB         constant35<>+0(SB), Y3, Y3
@@ -8520,17 +10270,39 @@ end623:
 	VPSUBB         constant35<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end741
+	VBROADCASTI128 18(AX), Y0
+
+end741:
+	CMPQ        DX, $0x05
+	JLE         end742
+	VINSERTI128 $0x01, 86(AX), Y0, Y0
+
+end742:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VPSUBB         constant35<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end624
+	JLE            end743
 	VBROADCASTI128 52(AX), Y0
 
-end624:
+end743:
 	CMPQ        DX, $0x07
-	JLE         end625
+	JLE         end744
 	VINSERTI128 $0x01, 120(AX), Y0, Y0
 
-end625:
+end744:
 	VPAND        Y0, Y1, Y3
 	VPSHUFB      Y3, Y2, Y3
 	VPSUBB       constant35<>+0(SB), Y3, Y3
@@ -8547,7 +10319,7 @@ end625:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop626:
+loop745:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -8568,18 +10340,18 @@ loop626:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop626
+	JNZ          loop745
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span611
-	JMP          end610
+	JG           span730
+	JMP          end729
 
-constants608:
+constants727:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant34<>+0(SB), Y2
-	JMP     start609
+	JMP     start728
 
-end610:
+end729:
 	VZEROUPPER
 	RET
 
@@ -8607,276 +10379,505 @@ DATA constant35<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
 DATA constant35<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
 GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
-// func streamMXFP4AVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $0-40
-	JMP constants627
+TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $0-64
+	JMP constants746
 
-start628:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start747:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop630:
-	MOVQ   x+8(FP), BX
+loop749:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end632
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end751
 
-loop631:
+loop750:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 15(AX), X1, X1
-	VPBLENDW       $0x04, 30(AX), X1, X1
-	VPBLENDW       $0x08, 45(AX), X1, X1
-	VPBLENDW       $0x10, 60(AX), X1, X1
-	VPBLENDW       $0x20, 75(AX), X1, X1
-	VPBLENDW       $0x40, 90(AX), X1, X1
-	VPBLENDW       $0x80, 105(AX), X1, X1
-	VPMOVZXWD      X1, Y1
-	VPAND          constant32<>+0(SB), Y1, Y1
-	VPSUBD         constant33<>+0(SB), Y1, Y5
-	VPSLLD         $0x17, Y5, Y5
-	VPADDD         constant33<>+0(SB), Y1, Y1
-	VPSLLD         $0x15, Y1, Y1
-	VPMAXSD        Y5, Y1, Y1
-	VBROADCASTI128 1(AX), Y5
-	VINSERTI128    $0x01, 69(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPMADDUBSW     (BX), Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPMADDUBSW     32(BX), Y5, Y5
-	VPADDW         Y6, Y5, Y5
+	VBROADCASTI128 1(AX), Y2
+	VINSERTI128    $0x01, 69(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 1(BX), Y6
+	VINSERTI128    $0x01, 69(BX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPMADDUBSW     (DI), Y7, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VPSRLD         $0x04, Y6, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     32(DI), Y4, Y4
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTI128 35(AX), Y6
+	VINSERTI128    $0x01, 103(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPMADDUBSW     128(DI), Y7, Y7
+	VBROADCASTI128 35(BX), Y8
+	VINSERTI128    $0x01, 103(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPMADDUBSW     128(DI), Y9, Y9
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     160(DI), Y6, Y6
+	VPADDW         Y7, Y6, Y6
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPMADDUBSW     160(DI), Y7, Y7
+	VPADDW         Y9, Y7, Y7
+	VPUNPCKLDQ     Y6, Y2, Y8
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPADDW         Y2, Y8, Y2
+	VPUNPCKLDQ     Y7, Y4, Y6
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDW         Y4, Y6, Y4
 	VBROADCASTI128 18(AX), Y6
 	VINSERTI128    $0x01, 86(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPMADDUBSW     64(BX), Y7, Y7
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	VBROADCASTI128 18(BX), Y8
+	VINSERTI128    $0x01, 86(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPMADDUBSW     64(DI), Y9, Y9
 	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPMADDUBSW     96(BX), Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     96(DI), Y6, Y6
 	VPADDW         Y7, Y6, Y6
-	VBROADCASTI128 35(AX), Y7
-	VINSERTI128    $0x01, 103(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPMADDUBSW     160(BX), Y7, Y7
-	VPADDW         Y8, Y7, Y7
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPMADDUBSW     96(DI), Y7, Y7
+	VPADDW         Y9, Y7, Y7
 	VBROADCASTI128 52(AX), Y8
 	VINSERTI128    $0x01, 120(AX), Y8, Y8
-	VPAND          Y8, Y2, Y9
-	VPSHUFB        Y9, Y3, Y9
-	VPMADDUBSW     192(BX), Y9, Y9
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPMADDUBSW     192(DI), Y9, Y9
+	VBROADCASTI128 52(BX), Y10
+	VINSERTI128    $0x01, 120(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VPSHUFB        Y11, Y5, Y11
+	VPMADDUBSW     192(DI), Y11, Y11
 	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPMADDUBSW     224(BX), Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
 	VPADDW         Y9, Y8, Y8
-	VPUNPCKLDQ     Y6, Y5, Y9
-	VPUNPCKHDQ     Y6, Y5, Y5
-	VPADDW         Y5, Y9, Y5
-	VPUNPCKLDQ     Y8, Y7, Y6
-	VPUNPCKHDQ     Y8, Y7, Y7
-	VPADDW         Y7, Y6, Y6
-	VPMADDWD       Y4, Y5, Y5
-	VPMADDWD       Y4, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        288(BX), Y6
-	VFNMADD231PS   constant36<>+0(SB), Y6, Y5
-	VMULPS         Y1, Y5, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPSRLD         $0x04, Y10, Y9
+	VPAND          Y9, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPMADDUBSW     224(DI), Y9, Y9
+	VPADDW         Y11, Y9, Y9
+	VPUNPCKLDQ     Y8, Y6, Y10
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y10, Y6
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y8, Y7
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ     Y6, Y2, Y8
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y7, Y6
+	VPUNPCKLDQ     Y6, Y4, Y7
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y7, Y4
+	VMOVDQU        (AX), X6
+	VPBLENDW       $0x02, 15(AX), X6, X6
+	VPBLENDW       $0x04, 30(AX), X6, X6
+	VPBLENDW       $0x08, 45(AX), X6, X6
+	VPBLENDW       $0x10, 60(AX), X6, X6
+	VPBLENDW       $0x20, 75(AX), X6, X6
+	VPBLENDW       $0x40, 90(AX), X6, X6
+	VPBLENDW       $0x80, 105(AX), X6, X6
+	VPMOVZXWD      X6, Y6
+	VPAND          constant32<>+0(SB), Y6, Y6
+	VPSUBD         constant33<>+0(SB), Y6, Y7
+	VPSLLD         $0x17, Y7, Y7
+	VPADDD         constant33<>+0(SB), Y6, Y6
+	VPSLLD         $0x15, Y6, Y6
+	VPMAXSD        Y7, Y6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 15(BX), X7, X7
+	VPBLENDW       $0x04, 30(BX), X7, X7
+	VPBLENDW       $0x08, 45(BX), X7, X7
+	VPBLENDW       $0x10, 60(BX), X7, X7
+	VPBLENDW       $0x20, 75(BX), X7, X7
+	VPBLENDW       $0x40, 90(BX), X7, X7
+	VPBLENDW       $0x80, 105(BX), X7, X7
+	VPMOVZXWD      X7, Y7
+	VPAND          constant32<>+0(SB), Y7, Y7
+	VPSUBD         constant33<>+0(SB), Y7, Y8
+	VPSLLD         $0x17, Y8, Y8
+	VPADDD         constant33<>+0(SB), Y7, Y7
+	VPSLLD         $0x15, Y7, Y7
+	VPMAXSD        Y8, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y8
+	VFNMADD231PS   constant36<>+0(SB), Y8, Y2
+	VMULPS         Y6, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop631
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y4
+	VMULPS         Y7, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000088, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop750
 
-end632:
-	TESTQ      SI, SI
-	JZ         end633
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end634
-	VPBLENDW   $0x02, 15(AX), X1, X1
+end751:
+	TESTQ          R8, R8
+	JZ             end752
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x11, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 1(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end753
+	VINSERTI128    $0x01, 69(AX), Y2, Y2
 
-end634:
-	CMPQ     SI, $0x02
-	JLE      end635
-	VPBLENDW $0x04, 30(AX), X1, X1
+end753:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end754
+	VBROADCASTI128 35(AX), Y4
 
-end635:
-	CMPQ     SI, $0x03
-	JLE      end636
-	VPBLENDW $0x08, 45(AX), X1, X1
+end754:
+	CMPQ        R8, $0x06
+	JLE         end755
+	VINSERTI128 $0x01, 103(AX), Y4, Y4
 
-end636:
-	CMPQ     SI, $0x04
-	JLE      end637
-	VPBLENDW $0x10, 60(AX), X1, X1
+end755:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     128(DI), Y6, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y6, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y6
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y6, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end756
+	VBROADCASTI128 18(AX), Y4
 
-end637:
-	CMPQ     SI, $0x05
-	JLE      end638
-	VPBLENDW $0x20, 75(AX), X1, X1
+end756:
+	CMPQ        R8, $0x05
+	JLE         end757
+	VINSERTI128 $0x01, 86(AX), Y4, Y4
 
-end638:
-	CMPQ     SI, $0x06
-	JLE      end639
-	VPBLENDW $0x40, 90(AX), X1, X1
+end757:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     64(DI), Y6, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y6, Y4, Y4
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end758
+	VBROADCASTI128 52(AX), Y6
 
-end639:
-	CMPQ     SI, $0x07
-	JLE      end640
-	VPBLENDW $0x80, 105(AX), X1, X1
+end758:
+	CMPQ        R8, $0x07
+	JLE         end759
+	VINSERTI128 $0x01, 120(AX), Y6, Y6
 
-end640:
-	VPMOVZXWD      X1, Y1
-	VPAND          constant32<>+0(SB), Y1, Y1
-	VPSUBD         constant33<>+0(SB), Y1, Y5
-	VPSLLD         $0x17, Y5, Y5
-	VPADDD         constant33<>+0(SB), Y1, Y1
-	VPSLLD         $0x15, Y1, Y1
-	VPMAXSD        Y5, Y1, Y1
-	VPXOR          Y5, Y5, Y5
-	VBROADCASTI128 1(AX), Y5
-	CMPQ           SI, $0x04
-	JLE            end641
-	VINSERTI128    $0x01, 69(AX), Y5, Y5
+end759:
+	VPAND      Y6, Y3, Y7
+	VPSHUFB    Y7, Y5, Y7
+	VPMADDUBSW 192(DI), Y7, Y7
+	VPSRLD     $0x04, Y6, Y6
+	VPAND      Y6, Y3, Y6
+	VPSHUFB    Y6, Y5, Y6
+	VPMADDUBSW 224(DI), Y6, Y6
+	VPADDW     Y7, Y6, Y6
+	VPUNPCKLDQ Y6, Y4, Y7
+	VPUNPCKHDQ Y6, Y4, Y4
+	VPADDW     Y4, Y7, Y4
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y6
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y6, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end760
+	VPBLENDW   $0x02, 15(AX), X4, X4
 
-end641:
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPMADDUBSW     (BX), Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPMADDUBSW     32(BX), Y5, Y5
-	VPADDW         Y6, Y5, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x01
-	JLE            end642
-	VBROADCASTI128 18(AX), Y6
+end760:
+	CMPQ     R8, $0x02
+	JLE      end761
+	VPBLENDW $0x04, 30(AX), X4, X4
 
-end642:
-	CMPQ        SI, $0x05
-	JLE         end643
-	VINSERTI128 $0x01, 86(AX), Y6, Y6
+end761:
+	CMPQ     R8, $0x03
+	JLE      end762
+	VPBLENDW $0x08, 45(AX), X4, X4
 
-end643:
-	VPAND          Y6, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPMADDUBSW     64(BX), Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPMADDUBSW     96(BX), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x02
-	JLE            end644
-	VBROADCASTI128 35(AX), Y7
+end762:
+	CMPQ     R8, $0x04
+	JLE      end763
+	VPBLENDW $0x10, 60(AX), X4, X4
 
-end644:
-	CMPQ        SI, $0x06
-	JLE         end645
-	VINSERTI128 $0x01, 103(AX), Y7, Y7
+end763:
+	CMPQ     R8, $0x05
+	JLE      end764
+	VPBLENDW $0x20, 75(AX), X4, X4
 
-end645:
-	VPAND          Y7, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPMADDUBSW     160(BX), Y7, Y7
-	VPADDW         Y8, Y7, Y7
-	VPXOR          Y8, Y8, Y8
-	CMPQ           SI, $0x03
-	JLE            end646
-	VBROADCASTI128 52(AX), Y8
+end764:
+	CMPQ     R8, $0x06
+	JLE      end765
+	VPBLENDW $0x40, 90(AX), X4, X4
 
-end646:
-	CMPQ        SI, $0x07
-	JLE         end647
-	VINSERTI128 $0x01, 120(AX), Y8, Y8
+end765:
+	CMPQ     R8, $0x07
+	JLE      end766
+	VPBLENDW $0x80, 105(AX), X4, X4
 
-end647:
-	VPAND        Y8, Y2, Y9
-	VPSHUFB      Y9, Y3, Y9
-	VPMADDUBSW   192(BX), Y9, Y9
-	VPSRLD       $0x04, Y8, Y8
-	VPAND        Y8, Y2, Y8
-	VPSHUFB      Y8, Y3, Y8
-	VPMADDUBSW   224(BX), Y8, Y8
-	VPADDW       Y9, Y8, Y8
-	VPUNPCKLDQ   Y6, Y5, Y9
-	VPUNPCKHDQ   Y6, Y5, Y5
-	VPADDW       Y5, Y9, Y5
-	VPUNPCKLDQ   Y8, Y7, Y6
-	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDW       Y7, Y6, Y6
-	VPMADDWD     Y4, Y5, Y5
-	VPMADDWD     Y4, Y6, Y6
-	VPUNPCKLQDQ  Y6, Y5, Y7
-	VPUNPCKHQDQ  Y6, Y5, Y5
-	VPADDD       Y5, Y7, Y5
-	VCVTDQ2PS    Y5, Y5
-	VMOVUPS      288(BX), Y6
-	VFNMADD231PS constant36<>+0(SB), Y6, Y5
-	VMULPS       Y1, Y5, Y5
-	VFMADD132PS  256(BX), Y0, Y5
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y5, Y0, Y0
-	IMUL3Q       $0x11, SI, SI
-	ADDQ         SI, AX
+end766:
+	VPMOVZXWD      X4, Y4
+	VPAND          constant32<>+0(SB), Y4, Y4
+	VPSUBD         constant33<>+0(SB), Y4, Y6
+	VPSLLD         $0x17, Y6, Y6
+	VPADDD         constant33<>+0(SB), Y4, Y4
+	VPSLLD         $0x15, Y4, Y4
+	VPMAXSD        Y6, Y4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   constant36<>+0(SB), Y6, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 1(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end767
+	VINSERTI128    $0x01, 69(BX), Y2, Y2
 
-end633:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end767:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x02
+	JLE            end768
+	VBROADCASTI128 35(BX), Y4
+
+end768:
+	CMPQ        R8, $0x06
+	JLE         end769
+	VINSERTI128 $0x01, 103(BX), Y4, Y4
+
+end769:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     128(DI), Y6, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     160(DI), Y4, Y4
+	VPADDW         Y6, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y6
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y2, Y6, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end770
+	VBROADCASTI128 18(BX), Y4
+
+end770:
+	CMPQ        R8, $0x05
+	JLE         end771
+	VINSERTI128 $0x01, 86(BX), Y4, Y4
+
+end771:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     64(DI), Y6, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPMADDUBSW     96(DI), Y4, Y4
+	VPADDW         Y6, Y4, Y4
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end772
+	VBROADCASTI128 52(BX), Y6
+
+end772:
+	CMPQ        R8, $0x07
+	JLE         end773
+	VINSERTI128 $0x01, 120(BX), Y6, Y6
+
+end773:
+	VPAND      Y6, Y3, Y7
+	VPSHUFB    Y7, Y5, Y7
+	VPMADDUBSW 192(DI), Y7, Y7
+	VPSRLD     $0x04, Y6, Y6
+	VPAND      Y6, Y3, Y6
+	VPSHUFB    Y6, Y5, Y6
+	VPMADDUBSW 224(DI), Y6, Y6
+	VPADDW     Y7, Y6, Y6
+	VPUNPCKLDQ Y6, Y4, Y7
+	VPUNPCKHDQ Y6, Y4, Y4
+	VPADDW     Y4, Y7, Y4
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y6
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y6, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end774
+	VPBLENDW   $0x02, 15(BX), X4, X4
+
+end774:
+	CMPQ     R8, $0x02
+	JLE      end775
+	VPBLENDW $0x04, 30(BX), X4, X4
+
+end775:
+	CMPQ     R8, $0x03
+	JLE      end776
+	VPBLENDW $0x08, 45(BX), X4, X4
+
+end776:
+	CMPQ     R8, $0x04
+	JLE      end777
+	VPBLENDW $0x10, 60(BX), X4, X4
+
+end777:
+	CMPQ     R8, $0x05
+	JLE      end778
+	VPBLENDW $0x20, 75(BX), X4, X4
+
+end778:
+	CMPQ     R8, $0x06
+	JLE      end779
+	VPBLENDW $0x40, 90(BX), X4, X4
+
+end779:
+	CMPQ     R8, $0x07
+	JLE      end780
+	VPBLENDW $0x80, 105(BX), X4, X4
+
+end780:
+	VPMOVZXWD    X4, Y4
+	VPAND        constant32<>+0(SB), Y4, Y4
+	VPSUBD       constant33<>+0(SB), Y4, Y6
+	VPSLLD       $0x17, Y6, Y6
+	VPADDD       constant33<>+0(SB), Y4, Y4
+	VPSLLD       $0x15, Y4, Y4
+	VPMAXSD      Y6, Y4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end752:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop630
-	JMP          end629
+	DECQ         SI
+	JNZ          loop749
+	JMP          end748
 
-constants627:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant34<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start628
+constants746:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start747
 
-end629:
+end748:
 	VZEROUPPER
 	RET
 
@@ -8889,15 +10890,15 @@ GLOBL constant36<>(SB), RODATA|NOPTR, $32
 // func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2
 TEXT ·unpackMXFP4(SB), NOSPLIT, $0-40
-	JMP constants648
+	JMP constants781
 
-start649:
+start782:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop651:
+loop784:
 	MOVQ     DX, SI
 	MOVQ     DX, DI
 	ANDQ     $0x03, SI
@@ -8907,40 +10908,40 @@ loop651:
 	LEAQ     (SI)(DI*4), SI
 	VMOVDQU  (AX), X0
 	CMPQ     CX, $0x01
-	JLE      end652
+	JLE      end785
 	VPBLENDW $0x02, 15(AX), X0, X0
 
-end652:
+end785:
 	CMPQ     CX, $0x02
-	JLE      end653
+	JLE      end786
 	VPBLENDW $0x04, 30(AX), X0, X0
 
-end653:
+end786:
 	CMPQ     CX, $0x03
-	JLE      end654
+	JLE      end787
 	VPBLENDW $0x08, 45(AX), X0, X0
 
-end654:
+end787:
 	CMPQ     CX, $0x04
-	JLE      end655
+	JLE      end788
 	VPBLENDW $0x10, 60(AX), X0, X0
 
-end655:
+end788:
 	CMPQ     CX, $0x05
-	JLE      end656
+	JLE      end789
 	VPBLENDW $0x20, 75(AX), X0, X0
 
-end656:
+end789:
 	CMPQ     CX, $0x06
-	JLE      end657
+	JLE      end790
 	VPBLENDW $0x40, 90(AX), X0, X0
 
-end657:
+end790:
 	CMPQ     CX, $0x07
-	JLE      end658
+	JLE      end791
 	VPBLENDW $0x80, 105(AX), X0, X0
 
-end658:
+end791:
 	VPMOVZXWD      X0, Y0
 	VPAND          constant32<>+0(SB), Y0, Y0
 	VPSUBD         constant33<>+0(SB), Y0, Y3
@@ -8950,13 +10951,13 @@ end658:
 	VPMAXSD        Y3, Y0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 1(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end659
+	JLE            end792
 	VINSERTI128    $0x01, 69(AX), Y0, Y0
 
-end659:
+end792:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VMOVDQU        X3, (SI)
@@ -8966,37 +10967,17 @@ end659:
 	VPSHUFB        Y0, Y2, Y0
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
-	VPXOR          Y0, Y0, Y0
-	CMPQ           CX, $0x01
-	JLE            end660
-	VBROADCASTI128 18(AX), Y0
-
-end660:
-	CMPQ        CX, $0x05
-	JLE         end661
-	VINSERTI128 $0x01, 86(AX), Y0, Y0
-
-end661:
-	VPAND          Y0, Y1, Y3
-	VPSHUFB        Y3, Y2, Y3
-	VMOVDQU        X3, 1024(SI)
-	VEXTRACTI128   $0x01, Y3, 5120(SI)
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPSHUFB        Y0, Y2, Y0
-	VMOVDQU        X0, 1536(SI)
-	VEXTRACTI128   $0x01, Y0, 5632(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end662
+	JLE            end793
 	VBROADCASTI128 35(AX), Y0
 
-end662:
+end793:
 	CMPQ        CX, $0x06
-	JLE         end663
+	JLE         end794
 	VINSERTI128 $0x01, 103(AX), Y0, Y0
 
-end663:
+end794:
 	VPAND          Y0, Y1, Y3
 	VPSHUFB        Y3, Y2, Y3
 	VMOVDQU        X3, 2048(SI)
@@ -9006,17 +10987,37 @@ end663:
 	VPSHUFB        Y0, Y2, Y0
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
-	VPXOR          Y0, Y0, Y0
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end795
+	VBROADCASTI128 18(AX), Y0
+
+end795:
+	CMPQ        CX, $0x05
+	JLE         end796
+	VINSERTI128 $0x01, 86(AX), Y0, Y0
+
+end796:
+	VPAND          Y0, Y1, Y3
+	VPSHUFB        Y3, Y2, Y3
+	VMOVDQU        X3, 1024(SI)
+	VEXTRACTI128   $0x01, Y3, 5120(SI)
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end664
+	JLE            end797
 	VBROADCASTI128 52(AX), Y0
 
-end664:
+end797:
 	CMPQ        CX, $0x07
-	JLE         end665
+	JLE         end798
 	VINSERTI128 $0x01, 120(AX), Y0, Y0
 
-end665:
+end798:
 	VPAND        Y0, Y1, Y3
 	VPSHUFB      Y3, Y2, Y3
 	VMOVDQU      X3, 3072(SI)
@@ -9029,15 +11030,15 @@ end665:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop651
-	JMP          end650
+	JNZ          loop784
+	JMP          end783
 
-constants648:
+constants781:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant34<>+0(SB), Y2
-	JMP     start649
+	JMP     start782
 
-end650:
+end783:
 	VZEROUPPER
 	RET
 
@@ -9047,7 +11048,7 @@ TEXT ·panel32Zero12Run4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop666:
+loop799:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -9114,7 +11115,7 @@ loop666:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop666
+	JNZ       loop799
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -9122,18 +11123,18 @@ loop666:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop667:
+loop800:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop668:
+loop801:
 	MOVQ lines+48(FP), R10
 
-loop669:
+loop802:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop669
+	JNZ        loop802
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -9169,10 +11170,10 @@ loop669:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y9
+	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop670:
+loop803:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VBROADCASTSS 4(R11), Y11
@@ -9209,10 +11210,10 @@ loop670:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop670
+	JNZ          loop803
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop668
+	JNZ          loop801
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -9220,23 +11221,23 @@ loop670:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop667
+	JNZ          loop800
 	VZEROUPPER
 	RET
 
 // func decodeQ2K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ2K(SB), NOSPLIT, $448-24
-	JMP constants671
+	JMP constants804
 
-start672:
+start805:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span674:
+span807:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -9275,14 +11276,14 @@ span674:
 	VPAND          Y0, Y2, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
-	VPSRLD         $0x02, Y0, Y1
-	VPAND          Y1, Y2, Y1
-	VMOVDQU        X1, 32(BX)
-	VEXTRACTI128   $0x01, Y1, 160(BX)
 	VPSRLD         $0x04, Y0, Y1
 	VPAND          Y1, Y2, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 32(BX)
+	VEXTRACTI128   $0x01, Y1, 160(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y2, Y0
 	VMOVDQU        X0, 96(BX)
@@ -9292,14 +11293,14 @@ span674:
 	VPAND          Y0, Y2, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
-	VPSRLD         $0x02, Y0, Y1
-	VPAND          Y1, Y2, Y1
-	VMOVDQU        X1, 48(BX)
-	VEXTRACTI128   $0x01, Y1, 176(BX)
 	VPSRLD         $0x04, Y0, Y1
 	VPAND          Y1, Y2, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 48(BX)
+	VEXTRACTI128   $0x01, Y1, 176(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y2, Y0
 	VMOVDQU        X0, 112(BX)
@@ -9309,7 +11310,7 @@ span674:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop675:
+loop808:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVSXBD    (BX)(DI*8), Y3
@@ -9333,17 +11334,17 @@ loop675:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop675
+	JNZ          loop808
 	ADDQ         $0x00000054, AX
 	SUBQ         $0x08, DX
-	JG           span674
-	JMP          end673
+	JG           span807
+	JMP          end806
 
-constants671:
+constants804:
 	VMOVUPS constant38<>+0(SB), Y2
-	JMP     start672
+	JMP     start805
 
-end673:
+end806:
 	VZEROUPPER
 	RET
 
@@ -9359,44 +11360,86 @@ DATA constant38<>+16(SB)/8, $0x0303030303030303
 DATA constant38<>+24(SB)/8, $0x0303030303030303
 GLOBL constant38<>(SB), RODATA|NOPTR, $32
 
-// func streamQ2KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX2(SB), NOSPLIT, $0-40
-	JMP constants676
+TEXT ·streamQ2KAVX2(SB), NOSPLIT, $0-64
+	JMP constants809
 
-start677:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start810:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop679:
-	MOVQ   x+8(FP), BX
+loop812:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end681
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end814
 
-loop680:
+loop813:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
-	VPMOVZXWD      (AX), Y1
-	VPAND          constant37<>+0(SB), Y1, Y2
-	VPSRLD         $0x04, Y1, Y1
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VPBROADCASTD   80(AX), X5
-	VCVTPH2PS      X5, Y5
-	VMOVSLDUP      Y5, Y6
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y6, Y2, Y2
-	VMOVSHDUP      Y5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
+	VBROADCASTI128 16(AX), Y2
+	VINSERTI128    $0x01, 48(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 16(BX), Y5
+	VINSERTI128    $0x01, 48(BX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	VPSRLD         $0x04, Y2, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     128(DI), Y7, Y7
+	VPSRLD         $0x04, Y5, Y8
+	VPAND          Y8, Y3, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPUNPCKLDQ     Y7, Y4, Y9
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDW         Y4, Y9, Y4
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPSRLD         $0x02, Y2, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	VPSRLD         $0x02, Y5, Y8
+	VPAND          Y8, Y3, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPSRLD         $0x06, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     192(DI), Y2, Y2
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     192(DI), Y5, Y5
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDW         Y2, Y9, Y2
+	VPUNPCKLDQ     Y5, Y8, Y7
+	VPUNPCKHDQ     Y5, Y8, Y5
+	VPADDW         Y5, Y7, Y5
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDW         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y5, Y6, Y4
+	VPUNPCKHDQ     Y5, Y6, Y5
+	VPADDW         Y5, Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
 	VPMOVZXWD      (AX), Y5
-	VPSRLD         $0x08, Y5, Y6
-	VPAND          constant37<>+0(SB), Y6, Y6
-	VPSRLD         $0x0c, Y5, Y5
+	VPAND          constant37<>+0(SB), Y5, Y6
+	VPSRLD         $0x04, Y5, Y5
 	VPAND          constant37<>+0(SB), Y5, Y5
 	VPBROADCASTD   80(AX), X7
 	VCVTPH2PS      X7, Y7
@@ -9406,102 +11449,157 @@ loop680:
 	VMOVSHDUP      Y7, Y7
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         Y7, Y5, Y5
-	VBROADCASTI128 16(AX), Y7
-	VINSERTI128    $0x01, 48(AX), Y7, Y7
+	VPMOVZXWD      (BX), Y7
+	VPAND          constant37<>+0(SB), Y7, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPBROADCASTD   80(BX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVUPS        320(DI), Y6
+	VFNMADD231PS   Y5, Y6, Y2
+	VBROADCASTI128 32(AX), Y5
+	VINSERTI128    $0x01, 64(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     32(DI), Y6, Y6
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y8, Y4, Y4
+	VMOVUPS        320(DI), Y8
+	VFNMADD231PS   Y7, Y8, Y4
+	VBROADCASTI128 32(BX), Y7
+	VINSERTI128    $0x01, 64(BX), Y7, Y7
 	VPAND          Y7, Y3, Y8
-	VPMADDUBSW     (BX), Y8, Y8
-	VPSRLD         $0x02, Y7, Y9
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPSRLD         $0x04, Y5, Y9
 	VPAND          Y9, Y3, Y9
-	VPMADDUBSW     64(BX), Y9, Y9
+	VPMADDUBSW     160(DI), Y9, Y9
 	VPSRLD         $0x04, Y7, Y10
 	VPAND          Y10, Y3, Y10
-	VPMADDUBSW     128(BX), Y10, Y10
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPUNPCKLDQ     Y9, Y6, Y11
+	VPUNPCKHDQ     Y9, Y6, Y6
+	VPADDW         Y6, Y11, Y6
+	VPUNPCKLDQ     Y10, Y8, Y9
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y8
+	VPSRLD         $0x02, Y5, Y9
+	VPAND          Y9, Y3, Y9
+	VPMADDUBSW     96(DI), Y9, Y9
+	VPSRLD         $0x02, Y7, Y10
+	VPAND          Y10, Y3, Y10
+	VPMADDUBSW     96(DI), Y10, Y10
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     224(DI), Y5, Y5
 	VPSRLD         $0x06, Y7, Y7
 	VPAND          Y7, Y3, Y7
-	VPMADDUBSW     192(BX), Y7, Y7
-	VPUNPCKLDQ     Y9, Y8, Y11
-	VPUNPCKHDQ     Y9, Y8, Y8
-	VPADDW         Y8, Y11, Y8
+	VPMADDUBSW     224(DI), Y7, Y7
+	VPUNPCKLDQ     Y5, Y9, Y11
+	VPUNPCKHDQ     Y5, Y9, Y5
+	VPADDW         Y5, Y11, Y5
 	VPUNPCKLDQ     Y7, Y10, Y9
 	VPUNPCKHDQ     Y7, Y10, Y7
 	VPADDW         Y7, Y9, Y7
-	VPUNPCKLQDQ    Y7, Y8, Y9
-	VPUNPCKHQDQ    Y7, Y8, Y7
-	VPADDW         Y7, Y9, Y7
-	VPMADDWD       Y4, Y7, Y7
+	VPUNPCKLDQ     Y5, Y6, Y9
+	VPUNPCKHDQ     Y5, Y6, Y5
+	VPADDW         Y5, Y9, Y5
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y7, Y8, Y6
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VPADDW         Y7, Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMOVZXWD      (AX), Y7
+	VPSRLD         $0x08, Y7, Y8
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VPSRLD         $0x0c, Y7, Y7
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPBROADCASTD   80(AX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y2, Y7, Y7
-	VMOVUPS        320(BX), Y2
-	VFNMADD231PS   Y1, Y2, Y7
-	VBROADCASTI128 32(AX), Y1
-	VINSERTI128    $0x01, 64(AX), Y1, Y1
-	VPAND          Y1, Y3, Y2
-	VPMADDUBSW     32(BX), Y2, Y2
-	VPSRLD         $0x02, Y1, Y8
-	VPAND          Y8, Y3, Y8
-	VPMADDUBSW     96(BX), Y8, Y8
-	VPSRLD         $0x04, Y1, Y9
-	VPAND          Y9, Y3, Y9
-	VPMADDUBSW     160(BX), Y9, Y9
-	VPSRLD         $0x06, Y1, Y1
-	VPAND          Y1, Y3, Y1
-	VPMADDUBSW     224(BX), Y1, Y1
-	VPUNPCKLDQ     Y8, Y2, Y10
-	VPUNPCKHDQ     Y8, Y2, Y2
-	VPADDW         Y2, Y10, Y2
-	VPUNPCKLDQ     Y1, Y9, Y8
-	VPUNPCKHDQ     Y1, Y9, Y1
-	VPADDW         Y1, Y8, Y1
-	VPUNPCKLQDQ    Y1, Y2, Y8
-	VPUNPCKHQDQ    Y1, Y2, Y1
-	VPADDW         Y1, Y8, Y1
-	VPMADDWD       Y4, Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y6, Y1, Y1
-	VMOVUPS        352(BX), Y2
-	VFNMADD231PS   Y5, Y2, Y1
-	VADDPS         Y7, Y1, Y1
-	VFMADD231PS    256(BX), Y1, Y0
+	VMULPS         Y9, Y7, Y7
+	VPMOVZXWD      (BX), Y9
+	VPSRLD         $0x08, Y9, Y10
+	VPAND          constant37<>+0(SB), Y10, Y10
+	VPSRLD         $0x0c, Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VPBROADCASTD   80(BX), X11
+	VCVTPH2PS      X11, Y11
+	VMOVSLDUP      Y11, Y12
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y12, Y10, Y10
+	VMOVSHDUP      Y11, Y11
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         Y11, Y9, Y9
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y8, Y5, Y5
+	VMOVUPS        352(DI), Y8
+	VFNMADD231PS   Y7, Y8, Y5
+	VADDPS         Y2, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y0
 	ADDQ           $0x00000054, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop680
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y10, Y6, Y6
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   Y9, Y2, Y6
+	VADDPS         Y4, Y6, Y6
+	VFMADD231PS    256(DI), Y6, Y1
+	ADDQ           $0x00000054, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop813
 
-end681:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end814:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop679
-	JMP          end678
+	DECQ         SI
+	JNZ          loop812
+	JMP          end811
 
-constants676:
+constants809:
 	VMOVUPS constant38<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start677
+	JMP     start810
 
-end678:
+end811:
 	VZEROUPPER
 	RET
 
 // func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ2K(SB), NOSPLIT, $0-40
-	JMP constants682
+	JMP constants815
 
-start683:
+start816:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop685:
+loop818:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -9547,14 +11645,14 @@ loop685:
 	VPAND          Y0, Y2, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 4096(BX)
-	VPSRLD         $0x02, Y0, Y1
-	VPAND          Y1, Y2, Y1
-	VMOVDQU        X1, 1024(BX)
-	VEXTRACTI128   $0x01, Y1, 5120(BX)
 	VPSRLD         $0x04, Y0, Y1
 	VPAND          Y1, Y2, Y1
 	VMOVDQU        X1, 2048(BX)
 	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 1024(BX)
+	VEXTRACTI128   $0x01, Y1, 5120(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y2, Y0
 	VMOVDQU        X0, 3072(BX)
@@ -9564,14 +11662,14 @@ loop685:
 	VPAND          Y0, Y2, Y1
 	VMOVDQU        X1, 512(BX)
 	VEXTRACTI128   $0x01, Y1, 4608(BX)
-	VPSRLD         $0x02, Y0, Y1
-	VPAND          Y1, Y2, Y1
-	VMOVDQU        X1, 1536(BX)
-	VEXTRACTI128   $0x01, Y1, 5632(BX)
 	VPSRLD         $0x04, Y0, Y1
 	VPAND          Y1, Y2, Y1
 	VMOVDQU        X1, 2560(BX)
 	VEXTRACTI128   $0x01, Y1, 6656(BX)
+	VPSRLD         $0x02, Y0, Y1
+	VPAND          Y1, Y2, Y1
+	VMOVDQU        X1, 1536(BX)
+	VEXTRACTI128   $0x01, Y1, 5632(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y2, Y0
 	VMOVDQU        X0, 3584(BX)
@@ -9579,14 +11677,14 @@ loop685:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop685
-	JMP            end684
+	JNZ            loop818
+	JMP            end817
 
-constants682:
+constants815:
 	VMOVUPS constant38<>+0(SB), Y2
-	JMP     start683
+	JMP     start816
 
-end684:
+end817:
 	VZEROUPPER
 	RET
 
@@ -9596,7 +11694,7 @@ TEXT ·panel16MinimumRun4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop686:
+loop819:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -9663,7 +11761,7 @@ loop686:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop686
+	JNZ       loop819
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -9671,18 +11769,18 @@ loop686:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop687:
+loop820:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop688:
+loop821:
 	MOVQ lines+48(FP), R10
 
-loop689:
+loop822:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop689
+	JNZ        loop822
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -9719,10 +11817,10 @@ loop689:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y10
+	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop690:
+loop823:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -9763,10 +11861,10 @@ loop690:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop690
+	JNZ          loop823
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop688
+	JNZ          loop821
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -9774,23 +11872,23 @@ loop690:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop687
+	JNZ          loop820
 	VZEROUPPER
 	RET
 
 // func decodeQ3K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeQ3K(SB), NOSPLIT, $448-24
-	JMP constants691
+	JMP constants824
 
-start692:
+start825:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span694:
+span827:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -9798,99 +11896,113 @@ span694:
 	VPBROADCASTQ   96(AX), X0
 	VPMOVZXWD      X0, Y0
 	VPSRLVD        constant39<>+0(SB), Y0, Y0
+	VPBROADCASTD   104(AX), Y2
+	VPSRLVD        constant40<>+0(SB), Y2, Y2
+	VPSLLD         $0x04, Y2, Y2
+	VPAND          constant41<>+0(SB), Y2, Y2
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPOR           Y2, Y0, Y0
+	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPBROADCASTW   108(AX), X2
+	VCVTPH2PS      X2, Y2
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y2, Y0, Y0
+	VPBROADCASTQ   96(AX), X2
+	VPMOVZXWD      X2, Y2
+	VPSRLVD        constant43<>+0(SB), Y2, Y2
 	VPBROADCASTD   104(AX), Y3
-	VPSRLVD        constant40<>+0(SB), Y3, Y3
+	VPSRLVD        constant44<>+0(SB), Y3, Y3
 	VPSLLD         $0x04, Y3, Y3
 	VPAND          constant41<>+0(SB), Y3, Y3
-	VPAND          constant37<>+0(SB), Y0, Y0
-	VPOR           Y3, Y0, Y0
-	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPAND          constant37<>+0(SB), Y2, Y2
+	VPOR           Y3, Y2, Y2
+	VPSUBD         constant42<>+0(SB), Y2, Y2
 	VPBROADCASTW   108(AX), X3
 	VCVTPH2PS      X3, Y3
-	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y3, Y0, Y0
-	VPBROADCASTQ   96(AX), X3
-	VPMOVZXWD      X3, Y3
-	VPSRLVD        constant43<>+0(SB), Y3, Y3
-	VPBROADCASTD   104(AX), Y4
-	VPSRLVD        constant44<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y4
-	VPAND          constant41<>+0(SB), Y4, Y4
-	VPAND          constant37<>+0(SB), Y3, Y3
-	VPOR           Y4, Y3, Y3
-	VPSUBD         constant42<>+0(SB), Y3, Y3
-	VPBROADCASTW   108(AX), X4
-	VCVTPH2PS      X4, Y4
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y4, Y3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y3, Y2, Y2
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y3, 288(BX)
+	VMOVUPS        Y2, 288(BX)
 	VBROADCASTI128 32(AX), Y0
 	VINSERTI128    $0x01, 64(AX), Y0, Y0
-	VPAND          Y0, Y1, Y3
-	VBROADCASTI128 (AX), Y4
-	VPSRLVD        constant39<>+0(SB), Y4, Y4
-	VPSLLD         $0x02, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant45<>+0(SB), Y3, Y3
-	VMOVDQU        X3, (BX)
-	VEXTRACTI128   $0x01, Y3, 128(BX)
-	VPSRLD         $0x02, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPSLLD         $0x01, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant45<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 32(BX)
-	VEXTRACTI128   $0x01, Y3, 160(BX)
-	VPSRLD         $0x04, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPAND          Y4, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant45<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 64(BX)
-	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPAND          Y0, Y1, Y2
+	VBROADCASTI128 (AX), Y3
+	VPAND          constant45<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VPSUBB         constant46<>+0(SB), Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
+	VPSRLD         $0x04, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 (AX), Y3
+	VPAND          constant47<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VPSUBB         constant46<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
+	VPSRLD         $0x02, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 (AX), Y3
+	VPAND          constant48<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VPSUBB         constant46<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSRLD         $0x01, Y4, Y3
-	VPAND          Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
-	VPSUBB         constant45<>+0(SB), Y0, Y0
+	VBROADCASTI128 (AX), Y2
+	VPAND          constant49<>+0(SB), Y2, Y2
+	VMOVUPS        constant50<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
+	VPSUBB         constant46<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VBROADCASTI128 48(AX), Y0
 	VINSERTI128    $0x01, 80(AX), Y0, Y0
-	VPAND          Y0, Y1, Y3
-	VBROADCASTI128 16(AX), Y4
-	VPSRLVD        constant39<>+0(SB), Y4, Y4
-	VPSLLD         $0x02, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant45<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 16(BX)
-	VEXTRACTI128   $0x01, Y3, 144(BX)
-	VPSRLD         $0x02, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPSLLD         $0x01, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant45<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 48(BX)
-	VEXTRACTI128   $0x01, Y3, 176(BX)
-	VPSRLD         $0x04, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPAND          Y4, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VPSUBB         constant45<>+0(SB), Y3, Y3
-	VMOVDQU        X3, 80(BX)
-	VEXTRACTI128   $0x01, Y3, 208(BX)
+	VPAND          Y0, Y1, Y2
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant45<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VPSUBB         constant46<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 16(BX)
+	VEXTRACTI128   $0x01, Y2, 144(BX)
+	VPSRLD         $0x04, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant47<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VPSUBB         constant46<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 80(BX)
+	VEXTRACTI128   $0x01, Y2, 208(BX)
+	VPSRLD         $0x02, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant48<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VPSUBB         constant46<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 48(BX)
+	VEXTRACTI128   $0x01, Y2, 176(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSRLD         $0x01, Y4, Y3
-	VPAND          Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
-	VPSUBB         constant45<>+0(SB), Y0, Y0
+	VBROADCASTI128 16(AX), Y2
+	VPAND          constant49<>+0(SB), Y2, Y2
+	VMOVUPS        constant50<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
+	VPSUBB         constant46<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
 	MOVQ           $0x00000008, SI
@@ -9898,40 +12010,39 @@ span694:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop695:
+loop828:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VPMOVSXBD    (BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    (BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 32(CX)
 	VBROADCASTSS 288(BX)(DI*1), Y0
-	VPMOVSXBD    16(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y3
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VMOVUPS      Y3, 96(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop695
+	JNZ          loop828
 	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span694
-	JMP          end693
+	JG           span827
+	JMP          end826
 
-constants691:
+constants824:
 	VMOVUPS constant38<>+0(SB), Y1
-	VMOVUPS constant45<>+0(SB), Y2
-	JMP     start692
+	JMP     start825
 
-end693:
+end826:
 	VZEROUPPER
 	RET
 
@@ -9971,53 +12082,164 @@ DATA constant44<>+16(SB)/8, $0x0000001c0000000c
 DATA constant44<>+24(SB)/8, $0x0000001e0000000e
 GLOBL constant44<>(SB), RODATA|NOPTR, $32
 
-DATA constant45<>+0(SB)/8, $0x0404040404040404
-DATA constant45<>+8(SB)/8, $0x0404040404040404
-DATA constant45<>+16(SB)/8, $0x0404040404040404
-DATA constant45<>+24(SB)/8, $0x0404040404040404
+DATA constant45<>+0(SB)/8, $0x0101010101010101
+DATA constant45<>+8(SB)/8, $0x0101010101010101
+DATA constant45<>+16(SB)/8, $0x1010101010101010
+DATA constant45<>+24(SB)/8, $0x1010101010101010
 GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
-// func streamQ3KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+DATA constant46<>+0(SB)/8, $0x0404040404040404
+DATA constant46<>+8(SB)/8, $0x0404040404040404
+DATA constant46<>+16(SB)/8, $0x0404040404040404
+DATA constant46<>+24(SB)/8, $0x0404040404040404
+GLOBL constant46<>(SB), RODATA|NOPTR, $32
+
+DATA constant47<>+0(SB)/8, $0x0404040404040404
+DATA constant47<>+8(SB)/8, $0x0404040404040404
+DATA constant47<>+16(SB)/8, $0x4040404040404040
+DATA constant47<>+24(SB)/8, $0x4040404040404040
+GLOBL constant47<>(SB), RODATA|NOPTR, $32
+
+DATA constant48<>+0(SB)/8, $0x0202020202020202
+DATA constant48<>+8(SB)/8, $0x0202020202020202
+DATA constant48<>+16(SB)/8, $0x2020202020202020
+DATA constant48<>+24(SB)/8, $0x2020202020202020
+GLOBL constant48<>(SB), RODATA|NOPTR, $32
+
+DATA constant49<>+0(SB)/8, $0x0808080808080808
+DATA constant49<>+8(SB)/8, $0x0808080808080808
+DATA constant49<>+16(SB)/8, $0x8080808080808080
+DATA constant49<>+24(SB)/8, $0x8080808080808080
+GLOBL constant49<>(SB), RODATA|NOPTR, $32
+
+DATA constant50<>+0(SB)/8, $0x0404040404040404
+DATA constant50<>+8(SB)/8, $0x0404040404040404
+DATA constant50<>+16(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant50<>+24(SB)/8, $0xfcfcfcfcfcfcfcfc
+GLOBL constant50<>(SB), RODATA|NOPTR, $32
+
+// func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX2(SB), NOSPLIT, $0-40
-	JMP constants696
+TEXT ·streamQ3KAVX2(SB), NOSPLIT, $0-64
+	JMP constants829
 
-start697:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start830:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop699:
-	MOVQ   x+8(FP), BX
+loop832:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end701
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end834
 
-loop700:
+loop833:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
-	VPBROADCASTQ   96(AX), X1
-	VPMOVZXWD      X1, Y1
-	VPSRLVD        constant39<>+0(SB), Y1, Y1
-	VPBROADCASTD   104(AX), Y5
-	VPSRLVD        constant40<>+0(SB), Y5, Y5
-	VPSLLD         $0x04, Y5, Y5
-	VPAND          constant41<>+0(SB), Y5, Y5
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VPOR           Y5, Y1, Y1
-	VPSUBD         constant42<>+0(SB), Y1, Y1
-	VPBROADCASTW   108(AX), X5
-	VCVTPH2PS      X5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
+	VBROADCASTI128 32(AX), Y2
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 (AX), Y5
+	VPAND          constant45<>+0(SB), Y5, Y5
+	VMOVUPS        constant46<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 32(BX), Y5
+	VINSERTI128    $0x01, 64(BX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 (BX), Y7
+	VPAND          constant45<>+0(SB), Y7, Y7
+	VMOVUPS        constant46<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	VPSRLD         $0x04, Y2, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 (AX), Y8
+	VPAND          constant47<>+0(SB), Y8, Y8
+	VMOVUPS        constant46<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y7, Y8, Y7
+	VPMADDUBSW     128(DI), Y7, Y7
+	VPSRLD         $0x04, Y5, Y8
+	VPAND          Y8, Y3, Y8
+	VBROADCASTI128 (BX), Y9
+	VPAND          constant47<>+0(SB), Y9, Y9
+	VMOVUPS        constant46<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPUNPCKLDQ     Y7, Y4, Y9
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDW         Y4, Y9, Y4
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPSRLD         $0x02, Y2, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 (AX), Y8
+	VPAND          constant48<>+0(SB), Y8, Y8
+	VMOVUPS        constant46<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y7, Y8, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	VPSRLD         $0x02, Y5, Y8
+	VPAND          Y8, Y3, Y8
+	VBROADCASTI128 (BX), Y9
+	VPAND          constant48<>+0(SB), Y9, Y9
+	VMOVUPS        constant46<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPSRLD         $0x06, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 (AX), Y9
+	VPAND          constant49<>+0(SB), Y9, Y9
+	VMOVUPS        constant50<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y2, Y9, Y2
+	VPMADDUBSW     192(DI), Y2, Y2
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VBROADCASTI128 (BX), Y9
+	VPAND          constant49<>+0(SB), Y9, Y9
+	VMOVUPS        constant50<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y5, Y9, Y5
+	VPMADDUBSW     192(DI), Y5, Y5
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDW         Y2, Y9, Y2
+	VPUNPCKLDQ     Y5, Y8, Y7
+	VPUNPCKHDQ     Y5, Y8, Y5
+	VPADDW         Y5, Y7, Y5
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDW         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y5, Y6, Y4
+	VPUNPCKHDQ     Y5, Y6, Y5
+	VPADDW         Y5, Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
 	VPBROADCASTQ   96(AX), X5
 	VPMOVZXWD      X5, Y5
-	VPSRLVD        constant43<>+0(SB), Y5, Y5
+	VPSRLVD        constant39<>+0(SB), Y5, Y5
 	VPBROADCASTD   104(AX), Y6
-	VPSRLVD        constant44<>+0(SB), Y6, Y6
+	VPSRLVD        constant40<>+0(SB), Y6, Y6
 	VPSLLD         $0x04, Y6, Y6
 	VPAND          constant41<>+0(SB), Y6, Y6
 	VPAND          constant37<>+0(SB), Y5, Y5
@@ -10027,135 +12249,207 @@ loop700:
 	VCVTPH2PS      X6, Y6
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         Y6, Y5, Y5
-	VBROADCASTI128 32(AX), Y6
-	VINSERTI128    $0x01, 64(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VBROADCASTI128 (AX), Y8
-	VPSRLVD        constant39<>+0(SB), Y8, Y8
-	VPSLLD         $0x02, Y8, Y9
-	VPAND          Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     (BX), Y7, Y7
-	VPSRLD         $0x02, Y6, Y9
-	VPAND          Y9, Y2, Y9
-	VPSLLD         $0x01, Y8, Y10
-	VPAND          Y10, Y3, Y10
-	VPOR           Y9, Y10, Y9
-	VPMADDUBSW     64(BX), Y9, Y9
-	VPSRLD         $0x04, Y6, Y10
-	VPAND          Y10, Y2, Y10
-	VPAND          Y8, Y3, Y11
-	VPOR           Y10, Y11, Y10
-	VPMADDUBSW     128(BX), Y10, Y10
-	VPSRLD         $0x06, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSRLD         $0x01, Y8, Y8
-	VPAND          Y8, Y3, Y8
-	VPOR           Y6, Y8, Y6
-	VPMADDUBSW     192(BX), Y6, Y6
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDW         Y7, Y8, Y7
-	VPUNPCKLDQ     Y6, Y10, Y8
-	VPUNPCKHDQ     Y6, Y10, Y6
-	VPADDW         Y6, Y8, Y6
-	VPUNPCKLQDQ    Y6, Y7, Y8
-	VPUNPCKHQDQ    Y6, Y7, Y6
-	VPADDW         Y6, Y8, Y6
-	VPMADDWD       Y4, Y6, Y6
+	VPBROADCASTQ   96(BX), X6
+	VPMOVZXWD      X6, Y6
+	VPSRLVD        constant39<>+0(SB), Y6, Y6
+	VPBROADCASTD   104(BX), Y7
+	VPSRLVD        constant40<>+0(SB), Y7, Y7
+	VPSLLD         $0x04, Y7, Y7
+	VPAND          constant41<>+0(SB), Y7, Y7
+	VPAND          constant37<>+0(SB), Y6, Y6
+	VPOR           Y7, Y6, Y6
+	VPSUBD         constant42<>+0(SB), Y6, Y6
+	VPBROADCASTW   108(BX), X7
+	VCVTPH2PS      X7, Y7
 	VCVTDQ2PS      Y6, Y6
-	VMOVUPS        320(BX), Y7
-	VFNMADD231PS   constant46<>+0(SB), Y7, Y6
-	VMULPS         Y1, Y6, Y6
-	VBROADCASTI128 48(AX), Y1
-	VINSERTI128    $0x01, 80(AX), Y1, Y1
-	VPAND          Y1, Y2, Y7
+	VMULPS         Y7, Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        320(DI), Y7
+	VFNMADD231PS   constant51<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VBROADCASTI128 48(AX), Y5
+	VINSERTI128    $0x01, 80(AX), Y5, Y5
+	VPAND          Y5, Y3, Y7
 	VBROADCASTI128 16(AX), Y8
-	VPSRLVD        constant39<>+0(SB), Y8, Y8
-	VPSLLD         $0x02, Y8, Y9
+	VPAND          constant45<>+0(SB), Y8, Y8
+	VMOVUPS        constant46<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y7, Y8, Y7
+	VPMADDUBSW     32(DI), Y7, Y7
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        320(DI), Y8
+	VFNMADD231PS   constant51<>+0(SB), Y8, Y4
+	VMULPS         Y6, Y4, Y4
+	VBROADCASTI128 48(BX), Y6
+	VINSERTI128    $0x01, 80(BX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VBROADCASTI128 16(BX), Y9
+	VPAND          constant45<>+0(SB), Y9, Y9
+	VMOVUPS        constant46<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPSRLD         $0x04, Y5, Y9
 	VPAND          Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     32(BX), Y7, Y7
-	VPSRLD         $0x02, Y1, Y9
-	VPAND          Y9, Y2, Y9
-	VPSLLD         $0x01, Y8, Y10
-	VPAND          Y10, Y3, Y10
+	VBROADCASTI128 16(AX), Y10
+	VPAND          constant47<>+0(SB), Y10, Y10
+	VMOVUPS        constant46<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
 	VPOR           Y9, Y10, Y9
-	VPMADDUBSW     96(BX), Y9, Y9
-	VPSRLD         $0x04, Y1, Y10
-	VPAND          Y10, Y2, Y10
-	VPAND          Y8, Y3, Y11
+	VPMADDUBSW     160(DI), Y9, Y9
+	VPSRLD         $0x04, Y6, Y10
+	VPAND          Y10, Y3, Y10
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant47<>+0(SB), Y11, Y11
+	VMOVUPS        constant46<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
 	VPOR           Y10, Y11, Y10
-	VPMADDUBSW     160(BX), Y10, Y10
-	VPSRLD         $0x06, Y1, Y1
-	VPAND          Y1, Y2, Y1
-	VPSRLD         $0x01, Y8, Y8
-	VPAND          Y8, Y3, Y8
-	VPOR           Y1, Y8, Y1
-	VPMADDUBSW     224(BX), Y1, Y1
-	VPUNPCKLDQ     Y9, Y7, Y8
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPUNPCKLDQ     Y9, Y7, Y11
 	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDW         Y7, Y8, Y7
-	VPUNPCKLDQ     Y1, Y10, Y8
-	VPUNPCKHDQ     Y1, Y10, Y1
-	VPADDW         Y1, Y8, Y1
-	VPUNPCKLQDQ    Y1, Y7, Y8
-	VPUNPCKHQDQ    Y1, Y7, Y1
-	VPADDW         Y1, Y8, Y1
-	VPMADDWD       Y4, Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMOVUPS        352(BX), Y7
-	VFNMADD231PS   constant46<>+0(SB), Y7, Y1
-	VMULPS         Y5, Y1, Y1
-	VADDPS         Y6, Y1, Y1
-	VFMADD231PS    256(BX), Y1, Y0
+	VPADDW         Y7, Y11, Y7
+	VPUNPCKLDQ     Y10, Y8, Y9
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y8
+	VPSRLD         $0x02, Y5, Y9
+	VPAND          Y9, Y3, Y9
+	VBROADCASTI128 16(AX), Y10
+	VPAND          constant48<>+0(SB), Y10, Y10
+	VMOVUPS        constant46<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y9, Y10, Y9
+	VPMADDUBSW     96(DI), Y9, Y9
+	VPSRLD         $0x02, Y6, Y10
+	VPAND          Y10, Y3, Y10
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant48<>+0(SB), Y11, Y11
+	VMOVUPS        constant46<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y10, Y11, Y10
+	VPMADDUBSW     96(DI), Y10, Y10
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VBROADCASTI128 16(AX), Y11
+	VPAND          constant49<>+0(SB), Y11, Y11
+	VMOVUPS        constant50<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y5, Y11, Y5
+	VPMADDUBSW     224(DI), Y5, Y5
+	VPSRLD         $0x06, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant49<>+0(SB), Y11, Y11
+	VMOVUPS        constant50<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y6, Y11, Y6
+	VPMADDUBSW     224(DI), Y6, Y6
+	VPUNPCKLDQ     Y5, Y9, Y11
+	VPUNPCKHDQ     Y5, Y9, Y5
+	VPADDW         Y5, Y11, Y5
+	VPUNPCKLDQ     Y6, Y10, Y9
+	VPUNPCKHDQ     Y6, Y10, Y6
+	VPADDW         Y6, Y9, Y6
+	VPUNPCKLDQ     Y5, Y7, Y9
+	VPUNPCKHDQ     Y5, Y7, Y5
+	VPADDW         Y5, Y9, Y5
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y6, Y8, Y7
+	VPUNPCKHDQ     Y6, Y8, Y6
+	VPADDW         Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPBROADCASTQ   96(AX), X7
+	VPMOVZXWD      X7, Y7
+	VPSRLVD        constant43<>+0(SB), Y7, Y7
+	VPBROADCASTD   104(AX), Y8
+	VPSRLVD        constant44<>+0(SB), Y8, Y8
+	VPSLLD         $0x04, Y8, Y8
+	VPAND          constant41<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSUBD         constant42<>+0(SB), Y7, Y7
+	VPBROADCASTW   108(AX), X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   96(BX), X8
+	VPMOVZXWD      X8, Y8
+	VPSRLVD        constant43<>+0(SB), Y8, Y8
+	VPBROADCASTD   104(BX), Y9
+	VPSRLVD        constant44<>+0(SB), Y9, Y9
+	VPSLLD         $0x04, Y9, Y9
+	VPAND          constant41<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VPOR           Y9, Y8, Y8
+	VPSUBD         constant42<>+0(SB), Y8, Y8
+	VPBROADCASTW   108(BX), X9
+	VCVTPH2PS      X9, Y9
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        352(DI), Y9
+	VFNMADD231PS   constant51<>+0(SB), Y9, Y5
+	VMULPS         Y7, Y5, Y5
+	VADDPS         Y2, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y0
 	ADDQ           $0x0000006e, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop700
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant51<>+0(SB), Y2, Y6
+	VMULPS         Y8, Y6, Y6
+	VADDPS         Y4, Y6, Y6
+	VFMADD231PS    256(DI), Y6, Y1
+	ADDQ           $0x0000006e, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop833
 
-end701:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end834:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop699
-	JMP          end698
+	DECQ         SI
+	JNZ          loop832
+	JMP          end831
 
-constants696:
-	VMOVUPS constant38<>+0(SB), Y2
-	VMOVUPS constant45<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start697
+constants829:
+	VMOVUPS constant38<>+0(SB), Y3
+	JMP     start830
 
-end698:
+end831:
 	VZEROUPPER
 	RET
 
-DATA constant46<>+0(SB)/8, $0x4080000040800000
-DATA constant46<>+8(SB)/8, $0x4080000040800000
-DATA constant46<>+16(SB)/8, $0x4080000040800000
-DATA constant46<>+24(SB)/8, $0x4080000040800000
-GLOBL constant46<>(SB), RODATA|NOPTR, $32
+DATA constant51<>+0(SB)/8, $0x4080000040800000
+DATA constant51<>+8(SB)/8, $0x4080000040800000
+DATA constant51<>+16(SB)/8, $0x4080000040800000
+DATA constant51<>+24(SB)/8, $0x4080000040800000
+GLOBL constant51<>(SB), RODATA|NOPTR, $32
 
 // func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ3K(SB), NOSPLIT, $0-40
-	JMP constants702
+	JMP constants835
 
-start703:
+start836:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop705:
+loop838:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -10166,107 +12460,120 @@ loop705:
 	VPBROADCASTQ   96(AX), X0
 	VPMOVZXWD      X0, Y0
 	VPSRLVD        constant39<>+0(SB), Y0, Y0
+	VPBROADCASTD   104(AX), Y2
+	VPSRLVD        constant40<>+0(SB), Y2, Y2
+	VPSLLD         $0x04, Y2, Y2
+	VPAND          constant41<>+0(SB), Y2, Y2
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VPOR           Y2, Y0, Y0
+	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPBROADCASTW   108(AX), X2
+	VCVTPH2PS      X2, Y2
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         Y2, Y0, Y0
+	VPBROADCASTQ   96(AX), X2
+	VPMOVZXWD      X2, Y2
+	VPSRLVD        constant43<>+0(SB), Y2, Y2
 	VPBROADCASTD   104(AX), Y3
-	VPSRLVD        constant40<>+0(SB), Y3, Y3
+	VPSRLVD        constant44<>+0(SB), Y3, Y3
 	VPSLLD         $0x04, Y3, Y3
 	VPAND          constant41<>+0(SB), Y3, Y3
-	VPAND          constant37<>+0(SB), Y0, Y0
-	VPOR           Y3, Y0, Y0
-	VPSUBD         constant42<>+0(SB), Y0, Y0
+	VPAND          constant37<>+0(SB), Y2, Y2
+	VPOR           Y3, Y2, Y2
+	VPSUBD         constant42<>+0(SB), Y2, Y2
 	VPBROADCASTW   108(AX), X3
 	VCVTPH2PS      X3, Y3
-	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y3, Y0, Y0
-	VPBROADCASTQ   96(AX), X3
-	VPMOVZXWD      X3, Y3
-	VPSRLVD        constant43<>+0(SB), Y3, Y3
-	VPBROADCASTD   104(AX), Y4
-	VPSRLVD        constant44<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y4
-	VPAND          constant41<>+0(SB), Y4, Y4
-	VPAND          constant37<>+0(SB), Y3, Y3
-	VPOR           Y4, Y3, Y3
-	VPSUBD         constant42<>+0(SB), Y3, Y3
-	VPBROADCASTW   108(AX), X4
-	VCVTPH2PS      X4, Y4
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y4, Y3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y3, Y2, Y2
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
-	VMOVDQU        X3, 9216(BX)
-	VEXTRACTI128   $0x01, Y3, 9728(BX)
+	VMOVDQU        X2, 9216(BX)
+	VEXTRACTI128   $0x01, Y2, 9728(BX)
 	VBROADCASTI128 32(AX), Y0
 	VINSERTI128    $0x01, 64(AX), Y0, Y0
-	VPAND          Y0, Y1, Y3
-	VBROADCASTI128 (AX), Y4
-	VPSRLVD        constant39<>+0(SB), Y4, Y4
-	VPSLLD         $0x02, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, (BX)
-	VEXTRACTI128   $0x01, Y3, 4096(BX)
-	VPSRLD         $0x02, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPSLLD         $0x01, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 1024(BX)
-	VEXTRACTI128   $0x01, Y3, 5120(BX)
-	VPSRLD         $0x04, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPAND          Y4, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 2048(BX)
-	VEXTRACTI128   $0x01, Y3, 6144(BX)
+	VPAND          Y0, Y1, Y2
+	VBROADCASTI128 (AX), Y3
+	VPAND          constant45<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 4096(BX)
+	VPSRLD         $0x04, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 (AX), Y3
+	VPAND          constant47<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        X2, 2048(BX)
+	VEXTRACTI128   $0x01, Y2, 6144(BX)
+	VPSRLD         $0x02, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 (AX), Y3
+	VPAND          constant48<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        X2, 1024(BX)
+	VEXTRACTI128   $0x01, Y2, 5120(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSRLD         $0x01, Y4, Y3
-	VPAND          Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VBROADCASTI128 (AX), Y2
+	VPAND          constant49<>+0(SB), Y2, Y2
+	VMOVUPS        constant50<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 3072(BX)
 	VEXTRACTI128   $0x01, Y0, 7168(BX)
 	VBROADCASTI128 48(AX), Y0
 	VINSERTI128    $0x01, 80(AX), Y0, Y0
-	VPAND          Y0, Y1, Y3
-	VBROADCASTI128 16(AX), Y4
-	VPSRLVD        constant39<>+0(SB), Y4, Y4
-	VPSLLD         $0x02, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 512(BX)
-	VEXTRACTI128   $0x01, Y3, 4608(BX)
-	VPSRLD         $0x02, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPSLLD         $0x01, Y4, Y5
-	VPAND          Y5, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 1536(BX)
-	VEXTRACTI128   $0x01, Y3, 5632(BX)
-	VPSRLD         $0x04, Y0, Y3
-	VPAND          Y3, Y1, Y3
-	VPAND          Y4, Y2, Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        X3, 2560(BX)
-	VEXTRACTI128   $0x01, Y3, 6656(BX)
+	VPAND          Y0, Y1, Y2
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant45<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        X2, 512(BX)
+	VEXTRACTI128   $0x01, Y2, 4608(BX)
+	VPSRLD         $0x04, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant47<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        X2, 2560(BX)
+	VEXTRACTI128   $0x01, Y2, 6656(BX)
+	VPSRLD         $0x02, Y0, Y2
+	VPAND          Y2, Y1, Y2
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant48<>+0(SB), Y3, Y3
+	VMOVUPS        constant46<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        X2, 1536(BX)
+	VEXTRACTI128   $0x01, Y2, 5632(BX)
 	VPSRLD         $0x06, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPSRLD         $0x01, Y4, Y3
-	VPAND          Y3, Y2, Y3
-	VPOR           Y0, Y3, Y0
+	VBROADCASTI128 16(AX), Y2
+	VPAND          constant49<>+0(SB), Y2, Y2
+	VMOVUPS        constant50<>+0(SB), Y3
+	VPSIGNB        Y2, Y3, Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop705
-	JMP            end704
+	JNZ            loop838
+	JMP            end837
 
-constants702:
+constants835:
 	VMOVUPS constant38<>+0(SB), Y1
-	VMOVUPS constant45<>+0(SB), Y2
-	JMP     start703
+	JMP     start836
 
-end704:
+end837:
 	VZEROUPPER
 	RET
 
@@ -10276,7 +12583,7 @@ TEXT ·panel16Zero4Run4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop706:
+loop839:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -10343,7 +12650,7 @@ loop706:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop706
+	JNZ       loop839
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -10351,18 +12658,18 @@ loop706:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop707:
+loop840:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop708:
+loop841:
 	MOVQ lines+48(FP), R10
 
-loop709:
+loop842:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop709
+	JNZ        loop842
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -10399,10 +12706,10 @@ loop709:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y10
+	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop710:
+loop843:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -10417,7 +12724,7 @@ loop710:
 	VPMADDWD     Y10, Y12, Y11
 	VCVTDQ2PS    Y11, Y11
 	VBROADCASTSS 320(R12), Y12
-	VFNMADD231PS constant46<>+0(SB), Y12, Y11
+	VFNMADD231PS constant51<>+0(SB), Y12, Y11
 	VMULPS       Y6, Y11, Y11
 	VBROADCASTSS 32(R11), Y12
 	VPMADDUBSW   Y12, Y7, Y12
@@ -10433,7 +12740,7 @@ loop710:
 	VPMADDWD     Y10, Y13, Y12
 	VCVTDQ2PS    Y12, Y12
 	VBROADCASTSS 352(R12), Y13
-	VFNMADD231PS constant46<>+0(SB), Y13, Y12
+	VFNMADD231PS constant51<>+0(SB), Y13, Y12
 	VMULPS       Y9, Y12, Y12
 	VADDPS       Y11, Y12, Y12
 	VBROADCASTSS 256(R12), Y11
@@ -10443,10 +12750,10 @@ loop710:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop710
+	JNZ          loop843
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop708
+	JNZ          loop841
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -10454,40 +12761,38 @@ loop710:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop707
+	JNZ          loop840
 	VZEROUPPER
 	RET
 
 // func decodeQ4K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ4K(SB), NOSPLIT, $448-24
-	JMP constants711
+	JMP constants844
 
-start712:
+start845:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span714:
+span847:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X0
-	VPSHUFD        $0xed, X0, X1
-	VPSRLVD        constant47<>+0(SB), X1, X1
-	VPAND          constant48<>+0(SB), X1, X1
-	VPSHUFD        $0x84, X0, X0
-	VPSRLD         $0x02, X0, X0
-	VPAND          constant49<>+0(SB), X0, X0
-	VPOR           X1, X0, X1
-	VPUNPCKHQDQ    X1, X1, X0
-	VPMOVZXBD      X1, Y1
-	VPMOVZXBD      X0, Y0
+	VBROADCASTI128 (AX), Y0
+	VPERMILPS      constant53<>+0(SB), Y0, Y1
+	VPSRLVD        constant52<>+0(SB), Y1, Y1
+	VPAND          constant54<>+0(SB), Y1, Y1
+	VPSRLD         $0x02, Y0, Y0
+	VPAND          constant55<>+0(SB), Y0, Y0
+	VPOR           Y1, Y0, Y0
+	VPSHUFB        constant56<>+0(SB), Y0, Y1
+	VPSHUFB        constant57<>+0(SB), Y0, Y0
 	VPBROADCASTD   (AX), X3
 	VCVTPH2PS      X3, Y3
 	VMOVSLDUP      Y3, Y4
@@ -10539,7 +12844,7 @@ span714:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop715:
+loop848:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVSXBD    (BX)(DI*8), Y3
@@ -10561,168 +12866,266 @@ loop715:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop715
+	JNZ          loop848
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span714
-	JMP          end713
+	JG           span847
+	JMP          end846
 
-constants711:
+constants844:
 	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start712
+	JMP     start845
 
-end713:
+end846:
 	VZEROUPPER
 	RET
 
-DATA constant47<>+0(SB)/8, $0x0000000000000000
-DATA constant47<>+8(SB)/8, $0x0000000400000000
-DATA constant47<>+16(SB)/8, $0x0000000000000000
-DATA constant47<>+24(SB)/8, $0x0000000400000000
-GLOBL constant47<>(SB), RODATA|NOPTR, $32
+DATA constant52<>+0(SB)/8, $0x0000000000000000
+DATA constant52<>+8(SB)/8, $0x0000000000000000
+DATA constant52<>+16(SB)/8, $0x0000000000000000
+DATA constant52<>+24(SB)/8, $0x0000000000000004
+GLOBL constant52<>(SB), RODATA|NOPTR, $32
 
-DATA constant48<>+0(SB)/8, $0x0f0f0f0f3f3f3f3f
-DATA constant48<>+8(SB)/8, $0x0f0f0f0f3f3f3f3f
-DATA constant48<>+16(SB)/8, $0x0f0f0f0f3f3f3f3f
-DATA constant48<>+24(SB)/8, $0x0f0f0f0f3f3f3f3f
-GLOBL constant48<>(SB), RODATA|NOPTR, $32
+DATA constant53<>+0(SB)/8, $0x0000000100000000
+DATA constant53<>+8(SB)/8, $0x0000000000000002
+DATA constant53<>+16(SB)/8, $0x0000000300000000
+DATA constant53<>+24(SB)/8, $0x0000000000000003
+GLOBL constant53<>(SB), RODATA|NOPTR, $32
 
-DATA constant49<>+0(SB)/8, $0x3030303000000000
-DATA constant49<>+8(SB)/8, $0x3030303000000000
-DATA constant49<>+16(SB)/8, $0x3030303000000000
-DATA constant49<>+24(SB)/8, $0x3030303000000000
-GLOBL constant49<>(SB), RODATA|NOPTR, $32
+DATA constant54<>+0(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant54<>+8(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant54<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant54<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant54<>(SB), RODATA|NOPTR, $32
 
-// func streamQ4KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+DATA constant55<>+0(SB)/8, $0x0000000000000000
+DATA constant55<>+8(SB)/8, $0x0000000000000000
+DATA constant55<>+16(SB)/8, $0x3030303030303030
+DATA constant55<>+24(SB)/8, $0x3030303030303030
+GLOBL constant55<>(SB), RODATA|NOPTR, $32
+
+DATA constant56<>+0(SB)/8, $0xffffff05ffffff04
+DATA constant56<>+8(SB)/8, $0xffffff07ffffff06
+DATA constant56<>+16(SB)/8, $0xffffff05ffffff04
+DATA constant56<>+24(SB)/8, $0xffffff07ffffff06
+GLOBL constant56<>(SB), RODATA|NOPTR, $32
+
+DATA constant57<>+0(SB)/8, $0xffffff09ffffff08
+DATA constant57<>+8(SB)/8, $0xffffff0bffffff0a
+DATA constant57<>+16(SB)/8, $0xffffff09ffffff08
+DATA constant57<>+24(SB)/8, $0xffffff0bffffff0a
+GLOBL constant57<>(SB), RODATA|NOPTR, $32
+
+// func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX2(SB), NOSPLIT, $0-40
-	JMP constants716
+TEXT ·streamQ4KAVX2(SB), NOSPLIT, $0-64
+	JMP constants849
 
-start717:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start850:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop719:
-	MOVQ   x+8(FP), BX
+loop852:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end721
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end854
 
-loop720:
+loop853:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPSHUFD        $0xed, X1, X2
-	VPSRLVD        constant47<>+0(SB), X2, X2
-	VPAND          constant48<>+0(SB), X2, X2
-	VPSHUFD        $0x84, X1, X1
-	VPSRLD         $0x02, X1, X1
-	VPAND          constant49<>+0(SB), X1, X1
-	VPOR           X2, X1, X2
-	VPUNPCKHQDQ    X2, X2, X1
-	VPMOVZXBD      X2, Y2
-	VPMOVZXBD      X1, Y1
-	VPBROADCASTD   (AX), X5
-	VCVTPH2PS      X5, Y5
-	VMOVSLDUP      Y5, Y6
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y6, Y2, Y2
-	VMOVSHDUP      Y5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VBROADCASTI128 16(AX), Y5
-	VINSERTI128    $0x01, 80(AX), Y5, Y5
+	VBROADCASTI128 16(AX), Y2
+	VINSERTI128    $0x01, 80(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 16(BX), Y5
+	VINSERTI128    $0x01, 80(BX), Y5, Y5
 	VPAND          Y5, Y3, Y6
-	VPMADDUBSW     (BX), Y6, Y6
+	VPMADDUBSW     (DI), Y6, Y6
 	VBROADCASTI128 32(AX), Y7
 	VINSERTI128    $0x01, 96(AX), Y7, Y7
 	VPAND          Y7, Y3, Y8
-	VPMADDUBSW     32(BX), Y8, Y8
-	VPADDW         Y6, Y8, Y6
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPADDW         Y4, Y8, Y4
+	VBROADCASTI128 32(BX), Y8
+	VINSERTI128    $0x01, 96(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPMADDUBSW     32(DI), Y9, Y9
+	VPADDW         Y6, Y9, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     64(DI), Y2, Y2
 	VPSRLD         $0x04, Y5, Y5
 	VPAND          Y5, Y3, Y5
-	VPMADDUBSW     64(BX), Y5, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
 	VPSRLD         $0x04, Y7, Y7
 	VPAND          Y7, Y3, Y7
-	VPMADDUBSW     96(BX), Y7, Y7
+	VPMADDUBSW     96(DI), Y7, Y7
+	VPADDW         Y2, Y7, Y2
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     96(DI), Y7, Y7
 	VPADDW         Y5, Y7, Y5
 	VBROADCASTI128 48(AX), Y7
 	VINSERTI128    $0x01, 112(AX), Y7, Y7
 	VPAND          Y7, Y3, Y8
-	VPMADDUBSW     128(BX), Y8, Y8
-	VBROADCASTI128 64(AX), Y9
-	VINSERTI128    $0x01, 128(AX), Y9, Y9
+	VPMADDUBSW     128(DI), Y8, Y8
+	VBROADCASTI128 48(BX), Y9
+	VINSERTI128    $0x01, 112(BX), Y9, Y9
 	VPAND          Y9, Y3, Y10
-	VPMADDUBSW     160(BX), Y10, Y10
-	VPADDW         Y8, Y10, Y8
+	VPMADDUBSW     128(DI), Y10, Y10
+	VBROADCASTI128 64(AX), Y11
+	VINSERTI128    $0x01, 128(AX), Y11, Y11
+	VPAND          Y11, Y3, Y12
+	VPMADDUBSW     160(DI), Y12, Y12
+	VPADDW         Y8, Y12, Y8
+	VBROADCASTI128 64(BX), Y12
+	VINSERTI128    $0x01, 128(BX), Y12, Y12
+	VPAND          Y12, Y3, Y13
+	VPMADDUBSW     160(DI), Y13, Y13
+	VPADDW         Y10, Y13, Y10
+	VPUNPCKLDQ     Y8, Y4, Y13
+	VPUNPCKHDQ     Y8, Y4, Y4
+	VPADDW         Y4, Y13, Y4
+	VPUNPCKLDQ     Y10, Y6, Y8
+	VPUNPCKHDQ     Y10, Y6, Y6
+	VPADDW         Y6, Y8, Y6
 	VPSRLD         $0x04, Y7, Y7
 	VPAND          Y7, Y3, Y7
-	VPMADDUBSW     192(BX), Y7, Y7
-	VPSRLD         $0x04, Y9, Y9
+	VPMADDUBSW     192(DI), Y7, Y7
+	VPSRLD         $0x04, Y9, Y8
+	VPAND          Y8, Y3, Y8
+	VPMADDUBSW     192(DI), Y8, Y8
+	VPSRLD         $0x04, Y11, Y9
 	VPAND          Y9, Y3, Y9
-	VPMADDUBSW     224(BX), Y9, Y9
+	VPMADDUBSW     224(DI), Y9, Y9
 	VPADDW         Y7, Y9, Y7
-	VPUNPCKLDQ     Y5, Y6, Y9
-	VPUNPCKHDQ     Y5, Y6, Y5
-	VPADDW         Y5, Y9, Y5
-	VPUNPCKLDQ     Y7, Y8, Y6
-	VPUNPCKHDQ     Y7, Y8, Y7
-	VPADDW         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
+	VPSRLD         $0x04, Y12, Y9
+	VPAND          Y9, Y3, Y9
+	VPMADDUBSW     224(DI), Y9, Y9
+	VPADDW         Y8, Y9, Y8
+	VPUNPCKLDQ     Y7, Y2, Y9
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDW         Y2, Y9, Y2
+	VPUNPCKLDQ     Y8, Y5, Y7
+	VPUNPCKHDQ     Y8, Y5, Y5
 	VPADDW         Y5, Y7, Y5
-	VPMADDWD       Y4, Y5, Y5
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDW         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y5, Y6, Y4
+	VPUNPCKHDQ     Y5, Y6, Y5
+	VPADDW         Y5, Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VBROADCASTI128 (AX), Y5
+	VPERMILPS      constant53<>+0(SB), Y5, Y6
+	VPSRLVD        constant52<>+0(SB), Y6, Y6
+	VPAND          constant54<>+0(SB), Y6, Y6
+	VPSRLD         $0x02, Y5, Y5
+	VPAND          constant55<>+0(SB), Y5, Y5
+	VPOR           Y6, Y5, Y5
+	VPSHUFB        constant56<>+0(SB), Y5, Y6
+	VPSHUFB        constant57<>+0(SB), Y5, Y5
+	VPBROADCASTD   (AX), X7
+	VCVTPH2PS      X7, Y7
+	VMOVSLDUP      Y7, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VMOVSHDUP      Y7, Y7
 	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y2, Y5, Y5
-	VMOVUPS        288(BX), Y2
-	VFNMADD231PS   Y1, Y2, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VMULPS         Y7, Y5, Y5
+	VBROADCASTI128 (BX), Y7
+	VPERMILPS      constant53<>+0(SB), Y7, Y8
+	VPSRLVD        constant52<>+0(SB), Y8, Y8
+	VPAND          constant54<>+0(SB), Y8, Y8
+	VPSRLD         $0x02, Y7, Y7
+	VPAND          constant55<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSHUFB        constant56<>+0(SB), Y7, Y8
+	VPSHUFB        constant57<>+0(SB), Y7, Y7
+	VPBROADCASTD   (BX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   Y5, Y6, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop720
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y8, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y7, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000090, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop853
 
-end721:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end854:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop719
-	JMP          end718
+	DECQ         SI
+	JNZ          loop852
+	JMP          end851
 
-constants716:
+constants849:
 	VMOVUPS constant20<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start717
+	JMP     start850
 
-end718:
+end851:
 	VZEROUPPER
 	RET
 
 // func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ4K(SB), NOSPLIT, $0-40
-	JMP constants722
+	JMP constants855
 
-start723:
+start856:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop725:
+loop858:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -10730,17 +13133,15 @@ loop725:
 	ADDQ           panel+0(FP), BX
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
-	VMOVDQU        (AX), X0
-	VPSHUFD        $0xed, X0, X1
-	VPSRLVD        constant47<>+0(SB), X1, X1
-	VPAND          constant48<>+0(SB), X1, X1
-	VPSHUFD        $0x84, X0, X0
-	VPSRLD         $0x02, X0, X0
-	VPAND          constant49<>+0(SB), X0, X0
-	VPOR           X1, X0, X1
-	VPUNPCKHQDQ    X1, X1, X0
-	VPMOVZXBD      X1, Y1
-	VPMOVZXBD      X0, Y0
+	VBROADCASTI128 (AX), Y0
+	VPERMILPS      constant53<>+0(SB), Y0, Y1
+	VPSRLVD        constant52<>+0(SB), Y1, Y1
+	VPAND          constant54<>+0(SB), Y1, Y1
+	VPSRLD         $0x02, Y0, Y0
+	VPAND          constant55<>+0(SB), Y0, Y0
+	VPOR           Y1, Y0, Y0
+	VPSHUFB        constant56<>+0(SB), Y0, Y1
+	VPSHUFB        constant57<>+0(SB), Y0, Y0
 	VPBROADCASTD   (AX), X3
 	VCVTPH2PS      X3, Y3
 	VMOVSLDUP      Y3, Y4
@@ -10792,118 +13193,128 @@ loop725:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop725
-	JMP            end724
+	JNZ            loop858
+	JMP            end857
 
-constants722:
+constants855:
 	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start723
+	JMP     start856
 
-end724:
+end857:
 	VZEROUPPER
 	RET
 
 // func decodeQ5K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
 TEXT ·decodeQ5K(SB), NOSPLIT, $448-24
-	JMP constants726
+	JMP constants859
 
-start727:
+start860:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span729:
+span862:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X0
-	VPSHUFD        $0xed, X0, X1
-	VPSRLVD        constant47<>+0(SB), X1, X1
-	VPAND          constant48<>+0(SB), X1, X1
-	VPSHUFD        $0x84, X0, X0
-	VPSRLD         $0x02, X0, X0
-	VPAND          constant49<>+0(SB), X0, X0
-	VPOR           X1, X0, X1
-	VPUNPCKHQDQ    X1, X1, X0
-	VPMOVZXBD      X1, Y1
-	VPMOVZXBD      X0, Y0
-	VPBROADCASTD   (AX), X4
-	VCVTPH2PS      X4, Y4
-	VMOVSLDUP      Y4, Y5
+	VBROADCASTI128 (AX), Y0
+	VPERMILPS      constant53<>+0(SB), Y0, Y1
+	VPSRLVD        constant52<>+0(SB), Y1, Y1
+	VPAND          constant54<>+0(SB), Y1, Y1
+	VPSRLD         $0x02, Y0, Y0
+	VPAND          constant55<>+0(SB), Y0, Y0
+	VPOR           Y1, Y0, Y0
+	VPSHUFB        constant56<>+0(SB), Y0, Y1
+	VPSHUFB        constant57<>+0(SB), Y0, Y0
+	VPBROADCASTD   (AX), X3
+	VCVTPH2PS      X3, Y3
+	VMOVSLDUP      Y3, Y4
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VMOVSHDUP      Y4, Y4
+	VMULPS         Y4, Y1, Y1
+	VMOVSHDUP      Y3, Y3
 	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y4, Y0, Y0
+	VMULPS         Y3, Y0, Y0
 	VMOVUPS        Y1, 256(BX)
 	VMOVUPS        Y0, 320(BX)
 	VBROADCASTI128 48(AX), Y0
 	VINSERTI128    $0x01, 112(AX), Y0, Y0
 	VPAND          Y0, Y2, Y1
-	VBROADCASTI128 16(AX), Y4
-	VPSRLVD        constant39<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y5
-	VPAND          Y5, Y3, Y5
-	VPOR           Y1, Y5, Y1
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant45<>+0(SB), Y3, Y3
+	VMOVUPS        constant28<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y1, Y3, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
 	VBROADCASTI128 64(AX), Y1
 	VINSERTI128    $0x01, 128(AX), Y1, Y1
-	VPAND          Y1, Y2, Y5
-	VBROADCASTI128 32(AX), Y6
-	VPSRLVD        constant39<>+0(SB), Y6, Y6
-	VPSLLD         $0x04, Y6, Y7
-	VPAND          Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
-	VMOVDQU        X5, 16(BX)
-	VEXTRACTI128   $0x01, Y5, 144(BX)
+	VPAND          Y1, Y2, Y3
+	VBROADCASTI128 32(AX), Y4
+	VPAND          constant45<>+0(SB), Y4, Y4
+	VMOVUPS        constant28<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y3, Y4, Y3
+	VMOVDQU        X3, 16(BX)
+	VEXTRACTI128   $0x01, Y3, 144(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x03, Y4, Y5
-	VPAND          Y5, Y3, Y5
-	VPOR           Y0, Y5, Y0
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant48<>+0(SB), Y3, Y3
+	VMOVUPS        constant28<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y0, Y3, Y0
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VPSRLD         $0x04, Y1, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x03, Y6, Y1
-	VPAND          Y1, Y3, Y1
+	VBROADCASTI128 32(AX), Y1
+	VPAND          constant48<>+0(SB), Y1, Y1
+	VMOVUPS        constant28<>+0(SB), Y3
+	VPSIGNB        Y1, Y3, Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VBROADCASTI128 80(AX), Y0
 	VINSERTI128    $0x01, 144(AX), Y0, Y0
 	VPAND          Y0, Y2, Y1
-	VPSLLD         $0x02, Y4, Y5
-	VPAND          Y5, Y3, Y5
-	VPOR           Y1, Y5, Y1
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant47<>+0(SB), Y3, Y3
+	VMOVUPS        constant28<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y1, Y3, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
 	VBROADCASTI128 96(AX), Y1
 	VINSERTI128    $0x01, 160(AX), Y1, Y1
-	VPAND          Y1, Y2, Y5
-	VPSLLD         $0x02, Y6, Y7
-	VPAND          Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
-	VMOVDQU        X5, 80(BX)
-	VEXTRACTI128   $0x01, Y5, 208(BX)
+	VPAND          Y1, Y2, Y3
+	VBROADCASTI128 32(AX), Y4
+	VPAND          constant47<>+0(SB), Y4, Y4
+	VMOVUPS        constant28<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y3, Y4, Y3
+	VMOVDQU        X3, 80(BX)
+	VEXTRACTI128   $0x01, Y3, 208(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x01, Y4, Y4
-	VPAND          Y4, Y3, Y4
-	VPOR           Y0, Y4, Y0
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant49<>+0(SB), Y3, Y3
+	VMOVUPS        constant58<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y0, Y3, Y0
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VPSRLD         $0x04, Y1, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x01, Y6, Y1
-	VPAND          Y1, Y3, Y1
+	VBROADCASTI128 32(AX), Y1
+	VPAND          constant49<>+0(SB), Y1, Y1
+	VMOVUPS        constant58<>+0(SB), Y3
+	VPSIGNB        Y1, Y3, Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -10912,203 +13323,340 @@ span729:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop730:
+loop863:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
-	VPMOVSXBD    (BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 32(CX)
-	VPMOVSXBD    16(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y4
-	VCVTDQ2PS    Y4, Y4
-	VFMSUB213PS  Y1, Y0, Y4
-	VMOVUPS      Y4, 96(CX)
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VFMSUB213PS  Y1, Y0, Y3
+	VMOVUPS      Y3, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop730
+	JNZ          loop863
 	ADDQ         $0x000000b0, AX
 	SUBQ         $0x08, DX
-	JG           span729
-	JMP          end728
+	JG           span862
+	JMP          end861
 
-constants726:
+constants859:
 	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant28<>+0(SB), Y3
-	JMP     start727
+	JMP     start860
 
-end728:
+end861:
 	VZEROUPPER
 	RET
 
-// func streamQ5KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+DATA constant58<>+0(SB)/8, $0x1010101010101010
+DATA constant58<>+8(SB)/8, $0x1010101010101010
+DATA constant58<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant58<>+24(SB)/8, $0xf0f0f0f0f0f0f0f0
+GLOBL constant58<>(SB), RODATA|NOPTR, $32
+
+// func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX2(SB), NOSPLIT, $0-40
-	JMP constants731
+TEXT ·streamQ5KAVX2(SB), NOSPLIT, $0-64
+	JMP constants864
 
-start732:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start865:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop734:
-	MOVQ   x+8(FP), BX
+loop867:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end736
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end869
 
-loop735:
+loop868:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPSHUFD        $0xed, X1, X2
-	VPSRLVD        constant47<>+0(SB), X2, X2
-	VPAND          constant48<>+0(SB), X2, X2
-	VPSHUFD        $0x84, X1, X1
-	VPSRLD         $0x02, X1, X1
-	VPAND          constant49<>+0(SB), X1, X1
-	VPOR           X2, X1, X2
-	VPUNPCKHQDQ    X2, X2, X1
-	VPMOVZXBD      X2, Y2
-	VPMOVZXBD      X1, Y1
-	VPBROADCASTD   (AX), X6
-	VCVTPH2PS      X6, Y6
-	VMOVSLDUP      Y6, Y7
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y7, Y2, Y2
-	VMOVSHDUP      Y6, Y6
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y6, Y1, Y1
-	VBROADCASTI128 48(AX), Y6
-	VINSERTI128    $0x01, 112(AX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VBROADCASTI128 16(AX), Y8
-	VPSRLVD        constant39<>+0(SB), Y8, Y8
-	VPSLLD         $0x04, Y8, Y9
-	VPAND          Y9, Y4, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     (BX), Y7, Y7
-	VBROADCASTI128 64(AX), Y9
-	VINSERTI128    $0x01, 128(AX), Y9, Y9
-	VPAND          Y9, Y3, Y10
-	VBROADCASTI128 32(AX), Y11
-	VPSRLVD        constant39<>+0(SB), Y11, Y11
-	VPSLLD         $0x04, Y11, Y12
-	VPAND          Y12, Y4, Y12
-	VPOR           Y10, Y12, Y10
-	VPMADDUBSW     32(BX), Y10, Y10
-	VPADDW         Y7, Y10, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y3, Y6
-	VPSLLD         $0x03, Y8, Y10
-	VPAND          Y10, Y4, Y10
-	VPOR           Y6, Y10, Y6
-	VPMADDUBSW     64(BX), Y6, Y6
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          Y9, Y3, Y9
-	VPSLLD         $0x03, Y11, Y10
-	VPAND          Y10, Y4, Y10
+	VBROADCASTI128 48(AX), Y2
+	VINSERTI128    $0x01, 112(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 16(AX), Y5
+	VPAND          constant45<>+0(SB), Y5, Y5
+	VMOVUPS        constant28<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 48(BX), Y5
+	VINSERTI128    $0x01, 112(BX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 16(BX), Y7
+	VPAND          constant45<>+0(SB), Y7, Y7
+	VMOVUPS        constant28<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	VBROADCASTI128 64(AX), Y7
+	VINSERTI128    $0x01, 128(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VBROADCASTI128 32(AX), Y9
+	VPAND          constant45<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPADDW         Y4, Y8, Y4
+	VBROADCASTI128 64(BX), Y8
+	VINSERTI128    $0x01, 128(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VBROADCASTI128 32(BX), Y10
+	VPAND          constant45<>+0(SB), Y10, Y10
+	VMOVUPS        constant28<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
 	VPOR           Y9, Y10, Y9
-	VPMADDUBSW     96(BX), Y9, Y9
+	VPMADDUBSW     32(DI), Y9, Y9
 	VPADDW         Y6, Y9, Y6
-	VBROADCASTI128 80(AX), Y9
-	VINSERTI128    $0x01, 144(AX), Y9, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 16(AX), Y9
+	VPAND          constant48<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y2, Y9, Y2
+	VPMADDUBSW     64(DI), Y2, Y2
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VBROADCASTI128 16(BX), Y9
+	VPAND          constant48<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y5, Y9, Y5
+	VPMADDUBSW     64(DI), Y5, Y5
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 32(AX), Y9
+	VPAND          constant48<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y7, Y9, Y7
+	VPMADDUBSW     96(DI), Y7, Y7
+	VPADDW         Y2, Y7, Y2
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 32(BX), Y8
+	VPAND          constant48<>+0(SB), Y8, Y8
+	VMOVUPS        constant28<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y7, Y8, Y7
+	VPMADDUBSW     96(DI), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VBROADCASTI128 80(AX), Y7
+	VINSERTI128    $0x01, 144(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VBROADCASTI128 16(AX), Y9
+	VPAND          constant47<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
+	VBROADCASTI128 80(BX), Y9
+	VINSERTI128    $0x01, 144(BX), Y9, Y9
 	VPAND          Y9, Y3, Y10
-	VPSLLD         $0x02, Y8, Y12
-	VPAND          Y12, Y4, Y12
-	VPOR           Y10, Y12, Y10
-	VPMADDUBSW     128(BX), Y10, Y10
-	VBROADCASTI128 96(AX), Y12
-	VINSERTI128    $0x01, 160(AX), Y12, Y12
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant47<>+0(SB), Y11, Y11
+	VMOVUPS        constant28<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y10, Y11, Y10
+	VPMADDUBSW     128(DI), Y10, Y10
+	VBROADCASTI128 96(AX), Y11
+	VINSERTI128    $0x01, 160(AX), Y11, Y11
+	VPAND          Y11, Y3, Y12
+	VBROADCASTI128 32(AX), Y13
+	VPAND          constant47<>+0(SB), Y13, Y13
+	VMOVUPS        constant28<>+0(SB), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPOR           Y12, Y13, Y12
+	VPMADDUBSW     160(DI), Y12, Y12
+	VPADDW         Y8, Y12, Y8
+	VBROADCASTI128 96(BX), Y12
+	VINSERTI128    $0x01, 160(BX), Y12, Y12
 	VPAND          Y12, Y3, Y13
-	VPSLLD         $0x02, Y11, Y14
-	VPAND          Y14, Y4, Y14
+	VBROADCASTI128 32(BX), Y14
+	VPAND          constant47<>+0(SB), Y14, Y14
+	VMOVUPS        constant28<>+0(SB), Y15
+	VPSIGNB        Y14, Y15, Y14
 	VPOR           Y13, Y14, Y13
-	VPMADDUBSW     160(BX), Y13, Y13
+	VPMADDUBSW     160(DI), Y13, Y13
 	VPADDW         Y10, Y13, Y10
-	VPSRLD         $0x04, Y9, Y9
+	VPUNPCKLDQ     Y8, Y4, Y13
+	VPUNPCKHDQ     Y8, Y4, Y4
+	VPADDW         Y4, Y13, Y4
+	VPUNPCKLDQ     Y10, Y6, Y8
+	VPUNPCKHDQ     Y10, Y6, Y6
+	VPADDW         Y6, Y8, Y6
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 16(AX), Y8
+	VPAND          constant49<>+0(SB), Y8, Y8
+	VMOVUPS        constant58<>+0(SB), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPOR           Y7, Y8, Y7
+	VPMADDUBSW     192(DI), Y7, Y7
+	VPSRLD         $0x04, Y9, Y8
+	VPAND          Y8, Y3, Y8
+	VBROADCASTI128 16(BX), Y9
+	VPAND          constant49<>+0(SB), Y9, Y9
+	VMOVUPS        constant58<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     192(DI), Y8, Y8
+	VPSRLD         $0x04, Y11, Y9
 	VPAND          Y9, Y3, Y9
-	VPSLLD         $0x01, Y8, Y8
-	VPAND          Y8, Y4, Y8
-	VPOR           Y9, Y8, Y8
-	VPMADDUBSW     192(BX), Y8, Y8
+	VBROADCASTI128 32(AX), Y10
+	VPAND          constant49<>+0(SB), Y10, Y10
+	VMOVUPS        constant58<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y9, Y10, Y9
+	VPMADDUBSW     224(DI), Y9, Y9
+	VPADDW         Y7, Y9, Y7
 	VPSRLD         $0x04, Y12, Y9
 	VPAND          Y9, Y3, Y9
-	VPSLLD         $0x01, Y11, Y11
-	VPAND          Y11, Y4, Y11
-	VPOR           Y9, Y11, Y9
-	VPMADDUBSW     224(BX), Y9, Y9
+	VBROADCASTI128 32(BX), Y10
+	VPAND          constant49<>+0(SB), Y10, Y10
+	VMOVUPS        constant58<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y9, Y10, Y9
+	VPMADDUBSW     224(DI), Y9, Y9
 	VPADDW         Y8, Y9, Y8
-	VPUNPCKLDQ     Y6, Y7, Y9
-	VPUNPCKHDQ     Y6, Y7, Y6
-	VPADDW         Y6, Y9, Y6
-	VPUNPCKLDQ     Y8, Y10, Y7
-	VPUNPCKHDQ     Y8, Y10, Y8
-	VPADDW         Y8, Y7, Y7
-	VPMADDWD       Y5, Y6, Y6
-	VPMADDWD       Y5, Y7, Y7
-	VPUNPCKLQDQ    Y7, Y6, Y8
-	VPUNPCKHQDQ    Y7, Y6, Y6
-	VPADDD         Y6, Y8, Y6
+	VPUNPCKLDQ     Y7, Y2, Y9
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDW         Y2, Y9, Y2
+	VPUNPCKLDQ     Y8, Y5, Y7
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDD         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y6, Y4
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y5, Y4, Y6
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VBROADCASTI128 (AX), Y5
+	VPERMILPS      constant53<>+0(SB), Y5, Y6
+	VPSRLVD        constant52<>+0(SB), Y6, Y6
+	VPAND          constant54<>+0(SB), Y6, Y6
+	VPSRLD         $0x02, Y5, Y5
+	VPAND          constant55<>+0(SB), Y5, Y5
+	VPOR           Y6, Y5, Y5
+	VPSHUFB        constant56<>+0(SB), Y5, Y6
+	VPSHUFB        constant57<>+0(SB), Y5, Y5
+	VPBROADCASTD   (AX), X7
+	VCVTPH2PS      X7, Y7
+	VMOVSLDUP      Y7, Y8
 	VCVTDQ2PS      Y6, Y6
-	VMULPS         Y2, Y6, Y6
-	VMOVUPS        288(BX), Y2
-	VFNMADD231PS   Y1, Y2, Y6
-	VFMADD231PS    256(BX), Y6, Y0
+	VMULPS         Y8, Y6, Y6
+	VMOVSHDUP      Y7, Y7
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y7, Y5, Y5
+	VBROADCASTI128 (BX), Y7
+	VPERMILPS      constant53<>+0(SB), Y7, Y8
+	VPSRLVD        constant52<>+0(SB), Y8, Y8
+	VPAND          constant54<>+0(SB), Y8, Y8
+	VPSRLD         $0x02, Y7, Y7
+	VPAND          constant55<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSHUFB        constant56<>+0(SB), Y7, Y8
+	VPSHUFB        constant57<>+0(SB), Y7, Y7
+	VPBROADCASTD   (BX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   Y5, Y6, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x000000b0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop735
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y8, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y7, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000b0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop868
 
-end736:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end869:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop734
-	JMP          end733
+	DECQ         SI
+	JNZ          loop867
+	JMP          end866
 
-constants731:
+constants864:
 	VMOVUPS constant20<>+0(SB), Y3
-	VMOVUPS constant28<>+0(SB), Y4
-	VMOVUPS constant23<>+0(SB), Y5
-	JMP     start732
+	JMP     start865
 
-end733:
+end866:
 	VZEROUPPER
 	RET
 
 // func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ5K(SB), NOSPLIT, $0-40
-	JMP constants737
+	JMP constants870
 
-start738:
+start871:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop740:
+loop873:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -11116,25 +13664,23 @@ loop740:
 	ADDQ           panel+0(FP), BX
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
-	VMOVDQU        (AX), X0
-	VPSHUFD        $0xed, X0, X1
-	VPSRLVD        constant47<>+0(SB), X1, X1
-	VPAND          constant48<>+0(SB), X1, X1
-	VPSHUFD        $0x84, X0, X0
-	VPSRLD         $0x02, X0, X0
-	VPAND          constant49<>+0(SB), X0, X0
-	VPOR           X1, X0, X1
-	VPUNPCKHQDQ    X1, X1, X0
-	VPMOVZXBD      X1, Y1
-	VPMOVZXBD      X0, Y0
-	VPBROADCASTD   (AX), X4
-	VCVTPH2PS      X4, Y4
-	VMOVSLDUP      Y4, Y5
+	VBROADCASTI128 (AX), Y0
+	VPERMILPS      constant53<>+0(SB), Y0, Y1
+	VPSRLVD        constant52<>+0(SB), Y1, Y1
+	VPAND          constant54<>+0(SB), Y1, Y1
+	VPSRLD         $0x02, Y0, Y0
+	VPAND          constant55<>+0(SB), Y0, Y0
+	VPOR           Y1, Y0, Y0
+	VPSHUFB        constant56<>+0(SB), Y0, Y1
+	VPSHUFB        constant57<>+0(SB), Y0, Y0
+	VPBROADCASTD   (AX), X3
+	VCVTPH2PS      X3, Y3
+	VMOVSLDUP      Y3, Y4
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VMOVSHDUP      Y4, Y4
+	VMULPS         Y4, Y1, Y1
+	VMOVSHDUP      Y3, Y3
 	VCVTDQ2PS      Y0, Y0
-	VMULPS         Y4, Y0, Y0
+	VMULPS         Y3, Y0, Y0
 	VMOVDQU        X1, 8192(BX)
 	VEXTRACTI128   $0x01, Y1, 8704(BX)
 	VMOVDQU        X0, 9216(BX)
@@ -11142,95 +13688,106 @@ loop740:
 	VBROADCASTI128 48(AX), Y0
 	VINSERTI128    $0x01, 112(AX), Y0, Y0
 	VPAND          Y0, Y2, Y1
-	VBROADCASTI128 16(AX), Y4
-	VPSRLVD        constant39<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y5
-	VPAND          Y5, Y3, Y5
-	VPOR           Y1, Y5, Y1
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant45<>+0(SB), Y3, Y3
+	VMOVUPS        constant28<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y1, Y3, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 4096(BX)
 	VBROADCASTI128 64(AX), Y1
 	VINSERTI128    $0x01, 128(AX), Y1, Y1
-	VPAND          Y1, Y2, Y5
-	VBROADCASTI128 32(AX), Y6
-	VPSRLVD        constant39<>+0(SB), Y6, Y6
-	VPSLLD         $0x04, Y6, Y7
-	VPAND          Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
-	VMOVDQU        X5, 512(BX)
-	VEXTRACTI128   $0x01, Y5, 4608(BX)
+	VPAND          Y1, Y2, Y3
+	VBROADCASTI128 32(AX), Y4
+	VPAND          constant45<>+0(SB), Y4, Y4
+	VMOVUPS        constant28<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y3, Y4, Y3
+	VMOVDQU        X3, 512(BX)
+	VEXTRACTI128   $0x01, Y3, 4608(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x03, Y4, Y5
-	VPAND          Y5, Y3, Y5
-	VPOR           Y0, Y5, Y0
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant48<>+0(SB), Y3, Y3
+	VMOVUPS        constant28<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y0, Y3, Y0
 	VMOVDQU        X0, 1024(BX)
 	VEXTRACTI128   $0x01, Y0, 5120(BX)
 	VPSRLD         $0x04, Y1, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x03, Y6, Y1
-	VPAND          Y1, Y3, Y1
+	VBROADCASTI128 32(AX), Y1
+	VPAND          constant48<>+0(SB), Y1, Y1
+	VMOVUPS        constant28<>+0(SB), Y3
+	VPSIGNB        Y1, Y3, Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        X0, 1536(BX)
 	VEXTRACTI128   $0x01, Y0, 5632(BX)
 	VBROADCASTI128 80(AX), Y0
 	VINSERTI128    $0x01, 144(AX), Y0, Y0
 	VPAND          Y0, Y2, Y1
-	VPSLLD         $0x02, Y4, Y5
-	VPAND          Y5, Y3, Y5
-	VPOR           Y1, Y5, Y1
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant47<>+0(SB), Y3, Y3
+	VMOVUPS        constant28<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y1, Y3, Y1
 	VMOVDQU        X1, 2048(BX)
 	VEXTRACTI128   $0x01, Y1, 6144(BX)
 	VBROADCASTI128 96(AX), Y1
 	VINSERTI128    $0x01, 160(AX), Y1, Y1
-	VPAND          Y1, Y2, Y5
-	VPSLLD         $0x02, Y6, Y7
-	VPAND          Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
-	VMOVDQU        X5, 2560(BX)
-	VEXTRACTI128   $0x01, Y5, 6656(BX)
+	VPAND          Y1, Y2, Y3
+	VBROADCASTI128 32(AX), Y4
+	VPAND          constant47<>+0(SB), Y4, Y4
+	VMOVUPS        constant28<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y3, Y4, Y3
+	VMOVDQU        X3, 2560(BX)
+	VEXTRACTI128   $0x01, Y3, 6656(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x01, Y4, Y4
-	VPAND          Y4, Y3, Y4
-	VPOR           Y0, Y4, Y0
+	VBROADCASTI128 16(AX), Y3
+	VPAND          constant49<>+0(SB), Y3, Y3
+	VMOVUPS        constant58<>+0(SB), Y4
+	VPSIGNB        Y3, Y4, Y3
+	VPOR           Y0, Y3, Y0
 	VMOVDQU        X0, 3072(BX)
 	VEXTRACTI128   $0x01, Y0, 7168(BX)
 	VPSRLD         $0x04, Y1, Y0
 	VPAND          Y0, Y2, Y0
-	VPSLLD         $0x01, Y6, Y1
-	VPAND          Y1, Y3, Y1
+	VBROADCASTI128 32(AX), Y1
+	VPAND          constant49<>+0(SB), Y1, Y1
+	VMOVUPS        constant58<>+0(SB), Y3
+	VPSIGNB        Y1, Y3, Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop740
-	JMP            end739
+	JNZ            loop873
+	JMP            end872
 
-constants737:
+constants870:
 	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant28<>+0(SB), Y3
-	JMP     start738
+	JMP     start871
 
-end739:
+end872:
 	VZEROUPPER
 	RET
 
 // func decodeQ6K(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeQ6K(SB), NOSPLIT, $448-24
-	JMP constants741
+	JMP constants874
 
-start742:
+start875:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span744:
+span877:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -11239,14 +13796,16 @@ span744:
 	PREFETCHT0     1152(AX)
 	PREFETCHT1     8384(AX)
 	PREFETCHT0     1216(AX)
-	VPMOVSXWD      191(AX), Y0
-	VPSRAD         $0x08, Y0, Y0
+	VBROADCASTI128 192(AX), Y0
+	VPSHUFB        constant59<>+0(SB), Y0, Y0
+	VPSRAD         $0x18, Y0, Y0
 	VPBROADCASTW   208(AX), X3
 	VCVTPH2PS      X3, Y3
 	VCVTDQ2PS      Y0, Y0
 	VMULPS         Y3, Y0, Y0
-	VPMOVSXWD      192(AX), Y3
-	VPSRAD         $0x08, Y3, Y3
+	VBROADCASTI128 192(AX), Y3
+	VPSHUFB        constant60<>+0(SB), Y3, Y3
+	VPSRAD         $0x18, Y3, Y3
 	VPBROADCASTW   208(AX), X4
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y3, Y3
@@ -11261,31 +13820,31 @@ span744:
 	VPSLLD         $0x04, Y4, Y5
 	VPAND          Y5, Y2, Y5
 	VPOR           Y3, Y5, Y3
-	VPSUBB         constant51<>+0(SB), Y3, Y3
+	VPSUBB         constant62<>+0(SB), Y3, Y3
 	VMOVDQU        X3, (BX)
 	VEXTRACTI128   $0x01, Y3, 128(BX)
-	VBROADCASTI128 32(AX), Y3
-	VINSERTI128    $0x01, 96(AX), Y3, Y3
-	VPAND          Y3, Y1, Y5
-	VPSLLD         $0x02, Y4, Y6
-	VPAND          Y6, Y2, Y6
-	VPOR           Y5, Y6, Y5
-	VPSUBB         constant51<>+0(SB), Y5, Y5
-	VMOVDQU        X5, 32(BX)
-	VEXTRACTI128   $0x01, Y5, 160(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPAND          Y4, Y2, Y5
-	VPOR           Y0, Y5, Y0
-	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VPAND          Y4, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant62<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
-	VPSRLD         $0x04, Y3, Y0
+	VBROADCASTI128 32(AX), Y0
+	VINSERTI128    $0x01, 96(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant62<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
 	VPSRLD         $0x02, Y4, Y3
 	VPAND          Y3, Y2, Y3
 	VPOR           Y0, Y3, Y0
-	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VPSUBB         constant62<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VBROADCASTI128 16(AX), Y0
@@ -11296,31 +13855,31 @@ span744:
 	VPSLLD         $0x04, Y4, Y5
 	VPAND          Y5, Y2, Y5
 	VPOR           Y3, Y5, Y3
-	VPSUBB         constant51<>+0(SB), Y3, Y3
+	VPSUBB         constant62<>+0(SB), Y3, Y3
 	VMOVDQU        X3, 16(BX)
 	VEXTRACTI128   $0x01, Y3, 144(BX)
-	VBROADCASTI128 48(AX), Y3
-	VINSERTI128    $0x01, 112(AX), Y3, Y3
-	VPAND          Y3, Y1, Y5
-	VPSLLD         $0x02, Y4, Y6
-	VPAND          Y6, Y2, Y6
-	VPOR           Y5, Y6, Y5
-	VPSUBB         constant51<>+0(SB), Y5, Y5
-	VMOVDQU        X5, 48(BX)
-	VEXTRACTI128   $0x01, Y5, 176(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPAND          Y4, Y2, Y5
-	VPOR           Y0, Y5, Y0
-	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VPAND          Y4, Y2, Y3
+	VPOR           Y0, Y3, Y0
+	VPSUBB         constant62<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
-	VPSRLD         $0x04, Y3, Y0
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 112(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VPSUBB         constant62<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 48(BX)
+	VEXTRACTI128   $0x01, Y3, 176(BX)
+	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
 	VPSRLD         $0x02, Y4, Y3
 	VPAND          Y3, Y2, Y3
 	VPOR           Y0, Y3, Y0
-	VPSUBB         constant51<>+0(SB), Y0, Y0
+	VPSUBB         constant62<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
 	MOVQ           $0x00000008, SI
@@ -11328,7 +13887,7 @@ span744:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop745:
+loop878:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -11350,51 +13909,68 @@ loop745:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop745
+	JNZ          loop878
 	ADDQ         $0x000000d2, AX
 	SUBQ         $0x08, DX
-	JG           span744
-	JMP          end743
+	JG           span877
+	JMP          end876
 
-constants741:
+constants874:
 	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant50<>+0(SB), Y2
-	JMP     start742
+	VMOVUPS constant61<>+0(SB), Y2
+	JMP     start875
 
-end743:
+end876:
 	VZEROUPPER
 	RET
 
-DATA constant50<>+0(SB)/8, $0x3030303030303030
-DATA constant50<>+8(SB)/8, $0x3030303030303030
-DATA constant50<>+16(SB)/8, $0x3030303030303030
-DATA constant50<>+24(SB)/8, $0x3030303030303030
-GLOBL constant50<>(SB), RODATA|NOPTR, $32
+DATA constant59<>+0(SB)/8, $0x0200000000000000
+DATA constant59<>+8(SB)/8, $0x0600000004000000
+DATA constant59<>+16(SB)/8, $0x0a00000008000000
+DATA constant59<>+24(SB)/8, $0x0e0000000c000000
+GLOBL constant59<>(SB), RODATA|NOPTR, $32
 
-DATA constant51<>+0(SB)/8, $0x2020202020202020
-DATA constant51<>+8(SB)/8, $0x2020202020202020
-DATA constant51<>+16(SB)/8, $0x2020202020202020
-DATA constant51<>+24(SB)/8, $0x2020202020202020
-GLOBL constant51<>(SB), RODATA|NOPTR, $32
+DATA constant60<>+0(SB)/8, $0x0300000001000000
+DATA constant60<>+8(SB)/8, $0x0700000005000000
+DATA constant60<>+16(SB)/8, $0x0b00000009000000
+DATA constant60<>+24(SB)/8, $0x0f0000000d000000
+GLOBL constant60<>(SB), RODATA|NOPTR, $32
 
-// func streamQ6KAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+DATA constant61<>+0(SB)/8, $0x3030303030303030
+DATA constant61<>+8(SB)/8, $0x3030303030303030
+DATA constant61<>+16(SB)/8, $0x3030303030303030
+DATA constant61<>+24(SB)/8, $0x3030303030303030
+GLOBL constant61<>(SB), RODATA|NOPTR, $32
+
+DATA constant62<>+0(SB)/8, $0x2020202020202020
+DATA constant62<>+8(SB)/8, $0x2020202020202020
+DATA constant62<>+16(SB)/8, $0x2020202020202020
+DATA constant62<>+24(SB)/8, $0x2020202020202020
+GLOBL constant62<>(SB), RODATA|NOPTR, $32
+
+// func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX2(SB), NOSPLIT, $0-40
-	JMP constants746
+TEXT ·streamQ6KAVX2(SB), NOSPLIT, $0-64
+	JMP constants879
 
-start747:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start880:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop749:
-	MOVQ   x+8(FP), BX
+loop882:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end751
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end884
 
-loop750:
+loop883:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -11403,151 +13979,268 @@ loop750:
 	PREFETCHT0     1152(AX)
 	PREFETCHT1     8384(AX)
 	PREFETCHT0     1216(AX)
-	VPMOVSXWD      191(AX), Y1
-	VPSRAD         $0x08, Y1, Y1
-	VPBROADCASTW   208(AX), X5
-	VCVTPH2PS      X5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VPMOVSXWD      192(AX), Y5
-	VPSRAD         $0x08, Y5, Y5
+	VBROADCASTI128 (AX), Y2
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 128(AX), Y5
+	VINSERTI128    $0x01, 160(AX), Y5, Y5
+	VPSLLD         $0x04, Y5, Y6
+	VPAND          Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	VBROADCASTI128 (BX), Y6
+	VINSERTI128    $0x01, 64(BX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VBROADCASTI128 128(BX), Y9
+	VINSERTI128    $0x01, 160(BX), Y9, Y9
+	VPSLLD         $0x04, Y9, Y10
+	VPAND          Y10, Y7, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     (DI), Y8, Y8
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPAND          Y5, Y7, Y10
+	VPOR           Y2, Y10, Y2
+	VPMADDUBSW     128(DI), Y2, Y2
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPAND          Y9, Y7, Y10
+	VPOR           Y6, Y10, Y6
+	VPMADDUBSW     128(DI), Y6, Y6
+	VPUNPCKLDQ     Y2, Y4, Y10
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDW         Y2, Y10, Y2
+	VPUNPCKLDQ     Y6, Y8, Y4
+	VPUNPCKHDQ     Y6, Y8, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTI128 32(AX), Y6
+	VINSERTI128    $0x01, 96(AX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VPSLLD         $0x02, Y5, Y10
+	VPAND          Y10, Y7, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	VBROADCASTI128 32(BX), Y10
+	VINSERTI128    $0x01, 96(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VPSLLD         $0x02, Y9, Y12
+	VPAND          Y12, Y7, Y12
+	VPOR           Y11, Y12, Y11
+	VPMADDUBSW     64(DI), Y11, Y11
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSRLD         $0x02, Y5, Y5
+	VPAND          Y5, Y7, Y5
+	VPOR           Y6, Y5, Y5
+	VPMADDUBSW     192(DI), Y5, Y5
+	VPSRLD         $0x04, Y10, Y6
+	VPAND          Y6, Y3, Y6
+	VPSRLD         $0x02, Y9, Y9
+	VPAND          Y9, Y7, Y9
+	VPOR           Y6, Y9, Y6
+	VPMADDUBSW     192(DI), Y6, Y6
+	VPUNPCKLDQ     Y5, Y8, Y9
+	VPUNPCKHDQ     Y5, Y8, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y6, Y11, Y8
+	VPUNPCKHDQ     Y6, Y11, Y6
+	VPADDW         Y6, Y8, Y6
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y5, Y2, Y8
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y6, Y5
+	VPUNPCKLDQ     Y5, Y4, Y6
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VBROADCASTI128 192(AX), Y5
+	VPSHUFB        constant59<>+0(SB), Y5, Y5
+	VPSRAD         $0x18, Y5, Y5
 	VPBROADCASTW   208(AX), X6
 	VCVTPH2PS      X6, Y6
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         Y6, Y5, Y5
-	VBROADCASTI128 (AX), Y6
-	VINSERTI128    $0x01, 64(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VBROADCASTI128 128(AX), Y8
-	VINSERTI128    $0x01, 160(AX), Y8, Y8
-	VPSLLD         $0x04, Y8, Y9
-	VPAND          Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     (BX), Y7, Y7
-	VBROADCASTI128 32(AX), Y9
-	VINSERTI128    $0x01, 96(AX), Y9, Y9
-	VPAND          Y9, Y2, Y10
-	VPSLLD         $0x02, Y8, Y11
-	VPAND          Y11, Y3, Y11
-	VPOR           Y10, Y11, Y10
-	VPMADDUBSW     64(BX), Y10, Y10
+	VBROADCASTI128 192(BX), Y6
+	VPSHUFB        constant59<>+0(SB), Y6, Y6
+	VPSRAD         $0x18, Y6, Y6
+	VPBROADCASTW   208(BX), X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        320(DI), Y8
+	VFNMADD231PS   constant63<>+0(SB), Y8, Y2
+	VMULPS         Y5, Y2, Y2
+	VBROADCASTI128 16(AX), Y5
+	VINSERTI128    $0x01, 80(AX), Y5, Y5
+	VPAND          Y5, Y3, Y8
+	VBROADCASTI128 144(AX), Y9
+	VINSERTI128    $0x01, 176(AX), Y9, Y9
+	VPSLLD         $0x04, Y9, Y10
+	VPAND          Y10, Y7, Y10
+	VPOR           Y8, Y10, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        320(DI), Y10
+	VFNMADD231PS   constant63<>+0(SB), Y10, Y4
+	VMULPS         Y6, Y4, Y4
+	VBROADCASTI128 16(BX), Y6
+	VINSERTI128    $0x01, 80(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VBROADCASTI128 144(BX), Y11
+	VINSERTI128    $0x01, 176(BX), Y11, Y11
+	VPSLLD         $0x04, Y11, Y12
+	VPAND          Y12, Y7, Y12
+	VPOR           Y10, Y12, Y10
+	VPMADDUBSW     32(DI), Y10, Y10
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPAND          Y9, Y7, Y12
+	VPOR           Y5, Y12, Y5
+	VPMADDUBSW     160(DI), Y5, Y5
 	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPAND          Y8, Y3, Y11
-	VPOR           Y6, Y11, Y6
-	VPMADDUBSW     128(BX), Y6, Y6
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          Y9, Y2, Y9
-	VPSRLD         $0x02, Y8, Y8
+	VPAND          Y6, Y3, Y6
+	VPAND          Y11, Y7, Y12
+	VPOR           Y6, Y12, Y6
+	VPMADDUBSW     160(DI), Y6, Y6
+	VPUNPCKLDQ     Y5, Y8, Y12
+	VPUNPCKHDQ     Y5, Y8, Y5
+	VPADDW         Y5, Y12, Y5
+	VPUNPCKLDQ     Y6, Y10, Y8
+	VPUNPCKHDQ     Y6, Y10, Y6
+	VPADDW         Y6, Y8, Y6
+	VBROADCASTI128 48(AX), Y8
+	VINSERTI128    $0x01, 112(AX), Y8, Y8
+	VPAND          Y8, Y3, Y10
+	VPSLLD         $0x02, Y9, Y12
+	VPAND          Y12, Y7, Y12
+	VPOR           Y10, Y12, Y10
+	VPMADDUBSW     96(DI), Y10, Y10
+	VBROADCASTI128 48(BX), Y12
+	VINSERTI128    $0x01, 112(BX), Y12, Y12
+	VPAND          Y12, Y3, Y13
+	VPSLLD         $0x02, Y11, Y14
+	VPAND          Y14, Y7, Y14
+	VPOR           Y13, Y14, Y13
+	VPMADDUBSW     96(DI), Y13, Y13
+	VPSRLD         $0x04, Y8, Y8
 	VPAND          Y8, Y3, Y8
-	VPOR           Y9, Y8, Y8
-	VPMADDUBSW     192(BX), Y8, Y8
-	VPUNPCKLDQ     Y10, Y7, Y9
-	VPUNPCKHDQ     Y10, Y7, Y7
-	VPADDW         Y7, Y9, Y7
+	VPSRLD         $0x02, Y9, Y9
+	VPAND          Y9, Y7, Y9
+	VPOR           Y8, Y9, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPSRLD         $0x04, Y12, Y9
+	VPAND          Y9, Y3, Y9
+	VPSRLD         $0x02, Y11, Y11
+	VPAND          Y11, Y7, Y11
+	VPOR           Y9, Y11, Y9
+	VPMADDUBSW     224(DI), Y9, Y9
+	VPUNPCKLDQ     Y8, Y10, Y11
+	VPUNPCKHDQ     Y8, Y10, Y8
+	VPADDW         Y8, Y11, Y8
+	VPUNPCKLDQ     Y9, Y13, Y10
+	VPUNPCKHDQ     Y9, Y13, Y9
+	VPADDW         Y9, Y10, Y9
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPUNPCKLDQ     Y8, Y5, Y10
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y10, Y5
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y9, Y8
 	VPUNPCKLDQ     Y8, Y6, Y9
 	VPUNPCKHDQ     Y8, Y6, Y6
-	VPADDW         Y6, Y9, Y6
-	VPMADDWD       Y4, Y7, Y7
-	VPMADDWD       Y4, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y7, Y8
-	VPUNPCKHQDQ    Y6, Y7, Y6
-	VPADDD         Y6, Y8, Y6
-	VCVTDQ2PS      Y6, Y6
-	VMOVUPS        320(BX), Y7
-	VFNMADD231PS   constant52<>+0(SB), Y7, Y6
-	VMULPS         Y1, Y6, Y6
-	VBROADCASTI128 16(AX), Y1
-	VINSERTI128    $0x01, 80(AX), Y1, Y1
-	VPAND          Y1, Y2, Y7
-	VBROADCASTI128 144(AX), Y8
-	VINSERTI128    $0x01, 176(AX), Y8, Y8
-	VPSLLD         $0x04, Y8, Y9
-	VPAND          Y9, Y3, Y9
-	VPOR           Y7, Y9, Y7
-	VPMADDUBSW     32(BX), Y7, Y7
-	VBROADCASTI128 48(AX), Y9
-	VINSERTI128    $0x01, 112(AX), Y9, Y9
-	VPAND          Y9, Y2, Y10
-	VPSLLD         $0x02, Y8, Y11
-	VPAND          Y11, Y3, Y11
-	VPOR           Y10, Y11, Y10
-	VPMADDUBSW     96(BX), Y10, Y10
-	VPSRLD         $0x04, Y1, Y1
-	VPAND          Y1, Y2, Y1
-	VPAND          Y8, Y3, Y11
-	VPOR           Y1, Y11, Y1
-	VPMADDUBSW     160(BX), Y1, Y1
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          Y9, Y2, Y9
-	VPSRLD         $0x02, Y8, Y8
-	VPAND          Y8, Y3, Y8
-	VPOR           Y9, Y8, Y8
-	VPMADDUBSW     224(BX), Y8, Y8
-	VPUNPCKLDQ     Y10, Y7, Y9
-	VPUNPCKHDQ     Y10, Y7, Y7
-	VPADDW         Y7, Y9, Y7
-	VPUNPCKLDQ     Y8, Y1, Y9
-	VPUNPCKHDQ     Y8, Y1, Y1
-	VPADDW         Y1, Y9, Y1
-	VPMADDWD       Y4, Y7, Y7
-	VPMADDWD       Y4, Y1, Y1
-	VPUNPCKLQDQ    Y1, Y7, Y8
-	VPUNPCKHQDQ    Y1, Y7, Y1
-	VPADDD         Y1, Y8, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMOVUPS        352(BX), Y7
-	VFNMADD231PS   constant52<>+0(SB), Y7, Y1
-	VMULPS         Y5, Y1, Y1
-	VADDPS         Y6, Y1, Y1
-	VFMADD231PS    256(BX), Y1, Y0
+	VPADDD         Y6, Y9, Y6
+	VBROADCASTI128 192(AX), Y8
+	VPSHUFB        constant60<>+0(SB), Y8, Y8
+	VPSRAD         $0x18, Y8, Y8
+	VPBROADCASTW   208(AX), X9
+	VCVTPH2PS      X9, Y9
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y9, Y8, Y8
+	VBROADCASTI128 192(BX), Y9
+	VPSHUFB        constant60<>+0(SB), Y9, Y9
+	VPSRAD         $0x18, Y9, Y9
+	VPBROADCASTW   208(BX), X10
+	VCVTPH2PS      X10, Y10
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         Y10, Y9, Y9
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        352(DI), Y10
+	VFNMADD231PS   constant63<>+0(SB), Y10, Y5
+	VMULPS         Y8, Y5, Y5
+	VADDPS         Y2, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y0
 	ADDQ           $0x000000d2, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop750
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant63<>+0(SB), Y2, Y6
+	VMULPS         Y9, Y6, Y6
+	VADDPS         Y4, Y6, Y6
+	VFMADD231PS    256(DI), Y6, Y1
+	ADDQ           $0x000000d2, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop883
 
-end751:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end884:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop749
-	JMP          end748
+	DECQ         SI
+	JNZ          loop882
+	JMP          end881
 
-constants746:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant50<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start747
+constants879:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant61<>+0(SB), Y7
+	JMP     start880
 
-end748:
+end881:
 	VZEROUPPER
 	RET
 
-DATA constant52<>+0(SB)/8, $0x4200000042000000
-DATA constant52<>+8(SB)/8, $0x4200000042000000
-DATA constant52<>+16(SB)/8, $0x4200000042000000
-DATA constant52<>+24(SB)/8, $0x4200000042000000
-GLOBL constant52<>(SB), RODATA|NOPTR, $32
+DATA constant63<>+0(SB)/8, $0x4200000042000000
+DATA constant63<>+8(SB)/8, $0x4200000042000000
+DATA constant63<>+16(SB)/8, $0x4200000042000000
+DATA constant63<>+24(SB)/8, $0x4200000042000000
+GLOBL constant63<>(SB), RODATA|NOPTR, $32
 
 // func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackQ6K(SB), NOSPLIT, $0-40
-	JMP constants752
+	JMP constants885
 
-start753:
+start886:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop755:
+loop888:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -11555,14 +14248,16 @@ loop755:
 	ADDQ           panel+0(FP), BX
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
-	VPMOVSXWD      191(AX), Y0
-	VPSRAD         $0x08, Y0, Y0
+	VBROADCASTI128 192(AX), Y0
+	VPSHUFB        constant59<>+0(SB), Y0, Y0
+	VPSRAD         $0x18, Y0, Y0
 	VPBROADCASTW   208(AX), X3
 	VCVTPH2PS      X3, Y3
 	VCVTDQ2PS      Y0, Y0
 	VMULPS         Y3, Y0, Y0
-	VPMOVSXWD      192(AX), Y3
-	VPSRAD         $0x08, Y3, Y3
+	VBROADCASTI128 192(AX), Y3
+	VPSHUFB        constant60<>+0(SB), Y3, Y3
+	VPSRAD         $0x18, Y3, Y3
 	VPBROADCASTW   208(AX), X4
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y3, Y3
@@ -11581,21 +14276,21 @@ loop755:
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        X3, (BX)
 	VEXTRACTI128   $0x01, Y3, 4096(BX)
-	VBROADCASTI128 32(AX), Y3
-	VINSERTI128    $0x01, 96(AX), Y3, Y3
-	VPAND          Y3, Y1, Y5
-	VPSLLD         $0x02, Y4, Y6
-	VPAND          Y6, Y2, Y6
-	VPOR           Y5, Y6, Y5
-	VMOVDQU        X5, 1024(BX)
-	VEXTRACTI128   $0x01, Y5, 5120(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPAND          Y4, Y2, Y5
-	VPOR           Y0, Y5, Y0
+	VPAND          Y4, Y2, Y3
+	VPOR           Y0, Y3, Y0
 	VMOVDQU        X0, 2048(BX)
 	VEXTRACTI128   $0x01, Y0, 6144(BX)
-	VPSRLD         $0x04, Y3, Y0
+	VBROADCASTI128 32(AX), Y0
+	VINSERTI128    $0x01, 96(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 1024(BX)
+	VEXTRACTI128   $0x01, Y3, 5120(BX)
+	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
 	VPSRLD         $0x02, Y4, Y3
 	VPAND          Y3, Y2, Y3
@@ -11612,21 +14307,21 @@ loop755:
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        X3, 512(BX)
 	VEXTRACTI128   $0x01, Y3, 4608(BX)
-	VBROADCASTI128 48(AX), Y3
-	VINSERTI128    $0x01, 112(AX), Y3, Y3
-	VPAND          Y3, Y1, Y5
-	VPSLLD         $0x02, Y4, Y6
-	VPAND          Y6, Y2, Y6
-	VPOR           Y5, Y6, Y5
-	VMOVDQU        X5, 1536(BX)
-	VEXTRACTI128   $0x01, Y5, 5632(BX)
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
-	VPAND          Y4, Y2, Y5
-	VPOR           Y0, Y5, Y0
+	VPAND          Y4, Y2, Y3
+	VPOR           Y0, Y3, Y0
 	VMOVDQU        X0, 2560(BX)
 	VEXTRACTI128   $0x01, Y0, 6656(BX)
-	VPSRLD         $0x04, Y3, Y0
+	VBROADCASTI128 48(AX), Y0
+	VINSERTI128    $0x01, 112(AX), Y0, Y0
+	VPAND          Y0, Y1, Y3
+	VPSLLD         $0x02, Y4, Y5
+	VPAND          Y5, Y2, Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        X3, 1536(BX)
+	VEXTRACTI128   $0x01, Y3, 5632(BX)
+	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y1, Y0
 	VPSRLD         $0x02, Y4, Y3
 	VPAND          Y3, Y2, Y3
@@ -11636,15 +14331,15 @@ loop755:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop755
-	JMP            end754
+	JNZ            loop888
+	JMP            end887
 
-constants752:
+constants885:
 	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant50<>+0(SB), Y2
-	JMP     start753
+	VMOVUPS constant61<>+0(SB), Y2
+	JMP     start886
 
-end754:
+end887:
 	VZEROUPPER
 	RET
 
@@ -11654,7 +14349,7 @@ TEXT ·panel16Zero32Run2AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop756:
+loop889:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -11721,7 +14416,7 @@ loop756:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop756
+	JNZ       loop889
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -11729,18 +14424,18 @@ loop756:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop757:
+loop890:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop758:
+loop891:
 	MOVQ lines+48(FP), R10
 
-loop759:
+loop892:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop759
+	JNZ        loop892
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -11777,10 +14472,10 @@ loop759:
 	MOVQ       x+8(FP), R12
 	LEAQ       (SI)(R8*1), R10
 	ADDQ       CX, R12
-	VMOVUPS    constant23<>+0(SB), Y10
+	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop760:
+loop893:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -11796,7 +14491,7 @@ loop760:
 	VPADDD       Y11, Y12, Y12
 	VCVTDQ2PS    Y12, Y12
 	VBROADCASTSS 320(R12), Y11
-	VFNMADD231PS constant52<>+0(SB), Y11, Y12
+	VFNMADD231PS constant63<>+0(SB), Y11, Y12
 	VMULPS       Y6, Y12, Y12
 	VBROADCASTSS 32(R11), Y11
 	VPMADDUBSW   Y11, Y7, Y11
@@ -11813,7 +14508,7 @@ loop760:
 	VPADDD       Y11, Y13, Y13
 	VCVTDQ2PS    Y13, Y13
 	VBROADCASTSS 352(R12), Y11
-	VFNMADD231PS constant52<>+0(SB), Y11, Y13
+	VFNMADD231PS constant63<>+0(SB), Y11, Y13
 	VMULPS       Y9, Y13, Y13
 	VADDPS       Y12, Y13, Y13
 	VBROADCASTSS 256(R12), Y11
@@ -11823,10 +14518,10 @@ loop760:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop760
+	JNZ          loop893
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop758
+	JNZ          loop891
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -11834,23 +14529,23 @@ loop760:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop757
+	JNZ          loop890
 	VZEROUPPER
 	RET
 
 // func decodeIQ4XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ4XS(SB), NOSPLIT, $448-24
-	JMP constants761
+	JMP constants894
 
-start762:
+start895:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span764:
+span897:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -11858,9 +14553,9 @@ span764:
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
 	VPBROADCASTD   4(AX), Y0
-	VPSRLVD        constant53<>+0(SB), Y0, Y0
+	VPSRLVD        constant64<>+0(SB), Y0, Y0
 	VPBROADCASTD   2(AX), Y3
-	VPSRLVD        constant54<>+0(SB), Y3, Y3
+	VPSRLVD        constant65<>+0(SB), Y3, Y3
 	VPSLLD         $0x04, Y3, Y3
 	VPAND          constant41<>+0(SB), Y3, Y3
 	VPAND          constant37<>+0(SB), Y0, Y0
@@ -11920,7 +14615,7 @@ span764:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop765:
+loop898:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -11941,195 +14636,310 @@ loop765:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop765
+	JNZ          loop898
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span764
-	JMP          end763
+	JG           span897
+	JMP          end896
 
-constants761:
+constants894:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant31<>+0(SB), Y2
-	JMP     start762
+	JMP     start895
 
-end763:
+end896:
 	VZEROUPPER
 	RET
 
-DATA constant53<>+0(SB)/8, $0x0000000400000000
-DATA constant53<>+8(SB)/8, $0x0000000c00000008
-DATA constant53<>+16(SB)/8, $0x0000001400000010
-DATA constant53<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant53<>(SB), RODATA|NOPTR, $32
+DATA constant64<>+0(SB)/8, $0x0000000400000000
+DATA constant64<>+8(SB)/8, $0x0000000c00000008
+DATA constant64<>+16(SB)/8, $0x0000001400000010
+DATA constant64<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant64<>(SB), RODATA|NOPTR, $32
 
-DATA constant54<>+0(SB)/8, $0x0000000200000000
-DATA constant54<>+8(SB)/8, $0x0000000600000004
-DATA constant54<>+16(SB)/8, $0x0000000a00000008
-DATA constant54<>+24(SB)/8, $0x0000000e0000000c
-GLOBL constant54<>(SB), RODATA|NOPTR, $32
+DATA constant65<>+0(SB)/8, $0x0000000200000000
+DATA constant65<>+8(SB)/8, $0x0000000600000004
+DATA constant65<>+16(SB)/8, $0x0000000a00000008
+DATA constant65<>+24(SB)/8, $0x0000000e0000000c
+GLOBL constant65<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ4XSAVX2(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $0-40
-	JMP constants766
+TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $0-64
+	JMP constants899
 
-start767:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start900:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop769:
-	MOVQ   x+8(FP), BX
+loop902:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end771
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end904
 
-loop770:
+loop903:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VPBROADCASTD   4(AX), Y1
-	VPSRLVD        constant53<>+0(SB), Y1, Y1
-	VPBROADCASTD   2(AX), Y5
-	VPSRLVD        constant54<>+0(SB), Y5, Y5
-	VPSLLD         $0x04, Y5, Y5
-	VPAND          constant41<>+0(SB), Y5, Y5
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VPOR           Y5, Y1, Y1
-	VPSUBD         constant42<>+0(SB), Y1, Y1
-	VPBROADCASTW   (AX), X5
-	VCVTPH2PS      X5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VBROADCASTI128 8(AX), Y5
-	VINSERTI128    $0x01, 72(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPABSB         Y6, Y7
-	VMOVUPS        (BX), Y8
-	VPSIGNB        Y6, Y8, Y6
-	VPMADDUBSW     Y6, Y7, Y6
-	VPMADDWD       Y4, Y6, Y6
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPABSB         Y5, Y7
-	VMOVUPS        32(BX), Y8
-	VPSIGNB        Y5, Y8, Y5
-	VPMADDUBSW     Y5, Y7, Y5
-	VPMADDWD       Y4, Y5, Y5
-	VPADDD         Y6, Y5, Y5
-	VBROADCASTI128 24(AX), Y6
-	VINSERTI128    $0x01, 88(AX), Y6, Y6
-	VPAND          Y6, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
+	VBROADCASTI128 8(AX), Y2
+	VINSERTI128    $0x01, 72(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y6
+	VMOVUPS        (DI), Y7
+	VPSIGNB        Y4, Y7, Y4
+	VPMADDUBSW     Y4, Y6, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 8(BX), Y6
+	VINSERTI128    $0x01, 72(BX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
 	VPABSB         Y7, Y8
-	VMOVUPS        64(BX), Y9
+	VMOVUPS        (DI), Y9
 	VPSIGNB        Y7, Y9, Y7
 	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       Y4, Y7, Y7
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPABSB         Y6, Y8
-	VMOVUPS        96(BX), Y9
-	VPSIGNB        Y6, Y9, Y6
-	VPMADDUBSW     Y6, Y8, Y6
-	VPMADDWD       Y4, Y6, Y6
-	VPADDD         Y7, Y6, Y6
-	VBROADCASTI128 40(AX), Y7
-	VINSERTI128    $0x01, 104(AX), Y7, Y7
-	VPAND          Y7, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPABSB         Y8, Y9
-	VMOVUPS        128(BX), Y10
-	VPSIGNB        Y8, Y10, Y8
-	VPMADDUBSW     Y8, Y9, Y8
-	VPMADDWD       Y4, Y8, Y8
-	VPSRLD         $0x04, Y7, Y7
-	VPAND          Y7, Y2, Y7
-	VPSHUFB        Y7, Y3, Y7
-	VPABSB         Y7, Y9
-	VMOVUPS        160(BX), Y10
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y9, Y7
-	VPMADDWD       Y4, Y7, Y7
-	VPADDD         Y8, Y7, Y7
-	VBROADCASTI128 56(AX), Y8
-	VINSERTI128    $0x01, 120(AX), Y8, Y8
-	VPAND          Y8, Y2, Y9
-	VPSHUFB        Y9, Y3, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPABSB         Y2, Y8
+	VMOVUPS        32(DI), Y9
+	VPSIGNB        Y2, Y9, Y2
+	VPMADDUBSW     Y2, Y8, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VPSRLD         $0x04, Y6, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPABSB         Y4, Y6
+	VMOVUPS        32(DI), Y8
+	VPSIGNB        Y4, Y8, Y4
+	VPMADDUBSW     Y4, Y6, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y7, Y6
+	VPADDD         Y6, Y4, Y4
+	VBROADCASTI128 24(AX), Y6
+	VINSERTI128    $0x01, 88(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        64(DI), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VBROADCASTI128 24(BX), Y8
+	VINSERTI128    $0x01, 88(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
 	VPABSB         Y9, Y10
-	VMOVUPS        192(BX), Y11
+	VMOVUPS        64(DI), Y11
 	VPSIGNB        Y9, Y11, Y9
 	VPMADDUBSW     Y9, Y10, Y9
-	VPMADDWD       Y4, Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPABSB         Y8, Y10
-	VMOVUPS        224(BX), Y11
-	VPSIGNB        Y8, Y11, Y8
-	VPMADDUBSW     Y8, Y10, Y8
-	VPMADDWD       Y4, Y8, Y8
-	VPADDD         Y9, Y8, Y8
-	VPUNPCKLDQ     Y6, Y5, Y9
-	VPUNPCKHDQ     Y6, Y5, Y5
-	VPADDD         Y5, Y9, Y5
-	VPUNPCKLDQ     Y8, Y7, Y6
-	VPUNPCKHDQ     Y8, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPABSB         Y6, Y10
+	VMOVUPS        96(DI), Y11
+	VPSIGNB        Y6, Y11, Y6
+	VPMADDUBSW     Y6, Y10, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
 	VPADDD         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y1, Y5, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPABSB         Y7, Y8
+	VMOVUPS        96(DI), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPMADDUBSW     Y7, Y8, Y7
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y9, Y8
+	VPADDD         Y8, Y7, Y7
+	VBROADCASTI128 40(AX), Y8
+	VINSERTI128    $0x01, 104(AX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        128(DI), Y11
+	VPSIGNB        Y9, Y11, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VBROADCASTI128 40(BX), Y10
+	VINSERTI128    $0x01, 104(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VPSHUFB        Y11, Y5, Y11
+	VPABSB         Y11, Y12
+	VMOVUPS        128(DI), Y13
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPABSB         Y8, Y12
+	VMOVUPS        160(DI), Y13
+	VPSIGNB        Y8, Y13, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPADDD         Y9, Y8, Y8
+	VPSRLD         $0x04, Y10, Y9
+	VPAND          Y9, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        160(DI), Y12
+	VPSIGNB        Y9, Y12, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPMADDWD       constant22<>+0(SB), Y11, Y10
+	VPADDD         Y10, Y9, Y9
+	VPUNPCKLDQ     Y8, Y2, Y10
+	VPUNPCKHDQ     Y8, Y2, Y2
+	VPADDD         Y2, Y10, Y2
+	VPUNPCKLDQ     Y9, Y4, Y8
+	VPUNPCKHDQ     Y9, Y4, Y4
+	VPADDD         Y4, Y8, Y4
+	VBROADCASTI128 56(AX), Y8
+	VINSERTI128    $0x01, 120(AX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        192(DI), Y11
+	VPSIGNB        Y9, Y11, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VBROADCASTI128 56(BX), Y10
+	VINSERTI128    $0x01, 120(BX), Y10, Y10
+	VPAND          Y10, Y3, Y11
+	VPSHUFB        Y11, Y5, Y11
+	VPABSB         Y11, Y12
+	VMOVUPS        192(DI), Y13
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPABSB         Y8, Y12
+	VMOVUPS        224(DI), Y13
+	VPSIGNB        Y8, Y13, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPADDD         Y9, Y8, Y8
+	VPSRLD         $0x04, Y10, Y9
+	VPAND          Y9, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPABSB         Y9, Y10
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y9, Y12, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPMADDWD       constant22<>+0(SB), Y11, Y10
+	VPADDD         Y10, Y9, Y9
+	VPUNPCKLDQ     Y8, Y6, Y10
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDD         Y6, Y10, Y6
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y6, Y2, Y8
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPUNPCKLDQ     Y7, Y4, Y6
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y6, Y4
+	VPBROADCASTD   4(AX), Y6
+	VPSRLVD        constant64<>+0(SB), Y6, Y6
+	VPBROADCASTD   2(AX), Y7
+	VPSRLVD        constant65<>+0(SB), Y7, Y7
+	VPSLLD         $0x04, Y7, Y7
+	VPAND          constant41<>+0(SB), Y7, Y7
+	VPAND          constant37<>+0(SB), Y6, Y6
+	VPOR           Y7, Y6, Y6
+	VPSUBD         constant42<>+0(SB), Y6, Y6
+	VPBROADCASTW   (AX), X7
+	VCVTPH2PS      X7, Y7
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y7, Y6, Y6
+	VPBROADCASTD   4(BX), Y7
+	VPSRLVD        constant64<>+0(SB), Y7, Y7
+	VPBROADCASTD   2(BX), Y8
+	VPSRLVD        constant65<>+0(SB), Y8, Y8
+	VPSLLD         $0x04, Y8, Y8
+	VPAND          constant41<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSUBD         constant42<>+0(SB), Y7, Y7
+	VPBROADCASTW   (BX), X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y8, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop770
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y7, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000088, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop903
 
-end771:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end904:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop769
-	JMP          end768
+	DECQ         SI
+	JNZ          loop902
+	JMP          end901
 
-constants766:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant31<>+0(SB), Y3
-	VMOVUPS constant23<>+0(SB), Y4
-	JMP     start767
+constants899:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant31<>+0(SB), Y5
+	JMP     start900
 
-end768:
+end901:
 	VZEROUPPER
 	RET
 
 // func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ4XS(SB), NOSPLIT, $0-40
-	JMP constants772
+	JMP constants905
 
-start773:
+start906:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop775:
+loop908:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -12138,9 +14948,9 @@ loop775:
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
 	VPBROADCASTD   4(AX), Y0
-	VPSRLVD        constant53<>+0(SB), Y0, Y0
+	VPSRLVD        constant64<>+0(SB), Y0, Y0
 	VPBROADCASTD   2(AX), Y3
-	VPSRLVD        constant54<>+0(SB), Y3, Y3
+	VPSRLVD        constant65<>+0(SB), Y3, Y3
 	VPSLLD         $0x04, Y3, Y3
 	VPAND          constant41<>+0(SB), Y3, Y3
 	VPAND          constant37<>+0(SB), Y0, Y0
@@ -12199,15 +15009,15 @@ loop775:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop775
-	JMP            end774
+	JNZ            loop908
+	JMP            end907
 
-constants772:
+constants905:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant31<>+0(SB), Y2
-	JMP     start773
+	JMP     start906
 
-end774:
+end907:
 	VZEROUPPER
 	RET
 
@@ -12220,7 +15030,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop776:
+loop909:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -12237,9 +15047,9 @@ loop776:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end778
+	JL     end911
 
-loop777:
+loop910:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -12260,11 +15070,11 @@ loop777:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop777
+	JGE         loop910
 
-end778:
+end911:
 	TESTQ       R11, R11
-	JZ          end779
+	JZ          end912
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -12287,7 +15097,7 @@ end778:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end779:
+end912:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -12306,7 +15116,7 @@ end779:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop776
+	JNZ           loop909
 	VZEROUPPER
 	RET
 
@@ -12319,7 +15129,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop780:
+loop913:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -12340,9 +15150,9 @@ loop780:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end782
+	JL     end915
 
-loop781:
+loop914:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -12368,11 +15178,11 @@ loop781:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop781
+	JGE         loop914
 
-end782:
+end915:
 	TESTQ       R12, R12
-	JZ          end783
+	JZ          end916
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -12400,7 +15210,7 @@ end782:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end783:
+end916:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -12434,7 +15244,7 @@ end783:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop780
+	JNZ           loop913
 	VZEROUPPER
 	RET
 
@@ -12447,7 +15257,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop784:
+loop917:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -12472,9 +15282,9 @@ loop784:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end786
+	JL     end919
 
-loop785:
+loop918:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -12505,11 +15315,11 @@ loop785:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop785
+	JGE         loop918
 
-end786:
+end919:
 	TESTQ       R12, R12
-	JZ          end787
+	JZ          end920
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -12542,7 +15352,7 @@ end786:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end787:
+end920:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -12591,7 +15401,7 @@ end787:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop784
+	JNZ           loop917
 	VZEROUPPER
 	RET
 
@@ -12604,7 +15414,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop788:
+loop921:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12635,9 +15445,9 @@ loop788:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end790
+	JL     end923
 
-loop789:
+loop922:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -12674,11 +15484,11 @@ loop789:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop789
+	JGE         loop922
 
-end790:
+end923:
 	TESTQ       R13, R13
-	JZ          end791
+	JZ          end924
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -12717,7 +15527,7 @@ end790:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end791:
+end924:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -12781,7 +15591,7 @@ end791:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop788
+	JNZ           loop921
 	VZEROUPPER
 	RET
 
@@ -12794,7 +15604,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop792:
+loop925:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -12829,9 +15639,9 @@ loop792:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end794
+	JL     end927
 
-loop793:
+loop926:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -12873,11 +15683,11 @@ loop793:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop793
+	JGE         loop926
 
-end794:
+end927:
 	TESTQ       R13, R13
-	JZ          end795
+	JZ          end928
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -12921,7 +15731,7 @@ end794:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end795:
+end928:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -13000,7 +15810,7 @@ end795:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop792
+	JNZ           loop925
 	VZEROUPPER
 	RET
 
@@ -13013,7 +15823,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop796:
+loop929:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -13052,9 +15862,9 @@ loop796:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end798
+	JL     end931
 
-loop797:
+loop930:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -13101,11 +15911,11 @@ loop797:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop797
+	JGE         loop930
 
-end798:
+end931:
 	TESTQ       R13, R13
-	JZ          end799
+	JZ          end932
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -13154,7 +15964,7 @@ end798:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end799:
+end932:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -13248,7 +16058,7 @@ end799:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop796
+	JNZ           loop929
 	VZEROUPPER
 	RET
 
@@ -13261,7 +16071,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop800:
+loop933:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -13270,9 +16080,9 @@ loop800:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end802
+	JL     end935
 
-loop801:
+loop934:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -13282,11 +16092,11 @@ loop801:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop801
+	JGE         loop934
 
-end802:
+end935:
 	TESTQ       R9, R9
-	JZ          end803
+	JZ          end936
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -13298,7 +16108,7 @@ end802:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end803:
+end936:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13314,7 +16124,7 @@ end803:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop800
+	JNZ           loop933
 	VZEROUPPER
 	RET
 
@@ -13327,7 +16137,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop804:
+loop937:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -13337,9 +16147,9 @@ loop804:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end806
+	JL     end939
 
-loop805:
+loop938:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -13351,11 +16161,11 @@ loop805:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop805
+	JGE         loop938
 
-end806:
+end939:
 	TESTQ       R10, R10
-	JZ          end807
+	JZ          end940
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -13369,7 +16179,7 @@ end806:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end807:
+end940:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13397,7 +16207,7 @@ end807:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop804
+	JNZ           loop937
 	VZEROUPPER
 	RET
 
@@ -13410,7 +16220,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop808:
+loop941:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -13421,9 +16231,9 @@ loop808:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end810
+	JL     end943
 
-loop809:
+loop942:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -13437,11 +16247,11 @@ loop809:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop809
+	JGE         loop942
 
-end810:
+end943:
 	TESTQ       R10, R10
-	JZ          end811
+	JZ          end944
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -13457,7 +16267,7 @@ end810:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end811:
+end944:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13497,7 +16307,7 @@ end811:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop808
+	JNZ           loop941
 	VZEROUPPER
 	RET
 
@@ -13510,7 +16320,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop812:
+loop945:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -13524,9 +16334,9 @@ loop812:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end814
+	JL     end947
 
-loop813:
+loop946:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -13543,11 +16353,11 @@ loop813:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop813
+	JGE         loop946
 
-end814:
+end947:
 	TESTQ       R11, R11
-	JZ          end815
+	JZ          end948
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -13566,7 +16376,7 @@ end814:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end815:
+end948:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13618,7 +16428,7 @@ end815:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop812
+	JNZ           loop945
 	VZEROUPPER
 	RET
 
@@ -13631,7 +16441,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop816:
+loop949:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -13646,9 +16456,9 @@ loop816:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end818
+	JL     end951
 
-loop817:
+loop950:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -13667,11 +16477,11 @@ loop817:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop817
+	JGE         loop950
 
-end818:
+end951:
 	TESTQ       R11, R11
-	JZ          end819
+	JZ          end952
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -13692,7 +16502,7 @@ end818:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end819:
+end952:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13756,7 +16566,7 @@ end819:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop816
+	JNZ           loop949
 	VZEROUPPER
 	RET
 
@@ -13769,7 +16579,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop820:
+loop953:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -13785,9 +16595,9 @@ loop820:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end822
+	JL     end955
 
-loop821:
+loop954:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -13808,11 +16618,11 @@ loop821:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop821
+	JGE         loop954
 
-end822:
+end955:
 	TESTQ       R11, R11
-	JZ          end823
+	JZ          end956
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -13835,7 +16645,7 @@ end822:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end823:
+end956:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -13911,7 +16721,7 @@ end823:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop820
+	JNZ           loop953
 	VZEROUPPER
 	RET
 
@@ -13922,16 +16732,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end825
+	JL   end958
 
-loop824:
+loop957:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end826
+	JZ           end959
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -13945,7 +16755,7 @@ loop824:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end826:
+end959:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -13954,7 +16764,7 @@ end826:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop827:
+loop960:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -13971,7 +16781,7 @@ loop827:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop827
+	JNZ          loop960
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -13982,17 +16792,17 @@ loop827:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop824
+	JGE          loop957
 
-end825:
+end958:
 	CMPQ DX, $0x00000010
-	JL   end829
+	JL   end962
 
-loop828:
+loop961:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end830
+	JZ           end963
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14000,7 +16810,7 @@ loop828:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end830:
+end963:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -14009,7 +16819,7 @@ end830:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop831:
+loop964:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -14017,7 +16827,7 @@ loop831:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop831
+	JNZ          loop964
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14025,18 +16835,18 @@ loop831:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop828
+	JGE          loop961
 
-end829:
+end962:
 	TESTQ        DX, DX
-	JZ           end832
+	JZ           end965
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end833
+	JZ           end966
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -14044,7 +16854,7 @@ end829:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end833:
+end966:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -14053,7 +16863,7 @@ end833:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop834:
+loop967:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -14061,14 +16871,14 @@ loop834:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop834
+	JNZ          loop967
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end832:
+end965:
 	VZEROUPPER
 	RET
 
@@ -14079,9 +16889,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end836
+	JL   end969
 
-loop835:
+loop968:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14092,7 +16902,7 @@ loop835:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end837
+	JZ           end970
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14115,7 +16925,7 @@ loop835:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end837:
+end970:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -14124,7 +16934,7 @@ end837:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop838:
+loop971:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -14146,7 +16956,7 @@ loop838:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop838
+	JNZ          loop971
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14162,18 +16972,18 @@ loop838:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop835
+	JGE          loop968
 
-end836:
+end969:
 	CMPQ DX, $0x00000010
-	JL   end840
+	JL   end973
 
-loop839:
+loop972:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end841
+	JZ           end974
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14184,7 +16994,7 @@ loop839:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end841:
+end974:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -14193,7 +17003,7 @@ end841:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop842:
+loop975:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -14203,7 +17013,7 @@ loop842:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop842
+	JNZ          loop975
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14213,11 +17023,11 @@ loop842:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop839
+	JGE          loop972
 
-end840:
+end973:
 	TESTQ        DX, DX
-	JZ           end843
+	JZ           end976
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -14225,7 +17035,7 @@ end840:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end844
+	JZ           end977
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -14236,7 +17046,7 @@ end840:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end844:
+end977:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -14245,7 +17055,7 @@ end844:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop845:
+loop978:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -14255,7 +17065,7 @@ loop845:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop845
+	JNZ          loop978
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -14264,7 +17074,7 @@ loop845:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end843:
+end976:
 	VZEROUPPER
 	RET
 
@@ -14275,9 +17085,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end847
+	JL   end980
 
-loop846:
+loop979:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14292,7 +17102,7 @@ loop846:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end848
+	JZ           end981
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14324,7 +17134,7 @@ loop846:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end848:
+end981:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -14333,7 +17143,7 @@ end848:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop849:
+loop982:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -14360,7 +17170,7 @@ loop849:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop849
+	JNZ          loop982
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14381,19 +17191,19 @@ loop849:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop846
+	JGE          loop979
 
-end847:
+end980:
 	CMPQ DX, $0x00000010
-	JL   end851
+	JL   end984
 
-loop850:
+loop983:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end852
+	JZ           end985
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14407,7 +17217,7 @@ loop850:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end852:
+end985:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -14416,7 +17226,7 @@ end852:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop853:
+loop986:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -14428,7 +17238,7 @@ loop853:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop853
+	JNZ          loop986
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14440,11 +17250,11 @@ loop853:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop850
+	JGE          loop983
 
-end851:
+end984:
 	TESTQ        DX, DX
-	JZ           end854
+	JZ           end987
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -14453,7 +17263,7 @@ end851:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end855
+	JZ           end988
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -14467,7 +17277,7 @@ end851:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end855:
+end988:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -14476,7 +17286,7 @@ end855:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop856:
+loop989:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -14488,7 +17298,7 @@ loop856:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop856
+	JNZ          loop989
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -14499,7 +17309,7 @@ loop856:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end854:
+end987:
 	VZEROUPPER
 	RET
 
@@ -14510,9 +17320,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end858
+	JL   end991
 
-loop857:
+loop990:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14531,7 +17341,7 @@ loop857:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end859
+	JZ           end992
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14572,7 +17382,7 @@ loop857:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end859:
+end992:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14583,7 +17393,7 @@ end859:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop860:
+loop993:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -14616,7 +17426,7 @@ loop860:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop860
+	JNZ          loop993
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14642,20 +17452,20 @@ loop860:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop857
+	JGE          loop990
 
-end858:
+end991:
 	CMPQ DX, $0x00000010
-	JL   end862
+	JL   end995
 
-loop861:
+loop994:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end863
+	JZ           end996
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14672,7 +17482,7 @@ loop861:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end863:
+end996:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14683,7 +17493,7 @@ end863:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop864:
+loop997:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -14698,7 +17508,7 @@ loop864:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop864
+	JNZ          loop997
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14712,11 +17522,11 @@ loop864:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop861
+	JGE          loop994
 
-end862:
+end995:
 	TESTQ        DX, DX
-	JZ           end865
+	JZ           end998
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -14726,7 +17536,7 @@ end862:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end866
+	JZ           end999
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -14743,7 +17553,7 @@ end862:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end866:
+end999:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -14754,7 +17564,7 @@ end866:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop867:
+loop1000:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -14769,7 +17579,7 @@ loop867:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop867
+	JNZ          loop1000
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -14782,7 +17592,7 @@ loop867:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end865:
+end998:
 	VZEROUPPER
 	RET
 
@@ -14793,9 +17603,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end869
+	JL   end1002
 
-loop868:
+loop1001:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14818,7 +17628,7 @@ loop868:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end870
+	JZ           end1003
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14868,7 +17678,7 @@ loop868:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end870:
+end1003:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14879,7 +17689,7 @@ end870:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop871:
+loop1004:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -14917,7 +17727,7 @@ loop871:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop871
+	JNZ          loop1004
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -14948,13 +17758,13 @@ loop871:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop868
+	JGE          loop1001
 
-end869:
+end1002:
 	CMPQ DX, $0x00000010
-	JL   end873
+	JL   end1006
 
-loop872:
+loop1005:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -14962,7 +17772,7 @@ loop872:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end874
+	JZ           end1007
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -14982,7 +17792,7 @@ loop872:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end874:
+end1007:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -14993,7 +17803,7 @@ end874:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop875:
+loop1008:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -15010,7 +17820,7 @@ loop875:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop875
+	JNZ          loop1008
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -15026,11 +17836,11 @@ loop875:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop872
+	JGE          loop1005
 
-end873:
+end1006:
 	TESTQ        DX, DX
-	JZ           end876
+	JZ           end1009
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -15041,7 +17851,7 @@ end873:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end877
+	JZ           end1010
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -15061,7 +17871,7 @@ end873:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end877:
+end1010:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -15072,7 +17882,7 @@ end877:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop878:
+loop1011:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -15089,7 +17899,7 @@ loop878:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop878
+	JNZ          loop1011
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -15104,7 +17914,7 @@ loop878:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end876:
+end1009:
 	VZEROUPPER
 	RET
 
@@ -15115,9 +17925,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end880
+	JL   end1013
 
-loop879:
+loop1012:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -15144,7 +17954,7 @@ loop879:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end881
+	JZ           end1014
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -15203,7 +18013,7 @@ loop879:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end881:
+end1014:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -15214,7 +18024,7 @@ end881:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop882:
+loop1015:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -15257,7 +18067,7 @@ loop882:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop882
+	JNZ          loop1015
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -15293,13 +18103,13 @@ loop882:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop879
+	JGE          loop1012
 
-end880:
+end1013:
 	CMPQ DX, $0x00000010
-	JL   end884
+	JL   end1017
 
-loop883:
+loop1016:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -15308,7 +18118,7 @@ loop883:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end885
+	JZ           end1018
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -15331,7 +18141,7 @@ loop883:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end885:
+end1018:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -15342,7 +18152,7 @@ end885:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop886:
+loop1019:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -15361,7 +18171,7 @@ loop886:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop886
+	JNZ          loop1019
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -15379,11 +18189,11 @@ loop886:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop883
+	JGE          loop1016
 
-end884:
+end1017:
 	TESTQ        DX, DX
-	JZ           end887
+	JZ           end1020
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -15395,7 +18205,7 @@ end884:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end888
+	JZ           end1021
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -15418,7 +18228,7 @@ end884:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end888:
+end1021:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -15429,7 +18239,7 @@ end888:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop889:
+loop1022:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -15448,7 +18258,7 @@ loop889:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop889
+	JNZ          loop1022
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -15465,7 +18275,7 @@ loop889:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end887:
+end1020:
 	VZEROUPPER
 	RET
 
@@ -15475,9 +18285,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end891
+	JL   end1024
 
-loop890:
+loop1023:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -15501,7 +18311,7 @@ loop890:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop892:
+loop1025:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -15532,7 +18342,7 @@ loop892:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop892
+	JNZ          loop1025
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -15548,13 +18358,13 @@ loop892:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop890
+	JGE          loop1023
 
-end891:
+end1024:
 	CMPQ CX, $0x00000010
-	JL   end894
+	JL   end1027
 
-loop893:
+loop1026:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -15569,7 +18379,7 @@ loop893:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop895:
+loop1028:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -15582,7 +18392,7 @@ loop895:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop895
+	JNZ          loop1028
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -15592,11 +18402,11 @@ loop895:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop893
+	JGE          loop1026
 
-end894:
+end1027:
 	TESTQ        CX, CX
-	JZ           end896
+	JZ           end1029
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -15614,7 +18424,7 @@ end894:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop897:
+loop1030:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -15627,7 +18437,7 @@ loop897:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop897
+	JNZ          loop1030
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -15636,7 +18446,7 @@ loop897:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end896:
+end1029:
 	VZEROUPPER
 	RET
 
@@ -15649,7 +18459,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop898:
+loop1031:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -15666,9 +18476,9 @@ loop898:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end900
+	JL     end1033
 
-loop899:
+loop1032:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -15689,9 +18499,9 @@ loop899:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop899
+	JGE         loop1032
 
-end900:
+end1033:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15710,7 +18520,7 @@ end900:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop898
+	JNZ           loop1031
 	VZEROUPPER
 	RET
 
@@ -15723,7 +18533,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop901:
+loop1034:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -15740,9 +18550,9 @@ loop901:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end903
+	JL     end1036
 
-loop902:
+loop1035:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -15767,9 +18577,9 @@ loop902:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop902
+	JGE         loop1035
 
-end903:
+end1036:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15788,246 +18598,444 @@ end903:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop901
+	JNZ           loop1034
 	VZEROUPPER
 	RET
 
-// func streamQ40AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-40
-	JMP constants904
+TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-64
+	JMP constants1037
 
-start905:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1038:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop907:
-	MOVQ   x+8(FP), BX
+loop1040:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end909
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1042
 
-loop908:
+loop1041:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 16(AX), X1, X1
-	VPBLENDW       $0x04, 32(AX), X1, X1
-	VPBLENDW       $0x08, 48(AX), X1, X1
-	VPBLENDW       $0x10, 64(AX), X1, X1
-	VPBLENDW       $0x20, 80(AX), X1, X1
-	VPBLENDW       $0x40, 96(AX), X1, X1
-	VPBLENDW       $0x80, 112(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 2(AX), Y3
-	VINSERTI128    $0x01, 74(AX), Y3, Y3
-	VPAND          Y3, Y2, Y4
+	VBROADCASTI128 2(AX), Y2
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
-	VPDPBUSD       (BX), Y4, Y5
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       32(BX), Y3, Y5
-	VBROADCASTI128 20(AX), Y3
-	VINSERTI128    $0x01, 92(AX), Y3, Y3
-	VPAND          Y3, Y2, Y4
-	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       64(BX), Y4, Y6
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       96(BX), Y3, Y6
-	VBROADCASTI128 38(AX), Y3
-	VINSERTI128    $0x01, 110(AX), Y3, Y3
-	VPAND          Y3, Y2, Y4
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 2(BX), Y4
+	VINSERTI128    $0x01, 74(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       128(BX), Y4, Y7
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       160(BX), Y3, Y7
-	VBROADCASTI128 56(AX), Y3
-	VINSERTI128    $0x01, 128(AX), Y3, Y3
-	VPAND          Y3, Y2, Y4
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       192(BX), Y4, Y8
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       224(BX), Y3, Y8
-	VPUNPCKLDQ     Y6, Y5, Y3
+	VPDPBUSD       (DI), Y6, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VBROADCASTI128 38(AX), Y2
+	VINSERTI128    $0x01, 110(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(DI), Y4, Y6
+	VBROADCASTI128 38(BX), Y4
+	VINSERTI128    $0x01, 110(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(DI), Y8, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y9
+	VPUNPCKLDQ     Y6, Y5, Y2
 	VPUNPCKHDQ     Y6, Y5, Y4
-	VPADDD         Y4, Y3, Y3
-	VPUNPCKLDQ     Y8, Y7, Y4
-	VPUNPCKHDQ     Y8, Y7, Y5
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y9, Y7, Y4
+	VPUNPCKHDQ     Y9, Y7, Y5
 	VPADDD         Y5, Y4, Y4
-	VPUNPCKLQDQ    Y4, Y3, Y5
-	VPUNPCKHQDQ    Y4, Y3, Y3
-	VPADDD         Y3, Y5, Y3
-	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        288(BX), Y4
-	VFNMADD231PS   constant22<>+0(SB), Y4, Y3
-	VMULPS         Y1, Y3, Y3
-	VFMADD231PS    256(BX), Y3, Y0
-	ADDQ           $0x00000090, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop908
-
-end909:
-	TESTQ      SI, SI
-	JZ         end910
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end911
-	VPBLENDW   $0x02, 16(AX), X1, X1
-
-end911:
-	CMPQ     SI, $0x02
-	JLE      end912
-	VPBLENDW $0x04, 32(AX), X1, X1
-
-end912:
-	CMPQ     SI, $0x03
-	JLE      end913
-	VPBLENDW $0x08, 48(AX), X1, X1
-
-end913:
-	CMPQ     SI, $0x04
-	JLE      end914
-	VPBLENDW $0x10, 64(AX), X1, X1
-
-end914:
-	CMPQ     SI, $0x05
-	JLE      end915
-	VPBLENDW $0x20, 80(AX), X1, X1
-
-end915:
-	CMPQ     SI, $0x06
-	JLE      end916
-	VPBLENDW $0x40, 96(AX), X1, X1
-
-end916:
-	CMPQ     SI, $0x07
-	JLE      end917
-	VPBLENDW $0x80, 112(AX), X1, X1
-
-end917:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y3, Y3, Y3
-	VBROADCASTI128 2(AX), Y3
-	CMPQ           SI, $0x04
-	JLE            end918
-	VINSERTI128    $0x01, 74(AX), Y3, Y3
-
-end918:
-	VPAND          Y3, Y2, Y4
-	VXORPS         Y5, Y5, Y5
-	VPDPBUSD       (BX), Y4, Y5
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       32(BX), Y3, Y5
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x01
-	JLE            end919
-	VBROADCASTI128 20(AX), Y3
-
-end919:
-	CMPQ        SI, $0x05
-	JLE         end920
-	VINSERTI128 $0x01, 92(AX), Y3, Y3
-
-end920:
-	VPAND          Y3, Y2, Y4
-	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       64(BX), Y4, Y6
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       96(BX), Y3, Y6
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x02
-	JLE            end921
-	VBROADCASTI128 38(AX), Y3
-
-end921:
-	CMPQ        SI, $0x06
-	JLE         end922
-	VINSERTI128 $0x01, 110(AX), Y3, Y3
-
-end922:
-	VPAND          Y3, Y2, Y4
+	VBROADCASTI128 20(AX), Y5
+	VINSERTI128    $0x01, 92(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       128(BX), Y4, Y7
-	VPSRLD         $0x04, Y3, Y3
-	VPAND          Y3, Y2, Y3
-	VPDPBUSD       160(BX), Y3, Y7
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x03
-	JLE            end923
-	VBROADCASTI128 56(AX), Y3
+	VPDPBUSD       64(DI), Y6, Y7
+	VBROADCASTI128 20(BX), Y6
+	VINSERTI128    $0x01, 92(BX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y8, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       96(DI), Y5, Y7
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       96(DI), Y5, Y9
+	VBROADCASTI128 56(AX), Y5
+	VINSERTI128    $0x01, 128(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       192(DI), Y6, Y8
+	VBROADCASTI128 56(BX), Y6
+	VINSERTI128    $0x01, 128(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       192(DI), Y10, Y11
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       224(DI), Y5, Y8
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       224(DI), Y5, Y11
+	VPUNPCKLDQ     Y8, Y7, Y5
+	VPUNPCKHDQ     Y8, Y7, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y11, Y9, Y6
+	VPUNPCKHDQ     Y11, Y9, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y5, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 16(AX), X5, X5
+	VPBLENDW       $0x04, 32(AX), X5, X5
+	VPBLENDW       $0x08, 48(AX), X5, X5
+	VPBLENDW       $0x10, 64(AX), X5, X5
+	VPBLENDW       $0x20, 80(AX), X5, X5
+	VPBLENDW       $0x40, 96(AX), X5, X5
+	VPBLENDW       $0x80, 112(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        (BX), X6
+	VPBLENDW       $0x02, 16(BX), X6, X6
+	VPBLENDW       $0x04, 32(BX), X6, X6
+	VPBLENDW       $0x08, 48(BX), X6, X6
+	VPBLENDW       $0x10, 64(BX), X6, X6
+	VPBLENDW       $0x20, 80(BX), X6, X6
+	VPBLENDW       $0x40, 96(BX), X6, X6
+	VPBLENDW       $0x80, 112(BX), X6, X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant23<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000090, AX
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant23<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000090, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1041
 
-end923:
-	CMPQ        SI, $0x07
-	JLE         end924
-	VINSERTI128 $0x01, 128(AX), Y3, Y3
+end1042:
+	TESTQ          R8, R8
+	JZ             end1043
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x12, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1044
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end924:
-	VPAND        Y3, Y2, Y4
-	VXORPS       Y8, Y8, Y8
-	VPDPBUSD     192(BX), Y4, Y8
-	VPSRLD       $0x04, Y3, Y3
-	VPAND        Y3, Y2, Y3
-	VPDPBUSD     224(BX), Y3, Y8
-	VPUNPCKLDQ   Y6, Y5, Y3
-	VPUNPCKHDQ   Y6, Y5, Y4
-	VPADDD       Y4, Y3, Y3
-	VPUNPCKLDQ   Y8, Y7, Y4
-	VPUNPCKHDQ   Y8, Y7, Y5
-	VPADDD       Y5, Y4, Y4
-	VPUNPCKLQDQ  Y4, Y3, Y5
-	VPUNPCKHQDQ  Y4, Y3, Y3
-	VPADDD       Y3, Y5, Y3
-	VCVTDQ2PS    Y3, Y3
-	VMOVUPS      288(BX), Y4
-	VFNMADD231PS constant22<>+0(SB), Y4, Y3
-	VMULPS       Y1, Y3, Y3
-	VFMADD132PS  256(BX), Y0, Y3
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y3, Y0, Y0
-	IMUL3Q       $0x12, SI, SI
-	ADDQ         SI, AX
+end1044:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1045
+	VBROADCASTI128 38(AX), Y2
 
-end910:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1045:
+	CMPQ        R8, $0x06
+	JLE         end1046
+	VINSERTI128 $0x01, 110(AX), Y2, Y2
+
+end1046:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VPUNPCKLDQ     Y6, Y5, Y2
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1047
+	VBROADCASTI128 20(AX), Y4
+
+end1047:
+	CMPQ        R8, $0x05
+	JLE         end1048
+	VINSERTI128 $0x01, 92(AX), Y4, Y4
+
+end1048:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       64(DI), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPDPBUSD       96(DI), Y4, Y6
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1049
+	VBROADCASTI128 56(AX), Y4
+
+end1049:
+	CMPQ        R8, $0x07
+	JLE         end1050
+	VINSERTI128 $0x01, 128(AX), Y4, Y4
+
+end1050:
+	VPAND      Y4, Y3, Y5
+	VXORPS     Y7, Y7, Y7
+	VPDPBUSD   192(DI), Y5, Y7
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPDPBUSD   224(DI), Y4, Y7
+	VPUNPCKLDQ Y7, Y6, Y4
+	VPUNPCKHDQ Y7, Y6, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1051
+	VPBLENDW   $0x02, 16(AX), X4, X4
+
+end1051:
+	CMPQ     R8, $0x02
+	JLE      end1052
+	VPBLENDW $0x04, 32(AX), X4, X4
+
+end1052:
+	CMPQ     R8, $0x03
+	JLE      end1053
+	VPBLENDW $0x08, 48(AX), X4, X4
+
+end1053:
+	CMPQ     R8, $0x04
+	JLE      end1054
+	VPBLENDW $0x10, 64(AX), X4, X4
+
+end1054:
+	CMPQ     R8, $0x05
+	JLE      end1055
+	VPBLENDW $0x20, 80(AX), X4, X4
+
+end1055:
+	CMPQ     R8, $0x06
+	JLE      end1056
+	VPBLENDW $0x40, 96(AX), X4, X4
+
+end1056:
+	CMPQ     R8, $0x07
+	JLE      end1057
+	VPBLENDW $0x80, 112(AX), X4, X4
+
+end1057:
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   constant23<>+0(SB), Y5, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1058
+	VINSERTI128    $0x01, 74(BX), Y2, Y2
+
+end1058:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1059
+	VBROADCASTI128 38(BX), Y2
+
+end1059:
+	CMPQ        R8, $0x06
+	JLE         end1060
+	VINSERTI128 $0x01, 110(BX), Y2, Y2
+
+end1060:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VPUNPCKLDQ     Y6, Y5, Y2
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1061
+	VBROADCASTI128 20(BX), Y4
+
+end1061:
+	CMPQ        R8, $0x05
+	JLE         end1062
+	VINSERTI128 $0x01, 92(BX), Y4, Y4
+
+end1062:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       64(DI), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPDPBUSD       96(DI), Y4, Y6
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1063
+	VBROADCASTI128 56(BX), Y4
+
+end1063:
+	CMPQ        R8, $0x07
+	JLE         end1064
+	VINSERTI128 $0x01, 128(BX), Y4, Y4
+
+end1064:
+	VPAND      Y4, Y3, Y5
+	VXORPS     Y7, Y7, Y7
+	VPDPBUSD   192(DI), Y5, Y7
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPDPBUSD   224(DI), Y4, Y7
+	VPUNPCKLDQ Y7, Y6, Y4
+	VPUNPCKHDQ Y7, Y6, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1065
+	VPBLENDW   $0x02, 16(BX), X4, X4
+
+end1065:
+	CMPQ     R8, $0x02
+	JLE      end1066
+	VPBLENDW $0x04, 32(BX), X4, X4
+
+end1066:
+	CMPQ     R8, $0x03
+	JLE      end1067
+	VPBLENDW $0x08, 48(BX), X4, X4
+
+end1067:
+	CMPQ     R8, $0x04
+	JLE      end1068
+	VPBLENDW $0x10, 64(BX), X4, X4
+
+end1068:
+	CMPQ     R8, $0x05
+	JLE      end1069
+	VPBLENDW $0x20, 80(BX), X4, X4
+
+end1069:
+	CMPQ     R8, $0x06
+	JLE      end1070
+	VPBLENDW $0x40, 96(BX), X4, X4
+
+end1070:
+	CMPQ     R8, $0x07
+	JLE      end1071
+	VPBLENDW $0x80, 112(BX), X4, X4
+
+end1071:
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y5
+	VFNMADD231PS constant23<>+0(SB), Y5, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1043:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop907
-	JMP          end906
+	DECQ         SI
+	JNZ          loop1040
+	JMP          end1039
 
-constants904:
-	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start905
+constants1037:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start1038
 
-end906:
+end1039:
 	VZEROUPPER
 	RET
 
@@ -16037,7 +19045,7 @@ TEXT ·panel32Zero8AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop925:
+loop1072:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -16072,7 +19080,7 @@ loop925:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop925
+	JNZ       loop1072
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -16080,18 +19088,18 @@ loop925:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop926:
+loop1073:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop927:
+loop1074:
 	MOVQ lines+48(FP), R10
 
-loop928:
+loop1075:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop928
+	JNZ          loop1075
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -16116,7 +19124,7 @@ loop928:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant22<>+0(SB), Z6
+	VBROADCASTSS constant23<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      64(DX)(R8*1), Z10
 	VMOVUPS      192(DX)(R8*1), Z11
@@ -16142,7 +19150,7 @@ loop928:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant22<>+0(SB), Z16
+	VBROADCASTSS constant23<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
 	MOVQ         CX, R11
 	MOVQ         CX, R10
@@ -16156,7 +19164,7 @@ loop928:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop929:
+loop1076:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -16203,10 +19211,10 @@ loop929:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop929
+	JNZ          loop1076
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop927
+	JNZ          loop1074
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -16214,294 +19222,540 @@ loop929:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop926
+	JNZ          loop1073
 	VZEROUPPER
 	RET
 
-// func streamQ41AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-40
-	JMP constants930
+TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-64
+	JMP constants1077
 
-start931:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1078:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop933:
-	MOVQ   x+8(FP), BX
+loop1080:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end935
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1082
 
-loop934:
+loop1081:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 18(AX), X1, X1
-	VPBLENDW       $0x04, 36(AX), X1, X1
-	VPBLENDW       $0x08, 54(AX), X1, X1
-	VPBLENDW       $0x10, 72(AX), X1, X1
-	VPBLENDW       $0x20, 90(AX), X1, X1
-	VPBLENDW       $0x40, 108(AX), X1, X1
-	VPBLENDW       $0x80, 126(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VMOVDQU        2(AX), X3
-	VPBLENDW       $0x02, 20(AX), X3, X3
-	VPBLENDW       $0x04, 38(AX), X3, X3
-	VPBLENDW       $0x08, 56(AX), X3, X3
-	VPBLENDW       $0x10, 74(AX), X3, X3
-	VPBLENDW       $0x20, 92(AX), X3, X3
-	VPBLENDW       $0x40, 110(AX), X3, X3
-	VPBLENDW       $0x80, 128(AX), X3, X3
-	VPXOR          constant24<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
-	VBROADCASTI128 4(AX), Y4
-	VINSERTI128    $0x01, 84(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       (BX), Y5, Y6
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       32(BX), Y4, Y6
-	VBROADCASTI128 24(AX), Y4
-	VINSERTI128    $0x01, 104(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
+	VBROADCASTI128 4(AX), Y2
+	VINSERTI128    $0x01, 84(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 4(BX), Y4
+	VINSERTI128    $0x01, 84(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       64(BX), Y5, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       96(BX), Y4, Y7
-	VBROADCASTI128 44(AX), Y4
-	VINSERTI128    $0x01, 124(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       128(BX), Y5, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       160(BX), Y4, Y8
-	VBROADCASTI128 64(AX), Y4
-	VINSERTI128    $0x01, 144(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       192(BX), Y5, Y9
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       224(BX), Y4, Y9
-	VPUNPCKLDQ     Y7, Y6, Y4
-	VPUNPCKHDQ     Y7, Y6, Y5
-	VPADDD         Y5, Y4, Y4
-	VPUNPCKLDQ     Y9, Y8, Y5
-	VPUNPCKHDQ     Y9, Y8, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLQDQ    Y5, Y4, Y6
-	VPUNPCKHQDQ    Y5, Y4, Y4
-	VPADDD         Y4, Y6, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y1, Y4, Y4
-	VMOVUPS        288(BX), Y1
-	VFNMADD231PS   Y3, Y1, Y4
-	VFMADD231PS    256(BX), Y4, Y0
-	ADDQ           $0x000000a0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop934
-
-end935:
-	TESTQ      SI, SI
-	JZ         end936
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end937
-	VPBLENDW   $0x02, 18(AX), X1, X1
-
-end937:
-	CMPQ     SI, $0x02
-	JLE      end938
-	VPBLENDW $0x04, 36(AX), X1, X1
-
-end938:
-	CMPQ     SI, $0x03
-	JLE      end939
-	VPBLENDW $0x08, 54(AX), X1, X1
-
-end939:
-	CMPQ     SI, $0x04
-	JLE      end940
-	VPBLENDW $0x10, 72(AX), X1, X1
-
-end940:
-	CMPQ     SI, $0x05
-	JLE      end941
-	VPBLENDW $0x20, 90(AX), X1, X1
-
-end941:
-	CMPQ     SI, $0x06
-	JLE      end942
-	VPBLENDW $0x40, 108(AX), X1, X1
-
-end942:
-	CMPQ     SI, $0x07
-	JLE      end943
-	VPBLENDW $0x80, 126(AX), X1, X1
-
-end943:
-	VCVTPH2PS X1, Y1
-	VMOVDQU   2(AX), X3
-	CMPQ      SI, $0x01
-	JLE       end944
-	VPBLENDW  $0x02, 20(AX), X3, X3
-
-end944:
-	CMPQ     SI, $0x02
-	JLE      end945
-	VPBLENDW $0x04, 38(AX), X3, X3
-
-end945:
-	CMPQ     SI, $0x03
-	JLE      end946
-	VPBLENDW $0x08, 56(AX), X3, X3
-
-end946:
-	CMPQ     SI, $0x04
-	JLE      end947
-	VPBLENDW $0x10, 74(AX), X3, X3
-
-end947:
-	CMPQ     SI, $0x05
-	JLE      end948
-	VPBLENDW $0x20, 92(AX), X3, X3
-
-end948:
-	CMPQ     SI, $0x06
-	JLE      end949
-	VPBLENDW $0x40, 110(AX), X3, X3
-
-end949:
-	CMPQ     SI, $0x07
-	JLE      end950
-	VPBLENDW $0x80, 128(AX), X3, X3
-
-end950:
-	VPXOR          constant24<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 4(AX), Y4
-	CMPQ           SI, $0x04
-	JLE            end951
-	VINSERTI128    $0x01, 84(AX), Y4, Y4
-
-end951:
-	VPAND          Y4, Y2, Y5
+	VPDPBUSD       (DI), Y6, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VBROADCASTI128 44(AX), Y2
+	VINSERTI128    $0x01, 124(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       (BX), Y5, Y6
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       32(BX), Y4, Y6
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x01
-	JLE            end952
+	VPDPBUSD       128(DI), Y4, Y6
+	VBROADCASTI128 44(BX), Y4
+	VINSERTI128    $0x01, 124(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(DI), Y8, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y9
+	VPUNPCKLDQ     Y6, Y5, Y2
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y9, Y7, Y4
+	VPUNPCKHDQ     Y9, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTI128 24(AX), Y5
+	VINSERTI128    $0x01, 104(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(DI), Y6, Y7
+	VBROADCASTI128 24(BX), Y6
+	VINSERTI128    $0x01, 104(BX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y8, Y9
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       96(DI), Y5, Y7
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       96(DI), Y5, Y9
+	VBROADCASTI128 64(AX), Y5
+	VINSERTI128    $0x01, 144(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       192(DI), Y6, Y8
+	VBROADCASTI128 64(BX), Y6
+	VINSERTI128    $0x01, 144(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       192(DI), Y10, Y11
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       224(DI), Y5, Y8
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPDPBUSD       224(DI), Y5, Y11
+	VPUNPCKLDQ     Y8, Y7, Y5
+	VPUNPCKHDQ     Y8, Y7, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y11, Y9, Y6
+	VPUNPCKHDQ     Y11, Y9, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y5, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 18(AX), X5, X5
+	VPBLENDW       $0x04, 36(AX), X5, X5
+	VPBLENDW       $0x08, 54(AX), X5, X5
+	VPBLENDW       $0x10, 72(AX), X5, X5
+	VPBLENDW       $0x20, 90(AX), X5, X5
+	VPBLENDW       $0x40, 108(AX), X5, X5
+	VPBLENDW       $0x80, 126(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        2(AX), X6
+	VPBLENDW       $0x02, 20(AX), X6, X6
+	VPBLENDW       $0x04, 38(AX), X6, X6
+	VPBLENDW       $0x08, 56(AX), X6, X6
+	VPBLENDW       $0x10, 74(AX), X6, X6
+	VPBLENDW       $0x20, 92(AX), X6, X6
+	VPBLENDW       $0x40, 110(AX), X6, X6
+	VPBLENDW       $0x80, 128(AX), X6, X6
+	VPXOR          constant24<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 18(BX), X7, X7
+	VPBLENDW       $0x04, 36(BX), X7, X7
+	VPBLENDW       $0x08, 54(BX), X7, X7
+	VPBLENDW       $0x10, 72(BX), X7, X7
+	VPBLENDW       $0x20, 90(BX), X7, X7
+	VPBLENDW       $0x40, 108(BX), X7, X7
+	VPBLENDW       $0x80, 126(BX), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMOVDQU        2(BX), X8
+	VPBLENDW       $0x02, 20(BX), X8, X8
+	VPBLENDW       $0x04, 38(BX), X8, X8
+	VPBLENDW       $0x08, 56(BX), X8, X8
+	VPBLENDW       $0x10, 74(BX), X8, X8
+	VPBLENDW       $0x20, 92(BX), X8, X8
+	VPBLENDW       $0x40, 110(BX), X8, X8
+	VPBLENDW       $0x80, 128(BX), X8, X8
+	VPXOR          constant24<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y5, Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   Y6, Y5, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x000000a0, AX
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y7, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y8, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000a0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1081
+
+end1082:
+	TESTQ          R8, R8
+	JZ             end1083
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x14, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 4(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1084
+	VINSERTI128    $0x01, 84(AX), Y2, Y2
+
+end1084:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1085
+	VBROADCASTI128 44(AX), Y2
+
+end1085:
+	CMPQ        R8, $0x06
+	JLE         end1086
+	VINSERTI128 $0x01, 124(AX), Y2, Y2
+
+end1086:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VPUNPCKLDQ     Y6, Y5, Y2
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1087
 	VBROADCASTI128 24(AX), Y4
 
-end952:
-	CMPQ        SI, $0x05
-	JLE         end953
+end1087:
+	CMPQ        R8, $0x05
+	JLE         end1088
 	VINSERTI128 $0x01, 104(AX), Y4, Y4
 
-end953:
-	VPAND          Y4, Y2, Y5
-	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       64(BX), Y5, Y7
+end1088:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       64(DI), Y5, Y6
 	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       96(BX), Y4, Y7
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x02
-	JLE            end954
-	VBROADCASTI128 44(AX), Y4
-
-end954:
-	CMPQ        SI, $0x06
-	JLE         end955
-	VINSERTI128 $0x01, 124(AX), Y4, Y4
-
-end955:
-	VPAND          Y4, Y2, Y5
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       128(BX), Y5, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPDPBUSD       160(BX), Y4, Y8
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x03
-	JLE            end956
+	VPAND          Y4, Y3, Y4
+	VPDPBUSD       96(DI), Y4, Y6
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1089
 	VBROADCASTI128 64(AX), Y4
 
-end956:
-	CMPQ        SI, $0x07
-	JLE         end957
+end1089:
+	CMPQ        R8, $0x07
+	JLE         end1090
 	VINSERTI128 $0x01, 144(AX), Y4, Y4
 
-end957:
-	VPAND        Y4, Y2, Y5
-	VXORPS       Y9, Y9, Y9
-	VPDPBUSD     192(BX), Y5, Y9
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y2, Y4
-	VPDPBUSD     224(BX), Y4, Y9
-	VPUNPCKLDQ   Y7, Y6, Y4
-	VPUNPCKHDQ   Y7, Y6, Y5
-	VPADDD       Y5, Y4, Y4
-	VPUNPCKLDQ   Y9, Y8, Y5
-	VPUNPCKHDQ   Y9, Y8, Y6
-	VPADDD       Y6, Y5, Y5
-	VPUNPCKLQDQ  Y5, Y4, Y6
-	VPUNPCKHQDQ  Y5, Y4, Y4
-	VPADDD       Y4, Y6, Y4
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VMOVUPS      288(BX), Y1
-	VFNMADD231PS Y3, Y1, Y4
-	VFMADD132PS  256(BX), Y0, Y4
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y4, Y0, Y0
-	IMUL3Q       $0x14, SI, SI
-	ADDQ         SI, AX
+end1090:
+	VPAND      Y4, Y3, Y5
+	VXORPS     Y7, Y7, Y7
+	VPDPBUSD   192(DI), Y5, Y7
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPDPBUSD   224(DI), Y4, Y7
+	VPUNPCKLDQ Y7, Y6, Y4
+	VPUNPCKHDQ Y7, Y6, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1091
+	VPBLENDW   $0x02, 18(AX), X4, X4
 
-end936:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1091:
+	CMPQ     R8, $0x02
+	JLE      end1092
+	VPBLENDW $0x04, 36(AX), X4, X4
+
+end1092:
+	CMPQ     R8, $0x03
+	JLE      end1093
+	VPBLENDW $0x08, 54(AX), X4, X4
+
+end1093:
+	CMPQ     R8, $0x04
+	JLE      end1094
+	VPBLENDW $0x10, 72(AX), X4, X4
+
+end1094:
+	CMPQ     R8, $0x05
+	JLE      end1095
+	VPBLENDW $0x20, 90(AX), X4, X4
+
+end1095:
+	CMPQ     R8, $0x06
+	JLE      end1096
+	VPBLENDW $0x40, 108(AX), X4, X4
+
+end1096:
+	CMPQ     R8, $0x07
+	JLE      end1097
+	VPBLENDW $0x80, 126(AX), X4, X4
+
+end1097:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(AX), X5
+	CMPQ      R8, $0x01
+	JLE       end1098
+	VPBLENDW  $0x02, 20(AX), X5, X5
+
+end1098:
+	CMPQ     R8, $0x02
+	JLE      end1099
+	VPBLENDW $0x04, 38(AX), X5, X5
+
+end1099:
+	CMPQ     R8, $0x03
+	JLE      end1100
+	VPBLENDW $0x08, 56(AX), X5, X5
+
+end1100:
+	CMPQ     R8, $0x04
+	JLE      end1101
+	VPBLENDW $0x10, 74(AX), X5, X5
+
+end1101:
+	CMPQ     R8, $0x05
+	JLE      end1102
+	VPBLENDW $0x20, 92(AX), X5, X5
+
+end1102:
+	CMPQ     R8, $0x06
+	JLE      end1103
+	VPBLENDW $0x40, 110(AX), X5, X5
+
+end1103:
+	CMPQ     R8, $0x07
+	JLE      end1104
+	VPBLENDW $0x80, 128(AX), X5, X5
+
+end1104:
+	VPXOR          constant24<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        288(DI), Y4
+	VFNMADD231PS   Y5, Y4, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 4(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1105
+	VINSERTI128    $0x01, 84(BX), Y2, Y2
+
+end1105:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1106
+	VBROADCASTI128 44(BX), Y2
+
+end1106:
+	CMPQ        R8, $0x06
+	JLE         end1107
+	VINSERTI128 $0x01, 124(BX), Y2, Y2
+
+end1107:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       128(DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VPUNPCKLDQ     Y6, Y5, Y2
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1108
+	VBROADCASTI128 24(BX), Y4
+
+end1108:
+	CMPQ        R8, $0x05
+	JLE         end1109
+	VINSERTI128 $0x01, 104(BX), Y4, Y4
+
+end1109:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       64(DI), Y5, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPDPBUSD       96(DI), Y4, Y6
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1110
+	VBROADCASTI128 64(BX), Y4
+
+end1110:
+	CMPQ        R8, $0x07
+	JLE         end1111
+	VINSERTI128 $0x01, 144(BX), Y4, Y4
+
+end1111:
+	VPAND      Y4, Y3, Y5
+	VXORPS     Y7, Y7, Y7
+	VPDPBUSD   192(DI), Y5, Y7
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPDPBUSD   224(DI), Y4, Y7
+	VPUNPCKLDQ Y7, Y6, Y4
+	VPUNPCKHDQ Y7, Y6, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1112
+	VPBLENDW   $0x02, 18(BX), X4, X4
+
+end1112:
+	CMPQ     R8, $0x02
+	JLE      end1113
+	VPBLENDW $0x04, 36(BX), X4, X4
+
+end1113:
+	CMPQ     R8, $0x03
+	JLE      end1114
+	VPBLENDW $0x08, 54(BX), X4, X4
+
+end1114:
+	CMPQ     R8, $0x04
+	JLE      end1115
+	VPBLENDW $0x10, 72(BX), X4, X4
+
+end1115:
+	CMPQ     R8, $0x05
+	JLE      end1116
+	VPBLENDW $0x20, 90(BX), X4, X4
+
+end1116:
+	CMPQ     R8, $0x06
+	JLE      end1117
+	VPBLENDW $0x40, 108(BX), X4, X4
+
+end1117:
+	CMPQ     R8, $0x07
+	JLE      end1118
+	VPBLENDW $0x80, 126(BX), X4, X4
+
+end1118:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(BX), X5
+	CMPQ      R8, $0x01
+	JLE       end1119
+	VPBLENDW  $0x02, 20(BX), X5, X5
+
+end1119:
+	CMPQ     R8, $0x02
+	JLE      end1120
+	VPBLENDW $0x04, 38(BX), X5, X5
+
+end1120:
+	CMPQ     R8, $0x03
+	JLE      end1121
+	VPBLENDW $0x08, 56(BX), X5, X5
+
+end1121:
+	CMPQ     R8, $0x04
+	JLE      end1122
+	VPBLENDW $0x10, 74(BX), X5, X5
+
+end1122:
+	CMPQ     R8, $0x05
+	JLE      end1123
+	VPBLENDW $0x20, 92(BX), X5, X5
+
+end1123:
+	CMPQ     R8, $0x06
+	JLE      end1124
+	VPBLENDW $0x40, 110(BX), X5, X5
+
+end1124:
+	CMPQ     R8, $0x07
+	JLE      end1125
+	VPBLENDW $0x80, 128(BX), X5, X5
+
+end1125:
+	VPXOR        constant24<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      288(DI), Y4
+	VFNMADD231PS Y5, Y4, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1083:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop933
-	JMP          end932
+	DECQ         SI
+	JNZ          loop1080
+	JMP          end1079
 
-constants930:
-	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start931
+constants1077:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start1078
 
-end932:
+end1079:
 	VZEROUPPER
 	RET
 
@@ -16511,7 +19765,7 @@ TEXT ·panel32MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop958:
+loop1126:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -16546,7 +19800,7 @@ loop958:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop958
+	JNZ       loop1126
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -16554,18 +19808,18 @@ loop958:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop959:
+loop1127:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop960:
+loop1128:
 	MOVQ lines+48(FP), R10
 
-loop961:
+loop1129:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop961
+	JNZ        loop1129
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -16630,7 +19884,7 @@ loop961:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop962:
+loop1130:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -16677,10 +19931,10 @@ loop962:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop962
+	JNZ          loop1130
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop960
+	JNZ          loop1128
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -16688,359 +19942,700 @@ loop962:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop959
+	JNZ          loop1127
 	VZEROUPPER
 	RET
 
-// func streamQ50AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-40
-	JMP constants963
+TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-64
+	JMP constants1131
 
-start964:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1132:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop966:
-	MOVQ   x+8(FP), BX
+loop1134:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end968
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1136
 
-loop967:
+loop1135:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 20(AX), X1, X1
-	VPBLENDW       $0x04, 40(AX), X1, X1
-	VPBLENDW       $0x08, 60(AX), X1, X1
-	VPBLENDW       $0x10, 80(AX), X1, X1
-	VPBLENDW       $0x20, 100(AX), X1, X1
-	VPBLENDW       $0x40, 120(AX), X1, X1
-	VPBLENDW       $0x80, 140(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 6(AX), Y4
-	VINSERTI128    $0x01, 94(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VBROADCASTI128 2(AX), Y6
-	VINSERTI128    $0x01, 90(AX), Y6, Y6
-	VPSHUFB        constant25<>+0(SB), Y6, Y7
-	VPAND          constant26<>+0(SB), Y7, Y7
-	VPSIGNB        Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
-	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (BX), Y5, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        constant29<>+0(SB), Y6, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
-	VPOR           Y4, Y5, Y4
-	VPDPBUSD       32(BX), Y4, Y7
-	VBROADCASTI128 28(AX), Y4
-	VINSERTI128    $0x01, 116(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VBROADCASTI128 24(AX), Y6
-	VINSERTI128    $0x01, 112(AX), Y6, Y6
-	VPSHUFB        constant25<>+0(SB), Y6, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y5, Y8, Y5
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       64(BX), Y5, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        constant29<>+0(SB), Y6, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
-	VPOR           Y4, Y5, Y4
-	VPDPBUSD       96(BX), Y4, Y8
-	VBROADCASTI128 50(AX), Y4
-	VINSERTI128    $0x01, 138(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VBROADCASTI128 46(AX), Y6
-	VINSERTI128    $0x01, 134(AX), Y6, Y6
-	VPSHUFB        constant25<>+0(SB), Y6, Y9
+	VBROADCASTI128 6(AX), Y2
+	VINSERTI128    $0x01, 94(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 2(AX), Y5
+	VINSERTI128    $0x01, 90(AX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 6(BX), Y4
+	VINSERTI128    $0x01, 94(BX), Y4, Y4
+	VPAND          Y4, Y3, Y7
+	VBROADCASTI128 2(BX), Y8
+	VINSERTI128    $0x01, 90(BX), Y8, Y8
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
 	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y5, Y9, Y5
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y7, Y9, Y7
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(BX), Y5, Y9
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPDPBUSD       (DI), Y7, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
 	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
-	VPOR           Y4, Y5, Y4
-	VPDPBUSD       160(BX), Y4, Y9
-	VBROADCASTI128 72(AX), Y4
-	VINSERTI128    $0x01, 160(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VBROADCASTI128 68(AX), Y6
-	VINSERTI128    $0x01, 156(AX), Y6, Y6
-	VPSHUFB        constant25<>+0(SB), Y6, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y5, Y10, Y5
-	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       192(BX), Y5, Y10
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        constant29<>+0(SB), Y6, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
-	VPOR           Y4, Y5, Y4
-	VPDPBUSD       224(BX), Y4, Y10
-	VPUNPCKLDQ     Y8, Y7, Y4
-	VPUNPCKHDQ     Y8, Y7, Y5
-	VPADDD         Y5, Y4, Y4
-	VPUNPCKLDQ     Y10, Y9, Y5
-	VPUNPCKHDQ     Y10, Y9, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLQDQ    Y5, Y4, Y6
-	VPUNPCKHQDQ    Y5, Y4, Y4
-	VPADDD         Y4, Y6, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMOVUPS        288(BX), Y5
-	VFNMADD231PS   constant30<>+0(SB), Y5, Y4
-	VMULPS         Y1, Y4, Y4
-	VFMADD231PS    256(BX), Y4, Y0
-	ADDQ           $0x000000b0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop967
-
-end968:
-	TESTQ      SI, SI
-	JZ         end969
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end970
-	VPBLENDW   $0x02, 20(AX), X1, X1
-
-end970:
-	CMPQ     SI, $0x02
-	JLE      end971
-	VPBLENDW $0x04, 40(AX), X1, X1
-
-end971:
-	CMPQ     SI, $0x03
-	JLE      end972
-	VPBLENDW $0x08, 60(AX), X1, X1
-
-end972:
-	CMPQ     SI, $0x04
-	JLE      end973
-	VPBLENDW $0x10, 80(AX), X1, X1
-
-end973:
-	CMPQ     SI, $0x05
-	JLE      end974
-	VPBLENDW $0x20, 100(AX), X1, X1
-
-end974:
-	CMPQ     SI, $0x06
-	JLE      end975
-	VPBLENDW $0x40, 120(AX), X1, X1
-
-end975:
-	CMPQ     SI, $0x07
-	JLE      end976
-	VPBLENDW $0x80, 140(AX), X1, X1
-
-end976:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 6(AX), Y4
-	CMPQ           SI, $0x04
-	JLE            end977
-	VINSERTI128    $0x01, 94(AX), Y4, Y4
-
-end977:
-	VPAND          Y4, Y2, Y5
-	VPXOR          Y6, Y6, Y6
-	VBROADCASTI128 2(AX), Y6
-	CMPQ           SI, $0x04
-	JLE            end978
-	VINSERTI128    $0x01, 90(AX), Y6, Y6
-
-end978:
-	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPOR           Y2, Y5, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y8, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       32(DI), Y2, Y9
+	VBROADCASTI128 50(AX), Y2
+	VINSERTI128    $0x01, 138(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 46(AX), Y5
+	VINSERTI128    $0x01, 134(AX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
-	VPSIGNB        Y7, Y3, Y7
-	VPOR           Y5, Y7, Y5
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y4, Y7, Y4
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (BX), Y5, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPDPBUSD       128(DI), Y4, Y7
+	VBROADCASTI128 50(BX), Y4
+	VINSERTI128    $0x01, 138(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VBROADCASTI128 46(BX), Y10
+	VINSERTI128    $0x01, 134(BX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y8, Y11, Y8
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y8, Y11
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
 	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
-	VPOR           Y4, Y5, Y4
-	VPDPBUSD       32(BX), Y4, Y7
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x01
-	JLE            end979
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y5, Y8, Y5
+	VPOR           Y2, Y5, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y10, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       160(DI), Y2, Y11
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y11, Y9, Y4
+	VPUNPCKHDQ     Y11, Y9, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTI128 28(AX), Y5
+	VINSERTI128    $0x01, 116(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 24(AX), Y7
+	VINSERTI128    $0x01, 112(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y6, Y8
+	VBROADCASTI128 28(BX), Y6
+	VINSERTI128    $0x01, 116(BX), Y6, Y6
+	VPAND          Y6, Y3, Y9
+	VBROADCASTI128 24(BX), Y10
+	VINSERTI128    $0x01, 112(BX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y9, Y11, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y9, Y11
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPOR           Y5, Y7, Y5
+	VPDPBUSD       96(DI), Y5, Y8
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y10, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       96(DI), Y5, Y11
+	VBROADCASTI128 72(AX), Y5
+	VINSERTI128    $0x01, 160(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VBROADCASTI128 68(AX), Y7
+	VINSERTI128    $0x01, 156(AX), Y7, Y7
+	VPSHUFB        constant25<>+0(SB), Y7, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(DI), Y6, Y9
+	VBROADCASTI128 72(BX), Y6
+	VINSERTI128    $0x01, 160(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VBROADCASTI128 68(BX), Y12
+	VINSERTI128    $0x01, 156(BX), Y12, Y12
+	VPSHUFB        constant25<>+0(SB), Y12, Y13
+	VPAND          constant26<>+0(SB), Y13, Y13
+	VMOVUPS        constant27<>+0(SB), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPOR           Y10, Y13, Y10
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       192(DI), Y10, Y13
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPOR           Y5, Y7, Y5
+	VPDPBUSD       224(DI), Y5, Y9
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y12, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y5, Y6, Y5
+	VPDPBUSD       224(DI), Y5, Y13
+	VPUNPCKLDQ     Y9, Y8, Y5
+	VPUNPCKHDQ     Y9, Y8, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y13, Y11, Y6
+	VPUNPCKHDQ     Y13, Y11, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y5, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 20(AX), X5, X5
+	VPBLENDW       $0x04, 40(AX), X5, X5
+	VPBLENDW       $0x08, 60(AX), X5, X5
+	VPBLENDW       $0x10, 80(AX), X5, X5
+	VPBLENDW       $0x20, 100(AX), X5, X5
+	VPBLENDW       $0x40, 120(AX), X5, X5
+	VPBLENDW       $0x80, 140(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        (BX), X6
+	VPBLENDW       $0x02, 20(BX), X6, X6
+	VPBLENDW       $0x04, 40(BX), X6, X6
+	VPBLENDW       $0x08, 60(BX), X6, X6
+	VPBLENDW       $0x10, 80(BX), X6, X6
+	VPBLENDW       $0x20, 100(BX), X6, X6
+	VPBLENDW       $0x40, 120(BX), X6, X6
+	VPBLENDW       $0x80, 140(BX), X6, X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant30<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x000000b0, AX
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant30<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000b0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1135
+
+end1136:
+	TESTQ          R8, R8
+	JZ             end1137
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x16, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 6(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1138
+	VINSERTI128    $0x01, 94(AX), Y2, Y2
+
+end1138:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 2(AX), Y5
+	CMPQ           R8, $0x04
+	JLE            end1139
+	VINSERTI128    $0x01, 90(AX), Y5, Y5
+
+end1139:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1140
+	VBROADCASTI128 50(AX), Y2
+
+end1140:
+	CMPQ        R8, $0x06
+	JLE         end1141
+	VINSERTI128 $0x01, 138(AX), Y2, Y2
+
+end1141:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x02
+	JLE            end1142
+	VBROADCASTI128 46(AX), Y5
+
+end1142:
+	CMPQ        R8, $0x06
+	JLE         end1143
+	VINSERTI128 $0x01, 134(AX), Y5, Y5
+
+end1143:
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y4, Y7, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1144
 	VBROADCASTI128 28(AX), Y4
 
-end979:
-	CMPQ        SI, $0x05
-	JLE         end980
+end1144:
+	CMPQ        R8, $0x05
+	JLE         end1145
 	VINSERTI128 $0x01, 116(AX), Y4, Y4
 
-end980:
-	VPAND          Y4, Y2, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x01
-	JLE            end981
+end1145:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end1146
 	VBROADCASTI128 24(AX), Y6
 
-end981:
-	CMPQ        SI, $0x05
-	JLE         end982
+end1146:
+	CMPQ        R8, $0x05
+	JLE         end1147
 	VINSERTI128 $0x01, 112(AX), Y6, Y6
 
-end982:
-	VPSHUFB        constant25<>+0(SB), Y6, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y5, Y8, Y5
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       64(BX), Y5, Y8
+end1147:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(DI), Y5, Y7
 	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
+	VPAND          Y4, Y3, Y4
 	VPSHUFB        constant29<>+0(SB), Y6, Y5
 	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
 	VPOR           Y4, Y5, Y4
-	VPDPBUSD       96(BX), Y4, Y8
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x02
-	JLE            end983
-	VBROADCASTI128 50(AX), Y4
-
-end983:
-	CMPQ        SI, $0x06
-	JLE         end984
-	VINSERTI128 $0x01, 138(AX), Y4, Y4
-
-end984:
-	VPAND          Y4, Y2, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x02
-	JLE            end985
-	VBROADCASTI128 46(AX), Y6
-
-end985:
-	CMPQ        SI, $0x06
-	JLE         end986
-	VINSERTI128 $0x01, 134(AX), Y6, Y6
-
-end986:
-	VPSHUFB        constant25<>+0(SB), Y6, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y5, Y9, Y5
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(BX), Y5, Y9
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        constant29<>+0(SB), Y6, Y5
-	VPAND          constant26<>+0(SB), Y5, Y5
-	VPSIGNB        Y5, Y3, Y5
-	VPOR           Y4, Y5, Y4
-	VPDPBUSD       160(BX), Y4, Y9
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x03
-	JLE            end987
+	VPDPBUSD       96(DI), Y4, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1148
 	VBROADCASTI128 72(AX), Y4
 
-end987:
-	CMPQ        SI, $0x07
-	JLE         end988
+end1148:
+	CMPQ        R8, $0x07
+	JLE         end1149
 	VINSERTI128 $0x01, 160(AX), Y4, Y4
 
-end988:
-	VPAND          Y4, Y2, Y5
-	VPXOR          Y6, Y6, Y6
-	CMPQ           SI, $0x03
-	JLE            end989
+end1149:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end1150
 	VBROADCASTI128 68(AX), Y6
 
-end989:
-	CMPQ        SI, $0x07
-	JLE         end990
+end1150:
+	CMPQ        R8, $0x07
+	JLE         end1151
 	VINSERTI128 $0x01, 156(AX), Y6, Y6
 
-end990:
-	VPSHUFB      constant25<>+0(SB), Y6, Y10
-	VPAND        constant26<>+0(SB), Y10, Y10
-	VPSIGNB      Y10, Y3, Y10
-	VPOR         Y5, Y10, Y5
-	VXORPS       Y10, Y10, Y10
-	VPDPBUSD     192(BX), Y5, Y10
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y2, Y4
-	VPSHUFB      constant29<>+0(SB), Y6, Y5
-	VPAND        constant26<>+0(SB), Y5, Y5
-	VPSIGNB      Y5, Y3, Y5
-	VPOR         Y4, Y5, Y4
-	VPDPBUSD     224(BX), Y4, Y10
-	VPUNPCKLDQ   Y8, Y7, Y4
-	VPUNPCKHDQ   Y8, Y7, Y5
-	VPADDD       Y5, Y4, Y4
-	VPUNPCKLDQ   Y10, Y9, Y5
-	VPUNPCKHDQ   Y10, Y9, Y6
-	VPADDD       Y6, Y5, Y5
-	VPUNPCKLQDQ  Y5, Y4, Y6
-	VPUNPCKHQDQ  Y5, Y4, Y4
-	VPADDD       Y4, Y6, Y4
-	VCVTDQ2PS    Y4, Y4
-	VMOVUPS      288(BX), Y5
-	VFNMADD231PS constant30<>+0(SB), Y5, Y4
-	VMULPS       Y1, Y4, Y4
-	VFMADD132PS  256(BX), Y0, Y4
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y4, Y0, Y0
-	IMUL3Q       $0x16, SI, SI
-	ADDQ         SI, AX
+end1151:
+	VPSHUFB    constant25<>+0(SB), Y6, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y5, Y8, Y5
+	VXORPS     Y8, Y8, Y8
+	VPDPBUSD   192(DI), Y5, Y8
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    constant29<>+0(SB), Y6, Y5
+	VPAND      constant26<>+0(SB), Y5, Y5
+	VMOVUPS    constant27<>+0(SB), Y6
+	VPSIGNB    Y5, Y6, Y5
+	VPOR       Y4, Y5, Y4
+	VPDPBUSD   224(DI), Y4, Y8
+	VPUNPCKLDQ Y8, Y7, Y4
+	VPUNPCKHDQ Y8, Y7, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1152
+	VPBLENDW   $0x02, 20(AX), X4, X4
 
-end969:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1152:
+	CMPQ     R8, $0x02
+	JLE      end1153
+	VPBLENDW $0x04, 40(AX), X4, X4
+
+end1153:
+	CMPQ     R8, $0x03
+	JLE      end1154
+	VPBLENDW $0x08, 60(AX), X4, X4
+
+end1154:
+	CMPQ     R8, $0x04
+	JLE      end1155
+	VPBLENDW $0x10, 80(AX), X4, X4
+
+end1155:
+	CMPQ     R8, $0x05
+	JLE      end1156
+	VPBLENDW $0x20, 100(AX), X4, X4
+
+end1156:
+	CMPQ     R8, $0x06
+	JLE      end1157
+	VPBLENDW $0x40, 120(AX), X4, X4
+
+end1157:
+	CMPQ     R8, $0x07
+	JLE      end1158
+	VPBLENDW $0x80, 140(AX), X4, X4
+
+end1158:
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   constant30<>+0(SB), Y5, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 6(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1159
+	VINSERTI128    $0x01, 94(BX), Y2, Y2
+
+end1159:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 2(BX), Y5
+	CMPQ           R8, $0x04
+	JLE            end1160
+	VINSERTI128    $0x01, 90(BX), Y5, Y5
+
+end1160:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
+	VPAND          constant26<>+0(SB), Y6, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1161
+	VBROADCASTI128 50(BX), Y2
+
+end1161:
+	CMPQ        R8, $0x06
+	JLE         end1162
+	VINSERTI128 $0x01, 138(BX), Y2, Y2
+
+end1162:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x02
+	JLE            end1163
+	VBROADCASTI128 46(BX), Y5
+
+end1163:
+	CMPQ        R8, $0x06
+	JLE         end1164
+	VINSERTI128 $0x01, 134(BX), Y5, Y5
+
+end1164:
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y4, Y7, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1165
+	VBROADCASTI128 28(BX), Y4
+
+end1165:
+	CMPQ        R8, $0x05
+	JLE         end1166
+	VINSERTI128 $0x01, 116(BX), Y4, Y4
+
+end1166:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end1167
+	VBROADCASTI128 24(BX), Y6
+
+end1167:
+	CMPQ        R8, $0x05
+	JLE         end1168
+	VINSERTI128 $0x01, 112(BX), Y6, Y6
+
+end1168:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(DI), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       96(DI), Y4, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1169
+	VBROADCASTI128 72(BX), Y4
+
+end1169:
+	CMPQ        R8, $0x07
+	JLE         end1170
+	VINSERTI128 $0x01, 160(BX), Y4, Y4
+
+end1170:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end1171
+	VBROADCASTI128 68(BX), Y6
+
+end1171:
+	CMPQ        R8, $0x07
+	JLE         end1172
+	VINSERTI128 $0x01, 156(BX), Y6, Y6
+
+end1172:
+	VPSHUFB    constant25<>+0(SB), Y6, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y5, Y8, Y5
+	VXORPS     Y8, Y8, Y8
+	VPDPBUSD   192(DI), Y5, Y8
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    constant29<>+0(SB), Y6, Y5
+	VPAND      constant26<>+0(SB), Y5, Y5
+	VMOVUPS    constant27<>+0(SB), Y6
+	VPSIGNB    Y5, Y6, Y5
+	VPOR       Y4, Y5, Y4
+	VPDPBUSD   224(DI), Y4, Y8
+	VPUNPCKLDQ Y8, Y7, Y4
+	VPUNPCKHDQ Y8, Y7, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1173
+	VPBLENDW   $0x02, 20(BX), X4, X4
+
+end1173:
+	CMPQ     R8, $0x02
+	JLE      end1174
+	VPBLENDW $0x04, 40(BX), X4, X4
+
+end1174:
+	CMPQ     R8, $0x03
+	JLE      end1175
+	VPBLENDW $0x08, 60(BX), X4, X4
+
+end1175:
+	CMPQ     R8, $0x04
+	JLE      end1176
+	VPBLENDW $0x10, 80(BX), X4, X4
+
+end1176:
+	CMPQ     R8, $0x05
+	JLE      end1177
+	VPBLENDW $0x20, 100(BX), X4, X4
+
+end1177:
+	CMPQ     R8, $0x06
+	JLE      end1178
+	VPBLENDW $0x40, 120(BX), X4, X4
+
+end1178:
+	CMPQ     R8, $0x07
+	JLE      end1179
+	VPBLENDW $0x80, 140(BX), X4, X4
+
+end1179:
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y5
+	VFNMADD231PS constant30<>+0(SB), Y5, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1137:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop966
-	JMP          end965
+	DECQ         SI
+	JNZ          loop1134
+	JMP          end1133
 
-constants963:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant27<>+0(SB), Y3
-	JMP     start964
+constants1131:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start1132
 
-end965:
+end1133:
 	VZEROUPPER
 	RET
 
@@ -17050,7 +20645,7 @@ TEXT ·panel32Zero16AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop991:
+loop1180:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -17085,7 +20680,7 @@ loop991:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop991
+	JNZ       loop1180
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -17093,18 +20688,18 @@ loop991:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop992:
+loop1181:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop993:
+loop1182:
 	MOVQ lines+48(FP), R10
 
-loop994:
+loop1183:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop994
+	JNZ          loop1183
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -17169,7 +20764,7 @@ loop994:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop995:
+loop1184:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -17216,10 +20811,10 @@ loop995:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop995
+	JNZ          loop1184
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop993
+	JNZ          loop1182
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -17227,428 +20822,822 @@ loop995:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop992
+	JNZ          loop1181
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-40
-	JMP constants996
+TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-64
+	JMP constants1185
 
-start997:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1186:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop999:
-	MOVQ   x+8(FP), BX
+loop1188:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1001
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1190
 
-loop1000:
+loop1189:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 22(AX), X1, X1
-	VPBLENDW       $0x04, 44(AX), X1, X1
-	VPBLENDW       $0x08, 66(AX), X1, X1
-	VPBLENDW       $0x10, 88(AX), X1, X1
-	VPBLENDW       $0x20, 110(AX), X1, X1
-	VPBLENDW       $0x40, 132(AX), X1, X1
-	VPBLENDW       $0x80, 154(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VMOVDQU        2(AX), X4
-	VPBLENDW       $0x02, 24(AX), X4, X4
-	VPBLENDW       $0x04, 46(AX), X4, X4
-	VPBLENDW       $0x08, 68(AX), X4, X4
-	VPBLENDW       $0x10, 90(AX), X4, X4
-	VPBLENDW       $0x20, 112(AX), X4, X4
-	VPBLENDW       $0x40, 134(AX), X4, X4
-	VPBLENDW       $0x80, 156(AX), X4, X4
-	VPXOR          constant24<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VBROADCASTI128 8(AX), Y5
-	VINSERTI128    $0x01, 104(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VBROADCASTI128 4(AX), Y7
-	VINSERTI128    $0x01, 100(AX), Y7, Y7
-	VPSHUFB        constant25<>+0(SB), Y7, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y6, Y8, Y6
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (BX), Y6, Y8
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VBROADCASTI128 8(AX), Y2
+	VINSERTI128    $0x01, 104(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 4(AX), Y5
+	VINSERTI128    $0x01, 100(AX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
-	VPOR           Y5, Y6, Y5
-	VPDPBUSD       32(BX), Y5, Y8
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 8(BX), Y4
+	VINSERTI128    $0x01, 104(BX), Y4, Y4
+	VPAND          Y4, Y3, Y7
+	VBROADCASTI128 4(BX), Y8
+	VINSERTI128    $0x01, 100(BX), Y8, Y8
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y7, Y9, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       (DI), Y7, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y5, Y7, Y5
+	VPOR           Y2, Y5, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y8, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       32(DI), Y2, Y9
+	VBROADCASTI128 56(AX), Y2
+	VINSERTI128    $0x01, 152(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 52(AX), Y5
+	VINSERTI128    $0x01, 148(AX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y4, Y7, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VBROADCASTI128 56(BX), Y4
+	VINSERTI128    $0x01, 152(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VBROADCASTI128 52(BX), Y10
+	VINSERTI128    $0x01, 148(BX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y8, Y11, Y8
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y8, Y11
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y5, Y8, Y5
+	VPOR           Y2, Y5, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y10, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       160(DI), Y2, Y11
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y11, Y9, Y4
+	VPUNPCKHDQ     Y11, Y9, Y5
+	VPADDD         Y5, Y4, Y4
 	VBROADCASTI128 32(AX), Y5
 	VINSERTI128    $0x01, 128(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
+	VPAND          Y5, Y3, Y6
 	VBROADCASTI128 28(AX), Y7
 	VINSERTI128    $0x01, 124(AX), Y7, Y7
-	VPSHUFB        constant25<>+0(SB), Y7, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y6, Y9, Y6
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       64(BX), Y6, Y9
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPAND          constant26<>+0(SB), Y8, Y8
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y6, Y8
+	VBROADCASTI128 32(BX), Y6
+	VINSERTI128    $0x01, 128(BX), Y6, Y6
+	VPAND          Y6, Y3, Y9
+	VBROADCASTI128 28(BX), Y10
+	VINSERTI128    $0x01, 124(BX), Y10, Y10
+	VPSHUFB        constant25<>+0(SB), Y10, Y11
+	VPAND          constant26<>+0(SB), Y11, Y11
+	VMOVUPS        constant27<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y9, Y11, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y9, Y11
 	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y9
+	VPSIGNB        Y7, Y9, Y7
+	VPOR           Y5, Y7, Y5
+	VPDPBUSD       96(DI), Y5, Y8
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y10, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
 	VPOR           Y5, Y6, Y5
-	VPDPBUSD       96(BX), Y5, Y9
-	VBROADCASTI128 56(AX), Y5
-	VINSERTI128    $0x01, 152(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VBROADCASTI128 52(AX), Y7
-	VINSERTI128    $0x01, 148(AX), Y7, Y7
-	VPSHUFB        constant25<>+0(SB), Y7, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y6, Y10, Y6
-	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       128(BX), Y6, Y10
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
-	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
-	VPOR           Y5, Y6, Y5
-	VPDPBUSD       160(BX), Y5, Y10
+	VPDPBUSD       96(DI), Y5, Y11
 	VBROADCASTI128 80(AX), Y5
 	VINSERTI128    $0x01, 176(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
+	VPAND          Y5, Y3, Y6
 	VBROADCASTI128 76(AX), Y7
 	VINSERTI128    $0x01, 172(AX), Y7, Y7
-	VPSHUFB        constant25<>+0(SB), Y7, Y11
-	VPAND          constant26<>+0(SB), Y11, Y11
-	VPSIGNB        Y11, Y3, Y11
-	VPOR           Y6, Y11, Y6
-	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       192(BX), Y6, Y11
+	VPSHUFB        constant25<>+0(SB), Y7, Y9
+	VPAND          constant26<>+0(SB), Y9, Y9
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(DI), Y6, Y9
+	VBROADCASTI128 80(BX), Y6
+	VINSERTI128    $0x01, 176(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VBROADCASTI128 76(BX), Y12
+	VINSERTI128    $0x01, 172(BX), Y12, Y12
+	VPSHUFB        constant25<>+0(SB), Y12, Y13
+	VPAND          constant26<>+0(SB), Y13, Y13
+	VMOVUPS        constant27<>+0(SB), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPOR           Y10, Y13, Y10
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       192(DI), Y10, Y13
 	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y7, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPOR           Y5, Y7, Y5
+	VPDPBUSD       224(DI), Y5, Y9
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPSHUFB        constant29<>+0(SB), Y12, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
 	VPOR           Y5, Y6, Y5
-	VPDPBUSD       224(BX), Y5, Y11
+	VPDPBUSD       224(DI), Y5, Y13
 	VPUNPCKLDQ     Y9, Y8, Y5
 	VPUNPCKHDQ     Y9, Y8, Y6
 	VPADDD         Y6, Y5, Y5
-	VPUNPCKLDQ     Y11, Y10, Y6
-	VPUNPCKHDQ     Y11, Y10, Y7
+	VPUNPCKLDQ     Y13, Y11, Y6
+	VPUNPCKHDQ     Y13, Y11, Y7
 	VPADDD         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y1, Y5, Y5
-	VMOVUPS        288(BX), Y1
-	VFNMADD231PS   Y4, Y1, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y5, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 22(AX), X5, X5
+	VPBLENDW       $0x04, 44(AX), X5, X5
+	VPBLENDW       $0x08, 66(AX), X5, X5
+	VPBLENDW       $0x10, 88(AX), X5, X5
+	VPBLENDW       $0x20, 110(AX), X5, X5
+	VPBLENDW       $0x40, 132(AX), X5, X5
+	VPBLENDW       $0x80, 154(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        2(AX), X6
+	VPBLENDW       $0x02, 24(AX), X6, X6
+	VPBLENDW       $0x04, 46(AX), X6, X6
+	VPBLENDW       $0x08, 68(AX), X6, X6
+	VPBLENDW       $0x10, 90(AX), X6, X6
+	VPBLENDW       $0x20, 112(AX), X6, X6
+	VPBLENDW       $0x40, 134(AX), X6, X6
+	VPBLENDW       $0x80, 156(AX), X6, X6
+	VPXOR          constant24<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 22(BX), X7, X7
+	VPBLENDW       $0x04, 44(BX), X7, X7
+	VPBLENDW       $0x08, 66(BX), X7, X7
+	VPBLENDW       $0x10, 88(BX), X7, X7
+	VPBLENDW       $0x20, 110(BX), X7, X7
+	VPBLENDW       $0x40, 132(BX), X7, X7
+	VPBLENDW       $0x80, 154(BX), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMOVDQU        2(BX), X8
+	VPBLENDW       $0x02, 24(BX), X8, X8
+	VPBLENDW       $0x04, 46(BX), X8, X8
+	VPBLENDW       $0x08, 68(BX), X8, X8
+	VPBLENDW       $0x10, 90(BX), X8, X8
+	VPBLENDW       $0x20, 112(BX), X8, X8
+	VPBLENDW       $0x40, 134(BX), X8, X8
+	VPBLENDW       $0x80, 156(BX), X8, X8
+	VPXOR          constant24<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y5, Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   Y6, Y5, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x000000c0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1000
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y7, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y8, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000c0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1189
 
-end1001:
-	TESTQ      SI, SI
-	JZ         end1002
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end1003
-	VPBLENDW   $0x02, 22(AX), X1, X1
+end1190:
+	TESTQ          R8, R8
+	JZ             end1191
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x18, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 8(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1192
+	VINSERTI128    $0x01, 104(AX), Y2, Y2
 
-end1003:
-	CMPQ     SI, $0x02
-	JLE      end1004
-	VPBLENDW $0x04, 44(AX), X1, X1
+end1192:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 4(AX), Y5
+	CMPQ           R8, $0x04
+	JLE            end1193
+	VINSERTI128    $0x01, 100(AX), Y5, Y5
 
-end1004:
-	CMPQ     SI, $0x03
-	JLE      end1005
-	VPBLENDW $0x08, 66(AX), X1, X1
-
-end1005:
-	CMPQ     SI, $0x04
-	JLE      end1006
-	VPBLENDW $0x10, 88(AX), X1, X1
-
-end1006:
-	CMPQ     SI, $0x05
-	JLE      end1007
-	VPBLENDW $0x20, 110(AX), X1, X1
-
-end1007:
-	CMPQ     SI, $0x06
-	JLE      end1008
-	VPBLENDW $0x40, 132(AX), X1, X1
-
-end1008:
-	CMPQ     SI, $0x07
-	JLE      end1009
-	VPBLENDW $0x80, 154(AX), X1, X1
-
-end1009:
-	VCVTPH2PS X1, Y1
-	VMOVDQU   2(AX), X4
-	CMPQ      SI, $0x01
-	JLE       end1010
-	VPBLENDW  $0x02, 24(AX), X4, X4
-
-end1010:
-	CMPQ     SI, $0x02
-	JLE      end1011
-	VPBLENDW $0x04, 46(AX), X4, X4
-
-end1011:
-	CMPQ     SI, $0x03
-	JLE      end1012
-	VPBLENDW $0x08, 68(AX), X4, X4
-
-end1012:
-	CMPQ     SI, $0x04
-	JLE      end1013
-	VPBLENDW $0x10, 90(AX), X4, X4
-
-end1013:
-	CMPQ     SI, $0x05
-	JLE      end1014
-	VPBLENDW $0x20, 112(AX), X4, X4
-
-end1014:
-	CMPQ     SI, $0x06
-	JLE      end1015
-	VPBLENDW $0x40, 134(AX), X4, X4
-
-end1015:
-	CMPQ     SI, $0x07
-	JLE      end1016
-	VPBLENDW $0x80, 156(AX), X4, X4
-
-end1016:
-	VPXOR          constant24<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VPXOR          Y5, Y5, Y5
-	VBROADCASTI128 8(AX), Y5
-	CMPQ           SI, $0x04
-	JLE            end1017
-	VINSERTI128    $0x01, 104(AX), Y5, Y5
-
-end1017:
-	VPAND          Y5, Y2, Y6
-	VPXOR          Y7, Y7, Y7
-	VBROADCASTI128 4(AX), Y7
-	CMPQ           SI, $0x04
-	JLE            end1018
-	VINSERTI128    $0x01, 100(AX), Y7, Y7
-
-end1018:
-	VPSHUFB        constant25<>+0(SB), Y7, Y8
-	VPAND          constant26<>+0(SB), Y8, Y8
-	VPSIGNB        Y8, Y3, Y8
-	VPOR           Y6, Y8, Y6
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (BX), Y6, Y8
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
+end1193:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
-	VPOR           Y5, Y6, Y5
-	VPDPBUSD       32(BX), Y5, Y8
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x01
-	JLE            end1019
-	VBROADCASTI128 32(AX), Y5
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1194
+	VBROADCASTI128 56(AX), Y2
 
-end1019:
-	CMPQ        SI, $0x05
-	JLE         end1020
-	VINSERTI128 $0x01, 128(AX), Y5, Y5
+end1194:
+	CMPQ        R8, $0x06
+	JLE         end1195
+	VINSERTI128 $0x01, 152(AX), Y2, Y2
 
-end1020:
-	VPAND          Y5, Y2, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x01
-	JLE            end1021
-	VBROADCASTI128 28(AX), Y7
+end1195:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x02
+	JLE            end1196
+	VBROADCASTI128 52(AX), Y5
 
-end1021:
-	CMPQ        SI, $0x05
-	JLE         end1022
-	VINSERTI128 $0x01, 124(AX), Y7, Y7
+end1196:
+	CMPQ        R8, $0x06
+	JLE         end1197
+	VINSERTI128 $0x01, 148(AX), Y5, Y5
 
-end1022:
-	VPSHUFB        constant25<>+0(SB), Y7, Y9
-	VPAND          constant26<>+0(SB), Y9, Y9
-	VPSIGNB        Y9, Y3, Y9
-	VPOR           Y6, Y9, Y6
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       64(BX), Y6, Y9
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
+end1197:
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y4, Y7, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1198
+	VBROADCASTI128 32(AX), Y4
+
+end1198:
+	CMPQ        R8, $0x05
+	JLE         end1199
+	VINSERTI128 $0x01, 128(AX), Y4, Y4
+
+end1199:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end1200
+	VBROADCASTI128 28(AX), Y6
+
+end1200:
+	CMPQ        R8, $0x05
+	JLE         end1201
+	VINSERTI128 $0x01, 124(AX), Y6, Y6
+
+end1201:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(DI), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       96(DI), Y4, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1202
+	VBROADCASTI128 80(AX), Y4
+
+end1202:
+	CMPQ        R8, $0x07
+	JLE         end1203
+	VINSERTI128 $0x01, 176(AX), Y4, Y4
+
+end1203:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end1204
+	VBROADCASTI128 76(AX), Y6
+
+end1204:
+	CMPQ        R8, $0x07
+	JLE         end1205
+	VINSERTI128 $0x01, 172(AX), Y6, Y6
+
+end1205:
+	VPSHUFB    constant25<>+0(SB), Y6, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y5, Y8, Y5
+	VXORPS     Y8, Y8, Y8
+	VPDPBUSD   192(DI), Y5, Y8
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    constant29<>+0(SB), Y6, Y5
+	VPAND      constant26<>+0(SB), Y5, Y5
+	VMOVUPS    constant27<>+0(SB), Y6
+	VPSIGNB    Y5, Y6, Y5
+	VPOR       Y4, Y5, Y4
+	VPDPBUSD   224(DI), Y4, Y8
+	VPUNPCKLDQ Y8, Y7, Y4
+	VPUNPCKHDQ Y8, Y7, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1206
+	VPBLENDW   $0x02, 22(AX), X4, X4
+
+end1206:
+	CMPQ     R8, $0x02
+	JLE      end1207
+	VPBLENDW $0x04, 44(AX), X4, X4
+
+end1207:
+	CMPQ     R8, $0x03
+	JLE      end1208
+	VPBLENDW $0x08, 66(AX), X4, X4
+
+end1208:
+	CMPQ     R8, $0x04
+	JLE      end1209
+	VPBLENDW $0x10, 88(AX), X4, X4
+
+end1209:
+	CMPQ     R8, $0x05
+	JLE      end1210
+	VPBLENDW $0x20, 110(AX), X4, X4
+
+end1210:
+	CMPQ     R8, $0x06
+	JLE      end1211
+	VPBLENDW $0x40, 132(AX), X4, X4
+
+end1211:
+	CMPQ     R8, $0x07
+	JLE      end1212
+	VPBLENDW $0x80, 154(AX), X4, X4
+
+end1212:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(AX), X5
+	CMPQ      R8, $0x01
+	JLE       end1213
+	VPBLENDW  $0x02, 24(AX), X5, X5
+
+end1213:
+	CMPQ     R8, $0x02
+	JLE      end1214
+	VPBLENDW $0x04, 46(AX), X5, X5
+
+end1214:
+	CMPQ     R8, $0x03
+	JLE      end1215
+	VPBLENDW $0x08, 68(AX), X5, X5
+
+end1215:
+	CMPQ     R8, $0x04
+	JLE      end1216
+	VPBLENDW $0x10, 90(AX), X5, X5
+
+end1216:
+	CMPQ     R8, $0x05
+	JLE      end1217
+	VPBLENDW $0x20, 112(AX), X5, X5
+
+end1217:
+	CMPQ     R8, $0x06
+	JLE      end1218
+	VPBLENDW $0x40, 134(AX), X5, X5
+
+end1218:
+	CMPQ     R8, $0x07
+	JLE      end1219
+	VPBLENDW $0x80, 156(AX), X5, X5
+
+end1219:
+	VPXOR          constant24<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        288(DI), Y4
+	VFNMADD231PS   Y5, Y4, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 8(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1220
+	VINSERTI128    $0x01, 104(BX), Y2, Y2
+
+end1220:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VBROADCASTI128 4(BX), Y5
+	CMPQ           R8, $0x04
+	JLE            end1221
+	VINSERTI128    $0x01, 100(BX), Y5, Y5
+
+end1221:
+	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
-	VPOR           Y5, Y6, Y5
-	VPDPBUSD       96(BX), Y5, Y9
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x02
-	JLE            end1023
-	VBROADCASTI128 56(AX), Y5
+	VMOVUPS        constant27<>+0(SB), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPOR           Y4, Y6, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1222
+	VBROADCASTI128 56(BX), Y2
 
-end1023:
-	CMPQ        SI, $0x06
-	JLE         end1024
-	VINSERTI128 $0x01, 152(AX), Y5, Y5
+end1222:
+	CMPQ        R8, $0x06
+	JLE         end1223
+	VINSERTI128 $0x01, 152(BX), Y2, Y2
 
-end1024:
-	VPAND          Y5, Y2, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x02
-	JLE            end1025
-	VBROADCASTI128 52(AX), Y7
+end1223:
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	CMPQ           R8, $0x02
+	JLE            end1224
+	VBROADCASTI128 52(BX), Y5
 
-end1025:
-	CMPQ        SI, $0x06
-	JLE         end1026
-	VINSERTI128 $0x01, 148(AX), Y7, Y7
+end1224:
+	CMPQ        R8, $0x06
+	JLE         end1225
+	VINSERTI128 $0x01, 148(BX), Y5, Y5
 
-end1026:
-	VPSHUFB        constant25<>+0(SB), Y7, Y10
-	VPAND          constant26<>+0(SB), Y10, Y10
-	VPSIGNB        Y10, Y3, Y10
-	VPOR           Y6, Y10, Y6
-	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       128(BX), Y6, Y10
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        constant29<>+0(SB), Y7, Y6
-	VPAND          constant26<>+0(SB), Y6, Y6
-	VPSIGNB        Y6, Y3, Y6
-	VPOR           Y5, Y6, Y5
-	VPDPBUSD       160(BX), Y5, Y10
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x03
-	JLE            end1027
-	VBROADCASTI128 80(AX), Y5
+end1225:
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y4, Y7, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        constant29<>+0(SB), Y5, Y4
+	VPAND          constant26<>+0(SB), Y4, Y4
+	VMOVUPS        constant27<>+0(SB), Y5
+	VPSIGNB        Y4, Y5, Y4
+	VPOR           Y2, Y4, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1226
+	VBROADCASTI128 32(BX), Y4
 
-end1027:
-	CMPQ        SI, $0x07
-	JLE         end1028
-	VINSERTI128 $0x01, 176(AX), Y5, Y5
+end1226:
+	CMPQ        R8, $0x05
+	JLE         end1227
+	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1028:
-	VPAND          Y5, Y2, Y6
-	VPXOR          Y7, Y7, Y7
-	CMPQ           SI, $0x03
-	JLE            end1029
-	VBROADCASTI128 76(AX), Y7
+end1227:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x01
+	JLE            end1228
+	VBROADCASTI128 28(BX), Y6
 
-end1029:
-	CMPQ        SI, $0x07
-	JLE         end1030
-	VINSERTI128 $0x01, 172(AX), Y7, Y7
+end1228:
+	CMPQ        R8, $0x05
+	JLE         end1229
+	VINSERTI128 $0x01, 124(BX), Y6, Y6
 
-end1030:
-	VPSHUFB      constant25<>+0(SB), Y7, Y11
-	VPAND        constant26<>+0(SB), Y11, Y11
-	VPSIGNB      Y11, Y3, Y11
-	VPOR         Y6, Y11, Y6
-	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     192(BX), Y6, Y11
-	VPSRLD       $0x04, Y5, Y5
-	VPAND        Y5, Y2, Y5
-	VPSHUFB      constant29<>+0(SB), Y7, Y6
-	VPAND        constant26<>+0(SB), Y6, Y6
-	VPSIGNB      Y6, Y3, Y6
-	VPOR         Y5, Y6, Y5
-	VPDPBUSD     224(BX), Y5, Y11
-	VPUNPCKLDQ   Y9, Y8, Y5
-	VPUNPCKHDQ   Y9, Y8, Y6
-	VPADDD       Y6, Y5, Y5
-	VPUNPCKLDQ   Y11, Y10, Y6
-	VPUNPCKHDQ   Y11, Y10, Y7
-	VPADDD       Y7, Y6, Y6
-	VPUNPCKLQDQ  Y6, Y5, Y7
-	VPUNPCKHQDQ  Y6, Y5, Y5
-	VPADDD       Y5, Y7, Y5
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VMOVUPS      288(BX), Y1
-	VFNMADD231PS Y4, Y1, Y5
-	VFMADD132PS  256(BX), Y0, Y5
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y5, Y0, Y0
-	IMUL3Q       $0x18, SI, SI
-	ADDQ         SI, AX
+end1229:
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          constant26<>+0(SB), Y7, Y7
+	VMOVUPS        constant27<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y5, Y7, Y5
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(DI), Y5, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y6, Y5
+	VPAND          constant26<>+0(SB), Y5, Y5
+	VMOVUPS        constant27<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VPDPBUSD       96(DI), Y4, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1230
+	VBROADCASTI128 80(BX), Y4
 
-end1002:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1230:
+	CMPQ        R8, $0x07
+	JLE         end1231
+	VINSERTI128 $0x01, 176(BX), Y4, Y4
+
+end1231:
+	VPAND          Y4, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	CMPQ           R8, $0x03
+	JLE            end1232
+	VBROADCASTI128 76(BX), Y6
+
+end1232:
+	CMPQ        R8, $0x07
+	JLE         end1233
+	VINSERTI128 $0x01, 172(BX), Y6, Y6
+
+end1233:
+	VPSHUFB    constant25<>+0(SB), Y6, Y8
+	VPAND      constant26<>+0(SB), Y8, Y8
+	VMOVUPS    constant27<>+0(SB), Y9
+	VPSIGNB    Y8, Y9, Y8
+	VPOR       Y5, Y8, Y5
+	VXORPS     Y8, Y8, Y8
+	VPDPBUSD   192(DI), Y5, Y8
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    constant29<>+0(SB), Y6, Y5
+	VPAND      constant26<>+0(SB), Y5, Y5
+	VMOVUPS    constant27<>+0(SB), Y6
+	VPSIGNB    Y5, Y6, Y5
+	VPOR       Y4, Y5, Y4
+	VPDPBUSD   224(DI), Y4, Y8
+	VPUNPCKLDQ Y8, Y7, Y4
+	VPUNPCKHDQ Y8, Y7, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1234
+	VPBLENDW   $0x02, 22(BX), X4, X4
+
+end1234:
+	CMPQ     R8, $0x02
+	JLE      end1235
+	VPBLENDW $0x04, 44(BX), X4, X4
+
+end1235:
+	CMPQ     R8, $0x03
+	JLE      end1236
+	VPBLENDW $0x08, 66(BX), X4, X4
+
+end1236:
+	CMPQ     R8, $0x04
+	JLE      end1237
+	VPBLENDW $0x10, 88(BX), X4, X4
+
+end1237:
+	CMPQ     R8, $0x05
+	JLE      end1238
+	VPBLENDW $0x20, 110(BX), X4, X4
+
+end1238:
+	CMPQ     R8, $0x06
+	JLE      end1239
+	VPBLENDW $0x40, 132(BX), X4, X4
+
+end1239:
+	CMPQ     R8, $0x07
+	JLE      end1240
+	VPBLENDW $0x80, 154(BX), X4, X4
+
+end1240:
+	VCVTPH2PS X4, Y4
+	VMOVDQU   2(BX), X5
+	CMPQ      R8, $0x01
+	JLE       end1241
+	VPBLENDW  $0x02, 24(BX), X5, X5
+
+end1241:
+	CMPQ     R8, $0x02
+	JLE      end1242
+	VPBLENDW $0x04, 46(BX), X5, X5
+
+end1242:
+	CMPQ     R8, $0x03
+	JLE      end1243
+	VPBLENDW $0x08, 68(BX), X5, X5
+
+end1243:
+	CMPQ     R8, $0x04
+	JLE      end1244
+	VPBLENDW $0x10, 90(BX), X5, X5
+
+end1244:
+	CMPQ     R8, $0x05
+	JLE      end1245
+	VPBLENDW $0x20, 112(BX), X5, X5
+
+end1245:
+	CMPQ     R8, $0x06
+	JLE      end1246
+	VPBLENDW $0x40, 134(BX), X5, X5
+
+end1246:
+	CMPQ     R8, $0x07
+	JLE      end1247
+	VPBLENDW $0x80, 156(BX), X5, X5
+
+end1247:
+	VPXOR        constant24<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y4, Y2, Y2
+	VMOVUPS      288(DI), Y4
+	VFNMADD231PS Y5, Y4, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1191:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop999
-	JMP          end998
+	DECQ         SI
+	JNZ          loop1188
+	JMP          end1187
 
-constants996:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant27<>+0(SB), Y3
-	JMP     start997
+constants1185:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start1186
 
-end998:
+end1187:
 	VZEROUPPER
 	RET
 
-// func streamQ80AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-40
-	JMP constants1031
+TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-64
+	JMP constants1248
 
-start1032:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1249:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1034:
-	MOVQ   x+8(FP), BX
+loop1251:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1036
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1253
 
-loop1035:
+loop1252:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -17659,276 +21648,517 @@ loop1035:
 	PREFETCHT0     1216(AX)
 	PREFETCHT1     8448(AX)
 	PREFETCHT0     1280(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 32(AX), X1, X1
-	VPBLENDW       $0x04, 64(AX), X1, X1
-	VPBLENDW       $0x08, 96(AX), X1, X1
-	VPBLENDW       $0x10, 128(AX), X1, X1
-	VPBLENDW       $0x20, 160(AX), X1, X1
-	VPBLENDW       $0x40, 192(AX), X1, X1
-	VPBLENDW       $0x80, 224(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 2(AX), Y3
-	VINSERTI128    $0x01, 138(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
+	VBROADCASTI128 2(AX), Y2
+	VINSERTI128    $0x01, 138(AX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
-	VPDPBUSD       (BX), Y3, Y4
-	VBROADCASTI128 18(AX), Y3
-	VINSERTI128    $0x01, 154(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       32(BX), Y3, Y4
-	VBROADCASTI128 36(AX), Y3
-	VINSERTI128    $0x01, 172(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       (DI), Y2, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	PREFETCHT1     8448(BX)
+	PREFETCHT0     1280(BX)
+	VBROADCASTI128 2(BX), Y2
+	VINSERTI128    $0x01, 138(BX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
-	VPDPBUSD       64(BX), Y3, Y5
-	VBROADCASTI128 52(AX), Y3
-	VINSERTI128    $0x01, 188(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       96(BX), Y3, Y5
-	VBROADCASTI128 70(AX), Y3
-	VINSERTI128    $0x01, 206(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       (DI), Y2, Y5
+	VBROADCASTI128 18(AX), Y2
+	VINSERTI128    $0x01, 154(AX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y4
+	VBROADCASTI128 18(BX), Y2
+	VINSERTI128    $0x01, 154(BX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y5
+	VBROADCASTI128 70(AX), Y2
+	VINSERTI128    $0x01, 206(AX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       128(BX), Y3, Y6
-	VBROADCASTI128 86(AX), Y3
-	VINSERTI128    $0x01, 222(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       160(BX), Y3, Y6
-	VBROADCASTI128 104(AX), Y3
-	VINSERTI128    $0x01, 240(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       128(DI), Y2, Y6
+	VBROADCASTI128 70(BX), Y2
+	VINSERTI128    $0x01, 206(BX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       192(BX), Y3, Y7
-	VBROADCASTI128 120(AX), Y3
-	VINSERTI128    $0x01, 256(AX), Y3, Y3
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       224(BX), Y3, Y7
-	VPUNPCKLDQ     Y5, Y4, Y3
-	VPUNPCKHDQ     Y5, Y4, Y4
-	VPADDD         Y4, Y3, Y3
-	VPUNPCKLDQ     Y7, Y6, Y4
-	VPUNPCKHDQ     Y7, Y6, Y5
+	VPDPBUSD       128(DI), Y2, Y7
+	VBROADCASTI128 86(AX), Y2
+	VINSERTI128    $0x01, 222(AX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y6
+	VBROADCASTI128 86(BX), Y2
+	VINSERTI128    $0x01, 222(BX), Y2, Y2
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y6, Y4, Y2
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y7, Y5, Y4
+	VPUNPCKHDQ     Y7, Y5, Y5
 	VPADDD         Y5, Y4, Y4
-	VPUNPCKLQDQ    Y4, Y3, Y5
-	VPUNPCKHQDQ    Y4, Y3, Y3
-	VPADDD         Y3, Y5, Y3
-	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        288(BX), Y4
-	VFNMADD231PS   constant56<>+0(SB), Y4, Y3
-	VMULPS         Y1, Y3, Y3
-	VFMADD231PS    256(BX), Y3, Y0
-	ADDQ           $0x00000110, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1035
-
-end1036:
-	TESTQ      SI, SI
-	JZ         end1037
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	PREFETCHT1 8384(AX)
-	PREFETCHT0 1216(AX)
-	PREFETCHT1 8448(AX)
-	PREFETCHT0 1280(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end1038
-	VPBLENDW   $0x02, 32(AX), X1, X1
-
-end1038:
-	CMPQ     SI, $0x02
-	JLE      end1039
-	VPBLENDW $0x04, 64(AX), X1, X1
-
-end1039:
-	CMPQ     SI, $0x03
-	JLE      end1040
-	VPBLENDW $0x08, 96(AX), X1, X1
-
-end1040:
-	CMPQ     SI, $0x04
-	JLE      end1041
-	VPBLENDW $0x10, 128(AX), X1, X1
-
-end1041:
-	CMPQ     SI, $0x05
-	JLE      end1042
-	VPBLENDW $0x20, 160(AX), X1, X1
-
-end1042:
-	CMPQ     SI, $0x06
-	JLE      end1043
-	VPBLENDW $0x40, 192(AX), X1, X1
-
-end1043:
-	CMPQ     SI, $0x07
-	JLE      end1044
-	VPBLENDW $0x80, 224(AX), X1, X1
-
-end1044:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y3, Y3, Y3
-	VBROADCASTI128 2(AX), Y3
-	CMPQ           SI, $0x04
-	JLE            end1045
-	VINSERTI128    $0x01, 138(AX), Y3, Y3
-
-end1045:
-	VPXOR          Y2, Y3, Y3
-	VXORPS         Y4, Y4, Y4
-	VPDPBUSD       (BX), Y3, Y4
-	VPXOR          Y3, Y3, Y3
-	VBROADCASTI128 18(AX), Y3
-	CMPQ           SI, $0x04
-	JLE            end1046
-	VINSERTI128    $0x01, 154(AX), Y3, Y3
-
-end1046:
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       32(BX), Y3, Y4
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x01
-	JLE            end1047
-	VBROADCASTI128 36(AX), Y3
-
-end1047:
-	CMPQ        SI, $0x05
-	JLE         end1048
-	VINSERTI128 $0x01, 172(AX), Y3, Y3
-
-end1048:
-	VPXOR          Y2, Y3, Y3
-	VXORPS         Y5, Y5, Y5
-	VPDPBUSD       64(BX), Y3, Y5
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x01
-	JLE            end1049
-	VBROADCASTI128 52(AX), Y3
-
-end1049:
-	CMPQ        SI, $0x05
-	JLE         end1050
-	VINSERTI128 $0x01, 188(AX), Y3, Y3
-
-end1050:
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       96(BX), Y3, Y5
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x02
-	JLE            end1051
-	VBROADCASTI128 70(AX), Y3
-
-end1051:
-	CMPQ        SI, $0x06
-	JLE         end1052
-	VINSERTI128 $0x01, 206(AX), Y3, Y3
-
-end1052:
-	VPXOR          Y2, Y3, Y3
+	VBROADCASTI128 36(AX), Y5
+	VINSERTI128    $0x01, 172(AX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       128(BX), Y3, Y6
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x02
-	JLE            end1053
-	VBROADCASTI128 86(AX), Y3
-
-end1053:
-	CMPQ        SI, $0x06
-	JLE         end1054
-	VINSERTI128 $0x01, 222(AX), Y3, Y3
-
-end1054:
-	VPXOR          Y2, Y3, Y3
-	VPDPBUSD       160(BX), Y3, Y6
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x03
-	JLE            end1055
-	VBROADCASTI128 104(AX), Y3
-
-end1055:
-	CMPQ        SI, $0x07
-	JLE         end1056
-	VINSERTI128 $0x01, 240(AX), Y3, Y3
-
-end1056:
-	VPXOR          Y2, Y3, Y3
+	VPDPBUSD       64(DI), Y5, Y6
+	VBROADCASTI128 36(BX), Y5
+	VINSERTI128    $0x01, 172(BX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       192(BX), Y3, Y7
-	VPXOR          Y3, Y3, Y3
-	CMPQ           SI, $0x03
-	JLE            end1057
-	VBROADCASTI128 120(AX), Y3
+	VPDPBUSD       64(DI), Y5, Y7
+	VBROADCASTI128 52(AX), Y5
+	VINSERTI128    $0x01, 188(AX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
+	VPDPBUSD       96(DI), Y5, Y6
+	VBROADCASTI128 52(BX), Y5
+	VINSERTI128    $0x01, 188(BX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
+	VPDPBUSD       96(DI), Y5, Y7
+	VBROADCASTI128 104(AX), Y5
+	VINSERTI128    $0x01, 240(AX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       192(DI), Y5, Y8
+	VBROADCASTI128 104(BX), Y5
+	VINSERTI128    $0x01, 240(BX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(DI), Y5, Y9
+	VBROADCASTI128 120(AX), Y5
+	VINSERTI128    $0x01, 256(AX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
+	VPDPBUSD       224(DI), Y5, Y8
+	VBROADCASTI128 120(BX), Y5
+	VINSERTI128    $0x01, 256(BX), Y5, Y5
+	VPXOR          Y3, Y5, Y5
+	VPDPBUSD       224(DI), Y5, Y9
+	VPUNPCKLDQ     Y8, Y6, Y5
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDD         Y6, Y5, Y5
+	VPUNPCKLDQ     Y9, Y7, Y6
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y7
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y5, Y4
+	VMOVDQU        (AX), X5
+	VPBLENDW       $0x02, 32(AX), X5, X5
+	VPBLENDW       $0x04, 64(AX), X5, X5
+	VPBLENDW       $0x08, 96(AX), X5, X5
+	VPBLENDW       $0x10, 128(AX), X5, X5
+	VPBLENDW       $0x20, 160(AX), X5, X5
+	VPBLENDW       $0x40, 192(AX), X5, X5
+	VPBLENDW       $0x80, 224(AX), X5, X5
+	VCVTPH2PS      X5, Y5
+	VMOVDQU        (BX), X6
+	VPBLENDW       $0x02, 32(BX), X6, X6
+	VPBLENDW       $0x04, 64(BX), X6, X6
+	VPBLENDW       $0x08, 96(BX), X6, X6
+	VPBLENDW       $0x10, 128(BX), X6, X6
+	VPBLENDW       $0x20, 160(BX), X6, X6
+	VPBLENDW       $0x40, 192(BX), X6, X6
+	VPBLENDW       $0x80, 224(BX), X6, X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant67<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000110, AX
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant67<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000110, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1252
 
-end1057:
-	CMPQ        SI, $0x07
-	JLE         end1058
-	VINSERTI128 $0x01, 256(AX), Y3, Y3
+end1253:
+	TESTQ          R8, R8
+	JZ             end1254
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x22, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1255
+	VINSERTI128    $0x01, 138(AX), Y2, Y2
 
-end1058:
-	VPXOR        Y2, Y3, Y3
-	VPDPBUSD     224(BX), Y3, Y7
-	VPUNPCKLDQ   Y5, Y4, Y3
-	VPUNPCKHDQ   Y5, Y4, Y4
-	VPADDD       Y4, Y3, Y3
-	VPUNPCKLDQ   Y7, Y6, Y4
-	VPUNPCKHDQ   Y7, Y6, Y5
-	VPADDD       Y5, Y4, Y4
-	VPUNPCKLQDQ  Y4, Y3, Y5
-	VPUNPCKHQDQ  Y4, Y3, Y3
-	VPADDD       Y3, Y5, Y3
-	VCVTDQ2PS    Y3, Y3
-	VMOVUPS      288(BX), Y4
-	VFNMADD231PS constant56<>+0(SB), Y4, Y3
-	VMULPS       Y1, Y3, Y3
-	VFMADD132PS  256(BX), Y0, Y3
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y3, Y0, Y0
-	IMUL3Q       $0x22, SI, SI
-	ADDQ         SI, AX
+end1255:
+	VPXOR          Y3, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       (DI), Y2, Y4
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 18(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1256
+	VINSERTI128    $0x01, 154(AX), Y2, Y2
 
-end1037:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1256:
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y4
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1257
+	VBROADCASTI128 70(AX), Y2
+
+end1257:
+	CMPQ        R8, $0x06
+	JLE         end1258
+	VINSERTI128 $0x01, 206(AX), Y2, Y2
+
+end1258:
+	VPXOR          Y3, Y2, Y2
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       128(DI), Y2, Y5
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1259
+	VBROADCASTI128 86(AX), Y2
+
+end1259:
+	CMPQ        R8, $0x06
+	JLE         end1260
+	VINSERTI128 $0x01, 222(AX), Y2, Y2
+
+end1260:
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y5
+	VPUNPCKLDQ     Y5, Y4, Y2
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1261
+	VBROADCASTI128 36(AX), Y4
+
+end1261:
+	CMPQ        R8, $0x05
+	JLE         end1262
+	VINSERTI128 $0x01, 172(AX), Y4, Y4
+
+end1262:
+	VPXOR          Y3, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       64(DI), Y4, Y5
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1263
+	VBROADCASTI128 52(AX), Y4
+
+end1263:
+	CMPQ        R8, $0x05
+	JLE         end1264
+	VINSERTI128 $0x01, 188(AX), Y4, Y4
+
+end1264:
+	VPXOR          Y3, Y4, Y4
+	VPDPBUSD       96(DI), Y4, Y5
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1265
+	VBROADCASTI128 104(AX), Y4
+
+end1265:
+	CMPQ        R8, $0x07
+	JLE         end1266
+	VINSERTI128 $0x01, 240(AX), Y4, Y4
+
+end1266:
+	VPXOR          Y3, Y4, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       192(DI), Y4, Y6
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1267
+	VBROADCASTI128 120(AX), Y4
+
+end1267:
+	CMPQ        R8, $0x07
+	JLE         end1268
+	VINSERTI128 $0x01, 256(AX), Y4, Y4
+
+end1268:
+	VPXOR      Y3, Y4, Y4
+	VPDPBUSD   224(DI), Y4, Y6
+	VPUNPCKLDQ Y6, Y5, Y4
+	VPUNPCKHDQ Y6, Y5, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1269
+	VPBLENDW   $0x02, 32(AX), X4, X4
+
+end1269:
+	CMPQ     R8, $0x02
+	JLE      end1270
+	VPBLENDW $0x04, 64(AX), X4, X4
+
+end1270:
+	CMPQ     R8, $0x03
+	JLE      end1271
+	VPBLENDW $0x08, 96(AX), X4, X4
+
+end1271:
+	CMPQ     R8, $0x04
+	JLE      end1272
+	VPBLENDW $0x10, 128(AX), X4, X4
+
+end1272:
+	CMPQ     R8, $0x05
+	JLE      end1273
+	VPBLENDW $0x20, 160(AX), X4, X4
+
+end1273:
+	CMPQ     R8, $0x06
+	JLE      end1274
+	VPBLENDW $0x40, 192(AX), X4, X4
+
+end1274:
+	CMPQ     R8, $0x07
+	JLE      end1275
+	VPBLENDW $0x80, 224(AX), X4, X4
+
+end1275:
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y5
+	VFNMADD231PS   constant67<>+0(SB), Y5, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	PREFETCHT1     8448(BX)
+	PREFETCHT0     1280(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1276
+	VINSERTI128    $0x01, 138(BX), Y2, Y2
+
+end1276:
+	VPXOR          Y3, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       (DI), Y2, Y4
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 18(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1277
+	VINSERTI128    $0x01, 154(BX), Y2, Y2
+
+end1277:
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y4
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1278
+	VBROADCASTI128 70(BX), Y2
+
+end1278:
+	CMPQ        R8, $0x06
+	JLE         end1279
+	VINSERTI128 $0x01, 206(BX), Y2, Y2
+
+end1279:
+	VPXOR          Y3, Y2, Y2
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       128(DI), Y2, Y5
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1280
+	VBROADCASTI128 86(BX), Y2
+
+end1280:
+	CMPQ        R8, $0x06
+	JLE         end1281
+	VINSERTI128 $0x01, 222(BX), Y2, Y2
+
+end1281:
+	VPXOR          Y3, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y5
+	VPUNPCKLDQ     Y5, Y4, Y2
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1282
+	VBROADCASTI128 36(BX), Y4
+
+end1282:
+	CMPQ        R8, $0x05
+	JLE         end1283
+	VINSERTI128 $0x01, 172(BX), Y4, Y4
+
+end1283:
+	VPXOR          Y3, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       64(DI), Y4, Y5
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1284
+	VBROADCASTI128 52(BX), Y4
+
+end1284:
+	CMPQ        R8, $0x05
+	JLE         end1285
+	VINSERTI128 $0x01, 188(BX), Y4, Y4
+
+end1285:
+	VPXOR          Y3, Y4, Y4
+	VPDPBUSD       96(DI), Y4, Y5
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1286
+	VBROADCASTI128 104(BX), Y4
+
+end1286:
+	CMPQ        R8, $0x07
+	JLE         end1287
+	VINSERTI128 $0x01, 240(BX), Y4, Y4
+
+end1287:
+	VPXOR          Y3, Y4, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       192(DI), Y4, Y6
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1288
+	VBROADCASTI128 120(BX), Y4
+
+end1288:
+	CMPQ        R8, $0x07
+	JLE         end1289
+	VINSERTI128 $0x01, 256(BX), Y4, Y4
+
+end1289:
+	VPXOR      Y3, Y4, Y4
+	VPDPBUSD   224(DI), Y4, Y6
+	VPUNPCKLDQ Y6, Y5, Y4
+	VPUNPCKHDQ Y6, Y5, Y5
+	VPADDD     Y5, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y5
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y5, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1290
+	VPBLENDW   $0x02, 32(BX), X4, X4
+
+end1290:
+	CMPQ     R8, $0x02
+	JLE      end1291
+	VPBLENDW $0x04, 64(BX), X4, X4
+
+end1291:
+	CMPQ     R8, $0x03
+	JLE      end1292
+	VPBLENDW $0x08, 96(BX), X4, X4
+
+end1292:
+	CMPQ     R8, $0x04
+	JLE      end1293
+	VPBLENDW $0x10, 128(BX), X4, X4
+
+end1293:
+	CMPQ     R8, $0x05
+	JLE      end1294
+	VPBLENDW $0x20, 160(BX), X4, X4
+
+end1294:
+	CMPQ     R8, $0x06
+	JLE      end1295
+	VPBLENDW $0x40, 192(BX), X4, X4
+
+end1295:
+	CMPQ     R8, $0x07
+	JLE      end1296
+	VPBLENDW $0x80, 224(BX), X4, X4
+
+end1296:
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y5
+	VFNMADD231PS constant67<>+0(SB), Y5, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1254:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1034
-	JMP          end1033
+	DECQ         SI
+	JNZ          loop1251
+	JMP          end1250
 
-constants1031:
-	VMOVUPS constant55<>+0(SB), Y2
-	JMP     start1032
+constants1248:
+	VMOVUPS constant66<>+0(SB), Y3
+	JMP     start1249
 
-end1033:
+end1250:
 	VZEROUPPER
 	RET
 
-DATA constant55<>+0(SB)/8, $0x8080808080808080
-DATA constant55<>+8(SB)/8, $0x8080808080808080
-DATA constant55<>+16(SB)/8, $0x8080808080808080
-DATA constant55<>+24(SB)/8, $0x8080808080808080
-GLOBL constant55<>(SB), RODATA|NOPTR, $32
+DATA constant66<>+0(SB)/8, $0x8080808080808080
+DATA constant66<>+8(SB)/8, $0x8080808080808080
+DATA constant66<>+16(SB)/8, $0x8080808080808080
+DATA constant66<>+24(SB)/8, $0x8080808080808080
+GLOBL constant66<>(SB), RODATA|NOPTR, $32
 
-DATA constant56<>+0(SB)/8, $0x4300000043000000
-DATA constant56<>+8(SB)/8, $0x4300000043000000
-DATA constant56<>+16(SB)/8, $0x4300000043000000
-DATA constant56<>+24(SB)/8, $0x4300000043000000
-GLOBL constant56<>(SB), RODATA|NOPTR, $32
+DATA constant67<>+0(SB)/8, $0x4300000043000000
+DATA constant67<>+8(SB)/8, $0x4300000043000000
+DATA constant67<>+16(SB)/8, $0x4300000043000000
+DATA constant67<>+24(SB)/8, $0x4300000043000000
+GLOBL constant67<>(SB), RODATA|NOPTR, $32
 
 // func panel32SignedAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
@@ -17936,7 +22166,7 @@ TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1059:
+loop1297:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -17971,7 +22201,7 @@ loop1059:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1059
+	JNZ       loop1297
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -17979,18 +22209,18 @@ loop1059:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1060:
+loop1298:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1061:
+loop1299:
 	MOVQ lines+48(FP), R10
 
-loop1062:
+loop1300:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1062
+	JNZ          loop1300
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -18015,9 +22245,9 @@ loop1062:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant56<>+0(SB), Z6
+	VBROADCASTSS constant67<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
-	VBROADCASTSS constant55<>+0(SB), Z10
+	VBROADCASTSS constant66<>+0(SB), Z10
 	VXORPS       Z10, Z3, Z3
 	VXORPS       Z10, Z1, Z1
 	VXORPS       Z10, Z4, Z4
@@ -18050,9 +22280,9 @@ loop1062:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant56<>+0(SB), Z16
+	VBROADCASTSS constant67<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
-	VBROADCASTSS constant55<>+0(SB), Z20
+	VBROADCASTSS constant66<>+0(SB), Z20
 	VXORPS       Z20, Z13, Z13
 	VXORPS       Z20, Z11, Z11
 	VXORPS       Z20, Z14, Z14
@@ -18073,7 +22303,7 @@ loop1062:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1063:
+loop1301:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -18120,10 +22350,10 @@ loop1063:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1063
+	JNZ          loop1301
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1061
+	JNZ          loop1299
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -18131,548 +22361,1004 @@ loop1063:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1060
+	JNZ          loop1298
 	VZEROUPPER
 	RET
 
-// func streamIQ4NLAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-40
-	JMP constants1064
+TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-64
+	JMP constants1302
 
-start1065:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1303:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1067:
-	MOVQ   x+8(FP), BX
+loop1305:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1069
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1307
 
-loop1068:
+loop1306:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 16(AX), X1, X1
-	VPBLENDW       $0x04, 32(AX), X1, X1
-	VPBLENDW       $0x08, 48(AX), X1, X1
-	VPBLENDW       $0x10, 64(AX), X1, X1
-	VPBLENDW       $0x20, 80(AX), X1, X1
-	VPBLENDW       $0x40, 96(AX), X1, X1
-	VPBLENDW       $0x80, 112(AX), X1, X1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTI128 2(AX), Y5
-	VINSERTI128    $0x01, 74(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+	VBROADCASTI128 2(AX), Y2
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (BX), Y6, Y7
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       32(BX), Y5, Y7
-	VBROADCASTI128 20(AX), Y5
-	VINSERTI128    $0x01, 92(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       64(BX), Y6, Y8
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       96(BX), Y5, Y8
-	VBROADCASTI128 38(AX), Y5
-	VINSERTI128    $0x01, 110(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y7
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 2(BX), Y4
+	VINSERTI128    $0x01, 74(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPXOR          Y6, Y8, Y8
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(BX), Y6, Y9
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       160(BX), Y5, Y9
-	VBROADCASTI128 56(AX), Y5
-	VINSERTI128    $0x01, 128(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+	VPDPBUSD       (DI), Y8, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y9
+	VBROADCASTI128 38(AX), Y2
+	VINSERTI128    $0x01, 110(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y4, Y8
+	VBROADCASTI128 38(BX), Y4
+	VINSERTI128    $0x01, 110(BX), Y4, Y4
+	VPAND          Y4, Y3, Y10
+	VPSHUFB        Y10, Y5, Y10
+	VPXOR          Y6, Y10, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y10, Y11
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y8
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y11
+	VPUNPCKLDQ     Y8, Y7, Y2
+	VPUNPCKHDQ     Y8, Y7, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y11, Y9, Y4
+	VPUNPCKHDQ     Y11, Y9, Y7
+	VPADDD         Y7, Y4, Y4
+	VBROADCASTI128 20(AX), Y7
+	VINSERTI128    $0x01, 92(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPXOR          Y6, Y8, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y8, Y9
+	VBROADCASTI128 20(BX), Y8
+	VINSERTI128    $0x01, 92(BX), Y8, Y8
+	VPAND          Y8, Y3, Y10
+	VPSHUFB        Y10, Y5, Y10
+	VPXOR          Y6, Y10, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y10, Y11
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VPDPBUSD       96(DI), Y7, Y9
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VPDPBUSD       96(DI), Y7, Y11
+	VBROADCASTI128 56(AX), Y7
+	VINSERTI128    $0x01, 128(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPXOR          Y6, Y8, Y8
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       192(BX), Y6, Y10
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       224(BX), Y5, Y10
-	VPUNPCKLDQ     Y8, Y7, Y5
-	VPUNPCKHDQ     Y8, Y7, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLDQ     Y10, Y9, Y6
-	VPUNPCKHDQ     Y10, Y9, Y7
-	VPADDD         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        288(BX), Y6
-	VFNMADD231PS   constant56<>+0(SB), Y6, Y5
-	VMULPS         Y1, Y5, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPDPBUSD       192(DI), Y8, Y10
+	VBROADCASTI128 56(BX), Y8
+	VINSERTI128    $0x01, 128(BX), Y8, Y8
+	VPAND          Y8, Y3, Y12
+	VPSHUFB        Y12, Y5, Y12
+	VPXOR          Y6, Y12, Y12
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       192(DI), Y12, Y13
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VPDPBUSD       224(DI), Y7, Y10
+	VPSRLD         $0x04, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VPDPBUSD       224(DI), Y7, Y13
+	VPUNPCKLDQ     Y10, Y9, Y7
+	VPUNPCKHDQ     Y10, Y9, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y13, Y11, Y8
+	VPUNPCKHDQ     Y13, Y11, Y9
+	VPADDD         Y9, Y8, Y8
+	VPUNPCKLDQ     Y7, Y2, Y9
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDD         Y2, Y9, Y2
+	VPUNPCKLDQ     Y8, Y4, Y7
+	VPUNPCKHDQ     Y8, Y4, Y4
+	VPADDD         Y4, Y7, Y4
+	VMOVDQU        (AX), X7
+	VPBLENDW       $0x02, 16(AX), X7, X7
+	VPBLENDW       $0x04, 32(AX), X7, X7
+	VPBLENDW       $0x08, 48(AX), X7, X7
+	VPBLENDW       $0x10, 64(AX), X7, X7
+	VPBLENDW       $0x20, 80(AX), X7, X7
+	VPBLENDW       $0x40, 96(AX), X7, X7
+	VPBLENDW       $0x80, 112(AX), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMOVDQU        (BX), X8
+	VPBLENDW       $0x02, 16(BX), X8, X8
+	VPBLENDW       $0x04, 32(BX), X8, X8
+	VPBLENDW       $0x08, 48(BX), X8, X8
+	VPBLENDW       $0x10, 64(BX), X8, X8
+	VPBLENDW       $0x20, 80(BX), X8, X8
+	VPBLENDW       $0x40, 96(BX), X8, X8
+	VPBLENDW       $0x80, 112(BX), X8, X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y9
+	VFNMADD231PS   constant67<>+0(SB), Y9, Y2
+	VMULPS         Y7, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000090, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1068
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant67<>+0(SB), Y2, Y4
+	VMULPS         Y8, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000090, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1306
 
-end1069:
-	TESTQ      SI, SI
-	JZ         end1070
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end1071
-	VPBLENDW   $0x02, 16(AX), X1, X1
+end1307:
+	TESTQ          R8, R8
+	JZ             end1308
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x12, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1309
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1071:
-	CMPQ     SI, $0x02
-	JLE      end1072
-	VPBLENDW $0x04, 32(AX), X1, X1
-
-end1072:
-	CMPQ     SI, $0x03
-	JLE      end1073
-	VPBLENDW $0x08, 48(AX), X1, X1
-
-end1073:
-	CMPQ     SI, $0x04
-	JLE      end1074
-	VPBLENDW $0x10, 64(AX), X1, X1
-
-end1074:
-	CMPQ     SI, $0x05
-	JLE      end1075
-	VPBLENDW $0x20, 80(AX), X1, X1
-
-end1075:
-	CMPQ     SI, $0x06
-	JLE      end1076
-	VPBLENDW $0x40, 96(AX), X1, X1
-
-end1076:
-	CMPQ     SI, $0x07
-	JLE      end1077
-	VPBLENDW $0x80, 112(AX), X1, X1
-
-end1077:
-	VCVTPH2PS      X1, Y1
-	VPXOR          Y5, Y5, Y5
-	VBROADCASTI128 2(AX), Y5
-	CMPQ           SI, $0x04
-	JLE            end1078
-	VINSERTI128    $0x01, 74(AX), Y5, Y5
-
-end1078:
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+end1309:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (BX), Y6, Y7
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       32(BX), Y5, Y7
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x01
-	JLE            end1079
-	VBROADCASTI128 20(AX), Y5
+	VPDPBUSD       (DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1310
+	VBROADCASTI128 38(AX), Y2
 
-end1079:
-	CMPQ        SI, $0x05
-	JLE         end1080
-	VINSERTI128 $0x01, 92(AX), Y5, Y5
+end1310:
+	CMPQ        R8, $0x06
+	JLE         end1311
+	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1080:
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+end1311:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       64(BX), Y6, Y8
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       96(BX), Y5, Y8
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x02
-	JLE            end1081
-	VBROADCASTI128 38(AX), Y5
+	VPDPBUSD       128(DI), Y4, Y8
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y8
+	VPUNPCKLDQ     Y8, Y7, Y2
+	VPUNPCKHDQ     Y8, Y7, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1312
+	VBROADCASTI128 20(AX), Y4
 
-end1081:
-	CMPQ        SI, $0x06
-	JLE         end1082
-	VINSERTI128 $0x01, 110(AX), Y5, Y5
+end1312:
+	CMPQ        R8, $0x05
+	JLE         end1313
+	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1082:
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(BX), Y6, Y9
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       160(BX), Y5, Y9
-	VPXOR          Y5, Y5, Y5
-	CMPQ           SI, $0x03
-	JLE            end1083
-	VBROADCASTI128 56(AX), Y5
+end1313:
+	VPAND          Y4, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
+	VPDPBUSD       96(DI), Y4, Y8
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1314
+	VBROADCASTI128 56(AX), Y4
 
-end1083:
-	CMPQ        SI, $0x07
-	JLE         end1084
-	VINSERTI128 $0x01, 128(AX), Y5, Y5
+end1314:
+	CMPQ        R8, $0x07
+	JLE         end1315
+	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1084:
-	VPAND        Y5, Y2, Y6
-	VPSHUFB      Y6, Y3, Y6
-	VPXOR        Y4, Y6, Y6
-	VXORPS       Y10, Y10, Y10
-	VPDPBUSD     192(BX), Y6, Y10
-	VPSRLD       $0x04, Y5, Y5
-	VPAND        Y5, Y2, Y5
-	VPSHUFB      Y5, Y3, Y5
-	VPXOR        Y4, Y5, Y5
-	VPDPBUSD     224(BX), Y5, Y10
-	VPUNPCKLDQ   Y8, Y7, Y5
-	VPUNPCKHDQ   Y8, Y7, Y6
-	VPADDD       Y6, Y5, Y5
-	VPUNPCKLDQ   Y10, Y9, Y6
-	VPUNPCKHDQ   Y10, Y9, Y7
-	VPADDD       Y7, Y6, Y6
-	VPUNPCKLQDQ  Y6, Y5, Y7
-	VPUNPCKHQDQ  Y6, Y5, Y5
-	VPADDD       Y5, Y7, Y5
-	VCVTDQ2PS    Y5, Y5
-	VMOVUPS      288(BX), Y6
-	VFNMADD231PS constant56<>+0(SB), Y6, Y5
-	VMULPS       Y1, Y5, Y5
-	VFMADD132PS  256(BX), Y0, Y5
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y5, Y0, Y0
-	IMUL3Q       $0x12, SI, SI
-	ADDQ         SI, AX
+end1315:
+	VPAND      Y4, Y3, Y7
+	VPSHUFB    Y7, Y5, Y7
+	VPXOR      Y6, Y7, Y7
+	VXORPS     Y9, Y9, Y9
+	VPDPBUSD   192(DI), Y7, Y9
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    Y4, Y5, Y4
+	VPXOR      Y6, Y4, Y4
+	VPDPBUSD   224(DI), Y4, Y9
+	VPUNPCKLDQ Y9, Y8, Y4
+	VPUNPCKHDQ Y9, Y8, Y7
+	VPADDD     Y7, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y7
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y7, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1316
+	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1070:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1316:
+	CMPQ     R8, $0x02
+	JLE      end1317
+	VPBLENDW $0x04, 32(AX), X4, X4
+
+end1317:
+	CMPQ     R8, $0x03
+	JLE      end1318
+	VPBLENDW $0x08, 48(AX), X4, X4
+
+end1318:
+	CMPQ     R8, $0x04
+	JLE      end1319
+	VPBLENDW $0x10, 64(AX), X4, X4
+
+end1319:
+	CMPQ     R8, $0x05
+	JLE      end1320
+	VPBLENDW $0x20, 80(AX), X4, X4
+
+end1320:
+	CMPQ     R8, $0x06
+	JLE      end1321
+	VPBLENDW $0x40, 96(AX), X4, X4
+
+end1321:
+	CMPQ     R8, $0x07
+	JLE      end1322
+	VPBLENDW $0x80, 112(AX), X4, X4
+
+end1322:
+	VCVTPH2PS      X4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant67<>+0(SB), Y7, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 2(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1323
+	VINSERTI128    $0x01, 74(BX), Y2, Y2
+
+end1323:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1324
+	VBROADCASTI128 38(BX), Y2
+
+end1324:
+	CMPQ        R8, $0x06
+	JLE         end1325
+	VINSERTI128 $0x01, 110(BX), Y2, Y2
+
+end1325:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y4, Y8
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y8
+	VPUNPCKLDQ     Y8, Y7, Y2
+	VPUNPCKHDQ     Y8, Y7, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1326
+	VBROADCASTI128 20(BX), Y4
+
+end1326:
+	CMPQ        R8, $0x05
+	JLE         end1327
+	VINSERTI128 $0x01, 92(BX), Y4, Y4
+
+end1327:
+	VPAND          Y4, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
+	VPDPBUSD       96(DI), Y4, Y8
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1328
+	VBROADCASTI128 56(BX), Y4
+
+end1328:
+	CMPQ        R8, $0x07
+	JLE         end1329
+	VINSERTI128 $0x01, 128(BX), Y4, Y4
+
+end1329:
+	VPAND      Y4, Y3, Y7
+	VPSHUFB    Y7, Y5, Y7
+	VPXOR      Y6, Y7, Y7
+	VXORPS     Y9, Y9, Y9
+	VPDPBUSD   192(DI), Y7, Y9
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    Y4, Y5, Y4
+	VPXOR      Y6, Y4, Y4
+	VPDPBUSD   224(DI), Y4, Y9
+	VPUNPCKLDQ Y9, Y8, Y4
+	VPUNPCKHDQ Y9, Y8, Y7
+	VPADDD     Y7, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y7
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y7, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1330
+	VPBLENDW   $0x02, 16(BX), X4, X4
+
+end1330:
+	CMPQ     R8, $0x02
+	JLE      end1331
+	VPBLENDW $0x04, 32(BX), X4, X4
+
+end1331:
+	CMPQ     R8, $0x03
+	JLE      end1332
+	VPBLENDW $0x08, 48(BX), X4, X4
+
+end1332:
+	CMPQ     R8, $0x04
+	JLE      end1333
+	VPBLENDW $0x10, 64(BX), X4, X4
+
+end1333:
+	CMPQ     R8, $0x05
+	JLE      end1334
+	VPBLENDW $0x20, 80(BX), X4, X4
+
+end1334:
+	CMPQ     R8, $0x06
+	JLE      end1335
+	VPBLENDW $0x40, 96(BX), X4, X4
+
+end1335:
+	CMPQ     R8, $0x07
+	JLE      end1336
+	VPBLENDW $0x80, 112(BX), X4, X4
+
+end1336:
+	VCVTPH2PS    X4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y7
+	VFNMADD231PS constant67<>+0(SB), Y7, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1308:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1067
-	JMP          end1066
+	DECQ         SI
+	JNZ          loop1305
+	JMP          end1304
 
-constants1064:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant31<>+0(SB), Y3
-	VMOVUPS constant55<>+0(SB), Y4
-	JMP     start1065
+constants1302:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant31<>+0(SB), Y5
+	VMOVUPS constant66<>+0(SB), Y6
+	JMP     start1303
 
-end1066:
+end1304:
 	VZEROUPPER
 	RET
 
-// func streamMXFP4AVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
-TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-40
-	JMP constants1085
+TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-64
+	JMP constants1337
 
-start1086:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1338:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1088:
-	MOVQ   x+8(FP), BX
+loop1340:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1090
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1342
 
-loop1089:
+loop1341:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPBLENDW       $0x02, 15(AX), X1, X1
-	VPBLENDW       $0x04, 30(AX), X1, X1
-	VPBLENDW       $0x08, 45(AX), X1, X1
-	VPBLENDW       $0x10, 60(AX), X1, X1
-	VPBLENDW       $0x20, 75(AX), X1, X1
-	VPBLENDW       $0x40, 90(AX), X1, X1
-	VPBLENDW       $0x80, 105(AX), X1, X1
-	VPMOVZXWD      X1, Y1
-	VPAND          constant32<>+0(SB), Y1, Y1
-	VPSUBD         constant33<>+0(SB), Y1, Y4
-	VPSLLD         $0x17, Y4, Y4
-	VPADDD         constant33<>+0(SB), Y1, Y1
-	VPSLLD         $0x15, Y1, Y1
-	VPMAXSD        Y4, Y1, Y1
-	VBROADCASTI128 1(AX), Y4
-	VINSERTI128    $0x01, 69(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
+	VBROADCASTI128 1(AX), Y2
+	VINSERTI128    $0x01, 69(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       (BX), Y5, Y6
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       32(BX), Y4, Y6
-	VBROADCASTI128 18(AX), Y4
-	VINSERTI128    $0x01, 86(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       64(BX), Y5, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       96(BX), Y4, Y7
-	VBROADCASTI128 35(AX), Y4
-	VINSERTI128    $0x01, 103(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
+	VPDPBUSD       (DI), Y4, Y6
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 1(BX), Y4
+	VINSERTI128    $0x01, 69(BX), Y4, Y4
+	VPAND          Y4, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       128(BX), Y5, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       160(BX), Y4, Y8
-	VBROADCASTI128 52(AX), Y4
-	VINSERTI128    $0x01, 120(AX), Y4, Y4
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
+	VPDPBUSD       (DI), Y7, Y8
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       32(DI), Y2, Y8
+	VBROADCASTI128 35(AX), Y2
+	VINSERTI128    $0x01, 103(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VBROADCASTI128 35(BX), Y4
+	VINSERTI128    $0x01, 103(BX), Y4, Y4
+	VPAND          Y4, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(DI), Y9, Y10
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       160(DI), Y2, Y10
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y10, Y8, Y4
+	VPUNPCKHDQ     Y10, Y8, Y6
+	VPADDD         Y6, Y4, Y4
+	VBROADCASTI128 18(AX), Y6
+	VINSERTI128    $0x01, 86(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VBROADCASTI128 18(BX), Y7
+	VINSERTI128    $0x01, 86(BX), Y7, Y7
+	VPAND          Y7, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       64(DI), Y9, Y10
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPDPBUSD       96(DI), Y6, Y8
+	VPSRLD         $0x04, Y7, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPDPBUSD       96(DI), Y6, Y10
+	VBROADCASTI128 52(AX), Y6
+	VINSERTI128    $0x01, 120(AX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       192(BX), Y5, Y9
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       224(BX), Y4, Y9
-	VPUNPCKLDQ     Y7, Y6, Y4
-	VPUNPCKHDQ     Y7, Y6, Y5
-	VPADDD         Y5, Y4, Y4
-	VPUNPCKLDQ     Y9, Y8, Y5
-	VPUNPCKHDQ     Y9, Y8, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLQDQ    Y5, Y4, Y6
-	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPDPBUSD       192(DI), Y7, Y9
+	VBROADCASTI128 52(BX), Y7
+	VINSERTI128    $0x01, 120(BX), Y7, Y7
+	VPAND          Y7, Y3, Y11
+	VPSHUFB        Y11, Y5, Y11
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       192(DI), Y11, Y12
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPDPBUSD       224(DI), Y6, Y9
+	VPSRLD         $0x04, Y7, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPDPBUSD       224(DI), Y6, Y12
+	VPUNPCKLDQ     Y9, Y8, Y6
+	VPUNPCKHDQ     Y9, Y8, Y7
+	VPADDD         Y7, Y6, Y6
+	VPUNPCKLDQ     Y12, Y10, Y7
+	VPUNPCKHDQ     Y12, Y10, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y6, Y2, Y8
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPUNPCKLDQ     Y7, Y4, Y6
+	VPUNPCKHDQ     Y7, Y4, Y4
 	VPADDD         Y4, Y6, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMOVUPS        288(BX), Y5
-	VFNMADD231PS   constant36<>+0(SB), Y5, Y4
-	VMULPS         Y1, Y4, Y4
-	VFMADD231PS    256(BX), Y4, Y0
+	VMOVDQU        (AX), X6
+	VPBLENDW       $0x02, 15(AX), X6, X6
+	VPBLENDW       $0x04, 30(AX), X6, X6
+	VPBLENDW       $0x08, 45(AX), X6, X6
+	VPBLENDW       $0x10, 60(AX), X6, X6
+	VPBLENDW       $0x20, 75(AX), X6, X6
+	VPBLENDW       $0x40, 90(AX), X6, X6
+	VPBLENDW       $0x80, 105(AX), X6, X6
+	VPMOVZXWD      X6, Y6
+	VPAND          constant32<>+0(SB), Y6, Y6
+	VPSUBD         constant33<>+0(SB), Y6, Y7
+	VPSLLD         $0x17, Y7, Y7
+	VPADDD         constant33<>+0(SB), Y6, Y6
+	VPSLLD         $0x15, Y6, Y6
+	VPMAXSD        Y7, Y6, Y6
+	VMOVDQU        (BX), X7
+	VPBLENDW       $0x02, 15(BX), X7, X7
+	VPBLENDW       $0x04, 30(BX), X7, X7
+	VPBLENDW       $0x08, 45(BX), X7, X7
+	VPBLENDW       $0x10, 60(BX), X7, X7
+	VPBLENDW       $0x20, 75(BX), X7, X7
+	VPBLENDW       $0x40, 90(BX), X7, X7
+	VPBLENDW       $0x80, 105(BX), X7, X7
+	VPMOVZXWD      X7, Y7
+	VPAND          constant32<>+0(SB), Y7, Y7
+	VPSUBD         constant33<>+0(SB), Y7, Y8
+	VPSLLD         $0x17, Y8, Y8
+	VPADDD         constant33<>+0(SB), Y7, Y7
+	VPSLLD         $0x15, Y7, Y7
+	VPMAXSD        Y8, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y8
+	VFNMADD231PS   constant36<>+0(SB), Y8, Y2
+	VMULPS         Y6, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1089
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y4
+	VMULPS         Y7, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000088, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1341
 
-end1090:
-	TESTQ      SI, SI
-	JZ         end1091
-	PREFETCHT1 8192(AX)
-	PREFETCHT0 1024(AX)
-	PREFETCHT1 8256(AX)
-	PREFETCHT0 1088(AX)
-	PREFETCHT1 8320(AX)
-	PREFETCHT0 1152(AX)
-	VMOVDQU    (AX), X1
-	CMPQ       SI, $0x01
-	JLE        end1092
-	VPBLENDW   $0x02, 15(AX), X1, X1
+end1342:
+	TESTQ          R8, R8
+	JZ             end1343
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x11, R8, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 1(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1344
+	VINSERTI128    $0x01, 69(AX), Y2, Y2
 
-end1092:
-	CMPQ     SI, $0x02
-	JLE      end1093
-	VPBLENDW $0x04, 30(AX), X1, X1
-
-end1093:
-	CMPQ     SI, $0x03
-	JLE      end1094
-	VPBLENDW $0x08, 45(AX), X1, X1
-
-end1094:
-	CMPQ     SI, $0x04
-	JLE      end1095
-	VPBLENDW $0x10, 60(AX), X1, X1
-
-end1095:
-	CMPQ     SI, $0x05
-	JLE      end1096
-	VPBLENDW $0x20, 75(AX), X1, X1
-
-end1096:
-	CMPQ     SI, $0x06
-	JLE      end1097
-	VPBLENDW $0x40, 90(AX), X1, X1
-
-end1097:
-	CMPQ     SI, $0x07
-	JLE      end1098
-	VPBLENDW $0x80, 105(AX), X1, X1
-
-end1098:
-	VPMOVZXWD      X1, Y1
-	VPAND          constant32<>+0(SB), Y1, Y1
-	VPSUBD         constant33<>+0(SB), Y1, Y4
-	VPSLLD         $0x17, Y4, Y4
-	VPADDD         constant33<>+0(SB), Y1, Y1
-	VPSLLD         $0x15, Y1, Y1
-	VPMAXSD        Y4, Y1, Y1
-	VPXOR          Y4, Y4, Y4
-	VBROADCASTI128 1(AX), Y4
-	CMPQ           SI, $0x04
-	JLE            end1099
-	VINSERTI128    $0x01, 69(AX), Y4, Y4
-
-end1099:
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
+end1344:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       (BX), Y5, Y6
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       32(BX), Y4, Y6
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x01
-	JLE            end1100
+	VPDPBUSD       (DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1345
+	VBROADCASTI128 35(AX), Y2
+
+end1345:
+	CMPQ        R8, $0x06
+	JLE         end1346
+	VINSERTI128 $0x01, 103(AX), Y2, Y2
+
+end1346:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1347
 	VBROADCASTI128 18(AX), Y4
 
-end1100:
-	CMPQ        SI, $0x05
-	JLE         end1101
+end1347:
+	CMPQ        R8, $0x05
+	JLE         end1348
 	VINSERTI128 $0x01, 86(AX), Y4, Y4
 
-end1101:
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
+end1348:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       64(BX), Y5, Y7
+	VPDPBUSD       64(DI), Y6, Y7
 	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       96(BX), Y4, Y7
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x02
-	JLE            end1102
-	VBROADCASTI128 35(AX), Y4
-
-end1102:
-	CMPQ        SI, $0x06
-	JLE         end1103
-	VINSERTI128 $0x01, 103(AX), Y4, Y4
-
-end1103:
-	VPAND          Y4, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       128(BX), Y5, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y2, Y4
-	VPSHUFB        Y4, Y3, Y4
-	VPDPBUSD       160(BX), Y4, Y8
-	VPXOR          Y4, Y4, Y4
-	CMPQ           SI, $0x03
-	JLE            end1104
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPDPBUSD       96(DI), Y4, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1349
 	VBROADCASTI128 52(AX), Y4
 
-end1104:
-	CMPQ        SI, $0x07
-	JLE         end1105
+end1349:
+	CMPQ        R8, $0x07
+	JLE         end1350
 	VINSERTI128 $0x01, 120(AX), Y4, Y4
 
-end1105:
-	VPAND        Y4, Y2, Y5
-	VPSHUFB      Y5, Y3, Y5
-	VXORPS       Y9, Y9, Y9
-	VPDPBUSD     192(BX), Y5, Y9
-	VPSRLD       $0x04, Y4, Y4
-	VPAND        Y4, Y2, Y4
-	VPSHUFB      Y4, Y3, Y4
-	VPDPBUSD     224(BX), Y4, Y9
-	VPUNPCKLDQ   Y7, Y6, Y4
-	VPUNPCKHDQ   Y7, Y6, Y5
-	VPADDD       Y5, Y4, Y4
-	VPUNPCKLDQ   Y9, Y8, Y5
-	VPUNPCKHDQ   Y9, Y8, Y6
-	VPADDD       Y6, Y5, Y5
-	VPUNPCKLQDQ  Y5, Y4, Y6
-	VPUNPCKHQDQ  Y5, Y4, Y4
-	VPADDD       Y4, Y6, Y4
-	VCVTDQ2PS    Y4, Y4
-	VMOVUPS      288(BX), Y5
-	VFNMADD231PS constant36<>+0(SB), Y5, Y4
-	VMULPS       Y1, Y4, Y4
-	VFMADD132PS  256(BX), Y0, Y4
-	MOVQ         SI, DI
-	NEGQ         DI
-	LEAQ         constant0<>+0(SB), BX
-	LEAQ         32(BX)(DI*4), BX
-	VMOVUPS      (BX), Y1
-	VBLENDVPS    Y1, Y4, Y0, Y0
-	IMUL3Q       $0x11, SI, SI
-	ADDQ         SI, AX
+end1350:
+	VPAND      Y4, Y3, Y6
+	VPSHUFB    Y6, Y5, Y6
+	VXORPS     Y8, Y8, Y8
+	VPDPBUSD   192(DI), Y6, Y8
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    Y4, Y5, Y4
+	VPDPBUSD   224(DI), Y4, Y8
+	VPUNPCKLDQ Y8, Y7, Y4
+	VPUNPCKHDQ Y8, Y7, Y6
+	VPADDD     Y6, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y6
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y6, Y2
+	VMOVDQU    (AX), X4
+	CMPQ       R8, $0x01
+	JLE        end1351
+	VPBLENDW   $0x02, 15(AX), X4, X4
 
-end1091:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1351:
+	CMPQ     R8, $0x02
+	JLE      end1352
+	VPBLENDW $0x04, 30(AX), X4, X4
+
+end1352:
+	CMPQ     R8, $0x03
+	JLE      end1353
+	VPBLENDW $0x08, 45(AX), X4, X4
+
+end1353:
+	CMPQ     R8, $0x04
+	JLE      end1354
+	VPBLENDW $0x10, 60(AX), X4, X4
+
+end1354:
+	CMPQ     R8, $0x05
+	JLE      end1355
+	VPBLENDW $0x20, 75(AX), X4, X4
+
+end1355:
+	CMPQ     R8, $0x06
+	JLE      end1356
+	VPBLENDW $0x40, 90(AX), X4, X4
+
+end1356:
+	CMPQ     R8, $0x07
+	JLE      end1357
+	VPBLENDW $0x80, 105(AX), X4, X4
+
+end1357:
+	VPMOVZXWD      X4, Y4
+	VPAND          constant32<>+0(SB), Y4, Y4
+	VPSUBD         constant33<>+0(SB), Y4, Y6
+	VPSLLD         $0x17, Y6, Y6
+	VPADDD         constant33<>+0(SB), Y4, Y4
+	VPSLLD         $0x15, Y4, Y4
+	VPMAXSD        Y6, Y4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   constant36<>+0(SB), Y6, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 1(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1358
+	VINSERTI128    $0x01, 69(BX), Y2, Y2
+
+end1358:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       32(DI), Y2, Y6
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1359
+	VBROADCASTI128 35(BX), Y2
+
+end1359:
+	CMPQ        R8, $0x06
+	JLE         end1360
+	VINSERTI128 $0x01, 103(BX), Y2, Y2
+
+end1360:
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       128(DI), Y4, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPDPBUSD       160(DI), Y2, Y7
+	VPUNPCKLDQ     Y7, Y6, Y2
+	VPUNPCKHDQ     Y7, Y6, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x01
+	JLE            end1361
+	VBROADCASTI128 18(BX), Y4
+
+end1361:
+	CMPQ        R8, $0x05
+	JLE         end1362
+	VINSERTI128 $0x01, 86(BX), Y4, Y4
+
+end1362:
+	VPAND          Y4, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       64(DI), Y6, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          Y4, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPDPBUSD       96(DI), Y4, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R8, $0x03
+	JLE            end1363
+	VBROADCASTI128 52(BX), Y4
+
+end1363:
+	CMPQ        R8, $0x07
+	JLE         end1364
+	VINSERTI128 $0x01, 120(BX), Y4, Y4
+
+end1364:
+	VPAND      Y4, Y3, Y6
+	VPSHUFB    Y6, Y5, Y6
+	VXORPS     Y8, Y8, Y8
+	VPDPBUSD   192(DI), Y6, Y8
+	VPSRLD     $0x04, Y4, Y4
+	VPAND      Y4, Y3, Y4
+	VPSHUFB    Y4, Y5, Y4
+	VPDPBUSD   224(DI), Y4, Y8
+	VPUNPCKLDQ Y8, Y7, Y4
+	VPUNPCKHDQ Y8, Y7, Y6
+	VPADDD     Y6, Y4, Y4
+	VPUNPCKLDQ Y4, Y2, Y6
+	VPUNPCKHDQ Y4, Y2, Y2
+	VPADDD     Y2, Y6, Y2
+	VMOVDQU    (BX), X4
+	CMPQ       R8, $0x01
+	JLE        end1365
+	VPBLENDW   $0x02, 15(BX), X4, X4
+
+end1365:
+	CMPQ     R8, $0x02
+	JLE      end1366
+	VPBLENDW $0x04, 30(BX), X4, X4
+
+end1366:
+	CMPQ     R8, $0x03
+	JLE      end1367
+	VPBLENDW $0x08, 45(BX), X4, X4
+
+end1367:
+	CMPQ     R8, $0x04
+	JLE      end1368
+	VPBLENDW $0x10, 60(BX), X4, X4
+
+end1368:
+	CMPQ     R8, $0x05
+	JLE      end1369
+	VPBLENDW $0x20, 75(BX), X4, X4
+
+end1369:
+	CMPQ     R8, $0x06
+	JLE      end1370
+	VPBLENDW $0x40, 90(BX), X4, X4
+
+end1370:
+	CMPQ     R8, $0x07
+	JLE      end1371
+	VPBLENDW $0x80, 105(BX), X4, X4
+
+end1371:
+	VPMOVZXWD    X4, Y4
+	VPAND        constant32<>+0(SB), Y4, Y4
+	VPSUBD       constant33<>+0(SB), Y4, Y6
+	VPSLLD       $0x17, Y6, Y6
+	VPADDD       constant33<>+0(SB), Y4, Y4
+	VPSLLD       $0x15, Y4, Y4
+	VPMAXSD      Y6, Y4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y4
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1343:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1088
-	JMP          end1087
+	DECQ         SI
+	JNZ          loop1340
+	JMP          end1339
 
-constants1085:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1086
+constants1337:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start1338
 
-end1087:
+end1339:
 	VZEROUPPER
 	RET
 
@@ -18682,7 +23368,7 @@ TEXT ·panel32Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1106:
+loop1372:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -18717,7 +23403,7 @@ loop1106:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1106
+	JNZ       loop1372
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -18725,18 +23411,18 @@ loop1106:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1107:
+loop1373:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1108:
+loop1374:
 	MOVQ lines+48(FP), R10
 
-loop1109:
+loop1375:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1109
+	JNZ          loop1375
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -18801,7 +23487,7 @@ loop1109:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1110:
+loop1376:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -18848,10 +23534,10 @@ loop1110:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1110
+	JNZ          loop1376
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1108
+	JNZ          loop1374
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -18859,143 +23545,247 @@ loop1110:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1107
+	JNZ          loop1373
 	VZEROUPPER
 	RET
 
-// func streamQ2KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-40
-	JMP constants1111
+TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-64
+	JMP constants1377
 
-start1112:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1378:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1114:
-	MOVQ   x+8(FP), BX
+loop1380:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1116
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1382
 
-loop1115:
+loop1381:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
-	VPMOVZXWD      (AX), Y1
-	VPAND          constant37<>+0(SB), Y1, Y2
-	VPSRLD         $0x04, Y1, Y1
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VPBROADCASTD   80(AX), X4
-	VCVTPH2PS      X4, Y4
-	VMOVSLDUP      Y4, Y5
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y5, Y2, Y2
-	VMOVSHDUP      Y4, Y4
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y4, Y1, Y1
-	VPMOVZXWD      (AX), Y4
-	VPSRLD         $0x08, Y4, Y5
+	VBROADCASTI128 16(AX), Y2
+	VINSERTI128    $0x01, 48(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 16(BX), Y4
+	VINSERTI128    $0x01, 48(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y6, Y7
+	VPSRLD         $0x04, Y2, Y6
+	VPAND          Y6, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y6, Y8
+	VPSRLD         $0x04, Y4, Y6
+	VPAND          Y6, Y3, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(DI), Y6, Y9
+	VPUNPCKLDQ     Y8, Y5, Y6
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y9, Y7, Y6
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	VPSRLD         $0x02, Y2, Y7
+	VPAND          Y7, Y3, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VPSRLD         $0x02, Y4, Y7
+	VPAND          Y7, Y3, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y7, Y9
+	VPSRLD         $0x06, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       192(DI), Y2, Y7
+	VPSRLD         $0x06, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       192(DI), Y2, Y4
+	VPUNPCKLDQ     Y7, Y8, Y2
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VPADDD         Y7, Y2, Y2
+	VPUNPCKLDQ     Y4, Y9, Y7
+	VPUNPCKHDQ     Y4, Y9, Y4
+	VPADDD         Y4, Y7, Y4
+	VPUNPCKLDQ     Y2, Y5, Y7
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y4, Y6, Y5
+	VPUNPCKHDQ     Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y4
+	VPMOVZXWD      (AX), Y5
+	VPAND          constant37<>+0(SB), Y5, Y6
+	VPSRLD         $0x04, Y5, Y5
 	VPAND          constant37<>+0(SB), Y5, Y5
-	VPSRLD         $0x0c, Y4, Y4
-	VPAND          constant37<>+0(SB), Y4, Y4
-	VPBROADCASTD   80(AX), X6
-	VCVTPH2PS      X6, Y6
-	VMOVSLDUP      Y6, Y7
+	VPBROADCASTD   80(AX), X7
+	VCVTPH2PS      X7, Y7
+	VMOVSLDUP      Y7, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VMOVSHDUP      Y7, Y7
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         Y7, Y5, Y5
-	VMOVSHDUP      Y6, Y6
+	VPMOVZXWD      (BX), Y7
+	VPAND          constant37<>+0(SB), Y7, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPBROADCASTD   80(BX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVUPS        320(DI), Y6
+	VFNMADD231PS   Y5, Y6, Y2
+	VBROADCASTI128 32(AX), Y5
+	VINSERTI128    $0x01, 64(AX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       32(DI), Y6, Y9
 	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y6, Y4, Y4
-	VBROADCASTI128 16(AX), Y6
-	VINSERTI128    $0x01, 48(AX), Y6, Y6
+	VMULPS         Y8, Y4, Y4
+	VMOVUPS        320(DI), Y6
+	VFNMADD231PS   Y7, Y6, Y4
+	VBROADCASTI128 32(BX), Y6
+	VINSERTI128    $0x01, 64(BX), Y6, Y6
 	VPAND          Y6, Y3, Y7
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (BX), Y7, Y8
-	VPSRLD         $0x02, Y6, Y7
-	VPAND          Y7, Y3, Y7
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       64(BX), Y7, Y9
-	VPSRLD         $0x04, Y6, Y7
+	VPDPBUSD       32(DI), Y7, Y8
+	VPSRLD         $0x04, Y5, Y7
 	VPAND          Y7, Y3, Y7
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       128(BX), Y7, Y10
-	VPSRLD         $0x06, Y6, Y6
-	VPAND          Y6, Y3, Y6
-	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       192(BX), Y6, Y7
-	VPUNPCKLDQ     Y9, Y8, Y6
-	VPUNPCKHDQ     Y9, Y8, Y8
-	VPADDD         Y8, Y6, Y6
-	VPUNPCKLDQ     Y7, Y10, Y8
-	VPUNPCKHDQ     Y7, Y10, Y7
-	VPADDD         Y7, Y8, Y7
-	VPUNPCKLQDQ    Y7, Y6, Y8
-	VPUNPCKHQDQ    Y7, Y6, Y6
-	VPADDD         Y6, Y8, Y6
-	VCVTDQ2PS      Y6, Y6
-	VMULPS         Y2, Y6, Y6
-	VMOVUPS        320(BX), Y2
-	VFNMADD231PS   Y1, Y2, Y6
-	VBROADCASTI128 32(AX), Y1
-	VINSERTI128    $0x01, 64(AX), Y1, Y1
-	VPAND          Y1, Y3, Y2
-	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       32(BX), Y2, Y7
-	VPSRLD         $0x02, Y1, Y2
-	VPAND          Y2, Y3, Y2
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       96(BX), Y2, Y8
-	VPSRLD         $0x04, Y1, Y2
-	VPAND          Y2, Y3, Y2
+	VPDPBUSD       160(DI), Y7, Y10
+	VPSRLD         $0x04, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       160(DI), Y7, Y11
+	VPUNPCKLDQ     Y10, Y9, Y7
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VPADDD         Y9, Y7, Y7
+	VPUNPCKLDQ     Y11, Y8, Y9
+	VPUNPCKHDQ     Y11, Y8, Y8
+	VPADDD         Y8, Y9, Y8
+	VPSRLD         $0x02, Y5, Y9
+	VPAND          Y9, Y3, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       96(DI), Y9, Y10
+	VPSRLD         $0x02, Y6, Y9
+	VPAND          Y9, Y3, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       96(DI), Y9, Y11
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       160(BX), Y2, Y9
-	VPSRLD         $0x06, Y1, Y1
-	VPAND          Y1, Y3, Y1
-	VXORPS         Y2, Y2, Y2
-	VPDPBUSD       224(BX), Y1, Y2
-	VPUNPCKLDQ     Y8, Y7, Y1
-	VPUNPCKHDQ     Y8, Y7, Y7
-	VPADDD         Y7, Y1, Y1
-	VPUNPCKLDQ     Y2, Y9, Y7
-	VPUNPCKHDQ     Y2, Y9, Y2
-	VPADDD         Y2, Y7, Y2
-	VPUNPCKLQDQ    Y2, Y1, Y7
-	VPUNPCKHQDQ    Y2, Y1, Y1
-	VPADDD         Y1, Y7, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VMOVUPS        352(BX), Y2
-	VFNMADD231PS   Y4, Y2, Y1
-	VADDPS         Y6, Y1, Y1
-	VFMADD231PS    256(BX), Y1, Y0
+	VPDPBUSD       224(DI), Y5, Y9
+	VPSRLD         $0x06, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       224(DI), Y5, Y6
+	VPUNPCKLDQ     Y9, Y10, Y5
+	VPUNPCKHDQ     Y9, Y10, Y9
+	VPADDD         Y9, Y5, Y5
+	VPUNPCKLDQ     Y6, Y11, Y9
+	VPUNPCKHDQ     Y6, Y11, Y6
+	VPADDD         Y6, Y9, Y6
+	VPUNPCKLDQ     Y5, Y7, Y9
+	VPUNPCKHDQ     Y5, Y7, Y5
+	VPADDD         Y5, Y9, Y5
+	VPUNPCKLDQ     Y6, Y8, Y7
+	VPUNPCKHDQ     Y6, Y8, Y6
+	VPADDD         Y6, Y7, Y6
+	VPMOVZXWD      (AX), Y7
+	VPSRLD         $0x08, Y7, Y8
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VPSRLD         $0x0c, Y7, Y7
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPBROADCASTD   80(AX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
+	VPMOVZXWD      (BX), Y9
+	VPSRLD         $0x08, Y9, Y10
+	VPAND          constant37<>+0(SB), Y10, Y10
+	VPSRLD         $0x0c, Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VPBROADCASTD   80(BX), X11
+	VCVTPH2PS      X11, Y11
+	VMOVSLDUP      Y11, Y12
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y12, Y10, Y10
+	VMOVSHDUP      Y11, Y11
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         Y11, Y9, Y9
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y8, Y5, Y5
+	VMOVUPS        352(DI), Y8
+	VFNMADD231PS   Y7, Y8, Y5
+	VADDPS         Y2, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y0
 	ADDQ           $0x00000054, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1115
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y10, Y6, Y6
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   Y9, Y2, Y6
+	VADDPS         Y4, Y6, Y6
+	VFMADD231PS    256(DI), Y6, Y1
+	ADDQ           $0x00000054, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1381
 
-end1116:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1382:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1114
-	JMP          end1113
+	DECQ         SI
+	JNZ          loop1380
+	JMP          end1379
 
-constants1111:
+constants1377:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1112
+	JMP     start1378
 
-end1113:
+end1379:
 	VZEROUPPER
 	RET
 
@@ -19005,7 +23795,7 @@ TEXT ·panel16MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop1117:
+loop1383:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -19040,7 +23830,7 @@ loop1117:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1117
+	JNZ       loop1383
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -19048,18 +23838,18 @@ loop1117:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1118:
+loop1384:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1119:
+loop1385:
 	MOVQ lines+48(FP), R10
 
-loop1120:
+loop1386:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1120
+	JNZ        loop1386
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -19128,7 +23918,7 @@ loop1120:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1121:
+loop1387:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
 	VBROADCASTSS (R11), Z26
@@ -19182,10 +23972,10 @@ loop1121:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1121
+	JNZ          loop1387
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1119
+	JNZ          loop1385
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -19193,165 +23983,333 @@ loop1121:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1118
+	JNZ          loop1384
 	VZEROUPPER
 	RET
 
-// func streamQ3KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-40
-	JMP constants1122
+// func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-64
+	JMP constants1388
 
-start1123:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1389:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1125:
-	MOVQ   x+8(FP), BX
+loop1391:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1127
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1393
 
-loop1126:
+loop1392:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
-	VPBROADCASTQ   96(AX), X1
-	VPMOVZXWD      X1, Y1
-	VPSRLVD        constant39<>+0(SB), Y1, Y1
-	VPBROADCASTD   104(AX), Y4
-	VPSRLVD        constant40<>+0(SB), Y4, Y4
-	VPSLLD         $0x04, Y4, Y4
-	VPAND          constant41<>+0(SB), Y4, Y4
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VPOR           Y4, Y1, Y1
-	VPSUBD         constant42<>+0(SB), Y1, Y1
-	VPBROADCASTW   108(AX), X4
-	VCVTPH2PS      X4, Y4
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y4, Y1, Y1
-	VPBROADCASTQ   96(AX), X4
-	VPMOVZXWD      X4, Y4
-	VPSRLVD        constant43<>+0(SB), Y4, Y4
-	VPBROADCASTD   104(AX), Y5
-	VPSRLVD        constant44<>+0(SB), Y5, Y5
-	VPSLLD         $0x04, Y5, Y5
-	VPAND          constant41<>+0(SB), Y5, Y5
-	VPAND          constant37<>+0(SB), Y4, Y4
-	VPOR           Y5, Y4, Y4
-	VPSUBD         constant42<>+0(SB), Y4, Y4
-	VPBROADCASTW   108(AX), X5
-	VCVTPH2PS      X5, Y5
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y5, Y4, Y4
-	VBROADCASTI128 32(AX), Y5
-	VINSERTI128    $0x01, 64(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
+	VBROADCASTI128 32(AX), Y2
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 (AX), Y5
+	VPAND          constant45<>+0(SB), Y5, Y5
+	VMOVUPS        constant46<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 32(BX), Y4
+	VINSERTI128    $0x01, 64(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
+	VBROADCASTI128 (BX), Y7
+	VPAND          constant45<>+0(SB), Y7, Y7
+	VMOVUPS        constant46<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y6, Y7
+	VPSRLD         $0x04, Y2, Y6
+	VPAND          Y6, Y3, Y6
+	VBROADCASTI128 (AX), Y8
+	VPAND          constant47<>+0(SB), Y8, Y8
+	VMOVUPS        constant46<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y6, Y8
+	VPSRLD         $0x04, Y4, Y6
+	VPAND          Y6, Y3, Y6
+	VBROADCASTI128 (BX), Y9
+	VPAND          constant47<>+0(SB), Y9, Y9
+	VMOVUPS        constant46<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(DI), Y6, Y9
+	VPUNPCKLDQ     Y8, Y5, Y6
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y9, Y7, Y6
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	VPSRLD         $0x02, Y2, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 (AX), Y8
+	VPAND          constant48<>+0(SB), Y8, Y8
+	VMOVUPS        constant46<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y7, Y8, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VPSRLD         $0x02, Y4, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 (BX), Y9
+	VPAND          constant48<>+0(SB), Y9, Y9
+	VMOVUPS        constant46<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y7, Y9, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y7, Y9
+	VPSRLD         $0x06, Y2, Y2
+	VPAND          Y2, Y3, Y2
 	VBROADCASTI128 (AX), Y7
-	VPSRLVD        constant39<>+0(SB), Y7, Y7
-	VPSLLD         $0x02, Y7, Y8
-	VPTERNLOGD     $0xf8, Y8, Y3, Y6
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (BX), Y6, Y8
-	VPSRLD         $0x02, Y5, Y6
-	VPAND          Y6, Y2, Y6
-	VPSLLD         $0x01, Y7, Y9
-	VPTERNLOGD     $0xf8, Y9, Y3, Y6
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       64(BX), Y6, Y9
-	VPSRLD         $0x04, Y5, Y6
-	VPAND          Y6, Y2, Y6
-	VPTERNLOGD     $0xf8, Y7, Y3, Y6
-	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       128(BX), Y6, Y10
-	VPSRLD         $0x06, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSRLD         $0x01, Y7, Y6
-	VPTERNLOGD     $0xf8, Y6, Y3, Y5
-	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       192(BX), Y5, Y6
-	VPUNPCKLDQ     Y9, Y8, Y5
-	VPUNPCKHDQ     Y9, Y8, Y7
-	VPADDD         Y7, Y5, Y5
-	VPUNPCKLDQ     Y6, Y10, Y7
-	VPUNPCKHDQ     Y6, Y10, Y6
-	VPADDD         Y6, Y7, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
+	VPAND          constant49<>+0(SB), Y7, Y7
+	VMOVUPS        constant50<>+0(SB), Y10
+	VPSIGNB        Y7, Y10, Y7
+	VPOR           Y2, Y7, Y2
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       192(DI), Y2, Y7
+	VPSRLD         $0x06, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 (BX), Y4
+	VPAND          constant49<>+0(SB), Y4, Y4
+	VMOVUPS        constant50<>+0(SB), Y10
+	VPSIGNB        Y4, Y10, Y4
+	VPOR           Y2, Y4, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       192(DI), Y2, Y4
+	VPUNPCKLDQ     Y7, Y8, Y2
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VPADDD         Y7, Y2, Y2
+	VPUNPCKLDQ     Y4, Y9, Y7
+	VPUNPCKHDQ     Y4, Y9, Y4
+	VPADDD         Y4, Y7, Y4
+	VPUNPCKLDQ     Y2, Y5, Y7
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y4, Y6, Y5
+	VPUNPCKHDQ     Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y4
+	VPBROADCASTQ   96(AX), X5
+	VPMOVZXWD      X5, Y5
+	VPSRLVD        constant39<>+0(SB), Y5, Y5
+	VPBROADCASTD   104(AX), Y6
+	VPSRLVD        constant40<>+0(SB), Y6, Y6
+	VPSLLD         $0x04, Y6, Y6
+	VPAND          constant41<>+0(SB), Y6, Y6
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VPOR           Y6, Y5, Y5
+	VPSUBD         constant42<>+0(SB), Y5, Y5
+	VPBROADCASTW   108(AX), X6
+	VCVTPH2PS      X6, Y6
 	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        320(BX), Y6
-	VFNMADD231PS   constant46<>+0(SB), Y6, Y5
-	VMULPS         Y1, Y5, Y5
-	VBROADCASTI128 48(AX), Y1
-	VINSERTI128    $0x01, 80(AX), Y1, Y1
-	VPAND          Y1, Y2, Y6
-	VBROADCASTI128 16(AX), Y7
-	VPSRLVD        constant39<>+0(SB), Y7, Y7
-	VPSLLD         $0x02, Y7, Y8
-	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VMULPS         Y6, Y5, Y5
+	VPBROADCASTQ   96(BX), X6
+	VPMOVZXWD      X6, Y6
+	VPSRLVD        constant39<>+0(SB), Y6, Y6
+	VPBROADCASTD   104(BX), Y7
+	VPSRLVD        constant40<>+0(SB), Y7, Y7
+	VPSLLD         $0x04, Y7, Y7
+	VPAND          constant41<>+0(SB), Y7, Y7
+	VPAND          constant37<>+0(SB), Y6, Y6
+	VPOR           Y7, Y6, Y6
+	VPSUBD         constant42<>+0(SB), Y6, Y6
+	VPBROADCASTW   108(BX), X7
+	VCVTPH2PS      X7, Y7
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y7, Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        320(DI), Y7
+	VFNMADD231PS   constant51<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VBROADCASTI128 48(AX), Y5
+	VINSERTI128    $0x01, 80(AX), Y5, Y5
+	VPAND          Y5, Y3, Y7
+	VBROADCASTI128 16(AX), Y8
+	VPAND          constant45<>+0(SB), Y8, Y8
+	VMOVUPS        constant46<>+0(SB), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPOR           Y7, Y8, Y7
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       32(BX), Y6, Y8
-	VPSRLD         $0x02, Y1, Y6
-	VPAND          Y6, Y2, Y6
-	VPSLLD         $0x01, Y7, Y9
-	VPTERNLOGD     $0xf8, Y9, Y3, Y6
+	VPDPBUSD       32(DI), Y7, Y8
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        320(DI), Y7
+	VFNMADD231PS   constant51<>+0(SB), Y7, Y4
+	VMULPS         Y6, Y4, Y4
+	VBROADCASTI128 48(BX), Y6
+	VINSERTI128    $0x01, 80(BX), Y6, Y6
+	VPAND          Y6, Y3, Y7
+	VBROADCASTI128 16(BX), Y9
+	VPAND          constant45<>+0(SB), Y9, Y9
+	VMOVUPS        constant46<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y7, Y9, Y7
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       96(BX), Y6, Y9
-	VPSRLD         $0x04, Y1, Y6
-	VPAND          Y6, Y2, Y6
-	VPTERNLOGD     $0xf8, Y7, Y3, Y6
+	VPDPBUSD       32(DI), Y7, Y9
+	VPSRLD         $0x04, Y5, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 16(AX), Y10
+	VPAND          constant47<>+0(SB), Y10, Y10
+	VMOVUPS        constant46<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y7, Y10, Y7
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       160(BX), Y6, Y10
-	VPSRLD         $0x06, Y1, Y1
-	VPAND          Y1, Y2, Y1
-	VPSRLD         $0x01, Y7, Y6
-	VPTERNLOGD     $0xf8, Y6, Y3, Y1
+	VPDPBUSD       160(DI), Y7, Y10
+	VPSRLD         $0x04, Y6, Y7
+	VPAND          Y7, Y3, Y7
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant47<>+0(SB), Y11, Y11
+	VMOVUPS        constant46<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y7, Y11, Y7
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       160(DI), Y7, Y11
+	VPUNPCKLDQ     Y10, Y8, Y7
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y11, Y9, Y8
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDD         Y9, Y8, Y8
+	VPSRLD         $0x02, Y5, Y9
+	VPAND          Y9, Y3, Y9
+	VBROADCASTI128 16(AX), Y10
+	VPAND          constant48<>+0(SB), Y10, Y10
+	VMOVUPS        constant46<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y9, Y10, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       96(DI), Y9, Y10
+	VPSRLD         $0x02, Y6, Y9
+	VPAND          Y9, Y3, Y9
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant48<>+0(SB), Y11, Y11
+	VMOVUPS        constant46<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y9, Y11, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       96(DI), Y9, Y11
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VBROADCASTI128 16(AX), Y9
+	VPAND          constant49<>+0(SB), Y9, Y9
+	VMOVUPS        constant50<>+0(SB), Y12
+	VPSIGNB        Y9, Y12, Y9
+	VPOR           Y5, Y9, Y5
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       224(DI), Y5, Y9
+	VPSRLD         $0x06, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VBROADCASTI128 16(BX), Y6
+	VPAND          constant49<>+0(SB), Y6, Y6
+	VMOVUPS        constant50<>+0(SB), Y12
+	VPSIGNB        Y6, Y12, Y6
+	VPOR           Y5, Y6, Y5
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       224(BX), Y1, Y6
-	VPUNPCKLDQ     Y9, Y8, Y1
-	VPUNPCKHDQ     Y9, Y8, Y7
-	VPADDD         Y7, Y1, Y1
-	VPUNPCKLDQ     Y6, Y10, Y7
-	VPUNPCKHDQ     Y6, Y10, Y6
+	VPDPBUSD       224(DI), Y5, Y6
+	VPUNPCKLDQ     Y9, Y10, Y5
+	VPUNPCKHDQ     Y9, Y10, Y9
+	VPADDD         Y9, Y5, Y5
+	VPUNPCKLDQ     Y6, Y11, Y9
+	VPUNPCKHDQ     Y6, Y11, Y6
+	VPADDD         Y6, Y9, Y6
+	VPUNPCKLDQ     Y5, Y7, Y9
+	VPUNPCKHDQ     Y5, Y7, Y5
+	VPADDD         Y5, Y9, Y5
+	VPUNPCKLDQ     Y6, Y8, Y7
+	VPUNPCKHDQ     Y6, Y8, Y6
 	VPADDD         Y6, Y7, Y6
-	VPUNPCKLQDQ    Y6, Y1, Y7
-	VPUNPCKHQDQ    Y6, Y1, Y1
-	VPADDD         Y1, Y7, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMOVUPS        352(BX), Y6
-	VFNMADD231PS   constant46<>+0(SB), Y6, Y1
-	VMULPS         Y4, Y1, Y1
-	VADDPS         Y5, Y1, Y1
-	VFMADD231PS    256(BX), Y1, Y0
+	VPBROADCASTQ   96(AX), X7
+	VPMOVZXWD      X7, Y7
+	VPSRLVD        constant43<>+0(SB), Y7, Y7
+	VPBROADCASTD   104(AX), Y8
+	VPSRLVD        constant44<>+0(SB), Y8, Y8
+	VPSLLD         $0x04, Y8, Y8
+	VPAND          constant41<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSUBD         constant42<>+0(SB), Y7, Y7
+	VPBROADCASTW   108(AX), X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   96(BX), X8
+	VPMOVZXWD      X8, Y8
+	VPSRLVD        constant43<>+0(SB), Y8, Y8
+	VPBROADCASTD   104(BX), Y9
+	VPSRLVD        constant44<>+0(SB), Y9, Y9
+	VPSLLD         $0x04, Y9, Y9
+	VPAND          constant41<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VPOR           Y9, Y8, Y8
+	VPSUBD         constant42<>+0(SB), Y8, Y8
+	VPBROADCASTW   108(BX), X9
+	VCVTPH2PS      X9, Y9
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        352(DI), Y9
+	VFNMADD231PS   constant51<>+0(SB), Y9, Y5
+	VMULPS         Y7, Y5, Y5
+	VADDPS         Y2, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y0
 	ADDQ           $0x0000006e, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1126
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant51<>+0(SB), Y2, Y6
+	VMULPS         Y8, Y6, Y6
+	VADDPS         Y4, Y6, Y6
+	VFMADD231PS    256(DI), Y6, Y1
+	ADDQ           $0x0000006e, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1392
 
-end1127:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1393:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1125
-	JMP          end1124
+	DECQ         SI
+	JNZ          loop1391
+	JMP          end1390
 
-constants1122:
-	VMOVUPS constant38<>+0(SB), Y2
-	VMOVUPS constant45<>+0(SB), Y3
-	JMP     start1123
+constants1388:
+	VMOVUPS constant38<>+0(SB), Y3
+	JMP     start1389
 
-end1124:
+end1390:
 	VZEROUPPER
 	RET
 
@@ -19361,7 +24319,7 @@ TEXT ·panel16Zero4AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1128:
+loop1394:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -19396,7 +24354,7 @@ loop1128:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1128
+	JNZ       loop1394
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -19404,18 +24362,18 @@ loop1128:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1129:
+loop1395:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1130:
+loop1396:
 	MOVQ lines+48(FP), R10
 
-loop1131:
+loop1397:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1131
+	JNZ          loop1397
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -19440,7 +24398,7 @@ loop1131:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant46<>+0(SB), Z6
+	VBROADCASTSS constant51<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      9216(BX)(R8*1), Z10
 	VMOVUPS      64(DX)(R8*1), Z11
@@ -19467,7 +24425,7 @@ loop1131:
 	VUNPCKHPD    Z16, Z19, Z16
 	VUNPCKLPD    Z17, Z13, Z19
 	VUNPCKHPD    Z17, Z13, Z13
-	VBROADCASTSS constant46<>+0(SB), Z17
+	VBROADCASTSS constant51<>+0(SB), Z17
 	VMOVUPS      8256(BX)(R8*1), Z20
 	VMOVUPS      9280(BX)(R8*1), Z21
 	MOVQ         CX, R11
@@ -19482,7 +24440,7 @@ loop1131:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1132:
+loop1398:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -19536,10 +24494,10 @@ loop1132:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1132
+	JNZ          loop1398
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1130
+	JNZ          loop1396
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -19547,281 +24505,505 @@ loop1132:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1129
+	JNZ          loop1395
 	VZEROUPPER
 	RET
 
-// func streamQ4KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-40
-	JMP constants1133
+TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-64
+	JMP constants1399
 
-start1134:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1400:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1136:
-	MOVQ   x+8(FP), BX
+loop1402:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1138
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1404
 
-loop1137:
+loop1403:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPSHUFD        $0xed, X1, X2
-	VPSRLVD        constant47<>+0(SB), X2, X2
-	VPAND          constant48<>+0(SB), X2, X2
-	VPSHUFD        $0x84, X1, X1
-	VPSRLD         $0x02, X1, X1
-	VPAND          constant49<>+0(SB), X1, X1
-	VPOR           X2, X1, X2
-	VPUNPCKHQDQ    X2, X2, X1
-	VPMOVZXBD      X2, Y2
-	VPMOVZXBD      X1, Y1
-	VPBROADCASTD   (AX), X4
-	VCVTPH2PS      X4, Y4
-	VMOVSLDUP      Y4, Y5
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y5, Y2, Y2
-	VMOVSHDUP      Y4, Y4
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y4, Y1, Y1
-	VBROADCASTI128 16(AX), Y4
-	VINSERTI128    $0x01, 80(AX), Y4, Y4
-	VPAND          Y4, Y3, Y5
-	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       (BX), Y5, Y6
-	VBROADCASTI128 32(AX), Y5
-	VINSERTI128    $0x01, 96(AX), Y5, Y5
-	VPAND          Y5, Y3, Y7
-	VPDPBUSD       32(BX), Y7, Y6
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y3, Y4
+	VBROADCASTI128 16(AX), Y2
+	VINSERTI128    $0x01, 80(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 16(BX), Y4
+	VINSERTI128    $0x01, 80(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       64(BX), Y4, Y7
-	VPSRLD         $0x04, Y5, Y4
-	VPAND          Y4, Y3, Y4
-	VPDPBUSD       96(BX), Y4, Y7
-	VBROADCASTI128 48(AX), Y4
-	VINSERTI128    $0x01, 112(AX), Y4, Y4
-	VPAND          Y4, Y3, Y5
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       128(BX), Y5, Y8
-	VBROADCASTI128 64(AX), Y5
-	VINSERTI128    $0x01, 128(AX), Y5, Y5
-	VPAND          Y5, Y3, Y9
-	VPDPBUSD       160(BX), Y9, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          Y4, Y3, Y4
+	VPDPBUSD       (DI), Y6, Y7
+	VBROADCASTI128 32(AX), Y6
+	VINSERTI128    $0x01, 96(AX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VPDPBUSD       32(DI), Y8, Y5
+	VBROADCASTI128 32(BX), Y8
+	VINSERTI128    $0x01, 96(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPDPBUSD       32(DI), Y9, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       192(BX), Y4, Y9
-	VPSRLD         $0x04, Y5, Y4
-	VPAND          Y4, Y3, Y4
-	VPDPBUSD       224(BX), Y4, Y9
-	VPUNPCKLDQ     Y7, Y6, Y4
-	VPUNPCKHDQ     Y7, Y6, Y5
-	VPADDD         Y5, Y4, Y4
-	VPUNPCKLDQ     Y9, Y8, Y5
-	VPUNPCKHDQ     Y9, Y8, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLQDQ    Y5, Y4, Y6
-	VPUNPCKHQDQ    Y5, Y4, Y4
-	VPADDD         Y4, Y6, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y2, Y4, Y4
-	VMOVUPS        288(BX), Y2
-	VFNMADD231PS   Y1, Y2, Y4
-	VFMADD231PS    256(BX), Y4, Y0
-	ADDQ           $0x00000090, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1137
-
-end1138:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
-	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1136
-	JMP          end1135
-
-constants1133:
-	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1134
-
-end1135:
-	VZEROUPPER
-	RET
-
-// func streamQ5KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-40
-	JMP constants1139
-
-start1140:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
-
-loop1142:
-	MOVQ   x+8(FP), BX
-	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1144
-
-loop1143:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	PREFETCHT1     8320(AX)
-	PREFETCHT0     1152(AX)
-	VMOVDQU        (AX), X1
-	VPSHUFD        $0xed, X1, X2
-	VPSRLVD        constant47<>+0(SB), X2, X2
-	VPAND          constant48<>+0(SB), X2, X2
-	VPSHUFD        $0x84, X1, X1
-	VPSRLD         $0x02, X1, X1
-	VPAND          constant49<>+0(SB), X1, X1
-	VPOR           X2, X1, X2
-	VPUNPCKHQDQ    X2, X2, X1
-	VPMOVZXBD      X2, Y2
-	VPMOVZXBD      X1, Y1
-	VPBROADCASTD   (AX), X5
-	VCVTPH2PS      X5, Y5
-	VMOVSLDUP      Y5, Y6
+	VPDPBUSD       64(DI), Y2, Y9
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       64(DI), Y2, Y4
+	VPSRLD         $0x04, Y6, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       96(DI), Y2, Y9
+	VPSRLD         $0x04, Y8, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       96(DI), Y2, Y4
+	VBROADCASTI128 48(AX), Y2
+	VINSERTI128    $0x01, 112(AX), Y2, Y2
+	VPAND          Y2, Y3, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y6, Y8
+	VBROADCASTI128 48(BX), Y6
+	VINSERTI128    $0x01, 112(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y10, Y11
+	VBROADCASTI128 64(AX), Y10
+	VINSERTI128    $0x01, 128(AX), Y10, Y10
+	VPAND          Y10, Y3, Y12
+	VPDPBUSD       160(DI), Y12, Y8
+	VBROADCASTI128 64(BX), Y12
+	VINSERTI128    $0x01, 128(BX), Y12, Y12
+	VPAND          Y12, Y3, Y13
+	VPDPBUSD       160(DI), Y13, Y11
+	VPUNPCKLDQ     Y8, Y5, Y13
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y13, Y5
+	VPUNPCKLDQ     Y11, Y7, Y8
+	VPUNPCKHDQ     Y11, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       192(DI), Y2, Y8
+	VPSRLD         $0x04, Y6, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       192(DI), Y2, Y6
+	VPSRLD         $0x04, Y10, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       224(DI), Y2, Y8
+	VPSRLD         $0x04, Y12, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       224(DI), Y2, Y6
+	VPUNPCKLDQ     Y8, Y9, Y2
+	VPUNPCKHDQ     Y8, Y9, Y8
+	VPADDD         Y8, Y2, Y2
+	VPUNPCKLDQ     Y6, Y4, Y8
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y8, Y4
+	VPUNPCKLDQ     Y2, Y5, Y6
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y6, Y2
+	VPUNPCKLDQ     Y4, Y7, Y5
+	VPUNPCKHDQ     Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y4
+	VBROADCASTI128 (AX), Y5
+	VPERMILPS      constant53<>+0(SB), Y5, Y6
+	VPSRLVD        constant52<>+0(SB), Y6, Y6
+	VPAND          constant54<>+0(SB), Y6, Y6
+	VPSRLD         $0x02, Y5, Y5
+	VPAND          constant55<>+0(SB), Y5, Y5
+	VPOR           Y6, Y5, Y5
+	VPSHUFB        constant56<>+0(SB), Y5, Y6
+	VPSHUFB        constant57<>+0(SB), Y5, Y5
+	VPBROADCASTD   (AX), X7
+	VCVTPH2PS      X7, Y7
+	VMOVSLDUP      Y7, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VMOVSHDUP      Y7, Y7
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y7, Y5, Y5
+	VBROADCASTI128 (BX), Y7
+	VPERMILPS      constant53<>+0(SB), Y7, Y8
+	VPSRLVD        constant52<>+0(SB), Y8, Y8
+	VPAND          constant54<>+0(SB), Y8, Y8
+	VPSRLD         $0x02, Y7, Y7
+	VPAND          constant55<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSHUFB        constant56<>+0(SB), Y7, Y8
+	VPSHUFB        constant57<>+0(SB), Y7, Y7
+	VPBROADCASTD   (BX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y6, Y2, Y2
-	VMOVSHDUP      Y5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VBROADCASTI128 48(AX), Y5
-	VINSERTI128    $0x01, 112(AX), Y5, Y5
-	VPAND          Y5, Y3, Y6
-	VBROADCASTI128 16(AX), Y7
-	VPSRLVD        constant39<>+0(SB), Y7, Y7
-	VPSLLD         $0x04, Y7, Y8
-	VPTERNLOGD     $0xf8, Y8, Y4, Y6
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (BX), Y6, Y8
-	VBROADCASTI128 64(AX), Y6
-	VINSERTI128    $0x01, 128(AX), Y6, Y6
-	VPAND          Y6, Y3, Y9
-	VBROADCASTI128 32(AX), Y10
-	VPSRLVD        constant39<>+0(SB), Y10, Y10
-	VPSLLD         $0x04, Y10, Y11
-	VPTERNLOGD     $0xf8, Y11, Y4, Y9
-	VPDPBUSD       32(BX), Y9, Y8
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y3, Y5
-	VPSLLD         $0x03, Y7, Y9
-	VPTERNLOGD     $0xf8, Y9, Y4, Y5
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       64(BX), Y5, Y9
-	VPSRLD         $0x04, Y6, Y5
-	VPAND          Y5, Y3, Y5
-	VPSLLD         $0x03, Y10, Y6
-	VPTERNLOGD     $0xf8, Y6, Y4, Y5
-	VPDPBUSD       96(BX), Y5, Y9
-	VBROADCASTI128 80(AX), Y5
-	VINSERTI128    $0x01, 144(AX), Y5, Y5
-	VPAND          Y5, Y3, Y6
-	VPSLLD         $0x02, Y7, Y11
-	VPTERNLOGD     $0xf8, Y11, Y4, Y6
-	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       128(BX), Y6, Y11
-	VBROADCASTI128 96(AX), Y6
-	VINSERTI128    $0x01, 160(AX), Y6, Y6
-	VPAND          Y6, Y3, Y12
-	VPSLLD         $0x02, Y10, Y13
-	VPTERNLOGD     $0xf8, Y13, Y4, Y12
-	VPDPBUSD       160(BX), Y12, Y11
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y3, Y5
-	VPSLLD         $0x01, Y7, Y7
-	VPTERNLOGD     $0xf8, Y7, Y4, Y5
-	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       192(BX), Y5, Y7
-	VPSRLD         $0x04, Y6, Y5
-	VPAND          Y5, Y3, Y5
-	VPSLLD         $0x01, Y10, Y6
-	VPTERNLOGD     $0xf8, Y6, Y4, Y5
-	VPDPBUSD       224(BX), Y5, Y7
-	VPUNPCKLDQ     Y9, Y8, Y5
-	VPUNPCKHDQ     Y9, Y8, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLDQ     Y7, Y11, Y6
-	VPUNPCKHDQ     Y7, Y11, Y7
-	VPADDD         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y2, Y5, Y5
-	VMOVUPS        288(BX), Y2
-	VFNMADD231PS   Y1, Y2, Y5
-	VFMADD231PS    256(BX), Y5, Y0
-	ADDQ           $0x000000b0, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1143
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   Y5, Y6, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000090, AX
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y8, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y7, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000090, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1403
 
-end1144:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1404:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1142
-	JMP          end1141
+	DECQ         SI
+	JNZ          loop1402
+	JMP          end1401
 
-constants1139:
+constants1399:
 	VMOVUPS constant20<>+0(SB), Y3
-	VMOVUPS constant28<>+0(SB), Y4
-	JMP     start1140
+	JMP     start1400
 
-end1141:
+end1401:
 	VZEROUPPER
 	RET
 
-// func streamQ6KAVX512(out *float32, x *int8, w *byte, rows int, groups int)
-// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-40
-	JMP constants1145
+// func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-64
+	JMP constants1405
 
-start1146:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1406:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1148:
-	MOVQ   x+8(FP), BX
+loop1408:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1150
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1410
 
-loop1149:
+loop1409:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	VBROADCASTI128 48(AX), Y2
+	VINSERTI128    $0x01, 112(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 16(AX), Y5
+	VPAND          constant45<>+0(SB), Y5, Y5
+	VMOVUPS        constant28<>+0(SB), Y6
+	VPSIGNB        Y5, Y6, Y5
+	VPOR           Y4, Y5, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 48(BX), Y4
+	VINSERTI128    $0x01, 112(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
+	VBROADCASTI128 16(BX), Y7
+	VPAND          constant45<>+0(SB), Y7, Y7
+	VMOVUPS        constant28<>+0(SB), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPOR           Y6, Y7, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y6, Y7
+	VBROADCASTI128 64(AX), Y6
+	VINSERTI128    $0x01, 128(AX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VBROADCASTI128 32(AX), Y9
+	VPAND          constant45<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y8, Y9, Y8
+	VPDPBUSD       32(DI), Y8, Y5
+	VBROADCASTI128 64(BX), Y8
+	VINSERTI128    $0x01, 128(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VBROADCASTI128 32(BX), Y10
+	VPAND          constant45<>+0(SB), Y10, Y10
+	VMOVUPS        constant28<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y9, Y10, Y9
+	VPDPBUSD       32(DI), Y9, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 16(AX), Y9
+	VPAND          constant48<>+0(SB), Y9, Y9
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPOR           Y2, Y9, Y2
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y2, Y9
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 16(BX), Y4
+	VPAND          constant48<>+0(SB), Y4, Y4
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y4, Y10, Y4
+	VPOR           Y2, Y4, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       64(DI), Y2, Y4
+	VPSRLD         $0x04, Y6, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 32(AX), Y6
+	VPAND          constant48<>+0(SB), Y6, Y6
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y6, Y10, Y6
+	VPOR           Y2, Y6, Y2
+	VPDPBUSD       96(DI), Y2, Y9
+	VPSRLD         $0x04, Y8, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 32(BX), Y6
+	VPAND          constant48<>+0(SB), Y6, Y6
+	VMOVUPS        constant28<>+0(SB), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPOR           Y2, Y6, Y2
+	VPDPBUSD       96(DI), Y2, Y4
+	VBROADCASTI128 80(AX), Y2
+	VINSERTI128    $0x01, 144(AX), Y2, Y2
+	VPAND          Y2, Y3, Y6
+	VBROADCASTI128 16(AX), Y8
+	VPAND          constant47<>+0(SB), Y8, Y8
+	VMOVUPS        constant28<>+0(SB), Y10
+	VPSIGNB        Y8, Y10, Y8
+	VPOR           Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y6, Y8
+	VBROADCASTI128 80(BX), Y6
+	VINSERTI128    $0x01, 144(BX), Y6, Y6
+	VPAND          Y6, Y3, Y10
+	VBROADCASTI128 16(BX), Y11
+	VPAND          constant47<>+0(SB), Y11, Y11
+	VMOVUPS        constant28<>+0(SB), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPOR           Y10, Y11, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y10, Y11
+	VBROADCASTI128 96(AX), Y10
+	VINSERTI128    $0x01, 160(AX), Y10, Y10
+	VPAND          Y10, Y3, Y12
+	VBROADCASTI128 32(AX), Y13
+	VPAND          constant47<>+0(SB), Y13, Y13
+	VMOVUPS        constant28<>+0(SB), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPOR           Y12, Y13, Y12
+	VPDPBUSD       160(DI), Y12, Y8
+	VBROADCASTI128 96(BX), Y12
+	VINSERTI128    $0x01, 160(BX), Y12, Y12
+	VPAND          Y12, Y3, Y13
+	VBROADCASTI128 32(BX), Y14
+	VPAND          constant47<>+0(SB), Y14, Y14
+	VMOVUPS        constant28<>+0(SB), Y15
+	VPSIGNB        Y14, Y15, Y14
+	VPOR           Y13, Y14, Y13
+	VPDPBUSD       160(DI), Y13, Y11
+	VPUNPCKLDQ     Y8, Y5, Y13
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y13, Y5
+	VPUNPCKLDQ     Y11, Y7, Y8
+	VPUNPCKHDQ     Y11, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 16(AX), Y8
+	VPAND          constant49<>+0(SB), Y8, Y8
+	VMOVUPS        constant58<>+0(SB), Y11
+	VPSIGNB        Y8, Y11, Y8
+	VPOR           Y2, Y8, Y2
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       192(DI), Y2, Y8
+	VPSRLD         $0x04, Y6, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 16(BX), Y6
+	VPAND          constant49<>+0(SB), Y6, Y6
+	VMOVUPS        constant58<>+0(SB), Y11
+	VPSIGNB        Y6, Y11, Y6
+	VPOR           Y2, Y6, Y2
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       192(DI), Y2, Y6
+	VPSRLD         $0x04, Y10, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 32(AX), Y10
+	VPAND          constant49<>+0(SB), Y10, Y10
+	VMOVUPS        constant58<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y2, Y10, Y2
+	VPDPBUSD       224(DI), Y2, Y8
+	VPSRLD         $0x04, Y12, Y2
+	VPAND          Y2, Y3, Y2
+	VBROADCASTI128 32(BX), Y10
+	VPAND          constant49<>+0(SB), Y10, Y10
+	VMOVUPS        constant58<>+0(SB), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPOR           Y2, Y10, Y2
+	VPDPBUSD       224(DI), Y2, Y6
+	VPUNPCKLDQ     Y8, Y9, Y2
+	VPUNPCKHDQ     Y8, Y9, Y8
+	VPADDD         Y8, Y2, Y2
+	VPUNPCKLDQ     Y6, Y4, Y8
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y8, Y4
+	VPUNPCKLDQ     Y2, Y5, Y6
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y6, Y2
+	VPUNPCKLDQ     Y4, Y7, Y5
+	VPUNPCKHDQ     Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y4
+	VBROADCASTI128 (AX), Y5
+	VPERMILPS      constant53<>+0(SB), Y5, Y6
+	VPSRLVD        constant52<>+0(SB), Y6, Y6
+	VPAND          constant54<>+0(SB), Y6, Y6
+	VPSRLD         $0x02, Y5, Y5
+	VPAND          constant55<>+0(SB), Y5, Y5
+	VPOR           Y6, Y5, Y5
+	VPSHUFB        constant56<>+0(SB), Y5, Y6
+	VPSHUFB        constant57<>+0(SB), Y5, Y5
+	VPBROADCASTD   (AX), X7
+	VCVTPH2PS      X7, Y7
+	VMOVSLDUP      Y7, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VMOVSHDUP      Y7, Y7
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y7, Y5, Y5
+	VBROADCASTI128 (BX), Y7
+	VPERMILPS      constant53<>+0(SB), Y7, Y8
+	VPSRLVD        constant52<>+0(SB), Y8, Y8
+	VPAND          constant54<>+0(SB), Y8, Y8
+	VPSRLD         $0x02, Y7, Y7
+	VPAND          constant55<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSHUFB        constant56<>+0(SB), Y7, Y8
+	VPSHUFB        constant57<>+0(SB), Y7, Y7
+	VPBROADCASTD   (BX), X9
+	VCVTPH2PS      X9, Y9
+	VMOVSLDUP      Y9, Y10
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
+	VMOVSHDUP      Y9, Y9
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y6, Y2, Y2
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   Y5, Y6, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x000000b0, AX
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y8, Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   Y7, Y2, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x000000b0, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1409
+
+end1410:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1408
+	JMP          end1407
+
+constants1405:
+	VMOVUPS constant20<>+0(SB), Y3
+	JMP     start1406
+
+end1407:
+	VZEROUPPER
+	RET
+
+// func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-64
+	JMP constants1411
+
+start1412:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1414:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1416
+
+loop1415:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -19830,125 +25012,239 @@ loop1149:
 	PREFETCHT0     1152(AX)
 	PREFETCHT1     8384(AX)
 	PREFETCHT0     1216(AX)
-	VPMOVSXWD      191(AX), Y1
-	VPSRAD         $0x08, Y1, Y1
-	VPBROADCASTW   208(AX), X4
-	VCVTPH2PS      X4, Y4
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y4, Y1, Y1
-	VPMOVSXWD      192(AX), Y4
-	VPSRAD         $0x08, Y4, Y4
-	VPBROADCASTW   208(AX), X5
-	VCVTPH2PS      X5, Y5
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y5, Y4, Y4
-	VBROADCASTI128 (AX), Y5
-	VINSERTI128    $0x01, 64(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VBROADCASTI128 128(AX), Y7
-	VINSERTI128    $0x01, 160(AX), Y7, Y7
-	VPSLLD         $0x04, Y7, Y8
-	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VBROADCASTI128 (AX), Y2
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VBROADCASTI128 128(AX), Y5
+	VINSERTI128    $0x01, 160(AX), Y5, Y5
+	VPSLLD         $0x04, Y5, Y6
+	VPTERNLOGD     $0xf8, Y6, Y7, Y4
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y6
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	VBROADCASTI128 (BX), Y4
+	VINSERTI128    $0x01, 64(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VBROADCASTI128 128(BX), Y9
+	VINSERTI128    $0x01, 160(BX), Y9, Y9
+	VPSLLD         $0x04, Y9, Y10
+	VPTERNLOGD     $0xf8, Y10, Y7, Y8
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       (DI), Y8, Y10
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPTERNLOGD     $0xf8, Y5, Y7, Y2
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (BX), Y6, Y8
+	VPDPBUSD       128(DI), Y2, Y8
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPTERNLOGD     $0xf8, Y9, Y7, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       128(DI), Y2, Y4
+	VPUNPCKLDQ     Y8, Y6, Y2
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDD         Y6, Y2, Y2
+	VPUNPCKLDQ     Y4, Y10, Y6
+	VPUNPCKHDQ     Y4, Y10, Y4
+	VPADDD         Y4, Y6, Y4
 	VBROADCASTI128 32(AX), Y6
 	VINSERTI128    $0x01, 96(AX), Y6, Y6
-	VPAND          Y6, Y2, Y9
-	VPSLLD         $0x02, Y7, Y10
-	VPTERNLOGD     $0xf8, Y10, Y3, Y9
+	VPAND          Y6, Y3, Y8
+	VPSLLD         $0x02, Y5, Y10
+	VPTERNLOGD     $0xf8, Y10, Y7, Y8
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       64(BX), Y9, Y10
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPTERNLOGD     $0xf8, Y7, Y3, Y5
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(BX), Y5, Y9
-	VPSRLD         $0x04, Y6, Y5
-	VPAND          Y5, Y2, Y5
-	VPSRLD         $0x02, Y7, Y6
-	VPTERNLOGD     $0xf8, Y6, Y3, Y5
-	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       192(BX), Y5, Y6
-	VPUNPCKLDQ     Y10, Y8, Y5
-	VPUNPCKHDQ     Y10, Y8, Y7
-	VPADDD         Y7, Y5, Y5
-	VPUNPCKLDQ     Y6, Y9, Y7
-	VPUNPCKHDQ     Y6, Y9, Y6
-	VPADDD         Y6, Y7, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        320(BX), Y6
-	VFNMADD231PS   constant52<>+0(SB), Y6, Y5
-	VMULPS         Y1, Y5, Y5
-	VBROADCASTI128 16(AX), Y1
-	VINSERTI128    $0x01, 80(AX), Y1, Y1
-	VPAND          Y1, Y2, Y6
-	VBROADCASTI128 144(AX), Y7
-	VINSERTI128    $0x01, 176(AX), Y7, Y7
-	VPSLLD         $0x04, Y7, Y8
-	VPTERNLOGD     $0xf8, Y8, Y3, Y6
+	VPDPBUSD       64(DI), Y8, Y10
+	VBROADCASTI128 32(BX), Y8
+	VINSERTI128    $0x01, 96(BX), Y8, Y8
+	VPAND          Y8, Y3, Y11
+	VPSLLD         $0x02, Y9, Y12
+	VPTERNLOGD     $0xf8, Y12, Y7, Y11
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       64(DI), Y11, Y12
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSRLD         $0x02, Y5, Y5
+	VPTERNLOGD     $0xf8, Y5, Y7, Y6
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       192(DI), Y6, Y5
+	VPSRLD         $0x04, Y8, Y6
+	VPAND          Y6, Y3, Y6
+	VPSRLD         $0x02, Y9, Y8
+	VPTERNLOGD     $0xf8, Y8, Y7, Y6
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       32(BX), Y6, Y8
-	VBROADCASTI128 48(AX), Y6
-	VINSERTI128    $0x01, 112(AX), Y6, Y6
-	VPAND          Y6, Y2, Y9
-	VPSLLD         $0x02, Y7, Y10
-	VPTERNLOGD     $0xf8, Y10, Y3, Y9
+	VPDPBUSD       192(DI), Y6, Y8
+	VPUNPCKLDQ     Y5, Y10, Y6
+	VPUNPCKHDQ     Y5, Y10, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y8, Y12, Y6
+	VPUNPCKHDQ     Y8, Y12, Y8
+	VPADDD         Y8, Y6, Y6
+	VPUNPCKLDQ     Y5, Y2, Y8
+	VPUNPCKHDQ     Y5, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPUNPCKLDQ     Y6, Y4, Y5
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y5, Y4
+	VBROADCASTI128 192(AX), Y5
+	VPSHUFB        constant59<>+0(SB), Y5, Y5
+	VPSRAD         $0x18, Y5, Y5
+	VPBROADCASTW   208(AX), X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y6, Y5, Y5
+	VBROADCASTI128 192(BX), Y6
+	VPSHUFB        constant59<>+0(SB), Y6, Y6
+	VPSRAD         $0x18, Y6, Y6
+	VPBROADCASTW   208(BX), X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y8, Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        320(DI), Y8
+	VFNMADD231PS   constant63<>+0(SB), Y8, Y2
+	VMULPS         Y5, Y2, Y2
+	VBROADCASTI128 16(AX), Y5
+	VINSERTI128    $0x01, 80(AX), Y5, Y5
+	VPAND          Y5, Y3, Y8
+	VBROADCASTI128 144(AX), Y9
+	VINSERTI128    $0x01, 176(AX), Y9, Y9
+	VPSLLD         $0x04, Y9, Y10
+	VPTERNLOGD     $0xf8, Y10, Y7, Y8
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       96(BX), Y9, Y10
-	VPSRLD         $0x04, Y1, Y1
-	VPAND          Y1, Y2, Y1
-	VPTERNLOGD     $0xf8, Y7, Y3, Y1
-	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       160(BX), Y1, Y9
-	VPSRLD         $0x04, Y6, Y1
-	VPAND          Y1, Y2, Y1
-	VPSRLD         $0x02, Y7, Y6
-	VPTERNLOGD     $0xf8, Y6, Y3, Y1
+	VPDPBUSD       32(DI), Y8, Y10
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        320(DI), Y8
+	VFNMADD231PS   constant63<>+0(SB), Y8, Y4
+	VMULPS         Y6, Y4, Y4
+	VBROADCASTI128 16(BX), Y6
+	VINSERTI128    $0x01, 80(BX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VBROADCASTI128 144(BX), Y11
+	VINSERTI128    $0x01, 176(BX), Y11, Y11
+	VPSLLD         $0x04, Y11, Y12
+	VPTERNLOGD     $0xf8, Y12, Y7, Y8
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       32(DI), Y8, Y12
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPTERNLOGD     $0xf8, Y9, Y7, Y5
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       160(DI), Y5, Y8
+	VPSRLD         $0x04, Y6, Y5
+	VPAND          Y5, Y3, Y5
+	VPTERNLOGD     $0xf8, Y11, Y7, Y5
 	VXORPS         Y6, Y6, Y6
-	VPDPBUSD       224(BX), Y1, Y6
-	VPUNPCKLDQ     Y10, Y8, Y1
-	VPUNPCKHDQ     Y10, Y8, Y7
-	VPADDD         Y7, Y1, Y1
-	VPUNPCKLDQ     Y6, Y9, Y7
-	VPUNPCKHDQ     Y6, Y9, Y6
-	VPADDD         Y6, Y7, Y6
-	VPUNPCKLQDQ    Y6, Y1, Y7
-	VPUNPCKHQDQ    Y6, Y1, Y1
-	VPADDD         Y1, Y7, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMOVUPS        352(BX), Y6
-	VFNMADD231PS   constant52<>+0(SB), Y6, Y1
-	VMULPS         Y4, Y1, Y1
-	VADDPS         Y5, Y1, Y1
-	VFMADD231PS    256(BX), Y1, Y0
+	VPDPBUSD       160(DI), Y5, Y6
+	VPUNPCKLDQ     Y8, Y10, Y5
+	VPUNPCKHDQ     Y8, Y10, Y8
+	VPADDD         Y8, Y5, Y5
+	VPUNPCKLDQ     Y6, Y12, Y8
+	VPUNPCKHDQ     Y6, Y12, Y6
+	VPADDD         Y6, Y8, Y6
+	VBROADCASTI128 48(AX), Y8
+	VINSERTI128    $0x01, 112(AX), Y8, Y8
+	VPAND          Y8, Y3, Y10
+	VPSLLD         $0x02, Y9, Y12
+	VPTERNLOGD     $0xf8, Y12, Y7, Y10
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       96(DI), Y10, Y12
+	VBROADCASTI128 48(BX), Y10
+	VINSERTI128    $0x01, 112(BX), Y10, Y10
+	VPAND          Y10, Y3, Y13
+	VPSLLD         $0x02, Y11, Y14
+	VPTERNLOGD     $0xf8, Y14, Y7, Y13
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       96(DI), Y13, Y14
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y3, Y8
+	VPSRLD         $0x02, Y9, Y9
+	VPTERNLOGD     $0xf8, Y9, Y7, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       224(DI), Y8, Y9
+	VPSRLD         $0x04, Y10, Y8
+	VPAND          Y8, Y3, Y8
+	VPSRLD         $0x02, Y11, Y10
+	VPTERNLOGD     $0xf8, Y10, Y7, Y8
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       224(DI), Y8, Y10
+	VPUNPCKLDQ     Y9, Y12, Y8
+	VPUNPCKHDQ     Y9, Y12, Y9
+	VPADDD         Y9, Y8, Y8
+	VPUNPCKLDQ     Y10, Y14, Y9
+	VPUNPCKHDQ     Y10, Y14, Y10
+	VPADDD         Y10, Y9, Y9
+	VPUNPCKLDQ     Y8, Y5, Y10
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y10, Y5
+	VPUNPCKLDQ     Y9, Y6, Y8
+	VPUNPCKHDQ     Y9, Y6, Y6
+	VPADDD         Y6, Y8, Y6
+	VBROADCASTI128 192(AX), Y8
+	VPSHUFB        constant60<>+0(SB), Y8, Y8
+	VPSRAD         $0x18, Y8, Y8
+	VPBROADCASTW   208(AX), X9
+	VCVTPH2PS      X9, Y9
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y9, Y8, Y8
+	VBROADCASTI128 192(BX), Y9
+	VPSHUFB        constant60<>+0(SB), Y9, Y9
+	VPSRAD         $0x18, Y9, Y9
+	VPBROADCASTW   208(BX), X10
+	VCVTPH2PS      X10, Y10
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         Y10, Y9, Y9
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        352(DI), Y10
+	VFNMADD231PS   constant63<>+0(SB), Y10, Y5
+	VMULPS         Y8, Y5, Y5
+	VADDPS         Y2, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y0
 	ADDQ           $0x000000d2, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1149
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant63<>+0(SB), Y2, Y6
+	VMULPS         Y9, Y6, Y6
+	VADDPS         Y4, Y6, Y6
+	VFMADD231PS    256(DI), Y6, Y1
+	ADDQ           $0x000000d2, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1415
 
-end1150:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1416:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1148
-	JMP          end1147
+	DECQ         SI
+	JNZ          loop1414
+	JMP          end1413
 
-constants1145:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant50<>+0(SB), Y3
-	JMP     start1146
+constants1411:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant61<>+0(SB), Y7
+	JMP     start1412
 
-end1147:
+end1413:
 	VZEROUPPER
 	RET
 
@@ -19958,7 +25254,7 @@ TEXT ·panel16Zero32AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1151:
+loop1417:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -19993,7 +25289,7 @@ loop1151:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1151
+	JNZ       loop1417
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -20001,18 +25297,18 @@ loop1151:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1152:
+loop1418:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1153:
+loop1419:
 	MOVQ lines+48(FP), R10
 
-loop1154:
+loop1420:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1154
+	JNZ          loop1420
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -20037,7 +25333,7 @@ loop1154:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant52<>+0(SB), Z6
+	VBROADCASTSS constant63<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      9216(BX)(R8*1), Z10
 	VMOVUPS      64(DX)(R8*1), Z11
@@ -20064,7 +25360,7 @@ loop1154:
 	VUNPCKHPD    Z16, Z19, Z16
 	VUNPCKLPD    Z17, Z13, Z19
 	VUNPCKHPD    Z17, Z13, Z13
-	VBROADCASTSS constant52<>+0(SB), Z17
+	VBROADCASTSS constant63<>+0(SB), Z17
 	VMOVUPS      8256(BX)(R8*1), Z20
 	VMOVUPS      9280(BX)(R8*1), Z21
 	MOVQ         CX, R11
@@ -20079,7 +25375,7 @@ loop1154:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1155:
+loop1421:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -20133,10 +25429,10 @@ loop1155:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1155
+	JNZ          loop1421
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1153
+	JNZ          loop1419
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -20144,134 +25440,228 @@ loop1155:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1152
+	JNZ          loop1418
 	VZEROUPPER
 	RET
 
-// func streamIQ4XSAVX512(out *float32, x *int8, w *byte, rows int, groups int)
+// func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-40
-	JMP constants1156
+TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-64
+	JMP constants1422
 
-start1157:
-	MOVQ w+16(FP), AX
-	MOVQ out+0(FP), CX
-	MOVQ rows+24(FP), DX
+start1423:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
 
-loop1159:
-	MOVQ   x+8(FP), BX
+loop1425:
+	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
-	MOVQ   groups+32(FP), SI
-	CMPQ   SI, $0x00000008
-	JL     end1161
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1427
 
-loop1160:
+loop1426:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VPBROADCASTD   4(AX), Y1
-	VPSRLVD        constant53<>+0(SB), Y1, Y1
-	VPBROADCASTD   2(AX), Y5
-	VPSRLVD        constant54<>+0(SB), Y5, Y5
-	VPSLLD         $0x04, Y5, Y5
-	VPAND          constant41<>+0(SB), Y5, Y5
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VPOR           Y5, Y1, Y1
-	VPSUBD         constant42<>+0(SB), Y1, Y1
-	VPBROADCASTW   (AX), X5
-	VCVTPH2PS      X5, Y5
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y5, Y1, Y1
-	VBROADCASTI128 8(AX), Y5
-	VINSERTI128    $0x01, 72(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+	VBROADCASTI128 8(AX), Y2
+	VINSERTI128    $0x01, 72(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (BX), Y6, Y7
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       32(BX), Y5, Y7
-	VBROADCASTI128 24(AX), Y5
-	VINSERTI128    $0x01, 88(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       64(BX), Y6, Y8
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       96(BX), Y5, Y8
-	VBROADCASTI128 40(AX), Y5
-	VINSERTI128    $0x01, 104(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+	VPDPBUSD       (DI), Y4, Y7
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	VBROADCASTI128 8(BX), Y4
+	VINSERTI128    $0x01, 72(BX), Y4, Y4
+	VPAND          Y4, Y3, Y8
+	VPSHUFB        Y8, Y5, Y8
+	VPXOR          Y6, Y8, Y8
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(BX), Y6, Y9
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       160(BX), Y5, Y9
-	VBROADCASTI128 56(AX), Y5
-	VINSERTI128    $0x01, 120(AX), Y5, Y5
-	VPAND          Y5, Y2, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPXOR          Y4, Y6, Y6
+	VPDPBUSD       (DI), Y8, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       32(DI), Y2, Y9
+	VBROADCASTI128 24(AX), Y2
+	VINSERTI128    $0x01, 88(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y4, Y8
+	VBROADCASTI128 24(BX), Y4
+	VINSERTI128    $0x01, 88(BX), Y4, Y4
+	VPAND          Y4, Y3, Y10
+	VPSHUFB        Y10, Y5, Y10
+	VPXOR          Y6, Y10, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y10, Y11
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       96(DI), Y2, Y8
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       96(DI), Y2, Y11
+	VBROADCASTI128 40(AX), Y2
+	VINSERTI128    $0x01, 104(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPSHUFB        Y4, Y5, Y4
+	VPXOR          Y6, Y4, Y4
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       192(BX), Y6, Y10
-	VPSRLD         $0x04, Y5, Y5
-	VPAND          Y5, Y2, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPXOR          Y4, Y5, Y5
-	VPDPBUSD       224(BX), Y5, Y10
-	VPUNPCKLDQ     Y8, Y7, Y5
-	VPUNPCKHDQ     Y8, Y7, Y6
-	VPADDD         Y6, Y5, Y5
-	VPUNPCKLDQ     Y10, Y9, Y6
-	VPUNPCKHDQ     Y10, Y9, Y7
-	VPADDD         Y7, Y6, Y6
-	VPUNPCKLQDQ    Y6, Y5, Y7
-	VPUNPCKHQDQ    Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        288(BX), Y6
-	VFNMADD231PS   constant56<>+0(SB), Y6, Y5
-	VMULPS         Y1, Y5, Y5
-	VFMADD231PS    256(BX), Y5, Y0
+	VPDPBUSD       128(DI), Y4, Y10
+	VBROADCASTI128 40(BX), Y4
+	VINSERTI128    $0x01, 104(BX), Y4, Y4
+	VPAND          Y4, Y3, Y12
+	VPSHUFB        Y12, Y5, Y12
+	VPXOR          Y6, Y12, Y12
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       128(DI), Y12, Y13
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y10
+	VPSRLD         $0x04, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VPSHUFB        Y2, Y5, Y2
+	VPXOR          Y6, Y2, Y2
+	VPDPBUSD       160(DI), Y2, Y13
+	VPUNPCKLDQ     Y10, Y7, Y2
+	VPUNPCKHDQ     Y10, Y7, Y4
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y13, Y9, Y4
+	VPUNPCKHDQ     Y13, Y9, Y7
+	VPADDD         Y7, Y4, Y4
+	VBROADCASTI128 56(AX), Y7
+	VINSERTI128    $0x01, 120(AX), Y7, Y7
+	VPAND          Y7, Y3, Y9
+	VPSHUFB        Y9, Y5, Y9
+	VPXOR          Y6, Y9, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(DI), Y9, Y10
+	VBROADCASTI128 56(BX), Y9
+	VINSERTI128    $0x01, 120(BX), Y9, Y9
+	VPAND          Y9, Y3, Y12
+	VPSHUFB        Y12, Y5, Y12
+	VPXOR          Y6, Y12, Y12
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       192(DI), Y12, Y13
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VPDPBUSD       224(DI), Y7, Y10
+	VPSRLD         $0x04, Y9, Y7
+	VPAND          Y7, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPXOR          Y6, Y7, Y7
+	VPDPBUSD       224(DI), Y7, Y13
+	VPUNPCKLDQ     Y10, Y8, Y7
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y13, Y11, Y8
+	VPUNPCKHDQ     Y13, Y11, Y9
+	VPADDD         Y9, Y8, Y8
+	VPUNPCKLDQ     Y7, Y2, Y9
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDD         Y2, Y9, Y2
+	VPUNPCKLDQ     Y8, Y4, Y7
+	VPUNPCKHDQ     Y8, Y4, Y4
+	VPADDD         Y4, Y7, Y4
+	VPBROADCASTD   4(AX), Y7
+	VPSRLVD        constant64<>+0(SB), Y7, Y7
+	VPBROADCASTD   2(AX), Y8
+	VPSRLVD        constant65<>+0(SB), Y8, Y8
+	VPSLLD         $0x04, Y8, Y8
+	VPAND          constant41<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VPOR           Y8, Y7, Y7
+	VPSUBD         constant42<>+0(SB), Y7, Y7
+	VPBROADCASTW   (AX), X8
+	VCVTPH2PS      X8, Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTD   4(BX), Y8
+	VPSRLVD        constant64<>+0(SB), Y8, Y8
+	VPBROADCASTD   2(BX), Y9
+	VPSRLVD        constant65<>+0(SB), Y9, Y9
+	VPSLLD         $0x04, Y9, Y9
+	VPAND          constant41<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VPOR           Y9, Y8, Y8
+	VPSUBD         constant42<>+0(SB), Y8, Y8
+	VPBROADCASTW   (BX), X9
+	VCVTPH2PS      X9, Y9
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y9
+	VFNMADD231PS   constant67<>+0(SB), Y9, Y2
+	VMULPS         Y7, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000088, AX
-	ADDQ           $0x00000180, BX
-	SUBQ           $0x00000008, SI
-	CMPQ           SI, $0x00000008
-	JGE            loop1160
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant67<>+0(SB), Y2, Y4
+	VMULPS         Y8, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000088, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1426
 
-end1161:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0x4e, X1, X0
-	VADDPS       X0, X1, X1
-	VPSHUFD      $0xb1, X1, X0
-	VADDPS       X0, X1, X1
-	VMOVSS       X1, (CX)
+end1427:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
-	DECQ         DX
-	JNZ          loop1159
-	JMP          end1158
+	DECQ         SI
+	JNZ          loop1425
+	JMP          end1424
 
-constants1156:
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant31<>+0(SB), Y3
-	VMOVUPS constant55<>+0(SB), Y4
-	JMP     start1157
+constants1422:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant31<>+0(SB), Y5
+	VMOVUPS constant66<>+0(SB), Y6
+	JMP     start1423
 
-end1158:
+end1424:
 	VZEROUPPER
 	RET

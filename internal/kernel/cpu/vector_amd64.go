@@ -43,7 +43,7 @@ type format struct {
 	dots dotsFunc
 
 	// For quantised types.
-	stream  func(out *float32, x *int8, w *byte, rows, groups int)
+	stream  func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
 	product func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 }
@@ -172,11 +172,16 @@ func (*vector) round(dst batch, token, col int, x []float32) {
 	}
 }
 
-// multiply takes a lone token past the weights as they are. From two on, unpacking them pays.
+// streamedTokens is the most that go past the weights as they are. For more, unpacking them pays.
+const streamedTokens = 2
+
 func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
-	first, weights := start(x.spans, ceilDiv(w.cols, spanValues)*x.tokens), start(w.data, w.rows*w.stride)
-	if x.tokens == 1 {
-		v.formats[w.kind].stream(start(out.data, w.rows), first.start(), weights, w.rows, w.cols/groupValues)
+	spans, weights := x.spans[:ceilDiv(w.cols, spanValues)*x.tokens], start(w.data, w.rows*w.stride)
+	if x.tokens <= streamedTokens {
+		for t := range x.tokens { // an odd row in the middle is computed twice
+			v.formats[w.kind].stream(start(out.row(t), w.rows), spans[t].start(), x.tokens*sizeOf[span](),
+				weights, w.stride, ceilDiv(w.rows, 2), w.rows/2, w.cols/groupValues)
+		}
 		return
 	}
 	for lo := 0; lo < w.rows; lo += panelRows {

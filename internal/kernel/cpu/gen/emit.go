@@ -4,6 +4,7 @@ package main
 import (
 	"encoding/binary"
 	"fmt"
+	"iter"
 	"math"
 	"strings"
 
@@ -108,6 +109,21 @@ func ifAny(n scalar, body func()) {
 	JZ(LabelRef(end))
 	body()
 	Label(end)
+}
+
+// inTurns emits body n times over, and interleaves the copies wherever they yield.
+func inTurns(n int, body func(i int, yield func())) {
+	var copies []func() (struct{}, bool)
+	for i := range n {
+		next, stop := iter.Pull(func(yield func(struct{}) bool) { body(i, func() { yield(struct{}{}) }) })
+		defer stop()
+		copies = append(copies, next)
+	}
+	for more := true; more; {
+		for _, next := range copies {
+			_, more = next()
+		}
+	}
 }
 
 var constants = map[string]Mem{}

@@ -44,13 +44,13 @@ var formats = []format{
 	{
 		name: "Q5_0", bytes: 8 * 22, small: true, top: 31, zero: 16, scales: blockScales,
 		levels: func(s span, g, h int) vec {
-			return s.withFifthBits(s.nibbles(s.ofBlocks(g, 6), h), s.ofBlocks(g, 2), h)
+			return withFifthBits(s.nibbles(s.ofBlocks(g, 6), h), s.ofBlocks(g, 2), h)
 		},
 	},
 	{
 		name: "Q5_1", bytes: 8 * 24, small: true, minimums: true, top: 31, scales: blockScalesAndOffsets,
 		levels: func(s span, g, h int) vec {
-			return s.withFifthBits(s.nibbles(s.ofBlocks(g, 8), h), s.ofBlocks(g, 4), h)
+			return withFifthBits(s.nibbles(s.ofBlocks(g, 8), h), s.ofBlocks(g, 4), h)
 		},
 	},
 	{
@@ -77,7 +77,7 @@ var formats = []format{
 	{
 		name: "Q3_K", bytes: 110, split: true, top: 7, zero: 4,
 		levels: func(s span, g, h int) vec {
-			return s.withField(s.field(s.pair(32+16*h, 32), 2*g, 2, 0), s.topBits(16*h), g, 1, 2)
+			return s.withTopBits(s.field(s.pair(32+16*h, 32), 2*g, 2, 0), 16*h, g, 4)
 		},
 		scales: func(s span, h int) scaling {
 			twice := XMM()
@@ -94,7 +94,7 @@ var formats = []format{
 	{
 		name: "Q5_K", bytes: 176, minimums: true, top: 31, scales: packedScales,
 		levels: func(s span, g, h int) vec {
-			return s.withField(s.nibbles(s.pair(48+g/2*32+16*h, 64), g%2), s.topBits(16+16*h), g, 1, 4)
+			return s.withTopBits(s.nibbles(s.pair(48+g/2*32+16*h, 64), g%2), 16+16*h, g, 16)
 		},
 	},
 	{
@@ -102,8 +102,9 @@ var formats = []format{
 		levels: func(s span, g, h int) vec {
 			return s.withField(s.nibbles(s.pair(g%2*32+16*h, 64), g/2), s.pair(128+16*h, 32), 2*g, 2, 4)
 		},
-		scales: func(s span, h int) scaling { // each load has the wanted bytes on top of its words
-			return s.times(208, op3(VPSRAD, U8(8), op2(VPMOVSXWD, s.at(191+h))))
+		scales: func(s span, h int) scaling {
+			onTop := op3(VPSHUFB, lanesOf(func(g int) int { return (2*g + h) << 24 }), s.twice(192))
+			return s.times(208, op3(VPSRAD, U8(24), onTop))
 		},
 	},
 	{
@@ -154,16 +155,15 @@ func exponentScales(s span, _ int) scaling {
 	return scaling{scales: op3(VPMAXSD, normal, op3(VPSLLD, U8(21), op3(VPADDD, pattern[int32](1), e)))}
 }
 
-// packedScales reads the six-bit scales and minimums of Q4_K and Q5_K, four to a 32-bit lane.
+// packedScales reads the six-bit scales and minimums of Q4_K and Q5_K, at first four to a 32-bit lane.
 func packedScales(s span, _ int) scaling {
-	head, upper := XMM(), XMM()
-	VMOVDQU(s.at(0), head)
-	low := op3(VPSRLVD, pattern[int32](0, 0, 0, 4), op3(VPSHUFD, U8(0b11_10_11_01), head))
-	low = op3(VPAND, pattern[int32](0x3f3f3f3f, 0x0f0f0f0f), low)
-	high := op3(VPSRLD, U8(2), op3(VPSHUFD, U8(0b10_00_01_00), head))
-	both := op3(VPOR, low, op3(VPAND, pattern[int32](0, 0x30303030), high))
-	VPUNPCKHQDQ(both, both, upper)
-	return s.timesPair(0, op2(VPMOVZXBD, both), op2(VPMOVZXBD, upper))
+	head := s.twice(0)
+	// The first four groups are in the low 128 bits, and the others in the high ones.
+	low := op3(VPSRLVD, pattern[int32](0, 0, 0, 0, 0, 0, 4, 0), op3(VPERMILPS, pattern[int32](0, 1, 2, 0, 0, 3, 3, 0), head))
+	low = op3(VPAND, lanesOf(func(i int) int { return []int{0x3f3f3f3f, 0x0f0f0f0f}[i/4] }), low)
+	both := op3(VPOR, low, op3(VPAND, lanesOf(func(i int) int { return i / 4 * 0x30303030 }), shifted(head, -2)))
+	widen := func(lane int) vec { return op3(VPSHUFB, lanesOf(func(i int) int { return -256 + 4*lane + i%4 }), both) }
+	return s.timesPair(0, widen(1), widen(2))
 }
 
 // sixBits returns the scales, less 32, whose nibbles and top crumbs start the lanes of low and high.

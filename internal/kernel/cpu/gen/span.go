@@ -53,10 +53,14 @@ func (s span) ifHas(g int, f func()) {
 // registers busy. The levels of groups that the span lacks mean nothing.
 func (s span) eachLevels(f func(g, h int, levels vec)) {
 	s.loaded = map[int]vec{}
+	groups := [4]int{0, 2, 1, 3} // as merge pairs them
+	if !s.small && !s.split {
+		groups = [4]int{0, 1, 2, 3} // as they share bytes
+	}
 	for i := range 8 {
-		g, h := i/2, i%2
+		g, h := groups[i/2], i%2
 		if s.split {
-			g, h = i%4, i/4
+			g, h = groups[i%4], i/4
 		}
 		f(g, h, s.levels(s, g, h))
 	}
@@ -79,20 +83,20 @@ func (s span) allScales() []scaling {
 	return parts
 }
 
-// once returns the bytes at offset, which load brings into a register the first time.
-func (s span) once(offset int, load func(v vec)) vec {
+// once returns the bytes at offset, and calls load for them only the first time.
+func (s span) once(offset int, load func() vec) vec {
 	if s.loaded[offset] == nil {
-		s.loaded[offset] = YMM()
-		load(s.loaded[offset])
+		s.loaded[offset] = load()
 	}
 	return s.loaded[offset]
 }
 
 // pair returns the 16 bytes at offset, and beside them the 16 that lie apart bytes on.
 func (s span) pair(offset, apart int) vec {
-	return s.once(offset, func(v vec) {
-		VBROADCASTI128(s.at(offset), v)
+	return s.once(offset, func() vec {
+		v := s.twice(offset)
 		VINSERTI128(U8(1), s.at(offset+apart), v, v)
+		return v
 	})
 }
 
@@ -102,19 +106,36 @@ func (s span) ofBlocks(g, offset int) vec {
 	if s.groups == nil {
 		return s.pair(offset, s.bytes/2)
 	}
-	return s.once(offset, func(v vec) {
-		VPXOR(v, v, v)
+	return s.once(offset, func() vec {
+		v := avx2.zero()
 		s.ifHas(g, func() { VBROADCASTI128(s.at(offset), v) })
 		s.ifHas(g+4, func() { VINSERTI128(U8(1), s.at(offset+s.bytes/2), v, v) })
+		return v
 	})
 }
 
-// topBits returns 16 bytes that have a bit for each group, and beside them the same from bit 4 on.
-func (s span) topBits(offset int) vec {
-	return s.once(offset, func(v vec) {
-		VBROADCASTI128(s.at(offset), v)
-		VPSRLVD(lanesOf(func(i int) int { return i / 4 * 4 }), v, v)
-	})
+// twice returns the 16 bytes at offset, and beside them the same again.
+func (s span) twice(offset int) vec {
+	v := YMM()
+	VBROADCASTI128(s.at(offset), v)
+	return v
+}
+
+// withTopBits adds unit to each level of groups g and g+4 whose byte at offset has that group's bit set.
+func (s span) withTopBits(levels vec, offset, g int, unit int8) vec {
+	return withBits(levels, s.twice(offset), unit, func(i int) int { return g + i/16*4 })
+}
+
+// withBits adds unit to level i if bit(i) of byte i is set.
+func withBits(levels, bytes vec, unit int8, bit func(i int) int) vec {
+	var masks, units [32]int8
+	for i := range masks {
+		// A bit that is set gives its sign to the unit, and the eighth is negative.
+		if masks[i], units[i] = 1<<bit(i), unit; masks[i] < 0 {
+			units[i] = -unit
+		}
+	}
+	return op3(VPOR, levels, op3(VPSIGNB, op3(VPAND, pattern(masks[:]...), bytes), load(pattern(units[:]...))))
 }
 
 // field takes the given bits of each byte, and moves them to start at bit to.
@@ -154,11 +175,9 @@ func (s span) lookUp(nibbles vec, table []int8) vec {
 }
 
 // withFifthBits puts a bit above each nibble. They are half h of the 32 that start each side of a pair.
-func (s span) withFifthBits(nibbles, pair vec, h int) vec {
+func withFifthBits(nibbles, pair vec, h int) vec {
 	owners := lanesOf(func(i int) int { return (2*h + i%4/2) * 0x01010101 })
-	bits := op3(VPAND, pattern[uint8](1, 2, 4, 8, 16, 32, 64, 128), op3(VPSHUFB, owners, pair))
-	// Each is now zero, or else gives its sign to a sixteen. The eighth is negative.
-	return op3(VPOR, nibbles, op3(VPSIGNB, bits, s.held(pattern[int8](16, 16, 16, 16, 16, 16, 16, -16))))
+	return withBits(nibbles, op3(VPSHUFB, owners, pair), 16, func(i int) int { return i % 8 })
 }
 
 // spread returns in lane i the 32 bits at offset, shifted right by shift(i).

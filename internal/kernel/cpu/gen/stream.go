@@ -9,13 +9,22 @@ import (
 // stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. A lane
 // stands for a group of the span, so that one register holds a row's eight sums. Registers of 512
 // bits gain next to nothing, and AVX-512 only lends it VNNI and a few shorter forms.
+//
+// It reads two rows at once, from far apart. That gives the processor two chains of instructions to
+// choose from, and memory delivers two streams faster than one.
 func (s isa) stream(f format) string {
-	signature := "func(out *float32, x *int8, w *byte, rows, groups int)"
-	return f.reader("stream"+f.name+s.name, signature, "sets out to the dot products of x with rows of w.", func(w span) {
+	signature := "func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)"
+	doc := "sets out to the dot products of x with rows of w, and with as many that lie apart rows on."
+	return f.reader("stream"+f.name+s.name, signature, doc, func(w span) {
 		w.evex = s == avx512
-		out := arg("out")
+		rows, out, apart := [2]span{w, w}, arg("out"), arg("apart")
+		rows[1].start = arg("wStride")
+		IMULQ(apart, rows[1].start)
+		ADDQ(w.start, rows[1].start)
 		repeat(arg("rows"), func() {
-			VMOVSS(streamer{s, arg("x")}.row(w), at(out))
+			sums := streamer{s, arg("x")}.sums(rows)
+			VMOVSS(reduce(VADDPS, sums[0]), at(out))
+			VMOVSS(reduce(VADDPS, sums[1]), at(out).Idx(apart, 4))
 			advance(out, 4)
 		})
 	})
@@ -26,44 +35,57 @@ type streamer struct {
 	x scalar
 }
 
-// row returns one row's product, and moves w past it.
-func (k streamer) row(w span) vec {
-	sums, groups := avx2.zero(), arg("groups")
+// sums returns the eight sums of each row, and moves past the rows.
+func (k streamer) sums(rows [2]span) []vec {
+	sums, groups, f := avx2.zeros(1, len(rows))[0], arg("groups"), rows[0].format
 	while(groups, 8, func() {
-		readAhead(w.start, w.bytes)
-		VFMADD231PS(at(k.x).Offset(xScales), k.terms(w), sums)
-		advance(w.start, w.bytes)
-		advance(k.x, xBytes)
+		inTurns(len(rows), func(i int, yield func()) {
+			readAhead(rows[i].start, f.bytes)
+			VFMADD231PS(at(k.x).Offset(xScales), k.terms(rows[i], yield), sums[i])
+			advance(rows[i].start, f.bytes)
+		})
+		ADDQ(slot("xStride"), k.x)
 	})
-	if w.small {
+	if f.small {
 		ifAny(groups, func() {
-			readAhead(w.start, w.bytes)
-			added := k.terms(w.cut(groups))
-			VFMADD132PS(at(k.x).Offset(xScales), sums, added)
-			VBLENDVPS(op2(VMOVUPS, avx2.first(groups).mask), added, sums, sums)
-			IMUL3Q(U8(w.bytes/8), groups, groups)
-			ADDQ(groups, w.start)
+			bytes, present := GP64(), avx2.first(groups).mask
+			IMUL3Q(U8(f.bytes/8), groups, bytes)
+			for i, w := range rows {
+				readAhead(w.start, f.bytes)
+				added := k.terms(w.cut(groups), func() {})
+				VFMADD132PS(at(k.x).Offset(xScales), sums[i], added)
+				VBLENDVPS(op2(VMOVUPS, present), added, sums[i], sums[i])
+				ADDQ(bytes, w.start)
+			}
 		})
 	}
-	return reduce(VADDPS, sums)
+	return sums
 }
 
-// terms returns the term of each group of the span.
-func (k streamer) terms(w span) (terms vec) {
+// terms returns the term of each group of the span. It yields between steps.
+func (k streamer) terms(w span, yield func()) (terms vec) {
 	var partials [4]partial
-	scalings := w.allScales()
 	w.eachLevels(func(g, h int, levels vec) {
 		partials[g] = k.addProducts(w, partials[g], levels, at(k.x).Offset(64*g+32*h))
-		if g < 3 || h == 0 && !w.split {
+		yield()
+		if g < 2 || h == 0 && !w.split {
 			return
 		}
-		part := h % w.parts()
-		weigh := weigher{scale: scalings[part].scales, minimum: scalings[part].minimums}
+		partials[g-2] = merge(partials[g-2], partials[g])
+		yield()
+		if g < 3 {
+			return
+		}
+		products, part := merge(partials[0], partials[1]).widened().sums, h%w.parts()
+		yield()
+		scaling := w.scales(w, part)
+		yield()
+		weigh := weigher{scale: scaling.scales, minimum: scaling.minimums}
 		if zero := k.zeroPoint(w.format); zero != 0 {
 			weigh.zero = float(float32(zero))
 		}
 		inputs := func() vec { return load(at(k.x).Offset(w.xSums(part))) }
-		terms, partials = accumulate(VADDPS, terms, weigh.term(w.total(partials), inputs)), [4]partial{}
+		terms, partials = accumulate(VADDPS, terms, weigh.term(products, inputs)), [4]partial{}
 	})
 	return terms
 }
@@ -92,24 +114,24 @@ func (k streamer) addProducts(w span, p partial, levels vec, x Mem) partial {
 	}
 	products := partial{op3(VPMADDUBSW, values, levels), w.headroom()}
 	if p.sums == nil {
-		return w.withRoom(products)
+		return products
 	}
-	return w.withRoom(products).plus(p.sums)
+	return products.withRoom().plus(p.withRoom().sums)
 }
 
 // withRoom returns p in a form in which two like it can be added.
-func (s span) withRoom(p partial) partial {
+func (p partial) withRoom() partial {
 	if p.headroom == 1 {
-		return s.widened(p)
+		return p.widened()
 	}
 	return p
 }
 
-func (s span) widened(p partial) partial {
+func (p partial) widened() partial {
 	if p.headroom == 0 {
 		return p
 	}
-	return partial{sums: op3(VPMADDWD, s.held(pattern[uint16](1)), p.sums)}
+	return partial{sums: op3(VPMADDWD, pattern[uint16](1), p.sums)}
 }
 
 // plus adds sums of the same form as p's.
@@ -120,12 +142,9 @@ func (p partial) plus(sums vec) partial {
 	return partial{op3(VPADDW, sums, p.sums), p.headroom / 2}
 }
 
-// total adds up each group's integers, by transposing. They stay in 16 bits for as long as they fit.
-func (s span) total(p [4]partial) vec {
-	merge := func(low, high func(...Op), a, b partial) partial {
-		a, b = s.withRoom(a), s.withRoom(b)
-		return partial{op3(low, b.sums, a.sums), a.headroom}.plus(op3(high, b.sums, a.sums))
-	}
-	first, second := merge(VPUNPCKLDQ, VPUNPCKHDQ, p[0], p[1]), merge(VPUNPCKLDQ, VPUNPCKHDQ, p[2], p[3])
-	return s.widened(merge(VPUNPCKLQDQ, VPUNPCKHQDQ, first, second)).sums
+// merge interleaves the 32-bit lanes of two partials, and halves the number that each has by adding.
+// Merging groups 0 and 2, groups 1 and 3, and then the results, leaves each group in its own lane.
+func merge(a, b partial) partial {
+	a, b = a.withRoom(), b.withRoom()
+	return partial{op3(VPUNPCKLDQ, b.sums, a.sums), a.headroom}.plus(op3(VPUNPCKHDQ, b.sums, a.sums))
 }
