@@ -72,7 +72,7 @@ func tinySave(t *testing.T) (*train.Store, train.Tensor, string) {
 }
 
 // eachFlip calls f with one bit of each byte of a file flipped, a byte at a time.
-func eachFlip(t *testing.T, path string, f func(at int)) {
+func eachFlip(path string, f func(at int)) {
 	data := must(os.ReadFile(path))
 	file := must(os.OpenFile(path, os.O_WRONLY, 0))
 	defer file.Close()
@@ -85,13 +85,13 @@ func eachFlip(t *testing.T, path string, f func(at int)) {
 
 func TestNoFlippedBitResumes(t *testing.T) {
 	_, _, dir := tinySave(t)
-	eachFlip(t, tensorsFile(dir), func(at int) {
+	eachFlip(tensorsFile(dir), func(at int) {
 		if _, err := train.Resume("", dir); err == nil || errors.Is(err, fs.ErrNotExist) {
 			t.Fatalf("a flip in byte %d gives %v", at, err)
 		}
 	})
 	want := resume(t, dir).Layers()[0]
-	eachFlip(t, filepath.Join(dir, "config.json"), func(at int) {
+	eachFlip(filepath.Join(dir, "config.json"), func(at int) {
 		if store, err := train.Resume("", dir); err == nil {
 			if got := store.Layers()[0]; got.FFN != want.FFN || got.Router.TopK != want.Router.TopK || !reflect.DeepEqual(weights(got), weights(want)) {
 				t.Errorf("a flip in byte %d of the configuration gives another model", at)

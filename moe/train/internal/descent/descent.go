@@ -24,8 +24,7 @@ func SGD[T Float](w, g []T, keep, rate T) {
 	plainSGD(w[n:], g[n:], keep, rate)
 }
 
-// The conversions here keep compilers from fusing a product with a sum.
-
+//nolint:unconvert // the conversions keep compilers from fusing a product with a sum
 func plainSGD[T Float](w, g []T, keep, rate T) {
 	for i := range w {
 		w[i] = T(keep*w[i]) - T(rate*g[i])
@@ -51,6 +50,7 @@ func (a *Adam[T]) Step(w, g, m, v []T) {
 	plainAdam(a, w[n:], g[n:], m[n:], v[n:])
 }
 
+//nolint:unconvert // as for plainSGD
 func plainAdam[T Float](a *Adam[T], w, g, m, v []T) {
 	for i := range w {
 		m[i] = T(a.Beta1*m[i]) + T(a.Rest1*g[i])
