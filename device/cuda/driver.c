@@ -15,7 +15,7 @@
 			cuCtxSetCurrent(before);                              \
 	}
 
-static CUresult launch_one(CUstream stream, const launch *l, char *params) {
+static CUresult launch_one(CUstream stream, const launch *l, char *params, int may_overlap) {
 	CUlaunchAttribute overlap = {
 		.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
 		.value.programmaticStreamSerializationAllowed = 1,
@@ -24,7 +24,7 @@ static CUresult launch_one(CUstream stream, const launch *l, char *params) {
 		.gridDimX = l->grid[0], .gridDimY = l->grid[1], .gridDimZ = l->grid[2],
 		.blockDimX = l->block[0], .blockDimY = l->block[1], .blockDimZ = l->block[2],
 		.sharedMemBytes = l->shared, .hStream = stream,
-		.attrs = &overlap, .numAttrs = l->overlap ? 1 : 0,
+		.attrs = &overlap, .numAttrs = l->overlap && may_overlap,
 	};
 	void *param = params + l->params;
 	return cuLaunchKernelEx(&config, (CUfunction)l->function, &param, NULL);
@@ -32,8 +32,49 @@ static CUresult launch_one(CUstream stream, const launch *l, char *params) {
 
 made sluice_launch(handle ctx, handle stream, const launch *list, int count, char *params) {
 	int i = 0;
-	IN_CONTEXT(ctx, while (i < count && (status = launch_one((CUstream)stream, &list[i], params)) == CUDA_SUCCESS) i++);
+	IN_CONTEXT(ctx, while (i < count && (status = launch_one((CUstream)stream, &list[i], params, 1)) == CUDA_SUCCESS) i++);
 	return (made){status, i};
+}
+
+// The capture has a stream of its own, so that it takes in nothing that others queue meanwhile.
+static CUresult capture(CUgraphExec *made, const launch *list, int count, char *params, int may_overlap) {
+	CUstream stream;
+	CUresult status = cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+	if (status != CUDA_SUCCESS)
+		return status;
+	CUgraph graph = NULL;
+	if ((status = cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) == CUDA_SUCCESS) {
+		for (int i = 0; i < count && status == CUDA_SUCCESS; i++)
+			status = launch_one(stream, &list[i], params, may_overlap);
+		CUresult ended = cuStreamEndCapture(stream, &graph);
+		status = status == CUDA_SUCCESS ? ended : status;
+	}
+	if (status == CUDA_SUCCESS)
+		status = cuGraphInstantiateWithFlags(made, graph, 0);
+	if (graph)
+		cuGraphDestroy(graph);
+	cuStreamDestroy(stream);
+	return status;
+}
+
+enum { OVERLAP_IN_GRAPHS_VERSION = 12030 };
+
+made sluice_capture(handle ctx, const launch *list, int count, char *params) {
+	CUgraphExec graph = NULL;
+	int version = 0;
+	cuDriverGetVersion(&version);
+	IN_CONTEXT(ctx, status = capture(&graph, list, count, params, version >= OVERLAP_IN_GRAPHS_VERSION));
+	return (made){status, (handle)graph};
+}
+
+CUresult sluice_graph_launch(handle ctx, handle stream, handle graph) {
+	IN_CONTEXT(ctx, status = cuGraphLaunch((CUgraphExec)graph, (CUstream)stream));
+	return status;
+}
+
+CUresult sluice_graph_destroy(handle ctx, handle graph) {
+	IN_CONTEXT(ctx, status = cuGraphExecDestroy((CUgraphExec)graph));
+	return status;
 }
 
 CUresult sluice_copy(handle ctx, handle stream, CUdeviceptr dst, CUdeviceptr src, size_t n) {

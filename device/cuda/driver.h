@@ -35,6 +35,11 @@ CUresult sluice_copy_batch(handle ctx, handle stream, handle batch, const transf
 
 // sluice_launch stops at the first failure, whose index is the value.
 made sluice_launch(handle ctx, handle stream, const launch *list, int count, char *params);
+// sluice_capture makes an executable graph of the launches.
+made sluice_capture(handle ctx, const launch *list, int count, char *params);
+CUresult sluice_graph_launch(handle ctx, handle stream, handle graph);
+CUresult sluice_graph_destroy(handle ctx, handle graph);
+
 CUresult sluice_copy(handle ctx, handle stream, CUdeviceptr dst, CUdeviceptr src, size_t n);
 CUresult sluice_fill(handle ctx, handle stream, CUdeviceptr dst, unsigned char value, size_t n);
 CUresult sluice_record(handle ctx, handle stream, handle event);

@@ -47,19 +47,27 @@ func (s *stream) Launch(kernels ...device.Kernel) error {
 	l := &s.launcher
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.list, l.params = l.list[:0], l.params[:0]
-	for i := range kernels {
-		if err := l.add(s.gpu, &kernels[i]); err != nil {
-			return launchError(err, &kernels[i])
-		}
+	params, err := l.layOut(s.gpu, kernels)
+	if err != nil {
+		return err
 	}
-	l.params = slices.Grow(l.params, paramSlack)
-	params := (*C.char)(unsafe.Pointer(unsafe.SliceData(l.params)))
 	result := C.sluice_launch(s.gpu.handle, s.handle, &l.list[0], C.int(len(l.list)), params)
 	if err := s.gpu.check(result.status); err != nil {
 		return launchError(err, &kernels[result.value])
 	}
 	return nil
+}
+
+// layOut fills the list, and returns the buffer of its parameters. The caller holds mu.
+func (l *launcher) layOut(g *gpu, kernels []device.Kernel) (*C.char, error) {
+	l.list, l.params = l.list[:0], l.params[:0]
+	for i := range kernels {
+		if err := l.add(g, &kernels[i]); err != nil {
+			return nil, launchError(err, &kernels[i])
+		}
+	}
+	l.params = slices.Grow(l.params, paramSlack)
+	return (*C.char)(unsafe.Pointer(unsafe.SliceData(l.params))), nil
 }
 
 func (l *launcher) add(g *gpu, k *device.Kernel) (err error) {

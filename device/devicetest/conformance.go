@@ -35,6 +35,12 @@ func Conformance(t *testing.T, open func(t *testing.T) device.Device) {
 		{"a wait outlives its event", waitOutlivesItsEvent},
 		{"closing a stream waits for its work", closeWaitsForWork},
 		{"goroutines hand buffers between streams", goroutinesHandBuffersOver},
+		{"a graph runs at each launch and no sooner", graphRunsAtEachLaunchAndNoSooner},
+		{"a graph keeps its place in the stream", graphKeepsItsPlace},
+		{"a graph can wait for the host", graphCanWaitForTheHost},
+		{"a graph outlives its stream", graphOutlivesItsStream},
+		{"a bad graph fails and does no harm", badGraphDoesNoHarm},
+		{"graphs are captured beside other calls", capturesRunBesideOtherCalls},
 		{"parallel runs each task once", onCPU(parallelRunsEachTaskOnce)},
 		{"a panic poisons the device", onCPU(panicPoisons)},
 	} {

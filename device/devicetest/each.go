@@ -40,7 +40,7 @@ type keptOpen struct{ device.Device }
 func (keptOpen) Close() error { return nil }
 
 // Watch wraps d for the length of a test. At the end, after any cleanups that the test registers
-// later, it fails the test if memory, streams or events have leaked, and closes d.
+// later, it fails the test if anything that d handed out has leaked, and closes d.
 func Watch(t testing.TB, d device.Device) *Faulty {
 	f := NewFaulty(d)
 	t.Cleanup(func() {

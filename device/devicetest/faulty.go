@@ -18,7 +18,7 @@ var ErrInjected = errors.New("injected fault")
 
 // Faulty is a device that fails on request and keeps count of what it has handed out.
 //
-// It counts the calls that can fail, on itself and on its streams and events. Releases (Free,
+// It counts the calls that can fail, on itself and on its streams, events and graphs. Releases (Free,
 // FreePinned, Unregister and Close) are not among them, and always release. A failed Launch has
 // queued the first half of its kernels, and a failed Sync has waited.
 type Faulty struct {
@@ -36,6 +36,7 @@ type Faulty struct {
 	memory   map[device.Ptr]holding
 	streams  map[*faultyStream]int // to the call that made it
 	events   map[*faultyEvent]int
+	graphs   map[*faultyGraph]int
 }
 
 var _ device.Device = (*Faulty)(nil)
@@ -46,7 +47,7 @@ func NewFaulty(d device.Device) *Faulty {
 		inner: d, failAt: -1, byMethod: make(map[string]int),
 		device: budget{limit: math.MaxInt}, pinned: budget{limit: math.MaxInt},
 		memory:  make(map[device.Ptr]holding),
-		streams: make(map[*faultyStream]int), events: make(map[*faultyEvent]int),
+		streams: make(map[*faultyStream]int), events: make(map[*faultyEvent]int), graphs: make(map[*faultyGraph]int),
 	}
 }
 
@@ -117,14 +118,14 @@ func (f *Faulty) attempt(method string, do func() error) error {
 type Usage struct {
 	Allocations, DeviceBytes int
 	Pins, PinnedBytes        int // registered mappings included
-	Streams, Events          int
+	Streams, Events, Graphs  int
 }
 
 // Live returns what is in use now.
 func (f *Faulty) Live() Usage {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return Usage{f.device.count, f.device.used, f.pinned.count, f.pinned.used, len(f.streams), len(f.events)}
+	return Usage{f.device.count, f.device.used, f.pinned.count, f.pinned.used, len(f.streams), len(f.events), len(f.graphs)}
 }
 
 // Leaks describes everything that is in use now, each with the number of the call that made it.
@@ -140,6 +141,9 @@ func (f *Faulty) Leaks() []string {
 	}
 	for _, call := range f.events {
 		what[call] = "event"
+	}
+	for _, call := range f.graphs {
+		what[call] = "graph"
 	}
 	var leaks []string
 	for _, call := range slices.Sorted(maps.Keys(what)) {

@@ -42,14 +42,18 @@ func (s *faultyStream) Fill(dst device.Ptr, value byte, n int) error {
 }
 
 func (s *faultyStream) Launch(kernels ...device.Kernel) error {
-	_, err := s.dev.call("Launch")
-	switch {
-	case err == nil:
-		return s.Stream.Launch(kernels...)
-	case errors.Is(err, device.ErrContextPoisoned):
-		return err
+	if _, err := s.dev.call("Launch"); err != nil {
+		return cmp.Or(s.launchHalf(kernels, err), err)
 	}
-	return cmp.Or(s.Stream.Launch(kernels[:len(kernels)/2]...), err)
+	return s.Stream.Launch(kernels...)
+}
+
+// launchHalf does what a launch that fails with err has done by then.
+func (s *faultyStream) launchHalf(kernels []device.Kernel, err error) error {
+	if errors.Is(err, device.ErrContextPoisoned) {
+		return nil
+	}
+	return s.Stream.Launch(kernels[:len(kernels)/2]...)
 }
 
 func (s *faultyStream) Record(e device.Event) error { return s.withEvent("Record", e, s.Stream.Record) }

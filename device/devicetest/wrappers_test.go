@@ -138,11 +138,11 @@ func useEverything(d device.Device) error {
 	k := cell{mem}.step(1)
 	_, _, err = d.Memory()
 	return cmp.Or(err, d.Load(probeModule), s.Fill(p, 0, 4), s.Copy(mem.Ptr, p, 4), s.Launch(k, k),
-		s.Record(e), s.Wait(e), errorOf(e.Done()), e.Sync(), s.Sync())
+		s.Record(e), s.Wait(e), errorOf(e.Done()), e.Sync(), s.Sync(), runOnce(s, []device.Kernel{k, k}))
 }
 
 func TestFaultyFailsEachCallInTurn(t *testing.T) {
-	const calls = 14
+	const calls = 17
 	for n := range calls + 1 {
 		f := Watch(t, Delay(Discrete(host.New()), 1))
 		f.FailAt(n)
@@ -163,6 +163,20 @@ func TestFaultyFailsEachCallInTurn(t *testing.T) {
 	}
 }
 
+func TestAFailedLaunchOfAGraphHasQueuedHalfOfIt(t *testing.T) {
+	f := NewFaulty(Delay(host.New(), 1))
+	r := newRig(t, f)
+	s, c := r.stream(), r.cell()
+	g := r.capture(s, c.step(1), c.step(2))
+	r.fails(nil, g.Launch(newRig(t, NewFaulty(host.New())).stream()))
+	f.FailAt(0)
+	r.fails(ErrInjected, g.Launch(s))
+	r.ok(s.Sync())
+	r.expect(c, 1)
+	r.ok(g.Launch(s), s.Sync())
+	r.expect(c, 14)
+}
+
 func TestFaultyLimitsMemoryAndListsLeaks(t *testing.T) {
 	f := NewFaulty(host.New())
 	r := newRig(t, f)
@@ -170,14 +184,15 @@ func TestFaultyLimitsMemoryAndListsLeaks(t *testing.T) {
 	f.LimitPinned(100)
 	r.alloc(600)
 	r.pinned(100)
-	r.stream()
+	s := r.stream()
 	r.event()
+	r.capture(s, probe{N: 1}.kernel())
 	r.fails(device.ErrOutOfMemory, errorOf(f.Alloc(401)), errorOf(f.AllocPinned(1)), errorOf(f.Register(r.mapping(pattern(1)))))
 	if free, total, err := f.Memory(); free != 400 || total != 1000 || err != nil {
 		t.Errorf("%d of %d bytes are free, with error %v", free, total, err)
 	}
-	want := []string{"device allocation of 600 bytes (call 0)", "pinned allocation of 100 bytes (call 1)", "stream (call 2)", "event (call 3)"}
-	if !slices.Equal(f.Leaks(), want) || f.Live() != (Usage{1, 600, 1, 100, 1, 1}) || f.Calls("Alloc", "Register") != 3 {
+	want := []string{"device allocation of 600 bytes (call 0)", "pinned allocation of 100 bytes (call 1)", "stream (call 2)", "event (call 3)", "graph (call 4)"}
+	if !slices.Equal(f.Leaks(), want) || f.Live() != (Usage{1, 600, 1, 100, 1, 1, 1}) || f.Calls("Alloc", "Register") != 3 {
 		t.Errorf("leaks %q, usage %+v", f.Leaks(), f.Live())
 	}
 	f.LimitMemory(-1)
