@@ -87,12 +87,12 @@ func BenchmarkDecodeUnpinned(b *testing.B) {
 	t.report(b)
 }
 
-// BenchmarkDecodeShared lets the CPU compute some of the GPU's misses.
-func BenchmarkDecodeShared(b *testing.B) {
+// BenchmarkDecodeUnshared leaves all of the GPU's misses to the link.
+func BenchmarkDecodeUnshared(b *testing.B) {
 	if dev.Info().Integrated {
-		b.Skip("this device has no link to relieve")
+		b.Skip("this device has no link")
 	}
-	t := decode(b, nil, ops.ExpertShare(0.25), ops.ShareMisses())
+	t := decode(b, nil, ops.ExpertShare(0.25), ops.NoShareMisses())
 	t.report(b)
 }
 

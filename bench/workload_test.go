@@ -134,6 +134,13 @@ func (s *session) close() (err error) {
 
 // next reads ids and chooses the token after them.
 func (s *session) next(ids ...int) (int, error) {
+	if k := s.sampler.Needs(); len(ids) == 1 && k <= ops.MaxTopK {
+		best, err := s.seq.Decode(context.Background(), ids[0], k)
+		if err != nil {
+			return 0, err
+		}
+		return s.sampler.NextOf(best)
+	}
 	logits, err := s.seq.Append(context.Background(), ids)
 	if err != nil {
 		return 0, err
@@ -145,6 +152,10 @@ func (s *session) next(ids ...int) (int, error) {
 func (s *session) replayed(tb testing.TB, id int) (ended bool) {
 	next, err := s.next(id)
 	check(tb, err)
+	return traceEnds(tb, id, next)
+}
+
+func traceEnds(tb testing.TB, id, next int) bool {
 	if next != 0 && next != id+1 {
 		tb.Fatalf("id %d came after %d: this is not a replay model, or it has strayed from its trace", next, id)
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/sluice/sluice/device"
 )
@@ -27,18 +28,20 @@ import (
 //     it has room and else into the ring, and copy each as soon as it is read.
 //  3. On an integrated device, the same readers write the slot itself.
 //
+// A decoding step whose kernels find and fetch experts themselves takes a [Claim] instead.
+//
 // A load belongs to the cache, not to the request that began it, so giving up on a request fails no
 // other. An expert whose load fails is forgotten.
 type ExpertCache struct {
-	layers   []Layer
-	copies   *streamClock // nil on an integrated device, as is ring
-	ring     *Ring
-	readers  *readerPool
-	direct   *directFiles   // nil without O_DIRECT
-	busy     sync.WaitGroup // requests, leases and loads
-	stalled  atomic.Int64   // nanoseconds
-	diverted atomic.Int64
-	broken   atomic.Pointer[error] // a policy's panic
+	layers  []Layer
+	copies  *streamClock // nil on an integrated device, as is ring
+	ring    *Ring
+	readers *readerPool
+	direct  *directFiles          // nil without O_DIRECT
+	busy    sync.WaitGroup        // requests, leases and loads
+	stalled atomic.Int64          // nanoseconds
+	broken  atomic.Pointer[error] // a policy's panic
+	turns   *semaphore.Weighted   // one for each lease, or all for a claim
 
 	// One lock guards the tables and is held while copies are queued, which is brief. It is never
 	// held while a source is read or the device is waited for.
@@ -49,6 +52,7 @@ type ExpertCache struct {
 	users    map[device.Stream]*streamUser
 	expected []bool // by layer: it has been prefetched, and has not run since
 	stats    CacheStats
+	claim    Claim
 
 	transfers []device.Transfer // scratch
 }
@@ -91,8 +95,6 @@ type Request struct {
 	// Bulk marks a prompt, which needs much of every layer once. Its misses pass through a bounded
 	// set of slots, and the policy does not hear of it, so that what decoding needs stays.
 	Bulk bool
-	// Divertible readies the lease for [Lease.Divert], at the cost of an event for each miss.
-	Divertible bool
 	// Wave is 0 for a step's first request, and counts up as it asks for what is left.
 	Wave int
 }
@@ -104,7 +106,9 @@ func newExpertCache(plans []classPlan, layers []Layer, cfg *arenaConfig) *Expert
 		layers:   slices.Clone(layers),
 		users:    map[device.Stream]*streamUser{},
 		expected: make([]bool, len(layers)),
+		turns:    semaphore.NewWeighted(allTurns),
 	}
+	c.claim = Claim{cache: c, disturbed: true}
 	cfg.policy = guardPolicies(cfg.policy, &c.broken)
 	c.table = newSlotTable(plans, layers, cfg.policy)
 	if cfg.direct {
@@ -121,7 +125,6 @@ func (c *ExpertCache) Stats() CacheStats {
 	defer c.mu.Unlock()
 	stats := c.stats
 	stats.BytesLoaded = stats.Host.Bytes + stats.Source.Bytes
-	stats.Diverted = int(c.diverted.Load())
 	stats.Stalled = time.Duration(c.stalled.Load())
 	stats.PinnedBytes = int(c.host.pinned.Load())
 	if c.ring != nil && !c.closed {
@@ -146,12 +149,17 @@ func (c *ExpertCache) Acquire(ctx context.Context, r Request) (*Lease, error) {
 		return nil, errors.Wrapf(err, "layer %d", r.Layer)
 	}
 
+	if err := c.turns.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
+		c.turns.Release(1)
 		return nil, errArenaFreed
 	}
-	c.busy.Add(1) // until the lease ends
+	c.busy.Add(1) // until the lease ends, as its turn is
+	c.claim.disturbed = true
 	l := newLease(c)
 	if len(c.table.classOf[r.Layer].waiters) == 0 {
 		err = c.serve(l, r, versions)

@@ -39,7 +39,7 @@ func (c *ExpertCache) Fill(ctx context.Context, progress func(done, total int)) 
 	for i := range len(batches) + 1 {
 		last := ahead
 		if ahead, err = nil, ctx.Err(); err == nil && i < len(batches) {
-			ahead, err = c.startFill(batches[i])
+			ahead, err = c.startFill(ctx, batches[i])
 		}
 		if err = cmp.Or(err, last.land(ctx)); err != nil {
 			last.outlast(ctx)
@@ -105,16 +105,21 @@ func (c *ExpertCache) planFill() (batches []Request, bytes int) {
 
 // startFill starts to load those experts that are still absent, while slots are still empty. The
 // lease that it returns pins nothing, and is good only for land.
-func (c *ExpertCache) startFill(r Request) (*Lease, error) {
+func (c *ExpertCache) startFill(ctx context.Context, r Request) (*Lease, error) {
 	versions, err := c.layers[r.Layer].versions(nil, r.Experts)
+	if err == nil {
+		err = c.turns.Acquire(ctx, 1)
+	}
 	if err != nil {
 		return nil, err
 	}
+	defer c.turns.Release(1)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
 		return nil, errArenaFreed
 	}
+	c.claim.disturbed = true
 	l := newLease(c)
 	b := loadBatch{cache: c, stats: new(CacheStats), filling: true, experts: len(r.Experts)}
 	for i, e := range r.Experts {
@@ -149,7 +154,7 @@ func (l *Lease) outlast(ctx context.Context) {
 	if l == nil {
 		return
 	}
-	for _, j := range l.journeys {
+	for _, j := range l.arrivals {
 		if j.load != nil {
 			_ = j.load.wait(ctx, 0) // the first failure is the one to report
 		}

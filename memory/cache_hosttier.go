@@ -34,6 +34,7 @@ type hostTier struct {
 
 	// These are nil until then, and guarded by the cache's lock.
 	files  pinnedFiles
+	whole  bool // the files have every byte of every expert
 	table  *slotTable
 	missed []int // scratch
 }
@@ -79,6 +80,7 @@ func (c *ExpertCache) pinHostTier(ctx context.Context, progress func(done, total
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	h.whole = files.cover(c.layers)
 	h.files, h.table = files, newSlotTable(plans, c.layers, h.cfg.policy)
 	for _, p := range h.pieces {
 		if p.file == nil && p.mem.Bytes != nil {

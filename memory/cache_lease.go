@@ -28,18 +28,18 @@ type Lease struct {
 	hits, misses []Placed
 	slots        []*expertSlot
 	early        int       // hits that were prefetched, and so count as misses
-	journeys     []journey // one for each of misses
+	arrivals     []arrival // one for each of misses
 	ended        bool
 
 	room struct {
 		hits, misses [leaseRoom]Placed
 		slots        [leaseRoom]*expertSlot
-		journeys     [leaseRoom]journey
+		arrivals     [leaseRoom]arrival
 	}
 }
 
-// A journey is how a miss comes.
-type journey struct {
+// An arrival is how a miss comes.
+type arrival struct {
 	layer   int
 	load    *expertLoad // if readers were working on it
 	written tick        // of its copies from the host tier
@@ -57,7 +57,7 @@ var errLeaseEnded = errors.Wrap(device.ErrClosed, "the lease has been released")
 func newLease(c *ExpertCache) *Lease {
 	l := &Lease{cache: c}
 	l.hits, l.misses, l.slots = l.room.hits[:0], l.room.misses[:0], l.room.slots[:0]
-	l.journeys = l.room.journeys[:0]
+	l.arrivals = l.room.arrivals[:0]
 	return l
 }
 
@@ -70,7 +70,7 @@ func (l *Lease) addHit(s *expertSlot) {
 
 func (l *Lease) addMiss(s *expertSlot) {
 	l.slots, l.misses = append(l.slots, s), append(l.misses, Placed{s.key.Expert, s.addr})
-	l.journeys = append(l.journeys, journey{s.key.Layer, s.load, s.written})
+	l.arrivals = append(l.arrivals, arrival{s.key.Layer, s.load, s.written})
 }
 
 // Hits returns the experts that any stream may read at once.
@@ -90,7 +90,7 @@ func (l *Lease) Await(ctx context.Context, s device.Stream) error {
 	}
 	start := time.Now()
 	last, err := l.awaitReaders(ctx)
-	if slices.ContainsFunc(l.journeys, func(j journey) bool { return j.load != nil }) {
+	if slices.ContainsFunc(l.arrivals, func(j arrival) bool { return j.load != nil }) {
 		l.cache.stalled.Add(int64(time.Since(start)))
 	}
 	if err != nil {
@@ -101,7 +101,7 @@ func (l *Lease) Await(ctx context.Context, s device.Stream) error {
 
 // awaitReaders returns the tick of the misses' last copy.
 func (l *Lease) awaitReaders(ctx context.Context) (last tick, err error) {
-	for _, j := range l.journeys {
+	for _, j := range l.arrivals {
 		if j.load != nil {
 			if err := j.load.wait(ctx, l.cache.readers.tuning.spin); err != nil {
 				return last, err
@@ -143,6 +143,7 @@ func (l *Lease) end() {
 	for _, s := range l.slots {
 		s.unpin()
 	}
+	l.cache.turns.Release(1)
 	l.cache.busy.Done()
 }
 

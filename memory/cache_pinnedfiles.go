@@ -162,3 +162,17 @@ func (f pinnedFiles) runs(k ExpertKey, part, parts int) []device.Pinned {
 	}
 	return f[k.Layer][k.Expert*parts+part]
 }
+
+// cover reports whether every part of the layers' experts is pinned.
+func (f pinnedFiles) cover(layers []Layer) bool {
+	for layer, l := range layers {
+		for e := range l.Experts {
+			for i, part := range l.Slot.parts {
+				if part.size > 0 && f.runs(ExpertKey{layer, e}, i, len(l.Slot.parts)) == nil {
+					return false
+				}
+			}
+		}
+	}
+	return true
+}

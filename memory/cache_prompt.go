@@ -57,9 +57,10 @@ func (c *slotClass) oldestInTransit(spared []bool) *expertSlot {
 // It is advice. It takes no more than half the slots that prompts use, never waits, and leaves any
 // failure for Acquire to meet again.
 func (c *ExpertCache) Prefetch(layer int) {
-	if layer < 0 || layer >= len(c.layers) || c.layers[layer].Experts == 0 {
+	if layer < 0 || layer >= len(c.layers) || c.layers[layer].Experts == 0 || !c.turns.TryAcquire(1) {
 		return
 	}
+	defer c.turns.Release(1)
 	versions, err := c.layers[layer].versions(nil, firstExperts(c.layers[layer].Experts))
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -67,7 +68,7 @@ func (c *ExpertCache) Prefetch(layer int) {
 	if err != nil || c.closed || len(class.waiters) > 0 {
 		return
 	}
-	c.expected[layer] = true
+	c.expected[layer], c.claim.disturbed = true, true
 	allowed := func(k ExpertKey) bool { return !c.expected[k.Layer] && c.table.settled(k) }
 	b := loadBatch{cache: c, stats: &c.stats, bulk: true, experts: len(versions)}
 	turns := class.transitSize / 2

@@ -95,11 +95,6 @@ func (c *ExpertCache) leaseMissing(l *Lease, r Request, versions []uint64) error
 		}
 		l.addMiss(s)
 		desperate = false
-		if r.Divertible {
-			if err := b.commit(); err != nil {
-				return err
-			}
-		}
 	}
 	return b.commit()
 }

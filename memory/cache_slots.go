@@ -120,11 +120,15 @@ func (t *slotTable) victim(c *slotClass, allowed func(ExpertKey) bool) *expertSl
 	return nil
 }
 
-// assign gives an unpinned slot, a victim or the spare, to an expert, and pins it once.
+// assign gives an unpinned slot, a victim or an empty one, to an expert, and pins it once.
 func (t *slotTable) assign(s *expertSlot, k ExpertKey, version uint64) {
 	c := s.class
 	t.drop(s)
-	c.empty = c.empty[:len(c.empty)-1] // s, whether it was the spare or has just been dropped
+	i := len(c.empty) - 1 // if s was the spare, or has just been dropped
+	for c.empty[i] != s {
+		i--
+	}
+	c.empty = slices.Delete(c.empty, i, i+1)
 	s.mapped, s.key, s.version, s.pins, s.written = true, k, version, 1, tick{}
 	t.slotOf[k.Layer][k.Expert] = s
 	c.policy.Add(k)

@@ -10,6 +10,7 @@
 //   - [DeviceArena]: one device allocation, cut into slots that hold an expert each.
 //   - [ExpertCache]: says which expert is in which slot, and loads those that are in none.
 //   - lease: a hold on some slots, for as long as it takes to queue the kernels that read them.
+//   - claim: a hold on all slots, for a step whose kernels find and fetch experts themselves.
 //
 // Everything else that a model needs comes from:
 //

@@ -21,6 +21,12 @@ type Policy interface {
 	Victim(allowed func(ExpertKey) bool) (ExpertKey, bool)
 }
 
+// A ranker is a policy that finds many victims faster together than one by one.
+type ranker interface {
+	// rank appends up to n held experts to dst, the least worth keeping first.
+	rank(dst []ExpertKey, n int) []ExpertKey
+}
+
 // LRU returns the policy that evicts the least recently used expert. Layers run in a cycle, so it
 // never hits in a cache that is smaller than one token's experts.
 func LRU() Policy { return new(lruPolicy) }

@@ -58,3 +58,10 @@ func (g *guardedPolicy) Victim(allowed func(ExpertKey) bool) (ExpertKey, bool) {
 	defer g.recover()
 	return g.inner.Victim(allowed)
 }
+
+func (g *guardedPolicy) rank(dst []ExpertKey, n int) []ExpertKey {
+	if r, ok := g.inner.(ranker); ok { // which only this package's are
+		return r.rank(dst, n)
+	}
+	return dst
+}

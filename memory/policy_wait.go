@@ -113,6 +113,24 @@ func (p *waitPolicy) Victim(allowed func(ExpertKey) bool) (ExpertKey, bool) {
 	return victim, longest >= 0
 }
 
+// rank implements ranker. The order in which experts were added means nothing here, so it can take
+// each victim out of the way and put them all back.
+func (p *waitPolicy) rank(dst []ExpertKey, n int) []ExpertKey {
+	first := len(dst)
+	for range n {
+		k, ok := p.Victim(func(ExpertKey) bool { return true })
+		if !ok {
+			break
+		}
+		p.Remove(k)
+		dst = append(dst, k)
+	}
+	for _, k := range dst[first:] {
+		p.Add(k)
+	}
+	return dst
+}
+
 // due returns in how many steps a layer is expected to run. One that is overdue is expected to stay
 // away as long again, so that a model that has fallen idle gives up its slots.
 func (p *waitPolicy) due(i int) int {

@@ -89,16 +89,16 @@ func (e *Engine) binary(kind kernel.Arithmetic, standard standardBinary, a, b te
 	if op.A == 0 || op.B == 0 || dst != nil && op.Out == 0 || o.Incr() != nil {
 		return onHostOnly(a, func(a tensor.Tensor) (tensor.Tensor, error) { return standard(a, b, opts...) })
 	}
-	err := e.do(func(r *exec.Run) {
+	err := e.do(func(q *exec.Queue) {
 		if dst != nil {
-			r.Push(op)
+			q.Push(op)
 			return
 		}
-		out := newValue(r, a.Shape())
+		out := newValue(q, a.Shape())
 		defer out.release()
-		op.Out = r.Ptr(out.buf)
-		r.Push(op)
-		dst = newHost(out.floats(r, nil), out.shape, tensor.Float32).(tensor.Tensor)
+		op.Out = q.Ptr(out.buf)
+		q.Push(op)
+		dst = newHost(out.floats(q), out.shape, tensor.Float32).(tensor.Tensor)
 	})
 	return dst, errors.WithStack(err)
 }

@@ -18,8 +18,8 @@ func ExpertCounts(logits *gorgonia.Node, layer *Layer) (*gorgonia.Node, error) {
 		return nil, errors.Wrap(err, "ExpertCounts")
 	}
 	o := layer.statistic("ExpertCounts", tensor.Shape{layer.l.Routing.Experts})
-	o.forward = func(r *exec.Run, in []value, out value) {
-		r.Upload(r.Ptr(out.buf), exec.Bytes(layer.count(r, in[0])))
+	o.compute = func(q *exec.Queue, in []value, out value) {
+		q.Upload(q.Ptr(out.buf), exec.Bytes(layer.count(q, in[0])))
 	}
 	return applyToFloats(o, logits)
 }
@@ -33,13 +33,13 @@ func BalanceLoss(logits *gorgonia.Node, layer *Layer) (*gorgonia.Node, error) {
 		return nil, errors.Wrap(err, "BalanceLoss")
 	}
 	o := layer.statistic("BalanceLoss", tensor.ScalarShape())
-	o.forward = func(r *exec.Run, in []value, out value) {
-		loss, _ := layer.balance(r, in[0], 1)
-		r.Upload(r.Ptr(out.buf), exec.Bytes([]float32{loss}))
+	o.compute = func(q *exec.Queue, in []value, out value) {
+		loss, _ := layer.balance(q, in[0], 1)
+		q.Upload(q.Ptr(out.buf), exec.Bytes([]float32{loss}))
 	}
-	o.backward = func(r *exec.Run, in []value, grad value, out []value) {
-		_, grads := layer.balance(r, in[0], grad.floats(r, nil)[0])
-		r.Upload(r.Ptr(out[0].buf), exec.Bytes(grads))
+	o.backward = func(q *exec.Queue, in []value, grad value, out []value) {
+		_, grads := layer.balance(q, in[0], grad.floats(q)[0])
+		q.Upload(q.Ptr(out[0].buf), exec.Bytes(grads))
 	}
 	return applyToFloats(o, logits)
 }
@@ -51,10 +51,10 @@ func (layer *Layer) statistic(name string, shape tensor.Shape) *op {
 	}}
 }
 
-func (layer *Layer) count(r *exec.Run, logits value) []float32 {
+func (layer *Layer) count(q *exec.Queue, logits value) []float32 {
 	counts := make([]float32, layer.l.Routing.Experts)
 	if logits.buf != nil {
-		for _, e := range r.Choose(layer.l, r.Ptr(logits.buf), logits.tokens()) {
+		for _, e := range exec.Choose(q, layer.l, q.Ptr(logits.buf), logits.tokens()) {
 			counts[e]++
 		}
 	}
@@ -62,8 +62,8 @@ func (layer *Layer) count(r *exec.Run, logits value) []float32 {
 }
 
 // balance returns the loss, and its gradient times factor.
-func (layer *Layer) balance(r *exec.Run, logits value, factor float32) (float32, []float32) {
-	counts, grads := layer.count(r, logits), logits.floats(r, nil)
+func (layer *Layer) balance(q *exec.Queue, logits value, factor float32) (float32, []float32) {
+	counts, grads := layer.count(q, logits), logits.floats(q)
 	tokens := float64(logits.tokens())
 	perChoice := float64(len(counts)) / (tokens * tokens * float64(layer.l.Routing.TopK))
 	p := make([]float64, len(counts))

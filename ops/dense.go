@@ -30,7 +30,7 @@ func (rt *Runtime) NewWeight(m moe.Matrix, bias []float32) (*Weight, error) {
 		return nil, errors.Errorf("a bias of %d values does not fit a matrix of %d rows", len(bias), m.Rows)
 	}
 	w := &Weight{rt: rt}
-	if err := rt.do(func(r *exec.Run) { w.w = r.NewWeight(m, bias) }); err != nil {
+	if err := rt.do(func(q *exec.Queue) { w.w = exec.LoadWeight(q.Run, m, bias) }); err != nil {
 		return nil, err
 	}
 	return w, nil
@@ -72,17 +72,18 @@ func Embed(ids *gorgonia.Node, table *Weight) (*gorgonia.Node, error) {
 	}
 	m := table.w.Matrix
 	return apply(&op{
-		name: "Embed", rt: table.rt, dtype: tensor.Float32,
+		name: "Embed", rt: table.rt, weights: uint64(m.Data), dtype: tensor.Float32,
 		shape: func(in []tensor.Shape) (tensor.Shape, error) { return append(slices.Clone(in[0]), m.Cols), nil },
-		forward: func(r *exec.Run, in []value, out value) {
+		forward: func(l exec.List, in []value, out value) {
 			ids := in[0].ids
-			if id, found := outside(ids, m.Rows); found {
-				r.Fail(errors.Errorf("id %d is outside the vocabulary of %d", id, m.Rows))
-			}
-			buf := r.Alloc(4 * len(ids))
+			buf := l.Input(4*len(*ids), func(r *exec.Run, _ device.Ptr) []byte {
+				if id, found := outside(*ids, m.Rows); found {
+					r.Fail(errors.Errorf("id %d is outside the vocabulary of %d", id, m.Rows))
+				}
+				return exec.Bytes(*ids)
+			})
 			defer buf.Release()
-			r.Upload(r.Ptr(buf), exec.Bytes(ids))
-			r.Push(&kernel.Embed{Table: m, IDs: r.Ptr(buf), Out: r.Ptr(out.buf), Tokens: len(ids)})
+			l.Push(&kernel.Embed{Table: m, IDs: l.Ptr(buf), Out: l.Ptr(out.buf), Tokens: len(*ids)})
 		},
 	}, ids)
 }
@@ -102,21 +103,23 @@ func Linear(x *gorgonia.Node, w *Weight) (*gorgonia.Node, error) {
 	if w == nil {
 		return nil, errors.New("Linear: the weight is nil")
 	}
-	return applyToFloats(&op{
-		name: "Linear", rt: w.rt,
+	var o *op
+	o = &op{
+		name: "Linear", rt: w.rt, weights: uint64(w.w.Data),
 		shape: func(in []tensor.Shape) (tensor.Shape, error) {
 			if err := checkWidth("the input", in[0], w.w.Cols); err != nil {
 				return nil, err
 			}
 			return withWidth(in[0], w.w.Rows), nil
 		},
-		forward: func(r *exec.Run, in []value, out value) {
-			r.Linear(w.w, r.Ptr(in[0].buf), r.Ptr(out.buf), out.tokens())
+		forward: func(l exec.List, in []value, out value) {
+			exec.Linear(l, w.w, l.Ptr(in[0].buf), l.Ptr(out.buf), o.rowsOf(out))
 		},
-		backward: func(r *exec.Run, in []value, grad value, out []value) {
-			r.Push(&kernel.MatMulBack{W: w.w.Matrix, Grad: r.Ptr(grad.buf), Out: r.Ptr(out[0].buf), Tokens: in[0].tokens()})
+		backward: func(q *exec.Queue, in []value, grad value, out []value) {
+			q.Push(&kernel.MatMulBack{W: w.w.Matrix, Grad: q.Ptr(grad.buf), Out: q.Ptr(out[0].buf), Tokens: in[0].tokens()})
 		},
-	}, x)
+	}
+	return applyToFloats(o, x)
 }
 
 // RMSNorm returns x / √(mean(x²) + eps) · w, over each run of as many values as the vector w has.
@@ -130,17 +133,17 @@ func RMSNorm(x *gorgonia.Node, w *Weight, eps float32) (*gorgonia.Node, error) {
 		return nil, errors.Wrap(err, "RMSNorm")
 	}
 	return applyToFloats(&op{
-		name: "RMSNorm", rt: w.rt,
+		name: "RMSNorm", rt: w.rt, weights: uint64(weight),
 		shape: func(in []tensor.Shape) (tensor.Shape, error) { return in[0], checkRuns("the input", in[0], width) },
-		forward: func(r *exec.Run, in []value, out value) {
-			r.Push(&kernel.RMSNorm{
-				X: r.Ptr(in[0].buf), Out: r.Ptr(out.buf), Weight: weight,
+		forward: func(l exec.List, in []value, out value) {
+			l.Push(&kernel.RMSNorm{
+				X: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), Weight: weight,
 				Rows: elements(out.shape) / width, Width: width, Eps: eps,
 			})
 		},
-		backward: func(r *exec.Run, in []value, grad value, out []value) {
-			r.Push(&kernel.RMSNormBack{
-				X: r.Ptr(in[0].buf), Grad: r.Ptr(grad.buf), Out: r.Ptr(out[0].buf), Weight: weight,
+		backward: func(q *exec.Queue, in []value, grad value, out []value) {
+			q.Push(&kernel.RMSNormBack{
+				X: q.Ptr(in[0].buf), Grad: q.Ptr(grad.buf), Out: q.Ptr(out[0].buf), Weight: weight,
 				Rows: elements(in[0].shape) / width, Width: width, Eps: eps,
 			})
 		},

@@ -17,9 +17,9 @@ func Add(a, b *gorgonia.Node) (*gorgonia.Node, error) {
 	return applyToFloats(&op{name: "Add", shape: sameShapes, forward: binaryOp(kernel.Add), passThrough: true}, a, b)
 }
 
-func binaryOp(kind kernel.Arithmetic) func(*exec.Run, []value, value) {
-	return func(r *exec.Run, in []value, out value) {
-		r.Push(&kernel.Binary{Kind: kind, A: r.Ptr(in[0].buf), B: r.Ptr(in[1].buf), Out: r.Ptr(out.buf), N: elements(out.shape)})
+func binaryOp(kind kernel.Arithmetic) func(exec.List, []value, value) {
+	return func(l exec.List, in []value, out value) {
+		l.Push(&kernel.Binary{Kind: kind, A: l.Ptr(in[0].buf), B: l.Ptr(in[1].buf), Out: l.Ptr(out.buf), N: elements(out.shape)})
 	}
 }
 
@@ -28,7 +28,7 @@ func Scale(x *gorgonia.Node, factor float32) (*gorgonia.Node, error) {
 	forward := scale(factor, 0)
 	return applyToFloats(&op{
 		name: "Scale", shape: sameShapes, forward: forward,
-		backward: func(r *exec.Run, _ []value, grad value, out []value) { forward(r, []value{grad}, out[0]) },
+		backward: func(q *exec.Queue, _ []value, grad value, out []value) { forward(q, []value{grad}, out[0]) },
 	}, x)
 }
 
@@ -40,9 +40,9 @@ func Clamp(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
 	return applyToFloats(&op{name: "Clamp", shape: sameShapes, forward: scale(1, limit)}, x)
 }
 
-func scale(factor, limit float32) func(*exec.Run, []value, value) {
-	return func(r *exec.Run, in []value, out value) {
-		r.Push(&kernel.Scale{X: r.Ptr(in[0].buf), Out: r.Ptr(out.buf), N: elements(out.shape), Factor: factor, Limit: limit})
+func scale(factor, limit float32) func(exec.List, []value, value) {
+	return func(l exec.List, in []value, out value) {
+		l.Push(&kernel.Scale{X: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), N: elements(out.shape), Factor: factor, Limit: limit})
 	}
 }
 
@@ -60,13 +60,13 @@ func gated(name string, f kernel.Function, x, gate *gorgonia.Node) (*gorgonia.No
 	act := kernel.Activation{Function: f}
 	return applyToFloats(&op{
 		name: name, shape: sameShapes,
-		forward: func(r *exec.Run, in []value, out value) {
-			r.Push(&kernel.Activate{Activation: act, Up: r.Ptr(in[0].buf), Gate: r.Ptr(in[1].buf), Out: r.Ptr(out.buf), N: elements(out.shape)})
+		forward: func(l exec.List, in []value, out value) {
+			l.Push(&kernel.Activate{Activation: act, Up: l.Ptr(in[0].buf), Gate: l.Ptr(in[1].buf), Out: l.Ptr(out.buf), N: elements(out.shape)})
 		},
-		backward: func(r *exec.Run, in []value, grad value, out []value) {
-			r.Push(&kernel.ActivateBack{
-				Activation: act, Up: r.Ptr(in[0].buf), Gate: r.Ptr(in[1].buf), Grad: r.Ptr(grad.buf),
-				UpGrad: r.Ptr(out[0].buf), GateGrad: r.Ptr(out[1].buf), N: elements(in[0].shape),
+		backward: func(q *exec.Queue, in []value, grad value, out []value) {
+			q.Push(&kernel.ActivateBack{
+				Activation: act, Up: q.Ptr(in[0].buf), Gate: q.Ptr(in[1].buf), Grad: q.Ptr(grad.buf),
+				UpGrad: q.Ptr(out[0].buf), GateGrad: q.Ptr(out[1].buf), N: elements(in[0].shape),
 			})
 		},
 	}, x, gate)
@@ -76,17 +76,17 @@ func gated(name string, f kernel.Function, x, gate *gorgonia.Node) (*gorgonia.No
 // the node is made and at each run. It has no gradient.
 func Tail(x *gorgonia.Node, rows func() int) (*gorgonia.Node, error) {
 	return applyToFloats(&op{
-		name: "Tail",
+		name: "Tail", varies: rows, selects: true,
 		shape: func(in []tensor.Shape) (tensor.Shape, error) {
 			if len(in[0]) != 2 {
 				return nil, errors.Errorf("the input has shape %v, but must be a matrix", in[0])
 			}
 			return tensor.Shape{min(max(rows(), 0), in[0][0]), in[0][1]}, nil
 		},
-		forward: func(r *exec.Run, in []value, out value) {
+		forward: func(l exec.List, in []value, out value) {
 			n := elements(out.shape)
 			skipped := 4 * (elements(in[0].shape) - n)
-			r.Push(&kernel.Scale{X: r.Ptr(in[0].buf).Add(skipped), Out: r.Ptr(out.buf), N: n, Factor: 1})
+			l.Push(&kernel.Scale{X: l.Ptr(in[0].buf).Add(skipped), Out: l.Ptr(out.buf), N: n, Factor: 1})
 		},
 	}, x)
 }

@@ -65,11 +65,11 @@ func (e *Engine) alloc(size int64, pinned bool) (tensor.Memory, error) {
 		return nil, errors.Errorf("cannot allocate %d bytes", size)
 	}
 	var block exec.Block
-	err := e.do(func(r *exec.Run) {
-		if block = r.AllocBlock(max(int(size), 1), pinned); pinned {
+	err := e.do(func(q *exec.Queue) {
+		if block = exec.NewBlock(q.Run, max(int(size), 1), pinned); pinned {
 			clear(block.Bytes)
 		} else {
-			r.Fill(block.Ptr, 0, int(size))
+			q.Fill(block.Ptr, 0, int(size))
 		}
 	})
 	if err != nil {
@@ -100,7 +100,7 @@ func (e *Engine) Free(mem tensor.Memory, _ int64) error {
 	if !ok {
 		return errors.Errorf("the memory at %#x is not this engine's, or was freed before", mem.Uintptr())
 	}
-	return e.do(func(r *exec.Run) { r.Fail(block.Free()) })
+	return e.do(func(q *exec.Queue) { q.Fail(block.Free()) })
 }
 
 // Accessible returns mem if the host can read it, and otherwise a copy in Go's memory.
@@ -118,21 +118,21 @@ func (e *Engine) Memcpy(dst, src tensor.Memory) error {
 	if int(dst.MemSize()) < n {
 		return errors.Errorf("cannot copy %d bytes into %d", n, dst.MemSize())
 	}
-	return e.do(func(r *exec.Run) {
+	return e.do(func(q *exec.Queue) {
 		switch {
 		case n == 0:
 		case isOnDevice(dst) && isOnDevice(src):
-			if to, from := e.devicePtr(r, dst), e.devicePtr(r, src); to != from {
-				r.Copy(to, from, n)
+			if to, from := e.devicePtr(q, dst), e.devicePtr(q, src); to != from {
+				q.Copy(to, from, n)
 			}
 		case isOnDevice(dst):
-			r.Upload(e.devicePtr(r, dst), e.hostBytes(r, src))
+			q.Upload(e.devicePtr(q, dst), e.hostBytes(q, src))
 		case isOnDevice(src):
-			if to := e.hostBytes(r, dst); r.Err() == nil {
-				r.Download(to[:n], e.devicePtr(r, src))
+			if to := e.hostBytes(q, dst); q.Err() == nil {
+				q.Download(to[:n], e.devicePtr(q, src))
 			}
 		default:
-			copy(e.hostBytes(r, dst), e.hostBytes(r, src))
+			copy(e.hostBytes(q, dst), e.hostBytes(q, src))
 		}
 	})
 }
@@ -145,7 +145,7 @@ func (e *Engine) Memset(mem tensor.Memory, val any) error {
 		return errors.Errorf("cannot fill memory with a %T", val)
 	}
 	if t, ok := mem.(*tensor.Dense); ok {
-		return e.do(func(r *exec.Run) { r.Fail(t.Memset(val)) })
+		return e.do(func(q *exec.Queue) { q.Fail(t.Memset(val)) })
 	}
 	boxed := reflect.New(v.Type())
 	boxed.Elem().Set(v)
@@ -158,14 +158,14 @@ func (e *Engine) Memset(mem tensor.Memory, val any) error {
 			copy(piece[n:], piece[:n])
 		}
 	}
-	return e.do(func(r *exec.Run) {
+	return e.do(func(q *exec.Queue) {
 		if isOnDevice(mem) {
-			r.Write(e.devicePtr(r, mem), int(mem.MemSize()), func(_ int, piece []byte) error {
+			q.Write(e.devicePtr(q, mem), int(mem.MemSize()), func(_ int, piece []byte) error {
 				fill(piece)
 				return nil
 			})
 		} else {
-			fill(e.hostBytes(r, mem))
+			fill(e.hostBytes(q, mem))
 		}
 	})
 }
@@ -179,23 +179,23 @@ func (e *Engine) Memclr(mem tensor.Memory) {
 	_ = e.Memset(mem, byte(0))
 }
 
-func (e *Engine) do(f func(*exec.Run)) error { return e.core.Do(context.Background(), f) }
+func (e *Engine) do(f func(*exec.Queue)) error { return e.core.Do(context.Background(), f) }
 
 // devicePtr returns the address of memory that isOnDevice, if that is still allocated.
-func (e *Engine) devicePtr(r *exec.Run, mem tensor.Memory) device.Ptr {
+func (e *Engine) devicePtr(q *exec.Queue, mem tensor.Memory) device.Ptr {
 	if _, ok := mem.(*deviceTensor); ok { // only this package sees one while it is live
-		r.Fail(ErrStale)
+		q.Fail(ErrStale)
 		return 0
 	}
-	return e.ownBlock(r, mem).Ptr
+	return e.ownBlock(q, mem).Ptr
 }
 
 // ownBlock returns the block that a region stands for. It fails the run if that has been freed.
-func (e *Engine) ownBlock(r *exec.Run, mem tensor.Memory) exec.Block {
+func (e *Engine) ownBlock(q *exec.Queue, mem tensor.Memory) exec.Block {
 	if block, ok := e.block(mem); ok {
 		return *block
 	}
-	r.Fail(errors.Errorf("the memory at %#x is not this engine's, or was freed", mem.Uintptr()))
+	q.Fail(errors.Errorf("the memory at %#x is not this engine's, or was freed", mem.Uintptr()))
 	return exec.Block{}
 }
 
@@ -225,11 +225,11 @@ func isOnDevice(mem tensor.Memory) bool {
 // refuses if it lies in Go's heap. That heap does not move, and the caller holds mem.
 //
 //go:nocheckptr
-func (e *Engine) hostBytes(r *exec.Run, mem tensor.Memory) []byte {
+func (e *Engine) hostBytes(q *exec.Queue, mem tensor.Memory) []byte {
 	if _, ok := mem.(region); ok {
-		e.ownBlock(r, mem)
+		e.ownBlock(q, mem)
 	}
-	if mem.MemSize() == 0 || r.Err() != nil {
+	if mem.MemSize() == 0 || q.Err() != nil {
 		return nil
 	}
 	return unsafe.Slice((*byte)(unsafe.Add(nil, mem.Uintptr())), mem.MemSize())

@@ -14,6 +14,7 @@ import (
 // ops follow the change; other stock ops, such as Mul, keep the shape they were built for.
 type Feed struct {
 	node  *gorgonia.Node
+	shape tensor.Shape
 	value *tensor.Dense
 }
 
@@ -25,10 +26,10 @@ func NewFeed(g *gorgonia.ExprGraph, dtype tensor.Dtype, shape ...int) (*Feed, er
 	shape = slices.Clone(shape)
 	// Every op needs an input. An integer one has no gradient.
 	anchor := gorgonia.NewScalar(g, tensor.Int, gorgonia.WithName(fmt.Sprint("feed ", lastID.Add(1))), gorgonia.WithValue(0))
-	f := &Feed{}
+	f := &Feed{shape: shape}
 	var err error
 	f.node, err = apply(&op{
-		name: "Feed", dtype: dtype,
+		name: "Feed", dtype: dtype, feed: f,
 		shape: func([]tensor.Shape) (tensor.Shape, error) { return shape, nil },
 		eval:  func([]gorgonia.Value) (gorgonia.Value, error) { return f.get() },
 	}, anchor)
@@ -42,15 +43,23 @@ func (f *Feed) Node() *gorgonia.Node { return f.node }
 // from the feed in its type, or in any dimension but the first.
 func (f *Feed) Set(t *tensor.Dense) { f.value = t }
 
+func (f *Feed) check() error {
+	switch t := f.value; {
+	case t == nil:
+		return errors.New("no value has been set")
+	case t.Dtype() != f.node.Dtype() || t.Dims() != len(f.shape) || !slices.Equal(t.Shape()[1:], f.shape[1:]):
+		return errors.Errorf("the value is %v%v, but the feed is %v%v", t.Dtype(), t.Shape(), f.node.Dtype(), f.shape)
+	}
+	return nil
+}
+
 // get returns a copy of the value, since stock ops write into their operands.
 func (f *Feed) get() (gorgonia.Value, error) {
-	t, want := f.value, f.node.Shape()
-	switch {
-	case t == nil:
-		return nil, errors.New("no value has been set")
-	case t.Dtype() != f.node.Dtype() || t.Dims() != len(want) || !slices.Equal(t.Shape()[1:], want[1:]):
-		return nil, errors.Errorf("the value is %v%v, but the feed is %v%v", t.Dtype(), t.Shape(), f.node.Dtype(), want)
-	case elements(t.Shape()) == 0:
+	if err := f.check(); err != nil {
+		return nil, err
+	}
+	t := f.value
+	if elements(t.Shape()) == 0 {
 		return tensor.New(tensor.WithShape(t.Shape()...), tensor.Of(t.Dtype())), nil
 	}
 	switch t.Dtype() {

@@ -113,11 +113,11 @@ func (o *op) DoDiff(_ gorgonia.ExecutionContext, inputs gorgonia.Nodes, output *
 // float input, of that input's type and in its place.
 func (o *op) gradients(values []gorgonia.Value) ([]gorgonia.Value, error) {
 	grads := make([]gorgonia.Value, len(o.inputs))
-	err := o.inRun(values, func(r *exec.Run, in []value) {
+	err := o.inRun(values, func(q *exec.Queue, in []value) {
 		in, grad := in[:len(grads)], in[len(grads)]
 		if shape, err := o.shapeOf(in); err != nil || elements(shape) != elements(grad.shape) {
-			r.Fail(err)
-			r.Fail(errors.Errorf("a gradient of shape %v does not fit a result of shape %v", grad.shape, shape))
+			q.Fail(err)
+			q.Fail(errors.Errorf("a gradient of shape %v does not fit a result of shape %v", grad.shape, shape))
 			return
 		}
 		out := make([]value, len(in))
@@ -125,17 +125,20 @@ func (o *op) gradients(values []gorgonia.Value) ([]gorgonia.Value, error) {
 			if o.passThrough {
 				out[i] = value{buf: grad.buf.Retain(), shape: in[i].shape}
 			} else if wrt {
-				out[i] = newValue(r, in[i].shape)
+				out[i] = newValue(q, in[i].shape)
 			}
 			defer out[i].release()
 		}
 		if !o.passThrough && out[0].buf != nil {
-			o.backward(r, in, grad, out)
+			o.backward(q, in, grad, out)
 		}
 		for i, wrt := range o.DiffWRT(len(in)) {
 			if wrt {
-				_, resident := values[i].(*deviceTensor)
-				grads[i] = o.export(r, out[i], o.inputs[i].Dtype(), resident)
+				if _, resident := values[i].(*deviceTensor); resident {
+					grads[i] = o.machine.newTensor(o.rt, out[i], o.inputs[i].Dtype())
+				} else {
+					grads[i] = newHost(out[i].floats(q), out[i].shape, o.inputs[i].Dtype())
+				}
 			}
 		}
 	})

@@ -37,7 +37,7 @@ func TestRewindingRepeatsTheSameBits(t *testing.T) {
 		for _, recurrent := range []bool{false, true} {
 			cache := rt.NewKVCache()
 			s := newDecoder(rt, cache, hidden, recurrent)
-			prompt, rest := random(1, 250, hidden), random(2, 10, hidden) // together they outgrow the first step
+			prompt, rest := random(1, 250, hidden), random(2, 10, hidden) // together they start a new page
 			first := s.run(t, prompt)
 			check(t, cache.Snapshot())
 			second := s.run(t, rest)
@@ -47,7 +47,7 @@ func TestRewindingRepeatsTheSameBits(t *testing.T) {
 			}
 			must(cache.Rewind(250))
 			wantBits(t, "from the snapshot", s.run(t, rest), second)
-			if kept := must(cache.Rewind(100)); recurrent != (kept == 0) {
+			if kept := must(cache.Rewind(100)); kept != 0 { // the window has long passed it
 				t.Errorf("recurrent=%v: rewinding to 100 kept %d", recurrent, kept)
 			}
 			must(cache.Rewind(0))
@@ -60,13 +60,13 @@ func TestRewindingRepeatsTheSameBits(t *testing.T) {
 	})
 }
 
-func TestACacheServesOneGraph(t *testing.T) {
+func TestACacheServesOneModel(t *testing.T) {
 	rt := guarded(t)
 	cache := rt.NewKVCache()
 	a, b := newDecoder(rt, cache, hidden, false), newDecoder(rt, cache, hidden, false)
 	a.run(t, random(1, 3, hidden))
 	b.feed.Set(random(1, 1, hidden))
-	wantError(t, b.machine.RunAll(), "holds 3 tokens but this op has seen 0")
+	wantError(t, b.machine.RunAll(), "holds 3 tokens", "a cache serves one model")
 	if cache.Len() != 3 {
 		t.Errorf("a failed run left %d tokens", cache.Len())
 	}

@@ -3,12 +3,10 @@ package ops
 import (
 	"cmp"
 	"context"
-	"slices"
 	"sync/atomic"
 
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/ops/internal/exec"
@@ -18,25 +16,32 @@ import (
 // A Machine is a TapeMachine that can run device values. It frees each after its last use, keeps
 // one stream for a whole run, and can be cancelled. Like a TapeMachine, it and its graph belong to
 // one goroutine at a time.
+//
+// A graph that stays on the device from its inputs to its results needs no tape. To decode, such a graph
+// is planned once for each size of batch, and a run is then one launch.
 type Machine struct {
-	tape     gorgonia.VM // nil once closed
 	schedule schedule
+	program  *program    // or else
+	tape     gorgonia.VM // the graph needs one
 	id       uint64
-	finished bool // the tape has run since the last Reset
+	closed   bool
+	finished bool // the graph has run since the last Reset
 	progress func(done, total int)
 
 	// The state of a run.
-	ctx     context.Context
-	runs    []runtimeRun
-	next    int             // the step to come
-	results []*deviceTensor // of each step
+	ctx    context.Context
+	queues []runtimeQueue
+	err    error // the first that an op met
+
+	// That of a run on the tape.
+	next    int             // the turn to come
+	results []*deviceTensor // of each turn
 	tensors []*deviceTensor // all that were made
-	err     error           // the first that a step met
 }
 
-type runtimeRun struct {
-	rt  *Runtime
-	run *exec.Run
+type runtimeQueue struct {
+	rt *Runtime
+	*exec.Queue
 }
 
 var (
@@ -56,42 +61,54 @@ func NewMachine(g *gorgonia.ExprGraph, opts ...gorgonia.VMOpt) (m *Machine, err 
 	if err != nil {
 		return nil, err
 	}
+	m = &Machine{schedule: s, id: lastMachineID.Add(1), results: make([]*deviceTensor, len(s.turns))}
 	if len(opts) == 0 {
+		if m.program = newProgram(m); m.program != nil {
+			return m, nil
+		}
 		// With no logger, watching every node logs nothing, and spares the tape machine several
 		// lookups at each instruction to learn whether its node is watched.
 		opts = []gorgonia.VMOpt{gorgonia.WithWatchlist()}
 	}
-	tape := gorgonia.NewTapeMachine(g, opts...)
-	if err := s.checkOptions(tape); err != nil {
+	m.tape = gorgonia.NewTapeMachine(g, opts...)
+	if err := s.checkOptions(m.tape); err != nil {
 		return nil, err
 	}
-	return &Machine{tape: tape, schedule: s, id: lastMachineID.Add(1), results: make([]*deviceTensor, len(s.steps))}, nil
+	return m, nil
 }
 
 // Run runs the graph from its start. If ctx ends first, Run returns its error soon after, and the
 // machine, the runtime and any [KVCache] are as they were before.
+//
+// A sequence that outgrows the memory left to it takes more from an expert cache of automatic size.
 func (m *Machine) Run(ctx context.Context) error {
-	if m.tape == nil {
+	if m.closed {
 		return errors.Wrap(device.ErrClosed, "the machine is closed")
 	}
-	if err := cmp.Or(ctx.Err(), m.schedule.checkInputs()); err != nil {
+	for {
+		err := m.attempt(ctx)
+		m.finished = err == nil
+		if sequences := m.schedule.steppers; err == nil || len(sequences) == 0 || !sequences[0].of.runtime().core.MakeRoom(ctx, err) {
+			return err
+		}
+	}
+}
+
+func (m *Machine) attempt(ctx context.Context) error {
+	if err := cmp.Or(ctx.Err(), m.schedule.checkInputs(), m.schedule.begin()); err != nil {
 		return err
 	}
 	m.Reset()
-	m.ctx, m.next, m.err = ctx, 0, nil
+	m.ctx, m.err = ctx, nil
 	m.schedule.attach(m)
 	defer m.schedule.attach(nil)
-
-	err := m.tape.RunAll()
-	var failure interface {
-		Node() *gorgonia.Node
-		Err() error
+	if m.program == nil {
+		return m.end(m.runTape())
 	}
-	if errors.As(err, &failure) { // it has no Unwrap
-		err = cmp.Or(m.err, failure.Err())
+	err := m.end(m.program.run())
+	if err == nil {
+		m.program.publish()
 	}
-	err = m.end(err)
-	m.finished = err == nil
 	return err
 }
 
@@ -99,18 +116,26 @@ func (m *Machine) Run(ctx context.Context) error {
 // a long input the count waits for the device at each MoE layer, so it suits a progress bar.
 func (m *Machine) OnProgress(f func(done, total int)) { m.progress = f }
 
+func (m *Machine) report(done, total int) {
+	if m.progress != nil {
+		m.progress(done, total)
+	}
+}
+
 // end frees what is left of a run, and waits for its work.
 func (m *Machine) end(err error) error {
 	for _, t := range m.tensors {
 		t.free()
 	}
-	for _, r := range m.runs {
-		r.run.Fail(err)
-		err = r.run.End()
+	for _, q := range m.queues {
+		q.Fail(err)
+		if ended := q.End(); !errors.Is(err, ended) { // or else err says more
+			err = ended
+		}
 	}
 	clear(m.results)
 	clear(m.tensors)
-	m.ctx, m.runs, m.tensors = nil, m.runs[:0], m.tensors[:0]
+	m.ctx, m.queues, m.tensors = nil, m.queues[:0], m.tensors[:0]
 	return err
 }
 
@@ -130,77 +155,33 @@ func (m *Machine) Reset() {
 	}
 }
 
-// Close releases the machine. It holds no device memory between runs.
+// Close releases the machine, and the memory of its plans.
 func (m *Machine) Close() error {
-	tape := m.tape
-	if m.tape, m.finished = nil, false; tape == nil {
+	was := m.closed
+	m.closed, m.finished = true, false
+	switch {
+	case was:
 		return nil
+	case m.program != nil:
+		return m.program.rt.core.Forget(m.id)
 	}
+	tape := m.tape
+	m.tape = nil
 	return tape.Close()
 }
 
-// run returns the work in progress on rt, which begins when an op first asks.
-func (m *Machine) run(rt *Runtime) (*exec.Run, error) {
-	for _, r := range m.runs {
-		if r.rt == rt {
-			return r.run, nil
+// queue returns the work in progress on rt, which begins when an op first asks.
+func (m *Machine) queue(rt *Runtime) (*exec.Queue, error) {
+	for _, q := range m.queues {
+		if q.rt == rt {
+			return q.Queue, nil
 		}
 	}
 	r, err := rt.core.Begin(m.ctx, streams.Hints{Workload: streams.Long, Owner: m.id})
-	if err == nil {
-		m.runs = append(m.runs, runtimeRun{rt, r})
-	}
-	return r, err
-}
-
-// step evaluates the next node of the schedule, whose op is o or, if that is nil, a stock one. It
-// then frees the values that nothing later reads.
-func (m *Machine) step(o *op, evaluate func() (gorgonia.Value, error)) (gorgonia.Value, error) {
-	if m.next >= len(m.schedule.steps) || m.schedule.steps[m.next].op != o {
-		return nil, errors.New("the tape does not follow the graph that the machine was made for")
-	}
-	s := &m.schedule.steps[m.next]
-	result, err := evaluate()
-	if err == nil && s.feedsStock && elements(result.Shape()) == 0 {
-		err = errNoTokens
-	}
-	m.results[m.next], _ = result.(*deviceTensor)
-	m.next++
-	for _, i := range s.frees {
-		if t := m.results[i]; t != nil {
-			t.free()
-		}
-	}
-	for _, r := range m.runs {
-		r.run.Fail(err)
-		r.run.Settle()
-		err = r.run.Err()
-	}
 	if err != nil {
-		m.err = cmp.Or(m.err, errors.Wrap(err, s.node.Op().String()))
 		return nil, err
 	}
-	if m.progress != nil {
-		m.progress(m.next, len(m.schedule.steps))
-	}
-	return result, nil
-}
-
-// negating reports whether the next step is a stock negation.
-func (m *Machine) negating() bool {
-	return m.next < len(m.schedule.steps) && classify(m.schedule.steps[m.next].node) == negation
-}
-
-// newTensor wraps a new reference to v, which lasts until the end of the run at most.
-func (m *Machine) newTensor(rt *Runtime, r *exec.Run, v value, dtype tensor.Dtype) *deviceTensor {
-	s := &m.schedule.steps[m.next]
-	if s.header == nil || s.header.Dtype() != dtype || !slices.Equal(s.header.Shape(), v.shape) {
-		s.header = new(tensor.Dense)
-		tensor.Of(dtype)(s.header)
-		tensor.WithShape(v.shape...)(s.header)
-		tensor.WithEngine(rt.engine)(s.header)
-	}
-	t := &deviceTensor{Dense: s.header, value: v.retain(), rt: rt, machine: m, run: r}
-	m.tensors = append(m.tensors, t)
-	return t
+	q := exec.NewQueue(r)
+	m.queues = append(m.queues, runtimeQueue{rt, q})
+	return q, nil
 }

@@ -25,7 +25,7 @@ func (rt *Runtime) NewMoE(m moe.Layer) (*Layer, error) {
 		return nil, err
 	}
 	layer := &Layer{rt: rt}
-	if err := rt.do(func(r *exec.Run) { layer.l = r.NewLayer(m) }); err != nil {
+	if err := rt.do(func(q *exec.Queue) { layer.l = exec.LoadLayer(q.Run, m) }); err != nil {
 		return nil, err
 	}
 	return layer, nil
@@ -48,7 +48,7 @@ func MoE(x *gorgonia.Node, layer *Layer) (*gorgonia.Node, error) {
 	if layer == nil || !layer.l.HasRouter() {
 		return nil, errors.New("MoE: the layer is nil or has no router weight: see MoEFromLogits and MoEFromRouting")
 	}
-	return applyToFloats(layer.op("MoE", func([]tensor.Shape) error { return nil }, func(*exec.Run, []value) exec.Choice {
+	return applyToFloats(layer.op("MoE", func([]tensor.Shape) error { return nil }, func(exec.List, []value) exec.Choice {
 		return exec.Choice{}
 	}), x)
 }
@@ -61,8 +61,8 @@ func MoEFromLogits(x, logits *gorgonia.Node, layer *Layer) (*gorgonia.Node, erro
 		return nil, errors.Wrap(err, "MoEFromLogits")
 	}
 	check := func(in []tensor.Shape) error { return checkBeside("logits", in[1], in[0], layer.l.Routing.Experts) }
-	return applyToFloats(layer.op("MoEFromLogits", check, func(r *exec.Run, in []value) exec.Choice {
-		return exec.Choice{Logits: r.Ptr(in[1].buf)}
+	return applyToFloats(layer.op("MoEFromLogits", check, func(l exec.List, in []value) exec.Choice {
+		return exec.Choice{Logits: l.Ptr(in[1].buf)}
 	}), x, logits)
 }
 
@@ -77,12 +77,14 @@ func MoEFromRouting(x, ids, weights *gorgonia.Node, layer *Layer) (*gorgonia.Nod
 	check := func(in []tensor.Shape) error {
 		return cmp.Or(checkBeside("weights", in[1], in[0], rule.TopK), checkBeside("ids", in[2], in[0], rule.TopK))
 	}
-	return apply(layer.op("MoEFromRouting", check, func(r *exec.Run, in []value) exec.Choice {
-		if id, found := outside(in[2].ids, rule.Experts); found {
-			r.Fail(errors.Errorf("expert %d is not one of the layer's %d", id, rule.Experts))
+	o := layer.op("MoEFromRouting", check, func(l exec.List, in []value) exec.Choice {
+		if id, found := outside(*in[2].ids, rule.Experts); found {
+			l.Fail(errors.Errorf("expert %d is not one of the layer's %d", id, rule.Experts))
 		}
-		return exec.Choice{IDs: in[2].ids, Weights: r.Ptr(in[1].buf)}
-	}), x, weights, ids)
+		return exec.Choice{IDs: *in[2].ids, Weights: l.Ptr(in[1].buf)}
+	})
+	o.compute = func(q *exec.Queue, in []value, out value) { o.forward(q, in, out) } // the host has the ids
+	return apply(o, x, weights, ids)
 }
 
 func (layer *Layer) checkRouted() error {
@@ -94,22 +96,20 @@ func (layer *Layer) checkRouted() error {
 
 // op returns the layer as an op whose first input is x. Its second, if any, is the float part of
 // the choice of experts.
-func (layer *Layer) op(name string, check func([]tensor.Shape) error, choose func(*exec.Run, []value) exec.Choice) *op {
-	l := layer.l
-	return &op{
-		name: name, rt: layer.rt,
-		shape: func(in []tensor.Shape) (tensor.Shape, error) {
-			return in[0], cmp.Or(checkWidth("the input", in[0], l.Hidden), check(in))
-		},
-		forward: func(r *exec.Run, in []value, out value) {
-			r.MoE(l, r.Ptr(in[0].buf), r.Ptr(out.buf), out.tokens(), choose(r, in))
-		},
-		backward: func(r *exec.Run, in []value, grad value, out []value) {
-			grads := exec.Gradients{X: r.Ptr(out[0].buf)}
-			if len(out) > 1 {
-				grads.Choice = r.Ptr(out[1].buf)
-			}
-			r.MoEBack(l, r.Ptr(in[0].buf), r.Ptr(grad.buf), in[0].tokens(), choose(r, in), grads)
-		},
+func (layer *Layer) op(name string, check func([]tensor.Shape) error, choose func(exec.List, []value) exec.Choice) *op {
+	o := &op{name: name, rt: layer.rt, weights: uint64(layer.l.Index())}
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
+		return in[0], cmp.Or(checkWidth("the input", in[0], layer.l.Hidden), check(in))
 	}
+	o.forward = func(l exec.List, in []value, out value) {
+		exec.MoE(l, layer.l, l.Ptr(in[0].buf), l.Ptr(out.buf), o.rowsOf(out), choose(l, in))
+	}
+	o.backward = func(q *exec.Queue, in []value, grad value, out []value) {
+		grads := exec.Gradients{X: q.Ptr(out[0].buf)}
+		if len(out) > 1 {
+			grads.Choice = q.Ptr(out[1].buf)
+		}
+		exec.MoEBack(q, layer.l, q.Ptr(in[0].buf), q.Ptr(grad.buf), o.rowsOf(in[0]), choose(q, in), grads)
+	}
+	return o
 }

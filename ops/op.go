@@ -15,6 +15,7 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/ops/internal/exec"
+	"github.com/sluice/sluice/ops/internal/kv"
 )
 
 // An op is any of this package's operations: the exported functions fill in what is particular to
@@ -27,16 +28,34 @@ type op struct {
 
 	// shape checks the inputs' shapes and returns the result's, when building and at each run.
 	shape func(in []tensor.Shape) (tensor.Shape, error)
-	// forward computes out, which is not empty. If it is nil, the result is the first input.
-	forward func(r *exec.Run, in []value, out value)
+	// forward lists the work for out, which is not empty. If it is nil, the result is the first input.
+	forward func(l exec.List, in []value, out value)
+	// compute replaces forward in an op that needs the host, and so cannot be planned.
+	compute func(q *exec.Queue, in []value, out value)
+	// observe, if not nil, comes before forward, even if the result is empty.
+	observe func(l exec.List, in []value)
 	// backward computes a gradient for each float input. If it is nil there is no gradient, unless
 	// passThrough says that it is the result's own.
-	backward    func(r *exec.Run, in []value, grad value, out []value)
+	backward    func(q *exec.Queue, in []value, grad value, out []value)
 	passThrough bool
-	// reused, if not nil, is memory for a host result that each run overwrites.
-	reused []float32
 	// eval replaces forward in an op that deals in Gorgonia's values itself.
 	eval func(inputs []gorgonia.Value) (gorgonia.Value, error)
+
+	// varies, if not nil, returns what else than its inputs' shapes the op's work depends on.
+	varies func() int
+	// selects says that the result is some of the first input's rows, and so is that input if it has all.
+	selects bool
+	// weights tells the op from others of its name in another model.
+	weights uint64
+
+	feed      *Feed     // whose node this is
+	sequences Sequences // that the rows belong to
+	store     kv.Store  // what it keeps for each of them
+
+	// inPlace says that each run overwrites the host result of the last, which these hold.
+	inPlace bool
+	floats  []float32
+	last    gorgonia.Value
 
 	id      uint32
 	inputs  gorgonia.Nodes
@@ -123,7 +142,7 @@ func (o *op) bind(inputs gorgonia.Nodes) (tensor.Shape, error) {
 func (o *op) Do(inputs ...gorgonia.Value) (result gorgonia.Value, err error) {
 	defer o.recover(&err)
 	if o.machine != nil {
-		return o.machine.step(o, func() (gorgonia.Value, error) { return o.evaluate(inputs) })
+		return o.machine.advance(o, func() (gorgonia.Value, error) { return o.evaluate(inputs) })
 	}
 	if o.place == onDevice {
 		return nil, errors.New("device values need ops.NewMachine, not a bare TapeMachine or LispMachine")
@@ -146,32 +165,67 @@ func (o *op) evaluate(inputs []gorgonia.Value) (result gorgonia.Value, err error
 	if o.eval != nil {
 		return o.eval(inputs)
 	}
-	err = o.inRun(inputs, func(r *exec.Run, in []value) {
-		shape, err := o.shapeOf(in)
-		if r.Fail(err); err != nil {
-			return
-		}
-		var out value
-		if o.forward == nil {
-			out = in[0].retain()
-		} else if out = newValue(r, shape); out.buf != nil {
-			o.forward(r, in, out)
-		}
+	err = o.inRun(inputs, func(q *exec.Queue, in []value) {
+		out := o.list(q, in)
 		defer out.release()
-		result = o.export(r, out, o.dtype, o.place == onDevice)
+		switch {
+		case q.Err() != nil:
+		case o.place == onDevice:
+			result = o.machine.newTensor(o.rt, out, o.dtype)
+		default:
+			floats := o.room(elements(out.shape))
+			q.Download(exec.Bytes(floats), q.Ptr(out.buf))
+			result = o.hostValue(floats, out.shape)
+		}
 	})
 	return result, err
 }
 
+// list returns a reference to the op's result. An op with compute takes only a queue.
+func (o *op) list(l exec.List, in []value) value {
+	shape, err := o.shapeOf(in)
+	if l.Fail(err); l.Err() == nil && o.observe != nil {
+		o.observe(l, in)
+	}
+	if l.Err() != nil {
+		return value{}
+	}
+	alias := o.forward == nil && o.compute == nil || o.selects && slices.Equal(shape, in[0].shape)
+	var out value
+	if alias {
+		out = in[0].retain()
+	} else {
+		out = newValue(l, shape)
+	}
+	out.selected = in[0].selected || o.selects && o.sequences != nil
+	switch {
+	case alias || out.buf == nil:
+	case o.compute != nil:
+		o.compute(l.(*exec.Queue), in, out)
+	default:
+		o.forward(l, in, out)
+	}
+	return out
+}
+
+// rowsOf returns the kinds of v's rows.
+func (o *op) rowsOf(v value) exec.Rows {
+	var sequences steppers
+	if o.machine != nil {
+		sequences = o.machine.schedule.steppers
+	}
+	return sequences.rowsOf(v)
+}
+
 // inRun calls f with inputs on the device, in the machine's run or else in one of its own.
-func (o *op) inRun(inputs []gorgonia.Value, f func(r *exec.Run, in []value)) error {
-	call := func(r *exec.Run) {
+func (o *op) inRun(inputs []gorgonia.Value, f func(q *exec.Queue, in []value)) error {
+	call := func(q *exec.Queue) {
 		defer o.releaseOperands()
 		for _, v := range inputs {
-			o.operands = append(o.operands, importValue(r, v))
+			o.operands = append(o.operands, importValue(q, v))
 		}
-		if r.Err() == nil {
-			f(r, o.operands)
+		if q.Err() == nil {
+			f(q, o.operands)
 		}
 	}
 	if o.machine == nil {
@@ -179,12 +233,12 @@ func (o *op) inRun(inputs []gorgonia.Value, f func(r *exec.Run, in []value)) err
 		defer o.bare.Unlock()
 		return o.rt.core.Do(context.Background(), call)
 	}
-	r, err := o.machine.run(o.rt)
+	q, err := o.machine.queue(o.rt)
 	if err != nil {
 		return err
 	}
-	call(r)
-	return r.Err()
+	call(q)
+	return q.Err()
 }
 
 func (o *op) releaseOperands() {
@@ -203,16 +257,26 @@ func (o *op) shapeOf(in []value) (tensor.Shape, error) {
 	return o.shape(o.shapes)
 }
 
-// export returns v as Gorgonia's value. The caller keeps its own reference.
-func (o *op) export(r *exec.Run, v value, dtype tensor.Dtype, resident bool) gorgonia.Value {
-	if resident {
-		return o.machine.newTensor(o.rt, r, v, dtype)
+// room returns memory for a host result of n values.
+func (o *op) room(n int) []float32 {
+	if !o.inPlace {
+		return make([]float32, n)
 	}
-	if o.reused == nil {
-		return newHost(v.floats(r, nil), v.shape, dtype)
+	if cap(o.floats) < n {
+		o.floats, o.last = make([]float32, n), nil
 	}
-	o.reused = v.floats(r, o.reused)
-	return newHost(o.reused, v.shape, dtype)
+	return o.floats[:n:n]
+}
+
+// hostValue returns what has been put in the op's room as Gorgonia's value.
+func (o *op) hostValue(floats []float32, shape tensor.Shape) gorgonia.Value {
+	if !o.inPlace || o.dtype != tensor.Float32 {
+		return newHost(floats, shape, o.dtype)
+	}
+	if o.last == nil || !slices.Equal(o.last.Shape(), shape) {
+		o.last = newHost(floats, shape, o.dtype)
+	}
+	return o.last
 }
 
 func (o *op) Arity() int { return len(o.inputs) }

@@ -12,7 +12,7 @@ import (
 	"github.com/sluice/sluice/streams"
 )
 
-// An Option changes a default of [NewRuntime]. Only the choice of device, [Exact] and [ShareMisses]
+// An Option changes a default of [NewRuntime]. Only the choice of device and [Exact]
 // affect the bits of a result.
 type Option func(*config) error
 
@@ -110,13 +110,23 @@ func DirectIO() Option {
 // Exact keeps activations in float32 where they would be rounded to 8 or 16 bits. It is slower.
 func Exact() Option { return set(func(c *config) { c.Exact = true }) }
 
-// ShareMisses lets the CPU compute some of the experts that a single token misses, while the link
-// brings the others to the GPU. That pays if the CPU reads memory about as fast as the link does. It
-// applies to experts whose files fit [HostMemory], and keeps most cores busy while decoding.
-//
-// The CPU rounds differently, and its share depends on timing, so results vary in their last bits
-// from run to run.
-func ShareMisses() Option { return set(func(c *config) { c.ShareMisses = true }) }
+// ShareMisses has the CPU compute some of the experts that a GPU misses while decoding, even where it has
+// not been measured to help. By default it does so only where it has. No bit of a result changes.
+func ShareMisses() Option { return set(func(c *config) { c.Sharing = exec.ShareAlways }) }
+
+// NoShareMisses leaves all experts to the GPU, and the CPU's cores idle.
+func NoShareMisses() Option { return set(func(c *config) { c.Sharing = exec.ShareNever }) }
+
+// ShareThreads limits how many threads compute the experts that a GPU misses. Zero means most cores.
+func ShareThreads(n int) Option {
+	return func(c *config) error {
+		if n < 0 {
+			return errors.Errorf("cannot share misses among %d threads", n)
+		}
+		c.Threads = n
+		return nil
+	}
+}
 
 // Logger receives the runtime's few messages, such as the size of the arena or that pinning was
 // refused. By default the warnings among them go to [slog.Default], and the rest are dropped.

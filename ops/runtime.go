@@ -110,7 +110,7 @@ func (rt *Runtime) ReserveScratch(bytes int) { rt.core.ReserveScratch(bytes) }
 // is not nil. Otherwise the first run does so. Loading another layer later makes the next run of it
 // cut the arena again, empty. A later call, as after an error, fills whatever slots are still empty.
 func (rt *Runtime) Prepare(ctx context.Context, progress func(done, total int)) error {
-	return rt.core.Do(ctx, func(r *exec.Run) { r.Prepare(progress) })
+	return rt.core.Do(ctx, func(q *exec.Queue) { exec.Prepare(q.Run, progress) })
 }
 
 // A Plan is how a runtime would divide its memory, in bytes.
@@ -136,7 +136,7 @@ func (rt *Runtime) Plan(layers []moe.Layer, denseBytes int) (Plan, error) {
 // Cleanup returns idle memory to the device, moving live values where that empties pages, and
 // reports how many bytes it moved. It is worth calling after an unusually long prompt.
 func (rt *Runtime) Cleanup() (moved int, err error) {
-	err = rt.do(func(r *exec.Run) { moved = r.Cleanup() })
+	err = rt.do(func(q *exec.Queue) { moved = exec.Cleanup(q.Run) })
 	return moved, err
 }
 
@@ -154,4 +154,4 @@ func (rt *Runtime) closeOwned() (err error) {
 	return err
 }
 
-func (rt *Runtime) do(f func(*exec.Run)) error { return rt.core.Do(context.Background(), f) }
+func (rt *Runtime) do(f func(*exec.Queue)) error { return rt.core.Do(context.Background(), f) }

@@ -1,6 +1,8 @@
 package ops
 
 import (
+	"cmp"
+	"hash/maphash"
 	"reflect"
 	"slices"
 	"strings"
@@ -8,19 +10,25 @@ import (
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
+
+	"github.com/sluice/sluice/internal/kernel"
 )
 
 // A schedule is what a Machine knows of its graph beforehand.
 type schedule struct {
-	steps    []step         // our ops and stock arithmetic on the device, as the tape orders them
+	turns    []turn                      // our ops and stock arithmetic on the device, as the tape orders them
+	order    gorgonia.Nodes              // all, operands first
+	devices  map[*gorgonia.Node]*Runtime // of those that are resident
+	steppers steppers
 	inputs   gorgonia.Nodes // what users bind values to
 	resident gorgonia.Nodes // whose values are on the device
 }
 
-type step struct {
+// A turn is a node that the tape hands to the machine.
+type turn struct {
 	node       *gorgonia.Node
 	op         *op           // nil for stock arithmetic
-	frees      []int         // the steps whose results this is the last to read
+	frees      []int         // the turns whose results this is the last to read
 	feedsStock bool          // a stock op reads its result on the host
 	header     *tensor.Dense // of its last device value, which the next can share
 }
@@ -57,6 +65,20 @@ func classify(n *gorgonia.Node) opClass {
 	}
 	return hostOnly
 }
+
+// stockOp returns what a stock node on the device of rt does.
+func stockOp(n *gorgonia.Node, rt *Runtime) *op {
+	o := &op{name: n.Op().String(), rt: rt, place: onDevice, shape: sameShapes}
+	switch symbol, _, _ := strings.Cut(o.name, " "); classify(n) {
+	case arithmetic:
+		o.forward = binaryOp(stockArithmetic[symbol])
+	case negation:
+		o.forward = scale(-1, 0)
+	}
+	return o
+}
+
+var stockArithmetic = map[string]kernel.Arithmetic{"+": kernel.Add, "-": kernel.Sub, "⊙": kernel.Mul}
 
 func children(n *gorgonia.Node) (nodes gorgonia.Nodes) {
 	for it := n.Graph().From(n.ID()); it != nil && it.Next(); {
@@ -110,16 +132,17 @@ func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 		return s, err
 	}
 
-	devices := map[*gorgonia.Node]*Runtime{}
-	madeBy := map[*gorgonia.Node]int{} // the step whose result a node holds
+	s.order, s.devices = order, map[*gorgonia.Node]*Runtime{}
+	s.placeStores()
+	madeBy := map[*gorgonia.Node]int{} // the turn whose result a node holds
 	var lastRead []int
 	for _, n := range order {
 		class, operands := classify(n), children(n)
-		rt, err := checkOperands(n, operands, devices)
+		rt, err := checkOperands(n, operands, s.devices)
 		if err != nil {
 			return s, err
 		}
-		if devices[n] = rt; rt != nil {
+		if s.devices[n] = rt; rt != nil {
 			s.resident = append(s.resident, n)
 		}
 		switch {
@@ -129,21 +152,54 @@ func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 			madeBy[n] = madeBy[operands[0]]
 		case class == ours || rt != nil:
 			o, _ := n.Op().(*op)
-			madeBy[n] = len(s.steps)
-			s.steps, lastRead = append(s.steps, step{node: n, op: o}), append(lastRead, len(s.steps))
+			madeBy[n] = len(s.turns)
+			s.turns, lastRead = append(s.turns, turn{node: n, op: o}), append(lastRead, len(s.turns))
 		}
 		for _, operand := range operands {
 			if i, ok := madeBy[operand]; ok && (class == ours || rt != nil) {
-				lastRead[i] = len(s.steps) - 1
+				lastRead[i] = len(s.turns) - 1
 			} else if ok && n.Type() != nil { // a statement, such as Read, has no type
-				s.steps[i].feedsStock = true
+				s.turns[i].feedsStock = true
 			}
 		}
 	}
 	for i, last := range lastRead {
-		s.steps[last].frees = append(s.steps[last].frees, i)
+		s.turns[last].frees = append(s.turns[last].frees, i)
 	}
 	return s, nil
+}
+
+// placeStores lays out the KV caches. A node's lineage is a hash of the ops and weights that lead to it.
+func (s *schedule) placeStores() {
+	type ancestry struct {
+		name    string
+		weights uint64
+	}
+	lineages := map[*gorgonia.Node]uint64{}
+	for _, n := range s.order {
+		var h maphash.Hash
+		h.SetSeed(lineageSeed)
+		for _, operand := range children(n) {
+			maphash.WriteComparable(&h, lineages[operand])
+		}
+		o, ok := n.Op().(*op)
+		if ok {
+			maphash.WriteComparable(&h, ancestry{o.name, o.weights})
+		}
+		if lineages[n] = h.Sum64(); ok && o.sequences != nil {
+			s.steppers = s.steppers.add(o, lineages[n])
+		}
+	}
+}
+
+var lineageSeed = maphash.MakeSeed()
+
+// begin readies the steppers for a list of the graph's work.
+func (s *schedule) begin() (err error) {
+	for _, stepper := range s.steppers {
+		err = cmp.Or(err, stepper.begin())
+	}
+	return err
 }
 
 // checkOperands returns where n's value lives, given where its operands' do.
@@ -196,9 +252,9 @@ func (s *schedule) checkInputs() error {
 
 // attach tells the graph's ops which machine runs them.
 func (s *schedule) attach(m *Machine) {
-	for _, step := range s.steps {
-		if step.op != nil {
-			step.op.machine = m
+	for _, t := range s.turns {
+		if t.op != nil {
+			t.op.machine = m
 		}
 	}
 }

@@ -8,13 +8,13 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/ops/internal/exec"
+	"github.com/sluice/sluice/ops/internal/kv"
 )
 
-// The ops in this file take device matrices with a row for each token, in the order of the
-// sequence that a KVCache stands for. They have no gradients.
+// The ops in this file take device matrices with a row for each token, in the order of their
+// Sequences. They have no gradients.
 
 // RopeConfig describes a rotary position embedding.
 type RopeConfig struct {
@@ -26,32 +26,38 @@ type RopeConfig struct {
 	Interleaved bool    // couples are neighbours, instead of half the rotated values apart
 }
 
-// Rope rotates each head of x, of shape (tokens, heads·HeadDim), by its token's position in the
-// cache's sequence.
-func Rope(x *gorgonia.Node, cache *KVCache, cfg RopeConfig) (*gorgonia.Node, error) {
-	if err := cmp.Or(checkSequence(cache, x), checkHead(cfg.HeadDim)); err != nil {
+// Rope rotates each head of x, of shape (tokens, heads·HeadDim), by its token's position in its
+// sequence.
+func Rope(x *gorgonia.Node, seq Sequences, cfg RopeConfig) (*gorgonia.Node, error) {
+	if err := cmp.Or(checkSequence(seq, x), checkHead(cfg.HeadDim)); err != nil {
 		return nil, errors.Wrap(err, "Rope")
 	}
-	frequencies, couples, err := cfg.Frequencies.vector("Frequencies", cache.rt)
+	frequencies, couples, err := cfg.Frequencies.vector("Frequencies", seq.runtime())
 	if err == nil && 2*couples > cfg.HeadDim {
 		err = errors.Errorf("%d frequencies are too many for heads of %d", couples, cfg.HeadDim)
 	}
 	if err != nil {
 		return nil, errors.Wrap(err, "Rope")
 	}
-	return applyToFloats(&op{
-		name: "Rope", rt: cache.rt,
-		shape: func(in []tensor.Shape) (tensor.Shape, error) {
-			return in[0], checkRuns("the input", in[0], cfg.HeadDim)
-		},
-		forward: func(r *exec.Run, in []value, out value) {
-			r.Push(&kernel.Rope{
-				X: r.Ptr(in[0].buf), Out: r.Ptr(out.buf), Frequencies: frequencies,
-				Tokens: out.tokens(), Heads: out.width() / cfg.HeadDim, HeadDim: cfg.HeadDim, Dims: 2 * couples,
-				Past: cache.join(r, out.tokens()), Magnitude: cmp.Or(cfg.Magnitude, 1), Interleaved: cfg.Interleaved,
-			})
-		},
-	}, x)
+	o := &op{name: "Rope", rt: seq.runtime(), sequences: seq, weights: uint64(frequencies)}
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
+		return in[0], checkRuns("the input", in[0], cfg.HeadDim)
+	}
+	o.forward = func(l exec.List, in []value, out value) {
+		step, _ := o.join(l, out)
+		l.Push(&kernel.Rope{
+			X: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), Positions: step.Positions, Frequencies: frequencies,
+			Tokens: out.tokens(), Heads: out.width() / cfg.HeadDim, HeadDim: cfg.HeadDim, Dims: 2 * couples,
+			Magnitude: cmp.Or(cfg.Magnitude, 1), Interleaved: cfg.Interleaved,
+		})
+	}
+	return applyToFloats(o, x)
+}
+
+// join returns the description of the run's sequences, and the place of the op's store in their caches.
+func (o *op) join(l exec.List, out value) (kv.Inputs, kv.Place) {
+	s := o.machine.schedule.steppers.find(o.sequences)
+	return s.join(l, out), s.places[o]
 }
 
 // AttentionConfig describes causal attention.
@@ -62,46 +68,45 @@ type AttentionConfig struct {
 	Sinks   *Weight // optional: for each head a logit that has a share of the softmax but no value
 }
 
-// Attention appends k and v to the cache, and lets each row of q attend to the positions up to its
+// Attention appends k and v to each sequence's cache, and lets each row of q attend to the positions up to its
 // own. The heads of q are a multiple of those of k and v, which they share in consecutive groups.
-func Attention(q, k, v *gorgonia.Node, cache *KVCache, cfg AttentionConfig) (*gorgonia.Node, error) {
-	if err := cmp.Or(checkSequence(cache, q, k, v), checkHead(cfg.HeadDim)); err != nil {
+func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gorgonia.Node, error) {
+	if err := cmp.Or(checkSequence(seq, q, k, v), checkHead(cfg.HeadDim)); err != nil {
 		return nil, errors.Wrap(err, "Attention")
 	}
-	width, kvWidth := q.Shape()[1], k.Shape()[1]
-	var sinks device.Ptr
-	var err error
+	rt, width, kvWidth := seq.runtime(), q.Shape()[1], k.Shape()[1]
+	attention := kernel.Attention{
+		Heads: width / cfg.HeadDim, KVHeads: kvWidth / cfg.HeadDim, HeadDim: cfg.HeadDim,
+		Window: max(cfg.Window, 0), Scale: cmp.Or(cfg.Scale, float32(1/math.Sqrt(float64(cfg.HeadDim)))),
+	}
 	if cfg.Sinks != nil {
-		sinks, err = cfg.Sinks.sized("Sinks", cache.rt, width/cfg.HeadDim)
+		var err error
+		if attention.Sinks, err = cfg.Sinks.sized("Sinks", rt, attention.Heads); err != nil {
+			return nil, errors.Wrap(err, "Attention")
+		}
 	}
-	store := &kvStore{}
-	if err = cmp.Or(err, cache.extend(func() { cache.stores = append(cache.stores, store) })); err != nil {
-		return nil, errors.Wrap(err, "Attention")
+	o := &op{name: "Attention", rt: rt, sequences: seq, store: kv.Store{PageBytes: rt.KVBytes(1, kvWidth), Window: attention.Window}}
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
+		if err := checkRuns("k", in[1], cfg.HeadDim); err != nil {
+			return nil, err
+		}
+		return in[0], cmp.Or(checkRuns("q", in[0], kvWidth), checkBeside("k", in[1], in[0], kvWidth), checkBeside("v", in[2], in[0], kvWidth))
 	}
-	rowBytes := kvWidth * kernel.CacheBytes(cache.rt.Info().Kind)
-	scale := cmp.Or(cfg.Scale, float32(1/math.Sqrt(float64(cfg.HeadDim))))
-	return applyToFloats(&op{
-		name: "Attention", rt: cache.rt,
-		shape: func(in []tensor.Shape) (tensor.Shape, error) {
-			if err := checkRuns("k", in[1], cfg.HeadDim); err != nil {
-				return nil, err
+	o.forward = func(l exec.List, in []value, out value) {
+		step, place := o.join(l, out)
+		prompts := attention
+		prompts.Q, prompts.K, prompts.V, prompts.Out = l.Ptr(in[0].buf), l.Ptr(in[1].buf), l.Ptr(in[2].buf), l.Ptr(out.buf)
+		prompts.Tokens, prompts.Offset = out.tokens(), place.Offset
+		decoded := prompts
+		decoded.Decode = true
+		decoded.Batch, prompts.Batch = step.Paged(place)
+		for _, a := range []*kernel.Attention{&decoded, &prompts} {
+			if a.Batch.Count > 0 {
+				l.Push(a)
 			}
-			return in[0], cmp.Or(checkRuns("q", in[0], kvWidth), checkBeside("k", in[1], in[0], kvWidth), checkBeside("v", in[2], in[0], kvWidth))
-		},
-		forward: func(r *exec.Run, in []value, out value) {
-			tokens := out.tokens()
-			past := cache.join(r, tokens)
-			if r.Err() != nil {
-				return
-			}
-			store.append(r, past, tokens, rowBytes)
-			r.Push(&kernel.Attention{
-				Q: r.Ptr(in[0].buf), K: r.Ptr(in[1].buf), V: r.Ptr(in[2].buf), Out: r.Ptr(out.buf),
-				Keys: r.Ptr(store.keys), Values: r.Ptr(store.values), Sinks: sinks, Tokens: tokens, Past: past,
-				Heads: width / cfg.HeadDim, KVHeads: kvWidth / cfg.HeadDim, HeadDim: cfg.HeadDim, Window: cfg.Window, Scale: scale,
-			})
-		},
-	}, q, k, v)
+		}
+	}
+	return applyToFloats(o, q, k, v)
 }
 
 // DeltaNetConfig describes a gated delta net, the linear attention of Qwen3.5.
@@ -120,42 +125,35 @@ type DeltaNetConfig struct {
 // DeltaNet runs a causal convolution and SiLU over qkv, which holds all queries, all keys and all
 // values of each token, and then the gated delta rule. The logits decay and beta have a column for
 // each value head. The result has shape (tokens, ValueHeads·ValueDim).
-func DeltaNet(qkv, decay, beta *gorgonia.Node, cache *KVCache, cfg DeltaNetConfig) (*gorgonia.Node, error) {
-	if err := checkSequence(cache, qkv, decay, beta); err != nil {
+func DeltaNet(qkv, decay, beta *gorgonia.Node, seq Sequences, cfg DeltaNetConfig) (*gorgonia.Node, error) {
+	if err := checkSequence(seq, qkv, decay, beta); err != nil {
 		return nil, errors.Wrap(err, "DeltaNet")
 	}
-	conv, rule, err := cfg.kernels(cache.rt)
-	state := &recurrentState{}
-	if err = cmp.Or(err, cache.extend(func() { cache.states = append(cache.states, state) })); err != nil {
+	conv, rule, err := cfg.kernels(seq.runtime())
+	if err != nil {
 		return nil, errors.Wrap(err, "DeltaNet")
 	}
 	ruleBytes := 4 * cfg.ValueHeads * cfg.KeyDim * cfg.ValueDim
-	return applyToFloats(&op{
-		name: "DeltaNet", rt: cache.rt,
-		shape: func(in []tensor.Shape) (tensor.Shape, error) {
-			return withWidth(in[0], cfg.ValueHeads*cfg.ValueDim), cmp.Or(checkWidth("qkv", in[0], conv.Channels),
-				checkBeside("decay", in[1], in[0], cfg.ValueHeads), checkBeside("beta", in[2], in[0], cfg.ValueHeads))
-		},
-		forward: func(r *exec.Run, in []value, out value) {
-			conv, rule := conv, rule
-			if past := cache.join(r, out.tokens()); r.Err() != nil {
-				return
-			} else if past > 0 && state.current == nil {
-				r.Fail(errors.Errorf("the KV cache holds %d tokens that this op has not seen: a cache serves one graph", past))
-			}
-			mixed := newValue(r, in[0].shape)
-			defer mixed.release()
-			state.next = r.Alloc(ruleBytes + 4*(conv.Taps-1)*conv.Channels)
-			rule.After, conv.After = r.Ptr(state.next), r.Ptr(state.next).Add(ruleBytes)
-			if state.current != nil {
-				rule.Before, conv.Before = r.Ptr(state.current), r.Ptr(state.current).Add(ruleBytes)
-			}
-			conv.X, conv.Out, conv.Tokens = r.Ptr(in[0].buf), r.Ptr(mixed.buf), out.tokens()
-			rule.QKV, rule.Decay, rule.Beta, rule.Out, rule.Tokens = conv.Out, r.Ptr(in[1].buf), r.Ptr(in[2].buf), r.Ptr(out.buf), out.tokens()
-			r.Push(&conv)
-			r.Push(&rule)
-		},
-	}, qkv, decay, beta)
+	o := &op{
+		name: "DeltaNet", rt: seq.runtime(), sequences: seq, weights: uint64(conv.Weight),
+		store: kv.Store{StateBytes: ruleBytes + 4*(conv.Taps-1)*conv.Channels},
+	}
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
+		return withWidth(in[0], cfg.ValueHeads*cfg.ValueDim), cmp.Or(checkWidth("qkv", in[0], conv.Channels),
+			checkBeside("decay", in[1], in[0], cfg.ValueHeads), checkBeside("beta", in[2], in[0], cfg.ValueHeads))
+	}
+	o.forward = func(l exec.List, in []value, out value) {
+		step, place := o.join(l, out)
+		mixed := newValue(l, in[0].shape)
+		defer mixed.release()
+		conv, rule := conv, rule
+		conv.Batch, conv.Offset, conv.X, conv.Out = step.Recurrent(), place.Offset+ruleBytes, l.Ptr(in[0].buf), l.Ptr(mixed.buf)
+		rule.Batch, rule.Offset, rule.QKV, rule.Out = step.Recurrent(), place.Offset, conv.Out, l.Ptr(out.buf)
+		rule.Decay, rule.Beta = l.Ptr(in[1].buf), l.Ptr(in[2].buf)
+		l.Push(&conv)
+		l.Push(&rule)
+	}
+	return applyToFloats(o, qkv, decay, beta)
 }
 
 // kernels checks cfg, and returns its two kernels with all that is the same at each run.
@@ -180,9 +178,9 @@ func (cfg DeltaNetConfig) kernels(rt *Runtime) (conv kernel.CausalConv, rule ker
 	}, nil
 }
 
-func checkSequence(cache *KVCache, inputs ...*gorgonia.Node) error {
-	if cache == nil {
-		return errors.New("the KV cache is nil")
+func checkSequence(seq Sequences, inputs ...*gorgonia.Node) error {
+	if seq == nil || seq.runtime() == nil {
+		return errors.New("the KV cache or batch is nil")
 	}
 	for _, n := range inputs {
 		if n == nil || n.Dims() != 2 || deviceOf(n) == nil {

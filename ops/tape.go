@@ -2,62 +2,70 @@ package ops
 
 import (
 	"cmp"
-	"reflect"
+	"slices"
 
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 )
 
-// checkOptions finds options of the tape that would have it touch device values.
-func (s *schedule) checkOptions(tape gorgonia.VM) error {
-	if len(s.resident) == 0 {
-		return nil
+// runTape has Gorgonia walk a graph with stock ops on the host, and call the machine for each turn.
+func (m *Machine) runTape() error {
+	m.next = 0
+	err := m.tape.RunAll()
+	var failure interface {
+		Node() *gorgonia.Node
+		Err() error
 	}
-	const watchRemedy = "leave it out, and check the result of ops.Download instead"
-	refuse := func(name string, opt gorgonia.VMOpt, list, remedy string, touched func(*gorgonia.Node) bool) error {
-		if runFlags(tape)&flagOf(opt) == 0 {
-			return nil
-		}
-		for _, n := range s.resident {
-			if touched(n) && covers(tape, list, n) {
-				return errors.Errorf("%s would read the device value %s from the host: %s", name, n.Name(), remedy)
-			}
-		}
-		return nil
+	if errors.As(err, &failure) { // it has no Unwrap
+		return cmp.Or(m.err, failure.Err())
 	}
-	always := func(*gorgonia.Node) bool { return true }
-	return cmp.Or(
-		refuse("WithNaNWatch", gorgonia.WithNaNWatch(), "", watchRemedy, always),
-		refuse("WithInfWatch", gorgonia.WithInfWatch(), "", watchRemedy, always),
-		refuse("TraceExec", gorgonia.TraceExec(), "watchNodes", "name the host nodes to trace in WithWatchlist", always),
-		refuse("BindDualValues", gorgonia.BindDualValues(), "bindNodesDV", "pass it the trainable nodes only",
-			func(n *gorgonia.Node) bool { return n.Deriv() != nil }),
-	)
+	return err
 }
 
-// A TapeMachine does not tell which options it was given, so these functions read its fields.
-
-func runFlags(tape gorgonia.VM) uint64 {
-	return reflect.ValueOf(tape).Elem().FieldByName("runFlags").Uint()
-}
-
-// flagOf returns the bit that opt sets in runFlags.
-func flagOf(opt gorgonia.VMOpt) uint64 {
-	blank := reflect.New(reflect.TypeOf(gorgonia.NewTapeMachine).Out(0).Elem()).Interface().(gorgonia.VM)
-	opt(blank)
-	return runFlags(blank)
-}
-
-// covers reports whether the tape's list of nodes includes n. An empty or unnamed list has them all.
-func covers(tape gorgonia.VM, list string, n *gorgonia.Node) bool {
-	nodes := reflect.ValueOf(tape).Elem().FieldByName(list)
-	if !nodes.IsValid() || nodes.Len() == 0 {
-		return true
+// advance evaluates the next node of the schedule, whose op is o or, if that is nil, a stock one. It
+// then frees the values that nothing later reads.
+func (m *Machine) advance(o *op, evaluate func() (gorgonia.Value, error)) (gorgonia.Value, error) {
+	if m.next >= len(m.schedule.turns) || m.schedule.turns[m.next].op != o {
+		return nil, errors.New("the tape does not follow the graph that the machine was made for")
 	}
-	for i := range nodes.Len() {
-		if nodes.Index(i).Pointer() == reflect.ValueOf(n).Pointer() {
-			return true
+	s := &m.schedule.turns[m.next]
+	result, err := evaluate()
+	if err == nil && s.feedsStock && elements(result.Shape()) == 0 {
+		err = errNoTokens
+	}
+	m.results[m.next], _ = result.(*deviceTensor)
+	m.next++
+	for _, i := range s.frees {
+		if t := m.results[i]; t != nil {
+			t.free()
 		}
 	}
-	return false
+	for _, q := range m.queues {
+		q.Fail(err)
+		q.Settle()
+		err = q.Err()
+	}
+	if err != nil {
+		m.err = cmp.Or(m.err, errors.Wrap(err, s.node.Op().String()))
+		return nil, err
+	}
+	m.report(m.next, len(m.schedule.turns))
+	return result, nil
+}
+
+// negating reports whether the next turn is a stock negation.
+func (m *Machine) negating() bool {
+	return m.next < len(m.schedule.turns) && classify(m.schedule.turns[m.next].node) == negation
+}
+
+// newTensor wraps a new reference to v, which lasts until the end of the run at most.
+func (m *Machine) newTensor(rt *Runtime, v value, dtype tensor.Dtype) *deviceTensor {
+	s := &m.schedule.turns[m.next]
+	if s.header == nil || s.header.Dtype() != dtype || !slices.Equal(s.header.Shape(), v.shape) {
+		s.header = rt.header(dtype, v.shape)
+	}
+	t := &deviceTensor{Dense: s.header, value: v.retain(), rt: rt, machine: m}
+	m.tensors = append(m.tensors, t)
+	return t
 }

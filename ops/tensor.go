@@ -24,21 +24,29 @@ type deviceTensor struct {
 	*tensor.Dense
 	value
 	rt      *Runtime
-	machine *Machine
-	run     *exec.Run // nil once the value has been freed
+	machine *Machine // nil once the value has been freed
+}
+
+// header returns the Dense of a device value.
+func (rt *Runtime) header(dtype tensor.Dtype, shape tensor.Shape) *tensor.Dense {
+	h := new(tensor.Dense)
+	tensor.Of(dtype)(h)
+	tensor.WithShape(shape...)(h)
+	tensor.WithEngine(rt.engine)(h)
+	return h
 }
 
 func (t *deviceTensor) check() error {
-	if t.run == nil {
+	if t.machine == nil {
 		return ErrStale
 	}
 	return nil
 }
 
 func (t *deviceTensor) free() {
-	if t.run != nil {
+	if t.machine != nil {
 		t.release()
-		t.run = nil
+		t.machine = nil
 	}
 }
 
@@ -76,12 +84,12 @@ func (t *deviceTensor) Apply(any, ...tensor.FuncOpt) (tensor.Tensor, error) {
 }
 
 // derive computes a stock op's result from t and others, as the machine's next step.
-func (t *deviceTensor) derive(forward func(*exec.Run, []value, value), others ...gorgonia.Value) (tensor.Tensor, error) {
+func (t *deviceTensor) derive(forward func(exec.List, []value, value), others ...gorgonia.Value) (tensor.Tensor, error) {
 	if err := t.check(); err != nil {
 		return nil, err
 	}
 	o := &op{rt: t.rt, dtype: t.Dtype(), place: onDevice, shape: sameShapes, forward: forward, machine: t.machine}
-	result, err := t.machine.step(nil, func() (gorgonia.Value, error) {
+	result, err := t.machine.advance(nil, func() (gorgonia.Value, error) {
 		return o.evaluate(append([]gorgonia.Value{t}, others...))
 	})
 	if err != nil {
@@ -107,5 +115,5 @@ func Download(x *gorgonia.Node) (*gorgonia.Node, error) {
 // DownloadInPlace is [Download] into memory that the next run overwrites. For a language model's
 // logits, that saves a large allocation at every token.
 func DownloadInPlace(x *gorgonia.Node) (*gorgonia.Node, error) {
-	return applyToFloats(&op{name: "Download", place: onHost, shape: sameShapes, passThrough: true, reused: []float32{}}, x)
+	return applyToFloats(&op{name: "Download", place: onHost, shape: sameShapes, passThrough: true, inPlace: true}, x)
 }

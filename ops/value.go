@@ -2,7 +2,6 @@ package ops
 
 import (
 	"math"
-	"slices"
 
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
@@ -15,11 +14,14 @@ import (
 type value struct {
 	shape tensor.Shape
 	buf   *exec.Buffer // float32; nil if there are none
-	ids   []int32      // integers stay on the host, which has to check them
+	ids   *[]int32     // integers stay on the host, which has to check them; a plan finds each run's here
+	// selected says that the rows come from [Outputs]. They count as decoded, so that a head gives the
+	// same bits for one row as for all.
+	selected bool
 }
 
-func newValue(r *exec.Run, shape tensor.Shape) value {
-	return value{shape: shape, buf: r.Alloc(4 * elements(shape))}
+func newValue(l exec.List, shape tensor.Shape) value {
+	return value{shape: shape, buf: l.Alloc(4 * elements(shape))}
 }
 
 func (v value) retain() value {
@@ -35,30 +37,29 @@ func (v value) tokens() int { return elements(v.shape[:len(v.shape)-1]) }
 func (v value) width() int { return v.shape[len(v.shape)-1] }
 
 // importValue returns a reference to v on the device, uploading it if need be.
-func importValue(r *exec.Run, v gorgonia.Value) value {
+func importValue(q *exec.Queue, v gorgonia.Value) value {
 	if t, ok := v.(*deviceTensor); ok {
-		if r.Fail(t.check()); r.Err() != nil {
+		if q.Fail(t.check()); q.Err() != nil {
 			return value{}
 		}
 		return t.retain()
 	}
 	if isInt(v.Dtype()) {
-		ids, err := hostInts(v)
-		r.Fail(err)
-		return value{shape: v.Shape().Clone(), ids: ids}
+		ids, err := hostInts(nil, v)
+		q.Fail(err)
+		return value{shape: v.Shape().Clone(), ids: &ids}
 	}
 	floats, err := hostFloats(v)
-	r.Fail(err)
-	out := newValue(r, v.Shape().Clone())
-	r.Upload(r.Ptr(out.buf), exec.Bytes(floats))
+	q.Fail(err)
+	out := newValue(q, v.Shape().Clone())
+	q.Upload(q.Ptr(out.buf), exec.Bytes(floats))
 	return out
 }
 
-// floats returns a host copy of v, in the memory of dst if that is large enough.
-func (v value) floats(r *exec.Run, dst []float32) []float32 {
-	n := elements(v.shape)
-	floats := slices.Grow(dst[:0], n)[:n:n]
-	r.Download(exec.Bytes(floats), r.Ptr(v.buf))
+// floats returns a host copy of v.
+func (v value) floats(q *exec.Queue) []float32 {
+	floats := make([]float32, elements(v.shape))
+	q.Download(exec.Bytes(floats), q.Ptr(v.buf))
 	return floats
 }
 
@@ -95,33 +96,36 @@ func hostFloats(v gorgonia.Value) ([]float32, error) {
 	return nil, errors.Errorf("a %T of %v is not a dense tensor of floats", v, v.Dtype())
 }
 
-// hostInts returns a copy of v's elements in row-major order.
-func hostInts(v gorgonia.Value) ([]int32, error) {
+// hostInts appends v's elements in row-major order.
+func hostInts(dst []int32, v gorgonia.Value) ([]int32, error) {
 	if elements(v.Shape()) == 0 {
-		return nil, nil
+		return dst, nil
 	}
 	switch data := v.Data().(type) {
 	case []int:
-		return narrow(rowMajor(v, data))
+		return narrow(dst, rowMajor(v, data)...)
 	case []int32:
-		return narrow(rowMajor(v, data))
+		return narrow(dst, rowMajor(v, data)...)
 	case []int64:
-		return narrow(rowMajor(v, data))
+		return narrow(dst, rowMajor(v, data)...)
 	case int:
-		return narrow([]int{data})
+		return narrow(dst, data)
 	case int32:
-		return []int32{data}, nil
+		return narrow(dst, data)
 	case int64:
-		return narrow([]int64{data})
+		return narrow(dst, data)
 	}
 	return nil, errors.Errorf("a %T of %v is not a dense tensor of integers", v, v.Dtype())
 }
 
-func narrow[T int | int32 | int64](ids []T) ([]int32, error) {
-	if i := slices.IndexFunc(ids, func(id T) bool { return id < math.MinInt32 || id > math.MaxInt32 }); i >= 0 {
-		return nil, errors.Errorf("id %d does not fit in 32 bits", ids[i])
+func narrow[T int | int32 | int64](dst []int32, ids ...T) ([]int32, error) {
+	for _, id := range ids {
+		if id < math.MinInt32 || id > math.MaxInt32 {
+			return nil, errors.Errorf("id %d does not fit in 32 bits", id)
+		}
+		dst = append(dst, int32(id))
 	}
-	return convert[int32](ids), nil
+	return dst, nil
 }
 
 type number interface {

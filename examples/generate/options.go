@@ -23,6 +23,7 @@ type options struct {
 	expertMemory, hostMemory     budget
 	context                      int
 	exact, directIO, shareMisses bool
+	shareThreads                 int
 
 	prompt, system string
 	ids            []int
@@ -46,7 +47,8 @@ func (o *options) flags() *flag.FlagSet {
 	f.Var((*count)(&o.context), "ctx", "`tokens` of context, such as 8k, which automatic budgets leave room for; 0 for all that the model has (default: enough for the prompt and -n, at least 4096; 8192 in a chat)")
 	f.BoolVar(&o.exact, "exact", false, "keep activations in float32; slower")
 	f.BoolVar(&o.directIO, "direct-io", false, "read experts past the page cache")
-	f.BoolVar(&o.shareMisses, "share-misses", false, "let the CPU compute some of the experts that a GPU misses; changes rounding")
+	f.BoolVar(&o.shareMisses, "share-misses", false, "always let the CPU compute some of the experts that a GPU misses, or with =false never (default: when that is faster)")
+	f.Var((*count)(&o.shareThreads), "share-threads", "the most `threads` that compute those experts (default: most cores)")
 
 	f.StringVar(&o.prompt, "prompt", defaultPrompt, "`text` to continue, which with -model may be piped in; with -chat, the first message")
 	f.Func("ids", "the prompt as token `ids`, such as \"1 2 3\"; no BOS is added", o.setIDs)

@@ -146,7 +146,7 @@ func (s *session) admit(what string, ids []int) error {
 func (s *session) openRuntime(extra ...ops.Option) (err error) {
 	warnings := slog.NewTextHandler(s.err, &slog.HandlerOptions{Level: slog.LevelWarn})
 	opts := slices.Concat(extra,
-		[]ops.Option{ops.DeviceName(s.device), ops.Logger(slog.New(warnings))},
+		[]ops.Option{ops.DeviceName(s.device), ops.Logger(slog.New(warnings)), ops.ShareThreads(s.shareThreads)},
 		s.expertMemory.options(ops.ExpertMemory, ops.ExpertShare),
 		s.hostMemory.options(ops.HostMemory, ops.HostShare))
 	if s.exact {
@@ -157,6 +157,8 @@ func (s *session) openRuntime(extra ...ops.Option) (err error) {
 	}
 	if s.shareMisses {
 		opts = append(opts, ops.ShareMisses())
+	} else if s.given["share-misses"] {
+		opts = append(opts, ops.NoShareMisses())
 	}
 	if s.rt, err = ops.NewRuntime(opts...); err != nil {
 		return err

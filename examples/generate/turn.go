@@ -10,6 +10,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/ops"
 )
 
 // Why generation stopped.
@@ -52,7 +53,7 @@ func (s *session) prefill(ctx context.Context, t *turn, ids []int, opts ...llm.A
 	bar := s.newProgress("reading the prompt")
 	defer bar.clear()
 	start := time.Now()
-	logits, err := s.seq.Append(ctx, ids, append(opts, llm.Progress(bar.update))...)
+	logits, err := s.seq.Append(ctx, ids, append(opts, llm.AsPrompt(), llm.Progress(bar.update))...)
 	if err == nil {
 		t.prefill.add(pace{len(ids), time.Since(start)})
 	}
@@ -61,15 +62,10 @@ func (s *session) prefill(ctx context.Context, t *turn, ids []int, opts ...llm.A
 
 // generate chooses and streams tokens, starting from the prompt's last logits.
 // The last token is never fed back, since nothing needs its logits.
-func (s *session) generate(ctx context.Context, t *turn, logits []float32, w *writer) (err error) {
+func (s *session) generate(ctx context.Context, t *turn, logits []float32, w *writer) error {
 	s.sampler.Start(t.prompt)
 	for t.stop = s.stopReason(t); t.stop == ""; t.stop = s.stopReason(t) {
-		if n := len(t.ids); n > 0 {
-			if logits, err = s.seq.Append(ctx, t.ids[n-1:]); err != nil {
-				return err
-			}
-		}
-		id, err := s.sampler.Next(logits)
+		id, err := s.choose(ctx, t, logits)
 		if err != nil {
 			return err
 		}
@@ -85,6 +81,26 @@ func (s *session) generate(ctx context.Context, t *turn, logits []float32, w *wr
 		}
 	}
 	return nil
+}
+
+// choose returns the turn's next token. The device finds the few best, if the sampler needs no more.
+func (s *session) choose(ctx context.Context, t *turn, prompted []float32) (int, error) {
+	last := len(t.ids) - 1
+	if last < 0 {
+		return s.sampler.Next(prompted)
+	}
+	if k := s.sampler.Needs(); k <= ops.MaxTopK {
+		best, err := s.seq.Decode(ctx, t.ids[last], k)
+		if err != nil {
+			return 0, err
+		}
+		return s.sampler.NextOf(best)
+	}
+	logits, err := s.seq.Append(ctx, t.ids[last:])
+	if err != nil {
+		return 0, err
+	}
+	return s.sampler.Next(logits)
 }
 
 func (s *session) stopReason(t *turn) string {

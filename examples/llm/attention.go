@@ -52,9 +52,9 @@ func (b block) attend(q, k, v node) node { return b.attendWithSinks(q, k, v, nil
 func (b block) attendWithSinks(q, k, v node, sinks *ops.Weight) node {
 	a := b.decoder.Attention
 	q, k = b.rotate(q), b.rotate(k)
-	b.attentions++
+	b.windows = append(b.windows, a.Windows[b.index])
 	config := ops.AttentionConfig{HeadDim: a.HeadDim, Window: a.Windows[b.index], Scale: a.Scale, Sinks: sinks}
-	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.cache, config) })
+	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.batch, config) })
 }
 
 func (b block) rotate(x node) node {
@@ -65,7 +65,7 @@ func (b block) rotate(x node) node {
 		Magnitude:   a.Rope.Magnitude,
 		Interleaved: a.Rope.Interleaved,
 	}
-	return b.op(func() (node, error) { return ops.Rope(x, b.cache, config) })
+	return b.op(func() (node, error) { return ops.Rope(x, b.batch, config) })
 }
 
 // merge maps the heads' results back to the residual stream.

@@ -2,10 +2,10 @@ package llm
 
 import "github.com/sluice/sluice/ops"
 
-// A block draws the parts of one layer. Its methods take the names that GGUF gives the layer's
+// A block builds the parts of one layer. Its methods take the names that GGUF gives the layer's
 // modules, such as "attn_norm".
 type block struct {
-	*drawing
+	*builder
 	index  int
 	prefix string
 }

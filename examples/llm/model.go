@@ -1,7 +1,8 @@
 // Package llm runs language models as Gorgonia graphs, built from package ops alone.
 //
-// A [Model] holds the weights, and each [Sequence] of it has its own graph and KV cache. A family
-// of models is one short file that draws a layer with the blocks in blocks.go; read qwen3.go first.
+// A [Model] holds the weights and the graph, and each [Sequence] of it a KV cache. [Model.Step] advances
+// many at once. A family of models is one short file that builds a layer from the blocks in blocks.go; read
+// qwen3.go first.
 package llm
 
 import (
@@ -17,7 +18,7 @@ import (
 	"github.com/sluice/sluice/ops"
 )
 
-// families holds the function that draws one layer, by checkpoint.Config.Family.
+// families holds the function that builds one layer, by checkpoint.Config.Family.
 var families = map[string]func(b block, x node) node{
 	"qwen3_moe": qwen3, "qwen3_5_moe": qwen35, "qwen2_moe": qwen2, "gpt_oss": gptOSS,
 	"glm4_moe": glm4, "mixtral": mixtral, "olmoe": olmoe, "granitemoe": granite,
@@ -44,9 +45,10 @@ type Model struct {
 	layer   func(b block, x node) node
 	weights *weights
 
-	layers          []moe.Layer
-	experts         []*ops.Layer
-	attentionLayers int // the others have a delta net
+	layers  []moe.Layer
+	experts []*ops.Layer
+	windows []int // of the attention layers; the others have a delta net
+	graphs  graphPool
 }
 
 // Load puts a checkpoint's dense weights on the runtime's device, and fills its expert cache. What a
@@ -129,15 +131,15 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 		}
 		m.layers = append(m.layers, l)
 	}
-	d := &drawing{Model: m}
-	d.draw(nil, nil)
+	b := &builder{Model: m}
+	b.logits(nil)
 	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
 		return nil, Description{}, errors.Wrap(err, ckpt.Path())
 	}
-	m.attentionLayers = d.attentions
+	m.windows = b.windows
 	description := m.describe(min(cmp.Or(opts.Context, defaultContext), m.Context()))
 	rt.Reserve(description.KVBytes)
-	rt.ReserveScratch(m.scratchBytes(min(description.Context, m.chunkTokens(false))))
+	rt.ReserveScratch(m.scratchBytes(min(description.Context, m.ChunkTokens())))
 	return m, description, nil
 }
 
@@ -168,6 +170,13 @@ func (m *Model) describe(tokens int) Description {
 	}
 	// Recurrent state is there three times: before a run, after it, and in the snapshot.
 	state := 3 * 4 * (net.ValueHeads*net.KeyDim*net.ValueDim + max(net.Taps-1, 0)*channels(net))
-	d.KVBytes = m.attentionLayers*m.rt.KVBytes(tokens, a.KVHeads*a.HeadDim) + (len(m.layers)-m.attentionLayers)*state
+	d.KVBytes = (len(m.layers) - len(m.windows)) * state
+	for _, window := range m.windows {
+		held := tokens
+		if window > 0 { // a chunk, and with spare pages the windows before it and in the snapshot
+			held = min(held, m.ChunkTokens()+2*(window+256))
+		}
+		d.KVBytes += m.rt.KVBytes(held, a.KVHeads*a.HeadDim)
+	}
 	return d
 }

@@ -35,7 +35,7 @@ func (b block) gatedDeltaNet(x node) node {
 	qkv, gate := b.linear("attn_qkv", x, channels(net), hidden), b.linear("attn_gate", x, width, hidden)
 	decay, beta := b.linear("ssm_alpha", x, net.ValueHeads, hidden), b.linear("ssm_beta", x, net.ValueHeads, hidden)
 
-	heads := b.op(func() (node, error) { return ops.DeltaNet(qkv, decay, beta, b.cache, config) })
+	heads := b.op(func() (node, error) { return ops.DeltaNet(qkv, decay, beta, b.batch, config) })
 	heads = b.normOver("ssm_norm", heads, net.ValueDim)
 	return b.linear("ssm_out", b.op(func() (node, error) { return ops.SiLUGate(heads, gate) }), hidden, width)
 }

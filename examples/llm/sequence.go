@@ -1,59 +1,57 @@
 package llm
 
 import (
-	"cmp"
 	"context"
 	"math/bits"
 	"slices"
 
 	"github.com/pkg/errors"
-	"gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/ops"
 )
 
 // A Sequence is a text that the model has read so far. It is for one goroutine at a time.
 type Sequence struct {
-	model   *Model
-	cache   *ops.KVCache
-	feed    *ops.Feed
-	machine *ops.Machine
-	logits  node
-	rows    int // of logits that the next run is to make
-	ids     []int
+	model  *Model
+	cache  *ops.KVCache
+	ids    []int
+	closed bool
+
+	// The results of its last entry.
+	logits []float32
+	best   []ops.Candidate
 }
 
-// NewSequence returns an empty sequence, with one graph that serves prompts and single tokens.
+// NewSequence returns an empty sequence. The first builds the model's graph.
 func (m *Model) NewSequence() (*Sequence, error) {
-	s := &Sequence{model: m, cache: m.rt.NewKVCache(), rows: 1}
-	if err := s.build(); err != nil {
-		s.cache.Close()
+	g, err := m.graphs.take(m)
+	if err != nil {
 		return nil, err
 	}
-	return s, nil
+	m.graphs.put(g)
+	return &Sequence{model: m, cache: m.rt.NewKVCache()}, nil
 }
 
-func (s *Sequence) build() (err error) {
-	g := gorgonia.NewGraph()
-	if s.feed, err = ops.NewFeed(g, tensor.Int, 1); err != nil {
-		return err
+// Fork returns a second sequence with the same tokens, whose memory the two share.
+func (s *Sequence) Fork() (*Sequence, error) {
+	cache, err := s.cache.Fork()
+	if err != nil {
+		return nil, err
 	}
-	d := &drawing{Model: s.model, cache: s.cache}
-	if s.logits = d.draw(s.feed.Node(), func() int { return s.rows }); d.err != nil {
-		return d.err
-	}
-	s.machine, err = ops.NewMachine(g)
-	return err
+	return &Sequence{model: s.model, cache: cache, ids: s.IDs()}, nil
 }
 
-// An AppendOption changes what [Sequence.Append] reports.
+// An AppendOption changes how [Sequence.Append] reads, or what it reports.
 type AppendOption func(*appendOptions)
 
 type appendOptions struct {
+	prompt    bool
 	allLogits func(rows []float32) error
 	progress  func(done, total int)
 }
+
+// AsPrompt says that a lone id is part of a prompt, as several always are: see [ops.Span].
+func AsPrompt() AppendOption { return func(o *appendOptions) { o.prompt = true } }
 
 // AllLogits passes f the logits of every new position, in order and some rows at a time. The rows
 // last until f returns. An error from f fails the Append.
@@ -86,15 +84,19 @@ func (s *Sequence) Append(ctx context.Context, ids []int, opts ...AppendOption) 
 			return nil, err
 		}
 	}
+	before := len(s.ids)
 	logits, err := s.read(ctx, ids, chunk, o)
 	if err != nil {
-		// Undoing fails only if the runtime does, which the next Append then reports.
-		kept, _ := s.cache.Rewind(len(s.ids))
-		s.ids = s.ids[:min(kept, len(s.ids))]
-		return nil, err
+		_, _ = s.Rewind(before) // this fails only if the sequence is closed
 	}
-	s.ids = append(s.ids, ids...)
-	return logits, nil
+	return logits, err
+}
+
+// Decode reads one id, and returns the best k candidates for the token after it, as an [Entry] does.
+func (s *Sequence) Decode(ctx context.Context, id, k int) ([]ops.Candidate, error) {
+	entries := []Entry{{Sequence: s, IDs: []int{id}, Best: max(k, 1)}}
+	s.model.Step(ctx, entries)
+	return entries[0].Candidates, entries[0].Err
 }
 
 func (s *Sequence) admit(ids []int) error {
@@ -115,42 +117,34 @@ func (s *Sequence) admit(ids []int) error {
 	return nil
 }
 
-func (s *Sequence) read(ctx context.Context, ids []int, chunk int, o appendOptions) (logits []float32, err error) {
-	done := 0
-	defer s.machine.OnProgress(nil)
+func (s *Sequence) read(ctx context.Context, ids []int, chunk int, o appendOptions) ([]float32, error) {
+	entries, done := make([]Entry, 1), 0
 	for part := range slices.Chunk(ids, chunk) {
-		if s.rows = 1; o.allLogits != nil {
-			s.rows = len(part)
+		e := &entries[0]
+		*e = Entry{Sequence: s, IDs: part, Prompt: o.prompt || len(ids) > 1, allLogits: o.allLogits}
+		if o.allLogits != nil {
+			e.output = ops.EveryRow
+		} else if done+len(part) < len(ids) {
+			e.output = ops.NoRow
 		}
+		var progress func(op, all int)
 		if before := done; o.progress != nil {
-			s.machine.OnProgress(func(step, steps int) { o.progress(before+len(part)*(step-1)/steps, len(ids)) })
+			progress = func(op, all int) { o.progress(before+len(part)*(op-1)/all, len(ids)) }
 		}
-		if logits, err = s.run(ctx, part); err != nil {
-			return nil, err
-		}
-		if rows := logits; o.allLogits != nil {
-			logits = slices.Clone(rows[len(rows)-s.model.Vocabulary():])
-			if err := o.allLogits(rows); err != nil {
-				return nil, err
-			}
+		if s.model.step(ctx, entries, progress); e.Err != nil {
+			return nil, e.Err
 		}
 		if done += len(part); o.progress != nil {
 			o.progress(done, len(ids))
 		}
 	}
-	return logits, nil
+	return entries[0].Logits, nil
 }
 
-func (s *Sequence) run(ctx context.Context, ids []int) ([]float32, error) {
-	s.feed.Set(tensor.New(tensor.WithShape(len(ids)), tensor.WithBacking(ids)))
-	if err := s.machine.Run(ctx); err != nil {
-		return nil, err
-	}
-	return s.logits.Value().(*tensor.Dense).Float32s(), nil
-}
+// ChunkTokens returns how many tokens of a prompt one run should take. Long chunks move each expert
+// fewer times, but need more memory. No bit of a result depends on it.
+func (m *Model) ChunkTokens() int { return m.chunkTokens(false) }
 
-// chunkTokens returns how many tokens of a prompt one run takes. Long chunks move each expert
-// fewer times, but need more memory. The choice depends on shapes alone, as it affects rounding.
 func (m *Model) chunkTokens(allLogits bool) int {
 	const maxTokens, maxBytes = 4096, 512 << 20
 	values := 1 // that a token needs at the widest point
@@ -171,11 +165,11 @@ func (m *Model) chunkTokens(allLogits bool) int {
 func (s *Sequence) IDs() []int { return slices.Clone(s.ids) }
 
 // Snapshot keeps the present length within reach of [Sequence.Rewind], in place of the last
-// snapshot's. Only a model with recurrent state needs it; for others it costs nothing.
+// snapshot's. Only a model with recurrent state or a window needs it; for others it costs nothing.
 func (s *Sequence) Snapshot() error { return s.cache.Snapshot() }
 
-// Rewind forgets all but the first n tokens, and returns how many it kept. With recurrent state that
-// can be fewer than n: the length at the snapshot, or none.
+// Rewind forgets all but the first n tokens, and returns how many it kept. With recurrent state or a
+// window that can be fewer than n: the length at the snapshot, or none.
 func (s *Sequence) Rewind(n int) (kept int, err error) {
 	if n < 0 {
 		return len(s.ids), errors.Errorf("cannot rewind to %d tokens", n)
@@ -188,4 +182,7 @@ func (s *Sequence) Rewind(n int) (kept int, err error) {
 }
 
 // Close frees the sequence's memory.
-func (s *Sequence) Close() error { return cmp.Or(s.machine.Close(), s.cache.Close()) }
+func (s *Sequence) Close() error {
+	s.closed = true
+	return s.cache.Close()
+}

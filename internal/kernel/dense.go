@@ -24,7 +24,7 @@ type Embed struct {
 // MatMul computes Out = X·Wᵀ + Bias.
 //
 // Without Exact, a backend may round X to 8 bits for quantised weights, and a GPU may round both
-// sides to 16 bits for anything but F32 weights.
+// sides of a prompt to 16 bits for anything but F32 weights.
 type MatMul struct {
 	W      Matrix
 	Bias   device.Ptr // (Rows), optional
@@ -32,6 +32,7 @@ type MatMul struct {
 	Out    device.Ptr // (Tokens, Rows)
 	Tokens int
 	Exact  bool
+	Decode bool
 }
 
 // RMSNorm computes Out = X / √(mean(X²) + Eps) · Weight, row by row.
@@ -95,6 +96,21 @@ type Activate struct {
 	N          int
 }
 
+// A Candidate is one of a row's values, with its column.
+type Candidate struct {
+	Index int32
+	Value float32
+}
+
+// TopK finds the K largest values of each row, largest first. Ties go to the lower index, and NaN
+// ranks above everything, so that it does not go unnoticed.
+type TopK struct {
+	X              device.Ptr // (Rows, Width)
+	Out            device.Ptr // (Rows, K) Candidate
+	Rows, Width, K int        // K is at most Width and MaxCandidates
+}
+
+func (*TopK) op()     {}
 func (*Embed) op()    {}
 func (*MatMul) op()   {}
 func (*RMSNorm) op()  {}

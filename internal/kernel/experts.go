@@ -77,8 +77,7 @@ type Group struct {
 // Experts runs each group's expert on the tokens of its pairs, and writes pair p's unweighted
 // result to row p of Out. It leaves the other rows alone. Rounding is as for [MatMul].
 //
-// A layer may take several Experts, one for each wave of groups. How a pair is computed may depend
-// on Tokens and on its own group's Count, but not on the other groups.
+// A layer may take several Experts, one for each wave of groups.
 type Experts struct {
 	FFN          *FFN
 	Groups       []Group
@@ -87,6 +86,7 @@ type Experts struct {
 	Out          device.Ptr // (Tokens·TopK, Down.Rows)
 	Tokens, TopK int
 	Exact        bool
+	Decode       bool
 }
 
 // Combine sums each token's pairs, weighted and in order, and then adds the shared expert's result
@@ -103,3 +103,10 @@ type Combine struct {
 func (*Route) op()   {}
 func (*Experts) op() {}
 func (*Combine) op() {}
+
+// SameEverywhere reports whether every backend decodes such experts to the same bits, those that
+// package arithmetic defines.
+func SameEverywhere(f *FFN, exact bool) bool {
+	rounds := func(p Projection) bool { return quant.BlockValues(p.Type) > 1 }
+	return !exact && f.Activation.Function != GELU && rounds(f.Up) && rounds(f.Down) && (!f.Gated || rounds(f.Gate))
+}

@@ -6,18 +6,26 @@
 // bytes, and an output overlaps nothing else. Zero stands for an optional array that is absent.
 // Callers check shapes and ids, and pass no empty arrays; kernels run bare.
 //
-// The bits of a result depend on the device, the operation's shapes and its data. They never
-// depend on addresses, on timing, on which operations share a list, or on which groups share an
-// [Experts]. That is why no budget changes a model's output.
+// The bits of a token's result depend on the device, the shapes of the weights and the token's own
+// data. They never depend on addresses, on timing, on which operations share a list, or on which
+// other tokens share an operation. That is why no budget and no batch changes a model's output.
+//
+// Some operations have a field Decode, which says that their tokens are being decoded and are no
+// prompt. A GPU has other kernels for those, which round differently. The CPU takes no notice.
 package kernel
 
 import (
+	"github.com/pkg/errors"
+
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/format/quant"
 )
 
 // An Op is a pointer to one of this package's operation types.
 type Op interface{ op() }
+
+// ErrNoKernel means that a backend cannot lower an operation.
+var ErrNoKernel = errors.New("there is no kernel for this")
 
 // A Backend turns operations into launches for one kind of device. It is safe for concurrent use.
 type Backend interface {
@@ -45,8 +53,10 @@ const CounterBytes = 16 << 10
 
 // Limits that every backend serves, and that callers enforce.
 const (
-	MaxExperts = 4096 // in a layer
-	MaxTopK    = 64
-	MaxHeadDim = 256 // and a multiple of 8
-	MaxConv    = 8   // taps in a CausalConv
+	MaxExperts     = 4096 // in a layer
+	MaxTopK        = 64
+	MaxHeadDim     = 256  // and a multiple of 8
+	MaxConv        = 8    // taps in a CausalConv
+	MaxCandidates  = 256  // of a TopK
+	MaxCachedPairs = 1024 // of a CachedExperts
 )

@@ -2,14 +2,39 @@ package kernel
 
 import "github.com/sluice/sluice/device"
 
-// Rope rotates the first Dims values of every head, and copies the rest. Token t is at position
-// Past+t, where its i-th couple turns by the float32 product position·Frequencies[i] and is
-// multiplied by Magnitude. That couple is values i and i+Dims/2, or if Interleaved, 2i and 2i+1.
+// PageTokens is how many positions a page of a KV cache holds.
+const PageTokens = 64
+
+// A Span is the rows that one sequence adds in a step. It lies in device memory, so that the same
+// launches serve step after step, and no kernel writes it.
+type Span struct {
+	First, Rows int32 // where they are in the operation's arrays
+	Past        int32 // the position of the first
+	_           int32
+	// Pages is the page table of an [Attention]: the address of each page in turn. Those that lie
+	// wholly before the first row's window are never read.
+	Pages device.Ptr
+	// Before and After are the state of a [CausalConv] or a [DeltaRule], on either side of the rows.
+	// Before is optional: zeros.
+	Before, After device.Ptr
+}
+
+// A Batch is the sequences of one operation, with bounds on what their spans say.
+type Batch struct {
+	Spans  device.Ptr // (Count) Span
+	Count  int
+	Rows   int // no span has more
+	Length int // no span ends past this position
+}
+
+// Rope rotates the first Dims values of every head, and copies the rest. A token's i-th couple turns
+// by the float32 product position·Frequencies[i] and is multiplied by Magnitude. That couple is
+// values i and i+Dims/2, or if Interleaved, 2i and 2i+1.
 type Rope struct {
 	X, Out                       device.Ptr // (Tokens, Heads, HeadDim)
+	Positions                    device.Ptr // (Tokens) int32
 	Frequencies                  device.Ptr // (Dims/2)
 	Tokens, Heads, HeadDim, Dims int
-	Past                         int
 	Magnitude                    float32
 	Interleaved                  bool
 }
@@ -23,48 +48,53 @@ func CacheBytes(kind device.Kind) int {
 	return 2
 }
 
-// Attention appends K and V to the cache at position Past, and then lets each token attend to the
-// positions up to its own, with softmax(Scale·q·k). Head h reads key head h/(Heads/KVHeads).
-// Whatever the cache holds past Past+Tokens is garbage, NaN included.
+// Attention appends each span's K and V to its pages, and then lets each of its tokens attend to the
+// positions up to its own, with softmax(Scale·q·k). Head h reads key head h/(Heads/KVHeads). Rows
+// outside the spans are left alone.
+//
+// From Offset on, a page holds keys and then values, each (PageTokens, KVHeads, HeadDim) of
+// CacheBytes. Whatever lies past a span's end is garbage, NaN included.
 type Attention struct {
-	Q, Out       device.Ptr // (Tokens, Heads, HeadDim)
-	K, V         device.Ptr // (Tokens, KVHeads, HeadDim)
-	Keys, Values device.Ptr // (Past+Tokens, KVHeads, HeadDim) of CacheBytes, aligned to 16
+	Batch  Batch
+	Q, Out device.Ptr // (Tokens, Heads, HeadDim)
+	K, V   device.Ptr // (Tokens, KVHeads, HeadDim)
 	// Sinks gives each head one more logit, which takes its share of the softmax and has no value.
 	Sinks                   device.Ptr // (Heads), optional
-	Tokens, Past            int
+	Tokens                  int
+	Offset                  int // a multiple of 16, as the address of every page is
 	Heads, KVHeads, HeadDim int
 	Window                  int // if positive, a token sees only this many positions, its own included
 	Scale                   float32
+	Decode                  bool // and so each span has one row
 }
 
-// CausalConv convolves each channel over time and applies SiLU:
-// Out[t,c] = SiLU(Σⱼ Weight[c,j] · x[t+j−(Taps−1), c]), where x before X's first row is Before.
+// CausalConv convolves each channel of each span over time and applies SiLU:
+// Out[t,c] = SiLU(Σⱼ Weight[c,j] · x[t+j−(Taps−1), c]). A span's state has, from Offset on, the
+// (Taps−1, Channels) values of x before its first row, oldest first.
 type CausalConv struct {
-	X, Out                 device.Ptr // (Tokens, Channels)
+	Batch                  Batch
+	X, Out                 device.Ptr // (any, Channels)
 	Weight                 device.Ptr // (Channels, Taps)
-	Before                 device.Ptr // (Taps−1, Channels), oldest first; optional: zeros
-	After                  device.Ptr // (Taps−1, Channels): receives the next call's Before
-	Tokens, Channels, Taps int
+	Offset, Channels, Taps int
 }
 
-// DeltaRule is the recurrence of a gated delta net. For each token in turn and each value head h,
-// with q and k its key head's, each divided by √(Σx² + 1e-6), and q also by √KeyDim:
+// DeltaRule is the recurrence of a gated delta net. For each token of a span in turn and each value
+// head h, with q and k its key head's, each divided by √(Σx² + 1e-6), and q also by √KeyDim:
 //
 //	S ← S · exp(Rate[h] · softplus(Decay[t,h] + DecayBias[h]))
 //	S ← S + k · (σ(Beta[t,h]) · (v − Sᵀk))ᵀ
 //	Out[t,h] = Sᵀq
 //
-// Value head h has key head h/(ValueHeads/KeyHeads), or if Tiled, h mod KeyHeads.
+// Value head h has key head h/(ValueHeads/KeyHeads), or if Tiled, h mod KeyHeads. A span's state has,
+// from Offset on, ValueHeads·KeyDim·ValueDim values in the backend's order.
 type DeltaRule struct {
-	QKV             device.Ptr // (Tokens, 2·KeyHeads·KeyDim + ValueHeads·ValueDim): all q, all k, all v
-	Decay, Beta     device.Ptr // (Tokens, ValueHeads)
+	Batch           Batch
+	QKV             device.Ptr // (any, 2·KeyHeads·KeyDim + ValueHeads·ValueDim): all q, all k, all v
+	Decay, Beta     device.Ptr // (any, ValueHeads)
 	Rate, DecayBias device.Ptr // (ValueHeads); Rate is negative
-	Before          device.Ptr // ValueHeads·KeyDim·ValueDim values in the backend's order; optional: zeros
-	After           device.Ptr // receives the next call's Before
-	Out             device.Ptr // (Tokens, ValueHeads, ValueDim)
+	Out             device.Ptr // (any, ValueHeads, ValueDim)
 
-	Tokens, KeyHeads, ValueHeads int
+	Offset, KeyHeads, ValueHeads int
 	KeyDim, ValueDim             int // as for a head: see MaxHeadDim
 	Tiled                        bool
 }

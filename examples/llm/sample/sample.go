@@ -12,6 +12,8 @@ import (
 	"slices"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/ops"
 )
 
 // All is a count of tokens that no vocabulary exceeds.
@@ -57,18 +59,15 @@ func (s *Sampler) Next(logits []float32) (int, error) {
 	return s.choose()
 }
 
-// NextOf makes the very choice that [Sampler.Next] would, from only the best tokens, where ids[i] has
-// logits[i]. There must be at least [Sampler.Needs] of them, or else all that have a chance.
-func (s *Sampler) NextOf(ids []int, logits []float32) (int, error) {
-	if len(ids) != len(logits) {
-		return 0, errors.Errorf("%d ids for %d logits", len(ids), len(logits))
-	}
+// NextOf makes the very choice that [Sampler.Next] would, from only the best tokens. There must be at
+// least [Sampler.Needs] of them, or else all that have a chance.
+func (s *Sampler) NextOf(best []ops.Candidate) (int, error) {
 	s.candidates = s.candidates[:0]
-	for i, logit := range logits {
-		if !(logit <= math.MaxFloat32) {
-			return 0, brokenLogit(ids[i], logit)
-		} else if logit > ruledOut {
-			s.candidates = append(s.candidates, candidate{int32(ids[i]), logit})
+	for _, c := range best {
+		if !(c.Value <= math.MaxFloat32) {
+			return 0, brokenLogit(int(c.Index), c.Value)
+		} else if c.Value > ruledOut {
+			s.candidates = append(s.candidates, candidate{c.Index, c.Value})
 		}
 	}
 	if s.config.keeps() == All { // then choose draws in the order given, and Next gives that of the ids

@@ -12,6 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/sluice/sluice/internal/testing/reference"
+	"github.com/sluice/sluice/ops"
 )
 
 func sampler(t testing.TB, c Config) *Sampler {
@@ -189,7 +190,11 @@ func TestTheBestLogitsGiveTheChoicesThatAllDo(t *testing.T) {
 		for step := range 30 {
 			n := min(part.Needs(), len(ids)-extra) + extra
 			want, errWhole := whole.Next(logits)
-			if got, err := part.NextOf(ids[:n], ranked[:n]); got != want || err != nil || errWhole != nil {
+			best := make([]ops.Candidate, n)
+			for i := range best {
+				best[i] = ops.Candidate{Index: int32(ids[i]), Value: ranked[i]}
+			}
+			if got, err := part.NextOf(best); got != want || err != nil || errWhole != nil {
 				r.Fatalf("step %d chose %d (%v) of the best %d, and %d (%v) of all", step, got, err, n, want, errWhole)
 			}
 		}
@@ -197,10 +202,8 @@ func TestTheBestLogitsGiveTheChoicesThatAllDo(t *testing.T) {
 }
 
 func TestABrokenListOfTheBestIsAnError(t *testing.T) {
-	for want, logits := range map[string][]float32{
-		"token 7 is +Inf": {float32(math.Inf(1))}, "no logit is finite": {negativeInfinity}, "1 ids for 0 logits": nil,
-	} {
-		_, err := sampler(t, Config{}).NextOf([]int{7}, logits)
+	for want, logit := range map[string]float32{"token 7 is +Inf": float32(math.Inf(1)), "no logit is finite": negativeInfinity} {
+		_, err := sampler(t, Config{}).NextOf([]ops.Candidate{{Index: 7, Value: logit}})
 		reference.Refused(t, err, want)
 	}
 }

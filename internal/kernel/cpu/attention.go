@@ -3,13 +3,14 @@ package cpu
 import (
 	"math"
 
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 )
 
 func (l launch) rope(op *kernel.Rope) {
 	width := op.Heads * op.HeadDim
 	xs, outs := l.grid(op.X, op.Tokens, width), l.grid(op.Out, op.Tokens, width)
-	frequencies := l.floats(op.Frequencies, op.Dims/2)
+	frequencies, positions := l.floats(op.Frequencies, op.Dims/2), l.index(op.Positions, op.Tokens)
 	step, gap := 1, op.Dims/2
 	if op.Interleaved {
 		step, gap = 2, 1
@@ -18,7 +19,7 @@ func (l launch) rope(op *kernel.Rope) {
 		x, out := xs.row(t), outs.row(t)
 		copy(out, x)
 		for i, frequency := range frequencies {
-			s, c := math.Sincos(float64(float32(op.Past+t) * frequency))
+			s, c := math.Sincos(float64(float32(positions[t]) * frequency))
 			sin, cos := float32(s)*op.Magnitude, float32(c)*op.Magnitude
 			for at := i * step; at < width; at += op.HeadDim {
 				a, b := x[at], x[at+gap]
@@ -31,10 +32,7 @@ func (l launch) rope(op *kernel.Rope) {
 // A query is one head of one token. A task takes some queries that share a key head through the
 // cache, a page at a time, and keeps a running softmax for each. Pages start at fixed positions,
 // so a query's result does not depend on which others share its task.
-const (
-	taskQueries   = 48
-	pagePositions = 64
-)
+const taskQueries = 48
 
 type attentionSpace struct {
 	queries, sums, scores perWorker
@@ -45,29 +43,53 @@ func (b *backend) attentionSpace(s *scratch, op *kernel.Attention) attentionSpac
 	return attentionSpace{
 		queries: b.takePerWorker(s, taskQueries, op.HeadDim),
 		sums:    b.takePerWorker(s, taskQueries, op.HeadDim),
-		scores:  b.takePerWorker(s, taskQueries, pagePositions),
+		scores:  b.takePerWorker(s, taskQueries, kernel.PageTokens),
 		softmax: b.takePerWorker(s, 2, taskQueries),
 	}
 }
 
-func (l launch) attention(op *kernel.Attention, space attentionSpace) {
-	length, width := op.Past+op.Tokens, op.KVHeads*op.HeadDim
-	keys, values := l.grid(op.Keys, length, width), l.grid(op.Values, length, width)
-	copy(keys.data[op.Past*width:], l.floats(op.K, op.Tokens*width))
-	copy(values.data[op.Past*width:], l.floats(op.V, op.Tokens*width))
-	q, out := l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.grid(op.Out, op.Tokens*op.Heads, op.HeadDim)
-	sinks := l.floats(op.Sinks, op.Heads)
+func (l launch) spans(b kernel.Batch) []kernel.Span {
+	return view[kernel.Span](l.host, b.Spans, b.Count)
+}
 
-	group := op.Heads / op.KVHeads
-	queries := op.Tokens * group // of each key head
-	parts := min(queries, max(ceilDiv(queries, taskQueries), l.workers/op.KVHeads))
-	l.each(parts*op.KVHeads, 2*q.rows*length*op.HeadDim/fmaShare, func(task, worker int) {
-		head := task / parts
-		lo, hi := share(parts-1-task%parts, parts, queries) // the latest tokens take longest
+// page returns the keys and the values of the page of a span that holds a position.
+func (l launch) page(op *kernel.Attention, s *kernel.Span, position int) (keys, values grid) {
+	page := view[device.Ptr](l.host, s.Pages.Add(position/kernel.PageTokens*sizeOf[device.Ptr]()), 1)[0]
+	both := l.grid(page.Add(op.Offset), 2*kernel.PageTokens, op.KVHeads*op.HeadDim)
+	return both.rowRange(0, kernel.PageTokens), both.rowRange(kernel.PageTokens, both.rows)
+}
+
+func (l launch) appendToPages(op *kernel.Attention, s *kernel.Span) {
+	width := op.KVHeads * op.HeadDim
+	k, v := l.grid(op.K, op.Tokens, width), l.grid(op.V, op.Tokens, width)
+	for t := range int(s.Rows) {
+		position := int(s.Past) + t
+		keys, values := l.page(op, s, position)
+		copy(keys.row(position%kernel.PageTokens), k.row(int(s.First)+t))
+		copy(values.row(position%kernel.PageTokens), v.row(int(s.First)+t))
+	}
+}
+
+func (l launch) attention(op *kernel.Attention, space attentionSpace) {
+	spans, cost := l.spans(op.Batch), 0
+	for i := range spans {
+		s := &spans[i]
+		l.appendToPages(op, s)
+		cost += 2 * int(s.Rows) * int(s.Past+s.Rows) * op.Heads * op.HeadDim / fmaShare
+	}
+	q, out := l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.grid(op.Out, op.Tokens*op.Heads, op.HeadDim)
+	sinks, group := l.floats(op.Sinks, op.Heads), op.Heads/op.KVHeads
+
+	heads := len(spans) * op.KVHeads
+	parts := max(ceilDiv(op.Batch.Rows*group, taskQueries), l.workers/heads)
+	l.each(parts*heads, cost, func(task, worker int) {
+		span, head := &spans[task/parts/op.KVHeads], task/parts%op.KVHeads
+		lo, hi := share(parts-1-task%parts, parts, int(span.Rows)*group) // the latest tokens take longest
+		if lo == hi {
+			return
+		}
 		a := attender{
-			backend: l.backend, op: op, head: head, group: group, first: lo,
-			keys:    keys.colRange(head*op.HeadDim, (head+1)*op.HeadDim),
-			values:  values.colRange(head*op.HeadDim, (head+1)*op.HeadDim),
+			launch: l, op: op, span: span, head: head, group: group, first: lo,
 			queries: space.queries.of(worker).rowRange(0, hi-lo), sums: space.sums.of(worker), scores: space.scores.of(worker),
 			peaks: space.softmax.of(worker).row(0), totals: space.softmax.of(worker).row(1),
 		}
@@ -79,11 +101,11 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 
 // An attender is one task of an Attention.
 type attender struct {
-	*backend
-	op           *kernel.Attention
-	head, group  int // its key head, and how many heads share that
-	first        int // the place of its first query among those of the key head
-	keys, values grid
+	launch
+	op          *kernel.Attention
+	span        *kernel.Span
+	head, group int // its key head, and how many heads share that
+	first       int // the place of its first query among the span's of that key head
 
 	queries, sums, scores grid
 	peaks, totals         []float32
@@ -91,12 +113,12 @@ type attender struct {
 
 // row returns the place of query i among all heads of all tokens.
 func (a *attender) row(i int) int {
-	return (a.first+i)/a.group*a.op.Heads + a.head*a.group + (a.first+i)%a.group
+	return (int(a.span.First)+(a.first+i)/a.group)*a.op.Heads + a.head*a.group + (a.first+i)%a.group
 }
 
 // visible returns the positions that query i sees.
 func (a *attender) visible(i int) (from, to int) {
-	to = a.op.Past + (a.first+i)/a.group + 1
+	to = int(a.span.Past) + (a.first+i)/a.group + 1
 	if a.op.Window > 0 {
 		from = max(0, to-a.op.Window)
 	}
@@ -120,10 +142,10 @@ func (a *attender) attend() {
 	n := a.queries.rows
 	start, _ := a.visible(0)
 	_, stop := a.visible(n - 1)
-	for page := start - start%pagePositions; page < stop; page += pagePositions {
+	for page := start - start%kernel.PageTokens; page < stop; page += kernel.PageTokens {
 		within := func(i int) [2]int {
 			from, to := a.visible(i)
-			return [2]int{max(from, page), min(to, page+pagePositions)}
+			return [2]int{max(from, page), min(to, page+kernel.PageTokens)}
 		}
 		for lo, hi := 0, 0; lo < n; lo = hi {
 			seen := within(lo)
@@ -137,10 +159,15 @@ func (a *attender) attend() {
 	}
 }
 
-// absorb adds positions [from, to) to queries [lo, hi).
+// absorb adds positions [from, to), of one page, to queries [lo, hi).
 func (a *attender) absorb(lo, hi, from, to int) {
 	scores := a.scores.corner(hi-lo, to-from)
-	a.dots(scores, a.queries.rowRange(lo, hi), a.keys.rowRange(from, to))
+	seen := func(page grid) grid {
+		first := from % kernel.PageTokens
+		return page.rowRange(first, first+to-from).colRange(a.head*a.op.HeadDim, (a.head+1)*a.op.HeadDim)
+	}
+	keys, values := a.page(a.op, a.span, from)
+	a.dots(scores, a.queries.rowRange(lo, hi), seen(keys))
 	for i := lo; i < hi; i++ {
 		logits := scores.row(i - lo)
 		if peak := a.largest(logits); peak > a.peaks[i] {
@@ -150,7 +177,7 @@ func (a *attender) absorb(lo, hi, from, to int) {
 		}
 		a.totals[i] += a.exps(logits, a.peaks[i])
 	}
-	a.mix(a.sums.rowRange(lo, hi), 1, scores.factors(), a.values.rowRange(from, to))
+	a.mix(a.sums.rowRange(lo, hi), 1, scores.factors(), seen(values))
 }
 
 func (a *attender) end(out grid) {

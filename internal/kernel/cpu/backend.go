@@ -57,6 +57,8 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 		b.matMulSpace(&s, op)
 	case *kernel.Experts:
 		b.expertSpace(&s, op)
+	case *kernel.CachedExperts:
+		b.cachedSpace(&s, op)
 	case *kernel.MatMulBack:
 		b.matMulBackSpace(&s)
 	case *kernel.Attention:
@@ -113,7 +115,11 @@ func (l launch) run(op kernel.Op, s *scratch) {
 	case *kernel.Route:
 		l.route(op, l.routeSpace(s, op.Routing))
 	case *kernel.Experts:
-		l.experts(op, l.expertSpace(s, op))
+		l.experts(op, l.index(op.Pairs, op.Tokens*op.TopK), l.expertSpace(s, op))
+	case *kernel.CachedExperts:
+		l.cachedExperts(op, l.cachedSpace(s, op))
+	case *kernel.TopK:
+		l.topK(op)
 	case *kernel.Combine:
 		l.combine(op)
 	case *kernel.Rope:

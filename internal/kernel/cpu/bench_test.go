@@ -50,7 +50,7 @@ func weights(r *kerneltest.Rig, t quant.Type, rows, cols int) kernel.Matrix {
 func matMul(t quant.Type, tokens, rows int, exact bool) workload {
 	const cols = 2048
 	return func(r *kerneltest.Rig) ([]kernel.Op, int, int) {
-		op := &kernel.MatMul{W: weights(r, t, rows, cols), X: r.Normal(tokens*cols, 1), Out: r.Output(tokens * rows), Tokens: tokens, Exact: exact}
+		op := &kernel.MatMul{W: weights(r, t, rows, cols), X: r.Normal(tokens*cols, 1), Out: r.Output(tokens * rows), Tokens: tokens, Exact: exact, Decode: tokens <= 16}
 		return []kernel.Op{op}, rows * quant.Size(t, cols), tokens * rows * cols
 	}
 }
@@ -86,7 +86,7 @@ func BenchmarkExperts(b *testing.B) {
 			for among := range slices.Chunk(slots, min(experts, tokens*topK)) {
 				groups, pairs := r.Groups(among, tokens, topK)
 				ops = append(ops, &kernel.Experts{
-					FFN: ffn, Groups: groups, Pairs: pairs, Tokens: tokens, TopK: topK,
+					FFN: ffn, Groups: groups, Pairs: pairs, Tokens: tokens, TopK: topK, Decode: tokens == 1,
 					X: r.Normal(tokens*hidden, 1), Out: r.Output(tokens * topK * hidden),
 				})
 				size += len(groups) * quant.Size(quant.Q4_K, 3*hidden*width)
@@ -120,7 +120,7 @@ func BenchmarkTraining(b *testing.B) {
 func BenchmarkAttention(b *testing.B) {
 	for _, c := range []struct{ tokens, past int }{{1, 256}, {1, 16384}, {128, 0}, {128, 4096}} {
 		measure(b, fmt.Sprintf("%d after %d", c.tokens, c.past), func(r *kerneltest.Rig) ([]kernel.Op, int, int) {
-			op := r.Attention(kernel.Attention{Tokens: c.tokens, Past: c.past, Heads: 32, KVHeads: 4, HeadDim: 128})
+			op := r.Attention(kernel.Attention{Heads: 32, KVHeads: 4, HeadDim: 128, Decode: c.tokens == 1}, kerneltest.Sequence{Past: c.past, Rows: c.tokens})
 			return []kernel.Op{op}, 2 * 4 * (c.past + c.tokens) * 4 * 128, c.tokens * (2*c.past + c.tokens + 1) * 32 * 128
 		})
 	}
@@ -129,7 +129,7 @@ func BenchmarkAttention(b *testing.B) {
 func BenchmarkDeltaRule(b *testing.B) {
 	for _, tokens := range []int{1, 128} {
 		measure(b, fmt.Sprint(tokens), func(r *kerneltest.Rig) ([]kernel.Op, int, int) {
-			op := r.DeltaRule(kernel.DeltaRule{Tokens: tokens, KeyHeads: 16, ValueHeads: 32, KeyDim: 128, ValueDim: 128})
+			op := r.DeltaRule(kernel.DeltaRule{KeyHeads: 16, ValueHeads: 32, KeyDim: 128, ValueDim: 128}, kerneltest.Sequence{Rows: tokens})
 			return []kernel.Op{op}, 4 * 32 * 128 * 128, 3 * tokens * 32 * 128 * 128
 		})
 	}

@@ -36,14 +36,14 @@ type job struct {
 }
 
 // experts cuts each group into jobs by its own count alone, and runs a stageful at a time.
-func (l launch) experts(op *kernel.Experts, space expertSpace) {
+func (l launch) experts(op *kernel.Experts, pairs index, space expertSpace) {
 	jobs, staged := make([]job, 0, len(op.Groups)), 0
 	for _, g := range op.Groups {
 		batches := ceilDiv(g.Count, batchTokens)
 		for i := range batches {
 			lo, hi := share(i, batches, g.Count)
 			if staged+hi-lo > stagedTokens {
-				l.runJobs(op, jobs, staged, &space)
+				l.runJobs(op, pairs, jobs, staged, &space)
 				jobs, staged = jobs[:0], 0
 			}
 			jobs = append(jobs, job{g.Slot, g.First + lo, space.x.batch(staged, hi-lo), space.hidden.batch(staged, hi-lo)})
@@ -51,13 +51,13 @@ func (l launch) experts(op *kernel.Experts, space expertSpace) {
 		}
 	}
 	if staged > 0 {
-		l.runJobs(op, jobs, staged, &space)
+		l.runJobs(op, pairs, jobs, staged, &space)
 	}
 }
 
 // runJobs takes jobs with the given tokens in all through their experts, in three steps.
-func (l launch) runJobs(op *kernel.Experts, jobs []job, tokens int, space *expertSpace) {
-	f, pairs := op.FFN, l.index(op.Pairs, op.Tokens*op.TopK)
+func (l launch) runJobs(op *kernel.Experts, pairs index, jobs []job, tokens int, space *expertSpace) {
+	f := op.FFN
 	x, out := l.grid(op.X, op.Tokens, f.Up.Cols), l.grid(op.Out, op.Tokens*op.TopK, f.Down.Rows)
 	l.each(len(jobs), tokens*x.cols/4, func(i, _ int) {
 		j := &jobs[i]

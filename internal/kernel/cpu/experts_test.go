@@ -106,7 +106,7 @@ func TestResultsDoNotDependOnWorkersOrOnTheOrderOfTasks(t *testing.T) {
 			outs = append(outs, one, many, back)
 		}
 		experts := r.expertsCase([3]quant.Type{quant.Q6_K, quant.F32, quant.Q8_0}, kernel.SiLU, true, 1, 5)
-		attention := r.attentionCase(kernel.Attention{Tokens: 9, Past: 300, Heads: 6, KVHeads: 2, HeadDim: 40, Window: 200}, true)
+		attention := r.attentionCase(kernel.Attention{Tokens: 9, Heads: 6, KVHeads: 2, HeadDim: 40, Window: 200}, 300, true)
 		r.run(&experts.op, &attention.op)
 		return slices.Concat(append(outs, experts.out, attention.out)...)
 	}

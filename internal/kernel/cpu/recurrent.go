@@ -3,6 +3,7 @@ package cpu
 import (
 	"math"
 
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 )
 
@@ -11,11 +12,37 @@ func (b *backend) convSpace(s *scratch, op *kernel.CausalConv) grid {
 	return takeGrid(s, op.Taps, op.Channels)
 }
 
+// rowsOf returns a span's rows of the array at p.
+func (l launch) rowsOf(s *kernel.Span, p device.Ptr, width int) grid {
+	return l.grid(p.Add(4*width*int(s.First)), int(s.Rows), width)
+}
+
+// states returns the parts of a span's states that start at offset. The first may be absent.
+func (l launch) states(s *kernel.Span, offset, rows, cols int) (before, after grid) {
+	if s.Before != 0 {
+		before = l.grid(s.Before.Add(offset), rows, cols)
+	}
+	return before, l.grid(s.After.Add(offset), rows, cols)
+}
+
 func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
-	past := op.Taps - 1
-	x, outs := l.grid(op.X, op.Tokens, op.Channels), l.grid(op.Out, op.Tokens, op.Channels)
-	before, after := l.grid(op.Before, past, op.Channels), l.grid(op.After, past, op.Channels)
 	weight := l.floats(op.Weight, op.Channels*op.Taps)
+	for j := range op.Taps {
+		tap := taps.row(j)
+		for c := range tap {
+			tap[c] = weight[c*op.Taps+j]
+		}
+	}
+	spans := l.spans(op.Batch)
+	for i := range spans {
+		l.convolve(op, &spans[i], taps)
+	}
+}
+
+func (l launch) convolve(op *kernel.CausalConv, s *kernel.Span, taps grid) {
+	past := op.Taps - 1
+	x, outs := l.rowsOf(s, op.X, op.Channels), l.rowsOf(s, op.Out, op.Channels)
+	before, after := l.states(s, op.Offset, past, op.Channels)
 	input := func(t int) []float32 { // nil stands for zeros
 		switch {
 		case t >= 0:
@@ -25,13 +52,7 @@ func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
 		}
 		return nil
 	}
-	for j := range op.Taps {
-		tap := taps.row(j)
-		for c := range tap {
-			tap[c] = weight[c*op.Taps+j]
-		}
-	}
-	l.eachRow(op.Tokens, 2*op.Channels, func(t int) {
+	l.eachRow(x.rows, 2*op.Channels, func(t int) {
 		out := outs.row(t)
 		clear(out)
 		for j := range op.Taps {
@@ -43,7 +64,7 @@ func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
 	})
 	for j := range past {
 		clear(after.row(j))
-		copy(after.row(j), input(op.Tokens+j-past))
+		copy(after.row(j), input(x.rows+j-past))
 	}
 }
 
@@ -64,39 +85,37 @@ func (b *backend) deltaSpace(s *scratch, op *kernel.DeltaRule) perWorker {
 }
 
 func (l launch) deltaRule(op *kernel.DeltaRule, space perWorker) {
-	heads, size := op.ValueHeads, op.KeyDim*op.ValueDim
-	before, after := l.floats(op.Before, heads*size), l.floats(op.After, heads*size)
-	l.each(heads, op.Tokens*heads*size/4, func(h, worker int) {
-		state := dense(after[h*size:][:size], op.KeyDim, op.ValueDim)
-		if before != nil {
-			copy(state.data, before[h*size:])
-		} else {
+	spans, heads, size := l.spans(op.Batch), op.ValueHeads, op.KeyDim*op.ValueDim
+	l.each(len(spans)*heads, len(spans)*op.Batch.Rows*heads*size/4, func(task, worker int) {
+		span, h := &spans[task/heads], task%heads
+		before, state := l.states(span, op.Offset+4*h*size, op.KeyDim, op.ValueDim)
+		if copy(state.data, before.data) == 0 {
 			clear(state.data)
 		}
-		l.deltaHead(op, h, state, space.of(worker))
+		l.deltaHead(op, span, h, state, space.of(worker))
 	})
 }
 
-// deltaHead takes value head h through all the tokens.
-func (l launch) deltaHead(op *kernel.DeltaRule, h int, state, room grid) {
+// deltaHead takes value head h through all the tokens of a span.
+func (l launch) deltaHead(op *kernel.DeltaRule, span *kernel.Span, h int, state, room grid) {
 	heads, keyWidth, keyHead := op.ValueHeads, op.KeyHeads*op.KeyDim, h/(op.ValueHeads/op.KeyHeads)
 	if op.Tiled {
 		keyHead = h % op.KeyHeads
 	}
-	qkv := l.grid(op.QKV, op.Tokens, 2*keyWidth+heads*op.ValueDim)
+	qkv := l.rowsOf(span, op.QKV, 2*keyWidth+heads*op.ValueDim)
 	columns := func(from, n int) grid { return qkv.colRange(from, from+n) }
 	q, k := columns(keyHead*op.KeyDim, op.KeyDim), columns(keyWidth+keyHead*op.KeyDim, op.KeyDim)
-	v, out := columns(2*keyWidth+h*op.ValueDim, op.ValueDim), l.grid(op.Out, op.Tokens*heads, op.ValueDim)
-	decays, betas := l.grid(op.Decay, op.Tokens, heads), l.grid(op.Beta, op.Tokens, heads)
+	v, out := columns(2*keyWidth+h*op.ValueDim, op.ValueDim), l.rowsOf(span, op.Out, heads*op.ValueDim).colRange(h*op.ValueDim, (h+1)*op.ValueDim)
+	decays, betas := l.rowsOf(span, op.Decay, heads), l.rowsOf(span, op.Beta, heads)
 	rate, bias := l.floats(op.Rate, heads)[h], l.floats(op.DecayBias, heads)[h]
 
 	keys, values := room.colRange(0, op.KeyDim), room.colRange(0, op.ValueDim)
 	s := deltaStep{key: keys.row(0), query: keys.row(1), next: keys.row(2), delta: values.row(3), recalled: values.row(4)}
 	l.normalize(s.next, k.row(0), 1)
 	l.mix(single(s.recalled), 0, single(s.next).factors(), state)
-	for t := range op.Tokens {
-		s.key, s.next, s.out = s.next, s.key, out.row(t*heads+h)
-		l.normalize(s.next, k.row(min(t+1, op.Tokens-1)), 1)
+	for t := range qkv.rows {
+		s.key, s.next, s.out = s.next, s.key, out.row(t)
+		l.normalize(s.next, k.row(min(t+1, qkv.rows-1)), 1)
 		l.normalize(s.query, q.row(t), inverseRoot(float32(op.KeyDim)))
 		s.keep = exp(rate * softplus(decays.row(t)[h]+bias))
 		beta := sigmoid(betas.row(t)[h])

@@ -1,23 +1,27 @@
 package cuda
 
 import (
+	"cmp"
+	"iter"
+	"unsafe"
+
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 )
 
 // attentionParams is the twin of Attention in attention.cuh.
 type attentionParams struct {
-	sinks, keys, values, out, partials device.Ptr
-	tokens, past, heads, kvHeads, dim  int32
-	window, splits                     int32
-	scale                              float32
+	spans, sinks, out           device.Ptr
+	offset                      int64
+	heads, kvHeads, dim, window int32
+	scale                       float32
 }
 
 type tokenParams struct {
-	attention attentionParams
-	inputs    [3]rotation
-	counters  device.Ptr
-	span      int32
+	attention          attentionParams
+	inputs             [3]rotation
+	counters, partials device.Ptr
+	spans, mostSplits  int32
 }
 
 type promptParams struct {
@@ -45,78 +49,72 @@ func (h headSize) partialBytes() int { return 4 * (h.dim + 4) }
 
 func (l *lowering) attention(i int, op *kernel.Attention) {
 	size := headSizes[min((op.HeadDim-1)/64, len(headSizes)-1)]
-	if op.Tokens == 1 {
-		l.attendToken(i, op, size)
+	if op.Decode {
+		l.attendTokens(i, op, size)
 	} else {
-		l.attendPrompt(op, size)
+		l.attendPrompts(op, size)
 	}
 }
 
-// visible returns the most positions that one of op's tokens sees.
-func visible(op *kernel.Attention) int {
-	if op.Window > 0 {
-		return min(op.Window, op.Past+op.Tokens)
+func attentionOf(op *kernel.Attention) attentionParams {
+	const endless = 1 << 30
+	return attentionParams{
+		spans: op.Batch.Spans, sinks: op.Sinks, out: op.Out, offset: int64(op.Offset),
+		heads: int32(op.Heads), kvHeads: int32(op.KVHeads), dim: int32(op.HeadDim),
+		window: int32(min(cmp.Or(max(op.Window, 0), endless), endless)), scale: op.Scale,
 	}
-	return op.Past + op.Tokens
 }
 
-func (l *lowering) attentionParams(op *kernel.Attention, size headSize, splits int) attentionParams {
-	p := attentionParams{
-		sinks: op.Sinks, keys: op.Keys, values: op.Values, out: op.Out,
-		tokens: int32(op.Tokens), past: int32(op.Past), heads: int32(op.Heads), kvHeads: int32(op.KVHeads),
-		dim: int32(op.HeadDim), window: int32(visible(op)), splits: int32(splits), scale: op.Scale,
-	}
-	if splits > 1 {
-		p.partials = l.scratch(splits * op.Tokens * op.Heads * size.partialBytes())
-	}
-	return p
-}
-
-func (l *lowering) attendToken(i int, op *kernel.Attention, size headSize) {
-	const (
-		rows, tile = 16, 16 // TOKEN_ROWS and TOKEN_TILE
-		// Merging splits costs about as much as this many more tiles for each warp.
-		unsplitPasses = 2
-	)
+func (l *lowering) attendTokens(i int, op *kernel.Attention, size headSize) {
+	const rows, tile, unsplitPasses = 16, 16, 2                                    // TOKEN_ROWS, TOKEN_TILE and UNSPLIT_PASSES
 	common, perWarp := (rows+2)*size.rowBytes(), 2*tile*size.rowBytes()+4*size.dim // TokenShared
 	warps := min(size.tokenWarps, (l.info.MaxShared-common)/perWarp)
-	rowBlocks := ceilDiv(op.Heads/op.KVHeads, rows)
-
-	positions := visible(op)
-	span := roundUp(positions, tile)
-	if pass := warps * tile; positions > unsplitPasses*pass {
-		room := max(l.info.Processors/(op.KVHeads*rowBlocks), 1)
-		span = roundUp(ceilDiv(positions, min(room, ceilDiv(positions, pass))), tile)
+	blocks := op.KVHeads * ceilDiv(op.Heads/op.KVHeads, rows)
+	p := tokenParams{
+		attention: attentionOf(op), inputs: [3]rotation{l.takeInput(i, op.Q), l.takeInput(i, op.K), {x: op.V}},
+		counters: l.ws.Counters, mostSplits: int32(max(l.info.Processors/blocks, 1)),
 	}
-	splits := ceilDiv(positions, span)
 
-	s := shape{grid: [3]int{op.KVHeads, splits, rowBlocks}, threads: 32 * warps, shared: common + warps*perWarp}
-	launch(l, l.modules.named(size.module), "attend_token", s, &tokenParams{
-		attention: l.attentionParams(op, size, splits),
-		inputs:    [3]rotation{l.takeInput(i, op.Q), l.takeInput(i, op.K), {x: op.V}},
-		counters:  l.ws.Counters, span: int32(span),
-	})
+	// The grid has room for the splits of the longest past that there may be.
+	splits, most := 1, min(op.Batch.Count, maxGridRows)
+	tiles := min(ceilDiv(op.Batch.Length, tile), ceilDiv(int(p.attention.window), tile)+1)
+	if passes := ceilDiv(tiles, warps); passes > unsplitPasses && p.mostSplits > 1 {
+		splits, most = min(passes, int(p.mostSplits)), min(most, counters/blocks)
+		p.partials = l.scratch(splits * most * op.Heads * size.partialBytes())
+	}
+	for b := range pieces(op.Batch, most) {
+		p.attention.spans, p.spans = b.Spans, int32(b.Count)
+		s := shape{grid: [3]int{blocks, b.Count, splits}, threads: 32 * warps, shared: common + warps*perWarp}
+		launch(l, l.modules.named(size.module), "attend_token", s, &p)
+	}
 }
 
-func (l *lowering) attendPrompt(op *kernel.Attention, size headSize) {
-	const (
-		warps              = 4
-		blocksPerProcessor = 2 // as registers allow
-	)
+func (l *lowering) attendPrompts(op *kernel.Attention, size headSize) {
+	const warps = 4
 	spareRows := l.info.MaxShared/size.rowBytes() - 2*size.promptTile // PromptShared
 	blockRows := min(warps, spareRows/size.warpRows) * size.warpRows
-	rows := op.Tokens * op.Heads / op.KVHeads
-	blocks := op.KVHeads * ceilDiv(rows, blockRows)
-	leastTiles := max(2, min(rows, blockRows)/16) // that make a split worth saving and merging its rows
-	splits := max(min(blocksPerProcessor*l.info.Processors/blocks, visible(op)/(leastTiles*size.promptTile)), 1)
+	m, p := l.modules.named(size.module), &promptParams{attentionOf(op), op.Q, op.K, op.V, int32(blockRows)}
+	for b := range pieces(op.Batch, maxGridRows) {
+		p.attention.spans = b.Spans
+		s := threadEach(b.Rows * op.KVHeads * op.HeadDim)
+		s.grid[1] = b.Count
+		launch(l, m, "append_cache", s, p)
 
-	m := l.modules.named(size.module)
-	p := &promptParams{l.attentionParams(op, size, splits), op.Q, op.K, op.V, int32(blockRows)}
-	launch(l, m, "append_cache", threadEach(op.Tokens*op.KVHeads*op.HeadDim), p)
-	shared := (blockRows + 2*size.promptTile) * size.rowBytes()
-	launch(l, m, "attend_prompt", shape{grid: [3]int{blocks, splits}, threads: 32 * warps, shared: shared}, p)
-	l.spread()
-	if splits > 1 {
-		launch(l, m, "merge_prompt", threadEach(op.Tokens*op.Heads*size.dim/4), p)
+		blocks := op.KVHeads * ceilDiv(b.Rows*op.Heads/op.KVHeads, blockRows)
+		shared := (blockRows + 2*size.promptTile) * size.rowBytes()
+		launch(l, m, "attend_prompt", shape{grid: [3]int{blocks, b.Count}, threads: 32 * warps, shared: shared}, p)
+		l.spread()
+	}
+}
+
+// pieces cuts a batch into those of at most n spans.
+func pieces(b kernel.Batch, n int) iter.Seq[kernel.Batch] {
+	return func(yield func(kernel.Batch) bool) {
+		for left := b.Count; left > 0; left -= n {
+			if b.Count = min(left, n); !yield(b) {
+				return
+			}
+			b.Spans = b.Spans.Add(n * int(unsafe.Sizeof(kernel.Span{})))
+		}
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 )
 
@@ -12,7 +11,7 @@ import (
 //
 //	Combine → Add → RMSNorm → several MatMuls → Route
 //
-// For a few tokens it is one launch. For many, it is one for the first three and then tiled products.
+// When decoding it is one launch. For a prompt, it is one for the first three and then tiled products.
 type chain struct {
 	input       input
 	end         device.Ptr // the result so far
@@ -41,11 +40,11 @@ func (c *chain) endIn(x device.Ptr, rows, width int) {
 // admit makes operation j a member if it can run in the chain's launch. Every block of that launch
 // reads the chain's inputs, at any time, so j must not write them.
 func (l *lowering) admit(c *chain, j int) bool {
-	if j < 0 || !l.canAdvance(j, c.members[:c.n]...) || l.steps[j].inPlace() {
+	if j < 0 || !l.canAdvance(j, c.members[:c.n]...) || l.accesses[j].inPlace() {
 		return false
 	}
 	for _, i := range c.members[:c.n] {
-		if l.steps[j].clobbers(&l.steps[i]) || l.steps[j].sideReads(&l.steps[i], c.end) {
+		if l.accesses[j].clobbers(&l.accesses[i]) || l.accesses[j].sideReads(&l.accesses[i], c.end) {
 			return false
 		}
 	}
@@ -53,11 +52,11 @@ func (l *lowering) admit(c *chain, j int) bool {
 	return true
 }
 
-func (s *step) inPlace() bool { return slices.ContainsFunc(s.reads[:], s.writes[0].overlaps) }
+func (s *access) inPlace() bool { return slices.ContainsFunc(s.reads[:], s.writes[0].overlaps) }
 
 // sideReads reports whether s reads t's result other than once and from `main` on. Only that one
 // value passes from one member to the next without going through memory.
-func (s *step) sideReads(t *step, main device.Ptr) bool {
+func (s *access) sideReads(t *access, main device.Ptr) bool {
 	for _, r := range s.reads {
 		if r.overlaps(t.writes[0]) {
 			if r.start != main {
@@ -79,7 +78,7 @@ func (l *lowering) lowerChain(i int) {
 		l.findAdd(&c)
 		l.findNorm(&c)
 	case *kernel.Binary:
-		if op.Kind != kernel.Add || l.steps[i].inPlace() {
+		if op.Kind != kernel.Add || l.accesses[i].inPlace() {
 			l.binary(op)
 			return
 		}
@@ -101,7 +100,7 @@ func (l *lowering) lowerChain(i int) {
 
 	op, j := next(l, i, func(m *kernel.MatMul) bool { return c.leadsTo(m.X, m.Tokens, m.W.Cols) })
 	switch {
-	case op != nil && op.Tokens <= fewTokens && l.vectorised(op) && l.admit(&c, j):
+	case op != nil && l.takesChain(op) && l.admit(&c, j):
 		l.products(&c, op)
 	case c.shaped:
 		l.chainRows(c.input, c.rows)
@@ -151,10 +150,13 @@ func (l *lowering) findNorm(c *chain) {
 
 // vectorised reports whether op is computed as vector products.
 func (b *backend) vectorised(op *kernel.MatMul) bool {
-	// A router has so few rows that its tiles would leave most of the GPU idle.
-	small := tileEngine(op.W.Type, op.Exact) == tilesFloats && quant.BlockValues(op.W.Type) == 1 &&
-		op.Tokens <= 2*tileTokens && op.Tokens*op.W.Rows <= 16<<10
-	return (op.Tokens <= fewTokens || small) && b.fitsVector(vectorEngine(op.W.Type, op.Exact), op.W.Cols)
+	return op.Decode && b.fitsVector(vectorEngine(op.W.Type, op.Exact), op.W.Cols, 1)
+}
+
+// takesChain reports whether every block of op should compute its input for itself. One that has several
+// tokens would do so for each in turn, which takes longer than a launch that does them side by side.
+func (b *backend) takesChain(op *kernel.MatMul) bool {
+	return b.vectorised(op) && b.jobSize(op.Tokens, b.engineOf(op), op.W.Cols) == 1
 }
 
 func (b *backend) engineOf(op *kernel.MatMul) engine {
@@ -184,7 +186,8 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 		l.findRoute(c, &p, at)
 		fallthrough
 	default:
-		l.vector(e, &p, first.Tokens)
+		p.jobSize = int32(l.jobSize(first.Tokens, e, first.W.Cols))
+		l.vector(e, &p, ceilDiv(first.Tokens, int(p.jobSize)), 0)
 	}
 	l.take(c.members[:c.n]...)
 }
@@ -192,7 +195,7 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 // findRoute adds a Route whose logits are one of p's results.
 func (l *lowering) findRoute(c *chain, p *vectorParams, after int) {
 	op, j := next(l, after, func(r *kernel.Route) bool {
-		return r.Tokens == c.rows && slices.ContainsFunc(p.used(), func(m matrix) bool {
+		return r.Tokens == c.rows && r.Tokens <= counters && slices.ContainsFunc(p.used(), func(m matrix) bool {
 			return m.out == r.Logits && int(m.rows) == r.Routing.Experts
 		})
 	})

@@ -41,3 +41,9 @@ func TestConformance(t *testing.T) {
 	t.Run("native", func(t *testing.T) { kerneltest.Conformance(t, dev, cuda.ServingAll(cuda.New(dev))) })
 	t.Run("7.5", func(t *testing.T) { kerneltest.Conformance(t, dev, cuda.ServingAll(cuda.New(turing{dev}))) })
 }
+
+func TestExpertsDecodeToTheSameBitsAsOnTheCPU(t *testing.T) {
+	dev := openGPU(t)
+	t.Run("native", func(t *testing.T) { kerneltest.SameAsCPU(t, dev, cuda.ServingAll(cuda.New(dev))) })
+	t.Run("7.5", func(t *testing.T) { kerneltest.SameAsCPU(t, dev, cuda.ServingAll(cuda.New(turing{dev}))) })
+}

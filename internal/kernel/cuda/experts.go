@@ -11,15 +11,30 @@ import (
 const batchScratch = 64 << 20
 
 func (l *lowering) experts(op *kernel.Experts) {
-	f := op.FFN
-	fits := func(p kernel.Projection) bool { return l.fitsVector(vectorEngine(p.Type, op.Exact), p.Cols) }
-	switch {
+	switch size := l.expertJobSize(op); {
 	case pairCount(op) == 0:
-	case op.Tokens <= fewTokens && fits(f.Up) && fits(f.Down) && (!f.Gated || fits(f.Gate)):
-		l.vectorExperts(op)
+	case op.Decode && size > 0:
+		l.vectorExperts(op, size)
 	default:
 		l.tiledExperts(op)
 	}
+}
+
+// expertJobSize returns the most pairs in a job of op's vector products, or zero if those cannot hold
+// even one.
+func (b *backend) expertJobSize(op *kernel.Experts) int {
+	size, projections := vectorJobs, []kernel.Projection{op.FFN.Up, op.FFN.Down, op.FFN.Gate}
+	if !op.FFN.Gated {
+		projections = projections[:2]
+	}
+	for _, p := range projections {
+		e := vectorEngine(p.Type, op.Exact)
+		if !b.fitsVector(e, p.Cols, 1) {
+			return 0
+		}
+		size = min(size, b.jobSize(op.Tokens, e, p.Cols))
+	}
+	return size
 }
 
 func pairCount(op *kernel.Experts) (n int) {
@@ -72,33 +87,56 @@ func (l *lowering) inwardMatrices(f *kernel.FFN, room int) (matrices [2]matrix, 
 	return matrices, n + 1
 }
 
-func (l *lowering) vectorExperts(op *kernel.Experts) {
-	f, room := op.FFN, min(pairCount(op), vectorJobs)
+// expertProducts are the vector products of some experts, but for their jobs.
+type expertProducts struct {
+	in, down vectorParams
+	inward   []matrix
+	exact    bool
+}
+
+func (l *lowering) expertProducts(op *kernel.Experts, jobSize, room int) expertProducts {
+	f := op.FFN
 	inward, n := l.inwardMatrices(f, room)
-	in := vectorParams{input: input{x: op.X, width: int32(f.Up.Cols)}, work: work{from: tokenRows(op), to: packedRows}}
-	down := vectorParams{
+	p := expertProducts{inward: inward[:n], exact: op.Exact}
+	p.in = vectorParams{input: input{x: op.X, width: int32(f.Up.Cols)}, jobSize: int32(jobSize), work: work{from: tokenRows(op), to: packedRows}}
+	p.down = vectorParams{
 		input: input{
 			x: inward[0].out, up: inward[1].out, width: int32(f.Down.Cols),
 			activation: activationOf(f.Activation), stages: activated,
 		},
-		work: work{from: packedRows, to: rowMap{op.Pairs, 1}},
+		jobSize: int32(jobSize), work: work{from: packedRows, to: rowMap{op.Pairs, 1}},
 	}
-	down.add(expertMatrix(f.Down, op.Out))
+	p.down.add(expertMatrix(f.Down, op.Out))
+	return p
+}
 
+// launchInward takes one launch, or two if gate and up need different engines.
+func (l *lowering) launchInward(p *expertProducts, jobs, likely int) {
+	for i, m := range p.inward {
+		p.in.add(m)
+		if e := vectorEngine(m.format, p.exact); i == len(p.inward)-1 || e != vectorEngine(p.inward[1].format, p.exact) {
+			l.vector(e, &p.in, jobs, likely)
+			clear(p.in.matrices[:])
+			p.in.cached.fresh, p.in.cached.transfer = 0, noTransfer
+		}
+	}
+}
+
+func (l *lowering) launchDown(p *expertProducts, jobs int) {
+	l.vector(vectorEngine(p.down.matrices[0].format, p.exact), &p.down, jobs, 0)
+}
+
+func (l *lowering) vectorExperts(op *kernel.Experts, jobSize int) {
+	room := min(pairCount(op), vectorJobs*jobSize)
+	p := l.expertProducts(op, jobSize, room)
 	for c := (cutter{groups: op.Groups}); len(c.groups) > 0; {
-		jobs := len(c.fill(in.jobs[:], 1, room))
+		jobs := len(c.fill(p.in.jobs[:], jobSize, room))
 		if jobs == 0 {
 			break
 		}
-		for i, m := range inward[:n] {
-			in.add(m)
-			if e := vectorEngine(m.format, op.Exact); i == n-1 || e != vectorEngine(inward[1].format, op.Exact) {
-				l.vector(e, &in, jobs)
-				clear(in.matrices[:])
-			}
-		}
-		down.jobs = in.jobs
-		l.vector(vectorEngine(f.Down.Type, op.Exact), &down, jobs)
+		p.down.jobs = p.in.jobs
+		l.launchInward(&p, jobs, 0)
+		l.launchDown(&p, jobs)
 	}
 }
 

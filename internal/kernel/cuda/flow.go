@@ -19,54 +19,54 @@ const (
 	taken         // its launches have been appended
 )
 
-// A span is the addresses in [start, end).
-type span struct{ start, end device.Ptr }
+// An extent is the addresses in [start, end).
+type extent struct{ start, end device.Ptr }
 
-func floats(p device.Ptr, n int) span {
+func floats(p device.Ptr, n int) extent {
 	if p == 0 {
-		return span{}
+		return extent{}
 	}
-	return span{p, p.Add(4 * n)}
+	return extent{p, p.Add(4 * n)}
 }
 
-func (s span) overlaps(t span) bool { return s.start < t.end && t.start < s.end }
+func (s extent) overlaps(t extent) bool { return s.start < t.end && t.start < s.end }
 
-// A step is what fusion knows of an operation.
-type step struct {
+// An access is what fusion knows of an operation: the memory that it touches.
+type access struct {
 	state   state
 	barrier bool // its memory is not described, so nothing moves past it
-	reads   [4]span
-	writes  [2]span // the first is the main result
+	reads   [4]extent
+	writes  [2]extent // the first is the main result
 }
 
-func (s *step) describe(op kernel.Op) {
+func (s *access) describe(op kernel.Op) {
 	switch o := op.(type) {
 	case *kernel.MatMul:
-		weights := span{o.W.Data, o.W.Data.Add(o.W.Rows * quant.Size(o.W.Type, o.W.Cols))}
-		s.reads = [4]span{floats(o.X, o.Tokens*o.W.Cols), weights, floats(o.Bias, o.W.Rows)}
+		weights := extent{o.W.Data, o.W.Data.Add(o.W.Rows * quant.Size(o.W.Type, o.W.Cols))}
+		s.reads = [4]extent{floats(o.X, o.Tokens*o.W.Cols), weights, floats(o.Bias, o.W.Rows)}
 		s.writes[0] = floats(o.Out, o.Tokens*o.W.Rows)
 	case *kernel.RMSNorm:
-		s.reads = [4]span{floats(o.X, o.Rows*o.Width), floats(o.Weight, o.Width)}
+		s.reads = [4]extent{floats(o.X, o.Rows*o.Width), floats(o.Weight, o.Width)}
 		s.writes[0] = floats(o.Out, o.Rows*o.Width)
 	case *kernel.Binary:
-		s.reads = [4]span{floats(o.A, o.N), floats(o.B, o.N)}
+		s.reads = [4]extent{floats(o.A, o.N), floats(o.B, o.N)}
 		s.writes[0] = floats(o.Out, o.N)
 	case *kernel.Scale:
 		s.reads[0], s.writes[0] = floats(o.X, o.N), floats(o.Out, o.N)
 	case *kernel.Activate:
-		s.reads = [4]span{floats(o.Gate, o.N), floats(o.Up, o.N)}
+		s.reads = [4]extent{floats(o.Gate, o.N), floats(o.Up, o.N)}
 		s.writes[0] = floats(o.Out, o.N)
 	case *kernel.Rope:
 		n := o.Tokens * o.Heads * o.HeadDim
-		s.reads = [4]span{floats(o.X, n), floats(o.Frequencies, o.Dims/2)}
+		s.reads = [4]extent{floats(o.X, n), floats(o.Frequencies, o.Dims/2), floats(o.Positions, o.Tokens)}
 		s.writes[0] = floats(o.Out, n)
 	case *kernel.Route:
 		experts, pairs := o.Routing.Experts, o.Tokens*o.Routing.TopK
-		s.reads = [4]span{floats(o.Logits, o.Tokens*experts), floats(o.SelectionBias, experts)}
-		s.writes = [2]span{floats(o.Weights, pairs), floats(o.IDs, pairs)}
+		s.reads = [4]extent{floats(o.Logits, o.Tokens*experts), floats(o.SelectionBias, experts)}
+		s.writes = [2]extent{floats(o.Weights, pairs), floats(o.IDs, pairs)}
 	case *kernel.Combine:
 		n, pairs := o.Tokens*o.Width, o.Tokens*o.TopK
-		s.reads = [4]span{
+		s.reads = [4]extent{
 			floats(o.Results, pairs*o.Width), floats(o.Weights, pairs),
 			floats(o.Shared, n), floats(o.SharedGate, o.Tokens),
 		}
@@ -77,35 +77,35 @@ func (s *step) describe(op kernel.Op) {
 }
 
 // clobbers reports whether s writes memory that t touches.
-func (s *step) clobbers(t *step) bool {
+func (s *access) clobbers(t *access) bool {
 	return t.touches(s.writes[0]) || s.writes[1].start != 0 && t.touches(s.writes[1])
 }
 
-func (s *step) touches(w span) bool {
+func (s *access) touches(w extent) bool {
 	return w.overlaps(s.reads[0]) || w.overlaps(s.reads[1]) || w.overlaps(s.reads[2]) || w.overlaps(s.reads[3]) ||
 		w.overlaps(s.writes[0]) || w.overlaps(s.writes[1])
 }
 
 // ordered reports whether operations i and j have to keep their order.
 func (l *lowering) ordered(i, j int) bool {
-	s, t := &l.steps[i], &l.steps[j]
+	s, t := &l.accesses[i], &l.accesses[j]
 	return s.barrier || t.barrier || s.clobbers(t) || t.clobbers(s)
 }
 
 // canAdvance reports whether operation j can be launched now, along with the operations with.
 func (l *lowering) canAdvance(j int, with ...int) bool {
 	for i := range j {
-		if l.steps[i].state != taken && !slices.Contains(with, i) && l.ordered(i, j) {
+		if l.accesses[i].state != taken && !slices.Contains(with, i) && l.ordered(i, j) {
 			return false
 		}
 	}
-	return l.steps[j].state == waiting
+	return l.accesses[j].state == waiting
 }
 
 // canDelay reports whether operation i can wait for operation j, along with the operations with.
 func (l *lowering) canDelay(i, j int, with ...int) bool {
 	for k := i + 1; k < j; k++ {
-		if l.steps[k].state != taken && !slices.Contains(with, k) && l.ordered(i, k) {
+		if l.accesses[k].state != taken && !slices.Contains(with, k) && l.ordered(i, k) {
 			return false
 		}
 	}
@@ -115,7 +115,7 @@ func (l *lowering) canDelay(i, j int, with ...int) bool {
 // take records that the launches of these operations have been appended.
 func (l *lowering) take(ops ...int) {
 	for _, i := range ops {
-		l.steps[i].state = taken
+		l.accesses[i].state = taken
 	}
 }
 
@@ -126,7 +126,7 @@ const lookahead = 24
 // index, or nil and -1.
 func next[T kernel.Op](l *lowering, i int, match func(T) bool) (T, int) {
 	for j := i + 1; j < min(len(l.ops), i+1+lookahead); j++ {
-		if op, ok := l.ops[j].(T); ok && l.steps[j].state == waiting && match(op) {
+		if op, ok := l.ops[j].(T); ok && l.accesses[j].state == waiting && match(op) {
 			return op, j
 		}
 	}
@@ -138,7 +138,7 @@ func next[T kernel.Op](l *lowering, i int, match func(T) bool) (T, int) {
 // its index, or nil and -1.
 func delayedSource[T kernel.Op](l *lowering, j int, p device.Ptr) (T, int) {
 	for i := j - 1; i >= 0; i-- {
-		if op, ok := l.ops[i].(T); ok && l.steps[i].state == delayed && l.steps[i].writes[0].start == p {
+		if op, ok := l.ops[i].(T); ok && l.accesses[i].state == delayed && l.accesses[i].writes[0].start == p {
 			return op, i
 		}
 	}

@@ -14,9 +14,9 @@ import (
 // A lowering turns one list of operations into launches.
 type lowering struct {
 	*backend
-	ops   []kernel.Op
-	steps []step // one for each of ops
-	ws    kernel.Workspace
+	ops      []kernel.Op
+	accesses []access // one for each of ops
+	ws       kernel.Workspace
 
 	sizing      bool // only scratchUsed is wanted
 	scratchUsed int  // by the operation being lowered
@@ -30,14 +30,14 @@ func (b *backend) begin(ops []kernel.Op) *lowering {
 	l := lowerings.Get().(*lowering)
 	l.backend, l.ops = b, ops
 	for _, op := range ops {
-		l.steps = append(l.steps, step{})
-		l.steps[len(l.steps)-1].describe(op)
+		l.accesses = append(l.accesses, access{})
+		l.accesses[len(l.accesses)-1].describe(op)
 	}
 	return l
 }
 
 func (l *lowering) end() {
-	*l = lowering{steps: l.steps[:0]}
+	*l = lowering{accesses: l.accesses[:0]}
 	lowerings.Put(l)
 }
 
@@ -45,14 +45,14 @@ func (l *lowering) end() {
 // later one takes it along.
 func (l *lowering) run() error {
 	for i, op := range l.ops {
-		if l.steps[i].state != waiting {
+		if l.accesses[i].state != waiting {
 			continue
 		}
 		l.scratchUsed = 0
 		if !l.lowerSequence(i) && !l.lowerWeights(i) {
-			return errors.Errorf("the CUDA backend has no kernel for %T", op)
+			return errors.Wrapf(kernel.ErrNoKernel, "%T on CUDA", op)
 		}
-		if l.steps[i].state == waiting {
+		if l.accesses[i].state == waiting {
 			l.take(i)
 		}
 	}
@@ -65,6 +65,11 @@ func (l *lowering) scratch(n int) device.Ptr {
 	l.scratchUsed += roundUp(n, device.Alignment)
 	return p
 }
+
+const (
+	maxGridRows = 1<<16 - 1 // in the second and third dimensions
+	counters    = kernel.CounterBytes / 4
+)
 
 // shape is the geometry of a launch. A zero in grid counts as one.
 type shape struct {

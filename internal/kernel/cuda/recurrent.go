@@ -6,21 +6,25 @@ import (
 )
 
 type convParams struct {
-	x, weight, before, after, out device.Ptr
-	tokens, channels, taps        int32
+	spans, x, weight, out device.Ptr
+	offset                int64
+	channels, taps        int32
 }
 
 func (l *lowering) causalConv(op *kernel.CausalConv) {
 	const run, threads = 8, 128 // run is CONV_RUN
-	s := shape{grid: [3]int{ceilDiv(op.Tokens, run), ceilDiv(op.Channels, threads)}, threads: threads}
-	launch(l, l.modules.named("recurrent"), "causal_conv", s, &convParams{
-		op.X, op.Weight, op.Before, op.After, op.Out, int32(op.Tokens), int32(op.Channels), int32(op.Taps),
-	})
+	for b := range pieces(op.Batch, maxGridRows) {
+		s := shape{grid: [3]int{ceilDiv(b.Rows, run), ceilDiv(op.Channels, threads), b.Count}, threads: threads}
+		launch(l, l.modules.named("recurrent"), "causal_conv", s, &convParams{
+			b.Spans, op.X, op.Weight, op.Out, int64(op.Offset), int32(op.Channels), int32(op.Taps),
+		})
+	}
 }
 
 type deltaParams struct {
-	qkv, decay, beta, rate, decayBias, before, after, out device.Ptr
-	tokens, keyHeads, valueHeads, keyDim, valueDim, tiled int32
+	spans, qkv, decay, beta, rate, decayBias, out device.Ptr
+	offset                                        int64
+	keyHeads, valueHeads, keyDim, valueDim, tiled int32
 }
 
 func (l *lowering) deltaRule(op *kernel.DeltaRule) {
@@ -29,12 +33,14 @@ func (l *lowering) deltaRule(op *kernel.DeltaRule) {
 	if op.KeyDim > 128 {
 		name, threads = "delta_rule_256", 192
 	}
-	s := shape{grid: [3]int{op.ValueHeads, ceilDiv(op.ValueDim, columns)}, threads: threads}
-	launch(l, l.modules.named("recurrent"), name, s, &deltaParams{
-		op.QKV, op.Decay, op.Beta, op.Rate, op.DecayBias, op.Before, op.After, op.Out,
-		int32(op.Tokens), int32(op.KeyHeads), int32(op.ValueHeads), int32(op.KeyDim), int32(op.ValueDim), flag(op.Tiled),
-	})
-	if op.Tokens > 16 {
-		l.spread()
+	for b := range pieces(op.Batch, maxGridRows) {
+		s := shape{grid: [3]int{op.ValueHeads, ceilDiv(op.ValueDim, columns), b.Count}, threads: threads}
+		launch(l, l.modules.named("recurrent"), name, s, &deltaParams{
+			b.Spans, op.QKV, op.Decay, op.Beta, op.Rate, op.DecayBias, op.Out, int64(op.Offset),
+			int32(op.KeyHeads), int32(op.ValueHeads), int32(op.KeyDim), int32(op.ValueDim), flag(op.Tiled),
+		})
+		if b.Rows > 16 {
+			l.spread()
+		}
 	}
 }

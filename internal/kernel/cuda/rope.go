@@ -1,20 +1,18 @@
 package cuda
 
 import (
-	"slices"
-
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 )
 
-// A head's RMSNorm waits for the Rope that reads it, and for a single token both wait for the
+// A head's RMSNorm waits for the Rope that reads it, and when decoding both wait for the
 // Attention that reads that. Whichever comes last launches them all.
 
 // rotation is the twin of Rotation in rope.cuh.
 type rotation struct {
-	x, normWeight, normed, frequencies, rotated device.Ptr
-	eps, magnitude                              float32
-	dims, past, interleaved                     int32
+	x, normWeight, normed, frequencies, positions, rotated device.Ptr
+	eps, magnitude                                         float32
+	dims, interleaved                                      int32
 }
 
 type ropeParams struct {
@@ -29,16 +27,16 @@ func (l *lowering) delayHeadNorm(i int, op *kernel.RMSNorm) bool {
 	}
 	rope, j := next(l, i, func(r *kernel.Rope) bool { return r.X == op.Out })
 	if rope == nil || rope.HeadDim != op.Width || rope.Tokens*rope.Heads != op.Rows ||
-		l.steps[j].clobbers(&l.steps[i]) || !l.canDelay(i, j) {
+		l.accesses[j].clobbers(&l.accesses[i]) || !l.canDelay(i, j) {
 		return false
 	}
-	l.steps[i].state = delayed
+	l.accesses[i].state = delayed
 	return true
 }
 
 func (l *lowering) rope(i int, op *kernel.Rope) {
 	if l.attentionCanTake(i, op) {
-		l.steps[i].state = delayed
+		l.accesses[i].state = delayed
 		return
 	}
 	name, rows := "rope_128", op.Tokens*op.Heads
@@ -51,17 +49,14 @@ func (l *lowering) rope(i int, op *kernel.Rope) {
 
 // attentionCanTake reports whether Rope i, and its delayed RMSNorm if it has one, can run within a
 // later Attention. The blocks of that launch read and write in no order, so they must share no
-// memory with it but the one input.
+// memory with it but the one input. Only attention touches the pages of a KV cache.
 func (l *lowering) attentionCanTake(i int, op *kernel.Rope) bool {
-	if op.Tokens != 1 {
-		return false
-	}
 	a, j := next(l, i, func(*kernel.Attention) bool { return true })
-	if a == nil || a.Tokens != 1 || a.HeadDim != op.HeadDim {
+	if a == nil || !a.Decode || a.Batch.Count != op.Tokens || a.Tokens != op.Tokens || a.HeadDim != op.HeadDim {
 		return false
 	}
-	queries, keys := a.Heads*a.HeadDim, a.KVHeads*a.HeadDim
-	var other span
+	queries, keys := a.Tokens*a.Heads*a.HeadDim, a.Tokens*a.KVHeads*a.HeadDim
+	var other extent
 	switch {
 	case a.Q == op.Out && a.Heads == op.Heads:
 		other = floats(a.K, keys)
@@ -70,12 +65,10 @@ func (l *lowering) attentionCanTake(i int, op *kernel.Rope) bool {
 	default:
 		return false
 	}
-	inputs := step{reads: [4]span{other, floats(a.V, keys), floats(a.Sinks, a.Heads)}}
-	cache := (a.Past + 1) * keys * kernel.CacheBytes(device.CUDA)
-	outputs := []span{floats(a.Out, queries), {a.Keys, a.Keys.Add(cache)}, {a.Values, a.Values.Add(cache)}}
+	inputs := access{reads: [4]extent{other, floats(a.V, keys), floats(a.Sinks, a.Heads)}}
 	independent := func(k int) bool {
-		s := &l.steps[k]
-		return l.canDelay(k, j, i) && !s.clobbers(&inputs) && !slices.ContainsFunc(outputs, s.touches)
+		s := &l.accesses[k]
+		return l.canDelay(k, j, i) && !s.clobbers(&inputs) && !s.touches(floats(a.Out, queries))
 	}
 	norm, n := delayedSource[*kernel.RMSNorm](l, i, op.X)
 	return independent(i) && (norm == nil || independent(n))
@@ -84,8 +77,8 @@ func (l *lowering) attentionCanTake(i int, op *kernel.Rope) bool {
 // takeRotation takes Rope i, and the RMSNorm that waits for it if there is one.
 func (l *lowering) takeRotation(i int, op *kernel.Rope) rotation {
 	r := rotation{
-		x: op.X, frequencies: op.Frequencies, rotated: op.Out, magnitude: op.Magnitude,
-		dims: int32(op.Dims), past: int32(op.Past), interleaved: flag(op.Interleaved),
+		x: op.X, frequencies: op.Frequencies, positions: op.Positions, rotated: op.Out, magnitude: op.Magnitude,
+		dims: int32(op.Dims), interleaved: flag(op.Interleaved),
 	}
 	if norm, n := delayedSource[*kernel.RMSNorm](l, i, op.X); norm != nil {
 		r.x, r.normWeight, r.normed, r.eps = norm.X, norm.Weight, norm.Out, norm.Eps

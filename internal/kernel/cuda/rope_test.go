@@ -23,20 +23,25 @@ type attentionBlock struct {
 	attention    kernel.Attention
 }
 
-func newAttentionBlock(tokens int) *attentionBlock {
+// newAttentionBlock returns a block for tokens that are being decoded, or for one prompt.
+func newAttentionBlock(tokens int, decode bool) *attentionBlock {
 	const heads, kvHeads, dim = 8, 2, 128
 	var last device.Ptr
 	array := func() device.Ptr { last += 1 << 20; return last }
 	chain := func(heads int) (kernel.RMSNorm, kernel.Rope) {
 		norm := kernel.RMSNorm{X: array(), Weight: array(), Out: array(), Rows: tokens * heads, Width: dim}
-		return norm, kernel.Rope{X: norm.Out, Frequencies: array(), Out: array(), Tokens: tokens, Heads: heads, HeadDim: dim, Dims: dim}
+		return norm, kernel.Rope{X: norm.Out, Positions: array(), Frequencies: array(), Out: array(), Tokens: tokens, Heads: heads, HeadDim: dim, Dims: dim}
 	}
 	b := new(attentionBlock)
 	b.qNorm, b.qRope = chain(heads)
 	b.kNorm, b.kRope = chain(kvHeads)
 	b.attention = kernel.Attention{
-		Q: b.qRope.Out, K: b.kRope.Out, V: array(), Keys: array(), Values: array(), Out: array(),
+		Q: b.qRope.Out, K: b.kRope.Out, V: array(), Out: array(), Decode: decode,
+		Batch:  kernel.Batch{Spans: array(), Count: 1, Rows: tokens, Length: tokens},
 		Tokens: tokens, Heads: heads, KVHeads: kvHeads, HeadDim: dim,
+	}
+	if decode {
+		b.attention.Batch.Count, b.attention.Batch.Rows = tokens, 1
 	}
 	return b
 }
@@ -56,27 +61,35 @@ func wantLaunches(t *testing.T, want []string, ops ...kernel.Op) {
 	}
 }
 
-func TestATokensNormsRopesAndAttentionAreOneLaunchInAnyOrder(t *testing.T) {
-	b, one := newAttentionBlock(1), []string{"attend_token"}
-	wantLaunches(t, one, &b.qNorm, &b.qRope, &b.kNorm, &b.kRope, &b.attention)
-	wantLaunches(t, one, &b.kNorm, &b.qNorm, &b.qRope, &b.kRope, &b.attention)
-	wantLaunches(t, one, &b.qNorm, &b.kNorm, &b.qRope, &b.kRope, &b.attention)
-	wantLaunches(t, one, &b.kRope, &b.qRope, &b.attention)
+func TestDecodedNormsRopesAndAttentionAreOneLaunchInAnyOrder(t *testing.T) {
+	for _, tokens := range []int{1, 16} {
+		b, one := newAttentionBlock(tokens, true), []string{"attend_token"}
+		wantLaunches(t, one, &b.qNorm, &b.qRope, &b.kNorm, &b.kRope, &b.attention)
+		wantLaunches(t, one, &b.kNorm, &b.qNorm, &b.qRope, &b.kRope, &b.attention)
+		wantLaunches(t, one, &b.qNorm, &b.kNorm, &b.qRope, &b.kRope, &b.attention)
+		wantLaunches(t, one, &b.kRope, &b.qRope, &b.attention)
+	}
+}
+
+func TestRopesRunAloneIfSomeOfTheirRowsHaveNoSpan(t *testing.T) {
+	b := newAttentionBlock(3, true)
+	b.attention.Batch.Count = 2
+	wantLaunches(t, []string{"rope_128", "rope_128", "attend_token"}, &b.qNorm, &b.qRope, &b.kNorm, &b.kRope, &b.attention)
 }
 
 func TestAPromptsNormsJoinTheirRopes(t *testing.T) {
-	b := newAttentionBlock(30)
+	b := newAttentionBlock(30, false)
 	wantLaunches(t, []string{"rope_128", "rope_128", "append_cache", "attend_prompt"}, &b.qNorm, &b.kNorm, &b.qRope, &b.kRope, &b.attention)
 }
 
 func TestARopeRunsAloneIfAttentionOverwritesItsInput(t *testing.T) {
-	b := newAttentionBlock(1)
+	b := newAttentionBlock(1, true)
 	b.attention.Out = b.qNorm.X
 	wantLaunches(t, []string{"rope_128", "attend_token"}, &b.qNorm, &b.qRope, &b.kNorm, &b.kRope, &b.attention)
 }
 
 func TestARopeRunsInItsPlaceIfSomethingElseReadsIt(t *testing.T) {
-	b := newAttentionBlock(1)
+	b := newAttentionBlock(1, true)
 	reader := &kernel.Scale{X: b.qRope.Out, Out: 1 << 40, N: 1}
 	wantLaunches(t, []string{"rope_128", "scale", "attend_token"}, &b.qNorm, &b.qRope, reader, &b.kNorm, &b.kRope, &b.attention)
 }

@@ -21,7 +21,7 @@ func (d described) Info() device.Info { return d.info }
 
 // randomChain returns some of the operations that one launch can take, with products of any types.
 func randomChain(random *rand.Rand) (ops []kernel.Op) {
-	tokens := []int{1, 2, fewTokens, fewTokens + 1, 100, 500}[random.IntN(6)]
+	tokens, decode := []int{1, 2, 8, 33, 100, 500}[random.IntN(6)], random.IntN(2) == 0
 	width := []int{256, 2048, 16 << 10}[random.IntN(3)]
 	var last device.Ptr
 	array := func() device.Ptr {
@@ -40,7 +40,7 @@ func randomChain(random *rand.Rand) (ops []kernel.Op) {
 	then(&kernel.RMSNorm{X: x, Weight: array(), Out: out[2], Rows: tokens, Width: width}, out[2])
 	for range 1 + random.IntN(4) {
 		w := kernel.Matrix{Type: []quant.Type{quant.F32, quant.F16, quant.Q4_K}[random.IntN(3)], Rows: 64 << random.IntN(5), Cols: width, Data: array()}
-		product := &kernel.MatMul{W: w, X: x, Out: array(), Tokens: tokens, Exact: random.IntN(3) == 0}
+		product := &kernel.MatMul{W: w, X: x, Out: array(), Tokens: tokens, Exact: random.IntN(3) == 0, Decode: decode}
 		ops = append(ops, product)
 		if random.IntN(3) == 0 {
 			ops = append(ops, &kernel.Route{Routing: kernel.Routing{Experts: w.Rows, TopK: 2}, Logits: product.Out, IDs: array(), Weights: array(), Tokens: tokens})

@@ -7,7 +7,7 @@ import (
 
 // sequenceModules are the modules that Prepare loads for every model. The others depend on its
 // shapes, and are loaded by their first launch.
-var sequenceModules = []string{"rope", "pointwise"}
+var sequenceModules = []string{"rope", "pointwise", "dispatch", "topk"}
 
 // lowerSequence lowers or delays operation i if it involves no weight format, and reports whether
 // it did.
@@ -23,6 +23,8 @@ func (l *lowering) lowerSequence(i int) bool {
 		l.causalConv(op)
 	case *kernel.DeltaRule:
 		l.deltaRule(op)
+	case *kernel.TopK:
+		l.topK(op)
 	case *kernel.Scale:
 		launch(l, l.modules.named("pointwise"), "scale", threadEach(op.N),
 			&scaleParams{op.X, op.Out, int64(op.N), op.Factor, op.Limit})

@@ -14,15 +14,15 @@ import (
 )
 
 // rotatedAttention returns attention of the given sizes, behind the norm and rotation of each head.
-func rotatedAttention(r *kerneltest.Rig, sizes kernel.Attention) []kernel.Op {
+func rotatedAttention(r *kerneltest.Rig, sizes kernel.Attention, sequences ...kerneltest.Sequence) []kernel.Op {
 	var ops []kernel.Op
-	a := r.Attention(sizes)
+	a, positions := r.Attention(sizes, sequences...), r.Positions(sequences...)
 	rotate := func(x device.Ptr, heads int) device.Ptr {
 		n := a.Tokens * heads * a.HeadDim
 		norm := &kernel.RMSNorm{X: x, Weight: r.Uniform(a.HeadDim, 0.5, 1.5), Out: r.Output(n), Rows: a.Tokens * heads, Width: a.HeadDim, Eps: 1e-6}
 		rope := &kernel.Rope{
 			X: norm.Out, Out: r.Output(n), Frequencies: r.Frequencies(a.HeadDim),
-			Tokens: a.Tokens, Heads: heads, HeadDim: a.HeadDim, Dims: a.HeadDim, Past: a.Past, Magnitude: 1,
+			Tokens: a.Tokens, Heads: heads, HeadDim: a.HeadDim, Dims: a.HeadDim, Positions: positions, Magnitude: 1,
 		}
 		ops = append(ops, norm, rope)
 		return rope.Out
@@ -34,25 +34,31 @@ func rotatedAttention(r *kerneltest.Rig, sizes kernel.Attention) []kernel.Op {
 // headShapes are those of Qwen3-30B-A3B, OLMoE, gpt-oss and Qwen3.5: heads, key heads and head size.
 var headShapes = [][3]int{{32, 4, 128}, {16, 16, 128}, {64, 8, 64}, {16, 2, 256}}
 
-func eachHeadShape(b *testing.B, lengths [][2]int, f func(*testing.B, *kerneltest.Rig, kernel.Attention)) {
+func eachHeadShape(b *testing.B, batches [][]kerneltest.Sequence, f func(*testing.B, *kerneltest.Rig, kernel.Attention, []kerneltest.Sequence)) {
 	dev := openGPU(b)
 	backend := cuda.New(dev)
 	for _, h := range headShapes {
-		for _, l := range lengths {
-			b.Run(fmt.Sprintf("%dx%dx%d/%d+%d", h[0], h[1], h[2], l[0], l[1]), func(b *testing.B) {
-				f(b, kerneltest.NewRig(b, dev, backend), kernel.Attention{Past: l[0], Tokens: l[1], Heads: h[0], KVHeads: h[1], HeadDim: h[2]})
+		for _, batch := range batches {
+			b.Run(fmt.Sprintf("%dx%dx%d/%dx%d+%d", h[0], h[1], h[2], len(batch), batch[0].Past, batch[0].Rows), func(b *testing.B) {
+				f(b, kerneltest.NewRig(b, dev, backend), kernel.Attention{Heads: h[0], KVHeads: h[1], HeadDim: h[2]}, batch)
 			})
 		}
 	}
 }
 
+func decoding(sequences, past int) []kerneltest.Sequence {
+	return slices.Repeat(kerneltest.Decoding(past), sequences)
+}
+
 // An iteration is eight layers, whose long caches do not fit in L2 together.
 func BenchmarkAttendToken(b *testing.B) {
 	const layers = 8
-	eachHeadShape(b, [][2]int{{99, 1}, {299, 1}, {999, 1}, {4095, 1}}, func(b *testing.B, r *kerneltest.Rig, sizes kernel.Attention) {
+	batches := [][]kerneltest.Sequence{decoding(1, 99), decoding(1, 299), decoding(1, 999), decoding(1, 4095), decoding(8, 299)}
+	eachHeadShape(b, batches, func(b *testing.B, r *kerneltest.Rig, sizes kernel.Attention, batch []kerneltest.Sequence) {
+		sizes.Decode = true
 		var ops []kernel.Op
 		for range layers {
-			ops = slices.Concat(ops, rotatedAttention(r, sizes))
+			ops = slices.Concat(ops, rotatedAttention(r, sizes, batch...))
 		}
 		r.Time(b, ops...)
 		b.ReportMetric(b.Elapsed().Seconds()*1e6/float64(b.N*layers), "µs/layer")
@@ -60,16 +66,17 @@ func BenchmarkAttendToken(b *testing.B) {
 }
 
 func BenchmarkAttendPrompt(b *testing.B) {
-	eachHeadShape(b, [][2]int{{0, 512}, {0, 4096}, {4096, 4}}, func(b *testing.B, r *kerneltest.Rig, a kernel.Attention) {
-		r.Time(b, r.Attention(a))
-		flops := 4 * a.Heads * a.HeadDim * a.Tokens * (a.Past + a.Tokens/2)
+	batches := [][]kerneltest.Sequence{{{Rows: 512}}, {{Rows: 4096}}, {{Past: 4096, Rows: 4}}}
+	eachHeadShape(b, batches, func(b *testing.B, r *kerneltest.Rig, a kernel.Attention, batch []kerneltest.Sequence) {
+		r.Time(b, r.Attention(a, batch...))
+		flops := 4 * a.Heads * a.HeadDim * batch[0].Rows * (batch[0].Past + batch[0].Rows/2)
 		b.ReportMetric(float64(flops)*float64(b.N)/b.Elapsed().Seconds()/1e12, "TFLOP/s")
 	})
 }
 
 func BenchmarkNormAndRope(b *testing.B) {
 	r := openRig(b)
-	r.Time(b, rotatedAttention(r, kernel.Attention{Tokens: 4096, Heads: 32, KVHeads: 4, HeadDim: 128})[:4]...)
+	r.Time(b, rotatedAttention(r, kernel.Attention{Heads: 32, KVHeads: 4, HeadDim: 128}, kerneltest.Sequence{Rows: 4096})[:4]...)
 }
 
 func BenchmarkDeltaNet(b *testing.B) {
@@ -79,16 +86,15 @@ func BenchmarkDeltaNet(b *testing.B) {
 	for _, tokens := range []int{1, 4096} {
 		b.Run(fmt.Sprint("CausalConv/", tokens), func(b *testing.B) {
 			r := kerneltest.NewRig(b, dev, backend)
-			r.Time(b, &kernel.CausalConv{
-				X: r.Normal(tokens*channels, 1), Weight: r.Normal(channels*taps, 1), Before: r.Normal((taps-1)*channels, 1),
-				After: r.Output((taps - 1) * channels), Out: r.Output(tokens * channels), Tokens: tokens, Channels: channels, Taps: taps,
-			})
+			first := r.CausalConv(kernel.CausalConv{Channels: channels, Taps: taps}, kerneltest.Sequence{Rows: 1})
+			r.Run(first)
+			r.Time(b, r.CausalConv(*first, kerneltest.Sequence{Past: 1, Rows: tokens}))
 		})
 		b.Run(fmt.Sprint("DeltaRule/", tokens), func(b *testing.B) {
 			r := kerneltest.NewRig(b, dev, backend)
-			r.Time(b, r.DeltaRule(kernel.DeltaRule{
-				Before: r.Normal(heads*dim*dim, 0.1), Tokens: tokens, KeyHeads: heads / 2, ValueHeads: heads, KeyDim: dim, ValueDim: dim,
-			}))
+			first := r.DeltaRule(kernel.DeltaRule{KeyHeads: heads / 2, ValueHeads: heads, KeyDim: dim, ValueDim: dim}, kerneltest.Sequence{Rows: 1})
+			r.Run(first)
+			r.Time(b, r.DeltaRule(*first, kerneltest.Sequence{Past: 1, Rows: tokens}))
 		})
 	}
 }

@@ -1,21 +1,21 @@
 package cuda
 
 import (
+	"cmp"
+
 	"github.com/sluice/sluice/device"
 )
 
-// fewTokens is the most tokens for which vector products beat tiled ones.
-const fewTokens = 8
-
 // vectorParams is VectorProduct in vector.cuh.
 type vectorParams struct {
-	input                         input
-	matrices                      [maxMatrices]matrix
-	units, teamSize, teams, ahead int32
-	router                        router
-	counters                      device.Ptr
-	work                          work
-	jobs                          [vectorJobs]job
+	input                                  input
+	matrices                               [maxMatrices]matrix
+	jobSize, units, teamSize, teams, ahead int32
+	router                                 router
+	counters                               device.Ptr
+	cached                                 deviceJobs
+	work                                   work
+	jobs                                   [vectorJobs]job
 }
 
 // used returns the matrices that have been added.
@@ -32,24 +32,36 @@ func (p *vectorParams) add(m matrix) { p.matrices[len(p.used())] = m }
 // vectorShared returns the shared memory in which an engine holds an input row.
 func vectorShared(e engine, cols int) int {
 	if e == vectorBytes {
-		return roundUp(cols, 128) / 16 * (16 + 8)
+		return roundUp(cols, 128) / 32 * (32 + 16)
 	}
 	return roundUp(cols, 128) * 4
 }
 
-func (b *backend) fitsVector(e engine, cols int) bool {
+func (b *backend) fitsVector(e engine, cols, jobSize int) bool {
 	const static = 17 << 10 // the partial sums, and a little more
-	return vectorShared(e, cols)+static <= b.info.MaxShared
+	return jobSize*vectorShared(e, cols)+static <= b.info.MaxShared
+}
+
+// jobSize returns how many of the tokens one block may take past the weights together.
+func (b *backend) jobSize(tokens int, e engine, cols int) int {
+	const together = 4 // in vector_bytes_4
+	if tokens > 1 && e == vectorBytes && b.fitsVector(e, cols, together) {
+		return together
+	}
+	return 1
 }
 
 // vectorBlocks returns how many blocks share the weights, of so many bytes, of each of the jobs.
-func (b *backend) vectorBlocks(bytes, jobs int) int {
+func (b *backend) vectorBlocks(bytes, jobs int, experts bool) int {
 	// One block on each multiprocessor leaves room for the next kernel to start and prefetch. Long
 	// work gains more from a second block of its own.
-	const longWork = 160 << 10
+	const longWork, longestShare = 60 << 10, 160 << 10
 	blocks := b.info.Processors
 	if bytes*jobs > blocks*longWork {
 		blocks *= 2
+	}
+	if experts { // some of these jobs may be empty, and the others differ in length
+		return max(blocks/jobs, ceilDiv(bytes, longestShare))
 	}
 	return blocks / jobs
 }
@@ -86,27 +98,42 @@ func blocksFor(matrices []matrix, share int) (blocks int) {
 	return blocks
 }
 
-// vector launches the product that p describes, for so many jobs or tokens.
-func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
+// vector launches the product that p describes, for so many jobs. If most will be empty, likely is
+// about how many will not.
+func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
 	if l.sizing {
 		return
 	}
-	cols, unit := int(p.input.width), 16
-	if e == vectorBytes {
-		unit = 32
-	}
-	p.units = int32(ceilDiv(cols, unit))
-	p.teamSize = min(p.units, rowThreads)
-	p.teams = rowThreads / p.teamSize
-	p.ahead, p.counters = p.teams*int32(l.turnsAhead()), l.ws.Counters
+	cols, name := int(p.input.width), string(e)
+	p.layOut(e, cols, l.turnsAhead())
+	p.counters = l.ws.Counters
 	p.input.noteAlignment()
+	if p.jobSize > 1 {
+		name += "_4"
+	}
 
 	types, bytes := typeSet(0), 0
 	for _, m := range p.used() {
 		types |= setOf(m.format)
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := p.divide(l.vectorBlocks(bytes, jobs))
-	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(vectorShared(e, cols), p.router.shared())}
-	launch(l, l.modules.serving(string(e), types), string(e), s, p)
+	blocks := p.divide(l.vectorBlocks(bytes, cmp.Or(likely, jobs), p.work.tokens == 0))
+	if p.cached.transfer != noTransfer {
+		jobs++
+	}
+	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(int(p.jobSize)*vectorShared(e, cols), p.router.shared())}
+	launch(l, l.modules.serving(string(e), types), name, s, p)
+}
+
+// layOut says how the threads of a block share its rows.
+func (p *vectorParams) layOut(e engine, cols, turnsAhead int) {
+	if e == vectorBytes {
+		const lanes, run = 8, 4 // LANES, and the rows of a warp
+		p.teams, p.ahead = run, 2*rowThreads/lanes
+		return
+	}
+	p.units = int32(ceilDiv(cols, 16))
+	p.teamSize = min(p.units, rowThreads)
+	p.teams = rowThreads / p.teamSize
+	p.ahead = p.teams * int32(turnsAhead)
 }

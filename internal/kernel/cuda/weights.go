@@ -33,6 +33,8 @@ func (l *lowering) lowerWeights(i int) bool {
 		l.lowerChain(i)
 	case *kernel.Experts:
 		l.experts(op)
+	case *kernel.CachedExperts:
+		return l.cachedExperts(op)
 	case *kernel.Route:
 		l.route(op)
 	case *kernel.Embed:

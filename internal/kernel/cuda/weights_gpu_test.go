@@ -123,9 +123,10 @@ type layer struct {
 
 // layers returns n layers. Every other one has Q6_K values and down matrices, as Q4_K_M has.
 func (r bench) layers(n, tokens int) []layer {
+	decode := tokens <= 32
 	array := func(width int) device.Ptr { return r.floats(tokens * width) }
 	product := func(w kernel.Matrix, x device.Ptr) *kernel.MatMul {
-		return &kernel.MatMul{W: w, X: x, Out: array(w.Rows), Tokens: tokens, Exact: w.Type == quant.F32}
+		return &kernel.MatMul{W: w, X: x, Out: array(w.Rows), Tokens: tokens, Exact: w.Type == quant.F32, Decode: decode}
 	}
 	addAndNorm := func(x device.Ptr) (*kernel.Binary, *kernel.RMSNorm) {
 		sum := &kernel.Binary{A: array(hidden), B: x, Out: array(hidden), N: tokens * hidden}
@@ -139,7 +140,7 @@ func (r bench) layers(n, tokens int) []layer {
 	for i := range layers {
 		finer := [2]quant.Type{quant.Q4_K, quant.Q6_K}[i%2]
 		ffn, slots := r.experts(finer, min(experts, topK*tokens*tokens))
-		hits := kernel.Experts{FFN: ffn, X: array(hidden), Out: array(topK * hidden), Tokens: tokens, TopK: topK}
+		hits := kernel.Experts{FFN: ffn, X: array(hidden), Out: array(topK * hidden), Tokens: tokens, TopK: topK, Decode: decode}
 		hits.Groups, hits.Pairs = r.Groups(slots, tokens, topK)
 		misses := hits
 		hits.Groups, misses.Groups = hits.Groups[:len(hits.Groups)-1], hits.Groups[len(hits.Groups)-1:]
@@ -160,8 +161,8 @@ func (r bench) layers(n, tokens int) []layer {
 			hits: []kernel.Op{&hits}, misses: []kernel.Op{&misses}, qkv: []kernel.Op{combine, sum, norm, q, k, v},
 			out: []kernel.Op{out}, route: []kernel.Op{sum2, norm2, logits, route},
 		}
-		if tokens <= 8 {
-			layers[i].attention = rotatedAttention(r.Rig, kernel.Attention{Past: 99, Tokens: tokens, Heads: heads, KVHeads: kvHeads, HeadDim: headDim})
+		if decode {
+			layers[i].attention = rotatedAttention(r.Rig, kernel.Attention{Heads: heads, KVHeads: kvHeads, HeadDim: headDim, Decode: true}, decoding(tokens, 99)...)
 		}
 	}
 	return layers
@@ -190,7 +191,7 @@ func BenchmarkLayer(b *testing.B) {
 		{"out", func(l layer) []kernel.Op { return l.out }},
 		{"route", func(l layer) []kernel.Op { return l.route }},
 	}
-	for _, size := range [][2]int{{1, 24}, {2, 8}, {8, 4}, {9, 4}, {512, 2}, {4096, 2}} {
+	for _, size := range [][2]int{{1, 24}, {2, 8}, {8, 4}, {16, 4}, {512, 2}, {4096, 2}} {
 		b.Run(fmt.Sprint(size[0]), func(b *testing.B) {
 			r := newBench(b, dev, backend)
 			layers := r.layers(size[1], size[0])
@@ -217,7 +218,7 @@ func BenchmarkTypes(b *testing.B) {
 			x, out := r.floats(tokens*hidden), r.floats(tokens*rows)
 			var lists [][]kernel.Op
 			for _, w := range r.matrices(t, rows, hidden, 4) {
-				lists = append(lists, []kernel.Op{&kernel.MatMul{W: w, X: x, Out: out, Tokens: tokens}})
+				lists = append(lists, []kernel.Op{&kernel.MatMul{W: w, X: x, Out: out, Tokens: tokens, Decode: tokens == 1}})
 			}
 			return r.time(lists...)
 		}

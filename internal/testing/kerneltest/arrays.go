@@ -10,15 +10,15 @@ import (
 	"github.com/sluice/sluice/internal/kernel"
 )
 
-type element interface {
-	byte | uint16 | int32 | float32
+// cast returns the same memory as a slice of another type. Neither type holds Go pointers.
+func cast[To, From any](s []From) []To {
+	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*sizeOf[From]()/sizeOf[To]())
 }
 
-// cast returns the same memory as a slice of another type.
-func cast[To, From element](s []From) []To {
-	n := len(s) * int(unsafe.Sizeof(From(0))) / int(unsafe.Sizeof(To(0)))
-	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(s))), n)
-}
+func sizeOf[T any]() int { return int(unsafe.Sizeof(*new(T))) }
+
+// download returns the n elements at p.
+func download[T any](r *Rig, p device.Ptr, n int) []T { return cast[T](r.read(p, n*sizeOf[T]())) }
 
 func widen(halves []uint16) []float32 {
 	return generate(len(halves), func(i int) float32 { return quant.FromHalf(halves[i]) })
@@ -33,6 +33,13 @@ func (r *Rig) input(data []byte, skew int) device.Ptr {
 
 // Bytes uploads data to an aligned address.
 func (r *Rig) Bytes(data []byte) device.Ptr { return r.input(data, 0) }
+
+// variable is Bytes for data that operations may change.
+func (r *Rig) variable(data []byte) device.Ptr {
+	p := r.alloc(len(data), 0).ptr
+	r.write(p, data)
+	return p
+}
 
 // Floats uploads values.
 func (r *Rig) Floats(values []float32) device.Ptr { return r.input(cast[byte](values), r.skew) }
@@ -55,22 +62,6 @@ func (r *Rig) Matrix(t quant.Type, rows, cols int) kernel.Matrix {
 
 // Output returns room for n values, poisoned.
 func (r *Rig) Output(n int) device.Ptr { return r.output(1, n, exactly) }
-
-// Cache returns one half of a KV cache in the device's format: past random rows, then garbage.
-func (r *Rig) Cache(past, tokens, width int) device.Ptr {
-	// Drawing from a pool is several times faster, which a long past needs.
-	pool := generate(1024, func(int) uint16 { return quant.ToHalf(float32(r.rng.NormFloat64())) })
-	halves := generate(past*width, func(int) uint16 { return pool[r.rng.IntN(len(pool))] })
-	size := kernel.CacheBytes(r.dev.Info().Kind)
-	b := r.alloc((past+tokens)*width*size, 0)
-	b.result = &result{width: width, half: size == 2, tolerance: cached}
-	if b.result.half {
-		r.write(b.ptr, cast[byte](halves))
-	} else {
-		r.write(b.ptr, cast[byte](widen(halves)))
-	}
-	return b.ptr
-}
 
 // Frequencies uploads the frequencies of a rotary embedding over dims values.
 func (r *Rig) Frequencies(dims int) device.Ptr {

@@ -43,6 +43,7 @@ func (t tolerance) withGaps() tolerance { t.gaps = true; return t }
 // A result is an array that operations have written, as rows of width values.
 type result struct {
 	tolerance
+	name   string
 	width  int
 	half   bool // it is stored as float16
 	values []float32
@@ -109,7 +110,9 @@ func (r result) mismatch(i int, got float32) error {
 
 func isPoison(v float32) bool { return math.Float32bits(v) == poisonBits }
 
-func isGap(v float32) bool { return isPoison(v) || math.IsNaN(float64(v)) }
+func isNaN(v float32) bool { return math.IsNaN(float64(v)) }
+
+func isGap(v float32) bool { return isPoison(v) || isNaN(v) }
 
 func rootMeanSquare(row []float32) float64 {
 	var squares float64

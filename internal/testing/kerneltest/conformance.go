@@ -15,8 +15,8 @@ import (
 )
 
 // Conformance checks every operation of backend on dev. Subtests are named after the operations,
-// with Layer and Waves for the rules of invariance. Under -short only the essential cases run,
-// which are small and still reach every kernel.
+// with Layer, Waves and Invariance for what must not change a bit. Under -short only the essential
+// cases run, which are small and still reach every kernel.
 //
 // The cases run in parallel, each on its own stream, and after Conformance has returned: close dev
 // with t.Cleanup. A fault fails every case that follows it, so look for one with -parallel 1.
@@ -29,13 +29,13 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		cases func(suite)
 	}{
 		{"Embed", embed}, {"MatMul", matMul}, {"RMSNorm", rmsNorm}, {"Binary", binary},
-		{"Scale", scale}, {"Activate", activate},
-		{"Route", route}, {"Experts", experts}, {"Combine", combine},
+		{"Scale", scale}, {"Activate", activate}, {"TopK", topK},
+		{"Route", route}, {"Experts", experts}, {"CachedExperts", cachedExperts}, {"Combine", combine},
 		{"Rope", rope}, {"Attention", attention}, {"CausalConv", causalConv}, {"DeltaRule", deltaRule},
 		{"MatMulBack", matMulBack}, {"Outer", outer}, {"ActivateBack", activateBack},
 		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
 		{"RouteBack", routeBack},
-		{"Layer", layers}, {"Waves", waves},
+		{"Layer", layers}, {"Waves", waves}, {"Invariance", invariance},
 	} {
 		t.Run(group.name, func(t *testing.T) { group.cases(s.parallel(t)) })
 	}
@@ -99,9 +99,11 @@ func (s suite) compare(how string, agree func(got, want result) error, got, want
 	if len(want) == 0 || len(got) != len(want) {
 		s.t.Fatalf("%s: %d results, want %d and at least one", how, len(got), len(want))
 	}
-	for i := range want {
+	const most = 3 // later results differ because these do
+	for i, failures := 0, 0; i < len(want) && failures < most; i++ {
 		if err := agree(got[i], want[i]); err != nil {
-			s.t.Errorf("%s: result %d: %v", how, i, err)
+			failures++
+			s.t.Errorf("%s: result %d, %s: %v", how, i, want[i].name, err)
 		}
 	}
 }
@@ -113,6 +115,14 @@ func shape(first int, rest ...int) string {
 		name += fmt.Sprint("x", n)
 	}
 	return name
+}
+
+// mode names a case by the kernels that it asks for.
+func mode(decode bool) string {
+	if decode {
+		return "decode"
+	}
+	return "prompt"
 }
 
 // flag adds an option to the name of a case that has it.

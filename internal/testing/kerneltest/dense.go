@@ -53,25 +53,30 @@ func embed(s suite) {
 }
 
 type productCase struct {
-	t                  quant.Type
-	tokens, rows, cols int
-	bias, exact        bool
-	large              bool // the activations are past the range of float16
+	t                   quant.Type
+	tokens, rows, cols  int
+	bias, exact, decode bool
+	large               bool // the activations are past the range of float16
+}
+
+func (c productCase) String() string {
+	return fmt.Sprint(mode(c.decode), "/", c.t, "/", shape(c.tokens, c.rows, c.cols), flag(c.bias, "bias"), flag(c.exact, "exact"), flag(c.large, "large"))
+}
+
+func (c productCase) op(r *Rig) *kernel.MatMul {
+	x := r.normals(c.tokens*c.cols, unitInput(c.cols))
+	if c.large {
+		magnify(x, c.cols)
+	}
+	return &kernel.MatMul{
+		W: r.Matrix(c.t, c.rows, c.cols), Bias: r.optional(c.bias, c.rows, 1), X: r.Floats(x),
+		Out:    r.output(c.tokens, c.rows, productTolerance(c.exact, c.t).above(1)),
+		Tokens: c.tokens, Exact: c.exact, Decode: c.decode,
+	}
 }
 
 func (c productCase) check(s suite, rank rank) {
-	name := fmt.Sprint(c.t, "/", shape(c.tokens, c.rows, c.cols), flag(c.bias, "bias"), flag(c.exact, "exact"), flag(c.large, "large"))
-	s.check(rank, name, func(r *Rig) {
-		x := r.normals(c.tokens*c.cols, unitInput(c.cols))
-		if c.large {
-			magnify(x, c.cols)
-		}
-		r.Run(&kernel.MatMul{
-			W: r.Matrix(c.t, c.rows, c.cols), Bias: r.optional(c.bias, c.rows, 1), X: r.Floats(x),
-			Out:    r.output(c.tokens, c.rows, productTolerance(c.exact, c.t).above(1)),
-			Tokens: c.tokens, Exact: c.exact,
-		})
-	})
+	s.check(rank, c.String(), func(r *Rig) { r.Run(c.op(r)) })
 }
 
 // magnify makes every third row huge and the row after it zero, so that neither one scale for all
@@ -84,26 +89,40 @@ func magnify(x []float32, cols int) {
 
 func matMul(s suite) {
 	for _, t := range quant.Types() {
-		cols := widths(t)
-		for i, tokens := range []int{1, 2, 7, 33, 200, 3, 8, 9, 130} {
-			for _, exact := range []bool{false, true} {
-				productCase{t: t, tokens: tokens, rows: 37, cols: cols[0], bias: i%2 == 0, exact: exact}.check(s, i < 4)
-			}
-		}
-		for i, c := range cols[1:] {
-			for j, tokens := range []int{1, 7, 33} {
-				productCase{t: t, tokens: tokens, rows: [3]int{130, 1, 64}[(i+j)%3], cols: c, bias: j == 1}.check(s, thorough)
-			}
-			productCase{t: t, tokens: 1 + 32*(i%2), rows: 5, cols: c, exact: true}.check(s, thorough)
-		}
-		for _, tokens := range []int{1, 7, 33} {
-			productCase{t: t, tokens: tokens, rows: 37, cols: cols[0], large: true}.check(s, thorough)
-		}
-		productCase{t: t, tokens: 1, rows: 1030, cols: 256}.check(s, thorough)
+		matMulOf(s, t, true, []int{1, 7, 2, 3, 4, 5, 8, 9, 16, 33})
+		matMulOf(s, t, false, []int{1, 33, 2, 9, 130, 200})
+		productCase{t: t, tokens: 1, rows: 1030, cols: 256, decode: true}.check(s, thorough)
+		productCase{t: t, tokens: 6, rows: 1030, cols: 256, decode: true}.check(s, thorough)
 		productCase{t: t, tokens: 150, rows: 260, cols: 256}.check(s, thorough)
 	}
-	productCase{t: quant.Q4_K, tokens: 1, rows: 4096, cols: 2048}.check(s, thorough)
-	productCase{t: quant.Q6_K, tokens: 2, rows: 64, cols: 28672}.check(s, thorough)
+	productCase{t: quant.Q4_K, tokens: 1, rows: 4096, cols: 2048, decode: true}.check(s, thorough)
+	productCase{t: quant.Q8_0, tokens: 5, rows: 20_001, cols: 64, decode: true, bias: true}.check(s, thorough)
+	// A GPU's shared memory holds four of these rows, or one, or none.
+	for _, cols := range []int{7936, 28672, 65536} {
+		productCase{t: quant.Q6_K, tokens: 5, rows: 9, cols: cols, decode: true}.check(s, thorough)
+		productCase{t: quant.F16, tokens: 2, rows: 9, cols: cols, decode: true}.check(s, thorough)
+	}
+}
+
+// matMulOf checks one type with the given numbers of tokens, of which the first two are essential.
+func matMulOf(s suite, t quant.Type, decode bool, counts []int) {
+	cols := widths(t)
+	for i, tokens := range counts {
+		c := productCase{t: t, tokens: tokens, rows: 37, cols: cols[0], bias: i%2 == 0, decode: decode}
+		c.check(s, i < 2)
+		if c.exact = true; i < 2 || i == len(counts)-1 {
+			c.check(s, i < 2)
+		}
+	}
+	for j, tokens := range counts[:2] {
+		for i, c := range cols[1:] {
+			productCase{t: t, tokens: tokens, rows: [3]int{130, 1, 64}[(i+j)%3], cols: c, bias: j == 1, decode: decode}.check(s, thorough)
+			if i%2 == j {
+				productCase{t: t, tokens: tokens, rows: 5, cols: c, exact: true, decode: decode}.check(s, thorough)
+			}
+		}
+		productCase{t: t, tokens: tokens, rows: 37, cols: cols[0], large: true, decode: decode}.check(s, thorough)
+	}
 }
 
 // rowShapes are the sizes for operations that work row by row. The first three are essential.

@@ -17,10 +17,21 @@ type ExpertShape struct {
 	Activation     kernel.Activation
 }
 
+// String names a case by the shape.
+func (e ExpertShape) String() string {
+	return fmt.Sprint(e.Gate, "+", e.Up, "+", e.Down, "/", shape(e.Hidden, e.Width), ",", activations[e.Activation.Function].name,
+		flag(e.Plain, "plain"), flag(e.Biased, "bias"))
+}
+
 // Experts uploads n random experts, and returns their form and their slots.
 func (r *Rig) Experts(e ExpertShape, n int) (*kernel.FFN, []device.Ptr) {
+	ffn, experts := r.expertBytes(e, n)
+	return ffn, generate(n, func(i int) device.Ptr { return r.Bytes(experts[i]) })
+}
+
+func (r *Rig) expertBytes(e ExpertShape, n int) (*kernel.FFN, [][]byte) {
 	ffn := &kernel.FFN{Gated: !e.Plain, Activation: e.Activation}
-	return ffn, generate(n, func(int) device.Ptr {
+	return ffn, generate(n, func(int) []byte {
 		var slot []byte
 		place := func(data []byte) int {
 			for len(slot)%16 != 0 {
@@ -40,22 +51,31 @@ func (r *Rig) Experts(e ExpertShape, n int) (*kernel.FFN, []device.Ptr) {
 			ffn.Gate = project(e.Gate, e.Width, e.Hidden)
 		}
 		ffn.Up, ffn.Down = project(e.Up, e.Width, e.Hidden), project(e.Down, e.Hidden, e.Width)
-		return r.Bytes(slot)
+		return slot
 	})
 }
 
-// Groups lets each token choose topK distinct experts, the first ones far more often than the last,
-// and returns the groups of those that were chosen, with their pairs.
+// Groups lets each token choose topK experts, and returns the groups of those that were chosen, with
+// their pairs.
 func (r *Rig) Groups(slots []device.Ptr, tokens, topK int) ([]kernel.Group, device.Ptr) {
-	byExpert := make([][]int32, len(slots))
-	for t := range tokens {
-		var chosen []int
-		for len(chosen) < topK {
-			if e := r.rng.IntN(1 + r.rng.IntN(len(slots))); !slices.Contains(chosen, e) {
-				byExpert[e] = append(byExpert[e], int32(t*topK+len(chosen)))
-				chosen = append(chosen, e)
-			}
+	return r.groupsOf(slots, r.choices(tokens, len(slots), topK))
+}
+
+// choices returns topK distinct experts for each token, the first ones far more often than the last.
+func (r *Rig) choices(tokens, experts, topK int) []int32 {
+	var ids []int32
+	for len(ids) < tokens*topK {
+		if e := r.rng.Int32N(1 + r.rng.Int32N(int32(experts))); !slices.Contains(ids[len(ids)/topK*topK:], e) {
+			ids = append(ids, e)
 		}
+	}
+	return ids
+}
+
+func (r *Rig) groupsOf(slots []device.Ptr, ids []int32) ([]kernel.Group, device.Ptr) {
+	byExpert := make([][]int32, len(slots))
+	for pair, e := range ids {
+		byExpert[e] = append(byExpert[e], int32(pair))
 	}
 	var groups []kernel.Group
 	var pairs []int32
@@ -71,12 +91,11 @@ func (r *Rig) Groups(slots []device.Ptr, tokens, topK int) ([]kernel.Group, devi
 type expertsCase struct {
 	ExpertShape
 	tokens, experts, topK int // one expert is a shared one, which has no Pairs
-	exact, large          bool
+	exact, large, decode  bool
 }
 
 func (c expertsCase) String() string {
-	return fmt.Sprint(c.Gate, "+", c.Up, "+", c.Down, "/", shape(c.tokens, c.Hidden, c.Width), ",", c.topK, "of", c.experts,
-		",", activations[c.Activation.Function].name, flag(c.Plain, "plain"), flag(c.Biased, "bias"), flag(c.exact, "exact"), flag(c.large, "large"))
+	return fmt.Sprint(mode(c.decode), "/", c.ExpertShape, ",", shape(c.tokens, c.topK), "of", c.experts, flag(c.exact, "exact"), flag(c.large, "large"))
 }
 
 func (c expertsCase) op(r *Rig) *kernel.Experts {
@@ -89,7 +108,7 @@ func (c expertsCase) op(r *Rig) *kernel.Experts {
 	tol := productTolerance(c.exact, c.Gate, c.Up, c.Down).times(2.5).above(0.5 / float64(unitInput(c.Width)))
 	op := &kernel.Experts{
 		FFN: ffn, Groups: []kernel.Group{{Slot: slots[0], Count: c.tokens}}, X: r.Floats(x),
-		Out: r.output(c.tokens*c.topK, c.Hidden, tol.withGaps()), Tokens: c.tokens, TopK: c.topK, Exact: c.exact,
+		Out: r.output(c.tokens*c.topK, c.Hidden, tol.withGaps()), Tokens: c.tokens, TopK: c.topK, Exact: c.exact, Decode: c.decode,
 	}
 	if c.experts > 1 {
 		op.Groups, op.Pairs = r.Groups(slots, c.tokens, c.topK)
@@ -121,46 +140,58 @@ var mixed = []ExpertShape{
 	{Gate: quant.MXFP4, Up: quant.MXFP4, Down: quant.MXFP4, Hidden: 2880, Width: 96, Biased: true, Activation: activations[kernel.ClampedSwiGLU].Activation},
 }
 
+// A load is a number of tokens, and whether they are being decoded.
+type load struct {
+	tokens int
+	decode bool
+}
+
 func experts(s suite) {
-	for _, t := range quant.Types() {
-		for _, tokens := range []int{1, 7, 33} {
-			for _, exact := range []bool{false, true} {
-				expertsCase{ExpertShape: alike(t), tokens: tokens, experts: 3, topK: 2, exact: exact}.check(s, tokens != 7)
+	for _, n := range []load{{1, true}, {7, true}, {33, true}, {33, false}} {
+		c := expertsCase{tokens: n.tokens, decode: n.decode, experts: 3, topK: 2}
+		rank := rank(n != load{33, true})
+		for _, t := range quant.Types() {
+			c.ExpertShape, c.exact = alike(t), false
+			c.check(s, rank)
+			if c.exact = true; rank == essential {
+				c.check(s, n.tokens != 7)
 			}
+		}
+		c.experts, c.exact = 4, false
+		for _, a := range activations {
+			for _, plain := range []bool{false, true} {
+				c.ExpertShape = ExpertShape{Hidden: 67, Width: 37, Plain: plain, Biased: true, Activation: a.Activation}
+				c.check(s, rank && a.Function == kernel.GELU)
+			}
+		}
+		c.large = true
+		for _, c.ExpertShape = range []ExpertShape{mixed[0], alike(quant.F16), alike(quant.BF16)} {
+			c.check(s, thorough)
 		}
 	}
 	for i, e := range mixed {
-		for _, tokens := range []int{1, 2, 3, 8, 9, 33, 200} {
-			expertsCase{ExpertShape: e, tokens: tokens, experts: 6, topK: 2}.check(s, i == 2 && tokens%8 == 1)
+		for _, n := range []load{{1, true}, {2, true}, {3, true}, {9, true}, {33, true}, {1, false}, {9, false}, {200, false}} {
+			expertsCase{ExpertShape: e, tokens: n.tokens, decode: n.decode, experts: 6, topK: 2}.check(s, i == 2 && n.tokens%8 == 1)
 		}
-		for _, tokens := range []int{1, 7, 130} {
-			expertsCase{ExpertShape: e, tokens: tokens, experts: 1, topK: 1}.check(s, thorough)
-		}
-	}
-	for _, tokens := range []int{1, 7, 33} {
-		for _, a := range activations {
-			for _, plain := range []bool{false, true} {
-				e := ExpertShape{Hidden: 67, Width: 37, Plain: plain, Biased: true, Activation: a.Activation}
-				expertsCase{ExpertShape: e, tokens: tokens, experts: 4, topK: 2}.check(s, a.Function == kernel.GELU)
-			}
-		}
-		for _, e := range []ExpertShape{mixed[0], alike(quant.F16), alike(quant.BF16)} {
-			expertsCase{ExpertShape: e, tokens: tokens, experts: 4, topK: 2, large: true}.check(s, thorough)
+		for _, n := range []load{{1, true}, {7, true}, {130, false}} {
+			expertsCase{ExpertShape: e, tokens: n.tokens, decode: n.decode, experts: 1, topK: 1}.check(s, thorough)
 		}
 	}
-	for _, tokens := range []int{1, 200} {
-		expertsCase{ExpertShape: alike(quant.Q8_0), tokens: tokens, experts: 512, topK: 10}.check(s, thorough)
+	for _, n := range []load{{1, true}, {33, true}, {200, false}} {
+		expertsCase{ExpertShape: alike(quant.Q8_0), tokens: n.tokens, decode: n.decode, experts: 512, topK: 10}.check(s, thorough)
 	}
-	expertsCase{ExpertShape: alike(quant.Q4_0), tokens: 2, experts: 100, topK: kernel.MaxTopK}.check(s, thorough)
-	expertsCase{ExpertShape: ExpertShape{Hidden: 3, Width: 1}, tokens: 7, experts: 2, topK: 1}.check(s, thorough)
+	for _, decode := range []bool{false, true} {
+		expertsCase{ExpertShape: alike(quant.Q4_0), tokens: 2, decode: decode, experts: 100, topK: kernel.MaxTopK}.check(s, thorough)
+		expertsCase{ExpertShape: ExpertShape{Hidden: 3, Width: 1}, tokens: 7, decode: decode, experts: 2, topK: 1}.check(s, thorough)
+	}
 }
 
 // waves requires the same bits however the groups are split and ordered.
 func waves(s suite) {
 	for i, e := range mixed[:3] {
-		for _, tokens := range []int{1, 2, 7, 33, 200} {
-			c := expertsCase{ExpertShape: e, tokens: tokens, experts: 12, topK: 4, exact: i == 1 && tokens < 200}
-			s.run(i == 2 && tokens == 7, c.String(), func(s suite) {
+		for _, n := range []load{{1, true}, {2, true}, {7, true}, {33, true}, {7, false}, {33, false}, {200, false}} {
+			c := expertsCase{ExpertShape: e, tokens: n.tokens, decode: n.decode, experts: 12, topK: 4, exact: i == 1 && n.tokens < 200}
+			s.run(i == 2 && n.tokens == 7, c.String(), func(s suite) {
 				whole := s.results(0, func(r *Rig) { r.Run(c.op(r)) })
 				for _, size := range []int{1, 3, 12} {
 					split := s.results(0, func(r *Rig) { r.Run(inWaves(r, c.op(r), size)...) })

@@ -39,15 +39,22 @@ var decoders = []decoder{
 // A list is the operations of a layer, each of which writes arrays of its own.
 type list struct {
 	decoder
-	r      *Rig
-	tokens int
-	ops    []kernel.Op
-	sizes  map[device.Ptr]int // of the arrays that ops write
+	r *Rig
+	load
+	sequences []Sequence
+	ops       []kernel.Op
+	sizes     map[device.Ptr]int // of the arrays that ops write
 }
 
-func (d decoder) list(r *Rig, tokens int) *list {
-	l := &list{decoder: d, r: r, tokens: tokens, sizes: map[device.Ptr]int{}}
-	x := r.Normal(tokens*decoderHidden, 1)
+// list returns the layer for decoded tokens with pasts of their own, or for two prompts.
+func (d decoder) list(r *Rig, n load) *list {
+	l := &list{decoder: d, r: r, load: n, sizes: map[device.Ptr]int{}}
+	if n.decode {
+		l.sequences = Decoding(generate(n.tokens, func(i int) int { return (d.past + 157*i) % 450 })...)
+	} else {
+		l.sequences = []Sequence{{Past: d.past, Rows: n.tokens - n.tokens/3}, {Rows: n.tokens / 3}}
+	}
+	x := r.Normal(n.tokens*decoderHidden, 1)
 	x = l.add(x, l.attend(l.normalise(x, decoderHidden, decoderHidden)))
 	x = l.add(x, l.mix(l.normalise(x, decoderHidden, decoderHidden)))
 	l.project(l.normalise(x, decoderHidden, decoderHidden), l.weights, 37, decoderHidden)
@@ -74,7 +81,7 @@ func (l *list) normalise(x device.Ptr, width, run int) device.Ptr {
 }
 
 func (l *list) project(x device.Ptr, t quant.Type, rows, cols int) device.Ptr {
-	op := &kernel.MatMul{W: l.r.Matrix(t, rows, cols), Bias: l.r.optional(l.biased, rows, 1), X: x, Out: l.out(rows), Tokens: l.tokens, Exact: l.exact}
+	op := &kernel.MatMul{W: l.r.Matrix(t, rows, cols), Bias: l.r.optional(l.biased, rows, 1), X: x, Out: l.out(rows), Tokens: l.tokens, Exact: l.exact, Decode: l.decode}
 	l.ops = append(l.ops, op)
 	return op.Out
 }
@@ -88,7 +95,7 @@ func (l *list) rotate(x device.Ptr, heads int) device.Ptr {
 	}
 	op := &kernel.Rope{
 		X: x, Out: l.out(width), Frequencies: l.r.Frequencies(l.rotated), Tokens: l.tokens, Heads: heads,
-		HeadDim: l.headDim, Dims: l.rotated, Past: l.past, Magnitude: 1.1, Interleaved: l.interleaved,
+		HeadDim: l.headDim, Dims: l.rotated, Positions: l.r.Positions(l.sequences...), Magnitude: 1.1, Interleaved: l.interleaved,
 	}
 	l.ops = append(l.ops, op)
 	return op.Out
@@ -96,32 +103,39 @@ func (l *list) rotate(x device.Ptr, heads int) device.Ptr {
 
 func (l *list) attend(x device.Ptr) device.Ptr {
 	width, kvWidth := l.heads*l.headDim, l.kvHeads*l.headDim
-	op := &kernel.Attention{
+	op := l.r.paged(kernel.Attention{
 		Q: l.rotate(x, l.heads), K: l.rotate(x, l.kvHeads), V: l.project(x, quant.Q6_K, kvWidth, decoderHidden),
-		Keys: l.r.Cache(l.past, l.tokens, kvWidth), Values: l.r.Cache(l.past, l.tokens, kvWidth),
-		Sinks: l.r.optional(l.biased, l.heads, 1), Out: l.out(width), Tokens: l.tokens, Past: l.past,
+		Sinks: l.r.optional(l.biased, l.heads, 1), Out: l.out(width), Decode: l.decode,
 		Heads: l.heads, KVHeads: l.kvHeads, HeadDim: l.headDim, Window: l.window, Scale: 0.1,
-	}
+	}, l.sequences)
 	l.ops = append(l.ops, op)
 	return l.project(op.Out, l.weights, decoderHidden, width)
 }
 
-// mix is the MoE block. Its groups are drawn beforehand, as nothing here reads the routing back.
+// mix is the MoE block.
 func (l *list) mix(x device.Ptr) device.Ptr {
 	route := &kernel.Route{
 		Routing: kernel.Routing{Experts: decoderExperts, TopK: decoderTopK, Normalize: true, Scale: 1},
 		Logits:  l.project(x, quant.F32, decoderExperts, decoderHidden), IDs: l.out(decoderTopK), Weights: l.out(decoderTopK), Tokens: l.tokens,
 	}
 	ffn, slots := l.r.Experts(ExpertShape{Gate: l.weights, Up: l.weights, Down: quant.Q8_0, Hidden: decoderHidden, Width: 64, Biased: l.biased}, decoderExperts)
-	routed := &kernel.Experts{FFN: ffn, X: x, Out: l.out(decoderTopK * decoderHidden), Tokens: l.tokens, TopK: decoderTopK, Exact: l.exact}
-	routed.Groups, routed.Pairs = l.r.Groups(slots, l.tokens, decoderTopK)
-	sum := &kernel.Combine{Results: routed.Out, Weights: route.Weights, Out: l.out(decoderHidden), Tokens: l.tokens, TopK: decoderTopK, Width: decoderHidden}
+	sum := &kernel.Combine{Results: l.out(decoderTopK * decoderHidden), Weights: route.Weights, Out: l.out(decoderHidden), Tokens: l.tokens, TopK: decoderTopK, Width: decoderHidden}
 	if l.shared {
 		sum.Shared, sum.SharedGate = l.out(decoderHidden), l.project(x, quant.F32, 1, decoderHidden)
-		l.ops = append(l.ops, &kernel.Experts{FFN: ffn, Groups: []kernel.Group{{Slot: slots[0], Count: l.tokens}}, X: x, Out: sum.Shared, Tokens: l.tokens, TopK: 1})
+		l.ops = append(l.ops, &kernel.Experts{FFN: ffn, Groups: []kernel.Group{{Slot: slots[0], Count: l.tokens}}, X: x, Out: sum.Shared, Tokens: l.tokens, TopK: 1, Decode: l.decode})
 	}
-	l.ops = append(l.ops, route, routed, sum)
+	l.ops = append(l.ops, route, l.routed(ffn, slots, x, route.IDs, sum.Results), sum)
 	return sum.Out
+}
+
+// routed runs the chosen experts. A prompt's are drawn beforehand, as nothing here reads the ids back.
+func (l *list) routed(ffn *kernel.FFN, slots []device.Ptr, x, ids, out device.Ptr) kernel.Op {
+	if l.decode {
+		return &kernel.CachedExperts{FFN: ffn, IDs: ids, Slots: l.r.Bytes(cast[byte](slots)), X: x, Out: out, Tokens: l.tokens, TopK: decoderTopK, Exact: l.exact}
+	}
+	op := &kernel.Experts{FFN: ffn, X: x, Out: out, Tokens: l.tokens, TopK: decoderTopK, Exact: l.exact}
+	op.Groups, op.Pairs = l.r.Groups(slots, l.tokens, decoderTopK)
+	return op
 }
 
 // arrays returns op's fields that point to arrays written by the list.
@@ -195,21 +209,24 @@ func (l *list) runEach() {
 // layers requires that a list gives the same bits as its operations do one by one.
 func layers(s suite) {
 	for i, d := range decoders {
-		for _, tokens := range []int{1, 2, 33} {
-			s.run(i < 2 && tokens == 1, fmt.Sprint(d.name, "/", tokens), func(s suite) { checkLayer(s, d, tokens) })
+		for _, n := range []load{{1, true}, {6, true}, {33, false}} {
+			s.run(rank(i < 2 && n.decode), fmt.Sprint(mode(n.decode), "/", d.name, "/", n.tokens), func(s suite) { checkLayer(s, d, n) })
 		}
 	}
 }
 
-func checkLayer(s suite, d decoder, tokens int) {
+func checkLayer(s suite, d decoder, n load) {
 	play := func(skew int, run func(*list)) []result {
-		return s.results(skew, func(r *Rig) { run(d.list(r, tokens)) })
+		return s.results(skew, func(r *Rig) { run(d.list(r, n)) })
 	}
 	alone := play(0, (*list).runEach)
 	for i, result := range alone {
-		if slices.ContainsFunc(result.values, isGap) {
-			s.t.Errorf("result %d has values that are unwritten or NaN", i)
+		if !result.gaps && slices.ContainsFunc(result.values, isGap) {
+			s.t.Errorf("result %d, %s, has values that are unwritten or NaN", i, result.name)
 		}
+	}
+	if n.decode {
+		s.compare("as a graph", identical, play(0, func(l *list) { l.r.replay(l.ops...) }), alone)
 	}
 	for i, order := range []func(*list){
 		func(*list) {},
@@ -218,7 +235,7 @@ func checkLayer(s suite, d decoder, tokens int) {
 	} {
 		together := play(4*(i%2), func(l *list) { order(l); l.r.Run(l.ops...) })
 		s.compare(fmt.Sprint("as one list, in order ", i), identical, together, alone)
-		if tokens == 1 {
+		if n.decode {
 			apart := play(0, func(l *list) { order(l); l.recycle(); l.runEach() })
 			together = play(0, func(l *list) { order(l); l.recycle(); l.r.Run(l.ops...) })
 			s.compare(fmt.Sprint("with arrays reused, in order ", i), identical, together, apart)

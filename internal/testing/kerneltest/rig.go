@@ -2,7 +2,9 @@ package kerneltest
 
 import (
 	"bytes"
+	"cmp"
 	"math/rand/v2"
+	"reflect"
 	"testing"
 
 	"github.com/sluice/sluice/device"
@@ -34,6 +36,9 @@ type Rig struct {
 	skew     int // how far past an aligned address arrays of float32 and int32 start
 	buffers  []*buffer
 	counters device.Ptr
+
+	pins  []device.Pinned
+	spare device.Pinned // what is left of the last of them
 }
 
 // A buffer is an allocation that holds one array between two canaries.
@@ -62,6 +67,9 @@ func NewRig(tb testing.TB, dev device.Device, backend kernel.Backend) *Rig {
 func (r *Rig) release() {
 	_ = r.stream.Close()
 	_ = r.dev.FreePinned(r.staging)
+	for _, p := range r.pins {
+		_ = r.dev.FreePinned(p)
+	}
 	for _, b := range r.buffers {
 		_ = r.dev.Free(b.base)
 	}
@@ -90,6 +98,21 @@ func (r *Rig) alloc(size, skew int) *buffer {
 	return b
 }
 
+// pinned returns n bytes of garbage in pinned memory, which is too slow to allocate in small amounts.
+func (r *Rig) pinned(n int) device.Pinned {
+	size := n - n%device.Alignment + device.Alignment
+	if len(r.spare.Bytes) < size {
+		var err error
+		r.spare, err = r.dev.AllocPinned(max(size, stagingBytes))
+		r.must(err)
+		r.pins = append(r.pins, r.spare)
+	}
+	p := device.Pinned{Bytes: r.spare.Bytes[:n], Ptr: r.spare.Ptr}
+	r.spare = device.Pinned{Bytes: r.spare.Bytes[size:], Ptr: r.spare.Ptr.Add(size)}
+	copy(p.Bytes, bytes.Repeat([]byte{garbage}, n))
+	return p
+}
+
 func (r *Rig) write(p device.Ptr, data []byte) {
 	for len(data) > 0 {
 		n := copy(r.staging.Bytes, data)
@@ -111,7 +134,7 @@ func (r *Rig) read(p device.Ptr, size int) []byte {
 }
 
 // Read returns the n values at p.
-func (r *Rig) Read(p device.Ptr, n int) []float32 { return cast[float32](r.read(p, 4*n)) }
+func (r *Rig) Read(p device.Ptr, n int) []float32 { return download[float32](r, p, n) }
 
 // Lower returns the launches for ops, with a fresh scratch of just the size that they ask for.
 func (r *Rig) Lower(ops ...kernel.Op) []device.Kernel {
@@ -122,21 +145,51 @@ func (r *Rig) Lower(ops ...kernel.Op) []device.Kernel {
 	}
 	launches, err := r.backend.Lower(nil, ops, ws)
 	r.must(err)
+	for _, op := range ops {
+		value := reflect.ValueOf(op).Elem()
+		for field, v := range value.Fields() {
+			if p, ok := v.Interface().(device.Ptr); ok {
+				r.name(p, value.Type().Name()+"."+field.Name)
+			}
+		}
+	}
 	return launches
+}
+
+// name says what failures call the result at p, if there is one and it has no name yet.
+func (r *Rig) name(p device.Ptr, name string) {
+	for _, b := range r.buffers {
+		if b.ptr == p && b.result != nil {
+			b.result.name = cmp.Or(b.result.name, name)
+		}
+	}
 }
 
 // Run runs ops as one list, and waits for them.
 func (r *Rig) Run(ops ...kernel.Op) {
 	r.tb.Helper()
-	r.must(r.stream.Launch(r.Lower(ops...)...))
-	r.must(r.stream.Sync())
+	r.launch(r.Lower(ops...))
+}
+
+// replay is Run through a graph.
+func (r *Rig) replay(ops ...kernel.Op) {
+	r.tb.Helper()
+	g, err := device.Capture(r.stream, r.Lower(ops...))
+	r.must(err)
+	r.must(cmp.Or(g.Launch(r.stream), r.stream.Sync(), g.Close()))
+}
+
+func (r *Rig) launch(launches []device.Kernel) {
+	r.tb.Helper()
+	if err := cmp.Or(r.stream.Launch(launches...), r.stream.Sync()); err != nil {
+		r.tb.Fatalf("in %v: %v", generate(len(launches), func(i int) string { return launches[i].Name }), err)
+	}
 }
 
 // Time runs ops once to warm up and then b.N times, with no wait in between.
 func (r *Rig) Time(b *testing.B, ops ...kernel.Op) {
 	launches := r.Lower(ops...)
-	r.must(r.stream.Launch(launches...))
-	r.must(r.stream.Sync())
+	r.launch(launches)
 	b.ResetTimer()
 	for range b.N {
 		r.must(r.stream.Launch(launches...))

@@ -6,7 +6,10 @@ import (
 	"github.com/sluice/sluice/memory"
 )
 
-// Gradients says where [Run.MoEBack] puts its results.
+// fewPairs is the most for which the kernels that decode are faster than those for prompts.
+const fewPairs = 8
+
+// Gradients says where [MoEBack] puts its results.
 type Gradients struct {
 	X device.Ptr
 	// Choice receives the gradient of the Choice's Logits or Weights, if it has either.
@@ -16,10 +19,11 @@ type Gradients struct {
 // MoEBack propagates grad, the gradient of a layer's output, to its inputs, and to its experts if
 // they are trainable. It recomputes each expert in turn, so its memory does not depend on how many
 // there are.
-func (r *Run) MoEBack(l *Layer, x, grad device.Ptr, tokens int, c Choice, out Gradients) {
+func MoEBack(r *Queue, l *Layer, x, grad device.Ptr, rows Rows, c Choice, out Gradients) {
+	tokens := rows.Len()
 	combine := &kernel.Combine{Out: out.X, Tokens: tokens, TopK: l.Routing.TopK, Width: l.Hidden}
 	if l.shared != nil {
-		combine.Shared = r.sharedBack(l.shared, x, grad, tokens)
+		combine.Shared = sharedBack(r, l.shared, x, grad, rows)
 	}
 	if l.Routing.Experts == 0 {
 		r.Push(combine)
@@ -27,8 +31,11 @@ func (r *Run) MoEBack(l *Layer, x, grad device.Ptr, tokens int, c Choice, out Gr
 	}
 
 	pairs := tokens * l.Routing.TopK
-	s := r.route(l, x, tokens, c)
-	if loan := r.loanOf(l); loan != nil {
+	s := newPass(r, l, x, rows, c)
+	if s.pairs == 0 {
+		s.pairs = r.floats(pairs)
+	}
+	if loan := loanOf(r.Run, l); loan != nil {
 		loan.backward = true
 	}
 	b := backward{run: r, ffn: &l.ffn, topK: l.Routing.TopK, x: x, grad: grad, weights: s.weights}
@@ -38,7 +45,7 @@ func (r *Run) MoEBack(l *Layer, x, grad device.Ptr, tokens int, c Choice, out Gr
 	}
 	ids := r.floats(pairs) // training's transfers reuse the staging memory that they are in
 	r.Copy(ids, s.ids.Ptr, 4*pairs)
-	s.routedBack(&b)
+	b.routed(s)
 	combine.Results = b.xGrads
 	r.Push(combine)
 	if c.IDs != nil {
@@ -55,35 +62,39 @@ func (r *Run) MoEBack(l *Layer, x, grad device.Ptr, tokens int, c Choice, out Gr
 	}
 }
 
-func (s *step) routedBack(b *backward) {
-	r, l := s.run, s.layer
-	chosen := s.await()
+// routed takes the experts that a pass chose through the backward pass.
+func (b *backward) routed(s *pass) {
+	r, l := b.run, s.layer
+	chosen := s.awaitIDs(r.Run)
 	if r.err != nil {
 		return
 	}
-	s.sort(chosen)
+	s.sort(r.Run, chosen)
 	most := 0
 	for _, e := range s.experts {
-		most = max(most, int(s.starts[e+1]-s.starts[e]))
+		_, n := s.pairsOf(e)
+		most = max(most, n)
 	}
 	b.allocate(most)
 	var t *trainer
 	if l.trained != nil {
-		t = s.newTrainer()
+		t = newTrainer(r, s)
 		defer t.close()
 	}
-	s.waves(func(placed []memory.Placed) {
-		for i, g := range s.groups(placed) {
-			b.expert(g.Slot, s.pairs.Add(4*g.First), g.Count)
+	s.waves(r.Run, func(placed []memory.Placed) {
+		for _, e := range placed {
+			first, n := s.pairsOf(e.Expert)
+			b.expert(e.Addr, s.pairs.Add(4*first), n)
 			if t != nil {
-				t.expert(b, placed[i].Expert, g.Count)
+				t.expert(b, e.Expert, n)
 			}
 		}
 	}, nil)
 }
 
 // sharedBack returns the shared expert's part of the input's gradient.
-func (r *Run) sharedBack(s *shared, x, grad device.Ptr, tokens int) device.Ptr {
+func sharedBack(r *Queue, s *shared, x, grad device.Ptr, rows Rows) device.Ptr {
+	tokens := rows.Len()
 	b := backward{run: r, ffn: &s.ffn, topK: 1, x: x, grad: grad}
 	b.allocate(tokens)
 	if s.gate.Data == 0 {
@@ -91,7 +102,7 @@ func (r *Run) sharedBack(s *shared, x, grad device.Ptr, tokens int) device.Ptr {
 		return b.dx
 	}
 	sigmoid := kernel.Activation{Function: kernel.Sigmoid}
-	logits, logitGrads := r.project(s.gate, x, tokens), r.floats(tokens)
+	logits, logitGrads := project(r, s.gate, x, rows), r.floats(tokens)
 	b.weights = r.floats(tokens)
 	r.Push(&kernel.Activate{Activation: sigmoid, Gate: logits, Out: b.weights, N: tokens})
 	b.expert(s.slot, 0, tokens)
@@ -102,7 +113,7 @@ func (r *Run) sharedBack(s *shared, x, grad device.Ptr, tokens int) device.Ptr {
 
 // backward takes one expert after another through a backward pass.
 type backward struct {
-	run  *Run
+	run  *Queue
 	ffn  *kernel.FFN
 	topK int
 
@@ -132,7 +143,7 @@ func (b *backward) expert(slot, index device.Ptr, n int) {
 	r, ffn, width := b.run, b.ffn, b.ffn.Up.Cols
 	forward := func(p kernel.Projection, x, out device.Ptr) {
 		w, bias := p.At(slot)
-		r.Push(&kernel.MatMul{W: w, Bias: bias, X: x, Out: out, Tokens: n, Exact: true})
+		r.Push(&kernel.MatMul{W: w, Bias: bias, X: x, Out: out, Tokens: n, Exact: true, Decode: n <= fewPairs})
 	}
 	back := func(p kernel.Projection, grad, out device.Ptr, accumulate bool) {
 		w, _ := p.At(slot)

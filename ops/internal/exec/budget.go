@@ -78,14 +78,18 @@ func (c *Core) plan(d demand, reserved int) (Plan, error) {
 	if p.ArenaBytes, err = c.arenaBytes(d, reserved); err != nil {
 		return p, err
 	}
-	switch {
-	case c.info.Integrated || p.ArenaBytes == d.total: // nothing would ever come from the host tier
-	case c.cfg.Host.Set:
-		p.HostBytes = c.cfg.Host.of(d.total)
-	default:
-		p.HostBytes, err = automaticHostBytes(d.total)
-	}
+	p.HostBytes, err = c.hostBytes(d, p.ArenaBytes)
 	return p, err
+}
+
+func (c *Core) hostBytes(d demand, arena int) (int, error) {
+	switch {
+	case c.info.Integrated || arena == d.total: // nothing would ever come from the host tier
+		return 0, nil
+	case c.cfg.Host.Set:
+		return c.cfg.Host.of(d.total), nil
+	}
+	return automaticHostBytes(d.total)
 }
 
 func (c *Core) arenaBytes(d demand, reserved int) (int, error) {

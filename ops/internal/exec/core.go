@@ -1,9 +1,11 @@
 // Package exec runs layers on a device. It joins memory, streams and kernels, and knows nothing of
 // Gorgonia.
 //
-// A [Core] is the state that goroutines share. Each of them does its work in a [Run], which lists
-// kernels for one stream and launches them in batches, so that a backend can fuse them. A [Buffer]
-// holds a value, a [Weight] a dense matrix, and a [Layer] stands for experts that come and go.
+// A [Core] is the state that goroutines share. Each of them does its work in a [Run], on one stream. A
+// [Buffer] holds a value, a [Weight] a dense matrix, and a [Layer] stands for experts that come and go.
+//
+// A graph's ops describe their work to a [List]. For a prompt that is a [Queue], which launches it a
+// stretch at a time. For decoding, [Replay] makes a plan of it once, and replays that at every step.
 package exec
 
 import (
@@ -11,7 +13,6 @@ import (
 	"context"
 	"log/slog"
 	"sync"
-	"sync/atomic"
 
 	"github.com/pkg/errors"
 
@@ -35,28 +36,27 @@ type Config struct {
 	Recorder     *Recorder // optional
 	Exact        bool
 	NoRelocation bool
-	ShareMisses  bool
+	Sharing      Sharing
+	Threads      int // that compute misses on the CPU; zero for most
 }
 
 // A Core holds a device's weights, pools and expert cache. It is safe for concurrent use.
 type Core struct {
-	cfg     Config
-	dev     device.Device
-	info    device.Info
-	backend kernel.Backend
-	ledger  *memory.Ledger
-	heap    *memory.Heap
-	pinned  *memory.Heap
-	experts experts
-	sharer  *sharer      // optional
-	staged  atomic.Int64 // bytes of pinned memory in desks
+	cfg       Config
+	dev       device.Device
+	info      device.Info
+	backend   kernel.Backend
+	ledger    *memory.Ledger
+	heap      *memory.Heap
+	pinned    *memory.Heap
+	experts   experts
+	sharer    *sharer // optional
+	resources resourcePool
 
 	active    sync.WaitGroup // counts runs; Add is called under mu
 	mu        sync.Mutex
 	closed    bool
 	lanes     map[device.Stream]*memory.WorkspacePool
-	desks     []*desk // all of them
-	idle      []*desk
 	parked    device.Stream
 	parkedFor streams.Hints
 	checkers  map[any]*checker
@@ -80,10 +80,8 @@ func New(cfg Config) *Core {
 	}
 	c.heap = memory.NewHeap(dev, memory.HeapConfig{Ledger: c.ledger, NoRelocation: cfg.NoRelocation, Reclaim: c.trim})
 	c.pinned = memory.NewHeap(dev, memory.HeapConfig{Pinned: true, NoRelocation: cfg.NoRelocation})
-	c.experts.core = c
-	if cfg.ShareMisses && !c.info.Integrated {
-		c.sharer = newSharer()
-	}
+	c.experts.core, c.resources.core = c, c
+	c.sharer = newSharer(c)
 	return c
 }
 
@@ -103,11 +101,12 @@ func (c *Core) enter() error {
 
 // Do calls f in a run of its own, and returns once the run's work is done. A panic in f,
 // which calls the user's sources, is the run's error.
-func (c *Core) Do(ctx context.Context, f func(*Run)) (err error) {
-	r, err := c.Begin(ctx, streams.Hints{})
+func (c *Core) Do(ctx context.Context, f func(*Queue)) (err error) {
+	run, err := c.Begin(ctx, streams.Hints{})
 	if err != nil {
 		return err
 	}
+	r := NewQueue(run)
 	defer func() {
 		if p := recover(); p != nil {
 			r.Fail(errors.Errorf("panic: %v", p))
@@ -165,14 +164,14 @@ func (c *Core) workspaces() []*memory.WorkspacePool {
 	return pools
 }
 
-// trim returns idle scratch memory to the device.
+// trim returns idle scratch memory to the device, and that of idle plans.
 func (c *Core) trim() error {
 	for _, pool := range c.workspaces() {
 		if _, err := pool.Trim(); err != nil {
 			return err
 		}
 	}
-	return nil
+	return c.resources.each(func(r *resources) error { return r.plans.free() })
 }
 
 // reclaim also returns the heap's empty pages, for scratch memory that was refused.
@@ -182,8 +181,8 @@ func (c *Core) reclaim() error {
 }
 
 // Cleanup returns idle memory to the device, and reports how many bytes it moved to do so.
-func (r *Run) Cleanup() int {
-	if r.Flush(); !r.ok(r.core.trim()) {
+func Cleanup(r *Run) int {
+	if !r.ok(cmp.Or(r.plans.free(), r.core.trim())) {
 		return 0
 	}
 	total := 0
@@ -191,6 +190,9 @@ func (r *Run) Cleanup() int {
 		moved, err := heap.Cleanup(r.stream)
 		r.Fail(err)
 		total += moved
+	}
+	if r.err == nil {
+		r.Fail(r.core.experts.regrow(r.ctx))
 	}
 	return total
 }
@@ -211,9 +213,8 @@ func (c *Core) Close() error {
 	for _, pool := range c.workspaces() {
 		err = cmp.Or(err, pool.Close())
 	}
-	for _, d := range c.desks {
-		err = cmp.Or(err, d.staging.Close(), d.host.close())
-	}
-	c.sharer.close()
+	err = cmp.Or(err, c.sharer.close(), c.resources.each(func(r *resources) error {
+		return cmp.Or(r.plans.free(), r.plans.pinned.close(), r.staging.close())
+	}))
 	return cmp.Or(err, c.heap.Close(), c.pinned.Close(), c.cfg.Recorder.close())
 }

@@ -26,11 +26,13 @@ type experts struct {
 	types  []quant.Type // of every weight loaded
 
 	// mu is read-locked for as long as a lease is held, and write-locked to replace the arena.
-	mu     sync.RWMutex
-	cutFor int // how many of layers the arena serves
-	copier device.Stream
-	arena  *memory.DeviceArena
-	cache  *memory.ExpertCache
+	mu        sync.RWMutex
+	cutFor    int // how many of layers the arena serves
+	copier    device.Stream
+	arena     *memory.DeviceArena
+	cache     *memory.ExpertCache
+	directory *directory
+	shrunkTo  int // the size of an automatic arena that has given up room; otherwise zero
 
 	gauge gauge
 }
@@ -73,7 +75,7 @@ func (e *experts) open(ctx context.Context, l *Layer) (*memory.ExpertCache, erro
 }
 
 // Prepare cuts the arena for the layers loaded so far, unless that has been done, and fills its empty slots.
-func (r *Run) Prepare(progress func(done, total int)) {
+func Prepare(r *Run, progress func(done, total int)) {
 	r.Fail(r.core.experts.prepare(r.ctx, true, progress))
 }
 
@@ -126,7 +128,7 @@ func (e *experts) cut(layers []*Layer) error {
 		cached[i] = l.cached
 		d.add(l.cached.Experts, l.cached.Slot.Size(), l.Routing.TopK, l.Hidden)
 	}
-	plan, err := c.plan(d, int(e.reserved.Load()))
+	plan, err := e.plan(d)
 	if err != nil {
 		return err
 	}
@@ -140,7 +142,7 @@ func (e *experts) cut(layers []*Layer) error {
 	if e.arena, e.cache, err = memory.NewDeviceArena(c.dev, plan.ArenaBytes, cached, c.cfg.RingSlots, opts...); err != nil {
 		return errors.Wrapf(err, "making an expert arena of %s", size(plan.ArenaBytes))
 	}
-	e.cutFor = len(layers)
+	e.cutFor, e.directory = len(layers), newDirectory(c, e.cache, layers)
 	e.gauge.watch(e.cache, e.arena.Bytes())
 	c.cfg.Logger.Info("cut the expert arena", "layers", len(layers), "slots", e.arena.Slots(),
 		"arena_bytes", e.arena.Bytes(), "expert_bytes", plan.ExpertBytes, "host_bytes", plan.HostBytes)
@@ -148,13 +150,13 @@ func (e *experts) cut(layers []*Layer) error {
 }
 
 func (e *experts) free() error {
-	arena := e.arena
+	arena, directory := e.arena, e.directory
 	if arena == nil {
 		return nil
 	}
 	e.gauge.watch(nil, 0)
-	e.arena, e.cache, e.cutFor = nil, nil, 0
-	return arena.Free()
+	e.arena, e.cache, e.directory, e.cutFor = nil, nil, nil, 0
+	return cmp.Or(arena.Free(), directory.tables.Free())
 }
 
 func (e *experts) close() error {

@@ -19,6 +19,7 @@ type Layer struct {
 
 	index         int // among the cache's layers
 	ffn           kernel.FFN
+	exact         bool
 	cached        memory.Layer
 	checked       *checker            // optional
 	trained       moe.TrainableSource // optional
@@ -33,18 +34,18 @@ type shared struct {
 	gate Weight // optional
 }
 
-// NewLayer loads the dense parts of a valid layer. If the run succeeds, the layer can be used.
-func (r *Run) NewLayer(m moe.Layer) *Layer {
-	l := &Layer{Hidden: m.Hidden}
+// LoadLayer loads the dense parts of a valid layer. If the run succeeds, the layer can be used.
+func LoadLayer(r *Run, m moe.Layer) *Layer {
+	l := &Layer{Hidden: m.Hidden, exact: r.core.cfg.Exact}
 	if m.Shared != nil {
-		l.shared = r.newShared(m.Shared, m.Hidden)
+		l.shared = loadShared(r, m.Shared, m.Hidden)
 	}
 	if m.Experts == 0 {
 		return l
 	}
 	l.Routing = routing(m)
 	l.cached = cacheLayer(m)
-	l.ffn = r.newFFN(m.FFN, m.Hidden, l.cached.Slot)
+	l.ffn = newFFN(r, m.FFN, m.Hidden, l.cached.Slot)
 	if source, ok := m.Source.(moe.CheckedSource); ok {
 		l.checked = r.core.checkerOf(source)
 	}
@@ -53,9 +54,9 @@ func (r *Run) NewLayer(m moe.Layer) *Layer {
 		r.Fail(errors.New("trainable experts must be float32"))
 	}
 	if m.Router.Weight.Data != nil {
-		l.router = r.NewWeight(m.Router.Weight, m.Router.Bias)
+		l.router = LoadWeight(r, m.Router.Weight, m.Router.Bias)
 	}
-	l.selectionBias = r.keepFloats(m.Router.SelectionBias)
+	l.selectionBias = keepFloats(r, m.Router.SelectionBias)
 	r.Fail(r.core.cfg.Recorder.accepts(l))
 	r.AtEnd(func(ok bool) {
 		if ok {
@@ -65,19 +66,22 @@ func (r *Run) NewLayer(m moe.Layer) *Layer {
 	return l
 }
 
+// Index returns how many layers the Core loaded before this one.
+func (l *Layer) Index() int { return l.index }
+
 // HasRouter reports whether the layer can route by itself.
 func (l *Layer) HasRouter() bool { return l.Routing.Experts == 0 || l.router.Data != 0 }
 
-func (r *Run) newShared(m *moe.Shared, hidden int) *shared {
+func loadShared(r *Run, m *moe.Shared, hidden int) *shared {
 	layout := slotLayout(m.FFN, hidden)
-	s := &shared{ffn: r.newFFN(m.FFN, hidden, layout), slot: r.keep(layout.Size())}
+	s := &shared{ffn: newFFN(r, m.FFN, hidden, layout), slot: keep(r, layout.Size())}
 	for part := moe.Gate; part <= moe.DownBias; part++ {
 		r.Write(s.slot.Add(layout.Offset(int(part))), m.FFN.Size(hidden, part), func(at int, piece []byte) error {
 			return errors.Wrap(m.Source.ReadExpert(0, part, at, piece), "reading the shared expert")
 		})
 	}
 	if m.Gate.Data != nil {
-		s.gate = r.NewWeight(m.Gate, nil)
+		s.gate = LoadWeight(r, m.Gate, nil)
 	}
 	return s
 }
@@ -102,7 +106,7 @@ func routing(m moe.Layer) kernel.Routing {
 	}
 }
 
-func (r *Run) newFFN(f moe.FFN, hidden int, layout memory.SlotLayout) kernel.FFN {
+func newFFN(r *Run, f moe.FFN, hidden int, layout memory.SlotLayout) kernel.FFN {
 	place := func(t moe.Type, rows, cols int, matrix, bias moe.Part) kernel.Projection {
 		r.core.experts.expect(t)
 		p := kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: layout.Offset(int(matrix)), BiasOffset: -1}

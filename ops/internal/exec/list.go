@@ -1,165 +1,123 @@
 package exec
 
 import (
-	"slices"
-
-	"github.com/pkg/errors"
-
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/memory"
 )
 
-const (
-	// flushBytes is how much a run may hold before it launches its list. Memory that the list refers
-	// to cannot be reused, so a long list of large values would hoard it.
-	flushBytes = 4 << 20
-	// stepsAhead is how many MoE steps of a few tokens the list may hold.
-	stepsAhead = 8
-)
+// A List takes the work of a graph's ops, in order. A [Queue] launches it as it comes, and the list
+// of [Replay] keeps it for run after run. Errors stick, as in a [Run].
+type List interface {
+	// Alloc returns n bytes with undefined contents, and one reference to them.
+	Alloc(n int) *Buffer
+	// Ptr returns a buffer's address, which is good until the next Settle.
+	Ptr(*Buffer) device.Ptr
+	// Push appends an operation.
+	Push(kernel.Op)
+	// Input is Alloc for bytes that start with what get returns. Each run calls get, with their
+	// address, before the work that follows.
+	Input(n int, get func(r *Run, at device.Ptr) []byte) *Buffer
+	// Hold is Ptr for an address that is good to the end of the run.
+	Hold(*Buffer) device.Ptr
+	// Output has each run copy a buffer, after the work so far, to the n bytes that room returns.
+	Output(b *Buffer, n int, room func() []byte)
+	// Settle marks the end of an op, where no addresses are in the caller's hands.
+	Settle()
 
-// A list is the work that a run has yet to launch, and the memory that it holds for that work.
-//
-// MoE steps cut it into stretches. A step cannot run until the host knows its routing, and the stretch
-// after it, which ends with the next step's router, cannot run until the step has. Rather than wait
-// for a router, the host goes on listing. So the time that it has to spare while misses travel pays
-// for the layers that have none, where it would otherwise keep the device waiting.
-type list struct {
-	ops     []kernel.Op
-	pending []*step // each knows how many of ops come between it and the next
+	Fail(error)
+	Err() error
 
-	used      []memory.Handle // held in place
-	borrowed  []memory.Workspace
-	allocated int       // bytes, ever
-	released  holding   // what is no longer in used and borrowed
-	settled   holding   // what the operations before the present one took
-	marks     []holding // settled, as it was at each of the latest steps
+	// floats returns room for n float32 or int32 values, until the next Settle.
+	floats(n int) device.Ptr
+	// stageIDs gives a new pass the memory for its ids, and await appends it.
+	stageIDs(*pass)
+	await(*pass)
 }
 
-// A holding counts what a run has taken, up to some point.
-type holding struct{ used, borrowed, allocated int }
-
-func (l *list) taken() holding {
-	return holding{l.released.used + len(l.used), l.released.borrowed + len(l.borrowed), l.allocated}
+// A Range is consecutive rows of one kind.
+type Range struct {
+	First, Count int
+	Decode       bool // they are being decoded, and are no prompt
 }
 
-// Push appends op to the list.
-func (r *Run) Push(op kernel.Op) {
-	if r.ops = append(r.ops, op); len(r.pending) > 0 {
-		r.pending[len(r.pending)-1].followers++
+// Rows says of what kind each row of a value is. Its ranges are in order, and leave none out.
+type Rows []Range
+
+// Uniform returns n rows of one kind.
+func Uniform(n int, decode bool) Rows { return Rows{{Count: n, Decode: decode}} }
+
+// Append returns the rows with n more.
+func (rows Rows) Append(n int, decode bool) Rows {
+	if last := len(rows) - 1; last >= 0 && rows[last].Decode == decode {
+		rows[last].Count += n
+		return rows
 	}
+	return append(rows, Range{rows.Len(), n, decode})
 }
 
-// pushStep appends a step whose router has been listed.
-func (r *Run) pushStep(s *step) {
-	if len(r.pending) == 0 {
-		r.send()
+// Len returns how many rows there are.
+func (rows Rows) Len() int {
+	if len(rows) == 0 {
+		return 0
 	}
-	r.pending, r.marks = append(r.pending, s), append(r.marks, r.settled)
-	depth := 1
-	if s.tokens < bulkTokens && !r.core.info.Integrated {
-		depth = stepsAhead
-	}
-	for len(r.pending) > depth {
-		r.sendStep()
-	}
-	// Letting go by depth, and not as steps happen to end, keeps timing out of the memory's use.
-	r.marks = slices.Delete(r.marks, 0, max(len(r.marks)-depth, 0))
-	r.letGo(r.marks[0])
+	return rows[len(rows)-1].First + rows[len(rows)-1].Count
 }
 
-// Settle marks the end of an operation, where no addresses are in the caller's hands. It notices
-// cancellation, launches what has become ready, and flushes if the list has grown heavy.
-func (r *Run) Settle() {
-	r.Fail(r.ctx.Err())
-	for len(r.pending) > 1 && r.pending[0].ready() {
-		r.sendStep()
-	}
-	if r.settled = r.taken(); r.allocated-r.released.allocated > flushBytes {
-		r.Flush()
-	}
-}
-
-// Flush launches the list, and lets go of the memory that it refers to.
-func (r *Run) Flush() {
-	r.send()
-	r.settled, r.marks = r.taken(), r.marks[:0]
-	r.letGo(r.settled)
-}
-
-// letGo ends the hold on all that was taken up to h, to which only launched work may refer.
-func (r *Run) letGo(h holding) {
-	used, borrowed := h.used-r.released.used, h.borrowed-r.released.borrowed
-	for _, handle := range r.used[:used] {
-		r.core.heap.Done(handle)
-	}
-	for _, w := range r.borrowed[:borrowed] {
-		r.scratch.Put(w)
-	}
-	r.used, r.borrowed, r.released = slices.Delete(r.used, 0, used), slices.Delete(r.borrowed, 0, borrowed), h
-}
-
-// send launches the list, but keeps its addresses good.
-func (r *Run) send() {
-	for len(r.pending) > 0 {
-		r.sendStep()
-	}
-	r.sendOps(len(r.ops))
-}
-
-// sendStep launches the first step, once it is routed, and the stretch that follows it.
-func (r *Run) sendStep() {
-	s := r.pending[0]
-	r.pending = slices.Delete(r.pending, 0, 1)
-	follow := func() {
-		r.sendOps(s.followers)
-		s.followers = 0
-	}
-	s.finish(follow)
-	follow()
-}
-
-func (r *Run) sendOps(n int) {
-	r.launch(r.ops[:n]...)
-	r.ops = slices.Delete(r.ops, 0, n)
-}
-
-// launch queues ops on the stream, ahead of the list.
-func (r *Run) launch(ops ...kernel.Op) {
-	if r.err != nil || len(ops) == 0 {
-		return
-	}
-	ws := kernel.Workspace{Counters: r.counters}
-	if n := r.core.backend.Scratch(ops); n > 0 {
-		w := r.borrow(n)
-		if r.err != nil {
-			return
+// Prompt returns how many of the rows are not being decoded.
+func (rows Rows) Prompt() (n int) {
+	for _, r := range rows {
+		if !r.Decode {
+			n += r.Count
 		}
-		defer r.scratch.Put(w)
-		ws.Scratch = w.Ptr()
 	}
-	var err error
-	if r.launches, err = r.core.backend.Lower(r.launches[:0], ops, ws); r.ok(err) {
-		r.Fail(r.stream.Launch(r.launches...))
+	return n
+}
+
+// start returns the address of the range's first row, in an array of float32 of that width.
+func (r Range) start(p device.Ptr, width int) device.Ptr { return p.Add(4 * r.First * width) }
+
+// Linear lists out = x·wᵀ + bias.
+func Linear(l List, w Weight, x, out device.Ptr, rows Rows) {
+	for _, r := range rows {
+		l.Push(&kernel.MatMul{
+			W: w.Matrix, Bias: w.Bias, X: r.start(x, w.Cols), Out: r.start(out, w.Rows),
+			Tokens: r.Count, Exact: w.exact, Decode: r.Decode,
+		})
 	}
 }
 
-// floats returns scratch memory for n float32 or int32 values.
-func (r *Run) floats(n int) device.Ptr {
-	if r.err != nil || n == 0 {
-		return 0
-	}
-	w := r.borrow(4 * n)
-	if r.err != nil {
-		return 0
-	}
-	r.borrowed = append(r.borrowed, w)
-	r.allocated += 4 * n
-	return w.Ptr()
+// project returns x·wᵀ + bias in scratch memory, computed without rounding.
+func project(l List, w Weight, x device.Ptr, rows Rows) device.Ptr {
+	out := l.floats(rows.Len() * w.Rows)
+	w.exact = true
+	Linear(l, w, x, out, rows)
+	return out
 }
 
-func (r *Run) borrow(n int) memory.Workspace {
-	w, err := r.scratch.Get(n)
-	r.Fail(errors.Wrap(err, "scratch memory"))
-	return w
+// MoE lists a layer's output for x.
+func MoE(l List, layer *Layer, x, out device.Ptr, rows Rows, c Choice) {
+	combine := &kernel.Combine{Out: out, Tokens: rows.Len(), TopK: layer.Routing.TopK, Width: layer.Hidden}
+	var p *pass
+	if layer.Routing.Experts > 0 {
+		p = newPass(l, layer, x, rows, c)
+		p.results = l.floats(rows.Len() * layer.Routing.TopK * layer.Hidden)
+		combine.Results, combine.Weights = p.results, p.weights
+	}
+	if s := layer.shared; s != nil {
+		combine.Shared = l.floats(rows.Len() * layer.Hidden)
+		for _, r := range rows {
+			l.Push(&kernel.Experts{
+				FFN: &s.ffn, Groups: []kernel.Group{{Slot: s.slot, Count: r.Count}},
+				X: r.start(x, layer.Hidden), Out: r.start(combine.Shared, layer.Hidden),
+				Tokens: r.Count, TopK: 1, Exact: layer.exact, Decode: r.Decode,
+			})
+		}
+		if s.gate.Data != 0 {
+			combine.SharedGate = project(l, s.gate, x, rows)
+		}
+	}
+	if p != nil {
+		l.await(p)
+	}
+	l.Push(combine)
 }

@@ -32,7 +32,7 @@ func NewRecorder(w io.Writer, model string) *Recorder {
 }
 
 // StartSequence records that the run's tokens do not continue those before them.
-func (r *Run) StartSequence() {
+func StartSequence(r *Run) {
 	if r.core.cfg.Recorder != nil {
 		r.routes = append([]route{{}}, r.routes...)
 	}

@@ -4,7 +4,10 @@ import (
 	"context"
 	"slices"
 
+	"github.com/pkg/errors"
+
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/streams"
 )
@@ -12,22 +15,15 @@ import (
 // A Run is one goroutine's work on one stream, from [Core.Begin] to [Run.End].
 //
 // Its first error sticks: later calls do nothing and return zero values, so callers check Err once,
-// after a sequence of them. The addresses that it hands out are good until the next Flush or Settle.
+// after a sequence of them.
 type Run struct {
 	core    *Core
 	ctx     context.Context
 	hints   streams.Hints
 	stream  device.Stream
 	scratch *memory.WorkspacePool
-	*desk
+	*resources
 	err error
-
-	list
-
-	sources []*checker // of the layers that have run
-	loans   []*loan    // of their trainable sources
-	routes  []route    // for the recorder
-	atEnd   []func(ok bool)
 }
 
 // Begin starts a run, which the caller must End.
@@ -40,32 +36,41 @@ func (c *Core) Begin(ctx context.Context, hints streams.Hints) (*Run, error) {
 		c.active.Done()
 		return nil, err
 	}
-	r := &Run{core: c, ctx: ctx, hints: hints, stream: stream, scratch: c.workspace(stream)}
-	if r.takeDesk(); r.err != nil {
-		return nil, r.End()
+	res, err := c.resources.take(stream, hints.Owner)
+	if err != nil {
+		c.park(hints, stream)
+		c.active.Done()
+		return nil, err
 	}
-	return r, nil
+	return &Run{core: c, ctx: ctx, hints: hints, stream: stream, scratch: c.workspace(stream), resources: res}, nil
 }
 
 // End waits for the run's work, gives back what it held, and returns its error.
 func (r *Run) End() error {
-	r.Flush()
-	// Even a failed run waits, and insists: queued work may be using what is about to be reused.
-	if err := r.stream.Sync(); err != nil {
-		r.Fail(err)
-		_ = r.stream.Sync() // if this fails too, the device is lost and runs nothing more
-	}
+	r.drain()
 	r.checkSources()
 	if r.err == nil {
 		r.Fail(r.core.cfg.Recorder.add(r.routes))
 	}
+	for _, h := range r.held {
+		r.core.heap.Done(h)
+	}
 	for _, f := range r.atEnd {
 		f(r.err == nil)
 	}
-	r.returnDesk()
+	r.core.resources.put(r.resources)
 	r.core.park(r.hints, r.stream)
 	r.core.active.Done()
 	return r.err
+}
+
+// drain waits for the stream even if the run has failed, and insists: queued work may be using what
+// is about to be reused.
+func (r *Run) drain() {
+	if err := r.stream.Sync(); err != nil {
+		r.Fail(err)
+		_ = r.stream.Sync() // if this fails too, the device is lost and runs nothing more
+	}
 }
 
 // AtEnd has End call f, once it is known whether the run succeeded.
@@ -88,8 +93,30 @@ func (r *Run) ok(err error) bool {
 
 // note remembers that l has run, so that End checks its source, or returns it if it is trainable.
 func (r *Run) note(l *Layer) {
-	r.takeLoan(l)
+	takeLoan(r, l)
 	if l.checked != nil && !slices.Contains(r.sources, l.checked) {
 		r.sources = append(r.sources, l.checked)
 	}
+}
+
+// launch queues ops on the stream.
+func (r *Run) launch(ops ...kernel.Op) {
+	if r.err != nil || len(ops) == 0 {
+		return
+	}
+	scratch := r.borrow(r.core.backend.Scratch(ops))
+	if r.err != nil {
+		return
+	}
+	defer r.scratch.Put(scratch)
+	var err error
+	if r.launches, err = r.core.backend.Lower(r.launches[:0], ops, kernel.Workspace{Scratch: scratch.Ptr(), Counters: r.counters}); r.ok(err) {
+		r.Fail(r.stream.Launch(r.launches...))
+	}
+}
+
+func (r *Run) borrow(n int) memory.Workspace {
+	w, err := r.scratch.Get(n)
+	r.Fail(errors.Wrap(err, "scratch memory"))
+	return w
 }

@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"cmp"
 	"runtime"
 	"runtime/debug"
 	"time"
@@ -16,13 +17,35 @@ import (
 	"github.com/sluice/sluice/moe"
 )
 
-// shareSpin keeps the CPU's workers awake from one layer that misses to the next.
-const shareSpin = 2 * time.Millisecond
+// shareSpin keeps the CPU's workers awake from one layer that misses to the next. Then they sleep.
+const shareSpin = time.Millisecond
 
-// A sharer is the CPU as a second computer of a token's misses, beside a discrete device.
+// Sharing says whether the CPU computes some of the experts that a discrete device misses.
+type Sharing int
+
+// The ways to share.
+const (
+	ShareIfFaster Sharing = iota
+	ShareAlways
+	ShareNever
+)
+
+// A sharer is the CPU as a second computer of a step's misses. Whoever has the cache's claim has it too.
+// The nil sharer takes none.
 type sharer struct {
+	core    *Core
 	team    *team.Team
+	host    hostJob
 	backend kernel.Backend
+	rates   rates
+
+	// These are kept from one expert to the next, for their memory.
+	ffn      kernel.FFN
+	op       kernel.Experts
+	ops      []kernel.Op
+	launches []device.Kernel
+	scratch  pinnedRoom
+	joined   pinnedRoom // parts that lie in two pieces of a file
 }
 
 // cores poses as a CPU of so many threads.
@@ -33,67 +56,6 @@ type cores struct {
 
 func (c cores) Info() device.Info { return device.Info{Kind: device.CPU, Processors: c.threads} }
 
-func newSharer() *sharer {
-	threads := max(runtime.GOMAXPROCS(0)*5/8, 1) // more would slow the thread that launches kernels
-	return &sharer{team.New(threads, shareSpin), cpu.New(cores{threads: threads})}
-}
-
-func (s *sharer) close() {
-	if s != nil {
-		s.team.Close()
-	}
-}
-
-// shares reports whether the CPU may compute some experts of a step of so many tokens.
-func (r *Run) shares(tokens int) bool { return r.core.sharer != nil && tokens == 1 }
-
-// exportInput lists a kernel that brings the step's input to the host. As with the ids, the host
-// sees the values arrive, and needs no event.
-func (s *step) exportInput() {
-	clearPosts(s.hostX.Bytes)
-	s.run.Push(&kernel.Scale{X: s.x, Out: s.hostX.Ptr, N: s.layer.Hidden, Factor: 1})
-}
-
-// divert computes on the CPU whichever misses the lease will part with. It returns the kernels that
-// bring their results to the device.
-func (s *step) divert(lease *memory.Lease) (imports []kernel.Op) {
-	r, hidden := s.run, s.layer.Hidden
-	for r.err == nil {
-		expert, parts, err := lease.Divert()
-		if !r.ok(err) || parts == nil {
-			break
-		}
-		op := kernel.Experts{
-			FFN: inPlace(s.layer.ffn, parts), Groups: s.groups([]memory.Placed{{Expert: expert}}),
-			X: hostAddress(s.hostX.Bytes), Tokens: 1, TopK: s.layer.Routing.TopK, Exact: r.core.cfg.Exact,
-		}
-		s.awaitPosts(s.hostX.Bytes) // which also shows that the device has read the last step's results
-		results := r.computeOnHost(&op)
-		for _, g := range op.Groups {
-			at := 4 * g.First * hidden
-			imports = append(imports, &kernel.Scale{X: results.Add(at), Out: s.results.Add(at), N: hidden, Factor: 1})
-		}
-	}
-	return imports
-}
-
-// inPlace returns an FFN that finds its parts where they lie, in a slot at address zero.
-func inPlace(f kernel.FFN, parts [][]byte) *kernel.FFN {
-	move := func(p *kernel.Projection, matrix, bias moe.Part) {
-		if p.Offset = int(hostAddress(parts[matrix])); p.BiasOffset >= 0 {
-			p.BiasOffset = int(hostAddress(parts[bias]))
-		}
-	}
-	move(&f.Gate, moe.Gate, moe.GateBias)
-	move(&f.Up, moe.Up, moe.UpBias)
-	move(&f.Down, moe.Down, moe.DownBias)
-	return &f
-}
-
-func hostAddress(b []byte) device.Ptr {
-	return device.Ptr(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
-}
-
 // A hostJob is the [device.Host] of kernels whose addresses come from hostAddress.
 type hostJob struct{ *team.Job }
 
@@ -101,62 +63,110 @@ func (hostJob) Bytes(p device.Ptr, n int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
 }
 
-// A hostDesk is what a run needs to compute on the CPU. It is made when first needed.
-type hostDesk struct {
-	job    *team.Job
-	memory *memory.PinnedBuffer // results, and then scratch
+func hostAddress(b []byte) device.Ptr {
+	return device.Ptr(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
 }
 
-func (d *hostDesk) close() error {
-	if d.memory == nil {
+func newSharer(c *Core) *sharer {
+	if c.info.Integrated || c.cfg.Sharing == ShareNever {
 		return nil
 	}
-	return d.memory.Close()
+	// A worker that has to wait for a core holds up all the others, so by default some are left free.
+	available := runtime.GOMAXPROCS(0)
+	threads := min(cmp.Or(c.cfg.Threads, max(available-1-available/16, 1)), available)
+	s := &sharer{core: c, team: team.New(threads, shareSpin), backend: cpu.New(cores{threads: threads})}
+	s.host, s.ops = hostJob{s.team.NewJob(false)}, []kernel.Op{&s.op}
+	s.scratch.pool, s.joined.pool = &c.resources, &c.resources
+	return s
 }
 
-// computeOnHost runs op, but for its Out, and returns where the device finds the results.
-func (r *Run) computeOnHost(op *kernel.Experts) device.Ptr {
-	d, backend, ops := &r.host, r.core.sharer.backend, []kernel.Op{op}
-	results := aligned(4 * op.TopK * op.FFN.Down.Rows)
-	if !r.fitHostDesk(results + backend.Scratch(ops)) {
-		return 0
+func (s *sharer) close() error {
+	if s == nil {
+		return nil
 	}
-	op.Out = hostAddress(d.memory.Bytes())
-	launches, err := backend.Lower(nil, ops, kernel.Workspace{Scratch: op.Out.Add(results)})
-	if r.ok(err) {
-		r.Fail(errors.Wrap(d.run(launches), "computing an expert on the CPU from its mapped file"))
-	}
-	return d.memory.DevicePtr()
+	s.team.Close()
+	return cmp.Or(s.scratch.close(), s.joined.close())
 }
 
-func (r *Run) fitHostDesk(n int) bool {
-	d, held := &r.host, 0
-	if d.job == nil {
-		d.job = r.core.sharer.team.NewJob(false)
-	}
-	if d.memory != nil {
-		held = len(d.memory.Bytes())
-	}
-	if r.err == nil && held < n {
-		if larger, err := memory.NewPinnedBuffer(r.core.dev, n); r.ok(err) {
-			r.core.staged.Add(int64(n - held))
-			r.Fail(d.close())
-			d.memory = larger
+// takes reports whether the CPU computes a layer's experts to the same bits as the device.
+func (s *sharer) takes(l *Layer) bool {
+	return s != nil && (s.core.info.Kind == device.CPU || kernel.SameEverywhere(&l.ffn, l.exact))
+}
+
+// compute does the pairs of a pass that its log leaves to the CPU.
+func (s *sharer) compute(st *step, p *pass) {
+	start, order := time.Now(), Values[int32](p.order.Bytes)
+	for _, expert := range st.diverted {
+		n := 0
+		for pair, e := range Values[kernel.Entry](p.ids.Bytes) {
+			if e.Expert() == expert {
+				order[n] = int32(pair)
+				n++
+			}
 		}
+		st.run.Fail(s.run(st, p, expert, n))
 	}
-	return r.err == nil
+	s.rates.computed(len(st.diverted)*p.layer.cached.Slot.Size(), time.Since(start))
 }
 
-// run turns a fault, as when the file has shrunk, into an error.
-func (d *hostDesk) run(launches []device.Kernel) (err error) {
+// run computes an expert for the first n pairs of the pass's order.
+func (s *sharer) run(st *step, p *pass, expert, n int) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
-		if p := recover(); p != nil {
-			err = team.PanicError(p)
+		if cause := recover(); cause != nil { // as when the file has shrunk
+			err = errors.Wrap(team.PanicError(cause), "computing an expert on the CPU from its mapped file")
 		}
 	}()
-	for _, k := range launches {
-		k.Run(hostJob{d.job})
+	l, mail := p.layer, &st.plan.mailbox
+	s.op = kernel.Experts{
+		FFN: &s.ffn, Groups: append(s.op.Groups[:0], kernel.Group{Count: n}), Pairs: hostAddress(p.order.Bytes),
+		X: hostAddress(mail.x.Bytes), Out: hostAddress(mail.results.Bytes),
+		Tokens: p.rows.Len(), TopK: l.Routing.TopK, Exact: l.exact, Decode: true,
 	}
+	s.locate(st.claim, l, expert)
+	if s.launches, err = s.backend.Lower(s.launches[:0], s.ops, kernel.Workspace{Scratch: hostAddress(s.scratch.Bytes)}); err != nil {
+		return err
+	}
+	s.launches[0].Run(s.host)
 	return nil
+}
+
+// prepare makes the room that the passes of a plan need. It must not wait until a kernel does, since
+// pinning memory can wait for the device.
+func (s *sharer) prepare(p *plan) error {
+	scratch, slot := 0, 0
+	for _, routed := range p.passes {
+		if l := routed.layer; s.takes(l) {
+			s.op = kernel.Experts{FFN: &l.ffn, Tokens: routed.rows.Len(), TopK: l.Routing.TopK, Exact: l.exact}
+			scratch, slot = max(scratch, s.backend.Scratch(s.ops)), max(slot, l.cached.Slot.Size())
+		}
+	}
+	if scratch == 0 {
+		return nil
+	}
+	return cmp.Or(s.scratch.fit(scratch), s.joined.fit(slot))
+}
+
+// locate makes s.ffn find an expert's parts where they lie, in a slot at address zero.
+func (s *sharer) locate(claim *memory.Claim, l *Layer, expert int) {
+	address := func(part moe.Part) int {
+		pieces := claim.Pinned(memory.ExpertKey{Layer: l.index, Expert: expert}, int(part))
+		if len(pieces) == 1 {
+			return int(hostAddress(pieces[0].Bytes))
+		}
+		joined := s.joined.Bytes[l.cached.Slot.Offset(int(part)):][:0]
+		for _, piece := range pieces {
+			joined = append(joined, piece.Bytes...)
+		}
+		return int(hostAddress(joined))
+	}
+	move := func(p *kernel.Projection, matrix, bias moe.Part) {
+		if p.Offset = address(matrix); p.BiasOffset >= 0 {
+			p.BiasOffset = address(bias)
+		}
+	}
+	s.ffn = l.ffn
+	move(&s.ffn.Gate, moe.Gate, moe.GateBias)
+	move(&s.ffn.Up, moe.Up, moe.UpBias)
+	move(&s.ffn.Down, moe.Down, moe.DownBias)
 }

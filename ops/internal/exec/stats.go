@@ -32,7 +32,7 @@ func (c *Core) Stats() Stats {
 		s.Workspace.DeviceAllocs += w.DeviceAllocs
 	}
 	s.DeviceBytes, s.PeakDeviceBytes = s.ArenaBytes+c.ledger.Held(), s.ArenaBytes+c.ledger.Peak()
-	s.PinnedBytes = s.Cache.PinnedBytes + s.PinnedHeap.HeldBytes + int(c.staged.Load())
+	s.PinnedBytes = s.Cache.PinnedBytes + s.PinnedHeap.HeldBytes + int(c.resources.pinned.Load())
 	return s
 }
 

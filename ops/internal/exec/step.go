@@ -1,229 +1,175 @@
 package exec
 
 import (
+	"math"
+	"runtime"
 	"slices"
-	"sync/atomic"
 	"time"
 
-	"github.com/sluice/sluice/device"
+	"github.com/pkg/errors"
+
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/internal/sys/spin"
 	"github.com/sluice/sluice/memory"
 )
 
-const (
-	// bulkTokens is the length from which an input counts as a prompt, whose experts pass through
-	// the cache without displacing those that decoding uses.
-	bulkTokens = 16
-	// pollTime is how long the host spins on a router's answer before it blocks. Spinning sees the
-	// answer a few microseconds sooner, in every layer of every token.
-	pollTime = 2 * time.Millisecond
-	// unposted stands where a kernel has yet to store a value for the host. No id has these bits, and
-	// of floats only a NaN, for which the host would wait out pollTime.
-	unposted = -1
-)
-
-// A Choice says how a step's tokens choose experts: by Logits, by IDs and Weights, or if it is
-// zero, by the layer's own router.
-type Choice struct {
-	Logits  device.Ptr // (tokens, experts)
-	IDs     []int32    // (tokens, top-k), all valid
-	Weights device.Ptr // (tokens, top-k)
-}
-
-// A step is one pass of some tokens through a layer's routed experts, forward or backward.
+// A step is one replay of a plan whole, in which experts may miss. The host names victims beforehand
+// and launches once. The device never waits for it afterwards, unless it has left it some experts to
+// compute. Meanwhile the host follows the log, and tells the cache what it says.
 type step struct {
-	run    *Run
-	layer  *Layer
-	x      device.Ptr
-	tokens int
+	*directory
+	run   *Run
+	claim *memory.Claim
+	plan  *plan
 
-	followers int // see list
-
-	logits, weights device.Ptr
-	ids, order      device.Pinned // the expert of each pair, and room to sort the pairs by it
-	routed          bool          // ids is complete
-	sharing         bool          // the CPU may compute experts
-	hostX           device.Pinned // room for a copy of x, for the CPU
-
-	experts []int      // those that were chosen, in ascending order
-	starts  []int32    // expert e's pairs are pairs[starts[e]:starts[e+1]]
-	pairs   device.Ptr // sorted by expert
-	results device.Ptr // a row for each pair
+	// These are kept from one step to the next, for their memory.
+	lists          []byte // the host's twin of the directory's
+	experts, taken []int  // of the present layer: the distinct ones, and the place of each
+	diverted       []int  // those left to the CPU
 }
 
-// route lists the kernels that choose each token's experts, and returns the step that awaits them.
-func (r *Run) route(l *Layer, x device.Ptr, tokens int, c Choice) *step {
-	r.note(l)
-	n := tokens * l.Routing.TopK
-	s := &step{run: r, layer: l, x: x, tokens: tokens, logits: c.Logits, weights: c.Weights}
-	input := 0
-	if r.shares(tokens) {
-		input = 4 * l.Hidden
+// replay reports whether the plan could be replayed whole, or else has failed the run.
+func (s *step) replay(r *Run, d *directory, claim *memory.Claim, p *plan) bool {
+	s.directory, s.run, s.claim, s.plan = d, r, claim, p
+	defer func() { s.run, s.plan = nil, nil }()
+	if !s.countVictims() || p.wholeFor != d && !(r.ok(d.core.sharer.prepare(p)) && p.capture(r, d)) {
+		return r.err != nil
 	}
-	staged := r.stage(aligned(8*n) + input)
+	if s.attempt(true); r.err == nil && p.mailbox.late() {
+		s.attempt(false) // it has written nothing that it reads, so it can simply run again
+	}
+	return true
+}
+
+// countVictims settles how many victims each class is to name, and reports whether it has them. A layer
+// needs as many as it may use experts. More spare what the step has just fetched, up to half the class:
+// going round all of a small one would leave nothing to hit. Ranking them takes time, so there are not
+// many more than recent steps have taken.
+func (s *step) countVictims() bool {
+	for i := range s.classes {
+		class, least, total := &s.classes[i], 0, 0
+		for _, p := range s.plan.passes {
+			if s.classOf[p.layer.index] == i {
+				n := min(p.pairCount(), p.layer.Routing.Experts)
+				least, total = max(least, n), total+n
+			}
+			if p.layer.cached.Slot.Size() > math.MaxUint32 {
+				return false
+			}
+		}
+		if least > class.slots {
+			return false
+		}
+		class.least, class.most = least, max(least, min(total, class.slots/2, mostVictims))
+	}
+	return true
+}
+
+func (s *step) attempt(share bool) {
+	r, p := s.run, s.plan
+	s.writeLists(share)
+	for _, routed := range p.passes {
+		routed.clearIDs()
+	}
+	p.mailbox.clear()
+	r.Upload(s.directory.lists, s.lists)
 	if r.err != nil {
-		return s
+		r.drain()
+		return
 	}
-	cut := func(at, n int) device.Pinned {
-		return device.Pinned{Bytes: staged.Bytes[at:][:n], Ptr: staged.Ptr.Add(at)}
+	r.Fail(p.whole.Launch(r.stream))
+	p.fetchOutputs(r)
+	r.Fail(r.stream.Record(p.launched))
+	for i := 0; i < len(p.passes) && r.err == nil; i++ {
+		s.follow(i)
 	}
-	s.ids, s.order, s.hostX = cut(0, 4*n), cut(4*n, 4*n), cut(aligned(8*n), input)
-	if c.IDs != nil {
-		copy(Values[int32](s.ids.Bytes), c.IDs)
-		s.routed = true
-		return s
-	}
-	clearPosts(s.ids.Bytes)
-	if s.logits == 0 {
-		s.logits = r.project(l.router, x, tokens)
-	}
-	s.weights = r.floats(n)
-	r.Push(&kernel.Route{
-		Routing: l.Routing, Logits: s.logits, SelectionBias: l.selectionBias,
-		IDs: s.ids.Ptr, Weights: s.weights, Tokens: tokens,
-	})
-	return s
-}
+	p.mailbox.releaseAll()
 
-// await returns the pairs' experts, once the kernels that route listed have been sent and have run.
-func (s *step) await() []int32 {
-	if !s.routed {
-		s.awaitPosts(s.ids.Bytes)
-	}
-	if s.run.err != nil {
-		return nil
-	}
-	return Values[int32](s.ids.Bytes)
-}
-
-// clearPosts readies pinned memory for values that a kernel will post to it.
-func clearPosts(pinned []byte) {
-	posts := Values[int32](pinned)
-	for i := range posts {
-		posts[i] = unposted
-	}
-}
-
-// awaitPosts returns once they are all there.
-func (s *step) awaitPosts(pinned []byte) {
-	r := s.run
-	if r.err == nil && (r.core.info.Kind == device.CPU || s.tokens >= bulkTokens || !poll(pinned, pollTime)) {
-		r.Fail(r.stream.Sync())
-	}
-}
-
-// ready reports that await would not wait. The CPU's kernels are Go code, whose stores only a Sync
-// lets the host read.
-func (s *step) ready() bool {
-	return s.routed || s.run.core.info.Kind != device.CPU && poll(s.ids.Bytes, 0)
-}
-
-func poll(pinned []byte, limit time.Duration) bool {
-	posts := Values[int32](pinned)
-	return spin.Until(limit, func() bool {
-		for len(posts) > 0 && atomic.LoadInt32(&posts[0]) != unposted {
-			posts = posts[1:]
+	// The device still has the last experts and the output head ahead of it, which hides this.
+	for i := range s.classes {
+		if class := &s.classes[i]; r.err == nil {
+			class.usual, class.taken = max(class.taken, class.usual-class.usual/8), 0
+			class.next = s.claim.Victims(class.next[:0], i, class.need())
 		}
-		return len(posts) == 0
-	})
+	}
+	r.drain()
+	r.staged = 0
+	for _, class := range s.classes {
+		if r.err != nil {
+			s.claim.Forget(class.victims)
+		}
+	}
+	s.core.sharer.stepEnded(s)
 }
 
-// sort groups the pairs by expert, keeping their order within each group.
-func (s *step) sort(ids []int32) {
-	s.starts = make([]int32, s.layer.Routing.Experts+2)
-	for _, e := range ids {
-		s.starts[e+2]++
-	}
-	for e := range s.layer.Routing.Experts {
-		if s.starts[e+2] > 0 {
-			s.experts = append(s.experts, e)
+func (s *step) writeLists(share bool) {
+	s.core.sharer.writeSplit(&Values[kernel.Split](s.lists)[0], share)
+	for i := range s.classes {
+		class := &s.classes[i]
+		need := class.need()
+		if len(class.next) < need {
+			class.next = s.claim.Victims(class.next[:0], i, need)
 		}
-		s.starts[e+2] += s.starts[e+1]
-	}
-	order := Values[int32](s.order.Bytes)
-	for pair, e := range ids {
-		order[s.starts[e+1]] = int32(pair)
-		s.starts[e+1]++
-	}
-	r := s.run
-	if s.pairs = r.floats(len(ids)); r.err == nil {
-		r.Fail(r.stream.Copy(s.pairs, s.order.Ptr, len(s.order.Bytes)))
-	}
-}
+		class.victims, class.next = class.next[:need], class.victims[:0]
 
-// groups returns the kernel's view of experts that are in place.
-func (s *step) groups(placed []memory.Placed) []kernel.Group {
-	groups := make([]kernel.Group, 0, len(placed))
-	for _, p := range placed {
-		if s.starts != nil {
-			first, end := int(s.starts[p.Expert]), int(s.starts[p.Expert+1])
-			groups = append(groups, kernel.Group{Slot: p.Addr, First: first, Count: end - first})
-			continue
-		}
-		for pair, e := range Values[int32](s.ids.Bytes) { // unsorted: each pair is its own group
-			if int(e) == p.Expert {
-				groups = append(groups, kernel.Group{Slot: p.Addr, First: pair, Count: 1})
+		list := s.lists[class.offset:]
+		Values[kernel.VictimList](list)[0] = kernel.VictimList{Count: int32(need)}
+		entries := Values[kernel.Victim](list[SizeOf[kernel.VictimList]():])
+		for j, v := range class.victims {
+			if entries[j] = (kernel.Victim{Slot: v.Addr}); !v.Empty {
+				entries[j].Owner = s.entry(v.Owner)
 			}
 		}
 	}
-	return groups
 }
 
-// waves brings the step's experts to the device, as many at a time as the cache can hold, and calls
-// compute to launch the work of each set. Hits compute while misses travel.
-//
-// It calls then, if that is not nil, before it gives up the last wave.
-func (s *step) waves(compute func([]memory.Placed), then func()) {
-	r := s.run
-	if r.err != nil {
+// follow waits for the log of pass i, and acts on it.
+func (s *step) follow(i int) {
+	p := s.plan.passes[i]
+	if s.awaitLog(p.pass); s.run.err != nil {
 		return
 	}
-	cache, err := r.core.experts.open(r.ctx, s.layer)
-	if !r.ok(err) {
-		return
+	s.experts, s.taken, s.diverted = s.experts[:0], s.taken[:0], s.diverted[:0]
+	for _, e := range Values[kernel.Entry](p.ids.Bytes) {
+		if slices.Contains(s.experts, e.Expert()) {
+			continue
+		}
+		s.experts, s.taken = append(s.experts, e.Expert()), append(s.taken, e.Place())
+		if e.Place() == kernel.OnHost {
+			s.diverted = append(s.diverted, e.Expert())
+		}
 	}
-	defer r.core.experts.mu.RUnlock()
+	if len(s.diverted) > 0 {
+		s.core.sharer.compute(s, p.pass)
+		s.plan.mailbox.release(i)
+	}
+	layer := p.layer.index
+	s.claim.Use(layer, s.experts, len(s.diverted))
+	for j, place := range s.taken {
+		if place >= 0 {
+			class := &s.classes[s.classOf[layer]]
+			s.claim.Admit(memory.ExpertKey{Layer: layer, Expert: s.experts[j]}, class.victims[place])
+			class.taken++
+		}
+	}
+}
 
-	req := memory.Request{Layer: s.layer.index, Experts: slices.Clone(s.experts), Bulk: s.tokens >= bulkTokens, Divertible: s.sharing}
-	for ; len(req.Experts) > 0 && r.err == nil; req.Wave++ {
-		lease, err := cache.Acquire(r.ctx, req)
-		if !r.ok(err) {
+// awaitLog spins, and now and then asks the device whether it has failed.
+func (s *step) awaitLog(p *pass) {
+	const round = 20 * time.Microsecond
+	for asked := time.Now(); s.run.err == nil; {
+		start := time.Now()
+		posted := p.posted(round)
+		if s.core.sharer.polled(time.Since(start) - round); posted {
 			return
 		}
-		req.Experts = without(without(req.Experts, lease.Hits()), lease.Misses())
-		if len(req.Experts) > 0 {
-			s.serve(lease, compute, nil)
-		} else {
-			s.serve(lease, compute, then)
+		if time.Since(asked) < pollTime {
+			continue
 		}
+		done, err := s.plan.launched.Done()
+		if s.run.ok(err) && done && !p.posted(0) {
+			s.run.Fail(errors.Errorf("the device has ended a step without logging the experts of layer %d", p.layer.index))
+		}
+		runtime.Gosched()
+		asked = time.Now()
 	}
-	// A prompt that needed nearly all of this layer will need nearly all of the next.
-	if r.err == nil && req.Bulk && 10*len(s.experts) >= 9*s.layer.Routing.Experts && s.results != 0 {
-		cache.Prefetch(s.layer.index + 1)
-	}
-}
-
-func (s *step) serve(lease *memory.Lease, compute func([]memory.Placed), then func()) {
-	r := s.run
-	defer func() { r.Fail(lease.Release(r.stream)) }()
-	if hits := lease.Hits(); len(hits) > 0 {
-		compute(hits)
-	}
-	var imports []kernel.Op
-	if s.sharing {
-		imports = s.divert(lease)
-	}
-	if misses := lease.Misses(); len(misses) > 0 && r.err == nil && r.ok(lease.Await(r.ctx, r.stream)) {
-		compute(misses)
-	}
-	if r.launch(imports...); then != nil {
-		then()
-	}
-}
-
-func without(experts []int, placed []memory.Placed) []int {
-	return slices.DeleteFunc(experts, func(e int) bool {
-		return slices.ContainsFunc(placed, func(p memory.Placed) bool { return p.Expert == e })
-	})
 }

@@ -19,7 +19,7 @@ type loan struct {
 	backward bool // a backward pass has begun
 }
 
-func (r *Run) loanOf(l *Layer) *loan {
+func loanOf(r *Run, l *Layer) *loan {
 	for _, held := range r.loans {
 		if held.layer == l {
 			return held
@@ -29,8 +29,8 @@ func (r *Run) loanOf(l *Layer) *loan {
 }
 
 // takeLoan holds l's experts until the run ends, if they are trainable.
-func (r *Run) takeLoan(l *Layer) {
-	if l.trained == nil || r.loanOf(l) != nil || r.err != nil || !r.ok(l.trained.BeginRun(len(r.loans) > 0)) {
+func takeLoan(r *Run, l *Layer) {
+	if l.trained == nil || loanOf(r, l) != nil || r.err != nil || !r.ok(l.trained.BeginRun(len(r.loans) > 0)) {
 		return
 	}
 	held := &loan{layer: l}
@@ -46,25 +46,25 @@ func (r *Run) takeLoan(l *Layer) {
 
 // A trainer hands the gradients of one backward pass to the layer's source.
 type trainer struct {
-	*courier
+	*readback
 	source  moe.TrainableSource
 	ffn     *kernel.FFN
 	product device.Ptr // room for one matrix's gradient, made when first needed
 }
 
-// newTrainer returns a trainer, which the caller must close, for a step whose pairs are sorted.
-func (s *step) newTrainer() *trainer {
+// newTrainer returns a trainer, which the caller must close, for a pass whose pairs are sorted.
+func newTrainer(r *Queue, s *pass) *trainer {
 	ffn := &s.layer.ffn
 	rows, cols := ffn.Up.Rows, ffn.Up.Cols
 	var total, whole int // values: in all, and in the largest delivery that cannot be cut
 	for _, e := range s.experts {
-		if n := int(s.starts[e+1] - s.starts[e]); factored(n, rows, cols) {
+		if _, n := s.pairsOf(e); factored(n, rows, cols) {
 			total, whole = total+n*(rows+cols), max(whole, n*(rows+cols))
 		} else {
 			total += rows * cols
 		}
 	}
-	return &trainer{courier: s.run.newCourier(3*total, whole), source: s.layer.trained, ffn: ffn}
+	return &trainer{readback: newReadback(r, 3*total, whole), source: s.layer.trained, ffn: ffn}
 }
 
 // factored depends on shapes and routing alone, since the two ways round differently.

@@ -4,75 +4,18 @@ import (
 	"unsafe"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/memory"
 )
 
-// stagingBytes is the size of a run's staging memory, and so of the pieces in which values travel.
+// All that passes between Go's heap and the device passes through a run's staging memory, in pieces of
+// this size.
 const stagingBytes = 2 << 20
-
-// A desk is the memory that every run needs, and that is too slow to allocate for each.
-type desk struct {
-	staging  *memory.PinnedBuffer // all that passes between Go's heap and the device passes here
-	staged   int                  // how much of it is in use, until the stream is next idle
-	counters device.Ptr           // see kernel.Workspace
-	launches []device.Kernel      // kept for their memory
-	host     hostDesk
-}
-
-func (r *Run) takeDesk() {
-	c := r.core
-	c.mu.Lock()
-	if n := len(c.idle); n > 0 {
-		r.desk, c.idle = c.idle[n-1], c.idle[:n-1]
-	}
-	c.mu.Unlock()
-	if r.desk == nil {
-		r.newDesk()
-	}
-}
-
-func (r *Run) newDesk() {
-	c := r.core
-	staging, err := memory.NewPinnedBuffer(c.dev, stagingBytes)
-	if !r.ok(err) {
-		return
-	}
-	counters := r.allocDedicated(kernel.CounterBytes)
-	if r.Fill(counters.Ptr, 0, kernel.CounterBytes); r.err != nil {
-		_, _ = staging.Close(), counters.Free() // the first error is the one to report
-		return
-	}
-	r.desk = &desk{staging: staging, counters: counters.Ptr}
-	c.staged.Add(stagingBytes)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.desks = append(c.desks, r.desk)
-}
-
-// returnDesk frees the desk for another run, once the stream is idle.
-func (r *Run) returnDesk() {
-	if r.desk == nil {
-		return
-	}
-	r.staged = 0
-	c := r.core
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.idle = append(c.idle, r.desk)
-}
 
 // stage returns n bytes of pinned memory, which are the caller's until the next sync. To make room
 // it may sync itself.
 func (r *Run) stage(n int) device.Pinned {
-	if r.err == nil && r.staged+n > len(r.staging.Bytes()) {
-		r.sync()
-	}
-	if r.err == nil && n > len(r.staging.Bytes()) {
-		if larger, err := memory.NewPinnedBuffer(r.core.dev, n); r.ok(err) {
-			r.core.staged.Add(int64(n - len(r.staging.Bytes())))
-			r.Fail(r.staging.Close())
-			r.staging = larger
+	if r.err == nil && r.staged+n > len(r.staging.Bytes) {
+		if r.sync(); r.err == nil {
+			r.Fail(r.staging.fit(n))
 		}
 	}
 	if r.err != nil {
@@ -80,36 +23,23 @@ func (r *Run) stage(n int) device.Pinned {
 	}
 	at := r.staged
 	r.staged += aligned(n)
-	return device.Pinned{Bytes: r.staging.Bytes()[at : at+n], Ptr: r.staging.DevicePtr().Add(at)}
+	return cut(r.staging.Pinned, at, n)
 }
 
 func aligned(n int) int { return (n + device.Alignment - 1) &^ (device.Alignment - 1) }
 
-// sync launches the list and waits for it.
 func (r *Run) sync() {
-	if r.send(); r.err == nil && r.ok(r.stream.Sync()) {
+	if r.err == nil && r.ok(r.stream.Sync()) {
 		r.staged = 0
 	}
 }
 
-// Write fills the n bytes at dst, which nothing in the list may refer to, with what fill produces
-// piece by piece.
+// Write fills the n bytes at dst with what fill produces piece by piece. It does not wait for
+// operations that a [Queue] has yet to launch.
 func (r *Run) Write(dst device.Ptr, n int, fill func(offset int, piece []byte) error) {
 	for at := 0; at < n && r.ok(r.ctx.Err()); at += stagingBytes {
-		piece := r.stage(min(n-at, stagingBytes))
-		if r.err == nil && r.ok(fill(at, piece.Bytes)) {
-			r.Fail(r.stream.Copy(dst.Add(at), piece.Ptr, len(piece.Bytes)))
-		}
-	}
-}
-
-// Read waits for the work so far, and hands the n bytes at src to use piece by piece.
-func (r *Run) Read(src device.Ptr, n int, use func(offset int, piece []byte) error) {
-	for at := 0; at < n && r.ok(r.ctx.Err()); at += stagingBytes {
-		piece := r.stage(min(n-at, stagingBytes))
-		r.Copy(piece.Ptr, src.Add(at), len(piece.Bytes))
-		if r.sync(); r.err == nil {
-			r.Fail(use(at, piece.Bytes))
+		if piece := r.stage(min(n-at, stagingBytes)); r.err == nil && r.ok(fill(at, piece.Bytes)) {
+			r.Transfer(dst.Add(at), piece.Ptr, len(piece.Bytes))
 		}
 	}
 }
@@ -122,34 +52,22 @@ func (r *Run) Upload(dst device.Ptr, src []byte) {
 	})
 }
 
-// Download is Read into a slice.
-func (r *Run) Download(dst []byte, src device.Ptr) {
-	r.Read(src, len(dst), func(at int, piece []byte) error {
-		copy(dst[at:], piece)
-		return nil
-	})
-}
-
-// Copy copies n bytes on the device, after the work so far.
-func (r *Run) Copy(dst, src device.Ptr, n int) {
-	if r.send(); r.err == nil && n > 0 {
+// Transfer copies n bytes between two of the device's addresses, in the way of Write.
+func (r *Run) Transfer(dst, src device.Ptr, n int) {
+	if r.err == nil && n > 0 {
 		r.Fail(r.stream.Copy(dst, src, n))
 	}
 }
 
-// Fill sets n bytes on the device, after the work so far.
-func (r *Run) Fill(dst device.Ptr, value byte, n int) {
-	if r.send(); r.err == nil && n > 0 {
-		r.Fail(r.stream.Fill(dst, value, n))
-	}
-}
-
-// Bytes returns the memory of values.
-func Bytes[T float32 | int32](values []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
+// Bytes returns the memory of values, which hold no pointers.
+func Bytes[T any](values []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*SizeOf[T]())
 }
 
 // Values is the inverse of [Bytes].
-func Values[T float32 | int32](b []byte) []T {
-	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4)
+func Values[T any](b []byte) []T {
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SizeOf[T]())
 }
+
+// SizeOf returns the bytes of a T.
+func SizeOf[T any]() int { return int(unsafe.Sizeof(*new(T))) }

@@ -1,5 +1,7 @@
-// Attention for several tokens: append_cache, then attend_prompt, and if that was split over the
-// positions because its rows alone would not fill the GPU, merge_prompt.
+// Attention for prompts: append_cache, and then attend_prompt.
+//
+// Tiles of keys start at fixed positions, and one that a row cannot see changes nothing in its sums.
+// So a row's bits do not depend on where its prompt was cut.
 #pragma once
 
 #include "attention.cuh"
@@ -21,20 +23,23 @@ struct PromptShared {
   Row queries[4 * WARP_ROWS];  // only block_rows are allocated
 };
 
-// A thread for each value.
+// A thread for each value of the longest span, and a row of the grid for each span.
 KERNEL append_cache(const PromptParams t) {
   begin_kernel();
   const Attention& p = t.attention;
+  const Span span = p.spans[blockIdx.y];
   const size_t width = p.kv_heads * p.dim, i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
-  if (i >= p.tokens * width) return;
-  const float k = t.k[i], v = t.v[i];
-  p.keys[p.past * width + i] = __float2half_rn(k);
-  p.values[p.past * width + i] = __float2half_rn(v);
+  if (i >= span.rows * width) return;
+  const float k = t.k[span.first * width + i], v = t.v[span.first * width + i];
+  const int token = i / width, column = i - token * width;
+  cached(p, span, KEYS_OF_PAGE, 0, span.past + token)[column] = __float2half_rn(k);
+  cached(p, span, VALUES_OF_PAGE, 0, span.past + token)[column] = __float2half_rn(v);
 }
 
-// The rows of one key head.
+// The rows of one key head in one span.
 struct PromptRows {
   int group, kv_head, count;
+  int first_token;  // of the span, in the arrays
 
   DEVICE int token(int row) const { return row / group; }
   DEVICE int head(int row) const { return kv_head * group + row % group; }
@@ -44,7 +49,7 @@ struct PromptRows {
 DEVICE void load_queries(const PromptParams& t, const PromptRows& rows, int first, Row* queries) {
   const Attention& p = t.attention;
   const int lane = threadIdx.x % WARP, mine = min(first + lane, rows.count - 1);
-  const int index = rows.token(mine) * p.heads + rows.head(mine);
+  const int index = (rows.first_token + rows.token(mine)) * p.heads + rows.head(mine);
 #pragma unroll 8
   for (int row = 0; row < WARP_ROWS; row++) {
     const float* q = t.q + (size_t)__shfl_sync(ALL_LANES, index, row) * p.dim;
@@ -58,12 +63,8 @@ DEVICE void load_queries(const PromptParams& t, const PromptRows& rows, int firs
 DEVICE void store_rows(const Attention& p, const PromptRows& rows, int first, const PromptSoftmax& softmax) {
 #pragma unroll
   for (int r = 0; r < WARP_ROWS / 8; r++) {
-    const int row = first + softmax.row(r), token = rows.token(row), head = rows.head(row);
+    const int row = first + softmax.row(r), token = rows.first_token + rows.token(row), head = rows.head(row);
     if (row >= rows.count) break;
-    if (p.splits > 1) {
-      softmax.save(r, partial_of(p, blockIdx.y, token, head));
-      continue;
-    }
     const float f = normaliser(p, head, softmax.peak[r], softmax.total[r]);
     float* out = p.out + ((size_t)token * p.heads + head) * p.dim + softmax.column(0);
 #pragma unroll
@@ -73,24 +74,27 @@ DEVICE void store_rows(const Attention& p, const PromptRows& rows, int first, co
   }
 }
 
-// The grid is (blocks of rows × key heads) × splits. The last rows have the most keys, so they go
+// The grid is (blocks of rows × key heads) × spans. The last rows have the most keys, so they go
 // first. Values arrive while keys are scored, and the next keys while values are summed.
 KERNEL __launch_bounds__(PROMPT_THREADS) attend_prompt(const __grid_constant__ PromptParams t) {
   PromptShared& s = *dynamic_shared<PromptShared>();
   const Attention& p = t.attention;
   const int group = p.heads / p.kv_heads, block = gridDim.x - 1 - blockIdx.x;
-  const PromptRows rows{group, block % p.kv_heads, p.tokens * group};
+  const Span span = p.spans[blockIdx.y];
+  const PromptRows rows{group, block % p.kv_heads, span.rows * group, span.first};
   const int block_first = block / p.kv_heads * t.block_rows, block_end = min(block_first + t.block_rows, rows.count);
   const int offset = threadIdx.x / WARP * WARP_ROWS, first = block_first + offset;
   const bool active = first < block_end;  // other warps only help to fetch
 
-  const int earliest = p.past + rows.token(block_first), limit = p.past + rows.token(block_end - 1) + 1;
-  const int oldest = max(0, earliest + 1 - p.window), tiles = (limit - oldest + PROMPT_TILE - 1) / PROMPT_TILE;
-  const int span = (tiles + p.splits - 1) / p.splits * PROMPT_TILE;
-  const int begin = oldest + blockIdx.y * span, end = min(begin + span, limit);
+  const int earliest = span.past + rows.token(block_first), end = span.past + rows.token(block_end - 1) + 1;
+  const int begin = max(0, earliest + 1 - p.window) / PROMPT_TILE * PROMPT_TILE;
+  auto fetch = [&](Row* tile, Half half, int key) {
+    fetch_tile<PROMPT_TILE, PROMPT_THREADS>(tile, p, cached(p, span, half, rows.kv_head, key), end - key);
+  };
 
   begin_kernel();
-  if (begin < end) fetch_tile<PROMPT_TILE, PROMPT_THREADS>(s.keys, p, p.keys, rows.kv_head, begin, end);
+  if (block_first >= rows.count) return;  // another span is longer
+  fetch(s.keys, KEYS_OF_PAGE, begin);
   if (active) load_queries(t, rows, first, s.queries + offset);
 
   PromptSoftmax softmax;
@@ -98,15 +102,15 @@ KERNEL __launch_bounds__(PROMPT_THREADS) attend_prompt(const __grid_constant__ P
   for (int key = begin; key < end; key += PROMPT_TILE) {
     await_copies<0>();
     __syncthreads();
-    fetch_tile<PROMPT_TILE, PROMPT_THREADS>(s.values, p, p.values, rows.kv_head, key, end);
+    fetch(s.values, VALUES_OF_PAGE, key);
     if (active) softmax.score(s.queries + offset, s.keys);
     await_copies<0>();
     __syncthreads();
-    if (key + PROMPT_TILE < end) fetch_tile<PROMPT_TILE, PROMPT_THREADS>(s.keys, p, p.keys, rows.kv_head, key + PROMPT_TILE, end);
+    if (key + PROMPT_TILE < end) fetch(s.keys, KEYS_OF_PAGE, key + PROMPT_TILE);
     if (!active) continue;
-    if (key + PROMPT_TILE - 1 > earliest || key < limit - p.window) {
+    if (key + PROMPT_TILE - 1 > earliest || key < end - p.window) {
 #pragma unroll
-      for (int r = 0; r < WARP_ROWS / 8; r++) softmax.mask(r, p.past + rows.token(first + softmax.row(r)) - key, p.window);
+      for (int r = 0; r < WARP_ROWS / 8; r++) softmax.mask(r, span.past + rows.token(first + softmax.row(r)) - key, p.window);
     }
     softmax.weigh();
     softmax.accumulate(s.values);
@@ -114,12 +118,4 @@ KERNEL __launch_bounds__(PROMPT_THREADS) attend_prompt(const __grid_constant__ P
   if (!active) return;
   softmax.finish();
   store_rows(p, rows, first, softmax);
-}
-
-// A thread for each slice of each row.
-KERNEL merge_prompt(const __grid_constant__ PromptParams t) {
-  begin_kernel();
-  const Attention& p = t.attention;
-  const int i = blockIdx.x * blockDim.x + threadIdx.x, row = i / SLICES;
-  if (row < p.tokens * p.heads) merge_splits(p, row / p.heads, row % p.heads, i % SLICES * 4);
 }

@@ -8,16 +8,25 @@
 
 #include "common.cuh"
 
+constexpr int PAGE_TOKENS = 64;
+
 struct Attention {
+  const Span* spans;
   const float* sinks;
-  __half *keys, *values;
   float* out;
-  float* partials;  // (splits, tokens, heads) of Partial, if splits > 1
-  int tokens, past, heads, kv_heads, dim;
+  size_t offset;  // of this layer in a page
+  int heads, kv_heads, dim;
   int window;  // no window is one that holds every position
-  int splits;  // how many blocks share the keys of a row
   float scale;
 };
+
+enum Half { KEYS_OF_PAGE, VALUES_OF_PAGE };
+
+// Where a span keeps the key or the value of one key head at one position.
+DEVICE __half* cached(const Attention& p, const Span& span, Half half, int kv_head, unsigned position) {
+  __half* page = reinterpret_cast<__half*>(span.pages[position / PAGE_TOKENS] + p.offset);
+  return page + ((size_t)(half * PAGE_TOKENS + position % PAGE_TOKENS) * p.kv_heads + kv_head) * p.dim;
+}
 
 constexpr float LOG2_E = 1.44269504f;
 // The peak of a softmax that has seen nothing. It is finite, so that two of them can be subtracted.
@@ -46,14 +55,14 @@ DEVICE uint32_t pack_halves(float low, float high) {
   return *reinterpret_cast<uint32_t*>(&pair);
 }
 
-// THREADS threads start copying one key head's positions from `first` on. What lies at or past
-// `end` may be NaN, which a weight of zero would not cancel, so it arrives as zeros.
+// THREADS threads start copying a tile of one key head's positions, which lies within a page. Those
+// from `count` on may be NaN, which a weight of zero would not cancel, so they arrive as zeros.
 template <int KEYS, int THREADS>
-DEVICE void fetch_tile(Row* tile, const Attention& p, const __half* cache, int kv_head, int first, int end) {
+DEVICE void fetch_tile(Row* tile, const Attention& p, const __half* first, int count) {
   constexpr int STEP = THREADS / CHUNKS;
   const int thread = threadIdx.x % THREADS, row = thread / CHUNKS, d = thread % CHUNKS * 8;
-  const int stride = p.kv_heads * p.dim, present = d < p.dim ? end - first - row : 0;
-  const __half* from = cache + (size_t)(first + row) * stride + kv_head * p.dim + d;
+  const int stride = p.kv_heads * p.dim, present = d < p.dim ? count - row : 0;
+  const __half* from = first + row * stride + d;
 #pragma unroll
   for (int i = 0; i < KEYS; i += STEP) copy_async(&tile[row + i].at[d], from + i * stride, i < present);
   commit_copies();
@@ -217,14 +226,3 @@ struct Slice {
   }
 };
 constexpr int SLICES = D / 4;  // in a row
-
-DEVICE Partial* partial_of(const Attention& p, int split, int token, int head) {
-  return reinterpret_cast<Partial*>(p.partials) + ((size_t)split * p.tokens + token) * p.heads + head;
-}
-
-// Merges what the splits left of one slice, and writes the result.
-DEVICE void merge_splits(const Attention& p, int token, int head, int d) {
-  Slice slice{d};
-  slice.merge<14>(p.splits, [&](int split) -> const Partial& { return *partial_of(p, split, token, head); });
-  slice.output(p, token, head);
-}

@@ -103,25 +103,57 @@ struct Activation {
   float alpha, limit;
 };
 
-// The comparisons here keep a NaN, which fminf and fmaxf would drop.
+// The exponential of package arithmetic. The comparisons here and below keep a NaN, which fminf and
+// fmaxf would drop.
+DEVICE float exponential(float x) {
+  constexpr float LN2_HIGH = 0x1.62ep-1f, LN2_LOW = 0.693147180559945309417 - 0x1.62ep-1;
+  float r = x > 89 ? 89 : x < -88 ? -88 : x;
+  const float n = rintf(r * 1.44269504088896340736f);
+  r = fmaf(-n, LN2_LOW, fmaf(-n, LN2_HIGH, r));
+  float series = fmaf(fmaf(fmaf(1.0f / 5040, r, 1.0f / 720), r, 1.0f / 120), r, 1.0f / 24);
+  series = fmaf(fmaf(fmaf(fmaf(series, r, 1.0f / 6), r, 0.5f), r, 1), r, 1);
+  return __int_as_float(((int)n + 127) << 23) * series;
+}
+
+DEVICE float times_sigmoid(float a, float x) { return a / (1.0f + exponential(-x)); }
+
+// But for GELU, these are the bits of package arithmetic.
 DEVICE float activate(Activation a, float g, float u) {
   switch (a.function) {
     case SILU:
-      return g * sigmoid(g) * u;
+      return times_sigmoid(g, g) * u;
     case GELU:
       return 0.5f * g * (1.0f + erff(g * 0.70710678f)) * u;
     case GELU_TANH:
-      return g * sigmoid(1.59576912f * (g + 0.044715f * g * g * g)) * u;
+      return times_sigmoid(g, 1.59576912160573071176f * (g + 0.044715f * g * g * g)) * u;
     case RELU:
       return (g < 0 ? 0 : g) * u;
     case CLAMPED_SWIGLU:
       g = g > a.limit ? a.limit : g;
       u = u > a.limit ? a.limit : u < -a.limit ? -a.limit : u;
-      return g * sigmoid(a.alpha * g) * (u + 1.0f);
+      return times_sigmoid(g, a.alpha * g) * (u + 1.0f);
     default:
-      return sigmoid(g) * u;
+      return times_sigmoid(1, g) * u;
   }
 }
+
+// Ranks are compared as keys, which order as integers, with two more below those of all numbers.
+constexpr uint32_t TAKEN = 0, NAN_KEY = 1;
+
+DEVICE uint32_t key_of(float rank) {
+  uint32_t bits = __float_as_uint(rank + 0.0f);  // makes the two zeros one
+  return rank != rank ? NAN_KEY : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+DEVICE float rank_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+// The twin of kernel.Span.
+struct Span {
+  int first, rows, past, unused;
+  char* const* pages;
+  const char* before;
+  char* after;
+};
 
 // Tensor cores. With g = lane / 4 and t = lane % 4, the fragments of c += a·b are those of PTX's
 // m16n8k16: a holds rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8; b0 and b1 hold column g

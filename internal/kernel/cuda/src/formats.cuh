@@ -22,6 +22,7 @@ struct Blocks {
   static constexpr bool QUANTISED = true, OFFSET = OFFSET_;
   static constexpr int VALUES = VALUES_, BYTES = BYTES_, SPAN = SPAN_, ZERO = ZERO_;
   static constexpr bool NEGATIVE = !ZERO && !OFFSET;  // levels may be below zero
+  static constexpr bool SPLIT = false;                // the two runs of 32 values differ in scale
 };
 
 // A block of one slice that starts with a scale and ends with its nibbles.
@@ -90,6 +91,7 @@ struct MXFP4 : Blocks<32, 17, 1, 0> {
 };
 
 struct Q2_K : Blocks<256, 84, 2, 0, true> {
+  static constexpr bool SPLIT = true;
   uint32_t factors;  // a byte for each run: a nibble for its scale and one for its offset
   Loaded<4> pairs;
   uint32_t tail;  // scale and offset
@@ -102,6 +104,7 @@ struct Q2_K : Blocks<256, 84, 2, 0, true> {
 };
 
 struct Q3_K : Blocks<256, 110, 2, 4> {
+  static constexpr bool SPLIT = true;
   Loaded<2, FOLLOWED> thirds, pairs;
   uint32_t low_factors[2], high_factors[2];  // the bytes with each run's nibble, and with its two bits more
   uint32_t scale;
@@ -144,6 +147,7 @@ struct Q5_K : Blocks<256, 176, 2, 0, true> {
 };
 
 struct Q6_K : Blocks<256, 210, 4, 32> {
+  static constexpr bool SPLIT = true;
   Loaded<2, FOLLOWED> nibbles, pairs;
   int first_factor, second_factor;
   uint32_t scale;
@@ -263,7 +267,10 @@ struct ExactRun<F, false> {
     const int left = cols - r * RUN;
     if (left >= RUN && at % 16 == 0) {
 #pragma unroll
-      for (int i = 0; i < RUN / PER_WORD; i++) words[i] = Loaded<16>(at + i / 4 * 16).words[i % 4];
+      for (int i = 0; i < RUN / PER_WORD; i += 4)  // as plain loads, these are merged with those below, and come apart
+        asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+            : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+            : "l"(at + 4 * i));
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; i++)

@@ -64,7 +64,7 @@ DEVICE Quad activate_quad(Activation a, const float* gate, const float* up, size
   if (up) u = load_quad<ALIGNED>(up + at, left);
   if (a.function == SILU) {  // by far the most common, so it has no branches and runs side by side
 #pragma unroll
-    for (int i = 0; i < 4; i++) g.v[i] = __fdividef(g.v[i], 1.0f + __expf(-g.v[i])) * u.v[i];
+    for (int i = 0; i < 4; i++) g.v[i] = times_sigmoid(g.v[i], g.v[i]) * u.v[i];
   } else {
 #pragma unroll 1
     for (int i = 0; i < 4; i++) {  // one copy of the code, with the values rotating through it
@@ -214,5 +214,31 @@ DEVICE void compute_row(const Input& in, unsigned row, bool write, Sink sink) {
     in.aligned ? activate_row<true>(in, row, sink) : activate_row<false>(in, row, sink);
   } else {
     in.aligned ? chain_row<true>(in, row, write, sink) : chain_row<false>(in, row, write, sink);
+  }
+}
+
+// compute_row for several rows side by side, which go through no stage or only an activation. Whole
+// warps call sink(index of the row, column, quad).
+template <int ROWS, class Sink>
+DEVICE void compute_rows(const Input& in, const int (&rows)[ROWS], int count, Sink sink) {
+  await_inputs();
+  if (in.aligned && !in.stages) {
+#pragma unroll 1
+    for (int c = 4 * threadIdx.x; warp_within(c, in.width); c += ROW_STRIDE) {
+      Quad loaded[ROWS];
+#pragma unroll
+      for (int t = 0; t < ROWS; t++) loaded[t] = load_quad<true>(in.x + (size_t)rows[t] * in.width + c, t < count ? in.width - c : 0);
+#pragma unroll
+      for (int t = 0; t < ROWS; t++)
+        if (t < count) sink(t, c, loaded[t]);
+    }
+    return;
+  }
+  const unsigned padded = (in.width + 4 * WARP - 1) & -4 * WARP;
+#pragma unroll 1
+  for (unsigned i = 4 * threadIdx.x; i < count * padded; i += ROW_STRIDE) {
+    const int t = i / padded, c = i % padded, left = in.width - c;
+    const size_t at = (size_t)rows[t] * in.width + c;
+    sink(t, c, in.stages ? activate_quad<false>(in.activation, in.x, in.up, at, left) : load_quad<false>(in.x + at, left));
   }
 }

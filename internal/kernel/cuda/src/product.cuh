@@ -17,12 +17,12 @@ struct Job {
 
 // Says in which row of an array a job's pair has its values.
 struct RowMap {
-  const int* pairs;  // optional: 0, 1, 2, ...; no kernel writes it, so it needs no await_inputs
+  const int* pairs;  // optional: 0, 1, 2, ...; it may be read as soon as the job may
   int divisor;       // the row is pair / divisor, or if this is zero, the packed one
 
   DEVICE int row(const Job& job, int i) const {
     if (!divisor) return job.packed + i;
-    return (unsigned)(pairs ? pairs[job.first + i] : job.first + i) / divisor;
+    return (unsigned)(pairs ? __ldcg(pairs + job.first + i) : job.first + i) / divisor;
   }
 };
 

@@ -1,46 +1,61 @@
 // The two stateful steps of a gated delta net.
 #include "common.cuh"
 
+// One span's share of an operation.
+struct State {
+  const float* before;  // optional
+  float* after;
+  int first, tokens;
+};
+
+DEVICE State state_of(const Span* spans, size_t offset) {
+  const Span s = spans[blockIdx.z];
+  return {reinterpret_cast<const float*>(s.before ? s.before + offset : nullptr), reinterpret_cast<float*>(s.after + offset), s.first, s.rows};
+}
+
 struct ConvParams {
-  const float *x, *weight, *before;
-  float *after, *out;
-  int tokens, channels, taps;
+  const Span* spans;
+  const float *x, *weight;
+  float* out;
+  size_t offset;
+  int channels, taps;
 };
 
 constexpr int MAX_TAPS = 8, CONV_RUN = 8;
 
 // Token t's input, where negative tokens are those of earlier calls.
-DEVICE float conv_input(const ConvParams& p, int t, int channel) {
-  if (t >= 0) return p.x[(size_t)t * p.channels + channel];
-  return p.before ? p.before[(size_t)(t + p.taps - 1) * p.channels + channel] : 0;
+DEVICE float conv_input(const ConvParams& p, const State& s, int t, int channel) {
+  if (t >= 0) return p.x[(size_t)(s.first + t) * p.channels + channel];
+  return s.before ? s.before[(size_t)(t + p.taps - 1) * p.channels + channel] : 0;
 }
 
-// A thread takes one channel through CONV_RUN tokens. The grid is runs × blocks of channels.
+// A thread takes one channel through CONV_RUN tokens. The grid is runs × blocks of channels × spans.
 KERNEL causal_conv(const ConvParams p) {
   begin_kernel();
   const int channel = blockIdx.y * blockDim.x + threadIdx.x, first = blockIdx.x * CONV_RUN;
-  if (channel >= p.channels) return;
-  const int inputs = min(CONV_RUN, p.tokens - first) + p.taps - 1;
+  const State s = state_of(p.spans, p.offset);
+  if (channel >= p.channels || first >= s.tokens) return;
+  const int inputs = min(CONV_RUN, s.tokens - first) + p.taps - 1;
   float weight[MAX_TAPS], x[CONV_RUN + MAX_TAPS - 1];
 #pragma unroll
   for (int j = 0; j < MAX_TAPS; j++) weight[j] = j < p.taps ? p.weight[channel * p.taps + j] : 0;
 #pragma unroll
-  for (int i = 0; i < CONV_RUN + MAX_TAPS - 1; i++) x[i] = i < inputs ? conv_input(p, first + i - (p.taps - 1), channel) : 0;
+  for (int i = 0; i < CONV_RUN + MAX_TAPS - 1; i++) x[i] = i < inputs ? conv_input(p, s, first + i - (p.taps - 1), channel) : 0;
 
 #pragma unroll
   for (int t = 0; t < CONV_RUN; t++) {
-    if (first + t >= p.tokens) break;
+    if (first + t >= s.tokens) break;
     float sum = 0;
 #pragma unroll
     for (int j = 0; j < MAX_TAPS; j++) sum = j < p.taps ? fmaf(weight[j], x[t + j], sum) : sum;
-    p.out[(size_t)(first + t) * p.channels + channel] = sum * sigmoid(sum);
+    p.out[(size_t)(s.first + first + t) * p.channels + channel] = sum * sigmoid(sum);
   }
-  if (first + CONV_RUN < p.tokens) return;
+  if (first + CONV_RUN < s.tokens) return;
   // The last run's last inputs are the next call's first.
 #pragma unroll
   for (int i = 1; i < CONV_RUN + MAX_TAPS - 1; i++) {
-    const int row = i - (p.tokens - first);
-    if (row >= 0 && i < inputs) p.after[(size_t)row * p.channels + channel] = x[i];
+    const int row = i - (s.tokens - first);
+    if (row >= 0 && i < inputs) s.after[(size_t)row * p.channels + channel] = x[i];
   }
 }
 
@@ -51,9 +66,11 @@ KERNEL causal_conv(const ConvParams p) {
 // Only the recurrence is serial. While a block's first warps run it over one chunk of tokens, its
 // other warps fetch and normalise the next chunk, a team for each token.
 struct DeltaParams {
-  const float *qkv, *decay, *beta, *rate, *decay_bias, *before;
-  float *after, *out;
-  int tokens, key_heads, value_heads, key_dim, value_dim, tiled;
+  const Span* spans;
+  const float *qkv, *decay, *beta, *rate, *decay_bias;
+  float* out;
+  size_t offset;
+  int key_heads, value_heads, key_dim, value_dim, tiled;
 };
 
 constexpr int TEAM = 8, COLUMNS = 32, STATE_THREADS = COLUMNS / 2 * TEAM;
@@ -141,10 +158,11 @@ DEVICE float2 advance(float (&state)[2][K / TEAM], const DeltaToken<K>& t) {
   return {out[0], out[1]};
 }
 
-// The grid is value heads × blocks of columns, and a block has STATE_THREADS + CHUNK·TEAM threads.
+// The grid is value heads × blocks of columns × spans. A block has STATE_THREADS + CHUNK·TEAM threads.
 template <int K, int CHUNK>
 DEVICE void delta_rule(const DeltaParams& p) {
   __shared__ DeltaToken<K> chunks[2][CHUNK];
+  const State s = state_of(p.spans, p.offset);
   begin_kernel();
   const int lane = threadIdx.x % TEAM, team = threadIdx.x / TEAM, column = blockIdx.y * COLUMNS + 2 * team;
   const bool stages = threadIdx.x >= STATE_THREADS, owns = !stages && column < p.value_dim;
@@ -154,16 +172,16 @@ DEVICE void delta_rule(const DeltaParams& p) {
 #pragma unroll
   for (int i = 0; i < 2 * K / TEAM; i++) {
     const int c = i % 2, row = i / 2 * TEAM;
-    state[c][i / 2] = owns && p.before && row < p.key_dim ? p.before[(place + c) * p.key_dim + row + lane] : 0;
+    state[c][i / 2] = owns && s.before && row < p.key_dim ? s.before[(place + c) * p.key_dim + row + lane] : 0;
   }
 #pragma unroll 1
-  for (int first = -CHUNK, turn = 0; first < p.tokens; first += CHUNK, turn ^= 1) {
+  for (int first = -CHUNK, turn = 0; first < s.tokens; first += CHUNK, turn ^= 1) {
     if (stages) {
       const int slot = team - STATE_THREADS / TEAM;
-      if (first + CHUNK < p.tokens) stage_token(p, min(first + CHUNK + slot, p.tokens - 1), chunks[turn ^ 1][slot]);
+      if (first + CHUNK < s.tokens) stage_token(p, s.first + min(first + CHUNK + slot, s.tokens - 1), chunks[turn ^ 1][slot]);
     } else if (first >= 0) {
-      const int count = min(CHUNK, p.tokens - first);
-      float* out = p.out + first * width + place + lane;
+      const int count = min(CHUNK, s.tokens - first);
+      float* out = p.out + (s.first + first) * width + place + lane;
 #pragma unroll 2
       for (int t = 0; t < count; t++, out += width) {
         const float2 result = advance(state, chunks[turn][t]);
@@ -175,7 +193,7 @@ DEVICE void delta_rule(const DeltaParams& p) {
 #pragma unroll
   for (int i = 0; i < 2 * K / TEAM; i++) {
     const int c = i % 2, row = i / 2 * TEAM;
-    if (owns && row < p.key_dim) p.after[(place + c) * p.key_dim + row + lane] = state[c][i / 2];
+    if (owns && row < p.key_dim) s.after[(place + c) * p.key_dim + row + lane] = state[c][i / 2];
   }
 }
 

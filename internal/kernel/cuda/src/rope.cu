@@ -14,7 +14,7 @@ DEVICE void rope(const RopeParams& p) {
   __shared__ float heads[ROPE_WARPS][D];
   begin_kernel();
   int warp = threadIdx.x / WARP, row = blockIdx.x * ROPE_WARPS + warp;
-  if (row < p.rows) rotate_head<D>(p.rotation, (size_t)row * p.dim, p.dim, row / p.heads, true, heads[warp]);
+  if (row < p.rows) rotate_head<D>(p.rotation, (size_t)row * p.dim, p.dim, p.rotation.positions[row / p.heads], true, heads[warp]);
 }
 
 KERNEL rope_128(const RopeParams p) { rope<128>(p); }

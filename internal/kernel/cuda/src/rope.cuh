@@ -9,9 +9,10 @@ struct Rotation {
   const float* norm_weight;  // null: no RMSNorm
   float* normed;
   const float* frequencies;  // null: no Rope
+  const int* positions;
   float* rotated;
   float eps, magnitude;
-  int dims, past, interleaved;
+  int dims, interleaved;
 };
 
 // Reduces the angle to half turns with 48 bits of 1/π, so that it stays accurate at any position
@@ -26,7 +27,7 @@ DEVICE void sine_and_cosine(float angle, float* sine, float* cosine) {
 // One warp takes the dim <= D values at r.x + at through both steps, into `head` in shared memory.
 // With `publish` it also writes the result of each step.
 template <int D>
-DEVICE void rotate_head(const Rotation& r, size_t at, int dim, int token, bool publish, float* head) {
+DEVICE void rotate_head(const Rotation& r, size_t at, int dim, int position, bool publish, float* head) {
   const int lane = threadIdx.x % WARP, couples = r.dims / 2;
   float x[D / WARP], weight[D / WARP], frequency[D / WARP / 2];
 #pragma unroll
@@ -58,7 +59,7 @@ DEVICE void rotate_head(const Rotation& r, size_t at, int dim, int token, bool p
     int c = lane + i * WARP;
     if (c >= couples) break;
     float sine, cosine;
-    sine_and_cosine((float)(r.past + token) * frequency[i], &sine, &cosine);
+    sine_and_cosine((float)position * frequency[i], &sine, &cosine);
     int first = r.interleaved ? 2 * c : c, second = first + (r.interleaved ? 1 : couples);
     float a = head[first], b = head[second];
     head[first] = (a * cosine - b * sine) * r.magnitude;

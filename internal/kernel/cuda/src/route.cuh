@@ -14,16 +14,6 @@ struct Router {
   int groups, top_groups, group_best;
 };
 
-// Ranks are compared as keys, which order as integers, with two more below those of all numbers.
-constexpr uint32_t TAKEN = 0, NAN_KEY = 1;
-
-DEVICE uint32_t key_of(float rank) {
-  uint32_t bits = __float_as_uint(rank + 0.0f);  // makes the two zeros one
-  return rank != rank ? NAN_KEY : bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-DEVICE float rank_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
-
 // Takes the k largest of n keys, lowest index first among equals, and calls take(turn, index) in one
 // lane for each. Lane l alone touches keys l, l + 32, ...
 template <class Take>
@@ -39,6 +29,32 @@ DEVICE void take_best(uint32_t* keys, int n, int k, Take take) {
       keys[at] = TAKEN;
       take(turn, at);
     }
+  }
+  __syncwarp();
+}
+
+// take_best for few enough keys to stay in registers. Those in memory are left as they are.
+constexpr int FEW_KEYS = 4 * WARP;
+
+template <class Take>
+DEVICE void take_best_of_few(const uint32_t* keys, int n, int k, Take take) {
+  constexpr int OWN = FEW_KEYS / WARP;
+  const int lane = threadIdx.x % WARP;
+  uint32_t own[OWN];
+#pragma unroll
+  for (int i = 0; i < OWN; i++) own[i] = lane + i * WARP < n ? keys[lane + i * WARP] : TAKEN;
+#pragma unroll 1
+  for (int turn = 0; turn < k; turn++) {
+    uint32_t best = TAKEN, claim = 0;
+#pragma unroll
+    for (uint32_t key : own) best = max(best, key);
+    best = warp_max_bits(best);
+#pragma unroll
+    for (int i = OWN - 1; i >= 0; i--) claim = own[i] == best ? ~(lane + i * WARP) : claim;
+    const uint32_t at = ~warp_max_bits(claim);
+#pragma unroll
+    for (int i = 0; i < OWN; i++) own[i] = lane + i * WARP == at ? TAKEN : own[i];
+    if (lane == 0) take(turn, at);
   }
   __syncwarp();
 }
@@ -65,18 +81,18 @@ DEVICE void keep_best_groups(const Router& r, uint32_t* keys, uint32_t* group_ke
 
 DEVICE void score_experts(const Router& r, const float* logits, float* scores, uint32_t* keys) {
   const int lane = threadIdx.x % WARP;
-  float most = -INFINITY, sum = 0;
+  float most = -INFINITY, sum = 0, share = 0;
 #pragma unroll 4
   for (int e = lane; e < r.experts; e += WARP) most = fmaxf(most, scores[e] = __ldcg(logits + e));
   if (!r.sigmoid_scores) {
     most = rank_of(warp_max_bits(key_of(most)));
 #pragma unroll 4
     for (int e = lane; e < r.experts; e += WARP) sum += scores[e] = expf(scores[e] - most);
-    sum = warp_sum(sum);
+    share = 1 / warp_sum(sum);
   }
 #pragma unroll 4
   for (int e = lane; e < r.experts; e += WARP) {
-    scores[e] = r.sigmoid_scores ? sigmoid(scores[e]) : scores[e] / sum;
+    scores[e] = r.sigmoid_scores ? sigmoid(scores[e]) : scores[e] * share;
     keys[e] = key_of(r.selection_bias ? scores[e] + r.selection_bias[e] : scores[e]);
   }
 }
@@ -88,7 +104,8 @@ DEVICE void route_token(const Router& r, size_t token, uint32_t* memory) {
   float* scores = reinterpret_cast<float*>(keys + r.experts);
   score_experts(r, r.logits + token * r.experts, scores, keys);
   if (r.groups > 1) keep_best_groups(r, keys, keys + 2 * r.experts);
-  take_best(keys, r.experts, r.top_k, [&](int turn, int e) { chosen[turn] = e; });
+  auto choose = [&](int turn, int e) { chosen[turn] = e; };
+  r.experts <= FEW_KEYS ? take_best_of_few(keys, r.experts, r.top_k, choose) : take_best(keys, r.experts, r.top_k, choose);
 
   volatile int* ids = r.ids + token * r.top_k;  // the host may be waiting for these
   float sum = 0;

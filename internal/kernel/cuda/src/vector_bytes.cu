@@ -1,66 +1,186 @@
-// The vector product of quantised weights, with the input rounded to 8 bits.
+// The vector product of quantised weights, with the bits that package arithmetic defines.
+//
+// Eight lanes share a row. They go along it a block of 256 values at a time, each with one slice of
+// the weights, and each keeps the sum of one of the block's eight groups of 32. No warp waits for
+// another, and a job of several tokens unpacks each slice once.
 #include "vector.cuh"
 
-// Each run of the input has its own scale. A unit is a slice.
-struct ByteVector {
-  template <class F>
-  static constexpr bool SERVES = F::QUANTISED;
+constexpr int LANES = 8, BLOCK = LANES * SLICE;
 
+// What a product needs of 32 rounded values besides their levels.
+struct alignas(16) Group {
+  float scale, sum, half_sums[2];
+};
+
+// A job's input in shared memory.
+struct Rounded {
   uint4* levels;
-  float2* scales;  // a run's scale, and the sum of its rounded values
+  Group* groups;
+  unsigned runs;  // in a row, padded
 
-  DEVICE void store(int c, Quad q) const {
+  // The runs that a row's lanes read at once lie in different banks, whatever the format's SPAN.
+  static DEVICE unsigned place(unsigned run) { return run & 8 ? run ^ 7 : run; }
+
+  DEVICE void store(int token, int c, Quad q) const {
     uint32_t most = magnitude_bits(q);
-    most = max(most, __shfl_xor_sync(ALL_LANES, most, 1));
-    most = max(most, __shfl_xor_sync(ALL_LANES, most, 2));
-    const float scale = __uint_as_float(most) * (1.0f / 127), inverse = scale >= 0x1p-126f ? __fdividef(1, scale) : 0;
+#pragma unroll
+    for (int step = 1; step < SLICE / 4; step *= 2) most = max(most, __shfl_xor_sync(ALL_LANES, most, step));
+    const float largest = __uint_as_float(most), inverse = 127 / fmaxf(largest, 0x1p-120f);
     uint32_t b[4];  // adding 1.5 * 2^23 rounds, and leaves the integer in the low bits
 #pragma unroll
-    for (int i = 0; i < 4; i++) b[i] = __float_as_uint(fmaf(q.v[i], inverse, 0x1.8p23f));
+    for (int i = 0; i < 4; i++) b[i] = __float_as_uint(q.v[i] * inverse + 0x1.8p23f);
     const uint32_t word = permute(permute(b[0], b[1], 0x40), permute(b[2], b[3], 0x40), 0x5410);
-    int sum = __dp4a((int)word, 0x01010101, 0);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    reinterpret_cast<uint32_t*>(levels)[c / 4] = word;
-    if (c % RUN == 0) scales[c / RUN] = {scale, scale * sum};
+    reinterpret_cast<uint32_t*>(levels + token * runs + place(c / RUN))[c / 4 % 4] = word;
+
+    int half = __dp4a((int)word, 0x01010101, 0);
+    half += __shfl_xor_sync(ALL_LANES, half, 1);
+    half += __shfl_xor_sync(ALL_LANES, half, 2);
+    const int other = __shfl_xor_sync(ALL_LANES, half, 4);
+    const float scale = largest * (1.0f / 127) + (largest - largest);
+    if (c % SLICE == 0) groups[token * (runs / 2) + c / SLICE] = {scale, (float)(half + other), {(float)half, (float)other}};
   }
 
-  struct Part {
-    uint4 levels[2];
-    float2 scales[2];
-  };
-
-  template <class F>
-  DEVICE Part part(unsigned s) const {
-    const unsigned first = run_of_slice(F::SPAN, s, 0), second = first + F::SPAN;
-    return {{levels[first], levels[second]}, {scales[first], scales[second]}};
-  }
-
-  template <class F>
-  DEVICE Slice<F> load(Address row, unsigned s) const {
-    return {row, s};
-  }
-
-  template <class F>
-  DEVICE float dot(const Slice<F>& slice, const Part& x, unsigned s) const {
-    float sum;
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      const Run w = slice.run(s, h);
-      int dot = __dp4a((int)w.levels.words[0], (int)x.levels[h].x, 0);
-      dot = __dp4a((int)w.levels.words[1], (int)x.levels[h].y, dot);
-      dot = __dp4a((int)w.levels.words[2], (int)x.levels[h].z, dot);
-      dot = __dp4a((int)w.levels.words[3], (int)x.levels[h].w, dot);
-      const float product = F::ZERO ? fmaf(x.scales[h].x, dot, -F::ZERO * x.scales[h].y) : x.scales[h].x * dot;
-      sum = h ? fmaf(w.scale, product, sum) : w.scale * product;
-      if (F::OFFSET) sum = fmaf(w.offset, x.scales[h].y, sum);
-    }
-    return sum;
+  // Moves on by so many blocks and tokens.
+  DEVICE Rounded from(unsigned block, unsigned token) const {
+    return {levels + token * runs + block * (BLOCK / RUN), groups + token * (runs / 2) + block * LANES, runs};
   }
 };
 
-KERNEL __launch_bounds__(ROW_THREADS, 2) vector_bytes(const __grid_constant__ VectorProduct p) {
-  uint4* memory = dynamic_shared<uint4>();
-  const int runs = (p.input.width + 127) / 128 * 8;
-  vector_product(p, ByteVector{memory, reinterpret_cast<float2*>(memory + runs)});
+DEVICE int dot(const Bytes& w, uint4 x, int sum) {
+  sum = __dp4a((int)w.words[0], (int)x.x, sum);
+  sum = __dp4a((int)w.words[1], (int)x.y, sum);
+  sum = __dp4a((int)w.words[2], (int)x.z, sum);
+  return __dp4a((int)w.words[3], (int)x.w, sum);
 }
+
+// An integer that is added to these bits makes the float 1.5 * 2^23 more than itself.
+constexpr int BIASED_ZERO = 0x4b400000;
+
+// Returns the sum of some weights times levels, given the biased dot product of their own levels.
+template <class F>
+DEVICE float weigh(const Run& w, int biased_dot, float level_sum) {
+  float dot = __int_as_float(biased_dot) - 0x1.8p23f;
+  if (F::ZERO) dot = fmaf(-F::ZERO, level_sum, dot);  // exact
+  return F::OFFSET ? fmaf(w.offset, level_sum, w.scale * dot) : w.scale * dot;
+}
+
+// Where a slice holds halves of two groups, neighbouring lanes trade, so that each has a whole one.
+template <class T>
+DEVICE T add_halves(T first, T second) {
+  const bool odd = threadIdx.x % 2;
+  return (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 1);
+}
+
+template <class F, int TOKENS>
+DEVICE void add_slice(const Slice<F>& slice, const Rounded& input, int count, float (&sums)[TOKENS]) {
+  const unsigned lane = threadIdx.x % LANES, runs[2] = {run_of_slice(F::SPAN, lane, 0), run_of_slice(F::SPAN, lane, 1)};
+  const unsigned own = F::SPAN == 4 ? run_of_slice(F::SPAN, lane, lane % 2) / 2 : lane;
+  const Run w[2] = {slice.run(lane, 0), slice.run(lane, 1)}, scaling = slice.run(lane, lane % 2);
+#pragma unroll
+  for (int t = 0; t < TOKENS; t++) {
+    if (t > 0 && t >= count) continue;
+    const Rounded x = input.from(0, t);
+    const uint4 levels[2] = {x.levels[x.place(runs[0])], x.levels[x.place(runs[1])]};
+    const Group group = x.groups[own];
+    float term;
+    if constexpr (F::SPLIT) {
+      auto half = [&](int h) { return weigh<F>(w[h], dot(w[h].levels, levels[h], BIASED_ZERO), x.groups[runs[h] / 2].half_sums[lane % 2]); };
+      term = add_halves(half(0), half(1));
+    } else if constexpr (F::SPAN == 1) {
+      term = weigh<F>(w[0], dot(w[1].levels, levels[1], dot(w[0].levels, levels[0], BIASED_ZERO)), group.sum);
+    } else {
+      term = weigh<F>(scaling, add_halves(dot(w[0].levels, levels[0], BIASED_ZERO / 2), dot(w[1].levels, levels[1], BIASED_ZERO / 2)), group.sum);
+    }
+    sums[t] = fmaf(term, group.scale, sums[t]);
+  }
+}
+
+// Loads the lane's slices of the blocks first + I, all at once, and then adds them in order.
+template <class F, int TOKENS, int... I>
+DEVICE void add_blocks(Address row, unsigned first, const Rounded& x, int count, float (&sums)[TOKENS]) {
+  const Slice<F> slices[] = {Slice<F>(row + (first + I) * (BLOCK / F::VALUES * F::BYTES), threadIdx.x % LANES)...};
+  (add_slice(slices[I], x.from(first + I, 0), count, sums), ...);
+}
+
+template <class F, int TOKENS>
+DEVICE void multiply_row(Address row, unsigned cols, const Rounded& x, int count, float (&sums)[TOKENS]) {
+  unsigned block = 0;
+  if constexpr (TOKENS == 1 && sizeof(Slice<F>) <= 32) {  // as registers allow
+#pragma unroll 1
+    for (; block + 4 <= cols / BLOCK; block += 4) add_blocks<F, TOKENS, 0, 1, 2, 3>(row, block, x, count, sums);
+  }
+#pragma unroll 1
+  for (; block + 2 <= cols / BLOCK; block += 2) add_blocks<F, TOKENS, 0, 1>(row, block, x, count, sums);
+#pragma unroll 1
+  for (; block * BLOCK + threadIdx.x % LANES * SLICE < cols; block++) add_blocks<F, TOKENS, 0>(row, block, x, count, sums);
+
+  // Groups g and g + 4 meet first, then g + 2, then g + 1. With a SPAN of 4, lanes 1 and 2 have traded theirs.
+#pragma unroll
+  for (float& sum : sums) {
+    sum += __shfl_xor_sync(ALL_LANES, sum, 4);
+    sum += __shfl_xor_sync(ALL_LANES, sum, F::SPAN == 4 ? 1 : 2);
+    sum += __shfl_xor_sync(ALL_LANES, sum, F::SPAN == 4 ? 2 : 1);
+  }
+}
+
+// What a block needs once its input is ready. It waits in shared memory, to leave the registers free.
+template <int TOKENS>
+struct Task {
+  Address weights, bias;  // of its first row; the bias is optional
+  float* out[TOKENS];
+  int from[TOKENS];
+  int type, rows, row_bytes, count;
+};
+
+template <int TOKENS>
+DEVICE void set_task(const VectorProduct& p, const Job& job, Task<TOKENS>& task) {
+  const Share share = share_of(p.matrices, blockIdx.x);
+  const Matrix& m = p.matrices[share.matrix];
+  const int rows = min(m.share, m.rows - share.first), t = threadIdx.x;
+#pragma unroll 1
+  for (int at = 64 * t; at < min(rows, p.ahead) * m.row_bytes; at += 64 * ROW_THREADS) prefetch(m.row(job, share.first) + at);
+  prefetch_vectors(p, m, job, share.first, rows);
+  if (t < job.count) {
+    task.from[t] = p.work.from.row(job, t);
+    task.out[t] = m.out + (size_t)p.work.to.row(job, t) * m.rows + share.first;
+  }
+  if (t == 0) {
+    task.weights = m.row(job, share.first), task.bias = m.biased ? m.bias_at(job, share.first) : 0;
+    task.type = m.type, task.rows = rows, task.row_bytes = m.row_bytes, task.count = job.count;
+  }
+}
+
+template <int TOKENS>
+DEVICE void vector_product(const VectorProduct& p) {
+  __shared__ Task<TOKENS> task;
+  const Job job = begin_product(p);
+  if (job.count == 0) return;
+  set_task(p, job, task);
+  const unsigned runs = (p.input.width + 127) / 128 * 8;
+  const Rounded x{dynamic_shared<uint4>(), dynamic_shared<Group>() + TOKENS * runs, runs};
+  if constexpr (TOKENS == 1) {
+    compute_row(p.input, p.work.from.row(job, 0), blockIdx.x == gridDim.x - 1, [&](int c, Quad q) { x.store(0, c, q); });
+  } else {
+    __syncthreads();
+    compute_rows(p.input, task.from, task.count, [&](int t, int c, Quad q) { x.store(t, c, q); });
+  }
+  __syncthreads();
+
+  with_format(task.type, [&](auto named) {
+    using F = typename decltype(named)::Format;
+    if constexpr (F::QUANTISED) {
+#pragma unroll 1
+      for (int r = threadIdx.x / LANES; (r & -(WARP / LANES)) < task.rows; r += ROW_THREADS / LANES) {
+        float sums[TOKENS] = {};
+        multiply_row<F>(task.weights + (size_t)min(r, task.rows - 1) * task.row_bytes, p.input.width, x, task.count, sums);
+        if (threadIdx.x % LANES || r >= task.rows) continue;
+#pragma unroll
+        for (int t = 0; t < TOKENS; t++)
+          if (t < task.count) task.out[t][r] = task.bias ? sums[t] + read<float>(task.bias + 4 * r) : sums[t];
+      }
+    }
+  });
+}
+
+KERNEL __launch_bounds__(ROW_THREADS, 2) vector_bytes(const __grid_constant__ VectorProduct p) { vector_product<1>(p); }
+KERNEL __launch_bounds__(ROW_THREADS, 2) vector_bytes_4(const __grid_constant__ VectorProduct p) { vector_product<4>(p); }

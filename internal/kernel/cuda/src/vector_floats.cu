@@ -1,42 +1,114 @@
 // The vector product in float32: for float weights, routers among them, and for Exact.
+//
+// A thread keeps to one run of the columns, with that part of the input in registers, and walks down
+// the rows. The threads that cover a row are a team. Their partial sums meet in shared memory, in an
+// order that depends on the number of columns alone. A job is one token.
 #include "vector.cuh"
 
-// A unit is a run.
-struct FloatVector {
-  template <class F>
-  static constexpr bool SERVES = true;
+constexpr int TURNS = 8;  // rows for each team before the partial sums are added up
 
-  int cols;
-  Quad* quads;
-
-  DEVICE void store(int c, Quad q) const { quads[c / 4] = q; }
-
-  struct Part {
-    Quad quads[RUN / 4];
-  };
-
-  template <class F>
-  DEVICE Part part(unsigned r) const {
-    return reinterpret_cast<const Part*>(quads)[r];
-  }
-
-  template <class F>
-  DEVICE ExactRun<F> load(Address row, unsigned r) const {
-    return {row, cols, r};
-  }
-
-  template <class F>
-  DEVICE float dot(const ExactRun<F>& run, const Part& x, unsigned r) const {
-    float w[RUN], sum = 0;
-    run.decode(r, w);
-#pragma unroll
-    for (int i = 0; i < RUN; i++) sum = fmaf(w[i], x.quads[i / 4].v[i % 4], sum);
-    return sum;
-  }
+struct Part {
+  Quad quads[RUN / 4];
 };
 
+template <class F>
+DEVICE float dot(const ExactRun<F>& run, const Part& x, unsigned r) {
+  float w[RUN], sum = 0;
+  run.decode(r, w);
+#pragma unroll
+  for (int i = 0; i < RUN; i++) sum = fmaf(w[i], x.quads[i / 4].v[i % 4], sum);
+  return sum;
+}
+
+// Where a thread is in its block's rows.
+struct Walk {
+  Address row;
+  unsigned stride;  // to its team's next row
+  unsigned ahead;   // from a row to the thread's part of the one that is prefetched meanwhile
+  int column, team;
+};
+
+// Leaves the partial sums of the block's next `rows` rows. It has `left` in all.
+template <class F>
+DEVICE void multiply_rows(const VectorProduct& p, Walk walk, int rows, int left, float* partial) {
+#pragma unroll 1
+  for (int unit = walk.column; unit < p.units; unit += ROW_THREADS) {
+    Address row = walk.row;
+    ExactRun<F> weights(row, p.input.width, unit);
+    const Part part = dynamic_shared<Part>()[unit];
+    float* sum = partial + threadIdx.x;
+#pragma unroll 1
+    for (int r = walk.team; r < rows; r += p.teams, sum += p.teams * p.team_size) {
+      if (r < left - p.ahead) prefetch(row + walk.ahead);
+      if (r < rows - p.teams) row += walk.stride;
+      float product;
+      if constexpr (sizeof(weights) < 64) {  // the registers hold the next row's too
+        const ExactRun<F> next(row, p.input.width, unit);
+        product = dot(weights, part, unit);
+        weights = next;
+      } else {
+        product = dot(weights, part, unit);
+        if (r < rows - p.teams) weights = {row, p.input.width, (unsigned)unit};
+      }
+      *sum = unit < ROW_THREADS ? product : *sum + product;
+    }
+  }
+}
+
+// Adds up the partial sums of each row with eight lanes, and calls store(row, sum) in one.
+template <class Store>
+DEVICE void add_partial_sums(const float* partial, int rows, int per_row, Store store) {
+  constexpr int LANES = 8;
+  const int lane = threadIdx.x % LANES;
+#pragma unroll 1
+  for (int r = threadIdx.x / LANES; (r & -(WARP / LANES)) < rows; r += ROW_THREADS / LANES) {
+    const float* own = partial + min(r, rows - 1) * per_row;
+    float sum = 0;
+    if (per_row % 4 == 0) {
+#pragma unroll 1
+      for (int i = 4 * lane; i < per_row; i += 8 * LANES)
+        sum += total(load_quad<true>(own + i, 1)) + total(load_quad<true>(own + i + 4 * LANES, per_row - i - 4 * LANES));
+    } else {
+#pragma unroll 1
+      for (int i = lane; i < per_row; i += LANES) sum += own[i];
+    }
+    sum = warp_sum<LANES>(sum);
+    if (lane == 0 && r < rows) store(r, sum);
+  }
+}
+
 KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ VectorProduct p) {
-  vector_product(p, FloatVector{p.input.width, dynamic_shared<Quad>()});
+  __shared__ __align__(16) float partial[TURNS * ROW_THREADS];
+  const Job job = begin_product(p);
+  if (job.count == 0) return;
+  const Share share = share_of(p.matrices, blockIdx.x);
+  const Matrix& m = p.matrices[share.matrix];
+  const int rows = min(m.share, m.rows - share.first);
+
+  Walk walk;
+  walk.team = threadIdx.x / p.team_size, walk.column = threadIdx.x % p.team_size;
+  walk.row = m.row(job, share.first + walk.team), walk.stride = p.teams * m.row_bytes;
+  const unsigned own = (unsigned)walk.column * m.row_bytes / p.team_size;
+  walk.ahead = p.ahead * m.row_bytes + own;
+  if (walk.team >= p.teams) walk.team = rows;  // a thread that is left over has none
+#pragma unroll 1
+  for (int r = 0; r + walk.team < min(rows, p.ahead); r += p.teams) prefetch(walk.row + (r * m.row_bytes + own));
+  prefetch_vectors(p, m, job, share.first, rows);
+
+  float* out = m.out + (size_t)p.work.to.row(job, 0) * m.rows + share.first;
+  compute_row(p.input, p.work.from.row(job, 0), blockIdx.x == gridDim.x - 1, [&](int c, Quad q) { dynamic_shared<Quad>()[c / 4] = q; });
+
+#pragma unroll 1
+  for (int done = 0; done < rows; done += TURNS * p.teams, walk.row += TURNS * walk.stride) {
+    const int now = min(TURNS * p.teams, rows - done);
+    __syncthreads();
+    if (walk.team < now) {
+      with_format(m.type, [&](auto named) { multiply_rows<typename decltype(named)::Format>(p, walk, now, rows - done, partial); });
+    }
+    __syncthreads();
+    add_partial_sums(partial, now, p.team_size,
+                     [&](int r, float sum) { out[done + r] = sum + m.bias_of(job, share.first + done + r); });
+  }
   if (p.router.ids && last_block(p.counters + blockIdx.y, gridDim.x) && threadIdx.x < WARP)
     route_token(p.router, blockIdx.y, dynamic_shared<uint32_t>());
 }

@@ -8,40 +8,40 @@ import (
 	"github.com/sluice/sluice/device"
 )
 
-// parcelValues is the usual limit on one of a courier's parcels: 8 MiB.
-const parcelValues = 2 << 20
+// chunkValues is the usual limit on one of a readback's chunks: 8 MiB.
+const chunkValues = 2 << 20
 
-// A courier brings a stream of values from the device to the host without stopping the run. Its two
-// parcels take turns: copies fill one while a goroutine unpacks the other. Deliveries keep their
+// A readback brings a stream of values from the device to the host without stopping the run. Its two
+// chunks take turns: copies fill one while a goroutine unpacks the other. Deliveries keep their
 // order.
 //
 // It holds the run's staging memory, so nothing else may stage until it is closed.
-type courier struct {
-	run      *Run
-	capacity int // of a parcel, in values
-	filling  *parcel
-	sent     *parcel
+type readback struct {
+	run      *Queue
+	capacity int // of a chunk, in values
+	filling  *chunk
+	sent     *chunk
 	unpacked chan error // nil unless sent is being unpacked
 }
 
-type parcel struct {
+type chunk struct {
 	memory     device.Pinned
 	used       int // values
 	landed     device.Event
 	deliveries []func() error
 }
 
-// newCourier returns a courier for about total values, of which whole must fit in one parcel.
-func (r *Run) newCourier(total, whole int) *courier {
+// newReadback returns a readback for about total values, of which whole must fit in one chunk.
+func newReadback(r *Queue, total, whole int) *readback {
 	// Powers of two keep the staging memory from growing a little at each step.
-	capacity := 1 << bits.Len(uint(max(min(total, parcelValues), whole, 1)-1))
-	c := &courier{run: r, capacity: capacity, filling: &parcel{}, sent: &parcel{}}
+	capacity := 1 << bits.Len(uint(max(min(total, chunkValues), whole, 1)-1))
+	c := &readback{run: r, capacity: capacity, filling: &chunk{}, sent: &chunk{}}
 	staged := r.stage(2 * 4 * capacity)
-	for i, p := range []*parcel{c.filling, c.sent} {
+	for i, p := range []*chunk{c.filling, c.sent} {
 		if r.err != nil {
 			break
 		}
-		p.memory = device.Pinned{Bytes: staged.Bytes[4*i*capacity:][:4*capacity], Ptr: staged.Ptr.Add(4 * i * capacity)}
+		p.memory = cut(staged, 4*i*capacity, 4*capacity)
 		if event, err := r.core.dev.NewEvent(); r.ok(err) {
 			p.landed = event
 		}
@@ -49,15 +49,15 @@ func (r *Run) newCourier(total, whole int) *courier {
 	return c
 }
 
-// makeRoom sends the current parcel off, unless n more values fit in it.
-func (c *courier) makeRoom(n int) {
+// makeRoom sends the current chunk off, unless n more values fit in it.
+func (c *readback) makeRoom(n int) {
 	if c.filling.used+n > c.capacity {
 		c.send()
 	}
 }
 
 // fetch queues a copy of n values, for which there must be room, and returns where they will be.
-func (c *courier) fetch(src device.Ptr, n int) []float32 {
+func (c *readback) fetch(src device.Ptr, n int) []float32 {
 	if c.run.err != nil {
 		return nil
 	}
@@ -68,11 +68,11 @@ func (c *courier) fetch(src device.Ptr, n int) []float32 {
 }
 
 // onArrival has deliver called, on another goroutine, once all that was fetched so far has landed.
-func (c *courier) onArrival(deliver func() error) {
+func (c *readback) onArrival(deliver func() error) {
 	c.filling.deliveries = append(c.filling.deliveries, deliver)
 }
 
-func (c *courier) send() {
+func (c *readback) send() {
 	r, p := c.run, c.filling
 	if r.err == nil {
 		r.Fail(r.stream.Record(p.landed))
@@ -85,14 +85,14 @@ func (c *courier) send() {
 	c.filling, c.sent, c.unpacked = c.sent, p, unpacked
 }
 
-func (c *courier) wait() {
+func (c *readback) wait() {
 	if c.unpacked != nil {
 		c.run.Fail(<-c.unpacked)
 		c.unpacked = nil
 	}
 }
 
-func (p *parcel) unpack() (err error) {
+func (p *chunk) unpack() (err error) {
 	defer func() {
 		if cause := recover(); cause != nil { // a user's source, on a goroutine that nobody else guards
 			err = errors.Errorf("panic: %v", cause)
@@ -111,10 +111,10 @@ func (p *parcel) unpack() (err error) {
 }
 
 // close returns once everything is delivered, or the run has failed.
-func (c *courier) close() {
+func (c *readback) close() {
 	c.send()
 	c.wait()
-	for _, p := range []*parcel{c.filling, c.sent} {
+	for _, p := range []*chunk{c.filling, c.sent} {
 		if p.landed != nil {
 			c.run.Fail(p.landed.Close())
 		}

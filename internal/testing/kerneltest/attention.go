@@ -1,0 +1,128 @@
+package kerneltest
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+func rope(s suite) {
+	for i, c := range []struct{ tokens, heads, headDim, dims, length int }{
+		{7, 3, 64, 64, 12}, {1, 32, 128, 128, 260_000}, {2, 5, 256, 256, 3_000_000}, {200, 2, 16, 16, 200},
+		{33, 16, 256, 64, 131_000}, {2, 1, 8, 2, 3}, {33, 37, 80, 20, 4096}, {70000, 1, 8, 8, 70000},
+	} {
+		for _, interleaved := range []bool{false, true} {
+			s.check(i < 3, fmt.Sprint(shape(c.tokens, c.heads, c.headDim), ",below", c.length, flag(interleaved, "interleaved")), func(r *Rig) {
+				r.Run(&kernel.Rope{
+					X: r.Normal(c.tokens*c.heads*c.headDim, 1), Out: r.output(c.tokens*c.heads, c.headDim, single),
+					Positions: r.Ints(append(r.picks(c.tokens-1, c.length), int32(c.length-1))), Frequencies: r.Frequencies(c.dims),
+					Tokens: c.tokens, Heads: c.heads, HeadDim: c.headDim, Dims: c.dims, Magnitude: 1.35, Interleaved: interleaved,
+				})
+			})
+		}
+	}
+}
+
+// Attention returns an operation with the sizes of op for the sequences, on random arrays and with
+// the usual scale.
+func (r *Rig) Attention(op kernel.Attention, sequences ...Sequence) *kernel.Attention {
+	tokens, width := rowCount(sequences), op.KVHeads*op.HeadDim
+	op.Q, op.K, op.V = r.Normal(tokens*op.Heads*op.HeadDim, 1), r.Normal(tokens*width, 1), r.Normal(tokens*width, 1)
+	op.Out = r.output(tokens*op.Heads, op.HeadDim, attended.over(sequences))
+	op.Scale = float32(1 / math.Sqrt(float64(op.HeadDim)))
+	return r.paged(op, sequences)
+}
+
+type attentionCase struct {
+	sequences                       []Sequence
+	heads, kvHeads, headDim, window int
+	sinks, decode                   bool
+}
+
+func (c attentionCase) String() string {
+	return fmt.Sprint(mode(c.decode), "/", c.headDim, "/", shape(c.heads, c.kvHeads), batchName(c.sequences),
+		flag(c.window > 0, fmt.Sprint("window", c.window)), flag(c.sinks, "sinks"))
+}
+
+func (c attentionCase) op(r *Rig) *kernel.Attention {
+	op := r.Attention(kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Window: c.window, Decode: c.decode}, c.sequences...)
+	op.Sinks = r.optional(c.sinks, c.heads, 3)
+	op.Scale *= 2 // so that a few positions matter even in a long past
+	return op
+}
+
+func (c attentionCase) check(s suite, rank rank) {
+	s.check(rank, c.String(), func(r *Rig) { r.Run(c.op(r)) })
+}
+
+func prompt(past, rows int) []Sequence { return []Sequence{{Past: past, Rows: rows}} }
+
+// The first three cases of each kind are essential.
+var (
+	decodedAttention = []attentionCase{
+		{sequences: Decoding(5), heads: 4, kvHeads: 2},
+		{sequences: Decoding(700), heads: 8, kvHeads: 1, sinks: true},
+		{sequences: Decoding(0, 900, 63, 400, 64), heads: 4, kvHeads: 2, window: 600},
+		{sequences: Decoding(0), heads: 2, kvHeads: 2},
+		{sequences: Decoding(63), heads: 16, kvHeads: 1},
+		{sequences: Decoding(64), heads: 24, kvHeads: 2},
+		{sequences: Decoding(128, 15, 16), heads: 7, kvHeads: 1},
+		{sequences: Decoding(300, 127, 128, 190, 191), heads: 16, kvHeads: 2, window: 128, sinks: true},
+		{sequences: Decoding(300, 500), heads: 40, kvHeads: 1},
+		{sequences: Decoding(0, 64, 200), heads: 1, kvHeads: 1, window: 1},
+		{sequences: Decoding(255, 256, 319, 320, 321), heads: 2, kvHeads: 1},
+		{sequences: []Sequence{{Past: 400, Rows: 1}, {Rows: 2, idle: true}, {Past: 9, Rows: 1}}, heads: 4, kvHeads: 2},
+	}
+	promptAttention = []attentionCase{
+		{sequences: prompt(3, 70), heads: 4, kvHeads: 2},
+		{sequences: prompt(600, 7), heads: 3, kvHeads: 1, window: 500, sinks: true},
+		{sequences: []Sequence{{Past: 130, Rows: 1}, {Rows: 40}, {Rows: 3, idle: true}, {Past: 60, Rows: 9}}, heads: 4, kvHeads: 1},
+		{sequences: prompt(0, 1), heads: 2, kvHeads: 2},
+		{sequences: prompt(1023, 2), heads: 8, kvHeads: 2},
+		{sequences: prompt(63, 2), heads: 1, kvHeads: 1, window: 1},
+		{sequences: prompt(1000, 33), heads: 6, kvHeads: 2},
+		{sequences: prompt(0, 200), heads: 2, kvHeads: 2},
+		{sequences: []Sequence{{Past: 50, Rows: 200}, {Past: 99, Rows: 2}, {Past: 100, Rows: 28}}, heads: 8, kvHeads: 1, window: 37, sinks: true},
+		{sequences: prompt(31, 33), heads: 16, kvHeads: 1, window: 1000},
+	}
+)
+
+func attention(s suite) {
+	for _, dim := range []int{16, 64, 128, 256} {
+		for i, c := range decodedAttention {
+			c.headDim, c.decode = dim, true
+			c.check(s, i < 3)
+		}
+		for i, c := range promptAttention {
+			c.headDim = dim
+			c.check(s, i < 3)
+		}
+	}
+	for _, dim := range []int{8, 40, 80, 96, 136, 248} {
+		attentionCase{sequences: Decoding(290, 7), heads: 4, kvHeads: 2, headDim: dim, decode: true}.check(s, dim == 40)
+		attentionCase{sequences: prompt(290, 33), heads: 4, kvHeads: 2, headDim: dim}.check(s, dim == 40)
+	}
+	for _, c := range []attentionCase{
+		{sequences: Decoding(4095, 2000), heads: 32, kvHeads: 4, headDim: 128, decode: true},
+		{sequences: Decoding(3, 40_000), heads: 8, kvHeads: 1, headDim: 64, decode: true},
+		{sequences: Decoding(1_000_000), heads: 8, kvHeads: 1, headDim: 64, window: 1024, decode: true},
+		// A GPU has too few counters to split so many in one launch.
+		{sequences: append(Decoding(make([]int, 205)...), Decoding(400, 500)...), heads: 20, kvHeads: 20, headDim: 8, decode: true},
+		{sequences: prompt(9000, 7), heads: 4, kvHeads: 1, headDim: 128},
+		{sequences: prompt(1_000_000, 70), heads: 4, kvHeads: 1, headDim: 64, window: 128},
+		{sequences: prompt(0, 600), heads: 32, kvHeads: 4, headDim: 16},
+	} {
+		c.check(s, thorough)
+	}
+	s.check(essential, "prompt_then_tokens", func(r *Rig) {
+		whole := r.Attention(kernel.Attention{Heads: 4, KVHeads: 2, HeadDim: 64}, Sequence{Rows: 70})
+		c, first := newCutter(r, whole.Tokens), 0
+		var ops []kernel.Op
+		for _, rows := range []int{62, 1, 1, 1, 5} {
+			whole.Decode = rows == 1
+			ops, first = append(ops, c.part(whole, first, rows)), first+rows
+		}
+		r.Run(ops...)
+	})
+}
