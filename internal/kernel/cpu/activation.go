@@ -8,8 +8,10 @@ import (
 )
 
 func (l launch) activate(op *kernel.Activate) {
-	gate, up, out := l.floats(op.Gate, op.N), l.floats(op.Up, op.N), l.floats(op.Out, op.N)
-	l.ranges(op.N, 2, func(lo, hi, _ int) { l.apply(op.Activation, out[lo:hi], gate[lo:hi], part(up, lo, hi)) })
+	ranges(l, op, op.N, 2, func(l launch, op *kernel.Activate, lo, hi, _ int) {
+		gate, up, out := l.floats(op.Gate, op.N), l.floats(op.Up, op.N), l.floats(op.Out, op.N)
+		l.apply(op.Activation, out[lo:hi], gate[lo:hi], part(up, lo, hi))
+	})
 }
 
 // apply sets out to the activation of gate and the optional up, with the bits of package arithmetic.
@@ -60,9 +62,9 @@ func upValue(up []float32, i int) float32 {
 func normalCDF(x float32) float32 { return float32(math.Erfc(-float64(x)/math.Sqrt2) / 2) }
 
 func (l launch) activateBack(op *kernel.ActivateBack) {
-	gate, up, grad := l.floats(op.Gate, op.N), l.floats(op.Up, op.N), l.floats(op.Grad, op.N)
-	gateGrad, upGrad := l.floats(op.GateGrad, op.N), l.floats(op.UpGrad, op.N)
-	l.ranges(op.N, expCost, func(lo, hi, _ int) {
+	ranges(l, op, op.N, expCost, func(l launch, op *kernel.ActivateBack, lo, hi, _ int) {
+		gate, up, grad := l.floats(op.Gate, op.N), l.floats(op.Up, op.N), l.floats(op.Grad, op.N)
+		gateGrad, upGrad := l.floats(op.GateGrad, op.N), l.floats(op.UpGrad, op.N)
 		for i := lo; i < hi; i++ {
 			g, gSlope := gateFactor(op.Activation, gate[i])
 			u, uSlope := upFactor(op.Activation, upValue(up, i))

@@ -85,8 +85,9 @@ func (b *backend) Lower(dst []device.Kernel, ops []kernel.Op, ws kernel.Workspac
 		if size > 0 && ws.Scratch == 0 {
 			return dst, errors.Errorf("%s needs %d bytes of scratch, and has none", name, size)
 		}
+		shared := new(sharedLoops)
 		dst = append(dst, device.Kernel{Name: name, Run: func(h device.Host) {
-			launch{b, h}.run(op, &scratch{memory: view[byte](h, ws.Scratch, size)})
+			launch{b, h, shared}.run(op, &scratch{memory: view[byte](h, ws.Scratch, size)})
 		}})
 	}
 	return dst, nil
@@ -95,7 +96,8 @@ func (b *backend) Lower(dst []device.Kernel, ops []kernel.Op, ws kernel.Workspac
 // A launch is a backend at work on a host.
 type launch struct {
 	*backend
-	host device.Host
+	host   device.Host
+	shared *sharedLoops
 }
 
 func (l launch) run(op kernel.Op, s *scratch) {
@@ -158,26 +160,14 @@ const (
 	fmaShare = 16       // multiply-adds that the routines do in one step
 )
 
-// each calls f for every task in [0, tasks). It stays on this goroutine if their total cost is low.
+// each is the function each, for a body that captures its operands, and so allocates.
 func (l launch) each(tasks, cost int, f func(task, worker int)) {
-	if tasks > 1 && cost >= 2*taskCost {
-		l.host.Parallel(tasks, f)
-		return
-	}
-	for task := range tasks {
-		f(task, 0)
-	}
+	each(l, f, tasks, cost, func(_ launch, f func(task, worker int), task, worker int) { f(task, worker) })
 }
 
-// ranges cuts n items of the given cost each into ranges, and calls f for each range.
-func (l launch) ranges(n, cost int, f func(lo, hi, worker int)) {
-	size := ceilDiv(taskCost, max(cost, 1))
-	l.each(ceilDiv(n, size), n*cost, func(task, worker int) { f(task*size, min(n, (task+1)*size), worker) })
-}
-
-// eachRow calls f for each of n rows of the given cost.
+// eachRow calls such a body for each of n rows of the given cost.
 func (l launch) eachRow(n, cost int, f func(row int)) {
-	l.ranges(n, cost, func(lo, hi, _ int) {
+	ranges(l, f, n, cost, func(_ launch, f func(row int), lo, hi, _ int) {
 		for row := lo; row < hi; row++ {
 			f(row)
 		}

@@ -9,6 +9,7 @@ type expertSpace struct {
 	multiplier
 	x, hidden         stage
 	gates, ups, mixed perWorker
+	jobs              []job
 }
 
 // expertSpace does not look at op.Groups, so every wave of a layer needs the same scratch.
@@ -25,101 +26,120 @@ func (b *backend) expertSpace(s *scratch, op *kernel.Experts) expertSpace {
 		gates:      b.takePerWorker(s, min(pairs, batchTokens), bandRows),
 		ups:        b.takePerWorker(s, min(pairs, batchTokens), bandRows),
 		mixed:      b.takePerWorker(s, 1, bandRows),
+		jobs:       take[job](s, min(pairs, stagedTokens)),
 	}
 }
 
 // A job is one batch of a group's pairs.
 type job struct {
-	slot      device.Ptr
-	first     int // its place in Experts.Pairs
-	x, hidden batch
+	slot           device.Ptr
+	first          int // its place in Experts.Pairs
+	staged, tokens int // its place on the stages, and its size
+}
+
+// stagedExperts is as many jobs of an Experts as the stages hold.
+type stagedExperts struct {
+	expertSpace
+	ffn          *kernel.FFN
+	pairs        index
+	in, out      grid
+	topK, tokens int
 }
 
 // experts cuts each group into jobs by its own count alone, and runs a stageful at a time.
 func (l launch) experts(op *kernel.Experts, pairs index, space expertSpace) {
-	jobs, staged := make([]job, 0, len(op.Groups)), 0
+	f := op.FFN
+	e := stagedExperts{space, f, pairs, l.grid(op.X, op.Tokens, f.Up.Cols), l.grid(op.Out, op.Tokens*op.TopK, f.Down.Rows), op.TopK, 0}
+	e.jobs = e.jobs[:0]
 	for _, g := range op.Groups {
 		batches := ceilDiv(g.Count, batchTokens)
 		for i := range batches {
 			lo, hi := share(i, batches, g.Count)
-			if staged+hi-lo > stagedTokens {
-				l.runJobs(op, pairs, jobs, staged, &space)
-				jobs, staged = jobs[:0], 0
+			if e.tokens+hi-lo > stagedTokens {
+				l.runJobs(e)
+				e.jobs, e.tokens = e.jobs[:0], 0
 			}
-			jobs = append(jobs, job{g.Slot, g.First + lo, space.x.batch(staged, hi-lo), space.hidden.batch(staged, hi-lo)})
-			staged += hi - lo
+			e.jobs = append(e.jobs, job{g.Slot, g.First + lo, e.tokens, hi - lo})
+			e.tokens += hi - lo
 		}
 	}
-	if staged > 0 {
-		l.runJobs(op, pairs, jobs, staged, &space)
+	if e.tokens > 0 {
+		l.runJobs(e)
 	}
 }
 
-// runJobs takes jobs with the given tokens in all through their experts, in three steps.
-func (l launch) runJobs(op *kernel.Experts, pairs index, jobs []job, tokens int, space *expertSpace) {
-	f := op.FFN
-	x, out := l.grid(op.X, op.Tokens, f.Up.Cols), l.grid(op.Out, op.Tokens*op.TopK, f.Down.Rows)
-	l.each(len(jobs), tokens*x.cols/4, func(i, _ int) {
-		j := &jobs[i]
-		for t := range j.x.tokens {
-			l.put(j.x, t, 0, x.row(pairs.at(j.first+t)/op.TopK))
-		}
-	})
-	l.eachBand(len(jobs), tokens, f.Up.Rows, f.Up.Cols, func(i, lo, hi, worker int) {
-		l.expand(f, &jobs[i], lo, hi, space, worker)
-	})
-	l.eachBand(len(jobs), tokens, f.Down.Rows, f.Down.Cols, func(i, lo, hi, worker int) {
-		j := &jobs[i]
-		results := space.multiply(space.ups.of(worker), j.hidden, l.matrix(f.Down.At(j.slot)).rowRange(lo, hi), worker)
-		for t := range results.rows {
-			copy(out.row(pairs.at(j.first + t))[lo:], results.row(t))
-		}
-	})
+// runJobs takes the jobs through their experts, in three steps.
+func (l launch) runJobs(e stagedExperts) {
+	up, down := &e.ffn.Up, &e.ffn.Down
+	each(l, e, len(e.jobs), e.tokens*up.Cols/4, launch.stageJob)
+	eachBand(l, e, len(e.jobs), e.tokens, up.Rows, up.Cols, launch.expand)
+	eachBand(l, e, len(e.jobs), e.tokens, down.Rows, down.Cols, launch.contract)
 }
 
-// expand computes columns [lo, hi) of a job's hidden activations.
-func (l launch) expand(f *kernel.FFN, j *job, lo, hi int, space *expertSpace, worker int) {
+func (l launch) stageJob(e stagedExperts, i, _ int) {
+	j := e.jobs[i]
+	for t := range j.tokens {
+		l.put(e.x.batch(j.staged, j.tokens), t, 0, e.in.row(e.pairs.at(j.first+t)/e.topK))
+	}
+}
+
+// expand computes a band of a job's hidden activations.
+func (l launch) expand(e stagedExperts, b band, worker int) {
+	f, j := e.ffn, e.jobs[b.batch]
 	project := func(p kernel.Projection, room perWorker) grid {
-		return space.multiply(room.of(worker), j.x, l.matrix(p.At(j.slot)).rowRange(lo, hi), worker)
+		return e.multiply(room.of(worker), e.x.batch(j.staged, j.tokens), l.matrix(p.At(j.slot)).rowRange(b.lo, b.hi), worker)
 	}
 	var gates grid
 	if f.Gated {
-		gates = project(f.Gate, space.gates)
+		gates = project(f.Gate, e.gates)
 	}
-	ups, mixed := project(f.Up, space.ups), space.mixed.of(worker).row(0)[:hi-lo]
+	ups, mixed := project(f.Up, e.ups), e.mixed.of(worker).row(0)[:b.hi-b.lo]
 	for t := range ups.rows {
 		if f.Gated {
 			l.apply(f.Activation, mixed, gates.row(t), ups.row(t))
 		} else {
 			l.apply(f.Activation, mixed, ups.row(t), nil)
 		}
-		l.put(j.hidden, t, lo, mixed)
+		l.put(e.hidden.batch(j.staged, j.tokens), t, b.lo, mixed)
+	}
+}
+
+// contract computes a band of a job's results.
+func (l launch) contract(e stagedExperts, b band, worker int) {
+	j := e.jobs[b.batch]
+	down := l.matrix(e.ffn.Down.At(j.slot)).rowRange(b.lo, b.hi)
+	results := e.multiply(e.ups.of(worker), e.hidden.batch(j.staged, j.tokens), down, worker)
+	for t := range results.rows {
+		copy(e.out.row(e.pairs.at(j.first + t))[b.lo:], results.row(t))
 	}
 }
 
 func (l launch) combine(op *kernel.Combine) {
-	results, out := l.grid(op.Results, op.Tokens*op.TopK, op.Width), l.grid(op.Out, op.Tokens, op.Width)
-	weights := l.floats(op.Weights, op.Tokens*op.TopK)
-	shared, gates := l.grid(op.Shared, op.Tokens, op.Width), l.floats(op.SharedGate, op.Tokens)
-	l.eachRow(op.Tokens, (op.TopK+1)*op.Width/4, func(t int) {
-		sum, weight := out.rowRange(t, t+1), factors{data: one}
-		if weights != nil {
-			weight = single(weights[t*op.TopK:]).factors()
-		}
-		if op.TopK > 0 {
-			l.mix(sum, 0, weight, results.rowRange(t*op.TopK, (t+1)*op.TopK))
-		} else {
-			clear(sum.row(0))
-		}
-		if shared.data == nil {
-			return
-		}
-		gate := float32(1)
-		if gates != nil {
-			gate = sigmoid(gates[t])
-		}
-		for i, v := range shared.row(t) {
-			sum.data[i] += gate * v
+	ranges(l, op, op.Tokens, (op.TopK+1)*op.Width/4, func(l launch, op *kernel.Combine, lo, hi, _ int) {
+		for t := lo; t < hi; t++ {
+			l.combineToken(op, t)
 		}
 	})
+}
+
+func (l launch) combineToken(op *kernel.Combine, t int) {
+	sum, weight := l.grid(op.Out, op.Tokens, op.Width).rowRange(t, t+1), factors{data: one}
+	if weights := l.floats(op.Weights, op.Tokens*op.TopK); weights != nil {
+		weight = single(weights[t*op.TopK:]).factors()
+	}
+	if op.TopK > 0 {
+		l.mix(sum, 0, weight, l.grid(op.Results, op.Tokens*op.TopK, op.Width).rowRange(t*op.TopK, (t+1)*op.TopK))
+	} else {
+		clear(sum.row(0))
+	}
+	if op.Shared == 0 {
+		return
+	}
+	gate := float32(1)
+	if op.SharedGate != 0 {
+		gate = sigmoid(l.floats(op.SharedGate, op.Tokens)[t])
+	}
+	for i, v := range l.grid(op.Shared, op.Tokens, op.Width).row(t) {
+		sum.data[i] += gate * v
+	}
 }

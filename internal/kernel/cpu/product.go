@@ -148,15 +148,26 @@ func (b *backend) unpacked(room grid, w matrix, lo, hi int) grid {
 	return out
 }
 
+// A band is the weight rows [lo, hi), for one batch.
+type band struct{ batch, lo, hi int }
+
 // eachBand calls f for every band of every batch of a product with the given tokens in all. Bands
 // are long, since each starts cold, but there are enough for the workers to end together.
-func (l launch) eachBand(batches, tokens, rows, cols int, f func(batch, lo, hi, worker int)) {
+func eachBand[A any](l launch, args A, batches, tokens, rows, cols int, f func(l launch, args A, b band, worker int)) {
 	size := min(bandRows, roundUp(ceilDiv(batches*rows, 8*l.workers), panelRows))
-	bands := ceilDiv(rows, size)
-	l.each(batches*bands, tokens*rows*cols/fmaShare, func(task, worker int) {
-		lo := task % bands * size
-		f(task/bands, lo, min(lo+size, rows), worker)
-	})
+	spread(l, bandLoop[A]{args, rows, size, f}, batches*ceilDiv(rows, size), tokens*rows*cols/fmaShare)
+}
+
+type bandLoop[A any] struct {
+	args       A
+	rows, size int
+	f          func(l launch, args A, b band, worker int)
+}
+
+func (p bandLoop[A]) do(l launch, task, worker int) {
+	bands := ceilDiv(p.rows, p.size)
+	lo := task % bands * p.size
+	p.f(l, p.args, band{task / bands, lo, min(lo+p.size, p.rows)}, worker)
 }
 
 // share returns the i-th of n nearly equal parts of [0, total).
@@ -182,24 +193,31 @@ func (l launch) matMul(op *kernel.MatMul, space matMulSpace) {
 	rounds := ceilDiv(op.Tokens, stagedTokens)
 	for i := range rounds {
 		lo, hi := share(i, rounds, op.Tokens)
-		l.matMulStaged(out.rowRange(lo, hi), x.rowRange(lo, hi), w, &space)
+		m := stagedMatMul{space, out.rowRange(lo, hi), x.rowRange(lo, hi), w, ceilDiv(hi-lo, batchTokens)}
+		each(l, m, m.batches, m.in.rows*w.cols/4, launch.stageBatch)
+		eachBand(l, m, m.batches, m.in.rows, w.rows, w.cols, launch.multiplyBand)
 	}
 }
 
-// matMulStaged multiplies as many tokens as the stage holds.
-func (l launch) matMulStaged(out, x grid, w matrix, space *matMulSpace) {
-	batches := ceilDiv(x.rows, batchTokens)
-	l.each(batches, x.rows*x.cols/4, func(i, _ int) {
-		first, end := share(i, batches, x.rows)
-		for t := first; t < end; t++ {
-			l.put(space.x.batch(first, end-first), t-first, 0, x.row(t))
-		}
-	})
-	l.eachBand(batches, x.rows, w.rows, w.cols, func(i, lo, hi, worker int) {
-		first, end := share(i, batches, x.rows)
-		results := space.multiply(space.results.of(worker), space.x.batch(first, end-first), w.rowRange(lo, hi), worker)
-		for t := range results.rows {
-			copy(out.row(first + t)[lo:], results.row(t))
-		}
-	})
+// A stagedMatMul is as many tokens of a MatMul as the stage holds.
+type stagedMatMul struct {
+	matMulSpace
+	out, in grid
+	w       matrix
+	batches int
+}
+
+func (l launch) stageBatch(m stagedMatMul, i, _ int) {
+	first, end := share(i, m.batches, m.in.rows)
+	for t := first; t < end; t++ {
+		l.put(m.x.batch(first, end-first), t-first, 0, m.in.row(t))
+	}
+}
+
+func (launch) multiplyBand(m stagedMatMul, b band, worker int) {
+	first, end := share(b.batch, m.batches, m.in.rows)
+	results := m.multiply(m.results.of(worker), m.x.batch(first, end-first), m.w.rowRange(b.lo, b.hi), worker)
+	for t := range results.rows {
+		copy(m.out.row(first + t)[b.lo:], results.row(t))
+	}
 }

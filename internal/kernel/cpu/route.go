@@ -13,11 +13,11 @@ func (b *backend) routeSpace(s *scratch, r kernel.Routing) perWorker {
 }
 
 func (l launch) route(op *kernel.Route, space perWorker) {
-	r := op.Routing
-	logits, bias := l.grid(op.Logits, op.Tokens, r.Experts), l.floats(op.SelectionBias, r.Experts)
-	ids, weights := l.index(op.IDs, op.Tokens*r.TopK), l.grid(op.Weights, op.Tokens, r.TopK)
-	l.ranges(op.Tokens, r.Experts*(expCost+r.TopK), func(lo, hi, worker int) {
-		room := space.of(worker)
+	cost := op.Routing.Experts * (expCost + op.Routing.TopK)
+	ranges(l, with(op, space), op.Tokens, cost, func(l launch, a spaced[kernel.Route, perWorker], lo, hi, worker int) {
+		op, r, room := a.op, a.op.Routing, a.space.of(worker)
+		logits, bias := l.grid(op.Logits, op.Tokens, r.Experts), l.floats(op.SelectionBias, r.Experts)
+		ids, weights := l.index(op.IDs, op.Tokens*r.TopK), l.grid(op.Weights, op.Tokens, r.TopK)
 		scores, ranks := room.row(0), room.row(1)
 		for t := lo; t < hi; t++ {
 			score(r.Scoring, scores, logits.row(t))
@@ -141,11 +141,11 @@ func weigh(r kernel.Routing, chosen []float32) {
 }
 
 func (l launch) routeBack(op *kernel.RouteBack, space perWorker) {
-	r := op.Routing
-	logits, out := l.grid(op.Logits, op.Tokens, r.Experts), l.grid(op.Out, op.Tokens, r.Experts)
-	ids, grads := l.index(op.IDs, op.Tokens*r.TopK), l.grid(op.Grad, op.Tokens, r.TopK)
-	l.ranges(op.Tokens, r.Experts*expCost, func(lo, hi, worker int) {
-		scores := space.of(worker).row(0)
+	cost := op.Routing.Experts * expCost
+	ranges(l, with(op, space), op.Tokens, cost, func(l launch, a spaced[kernel.RouteBack, perWorker], lo, hi, worker int) {
+		op, r, scores := a.op, a.op.Routing, a.space.of(worker).row(0)
+		logits, out := l.grid(op.Logits, op.Tokens, r.Experts), l.grid(op.Out, op.Tokens, r.Experts)
+		ids, grads := l.index(op.IDs, op.Tokens*r.TopK), l.grid(op.Grad, op.Tokens, r.TopK)
 		for t := lo; t < hi; t++ {
 			score(r.Scoring, scores, logits.row(t))
 			weighBack(r, out.row(t), scores, ids[t*r.TopK:][:r.TopK], grads.row(t))
