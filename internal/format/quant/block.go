@@ -16,57 +16,55 @@ var (
 )
 
 // lookUp unpacks the low nibbles of 16 bytes, and then the high ones.
-func lookUp(nibbles []byte, levels *[16]int8, scale float32) Group {
-	g := scaled(scale, 0)
+func (g *Group) lookUp(nibbles []byte, levels *[16]int8, scale float32) {
+	g.setScale(scale, 0)
 	for i, b := range nibbles[:RunValues] {
 		g[0].Levels[i], g[1].Levels[i] = levels[b&15], levels[b>>4]
 	}
-	return g
 }
 
 // fiveBits unpacks nibbles that lie as for lookUp, with bit i of top above the i-th.
-func fiveBits(nibbles []byte, top uint32, zero int8, scale, offset float32) Group {
-	g := scaled(scale, offset)
+func (g *Group) fiveBits(nibbles []byte, top uint32, zero int8, scale, offset float32) {
+	g.setScale(scale, offset)
 	for i, b := range nibbles[:RunValues] {
 		g[0].Levels[i] = int8(b&15|byte(top>>i)&1<<4) - zero
 		g[1].Levels[i] = int8(b>>4|byte(top>>(i+16))&1<<4) - zero
 	}
-	return g
 }
 
 // scale 2, nibbles 16.
-func unpackQ40(b []byte, _ int) Group { return lookUp(b[2:], &centred, half(b)) }
+func (g *Group) unpackQ40(b []byte) { g.lookUp(b[2:], &centred, half(b)) }
 
 // scale 2, offset 2, nibbles 16.
-func unpackQ41(b []byte, _ int) Group { return fiveBits(b[4:], 0, 0, half(b), half(b[2:])) }
+func (g *Group) unpackQ41(b []byte) { g.fiveBits(b[4:], 0, 0, half(b), half(b[2:])) }
 
 // scale 2, top bits 4, nibbles 16.
-func unpackQ50(b []byte, _ int) Group {
-	return fiveBits(b[6:], binary.LittleEndian.Uint32(b[2:]), 16, half(b), 0)
+func (g *Group) unpackQ50(b []byte) {
+	g.fiveBits(b[6:], binary.LittleEndian.Uint32(b[2:]), 16, half(b), 0)
 }
 
 // scale 2, offset 2, top bits 4, nibbles 16.
-func unpackQ51(b []byte, _ int) Group {
-	return fiveBits(b[8:], binary.LittleEndian.Uint32(b[4:]), 0, half(b), half(b[2:]))
+func (g *Group) unpackQ51(b []byte) {
+	g.fiveBits(b[8:], binary.LittleEndian.Uint32(b[4:]), 0, half(b), half(b[2:]))
 }
 
 // scale 2, signed bytes 32.
-func unpackQ80(b []byte, _ int) Group {
-	g, levels := scaled(half(b), 0), b[2:][:GroupValues]
+func (g *Group) unpackQ80(b []byte) {
+	g.setScale(half(b), 0)
+	levels := b[2:][:GroupValues]
 	for i := range RunValues {
 		g[0].Levels[i], g[1].Levels[i] = int8(levels[i]), int8(levels[RunValues+i])
 	}
-	return g
 }
 
 // scale 2, nibbles 16.
-func unpackIQ4NL(b []byte, _ int) Group { return lookUp(b[2:], &nonlinear, half(b)) }
+func (g *Group) unpackIQ4NL(b []byte) { g.lookUp(b[2:], &nonlinear, half(b)) }
 
 // exponent 1, nibbles 16. The scale is 2^(exponent−127), halved here to make up for fp4.
-func unpackMXFP4(b []byte, _ int) Group {
+func (g *Group) unpackMXFP4(b []byte) {
 	bits := uint32(b[0]-1) << 23
 	if b[0] < 2 {
 		bits = 1 << (21 + b[0]) // subnormal
 	}
-	return lookUp(b[1:], &fp4, math.Float32frombits(bits))
+	g.lookUp(b[1:], &fp4, math.Float32frombits(bits))
 }

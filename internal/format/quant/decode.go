@@ -21,22 +21,22 @@ func Decode(t Type, dst []float32, src []byte) {
 			dst[i] = FromBrain(binary.LittleEndian.Uint16(src[2*i:]))
 		}
 	default:
-		for g := range len(dst) / GroupValues {
-			group := Unpack(t, src, g)
-			group.decode(dst[g*GroupValues:], HasOffsets(t))
+		var g Group
+		for i := range len(dst) / GroupValues {
+			g.Unpack(t, src, i)
+			g.decode(dst[i*GroupValues:], HasOffsets(t))
 		}
 	}
 }
 
 func (g *Group) decode(dst []float32, offsets bool) {
-	for h, run := range g {
-		out := (*[RunValues]float32)(dst[h*RunValues:])
-		offset := float32(math.Copysign(0, -1)) // adding this changes nothing, not even a zero's sign
-		if offsets {
-			offset = run.Offset
+	for h := range g {
+		out, scale, offset := (*[RunValues]float32)(dst[h*RunValues:]), g[h].Scale, g[h].Offset
+		if !offsets {
+			offset = math.Float32frombits(1 << 31) // adding −0 changes nothing, not even a zero's sign
 		}
-		for i, level := range &run.Levels {
-			out[i] = run.Scale*float32(level) + offset
+		for i, level := range &g[h].Levels {
+			out[i] = scale*float32(level) + offset
 		}
 	}
 }

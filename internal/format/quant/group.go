@@ -16,42 +16,53 @@ type Run struct {
 type Group [2]Run
 
 // Split reports whether each run of a quantised type has a scale of its own.
-func Split(t Type) bool { return packings[t].split }
+func Split(t Type) bool { return t == Q2_K || t == Q3_K || t == Q6_K }
 
 // HasOffsets reports whether a quantised type stores offsets. If not, they are zero.
-func HasOffsets(t Type) bool { return packings[t].offsets }
+func HasOffsets(t Type) bool { return t == Q4_1 || t == Q5_1 || t == Q2_K || t == Q4_K || t == Q5_K }
 
-// Unpack returns group g of a row of a quantised type.
-func Unpack(t Type, row []byte, g int) Group {
-	f := &formats[t]
-	if f.values == GroupValues {
-		return packings[t].unpack(row[g*f.bytes:][:f.bytes], 0)
+// Unpack sets g to group i of a row of a quantised type.
+//
+// The comment of each type's method lists its block's fields in order, with their sizes in bytes.
+// They are not in a table because a call through one would move g to the heap.
+func (g *Group) Unpack(t Type, row []byte, i int) {
+	f, block := &formats[t], i
+	if f.values > GroupValues {
+		block, i = i/superGroups, i%superGroups
 	}
-	return packings[t].unpack(row[g/superGroups*f.bytes:][:f.bytes], g%superGroups)
+	switch b := row[block*f.bytes:][:f.bytes]; t {
+	case Q4_0:
+		g.unpackQ40(b)
+	case Q4_1:
+		g.unpackQ41(b)
+	case Q5_0:
+		g.unpackQ50(b)
+	case Q5_1:
+		g.unpackQ51(b)
+	case Q8_0:
+		g.unpackQ80(b)
+	case Q2_K:
+		g.unpackQ2K(b, i)
+	case Q3_K:
+		g.unpackQ3K(b, i)
+	case Q4_K:
+		g.unpackQ4K(b, i)
+	case Q5_K:
+		g.unpackQ5K(b, i)
+	case Q6_K:
+		g.unpackQ6K(b, i)
+	case IQ4_NL:
+		g.unpackIQ4NL(b)
+	case IQ4_XS:
+		g.unpackIQ4XS(b, i)
+	case MXFP4:
+		g.unpackMXFP4(b)
+	default:
+		panic(t.String() + " has no groups")
+	}
 }
 
-// packings says how to read group g of a block. Each function's comment lists the block's fields in
-// order, with their sizes in bytes.
-var packings = [...]struct {
-	unpack         func(block []byte, g int) Group
-	split, offsets bool
-}{
-	Q4_0:   {unpack: unpackQ40},
-	Q4_1:   {unpack: unpackQ41, offsets: true},
-	Q5_0:   {unpack: unpackQ50},
-	Q5_1:   {unpack: unpackQ51, offsets: true},
-	Q8_0:   {unpack: unpackQ80},
-	Q2_K:   {unpack: unpackQ2K, split: true, offsets: true},
-	Q3_K:   {unpack: unpackQ3K, split: true},
-	Q4_K:   {unpack: unpackQ4K, offsets: true},
-	Q5_K:   {unpack: unpackQ5K, offsets: true},
-	Q6_K:   {unpack: unpackQ6K, split: true},
-	IQ4_NL: {unpack: unpackIQ4NL},
-	IQ4_XS: {unpack: unpackIQ4XS},
-	MXFP4:  {unpack: unpackMXFP4},
-}
-
-// scaled returns a group whose levels are yet to be set.
-func scaled(scale, offset float32) Group {
-	return Group{{Scale: scale, Offset: offset}, {Scale: scale, Offset: offset}}
+// setScale gives both runs the same scale and offset.
+func (g *Group) setScale(scale, offset float32) {
+	g[0].Scale, g[0].Offset, g[1].Scale, g[1].Offset = scale, offset, scale, offset
 }

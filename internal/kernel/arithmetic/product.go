@@ -43,8 +43,10 @@ import (
 // Dot returns the product of a row of quantised weights and x, which is as long.
 func Dot(t quant.Type, row []byte, x []float32) float32 {
 	var sum Sum
+	var weights quant.Group
 	for g := range len(x) / quant.GroupValues {
-		weights, input := quant.Unpack(t, row, g), Round(x[g*quant.GroupValues:])
+		weights.Unpack(t, row, g)
+		input := Round(x[g*quant.GroupValues:])
 		sum.Add(t, g, &weights, &input)
 	}
 	return sum.Total()
@@ -95,11 +97,12 @@ func (s *Sum) Total() float32 {
 	return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]))
 }
 
-func dot(a, b *[quant.RunValues]int8) (sum int32) {
-	for i := range a {
-		sum += int32(a[i]) * int32(b[i])
+// dot is unrolled, since processors without assembly spend most of their time in it.
+func dot(a, b *[quant.RunValues]int8) int32 {
+	four := func(i int) int32 {
+		return int32(a[i])*int32(b[i]) + int32(a[i+1])*int32(b[i+1]) + int32(a[i+2])*int32(b[i+2]) + int32(a[i+3])*int32(b[i+3])
 	}
-	return sum
+	return four(0) + four(4) + four(8) + four(12)
 }
 
 // weigh returns the term of weights that are scaled as w is, given the two sums of integers.

@@ -146,11 +146,12 @@ func (plain) round(dst batch, token, col int, x []float32) {
 
 func (plain) multiply(out grid, x batch, w matrix, _ *panel) {
 	var room [batchTokens]arithmetic.Sum
+	var weights quant.Group
 	sums := room[:x.tokens]
 	for j := range w.rows {
 		clear(sums)
 		for g := range w.cols / groupValues {
-			weights := quant.Unpack(w.kind, w.row(j), g)
+			weights.Unpack(w.kind, w.row(j), g)
 			for t := range sums {
 				sums[t].Add(w.kind, g, &weights, x.group(t, g))
 			}
