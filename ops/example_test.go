@@ -204,3 +204,27 @@ func ExampleEngine() {
 	// [1 4 9 16]
 	// <nil>
 }
+
+// Two sequences share a run. With queries of zero, attention gives the mean of each one's values so far.
+func ExampleBatch() {
+	rt := must(ops.NewRuntime())
+	defer rt.Close()
+	g, batch := gorgonia.NewGraph(), rt.NewBatch()
+	feed := must(ops.NewFeed(g, tensor.Float32, 1, 8))
+	x := must(ops.Upload(feed.Node(), rt))
+	mean := must(ops.Attention(must(ops.Scale(x, 0)), x, x, batch, ops.AttentionConfig{HeadDim: 8}))
+	best := must(ops.NewTopK(must(ops.Outputs(mean, batch))))
+	machine := must(ops.NewMachine(g))
+	defer machine.Close()
+
+	a, b := rt.NewKVCache(), rt.NewKVCache()
+	feed.Set(dense([]float32{
+		0, 2, 0, 0, 0, 0, 0, 0,
+		0, 4, 0, 0, 0, 0, 0, 0,
+		0, 0, 0, 0, 0, 0, 7, 0,
+	}, 3, 8))
+	batch.Set(ops.Span{Cache: a, Rows: 2}, ops.Span{Cache: b, Rows: 1})
+	err := machine.Run(context.Background())
+	fmt.Println(best.Row(0), best.Row(1), a.Len(), b.Len(), err)
+	// Output: [{1 3}] [{6 7}] 2 1 <nil>
+}

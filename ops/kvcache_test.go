@@ -12,7 +12,7 @@ import (
 )
 
 // newDecoder returns attention over its input, and then a delta net if recurrent is set.
-func newDecoder(rt *ops.Runtime, cache *ops.KVCache, width int, recurrent bool) stack {
+func newDecoder(rt *ops.Runtime, cache ops.Sequences, width int, recurrent bool, opts ...gorgonia.VMOpt) stack {
 	g := gorgonia.NewGraph()
 	feed := must(ops.NewFeed(g, tensor.Float32, 1, width))
 	x := must(ops.Upload(feed.Node(), rt))
@@ -28,7 +28,7 @@ func newDecoder(rt *ops.Runtime, cache *ops.KVCache, width int, recurrent bool) 
 		}))
 	}
 	y := must(ops.Download(x))
-	return stack{feed, y, must(ops.NewMachine(g))}
+	return stack{feed, y, must(ops.NewMachine(g, opts...))}
 }
 
 func TestRewindingRepeatsTheSameBits(t *testing.T) {
@@ -58,6 +58,36 @@ func TestRewindingRepeatsTheSameBits(t *testing.T) {
 			check(t, cache.Close())
 		}
 	})
+}
+
+func TestAWindowHoldsItsOwnMemoryAndAForkSharesIt(t *testing.T) {
+	rt := guarded(t)
+	cache, batch := rt.NewKVCache(), rt.NewBatch()
+	s := newDecoder(rt, batch, hidden, false)
+	live, page := func() int { return rt.Stats().Heap.LiveBytes }, rt.KVBytes(1, hidden)
+	read := func(c *ops.KVCache, seed uint64) []float32 {
+		batch.Set(ops.Span{Cache: c, Rows: 100})
+		return s.run(t, random(seed, 100, hidden))
+	}
+	read(cache, 0)
+	start := live()
+	for seed := range uint64(30) {
+		read(cache, seed)
+	}
+	if grown := live() - start; grown > page {
+		t.Errorf("3,000 tokens took %d more pages under a window of 8", grown/page)
+	}
+	start = live()
+	fork := must(cache.Fork())
+	if live() != start {
+		t.Errorf("a fork took %d bytes", live()-start)
+	}
+	want := read(cache, 1)
+	read(must(fork.Fork()), 2)
+	wantBits(t, "in the fork", read(fork, 1), want)
+	if n := cache.Len() - 64; must(cache.Rewind(n)) != n {
+		t.Error("the window lost tokens in a rewind of 64")
+	}
 }
 
 func TestACacheServesOneModel(t *testing.T) {

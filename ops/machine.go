@@ -85,10 +85,10 @@ func (m *Machine) Run(ctx context.Context) error {
 	if m.closed {
 		return errors.Wrap(device.ErrClosed, "the machine is closed")
 	}
-	for {
+	for tries := 0; ; tries++ {
 		err := m.attempt(ctx)
 		m.finished = err == nil
-		if sequences := m.schedule.steppers; err == nil || len(sequences) == 0 || !sequences[0].of.runtime().core.MakeRoom(ctx, err) {
+		if sequences := m.schedule.steppers; err == nil || len(sequences) == 0 || !sequences[0].of.runtime().core.MakeRoom(ctx, err, tries) {
 			return err
 		}
 	}

@@ -50,8 +50,8 @@ type delayed struct {
 	timer   *time.Timer    // set while held work has its start scheduled
 }
 
-// A step is one call on a stream, held back.
-type step struct {
+// A heldCall is one call on a stream, held back.
+type heldCall struct {
 	at    uint64                    // on the device's clock
 	work  func(device.Stream) error // a copy, a fill or a launch
 	mark  *mark                     // otherwise what to record or wait for
@@ -59,10 +59,10 @@ type step struct {
 }
 
 // hold needs mu, as do the methods below it up to observe.
-func (d *delayed) hold(s *delayedStream, st step) {
+func (d *delayed) hold(s *delayedStream, c heldCall) {
 	d.clock++
-	st.at = d.clock
-	s.held = append(s.held, st)
+	c.at = d.clock
+	s.held = append(s.held, c)
 	if d.timer != nil {
 		return
 	}
@@ -124,33 +124,33 @@ func (d *delayed) rest() {
 // record, so the recursion ends.
 func (d *delayed) pass(s *delayedStream, until uint64) {
 	for s.holds(until) {
-		st := s.held[0]
-		if st.waits {
-			d.pass(st.mark.stream, st.mark.at)
+		c := s.held[0]
+		if c.waits {
+			d.pass(c.mark.stream, c.mark.at)
 		}
-		s.held[0] = step{}
+		s.held[0] = heldCall{}
 		s.held = s.held[1:]
 		if d.state.Err() == nil {
-			if err := d.forward(s, st); err != nil {
+			if err := d.forward(s, c); err != nil {
 				_ = d.state.Poison(errors.Wrap(err, "delayed work")) // reported by whoever waits
 			}
 		}
-		st.mark.release()
+		c.mark.release()
 	}
 }
 
-func (d *delayed) forward(s *delayedStream, st step) error {
+func (d *delayed) forward(s *delayedStream, c heldCall) error {
 	switch {
-	case st.waits:
-		return s.Stream.Wait(st.mark.inner)
-	case st.mark != nil:
-		return s.Stream.Record(st.mark.inner)
+	case c.waits:
+		return s.Stream.Wait(c.mark.inner)
+	case c.mark != nil:
+		return s.Stream.Record(c.mark.inner)
 	}
 	if d.running != nil && d.running != s {
 		d.running.settle()
 	}
 	d.running = s
-	return st.work(s.Stream)
+	return c.work(s.Stream)
 }
 
 // observe returns the outcome of waiting on the inner device. It remembers a poisoning, so that

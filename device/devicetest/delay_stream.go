@@ -12,7 +12,7 @@ import (
 type delayedStream struct {
 	device.Stream
 	dev     *delayed
-	held    []step
+	held    []heldCall
 	closed  bool
 	settled chan struct{} // closed when the inner Sync that settle last began has returned
 }
@@ -21,7 +21,7 @@ func (s *delayedStream) last() uint64            { return s.held[len(s.held)-1].
 func (s *delayedStream) holds(until uint64) bool { return len(s.held) > 0 && s.held[0].at <= until }
 
 func (s *delayedStream) holdsWork() bool {
-	return slices.ContainsFunc(s.held, func(st step) bool { return st.work != nil })
+	return slices.ContainsFunc(s.held, func(c heldCall) bool { return c.work != nil })
 }
 
 // settle gives the inner stream time to finish, unless it has outlasted that time already.
@@ -78,7 +78,7 @@ func (s *delayedStream) later(work func(device.Stream) error) error {
 	if err := s.usable(); err != nil {
 		return err
 	}
-	s.dev.hold(s, step{work: work})
+	s.dev.hold(s, heldCall{work: work})
 	return nil
 }
 
@@ -94,7 +94,7 @@ func (s *delayedStream) Record(e device.Event) error {
 		return err
 	}
 	m := &mark{stream: s, inner: inner}
-	s.dev.hold(s, step{mark: m.retain()})
+	s.dev.hold(s, heldCall{mark: m.retain()})
 	m.at = s.last()
 	ev.mark.release()
 	ev.mark = m.retain()
@@ -106,7 +106,7 @@ func (s *delayedStream) Wait(e device.Event) error {
 	defer s.dev.mu.Unlock()
 	ev, err := s.accept(e)
 	if err == nil && ev.mark != nil {
-		s.dev.hold(s, step{mark: ev.mark.retain(), waits: true})
+		s.dev.hold(s, heldCall{mark: ev.mark.retain(), waits: true})
 	}
 	return err
 }

@@ -69,7 +69,7 @@ func TestAfterAnyReadFailsOrFallsShortTheNextTryIsRight(t *testing.T) {
 					for _, disk.short = range []bool{false, true} {
 						if *allReads || disk.short == (rounds%2 == 1) {
 							disk.before.Store(int64(read))
-							tellOnFlakyDisk(t, &stress.Story{Path: path, Options: append(tier.Options, ops.Device(dev))}, want, disk)
+							tellOnFlakyDisk(t, &stress.Scenario{Path: path, Options: append(tier.Options, ops.Device(dev))}, want, disk)
 						}
 					}
 				}
@@ -80,17 +80,17 @@ func TestAfterAnyReadFailsOrFallsShortTheNextTryIsRight(t *testing.T) {
 	}
 }
 
-func tellOnFlakyDisk(t *testing.T, s *stress.Story, want stress.Results, disk *flakyDisk) {
+func tellOnFlakyDisk(t *testing.T, s *stress.Scenario, want stress.Results, disk *flakyDisk) {
 	t.Helper()
 	read, dir := disk.before.Load(), filepath.Dir(s.Path)
 	stress.NoLeaks(t, dir, func() {
 		defer func() { check(t, s.Close()) }()
-		for _, act := range s.Acts(t) {
-			err := want.Try(t, act)
+		for _, stage := range s.Stages(t) {
+			err := want.Try(t, stage)
 			if err != nil && disk.explains(err, dir) {
-				err = want.Try(t, act)
+				err = want.Try(t, stage)
 			}
-			check(t, errors.Wrapf(err, "failing read %d: %s", read, act.Name))
+			check(t, errors.Wrapf(err, "failing read %d: %s", read, stage.Name))
 		}
 	})
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/sluice/sluice/device/devicetest"
 )
 
-// sample returns how far apart the calls are that a sweep of a whole story fails.
+// sample returns how far apart the calls are that a sweep of a whole scenario fails.
 func sample() int {
 	switch {
 	case *all:
@@ -22,7 +22,7 @@ func sample() int {
 
 // sweep calls round for call after call, in every tier, until the fault that round arms is no longer
 // reached. With a stride above one, each tier has a sample of its own.
-func sweep(t *testing.T, stride int, round func(t *testing.T, s *Story, want Results, dev *devicetest.Faulty, call int)) {
+func sweep(t *testing.T, stride int, round func(t *testing.T, s *Scenario, want Results, dev *devicetest.Faulty, call int)) {
 	path := Hybrid(t).Save()
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
 		want := Resident(t, path, dev)
@@ -33,7 +33,7 @@ func sweep(t *testing.T, stride int, round func(t *testing.T, s *Story, want Res
 					faulty := devicetest.NewFaulty(dev)
 					NoLeaks(t, path, func() {
 						defer blame(t, call)
-						s := &Story{Path: path, Options: tier.on(faulty)}
+						s := &Scenario{Path: path, Options: tier.on(faulty)}
 						defer s.Close()
 						round(t, s, want, faulty, call)
 						if err := s.Close(); err != nil && !errors.Is(err, devicetest.ErrInjected) {
@@ -54,35 +54,35 @@ func sweep(t *testing.T, stride int, round func(t *testing.T, s *Story, want Res
 }
 
 func TestAfterAnyDeviceCallFailsTheNextTryIsRight(t *testing.T) {
-	sweep(t, sample(), func(t *testing.T, s *Story, want Results, dev *devicetest.Faulty, call int) {
+	sweep(t, sample(), func(t *testing.T, s *Scenario, want Results, dev *devicetest.Faulty, call int) {
 		dev.FailAt(call)
-		for _, act := range s.Acts(t) {
-			err := want.Try(t, act)
+		for _, stage := range s.Stages(t) {
+			err := want.Try(t, stage)
 			if errors.Is(err, devicetest.ErrInjected) {
-				err = want.Try(t, act)
+				err = want.Try(t, stage)
 			}
-			check(t, errors.Wrap(err, act.Name))
+			check(t, errors.Wrap(err, stage.Name))
 		}
 	})
 }
 
 func TestCloseReleasesEverythingWhicheverCallFails(t *testing.T) {
-	sweep(t, 1, func(t *testing.T, s *Story, want Results, dev *devicetest.Faulty, call int) {
-		for _, act := range s.Acts(t) {
-			check(t, want.Try(t, act))
+	sweep(t, 1, func(t *testing.T, s *Scenario, want Results, dev *devicetest.Faulty, call int) {
+		for _, stage := range s.Stages(t) {
+			check(t, want.Try(t, stage))
 		}
 		dev.FailAt(call)
 	})
 }
 
 func TestADeviceLostAtAnyCallSaysSoAndIsReleased(t *testing.T) {
-	sweep(t, sample(), func(t *testing.T, s *Story, want Results, dev *devicetest.Faulty, call int) {
+	sweep(t, sample(), func(t *testing.T, s *Scenario, want Results, dev *devicetest.Faulty, call int) {
 		dev.PoisonAt(call)
-		for _, act := range s.Acts(t) {
-			if err := want.Try(t, act); err != nil {
-				for _, err := range []error{err, want.Try(t, act)} {
+		for _, stage := range s.Stages(t) {
+			if err := want.Try(t, stage); err != nil {
+				for _, err := range []error{err, want.Try(t, stage)} {
 					if !errors.Is(err, device.ErrContextPoisoned) || !errors.Is(err, devicetest.ErrInjected) {
-						t.Fatalf("%s: got %v, want the poisoning and its cause", act.Name, err)
+						t.Fatalf("%s: got %v, want the poisoning and its cause", stage.Name, err)
 					}
 				}
 				return

@@ -36,22 +36,22 @@ func eachTier(t *testing.T, path string, test func(t *testing.T, want Results, o
 	})
 }
 
-// meddle tells the story of a copy of the model at path, and calls harm on its weights before the
-// named act. It returns the errors of the acts from there on, for as long as they can go on.
+// meddle runs the scenario of a copy of the model at path, and calls harm on its weights before the
+// named stage. It returns the errors of the stages from there on, for as long as they can go on.
 func meddle(t *testing.T, path string, want Results, opts []ops.Option, before string, harm func(weights string)) (errs []error) {
 	dir := t.TempDir()
 	check(t, os.CopyFS(dir, os.DirFS(path)))
 	weights, yesterday := filepath.Join(dir, "model.safetensors"), time.Now().Add(-24*time.Hour)
 	check(t, os.Chtimes(weights, yesterday, yesterday))
 	NoLeaks(t, dir, func() {
-		s := &Story{Path: dir, Options: opts}
+		s := &Scenario{Path: dir, Options: opts}
 		defer s.Close()
-		for _, act := range s.Acts(t) {
-			if act.Name == before {
+		for _, stage := range s.Stages(t) {
+			if stage.Name == before {
 				harm(weights)
 			}
-			if err := want.Try(t, act); err != nil {
-				errs = append(errs, errors.Wrap(err, act.Name), errors.Wrap(want.Try(t, act), act.Name+" again"))
+			if err := want.Try(t, stage); err != nil {
+				errs = append(errs, errors.Wrap(err, stage.Name), errors.Wrap(want.Try(t, stage), stage.Name+" again"))
 				return
 			}
 		}
@@ -59,7 +59,7 @@ func meddle(t *testing.T, path string, want Results, opts []ops.Option, before s
 	return errs
 }
 
-// moments returns the acts before which a file is meddled with.
+// moments returns the stages before which a file is meddled with.
 func moments() []string {
 	if testing.Short() {
 		return []string{"decode"}

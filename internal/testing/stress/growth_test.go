@@ -84,7 +84,7 @@ func randomIDs(seed uint64, n int) []int {
 
 // do does the job with a quarter of the experts resident, and has measure run each of its phases.
 func (j job) do(t testing.TB, path string, dev device.Device, measure func(phase string, run func())) (stats ops.Stats) {
-	var s Story
+	var s Scenario
 	measure("load", func() {
 		s.ckpt, s.rt = must(checkpoint.Open(path)), must(ops.NewRuntime(ops.Device(dev), ops.ExpertShare(0.25)))
 		s.model = must(llm.Load(s.rt, s.ckpt, llm.Options{}))

@@ -84,8 +84,8 @@ func TestAnotherProcessTakesTheGPUsMemory(t *testing.T) {
 
 	want := Resident(t, path, dev)
 	for _, tier := range Tiers(dev) {
-		t.Run("before each act/"+tier.Name, func(t *testing.T) {
-			t.Log(squeeze(t, &Story{Path: path, Options: tier.on(dev)}, want, take, giveBack), "acts ran out of memory")
+		t.Run("before each stage/"+tier.Name, func(t *testing.T) {
+			t.Log(runShortOfMemory(t, &Scenario{Path: path, Options: tier.on(dev)}, want, take, giveBack), "stages ran out of memory")
 		})
 	}
 

@@ -54,8 +54,8 @@ func layersOf(t *testing.T, path string) int {
 	return ckpt.Layers()
 }
 
-// A crowd is goroutines that play scripts on one runtime until they have taken enough steps.
-type crowd struct {
+// A workload is goroutines that play scripts on one runtime until they have taken enough steps.
+type workload struct {
 	rt        *ops.Runtime
 	models    []*llm.Model
 	scripts   []script
@@ -65,7 +65,7 @@ type crowd struct {
 	failed    atomic.Int64
 }
 
-func (c *crowd) work(ctx context.Context, rng *rand.Rand) error {
+func (c *workload) work(ctx context.Context, rng *rand.Rand) error {
 	for c.left.Load() > 0 {
 		if err := c.play(ctx, c.scripts[rng.IntN(len(c.scripts))], rng); err != nil {
 			c.left.Store(0)
@@ -80,7 +80,7 @@ func (c *crowd) work(ctx context.Context, rng *rand.Rand) error {
 	return nil
 }
 
-func (c *crowd) play(ctx context.Context, s script, rng *rand.Rand) error {
+func (c *workload) play(ctx context.Context, s script, rng *rand.Rand) error {
 	sequence, err := c.models[s.model].NewSequence()
 	if err != nil {
 		return err
@@ -97,7 +97,7 @@ func (c *crowd) play(ctx context.Context, s script, rng *rand.Rand) error {
 		}
 		start := time.Now()
 		limited, cancel := context.WithTimeout(ctx, patience)
-		logits, err := sequence.Append(limited, s.ids[turn])
+		logits, err := read(limited, c.models[s.model], sequence, s.ids[turn], rng.IntN(2) == 0)
 		cancel()
 		switch {
 		case errors.Is(err, context.DeadlineExceeded) && patience < time.Hour:
@@ -116,19 +116,36 @@ func (c *crowd) play(ctx context.Context, s script, rng *rand.Rand) error {
 	return nil
 }
 
-func TestSixteenGoroutinesOnAFewSlotsGetTheBitsOfAResidentRun(t *testing.T) { throng(t, false) }
+// read appends ids, alone or in a batch with a fork of the sequence that decodes.
+func read(ctx context.Context, m *llm.Model, s *llm.Sequence, ids []int, batched bool) ([]float32, error) {
+	if !batched {
+		return s.Append(ctx, ids)
+	}
+	fork, err := s.Fork()
+	if err != nil {
+		return nil, err
+	}
+	defer fork.Close()
+	entries := []llm.Entry{{Sequence: fork, IDs: ids[:1], Best: 1}, {Sequence: s, IDs: ids}}
+	m.Step(ctx, entries)
+	return entries[1].Logits, entries[1].Err
+}
 
-func TestSixteenGoroutinesGetThoseBitsWhileDeviceCallsFail(t *testing.T) { throng(t, true) }
+func TestSixteenGoroutinesOnAFewSlotsGetTheBitsOfAResidentRun(t *testing.T) {
+	runConcurrently(t, false)
+}
 
-// throng has two models share a runtime: one quantised and trained, and one with recurrent state.
-func throng(t *testing.T, faulty bool) {
+func TestSixteenGoroutinesGetThoseBitsWhileDeviceCallsFail(t *testing.T) { runConcurrently(t, true) }
+
+// runConcurrently has two models share a runtime: one quantised and trained, and one with recurrent state.
+func runConcurrently(t *testing.T, faulty bool) {
 	const goroutines, slots = 16, 5
 	paths, total := []string{reference.Gopher(t), Hybrid(t).Save()}, *steps
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
 		scripts, tiers := writeScripts(t, dev, paths, 4+total/500), Tiers(dev)
 		for i, tier := range tiers {
 			t.Run(tier.Name, func(t *testing.T) {
-				c, dev := &crowd{scripts: scripts}, devicetest.NewFaulty(dev)
+				c, dev := &workload{scripts: scripts}, devicetest.NewFaulty(dev)
 				if faulty {
 					c.faults = dev
 				}

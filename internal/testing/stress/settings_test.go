@@ -25,7 +25,7 @@ import (
 // through a prompt and a token, and that neither takes much memory. It reports whether it ran.
 func refusedOrRuns(t *testing.T, what, path string, dev device.Device) (ran bool) {
 	t.Helper()
-	s := &Story{Path: path, Options: []ops.Option{ops.Device(dev)}}
+	s := &Scenario{Path: path, Options: []ops.Option{ops.Device(dev)}}
 	defer func() { check(t, s.Close()) }()
 	allocated := reference.Allocated(func() {
 		var err error

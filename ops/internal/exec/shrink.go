@@ -10,11 +10,12 @@ import (
 )
 
 // An automatic arena takes all that is not reserved, so it has to give some back when a context
-// outgrows its reserve. It is one allocation, and is therefore cut and filled anew.
+// outgrows its reserve. It is one allocation, and is therefore cut anew, empty.
 
-// MakeRoom shrinks an automatic arena if err says that a run was short of the device's memory. It
-// reports whether the run is worth trying again. The caller must have no run in progress.
-func (c *Core) MakeRoom(ctx context.Context, err error) bool {
+// MakeRoom shrinks an automatic arena if err says that a run was short of the device's memory, as it has
+// been so many times before. It reports whether the run is worth trying again. The caller must have no
+// run in progress.
+func (c *Core) MakeRoom(ctx context.Context, err error, tries int) bool {
 	var refusal *memory.OutOfMemoryError
 	if !errors.As(err, &refusal) || c.cfg.Experts.Set || c.enter() != nil {
 		return false
@@ -23,16 +24,16 @@ func (c *Core) MakeRoom(ctx context.Context, err error) bool {
 	if limit := c.cfg.MemoryLimit; limit > 0 && refusal.Held+refusal.Wanted > limit {
 		return false
 	}
-	if c.experts.shrink(refusal.Wanted - refusal.Free) {
+	if c.experts.shrink(refusal.Wanted-refusal.Free, tries) {
 		return true
 	}
 	_ = c.experts.regrow(ctx) // all that it gave was in vain; the run's error is the one to report
 	return false
 }
 
-// shrink frees the arena, for the next run to cut a smaller one. It gives up an eighth at least, so that
-// a growing context does this only a few times.
-func (e *experts) shrink(short int) bool {
+// shrink gives up an eighth of the arena at least, so that a growing context does this only a few times,
+// and twice the share at each further try.
+func (e *experts) shrink(short, tries int) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	held, least := e.shrunkTo, 0
@@ -43,13 +44,13 @@ func (e *experts) shrink(short int) bool {
 	for _, l := range layers {
 		least = max(least, l.cached.Slot.Size())
 	}
-	if held-least < max(short, 1) {
+	if held-least < max(short, least, 1) {
 		return false
 	}
-	e.shrunkTo = max(held-max(2*short, held/8), least)
+	e.shrunkTo = max(held-max(2*short, held/8<<tries), least)
 	e.core.cfg.Logger.Warn("a run needed more memory than was reserved, so the expert cache gives up some",
 		"arena_bytes", held, "shrunk_to", e.shrunkTo)
-	return e.free() == nil
+	return e.cut(layers) == nil
 }
 
 // regrow gives an arena that has shrunk whatever is free again.

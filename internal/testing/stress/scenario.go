@@ -50,29 +50,32 @@ func Tiers(dev device.Device) []Tier {
 	if dev.Info().Integrated {
 		return []Tier{tier("slots", ops.HostMemory(0))}
 	}
-	return []Tier{tier("ring", ops.HostMemory(0)), tier("second cache", ops.HostShare(0.5)), tier("pinned file", ops.HostShare(1))}
+	return []Tier{
+		tier("ring", ops.HostMemory(0)), tier("second cache", ops.HostShare(0.5)),
+		{"pinned file", []ops.Option{ops.ExpertShare(0.6), ops.HostShare(1), ops.ShareMisses()}}, // room for a batch to be one graph
+	}
 }
 
-// A Story is one program's life, from opening a checkpoint to closing everything.
-type Story struct {
+// A Scenario is one program's life, from opening a checkpoint to closing everything.
+type Scenario struct {
 	Path    string
 	Options []ops.Option
 
-	ckpt     *checkpoint.Checkpoint
-	rt       *ops.Runtime
-	model    *llm.Model
-	sequence *llm.Sequence
-	layer    *ops.Layer
+	ckpt           *checkpoint.Checkpoint
+	rt             *ops.Runtime
+	model          *llm.Model
+	sequence, fork *llm.Sequence
+	layer          *ops.Layer
 }
 
-// An Act is a part of a Story that may be tried again if it fails. Some have a result.
-type Act struct {
+// A Stage is a part of a Scenario that may be tried again if it fails. Some have a result.
+type Stage struct {
 	Name string
 	Do   func() ([]float32, error)
 }
 
-// Acts returns what the story does before Close, in order.
-func (s *Story) Acts(t testing.TB) []Act {
+// Stages returns what the scenario does before Close, in order.
+func (s *Scenario) Stages(t testing.TB) []Stage {
 	read := func(ids ...int) func() ([]float32, error) {
 		return func() ([]float32, error) { return s.sequence.Append(t.Context(), ids) }
 	}
@@ -80,7 +83,7 @@ func (s *Story) Acts(t testing.TB) []Act {
 	for i := range prompt {
 		prompt[i] = i * i % 300
 	}
-	return []Act{
+	return []Stage{
 		{"open", func() (_ []float32, err error) { s.ckpt, err = checkpoint.Open(s.Path); return }},
 		{"start", func() (_ []float32, err error) { s.rt, err = ops.NewRuntime(s.Options...); return }},
 		{"load", func() (_ []float32, err error) { s.model, err = llm.Load(s.rt, s.ckpt, llm.Options{}); return }},
@@ -88,6 +91,9 @@ func (s *Story) Acts(t testing.TB) []Act {
 		{"prefill", read(prompt...)},
 		{"decode", read(7)},
 		{"grow", read(8)},
+		{"fork", func() (_ []float32, err error) { s.fork, err = s.sequence.Fork(); return }},
+		{"mixed batch", s.together(t, []int{1}, []int{2, 3, 4})},
+		{"decode a batch", s.together(t, []int{5}, []int{6})},
 		{"add a layer", func() (_ []float32, err error) { s.layer, err = s.rt.LoadMoE(s.ckpt, 1); return }},
 		{"backward", s.backward},
 		{"clean up", func() (_ []float32, err error) { _, err = s.rt.Cleanup(); return }},
@@ -95,8 +101,23 @@ func (s *Story) Acts(t testing.TB) []Act {
 	}
 }
 
+// together returns a stage in which the sequence and its fork take a step. Each fails by itself, so another
+// try is of those that have.
+func (s *Scenario) together(t testing.TB, ids, forkIDs []int) func() ([]float32, error) {
+	logits := map[*llm.Sequence][]float32{}
+	return func() (_ []float32, err error) {
+		entries := []llm.Entry{{Sequence: s.sequence, IDs: ids}, {Sequence: s.fork, IDs: forkIDs}}
+		entries = slices.DeleteFunc(entries, func(e llm.Entry) bool { return logits[e.Sequence] != nil })
+		s.model.Step(t.Context(), entries)
+		for _, e := range entries {
+			logits[e.Sequence], err = e.Logits, cmp.Or(err, e.Err)
+		}
+		return slices.Concat(logits[s.sequence], logits[s.fork]), err
+	}
+}
+
 // backward returns the gradient of the input of a layer whose experts are frozen.
-func (s *Story) backward() ([]float32, error) {
+func (s *Scenario) backward() ([]float32, error) {
 	values := make([]float32, 3*s.ckpt.Config().Hidden)
 	for i := range values {
 		values[i] = float32(math.Sin(float64(i)))
@@ -119,10 +140,12 @@ func (s *Story) backward() ([]float32, error) {
 	return grads[0].Value().Data().([]float32), nil
 }
 
-// Close closes whatever the story has opened.
-func (s *Story) Close() (err error) {
-	if s.sequence != nil {
-		err = s.sequence.Close()
+// Close closes whatever the scenario has opened.
+func (s *Scenario) Close() (err error) {
+	for _, sequence := range []*llm.Sequence{s.sequence, s.fork} {
+		if sequence != nil {
+			err = cmp.Or(err, sequence.Close())
+		}
 	}
 	if s.rt != nil {
 		err = cmp.Or(err, s.rt.Close())
@@ -133,30 +156,30 @@ func (s *Story) Close() (err error) {
 	return err
 }
 
-// Results are the right results of a story's acts, by name.
+// Results are the right results of a scenario's stages, by name.
 type Results map[string][]float32
 
-// Resident tells the story with every expert on dev and nothing failing.
+// Resident runs the scenario with every expert on dev and nothing failing.
 func Resident(t testing.TB, path string, dev device.Device) Results {
 	t.Helper()
-	s, results := &Story{Path: path, Options: []ops.Option{ops.Device(dev), ops.ExpertShare(1)}}, Results{}
+	s, results := &Scenario{Path: path, Options: []ops.Option{ops.Device(dev), ops.ExpertShare(1)}}, Results{}
 	defer s.Close()
-	for _, act := range s.Acts(t) {
-		result, err := act.Do()
+	for _, stage := range s.Stages(t) {
+		result, err := stage.Do()
 		if err != nil {
-			t.Fatalf("%s: %v", act.Name, err)
+			t.Fatalf("%s: %v", stage.Name, err)
 		}
-		results[act.Name] = slices.Clone(result)
+		results[stage.Name] = slices.Clone(result)
 	}
 	return results
 }
 
-// Try does an act, and ends the test if it succeeds with anything but the right bits.
-func (want Results) Try(t testing.TB, act Act) error {
+// Try does a stage, and ends the test if it succeeds with anything but the right bits.
+func (want Results) Try(t testing.TB, stage Stage) error {
 	t.Helper()
-	got, err := act.Do()
-	if err == nil && !sameBits(got, want[act.Name]) {
-		t.Fatalf("%s gave a wrong result and no error", act.Name)
+	got, err := stage.Do()
+	if err == nil && !sameBits(got, want[stage.Name]) {
+		t.Fatalf("%s gave a wrong result and no error", stage.Name)
 	}
 	return err
 }
