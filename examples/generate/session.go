@@ -144,7 +144,10 @@ func (s *session) admit(what string, ids []int) error {
 }
 
 func (s *session) openRuntime(extra ...ops.Option) (err error) {
-	warnings := slog.NewTextHandler(s.err, &slog.HandlerOptions{Level: slog.LevelWarn})
+	// Opening warns only of a build without CUDA, and the report names the device anyway.
+	var level slog.LevelVar
+	level.Set(slog.LevelError)
+	warnings := slog.NewTextHandler(s.err, &slog.HandlerOptions{Level: &level})
 	opts := slices.Concat(extra,
 		[]ops.Option{ops.DeviceName(s.device), ops.Logger(slog.New(warnings)), ops.ShareThreads(s.shareThreads)},
 		s.expertMemory.options(ops.ExpertMemory, ops.ExpertShare),
@@ -164,6 +167,7 @@ func (s *session) openRuntime(extra ...ops.Option) (err error) {
 		return err
 	}
 	s.own(s.rt.Close)
+	level.Set(slog.LevelWarn)
 	return s.checkBudgets()
 }
 
