@@ -8,6 +8,10 @@ import (
 )
 
 func (l launch) rope(op *kernel.Rope) {
+	ranges(l, op, op.Tokens, op.Heads*op.HeadDim+op.Dims*expCost, launch.rotate)
+}
+
+func (l launch) rotate(op *kernel.Rope, lo, hi, _ int) {
 	width := op.Heads * op.HeadDim
 	xs, outs := l.grid(op.X, op.Tokens, width), l.grid(op.Out, op.Tokens, width)
 	frequencies, positions := l.floats(op.Frequencies, op.Dims/2), l.index(op.Positions, op.Tokens)
@@ -15,7 +19,7 @@ func (l launch) rope(op *kernel.Rope) {
 	if op.Interleaved {
 		step, gap = 2, 1
 	}
-	l.eachRow(op.Tokens, width+op.Dims*expCost, func(t int) {
+	for t := lo; t < hi; t++ {
 		x, out := xs.row(t), outs.row(t)
 		copy(out, x)
 		for i, frequency := range frequencies {
@@ -26,7 +30,7 @@ func (l launch) rope(op *kernel.Rope) {
 				out[at], out[at+gap] = a*cos-b*sin, a*sin+b*cos
 			}
 		}
-	})
+	}
 }
 
 // A query is one head of one token. A task takes some queries that share a key head through the
@@ -77,12 +81,9 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 		l.appendToPages(op, s)
 		cost += 2 * int(s.Rows) * int(s.Past+s.Rows) * op.Heads * op.HeadDim / fmaShare
 	}
-	q, out := l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.grid(op.Out, op.Tokens*op.Heads, op.HeadDim)
-	sinks, group := l.floats(op.Sinks, op.Heads), op.Heads/op.KVHeads
-
-	heads := len(spans) * op.KVHeads
-	parts := max(ceilDiv(op.Batch.Rows*group, taskQueries), l.workers/heads)
-	l.each(parts*heads, cost, func(task, worker int) {
+	each(l, with(op, space), l.partsOfHead(op)*len(spans)*op.KVHeads, cost, func(l launch, args spaced[kernel.Attention, attentionSpace], task, worker int) {
+		op, space := args.op, args.space
+		spans, parts, group := l.spans(op.Batch), l.partsOfHead(op), op.Heads/op.KVHeads
 		span, head := &spans[task/parts/op.KVHeads], task/parts%op.KVHeads
 		lo, hi := share(parts-1-task%parts, parts, int(span.Rows)*group) // the latest tokens take longest
 		if lo == hi {
@@ -93,10 +94,15 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 			queries: space.queries.of(worker).rowRange(0, hi-lo), sums: space.sums.of(worker), scores: space.scores.of(worker),
 			peaks: space.softmax.of(worker).row(0), totals: space.softmax.of(worker).row(1),
 		}
-		a.begin(q, sinks)
+		a.begin(l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.floats(op.Sinks, op.Heads))
 		a.attend()
-		a.end(out)
+		a.end(l.grid(op.Out, op.Tokens*op.Heads, op.HeadDim))
 	})
+}
+
+// partsOfHead returns how many tasks share the queries of each key head of each span.
+func (b *backend) partsOfHead(op *kernel.Attention) int {
+	return max(ceilDiv(op.Batch.Rows*op.Heads/op.KVHeads, taskQueries), b.workers/(op.Batch.Count*op.KVHeads))
 }
 
 // An attender is one task of an Attention.

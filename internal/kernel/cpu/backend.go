@@ -160,20 +160,6 @@ const (
 	fmaShare = 16       // multiply-adds that the routines do in one step
 )
 
-// each is the function each, for a body that captures its operands, and so allocates.
-func (l launch) each(tasks, cost int, f func(task, worker int)) {
-	each(l, f, tasks, cost, func(_ launch, f func(task, worker int), task, worker int) { f(task, worker) })
-}
-
-// eachRow calls such a body for each of n rows of the given cost.
-func (l launch) eachRow(n, cost int, f func(row int)) {
-	ranges(l, f, n, cost, func(_ launch, f func(row int), lo, hi, _ int) {
-		for row := lo; row < hi; row++ {
-			f(row)
-		}
-	})
-}
-
 func ceilDiv(n, d int) int { return (n + d - 1) / d }
 
 func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }

@@ -39,32 +39,39 @@ func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
 	}
 }
 
+// A convolution is that of one span.
+type convolution struct{ taps, before, x, out grid }
+
+// input returns row t of the span, which may be negative. Nil stands for zeros.
+func (c convolution) input(t int) []float32 {
+	switch {
+	case t >= 0:
+		return c.x.row(t)
+	case c.before.data != nil:
+		return c.before.row(c.taps.rows - 1 + t)
+	}
+	return nil
+}
+
 func (l launch) convolve(op *kernel.CausalConv, s *kernel.Span, taps grid) {
 	past := op.Taps - 1
-	x, outs := l.rowsOf(s, op.X, op.Channels), l.rowsOf(s, op.Out, op.Channels)
 	before, after := l.states(s, op.Offset, past, op.Channels)
-	input := func(t int) []float32 { // nil stands for zeros
-		switch {
-		case t >= 0:
-			return x.row(t)
-		case before.data != nil:
-			return before.row(past + t)
-		}
-		return nil
-	}
-	l.eachRow(x.rows, 2*op.Channels, func(t int) {
-		out := outs.row(t)
-		clear(out)
-		for j := range op.Taps {
-			if in := input(t + j - past); in != nil {
-				l.addProduct(out, taps.row(j), in)
+	c := convolution{taps, before, l.rowsOf(s, op.X, op.Channels), l.rowsOf(s, op.Out, op.Channels)}
+	ranges(l, c, c.x.rows, 2*op.Channels, func(l launch, c convolution, lo, hi, _ int) {
+		for t := lo; t < hi; t++ {
+			out := c.out.row(t)
+			clear(out)
+			for j := range c.taps.rows {
+				if in := c.input(t + j + 1 - c.taps.rows); in != nil {
+					l.addProduct(out, c.taps.row(j), in)
+				}
 			}
+			l.gate(out, out, out, 1)
 		}
-		l.gate(out, out, out, 1)
 	})
 	for j := range past {
 		clear(after.row(j))
-		copy(after.row(j), input(x.rows+j-past))
+		copy(after.row(j), c.input(c.x.rows+j-past))
 	}
 }
 
@@ -85,10 +92,11 @@ func (b *backend) deltaSpace(s *scratch, op *kernel.DeltaRule) perWorker {
 }
 
 func (l launch) deltaRule(op *kernel.DeltaRule, space perWorker) {
-	spans, heads, size := l.spans(op.Batch), op.ValueHeads, op.KeyDim*op.ValueDim
-	l.each(len(spans)*heads, len(spans)*op.Batch.Rows*heads*size/4, func(task, worker int) {
-		span, h := &spans[task/heads], task%heads
-		before, state := l.states(span, op.Offset+4*h*size, op.KeyDim, op.ValueDim)
+	tasks := op.Batch.Count * op.ValueHeads
+	each(l, with(op, space), tasks, tasks*op.Batch.Rows*op.KeyDim*op.ValueDim/4, func(l launch, args spaced[kernel.DeltaRule, perWorker], task, worker int) {
+		op, space := args.op, args.space
+		span, h := &l.spans(op.Batch)[task/op.ValueHeads], task%op.ValueHeads
+		before, state := l.states(span, op.Offset+4*h*op.KeyDim*op.ValueDim, op.KeyDim, op.ValueDim)
 		if copy(state.data, before.data) == 0 {
 			clear(state.data)
 		}

@@ -2,10 +2,12 @@ package cpu
 
 import "github.com/sluice/sluice/internal/kernel"
 
-// topK keeps each row's best in order as it goes. After the first few, hardly any value gets in.
-func (l launch) topK(op *kernel.TopK) {
+func (l launch) topK(op *kernel.TopK) { ranges(l, op, op.Rows, op.Width, launch.keepBest) }
+
+// keepBest keeps each row's best in order as it goes. After the first few, hardly any value gets in.
+func (l launch) keepBest(op *kernel.TopK, lo, hi, _ int) {
 	x, out := l.grid(op.X, op.Rows, op.Width), view[kernel.Candidate](l.host, op.Out, op.Rows*op.K)
-	l.eachRow(op.Rows, op.Width, func(row int) {
+	for row := lo; row < hi; row++ {
 		best := out[row*op.K:][:0:op.K]
 		for i, v := range x.row(row) {
 			if len(best) < op.K {
@@ -19,7 +21,7 @@ func (l launch) topK(op *kernel.TopK) {
 			}
 			best[at] = kernel.Candidate{Index: int32(i), Value: v}
 		}
-	})
+	}
 }
 
 func outranks(a, b float32) bool { return a > b || a != a && b == b }
