@@ -45,6 +45,11 @@ DEVICE T fresh(const T* p) {
   return *const_cast<const volatile T*>(p);
 }
 
+// A token's weights flush L2, so a block asks again for the start of a layer's table of slots.
+DEVICE void prefetch_slots(const Address* slots) {
+  if (threadIdx.x < WARP) prefetch(slots + 8 * threadIdx.x);
+}
+
 // Each thread keeps several loads in flight, since one takes a round trip over PCIe. A warp's load
 // starts at a cache line of the source, which spares the link short packets.
 template <class T>

@@ -112,8 +112,12 @@ KERNEL __launch_bounds__(MAX_PAIRS) dispatch(const __grid_constant__ DispatchPar
   const int pair = threadIdx.x;
   const bool real = pair < p.pairs;
   if (pair == 0) c.packed = c.hit_jobs = c.gathered_jobs = c.all_jobs = c.host_pairs = 0;
+  prefetch_slots(p.slots);
+  if (p.victims && pair < WARP) prefetch(p.victims->victims + fresh(&p.victims->next) + 2 * pair);  // a stale index does no harm
+  if (p.host.split) prefetch(p.host.split);
   begin_kernel();
   const int id = c.ids[pair] = real ? p.ids[pair] : -1;
+  if (real && p.sources) prefetch(p.sources + id * p.pieces);
   const Address slot = c.slots[pair] = real ? p.slots[id] : 0;
   c.places[pair] = slot ? HIT : ON_HOST;
   __syncthreads();

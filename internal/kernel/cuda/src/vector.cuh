@@ -51,6 +51,7 @@ DEVICE Job job_of(const VectorProduct& p, int j) {
 // fresh lets the next one start only once they are written, so that one may read them at once.
 DEVICE Job begin_product(const VectorProduct& p) {
   const DeviceJobs& d = p.cached;
+  if (d.ids && blockIdx.x + blockIdx.y == 0) prefetch_slots(d.slots);
   if (d.fresh) await_inputs();
   start_next_kernel();
   const int j = blockIdx.y - (d.transfer != NO_TRANSFER);
