@@ -3,6 +3,7 @@ package cpu
 import (
 	"testing"
 
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 )
@@ -28,7 +29,16 @@ func (r *rig) largeOps() []kernel.Op {
 	w, _ := r.weights(quant.Q4_K, 96, width)
 	halves, _ := r.weights(quant.F16, 96, width)
 	experts := r.expertsCase([3]quant.Type{quant.Q4_K, quant.F32, quant.Q8_0}, kernel.SiLU, true, 1, 9)
+	slots := ptr(r, []device.Ptr{experts.op.Groups[0].Slot})
+	attention := r.attentionCase(kernel.Attention{Tokens: 9, Heads: 6, KVHeads: 2, HeadDim: 40}, 300, true)
+	batch := r.batch(kernel.Span{Rows: 80, Before: x, After: other})
 	return []kernel.Op{
+		&kernel.Rope{X: x, Out: out, Positions: ids, Frequencies: x, Tokens: rows, Heads: 4, HeadDim: 64, Dims: 8},
+		&attention.op,
+		&kernel.CausalConv{Batch: batch, X: x, Weight: x, Out: out, Channels: width, Taps: 4},
+		&kernel.DeltaRule{Batch: batch, QKV: x, Decay: x, Beta: x, Rate: x, DecayBias: x, Out: out, KeyHeads: 1, ValueHeads: 2, KeyDim: 32, ValueDim: 32},
+		&kernel.TopK{X: x, Out: out, Rows: rows, Width: width, K: 2},
+		&kernel.CachedExperts{FFN: experts.op.FFN, Slots: slots, IDs: ptr(r, make([]int32, 9)), X: x, Out: out, Tokens: 9, TopK: 1},
 		&kernel.Embed{Table: w, IDs: ids, Out: out, Tokens: rows},
 		&kernel.MatMul{W: w, X: x, Out: out, Tokens: 24},
 		&kernel.MatMul{W: halves, Bias: x, X: x, Out: out, Tokens: 24},
