@@ -33,6 +33,24 @@ const (
 	IQ4_NL = quant.IQ4_NL
 	IQ4_XS = quant.IQ4_XS
 	MXFP4  = quant.MXFP4
+
+	IQ1_S   = quant.IQ1_S
+	IQ1_M   = quant.IQ1_M
+	IQ2_XXS = quant.IQ2_XXS
+	IQ2_XS  = quant.IQ2_XS
+	IQ2_S   = quant.IQ2_S
+	IQ3_XXS = quant.IQ3_XXS
+	IQ3_S   = quant.IQ3_S
+	Q1_0    = quant.Q1_0
+	Q2_0    = quant.Q2_0
+	TQ1_0   = quant.TQ1_0
+	TQ2_0   = quant.TQ2_0
+	NVFP4   = quant.NVFP4
+
+	// F8_E4M3 is 8-bit floats, in rows of a multiple of 32.
+	F8_E4M3 = quant.F8_E4M3
+	// F8_BLOCK, which GGUF lacks, has blocks of a float32 scale and then 128 such floats.
+	F8_BLOCK = quant.F8_BLOCK
 )
 
 // maxDimension bounds the rows and columns of a matrix, so that no size overflows.

@@ -230,7 +230,7 @@ func TestVisionAndPredictionTensorsAreIgnoredWhateverTheirType(t *testing.T) {
 	m = variant.GGUF(t, "glm4_moe")
 	m.Metadata["glm4moe.block_count"], m.Metadata["glm4moe.nextn_predict_layers"] = gguf.Uint(3), gguf.Uint(1)
 	for _, name := range []string{"v.blk.0.ffn_up.weight", "blk.2.nextn.eh_proj.weight", "blk.2.ffn_up_exps.weight"} {
-		m.Tensors[name] = variant.Tensor{Type: 16, Shape: []int{256}}
+		m.Tensors[name] = variant.Tensor{Type: 15, Shape: []int{256}}
 	}
 	sameLayers(t, m.Save(), "glm4_moe")
 }

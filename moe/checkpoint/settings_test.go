@@ -181,11 +181,11 @@ func TestAttentionThatCannotRunLeavesTheLayersLoadable(t *testing.T) {
 
 func TestWhatIsNotSupportedIsRefusedAtOpenByName(t *testing.T) {
 	small, eight := variant.GGUF(t, "olmoe"), variant.Hub(t, "olmoe")
-	small.Tensors["blk.1.ffn_up_exps.weight"] = variant.Tensor{Type: 16, Shape: []int{8, 32, 256}}
+	small.Tensors["blk.1.ffn_up_exps.weight"] = variant.Tensor{Type: 15, Shape: []int{8, 32, 256}}
 	eight.Tensors["model.layers.1.self_attn.q_proj.weight"] = variant.Tensor{DType: "F8_E4M3", Shape: []int{64, 64}, Data: make([]byte, 4096)}
 	eight.Config["quantization_config"] = object{"quant_method": "fp8"}
 	for path, phrases := range map[string][]string{
-		small.Save(): {"blk.1.ffn_up_exps.weight", "IQ2_XXS"},
+		small.Save(): {"blk.1.ffn_up_exps.weight", "Q8_K"},
 		eight.Save(): {"model.layers.1.self_attn.q_proj.weight", "F8_E4M3", "fp8"},
 		configured(t, "olmoe", object{"quantization_config": object{"quant_method": "awq"}}): {"awq"},
 		configured(t, "olmoe", object{"model_type": "jamba"}):                                {"jamba", "qwen3_moe"},

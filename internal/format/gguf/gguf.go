@@ -88,9 +88,8 @@ func (t Tensor) validate() error {
 }
 
 var otherTypes = map[quant.Type]string{
-	9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S",
-	24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0",
-	40: "NVFP4", 41: "Q1_0",
+	9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
+	quant.F8_BLOCK: "type 63", // whatever a file means by it
 }
 
 // TypeName returns the name that users know a type by, even one that package quant lacks.

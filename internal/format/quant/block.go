@@ -33,23 +33,23 @@ func (g *Group) fiveBits(nibbles []byte, top uint32, zero int8, scale, offset fl
 }
 
 // scale 2, nibbles 16.
-func (g *Group) unpackQ40(b []byte) { g.lookUp(b[2:], &centred, half(b)) }
+func (g *Group) unpackQ40(b []byte, _ int) { g.lookUp(b[2:], &centred, half(b)) }
 
 // scale 2, offset 2, nibbles 16.
-func (g *Group) unpackQ41(b []byte) { g.fiveBits(b[4:], 0, 0, half(b), half(b[2:])) }
+func (g *Group) unpackQ41(b []byte, _ int) { g.fiveBits(b[4:], 0, 0, half(b), half(b[2:])) }
 
 // scale 2, top bits 4, nibbles 16.
-func (g *Group) unpackQ50(b []byte) {
+func (g *Group) unpackQ50(b []byte, _ int) {
 	g.fiveBits(b[6:], binary.LittleEndian.Uint32(b[2:]), 16, half(b), 0)
 }
 
 // scale 2, offset 2, top bits 4, nibbles 16.
-func (g *Group) unpackQ51(b []byte) {
+func (g *Group) unpackQ51(b []byte, _ int) {
 	g.fiveBits(b[8:], binary.LittleEndian.Uint32(b[4:]), 0, half(b), half(b[2:]))
 }
 
 // scale 2, signed bytes 32.
-func (g *Group) unpackQ80(b []byte) {
+func (g *Group) unpackQ80(b []byte, _ int) {
 	g.setScale(half(b), 0)
 	levels := b[2:][:GroupValues]
 	for i := range RunValues {
@@ -58,10 +58,10 @@ func (g *Group) unpackQ80(b []byte) {
 }
 
 // scale 2, nibbles 16.
-func (g *Group) unpackIQ4NL(b []byte) { g.lookUp(b[2:], &nonlinear, half(b)) }
+func (g *Group) unpackIQ4NL(b []byte, _ int) { g.lookUp(b[2:], &nonlinear, half(b)) }
 
 // exponent 1, nibbles 16. The scale is 2^(exponent−127), halved here to make up for fp4.
-func (g *Group) unpackMXFP4(b []byte) {
+func (g *Group) unpackMXFP4(b []byte, _ int) {
 	bits := uint32(b[0]-1) << 23
 	if b[0] < 2 {
 		bits = 1 << (21 + b[0]) // subnormal

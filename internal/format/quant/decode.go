@@ -3,6 +3,7 @@ package quant
 import (
 	"encoding/binary"
 	"math"
+	"sync"
 )
 
 // Decode fills dst, a whole number of blocks long, with the values at the start of src.
@@ -21,10 +22,25 @@ func Decode(t Type, dst []float32, src []byte) {
 			dst[i] = FromBrain(binary.LittleEndian.Uint16(src[2*i:]))
 		}
 	default:
-		var g Group
+		g := spareGroups.Get().(*Group)
+		defer spareGroups.Put(g)
 		for i := range len(dst) / GroupValues {
 			g.Unpack(t, src, i)
-			g.decode(dst[i*GroupValues:], HasOffsets(t))
+			if Wide(t) {
+				g.decodeWide(dst[i*GroupValues:])
+			} else {
+				g.decode(dst[i*GroupValues:], HasOffsets(t))
+			}
+		}
+	}
+}
+
+var spareGroups = sync.Pool{New: func() any { return new(Group) }}
+
+func (g *Group) decodeWide(dst []float32) {
+	for h := range g {
+		for i, code := range &g[h].Levels {
+			dst[h*RunValues+i] = g[h].Scale * float32(WideLevel(code))
 		}
 	}
 }

@@ -3,6 +3,7 @@ package quant_test
 import (
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/sluice/sluice/internal/format/quant"
@@ -10,10 +11,16 @@ import (
 )
 
 func TestBlocksDecodeExactlyAsThePythonPackageDoes(t *testing.T) {
-	file := reference.Open(t, reference.Path(t, "quant-blocks.safetensors"))
+	first := reference.Open(t, reference.Path(t, "quant-blocks.safetensors"))
+	second := reference.Open(t, reference.Path(t, "quant-blocks-2.safetensors")) // with every entry of every codebook
+	inSecond := []quant.Type{quant.NVFP4, quant.F8_E4M3, quant.Q1_0, quant.Q2_0, quant.TQ1_0, quant.TQ2_0}
 	for _, kind := range quant.Types() {
-		if quant.BlockValues(kind) == 1 {
+		if quant.BlockValues(kind) == 1 || kind == quant.F8_BLOCK {
 			continue
+		}
+		file := first
+		if quant.Codebook(kind) != nil || slices.Contains(inSecond, kind) {
+			file = second
 		}
 		blocks, want := file.Bytes(kind.String()+".blocks"), file.Floats(kind.String()+".values")
 		if size := quant.Size(kind, len(want)); size != len(blocks) {
@@ -26,6 +33,19 @@ func TestBlocksDecodeExactlyAsThePythonPackageDoes(t *testing.T) {
 				t.Errorf("%v: value %d is %v, not %v", kind, i, got[i], want[i])
 				break
 			}
+		}
+	}
+}
+
+func TestABlockOfFP8IsItsScaleTimesItsCodes(t *testing.T) {
+	block := quant.Random(quant.F8_BLOCK, 128, rand.New(rand.NewPCG(1, 2)))
+	copy(block, []byte{0, 0, 0x40, 0xbf}) // −0.75
+	var got, codes [128]float32
+	quant.Decode(quant.F8_BLOCK, got[:], block)
+	quant.Decode(quant.F8_E4M3, codes[:], block[4:])
+	for i, code := range codes {
+		if got[i] != -0.75*code {
+			t.Fatalf("value %d is %v, not −0.75 times %v", i, got[i], code)
 		}
 	}
 }

@@ -4,7 +4,6 @@ import "encoding/binary"
 
 // The types here have blocks of eight groups. Each group or run has a small integer scale that
 // multiplies the block's, and in some types a minimum, made likewise and subtracted.
-const superGroups = 8
 
 // ones has a one in each byte. Levels are unpacked eight at a time.
 const ones = 0x0101010101010101
@@ -25,10 +24,14 @@ func fieldOf(b []byte, i, width int) (f field) {
 // setLevels sets the levels to low + unit·high − zero.
 func (g *Group) setLevels(low, high field, unit, zero uint64) {
 	for j := range low {
-		w := (low[j] + unit*high[j] + (128-zero)*ones) ^ 128*ones // no byte borrows from the next
-		*(*[8]int8)(g[j/2].Levels[j%2*8:]) = [8]int8{
-			int8(w), int8(w >> 8), int8(w >> 16), int8(w >> 24), int8(w >> 32), int8(w >> 40), int8(w >> 48), int8(w >> 56),
-		}
+		g.setEight(j, (low[j]+unit*high[j]+(128-zero)*ones)^128*ones) // no byte borrows from the next
+	}
+}
+
+// setEight sets the j-th eight levels to the bytes of w.
+func (g *Group) setEight(j int, w uint64) {
+	*(*[8]int8)(g[j/2].Levels[j%2*8:]) = [8]int8{
+		int8(w), int8(w >> 8), int8(w >> 16), int8(w >> 24), int8(w >> 32), int8(w >> 40), int8(w >> 48), int8(w >> 56),
 	}
 }
 

@@ -19,7 +19,8 @@
 //	term = Scale·Σ level[i]·q[i]
 //	term = fma(Offset, Σ q[i], term)                   // if the type has offsets
 //
-// A type with a scale for each run of 16 has such a term for each, and the group's is their sum.
+// A type with a scale for each run of 16 has such a term for each, and the group's is their sum. The
+// levels of FP8 have 18 bits, so its exact sum needs an int32, and is rounded to a float32 once.
 // Eight sums, which start at +0, then take the groups g = 0, 1, 2, … in turn:
 //
 //	s[g%8] = fma(term, scale, s[g%8])
@@ -82,7 +83,12 @@ type Sum [8]float32
 
 // Add takes in group g, after those before it.
 func (s *Sum) Add(t quant.Type, g int, w *quant.Group, x *Rounded) {
-	first, second := dot(&w[0].Levels, &x.Levels[0]), dot(&w[1].Levels, &x.Levels[1])
+	var first, second int32
+	if quant.Wide(t) {
+		first, second = wideDot(&w[0].Levels, &x.Levels[0]), wideDot(&w[1].Levels, &x.Levels[1])
+	} else {
+		first, second = dot(&w[0].Levels, &x.Levels[0]), dot(&w[1].Levels, &x.Levels[1])
+	}
 	var term float32
 	if quant.Split(t) {
 		term = weigh(t, &w[0], first, x.Sums[0]) + weigh(t, &w[1], second, x.Sums[1])
@@ -103,6 +109,13 @@ func dot(a, b *[quant.RunValues]int8) int32 {
 		return int32(a[i])*int32(b[i]) + int32(a[i+1])*int32(b[i+1]) + int32(a[i+2])*int32(b[i+2]) + int32(a[i+3])*int32(b[i+3])
 	}
 	return four(0) + four(4) + four(8) + four(12)
+}
+
+func wideDot(codes, b *[quant.RunValues]int8) (sum int32) {
+	for i, code := range codes {
+		sum += quant.WideLevel(code) * int32(b[i])
+	}
+	return sum
 }
 
 // weigh returns the term of weights that are scaled as w is, given the two sums of integers.

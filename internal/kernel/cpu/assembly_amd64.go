@@ -389,6 +389,215 @@ func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, r
 //go:noescape
 func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
 
+// decodeQ10 decodes groups of 32 values.
+//
+//go:noescape
+func decodeQ10(dst *float32, w *byte, groups int)
+
+// streamQ10AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackQ10 fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackQ10(panel *byte, w *byte, stride int, rows int, groups int)
+
+// panel32Zero1Run8AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero1Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// decodeQ20 decodes groups of 32 values.
+//
+//go:noescape
+func decodeQ20(dst *float32, w *byte, groups int)
+
+// streamQ20AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackQ20 fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int)
+
+// decodeTQ20 decodes groups of 32 values.
+//
+//go:noescape
+func decodeTQ20(dst *float32, w *byte, groups int)
+
+// streamTQ20AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackTQ20 fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int)
+
+// decodeNVFP4 decodes groups of 32 values.
+//
+//go:noescape
+func decodeNVFP4(dst *float32, w *byte, groups int)
+
+// streamNVFP4AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackNVFP4 fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int)
+
+// panel16Zero12Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// decodeF8E4M3 decodes groups of 32 values.
+//
+//go:noescape
+func decodeF8E4M3(dst *float32, w *byte, groups int)
+
+// streamF8E4M3AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// decodeF8BLOCK decodes groups of 32 values.
+//
+//go:noescape
+func decodeF8BLOCK(dst *float32, w *byte, groups int)
+
+// streamF8BLOCKAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// decodeIQ1S decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ1S(dst *float32, w *byte, groups int)
+
+// streamIQ1SAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ1S fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
+
+// decodeIQ1M decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ1M(dst *float32, w *byte, groups int)
+
+// streamIQ1MAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ1M fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int)
+
+// decodeIQ2XXS decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ2XXS(dst *float32, w *byte, groups int)
+
+// streamIQ2XXSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ2XXS fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
+
+// panel32Zero64Run1AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero64Run1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// decodeIQ2XS decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ2XS(dst *float32, w *byte, groups int)
+
+// streamIQ2XSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ2XS fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int)
+
+// panel16Zero64Run1AVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero64Run1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// decodeIQ2S decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ2S(dst *float32, w *byte, groups int)
+
+// streamIQ2SAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ2S fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int)
+
+// decodeIQ3XXS decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ3XXS(dst *float32, w *byte, groups int)
+
+// streamIQ3XXSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ3XXS fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
+
+// decodeIQ3S decodes groups of 32 values.
+//
+//go:noescape
+func decodeIQ3S(dst *float32, w *byte, groups int)
+
+// streamIQ3SAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackIQ3S fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
+
 // dots1x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
 // It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
 //
@@ -620,3 +829,82 @@ func panel16Zero32AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 //
 //go:noescape
 func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamQ10AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// panel32Zero1AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero1AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// streamQ20AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamTQ20AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamNVFP4AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// panel16Zero12AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// streamIQ1SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ1SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamIQ1MAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ1MAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamIQ2XXSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ2XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// panel32Zero64AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// streamIQ2XSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ2XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// panel16Zero64AVX512 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panel16Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// streamIQ2SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ2SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamIQ3XXSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ3XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// streamIQ3SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamIQ3SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)

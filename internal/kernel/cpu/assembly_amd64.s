@@ -3410,7 +3410,8 @@ end154:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x12, R8, R9
+	IMUL3Q         $0x00000090, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -4416,7 +4417,8 @@ end238:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x14, R8, R9
+	IMUL3Q         $0x000000a0, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -5677,7 +5679,8 @@ end343:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x16, R8, R9
+	IMUL3Q         $0x000000b0, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -7092,7 +7095,8 @@ end455:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x18, R8, R9
+	IMUL3Q         $0x000000c0, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -8469,7 +8473,8 @@ end581:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x22, R8, R9
+	IMUL3Q         $0x00000110, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -9663,7 +9668,8 @@ end679:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x12, R8, R9
+	IMUL3Q         $0x00000090, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -10570,7 +10576,8 @@ end751:
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x11, R8, R9
+	IMUL3Q         $0x00000088, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -15021,6 +15028,13691 @@ end907:
 	VZEROUPPER
 	RET
 
+// func decodeQ10(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeQ10(SB), NOSPLIT, $448-24
+	JMP constants909
+
+start910:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span912:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	VPBROADCASTD (AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end913
+	VPBROADCASTD 18(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end913:
+	VPAND          constant66<>+0(SB), Y0, Y0
+	VPACKUSDW      Y0, Y0, Y0
+	VPERMQ         $0xd8, Y0, Y0
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end914
+	VINSERTI128    $0x01, 20(AX), Y0, Y0
+
+end914:
+	VPSHUFB      constant25<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 128(BX)
+	VPSHUFB      constant29<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 16(BX)
+	VEXTRACTI128 $0x01, Y1, 144(BX)
+	VPSHUFB      constant69<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 64(BX)
+	VEXTRACTI128 $0x01, Y1, 192(BX)
+	VPSHUFB      constant70<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 80(BX)
+	VEXTRACTI128 $0x01, Y1, 208(BX)
+	VPSHUFB      constant71<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 32(BX)
+	VEXTRACTI128 $0x01, Y1, 160(BX)
+	VPSHUFB      constant72<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 48(BX)
+	VEXTRACTI128 $0x01, Y1, 176(BX)
+	VPSHUFB      constant73<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VPSUBB       constant68<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 96(BX)
+	VEXTRACTI128 $0x01, Y1, 224(BX)
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y3, Y0, Y0
+	VPCMPEQB     Y3, Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop915:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop915
+	ADDQ         $0x00000024, AX
+	SUBQ         $0x08, DX
+	JG           span912
+	JMP          end911
+
+constants909:
+	VMOVUPS constant67<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y3
+	JMP     start910
+
+end911:
+	VZEROUPPER
+	RET
+
+DATA constant66<>+0(SB)/8, $0x0000ffff0000ffff
+DATA constant66<>+8(SB)/8, $0x0000ffff0000ffff
+DATA constant66<>+16(SB)/8, $0x0000ffff0000ffff
+DATA constant66<>+24(SB)/8, $0x0000ffff0000ffff
+GLOBL constant66<>(SB), RODATA|NOPTR, $32
+
+DATA constant67<>+0(SB)/8, $0x0202020202020202
+DATA constant67<>+8(SB)/8, $0x0202020202020202
+DATA constant67<>+16(SB)/8, $0x0202020202020202
+DATA constant67<>+24(SB)/8, $0x0202020202020202
+GLOBL constant67<>(SB), RODATA|NOPTR, $32
+
+DATA constant68<>+0(SB)/8, $0x0101010101010101
+DATA constant68<>+8(SB)/8, $0x0101010101010101
+DATA constant68<>+16(SB)/8, $0x0101010101010101
+DATA constant68<>+24(SB)/8, $0x0101010101010101
+GLOBL constant68<>(SB), RODATA|NOPTR, $32
+
+DATA constant69<>+0(SB)/8, $0x0808080808080808
+DATA constant69<>+8(SB)/8, $0x0909090909090909
+DATA constant69<>+16(SB)/8, $0x0808080808080808
+DATA constant69<>+24(SB)/8, $0x0909090909090909
+GLOBL constant69<>(SB), RODATA|NOPTR, $32
+
+DATA constant70<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant70<>+8(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant70<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant70<>+24(SB)/8, $0x0b0b0b0b0b0b0b0b
+GLOBL constant70<>(SB), RODATA|NOPTR, $32
+
+DATA constant71<>+0(SB)/8, $0x0404040404040404
+DATA constant71<>+8(SB)/8, $0x0505050505050505
+DATA constant71<>+16(SB)/8, $0x0404040404040404
+DATA constant71<>+24(SB)/8, $0x0505050505050505
+GLOBL constant71<>(SB), RODATA|NOPTR, $32
+
+DATA constant72<>+0(SB)/8, $0x0606060606060606
+DATA constant72<>+8(SB)/8, $0x0707070707070707
+DATA constant72<>+16(SB)/8, $0x0606060606060606
+DATA constant72<>+24(SB)/8, $0x0707070707070707
+GLOBL constant72<>(SB), RODATA|NOPTR, $32
+
+DATA constant73<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant73<>+8(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant73<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant73<>+24(SB)/8, $0x0d0d0d0d0d0d0d0d
+GLOBL constant73<>(SB), RODATA|NOPTR, $32
+
+DATA constant74<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant74<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant74<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant74<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant74<>(SB), RODATA|NOPTR, $32
+
+// func streamQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ10AVX2(SB), NOSPLIT, $0-64
+	JMP constants916
+
+start917:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop919:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end921
+
+loop920:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VBROADCASTI128 2(AX), Y3
+	VINSERTI128    $0x01, 20(AX), Y3, Y3
+	VPSHUFB        constant25<>+0(SB), Y3, Y5
+	VPAND          Y4, Y5, Y5
+	VPCMPEQB       Y4, Y5, Y5
+	VPAND          Y2, Y5, Y5
+	VPMADDUBSW     (DI), Y5, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 2(BX), Y6
+	VINSERTI128    $0x01, 20(BX), Y6, Y6
+	VPSHUFB        constant25<>+0(SB), Y6, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VPMADDUBSW     (DI), Y7, Y7
+	VPSHUFB        constant29<>+0(SB), Y3, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPADDW         Y5, Y8, Y5
+	VPSHUFB        constant29<>+0(SB), Y6, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPADDW         Y7, Y8, Y7
+	VPSHUFB        constant69<>+0(SB), Y3, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPSHUFB        constant69<>+0(SB), Y6, Y9
+	VPAND          Y4, Y9, Y9
+	VPCMPEQB       Y4, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     128(DI), Y9, Y9
+	VPSHUFB        constant70<>+0(SB), Y3, Y10
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPADDW         Y8, Y10, Y8
+	VPSHUFB        constant70<>+0(SB), Y6, Y10
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPADDW         Y9, Y10, Y9
+	VPUNPCKLDQ     Y8, Y5, Y10
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDW         Y5, Y10, Y5
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y8, Y7
+	VPSHUFB        constant71<>+0(SB), Y3, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPSHUFB        constant71<>+0(SB), Y6, Y9
+	VPAND          Y4, Y9, Y9
+	VPCMPEQB       Y4, Y9, Y9
+	VPAND          Y2, Y9, Y9
+	VPMADDUBSW     64(DI), Y9, Y9
+	VPSHUFB        constant72<>+0(SB), Y3, Y10
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     96(DI), Y10, Y10
+	VPADDW         Y8, Y10, Y8
+	VPSHUFB        constant72<>+0(SB), Y6, Y10
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     96(DI), Y10, Y10
+	VPADDW         Y9, Y10, Y9
+	VPSHUFB        constant73<>+0(SB), Y3, Y10
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y2, Y10, Y10
+	VPMADDUBSW     192(DI), Y10, Y10
+	VPSHUFB        constant73<>+0(SB), Y6, Y11
+	VPAND          Y4, Y11, Y11
+	VPCMPEQB       Y4, Y11, Y11
+	VPAND          Y2, Y11, Y11
+	VPMADDUBSW     192(DI), Y11, Y11
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPAND          Y4, Y3, Y3
+	VPCMPEQB       Y4, Y3, Y3
+	VPAND          Y2, Y3, Y3
+	VPMADDUBSW     224(DI), Y3, Y3
+	VPADDW         Y10, Y3, Y3
+	VPSHUFB        constant74<>+0(SB), Y6, Y6
+	VPAND          Y4, Y6, Y6
+	VPCMPEQB       Y4, Y6, Y6
+	VPAND          Y2, Y6, Y6
+	VPMADDUBSW     224(DI), Y6, Y6
+	VPADDW         Y11, Y6, Y6
+	VPUNPCKLDQ     Y3, Y8, Y10
+	VPUNPCKHDQ     Y3, Y8, Y3
+	VPADDW         Y3, Y10, Y3
+	VPUNPCKLDQ     Y6, Y9, Y8
+	VPUNPCKHDQ     Y6, Y9, Y6
+	VPADDW         Y6, Y8, Y6
+	VPUNPCKLDQ     Y3, Y5, Y8
+	VPUNPCKHDQ     Y3, Y5, Y3
+	VPADDW         Y3, Y8, Y3
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ     Y6, Y7, Y5
+	VPUNPCKHDQ     Y6, Y7, Y6
+	VPADDW         Y6, Y5, Y5
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPBROADCASTD   (AX), Y6
+	VPBROADCASTD   18(AX), Y7
+	VPBLENDD       $0xf0, Y7, Y6, Y6
+	VPAND          constant66<>+0(SB), Y6, Y6
+	VPACKUSDW      Y6, Y6, Y6
+	VPERMQ         $0xd8, Y6, Y6
+	VCVTPH2PS      X6, Y6
+	VPBROADCASTD   (BX), Y7
+	VPBROADCASTD   18(BX), Y8
+	VPBLENDD       $0xf0, Y8, Y7, Y7
+	VPAND          constant66<>+0(SB), Y7, Y7
+	VPACKUSDW      Y7, Y7, Y7
+	VPERMQ         $0xd8, Y7, Y7
+	VCVTPH2PS      X7, Y7
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y8
+	VFNMADD231PS   constant2<>+0(SB), Y8, Y3
+	VMULPS         Y6, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y0
+	ADDQ           $0x00000024, AX
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        288(DI), Y3
+	VFNMADD231PS   constant2<>+0(SB), Y3, Y5
+	VMULPS         Y7, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y1
+	ADDQ           $0x00000024, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop920
+
+end921:
+	TESTQ          R8, R8
+	JZ             end922
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x00000024, R8, R9
+	SHRQ           $0x03, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
+	CMPQ           R8, $0x04
+	JLE            end923
+	VINSERTI128    $0x01, 20(AX), Y3, Y3
+
+end923:
+	VPSHUFB      constant25<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VPMADDUBSW   (DI), Y5, Y5
+	VPSHUFB      constant29<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPMADDUBSW   32(DI), Y6, Y6
+	VPADDW       Y5, Y6, Y5
+	VPSHUFB      constant69<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPMADDUBSW   128(DI), Y6, Y6
+	VPSHUFB      constant70<>+0(SB), Y3, Y7
+	VPAND        Y4, Y7, Y7
+	VPCMPEQB     Y4, Y7, Y7
+	VPAND        Y2, Y7, Y7
+	VPMADDUBSW   160(DI), Y7, Y7
+	VPADDW       Y6, Y7, Y6
+	VPUNPCKLDQ   Y6, Y5, Y7
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDW       Y5, Y7, Y5
+	VPSHUFB      constant71<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPSHUFB      constant72<>+0(SB), Y3, Y7
+	VPAND        Y4, Y7, Y7
+	VPCMPEQB     Y4, Y7, Y7
+	VPAND        Y2, Y7, Y7
+	VPMADDUBSW   96(DI), Y7, Y7
+	VPADDW       Y6, Y7, Y6
+	VPSHUFB      constant73<>+0(SB), Y3, Y7
+	VPAND        Y4, Y7, Y7
+	VPCMPEQB     Y4, Y7, Y7
+	VPAND        Y2, Y7, Y7
+	VPMADDUBSW   192(DI), Y7, Y7
+	VPSHUFB      constant74<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPCMPEQB     Y4, Y3, Y3
+	VPAND        Y2, Y3, Y3
+	VPMADDUBSW   224(DI), Y3, Y3
+	VPADDW       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y6, Y7
+	VPUNPCKHDQ   Y3, Y6, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y5, Y6
+	VPUNPCKHDQ   Y3, Y5, Y3
+	VPADDW       Y3, Y6, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y5
+	CMPQ         R8, $0x04
+	JLE          end924
+	VPBROADCASTD 18(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y5, Y5
+
+end924:
+	VPAND          constant66<>+0(SB), Y5, Y5
+	VPACKUSDW      Y5, Y5, Y5
+	VPERMQ         $0xd8, Y5, Y5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   constant2<>+0(SB), Y6, Y3
+	VMULPS         Y5, Y3, Y3
+	VFMADD132PS    256(DI), Y0, Y3
+	VMOVUPS        (R10), Y5
+	VBLENDVPS      Y5, Y3, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 2(BX), Y3
+	CMPQ           R8, $0x04
+	JLE            end925
+	VINSERTI128    $0x01, 20(BX), Y3, Y3
+
+end925:
+	VPSHUFB      constant25<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VPMADDUBSW   (DI), Y5, Y5
+	VPSHUFB      constant29<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPMADDUBSW   32(DI), Y6, Y6
+	VPADDW       Y5, Y6, Y5
+	VPSHUFB      constant69<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPMADDUBSW   128(DI), Y6, Y6
+	VPSHUFB      constant70<>+0(SB), Y3, Y7
+	VPAND        Y4, Y7, Y7
+	VPCMPEQB     Y4, Y7, Y7
+	VPAND        Y2, Y7, Y7
+	VPMADDUBSW   160(DI), Y7, Y7
+	VPADDW       Y6, Y7, Y6
+	VPUNPCKLDQ   Y6, Y5, Y7
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDW       Y5, Y7, Y5
+	VPSHUFB      constant71<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPSHUFB      constant72<>+0(SB), Y3, Y7
+	VPAND        Y4, Y7, Y7
+	VPCMPEQB     Y4, Y7, Y7
+	VPAND        Y2, Y7, Y7
+	VPMADDUBSW   96(DI), Y7, Y7
+	VPADDW       Y6, Y7, Y6
+	VPSHUFB      constant73<>+0(SB), Y3, Y7
+	VPAND        Y4, Y7, Y7
+	VPCMPEQB     Y4, Y7, Y7
+	VPAND        Y2, Y7, Y7
+	VPMADDUBSW   192(DI), Y7, Y7
+	VPSHUFB      constant74<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPCMPEQB     Y4, Y3, Y3
+	VPAND        Y2, Y3, Y3
+	VPMADDUBSW   224(DI), Y3, Y3
+	VPADDW       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y6, Y7
+	VPUNPCKHDQ   Y3, Y6, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y5, Y6
+	VPUNPCKHDQ   Y3, Y5, Y3
+	VPADDW       Y3, Y6, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (BX), Y5
+	CMPQ         R8, $0x04
+	JLE          end926
+	VPBROADCASTD 18(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y5, Y5
+
+end926:
+	VPAND        constant66<>+0(SB), Y5, Y5
+	VPACKUSDW    Y5, Y5, Y5
+	VPERMQ       $0xd8, Y5, Y5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(DI), Y6
+	VFNMADD231PS constant2<>+0(SB), Y6, Y3
+	VMULPS       Y5, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R10), Y5
+	VBLENDVPS    Y5, Y3, Y1, Y1
+	ADDQ         R9, BX
+
+end922:
+	VEXTRACTF128 $0x01, Y0, X3
+	VADDPS       X0, X3, X3
+	VPSHUFD      $0x4e, X3, X0
+	VADDPS       X0, X3, X3
+	VPSHUFD      $0xb1, X3, X0
+	VADDPS       X0, X3, X3
+	VMOVSS       X3, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop919
+	JMP          end918
+
+constants916:
+	VMOVUPS constant67<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y4
+	JMP     start917
+
+end918:
+	VZEROUPPER
+	RET
+
+// func unpackQ10(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ10(SB), NOSPLIT, $0-40
+	JMP constants927
+
+start928:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop930:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	VPBROADCASTD (AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end931
+	VPBROADCASTD 18(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end931:
+	VPAND          constant66<>+0(SB), Y0, Y0
+	VPACKUSDW      Y0, Y0, Y0
+	VPERMQ         $0xd8, Y0, Y0
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 2(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end932
+	VINSERTI128    $0x01, 20(AX), Y0, Y0
+
+end932:
+	VPSHUFB      constant25<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, (SI)
+	VEXTRACTI128 $0x01, Y1, 4096(SI)
+	VPSHUFB      constant29<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, 512(SI)
+	VEXTRACTI128 $0x01, Y1, 4608(SI)
+	VPSHUFB      constant69<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, 2048(SI)
+	VEXTRACTI128 $0x01, Y1, 6144(SI)
+	VPSHUFB      constant70<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, 2560(SI)
+	VEXTRACTI128 $0x01, Y1, 6656(SI)
+	VPSHUFB      constant71<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, 1024(SI)
+	VEXTRACTI128 $0x01, Y1, 5120(SI)
+	VPSHUFB      constant72<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, 1536(SI)
+	VEXTRACTI128 $0x01, Y1, 5632(SI)
+	VPSHUFB      constant73<>+0(SB), Y0, Y1
+	VPAND        Y3, Y1, Y1
+	VPCMPEQB     Y3, Y1, Y1
+	VPAND        Y2, Y1, Y1
+	VMOVDQU      X1, 3072(SI)
+	VEXTRACTI128 $0x01, Y1, 7168(SI)
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y3, Y0, Y0
+	VPCMPEQB     Y3, Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop930
+	JMP          end929
+
+constants927:
+	VMOVUPS constant67<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y3
+	JMP     start928
+
+end929:
+	VZEROUPPER
+	RET
+
+// func panel32Zero1Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel32Zero1Run8AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop933:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop933
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop934:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop935:
+	MOVQ lines+48(FP), R10
+
+loop936:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop936
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant22<>+0(SB), Y9
+	MOVQ       tokens+16(FP), R13
+
+loop937:
+	VBROADCASTSS (R11), Y10
+	VPMADDUBSW   Y10, Y3, Y10
+	VBROADCASTSS 4(R11), Y11
+	VPMADDUBSW   Y11, Y1, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 8(R11), Y10
+	VPMADDUBSW   Y10, Y4, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 12(R11), Y11
+	VPMADDUBSW   Y11, Y0, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 32(R11), Y10
+	VPMADDUBSW   Y10, Y7, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 36(R11), Y11
+	VPMADDUBSW   Y11, Y5, Y11
+	VPADDW       Y10, Y11, Y11
+	VBROADCASTSS 40(R11), Y10
+	VPMADDUBSW   Y10, Y8, Y10
+	VPADDW       Y11, Y10, Y10
+	VBROADCASTSS 44(R11), Y11
+	VPMADDUBSW   Y11, Y2, Y11
+	VPADDW       Y10, Y11, Y11
+	VPMADDWD     Y9, Y11, Y10
+	VCVTDQ2PS    Y10, Y10
+	VBROADCASTSS 288(R12), Y11
+	VFNMADD231PS constant2<>+0(SB), Y11, Y10
+	VMULPS       Y6, Y10, Y10
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y10
+	VMOVUPS      Y10, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop937
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop935
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop934
+	VZEROUPPER
+	RET
+
+// func decodeQ20(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeQ20(SB), NOSPLIT, $448-24
+	JMP constants938
+
+start939:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span941:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VPBROADCASTD (AX), Y0
+	CMPQ         DX, $0x02
+	JLE          end942
+	VPBROADCASTD 18(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end942:
+	CMPQ         DX, $0x04
+	JLE          end943
+	VPBROADCASTD 36(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end943:
+	CMPQ         DX, $0x06
+	JLE          end944
+	VPBROADCASTD 54(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end944:
+	VPAND        constant66<>+0(SB), Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMOVUPS      Y0, 256(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 2(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end945
+	VPBROADCASTQ 38(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end945:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, (BX)
+	VEXTRACTI128 $0x01, Y0, 128(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 2(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end946
+	VPBROADCASTQ 38(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end946:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 16(BX)
+	VEXTRACTI128 $0x01, Y0, 144(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end947
+	VPBROADCASTQ 20(AX), Y0
+
+end947:
+	CMPQ         DX, $0x06
+	JLE          end948
+	VPBROADCASTQ 56(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end948:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 64(BX)
+	VEXTRACTI128 $0x01, Y0, 192(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end949
+	VPBROADCASTQ 20(AX), Y0
+
+end949:
+	CMPQ         DX, $0x06
+	JLE          end950
+	VPBROADCASTQ 56(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end950:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 80(BX)
+	VEXTRACTI128 $0x01, Y0, 208(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end951
+	VPBROADCASTQ 10(AX), Y0
+
+end951:
+	CMPQ         DX, $0x05
+	JLE          end952
+	VPBROADCASTQ 46(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end952:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 32(BX)
+	VEXTRACTI128 $0x01, Y0, 160(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end953
+	VPBROADCASTQ 10(AX), Y0
+
+end953:
+	CMPQ         DX, $0x05
+	JLE          end954
+	VPBROADCASTQ 46(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end954:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 48(BX)
+	VEXTRACTI128 $0x01, Y0, 176(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end955
+	VPBROADCASTQ 28(AX), Y0
+
+end955:
+	CMPQ         DX, $0x07
+	JLE          end956
+	VPBROADCASTQ 64(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end956:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 96(BX)
+	VEXTRACTI128 $0x01, Y0, 224(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end957
+	VPBROADCASTQ 28(AX), Y0
+
+end957:
+	CMPQ         DX, $0x07
+	JLE          end958
+	VPBROADCASTQ 64(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end958:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VPSUBB       constant68<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop959:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop959
+	ADDQ         $0x00000048, AX
+	SUBQ         $0x08, DX
+	JG           span941
+	JMP          end940
+
+constants938:
+	VMOVUPS constant76<>+0(SB), Y2
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant77<>+0(SB), Y4
+	JMP     start939
+
+end940:
+	VZEROUPPER
+	RET
+
+DATA constant75<>+0(SB)/8, $0x0101010100000000
+DATA constant75<>+8(SB)/8, $0x0303030302020202
+DATA constant75<>+16(SB)/8, $0x0101010100000000
+DATA constant75<>+24(SB)/8, $0x0303030302020202
+GLOBL constant75<>(SB), RODATA|NOPTR, $32
+
+DATA constant76<>+0(SB)/8, $0xc0300c03c0300c03
+DATA constant76<>+8(SB)/8, $0xc0300c03c0300c03
+DATA constant76<>+16(SB)/8, $0xc0300c03c0300c03
+DATA constant76<>+24(SB)/8, $0xc0300c03c0300c03
+GLOBL constant76<>(SB), RODATA|NOPTR, $32
+
+DATA constant77<>+0(SB)/8, $0x0000000103020100
+DATA constant77<>+8(SB)/8, $0x0000000300000002
+DATA constant77<>+16(SB)/8, $0x0000000103020100
+DATA constant77<>+24(SB)/8, $0x0000000300000002
+GLOBL constant77<>(SB), RODATA|NOPTR, $32
+
+DATA constant78<>+0(SB)/8, $0x0505050504040404
+DATA constant78<>+8(SB)/8, $0x0707070706060606
+DATA constant78<>+16(SB)/8, $0x0505050504040404
+DATA constant78<>+24(SB)/8, $0x0707070706060606
+GLOBL constant78<>(SB), RODATA|NOPTR, $32
+
+// func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamQ20AVX2(SB), NOSPLIT, $0-64
+	JMP constants960
+
+start961:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop963:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end965
+
+loop964:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VPBROADCASTQ 2(AX), Y2
+	VPBROADCASTQ 38(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPOR         Y2, Y3, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VPBROADCASTQ 2(BX), Y3
+	VPBROADCASTQ 38(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   (DI), Y3, Y3
+	VPBROADCASTQ 2(AX), Y7
+	VPBROADCASTQ 38(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   32(DI), Y7, Y7
+	VPADDW       Y2, Y7, Y2
+	VPBROADCASTQ 2(BX), Y7
+	VPBROADCASTQ 38(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   32(DI), Y7, Y7
+	VPADDW       Y3, Y7, Y3
+	VPBROADCASTQ 20(AX), Y7
+	VPBROADCASTQ 56(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   128(DI), Y7, Y7
+	VPBROADCASTQ 20(BX), Y8
+	VPBROADCASTQ 56(BX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSHUFB      constant75<>+0(SB), Y8, Y8
+	VPAND        Y4, Y8, Y8
+	VPSRLD       $0x04, Y8, Y9
+	VPOR         Y8, Y9, Y8
+	VPAND        Y8, Y5, Y8
+	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   128(DI), Y8, Y8
+	VPBROADCASTQ 20(AX), Y9
+	VPBROADCASTQ 56(AX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSHUFB      constant78<>+0(SB), Y9, Y9
+	VPAND        Y4, Y9, Y9
+	VPSRLD       $0x04, Y9, Y10
+	VPOR         Y9, Y10, Y9
+	VPAND        Y9, Y5, Y9
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDUBSW   160(DI), Y9, Y9
+	VPADDW       Y7, Y9, Y7
+	VPBROADCASTQ 20(BX), Y9
+	VPBROADCASTQ 56(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSHUFB      constant78<>+0(SB), Y9, Y9
+	VPAND        Y4, Y9, Y9
+	VPSRLD       $0x04, Y9, Y10
+	VPOR         Y9, Y10, Y9
+	VPAND        Y9, Y5, Y9
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDUBSW   160(DI), Y9, Y9
+	VPADDW       Y8, Y9, Y8
+	VPUNPCKLDQ   Y7, Y2, Y9
+	VPUNPCKHDQ   Y7, Y2, Y2
+	VPADDW       Y2, Y9, Y2
+	VPUNPCKLDQ   Y8, Y3, Y7
+	VPUNPCKHDQ   Y8, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPBROADCASTQ 10(AX), Y7
+	VPBROADCASTQ 46(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   64(DI), Y7, Y7
+	VPBROADCASTQ 10(BX), Y8
+	VPBROADCASTQ 46(BX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSHUFB      constant75<>+0(SB), Y8, Y8
+	VPAND        Y4, Y8, Y8
+	VPSRLD       $0x04, Y8, Y9
+	VPOR         Y8, Y9, Y8
+	VPAND        Y8, Y5, Y8
+	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   64(DI), Y8, Y8
+	VPBROADCASTQ 10(AX), Y9
+	VPBROADCASTQ 46(AX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSHUFB      constant78<>+0(SB), Y9, Y9
+	VPAND        Y4, Y9, Y9
+	VPSRLD       $0x04, Y9, Y10
+	VPOR         Y9, Y10, Y9
+	VPAND        Y9, Y5, Y9
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDUBSW   96(DI), Y9, Y9
+	VPADDW       Y7, Y9, Y7
+	VPBROADCASTQ 10(BX), Y9
+	VPBROADCASTQ 46(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSHUFB      constant78<>+0(SB), Y9, Y9
+	VPAND        Y4, Y9, Y9
+	VPSRLD       $0x04, Y9, Y10
+	VPOR         Y9, Y10, Y9
+	VPAND        Y9, Y5, Y9
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDUBSW   96(DI), Y9, Y9
+	VPADDW       Y8, Y9, Y8
+	VPBROADCASTQ 28(AX), Y9
+	VPBROADCASTQ 64(AX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSHUFB      constant75<>+0(SB), Y9, Y9
+	VPAND        Y4, Y9, Y9
+	VPSRLD       $0x04, Y9, Y10
+	VPOR         Y9, Y10, Y9
+	VPAND        Y9, Y5, Y9
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDUBSW   192(DI), Y9, Y9
+	VPBROADCASTQ 28(BX), Y10
+	VPBROADCASTQ 64(BX), Y11
+	VPBLENDD     $0xf0, Y11, Y10, Y10
+	VPSHUFB      constant75<>+0(SB), Y10, Y10
+	VPAND        Y4, Y10, Y10
+	VPSRLD       $0x04, Y10, Y11
+	VPOR         Y10, Y11, Y10
+	VPAND        Y10, Y5, Y10
+	VPSHUFB      Y10, Y6, Y10
+	VPMADDUBSW   192(DI), Y10, Y10
+	VPBROADCASTQ 28(AX), Y11
+	VPBROADCASTQ 64(AX), Y12
+	VPBLENDD     $0xf0, Y12, Y11, Y11
+	VPSHUFB      constant78<>+0(SB), Y11, Y11
+	VPAND        Y4, Y11, Y11
+	VPSRLD       $0x04, Y11, Y12
+	VPOR         Y11, Y12, Y11
+	VPAND        Y11, Y5, Y11
+	VPSHUFB      Y11, Y6, Y11
+	VPMADDUBSW   224(DI), Y11, Y11
+	VPADDW       Y9, Y11, Y9
+	VPBROADCASTQ 28(BX), Y11
+	VPBROADCASTQ 64(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y11, Y11
+	VPSHUFB      constant78<>+0(SB), Y11, Y11
+	VPAND        Y4, Y11, Y11
+	VPSRLD       $0x04, Y11, Y12
+	VPOR         Y11, Y12, Y11
+	VPAND        Y11, Y5, Y11
+	VPSHUFB      Y11, Y6, Y11
+	VPMADDUBSW   224(DI), Y11, Y11
+	VPADDW       Y10, Y11, Y10
+	VPUNPCKLDQ   Y9, Y7, Y11
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y11, Y7
+	VPUNPCKLDQ   Y10, Y8, Y9
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDW       Y8, Y9, Y8
+	VPUNPCKLDQ   Y7, Y2, Y9
+	VPUNPCKHDQ   Y7, Y2, Y2
+	VPADDW       Y2, Y9, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ   Y8, Y3, Y7
+	VPUNPCKHDQ   Y8, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y7
+	VPBROADCASTD 18(AX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 36(AX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 54(AX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPAND        constant66<>+0(SB), Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VPBROADCASTD (BX), Y8
+	VPBROADCASTD 18(BX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 36(BX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 54(BX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPAND        constant66<>+0(SB), Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y9
+	VFNMADD231PS constant2<>+0(SB), Y9, Y2
+	VMULPS       Y7, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x00000048, AX
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(DI), Y2
+	VFNMADD231PS constant2<>+0(SB), Y2, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD231PS  256(DI), Y3, Y1
+	ADDQ         $0x00000048, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop964
+
+end965:
+	TESTQ        R8, R8
+	JZ           end966
+	MOVQ         R8, R9
+	NEGQ         R9
+	LEAQ         constant0<>+0(SB), R10
+	LEAQ         32(R10)(R9*4), R10
+	IMUL3Q       $0x00000048, R8, R9
+	SHRQ         $0x03, R9
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 2(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end967
+	VPBROADCASTQ 38(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end967:
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPOR         Y2, Y3, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 2(AX), Y3
+	CMPQ         R8, $0x04
+	JLE          end968
+	VPBROADCASTQ 38(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end968:
+	VPSHUFB      constant78<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VPADDW       Y2, Y3, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end969
+	VPBROADCASTQ 20(AX), Y3
+
+end969:
+	CMPQ         R8, $0x06
+	JLE          end970
+	VPBROADCASTQ 56(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end970:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x02
+	JLE          end971
+	VPBROADCASTQ 20(AX), Y7
+
+end971:
+	CMPQ         R8, $0x06
+	JLE          end972
+	VPBROADCASTQ 56(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end972:
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   160(DI), Y7, Y7
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y7, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end973
+	VPBROADCASTQ 10(AX), Y3
+
+end973:
+	CMPQ         R8, $0x05
+	JLE          end974
+	VPBROADCASTQ 46(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end974:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x01
+	JLE          end975
+	VPBROADCASTQ 10(AX), Y7
+
+end975:
+	CMPQ         R8, $0x05
+	JLE          end976
+	VPBROADCASTQ 46(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end976:
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   96(DI), Y7, Y7
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x03
+	JLE          end977
+	VPBROADCASTQ 28(AX), Y7
+
+end977:
+	CMPQ         R8, $0x07
+	JLE          end978
+	VPBROADCASTQ 64(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end978:
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   192(DI), Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	CMPQ         R8, $0x03
+	JLE          end979
+	VPBROADCASTQ 28(AX), Y8
+
+end979:
+	CMPQ         R8, $0x07
+	JLE          end980
+	VPBROADCASTQ 64(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+
+end980:
+	VPSHUFB      constant78<>+0(SB), Y8, Y8
+	VPAND        Y4, Y8, Y8
+	VPSRLD       $0x04, Y8, Y9
+	VPOR         Y8, Y9, Y8
+	VPAND        Y8, Y5, Y8
+	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   224(DI), Y8, Y8
+	VPADDW       Y7, Y8, Y7
+	VPUNPCKLDQ   Y7, Y3, Y8
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDW       Y3, Y8, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y7, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R8, $0x02
+	JLE          end981
+	VPBROADCASTD 18(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y3, Y3
+
+end981:
+	CMPQ         R8, $0x04
+	JLE          end982
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x30, Y7, Y3, Y3
+
+end982:
+	CMPQ         R8, $0x06
+	JLE          end983
+	VPBROADCASTD 54(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y3, Y3
+
+end983:
+	VPAND        constant66<>+0(SB), Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y7
+	VFNMADD231PS constant2<>+0(SB), Y7, Y2
+	VMULPS       Y3, Y2, Y2
+	VFMADD132PS  256(DI), Y0, Y2
+	VMOVUPS      (R10), Y3
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	ADDQ         R9, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 2(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end984
+	VPBROADCASTQ 38(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end984:
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPOR         Y2, Y3, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 2(BX), Y3
+	CMPQ         R8, $0x04
+	JLE          end985
+	VPBROADCASTQ 38(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end985:
+	VPSHUFB      constant78<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VPADDW       Y2, Y3, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end986
+	VPBROADCASTQ 20(BX), Y3
+
+end986:
+	CMPQ         R8, $0x06
+	JLE          end987
+	VPBROADCASTQ 56(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end987:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x02
+	JLE          end988
+	VPBROADCASTQ 20(BX), Y7
+
+end988:
+	CMPQ         R8, $0x06
+	JLE          end989
+	VPBROADCASTQ 56(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end989:
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   160(DI), Y7, Y7
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y7, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end990
+	VPBROADCASTQ 10(BX), Y3
+
+end990:
+	CMPQ         R8, $0x05
+	JLE          end991
+	VPBROADCASTQ 46(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end991:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x01
+	JLE          end992
+	VPBROADCASTQ 10(BX), Y7
+
+end992:
+	CMPQ         R8, $0x05
+	JLE          end993
+	VPBROADCASTQ 46(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end993:
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   96(DI), Y7, Y7
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x03
+	JLE          end994
+	VPBROADCASTQ 28(BX), Y7
+
+end994:
+	CMPQ         R8, $0x07
+	JLE          end995
+	VPBROADCASTQ 64(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end995:
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPMADDUBSW   192(DI), Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	CMPQ         R8, $0x03
+	JLE          end996
+	VPBROADCASTQ 28(BX), Y8
+
+end996:
+	CMPQ         R8, $0x07
+	JLE          end997
+	VPBROADCASTQ 64(BX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+
+end997:
+	VPSHUFB      constant78<>+0(SB), Y8, Y8
+	VPAND        Y4, Y8, Y8
+	VPSRLD       $0x04, Y8, Y9
+	VPOR         Y8, Y9, Y8
+	VPAND        Y8, Y5, Y8
+	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   224(DI), Y8, Y8
+	VPADDW       Y7, Y8, Y7
+	VPUNPCKLDQ   Y7, Y3, Y8
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDW       Y3, Y8, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y7, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R8, $0x02
+	JLE          end998
+	VPBROADCASTD 18(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y3, Y3
+
+end998:
+	CMPQ         R8, $0x04
+	JLE          end999
+	VPBROADCASTD 36(BX), Y7
+	VPBLENDD     $0x30, Y7, Y3, Y3
+
+end999:
+	CMPQ         R8, $0x06
+	JLE          end1000
+	VPBROADCASTD 54(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y3, Y3
+
+end1000:
+	VPAND        constant66<>+0(SB), Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y7
+	VFNMADD231PS constant2<>+0(SB), Y7, Y2
+	VMULPS       Y3, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end966:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop963
+	JMP          end962
+
+constants960:
+	VMOVUPS constant76<>+0(SB), Y4
+	VMOVUPS constant20<>+0(SB), Y5
+	VMOVUPS constant77<>+0(SB), Y6
+	JMP     start961
+
+end962:
+	VZEROUPPER
+	RET
+
+// func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackQ20(SB), NOSPLIT, $0-40
+	JMP constants1001
+
+start1002:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1004:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	VPBROADCASTD (AX), Y0
+	CMPQ         CX, $0x02
+	JLE          end1005
+	VPBROADCASTD 18(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1005:
+	CMPQ         CX, $0x04
+	JLE          end1006
+	VPBROADCASTD 36(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1006:
+	CMPQ         CX, $0x06
+	JLE          end1007
+	VPBROADCASTD 54(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1007:
+	VPAND        constant66<>+0(SB), Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMOVDQU      X0, 8192(SI)
+	VEXTRACTI128 $0x01, Y0, 8704(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 2(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1008
+	VPBROADCASTQ 38(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1008:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, (SI)
+	VEXTRACTI128 $0x01, Y0, 4096(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 2(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1009
+	VPBROADCASTQ 38(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1009:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 512(SI)
+	VEXTRACTI128 $0x01, Y0, 4608(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1010
+	VPBROADCASTQ 20(AX), Y0
+
+end1010:
+	CMPQ         CX, $0x06
+	JLE          end1011
+	VPBROADCASTQ 56(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1011:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 2048(SI)
+	VEXTRACTI128 $0x01, Y0, 6144(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1012
+	VPBROADCASTQ 20(AX), Y0
+
+end1012:
+	CMPQ         CX, $0x06
+	JLE          end1013
+	VPBROADCASTQ 56(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1013:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 2560(SI)
+	VEXTRACTI128 $0x01, Y0, 6656(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1014
+	VPBROADCASTQ 10(AX), Y0
+
+end1014:
+	CMPQ         CX, $0x05
+	JLE          end1015
+	VPBROADCASTQ 46(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1015:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 1024(SI)
+	VEXTRACTI128 $0x01, Y0, 5120(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1016
+	VPBROADCASTQ 10(AX), Y0
+
+end1016:
+	CMPQ         CX, $0x05
+	JLE          end1017
+	VPBROADCASTQ 46(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1017:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 1536(SI)
+	VEXTRACTI128 $0x01, Y0, 5632(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1018
+	VPBROADCASTQ 28(AX), Y0
+
+end1018:
+	CMPQ         CX, $0x07
+	JLE          end1019
+	VPBROADCASTQ 64(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1019:
+	VPSHUFB      constant75<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 3072(SI)
+	VEXTRACTI128 $0x01, Y0, 7168(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1020
+	VPBROADCASTQ 28(AX), Y0
+
+end1020:
+	CMPQ         CX, $0x07
+	JLE          end1021
+	VPBROADCASTQ 64(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1021:
+	VPSHUFB      constant78<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPOR         Y0, Y1, Y0
+	VPAND        Y0, Y3, Y0
+	VPSHUFB      Y0, Y4, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1004
+	JMP          end1003
+
+constants1001:
+	VMOVUPS constant76<>+0(SB), Y2
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant77<>+0(SB), Y4
+	JMP     start1002
+
+end1003:
+	VZEROUPPER
+	RET
+
+// func decodeTQ20(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeTQ20(SB), NOSPLIT, $448-24
+	JMP constants1022
+
+start1023:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1025:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPBROADCASTW   64(AX), X0
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VBROADCASTI128 (AX), Y0
+	VINSERTI128    $0x01, 32(AX), Y0, Y0
+	VPAND          Y0, Y1, Y2
+	VPSUBB         constant68<>+0(SB), Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
+	VBROADCASTI128 16(AX), Y2
+	VINSERTI128    $0x01, 48(AX), Y2, Y2
+	VPAND          Y2, Y1, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 16(BX)
+	VEXTRACTI128   $0x01, Y3, 144(BX)
+	VPSRLD         $0x02, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VPSRLD         $0x02, Y2, Y3
+	VPAND          Y3, Y1, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 48(BX)
+	VEXTRACTI128   $0x01, Y3, 176(BX)
+	VPSRLD         $0x04, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 64(BX)
+	VEXTRACTI128   $0x01, Y3, 192(BX)
+	VPSRLD         $0x04, Y2, Y3
+	VPAND          Y3, Y1, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 80(BX)
+	VEXTRACTI128   $0x01, Y3, 208(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSUBB         constant68<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VPSRLD         $0x06, Y2, Y0
+	VPAND          Y0, Y1, Y0
+	VPSUBB         constant68<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop1026:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1026
+	ADDQ         $0x00000042, AX
+	SUBQ         $0x08, DX
+	JG           span1025
+	JMP          end1024
+
+constants1022:
+	VMOVUPS constant38<>+0(SB), Y1
+	JMP     start1023
+
+end1024:
+	VZEROUPPER
+	RET
+
+// func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamTQ20AVX2(SB), NOSPLIT, $0-64
+	JMP constants1027
+
+start1028:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1030:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1032
+
+loop1031:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 (AX), Y2
+	VINSERTI128    $0x01, 32(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 (BX), Y5
+	VINSERTI128    $0x01, 32(BX), Y5, Y5
+	VPAND          Y5, Y3, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	VBROADCASTI128 16(AX), Y7
+	VINSERTI128    $0x01, 48(AX), Y7, Y7
+	VPAND          Y7, Y3, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPADDW         Y4, Y8, Y4
+	VBROADCASTI128 16(BX), Y8
+	VINSERTI128    $0x01, 48(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPMADDUBSW     32(DI), Y9, Y9
+	VPADDW         Y6, Y9, Y6
+	VPSRLD         $0x02, Y2, Y9
+	VPAND          Y9, Y3, Y9
+	VPMADDUBSW     64(DI), Y9, Y9
+	VPSRLD         $0x02, Y5, Y10
+	VPAND          Y10, Y3, Y10
+	VPMADDUBSW     64(DI), Y10, Y10
+	VPSRLD         $0x02, Y7, Y11
+	VPAND          Y11, Y3, Y11
+	VPMADDUBSW     96(DI), Y11, Y11
+	VPADDW         Y9, Y11, Y9
+	VPSRLD         $0x02, Y8, Y11
+	VPAND          Y11, Y3, Y11
+	VPMADDUBSW     96(DI), Y11, Y11
+	VPADDW         Y10, Y11, Y10
+	VPSRLD         $0x04, Y2, Y11
+	VPAND          Y11, Y3, Y11
+	VPMADDUBSW     128(DI), Y11, Y11
+	VPSRLD         $0x04, Y5, Y12
+	VPAND          Y12, Y3, Y12
+	VPMADDUBSW     128(DI), Y12, Y12
+	VPSRLD         $0x04, Y7, Y13
+	VPAND          Y13, Y3, Y13
+	VPMADDUBSW     160(DI), Y13, Y13
+	VPADDW         Y11, Y13, Y11
+	VPSRLD         $0x04, Y8, Y13
+	VPAND          Y13, Y3, Y13
+	VPMADDUBSW     160(DI), Y13, Y13
+	VPADDW         Y12, Y13, Y12
+	VPUNPCKLDQ     Y11, Y4, Y13
+	VPUNPCKHDQ     Y11, Y4, Y4
+	VPADDW         Y4, Y13, Y4
+	VPUNPCKLDQ     Y12, Y6, Y11
+	VPUNPCKHDQ     Y12, Y6, Y6
+	VPADDW         Y6, Y11, Y6
+	VPSRLD         $0x06, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VPMADDUBSW     192(DI), Y2, Y2
+	VPSRLD         $0x06, Y5, Y5
+	VPAND          Y5, Y3, Y5
+	VPMADDUBSW     192(DI), Y5, Y5
+	VPSRLD         $0x06, Y7, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     224(DI), Y7, Y7
+	VPADDW         Y2, Y7, Y2
+	VPSRLD         $0x06, Y8, Y7
+	VPAND          Y7, Y3, Y7
+	VPMADDUBSW     224(DI), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VPUNPCKLDQ     Y2, Y9, Y7
+	VPUNPCKHDQ     Y2, Y9, Y2
+	VPADDW         Y2, Y7, Y2
+	VPUNPCKLDQ     Y5, Y10, Y7
+	VPUNPCKHDQ     Y5, Y10, Y5
+	VPADDW         Y5, Y7, Y5
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDW         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y5, Y6, Y4
+	VPUNPCKHDQ     Y5, Y6, Y5
+	VPADDW         Y5, Y4, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPBROADCASTW   64(AX), X5
+	VCVTPH2PS      X5, Y5
+	VPBROADCASTW   64(BX), X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant2<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000042, AX
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant2<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000042, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1031
+
+end1032:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1030
+	JMP          end1029
+
+constants1027:
+	VMOVUPS constant38<>+0(SB), Y3
+	JMP     start1028
+
+end1029:
+	VZEROUPPER
+	RET
+
+// func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackTQ20(SB), NOSPLIT, $0-40
+	JMP constants1033
+
+start1034:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1036:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTW   64(AX), X0
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VBROADCASTI128 (AX), Y0
+	VINSERTI128    $0x01, 32(AX), Y0, Y0
+	VPAND          Y0, Y1, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 4096(BX)
+	VBROADCASTI128 16(AX), Y2
+	VINSERTI128    $0x01, 48(AX), Y2, Y2
+	VPAND          Y2, Y1, Y3
+	VMOVDQU        X3, 512(BX)
+	VEXTRACTI128   $0x01, Y3, 4608(BX)
+	VPSRLD         $0x02, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VMOVDQU        X3, 1024(BX)
+	VEXTRACTI128   $0x01, Y3, 5120(BX)
+	VPSRLD         $0x02, Y2, Y3
+	VPAND          Y3, Y1, Y3
+	VMOVDQU        X3, 1536(BX)
+	VEXTRACTI128   $0x01, Y3, 5632(BX)
+	VPSRLD         $0x04, Y0, Y3
+	VPAND          Y3, Y1, Y3
+	VMOVDQU        X3, 2048(BX)
+	VEXTRACTI128   $0x01, Y3, 6144(BX)
+	VPSRLD         $0x04, Y2, Y3
+	VPAND          Y3, Y1, Y3
+	VMOVDQU        X3, 2560(BX)
+	VEXTRACTI128   $0x01, Y3, 6656(BX)
+	VPSRLD         $0x06, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VPSRLD         $0x06, Y2, Y0
+	VPAND          Y0, Y1, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop1036
+	JMP            end1035
+
+constants1033:
+	VMOVUPS constant38<>+0(SB), Y1
+	JMP     start1034
+
+end1035:
+	VZEROUPPER
+	RET
+
+// func decodeNVFP4(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeNVFP4(SB), NOSPLIT, $448-24
+	JMP constants1037
+
+start1038:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1040:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTD (AX), Y0
+	CMPQ         DX, $0x02
+	JLE          end1041
+	VPBROADCASTD 36(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1041:
+	CMPQ         DX, $0x04
+	JLE          end1042
+	VPBROADCASTD 72(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1042:
+	CMPQ         DX, $0x06
+	JLE          end1043
+	VPBROADCASTD 108(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1043:
+	VPSRLVD      constant79<>+0(SB), Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y0
+	VPCMPEQD     constant14<>+0(SB), Y0, Y1
+	VPANDN       Y0, Y1, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMULPS       constant80<>+0(SB), Y0, Y0
+	VPBROADCASTD (AX), Y1
+	CMPQ         DX, $0x02
+	JLE          end1044
+	VPBROADCASTD 36(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1044:
+	CMPQ         DX, $0x04
+	JLE          end1045
+	VPBROADCASTD 72(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1045:
+	CMPQ         DX, $0x06
+	JLE          end1046
+	VPBROADCASTD 108(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1046:
+	VPSRLVD      constant81<>+0(SB), Y1, Y1
+	VPAND        constant14<>+0(SB), Y1, Y1
+	VPCMPEQD     constant14<>+0(SB), Y1, Y4
+	VPANDN       Y1, Y4, Y1
+	VPSLLD       $0x07, Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant80<>+0(SB), Y1, Y1
+	VMOVUPS      Y0, 256(BX)
+	VMOVUPS      Y1, 288(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 4(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1047
+	VPBROADCASTQ 76(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1047:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, (BX)
+	VEXTRACTI128 $0x01, Y0, 128(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end1048
+	VPBROADCASTQ 40(AX), Y0
+
+end1048:
+	CMPQ         DX, $0x06
+	JLE          end1049
+	VPBROADCASTQ 112(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1049:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 64(BX)
+	VEXTRACTI128 $0x01, Y0, 192(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end1050
+	VPBROADCASTQ 20(AX), Y0
+
+end1050:
+	CMPQ         DX, $0x05
+	JLE          end1051
+	VPBROADCASTQ 92(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1051:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 32(BX)
+	VEXTRACTI128 $0x01, Y0, 160(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end1052
+	VPBROADCASTQ 56(AX), Y0
+
+end1052:
+	CMPQ         DX, $0x07
+	JLE          end1053
+	VPBROADCASTQ 128(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1053:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 96(BX)
+	VEXTRACTI128 $0x01, Y0, 224(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 12(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1054
+	VPBROADCASTQ 84(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1054:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 16(BX)
+	VEXTRACTI128 $0x01, Y0, 144(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end1055
+	VPBROADCASTQ 48(AX), Y0
+
+end1055:
+	CMPQ         DX, $0x06
+	JLE          end1056
+	VPBROADCASTQ 120(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1056:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 80(BX)
+	VEXTRACTI128 $0x01, Y0, 208(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end1057
+	VPBROADCASTQ 28(AX), Y0
+
+end1057:
+	CMPQ         DX, $0x05
+	JLE          end1058
+	VPBROADCASTQ 100(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1058:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 48(BX)
+	VEXTRACTI128 $0x01, Y0, 176(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end1059
+	VPBROADCASTQ 64(AX), Y0
+
+end1059:
+	CMPQ         DX, $0x07
+	JLE          end1060
+	VPBROADCASTQ 136(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1060:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1061:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1061
+	ADDQ         $0x00000090, AX
+	SUBQ         $0x08, DX
+	JG           span1040
+	JMP          end1039
+
+constants1037:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1038
+
+end1039:
+	VZEROUPPER
+	RET
+
+DATA constant79<>+0(SB)/8, $0x0000001000000000
+DATA constant79<>+8(SB)/8, $0x0000001000000000
+DATA constant79<>+16(SB)/8, $0x0000001000000000
+DATA constant79<>+24(SB)/8, $0x0000001000000000
+GLOBL constant79<>(SB), RODATA|NOPTR, $32
+
+DATA constant80<>+0(SB)/8, $0x4300000043000000
+DATA constant80<>+8(SB)/8, $0x4300000043000000
+DATA constant80<>+16(SB)/8, $0x4300000043000000
+DATA constant80<>+24(SB)/8, $0x4300000043000000
+GLOBL constant80<>(SB), RODATA|NOPTR, $32
+
+DATA constant81<>+0(SB)/8, $0x0000001800000008
+DATA constant81<>+8(SB)/8, $0x0000001800000008
+DATA constant81<>+16(SB)/8, $0x0000001800000008
+DATA constant81<>+24(SB)/8, $0x0000001800000008
+GLOBL constant81<>(SB), RODATA|NOPTR, $32
+
+DATA constant82<>+0(SB)/8, $0x0000000000000000
+DATA constant82<>+8(SB)/8, $0x0000000400000004
+DATA constant82<>+16(SB)/8, $0x0000000000000000
+DATA constant82<>+24(SB)/8, $0x0000000400000004
+GLOBL constant82<>(SB), RODATA|NOPTR, $32
+
+// func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamNVFP4AVX2(SB), NOSPLIT, $0-64
+	JMP constants1062
+
+start1063:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1065:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1067
+
+loop1066:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTQ 4(AX), Y2
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTQ 4(BX), Y3
+	VPBROADCASTQ 76(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   (DI), Y3, Y3
+	VPBROADCASTQ 40(AX), Y6
+	VPBROADCASTQ 112(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   128(DI), Y6, Y6
+	VPBROADCASTQ 40(BX), Y7
+	VPBROADCASTQ 112(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   128(DI), Y7, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDW       Y2, Y8, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDW       Y3, Y6, Y3
+	VPBROADCASTQ 20(AX), Y6
+	VPBROADCASTQ 92(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPBROADCASTQ 20(BX), Y7
+	VPBROADCASTQ 92(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   64(DI), Y7, Y7
+	VPBROADCASTQ 56(AX), Y8
+	VPBROADCASTQ 128(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   192(DI), Y8, Y8
+	VPBROADCASTQ 56(BX), Y9
+	VPBROADCASTQ 128(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSRLVD      constant82<>+0(SB), Y9, Y9
+	VPAND        Y9, Y4, Y9
+	VPSHUFB      Y9, Y5, Y9
+	VPMADDUBSW   192(DI), Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y8, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDW       Y2, Y8, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDW       Y3, Y6, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y6
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+	VPSRLVD      constant79<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (BX), Y7
+	VPBROADCASTD 36(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 72(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 108(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPSRLVD      constant79<>+0(SB), Y7, Y7
+	VPAND        constant14<>+0(SB), Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y7, Y8
+	VPANDN       Y7, Y8, Y7
+	VPSLLD       $0x07, Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VMULPS       constant80<>+0(SB), Y7, Y7
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y2
+	VMULPS       Y6, Y2, Y2
+	VPBROADCASTQ 12(AX), Y6
+	VPBROADCASTQ 84(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   32(DI), Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y3
+	VMULPS       Y7, Y3, Y3
+	VPBROADCASTQ 12(BX), Y7
+	VPBROADCASTQ 84(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   32(DI), Y7, Y7
+	VPBROADCASTQ 48(AX), Y8
+	VPBROADCASTQ 120(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   160(DI), Y8, Y8
+	VPBROADCASTQ 48(BX), Y9
+	VPBROADCASTQ 120(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSRLVD      constant82<>+0(SB), Y9, Y9
+	VPAND        Y9, Y4, Y9
+	VPSHUFB      Y9, Y5, Y9
+	VPMADDUBSW   160(DI), Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y8, Y7
+	VPBROADCASTQ 28(AX), Y8
+	VPBROADCASTQ 100(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   96(DI), Y8, Y8
+	VPBROADCASTQ 28(BX), Y9
+	VPBROADCASTQ 100(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSRLVD      constant82<>+0(SB), Y9, Y9
+	VPAND        Y9, Y4, Y9
+	VPSHUFB      Y9, Y5, Y9
+	VPMADDUBSW   96(DI), Y9, Y9
+	VPBROADCASTQ 64(AX), Y10
+	VPBROADCASTQ 136(AX), Y11
+	VPBLENDD     $0xf0, Y11, Y10, Y10
+	VPSRLVD      constant82<>+0(SB), Y10, Y10
+	VPAND        Y10, Y4, Y10
+	VPSHUFB      Y10, Y5, Y10
+	VPMADDUBSW   224(DI), Y10, Y10
+	VPBROADCASTQ 64(BX), Y11
+	VPBROADCASTQ 136(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y11, Y11
+	VPSRLVD      constant82<>+0(SB), Y11, Y11
+	VPAND        Y11, Y4, Y11
+	VPSHUFB      Y11, Y5, Y11
+	VPMADDUBSW   224(DI), Y11, Y11
+	VPUNPCKLDQ   Y10, Y8, Y12
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDW       Y8, Y12, Y8
+	VPUNPCKLDQ   Y11, Y9, Y10
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDW       Y9, Y10, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y8, Y7
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPBROADCASTD (AX), Y8
+	VPBROADCASTD 36(AX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 72(AX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 108(AX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPSRLVD      constant81<>+0(SB), Y8, Y8
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPCMPEQD     constant14<>+0(SB), Y8, Y9
+	VPANDN       Y8, Y9, Y8
+	VPSLLD       $0x07, Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VMULPS       constant80<>+0(SB), Y8, Y8
+	VPBROADCASTD (BX), Y9
+	VPBROADCASTD 36(BX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 72(BX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 108(BX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VPSRLVD      constant81<>+0(SB), Y9, Y9
+	VPAND        constant14<>+0(SB), Y9, Y9
+	VPCMPEQD     constant14<>+0(SB), Y9, Y10
+	VPANDN       Y9, Y10, Y9
+	VPSLLD       $0x07, Y9, Y9
+	VPACKUSDW    Y9, Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VCVTPH2PS    X9, Y9
+	VMULPS       constant80<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      352(DI), Y10
+	VFNMADD231PS constant36<>+0(SB), Y10, Y6
+	VMULPS       Y8, Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y0
+	ADDQ         $0x00000090, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant36<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VADDPS       Y3, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x00000090, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1066
+
+end1067:
+	TESTQ        R8, R8
+	JZ           end1068
+	MOVQ         R8, R9
+	NEGQ         R9
+	LEAQ         constant0<>+0(SB), R10
+	LEAQ         32(R10)(R9*4), R10
+	IMUL3Q       $0x00000090, R8, R9
+	SHRQ         $0x03, R9
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1069
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1069:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end1070
+	VPBROADCASTQ 40(AX), Y3
+
+end1070:
+	CMPQ         R8, $0x06
+	JLE          end1071
+	VPBROADCASTQ 112(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1071:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1072
+	VPBROADCASTQ 20(AX), Y3
+
+end1072:
+	CMPQ         R8, $0x05
+	JLE          end1073
+	VPBROADCASTQ 92(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1073:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end1074
+	VPBROADCASTQ 56(AX), Y6
+
+end1074:
+	CMPQ         R8, $0x07
+	JLE          end1075
+	VPBROADCASTQ 128(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1075:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   192(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1076
+	VPBROADCASTD 36(AX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1076:
+	CMPQ         R8, $0x04
+	JLE          end1077
+	VPBROADCASTD 72(AX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1077:
+	CMPQ         R8, $0x06
+	JLE          end1078
+	VPBROADCASTD 108(AX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1078:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(AX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1079
+	VPBROADCASTQ 84(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1079:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x02
+	JLE          end1080
+	VPBROADCASTQ 48(AX), Y6
+
+end1080:
+	CMPQ         R8, $0x06
+	JLE          end1081
+	VPBROADCASTQ 120(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1081:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   160(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end1082
+	VPBROADCASTQ 28(AX), Y6
+
+end1082:
+	CMPQ         R8, $0x05
+	JLE          end1083
+	VPBROADCASTQ 100(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1083:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   96(DI), Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x03
+	JLE          end1084
+	VPBROADCASTQ 64(AX), Y7
+
+end1084:
+	CMPQ         R8, $0x07
+	JLE          end1085
+	VPBROADCASTQ 136(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end1085:
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1086
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1086:
+	CMPQ         R8, $0x04
+	JLE          end1087
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1087:
+	CMPQ         R8, $0x06
+	JLE          end1088
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1088:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y0, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	ADDQ         R9, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1089
+	VPBROADCASTQ 76(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1089:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end1090
+	VPBROADCASTQ 40(BX), Y3
+
+end1090:
+	CMPQ         R8, $0x06
+	JLE          end1091
+	VPBROADCASTQ 112(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1091:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1092
+	VPBROADCASTQ 20(BX), Y3
+
+end1092:
+	CMPQ         R8, $0x05
+	JLE          end1093
+	VPBROADCASTQ 92(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1093:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end1094
+	VPBROADCASTQ 56(BX), Y6
+
+end1094:
+	CMPQ         R8, $0x07
+	JLE          end1095
+	VPBROADCASTQ 128(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1095:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   192(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1096
+	VPBROADCASTD 36(BX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1096:
+	CMPQ         R8, $0x04
+	JLE          end1097
+	VPBROADCASTD 72(BX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1097:
+	CMPQ         R8, $0x06
+	JLE          end1098
+	VPBROADCASTD 108(BX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1098:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(BX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1099
+	VPBROADCASTQ 84(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1099:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x02
+	JLE          end1100
+	VPBROADCASTQ 48(BX), Y6
+
+end1100:
+	CMPQ         R8, $0x06
+	JLE          end1101
+	VPBROADCASTQ 120(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1101:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   160(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end1102
+	VPBROADCASTQ 28(BX), Y6
+
+end1102:
+	CMPQ         R8, $0x05
+	JLE          end1103
+	VPBROADCASTQ 100(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1103:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   96(DI), Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x03
+	JLE          end1104
+	VPBROADCASTQ 64(BX), Y7
+
+end1104:
+	CMPQ         R8, $0x07
+	JLE          end1105
+	VPBROADCASTQ 136(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end1105:
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (BX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1106
+	VPBROADCASTD 36(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1106:
+	CMPQ         R8, $0x04
+	JLE          end1107
+	VPBROADCASTD 72(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1107:
+	CMPQ         R8, $0x06
+	JLE          end1108
+	VPBROADCASTD 108(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1108:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	ADDQ         R9, BX
+
+end1068:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1065
+	JMP          end1064
+
+constants1062:
+	VMOVUPS constant20<>+0(SB), Y4
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start1063
+
+end1064:
+	VZEROUPPER
+	RET
+
+// func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackNVFP4(SB), NOSPLIT, $0-40
+	JMP constants1109
+
+start1110:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1112:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	VPBROADCASTD (AX), Y0
+	CMPQ         CX, $0x02
+	JLE          end1113
+	VPBROADCASTD 36(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1113:
+	CMPQ         CX, $0x04
+	JLE          end1114
+	VPBROADCASTD 72(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1114:
+	CMPQ         CX, $0x06
+	JLE          end1115
+	VPBROADCASTD 108(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1115:
+	VPSRLVD      constant79<>+0(SB), Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y0
+	VPCMPEQD     constant14<>+0(SB), Y0, Y1
+	VPANDN       Y0, Y1, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMULPS       constant80<>+0(SB), Y0, Y0
+	VPBROADCASTD (AX), Y1
+	CMPQ         CX, $0x02
+	JLE          end1116
+	VPBROADCASTD 36(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1116:
+	CMPQ         CX, $0x04
+	JLE          end1117
+	VPBROADCASTD 72(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1117:
+	CMPQ         CX, $0x06
+	JLE          end1118
+	VPBROADCASTD 108(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1118:
+	VPSRLVD      constant81<>+0(SB), Y1, Y1
+	VPAND        constant14<>+0(SB), Y1, Y1
+	VPCMPEQD     constant14<>+0(SB), Y1, Y4
+	VPANDN       Y1, Y4, Y1
+	VPSLLD       $0x07, Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant80<>+0(SB), Y1, Y1
+	VMOVDQU      X0, 8192(SI)
+	VEXTRACTI128 $0x01, Y0, 8704(SI)
+	VMOVDQU      X1, 9216(SI)
+	VEXTRACTI128 $0x01, Y1, 9728(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 4(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1119
+	VPBROADCASTQ 76(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1119:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, (SI)
+	VEXTRACTI128 $0x01, Y0, 4096(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1120
+	VPBROADCASTQ 40(AX), Y0
+
+end1120:
+	CMPQ         CX, $0x06
+	JLE          end1121
+	VPBROADCASTQ 112(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1121:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 2048(SI)
+	VEXTRACTI128 $0x01, Y0, 6144(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1122
+	VPBROADCASTQ 20(AX), Y0
+
+end1122:
+	CMPQ         CX, $0x05
+	JLE          end1123
+	VPBROADCASTQ 92(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1123:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 1024(SI)
+	VEXTRACTI128 $0x01, Y0, 5120(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1124
+	VPBROADCASTQ 56(AX), Y0
+
+end1124:
+	CMPQ         CX, $0x07
+	JLE          end1125
+	VPBROADCASTQ 128(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1125:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 3072(SI)
+	VEXTRACTI128 $0x01, Y0, 7168(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 12(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1126
+	VPBROADCASTQ 84(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1126:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 512(SI)
+	VEXTRACTI128 $0x01, Y0, 4608(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1127
+	VPBROADCASTQ 48(AX), Y0
+
+end1127:
+	CMPQ         CX, $0x06
+	JLE          end1128
+	VPBROADCASTQ 120(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1128:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 2560(SI)
+	VEXTRACTI128 $0x01, Y0, 6656(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1129
+	VPBROADCASTQ 28(AX), Y0
+
+end1129:
+	CMPQ         CX, $0x05
+	JLE          end1130
+	VPBROADCASTQ 100(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1130:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 1536(SI)
+	VEXTRACTI128 $0x01, Y0, 5632(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1131
+	VPBROADCASTQ 64(AX), Y0
+
+end1131:
+	CMPQ         CX, $0x07
+	JLE          end1132
+	VPBROADCASTQ 136(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1132:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1112
+	JMP          end1111
+
+constants1109:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1110
+
+end1111:
+	VZEROUPPER
+	RET
+
+// func panel16Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel16Zero12Run4AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop1133:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1133
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1134:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop1135:
+	MOVQ lines+48(FP), R10
+
+loop1136:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop1136
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant22<>+0(SB), Y10
+	MOVQ       tokens+16(FP), R13
+
+loop1137:
+	VBROADCASTSS (R11), Y11
+	VPMADDUBSW   Y11, Y3, Y11
+	VBROADCASTSS 4(R11), Y12
+	VPMADDUBSW   Y12, Y1, Y12
+	VPADDW       Y11, Y12, Y12
+	VBROADCASTSS 8(R11), Y11
+	VPMADDUBSW   Y11, Y4, Y11
+	VPADDW       Y12, Y11, Y11
+	VBROADCASTSS 12(R11), Y12
+	VPMADDUBSW   Y12, Y0, Y12
+	VPADDW       Y11, Y12, Y12
+	VPMADDWD     Y10, Y12, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSS 320(R12), Y12
+	VFNMADD231PS constant36<>+0(SB), Y12, Y11
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 32(R11), Y12
+	VPMADDUBSW   Y12, Y7, Y12
+	VBROADCASTSS 36(R11), Y13
+	VPMADDUBSW   Y13, Y5, Y13
+	VPADDW       Y12, Y13, Y13
+	VBROADCASTSS 40(R11), Y12
+	VPMADDUBSW   Y12, Y8, Y12
+	VPADDW       Y13, Y12, Y12
+	VBROADCASTSS 44(R11), Y13
+	VPMADDUBSW   Y13, Y2, Y13
+	VPADDW       Y12, Y13, Y13
+	VPMADDWD     Y10, Y13, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSS 352(R12), Y13
+	VFNMADD231PS constant36<>+0(SB), Y13, Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y11, Y12, Y12
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y12
+	VMOVUPS      Y12, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1137
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop1135
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1134
+	VZEROUPPER
+	RET
+
+// func decodeF8E4M3(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeF8E4M3(SB), NOSPLIT, $448-24
+	JMP constants1138
+
+start1139:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1141:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VMOVUPS        constant83<>+0(SB), Y0
+	VMOVUPS        Y0, 256(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 (AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end1142
+	VINSERTI128    $0x01, 128(AX), Y0, Y0
+
+end1142:
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 128(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 16(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end1143
+	VINSERTI128    $0x01, 144(AX), Y0, Y0
+
+end1143:
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end1144
+	VBROADCASTI128 64(AX), Y0
+
+end1144:
+	CMPQ        DX, $0x06
+	JLE         end1145
+	VINSERTI128 $0x01, 192(AX), Y0, Y0
+
+end1145:
+	VMOVDQU        X0, 64(BX)
+	VEXTRACTI128   $0x01, Y0, 192(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end1146
+	VBROADCASTI128 80(AX), Y0
+
+end1146:
+	CMPQ        DX, $0x06
+	JLE         end1147
+	VINSERTI128 $0x01, 208(AX), Y0, Y0
+
+end1147:
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end1148
+	VBROADCASTI128 32(AX), Y0
+
+end1148:
+	CMPQ        DX, $0x05
+	JLE         end1149
+	VINSERTI128 $0x01, 160(AX), Y0, Y0
+
+end1149:
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end1150
+	VBROADCASTI128 48(AX), Y0
+
+end1150:
+	CMPQ        DX, $0x05
+	JLE         end1151
+	VINSERTI128 $0x01, 176(AX), Y0, Y0
+
+end1151:
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end1152
+	VBROADCASTI128 96(AX), Y0
+
+end1152:
+	CMPQ        DX, $0x07
+	JLE         end1153
+	VINSERTI128 $0x01, 224(AX), Y0, Y0
+
+end1153:
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end1154
+	VBROADCASTI128 112(AX), Y0
+
+end1154:
+	CMPQ        DX, $0x07
+	JLE         end1155
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end1155:
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1156:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBW    (BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBW    8(BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBW    16(BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBW    24(BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1156
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x08, DX
+	JG           span1141
+	JMP          end1140
+
+constants1138:
+	JMP start1139
+
+end1140:
+	VZEROUPPER
+	RET
+
+DATA constant83<>+0(SB)/8, $0x3b0000003b000000
+DATA constant83<>+8(SB)/8, $0x3b0000003b000000
+DATA constant83<>+16(SB)/8, $0x3b0000003b000000
+DATA constant83<>+24(SB)/8, $0x3b0000003b000000
+GLOBL constant83<>(SB), RODATA|NOPTR, $32
+
+DATA constant84<>+0(SB)/8, $0x4800000048000000
+DATA constant84<>+8(SB)/8, $0x4800000048000000
+DATA constant84<>+16(SB)/8, $0x4800000048000000
+DATA constant84<>+24(SB)/8, $0x4800000048000000
+GLOBL constant84<>(SB), RODATA|NOPTR, $32
+
+DATA constant85<>+0(SB)/8, $0xbf80bf80bf80bf80
+DATA constant85<>+8(SB)/8, $0xbf80bf80bf80bf80
+DATA constant85<>+16(SB)/8, $0xbf80bf80bf80bf80
+DATA constant85<>+24(SB)/8, $0xbf80bf80bf80bf80
+GLOBL constant85<>(SB), RODATA|NOPTR, $32
+
+// func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamF8E4M3AVX2(SB), NOSPLIT, $0-64
+	JMP constants1157
+
+start1158:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1160:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1162
+
+loop1161:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VBROADCASTI128 (AX), Y2
+	VINSERTI128    $0x01, 128(AX), Y2, Y2
+	VMOVUPS        (DI), Y3
+	VPSIGNB        Y2, Y3, Y3
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y7
+	VPMINUB        Y2, Y7, Y7
+	VPAND          constant88<>+0(SB), Y7, Y8
+	VPMADDUBSW     Y3, Y8, Y8
+	VPMADDUBSW     Y3, Y7, Y3
+	VPSUBW         Y8, Y3, Y3
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y3, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	VBROADCASTI128 (BX), Y3
+	VINSERTI128    $0x01, 128(BX), Y3, Y3
+	VMOVUPS        (DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VBROADCASTI128 16(AX), Y7
+	VINSERTI128    $0x01, 144(AX), Y7, Y7
+	VMOVUPS        32(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VBROADCASTI128 16(BX), Y2
+	VINSERTI128    $0x01, 144(BX), Y2, Y2
+	VMOVUPS        32(DI), Y8
+	VPSIGNB        Y2, Y8, Y8
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y9
+	VPMINUB        Y2, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y9
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y2, Y9, Y2
+	VPMADDWD       Y8, Y2, Y2
+	VPADDD         Y10, Y2, Y2
+	VPADDD         Y3, Y2, Y2
+	VBROADCASTI128 64(AX), Y3
+	VINSERTI128    $0x01, 192(AX), Y3, Y3
+	VMOVUPS        128(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VBROADCASTI128 64(BX), Y8
+	VINSERTI128    $0x01, 192(BX), Y8, Y8
+	VMOVUPS        128(DI), Y9
+	VPSIGNB        Y8, Y9, Y9
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y10
+	VPMINUB        Y8, Y10, Y10
+	VPAND          constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW     Y9, Y11, Y11
+	VPMADDUBSW     Y9, Y10, Y9
+	VPSUBW         Y11, Y9, Y9
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y10
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y10, Y12
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPMADDWD       Y9, Y8, Y8
+	VPADDD         Y11, Y8, Y8
+	VBROADCASTI128 80(AX), Y9
+	VINSERTI128    $0x01, 208(AX), Y9, Y9
+	VMOVUPS        160(DI), Y10
+	VPSIGNB        Y9, Y10, Y10
+	VPAND          constant86<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y4, Y11
+	VPMINUB        Y9, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y9, Y9
+	VPAND          constant20<>+0(SB), Y9, Y9
+	VPSHUFB        constant89<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y5, Y11
+	VPSHUFB        Y9, Y6, Y9
+	VPUNPCKLBW     Y9, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y9, Y11, Y9
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y12, Y9, Y9
+	VPADDD         Y3, Y9, Y9
+	VBROADCASTI128 80(BX), Y3
+	VINSERTI128    $0x01, 208(BX), Y3, Y3
+	VMOVUPS        160(DI), Y10
+	VPSIGNB        Y3, Y10, Y10
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y11
+	VPMINUB        Y3, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y11
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y3, Y11, Y3
+	VPMADDWD       Y10, Y3, Y3
+	VPADDD         Y12, Y3, Y3
+	VPADDD         Y8, Y3, Y3
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y3, Y2, Y8
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VBROADCASTI128 32(AX), Y3
+	VINSERTI128    $0x01, 160(AX), Y3, Y3
+	VMOVUPS        64(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VBROADCASTI128 32(BX), Y8
+	VINSERTI128    $0x01, 160(BX), Y8, Y8
+	VMOVUPS        64(DI), Y9
+	VPSIGNB        Y8, Y9, Y9
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y10
+	VPMINUB        Y8, Y10, Y10
+	VPAND          constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW     Y9, Y11, Y11
+	VPMADDUBSW     Y9, Y10, Y9
+	VPSUBW         Y11, Y9, Y9
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y10
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y10, Y12
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPMADDWD       Y9, Y8, Y8
+	VPADDD         Y11, Y8, Y8
+	VBROADCASTI128 48(AX), Y9
+	VINSERTI128    $0x01, 176(AX), Y9, Y9
+	VMOVUPS        96(DI), Y10
+	VPSIGNB        Y9, Y10, Y10
+	VPAND          constant86<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y4, Y11
+	VPMINUB        Y9, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y9, Y9
+	VPAND          constant20<>+0(SB), Y9, Y9
+	VPSHUFB        constant89<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y5, Y11
+	VPSHUFB        Y9, Y6, Y9
+	VPUNPCKLBW     Y9, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y9, Y11, Y9
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y12, Y9, Y9
+	VPADDD         Y3, Y9, Y9
+	VBROADCASTI128 48(BX), Y3
+	VINSERTI128    $0x01, 176(BX), Y3, Y3
+	VMOVUPS        96(DI), Y10
+	VPSIGNB        Y3, Y10, Y10
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y11
+	VPMINUB        Y3, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y11
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y3, Y11, Y3
+	VPMADDWD       Y10, Y3, Y3
+	VPADDD         Y12, Y3, Y3
+	VPADDD         Y8, Y3, Y3
+	VBROADCASTI128 96(AX), Y8
+	VINSERTI128    $0x01, 224(AX), Y8, Y8
+	VMOVUPS        192(DI), Y10
+	VPSIGNB        Y8, Y10, Y10
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y11
+	VPMINUB        Y8, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y11
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y8, Y11, Y8
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y12, Y8, Y8
+	VBROADCASTI128 96(BX), Y10
+	VINSERTI128    $0x01, 224(BX), Y10, Y10
+	VMOVUPS        192(DI), Y11
+	VPSIGNB        Y10, Y11, Y11
+	VPAND          constant86<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y4, Y12
+	VPMINUB        Y10, Y12, Y12
+	VPAND          constant88<>+0(SB), Y12, Y13
+	VPMADDUBSW     Y11, Y13, Y13
+	VPMADDUBSW     Y11, Y12, Y11
+	VPSUBW         Y13, Y11, Y11
+	VPSRLD         $0x03, Y10, Y10
+	VPAND          constant20<>+0(SB), Y10, Y10
+	VPSHUFB        constant89<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y5, Y12
+	VPSHUFB        Y10, Y6, Y10
+	VPUNPCKLBW     Y10, Y12, Y14
+	VPMADDWD       Y13, Y14, Y13
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y13, Y10, Y10
+	VBROADCASTI128 112(AX), Y11
+	VINSERTI128    $0x01, 240(AX), Y11, Y11
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y11, Y12, Y12
+	VPAND          constant86<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y4, Y13
+	VPMINUB        Y11, Y13, Y13
+	VPAND          constant88<>+0(SB), Y13, Y14
+	VPMADDUBSW     Y12, Y14, Y14
+	VPMADDUBSW     Y12, Y13, Y12
+	VPSUBW         Y14, Y12, Y12
+	VPSRLD         $0x03, Y11, Y11
+	VPAND          constant20<>+0(SB), Y11, Y11
+	VPSHUFB        constant89<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y5, Y13
+	VPSHUFB        Y11, Y6, Y11
+	VPUNPCKLBW     Y11, Y13, Y15
+	VPMADDWD       Y14, Y15, Y14
+	VPUNPCKHBW     Y11, Y13, Y11
+	VPMADDWD       Y12, Y11, Y11
+	VPADDD         Y14, Y11, Y11
+	VPADDD         Y8, Y11, Y11
+	VBROADCASTI128 112(BX), Y8
+	VINSERTI128    $0x01, 240(BX), Y8, Y8
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y8, Y12, Y12
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y13
+	VPMINUB        Y8, Y13, Y13
+	VPAND          constant88<>+0(SB), Y13, Y14
+	VPMADDUBSW     Y12, Y14, Y14
+	VPMADDUBSW     Y12, Y13, Y12
+	VPSUBW         Y14, Y12, Y12
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y13
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y13, Y15
+	VPMADDWD       Y14, Y15, Y14
+	VPUNPCKHBW     Y8, Y13, Y8
+	VPMADDWD       Y12, Y8, Y8
+	VPADDD         Y14, Y8, Y8
+	VPADDD         Y10, Y8, Y8
+	VPUNPCKLDQ     Y11, Y9, Y10
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y9
+	VPUNPCKLDQ     Y8, Y3, Y10
+	VPUNPCKHDQ     Y8, Y3, Y3
+	VPADDD         Y3, Y10, Y3
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y3, Y2, Y8
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VMOVUPS        constant83<>+0(SB), Y3
+	VMOVUPS        constant83<>+0(SB), Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y3, Y7, Y7
+	VFMADD231PS    256(DI), Y7, Y0
+	ADDQ           $0x00000100, AX
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y8, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y1
+	ADDQ           $0x00000100, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1161
+
+end1162:
+	TESTQ          R8, R8
+	JZ             end1163
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x00000100, R8, R9
+	SHRQ           $0x03, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1164
+	VINSERTI128    $0x01, 128(AX), Y2, Y2
+
+end1164:
+	VMOVUPS        (DI), Y3
+	VPSIGNB        Y2, Y3, Y3
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y7
+	VPMINUB        Y2, Y7, Y7
+	VPAND          constant88<>+0(SB), Y7, Y8
+	VPMADDUBSW     Y3, Y8, Y8
+	VPMADDUBSW     Y3, Y7, Y3
+	VPSUBW         Y8, Y3, Y3
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y3, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 16(AX), Y3
+	CMPQ           R8, $0x04
+	JLE            end1165
+	VINSERTI128    $0x01, 144(AX), Y3, Y3
+
+end1165:
+	VMOVUPS        32(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VPADDD         Y2, Y3, Y3
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1166
+	VBROADCASTI128 64(AX), Y2
+
+end1166:
+	CMPQ        R8, $0x06
+	JLE         end1167
+	VINSERTI128 $0x01, 192(AX), Y2, Y2
+
+end1167:
+	VMOVUPS        128(DI), Y7
+	VPSIGNB        Y2, Y7, Y7
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y8
+	VPMINUB        Y2, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y8
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y2, Y8, Y2
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y9, Y2, Y2
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x02
+	JLE            end1168
+	VBROADCASTI128 80(AX), Y7
+
+end1168:
+	CMPQ        R8, $0x06
+	JLE         end1169
+	VINSERTI128 $0x01, 208(AX), Y7, Y7
+
+end1169:
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VPUNPCKLDQ     Y7, Y3, Y2
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x01
+	JLE            end1170
+	VBROADCASTI128 32(AX), Y3
+
+end1170:
+	CMPQ        R8, $0x05
+	JLE         end1171
+	VINSERTI128 $0x01, 160(AX), Y3, Y3
+
+end1171:
+	VMOVUPS        64(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x01
+	JLE            end1172
+	VBROADCASTI128 48(AX), Y7
+
+end1172:
+	CMPQ        R8, $0x05
+	JLE         end1173
+	VINSERTI128 $0x01, 176(AX), Y7, Y7
+
+end1173:
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y3, Y7, Y7
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x03
+	JLE            end1174
+	VBROADCASTI128 96(AX), Y3
+
+end1174:
+	CMPQ        R8, $0x07
+	JLE         end1175
+	VINSERTI128 $0x01, 224(AX), Y3, Y3
+
+end1175:
+	VMOVUPS        192(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VXORPS         Y8, Y8, Y8
+	CMPQ           R8, $0x03
+	JLE            end1176
+	VBROADCASTI128 112(AX), Y8
+
+end1176:
+	CMPQ        R8, $0x07
+	JLE         end1177
+	VINSERTI128 $0x01, 240(AX), Y8, Y8
+
+end1177:
+	VMOVUPS        224(DI), Y9
+	VPSIGNB        Y8, Y9, Y9
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y10
+	VPMINUB        Y8, Y10, Y10
+	VPAND          constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW     Y9, Y11, Y11
+	VPMADDUBSW     Y9, Y10, Y9
+	VPSUBW         Y11, Y9, Y9
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y10
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y10, Y12
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPMADDWD       Y9, Y8, Y8
+	VPADDD         Y11, Y8, Y8
+	VPADDD         Y3, Y8, Y8
+	VPUNPCKLDQ     Y8, Y7, Y3
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDD         Y7, Y3, Y3
+	VPUNPCKLDQ     Y3, Y2, Y7
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y7, Y2
+	VMOVUPS        constant83<>+0(SB), Y3
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y3, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y3
+	VBLENDVPS      Y3, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1178
+	VINSERTI128    $0x01, 128(BX), Y2, Y2
+
+end1178:
+	VMOVUPS        (DI), Y3
+	VPSIGNB        Y2, Y3, Y3
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y7
+	VPMINUB        Y2, Y7, Y7
+	VPAND          constant88<>+0(SB), Y7, Y8
+	VPMADDUBSW     Y3, Y8, Y8
+	VPMADDUBSW     Y3, Y7, Y3
+	VPSUBW         Y8, Y3, Y3
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y3, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 16(BX), Y3
+	CMPQ           R8, $0x04
+	JLE            end1179
+	VINSERTI128    $0x01, 144(BX), Y3, Y3
+
+end1179:
+	VMOVUPS        32(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VPADDD         Y2, Y3, Y3
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1180
+	VBROADCASTI128 64(BX), Y2
+
+end1180:
+	CMPQ        R8, $0x06
+	JLE         end1181
+	VINSERTI128 $0x01, 192(BX), Y2, Y2
+
+end1181:
+	VMOVUPS        128(DI), Y7
+	VPSIGNB        Y2, Y7, Y7
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y8
+	VPMINUB        Y2, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y8
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y2, Y8, Y2
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y9, Y2, Y2
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x02
+	JLE            end1182
+	VBROADCASTI128 80(BX), Y7
+
+end1182:
+	CMPQ        R8, $0x06
+	JLE         end1183
+	VINSERTI128 $0x01, 208(BX), Y7, Y7
+
+end1183:
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VPUNPCKLDQ     Y7, Y3, Y2
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x01
+	JLE            end1184
+	VBROADCASTI128 32(BX), Y3
+
+end1184:
+	CMPQ        R8, $0x05
+	JLE         end1185
+	VINSERTI128 $0x01, 160(BX), Y3, Y3
+
+end1185:
+	VMOVUPS        64(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x01
+	JLE            end1186
+	VBROADCASTI128 48(BX), Y7
+
+end1186:
+	CMPQ        R8, $0x05
+	JLE         end1187
+	VINSERTI128 $0x01, 176(BX), Y7, Y7
+
+end1187:
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y3, Y7, Y7
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x03
+	JLE            end1188
+	VBROADCASTI128 96(BX), Y3
+
+end1188:
+	CMPQ        R8, $0x07
+	JLE         end1189
+	VINSERTI128 $0x01, 224(BX), Y3, Y3
+
+end1189:
+	VMOVUPS        192(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VXORPS         Y8, Y8, Y8
+	CMPQ           R8, $0x03
+	JLE            end1190
+	VBROADCASTI128 112(BX), Y8
+
+end1190:
+	CMPQ        R8, $0x07
+	JLE         end1191
+	VINSERTI128 $0x01, 240(BX), Y8, Y8
+
+end1191:
+	VMOVUPS     224(DI), Y9
+	VPSIGNB     Y8, Y9, Y9
+	VPAND       constant86<>+0(SB), Y8, Y8
+	VPSHUFB     Y8, Y4, Y10
+	VPMINUB     Y8, Y10, Y10
+	VPAND       constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW  Y9, Y11, Y11
+	VPMADDUBSW  Y9, Y10, Y9
+	VPSUBW      Y11, Y9, Y9
+	VPSRLD      $0x03, Y8, Y8
+	VPAND       constant20<>+0(SB), Y8, Y8
+	VPSHUFB     constant89<>+0(SB), Y8, Y8
+	VPSHUFB     Y8, Y5, Y10
+	VPSHUFB     Y8, Y6, Y8
+	VPUNPCKLBW  Y8, Y10, Y12
+	VPMADDWD    Y11, Y12, Y11
+	VPUNPCKHBW  Y8, Y10, Y8
+	VPMADDWD    Y9, Y8, Y8
+	VPADDD      Y11, Y8, Y8
+	VPADDD      Y3, Y8, Y8
+	VPUNPCKLDQ  Y8, Y7, Y3
+	VPUNPCKHDQ  Y8, Y7, Y7
+	VPADDD      Y7, Y3, Y3
+	VPUNPCKLDQ  Y3, Y2, Y7
+	VPUNPCKHDQ  Y3, Y2, Y2
+	VPADDD      Y2, Y7, Y2
+	VMOVUPS     constant83<>+0(SB), Y3
+	VCVTDQ2PS   Y2, Y2
+	VMULPS      Y3, Y2, Y2
+	VFMADD132PS 256(DI), Y1, Y2
+	VMOVUPS     (R10), Y3
+	VBLENDVPS   Y3, Y2, Y1, Y1
+	ADDQ        R9, BX
+
+end1163:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1160
+	JMP          end1159
+
+constants1157:
+	VMOVUPS constant87<>+0(SB), Y4
+	VMOVUPS constant90<>+0(SB), Y5
+	VMOVUPS constant91<>+0(SB), Y6
+	JMP     start1158
+
+end1159:
+	VZEROUPPER
+	RET
+
+DATA constant86<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant86<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant86<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant86<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
+GLOBL constant86<>(SB), RODATA|NOPTR, $32
+
+DATA constant87<>+0(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant87<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant87<>+16(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant87<>+24(SB)/8, $0x0f0e0d0c0b0a0908
+GLOBL constant87<>(SB), RODATA|NOPTR, $32
+
+DATA constant88<>+0(SB)/8, $0x00ff00ff00ff00ff
+DATA constant88<>+8(SB)/8, $0x00ff00ff00ff00ff
+DATA constant88<>+16(SB)/8, $0x00ff00ff00ff00ff
+DATA constant88<>+24(SB)/8, $0x00ff00ff00ff00ff
+GLOBL constant88<>(SB), RODATA|NOPTR, $32
+
+DATA constant89<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant89<>+8(SB)/8, $0x0f0d0b0907050301
+DATA constant89<>+16(SB)/8, $0x0e0c0a0806040200
+DATA constant89<>+24(SB)/8, $0x0f0d0b0907050301
+GLOBL constant89<>(SB), RODATA|NOPTR, $32
+
+DATA constant90<>+0(SB)/8, $0x4020100804020101
+DATA constant90<>+8(SB)/8, $0x0000000000000080
+DATA constant90<>+16(SB)/8, $0x4020100804020101
+DATA constant90<>+24(SB)/8, $0x0000000000000080
+GLOBL constant90<>(SB), RODATA|NOPTR, $32
+
+DATA constant91<>+0(SB)/8, $0x0000000000000000
+DATA constant91<>+8(SB)/8, $0x4020100804020100
+DATA constant91<>+16(SB)/8, $0x0000000000000000
+DATA constant91<>+24(SB)/8, $0x4020100804020100
+GLOBL constant91<>(SB), RODATA|NOPTR, $32
+
+// func decodeF8BLOCK(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeF8BLOCK(SB), NOSPLIT, $448-24
+	JMP constants1192
+
+start1193:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1195:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	PREFETCHT1   8384(AX)
+	PREFETCHT0   1216(AX)
+	PREFETCHT1   8448(AX)
+	PREFETCHT0   1280(AX)
+	VPBROADCASTD (AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1196
+	VPBROADCASTD 132(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1196:
+	VMULPS         constant83<>+0(SB), Y0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 4(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end1197
+	VINSERTI128    $0x01, 136(AX), Y0, Y0
+
+end1197:
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 128(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 20(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end1198
+	VINSERTI128    $0x01, 152(AX), Y0, Y0
+
+end1198:
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end1199
+	VBROADCASTI128 68(AX), Y0
+
+end1199:
+	CMPQ        DX, $0x06
+	JLE         end1200
+	VINSERTI128 $0x01, 200(AX), Y0, Y0
+
+end1200:
+	VMOVDQU        X0, 64(BX)
+	VEXTRACTI128   $0x01, Y0, 192(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end1201
+	VBROADCASTI128 84(AX), Y0
+
+end1201:
+	CMPQ        DX, $0x06
+	JLE         end1202
+	VINSERTI128 $0x01, 216(AX), Y0, Y0
+
+end1202:
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end1203
+	VBROADCASTI128 36(AX), Y0
+
+end1203:
+	CMPQ        DX, $0x05
+	JLE         end1204
+	VINSERTI128 $0x01, 168(AX), Y0, Y0
+
+end1204:
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end1205
+	VBROADCASTI128 52(AX), Y0
+
+end1205:
+	CMPQ        DX, $0x05
+	JLE         end1206
+	VINSERTI128 $0x01, 184(AX), Y0, Y0
+
+end1206:
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end1207
+	VBROADCASTI128 100(AX), Y0
+
+end1207:
+	CMPQ        DX, $0x07
+	JLE         end1208
+	VINSERTI128 $0x01, 232(AX), Y0, Y0
+
+end1208:
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end1209
+	VBROADCASTI128 116(AX), Y0
+
+end1209:
+	CMPQ        DX, $0x07
+	JLE         end1210
+	VINSERTI128 $0x01, 248(AX), Y0, Y0
+
+end1210:
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1211:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBW    (BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBW    8(BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBW    16(BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBW    24(BX)(DI*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant85<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1211
+	ADDQ         $0x00000108, AX
+	SUBQ         $0x08, DX
+	JG           span1195
+	JMP          end1194
+
+constants1192:
+	JMP start1193
+
+end1194:
+	VZEROUPPER
+	RET
+
+// func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamF8BLOCKAVX2(SB), NOSPLIT, $0-64
+	JMP constants1212
+
+start1213:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1215:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1217
+
+loop1216:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VBROADCASTI128 4(AX), Y2
+	VINSERTI128    $0x01, 136(AX), Y2, Y2
+	VMOVUPS        (DI), Y3
+	VPSIGNB        Y2, Y3, Y3
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y7
+	VPMINUB        Y2, Y7, Y7
+	VPAND          constant88<>+0(SB), Y7, Y8
+	VPMADDUBSW     Y3, Y8, Y8
+	VPMADDUBSW     Y3, Y7, Y3
+	VPSUBW         Y8, Y3, Y3
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y3, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	PREFETCHT1     8448(BX)
+	PREFETCHT0     1280(BX)
+	VBROADCASTI128 4(BX), Y3
+	VINSERTI128    $0x01, 136(BX), Y3, Y3
+	VMOVUPS        (DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VBROADCASTI128 20(AX), Y7
+	VINSERTI128    $0x01, 152(AX), Y7, Y7
+	VMOVUPS        32(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VBROADCASTI128 20(BX), Y2
+	VINSERTI128    $0x01, 152(BX), Y2, Y2
+	VMOVUPS        32(DI), Y8
+	VPSIGNB        Y2, Y8, Y8
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y9
+	VPMINUB        Y2, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y9
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y2, Y9, Y2
+	VPMADDWD       Y8, Y2, Y2
+	VPADDD         Y10, Y2, Y2
+	VPADDD         Y3, Y2, Y2
+	VBROADCASTI128 68(AX), Y3
+	VINSERTI128    $0x01, 200(AX), Y3, Y3
+	VMOVUPS        128(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VBROADCASTI128 68(BX), Y8
+	VINSERTI128    $0x01, 200(BX), Y8, Y8
+	VMOVUPS        128(DI), Y9
+	VPSIGNB        Y8, Y9, Y9
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y10
+	VPMINUB        Y8, Y10, Y10
+	VPAND          constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW     Y9, Y11, Y11
+	VPMADDUBSW     Y9, Y10, Y9
+	VPSUBW         Y11, Y9, Y9
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y10
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y10, Y12
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPMADDWD       Y9, Y8, Y8
+	VPADDD         Y11, Y8, Y8
+	VBROADCASTI128 84(AX), Y9
+	VINSERTI128    $0x01, 216(AX), Y9, Y9
+	VMOVUPS        160(DI), Y10
+	VPSIGNB        Y9, Y10, Y10
+	VPAND          constant86<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y4, Y11
+	VPMINUB        Y9, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y9, Y9
+	VPAND          constant20<>+0(SB), Y9, Y9
+	VPSHUFB        constant89<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y5, Y11
+	VPSHUFB        Y9, Y6, Y9
+	VPUNPCKLBW     Y9, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y9, Y11, Y9
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y12, Y9, Y9
+	VPADDD         Y3, Y9, Y9
+	VBROADCASTI128 84(BX), Y3
+	VINSERTI128    $0x01, 216(BX), Y3, Y3
+	VMOVUPS        160(DI), Y10
+	VPSIGNB        Y3, Y10, Y10
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y11
+	VPMINUB        Y3, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y11
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y3, Y11, Y3
+	VPMADDWD       Y10, Y3, Y3
+	VPADDD         Y12, Y3, Y3
+	VPADDD         Y8, Y3, Y3
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y3, Y2, Y8
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VBROADCASTI128 36(AX), Y3
+	VINSERTI128    $0x01, 168(AX), Y3, Y3
+	VMOVUPS        64(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VBROADCASTI128 36(BX), Y8
+	VINSERTI128    $0x01, 168(BX), Y8, Y8
+	VMOVUPS        64(DI), Y9
+	VPSIGNB        Y8, Y9, Y9
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y10
+	VPMINUB        Y8, Y10, Y10
+	VPAND          constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW     Y9, Y11, Y11
+	VPMADDUBSW     Y9, Y10, Y9
+	VPSUBW         Y11, Y9, Y9
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y10
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y10, Y12
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPMADDWD       Y9, Y8, Y8
+	VPADDD         Y11, Y8, Y8
+	VBROADCASTI128 52(AX), Y9
+	VINSERTI128    $0x01, 184(AX), Y9, Y9
+	VMOVUPS        96(DI), Y10
+	VPSIGNB        Y9, Y10, Y10
+	VPAND          constant86<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y4, Y11
+	VPMINUB        Y9, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y9, Y9
+	VPAND          constant20<>+0(SB), Y9, Y9
+	VPSHUFB        constant89<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y5, Y11
+	VPSHUFB        Y9, Y6, Y9
+	VPUNPCKLBW     Y9, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y9, Y11, Y9
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y12, Y9, Y9
+	VPADDD         Y3, Y9, Y9
+	VBROADCASTI128 52(BX), Y3
+	VINSERTI128    $0x01, 184(BX), Y3, Y3
+	VMOVUPS        96(DI), Y10
+	VPSIGNB        Y3, Y10, Y10
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y11
+	VPMINUB        Y3, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y11
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y3, Y11, Y3
+	VPMADDWD       Y10, Y3, Y3
+	VPADDD         Y12, Y3, Y3
+	VPADDD         Y8, Y3, Y3
+	VBROADCASTI128 100(AX), Y8
+	VINSERTI128    $0x01, 232(AX), Y8, Y8
+	VMOVUPS        192(DI), Y10
+	VPSIGNB        Y8, Y10, Y10
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y11
+	VPMINUB        Y8, Y11, Y11
+	VPAND          constant88<>+0(SB), Y11, Y12
+	VPMADDUBSW     Y10, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSUBW         Y12, Y10, Y10
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y11
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y11, Y13
+	VPMADDWD       Y12, Y13, Y12
+	VPUNPCKHBW     Y8, Y11, Y8
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y12, Y8, Y8
+	VBROADCASTI128 100(BX), Y10
+	VINSERTI128    $0x01, 232(BX), Y10, Y10
+	VMOVUPS        192(DI), Y11
+	VPSIGNB        Y10, Y11, Y11
+	VPAND          constant86<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y4, Y12
+	VPMINUB        Y10, Y12, Y12
+	VPAND          constant88<>+0(SB), Y12, Y13
+	VPMADDUBSW     Y11, Y13, Y13
+	VPMADDUBSW     Y11, Y12, Y11
+	VPSUBW         Y13, Y11, Y11
+	VPSRLD         $0x03, Y10, Y10
+	VPAND          constant20<>+0(SB), Y10, Y10
+	VPSHUFB        constant89<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y5, Y12
+	VPSHUFB        Y10, Y6, Y10
+	VPUNPCKLBW     Y10, Y12, Y14
+	VPMADDWD       Y13, Y14, Y13
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y13, Y10, Y10
+	VBROADCASTI128 116(AX), Y11
+	VINSERTI128    $0x01, 248(AX), Y11, Y11
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y11, Y12, Y12
+	VPAND          constant86<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y4, Y13
+	VPMINUB        Y11, Y13, Y13
+	VPAND          constant88<>+0(SB), Y13, Y14
+	VPMADDUBSW     Y12, Y14, Y14
+	VPMADDUBSW     Y12, Y13, Y12
+	VPSUBW         Y14, Y12, Y12
+	VPSRLD         $0x03, Y11, Y11
+	VPAND          constant20<>+0(SB), Y11, Y11
+	VPSHUFB        constant89<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y5, Y13
+	VPSHUFB        Y11, Y6, Y11
+	VPUNPCKLBW     Y11, Y13, Y15
+	VPMADDWD       Y14, Y15, Y14
+	VPUNPCKHBW     Y11, Y13, Y11
+	VPMADDWD       Y12, Y11, Y11
+	VPADDD         Y14, Y11, Y11
+	VPADDD         Y8, Y11, Y11
+	VBROADCASTI128 116(BX), Y8
+	VINSERTI128    $0x01, 248(BX), Y8, Y8
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y8, Y12, Y12
+	VPAND          constant86<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y4, Y13
+	VPMINUB        Y8, Y13, Y13
+	VPAND          constant88<>+0(SB), Y13, Y14
+	VPMADDUBSW     Y12, Y14, Y14
+	VPMADDUBSW     Y12, Y13, Y12
+	VPSUBW         Y14, Y12, Y12
+	VPSRLD         $0x03, Y8, Y8
+	VPAND          constant20<>+0(SB), Y8, Y8
+	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        Y8, Y5, Y13
+	VPSHUFB        Y8, Y6, Y8
+	VPUNPCKLBW     Y8, Y13, Y15
+	VPMADDWD       Y14, Y15, Y14
+	VPUNPCKHBW     Y8, Y13, Y8
+	VPMADDWD       Y12, Y8, Y8
+	VPADDD         Y14, Y8, Y8
+	VPADDD         Y10, Y8, Y8
+	VPUNPCKLDQ     Y11, Y9, Y10
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y9
+	VPUNPCKLDQ     Y8, Y3, Y10
+	VPUNPCKHDQ     Y8, Y3, Y3
+	VPADDD         Y3, Y10, Y3
+	VPUNPCKLDQ     Y9, Y7, Y8
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y8, Y7
+	VPUNPCKLDQ     Y3, Y2, Y8
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPBROADCASTD   (AX), Y3
+	VPBROADCASTD   132(AX), Y8
+	VPBLENDD       $0xf0, Y8, Y3, Y3
+	VMULPS         constant83<>+0(SB), Y3, Y3
+	VPBROADCASTD   (BX), Y8
+	VPBROADCASTD   132(BX), Y9
+	VPBLENDD       $0xf0, Y9, Y8, Y8
+	VMULPS         constant83<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y3, Y7, Y7
+	VFMADD231PS    256(DI), Y7, Y0
+	ADDQ           $0x00000108, AX
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y8, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y1
+	ADDQ           $0x00000108, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1216
+
+end1217:
+	TESTQ          R8, R8
+	JZ             end1218
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x00000108, R8, R9
+	SHRQ           $0x03, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	PREFETCHT1     8448(AX)
+	PREFETCHT0     1280(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 4(AX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1219
+	VINSERTI128    $0x01, 136(AX), Y2, Y2
+
+end1219:
+	VMOVUPS        (DI), Y3
+	VPSIGNB        Y2, Y3, Y3
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y7
+	VPMINUB        Y2, Y7, Y7
+	VPAND          constant88<>+0(SB), Y7, Y8
+	VPMADDUBSW     Y3, Y8, Y8
+	VPMADDUBSW     Y3, Y7, Y3
+	VPSUBW         Y8, Y3, Y3
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y3, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 20(AX), Y3
+	CMPQ           R8, $0x04
+	JLE            end1220
+	VINSERTI128    $0x01, 152(AX), Y3, Y3
+
+end1220:
+	VMOVUPS        32(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VPADDD         Y2, Y3, Y3
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1221
+	VBROADCASTI128 68(AX), Y2
+
+end1221:
+	CMPQ        R8, $0x06
+	JLE         end1222
+	VINSERTI128 $0x01, 200(AX), Y2, Y2
+
+end1222:
+	VMOVUPS        128(DI), Y7
+	VPSIGNB        Y2, Y7, Y7
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y8
+	VPMINUB        Y2, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y8
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y2, Y8, Y2
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y9, Y2, Y2
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x02
+	JLE            end1223
+	VBROADCASTI128 84(AX), Y7
+
+end1223:
+	CMPQ        R8, $0x06
+	JLE         end1224
+	VINSERTI128 $0x01, 216(AX), Y7, Y7
+
+end1224:
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VPUNPCKLDQ     Y7, Y3, Y2
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x01
+	JLE            end1225
+	VBROADCASTI128 36(AX), Y3
+
+end1225:
+	CMPQ        R8, $0x05
+	JLE         end1226
+	VINSERTI128 $0x01, 168(AX), Y3, Y3
+
+end1226:
+	VMOVUPS        64(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x01
+	JLE            end1227
+	VBROADCASTI128 52(AX), Y7
+
+end1227:
+	CMPQ        R8, $0x05
+	JLE         end1228
+	VINSERTI128 $0x01, 184(AX), Y7, Y7
+
+end1228:
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y3, Y7, Y7
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x03
+	JLE            end1229
+	VBROADCASTI128 100(AX), Y3
+
+end1229:
+	CMPQ        R8, $0x07
+	JLE         end1230
+	VINSERTI128 $0x01, 232(AX), Y3, Y3
+
+end1230:
+	VMOVUPS        192(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VXORPS         Y8, Y8, Y8
+	CMPQ           R8, $0x03
+	JLE            end1231
+	VBROADCASTI128 116(AX), Y8
+
+end1231:
+	CMPQ        R8, $0x07
+	JLE         end1232
+	VINSERTI128 $0x01, 248(AX), Y8, Y8
+
+end1232:
+	VMOVUPS      224(DI), Y9
+	VPSIGNB      Y8, Y9, Y9
+	VPAND        constant86<>+0(SB), Y8, Y8
+	VPSHUFB      Y8, Y4, Y10
+	VPMINUB      Y8, Y10, Y10
+	VPAND        constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW   Y9, Y11, Y11
+	VPMADDUBSW   Y9, Y10, Y9
+	VPSUBW       Y11, Y9, Y9
+	VPSRLD       $0x03, Y8, Y8
+	VPAND        constant20<>+0(SB), Y8, Y8
+	VPSHUFB      constant89<>+0(SB), Y8, Y8
+	VPSHUFB      Y8, Y5, Y10
+	VPSHUFB      Y8, Y6, Y8
+	VPUNPCKLBW   Y8, Y10, Y12
+	VPMADDWD     Y11, Y12, Y11
+	VPUNPCKHBW   Y8, Y10, Y8
+	VPMADDWD     Y9, Y8, Y8
+	VPADDD       Y11, Y8, Y8
+	VPADDD       Y3, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y7, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1233
+	VPBROADCASTD 132(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1233:
+	VMULPS         constant83<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y3, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R10), Y3
+	VBLENDVPS      Y3, Y2, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	PREFETCHT1     8448(BX)
+	PREFETCHT0     1280(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 4(BX), Y2
+	CMPQ           R8, $0x04
+	JLE            end1234
+	VINSERTI128    $0x01, 136(BX), Y2, Y2
+
+end1234:
+	VMOVUPS        (DI), Y3
+	VPSIGNB        Y2, Y3, Y3
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y7
+	VPMINUB        Y2, Y7, Y7
+	VPAND          constant88<>+0(SB), Y7, Y8
+	VPMADDUBSW     Y3, Y8, Y8
+	VPMADDUBSW     Y3, Y7, Y3
+	VPSUBW         Y8, Y3, Y3
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y3, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 20(BX), Y3
+	CMPQ           R8, $0x04
+	JLE            end1235
+	VINSERTI128    $0x01, 152(BX), Y3, Y3
+
+end1235:
+	VMOVUPS        32(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VPADDD         Y2, Y3, Y3
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R8, $0x02
+	JLE            end1236
+	VBROADCASTI128 68(BX), Y2
+
+end1236:
+	CMPQ        R8, $0x06
+	JLE         end1237
+	VINSERTI128 $0x01, 200(BX), Y2, Y2
+
+end1237:
+	VMOVUPS        128(DI), Y7
+	VPSIGNB        Y2, Y7, Y7
+	VPAND          constant86<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y4, Y8
+	VPMINUB        Y2, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y8
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y2, Y8, Y2
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y9, Y2, Y2
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x02
+	JLE            end1238
+	VBROADCASTI128 84(BX), Y7
+
+end1238:
+	CMPQ        R8, $0x06
+	JLE         end1239
+	VINSERTI128 $0x01, 216(BX), Y7, Y7
+
+end1239:
+	VMOVUPS        160(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VPUNPCKLDQ     Y7, Y3, Y2
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x01
+	JLE            end1240
+	VBROADCASTI128 36(BX), Y3
+
+end1240:
+	CMPQ        R8, $0x05
+	JLE         end1241
+	VINSERTI128 $0x01, 168(BX), Y3, Y3
+
+end1241:
+	VMOVUPS        64(DI), Y7
+	VPSIGNB        Y3, Y7, Y7
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y8
+	VPMINUB        Y3, Y8, Y8
+	VPAND          constant88<>+0(SB), Y8, Y9
+	VPMADDUBSW     Y7, Y9, Y9
+	VPMADDUBSW     Y7, Y8, Y7
+	VPSUBW         Y9, Y7, Y7
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R8, $0x01
+	JLE            end1242
+	VBROADCASTI128 52(BX), Y7
+
+end1242:
+	CMPQ        R8, $0x05
+	JLE         end1243
+	VINSERTI128 $0x01, 184(BX), Y7, Y7
+
+end1243:
+	VMOVUPS        96(DI), Y8
+	VPSIGNB        Y7, Y8, Y8
+	VPAND          constant86<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y4, Y9
+	VPMINUB        Y7, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y3, Y7, Y7
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R8, $0x03
+	JLE            end1244
+	VBROADCASTI128 100(BX), Y3
+
+end1244:
+	CMPQ        R8, $0x07
+	JLE         end1245
+	VINSERTI128 $0x01, 232(BX), Y3, Y3
+
+end1245:
+	VMOVUPS        192(DI), Y8
+	VPSIGNB        Y3, Y8, Y8
+	VPAND          constant86<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y4, Y9
+	VPMINUB        Y3, Y9, Y9
+	VPAND          constant88<>+0(SB), Y9, Y10
+	VPMADDUBSW     Y8, Y10, Y10
+	VPMADDUBSW     Y8, Y9, Y8
+	VPSUBW         Y10, Y8, Y8
+	VPSRLD         $0x03, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant89<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
+	VPUNPCKLBW     Y3, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
+	VXORPS         Y8, Y8, Y8
+	CMPQ           R8, $0x03
+	JLE            end1246
+	VBROADCASTI128 116(BX), Y8
+
+end1246:
+	CMPQ        R8, $0x07
+	JLE         end1247
+	VINSERTI128 $0x01, 248(BX), Y8, Y8
+
+end1247:
+	VMOVUPS      224(DI), Y9
+	VPSIGNB      Y8, Y9, Y9
+	VPAND        constant86<>+0(SB), Y8, Y8
+	VPSHUFB      Y8, Y4, Y10
+	VPMINUB      Y8, Y10, Y10
+	VPAND        constant88<>+0(SB), Y10, Y11
+	VPMADDUBSW   Y9, Y11, Y11
+	VPMADDUBSW   Y9, Y10, Y9
+	VPSUBW       Y11, Y9, Y9
+	VPSRLD       $0x03, Y8, Y8
+	VPAND        constant20<>+0(SB), Y8, Y8
+	VPSHUFB      constant89<>+0(SB), Y8, Y8
+	VPSHUFB      Y8, Y5, Y10
+	VPSHUFB      Y8, Y6, Y8
+	VPUNPCKLBW   Y8, Y10, Y12
+	VPMADDWD     Y11, Y12, Y11
+	VPUNPCKHBW   Y8, Y10, Y8
+	VPMADDWD     Y9, Y8, Y8
+	VPADDD       Y11, Y8, Y8
+	VPADDD       Y3, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y7, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1248
+	VPBROADCASTD 132(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1248:
+	VMULPS      constant83<>+0(SB), Y3, Y3
+	VCVTDQ2PS   Y2, Y2
+	VMULPS      Y3, Y2, Y2
+	VFMADD132PS 256(DI), Y1, Y2
+	VMOVUPS     (R10), Y3
+	VBLENDVPS   Y3, Y2, Y1, Y1
+	ADDQ        R9, BX
+
+end1218:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1215
+	JMP          end1214
+
+constants1212:
+	VMOVUPS constant87<>+0(SB), Y4
+	VMOVUPS constant90<>+0(SB), Y5
+	VMOVUPS constant91<>+0(SB), Y6
+	JMP     start1213
+
+end1214:
+	VZEROUPPER
+	RET
+
+// func decodeIQ1S(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ1S(SB), NOSPLIT, $512-24
+	JMP constants1249
+
+start1250:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1252:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VPBROADCASTW   (AX), X0
+	VPMOVZXWD      34(AX), Y1
+	VPSRLD         $0x0c, Y1, Y1
+	VPAND          constant92<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant94<>+0(SB), Y1, Y1
+	VADDPS         constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
+	VMOVUPS        Y0, 256(BX)
+	VBROADCASTI128 34(AX), Y0
+	VPSHUFB        constant95<>+0(SB), Y0, Y1
+	VPMULLW        constant97<>+0(SB), Y1, Y1
+	VPAND          constant96<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y3
+	VPOR           Y1, Y3, Y1
+	VMOVDQU        Y1, 448(SP)
+	VPSHUFB        constant98<>+0(SB), Y0, Y0
+	VPMULLW        constant97<>+0(SB), Y0, Y0
+	VPAND          constant96<>+0(SB), Y0, Y0
+	VPMOVZXBW      18(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        Y0, 480(SP)
+	VBROADCASTI128 34(AX), Y0
+	VMOVUPS        constant100<>+0(SB), Y1
+	VPSHUFB        constant101<>+0(SB), Y0, Y0
+	VPAND          Y1, Y0, Y0
+	VPCMPEQB       Y1, Y0, Y0
+	VPAND          constant99<>+0(SB), Y0, Y0
+	LEAQ           ·iq1Codebook+0(SB), SI
+	MOVL           480(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           448(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
+	MOVL           484(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           452(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant29<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 16(BX)
+	VEXTRACTI128   $0x01, Y1, 144(BX)
+	MOVL           488(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           456(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant71<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 32(BX)
+	VEXTRACTI128   $0x01, Y1, 160(BX)
+	MOVL           492(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           460(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 48(BX)
+	VEXTRACTI128   $0x01, Y1, 176(BX)
+	MOVL           496(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           464(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant69<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
+	MOVL           500(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           468(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant70<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 80(BX)
+	VEXTRACTI128   $0x01, Y1, 208(BX)
+	MOVL           504(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           472(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant73<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 96(BX)
+	VEXTRACTI128   $0x01, Y1, 224(BX)
+	MOVL           508(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           476(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPADDB         Y1, Y0, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop1253:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1253
+	ADDQ         $0x00000032, AX
+	SUBQ         $0x08, DX
+	JG           span1252
+	JMP          end1251
+
+constants1249:
+	JMP start1250
+
+end1251:
+	VZEROUPPER
+	RET
+
+DATA constant92<>+0(SB)/8, $0x0000000700000007
+DATA constant92<>+8(SB)/8, $0x0000000700000007
+DATA constant92<>+16(SB)/8, $0x0000000700000007
+DATA constant92<>+24(SB)/8, $0x0000000700000007
+GLOBL constant92<>(SB), RODATA|NOPTR, $32
+
+DATA constant93<>+0(SB)/8, $0x3e0000003e000000
+DATA constant93<>+8(SB)/8, $0x3e0000003e000000
+DATA constant93<>+16(SB)/8, $0x3e0000003e000000
+DATA constant93<>+24(SB)/8, $0x3e0000003e000000
+GLOBL constant93<>(SB), RODATA|NOPTR, $32
+
+DATA constant94<>+0(SB)/8, $0x3e8000003e800000
+DATA constant94<>+8(SB)/8, $0x3e8000003e800000
+DATA constant94<>+16(SB)/8, $0x3e8000003e800000
+DATA constant94<>+24(SB)/8, $0x3e8000003e800000
+GLOBL constant94<>(SB), RODATA|NOPTR, $32
+
+DATA constant95<>+0(SB)/8, $0x0201010001000100
+DATA constant95<>+8(SB)/8, $0x0403030203020302
+DATA constant95<>+16(SB)/8, $0x0605050405040504
+DATA constant95<>+24(SB)/8, $0x0807070607060706
+GLOBL constant95<>(SB), RODATA|NOPTR, $32
+
+DATA constant96<>+0(SB)/8, $0x0700070007000700
+DATA constant96<>+8(SB)/8, $0x0700070007000700
+DATA constant96<>+16(SB)/8, $0x0700070007000700
+DATA constant96<>+24(SB)/8, $0x0700070007000700
+GLOBL constant96<>(SB), RODATA|NOPTR, $32
+
+DATA constant97<>+0(SB)/8, $0x0080000400200100
+DATA constant97<>+8(SB)/8, $0x0080000400200100
+DATA constant97<>+16(SB)/8, $0x0080000400200100
+DATA constant97<>+24(SB)/8, $0x0080000400200100
+GLOBL constant97<>(SB), RODATA|NOPTR, $32
+
+DATA constant98<>+0(SB)/8, $0x0a09090809080908
+DATA constant98<>+8(SB)/8, $0x0c0b0b0a0b0a0b0a
+DATA constant98<>+16(SB)/8, $0x0e0d0d0c0d0c0d0c
+DATA constant98<>+24(SB)/8, $0x100f0f0e0f0e0f0e
+GLOBL constant98<>(SB), RODATA|NOPTR, $32
+
+DATA constant99<>+0(SB)/8, $0xfefefefefefefefe
+DATA constant99<>+8(SB)/8, $0xfefefefefefefefe
+DATA constant99<>+16(SB)/8, $0xfefefefefefefefe
+DATA constant99<>+24(SB)/8, $0xfefefefefefefefe
+GLOBL constant99<>(SB), RODATA|NOPTR, $32
+
+DATA constant100<>+0(SB)/8, $0x8080808080808080
+DATA constant100<>+8(SB)/8, $0x8080808080808080
+DATA constant100<>+16(SB)/8, $0x8080808080808080
+DATA constant100<>+24(SB)/8, $0x8080808080808080
+GLOBL constant100<>(SB), RODATA|NOPTR, $32
+
+DATA constant101<>+0(SB)/8, $0x0303030301010101
+DATA constant101<>+8(SB)/8, $0x0707070705050505
+DATA constant101<>+16(SB)/8, $0x0b0b0b0b09090909
+DATA constant101<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
+GLOBL constant101<>(SB), RODATA|NOPTR, $32
+
+// func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ1SAVX2(SB), NOSPLIT, $128-64
+	JMP constants1254
+
+start1255:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1257:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1259
+
+loop1258:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VBROADCASTI128 34(AX), Y2
+	VPSHUFB        constant95<>+0(SB), Y2, Y3
+	VPMULLW        constant97<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      2(AX), Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant98<>+0(SB), Y2, Y2
+	VPMULLW        constant97<>+0(SB), Y2, Y2
+	VPAND          constant96<>+0(SB), Y2, Y2
+	VPMOVZXBW      18(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 32(SP)
+	VBROADCASTI128 34(AX), Y2
+	VMOVUPS        constant100<>+0(SB), Y3
+	VPSHUFB        constant101<>+0(SB), Y2, Y2
+	VPAND          Y3, Y2, Y2
+	VPCMPEQB       Y3, Y2, Y2
+	VPAND          constant99<>+0(SB), Y2, Y2
+	LEAQ           ·iq1Codebook+0(SB), R9
+	MOVL           32(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X3
+	VMOVHPS        (R9)(R11*8), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X4
+	VMOVHPS        (R9)(R11*8), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y5
+	VPADDB         Y3, Y5, Y3
+	VPMADDUBSW     (DI), Y3, Y3
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 34(BX), Y5
+	VPSHUFB        constant95<>+0(SB), Y5, Y6
+	VPMULLW        constant97<>+0(SB), Y6, Y6
+	VPAND          constant96<>+0(SB), Y6, Y6
+	VPMOVZXBW      2(BX), Y7
+	VPOR           Y6, Y7, Y6
+	VMOVDQU        Y6, 64(SP)
+	VPSHUFB        constant98<>+0(SB), Y5, Y5
+	VPMULLW        constant97<>+0(SB), Y5, Y5
+	VPAND          constant96<>+0(SB), Y5, Y5
+	VPMOVZXBW      18(BX), Y6
+	VPOR           Y5, Y6, Y5
+	VMOVDQU        Y5, 96(SP)
+	VBROADCASTI128 34(BX), Y5
+	VMOVUPS        constant100<>+0(SB), Y6
+	VPSHUFB        constant101<>+0(SB), Y5, Y5
+	VPAND          Y6, Y5, Y5
+	VPCMPEQB       Y6, Y5, Y5
+	VPAND          constant99<>+0(SB), Y5, Y5
+	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPADDB         Y6, Y7, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y2, Y8
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     32(DI), Y7, Y7
+	VPADDW         Y3, Y7, Y3
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y5, Y8
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     32(DI), Y7, Y7
+	VPADDW         Y6, Y7, Y6
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant71<>+0(SB), Y2, Y8
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X8
+	VMOVHPS        (R10)(R12*8), X8, X8
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X8, Y4, Y8
+	VPSHUFB        constant71<>+0(SB), Y5, Y9
+	VPADDB         Y8, Y9, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     96(DI), Y9, Y9
+	VPADDW         Y7, Y9, Y7
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y5, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     96(DI), Y9, Y9
+	VPADDW         Y8, Y9, Y8
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant69<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     128(DI), Y9, Y9
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant69<>+0(SB), Y5, Y11
+	VPADDB         Y10, Y11, Y10
+	VPMADDUBSW     128(DI), Y10, Y10
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant70<>+0(SB), Y2, Y12
+	VPADDB         Y11, Y12, Y11
+	VPMADDUBSW     160(DI), Y11, Y11
+	VPADDW         Y9, Y11, Y9
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X11
+	VMOVHPS        (R10)(R12*8), X11, X11
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant70<>+0(SB), Y5, Y12
+	VPADDB         Y11, Y12, Y11
+	VPMADDUBSW     160(DI), Y11, Y11
+	VPADDW         Y10, Y11, Y10
+	VPUNPCKLDQ     Y9, Y3, Y11
+	VPUNPCKHDQ     Y9, Y3, Y3
+	VPADDW         Y3, Y11, Y3
+	VPUNPCKLDQ     Y10, Y6, Y9
+	VPUNPCKHDQ     Y10, Y6, Y6
+	VPADDW         Y6, Y9, Y6
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant73<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     192(DI), Y9, Y9
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant73<>+0(SB), Y5, Y11
+	VPADDB         Y10, Y11, Y10
+	VPMADDUBSW     192(DI), Y10, Y10
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPADDB         Y11, Y2, Y2
+	VPMADDUBSW     224(DI), Y2, Y2
+	VPADDW         Y9, Y2, Y2
+	MOVL           124(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X9
+	VMOVHPS        (R10)(R11*8), X9, X9
+	MOVL           92(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X4
+	VMOVHPS        (R10)(R11*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant74<>+0(SB), Y5, Y5
+	VPADDB         Y9, Y5, Y5
+	VPMADDUBSW     224(DI), Y5, Y5
+	VPADDW         Y10, Y5, Y5
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDW         Y2, Y9, Y2
+	VPUNPCKLDQ     Y5, Y8, Y7
+	VPUNPCKHDQ     Y5, Y8, Y5
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y3, Y7
+	VPUNPCKHDQ     Y2, Y3, Y2
+	VPADDD         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y6, Y3
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y5, Y3, Y6
+	VPUNPCKHDQ     Y5, Y3, Y3
+	VPADDD         Y3, Y6, Y3
+	VPBROADCASTW   (AX), X4
+	VPMOVZXWD      34(AX), Y5
+	VPSRLD         $0x0c, Y5, Y5
+	VPAND          constant92<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         constant94<>+0(SB), Y5, Y5
+	VADDPS         constant93<>+0(SB), Y5, Y5
+	VCVTPH2PS      X4, Y6
+	VMULPS         Y6, Y5, Y5
+	VPBROADCASTW   (BX), X4
+	VPMOVZXWD      34(BX), Y6
+	VPSRLD         $0x0c, Y6, Y6
+	VPAND          constant92<>+0(SB), Y6, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         constant94<>+0(SB), Y6, Y6
+	VADDPS         constant93<>+0(SB), Y6, Y6
+	VCVTPH2PS      X4, Y7
+	VMULPS         Y7, Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant36<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000032, AX
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
+	VMULPS         Y6, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x00000032, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1258
+
+end1259:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1257
+	JMP          end1256
+
+constants1254:
+	JMP start1255
+
+end1256:
+	VZEROUPPER
+	RET
+
+// func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ1S(SB), NOSPLIT, $64-40
+	JMP constants1260
+
+start1261:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1263:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTW   (AX), X0
+	VPMOVZXWD      34(AX), Y1
+	VPSRLD         $0x0c, Y1, Y1
+	VPAND          constant92<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant94<>+0(SB), Y1, Y1
+	VADDPS         constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VBROADCASTI128 34(AX), Y0
+	VPSHUFB        constant95<>+0(SB), Y0, Y1
+	VPMULLW        constant97<>+0(SB), Y1, Y1
+	VPAND          constant96<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y3
+	VPOR           Y1, Y3, Y1
+	VMOVDQU        Y1, (SP)
+	VPSHUFB        constant98<>+0(SB), Y0, Y0
+	VPMULLW        constant97<>+0(SB), Y0, Y0
+	VPAND          constant96<>+0(SB), Y0, Y0
+	VPMOVZXBW      18(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        Y0, 32(SP)
+	VBROADCASTI128 34(AX), Y0
+	VMOVUPS        constant100<>+0(SB), Y1
+	VPSHUFB        constant101<>+0(SB), Y0, Y0
+	VPAND          Y1, Y0, Y0
+	VPCMPEQB       Y1, Y0, Y0
+	VPAND          constant99<>+0(SB), Y0, Y0
+	LEAQ           ·iq1Codebook+0(SB), SI
+	MOVL           32(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           (SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	MOVL           36(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           4(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant29<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, 512(BX)
+	VEXTRACTI128   $0x01, Y1, 4608(BX)
+	MOVL           40(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           8(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant71<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, 1024(BX)
+	VEXTRACTI128   $0x01, Y1, 5120(BX)
+	MOVL           44(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           12(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, 1536(BX)
+	VEXTRACTI128   $0x01, Y1, 5632(BX)
+	MOVL           48(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           16(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant69<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	MOVL           52(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           20(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant70<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, 2560(BX)
+	VEXTRACTI128   $0x01, Y1, 6656(BX)
+	MOVL           56(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           24(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant73<>+0(SB), Y0, Y3
+	VPADDB         Y1, Y3, Y1
+	VMOVDQU        X1, 3072(BX)
+	VEXTRACTI128   $0x01, Y1, 7168(BX)
+	MOVL           60(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           28(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPADDB         Y1, Y0, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop1263
+	JMP            end1262
+
+constants1260:
+	JMP start1261
+
+end1262:
+	VZEROUPPER
+	RET
+
+// func decodeIQ1M(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ1M(SB), NOSPLIT, $512-24
+	JMP constants1264
+
+start1265:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1267:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VPBROADCASTQ   48(AX), Y0
+	VPSHUFB        constant102<>+0(SB), Y0, Y0
+	MOVQ           $0xf000f000f000f000, SI
+	ANDQ           48(AX), SI
+	SHRQ           $0x0c, SI
+	MOVQ           $0x0000001001001001, DI
+	IMULQ          DI, SI
+	SHRQ           $0x24, SI
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant103<>+0(SB), Y0, Y0
+	VPAND          constant92<>+0(SB), Y0, Y0
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         constant94<>+0(SB), Y0, Y0
+	VADDPS         constant93<>+0(SB), Y0, Y0
+	VCVTPH2PS      X1, Y2
+	VMULPS         Y2, Y0, Y0
+	VPBROADCASTQ   48(AX), Y2
+	VPSHUFB        constant102<>+0(SB), Y2, Y2
+	MOVQ           $0xf000f000f000f000, SI
+	ANDQ           48(AX), SI
+	SHRQ           $0x0c, SI
+	MOVQ           $0x0000001001001001, DI
+	IMULQ          DI, SI
+	SHRQ           $0x24, SI
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant104<>+0(SB), Y2, Y2
+	VPAND          constant92<>+0(SB), Y2, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         constant94<>+0(SB), Y2, Y2
+	VADDPS         constant93<>+0(SB), Y2, Y2
+	VCVTPH2PS      X1, Y3
+	VMULPS         Y3, Y2, Y2
+	VMOVUPS        Y0, 256(BX)
+	VMOVUPS        Y2, 288(BX)
+	VBROADCASTI128 32(AX), Y0
+	VPSHUFB        constant105<>+0(SB), Y0, Y2
+	VPMULLW        constant106<>+0(SB), Y2, Y2
+	VPAND          constant96<>+0(SB), Y2, Y2
+	VPMOVZXBW      (AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 448(SP)
+	VPSHUFB        constant107<>+0(SB), Y0, Y0
+	VPMULLW        constant106<>+0(SB), Y0, Y0
+	VPAND          constant96<>+0(SB), Y0, Y0
+	VPMOVZXBW      16(AX), Y2
+	VPOR           Y0, Y2, Y0
+	VMOVDQU        Y0, 480(SP)
+	VBROADCASTI128 32(AX), Y0
+	VMOVUPS        constant108<>+0(SB), Y2
+	VPSHUFB        constant109<>+0(SB), Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPCMPEQB       Y2, Y0, Y0
+	VPAND          constant99<>+0(SB), Y0, Y0
+	LEAQ           ·iq1Codebook+0(SB), SI
+	MOVL           480(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           448(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant25<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
+	MOVL           496(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           464(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant69<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
+	MOVL           488(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           456(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant71<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
+	MOVL           504(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           472(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant73<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 96(BX)
+	VEXTRACTI128   $0x01, Y2, 224(BX)
+	MOVL           484(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           452(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant29<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 16(BX)
+	VEXTRACTI128   $0x01, Y2, 144(BX)
+	MOVL           500(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           468(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant70<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 80(BX)
+	VEXTRACTI128   $0x01, Y2, 208(BX)
+	MOVL           492(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           460(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 48(BX)
+	VEXTRACTI128   $0x01, Y2, 176(BX)
+	MOVL           508(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           476(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPADDB         Y2, Y0, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop1268:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1268
+	ADDQ         $0x00000038, AX
+	SUBQ         $0x08, DX
+	JG           span1267
+	JMP          end1266
+
+constants1264:
+	JMP start1265
+
+end1266:
+	VZEROUPPER
+	RET
+
+DATA constant102<>+0(SB)/8, $0x0100010001000100
+DATA constant102<>+8(SB)/8, $0x0302030203020302
+DATA constant102<>+16(SB)/8, $0x0504050405040504
+DATA constant102<>+24(SB)/8, $0x0706070607060706
+GLOBL constant102<>(SB), RODATA|NOPTR, $32
+
+DATA constant103<>+0(SB)/8, $0x0000000600000000
+DATA constant103<>+8(SB)/8, $0x0000000600000000
+DATA constant103<>+16(SB)/8, $0x0000000600000000
+DATA constant103<>+24(SB)/8, $0x0000000600000000
+GLOBL constant103<>(SB), RODATA|NOPTR, $32
+
+DATA constant104<>+0(SB)/8, $0x0000000900000003
+DATA constant104<>+8(SB)/8, $0x0000000900000003
+DATA constant104<>+16(SB)/8, $0x0000000900000003
+DATA constant104<>+24(SB)/8, $0x0000000900000003
+GLOBL constant104<>(SB), RODATA|NOPTR, $32
+
+DATA constant105<>+0(SB)/8, $0x0201020101000100
+DATA constant105<>+8(SB)/8, $0x0403040303020302
+DATA constant105<>+16(SB)/8, $0x0605060505040504
+DATA constant105<>+24(SB)/8, $0x0807080707060706
+GLOBL constant105<>(SB), RODATA|NOPTR, $32
+
+DATA constant106<>+0(SB)/8, $0x0010010000100100
+DATA constant106<>+8(SB)/8, $0x0010010000100100
+DATA constant106<>+16(SB)/8, $0x0010010000100100
+DATA constant106<>+24(SB)/8, $0x0010010000100100
+GLOBL constant106<>(SB), RODATA|NOPTR, $32
+
+DATA constant107<>+0(SB)/8, $0x0a090a0909080908
+DATA constant107<>+8(SB)/8, $0x0c0b0c0b0b0a0b0a
+DATA constant107<>+16(SB)/8, $0x0e0d0e0d0d0c0d0c
+DATA constant107<>+24(SB)/8, $0x100f100f0f0e0f0e
+GLOBL constant107<>(SB), RODATA|NOPTR, $32
+
+DATA constant108<>+0(SB)/8, $0x8008800880088008
+DATA constant108<>+8(SB)/8, $0x8008800880088008
+DATA constant108<>+16(SB)/8, $0x8008800880088008
+DATA constant108<>+24(SB)/8, $0x8008800880088008
+GLOBL constant108<>(SB), RODATA|NOPTR, $32
+
+DATA constant109<>+0(SB)/8, $0x0303020201010000
+DATA constant109<>+8(SB)/8, $0x0707060605050404
+DATA constant109<>+16(SB)/8, $0x0b0b0a0a09090808
+DATA constant109<>+24(SB)/8, $0x0f0f0e0e0d0d0c0c
+GLOBL constant109<>(SB), RODATA|NOPTR, $32
+
+// func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ1MAVX2(SB), NOSPLIT, $128-64
+	JMP constants1269
+
+start1270:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1272:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1274
+
+loop1273:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VBROADCASTI128 32(AX), Y2
+	VPSHUFB        constant105<>+0(SB), Y2, Y3
+	VPMULLW        constant106<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      (AX), Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant107<>+0(SB), Y2, Y2
+	VPMULLW        constant106<>+0(SB), Y2, Y2
+	VPAND          constant96<>+0(SB), Y2, Y2
+	VPMOVZXBW      16(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 32(SP)
+	VBROADCASTI128 32(AX), Y2
+	VMOVUPS        constant108<>+0(SB), Y3
+	VPSHUFB        constant109<>+0(SB), Y2, Y2
+	VPAND          Y3, Y2, Y2
+	VPCMPEQB       Y3, Y2, Y2
+	VPAND          constant99<>+0(SB), Y2, Y2
+	LEAQ           ·iq1Codebook+0(SB), R9
+	MOVL           32(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X3
+	VMOVHPS        (R9)(R11*8), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X4
+	VMOVHPS        (R9)(R11*8), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y5
+	VPADDB         Y3, Y5, Y3
+	VPMADDUBSW     (DI), Y3, Y3
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 32(BX), Y5
+	VPSHUFB        constant105<>+0(SB), Y5, Y6
+	VPMULLW        constant106<>+0(SB), Y6, Y6
+	VPAND          constant96<>+0(SB), Y6, Y6
+	VPMOVZXBW      (BX), Y7
+	VPOR           Y6, Y7, Y6
+	VMOVDQU        Y6, 64(SP)
+	VPSHUFB        constant107<>+0(SB), Y5, Y5
+	VPMULLW        constant106<>+0(SB), Y5, Y5
+	VPAND          constant96<>+0(SB), Y5, Y5
+	VPMOVZXBW      16(BX), Y6
+	VPOR           Y5, Y6, Y5
+	VMOVDQU        Y5, 96(SP)
+	VBROADCASTI128 32(BX), Y5
+	VMOVUPS        constant108<>+0(SB), Y6
+	VPSHUFB        constant109<>+0(SB), Y5, Y5
+	VPAND          Y6, Y5, Y5
+	VPCMPEQB       Y6, Y5, Y5
+	VPAND          constant99<>+0(SB), Y5, Y5
+	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPADDB         Y6, Y7, Y6
+	VPMADDUBSW     (DI), Y6, Y6
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant69<>+0(SB), Y2, Y8
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     128(DI), Y7, Y7
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X8
+	VMOVHPS        (R10)(R12*8), X8, X8
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X8, Y4, Y8
+	VPSHUFB        constant69<>+0(SB), Y5, Y9
+	VPADDB         Y8, Y9, Y8
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPUNPCKLDQ     Y7, Y3, Y9
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDW         Y3, Y9, Y3
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant71<>+0(SB), Y2, Y8
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X8
+	VMOVHPS        (R10)(R12*8), X8, X8
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X8, Y4, Y8
+	VPSHUFB        constant71<>+0(SB), Y5, Y9
+	VPADDB         Y8, Y9, Y8
+	VPMADDUBSW     64(DI), Y8, Y8
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant73<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     192(DI), Y9, Y9
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant73<>+0(SB), Y5, Y11
+	VPADDB         Y10, Y11, Y10
+	VPMADDUBSW     192(DI), Y10, Y10
+	VPUNPCKLDQ     Y9, Y7, Y11
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y11, Y7
+	VPUNPCKLDQ     Y10, Y8, Y9
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y8
+	VPUNPCKLDQ     Y7, Y3, Y9
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDW         Y3, Y9, Y3
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant102<>+0(SB), Y7, Y7
+	MOVQ           $0xf000f000f000f000, R11
+	ANDQ           48(AX), R11
+	SHRQ           $0x0c, R11
+	MOVQ           $0x0000001001001001, R12
+	IMULQ          R12, R11
+	SHRQ           $0x24, R11
+	VMOVQ          R11, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant103<>+0(SB), Y7, Y7
+	VPAND          constant92<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         constant94<>+0(SB), Y7, Y7
+	VADDPS         constant93<>+0(SB), Y7, Y7
+	VCVTPH2PS      X4, Y8
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant102<>+0(SB), Y8, Y8
+	MOVQ           $0xf000f000f000f000, R11
+	ANDQ           48(BX), R11
+	SHRQ           $0x0c, R11
+	MOVQ           $0x0000001001001001, R12
+	IMULQ          R12, R11
+	SHRQ           $0x24, R11
+	VMOVQ          R11, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant103<>+0(SB), Y8, Y8
+	VPAND          constant92<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         constant94<>+0(SB), Y8, Y8
+	VADDPS         constant93<>+0(SB), Y8, Y8
+	VCVTPH2PS      X4, Y9
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        320(DI), Y9
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y3
+	VMULPS         Y7, Y3, Y3
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y2, Y9
+	VPADDB         Y7, Y9, Y7
+	VPMADDUBSW     32(DI), Y7, Y7
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        320(DI), Y9
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y6
+	VMULPS         Y8, Y6, Y6
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X8
+	VMOVHPS        (R10)(R12*8), X8, X8
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X8, Y4, Y8
+	VPSHUFB        constant29<>+0(SB), Y5, Y9
+	VPADDB         Y8, Y9, Y8
+	VPMADDUBSW     32(DI), Y8, Y8
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant70<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     160(DI), Y9, Y9
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant70<>+0(SB), Y5, Y11
+	VPADDB         Y10, Y11, Y10
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPUNPCKLDQ     Y9, Y7, Y11
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y11, Y7
+	VPUNPCKLDQ     Y10, Y8, Y9
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y8
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VPMADDUBSW     96(DI), Y9, Y9
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant72<>+0(SB), Y5, Y11
+	VPADDB         Y10, Y11, Y10
+	VPMADDUBSW     96(DI), Y10, Y10
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPADDB         Y11, Y2, Y2
+	VPMADDUBSW     224(DI), Y2, Y2
+	MOVL           124(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X11
+	VMOVHPS        (R10)(R11*8), X11, X11
+	MOVL           92(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X4
+	VMOVHPS        (R10)(R11*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant74<>+0(SB), Y5, Y5
+	VPADDB         Y11, Y5, Y5
+	VPMADDUBSW     224(DI), Y5, Y5
+	VPUNPCKLDQ     Y2, Y9, Y11
+	VPUNPCKHDQ     Y2, Y9, Y2
+	VPADDW         Y2, Y11, Y2
+	VPUNPCKLDQ     Y5, Y10, Y9
+	VPUNPCKHDQ     Y5, Y10, Y5
+	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDW         Y2, Y9, Y2
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y5, Y8, Y7
+	VPUNPCKHDQ     Y5, Y8, Y5
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant102<>+0(SB), Y7, Y7
+	MOVQ           $0xf000f000f000f000, R9
+	ANDQ           48(AX), R9
+	SHRQ           $0x0c, R9
+	MOVQ           $0x0000001001001001, R10
+	IMULQ          R10, R9
+	SHRQ           $0x24, R9
+	VMOVQ          R9, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant104<>+0(SB), Y7, Y7
+	VPAND          constant92<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         constant94<>+0(SB), Y7, Y7
+	VADDPS         constant93<>+0(SB), Y7, Y7
+	VCVTPH2PS      X4, Y8
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant102<>+0(SB), Y8, Y8
+	MOVQ           $0xf000f000f000f000, R9
+	ANDQ           48(BX), R9
+	SHRQ           $0x0c, R9
+	MOVQ           $0x0000001001001001, R10
+	IMULQ          R10, R9
+	SHRQ           $0x24, R9
+	VMOVQ          R9, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant104<>+0(SB), Y8, Y8
+	VPAND          constant92<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         constant94<>+0(SB), Y8, Y8
+	VADDPS         constant93<>+0(SB), Y8, Y8
+	VCVTPH2PS      X4, Y9
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        352(DI), Y9
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y2
+	VMULPS         Y7, Y2, Y2
+	VADDPS         Y3, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000038, AX
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y5
+	VMULPS         Y8, Y5, Y5
+	VADDPS         Y6, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y1
+	ADDQ           $0x00000038, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1273
+
+end1274:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1272
+	JMP          end1271
+
+constants1269:
+	JMP start1270
+
+end1271:
+	VZEROUPPER
+	RET
+
+// func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ1M(SB), NOSPLIT, $64-40
+	JMP constants1275
+
+start1276:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1278:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTQ   48(AX), Y0
+	VPSHUFB        constant102<>+0(SB), Y0, Y0
+	MOVQ           $0xf000f000f000f000, SI
+	ANDQ           48(AX), SI
+	SHRQ           $0x0c, SI
+	MOVQ           $0x0000001001001001, DI
+	IMULQ          DI, SI
+	SHRQ           $0x24, SI
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant103<>+0(SB), Y0, Y0
+	VPAND          constant92<>+0(SB), Y0, Y0
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         constant94<>+0(SB), Y0, Y0
+	VADDPS         constant93<>+0(SB), Y0, Y0
+	VCVTPH2PS      X1, Y2
+	VMULPS         Y2, Y0, Y0
+	VPBROADCASTQ   48(AX), Y2
+	VPSHUFB        constant102<>+0(SB), Y2, Y2
+	MOVQ           $0xf000f000f000f000, SI
+	ANDQ           48(AX), SI
+	SHRQ           $0x0c, SI
+	MOVQ           $0x0000001001001001, DI
+	IMULQ          DI, SI
+	SHRQ           $0x24, SI
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant104<>+0(SB), Y2, Y2
+	VPAND          constant92<>+0(SB), Y2, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         constant94<>+0(SB), Y2, Y2
+	VADDPS         constant93<>+0(SB), Y2, Y2
+	VCVTPH2PS      X1, Y3
+	VMULPS         Y3, Y2, Y2
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VMOVDQU        X2, 9216(BX)
+	VEXTRACTI128   $0x01, Y2, 9728(BX)
+	VBROADCASTI128 32(AX), Y0
+	VPSHUFB        constant105<>+0(SB), Y0, Y2
+	VPMULLW        constant106<>+0(SB), Y2, Y2
+	VPAND          constant96<>+0(SB), Y2, Y2
+	VPMOVZXBW      (AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, (SP)
+	VPSHUFB        constant107<>+0(SB), Y0, Y0
+	VPMULLW        constant106<>+0(SB), Y0, Y0
+	VPAND          constant96<>+0(SB), Y0, Y0
+	VPMOVZXBW      16(AX), Y2
+	VPOR           Y0, Y2, Y0
+	VMOVDQU        Y0, 32(SP)
+	VBROADCASTI128 32(AX), Y0
+	VMOVUPS        constant108<>+0(SB), Y2
+	VPSHUFB        constant109<>+0(SB), Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPCMPEQB       Y2, Y0, Y0
+	VPAND          constant99<>+0(SB), Y0, Y0
+	LEAQ           ·iq1Codebook+0(SB), SI
+	MOVL           32(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           (SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant25<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 4096(BX)
+	MOVL           48(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           16(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant69<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, 2048(BX)
+	VEXTRACTI128   $0x01, Y2, 6144(BX)
+	MOVL           40(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           8(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant71<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, 1024(BX)
+	VEXTRACTI128   $0x01, Y2, 5120(BX)
+	MOVL           56(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           24(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant73<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, 3072(BX)
+	VEXTRACTI128   $0x01, Y2, 7168(BX)
+	MOVL           36(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           4(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant29<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, 512(BX)
+	VEXTRACTI128   $0x01, Y2, 4608(BX)
+	MOVL           52(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           20(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant70<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, 2560(BX)
+	VEXTRACTI128   $0x01, Y2, 6656(BX)
+	MOVL           44(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           12(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y2, Y3, Y2
+	VMOVDQU        X2, 1536(BX)
+	VEXTRACTI128   $0x01, Y2, 5632(BX)
+	MOVL           60(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	MOVL           28(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPADDB         Y2, Y0, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop1278
+	JMP            end1277
+
+constants1275:
+	JMP start1276
+
+end1277:
+	VZEROUPPER
+	RET
+
+// func decodeIQ2XXS(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ2XXS(SB), NOSPLIT, $448-24
+	JMP constants1279
+
+start1280:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1282:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VPBROADCASTW (AX), X0
+	VMOVUPS      2(AX), Y1
+	VSHUFPS      $0xdd, 34(AX), Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VPSRLD       $0x1c, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS    X0, Y0
+	VMULPS       Y0, Y1, Y0
+	VMOVUPS      Y0, 256(BX)
+	VMOVUPS      2(AX), Y0
+	VSHUFPS      $0xdd, 34(AX), Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y1
+	VPSLLD       $0x01, Y0, Y6
+	VPAND        constant110<>+0(SB), Y6, Y6
+	VPADDD       Y1, Y6, Y6
+	VPSLLD       $0x02, Y0, Y1
+	VPAND        constant111<>+0(SB), Y1, Y1
+	VPADDD       Y6, Y1, Y1
+	VPSLLD       $0x03, Y0, Y0
+	VPAND        constant112<>+0(SB), Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant113<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	LEAQ         ·iq2XXSCodebook+0(SB), SI
+	MOVWLZX      34(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      2(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 128(BX)
+	MOVWLZX      36(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      4(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant29<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 16(BX)
+	VEXTRACTI128 $0x01, Y1, 144(BX)
+	MOVWLZX      42(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      10(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant71<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 32(BX)
+	VEXTRACTI128 $0x01, Y1, 160(BX)
+	MOVWLZX      44(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      12(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant72<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 48(BX)
+	VEXTRACTI128 $0x01, Y1, 176(BX)
+	MOVWLZX      50(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      18(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant69<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 64(BX)
+	VEXTRACTI128 $0x01, Y1, 192(BX)
+	MOVWLZX      52(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      20(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant70<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 80(BX)
+	VEXTRACTI128 $0x01, Y1, 208(BX)
+	MOVWLZX      58(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      26(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant73<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 96(BX)
+	VEXTRACTI128 $0x01, Y1, 224(BX)
+	MOVWLZX      60(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      28(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VPSIGNB      Y0, Y1, Y0
+	VPADDB       Y4, Y0, Y0
+	VPSUBB       constant114<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1283:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1283
+	ADDQ         $0x00000042, AX
+	SUBQ         $0x08, DX
+	JG           span1282
+	JMP          end1281
+
+constants1279:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1280
+
+end1281:
+	VZEROUPPER
+	RET
+
+DATA constant110<>+0(SB)/8, $0x00007f0000007f00
+DATA constant110<>+8(SB)/8, $0x00007f0000007f00
+DATA constant110<>+16(SB)/8, $0x00007f0000007f00
+DATA constant110<>+24(SB)/8, $0x00007f0000007f00
+GLOBL constant110<>(SB), RODATA|NOPTR, $32
+
+DATA constant111<>+0(SB)/8, $0x007f0000007f0000
+DATA constant111<>+8(SB)/8, $0x007f0000007f0000
+DATA constant111<>+16(SB)/8, $0x007f0000007f0000
+DATA constant111<>+24(SB)/8, $0x007f0000007f0000
+GLOBL constant111<>(SB), RODATA|NOPTR, $32
+
+DATA constant112<>+0(SB)/8, $0x7f0000007f000000
+DATA constant112<>+8(SB)/8, $0x7f0000007f000000
+DATA constant112<>+16(SB)/8, $0x7f0000007f000000
+DATA constant112<>+24(SB)/8, $0x7f0000007f000000
+GLOBL constant112<>(SB), RODATA|NOPTR, $32
+
+DATA constant113<>+0(SB)/8, $0x8000008000808000
+DATA constant113<>+8(SB)/8, $0x0080800080000080
+DATA constant113<>+16(SB)/8, $0x8000008000808000
+DATA constant113<>+24(SB)/8, $0x0080800080000080
+GLOBL constant113<>(SB), RODATA|NOPTR, $32
+
+DATA constant114<>+0(SB)/8, $0x4040404040404040
+DATA constant114<>+8(SB)/8, $0x4040404040404040
+DATA constant114<>+16(SB)/8, $0x4040404040404040
+DATA constant114<>+24(SB)/8, $0x4040404040404040
+GLOBL constant114<>(SB), RODATA|NOPTR, $32
+
+// func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ2XXSAVX2(SB), NOSPLIT, $0-64
+	JMP constants1284
+
+start1285:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1287:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1289
+
+loop1288:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VMOVUPS      2(AX), Y2
+	VSHUFPS      $0xdd, 34(AX), Y2, Y2
+	VPERMQ       $0xd8, Y2, Y2
+	VPAND        constant14<>+0(SB), Y2, Y7
+	VPSLLD       $0x01, Y2, Y8
+	VPAND        constant110<>+0(SB), Y8, Y8
+	VPADDD       Y7, Y8, Y8
+	VPSLLD       $0x02, Y2, Y7
+	VPAND        constant111<>+0(SB), Y7, Y7
+	VPADDD       Y8, Y7, Y7
+	VPSLLD       $0x03, Y2, Y2
+	VPAND        constant112<>+0(SB), Y2, Y2
+	VPADDD       Y7, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPXOR        Y2, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y2, Y7, Y2
+	LEAQ         ·iq2XXSCodebook+0(SB), R9
+	MOVWLZX      34(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVQ        (R9)(R10*8), X7
+	VMOVHPS      (R9)(R11*8), X7, X7
+	MOVWLZX      2(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVQ        (R9)(R10*8), X3
+	VMOVHPS      (R9)(R11*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y5, Y8, Y8
+	VPSIGNB      Y8, Y7, Y7
+	VPADDB       Y6, Y7, Y7
+	VPMADDUBSW   (DI), Y7, Y7
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VMOVUPS      2(BX), Y8
+	VSHUFPS      $0xdd, 34(BX), Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VPAND        constant14<>+0(SB), Y8, Y9
+	VPSLLD       $0x01, Y8, Y10
+	VPAND        constant110<>+0(SB), Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPSLLD       $0x02, Y8, Y9
+	VPAND        constant111<>+0(SB), Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSLLD       $0x03, Y8, Y8
+	VPAND        constant112<>+0(SB), Y8, Y8
+	VPADDD       Y9, Y8, Y8
+	VPSRLD       $0x04, Y8, Y9
+	VPXOR        Y8, Y9, Y9
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VMOVUPS      constant113<>+0(SB), Y10
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y8, Y9, Y8
+	LEAQ         ·iq2XXSCodebook+0(SB), R10
+	MOVWLZX      34(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      2(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant25<>+0(SB), Y8, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y5, Y10, Y10
+	VPSIGNB      Y10, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPMADDUBSW   (DI), Y9, Y9
+	MOVWLZX      36(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVWLZX      4(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant29<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VPMADDUBSW   32(DI), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPADDD       Y7, Y10, Y7
+	MOVWLZX      36(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
+	MOVWLZX      4(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant29<>+0(SB), Y8, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VPMADDUBSW   32(DI), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
+	VPADDD       Y9, Y10, Y9
+	MOVWLZX      42(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVWLZX      10(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant71<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VPMADDUBSW   64(DI), Y10, Y10
+	MOVWLZX      42(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X11
+	VMOVHPS      (R10)(R12*8), X11, X11
+	MOVWLZX      10(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant71<>+0(SB), Y8, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y11, Y11
+	VPADDB       Y6, Y11, Y11
+	VPMADDUBSW   64(DI), Y11, Y11
+	MOVWLZX      44(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVWLZX      12(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant72<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   96(DI), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPADDD       Y10, Y12, Y10
+	MOVWLZX      44(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
+	MOVWLZX      12(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant72<>+0(SB), Y8, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   96(DI), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y11, Y11
+	VPADDD       Y11, Y12, Y11
+	MOVWLZX      50(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVWLZX      18(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant69<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   128(DI), Y12, Y12
+	MOVWLZX      50(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X13
+	VMOVHPS      (R10)(R12*8), X13, X13
+	MOVWLZX      18(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant69<>+0(SB), Y8, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VPMADDUBSW   128(DI), Y13, Y13
+	MOVWLZX      52(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X14
+	VMOVHPS      (R9)(R12*8), X14, X14
+	MOVWLZX      20(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X14, Y3, Y14
+	VPSHUFB      constant70<>+0(SB), Y2, Y15
+	VPAND        Y4, Y15, Y15
+	VPADDB       Y5, Y15, Y15
+	VPSIGNB      Y15, Y14, Y14
+	VPADDB       Y6, Y14, Y14
+	VPMADDUBSW   160(DI), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPADDD       Y12, Y14, Y12
+	MOVWLZX      52(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X14
+	VMOVHPS      (R10)(R12*8), X14, X14
+	MOVWLZX      20(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X14, Y3, Y14
+	VPSHUFB      constant70<>+0(SB), Y8, Y15
+	VPAND        Y4, Y15, Y15
+	VPADDB       Y5, Y15, Y15
+	VPSIGNB      Y15, Y14, Y14
+	VPADDB       Y6, Y14, Y14
+	VPMADDUBSW   160(DI), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y13, Y13
+	VPADDD       Y13, Y14, Y13
+	VPUNPCKLDQ   Y12, Y7, Y14
+	VPUNPCKHDQ   Y12, Y7, Y7
+	VPADDD       Y7, Y14, Y7
+	VPUNPCKLDQ   Y13, Y9, Y12
+	VPUNPCKHDQ   Y13, Y9, Y9
+	VPADDD       Y9, Y12, Y9
+	MOVWLZX      58(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVWLZX      26(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant73<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   192(DI), Y12, Y12
+	MOVWLZX      58(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X13
+	VMOVHPS      (R10)(R12*8), X13, X13
+	MOVWLZX      26(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant73<>+0(SB), Y8, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VPMADDUBSW   192(DI), Y13, Y13
+	MOVWLZX      60(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X14
+	VMOVHPS      (R9)(R12*8), X14, X14
+	MOVWLZX      28(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X14, Y3, Y14
+	VPSHUFB      constant74<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPADDB       Y5, Y2, Y2
+	VPSIGNB      Y2, Y14, Y2
+	VPADDB       Y6, Y2, Y2
+	VPMADDUBSW   224(DI), Y2, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPADDD       Y12, Y2, Y2
+	MOVWLZX      60(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVQ        (R10)(R9*8), X12
+	VMOVHPS      (R10)(R11*8), X12, X12
+	MOVWLZX      28(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVQ        (R10)(R9*8), X3
+	VMOVHPS      (R10)(R11*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant74<>+0(SB), Y8, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y5, Y8, Y8
+	VPSIGNB      Y8, Y12, Y8
+	VPADDB       Y6, Y8, Y8
+	VPMADDUBSW   224(DI), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y13, Y12
+	VPADDD       Y12, Y8, Y8
+	VPUNPCKLDQ   Y2, Y10, Y12
+	VPUNPCKHDQ   Y2, Y10, Y2
+	VPADDD       Y2, Y12, Y2
+	VPUNPCKLDQ   Y8, Y11, Y10
+	VPUNPCKHDQ   Y8, Y11, Y8
+	VPADDD       Y8, Y10, Y8
+	VPUNPCKLDQ   Y2, Y7, Y10
+	VPUNPCKHDQ   Y2, Y7, Y2
+	VPADDD       Y2, Y10, Y2
+	VPUNPCKLDQ   Y8, Y9, Y7
+	VPUNPCKHDQ   Y8, Y9, Y8
+	VPADDD       Y8, Y7, Y7
+	VPBROADCASTW (AX), X3
+	VMOVUPS      2(AX), Y8
+	VSHUFPS      $0xdd, 34(AX), Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VPSRLD       $0x1c, Y8, Y8
+	VPAND        constant37<>+0(SB), Y8, Y8
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       constant94<>+0(SB), Y8, Y8
+	VADDPS       constant93<>+0(SB), Y8, Y8
+	VCVTPH2PS    X3, Y9
+	VMULPS       Y9, Y8, Y8
+	VPBROADCASTW (BX), X3
+	VMOVUPS      2(BX), Y9
+	VSHUFPS      $0xdd, 34(BX), Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VPSRLD       $0x1c, Y9, Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant94<>+0(SB), Y9, Y9
+	VADDPS       constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS    X3, Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y10
+	VFNMADD231PS constant115<>+0(SB), Y10, Y2
+	VMULPS       Y8, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x00000042, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      288(DI), Y2
+	VFNMADD231PS constant115<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x00000042, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1288
+
+end1289:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1287
+	JMP          end1286
+
+constants1284:
+	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant114<>+0(SB), Y6
+	JMP     start1285
+
+end1286:
+	VZEROUPPER
+	RET
+
+DATA constant115<>+0(SB)/8, $0x4280000042800000
+DATA constant115<>+8(SB)/8, $0x4280000042800000
+DATA constant115<>+16(SB)/8, $0x4280000042800000
+DATA constant115<>+24(SB)/8, $0x4280000042800000
+GLOBL constant115<>(SB), RODATA|NOPTR, $32
+
+// func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ2XXS(SB), NOSPLIT, $0-40
+	JMP constants1290
+
+start1291:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1293:
+	MOVQ         CX, BX
+	MOVQ         CX, SI
+	ANDQ         $0x03, BX
+	IMUL3Q       $0x00000080, BX, BX
+	ADDQ         panel+0(FP), BX
+	ANDQ         $-4, SI
+	LEAQ         (BX)(SI*4), BX
+	VPBROADCASTW (AX), X0
+	VMOVUPS      2(AX), Y1
+	VSHUFPS      $0xdd, 34(AX), Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VPSRLD       $0x1c, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS    X0, Y0
+	VMULPS       Y0, Y1, Y0
+	VMOVDQU      X0, 8192(BX)
+	VEXTRACTI128 $0x01, Y0, 8704(BX)
+	VMOVUPS      2(AX), Y0
+	VSHUFPS      $0xdd, 34(AX), Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y1
+	VPSLLD       $0x01, Y0, Y6
+	VPAND        constant110<>+0(SB), Y6, Y6
+	VPADDD       Y1, Y6, Y6
+	VPSLLD       $0x02, Y0, Y1
+	VPAND        constant111<>+0(SB), Y1, Y1
+	VPADDD       Y6, Y1, Y1
+	VPSLLD       $0x03, Y0, Y0
+	VPAND        constant112<>+0(SB), Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant113<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	LEAQ         ·iq2XXSCodebook+0(SB), SI
+	MOVWLZX      34(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      2(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 4096(BX)
+	MOVWLZX      36(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      4(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant29<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 512(BX)
+	VEXTRACTI128 $0x01, Y1, 4608(BX)
+	MOVWLZX      42(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      10(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant71<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 1024(BX)
+	VEXTRACTI128 $0x01, Y1, 5120(BX)
+	MOVWLZX      44(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      12(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant72<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 1536(BX)
+	VEXTRACTI128 $0x01, Y1, 5632(BX)
+	MOVWLZX      50(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      18(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant69<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 2048(BX)
+	VEXTRACTI128 $0x01, Y1, 6144(BX)
+	MOVWLZX      52(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      20(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant70<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 2560(BX)
+	VEXTRACTI128 $0x01, Y1, 6656(BX)
+	MOVWLZX      58(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      26(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant73<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 3072(BX)
+	VEXTRACTI128 $0x01, Y1, 7168(BX)
+	MOVWLZX      60(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVWLZX      28(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VPSIGNB      Y0, Y1, Y0
+	VPADDB       Y4, Y0, Y0
+	VMOVDQU      X0, 3584(BX)
+	VEXTRACTI128 $0x01, Y0, 7680(BX)
+	ADDQ         stride+16(FP), AX
+	INCQ         CX
+	DECQ         DX
+	JNZ          loop1293
+	JMP          end1292
+
+constants1290:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1291
+
+end1292:
+	VZEROUPPER
+	RET
+
+// func panel32Zero64Run1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel32Zero64Run1AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop1294:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1294
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1295:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop1296:
+	MOVQ lines+48(FP), R10
+
+loop1297:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop1297
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant22<>+0(SB), Y9
+	MOVQ       tokens+16(FP), R13
+
+loop1298:
+	VBROADCASTSS (R11), Y10
+	VPMADDUBSW   Y10, Y3, Y10
+	VPMADDWD     Y9, Y10, Y10
+	VBROADCASTSS 4(R11), Y11
+	VPMADDUBSW   Y11, Y1, Y11
+	VPMADDWD     Y9, Y11, Y11
+	VPADDD       Y10, Y11, Y11
+	VBROADCASTSS 8(R11), Y10
+	VPMADDUBSW   Y10, Y4, Y10
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VBROADCASTSS 12(R11), Y11
+	VPMADDUBSW   Y11, Y0, Y11
+	VPMADDWD     Y9, Y11, Y11
+	VPADDD       Y10, Y11, Y11
+	VBROADCASTSS 32(R11), Y10
+	VPMADDUBSW   Y10, Y7, Y10
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VBROADCASTSS 36(R11), Y11
+	VPMADDUBSW   Y11, Y5, Y11
+	VPMADDWD     Y9, Y11, Y11
+	VPADDD       Y10, Y11, Y11
+	VBROADCASTSS 40(R11), Y10
+	VPMADDUBSW   Y10, Y8, Y10
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VBROADCASTSS 44(R11), Y11
+	VPMADDUBSW   Y11, Y2, Y11
+	VPMADDWD     Y9, Y11, Y11
+	VPADDD       Y10, Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VBROADCASTSS 288(R12), Y10
+	VFNMADD231PS constant115<>+0(SB), Y10, Y11
+	VMULPS       Y6, Y11, Y11
+	VBROADCASTSS 256(R12), Y10
+	VFMADD213PS  (R10), Y10, Y11
+	VMOVUPS      Y11, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1298
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop1296
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1295
+	VZEROUPPER
+	RET
+
+// func decodeIQ2XS(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ2XS(SB), NOSPLIT, $512-24
+	JMP constants1299
+
+start1300:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1302:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VPBROADCASTW (AX), X0
+	VPMOVZXBD    66(AX), Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS    X0, Y0
+	VMULPS       Y0, Y1, Y0
+	VPBROADCASTW (AX), X5
+	VPMOVZXBD    66(AX), Y1
+	VPSRLD       $0x04, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS    X5, Y6
+	VMULPS       Y6, Y1, Y1
+	VMOVUPS      Y0, 256(BX)
+	VMOVUPS      Y1, 288(BX)
+	VMOVUPS      2(AX), Y0
+	VPAND        constant116<>+0(SB), Y0, Y0
+	VMOVDQU      Y0, 448(SP)
+	VMOVUPS      34(AX), Y0
+	VPAND        constant116<>+0(SB), Y0, Y0
+	VMOVDQU      Y0, 480(SP)
+	VMOVUPS      34(AX), Y0
+	VPSRLW       $0x09, Y0, Y0
+	VMOVUPS      2(AX), Y1
+	VPSRLW       $0x09, Y1, Y1
+	VPACKUSWB    Y0, Y1, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant113<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	LEAQ         ·iq2XSCodebook+0(SB), SI
+	MOVL         480(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         448(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 128(BX)
+	MOVL         496(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         464(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant69<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 64(BX)
+	VEXTRACTI128 $0x01, Y1, 192(BX)
+	MOVL         488(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         456(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant71<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 32(BX)
+	VEXTRACTI128 $0x01, Y1, 160(BX)
+	MOVL         504(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         472(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant73<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 96(BX)
+	VEXTRACTI128 $0x01, Y1, 224(BX)
+	MOVL         484(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         452(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant29<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 16(BX)
+	VEXTRACTI128 $0x01, Y1, 144(BX)
+	MOVL         500(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         468(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant70<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 80(BX)
+	VEXTRACTI128 $0x01, Y1, 208(BX)
+	MOVL         492(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         460(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant72<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 48(BX)
+	VEXTRACTI128 $0x01, Y1, 176(BX)
+	MOVL         508(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         476(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VPSIGNB      Y0, Y1, Y0
+	VPADDB       Y4, Y0, Y0
+	VPSUBB       constant114<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1303:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1303
+	ADDQ         $0x0000004a, AX
+	SUBQ         $0x08, DX
+	JG           span1302
+	JMP          end1301
+
+constants1299:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1300
+
+end1301:
+	VZEROUPPER
+	RET
+
+DATA constant116<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant116<>+8(SB)/8, $0x01ff01ff01ff01ff
+DATA constant116<>+16(SB)/8, $0x01ff01ff01ff01ff
+DATA constant116<>+24(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant116<>(SB), RODATA|NOPTR, $32
+
+// func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ2XSAVX2(SB), NOSPLIT, $128-64
+	JMP constants1304
+
+start1305:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1307:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1309
+
+loop1308:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VMOVUPS      2(AX), Y2
+	VPAND        constant116<>+0(SB), Y2, Y2
+	VMOVDQU      Y2, (SP)
+	VMOVUPS      34(AX), Y2
+	VPAND        constant116<>+0(SB), Y2, Y2
+	VMOVDQU      Y2, 32(SP)
+	VMOVUPS      34(AX), Y2
+	VPSRLW       $0x09, Y2, Y2
+	VMOVUPS      2(AX), Y7
+	VPSRLW       $0x09, Y7, Y7
+	VPACKUSWB    Y2, Y7, Y2
+	VPERMQ       $0xd8, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPXOR        Y2, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y2, Y7, Y2
+	LEAQ         ·iq2XSCodebook+0(SB), R9
+	MOVL         32(SP), R11
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VMOVQ        (R9)(R10*8), X7
+	VMOVHPS      (R9)(R11*8), X7, X7
+	MOVL         (SP), R11
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VMOVQ        (R9)(R10*8), X3
+	VMOVHPS      (R9)(R11*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y5, Y8, Y8
+	VPSIGNB      Y8, Y7, Y7
+	VPADDB       Y6, Y7, Y7
+	VPMADDUBSW   (DI), Y7, Y7
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VMOVUPS      2(BX), Y8
+	VPAND        constant116<>+0(SB), Y8, Y8
+	VMOVDQU      Y8, 64(SP)
+	VMOVUPS      34(BX), Y8
+	VPAND        constant116<>+0(SB), Y8, Y8
+	VMOVDQU      Y8, 96(SP)
+	VMOVUPS      34(BX), Y8
+	VPSRLW       $0x09, Y8, Y8
+	VMOVUPS      2(BX), Y9
+	VPSRLW       $0x09, Y9, Y9
+	VPACKUSWB    Y8, Y9, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VPSRLD       $0x04, Y8, Y9
+	VPXOR        Y8, Y9, Y9
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VMOVUPS      constant113<>+0(SB), Y10
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y8, Y9, Y8
+	LEAQ         ·iq2XSCodebook+0(SB), R10
+	MOVL         96(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVL         64(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant25<>+0(SB), Y8, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y5, Y10, Y10
+	VPSIGNB      Y10, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPMADDUBSW   (DI), Y9, Y9
+	MOVL         48(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         16(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant69<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VPMADDUBSW   128(DI), Y10, Y10
+	MOVL         112(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X11
+	VMOVHPS      (R10)(R12*8), X11, X11
+	MOVL         80(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant69<>+0(SB), Y8, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y11, Y11
+	VPADDB       Y6, Y11, Y11
+	VPMADDUBSW   128(DI), Y11, Y11
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPUNPCKLDQ   Y10, Y7, Y12
+	VPUNPCKHDQ   Y10, Y7, Y7
+	VPADDD       Y7, Y12, Y7
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
+	VPMADDWD     constant22<>+0(SB), Y11, Y10
+	VPUNPCKLDQ   Y10, Y9, Y11
+	VPUNPCKHDQ   Y10, Y9, Y9
+	VPADDD       Y9, Y11, Y9
+	MOVL         40(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         8(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant71<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VPMADDUBSW   64(DI), Y10, Y10
+	MOVL         104(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X11
+	VMOVHPS      (R10)(R12*8), X11, X11
+	MOVL         72(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant71<>+0(SB), Y8, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y11, Y11
+	VPADDB       Y6, Y11, Y11
+	VPMADDUBSW   64(DI), Y11, Y11
+	MOVL         56(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVL         24(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant73<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   192(DI), Y12, Y12
+	MOVL         120(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X13
+	VMOVHPS      (R10)(R12*8), X13, X13
+	MOVL         88(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant73<>+0(SB), Y8, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VPMADDUBSW   192(DI), Y13, Y13
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPUNPCKLDQ   Y12, Y10, Y14
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDD       Y10, Y14, Y10
+	VPMADDWD     constant22<>+0(SB), Y11, Y11
+	VPMADDWD     constant22<>+0(SB), Y13, Y12
+	VPUNPCKLDQ   Y12, Y11, Y13
+	VPUNPCKHDQ   Y12, Y11, Y11
+	VPADDD       Y11, Y13, Y11
+	VPUNPCKLDQ   Y10, Y7, Y12
+	VPUNPCKHDQ   Y10, Y7, Y7
+	VPADDD       Y7, Y12, Y7
+	VPUNPCKLDQ   Y11, Y9, Y10
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y10, Y9
+	VPBROADCASTW (AX), X3
+	VPMOVZXBD    66(AX), Y10
+	VPAND        constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       constant94<>+0(SB), Y10, Y10
+	VADDPS       constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS    X3, Y11
+	VMULPS       Y11, Y10, Y10
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y11
+	VPAND        constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       constant94<>+0(SB), Y11, Y11
+	VADDPS       constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS    X3, Y12
+	VMULPS       Y12, Y11, Y11
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      320(DI), Y12
+	VFNMADD231PS constant115<>+0(SB), Y12, Y7
+	VMULPS       Y10, Y7, Y7
+	MOVL         36(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         4(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant29<>+0(SB), Y2, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VPMADDUBSW   32(DI), Y10, Y10
+	VCVTDQ2PS    Y9, Y9
+	VMOVUPS      320(DI), Y12
+	VFNMADD231PS constant115<>+0(SB), Y12, Y9
+	VMULPS       Y11, Y9, Y9
+	MOVL         100(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X11
+	VMOVHPS      (R10)(R12*8), X11, X11
+	MOVL         68(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant29<>+0(SB), Y8, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y11, Y11
+	VPADDB       Y6, Y11, Y11
+	VPMADDUBSW   32(DI), Y11, Y11
+	MOVL         52(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVL         20(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant70<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   160(DI), Y12, Y12
+	MOVL         116(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X13
+	VMOVHPS      (R10)(R12*8), X13, X13
+	MOVL         84(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant70<>+0(SB), Y8, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VPMADDUBSW   160(DI), Y13, Y13
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPUNPCKLDQ   Y12, Y10, Y14
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDD       Y10, Y14, Y10
+	VPMADDWD     constant22<>+0(SB), Y11, Y11
+	VPMADDWD     constant22<>+0(SB), Y13, Y12
+	VPUNPCKLDQ   Y12, Y11, Y13
+	VPUNPCKHDQ   Y12, Y11, Y11
+	VPADDD       Y11, Y13, Y11
+	MOVL         44(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVL         12(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant72<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VPMADDUBSW   96(DI), Y12, Y12
+	MOVL         108(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X13
+	VMOVHPS      (R10)(R12*8), X13, X13
+	MOVL         76(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant72<>+0(SB), Y8, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VPMADDUBSW   96(DI), Y13, Y13
+	MOVL         60(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X14
+	VMOVHPS      (R9)(R12*8), X14, X14
+	MOVL         28(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X14, Y3, Y14
+	VPSHUFB      constant74<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPADDB       Y5, Y2, Y2
+	VPSIGNB      Y2, Y14, Y2
+	VPADDB       Y6, Y2, Y2
+	VPMADDUBSW   224(DI), Y2, Y2
+	MOVL         124(SP), R11
+	MOVWLZX      R11, R9
+	SHRL         $0x10, R11
+	VMOVQ        (R10)(R9*8), X14
+	VMOVHPS      (R10)(R11*8), X14, X14
+	MOVL         92(SP), R11
+	MOVWLZX      R11, R9
+	SHRL         $0x10, R11
+	VMOVQ        (R10)(R9*8), X3
+	VMOVHPS      (R10)(R11*8), X3, X3
+	VINSERTI128  $0x01, X14, Y3, Y14
+	VPSHUFB      constant74<>+0(SB), Y8, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y5, Y8, Y8
+	VPSIGNB      Y8, Y14, Y8
+	VPADDB       Y6, Y8, Y8
+	VPMADDUBSW   224(DI), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ   Y2, Y12, Y14
+	VPUNPCKHDQ   Y2, Y12, Y2
+	VPADDD       Y2, Y14, Y2
+	VPMADDWD     constant22<>+0(SB), Y13, Y12
+	VPMADDWD     constant22<>+0(SB), Y8, Y8
+	VPUNPCKLDQ   Y8, Y12, Y13
+	VPUNPCKHDQ   Y8, Y12, Y8
+	VPADDD       Y8, Y13, Y8
+	VPUNPCKLDQ   Y2, Y10, Y12
+	VPUNPCKHDQ   Y2, Y10, Y2
+	VPADDD       Y2, Y12, Y2
+	VPUNPCKLDQ   Y8, Y11, Y10
+	VPUNPCKHDQ   Y8, Y11, Y8
+	VPADDD       Y8, Y10, Y8
+	VPBROADCASTW (AX), X3
+	VPMOVZXBD    66(AX), Y10
+	VPSRLD       $0x04, Y10, Y10
+	VPAND        constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       constant94<>+0(SB), Y10, Y10
+	VADDPS       constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS    X3, Y11
+	VMULPS       Y11, Y10, Y10
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y11
+	VPSRLD       $0x04, Y11, Y11
+	VPAND        constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       constant94<>+0(SB), Y11, Y11
+	VADDPS       constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS    X3, Y12
+	VMULPS       Y12, Y11, Y11
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      352(DI), Y12
+	VFNMADD231PS constant115<>+0(SB), Y12, Y2
+	VMULPS       Y10, Y2, Y2
+	VADDPS       Y7, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x0000004a, AX
+	VCVTDQ2PS    Y8, Y8
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant115<>+0(SB), Y2, Y8
+	VMULPS       Y11, Y8, Y8
+	VADDPS       Y9, Y8, Y8
+	VFMADD231PS  256(DI), Y8, Y1
+	ADDQ         $0x0000004a, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1308
+
+end1309:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1307
+	JMP          end1306
+
+constants1304:
+	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant114<>+0(SB), Y6
+	JMP     start1305
+
+end1306:
+	VZEROUPPER
+	RET
+
+// func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ2XS(SB), NOSPLIT, $64-40
+	JMP constants1310
+
+start1311:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1313:
+	MOVQ         CX, BX
+	MOVQ         CX, SI
+	ANDQ         $0x03, BX
+	IMUL3Q       $0x00000080, BX, BX
+	ADDQ         panel+0(FP), BX
+	ANDQ         $-4, SI
+	LEAQ         (BX)(SI*4), BX
+	VPBROADCASTW (AX), X0
+	VPMOVZXBD    66(AX), Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS    X0, Y0
+	VMULPS       Y0, Y1, Y0
+	VPBROADCASTW (AX), X5
+	VPMOVZXBD    66(AX), Y1
+	VPSRLD       $0x04, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS    X5, Y6
+	VMULPS       Y6, Y1, Y1
+	VMOVDQU      X0, 8192(BX)
+	VEXTRACTI128 $0x01, Y0, 8704(BX)
+	VMOVDQU      X1, 9216(BX)
+	VEXTRACTI128 $0x01, Y1, 9728(BX)
+	VMOVUPS      2(AX), Y0
+	VPAND        constant116<>+0(SB), Y0, Y0
+	VMOVDQU      Y0, (SP)
+	VMOVUPS      34(AX), Y0
+	VPAND        constant116<>+0(SB), Y0, Y0
+	VMOVDQU      Y0, 32(SP)
+	VMOVUPS      34(AX), Y0
+	VPSRLW       $0x09, Y0, Y0
+	VMOVUPS      2(AX), Y1
+	VPSRLW       $0x09, Y1, Y1
+	VPACKUSWB    Y0, Y1, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant113<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	LEAQ         ·iq2XSCodebook+0(SB), SI
+	MOVL         32(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         (SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 4096(BX)
+	MOVL         48(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         16(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant69<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 2048(BX)
+	VEXTRACTI128 $0x01, Y1, 6144(BX)
+	MOVL         40(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         8(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant71<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 1024(BX)
+	VEXTRACTI128 $0x01, Y1, 5120(BX)
+	MOVL         56(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         24(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant73<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 3072(BX)
+	VEXTRACTI128 $0x01, Y1, 7168(BX)
+	MOVL         36(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         4(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant29<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 512(BX)
+	VEXTRACTI128 $0x01, Y1, 4608(BX)
+	MOVL         52(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         20(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant70<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 2560(BX)
+	VEXTRACTI128 $0x01, Y1, 6656(BX)
+	MOVL         44(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         12(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant72<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 1536(BX)
+	VEXTRACTI128 $0x01, Y1, 5632(BX)
+	MOVL         60(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X1
+	VMOVHPS      (SI)(R8*8), X1, X1
+	MOVL         28(SP), R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (SI)(DI*8), X5
+	VMOVHPS      (SI)(R8*8), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VPSIGNB      Y0, Y1, Y0
+	VPADDB       Y4, Y0, Y0
+	VMOVDQU      X0, 3584(BX)
+	VEXTRACTI128 $0x01, Y0, 7680(BX)
+	ADDQ         stride+16(FP), AX
+	INCQ         CX
+	DECQ         DX
+	JNZ          loop1313
+	JMP          end1312
+
+constants1310:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1311
+
+end1312:
+	VZEROUPPER
+	RET
+
+// func panel16Zero64Run1AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panel16Zero64Run1AVX2(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop1314:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1314
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1315:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000004, R9
+
+loop1316:
+	MOVQ lines+48(FP), R10
+
+loop1317:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	DECQ       R10
+	JNZ        loop1317
+	VMOVUPS    (DX)(R8*1), Y0
+	VMOVUPS    128(DX)(R8*1), Y1
+	VMOVUPS    256(DX)(R8*1), Y2
+	VMOVUPS    384(DX)(R8*1), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VMOVUPS    512(DX)(R8*1), Y2
+	VMOVUPS    640(DX)(R8*1), Y5
+	VMOVUPS    768(DX)(R8*1), Y6
+	VMOVUPS    896(DX)(R8*1), Y7
+	VUNPCKLPS  Y5, Y2, Y8
+	VUNPCKHPS  Y5, Y2, Y2
+	VUNPCKLPS  Y7, Y6, Y5
+	VUNPCKHPS  Y7, Y6, Y6
+	VUNPCKLPD  Y5, Y8, Y7
+	VUNPCKHPD  Y5, Y8, Y5
+	VUNPCKLPD  Y6, Y2, Y8
+	VUNPCKHPD  Y6, Y2, Y2
+	VMOVUPS    8192(BX)(R8*1), Y6
+	VMOVUPS    9216(BX)(R8*1), Y9
+	MOVQ       CX, R11
+	MOVQ       CX, R10
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R10
+	ADDQ       R10, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       x+8(FP), R12
+	LEAQ       (SI)(R8*1), R10
+	ADDQ       CX, R12
+	VMOVUPS    constant22<>+0(SB), Y10
+	MOVQ       tokens+16(FP), R13
+
+loop1318:
+	VBROADCASTSS (R11), Y11
+	VPMADDUBSW   Y11, Y3, Y11
+	VPMADDWD     Y10, Y11, Y11
+	VBROADCASTSS 4(R11), Y12
+	VPMADDUBSW   Y12, Y1, Y12
+	VPMADDWD     Y10, Y12, Y12
+	VPADDD       Y11, Y12, Y12
+	VBROADCASTSS 8(R11), Y11
+	VPMADDUBSW   Y11, Y4, Y11
+	VPMADDWD     Y10, Y11, Y11
+	VPADDD       Y12, Y11, Y11
+	VBROADCASTSS 12(R11), Y12
+	VPMADDUBSW   Y12, Y0, Y12
+	VPMADDWD     Y10, Y12, Y12
+	VPADDD       Y11, Y12, Y12
+	VCVTDQ2PS    Y12, Y12
+	VBROADCASTSS 320(R12), Y11
+	VFNMADD231PS constant115<>+0(SB), Y11, Y12
+	VMULPS       Y6, Y12, Y12
+	VBROADCASTSS 32(R11), Y11
+	VPMADDUBSW   Y11, Y7, Y11
+	VPMADDWD     Y10, Y11, Y11
+	VBROADCASTSS 36(R11), Y13
+	VPMADDUBSW   Y13, Y5, Y13
+	VPMADDWD     Y10, Y13, Y13
+	VPADDD       Y11, Y13, Y13
+	VBROADCASTSS 40(R11), Y11
+	VPMADDUBSW   Y11, Y8, Y11
+	VPMADDWD     Y10, Y11, Y11
+	VPADDD       Y13, Y11, Y11
+	VBROADCASTSS 44(R11), Y13
+	VPMADDUBSW   Y13, Y2, Y13
+	VPMADDWD     Y10, Y13, Y13
+	VPADDD       Y11, Y13, Y13
+	VCVTDQ2PS    Y13, Y13
+	VBROADCASTSS 352(R12), Y11
+	VFNMADD231PS constant115<>+0(SB), Y11, Y13
+	VMULPS       Y9, Y13, Y13
+	VADDPS       Y12, Y13, Y13
+	VBROADCASTSS 256(R12), Y11
+	VFMADD213PS  (R10), Y11, Y13
+	VMOVUPS      Y13, (R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1318
+	ADDQ         $0x00000020, R8
+	DECQ         R9
+	JNZ          loop1316
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1315
+	VZEROUPPER
+	RET
+
+// func decodeIQ2S(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ2S(SB), NOSPLIT, $512-24
+	JMP constants1319
+
+start1320:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1322:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPBROADCASTW   (AX), X0
+	VPMOVZXBD      74(AX), Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant94<>+0(SB), Y1, Y1
+	VADDPS         constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
+	VPBROADCASTW   (AX), X5
+	VPMOVZXBD      74(AX), Y1
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant94<>+0(SB), Y1, Y1
+	VADDPS         constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS      X5, Y6
+	VMULPS         Y6, Y1, Y1
+	VMOVUPS        Y0, 256(BX)
+	VMOVUPS        Y1, 288(BX)
+	VBROADCASTI128 66(AX), Y0
+	VPSHUFB        constant117<>+0(SB), Y0, Y1
+	VPMULLW        constant119<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, 448(SP)
+	VPSHUFB        constant120<>+0(SB), Y0, Y0
+	VPMULLW        constant119<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      18(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        Y0, 480(SP)
+	VMOVUPS        34(AX), Y0
+	LEAQ           ·iq2SCodebook+0(SB), SI
+	MOVL           480(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           448(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
+	MOVL           496(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           464(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant69<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
+	MOVL           488(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           456(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant71<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 32(BX)
+	VEXTRACTI128   $0x01, Y1, 160(BX)
+	MOVL           504(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           472(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant73<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 96(BX)
+	VEXTRACTI128   $0x01, Y1, 224(BX)
+	MOVL           484(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           452(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant29<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 16(BX)
+	VEXTRACTI128   $0x01, Y1, 144(BX)
+	MOVL           500(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           468(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant70<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 80(BX)
+	VEXTRACTI128   $0x01, Y1, 208(BX)
+	MOVL           492(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           460(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 48(BX)
+	VEXTRACTI128   $0x01, Y1, 176(BX)
+	MOVL           508(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           476(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPADDB         Y3, Y0, Y0
+	VPSIGNB        Y0, Y1, Y0
+	VPADDB         Y4, Y0, Y0
+	VPSUBB         constant114<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop1323:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1323
+	ADDQ         $0x00000052, AX
+	SUBQ         $0x08, DX
+	JG           span1322
+	JMP          end1321
+
+constants1319:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1320
+
+end1321:
+	VZEROUPPER
+	RET
+
+DATA constant117<>+0(SB)/8, $0x0100010001000100
+DATA constant117<>+8(SB)/8, $0x0201020102010201
+DATA constant117<>+16(SB)/8, $0x0302030203020302
+DATA constant117<>+24(SB)/8, $0x0403040304030403
+GLOBL constant117<>(SB), RODATA|NOPTR, $32
+
+DATA constant118<>+0(SB)/8, $0x0300030003000300
+DATA constant118<>+8(SB)/8, $0x0300030003000300
+DATA constant118<>+16(SB)/8, $0x0300030003000300
+DATA constant118<>+24(SB)/8, $0x0300030003000300
+GLOBL constant118<>(SB), RODATA|NOPTR, $32
+
+DATA constant119<>+0(SB)/8, $0x0004001000400100
+DATA constant119<>+8(SB)/8, $0x0004001000400100
+DATA constant119<>+16(SB)/8, $0x0004001000400100
+DATA constant119<>+24(SB)/8, $0x0004001000400100
+GLOBL constant119<>(SB), RODATA|NOPTR, $32
+
+DATA constant120<>+0(SB)/8, $0x0504050405040504
+DATA constant120<>+8(SB)/8, $0x0605060506050605
+DATA constant120<>+16(SB)/8, $0x0706070607060706
+DATA constant120<>+24(SB)/8, $0x0807080708070807
+GLOBL constant120<>(SB), RODATA|NOPTR, $32
+
+// func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ2SAVX2(SB), NOSPLIT, $128-64
+	JMP constants1324
+
+start1325:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1327:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1329
+
+loop1328:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 66(AX), Y2
+	VPSHUFB        constant117<>+0(SB), Y2, Y3
+	VPMULLW        constant119<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
+	VPMOVZXBW      2(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant120<>+0(SB), Y2, Y2
+	VPMULLW        constant119<>+0(SB), Y2, Y2
+	VPAND          constant118<>+0(SB), Y2, Y2
+	VPMOVZXBW      18(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 32(SP)
+	VMOVUPS        34(AX), Y2
+	LEAQ           ·iq2SCodebook+0(SB), R9
+	MOVL           32(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X3
+	VMOVHPS        (R9)(R11*8), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X4
+	VMOVHPS        (R9)(R11*8), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y6, Y8, Y8
+	VPSIGNB        Y8, Y3, Y3
+	VPADDB         Y7, Y3, Y3
+	VPMADDUBSW     (DI), Y3, Y3
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 66(BX), Y8
+	VPSHUFB        constant117<>+0(SB), Y8, Y9
+	VPMULLW        constant119<>+0(SB), Y9, Y9
+	VPAND          constant118<>+0(SB), Y9, Y9
+	VPMOVZXBW      2(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 64(SP)
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPMULLW        constant119<>+0(SB), Y8, Y8
+	VPAND          constant118<>+0(SB), Y8, Y8
+	VPMOVZXBW      18(BX), Y9
+	VPOR           Y8, Y9, Y8
+	VMOVDQU        Y8, 96(SP)
+	VMOVUPS        34(BX), Y8
+	LEAQ           ·iq2SCodebook+0(SB), R10
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant25<>+0(SB), Y8, Y10
+	VPAND          Y5, Y10, Y10
+	VPADDB         Y6, Y10, Y10
+	VPSIGNB        Y10, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPMADDUBSW     (DI), Y9, Y9
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant69<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VPMADDUBSW     128(DI), Y10, Y10
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X11
+	VMOVHPS        (R10)(R12*8), X11, X11
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant69<>+0(SB), Y8, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y7, Y11, Y11
+	VPMADDUBSW     128(DI), Y11, Y11
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPUNPCKLDQ     Y10, Y3, Y12
+	VPUNPCKHDQ     Y10, Y3, Y3
+	VPADDD         Y3, Y12, Y3
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPMADDWD       constant22<>+0(SB), Y11, Y10
+	VPUNPCKLDQ     Y10, Y9, Y11
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VPADDD         Y9, Y11, Y9
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant71<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VPMADDUBSW     64(DI), Y10, Y10
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X11
+	VMOVHPS        (R10)(R12*8), X11, X11
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant71<>+0(SB), Y8, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y7, Y11, Y11
+	VPMADDUBSW     64(DI), Y11, Y11
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X12
+	VMOVHPS        (R9)(R12*8), X12, X12
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant73<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     192(DI), Y12, Y12
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X13
+	VMOVHPS        (R10)(R12*8), X13, X13
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant73<>+0(SB), Y8, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y13, Y13
+	VPADDB         Y7, Y13, Y13
+	VPMADDUBSW     192(DI), Y13, Y13
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPMADDWD       constant22<>+0(SB), Y12, Y12
+	VPUNPCKLDQ     Y12, Y10, Y14
+	VPUNPCKHDQ     Y12, Y10, Y10
+	VPADDD         Y10, Y14, Y10
+	VPMADDWD       constant22<>+0(SB), Y11, Y11
+	VPMADDWD       constant22<>+0(SB), Y13, Y12
+	VPUNPCKLDQ     Y12, Y11, Y13
+	VPUNPCKHDQ     Y12, Y11, Y11
+	VPADDD         Y11, Y13, Y11
+	VPUNPCKLDQ     Y10, Y3, Y12
+	VPUNPCKHDQ     Y10, Y3, Y3
+	VPADDD         Y3, Y12, Y3
+	VPUNPCKLDQ     Y11, Y9, Y10
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y9
+	VPBROADCASTW   (AX), X4
+	VPMOVZXBD      74(AX), Y10
+	VPAND          constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         constant94<>+0(SB), Y10, Y10
+	VADDPS         constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS      X4, Y11
+	VMULPS         Y11, Y10, Y10
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y11
+	VPAND          constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         constant94<>+0(SB), Y11, Y11
+	VADDPS         constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS      X4, Y12
+	VMULPS         Y12, Y11, Y11
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        320(DI), Y12
+	VFNMADD231PS   constant115<>+0(SB), Y12, Y3
+	VMULPS         Y10, Y3, Y3
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant29<>+0(SB), Y2, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VPMADDUBSW     32(DI), Y10, Y10
+	VCVTDQ2PS      Y9, Y9
+	VMOVUPS        320(DI), Y12
+	VFNMADD231PS   constant115<>+0(SB), Y12, Y9
+	VMULPS         Y11, Y9, Y9
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X11
+	VMOVHPS        (R10)(R12*8), X11, X11
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant29<>+0(SB), Y8, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y7, Y11, Y11
+	VPMADDUBSW     32(DI), Y11, Y11
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X12
+	VMOVHPS        (R9)(R12*8), X12, X12
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant70<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     160(DI), Y12, Y12
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X13
+	VMOVHPS        (R10)(R12*8), X13, X13
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant70<>+0(SB), Y8, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y13, Y13
+	VPADDB         Y7, Y13, Y13
+	VPMADDUBSW     160(DI), Y13, Y13
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPMADDWD       constant22<>+0(SB), Y12, Y12
+	VPUNPCKLDQ     Y12, Y10, Y14
+	VPUNPCKHDQ     Y12, Y10, Y10
+	VPADDD         Y10, Y14, Y10
+	VPMADDWD       constant22<>+0(SB), Y11, Y11
+	VPMADDWD       constant22<>+0(SB), Y13, Y12
+	VPUNPCKLDQ     Y12, Y11, Y13
+	VPUNPCKHDQ     Y12, Y11, Y11
+	VPADDD         Y11, Y13, Y11
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X12
+	VMOVHPS        (R9)(R12*8), X12, X12
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant72<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     96(DI), Y12, Y12
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X13
+	VMOVHPS        (R10)(R12*8), X13, X13
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant72<>+0(SB), Y8, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y13, Y13
+	VPADDB         Y7, Y13, Y13
+	VPMADDUBSW     96(DI), Y13, Y13
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X14
+	VMOVHPS        (R9)(R12*8), X14, X14
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X14, Y4, Y14
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPAND          Y5, Y2, Y2
+	VPADDB         Y6, Y2, Y2
+	VPSIGNB        Y2, Y14, Y2
+	VPADDB         Y7, Y2, Y2
+	VPMADDUBSW     224(DI), Y2, Y2
+	MOVL           124(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X14
+	VMOVHPS        (R10)(R11*8), X14, X14
+	MOVL           92(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X4
+	VMOVHPS        (R10)(R11*8), X4, X4
+	VINSERTI128    $0x01, X14, Y4, Y14
+	VPSHUFB        constant74<>+0(SB), Y8, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y6, Y8, Y8
+	VPSIGNB        Y8, Y14, Y8
+	VPADDB         Y7, Y8, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y12, Y12
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y12, Y14
+	VPUNPCKHDQ     Y2, Y12, Y2
+	VPADDD         Y2, Y14, Y2
+	VPMADDWD       constant22<>+0(SB), Y13, Y12
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPUNPCKLDQ     Y8, Y12, Y13
+	VPUNPCKHDQ     Y8, Y12, Y8
+	VPADDD         Y8, Y13, Y8
+	VPUNPCKLDQ     Y2, Y10, Y12
+	VPUNPCKHDQ     Y2, Y10, Y2
+	VPADDD         Y2, Y12, Y2
+	VPUNPCKLDQ     Y8, Y11, Y10
+	VPUNPCKHDQ     Y8, Y11, Y8
+	VPADDD         Y8, Y10, Y8
+	VPBROADCASTW   (AX), X4
+	VPMOVZXBD      74(AX), Y10
+	VPSRLD         $0x04, Y10, Y10
+	VPAND          constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         constant94<>+0(SB), Y10, Y10
+	VADDPS         constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS      X4, Y11
+	VMULPS         Y11, Y10, Y10
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y11
+	VPSRLD         $0x04, Y11, Y11
+	VPAND          constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         constant94<>+0(SB), Y11, Y11
+	VADDPS         constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS      X4, Y12
+	VMULPS         Y12, Y11, Y11
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        352(DI), Y12
+	VFNMADD231PS   constant115<>+0(SB), Y12, Y2
+	VMULPS         Y10, Y2, Y2
+	VADDPS         Y3, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000052, AX
+	VCVTDQ2PS      Y8, Y8
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant115<>+0(SB), Y2, Y8
+	VMULPS         Y11, Y8, Y8
+	VADDPS         Y9, Y8, Y8
+	VFMADD231PS    256(DI), Y8, Y1
+	ADDQ           $0x00000052, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1328
+
+end1329:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1327
+	JMP          end1326
+
+constants1324:
+	VMOVUPS constant26<>+0(SB), Y5
+	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant114<>+0(SB), Y7
+	JMP     start1325
+
+end1326:
+	VZEROUPPER
+	RET
+
+// func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ2S(SB), NOSPLIT, $64-40
+	JMP constants1330
+
+start1331:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1333:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTW   (AX), X0
+	VPMOVZXBD      74(AX), Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant94<>+0(SB), Y1, Y1
+	VADDPS         constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
+	VPBROADCASTW   (AX), X5
+	VPMOVZXBD      74(AX), Y1
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant94<>+0(SB), Y1, Y1
+	VADDPS         constant93<>+0(SB), Y1, Y1
+	VCVTPH2PS      X5, Y6
+	VMULPS         Y6, Y1, Y1
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VMOVDQU        X1, 9216(BX)
+	VEXTRACTI128   $0x01, Y1, 9728(BX)
+	VBROADCASTI128 66(AX), Y0
+	VPSHUFB        constant117<>+0(SB), Y0, Y1
+	VPMULLW        constant119<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, (SP)
+	VPSHUFB        constant120<>+0(SB), Y0, Y0
+	VPMULLW        constant119<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      18(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        Y0, 32(SP)
+	VMOVUPS        34(AX), Y0
+	LEAQ           ·iq2SCodebook+0(SB), SI
+	MOVL           32(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           (SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	MOVL           48(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           16(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant69<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	MOVL           40(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           8(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant71<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 1024(BX)
+	VEXTRACTI128   $0x01, Y1, 5120(BX)
+	MOVL           56(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           24(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant73<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 3072(BX)
+	VEXTRACTI128   $0x01, Y1, 7168(BX)
+	MOVL           36(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           4(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant29<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 512(BX)
+	VEXTRACTI128   $0x01, Y1, 4608(BX)
+	MOVL           52(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           20(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant70<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 2560(BX)
+	VEXTRACTI128   $0x01, Y1, 6656(BX)
+	MOVL           44(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           12(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 1536(BX)
+	VEXTRACTI128   $0x01, Y1, 5632(BX)
+	MOVL           60(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	MOVL           28(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X5
+	VMOVHPS        (SI)(R8*8), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPADDB         Y3, Y0, Y0
+	VPSIGNB        Y0, Y1, Y0
+	VPADDB         Y4, Y0, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop1333
+	JMP            end1332
+
+constants1330:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1331
+
+end1332:
+	VZEROUPPER
+	RET
+
+// func decodeIQ3XXS(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ3XXS(SB), NOSPLIT, $448-24
+	JMP constants1334
+
+start1335:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1337:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VPBROADCASTW (AX), X0
+	VMOVUPS      66(AX), Y1
+	VPSRLD       $0x1c, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant13<>+0(SB), Y1, Y1
+	VADDPS       constant94<>+0(SB), Y1, Y1
+	VCVTPH2PS    X0, Y0
+	VMULPS       Y0, Y1, Y0
+	VMOVUPS      Y0, 256(BX)
+	VMOVUPS      66(AX), Y0
+	VPAND        constant14<>+0(SB), Y0, Y1
+	VPSLLD       $0x01, Y0, Y6
+	VPAND        constant110<>+0(SB), Y6, Y6
+	VPADDD       Y1, Y6, Y6
+	VPSLLD       $0x02, Y0, Y1
+	VPAND        constant111<>+0(SB), Y1, Y1
+	VPADDD       Y6, Y1, Y1
+	VPSLLD       $0x03, Y0, Y0
+	VPAND        constant112<>+0(SB), Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant113<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	LEAQ         ·iq3XXSCodebook+0(SB), SI
+	MOVWLZX      34(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      36(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      2(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      4(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 128(BX)
+	MOVWLZX      38(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      40(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      6(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      8(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant29<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 16(BX)
+	VEXTRACTI128 $0x01, Y1, 144(BX)
+	MOVWLZX      42(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      44(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      10(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      12(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant71<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 32(BX)
+	VEXTRACTI128 $0x01, Y1, 160(BX)
+	MOVWLZX      46(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      48(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      14(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      16(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant72<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 48(BX)
+	VEXTRACTI128 $0x01, Y1, 176(BX)
+	MOVWLZX      50(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      52(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      18(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      20(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant69<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 64(BX)
+	VEXTRACTI128 $0x01, Y1, 192(BX)
+	MOVWLZX      54(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      56(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      22(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      24(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant70<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 80(BX)
+	VEXTRACTI128 $0x01, Y1, 208(BX)
+	MOVWLZX      58(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      60(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      26(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      28(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant73<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VMOVDQU      X1, 96(BX)
+	VEXTRACTI128 $0x01, Y1, 224(BX)
+	MOVWLZX      62(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      64(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      30(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      32(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VPSIGNB      Y0, Y1, Y0
+	VPADDB       Y4, Y0, Y0
+	VPSUBB       constant114<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1338:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1338
+	ADDQ         $0x00000062, AX
+	SUBQ         $0x08, DX
+	JG           span1337
+	JMP          end1336
+
+constants1334:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1335
+
+end1336:
+	VZEROUPPER
+	RET
+
+// func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ3XXSAVX2(SB), NOSPLIT, $0-64
+	JMP constants1339
+
+start1340:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1342:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1344
+
+loop1343:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VMOVUPS      66(AX), Y2
+	VPAND        constant14<>+0(SB), Y2, Y3
+	VPSLLD       $0x01, Y2, Y4
+	VPAND        constant110<>+0(SB), Y4, Y4
+	VPADDD       Y3, Y4, Y4
+	VPSLLD       $0x02, Y2, Y3
+	VPAND        constant111<>+0(SB), Y3, Y3
+	VPADDD       Y4, Y3, Y3
+	VPSLLD       $0x03, Y2, Y2
+	VPAND        constant112<>+0(SB), Y2, Y2
+	VPADDD       Y3, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPXOR        Y2, Y3, Y3
+	VPAND        constant20<>+0(SB), Y3, Y3
+	VMOVUPS      constant113<>+0(SB), Y4
+	VPSHUFB      Y3, Y4, Y3
+	VPOR         Y2, Y3, Y2
+	LEAQ         ·iq3XXSCodebook+0(SB), R9
+	MOVWLZX      34(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVD        (R9)(R10*4), X3
+	VPINSRD      $0x01, (R9)(R11*4), X3, X3
+	MOVWLZX      36(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R9)(R10*4), X3, X3
+	VPINSRD      $0x03, (R9)(R11*4), X3, X3
+	MOVWLZX      2(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVD        (R9)(R10*4), X5
+	VPINSRD      $0x01, (R9)(R11*4), X5, X5
+	MOVWLZX      4(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R9)(R10*4), X5, X5
+	VPINSRD      $0x03, (R9)(R11*4), X5, X5
+	VINSERTI128  $0x01, X3, Y5, Y3
+	VPSHUFB      constant25<>+0(SB), Y2, Y4
+	VPAND        Y6, Y4, Y4
+	VPADDB       Y7, Y4, Y4
+	VPSIGNB      Y4, Y3, Y3
+	VPADDB       Y8, Y3, Y3
+	VPMADDUBSW   (DI), Y3, Y3
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VMOVUPS      66(BX), Y4
+	VPAND        constant14<>+0(SB), Y4, Y9
+	VPSLLD       $0x01, Y4, Y10
+	VPAND        constant110<>+0(SB), Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPSLLD       $0x02, Y4, Y9
+	VPAND        constant111<>+0(SB), Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSLLD       $0x03, Y4, Y4
+	VPAND        constant112<>+0(SB), Y4, Y4
+	VPADDD       Y9, Y4, Y4
+	VPSRLD       $0x04, Y4, Y9
+	VPXOR        Y4, Y9, Y9
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VMOVUPS      constant113<>+0(SB), Y10
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y4, Y9, Y4
+	LEAQ         ·iq3XXSCodebook+0(SB), R10
+	MOVWLZX      34(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      36(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      2(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      4(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant25<>+0(SB), Y4, Y10
+	VPAND        Y6, Y10, Y10
+	VPADDB       Y7, Y10, Y10
+	VPSIGNB      Y10, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPMADDUBSW   (DI), Y9, Y9
+	MOVWLZX      38(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X10
+	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	MOVWLZX      40(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X10, X10
+	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	MOVWLZX      6(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      8(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant29<>+0(SB), Y2, Y11
+	VPAND        Y6, Y11, Y11
+	VPADDB       Y7, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y8, Y10, Y10
+	VPMADDUBSW   32(DI), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPADDD       Y3, Y10, Y3
+	MOVWLZX      38(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X10
+	VPINSRD      $0x01, (R10)(R12*4), X10, X10
+	MOVWLZX      40(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X10, X10
+	VPINSRD      $0x03, (R10)(R12*4), X10, X10
+	MOVWLZX      6(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      8(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant29<>+0(SB), Y4, Y11
+	VPAND        Y6, Y11, Y11
+	VPADDB       Y7, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y8, Y10, Y10
+	VPMADDUBSW   32(DI), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
+	VPADDD       Y9, Y10, Y9
+	MOVWLZX      42(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X10
+	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	MOVWLZX      44(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X10, X10
+	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	MOVWLZX      10(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      12(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant71<>+0(SB), Y2, Y11
+	VPAND        Y6, Y11, Y11
+	VPADDB       Y7, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y8, Y10, Y10
+	VPMADDUBSW   64(DI), Y10, Y10
+	MOVWLZX      42(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X11
+	VPINSRD      $0x01, (R10)(R12*4), X11, X11
+	MOVWLZX      44(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X11, X11
+	VPINSRD      $0x03, (R10)(R12*4), X11, X11
+	MOVWLZX      10(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      12(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X11, Y5, Y11
+	VPSHUFB      constant71<>+0(SB), Y4, Y12
+	VPAND        Y6, Y12, Y12
+	VPADDB       Y7, Y12, Y12
+	VPSIGNB      Y12, Y11, Y11
+	VPADDB       Y8, Y11, Y11
+	VPMADDUBSW   64(DI), Y11, Y11
+	MOVWLZX      46(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X12
+	VPINSRD      $0x01, (R9)(R12*4), X12, X12
+	MOVWLZX      48(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X12, X12
+	VPINSRD      $0x03, (R9)(R12*4), X12, X12
+	MOVWLZX      14(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      16(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant72<>+0(SB), Y2, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y8, Y12, Y12
+	VPMADDUBSW   96(DI), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y10, Y10
+	VPADDD       Y10, Y12, Y10
+	MOVWLZX      46(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X12
+	VPINSRD      $0x01, (R10)(R12*4), X12, X12
+	MOVWLZX      48(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X12, X12
+	VPINSRD      $0x03, (R10)(R12*4), X12, X12
+	MOVWLZX      14(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      16(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant72<>+0(SB), Y4, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y8, Y12, Y12
+	VPMADDUBSW   96(DI), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPMADDWD     constant22<>+0(SB), Y11, Y11
+	VPADDD       Y11, Y12, Y11
+	MOVWLZX      50(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X12
+	VPINSRD      $0x01, (R9)(R12*4), X12, X12
+	MOVWLZX      52(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X12, X12
+	VPINSRD      $0x03, (R9)(R12*4), X12, X12
+	MOVWLZX      18(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      20(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant69<>+0(SB), Y2, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y8, Y12, Y12
+	VPMADDUBSW   128(DI), Y12, Y12
+	MOVWLZX      50(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X13
+	VPINSRD      $0x01, (R10)(R12*4), X13, X13
+	MOVWLZX      52(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X13, X13
+	VPINSRD      $0x03, (R10)(R12*4), X13, X13
+	MOVWLZX      18(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      20(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X13, Y5, Y13
+	VPSHUFB      constant69<>+0(SB), Y4, Y14
+	VPAND        Y6, Y14, Y14
+	VPADDB       Y7, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y8, Y13, Y13
+	VPMADDUBSW   128(DI), Y13, Y13
+	MOVWLZX      54(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X14
+	VPINSRD      $0x01, (R9)(R12*4), X14, X14
+	MOVWLZX      56(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X14, X14
+	VPINSRD      $0x03, (R9)(R12*4), X14, X14
+	MOVWLZX      22(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      24(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X14, Y5, Y14
+	VPSHUFB      constant70<>+0(SB), Y2, Y15
+	VPAND        Y6, Y15, Y15
+	VPADDB       Y7, Y15, Y15
+	VPSIGNB      Y15, Y14, Y14
+	VPADDB       Y8, Y14, Y14
+	VPMADDUBSW   160(DI), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPADDD       Y12, Y14, Y12
+	MOVWLZX      54(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X14
+	VPINSRD      $0x01, (R10)(R12*4), X14, X14
+	MOVWLZX      56(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X14, X14
+	VPINSRD      $0x03, (R10)(R12*4), X14, X14
+	MOVWLZX      22(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      24(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X14, Y5, Y14
+	VPSHUFB      constant70<>+0(SB), Y4, Y15
+	VPAND        Y6, Y15, Y15
+	VPADDB       Y7, Y15, Y15
+	VPSIGNB      Y15, Y14, Y14
+	VPADDB       Y8, Y14, Y14
+	VPMADDUBSW   160(DI), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y14, Y14
+	VPMADDWD     constant22<>+0(SB), Y13, Y13
+	VPADDD       Y13, Y14, Y13
+	VPUNPCKLDQ   Y12, Y3, Y14
+	VPUNPCKHDQ   Y12, Y3, Y3
+	VPADDD       Y3, Y14, Y3
+	VPUNPCKLDQ   Y13, Y9, Y12
+	VPUNPCKHDQ   Y13, Y9, Y9
+	VPADDD       Y9, Y12, Y9
+	MOVWLZX      58(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X12
+	VPINSRD      $0x01, (R9)(R12*4), X12, X12
+	MOVWLZX      60(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X12, X12
+	VPINSRD      $0x03, (R9)(R12*4), X12, X12
+	MOVWLZX      26(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      28(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant73<>+0(SB), Y2, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y8, Y12, Y12
+	VPMADDUBSW   192(DI), Y12, Y12
+	MOVWLZX      58(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X13
+	VPINSRD      $0x01, (R10)(R12*4), X13, X13
+	MOVWLZX      60(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X13, X13
+	VPINSRD      $0x03, (R10)(R12*4), X13, X13
+	MOVWLZX      26(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      28(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X13, Y5, Y13
+	VPSHUFB      constant73<>+0(SB), Y4, Y14
+	VPAND        Y6, Y14, Y14
+	VPADDB       Y7, Y14, Y14
+	VPSIGNB      Y14, Y13, Y13
+	VPADDB       Y8, Y13, Y13
+	VPMADDUBSW   192(DI), Y13, Y13
+	MOVWLZX      62(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X14
+	VPINSRD      $0x01, (R9)(R12*4), X14, X14
+	MOVWLZX      64(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X14, X14
+	VPINSRD      $0x03, (R9)(R12*4), X14, X14
+	MOVWLZX      30(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      32(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X14, Y5, Y14
+	VPSHUFB      constant74<>+0(SB), Y2, Y2
+	VPAND        Y6, Y2, Y2
+	VPADDB       Y7, Y2, Y2
+	VPSIGNB      Y2, Y14, Y2
+	VPADDB       Y8, Y2, Y2
+	VPMADDUBSW   224(DI), Y2, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VPADDD       Y12, Y2, Y2
+	MOVWLZX      62(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVD        (R10)(R9*4), X12
+	VPINSRD      $0x01, (R10)(R11*4), X12, X12
+	MOVWLZX      64(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R10)(R9*4), X12, X12
+	VPINSRD      $0x03, (R10)(R11*4), X12, X12
+	MOVWLZX      30(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVD        (R10)(R9*4), X5
+	VPINSRD      $0x01, (R10)(R11*4), X5, X5
+	MOVWLZX      32(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R10)(R9*4), X5, X5
+	VPINSRD      $0x03, (R10)(R11*4), X5, X5
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant74<>+0(SB), Y4, Y4
+	VPAND        Y6, Y4, Y4
+	VPADDB       Y7, Y4, Y4
+	VPSIGNB      Y4, Y12, Y4
+	VPADDB       Y8, Y4, Y4
+	VPMADDUBSW   224(DI), Y4, Y4
+	VPMADDWD     constant22<>+0(SB), Y4, Y4
+	VPMADDWD     constant22<>+0(SB), Y13, Y12
+	VPADDD       Y12, Y4, Y4
+	VPUNPCKLDQ   Y2, Y10, Y12
+	VPUNPCKHDQ   Y2, Y10, Y2
+	VPADDD       Y2, Y12, Y2
+	VPUNPCKLDQ   Y4, Y11, Y10
+	VPUNPCKHDQ   Y4, Y11, Y4
+	VPADDD       Y4, Y10, Y4
+	VPUNPCKLDQ   Y2, Y3, Y10
+	VPUNPCKHDQ   Y2, Y3, Y2
+	VPADDD       Y2, Y10, Y2
+	VPUNPCKLDQ   Y4, Y9, Y3
+	VPUNPCKHDQ   Y4, Y9, Y4
+	VPADDD       Y4, Y3, Y3
+	VPBROADCASTW (AX), X5
+	VMOVUPS      66(AX), Y4
+	VPSRLD       $0x1c, Y4, Y4
+	VPAND        constant37<>+0(SB), Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       constant13<>+0(SB), Y4, Y4
+	VADDPS       constant94<>+0(SB), Y4, Y4
+	VCVTPH2PS    X5, Y9
+	VMULPS       Y9, Y4, Y4
+	VPBROADCASTW (BX), X5
+	VMOVUPS      66(BX), Y9
+	VPSRLD       $0x1c, Y9, Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant13<>+0(SB), Y9, Y9
+	VADDPS       constant94<>+0(SB), Y9, Y9
+	VCVTPH2PS    X5, Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y10
+	VFNMADD231PS constant115<>+0(SB), Y10, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x00000062, AX
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(DI), Y2
+	VFNMADD231PS constant115<>+0(SB), Y2, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD231PS  256(DI), Y3, Y1
+	ADDQ         $0x00000062, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1343
+
+end1344:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1342
+	JMP          end1341
+
+constants1339:
+	VMOVUPS constant26<>+0(SB), Y6
+	VMOVUPS constant86<>+0(SB), Y7
+	VMOVUPS constant114<>+0(SB), Y8
+	JMP     start1340
+
+end1341:
+	VZEROUPPER
+	RET
+
+// func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ3XXS(SB), NOSPLIT, $0-40
+	JMP constants1345
+
+start1346:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1348:
+	MOVQ         CX, BX
+	MOVQ         CX, SI
+	ANDQ         $0x03, BX
+	IMUL3Q       $0x00000080, BX, BX
+	ADDQ         panel+0(FP), BX
+	ANDQ         $-4, SI
+	LEAQ         (BX)(SI*4), BX
+	VPBROADCASTW (AX), X0
+	VMOVUPS      66(AX), Y1
+	VPSRLD       $0x1c, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       constant13<>+0(SB), Y1, Y1
+	VADDPS       constant94<>+0(SB), Y1, Y1
+	VCVTPH2PS    X0, Y0
+	VMULPS       Y0, Y1, Y0
+	VMOVDQU      X0, 8192(BX)
+	VEXTRACTI128 $0x01, Y0, 8704(BX)
+	VMOVUPS      66(AX), Y0
+	VPAND        constant14<>+0(SB), Y0, Y1
+	VPSLLD       $0x01, Y0, Y6
+	VPAND        constant110<>+0(SB), Y6, Y6
+	VPADDD       Y1, Y6, Y6
+	VPSLLD       $0x02, Y0, Y1
+	VPAND        constant111<>+0(SB), Y1, Y1
+	VPADDD       Y6, Y1, Y1
+	VPSLLD       $0x03, Y0, Y0
+	VPAND        constant112<>+0(SB), Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant113<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	LEAQ         ·iq3XXSCodebook+0(SB), SI
+	MOVWLZX      34(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      36(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      2(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      4(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, (BX)
+	VEXTRACTI128 $0x01, Y1, 4096(BX)
+	MOVWLZX      38(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      40(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      6(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      8(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant29<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 512(BX)
+	VEXTRACTI128 $0x01, Y1, 4608(BX)
+	MOVWLZX      42(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      44(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      10(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      12(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant71<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 1024(BX)
+	VEXTRACTI128 $0x01, Y1, 5120(BX)
+	MOVWLZX      46(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      48(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      14(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      16(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant72<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 1536(BX)
+	VEXTRACTI128 $0x01, Y1, 5632(BX)
+	MOVWLZX      50(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      52(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      18(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      20(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant69<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 2048(BX)
+	VEXTRACTI128 $0x01, Y1, 6144(BX)
+	MOVWLZX      54(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      56(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      22(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      24(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant70<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 2560(BX)
+	VEXTRACTI128 $0x01, Y1, 6656(BX)
+	MOVWLZX      58(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      60(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      26(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      28(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant73<>+0(SB), Y0, Y6
+	VPAND        Y2, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y6, Y1, Y1
+	VPADDB       Y4, Y1, Y1
+	VMOVDQU      X1, 3072(BX)
+	VEXTRACTI128 $0x01, Y1, 7168(BX)
+	MOVWLZX      62(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X1
+	VPINSRD      $0x01, (SI)(R8*4), X1, X1
+	MOVWLZX      64(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X1, X1
+	VPINSRD      $0x03, (SI)(R8*4), X1, X1
+	MOVWLZX      30(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VMOVD        (SI)(DI*4), X5
+	VPINSRD      $0x01, (SI)(R8*4), X5, X5
+	MOVWLZX      32(AX), R8
+	MOVBLZX      R8, DI
+	SHRL         $0x08, R8
+	VPINSRD      $0x02, (SI)(DI*4), X5, X5
+	VPINSRD      $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128  $0x01, X1, Y5, Y1
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y2, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VPSIGNB      Y0, Y1, Y0
+	VPADDB       Y4, Y0, Y0
+	VMOVDQU      X0, 3584(BX)
+	VEXTRACTI128 $0x01, Y0, 7680(BX)
+	ADDQ         stride+16(FP), AX
+	INCQ         CX
+	DECQ         DX
+	JNZ          loop1348
+	JMP          end1347
+
+constants1345:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	JMP     start1346
+
+end1347:
+	VZEROUPPER
+	RET
+
+// func decodeIQ3S(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ3S(SB), NOSPLIT, $576-24
+	JMP constants1349
+
+start1350:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1352:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VPBROADCASTW   (AX), X0
+	VPBROADCASTD   106(AX), Y1
+	VPSRLVD        constant64<>+0(SB), Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant121<>+0(SB), Y1, Y1
+	VADDPS         constant2<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
+	VMOVUPS        Y0, 256(BX)
+	VBROADCASTI128 66(AX), Y0
+	VPSHUFB        constant122<>+0(SB), Y0, Y1
+	VPMULLW        constant124<>+0(SB), Y1, Y1
+	VPAND          constant123<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, 448(SP)
+	VPSHUFB        constant125<>+0(SB), Y0, Y1
+	VPMULLW        constant124<>+0(SB), Y1, Y1
+	VPAND          constant123<>+0(SB), Y1, Y1
+	VPMOVZXBW      18(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, 480(SP)
+	VPSHUFB        constant126<>+0(SB), Y0, Y1
+	VPMULLW        constant124<>+0(SB), Y1, Y1
+	VPAND          constant123<>+0(SB), Y1, Y1
+	VPMOVZXBW      34(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, 512(SP)
+	VPSHUFB        constant127<>+0(SB), Y0, Y0
+	VPMULLW        constant124<>+0(SB), Y0, Y0
+	VPAND          constant123<>+0(SB), Y0, Y0
+	VPMOVZXBW      50(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        Y0, 544(SP)
+	VMOVUPS        74(AX), Y0
+	LEAQ           ·iq3SCodebook+0(SB), SI
+	MOVL           512(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           516(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           448(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           452(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
+	MOVL           520(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           524(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           456(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           460(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant29<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 16(BX)
+	VEXTRACTI128   $0x01, Y1, 144(BX)
+	MOVL           528(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           532(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           464(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           468(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant71<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 32(BX)
+	VEXTRACTI128   $0x01, Y1, 160(BX)
+	MOVL           536(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           540(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           472(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           476(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 48(BX)
+	VEXTRACTI128   $0x01, Y1, 176(BX)
+	MOVL           544(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           548(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           480(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           484(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant69<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
+	MOVL           552(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           556(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           488(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           492(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant70<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 80(BX)
+	VEXTRACTI128   $0x01, Y1, 208(BX)
+	MOVL           560(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           564(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           496(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           500(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant73<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VPSUBB         constant28<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 96(BX)
+	VEXTRACTI128   $0x01, Y1, 224(BX)
+	MOVL           568(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           572(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           504(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           508(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPADDB         Y3, Y0, Y0
+	VPSIGNB        Y0, Y1, Y0
+	VPADDB         Y4, Y0, Y0
+	VPSUBB         constant28<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop1353:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1353
+	ADDQ         $0x0000006e, AX
+	SUBQ         $0x08, DX
+	JG           span1352
+	JMP          end1351
+
+constants1349:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant28<>+0(SB), Y4
+	JMP     start1350
+
+end1351:
+	VZEROUPPER
+	RET
+
+DATA constant121<>+0(SB)/8, $0x4000000040000000
+DATA constant121<>+8(SB)/8, $0x4000000040000000
+DATA constant121<>+16(SB)/8, $0x4000000040000000
+DATA constant121<>+24(SB)/8, $0x4000000040000000
+GLOBL constant121<>(SB), RODATA|NOPTR, $32
+
+DATA constant122<>+0(SB)/8, $0x0100010001000100
+DATA constant122<>+8(SB)/8, $0x0100010001000100
+DATA constant122<>+16(SB)/8, $0x0201020102010201
+DATA constant122<>+24(SB)/8, $0x0201020102010201
+GLOBL constant122<>(SB), RODATA|NOPTR, $32
+
+DATA constant123<>+0(SB)/8, $0x0100010001000100
+DATA constant123<>+8(SB)/8, $0x0100010001000100
+DATA constant123<>+16(SB)/8, $0x0100010001000100
+DATA constant123<>+24(SB)/8, $0x0100010001000100
+GLOBL constant123<>(SB), RODATA|NOPTR, $32
+
+DATA constant124<>+0(SB)/8, $0x0020004000800100
+DATA constant124<>+8(SB)/8, $0x0002000400080010
+DATA constant124<>+16(SB)/8, $0x0020004000800100
+DATA constant124<>+24(SB)/8, $0x0002000400080010
+GLOBL constant124<>(SB), RODATA|NOPTR, $32
+
+DATA constant125<>+0(SB)/8, $0x0302030203020302
+DATA constant125<>+8(SB)/8, $0x0302030203020302
+DATA constant125<>+16(SB)/8, $0x0403040304030403
+DATA constant125<>+24(SB)/8, $0x0403040304030403
+GLOBL constant125<>(SB), RODATA|NOPTR, $32
+
+DATA constant126<>+0(SB)/8, $0x0504050405040504
+DATA constant126<>+8(SB)/8, $0x0504050405040504
+DATA constant126<>+16(SB)/8, $0x0605060506050605
+DATA constant126<>+24(SB)/8, $0x0605060506050605
+GLOBL constant126<>(SB), RODATA|NOPTR, $32
+
+DATA constant127<>+0(SB)/8, $0x0706070607060706
+DATA constant127<>+8(SB)/8, $0x0706070607060706
+DATA constant127<>+16(SB)/8, $0x0807080708070807
+DATA constant127<>+24(SB)/8, $0x0807080708070807
+GLOBL constant127<>(SB), RODATA|NOPTR, $32
+
+// func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamIQ3SAVX2(SB), NOSPLIT, $256-64
+	JMP constants1354
+
+start1355:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1357:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1359
+
+loop1358:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 66(AX), Y2
+	VPSHUFB        constant122<>+0(SB), Y2, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      2(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant125<>+0(SB), Y2, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      18(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, 32(SP)
+	VPSHUFB        constant126<>+0(SB), Y2, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      34(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, 64(SP)
+	VPSHUFB        constant127<>+0(SB), Y2, Y2
+	VPMULLW        constant124<>+0(SB), Y2, Y2
+	VPAND          constant123<>+0(SB), Y2, Y2
+	VPMOVZXBW      50(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 96(SP)
+	VMOVUPS        74(AX), Y2
+	LEAQ           ·iq3SCodebook+0(SB), R9
+	MOVL           64(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVD          (R9)(R10*4), X3
+	VPINSRD        $0x01, (R9)(R11*4), X3, X3
+	MOVL           68(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R9)(R10*4), X3, X3
+	VPINSRD        $0x03, (R9)(R11*4), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVD          (R9)(R10*4), X4
+	VPINSRD        $0x01, (R9)(R11*4), X4, X4
+	MOVL           4(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R9)(R10*4), X4, X4
+	VPINSRD        $0x03, (R9)(R11*4), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y6, Y8, Y8
+	VPSIGNB        Y8, Y3, Y3
+	VPADDB         Y7, Y3, Y3
+	VPMADDUBSW     (DI), Y3, Y3
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 66(BX), Y8
+	VPSHUFB        constant122<>+0(SB), Y8, Y9
+	VPMULLW        constant124<>+0(SB), Y9, Y9
+	VPAND          constant123<>+0(SB), Y9, Y9
+	VPMOVZXBW      2(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 128(SP)
+	VPSHUFB        constant125<>+0(SB), Y8, Y9
+	VPMULLW        constant124<>+0(SB), Y9, Y9
+	VPAND          constant123<>+0(SB), Y9, Y9
+	VPMOVZXBW      18(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 160(SP)
+	VPSHUFB        constant126<>+0(SB), Y8, Y9
+	VPMULLW        constant124<>+0(SB), Y9, Y9
+	VPAND          constant123<>+0(SB), Y9, Y9
+	VPMOVZXBW      34(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 192(SP)
+	VPSHUFB        constant127<>+0(SB), Y8, Y8
+	VPMULLW        constant124<>+0(SB), Y8, Y8
+	VPAND          constant123<>+0(SB), Y8, Y8
+	VPMOVZXBW      50(BX), Y9
+	VPOR           Y8, Y9, Y8
+	VMOVDQU        Y8, 224(SP)
+	VMOVUPS        74(BX), Y8
+	LEAQ           ·iq3SCodebook+0(SB), R10
+	MOVL           192(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           196(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           128(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           132(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant25<>+0(SB), Y8, Y10
+	VPAND          Y5, Y10, Y10
+	VPADDB         Y6, Y10, Y10
+	VPSIGNB        Y10, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPMADDUBSW     (DI), Y9, Y9
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X10
+	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X10, X10
+	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant29<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VPMADDUBSW     32(DI), Y10, Y10
+	VPADDW         Y3, Y10, Y3
+	MOVL           200(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X10
+	VPINSRD        $0x01, (R10)(R12*4), X10, X10
+	MOVL           204(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X10, X10
+	VPINSRD        $0x03, (R10)(R12*4), X10, X10
+	MOVL           136(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           140(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant29<>+0(SB), Y8, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VPMADDUBSW     32(DI), Y10, Y10
+	VPADDW         Y9, Y10, Y9
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X10
+	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X10, X10
+	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant71<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VPMADDUBSW     64(DI), Y10, Y10
+	MOVL           208(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X11
+	VPINSRD        $0x01, (R10)(R12*4), X11, X11
+	MOVL           212(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X11, X11
+	VPINSRD        $0x03, (R10)(R12*4), X11, X11
+	MOVL           144(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           148(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant71<>+0(SB), Y8, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y7, Y11, Y11
+	VPMADDUBSW     64(DI), Y11, Y11
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X12
+	VPINSRD        $0x01, (R9)(R12*4), X12, X12
+	MOVL           92(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X12, X12
+	VPINSRD        $0x03, (R9)(R12*4), X12, X12
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant72<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     96(DI), Y12, Y12
+	VPADDW         Y10, Y12, Y10
+	MOVL           216(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X12
+	VPINSRD        $0x01, (R10)(R12*4), X12, X12
+	MOVL           220(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X12, X12
+	VPINSRD        $0x03, (R10)(R12*4), X12, X12
+	MOVL           152(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           156(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant72<>+0(SB), Y8, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     96(DI), Y12, Y12
+	VPADDW         Y11, Y12, Y11
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X12
+	VPINSRD        $0x01, (R9)(R12*4), X12, X12
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X12, X12
+	VPINSRD        $0x03, (R9)(R12*4), X12, X12
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant69<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     128(DI), Y12, Y12
+	MOVL           224(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X13
+	VPINSRD        $0x01, (R10)(R12*4), X13, X13
+	MOVL           228(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X13, X13
+	VPINSRD        $0x03, (R10)(R12*4), X13, X13
+	MOVL           160(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           164(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant69<>+0(SB), Y8, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y13, Y13
+	VPADDB         Y7, Y13, Y13
+	VPMADDUBSW     128(DI), Y13, Y13
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X14
+	VPINSRD        $0x01, (R9)(R12*4), X14, X14
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X14, X14
+	VPINSRD        $0x03, (R9)(R12*4), X14, X14
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X14, Y4, Y14
+	VPSHUFB        constant70<>+0(SB), Y2, Y15
+	VPAND          Y5, Y15, Y15
+	VPADDB         Y6, Y15, Y15
+	VPSIGNB        Y15, Y14, Y14
+	VPADDB         Y7, Y14, Y14
+	VPMADDUBSW     160(DI), Y14, Y14
+	VPADDW         Y12, Y14, Y12
+	MOVL           232(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X14
+	VPINSRD        $0x01, (R10)(R12*4), X14, X14
+	MOVL           236(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X14, X14
+	VPINSRD        $0x03, (R10)(R12*4), X14, X14
+	MOVL           168(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           172(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X14, Y4, Y14
+	VPSHUFB        constant70<>+0(SB), Y8, Y15
+	VPAND          Y5, Y15, Y15
+	VPADDB         Y6, Y15, Y15
+	VPSIGNB        Y15, Y14, Y14
+	VPADDB         Y7, Y14, Y14
+	VPMADDUBSW     160(DI), Y14, Y14
+	VPADDW         Y13, Y14, Y13
+	VPUNPCKLDQ     Y12, Y3, Y14
+	VPUNPCKHDQ     Y12, Y3, Y3
+	VPADDW         Y3, Y14, Y3
+	VPUNPCKLDQ     Y13, Y9, Y12
+	VPUNPCKHDQ     Y13, Y9, Y9
+	VPADDW         Y9, Y12, Y9
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X12
+	VPINSRD        $0x01, (R9)(R12*4), X12, X12
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X12, X12
+	VPINSRD        $0x03, (R9)(R12*4), X12, X12
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant73<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VPMADDUBSW     192(DI), Y12, Y12
+	MOVL           240(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X13
+	VPINSRD        $0x01, (R10)(R12*4), X13, X13
+	MOVL           244(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X13, X13
+	VPINSRD        $0x03, (R10)(R12*4), X13, X13
+	MOVL           176(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           180(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant73<>+0(SB), Y8, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y13, Y13
+	VPADDB         Y7, Y13, Y13
+	VPMADDUBSW     192(DI), Y13, Y13
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X14
+	VPINSRD        $0x01, (R9)(R12*4), X14, X14
+	MOVL           124(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X14, X14
+	VPINSRD        $0x03, (R9)(R12*4), X14, X14
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X14, Y4, Y14
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPAND          Y5, Y2, Y2
+	VPADDB         Y6, Y2, Y2
+	VPSIGNB        Y2, Y14, Y2
+	VPADDB         Y7, Y2, Y2
+	VPMADDUBSW     224(DI), Y2, Y2
+	VPADDW         Y12, Y2, Y2
+	MOVL           248(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVD          (R10)(R9*4), X12
+	VPINSRD        $0x01, (R10)(R11*4), X12, X12
+	MOVL           252(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R10)(R9*4), X12, X12
+	VPINSRD        $0x03, (R10)(R11*4), X12, X12
+	MOVL           184(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVD          (R10)(R9*4), X4
+	VPINSRD        $0x01, (R10)(R11*4), X4, X4
+	MOVL           188(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R10)(R9*4), X4, X4
+	VPINSRD        $0x03, (R10)(R11*4), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant74<>+0(SB), Y8, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y6, Y8, Y8
+	VPSIGNB        Y8, Y12, Y8
+	VPADDB         Y7, Y8, Y8
+	VPMADDUBSW     224(DI), Y8, Y8
+	VPADDW         Y13, Y8, Y8
+	VPUNPCKLDQ     Y2, Y10, Y12
+	VPUNPCKHDQ     Y2, Y10, Y2
+	VPADDW         Y2, Y12, Y2
+	VPUNPCKLDQ     Y8, Y11, Y10
+	VPUNPCKHDQ     Y8, Y11, Y8
+	VPADDW         Y8, Y10, Y8
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y3, Y10
+	VPUNPCKHDQ     Y2, Y3, Y2
+	VPADDD         Y2, Y10, Y2
+	VPMADDWD       constant22<>+0(SB), Y9, Y3
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPUNPCKLDQ     Y8, Y3, Y9
+	VPUNPCKHDQ     Y8, Y3, Y3
+	VPADDD         Y3, Y9, Y3
+	VPBROADCASTW   (AX), X4
+	VPBROADCASTD   106(AX), Y8
+	VPSRLVD        constant64<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         constant121<>+0(SB), Y8, Y8
+	VADDPS         constant2<>+0(SB), Y8, Y8
+	VCVTPH2PS      X4, Y9
+	VMULPS         Y9, Y8, Y8
+	VPBROADCASTW   (BX), X4
+	VPBROADCASTD   106(BX), Y9
+	VPSRLVD        constant64<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         constant121<>+0(SB), Y9, Y9
+	VADDPS         constant2<>+0(SB), Y9, Y9
+	VCVTPH2PS      X4, Y10
+	VMULPS         Y10, Y9, Y9
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y10
+	VFNMADD231PS   constant30<>+0(SB), Y10, Y2
+	VMULPS         Y8, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x0000006e, AX
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant30<>+0(SB), Y2, Y3
+	VMULPS         Y9, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x0000006e, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1358
+
+end1359:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1357
+	JMP          end1356
+
+constants1354:
+	VMOVUPS constant26<>+0(SB), Y5
+	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant28<>+0(SB), Y7
+	JMP     start1355
+
+end1356:
+	VZEROUPPER
+	RET
+
+// func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackIQ3S(SB), NOSPLIT, $128-40
+	JMP constants1360
+
+start1361:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1363:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTW   (AX), X0
+	VPBROADCASTD   106(AX), Y1
+	VPSRLVD        constant64<>+0(SB), Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant121<>+0(SB), Y1, Y1
+	VADDPS         constant2<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VBROADCASTI128 66(AX), Y0
+	VPSHUFB        constant122<>+0(SB), Y0, Y1
+	VPMULLW        constant124<>+0(SB), Y1, Y1
+	VPAND          constant123<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, (SP)
+	VPSHUFB        constant125<>+0(SB), Y0, Y1
+	VPMULLW        constant124<>+0(SB), Y1, Y1
+	VPAND          constant123<>+0(SB), Y1, Y1
+	VPMOVZXBW      18(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, 32(SP)
+	VPSHUFB        constant126<>+0(SB), Y0, Y1
+	VPMULLW        constant124<>+0(SB), Y1, Y1
+	VPAND          constant123<>+0(SB), Y1, Y1
+	VPMOVZXBW      34(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQU        Y1, 64(SP)
+	VPSHUFB        constant127<>+0(SB), Y0, Y0
+	VPMULLW        constant124<>+0(SB), Y0, Y0
+	VPAND          constant123<>+0(SB), Y0, Y0
+	VPMOVZXBW      50(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQU        Y0, 96(SP)
+	VMOVUPS        74(AX), Y0
+	LEAQ           ·iq3SCodebook+0(SB), SI
+	MOVL           64(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           68(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           (SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           4(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	MOVL           72(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           76(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           8(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           12(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant29<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 512(BX)
+	VEXTRACTI128   $0x01, Y1, 4608(BX)
+	MOVL           80(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           84(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           16(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           20(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant71<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 1024(BX)
+	VEXTRACTI128   $0x01, Y1, 5120(BX)
+	MOVL           88(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           92(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           24(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           28(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 1536(BX)
+	VEXTRACTI128   $0x01, Y1, 5632(BX)
+	MOVL           96(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           100(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           32(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           36(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant69<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	MOVL           104(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           108(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           40(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           44(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant70<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 2560(BX)
+	VEXTRACTI128   $0x01, Y1, 6656(BX)
+	MOVL           112(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           116(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           48(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           52(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant73<>+0(SB), Y0, Y6
+	VPAND          Y2, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VPSIGNB        Y6, Y1, Y1
+	VPADDB         Y4, Y1, Y1
+	VMOVDQU        X1, 3072(BX)
+	VEXTRACTI128   $0x01, Y1, 7168(BX)
+	MOVL           120(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X1
+	VPINSRD        $0x01, (SI)(R8*4), X1, X1
+	MOVL           124(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X1, X1
+	VPINSRD        $0x03, (SI)(R8*4), X1, X1
+	MOVL           56(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVD          (SI)(DI*4), X5
+	VPINSRD        $0x01, (SI)(R8*4), X5, X5
+	MOVL           60(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (SI)(DI*4), X5, X5
+	VPINSRD        $0x03, (SI)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPADDB         Y3, Y0, Y0
+	VPSIGNB        Y0, Y1, Y0
+	VPADDB         Y4, Y0, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop1363
+	JMP            end1362
+
+constants1360:
+	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant28<>+0(SB), Y4
+	JMP     start1361
+
+end1362:
+	VZEROUPPER
+	RET
+
 // func dots1x4F32AVX512(out *float32, outStride int, x *float32, xStride int, w *byte, wStride int, tiles int, n int, ahead int, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL, BMI2, MMX+
 TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
@@ -15030,7 +28722,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop909:
+loop1364:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -15047,9 +28739,9 @@ loop909:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end911
+	JL     end1366
 
-loop910:
+loop1365:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -15070,11 +28762,11 @@ loop910:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop910
+	JGE         loop1365
 
-end911:
+end1366:
 	TESTQ       R11, R11
-	JZ          end912
+	JZ          end1367
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -15097,7 +28789,7 @@ end911:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end912:
+end1367:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15116,7 +28808,7 @@ end912:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop909
+	JNZ           loop1364
 	VZEROUPPER
 	RET
 
@@ -15129,7 +28821,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop913:
+loop1368:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -15150,9 +28842,9 @@ loop913:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end915
+	JL     end1370
 
-loop914:
+loop1369:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -15178,11 +28870,11 @@ loop914:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop914
+	JGE         loop1369
 
-end915:
+end1370:
 	TESTQ       R12, R12
-	JZ          end916
+	JZ          end1371
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -15210,7 +28902,7 @@ end915:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end916:
+end1371:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15244,7 +28936,7 @@ end916:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop913
+	JNZ           loop1368
 	VZEROUPPER
 	RET
 
@@ -15257,7 +28949,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop917:
+loop1372:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -15282,9 +28974,9 @@ loop917:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end919
+	JL     end1374
 
-loop918:
+loop1373:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -15315,11 +29007,11 @@ loop918:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop918
+	JGE         loop1373
 
-end919:
+end1374:
 	TESTQ       R12, R12
-	JZ          end920
+	JZ          end1375
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -15352,7 +29044,7 @@ end919:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end920:
+end1375:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15401,7 +29093,7 @@ end920:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop917
+	JNZ           loop1372
 	VZEROUPPER
 	RET
 
@@ -15414,7 +29106,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop921:
+loop1376:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -15445,9 +29137,9 @@ loop921:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end923
+	JL     end1378
 
-loop922:
+loop1377:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -15484,11 +29176,11 @@ loop922:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop922
+	JGE         loop1377
 
-end923:
+end1378:
 	TESTQ       R13, R13
-	JZ          end924
+	JZ          end1379
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -15527,7 +29219,7 @@ end923:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end924:
+end1379:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15591,7 +29283,7 @@ end924:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop921
+	JNZ           loop1376
 	VZEROUPPER
 	RET
 
@@ -15604,7 +29296,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop925:
+loop1380:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -15639,9 +29331,9 @@ loop925:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end927
+	JL     end1382
 
-loop926:
+loop1381:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -15683,11 +29375,11 @@ loop926:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop926
+	JGE         loop1381
 
-end927:
+end1382:
 	TESTQ       R13, R13
-	JZ          end928
+	JZ          end1383
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -15731,7 +29423,7 @@ end927:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end928:
+end1383:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -15810,7 +29502,7 @@ end928:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop925
+	JNZ           loop1380
 	VZEROUPPER
 	RET
 
@@ -15823,7 +29515,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop929:
+loop1384:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -15862,9 +29554,9 @@ loop929:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end931
+	JL     end1386
 
-loop930:
+loop1385:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -15911,11 +29603,11 @@ loop930:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop930
+	JGE         loop1385
 
-end931:
+end1386:
 	TESTQ       R13, R13
-	JZ          end932
+	JZ          end1387
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -15964,7 +29656,7 @@ end931:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end932:
+end1387:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -16058,7 +29750,7 @@ end932:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop929
+	JNZ           loop1384
 	VZEROUPPER
 	RET
 
@@ -16071,7 +29763,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop933:
+loop1388:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -16080,9 +29772,9 @@ loop933:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end935
+	JL     end1390
 
-loop934:
+loop1389:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -16092,11 +29784,11 @@ loop934:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop934
+	JGE         loop1389
 
-end935:
+end1390:
 	TESTQ       R9, R9
-	JZ          end936
+	JZ          end1391
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -16108,7 +29800,7 @@ end935:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end936:
+end1391:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -16124,7 +29816,7 @@ end936:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop933
+	JNZ           loop1388
 	VZEROUPPER
 	RET
 
@@ -16137,7 +29829,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop937:
+loop1392:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -16147,9 +29839,9 @@ loop937:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end939
+	JL     end1394
 
-loop938:
+loop1393:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -16161,11 +29853,11 @@ loop938:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop938
+	JGE         loop1393
 
-end939:
+end1394:
 	TESTQ       R10, R10
-	JZ          end940
+	JZ          end1395
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -16179,7 +29871,7 @@ end939:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end940:
+end1395:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -16207,7 +29899,7 @@ end940:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop937
+	JNZ           loop1392
 	VZEROUPPER
 	RET
 
@@ -16220,7 +29912,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop941:
+loop1396:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -16231,9 +29923,9 @@ loop941:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end943
+	JL     end1398
 
-loop942:
+loop1397:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -16247,11 +29939,11 @@ loop942:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop942
+	JGE         loop1397
 
-end943:
+end1398:
 	TESTQ       R10, R10
-	JZ          end944
+	JZ          end1399
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -16267,7 +29959,7 @@ end943:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end944:
+end1399:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -16307,7 +29999,7 @@ end944:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop941
+	JNZ           loop1396
 	VZEROUPPER
 	RET
 
@@ -16320,7 +30012,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop945:
+loop1400:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -16334,9 +30026,9 @@ loop945:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end947
+	JL     end1402
 
-loop946:
+loop1401:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -16353,11 +30045,11 @@ loop946:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop946
+	JGE         loop1401
 
-end947:
+end1402:
 	TESTQ       R11, R11
-	JZ          end948
+	JZ          end1403
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -16376,7 +30068,7 @@ end947:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end948:
+end1403:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -16428,7 +30120,7 @@ end948:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop945
+	JNZ           loop1400
 	VZEROUPPER
 	RET
 
@@ -16441,7 +30133,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop949:
+loop1404:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -16456,9 +30148,9 @@ loop949:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end951
+	JL     end1406
 
-loop950:
+loop1405:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -16477,11 +30169,11 @@ loop950:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop950
+	JGE         loop1405
 
-end951:
+end1406:
 	TESTQ       R11, R11
-	JZ          end952
+	JZ          end1407
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -16502,7 +30194,7 @@ end951:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end952:
+end1407:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -16566,7 +30258,7 @@ end952:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop949
+	JNZ           loop1404
 	VZEROUPPER
 	RET
 
@@ -16579,7 +30271,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop953:
+loop1408:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -16595,9 +30287,9 @@ loop953:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end955
+	JL     end1410
 
-loop954:
+loop1409:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -16618,11 +30310,11 @@ loop954:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop954
+	JGE         loop1409
 
-end955:
+end1410:
 	TESTQ       R11, R11
-	JZ          end956
+	JZ          end1411
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -16645,7 +30337,7 @@ end955:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end956:
+end1411:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -16721,7 +30413,7 @@ end956:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop953
+	JNZ           loop1408
 	VZEROUPPER
 	RET
 
@@ -16732,16 +30424,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end958
+	JL   end1413
 
-loop957:
+loop1412:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end959
+	JZ           end1414
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -16755,7 +30447,7 @@ loop957:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end959:
+end1414:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -16764,7 +30456,7 @@ end959:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop960:
+loop1415:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -16781,7 +30473,7 @@ loop960:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop960
+	JNZ          loop1415
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -16792,17 +30484,17 @@ loop960:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop957
+	JGE          loop1412
 
-end958:
+end1413:
 	CMPQ DX, $0x00000010
-	JL   end962
+	JL   end1417
 
-loop961:
+loop1416:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end963
+	JZ           end1418
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -16810,7 +30502,7 @@ loop961:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end963:
+end1418:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -16819,7 +30511,7 @@ end963:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop964:
+loop1419:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -16827,7 +30519,7 @@ loop964:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop964
+	JNZ          loop1419
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -16835,18 +30527,18 @@ loop964:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop961
+	JGE          loop1416
 
-end962:
+end1417:
 	TESTQ        DX, DX
-	JZ           end965
+	JZ           end1420
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end966
+	JZ           end1421
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -16854,7 +30546,7 @@ end962:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end966:
+end1421:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -16863,7 +30555,7 @@ end966:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop967:
+loop1422:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -16871,14 +30563,14 @@ loop967:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop967
+	JNZ          loop1422
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end965:
+end1420:
 	VZEROUPPER
 	RET
 
@@ -16889,9 +30581,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end969
+	JL   end1424
 
-loop968:
+loop1423:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -16902,7 +30594,7 @@ loop968:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end970
+	JZ           end1425
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -16925,7 +30617,7 @@ loop968:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end970:
+end1425:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -16934,7 +30626,7 @@ end970:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop971:
+loop1426:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -16956,7 +30648,7 @@ loop971:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop971
+	JNZ          loop1426
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -16972,18 +30664,18 @@ loop971:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop968
+	JGE          loop1423
 
-end969:
+end1424:
 	CMPQ DX, $0x00000010
-	JL   end973
+	JL   end1428
 
-loop972:
+loop1427:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end974
+	JZ           end1429
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -16994,7 +30686,7 @@ loop972:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end974:
+end1429:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -17003,7 +30695,7 @@ end974:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop975:
+loop1430:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -17013,7 +30705,7 @@ loop975:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop975
+	JNZ          loop1430
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17023,11 +30715,11 @@ loop975:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop972
+	JGE          loop1427
 
-end973:
+end1428:
 	TESTQ        DX, DX
-	JZ           end976
+	JZ           end1431
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -17035,7 +30727,7 @@ end973:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end977
+	JZ           end1432
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -17046,7 +30738,7 @@ end973:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end977:
+end1432:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -17055,7 +30747,7 @@ end977:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop978:
+loop1433:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -17065,7 +30757,7 @@ loop978:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop978
+	JNZ          loop1433
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -17074,7 +30766,7 @@ loop978:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end976:
+end1431:
 	VZEROUPPER
 	RET
 
@@ -17085,9 +30777,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end980
+	JL   end1435
 
-loop979:
+loop1434:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -17102,7 +30794,7 @@ loop979:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end981
+	JZ           end1436
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -17134,7 +30826,7 @@ loop979:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end981:
+end1436:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -17143,7 +30835,7 @@ end981:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop982:
+loop1437:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -17170,7 +30862,7 @@ loop982:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop982
+	JNZ          loop1437
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17191,19 +30883,19 @@ loop982:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop979
+	JGE          loop1434
 
-end980:
+end1435:
 	CMPQ DX, $0x00000010
-	JL   end984
+	JL   end1439
 
-loop983:
+loop1438:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end985
+	JZ           end1440
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -17217,7 +30909,7 @@ loop983:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end985:
+end1440:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -17226,7 +30918,7 @@ end985:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop986:
+loop1441:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -17238,7 +30930,7 @@ loop986:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop986
+	JNZ          loop1441
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17250,11 +30942,11 @@ loop986:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop983
+	JGE          loop1438
 
-end984:
+end1439:
 	TESTQ        DX, DX
-	JZ           end987
+	JZ           end1442
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -17263,7 +30955,7 @@ end984:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end988
+	JZ           end1443
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -17277,7 +30969,7 @@ end984:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end988:
+end1443:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -17286,7 +30978,7 @@ end988:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop989:
+loop1444:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -17298,7 +30990,7 @@ loop989:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop989
+	JNZ          loop1444
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -17309,7 +31001,7 @@ loop989:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end987:
+end1442:
 	VZEROUPPER
 	RET
 
@@ -17320,9 +31012,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end991
+	JL   end1446
 
-loop990:
+loop1445:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -17341,7 +31033,7 @@ loop990:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end992
+	JZ           end1447
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -17382,7 +31074,7 @@ loop990:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end992:
+end1447:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -17393,7 +31085,7 @@ end992:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop993:
+loop1448:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -17426,7 +31118,7 @@ loop993:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop993
+	JNZ          loop1448
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17452,20 +31144,20 @@ loop993:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop990
+	JGE          loop1445
 
-end991:
+end1446:
 	CMPQ DX, $0x00000010
-	JL   end995
+	JL   end1450
 
-loop994:
+loop1449:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end996
+	JZ           end1451
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -17482,7 +31174,7 @@ loop994:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end996:
+end1451:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -17493,7 +31185,7 @@ end996:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop997:
+loop1452:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -17508,7 +31200,7 @@ loop997:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop997
+	JNZ          loop1452
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17522,11 +31214,11 @@ loop997:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop994
+	JGE          loop1449
 
-end995:
+end1450:
 	TESTQ        DX, DX
-	JZ           end998
+	JZ           end1453
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -17536,7 +31228,7 @@ end995:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end999
+	JZ           end1454
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -17553,7 +31245,7 @@ end995:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end999:
+end1454:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -17564,7 +31256,7 @@ end999:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1000:
+loop1455:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -17579,7 +31271,7 @@ loop1000:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1000
+	JNZ          loop1455
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -17592,7 +31284,7 @@ loop1000:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end998:
+end1453:
 	VZEROUPPER
 	RET
 
@@ -17603,9 +31295,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1002
+	JL   end1457
 
-loop1001:
+loop1456:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -17628,7 +31320,7 @@ loop1001:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1003
+	JZ           end1458
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -17678,7 +31370,7 @@ loop1001:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end1003:
+end1458:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -17689,7 +31381,7 @@ end1003:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1004:
+loop1459:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -17727,7 +31419,7 @@ loop1004:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1004
+	JNZ          loop1459
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17758,13 +31450,13 @@ loop1004:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1001
+	JGE          loop1456
 
-end1002:
+end1457:
 	CMPQ DX, $0x00000010
-	JL   end1006
+	JL   end1461
 
-loop1005:
+loop1460:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -17772,7 +31464,7 @@ loop1005:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1007
+	JZ           end1462
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -17792,7 +31484,7 @@ loop1005:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end1007:
+end1462:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -17803,7 +31495,7 @@ end1007:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1008:
+loop1463:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -17820,7 +31512,7 @@ loop1008:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1008
+	JNZ          loop1463
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -17836,11 +31528,11 @@ loop1008:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1005
+	JGE          loop1460
 
-end1006:
+end1461:
 	TESTQ        DX, DX
-	JZ           end1009
+	JZ           end1464
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -17851,7 +31543,7 @@ end1006:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1010
+	JZ           end1465
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -17871,7 +31563,7 @@ end1006:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end1010:
+end1465:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -17882,7 +31574,7 @@ end1010:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1011:
+loop1466:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -17899,7 +31591,7 @@ loop1011:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1011
+	JNZ          loop1466
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -17914,7 +31606,7 @@ loop1011:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1009:
+end1464:
 	VZEROUPPER
 	RET
 
@@ -17925,9 +31617,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1013
+	JL   end1468
 
-loop1012:
+loop1467:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -17954,7 +31646,7 @@ loop1012:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1014
+	JZ           end1469
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -18013,7 +31705,7 @@ loop1012:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end1014:
+end1469:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -18024,7 +31716,7 @@ end1014:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1015:
+loop1470:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -18067,7 +31759,7 @@ loop1015:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1015
+	JNZ          loop1470
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -18103,13 +31795,13 @@ loop1015:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1012
+	JGE          loop1467
 
-end1013:
+end1468:
 	CMPQ DX, $0x00000010
-	JL   end1017
+	JL   end1472
 
-loop1016:
+loop1471:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -18118,7 +31810,7 @@ loop1016:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1018
+	JZ           end1473
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -18141,7 +31833,7 @@ loop1016:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end1018:
+end1473:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -18152,7 +31844,7 @@ end1018:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1019:
+loop1474:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -18171,7 +31863,7 @@ loop1019:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1019
+	JNZ          loop1474
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -18189,11 +31881,11 @@ loop1019:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1016
+	JGE          loop1471
 
-end1017:
+end1472:
 	TESTQ        DX, DX
-	JZ           end1020
+	JZ           end1475
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -18205,7 +31897,7 @@ end1017:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1021
+	JZ           end1476
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -18228,7 +31920,7 @@ end1017:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end1021:
+end1476:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -18239,7 +31931,7 @@ end1021:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1022:
+loop1477:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -18258,7 +31950,7 @@ loop1022:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1022
+	JNZ          loop1477
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -18275,7 +31967,7 @@ loop1022:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1020:
+end1475:
 	VZEROUPPER
 	RET
 
@@ -18285,9 +31977,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end1024
+	JL   end1479
 
-loop1023:
+loop1478:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -18311,7 +32003,7 @@ loop1023:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1025:
+loop1480:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -18342,7 +32034,7 @@ loop1025:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1025
+	JNZ          loop1480
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -18358,13 +32050,13 @@ loop1025:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop1023
+	JGE          loop1478
 
-end1024:
+end1479:
 	CMPQ CX, $0x00000010
-	JL   end1027
+	JL   end1482
 
-loop1026:
+loop1481:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -18379,7 +32071,7 @@ loop1026:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1028:
+loop1483:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -18392,7 +32084,7 @@ loop1028:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1028
+	JNZ          loop1483
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -18402,11 +32094,11 @@ loop1028:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop1026
+	JGE          loop1481
 
-end1027:
+end1482:
 	TESTQ        CX, CX
-	JZ           end1029
+	JZ           end1484
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -18424,7 +32116,7 @@ end1027:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop1030:
+loop1485:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -18437,7 +32129,7 @@ loop1030:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop1030
+	JNZ          loop1485
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -18446,7 +32138,7 @@ loop1030:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end1029:
+end1484:
 	VZEROUPPER
 	RET
 
@@ -18459,7 +32151,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1031:
+loop1486:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -18476,9 +32168,9 @@ loop1031:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1033
+	JL     end1488
 
-loop1032:
+loop1487:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -18499,9 +32191,9 @@ loop1032:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1032
+	JGE         loop1487
 
-end1033:
+end1488:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -18520,7 +32212,7 @@ end1033:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1031
+	JNZ           loop1486
 	VZEROUPPER
 	RET
 
@@ -18533,7 +32225,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1034:
+loop1489:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -18550,9 +32242,9 @@ loop1034:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1036
+	JL     end1491
 
-loop1035:
+loop1490:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -18577,9 +32269,9 @@ loop1035:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1035
+	JGE         loop1490
 
-end1036:
+end1491:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -18598,16 +32290,16 @@ end1036:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1034
+	JNZ           loop1489
 	VZEROUPPER
 	RET
 
 // func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-64
-	JMP constants1037
+	JMP constants1492
 
-start1038:
+start1493:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -18616,15 +32308,15 @@ start1038:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1040:
+loop1495:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1042
+	JL     end1497
 
-loop1041:
+loop1496:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -18752,16 +32444,17 @@ loop1041:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1041
+	JGE            loop1496
 
-end1042:
+end1497:
 	TESTQ          R8, R8
-	JZ             end1043
+	JZ             end1498
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x12, R8, R9
+	IMUL3Q         $0x00000090, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -18771,10 +32464,10 @@ end1042:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1044
+	JLE            end1499
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1044:
+end1499:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -18783,15 +32476,15 @@ end1044:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1045
+	JLE            end1500
 	VBROADCASTI128 38(AX), Y2
 
-end1045:
+end1500:
 	CMPQ        R8, $0x06
-	JLE         end1046
+	JLE         end1501
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1046:
+end1501:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -18803,15 +32496,15 @@ end1046:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1047
+	JLE            end1502
 	VBROADCASTI128 20(AX), Y4
 
-end1047:
+end1502:
 	CMPQ        R8, $0x05
-	JLE         end1048
+	JLE         end1503
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1048:
+end1503:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -18820,15 +32513,15 @@ end1048:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1049
+	JLE            end1504
 	VBROADCASTI128 56(AX), Y4
 
-end1049:
+end1504:
 	CMPQ        R8, $0x07
-	JLE         end1050
+	JLE         end1505
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1050:
+end1505:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -18843,40 +32536,40 @@ end1050:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1051
+	JLE        end1506
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1051:
+end1506:
 	CMPQ     R8, $0x02
-	JLE      end1052
+	JLE      end1507
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1052:
+end1507:
 	CMPQ     R8, $0x03
-	JLE      end1053
+	JLE      end1508
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1053:
+end1508:
 	CMPQ     R8, $0x04
-	JLE      end1054
+	JLE      end1509
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1054:
+end1509:
 	CMPQ     R8, $0x05
-	JLE      end1055
+	JLE      end1510
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1055:
+end1510:
 	CMPQ     R8, $0x06
-	JLE      end1056
+	JLE      end1511
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1056:
+end1511:
 	CMPQ     R8, $0x07
-	JLE      end1057
+	JLE      end1512
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1057:
+end1512:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -18895,10 +32588,10 @@ end1057:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1058
+	JLE            end1513
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1058:
+end1513:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -18907,15 +32600,15 @@ end1058:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1059
+	JLE            end1514
 	VBROADCASTI128 38(BX), Y2
 
-end1059:
+end1514:
 	CMPQ        R8, $0x06
-	JLE         end1060
+	JLE         end1515
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1060:
+end1515:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -18927,15 +32620,15 @@ end1060:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1061
+	JLE            end1516
 	VBROADCASTI128 20(BX), Y4
 
-end1061:
+end1516:
 	CMPQ        R8, $0x05
-	JLE         end1062
+	JLE         end1517
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1062:
+end1517:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -18944,15 +32637,15 @@ end1062:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1063
+	JLE            end1518
 	VBROADCASTI128 56(BX), Y4
 
-end1063:
+end1518:
 	CMPQ        R8, $0x07
-	JLE         end1064
+	JLE         end1519
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1064:
+end1519:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -18967,40 +32660,40 @@ end1064:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1065
+	JLE        end1520
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1065:
+end1520:
 	CMPQ     R8, $0x02
-	JLE      end1066
+	JLE      end1521
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1066:
+end1521:
 	CMPQ     R8, $0x03
-	JLE      end1067
+	JLE      end1522
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1067:
+end1522:
 	CMPQ     R8, $0x04
-	JLE      end1068
+	JLE      end1523
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1068:
+end1523:
 	CMPQ     R8, $0x05
-	JLE      end1069
+	JLE      end1524
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1069:
+end1524:
 	CMPQ     R8, $0x06
-	JLE      end1070
+	JLE      end1525
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1070:
+end1525:
 	CMPQ     R8, $0x07
-	JLE      end1071
+	JLE      end1526
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1071:
+end1526:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -19011,7 +32704,7 @@ end1071:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1043:
+end1498:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -19028,14 +32721,14 @@ end1043:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1040
-	JMP          end1039
+	JNZ          loop1495
+	JMP          end1494
 
-constants1037:
+constants1492:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1038
+	JMP     start1493
 
-end1039:
+end1494:
 	VZEROUPPER
 	RET
 
@@ -19045,7 +32738,7 @@ TEXT ·panel32Zero8AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1072:
+loop1527:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -19080,7 +32773,7 @@ loop1072:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1072
+	JNZ       loop1527
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -19088,18 +32781,18 @@ loop1072:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1073:
+loop1528:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1074:
+loop1529:
 	MOVQ lines+48(FP), R10
 
-loop1075:
+loop1530:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1075
+	JNZ          loop1530
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -19164,7 +32857,7 @@ loop1075:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1076:
+loop1531:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -19211,10 +32904,10 @@ loop1076:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1076
+	JNZ          loop1531
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1074
+	JNZ          loop1529
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -19222,16 +32915,16 @@ loop1076:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1073
+	JNZ          loop1528
 	VZEROUPPER
 	RET
 
 // func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-64
-	JMP constants1077
+	JMP constants1532
 
-start1078:
+start1533:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -19240,15 +32933,15 @@ start1078:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1080:
+loop1535:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1082
+	JL     end1537
 
-loop1081:
+loop1536:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -19396,16 +33089,17 @@ loop1081:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1081
+	JGE            loop1536
 
-end1082:
+end1537:
 	TESTQ          R8, R8
-	JZ             end1083
+	JZ             end1538
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x14, R8, R9
+	IMUL3Q         $0x000000a0, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -19415,10 +33109,10 @@ end1082:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1084
+	JLE            end1539
 	VINSERTI128    $0x01, 84(AX), Y2, Y2
 
-end1084:
+end1539:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -19427,15 +33121,15 @@ end1084:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1085
+	JLE            end1540
 	VBROADCASTI128 44(AX), Y2
 
-end1085:
+end1540:
 	CMPQ        R8, $0x06
-	JLE         end1086
+	JLE         end1541
 	VINSERTI128 $0x01, 124(AX), Y2, Y2
 
-end1086:
+end1541:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -19447,15 +33141,15 @@ end1086:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1087
+	JLE            end1542
 	VBROADCASTI128 24(AX), Y4
 
-end1087:
+end1542:
 	CMPQ        R8, $0x05
-	JLE         end1088
+	JLE         end1543
 	VINSERTI128 $0x01, 104(AX), Y4, Y4
 
-end1088:
+end1543:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -19464,15 +33158,15 @@ end1088:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1089
+	JLE            end1544
 	VBROADCASTI128 64(AX), Y4
 
-end1089:
+end1544:
 	CMPQ        R8, $0x07
-	JLE         end1090
+	JLE         end1545
 	VINSERTI128 $0x01, 144(AX), Y4, Y4
 
-end1090:
+end1545:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -19487,77 +33181,77 @@ end1090:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1091
+	JLE        end1546
 	VPBLENDW   $0x02, 18(AX), X4, X4
 
-end1091:
+end1546:
 	CMPQ     R8, $0x02
-	JLE      end1092
+	JLE      end1547
 	VPBLENDW $0x04, 36(AX), X4, X4
 
-end1092:
+end1547:
 	CMPQ     R8, $0x03
-	JLE      end1093
+	JLE      end1548
 	VPBLENDW $0x08, 54(AX), X4, X4
 
-end1093:
+end1548:
 	CMPQ     R8, $0x04
-	JLE      end1094
+	JLE      end1549
 	VPBLENDW $0x10, 72(AX), X4, X4
 
-end1094:
+end1549:
 	CMPQ     R8, $0x05
-	JLE      end1095
+	JLE      end1550
 	VPBLENDW $0x20, 90(AX), X4, X4
 
-end1095:
+end1550:
 	CMPQ     R8, $0x06
-	JLE      end1096
+	JLE      end1551
 	VPBLENDW $0x40, 108(AX), X4, X4
 
-end1096:
+end1551:
 	CMPQ     R8, $0x07
-	JLE      end1097
+	JLE      end1552
 	VPBLENDW $0x80, 126(AX), X4, X4
 
-end1097:
+end1552:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1098
+	JLE       end1553
 	VPBLENDW  $0x02, 20(AX), X5, X5
 
-end1098:
+end1553:
 	CMPQ     R8, $0x02
-	JLE      end1099
+	JLE      end1554
 	VPBLENDW $0x04, 38(AX), X5, X5
 
-end1099:
+end1554:
 	CMPQ     R8, $0x03
-	JLE      end1100
+	JLE      end1555
 	VPBLENDW $0x08, 56(AX), X5, X5
 
-end1100:
+end1555:
 	CMPQ     R8, $0x04
-	JLE      end1101
+	JLE      end1556
 	VPBLENDW $0x10, 74(AX), X5, X5
 
-end1101:
+end1556:
 	CMPQ     R8, $0x05
-	JLE      end1102
+	JLE      end1557
 	VPBLENDW $0x20, 92(AX), X5, X5
 
-end1102:
+end1557:
 	CMPQ     R8, $0x06
-	JLE      end1103
+	JLE      end1558
 	VPBLENDW $0x40, 110(AX), X5, X5
 
-end1103:
+end1558:
 	CMPQ     R8, $0x07
-	JLE      end1104
+	JLE      end1559
 	VPBLENDW $0x80, 128(AX), X5, X5
 
-end1104:
+end1559:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -19577,10 +33271,10 @@ end1104:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1105
+	JLE            end1560
 	VINSERTI128    $0x01, 84(BX), Y2, Y2
 
-end1105:
+end1560:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -19589,15 +33283,15 @@ end1105:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1106
+	JLE            end1561
 	VBROADCASTI128 44(BX), Y2
 
-end1106:
+end1561:
 	CMPQ        R8, $0x06
-	JLE         end1107
+	JLE         end1562
 	VINSERTI128 $0x01, 124(BX), Y2, Y2
 
-end1107:
+end1562:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -19609,15 +33303,15 @@ end1107:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1108
+	JLE            end1563
 	VBROADCASTI128 24(BX), Y4
 
-end1108:
+end1563:
 	CMPQ        R8, $0x05
-	JLE         end1109
+	JLE         end1564
 	VINSERTI128 $0x01, 104(BX), Y4, Y4
 
-end1109:
+end1564:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -19626,15 +33320,15 @@ end1109:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1110
+	JLE            end1565
 	VBROADCASTI128 64(BX), Y4
 
-end1110:
+end1565:
 	CMPQ        R8, $0x07
-	JLE         end1111
+	JLE         end1566
 	VINSERTI128 $0x01, 144(BX), Y4, Y4
 
-end1111:
+end1566:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -19649,77 +33343,77 @@ end1111:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1112
+	JLE        end1567
 	VPBLENDW   $0x02, 18(BX), X4, X4
 
-end1112:
+end1567:
 	CMPQ     R8, $0x02
-	JLE      end1113
+	JLE      end1568
 	VPBLENDW $0x04, 36(BX), X4, X4
 
-end1113:
+end1568:
 	CMPQ     R8, $0x03
-	JLE      end1114
+	JLE      end1569
 	VPBLENDW $0x08, 54(BX), X4, X4
 
-end1114:
+end1569:
 	CMPQ     R8, $0x04
-	JLE      end1115
+	JLE      end1570
 	VPBLENDW $0x10, 72(BX), X4, X4
 
-end1115:
+end1570:
 	CMPQ     R8, $0x05
-	JLE      end1116
+	JLE      end1571
 	VPBLENDW $0x20, 90(BX), X4, X4
 
-end1116:
+end1571:
 	CMPQ     R8, $0x06
-	JLE      end1117
+	JLE      end1572
 	VPBLENDW $0x40, 108(BX), X4, X4
 
-end1117:
+end1572:
 	CMPQ     R8, $0x07
-	JLE      end1118
+	JLE      end1573
 	VPBLENDW $0x80, 126(BX), X4, X4
 
-end1118:
+end1573:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1119
+	JLE       end1574
 	VPBLENDW  $0x02, 20(BX), X5, X5
 
-end1119:
+end1574:
 	CMPQ     R8, $0x02
-	JLE      end1120
+	JLE      end1575
 	VPBLENDW $0x04, 38(BX), X5, X5
 
-end1120:
+end1575:
 	CMPQ     R8, $0x03
-	JLE      end1121
+	JLE      end1576
 	VPBLENDW $0x08, 56(BX), X5, X5
 
-end1121:
+end1576:
 	CMPQ     R8, $0x04
-	JLE      end1122
+	JLE      end1577
 	VPBLENDW $0x10, 74(BX), X5, X5
 
-end1122:
+end1577:
 	CMPQ     R8, $0x05
-	JLE      end1123
+	JLE      end1578
 	VPBLENDW $0x20, 92(BX), X5, X5
 
-end1123:
+end1578:
 	CMPQ     R8, $0x06
-	JLE      end1124
+	JLE      end1579
 	VPBLENDW $0x40, 110(BX), X5, X5
 
-end1124:
+end1579:
 	CMPQ     R8, $0x07
-	JLE      end1125
+	JLE      end1580
 	VPBLENDW $0x80, 128(BX), X5, X5
 
-end1125:
+end1580:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -19731,7 +33425,7 @@ end1125:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1083:
+end1538:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -19748,14 +33442,14 @@ end1083:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1080
-	JMP          end1079
+	JNZ          loop1535
+	JMP          end1534
 
-constants1077:
+constants1532:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1078
+	JMP     start1533
 
-end1079:
+end1534:
 	VZEROUPPER
 	RET
 
@@ -19765,7 +33459,7 @@ TEXT ·panel32MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1126:
+loop1581:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -19800,7 +33494,7 @@ loop1126:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1126
+	JNZ       loop1581
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -19808,18 +33502,18 @@ loop1126:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1127:
+loop1582:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1128:
+loop1583:
 	MOVQ lines+48(FP), R10
 
-loop1129:
+loop1584:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1129
+	JNZ        loop1584
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -19884,7 +33578,7 @@ loop1129:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1130:
+loop1585:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -19931,10 +33625,10 @@ loop1130:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1130
+	JNZ          loop1585
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1128
+	JNZ          loop1583
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -19942,16 +33636,16 @@ loop1130:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1127
+	JNZ          loop1582
 	VZEROUPPER
 	RET
 
 // func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-64
-	JMP constants1131
+	JMP constants1586
 
-start1132:
+start1587:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -19960,15 +33654,15 @@ start1132:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1134:
+loop1589:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1136
+	JL     end1591
 
-loop1135:
+loop1590:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -20192,16 +33886,17 @@ loop1135:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1135
+	JGE            loop1590
 
-end1136:
+end1591:
 	TESTQ          R8, R8
-	JZ             end1137
+	JZ             end1592
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x16, R8, R9
+	IMUL3Q         $0x000000b0, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -20211,18 +33906,18 @@ end1136:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1138
+	JLE            end1593
 	VINSERTI128    $0x01, 94(AX), Y2, Y2
 
-end1138:
+end1593:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1139
+	JLE            end1594
 	VINSERTI128    $0x01, 90(AX), Y5, Y5
 
-end1139:
+end1594:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -20240,27 +33935,27 @@ end1139:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1140
+	JLE            end1595
 	VBROADCASTI128 50(AX), Y2
 
-end1140:
+end1595:
 	CMPQ        R8, $0x06
-	JLE         end1141
+	JLE         end1596
 	VINSERTI128 $0x01, 138(AX), Y2, Y2
 
-end1141:
+end1596:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1142
+	JLE            end1597
 	VBROADCASTI128 46(AX), Y5
 
-end1142:
+end1597:
 	CMPQ        R8, $0x06
-	JLE         end1143
+	JLE         end1598
 	VINSERTI128 $0x01, 134(AX), Y5, Y5
 
-end1143:
+end1598:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -20281,27 +33976,27 @@ end1143:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1144
+	JLE            end1599
 	VBROADCASTI128 28(AX), Y4
 
-end1144:
+end1599:
 	CMPQ        R8, $0x05
-	JLE         end1145
+	JLE         end1600
 	VINSERTI128 $0x01, 116(AX), Y4, Y4
 
-end1145:
+end1600:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1146
+	JLE            end1601
 	VBROADCASTI128 24(AX), Y6
 
-end1146:
+end1601:
 	CMPQ        R8, $0x05
-	JLE         end1147
+	JLE         end1602
 	VINSERTI128 $0x01, 112(AX), Y6, Y6
 
-end1147:
+end1602:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -20319,27 +34014,27 @@ end1147:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1148
+	JLE            end1603
 	VBROADCASTI128 72(AX), Y4
 
-end1148:
+end1603:
 	CMPQ        R8, $0x07
-	JLE         end1149
+	JLE         end1604
 	VINSERTI128 $0x01, 160(AX), Y4, Y4
 
-end1149:
+end1604:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1150
+	JLE            end1605
 	VBROADCASTI128 68(AX), Y6
 
-end1150:
+end1605:
 	CMPQ        R8, $0x07
-	JLE         end1151
+	JLE         end1606
 	VINSERTI128 $0x01, 156(AX), Y6, Y6
 
-end1151:
+end1606:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -20363,40 +34058,40 @@ end1151:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1152
+	JLE        end1607
 	VPBLENDW   $0x02, 20(AX), X4, X4
 
-end1152:
+end1607:
 	CMPQ     R8, $0x02
-	JLE      end1153
+	JLE      end1608
 	VPBLENDW $0x04, 40(AX), X4, X4
 
-end1153:
+end1608:
 	CMPQ     R8, $0x03
-	JLE      end1154
+	JLE      end1609
 	VPBLENDW $0x08, 60(AX), X4, X4
 
-end1154:
+end1609:
 	CMPQ     R8, $0x04
-	JLE      end1155
+	JLE      end1610
 	VPBLENDW $0x10, 80(AX), X4, X4
 
-end1155:
+end1610:
 	CMPQ     R8, $0x05
-	JLE      end1156
+	JLE      end1611
 	VPBLENDW $0x20, 100(AX), X4, X4
 
-end1156:
+end1611:
 	CMPQ     R8, $0x06
-	JLE      end1157
+	JLE      end1612
 	VPBLENDW $0x40, 120(AX), X4, X4
 
-end1157:
+end1612:
 	CMPQ     R8, $0x07
-	JLE      end1158
+	JLE      end1613
 	VPBLENDW $0x80, 140(AX), X4, X4
 
-end1158:
+end1613:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -20415,18 +34110,18 @@ end1158:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1159
+	JLE            end1614
 	VINSERTI128    $0x01, 94(BX), Y2, Y2
 
-end1159:
+end1614:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1160
+	JLE            end1615
 	VINSERTI128    $0x01, 90(BX), Y5, Y5
 
-end1160:
+end1615:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -20444,27 +34139,27 @@ end1160:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1161
+	JLE            end1616
 	VBROADCASTI128 50(BX), Y2
 
-end1161:
+end1616:
 	CMPQ        R8, $0x06
-	JLE         end1162
+	JLE         end1617
 	VINSERTI128 $0x01, 138(BX), Y2, Y2
 
-end1162:
+end1617:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1163
+	JLE            end1618
 	VBROADCASTI128 46(BX), Y5
 
-end1163:
+end1618:
 	CMPQ        R8, $0x06
-	JLE         end1164
+	JLE         end1619
 	VINSERTI128 $0x01, 134(BX), Y5, Y5
 
-end1164:
+end1619:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -20485,27 +34180,27 @@ end1164:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1165
+	JLE            end1620
 	VBROADCASTI128 28(BX), Y4
 
-end1165:
+end1620:
 	CMPQ        R8, $0x05
-	JLE         end1166
+	JLE         end1621
 	VINSERTI128 $0x01, 116(BX), Y4, Y4
 
-end1166:
+end1621:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1167
+	JLE            end1622
 	VBROADCASTI128 24(BX), Y6
 
-end1167:
+end1622:
 	CMPQ        R8, $0x05
-	JLE         end1168
+	JLE         end1623
 	VINSERTI128 $0x01, 112(BX), Y6, Y6
 
-end1168:
+end1623:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -20523,27 +34218,27 @@ end1168:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1169
+	JLE            end1624
 	VBROADCASTI128 72(BX), Y4
 
-end1169:
+end1624:
 	CMPQ        R8, $0x07
-	JLE         end1170
+	JLE         end1625
 	VINSERTI128 $0x01, 160(BX), Y4, Y4
 
-end1170:
+end1625:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1171
+	JLE            end1626
 	VBROADCASTI128 68(BX), Y6
 
-end1171:
+end1626:
 	CMPQ        R8, $0x07
-	JLE         end1172
+	JLE         end1627
 	VINSERTI128 $0x01, 156(BX), Y6, Y6
 
-end1172:
+end1627:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -20567,40 +34262,40 @@ end1172:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1173
+	JLE        end1628
 	VPBLENDW   $0x02, 20(BX), X4, X4
 
-end1173:
+end1628:
 	CMPQ     R8, $0x02
-	JLE      end1174
+	JLE      end1629
 	VPBLENDW $0x04, 40(BX), X4, X4
 
-end1174:
+end1629:
 	CMPQ     R8, $0x03
-	JLE      end1175
+	JLE      end1630
 	VPBLENDW $0x08, 60(BX), X4, X4
 
-end1175:
+end1630:
 	CMPQ     R8, $0x04
-	JLE      end1176
+	JLE      end1631
 	VPBLENDW $0x10, 80(BX), X4, X4
 
-end1176:
+end1631:
 	CMPQ     R8, $0x05
-	JLE      end1177
+	JLE      end1632
 	VPBLENDW $0x20, 100(BX), X4, X4
 
-end1177:
+end1632:
 	CMPQ     R8, $0x06
-	JLE      end1178
+	JLE      end1633
 	VPBLENDW $0x40, 120(BX), X4, X4
 
-end1178:
+end1633:
 	CMPQ     R8, $0x07
-	JLE      end1179
+	JLE      end1634
 	VPBLENDW $0x80, 140(BX), X4, X4
 
-end1179:
+end1634:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -20611,7 +34306,7 @@ end1179:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1137:
+end1592:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -20628,14 +34323,14 @@ end1137:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1134
-	JMP          end1133
+	JNZ          loop1589
+	JMP          end1588
 
-constants1131:
+constants1586:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1132
+	JMP     start1587
 
-end1133:
+end1588:
 	VZEROUPPER
 	RET
 
@@ -20645,7 +34340,7 @@ TEXT ·panel32Zero16AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1180:
+loop1635:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -20680,7 +34375,7 @@ loop1180:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1180
+	JNZ       loop1635
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -20688,18 +34383,18 @@ loop1180:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1181:
+loop1636:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1182:
+loop1637:
 	MOVQ lines+48(FP), R10
 
-loop1183:
+loop1638:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1183
+	JNZ          loop1638
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -20764,7 +34459,7 @@ loop1183:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1184:
+loop1639:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -20811,10 +34506,10 @@ loop1184:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1184
+	JNZ          loop1639
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1182
+	JNZ          loop1637
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -20822,16 +34517,16 @@ loop1184:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1181
+	JNZ          loop1636
 	VZEROUPPER
 	RET
 
 // func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-64
-	JMP constants1185
+	JMP constants1640
 
-start1186:
+start1641:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -20840,15 +34535,15 @@ start1186:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1188:
+loop1643:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1190
+	JL     end1645
 
-loop1189:
+loop1644:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -21092,16 +34787,17 @@ loop1189:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1189
+	JGE            loop1644
 
-end1190:
+end1645:
 	TESTQ          R8, R8
-	JZ             end1191
+	JZ             end1646
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x18, R8, R9
+	IMUL3Q         $0x000000c0, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -21111,18 +34807,18 @@ end1190:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1192
+	JLE            end1647
 	VINSERTI128    $0x01, 104(AX), Y2, Y2
 
-end1192:
+end1647:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1193
+	JLE            end1648
 	VINSERTI128    $0x01, 100(AX), Y5, Y5
 
-end1193:
+end1648:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -21140,27 +34836,27 @@ end1193:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1194
+	JLE            end1649
 	VBROADCASTI128 56(AX), Y2
 
-end1194:
+end1649:
 	CMPQ        R8, $0x06
-	JLE         end1195
+	JLE         end1650
 	VINSERTI128 $0x01, 152(AX), Y2, Y2
 
-end1195:
+end1650:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1196
+	JLE            end1651
 	VBROADCASTI128 52(AX), Y5
 
-end1196:
+end1651:
 	CMPQ        R8, $0x06
-	JLE         end1197
+	JLE         end1652
 	VINSERTI128 $0x01, 148(AX), Y5, Y5
 
-end1197:
+end1652:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -21181,27 +34877,27 @@ end1197:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1198
+	JLE            end1653
 	VBROADCASTI128 32(AX), Y4
 
-end1198:
+end1653:
 	CMPQ        R8, $0x05
-	JLE         end1199
+	JLE         end1654
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1199:
+end1654:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1200
+	JLE            end1655
 	VBROADCASTI128 28(AX), Y6
 
-end1200:
+end1655:
 	CMPQ        R8, $0x05
-	JLE         end1201
+	JLE         end1656
 	VINSERTI128 $0x01, 124(AX), Y6, Y6
 
-end1201:
+end1656:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -21219,27 +34915,27 @@ end1201:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1202
+	JLE            end1657
 	VBROADCASTI128 80(AX), Y4
 
-end1202:
+end1657:
 	CMPQ        R8, $0x07
-	JLE         end1203
+	JLE         end1658
 	VINSERTI128 $0x01, 176(AX), Y4, Y4
 
-end1203:
+end1658:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1204
+	JLE            end1659
 	VBROADCASTI128 76(AX), Y6
 
-end1204:
+end1659:
 	CMPQ        R8, $0x07
-	JLE         end1205
+	JLE         end1660
 	VINSERTI128 $0x01, 172(AX), Y6, Y6
 
-end1205:
+end1660:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -21263,77 +34959,77 @@ end1205:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1206
+	JLE        end1661
 	VPBLENDW   $0x02, 22(AX), X4, X4
 
-end1206:
+end1661:
 	CMPQ     R8, $0x02
-	JLE      end1207
+	JLE      end1662
 	VPBLENDW $0x04, 44(AX), X4, X4
 
-end1207:
+end1662:
 	CMPQ     R8, $0x03
-	JLE      end1208
+	JLE      end1663
 	VPBLENDW $0x08, 66(AX), X4, X4
 
-end1208:
+end1663:
 	CMPQ     R8, $0x04
-	JLE      end1209
+	JLE      end1664
 	VPBLENDW $0x10, 88(AX), X4, X4
 
-end1209:
+end1664:
 	CMPQ     R8, $0x05
-	JLE      end1210
+	JLE      end1665
 	VPBLENDW $0x20, 110(AX), X4, X4
 
-end1210:
+end1665:
 	CMPQ     R8, $0x06
-	JLE      end1211
+	JLE      end1666
 	VPBLENDW $0x40, 132(AX), X4, X4
 
-end1211:
+end1666:
 	CMPQ     R8, $0x07
-	JLE      end1212
+	JLE      end1667
 	VPBLENDW $0x80, 154(AX), X4, X4
 
-end1212:
+end1667:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1213
+	JLE       end1668
 	VPBLENDW  $0x02, 24(AX), X5, X5
 
-end1213:
+end1668:
 	CMPQ     R8, $0x02
-	JLE      end1214
+	JLE      end1669
 	VPBLENDW $0x04, 46(AX), X5, X5
 
-end1214:
+end1669:
 	CMPQ     R8, $0x03
-	JLE      end1215
+	JLE      end1670
 	VPBLENDW $0x08, 68(AX), X5, X5
 
-end1215:
+end1670:
 	CMPQ     R8, $0x04
-	JLE      end1216
+	JLE      end1671
 	VPBLENDW $0x10, 90(AX), X5, X5
 
-end1216:
+end1671:
 	CMPQ     R8, $0x05
-	JLE      end1217
+	JLE      end1672
 	VPBLENDW $0x20, 112(AX), X5, X5
 
-end1217:
+end1672:
 	CMPQ     R8, $0x06
-	JLE      end1218
+	JLE      end1673
 	VPBLENDW $0x40, 134(AX), X5, X5
 
-end1218:
+end1673:
 	CMPQ     R8, $0x07
-	JLE      end1219
+	JLE      end1674
 	VPBLENDW $0x80, 156(AX), X5, X5
 
-end1219:
+end1674:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -21353,18 +35049,18 @@ end1219:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1220
+	JLE            end1675
 	VINSERTI128    $0x01, 104(BX), Y2, Y2
 
-end1220:
+end1675:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1221
+	JLE            end1676
 	VINSERTI128    $0x01, 100(BX), Y5, Y5
 
-end1221:
+end1676:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -21382,27 +35078,27 @@ end1221:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1222
+	JLE            end1677
 	VBROADCASTI128 56(BX), Y2
 
-end1222:
+end1677:
 	CMPQ        R8, $0x06
-	JLE         end1223
+	JLE         end1678
 	VINSERTI128 $0x01, 152(BX), Y2, Y2
 
-end1223:
+end1678:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1224
+	JLE            end1679
 	VBROADCASTI128 52(BX), Y5
 
-end1224:
+end1679:
 	CMPQ        R8, $0x06
-	JLE         end1225
+	JLE         end1680
 	VINSERTI128 $0x01, 148(BX), Y5, Y5
 
-end1225:
+end1680:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -21423,27 +35119,27 @@ end1225:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1226
+	JLE            end1681
 	VBROADCASTI128 32(BX), Y4
 
-end1226:
+end1681:
 	CMPQ        R8, $0x05
-	JLE         end1227
+	JLE         end1682
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1227:
+end1682:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1228
+	JLE            end1683
 	VBROADCASTI128 28(BX), Y6
 
-end1228:
+end1683:
 	CMPQ        R8, $0x05
-	JLE         end1229
+	JLE         end1684
 	VINSERTI128 $0x01, 124(BX), Y6, Y6
 
-end1229:
+end1684:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -21461,27 +35157,27 @@ end1229:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1230
+	JLE            end1685
 	VBROADCASTI128 80(BX), Y4
 
-end1230:
+end1685:
 	CMPQ        R8, $0x07
-	JLE         end1231
+	JLE         end1686
 	VINSERTI128 $0x01, 176(BX), Y4, Y4
 
-end1231:
+end1686:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1232
+	JLE            end1687
 	VBROADCASTI128 76(BX), Y6
 
-end1232:
+end1687:
 	CMPQ        R8, $0x07
-	JLE         end1233
+	JLE         end1688
 	VINSERTI128 $0x01, 172(BX), Y6, Y6
 
-end1233:
+end1688:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -21505,77 +35201,77 @@ end1233:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1234
+	JLE        end1689
 	VPBLENDW   $0x02, 22(BX), X4, X4
 
-end1234:
+end1689:
 	CMPQ     R8, $0x02
-	JLE      end1235
+	JLE      end1690
 	VPBLENDW $0x04, 44(BX), X4, X4
 
-end1235:
+end1690:
 	CMPQ     R8, $0x03
-	JLE      end1236
+	JLE      end1691
 	VPBLENDW $0x08, 66(BX), X4, X4
 
-end1236:
+end1691:
 	CMPQ     R8, $0x04
-	JLE      end1237
+	JLE      end1692
 	VPBLENDW $0x10, 88(BX), X4, X4
 
-end1237:
+end1692:
 	CMPQ     R8, $0x05
-	JLE      end1238
+	JLE      end1693
 	VPBLENDW $0x20, 110(BX), X4, X4
 
-end1238:
+end1693:
 	CMPQ     R8, $0x06
-	JLE      end1239
+	JLE      end1694
 	VPBLENDW $0x40, 132(BX), X4, X4
 
-end1239:
+end1694:
 	CMPQ     R8, $0x07
-	JLE      end1240
+	JLE      end1695
 	VPBLENDW $0x80, 154(BX), X4, X4
 
-end1240:
+end1695:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1241
+	JLE       end1696
 	VPBLENDW  $0x02, 24(BX), X5, X5
 
-end1241:
+end1696:
 	CMPQ     R8, $0x02
-	JLE      end1242
+	JLE      end1697
 	VPBLENDW $0x04, 46(BX), X5, X5
 
-end1242:
+end1697:
 	CMPQ     R8, $0x03
-	JLE      end1243
+	JLE      end1698
 	VPBLENDW $0x08, 68(BX), X5, X5
 
-end1243:
+end1698:
 	CMPQ     R8, $0x04
-	JLE      end1244
+	JLE      end1699
 	VPBLENDW $0x10, 90(BX), X5, X5
 
-end1244:
+end1699:
 	CMPQ     R8, $0x05
-	JLE      end1245
+	JLE      end1700
 	VPBLENDW $0x20, 112(BX), X5, X5
 
-end1245:
+end1700:
 	CMPQ     R8, $0x06
-	JLE      end1246
+	JLE      end1701
 	VPBLENDW $0x40, 134(BX), X5, X5
 
-end1246:
+end1701:
 	CMPQ     R8, $0x07
-	JLE      end1247
+	JLE      end1702
 	VPBLENDW $0x80, 156(BX), X5, X5
 
-end1247:
+end1702:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -21587,7 +35283,7 @@ end1247:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1191:
+end1646:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -21604,23 +35300,23 @@ end1191:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1188
-	JMP          end1187
+	JNZ          loop1643
+	JMP          end1642
 
-constants1185:
+constants1640:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1186
+	JMP     start1641
 
-end1187:
+end1642:
 	VZEROUPPER
 	RET
 
 // func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-64
-	JMP constants1248
+	JMP constants1703
 
-start1249:
+start1704:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -21629,15 +35325,15 @@ start1249:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1251:
+loop1706:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1253
+	JL     end1708
 
-loop1252:
+loop1707:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -21768,29 +35464,30 @@ loop1252:
 	VCVTPH2PS      X6, Y6
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y7
-	VFNMADD231PS   constant67<>+0(SB), Y7, Y2
+	VFNMADD231PS   constant80<>+0(SB), Y7, Y2
 	VMULPS         Y5, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000110, AX
 	VCVTDQ2PS      Y4, Y4
 	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant67<>+0(SB), Y2, Y4
+	VFNMADD231PS   constant80<>+0(SB), Y2, Y4
 	VMULPS         Y6, Y4, Y4
 	VFMADD231PS    256(DI), Y4, Y1
 	ADDQ           $0x00000110, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1252
+	JGE            loop1707
 
-end1253:
+end1708:
 	TESTQ          R8, R8
-	JZ             end1254
+	JZ             end1709
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x22, R8, R9
+	IMUL3Q         $0x00000110, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -21804,47 +35501,47 @@ end1253:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1255
+	JLE            end1710
 	VINSERTI128    $0x01, 138(AX), Y2, Y2
 
-end1255:
+end1710:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1256
+	JLE            end1711
 	VINSERTI128    $0x01, 154(AX), Y2, Y2
 
-end1256:
+end1711:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1257
+	JLE            end1712
 	VBROADCASTI128 70(AX), Y2
 
-end1257:
+end1712:
 	CMPQ        R8, $0x06
-	JLE         end1258
+	JLE         end1713
 	VINSERTI128 $0x01, 206(AX), Y2, Y2
 
-end1258:
+end1713:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1259
+	JLE            end1714
 	VBROADCASTI128 86(AX), Y2
 
-end1259:
+end1714:
 	CMPQ        R8, $0x06
-	JLE         end1260
+	JLE         end1715
 	VINSERTI128 $0x01, 222(AX), Y2, Y2
 
-end1260:
+end1715:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -21852,56 +35549,56 @@ end1260:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1261
+	JLE            end1716
 	VBROADCASTI128 36(AX), Y4
 
-end1261:
+end1716:
 	CMPQ        R8, $0x05
-	JLE         end1262
+	JLE         end1717
 	VINSERTI128 $0x01, 172(AX), Y4, Y4
 
-end1262:
+end1717:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1263
+	JLE            end1718
 	VBROADCASTI128 52(AX), Y4
 
-end1263:
+end1718:
 	CMPQ        R8, $0x05
-	JLE         end1264
+	JLE         end1719
 	VINSERTI128 $0x01, 188(AX), Y4, Y4
 
-end1264:
+end1719:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1265
+	JLE            end1720
 	VBROADCASTI128 104(AX), Y4
 
-end1265:
+end1720:
 	CMPQ        R8, $0x07
-	JLE         end1266
+	JLE         end1721
 	VINSERTI128 $0x01, 240(AX), Y4, Y4
 
-end1266:
+end1721:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1267
+	JLE            end1722
 	VBROADCASTI128 120(AX), Y4
 
-end1267:
+end1722:
 	CMPQ        R8, $0x07
-	JLE         end1268
+	JLE         end1723
 	VINSERTI128 $0x01, 256(AX), Y4, Y4
 
-end1268:
+end1723:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -21912,44 +35609,44 @@ end1268:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1269
+	JLE        end1724
 	VPBLENDW   $0x02, 32(AX), X4, X4
 
-end1269:
+end1724:
 	CMPQ     R8, $0x02
-	JLE      end1270
+	JLE      end1725
 	VPBLENDW $0x04, 64(AX), X4, X4
 
-end1270:
+end1725:
 	CMPQ     R8, $0x03
-	JLE      end1271
+	JLE      end1726
 	VPBLENDW $0x08, 96(AX), X4, X4
 
-end1271:
+end1726:
 	CMPQ     R8, $0x04
-	JLE      end1272
+	JLE      end1727
 	VPBLENDW $0x10, 128(AX), X4, X4
 
-end1272:
+end1727:
 	CMPQ     R8, $0x05
-	JLE      end1273
+	JLE      end1728
 	VPBLENDW $0x20, 160(AX), X4, X4
 
-end1273:
+end1728:
 	CMPQ     R8, $0x06
-	JLE      end1274
+	JLE      end1729
 	VPBLENDW $0x40, 192(AX), X4, X4
 
-end1274:
+end1729:
 	CMPQ     R8, $0x07
-	JLE      end1275
+	JLE      end1730
 	VPBLENDW $0x80, 224(AX), X4, X4
 
-end1275:
+end1730:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
-	VFNMADD231PS   constant67<>+0(SB), Y5, Y2
+	VFNMADD231PS   constant80<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
 	VMOVUPS        (R10), Y4
@@ -21968,47 +35665,47 @@ end1275:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1276
+	JLE            end1731
 	VINSERTI128    $0x01, 138(BX), Y2, Y2
 
-end1276:
+end1731:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1277
+	JLE            end1732
 	VINSERTI128    $0x01, 154(BX), Y2, Y2
 
-end1277:
+end1732:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1278
+	JLE            end1733
 	VBROADCASTI128 70(BX), Y2
 
-end1278:
+end1733:
 	CMPQ        R8, $0x06
-	JLE         end1279
+	JLE         end1734
 	VINSERTI128 $0x01, 206(BX), Y2, Y2
 
-end1279:
+end1734:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1280
+	JLE            end1735
 	VBROADCASTI128 86(BX), Y2
 
-end1280:
+end1735:
 	CMPQ        R8, $0x06
-	JLE         end1281
+	JLE         end1736
 	VINSERTI128 $0x01, 222(BX), Y2, Y2
 
-end1281:
+end1736:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -22016,56 +35713,56 @@ end1281:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1282
+	JLE            end1737
 	VBROADCASTI128 36(BX), Y4
 
-end1282:
+end1737:
 	CMPQ        R8, $0x05
-	JLE         end1283
+	JLE         end1738
 	VINSERTI128 $0x01, 172(BX), Y4, Y4
 
-end1283:
+end1738:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1284
+	JLE            end1739
 	VBROADCASTI128 52(BX), Y4
 
-end1284:
+end1739:
 	CMPQ        R8, $0x05
-	JLE         end1285
+	JLE         end1740
 	VINSERTI128 $0x01, 188(BX), Y4, Y4
 
-end1285:
+end1740:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1286
+	JLE            end1741
 	VBROADCASTI128 104(BX), Y4
 
-end1286:
+end1741:
 	CMPQ        R8, $0x07
-	JLE         end1287
+	JLE         end1742
 	VINSERTI128 $0x01, 240(BX), Y4, Y4
 
-end1287:
+end1742:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1288
+	JLE            end1743
 	VBROADCASTI128 120(BX), Y4
 
-end1288:
+end1743:
 	CMPQ        R8, $0x07
-	JLE         end1289
+	JLE         end1744
 	VINSERTI128 $0x01, 256(BX), Y4, Y4
 
-end1289:
+end1744:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -22076,51 +35773,51 @@ end1289:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1290
+	JLE        end1745
 	VPBLENDW   $0x02, 32(BX), X4, X4
 
-end1290:
+end1745:
 	CMPQ     R8, $0x02
-	JLE      end1291
+	JLE      end1746
 	VPBLENDW $0x04, 64(BX), X4, X4
 
-end1291:
+end1746:
 	CMPQ     R8, $0x03
-	JLE      end1292
+	JLE      end1747
 	VPBLENDW $0x08, 96(BX), X4, X4
 
-end1292:
+end1747:
 	CMPQ     R8, $0x04
-	JLE      end1293
+	JLE      end1748
 	VPBLENDW $0x10, 128(BX), X4, X4
 
-end1293:
+end1748:
 	CMPQ     R8, $0x05
-	JLE      end1294
+	JLE      end1749
 	VPBLENDW $0x20, 160(BX), X4, X4
 
-end1294:
+end1749:
 	CMPQ     R8, $0x06
-	JLE      end1295
+	JLE      end1750
 	VPBLENDW $0x40, 192(BX), X4, X4
 
-end1295:
+end1750:
 	CMPQ     R8, $0x07
-	JLE      end1296
+	JLE      end1751
 	VPBLENDW $0x80, 224(BX), X4, X4
 
-end1296:
+end1751:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
-	VFNMADD231PS constant67<>+0(SB), Y5, Y2
+	VFNMADD231PS constant80<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
 	VMOVUPS      (R10), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1254:
+end1709:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -22137,28 +35834,16 @@ end1254:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1251
-	JMP          end1250
+	JNZ          loop1706
+	JMP          end1705
 
-constants1248:
-	VMOVUPS constant66<>+0(SB), Y3
-	JMP     start1249
+constants1703:
+	VMOVUPS constant100<>+0(SB), Y3
+	JMP     start1704
 
-end1250:
+end1705:
 	VZEROUPPER
 	RET
-
-DATA constant66<>+0(SB)/8, $0x8080808080808080
-DATA constant66<>+8(SB)/8, $0x8080808080808080
-DATA constant66<>+16(SB)/8, $0x8080808080808080
-DATA constant66<>+24(SB)/8, $0x8080808080808080
-GLOBL constant66<>(SB), RODATA|NOPTR, $32
-
-DATA constant67<>+0(SB)/8, $0x4300000043000000
-DATA constant67<>+8(SB)/8, $0x4300000043000000
-DATA constant67<>+16(SB)/8, $0x4300000043000000
-DATA constant67<>+24(SB)/8, $0x4300000043000000
-GLOBL constant67<>(SB), RODATA|NOPTR, $32
 
 // func panel32SignedAVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
@@ -22166,7 +35851,7 @@ TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1297:
+loop1752:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -22201,7 +35886,7 @@ loop1297:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1297
+	JNZ       loop1752
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -22209,18 +35894,18 @@ loop1297:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1298:
+loop1753:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1299:
+loop1754:
 	MOVQ lines+48(FP), R10
 
-loop1300:
+loop1755:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1300
+	JNZ          loop1755
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -22245,9 +35930,9 @@ loop1300:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant67<>+0(SB), Z6
+	VBROADCASTSS constant80<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
-	VBROADCASTSS constant66<>+0(SB), Z10
+	VBROADCASTSS constant100<>+0(SB), Z10
 	VXORPS       Z10, Z3, Z3
 	VXORPS       Z10, Z1, Z1
 	VXORPS       Z10, Z4, Z4
@@ -22280,9 +35965,9 @@ loop1300:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant67<>+0(SB), Z16
+	VBROADCASTSS constant80<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
-	VBROADCASTSS constant66<>+0(SB), Z20
+	VBROADCASTSS constant100<>+0(SB), Z20
 	VXORPS       Z20, Z13, Z13
 	VXORPS       Z20, Z11, Z11
 	VXORPS       Z20, Z14, Z14
@@ -22303,7 +35988,7 @@ loop1300:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1301:
+loop1756:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -22350,10 +36035,10 @@ loop1301:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1301
+	JNZ          loop1756
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1299
+	JNZ          loop1754
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -22361,16 +36046,16 @@ loop1301:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1298
+	JNZ          loop1753
 	VZEROUPPER
 	RET
 
 // func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-64
-	JMP constants1302
+	JMP constants1757
 
-start1303:
+start1758:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -22379,15 +36064,15 @@ start1303:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1305:
+loop1760:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1307
+	JL     end1762
 
-loop1306:
+loop1761:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -22534,29 +36219,30 @@ loop1306:
 	VCVTPH2PS      X8, Y8
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y9
-	VFNMADD231PS   constant67<>+0(SB), Y9, Y2
+	VFNMADD231PS   constant80<>+0(SB), Y9, Y2
 	VMULPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000090, AX
 	VCVTDQ2PS      Y4, Y4
 	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant67<>+0(SB), Y2, Y4
+	VFNMADD231PS   constant80<>+0(SB), Y2, Y4
 	VMULPS         Y8, Y4, Y4
 	VFMADD231PS    256(DI), Y4, Y1
 	ADDQ           $0x00000090, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1306
+	JGE            loop1761
 
-end1307:
+end1762:
 	TESTQ          R8, R8
-	JZ             end1308
+	JZ             end1763
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x12, R8, R9
+	IMUL3Q         $0x00000090, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -22566,10 +36252,10 @@ end1307:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1309
+	JLE            end1764
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1309:
+end1764:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -22582,15 +36268,15 @@ end1309:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1310
+	JLE            end1765
 	VBROADCASTI128 38(AX), Y2
 
-end1310:
+end1765:
 	CMPQ        R8, $0x06
-	JLE         end1311
+	JLE         end1766
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1311:
+end1766:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -22606,15 +36292,15 @@ end1311:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1312
+	JLE            end1767
 	VBROADCASTI128 20(AX), Y4
 
-end1312:
+end1767:
 	CMPQ        R8, $0x05
-	JLE         end1313
+	JLE         end1768
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1313:
+end1768:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -22627,15 +36313,15 @@ end1313:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1314
+	JLE            end1769
 	VBROADCASTI128 56(AX), Y4
 
-end1314:
+end1769:
 	CMPQ        R8, $0x07
-	JLE         end1315
+	JLE         end1770
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1315:
+end1770:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -22654,44 +36340,44 @@ end1315:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1316
+	JLE        end1771
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1316:
+end1771:
 	CMPQ     R8, $0x02
-	JLE      end1317
+	JLE      end1772
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1317:
+end1772:
 	CMPQ     R8, $0x03
-	JLE      end1318
+	JLE      end1773
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1318:
+end1773:
 	CMPQ     R8, $0x04
-	JLE      end1319
+	JLE      end1774
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1319:
+end1774:
 	CMPQ     R8, $0x05
-	JLE      end1320
+	JLE      end1775
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1320:
+end1775:
 	CMPQ     R8, $0x06
-	JLE      end1321
+	JLE      end1776
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1321:
+end1776:
 	CMPQ     R8, $0x07
-	JLE      end1322
+	JLE      end1777
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1322:
+end1777:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y7
-	VFNMADD231PS   constant67<>+0(SB), Y7, Y2
+	VFNMADD231PS   constant80<>+0(SB), Y7, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
 	VMOVUPS        (R10), Y4
@@ -22706,10 +36392,10 @@ end1322:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1323
+	JLE            end1778
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1323:
+end1778:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -22722,15 +36408,15 @@ end1323:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1324
+	JLE            end1779
 	VBROADCASTI128 38(BX), Y2
 
-end1324:
+end1779:
 	CMPQ        R8, $0x06
-	JLE         end1325
+	JLE         end1780
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1325:
+end1780:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -22746,15 +36432,15 @@ end1325:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1326
+	JLE            end1781
 	VBROADCASTI128 20(BX), Y4
 
-end1326:
+end1781:
 	CMPQ        R8, $0x05
-	JLE         end1327
+	JLE         end1782
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1327:
+end1782:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -22767,15 +36453,15 @@ end1327:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1328
+	JLE            end1783
 	VBROADCASTI128 56(BX), Y4
 
-end1328:
+end1783:
 	CMPQ        R8, $0x07
-	JLE         end1329
+	JLE         end1784
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1329:
+end1784:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -22794,51 +36480,51 @@ end1329:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1330
+	JLE        end1785
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1330:
+end1785:
 	CMPQ     R8, $0x02
-	JLE      end1331
+	JLE      end1786
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1331:
+end1786:
 	CMPQ     R8, $0x03
-	JLE      end1332
+	JLE      end1787
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1332:
+end1787:
 	CMPQ     R8, $0x04
-	JLE      end1333
+	JLE      end1788
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1333:
+end1788:
 	CMPQ     R8, $0x05
-	JLE      end1334
+	JLE      end1789
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1334:
+end1789:
 	CMPQ     R8, $0x06
-	JLE      end1335
+	JLE      end1790
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1335:
+end1790:
 	CMPQ     R8, $0x07
-	JLE      end1336
+	JLE      end1791
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1336:
+end1791:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y7
-	VFNMADD231PS constant67<>+0(SB), Y7, Y2
+	VFNMADD231PS constant80<>+0(SB), Y7, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
 	VMOVUPS      (R10), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1308:
+end1763:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -22855,25 +36541,25 @@ end1308:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1305
-	JMP          end1304
+	JNZ          loop1760
+	JMP          end1759
 
-constants1302:
+constants1757:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant66<>+0(SB), Y6
-	JMP     start1303
+	VMOVUPS constant100<>+0(SB), Y6
+	JMP     start1758
 
-end1304:
+end1759:
 	VZEROUPPER
 	RET
 
 // func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
 TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants1337
+	JMP constants1792
 
-start1338:
+start1793:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -22882,15 +36568,15 @@ start1338:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1340:
+loop1795:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1342
+	JL     end1797
 
-loop1341:
+loop1796:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -23046,16 +36732,17 @@ loop1341:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1341
+	JGE            loop1796
 
-end1342:
+end1797:
 	TESTQ          R8, R8
-	JZ             end1343
+	JZ             end1798
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
 	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x11, R8, R9
+	IMUL3Q         $0x00000088, R8, R9
+	SHRQ           $0x03, R9
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -23065,10 +36752,10 @@ end1342:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1344
+	JLE            end1799
 	VINSERTI128    $0x01, 69(AX), Y2, Y2
 
-end1344:
+end1799:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -23079,15 +36766,15 @@ end1344:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1345
+	JLE            end1800
 	VBROADCASTI128 35(AX), Y2
 
-end1345:
+end1800:
 	CMPQ        R8, $0x06
-	JLE         end1346
+	JLE         end1801
 	VINSERTI128 $0x01, 103(AX), Y2, Y2
 
-end1346:
+end1801:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -23101,15 +36788,15 @@ end1346:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1347
+	JLE            end1802
 	VBROADCASTI128 18(AX), Y4
 
-end1347:
+end1802:
 	CMPQ        R8, $0x05
-	JLE         end1348
+	JLE         end1803
 	VINSERTI128 $0x01, 86(AX), Y4, Y4
 
-end1348:
+end1803:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -23120,15 +36807,15 @@ end1348:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1349
+	JLE            end1804
 	VBROADCASTI128 52(AX), Y4
 
-end1349:
+end1804:
 	CMPQ        R8, $0x07
-	JLE         end1350
+	JLE         end1805
 	VINSERTI128 $0x01, 120(AX), Y4, Y4
 
-end1350:
+end1805:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -23145,40 +36832,40 @@ end1350:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1351
+	JLE        end1806
 	VPBLENDW   $0x02, 15(AX), X4, X4
 
-end1351:
+end1806:
 	CMPQ     R8, $0x02
-	JLE      end1352
+	JLE      end1807
 	VPBLENDW $0x04, 30(AX), X4, X4
 
-end1352:
+end1807:
 	CMPQ     R8, $0x03
-	JLE      end1353
+	JLE      end1808
 	VPBLENDW $0x08, 45(AX), X4, X4
 
-end1353:
+end1808:
 	CMPQ     R8, $0x04
-	JLE      end1354
+	JLE      end1809
 	VPBLENDW $0x10, 60(AX), X4, X4
 
-end1354:
+end1809:
 	CMPQ     R8, $0x05
-	JLE      end1355
+	JLE      end1810
 	VPBLENDW $0x20, 75(AX), X4, X4
 
-end1355:
+end1810:
 	CMPQ     R8, $0x06
-	JLE      end1356
+	JLE      end1811
 	VPBLENDW $0x40, 90(AX), X4, X4
 
-end1356:
+end1811:
 	CMPQ     R8, $0x07
-	JLE      end1357
+	JLE      end1812
 	VPBLENDW $0x80, 105(AX), X4, X4
 
-end1357:
+end1812:
 	VPMOVZXWD      X4, Y4
 	VPAND          constant32<>+0(SB), Y4, Y4
 	VPSUBD         constant33<>+0(SB), Y4, Y6
@@ -23203,10 +36890,10 @@ end1357:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1358
+	JLE            end1813
 	VINSERTI128    $0x01, 69(BX), Y2, Y2
 
-end1358:
+end1813:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -23217,15 +36904,15 @@ end1358:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1359
+	JLE            end1814
 	VBROADCASTI128 35(BX), Y2
 
-end1359:
+end1814:
 	CMPQ        R8, $0x06
-	JLE         end1360
+	JLE         end1815
 	VINSERTI128 $0x01, 103(BX), Y2, Y2
 
-end1360:
+end1815:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -23239,15 +36926,15 @@ end1360:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1361
+	JLE            end1816
 	VBROADCASTI128 18(BX), Y4
 
-end1361:
+end1816:
 	CMPQ        R8, $0x05
-	JLE         end1362
+	JLE         end1817
 	VINSERTI128 $0x01, 86(BX), Y4, Y4
 
-end1362:
+end1817:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -23258,15 +36945,15 @@ end1362:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1363
+	JLE            end1818
 	VBROADCASTI128 52(BX), Y4
 
-end1363:
+end1818:
 	CMPQ        R8, $0x07
-	JLE         end1364
+	JLE         end1819
 	VINSERTI128 $0x01, 120(BX), Y4, Y4
 
-end1364:
+end1819:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -23283,40 +36970,40 @@ end1364:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1365
+	JLE        end1820
 	VPBLENDW   $0x02, 15(BX), X4, X4
 
-end1365:
+end1820:
 	CMPQ     R8, $0x02
-	JLE      end1366
+	JLE      end1821
 	VPBLENDW $0x04, 30(BX), X4, X4
 
-end1366:
+end1821:
 	CMPQ     R8, $0x03
-	JLE      end1367
+	JLE      end1822
 	VPBLENDW $0x08, 45(BX), X4, X4
 
-end1367:
+end1822:
 	CMPQ     R8, $0x04
-	JLE      end1368
+	JLE      end1823
 	VPBLENDW $0x10, 60(BX), X4, X4
 
-end1368:
+end1823:
 	CMPQ     R8, $0x05
-	JLE      end1369
+	JLE      end1824
 	VPBLENDW $0x20, 75(BX), X4, X4
 
-end1369:
+end1824:
 	CMPQ     R8, $0x06
-	JLE      end1370
+	JLE      end1825
 	VPBLENDW $0x40, 90(BX), X4, X4
 
-end1370:
+end1825:
 	CMPQ     R8, $0x07
-	JLE      end1371
+	JLE      end1826
 	VPBLENDW $0x80, 105(BX), X4, X4
 
-end1371:
+end1826:
 	VPMOVZXWD    X4, Y4
 	VPAND        constant32<>+0(SB), Y4, Y4
 	VPSUBD       constant33<>+0(SB), Y4, Y6
@@ -23333,7 +37020,7 @@ end1371:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1343:
+end1798:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -23350,15 +37037,15 @@ end1343:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1340
-	JMP          end1339
+	JNZ          loop1795
+	JMP          end1794
 
-constants1337:
+constants1792:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1338
+	JMP     start1793
 
-end1339:
+end1794:
 	VZEROUPPER
 	RET
 
@@ -23368,7 +37055,7 @@ TEXT ·panel32Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1372:
+loop1827:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -23403,7 +37090,7 @@ loop1372:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1372
+	JNZ       loop1827
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -23411,18 +37098,18 @@ loop1372:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1373:
+loop1828:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1374:
+loop1829:
 	MOVQ lines+48(FP), R10
 
-loop1375:
+loop1830:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1375
+	JNZ          loop1830
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -23487,7 +37174,7 @@ loop1375:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1376:
+loop1831:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -23534,10 +37221,10 @@ loop1376:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1376
+	JNZ          loop1831
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1374
+	JNZ          loop1829
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -23545,16 +37232,16 @@ loop1376:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1373
+	JNZ          loop1828
 	VZEROUPPER
 	RET
 
 // func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1377
+	JMP constants1832
 
-start1378:
+start1833:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -23563,15 +37250,15 @@ start1378:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1380:
+loop1835:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1382
+	JL     end1837
 
-loop1381:
+loop1836:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -23759,9 +37446,9 @@ loop1381:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1381
+	JGE            loop1836
 
-end1382:
+end1837:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -23778,14 +37465,14 @@ end1382:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1380
-	JMP          end1379
+	JNZ          loop1835
+	JMP          end1834
 
-constants1377:
+constants1832:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1378
+	JMP     start1833
 
-end1379:
+end1834:
 	VZEROUPPER
 	RET
 
@@ -23795,7 +37482,7 @@ TEXT ·panel16MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop1383:
+loop1838:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -23830,7 +37517,7 @@ loop1383:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1383
+	JNZ       loop1838
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -23838,18 +37525,18 @@ loop1383:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1384:
+loop1839:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1385:
+loop1840:
 	MOVQ lines+48(FP), R10
 
-loop1386:
+loop1841:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1386
+	JNZ        loop1841
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -23918,7 +37605,7 @@ loop1386:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1387:
+loop1842:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
 	VBROADCASTSS (R11), Z26
@@ -23972,10 +37659,10 @@ loop1387:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1387
+	JNZ          loop1842
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1385
+	JNZ          loop1840
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -23983,16 +37670,16 @@ loop1387:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1384
+	JNZ          loop1839
 	VZEROUPPER
 	RET
 
 // func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1388
+	JMP constants1843
 
-start1389:
+start1844:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -24001,15 +37688,15 @@ start1389:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1391:
+loop1846:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1393
+	JL     end1848
 
-loop1392:
+loop1847:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -24283,9 +37970,9 @@ loop1392:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1392
+	JGE            loop1847
 
-end1393:
+end1848:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -24302,14 +37989,14 @@ end1393:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1391
-	JMP          end1390
+	JNZ          loop1846
+	JMP          end1845
 
-constants1388:
+constants1843:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1389
+	JMP     start1844
 
-end1390:
+end1845:
 	VZEROUPPER
 	RET
 
@@ -24319,7 +38006,7 @@ TEXT ·panel16Zero4AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1394:
+loop1849:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -24354,7 +38041,7 @@ loop1394:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1394
+	JNZ       loop1849
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -24362,18 +38049,18 @@ loop1394:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1395:
+loop1850:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1396:
+loop1851:
 	MOVQ lines+48(FP), R10
 
-loop1397:
+loop1852:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1397
+	JNZ          loop1852
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -24440,7 +38127,7 @@ loop1397:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1398:
+loop1853:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -24494,10 +38181,10 @@ loop1398:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1398
+	JNZ          loop1853
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1396
+	JNZ          loop1851
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -24505,16 +38192,16 @@ loop1398:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1395
+	JNZ          loop1850
 	VZEROUPPER
 	RET
 
 // func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1399
+	JMP constants1854
 
-start1400:
+start1855:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -24523,15 +38210,15 @@ start1400:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1402:
+loop1857:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1404
+	JL     end1859
 
-loop1403:
+loop1858:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -24675,9 +38362,9 @@ loop1403:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1403
+	JGE            loop1858
 
-end1404:
+end1859:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -24694,23 +38381,23 @@ end1404:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1402
-	JMP          end1401
+	JNZ          loop1857
+	JMP          end1856
 
-constants1399:
+constants1854:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1400
+	JMP     start1855
 
-end1401:
+end1856:
 	VZEROUPPER
 	RET
 
 // func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1405
+	JMP constants1860
 
-start1406:
+start1861:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -24719,15 +38406,15 @@ start1406:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1408:
+loop1863:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1410
+	JL     end1865
 
-loop1409:
+loop1864:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -24951,9 +38638,9 @@ loop1409:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1409
+	JGE            loop1864
 
-end1410:
+end1865:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -24970,23 +38657,23 @@ end1410:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1408
-	JMP          end1407
+	JNZ          loop1863
+	JMP          end1862
 
-constants1405:
+constants1860:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1406
+	JMP     start1861
 
-end1407:
+end1862:
 	VZEROUPPER
 	RET
 
 // func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1411
+	JMP constants1866
 
-start1412:
+start1867:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -24995,15 +38682,15 @@ start1412:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1414:
+loop1869:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1416
+	JL     end1871
 
-loop1415:
+loop1870:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -25217,9 +38904,9 @@ loop1415:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1415
+	JGE            loop1870
 
-end1416:
+end1871:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -25236,15 +38923,15 @@ end1416:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1414
-	JMP          end1413
+	JNZ          loop1869
+	JMP          end1868
 
-constants1411:
+constants1866:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant61<>+0(SB), Y7
-	JMP     start1412
+	JMP     start1867
 
-end1413:
+end1868:
 	VZEROUPPER
 	RET
 
@@ -25254,7 +38941,7 @@ TEXT ·panel16Zero32AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1417:
+loop1872:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -25289,7 +38976,7 @@ loop1417:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1417
+	JNZ       loop1872
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -25297,18 +38984,18 @@ loop1417:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1418:
+loop1873:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1419:
+loop1874:
 	MOVQ lines+48(FP), R10
 
-loop1420:
+loop1875:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1420
+	JNZ          loop1875
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -25375,7 +39062,7 @@ loop1420:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1421:
+loop1876:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -25429,10 +39116,10 @@ loop1421:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1421
+	JNZ          loop1876
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1419
+	JNZ          loop1874
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -25440,16 +39127,16 @@ loop1421:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1418
+	JNZ          loop1873
 	VZEROUPPER
 	RET
 
 // func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-64
-	JMP constants1422
+	JMP constants1877
 
-start1423:
+start1878:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -25458,15 +39145,15 @@ start1423:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1425:
+loop1880:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1427
+	JL     end1882
 
-loop1426:
+loop1881:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -25621,22 +39308,22 @@ loop1426:
 	VMULPS         Y9, Y8, Y8
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y9
-	VFNMADD231PS   constant67<>+0(SB), Y9, Y2
+	VFNMADD231PS   constant80<>+0(SB), Y9, Y2
 	VMULPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000088, AX
 	VCVTDQ2PS      Y4, Y4
 	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant67<>+0(SB), Y2, Y4
+	VFNMADD231PS   constant80<>+0(SB), Y2, Y4
 	VMULPS         Y8, Y4, Y4
 	VFMADD231PS    256(DI), Y4, Y1
 	ADDQ           $0x00000088, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1426
+	JGE            loop1881
 
-end1427:
+end1882:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -25653,15 +39340,6199 @@ end1427:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1425
-	JMP          end1424
+	JNZ          loop1880
+	JMP          end1879
 
-constants1422:
+constants1877:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant66<>+0(SB), Y6
-	JMP     start1423
+	VMOVUPS constant100<>+0(SB), Y6
+	JMP     start1878
 
-end1424:
+end1879:
+	VZEROUPPER
+	RET
+
+// func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ10AVX512(SB), NOSPLIT, $0-64
+	JMP constants1883
+
+start1884:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1886:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1888
+
+loop1887:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VBROADCASTI128 2(AX), Y3
+	VINSERTI128    $0x01, 20(AX), Y3, Y3
+	VPSHUFB        constant25<>+0(SB), Y3, Y5
+	VPAND          Y4, Y5, Y5
+	VPCMPEQB       Y4, Y5, Y5
+	VPAND          Y2, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y5, Y6
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 2(BX), Y5
+	VINSERTI128    $0x01, 20(BX), Y5, Y5
+	VPSHUFB        constant25<>+0(SB), Y5, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (DI), Y7, Y8
+	VPSHUFB        constant29<>+0(SB), Y3, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VPDPBUSD       32(DI), Y7, Y6
+	VPSHUFB        constant29<>+0(SB), Y5, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VPDPBUSD       32(DI), Y7, Y8
+	VPSHUFB        constant69<>+0(SB), Y3, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(DI), Y7, Y9
+	VPSHUFB        constant69<>+0(SB), Y5, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(DI), Y7, Y10
+	VPSHUFB        constant70<>+0(SB), Y3, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VPDPBUSD       160(DI), Y7, Y9
+	VPSHUFB        constant70<>+0(SB), Y5, Y7
+	VPAND          Y4, Y7, Y7
+	VPCMPEQB       Y4, Y7, Y7
+	VPAND          Y2, Y7, Y7
+	VPDPBUSD       160(DI), Y7, Y10
+	VPUNPCKLDQ     Y9, Y6, Y7
+	VPUNPCKHDQ     Y9, Y6, Y6
+	VPADDD         Y6, Y7, Y6
+	VPUNPCKLDQ     Y10, Y8, Y7
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDD         Y8, Y7, Y7
+	VPSHUFB        constant71<>+0(SB), Y3, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y8, Y9
+	VPSHUFB        constant71<>+0(SB), Y5, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       64(DI), Y8, Y10
+	VPSHUFB        constant72<>+0(SB), Y3, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VPDPBUSD       96(DI), Y8, Y9
+	VPSHUFB        constant72<>+0(SB), Y5, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VPDPBUSD       96(DI), Y8, Y10
+	VPSHUFB        constant73<>+0(SB), Y3, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       192(DI), Y8, Y11
+	VPSHUFB        constant73<>+0(SB), Y5, Y8
+	VPAND          Y4, Y8, Y8
+	VPCMPEQB       Y4, Y8, Y8
+	VPAND          Y2, Y8, Y8
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       192(DI), Y8, Y12
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPAND          Y4, Y3, Y3
+	VPCMPEQB       Y4, Y3, Y3
+	VPAND          Y2, Y3, Y3
+	VPDPBUSD       224(DI), Y3, Y11
+	VPSHUFB        constant74<>+0(SB), Y5, Y3
+	VPAND          Y4, Y3, Y3
+	VPCMPEQB       Y4, Y3, Y3
+	VPAND          Y2, Y3, Y3
+	VPDPBUSD       224(DI), Y3, Y12
+	VPUNPCKLDQ     Y11, Y9, Y3
+	VPUNPCKHDQ     Y11, Y9, Y5
+	VPADDD         Y5, Y3, Y3
+	VPUNPCKLDQ     Y12, Y10, Y5
+	VPUNPCKHDQ     Y12, Y10, Y8
+	VPADDD         Y8, Y5, Y5
+	VPUNPCKLDQ     Y3, Y6, Y8
+	VPUNPCKHDQ     Y3, Y6, Y3
+	VPADDD         Y3, Y8, Y3
+	VPUNPCKLDQ     Y5, Y7, Y6
+	VPUNPCKHDQ     Y5, Y7, Y5
+	VPADDD         Y5, Y6, Y5
+	VPBROADCASTD   (AX), Y6
+	VPBROADCASTD   18(AX), Y7
+	VPBLENDD       $0xf0, Y7, Y6, Y6
+	VPAND          constant66<>+0(SB), Y6, Y6
+	VPACKUSDW      Y6, Y6, Y6
+	VPERMQ         $0xd8, Y6, Y6
+	VCVTPH2PS      X6, Y6
+	VPBROADCASTD   (BX), Y7
+	VPBROADCASTD   18(BX), Y8
+	VPBLENDD       $0xf0, Y8, Y7, Y7
+	VPAND          constant66<>+0(SB), Y7, Y7
+	VPACKUSDW      Y7, Y7, Y7
+	VPERMQ         $0xd8, Y7, Y7
+	VCVTPH2PS      X7, Y7
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y8
+	VFNMADD231PS   constant2<>+0(SB), Y8, Y3
+	VMULPS         Y6, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y0
+	ADDQ           $0x00000024, AX
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        288(DI), Y3
+	VFNMADD231PS   constant2<>+0(SB), Y3, Y5
+	VMULPS         Y7, Y5, Y5
+	VFMADD231PS    256(DI), Y5, Y1
+	ADDQ           $0x00000024, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1887
+
+end1888:
+	TESTQ          R8, R8
+	JZ             end1889
+	MOVQ           R8, R9
+	NEGQ           R9
+	LEAQ           constant0<>+0(SB), R10
+	LEAQ           32(R10)(R9*4), R10
+	IMUL3Q         $0x00000024, R8, R9
+	SHRQ           $0x03, R9
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 2(AX), Y3
+	CMPQ           R8, $0x04
+	JLE            end1890
+	VINSERTI128    $0x01, 20(AX), Y3, Y3
+
+end1890:
+	VPSHUFB      constant25<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     (DI), Y5, Y6
+	VPSHUFB      constant29<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VPDPBUSD     32(DI), Y5, Y6
+	VPSHUFB      constant69<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y5, Y7
+	VPSHUFB      constant70<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VPDPBUSD     160(DI), Y5, Y7
+	VPUNPCKLDQ   Y7, Y6, Y5
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y5, Y5
+	VPSHUFB      constant71<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y6, Y7
+	VPSHUFB      constant72<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPDPBUSD     96(DI), Y6, Y7
+	VPSHUFB      constant73<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     192(DI), Y6, Y8
+	VPSHUFB      constant74<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPCMPEQB     Y4, Y3, Y3
+	VPAND        Y2, Y3, Y3
+	VPDPBUSD     224(DI), Y3, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
+	VPUNPCKHDQ   Y8, Y7, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y5, Y6
+	VPUNPCKHDQ   Y3, Y5, Y3
+	VPADDD       Y3, Y6, Y3
+	VPBROADCASTD (AX), Y5
+	CMPQ         R8, $0x04
+	JLE          end1891
+	VPBROADCASTD 18(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y5, Y5
+
+end1891:
+	VPAND          constant66<>+0(SB), Y5, Y5
+	VPACKUSDW      Y5, Y5, Y5
+	VPERMQ         $0xd8, Y5, Y5
+	VCVTPH2PS      X5, Y5
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y6
+	VFNMADD231PS   constant2<>+0(SB), Y6, Y3
+	VMULPS         Y5, Y3, Y3
+	VFMADD132PS    256(DI), Y0, Y3
+	VMOVUPS        (R10), Y5
+	VBLENDVPS      Y5, Y3, Y0, Y0
+	ADDQ           R9, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 2(BX), Y3
+	CMPQ           R8, $0x04
+	JLE            end1892
+	VINSERTI128    $0x01, 20(BX), Y3, Y3
+
+end1892:
+	VPSHUFB      constant25<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     (DI), Y5, Y6
+	VPSHUFB      constant29<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VPDPBUSD     32(DI), Y5, Y6
+	VPSHUFB      constant69<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y5, Y7
+	VPSHUFB      constant70<>+0(SB), Y3, Y5
+	VPAND        Y4, Y5, Y5
+	VPCMPEQB     Y4, Y5, Y5
+	VPAND        Y2, Y5, Y5
+	VPDPBUSD     160(DI), Y5, Y7
+	VPUNPCKLDQ   Y7, Y6, Y5
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y5, Y5
+	VPSHUFB      constant71<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y6, Y7
+	VPSHUFB      constant72<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VPDPBUSD     96(DI), Y6, Y7
+	VPSHUFB      constant73<>+0(SB), Y3, Y6
+	VPAND        Y4, Y6, Y6
+	VPCMPEQB     Y4, Y6, Y6
+	VPAND        Y2, Y6, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     192(DI), Y6, Y8
+	VPSHUFB      constant74<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPCMPEQB     Y4, Y3, Y3
+	VPAND        Y2, Y3, Y3
+	VPDPBUSD     224(DI), Y3, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
+	VPUNPCKHDQ   Y8, Y7, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y5, Y6
+	VPUNPCKHDQ   Y3, Y5, Y3
+	VPADDD       Y3, Y6, Y3
+	VPBROADCASTD (BX), Y5
+	CMPQ         R8, $0x04
+	JLE          end1893
+	VPBROADCASTD 18(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y5, Y5
+
+end1893:
+	VPAND        constant66<>+0(SB), Y5, Y5
+	VPACKUSDW    Y5, Y5, Y5
+	VPERMQ       $0xd8, Y5, Y5
+	VCVTPH2PS    X5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(DI), Y6
+	VFNMADD231PS constant2<>+0(SB), Y6, Y3
+	VMULPS       Y5, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R10), Y5
+	VBLENDVPS    Y5, Y3, Y1, Y1
+	ADDQ         R9, BX
+
+end1889:
+	VEXTRACTF128 $0x01, Y0, X3
+	VADDPS       X0, X3, X3
+	VPSHUFD      $0x4e, X3, X0
+	VADDPS       X0, X3, X3
+	VPSHUFD      $0xb1, X3, X0
+	VADDPS       X0, X3, X3
+	VMOVSS       X3, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1886
+	JMP          end1885
+
+constants1883:
+	VMOVUPS constant67<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y4
+	JMP     start1884
+
+end1885:
+	VZEROUPPER
+	RET
+
+// func panel32Zero1AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel32Zero1AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop1894:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1894
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1895:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop1896:
+	MOVQ lines+48(FP), R10
+
+loop1897:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop1897
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant2<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      64(DX)(R8*1), Z10
+	VMOVUPS      192(DX)(R8*1), Z11
+	VMOVUPS      320(DX)(R8*1), Z12
+	VMOVUPS      448(DX)(R8*1), Z13
+	VUNPCKLPS    Z11, Z10, Z14
+	VUNPCKHPS    Z11, Z10, Z10
+	VUNPCKLPS    Z13, Z12, Z11
+	VUNPCKHPS    Z13, Z12, Z12
+	VUNPCKLPD    Z11, Z14, Z13
+	VUNPCKHPD    Z11, Z14, Z11
+	VUNPCKLPD    Z12, Z10, Z14
+	VUNPCKHPD    Z12, Z10, Z10
+	VMOVUPS      576(DX)(R8*1), Z12
+	VMOVUPS      704(DX)(R8*1), Z15
+	VMOVUPS      832(DX)(R8*1), Z16
+	VMOVUPS      960(DX)(R8*1), Z17
+	VUNPCKLPS    Z15, Z12, Z18
+	VUNPCKHPS    Z15, Z12, Z12
+	VUNPCKLPS    Z17, Z16, Z15
+	VUNPCKHPS    Z17, Z16, Z16
+	VUNPCKLPD    Z15, Z18, Z17
+	VUNPCKHPD    Z15, Z18, Z15
+	VUNPCKLPD    Z16, Z12, Z18
+	VUNPCKHPD    Z16, Z12, Z12
+	VBROADCASTSS constant2<>+0(SB), Z16
+	VMOVUPS      8256(BX)(R8*1), Z19
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop1898:
+	VXORPS       Z20, Z20, Z20
+	VXORPS       Z21, Z21, Z21
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z20
+	VPDPBUSD     Z24, Z13, Z21
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z20
+	VPDPBUSD     Z24, Z11, Z21
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z20
+	VPDPBUSD     Z24, Z14, Z21
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z20
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
+	VPDPBUSD     Z24, Z17, Z23
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
+	VPDPBUSD     Z24, Z18, Z23
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
+	VCVTDQ2PS    Z20, Z20
+	VBROADCASTSS 288(R12), Z22
+	VFNMADD231PS Z6, Z22, Z20
+	VMULPS       Z9, Z20, Z20
+	VCVTDQ2PS    Z21, Z21
+	VFNMADD231PS Z16, Z22, Z21
+	VMULPS       Z19, Z21, Z21
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1898
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1896
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1895
+	VZEROUPPER
+	RET
+
+// func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ20AVX512(SB), NOSPLIT, $0-64
+	JMP constants1899
+
+start1900:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1902:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1904
+
+loop1903:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VPBROADCASTQ 2(AX), Y2
+	VPBROADCASTQ 38(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPOR         Y2, Y3, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VPBROADCASTQ 2(BX), Y2
+	VPBROADCASTQ 38(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPOR         Y2, Y7, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     (DI), Y2, Y7
+	VPBROADCASTQ 2(AX), Y2
+	VPBROADCASTQ 38(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y8
+	VPOR         Y2, Y8, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     32(DI), Y2, Y3
+	VPBROADCASTQ 2(BX), Y2
+	VPBROADCASTQ 38(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y8
+	VPOR         Y2, Y8, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     32(DI), Y2, Y7
+	VPBROADCASTQ 20(AX), Y2
+	VPBROADCASTQ 56(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y8
+	VPOR         Y2, Y8, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     128(DI), Y2, Y8
+	VPBROADCASTQ 20(BX), Y2
+	VPBROADCASTQ 56(BX), Y9
+	VPBLENDD     $0xf0, Y9, Y2, Y2
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y9
+	VPOR         Y2, Y9, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     128(DI), Y2, Y9
+	VPBROADCASTQ 20(AX), Y2
+	VPBROADCASTQ 56(AX), Y10
+	VPBLENDD     $0xf0, Y10, Y2, Y2
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y10
+	VPOR         Y2, Y10, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     160(DI), Y2, Y8
+	VPBROADCASTQ 20(BX), Y2
+	VPBROADCASTQ 56(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y2, Y2
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y10
+	VPOR         Y2, Y10, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     160(DI), Y2, Y9
+	VPUNPCKLDQ   Y8, Y3, Y2
+	VPUNPCKHDQ   Y8, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLDQ   Y9, Y7, Y3
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y3, Y3
+	VPBROADCASTQ 10(AX), Y7
+	VPBROADCASTQ 46(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y8
+	VPOR         Y7, Y8, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     64(DI), Y7, Y8
+	VPBROADCASTQ 10(BX), Y7
+	VPBROADCASTQ 46(BX), Y9
+	VPBLENDD     $0xf0, Y9, Y7, Y7
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y9
+	VPOR         Y7, Y9, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     64(DI), Y7, Y9
+	VPBROADCASTQ 10(AX), Y7
+	VPBROADCASTQ 46(AX), Y10
+	VPBLENDD     $0xf0, Y10, Y7, Y7
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y10
+	VPOR         Y7, Y10, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPDPBUSD     96(DI), Y7, Y8
+	VPBROADCASTQ 10(BX), Y7
+	VPBROADCASTQ 46(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y7, Y7
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y10
+	VPOR         Y7, Y10, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPDPBUSD     96(DI), Y7, Y9
+	VPBROADCASTQ 28(AX), Y7
+	VPBROADCASTQ 64(AX), Y10
+	VPBLENDD     $0xf0, Y10, Y7, Y7
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y10
+	VPOR         Y7, Y10, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     192(DI), Y7, Y10
+	VPBROADCASTQ 28(BX), Y7
+	VPBROADCASTQ 64(BX), Y11
+	VPBLENDD     $0xf0, Y11, Y7, Y7
+	VPSHUFB      constant75<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y11
+	VPOR         Y7, Y11, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     192(DI), Y7, Y11
+	VPBROADCASTQ 28(AX), Y7
+	VPBROADCASTQ 64(AX), Y12
+	VPBLENDD     $0xf0, Y12, Y7, Y7
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y12
+	VPOR         Y7, Y12, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPDPBUSD     224(DI), Y7, Y10
+	VPBROADCASTQ 28(BX), Y7
+	VPBROADCASTQ 64(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y7, Y7
+	VPSHUFB      constant78<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPSRLD       $0x04, Y7, Y12
+	VPOR         Y7, Y12, Y7
+	VPAND        Y7, Y5, Y7
+	VPSHUFB      Y7, Y6, Y7
+	VPDPBUSD     224(DI), Y7, Y11
+	VPUNPCKLDQ   Y10, Y8, Y7
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLDQ   Y11, Y9, Y8
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y8, Y8
+	VPUNPCKLDQ   Y7, Y2, Y9
+	VPUNPCKHDQ   Y7, Y2, Y2
+	VPADDD       Y2, Y9, Y2
+	VPUNPCKLDQ   Y8, Y3, Y7
+	VPUNPCKHDQ   Y8, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD (AX), Y7
+	VPBROADCASTD 18(AX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 36(AX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 54(AX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPAND        constant66<>+0(SB), Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VPBROADCASTD (BX), Y8
+	VPBROADCASTD 18(BX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 36(BX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 54(BX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPAND        constant66<>+0(SB), Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y9
+	VFNMADD231PS constant2<>+0(SB), Y9, Y2
+	VMULPS       Y7, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x00000048, AX
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(DI), Y2
+	VFNMADD231PS constant2<>+0(SB), Y2, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD231PS  256(DI), Y3, Y1
+	ADDQ         $0x00000048, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1903
+
+end1904:
+	TESTQ        R8, R8
+	JZ           end1905
+	MOVQ         R8, R9
+	NEGQ         R9
+	LEAQ         constant0<>+0(SB), R10
+	LEAQ         32(R10)(R9*4), R10
+	IMUL3Q       $0x00000048, R8, R9
+	SHRQ         $0x03, R9
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 2(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1906
+	VPBROADCASTQ 38(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1906:
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPOR         Y2, Y3, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 2(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1907
+	VPBROADCASTQ 38(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+
+end1907:
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPOR         Y2, Y7, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     32(DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end1908
+	VPBROADCASTQ 20(AX), Y2
+
+end1908:
+	CMPQ         R8, $0x06
+	JLE          end1909
+	VPBROADCASTQ 56(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+
+end1909:
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPOR         Y2, Y7, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y2, Y7
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end1910
+	VPBROADCASTQ 20(AX), Y2
+
+end1910:
+	CMPQ         R8, $0x06
+	JLE          end1911
+	VPBROADCASTQ 56(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+
+end1911:
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y8
+	VPOR         Y2, Y8, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     160(DI), Y2, Y7
+	VPUNPCKLDQ   Y7, Y3, Y2
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1912
+	VPBROADCASTQ 10(AX), Y3
+
+end1912:
+	CMPQ         R8, $0x05
+	JLE          end1913
+	VPBROADCASTQ 46(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1913:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y3, Y7
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1914
+	VPBROADCASTQ 10(AX), Y3
+
+end1914:
+	CMPQ         R8, $0x05
+	JLE          end1915
+	VPBROADCASTQ 46(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y3, Y3
+
+end1915:
+	VPSHUFB      constant78<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y8
+	VPOR         Y3, Y8, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPDPBUSD     96(DI), Y3, Y7
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end1916
+	VPBROADCASTQ 28(AX), Y3
+
+end1916:
+	CMPQ         R8, $0x07
+	JLE          end1917
+	VPBROADCASTQ 64(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y3, Y3
+
+end1917:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y8
+	VPOR         Y3, Y8, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     192(DI), Y3, Y8
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end1918
+	VPBROADCASTQ 28(AX), Y3
+
+end1918:
+	CMPQ         R8, $0x07
+	JLE          end1919
+	VPBROADCASTQ 64(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y3, Y3
+
+end1919:
+	VPSHUFB      constant78<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y9
+	VPOR         Y3, Y9, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPDPBUSD     224(DI), Y3, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y7, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1920
+	VPBROADCASTD 18(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y3, Y3
+
+end1920:
+	CMPQ         R8, $0x04
+	JLE          end1921
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x30, Y7, Y3, Y3
+
+end1921:
+	CMPQ         R8, $0x06
+	JLE          end1922
+	VPBROADCASTD 54(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y3, Y3
+
+end1922:
+	VPAND        constant66<>+0(SB), Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y7
+	VFNMADD231PS constant2<>+0(SB), Y7, Y2
+	VMULPS       Y3, Y2, Y2
+	VFMADD132PS  256(DI), Y0, Y2
+	VMOVUPS      (R10), Y3
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	ADDQ         R9, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 2(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1923
+	VPBROADCASTQ 38(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1923:
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPOR         Y2, Y3, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 2(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1924
+	VPBROADCASTQ 38(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+
+end1924:
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPOR         Y2, Y7, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     32(DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end1925
+	VPBROADCASTQ 20(BX), Y2
+
+end1925:
+	CMPQ         R8, $0x06
+	JLE          end1926
+	VPBROADCASTQ 56(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+
+end1926:
+	VPSHUFB      constant75<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPOR         Y2, Y7, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y2, Y7
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end1927
+	VPBROADCASTQ 20(BX), Y2
+
+end1927:
+	CMPQ         R8, $0x06
+	JLE          end1928
+	VPBROADCASTQ 56(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+
+end1928:
+	VPSHUFB      constant78<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPSRLD       $0x04, Y2, Y8
+	VPOR         Y2, Y8, Y2
+	VPAND        Y2, Y5, Y2
+	VPSHUFB      Y2, Y6, Y2
+	VPDPBUSD     160(DI), Y2, Y7
+	VPUNPCKLDQ   Y7, Y3, Y2
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1929
+	VPBROADCASTQ 10(BX), Y3
+
+end1929:
+	CMPQ         R8, $0x05
+	JLE          end1930
+	VPBROADCASTQ 46(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1930:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y7
+	VPOR         Y3, Y7, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y3, Y7
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1931
+	VPBROADCASTQ 10(BX), Y3
+
+end1931:
+	CMPQ         R8, $0x05
+	JLE          end1932
+	VPBROADCASTQ 46(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y3, Y3
+
+end1932:
+	VPSHUFB      constant78<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y8
+	VPOR         Y3, Y8, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPDPBUSD     96(DI), Y3, Y7
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end1933
+	VPBROADCASTQ 28(BX), Y3
+
+end1933:
+	CMPQ         R8, $0x07
+	JLE          end1934
+	VPBROADCASTQ 64(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y3, Y3
+
+end1934:
+	VPSHUFB      constant75<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y8
+	VPOR         Y3, Y8, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     192(DI), Y3, Y8
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end1935
+	VPBROADCASTQ 28(BX), Y3
+
+end1935:
+	CMPQ         R8, $0x07
+	JLE          end1936
+	VPBROADCASTQ 64(BX), Y9
+	VPBLENDD     $0xf0, Y9, Y3, Y3
+
+end1936:
+	VPSHUFB      constant78<>+0(SB), Y3, Y3
+	VPAND        Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y9
+	VPOR         Y3, Y9, Y3
+	VPAND        Y3, Y5, Y3
+	VPSHUFB      Y3, Y6, Y3
+	VPDPBUSD     224(DI), Y3, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y7, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1937
+	VPBROADCASTD 18(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y3, Y3
+
+end1937:
+	CMPQ         R8, $0x04
+	JLE          end1938
+	VPBROADCASTD 36(BX), Y7
+	VPBLENDD     $0x30, Y7, Y3, Y3
+
+end1938:
+	CMPQ         R8, $0x06
+	JLE          end1939
+	VPBROADCASTD 54(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y3, Y3
+
+end1939:
+	VPAND        constant66<>+0(SB), Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y7
+	VFNMADD231PS constant2<>+0(SB), Y7, Y2
+	VMULPS       Y3, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R10), Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	ADDQ         R9, BX
+
+end1905:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1902
+	JMP          end1901
+
+constants1899:
+	VMOVUPS constant76<>+0(SB), Y4
+	VMOVUPS constant20<>+0(SB), Y5
+	VMOVUPS constant77<>+0(SB), Y6
+	JMP     start1900
+
+end1901:
+	VZEROUPPER
+	RET
+
+// func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamTQ20AVX512(SB), NOSPLIT, $0-64
+	JMP constants1940
+
+start1941:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1943:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1945
+
+loop1944:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 (AX), Y2
+	VINSERTI128    $0x01, 32(AX), Y2, Y2
+	VPAND          Y2, Y3, Y4
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y4, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 (BX), Y4
+	VINSERTI128    $0x01, 32(BX), Y4, Y4
+	VPAND          Y4, Y3, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y6, Y7
+	VBROADCASTI128 16(AX), Y6
+	VINSERTI128    $0x01, 48(AX), Y6, Y6
+	VPAND          Y6, Y3, Y8
+	VPDPBUSD       32(DI), Y8, Y5
+	VBROADCASTI128 16(BX), Y8
+	VINSERTI128    $0x01, 48(BX), Y8, Y8
+	VPAND          Y8, Y3, Y9
+	VPDPBUSD       32(DI), Y9, Y7
+	VPSRLD         $0x02, Y2, Y9
+	VPAND          Y9, Y3, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       64(DI), Y9, Y10
+	VPSRLD         $0x02, Y4, Y9
+	VPAND          Y9, Y3, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y9, Y11
+	VPSRLD         $0x02, Y6, Y9
+	VPAND          Y9, Y3, Y9
+	VPDPBUSD       96(DI), Y9, Y10
+	VPSRLD         $0x02, Y8, Y9
+	VPAND          Y9, Y3, Y9
+	VPDPBUSD       96(DI), Y9, Y11
+	VPSRLD         $0x04, Y2, Y9
+	VPAND          Y9, Y3, Y9
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       128(DI), Y9, Y12
+	VPSRLD         $0x04, Y4, Y9
+	VPAND          Y9, Y3, Y9
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       128(DI), Y9, Y13
+	VPSRLD         $0x04, Y6, Y9
+	VPAND          Y9, Y3, Y9
+	VPDPBUSD       160(DI), Y9, Y12
+	VPSRLD         $0x04, Y8, Y9
+	VPAND          Y9, Y3, Y9
+	VPDPBUSD       160(DI), Y9, Y13
+	VPUNPCKLDQ     Y12, Y5, Y9
+	VPUNPCKHDQ     Y12, Y5, Y5
+	VPADDD         Y5, Y9, Y5
+	VPUNPCKLDQ     Y13, Y7, Y9
+	VPUNPCKHDQ     Y13, Y7, Y7
+	VPADDD         Y7, Y9, Y7
+	VPSRLD         $0x06, Y2, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       192(DI), Y2, Y9
+	VPSRLD         $0x06, Y4, Y2
+	VPAND          Y2, Y3, Y2
+	VXORPS         Y4, Y4, Y4
+	VPDPBUSD       192(DI), Y2, Y4
+	VPSRLD         $0x06, Y6, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       224(DI), Y2, Y9
+	VPSRLD         $0x06, Y8, Y2
+	VPAND          Y2, Y3, Y2
+	VPDPBUSD       224(DI), Y2, Y4
+	VPUNPCKLDQ     Y9, Y10, Y2
+	VPUNPCKHDQ     Y9, Y10, Y6
+	VPADDD         Y6, Y2, Y2
+	VPUNPCKLDQ     Y4, Y11, Y6
+	VPUNPCKHDQ     Y4, Y11, Y4
+	VPADDD         Y4, Y6, Y4
+	VPUNPCKLDQ     Y2, Y5, Y6
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y6, Y2
+	VPUNPCKLDQ     Y4, Y7, Y5
+	VPUNPCKHDQ     Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y4
+	VPBROADCASTW   64(AX), X5
+	VCVTPH2PS      X5, Y5
+	VPBROADCASTW   64(BX), X6
+	VCVTPH2PS      X6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant2<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000042, AX
+	VCVTDQ2PS      Y4, Y4
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant2<>+0(SB), Y2, Y4
+	VMULPS         Y6, Y4, Y4
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           $0x00000042, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1944
+
+end1945:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1943
+	JMP          end1942
+
+constants1940:
+	VMOVUPS constant38<>+0(SB), Y3
+	JMP     start1941
+
+end1942:
+	VZEROUPPER
+	RET
+
+// func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamNVFP4AVX512(SB), NOSPLIT, $0-64
+	JMP constants1946
+
+start1947:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1949:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1951
+
+loop1950:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTQ 4(AX), Y2
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTQ 4(BX), Y2
+	VPBROADCASTQ 76(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     (DI), Y2, Y6
+	VPBROADCASTQ 40(AX), Y2
+	VPBROADCASTQ 112(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y2, Y7
+	VPBROADCASTQ 40(BX), Y2
+	VPBROADCASTQ 112(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     128(DI), Y2, Y8
+	VPUNPCKLDQ   Y7, Y3, Y2
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLDQ   Y8, Y6, Y3
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPBROADCASTQ 20(AX), Y6
+	VPBROADCASTQ 92(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y6, Y7
+	VPBROADCASTQ 20(BX), Y6
+	VPBROADCASTQ 92(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     64(DI), Y6, Y8
+	VPBROADCASTQ 56(AX), Y6
+	VPBROADCASTQ 128(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     192(DI), Y6, Y9
+	VPBROADCASTQ 56(BX), Y6
+	VPBROADCASTQ 128(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     192(DI), Y6, Y10
+	VPUNPCKLDQ   Y9, Y7, Y6
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y10, Y8, Y7
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDD       Y2, Y8, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y6, Y3
+	VPBROADCASTD (AX), Y6
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+	VPSRLVD      constant79<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (BX), Y7
+	VPBROADCASTD 36(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 72(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 108(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPSRLVD      constant79<>+0(SB), Y7, Y7
+	VPAND        constant14<>+0(SB), Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y7, Y8
+	VPANDN       Y7, Y8, Y7
+	VPSLLD       $0x07, Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VMULPS       constant80<>+0(SB), Y7, Y7
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y2
+	VMULPS       Y6, Y2, Y2
+	VPBROADCASTQ 12(AX), Y6
+	VPBROADCASTQ 84(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     32(DI), Y6, Y8
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y3
+	VMULPS       Y7, Y3, Y3
+	VPBROADCASTQ 12(BX), Y6
+	VPBROADCASTQ 84(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     32(DI), Y6, Y7
+	VPBROADCASTQ 48(AX), Y6
+	VPBROADCASTQ 120(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     160(DI), Y6, Y9
+	VPBROADCASTQ 48(BX), Y6
+	VPBROADCASTQ 120(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     160(DI), Y6, Y10
+	VPUNPCKLDQ   Y9, Y8, Y6
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPADDD       Y8, Y6, Y6
+	VPUNPCKLDQ   Y10, Y7, Y8
+	VPUNPCKHDQ   Y10, Y7, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTQ 28(AX), Y8
+	VPBROADCASTQ 100(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     96(DI), Y8, Y9
+	VPBROADCASTQ 28(BX), Y8
+	VPBROADCASTQ 100(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     96(DI), Y8, Y10
+	VPBROADCASTQ 64(AX), Y8
+	VPBROADCASTQ 136(AX), Y11
+	VPBLENDD     $0xf0, Y11, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     224(DI), Y8, Y11
+	VPBROADCASTQ 64(BX), Y8
+	VPBROADCASTQ 136(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     224(DI), Y8, Y12
+	VPUNPCKLDQ   Y11, Y9, Y8
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y8, Y8
+	VPUNPCKLDQ   Y12, Y10, Y9
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDD       Y10, Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDD       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTD (AX), Y8
+	VPBROADCASTD 36(AX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 72(AX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 108(AX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPSRLVD      constant81<>+0(SB), Y8, Y8
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPCMPEQD     constant14<>+0(SB), Y8, Y9
+	VPANDN       Y8, Y9, Y8
+	VPSLLD       $0x07, Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VMULPS       constant80<>+0(SB), Y8, Y8
+	VPBROADCASTD (BX), Y9
+	VPBROADCASTD 36(BX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 72(BX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 108(BX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VPSRLVD      constant81<>+0(SB), Y9, Y9
+	VPAND        constant14<>+0(SB), Y9, Y9
+	VPCMPEQD     constant14<>+0(SB), Y9, Y10
+	VPANDN       Y9, Y10, Y9
+	VPSLLD       $0x07, Y9, Y9
+	VPACKUSDW    Y9, Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VCVTPH2PS    X9, Y9
+	VMULPS       constant80<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      352(DI), Y10
+	VFNMADD231PS constant36<>+0(SB), Y10, Y6
+	VMULPS       Y8, Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y0
+	ADDQ         $0x00000090, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant36<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VADDPS       Y3, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x00000090, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1950
+
+end1951:
+	TESTQ        R8, R8
+	JZ           end1952
+	MOVQ         R8, R9
+	NEGQ         R9
+	LEAQ         constant0<>+0(SB), R10
+	LEAQ         32(R10)(R9*4), R10
+	IMUL3Q       $0x00000090, R8, R9
+	SHRQ         $0x03, R9
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1953
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1953:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end1954
+	VPBROADCASTQ 40(AX), Y2
+
+end1954:
+	CMPQ         R8, $0x06
+	JLE          end1955
+	VPBROADCASTQ 112(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+
+end1955:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     128(DI), Y2, Y6
+	VPUNPCKLDQ   Y6, Y3, Y2
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1956
+	VPBROADCASTQ 20(AX), Y3
+
+end1956:
+	CMPQ         R8, $0x05
+	JLE          end1957
+	VPBROADCASTQ 92(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1957:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     64(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end1958
+	VPBROADCASTQ 56(AX), Y3
+
+end1958:
+	CMPQ         R8, $0x07
+	JLE          end1959
+	VPBROADCASTQ 128(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1959:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     192(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y6, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1960
+	VPBROADCASTD 36(AX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1960:
+	CMPQ         R8, $0x04
+	JLE          end1961
+	VPBROADCASTD 72(AX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1961:
+	CMPQ         R8, $0x06
+	JLE          end1962
+	VPBROADCASTD 108(AX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1962:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(AX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1963
+	VPBROADCASTQ 84(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1963:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     32(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end1964
+	VPBROADCASTQ 48(AX), Y3
+
+end1964:
+	CMPQ         R8, $0x06
+	JLE          end1965
+	VPBROADCASTQ 120(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1965:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     160(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end1966
+	VPBROADCASTQ 28(AX), Y6
+
+end1966:
+	CMPQ         R8, $0x05
+	JLE          end1967
+	VPBROADCASTQ 100(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1967:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     96(DI), Y6, Y7
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end1968
+	VPBROADCASTQ 64(AX), Y6
+
+end1968:
+	CMPQ         R8, $0x07
+	JLE          end1969
+	VPBROADCASTQ 136(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+
+end1969:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     224(DI), Y6, Y8
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD (AX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1970
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1970:
+	CMPQ         R8, $0x04
+	JLE          end1971
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1971:
+	CMPQ         R8, $0x06
+	JLE          end1972
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1972:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y0, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	ADDQ         R9, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1973
+	VPBROADCASTQ 76(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1973:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end1974
+	VPBROADCASTQ 40(BX), Y2
+
+end1974:
+	CMPQ         R8, $0x06
+	JLE          end1975
+	VPBROADCASTQ 112(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+
+end1975:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     128(DI), Y2, Y6
+	VPUNPCKLDQ   Y6, Y3, Y2
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1976
+	VPBROADCASTQ 20(BX), Y3
+
+end1976:
+	CMPQ         R8, $0x05
+	JLE          end1977
+	VPBROADCASTQ 92(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1977:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     64(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end1978
+	VPBROADCASTQ 56(BX), Y3
+
+end1978:
+	CMPQ         R8, $0x07
+	JLE          end1979
+	VPBROADCASTQ 128(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1979:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     192(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y6, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1980
+	VPBROADCASTD 36(BX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1980:
+	CMPQ         R8, $0x04
+	JLE          end1981
+	VPBROADCASTD 72(BX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1981:
+	CMPQ         R8, $0x06
+	JLE          end1982
+	VPBROADCASTD 108(BX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1982:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(BX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1983
+	VPBROADCASTQ 84(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1983:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     32(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end1984
+	VPBROADCASTQ 48(BX), Y3
+
+end1984:
+	CMPQ         R8, $0x06
+	JLE          end1985
+	VPBROADCASTQ 120(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end1985:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     160(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end1986
+	VPBROADCASTQ 28(BX), Y6
+
+end1986:
+	CMPQ         R8, $0x05
+	JLE          end1987
+	VPBROADCASTQ 100(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1987:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     96(DI), Y6, Y7
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end1988
+	VPBROADCASTQ 64(BX), Y6
+
+end1988:
+	CMPQ         R8, $0x07
+	JLE          end1989
+	VPBROADCASTQ 136(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+
+end1989:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     224(DI), Y6, Y8
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD (BX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1990
+	VPBROADCASTD 36(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1990:
+	CMPQ         R8, $0x04
+	JLE          end1991
+	VPBROADCASTD 72(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1991:
+	CMPQ         R8, $0x06
+	JLE          end1992
+	VPBROADCASTD 108(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1992:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	ADDQ         R9, BX
+
+end1952:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1949
+	JMP          end1948
+
+constants1946:
+	VMOVUPS constant20<>+0(SB), Y4
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start1947
+
+end1948:
+	VZEROUPPER
+	RET
+
+// func panel16Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel16Zero12AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop1993:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1993
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop1994:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop1995:
+	MOVQ lines+48(FP), R10
+
+loop1996:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop1996
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant36<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      9216(BX)(R8*1), Z10
+	VMOVUPS      64(DX)(R8*1), Z11
+	VMOVUPS      192(DX)(R8*1), Z12
+	VMOVUPS      320(DX)(R8*1), Z13
+	VMOVUPS      448(DX)(R8*1), Z14
+	VUNPCKLPS    Z12, Z11, Z15
+	VUNPCKHPS    Z12, Z11, Z11
+	VUNPCKLPS    Z14, Z13, Z12
+	VUNPCKHPS    Z14, Z13, Z13
+	VUNPCKLPD    Z12, Z15, Z14
+	VUNPCKHPD    Z12, Z15, Z12
+	VUNPCKLPD    Z13, Z11, Z15
+	VUNPCKHPD    Z13, Z11, Z11
+	VMOVUPS      576(DX)(R8*1), Z13
+	VMOVUPS      704(DX)(R8*1), Z16
+	VMOVUPS      832(DX)(R8*1), Z17
+	VMOVUPS      960(DX)(R8*1), Z18
+	VUNPCKLPS    Z16, Z13, Z19
+	VUNPCKHPS    Z16, Z13, Z13
+	VUNPCKLPS    Z18, Z17, Z16
+	VUNPCKHPS    Z18, Z17, Z17
+	VUNPCKLPD    Z16, Z19, Z18
+	VUNPCKHPD    Z16, Z19, Z16
+	VUNPCKLPD    Z17, Z13, Z19
+	VUNPCKHPD    Z17, Z13, Z13
+	VBROADCASTSS constant36<>+0(SB), Z17
+	VMOVUPS      8256(BX)(R8*1), Z20
+	VMOVUPS      9280(BX)(R8*1), Z21
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop1997:
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z22
+	VPDPBUSD     Z24, Z14, Z23
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z22
+	VPDPBUSD     Z24, Z11, Z23
+	VCVTDQ2PS    Z22, Z22
+	VBROADCASTSS 320(R12), Z24
+	VFNMADD231PS Z6, Z24, Z22
+	VMULPS       Z9, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VFNMADD231PS Z17, Z24, Z23
+	VMULPS       Z20, Z23, Z23
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VBROADCASTSS 32(R11), Z26
+	VPDPBUSD     Z26, Z7, Z24
+	VPDPBUSD     Z26, Z18, Z25
+	VBROADCASTSS 36(R11), Z26
+	VPDPBUSD     Z26, Z5, Z24
+	VPDPBUSD     Z26, Z16, Z25
+	VBROADCASTSS 40(R11), Z26
+	VPDPBUSD     Z26, Z8, Z24
+	VPDPBUSD     Z26, Z19, Z25
+	VBROADCASTSS 44(R11), Z26
+	VPDPBUSD     Z26, Z2, Z24
+	VPDPBUSD     Z26, Z13, Z25
+	VCVTDQ2PS    Z24, Z24
+	VBROADCASTSS 352(R12), Z26
+	VFNMADD231PS Z6, Z26, Z24
+	VMULPS       Z10, Z24, Z24
+	VADDPS       Z22, Z24, Z24
+	VCVTDQ2PS    Z25, Z25
+	VFNMADD231PS Z17, Z26, Z25
+	VMULPS       Z21, Z25, Z25
+	VADDPS       Z23, Z25, Z25
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z24
+	VMOVUPS      Z24, (R10)
+	VFMADD213PS  64(R10), Z22, Z25
+	VMOVUPS      Z25, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop1997
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop1995
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop1994
+	VZEROUPPER
+	RET
+
+// func streamIQ1SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ1SAVX512(SB), NOSPLIT, $128-64
+	JMP constants1998
+
+start1999:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2001:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2003
+
+loop2002:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VBROADCASTI128 34(AX), Y2
+	VPSHUFB        constant95<>+0(SB), Y2, Y3
+	VPMULLW        constant97<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      2(AX), Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant98<>+0(SB), Y2, Y2
+	VPMULLW        constant97<>+0(SB), Y2, Y2
+	VPAND          constant96<>+0(SB), Y2, Y2
+	VPMOVZXBW      18(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 32(SP)
+	VBROADCASTI128 34(AX), Y2
+	VMOVUPS        constant100<>+0(SB), Y3
+	VPSHUFB        constant101<>+0(SB), Y2, Y2
+	VPAND          Y3, Y2, Y2
+	VPCMPEQB       Y3, Y2, Y2
+	VPAND          constant99<>+0(SB), Y2, Y2
+	LEAQ           ·iq1Codebook+0(SB), R9
+	MOVL           32(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X3
+	VMOVHPS        (R9)(R11*8), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X4
+	VMOVHPS        (R9)(R11*8), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y5
+	VPADDB         Y3, Y5, Y3
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y3, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 34(BX), Y3
+	VPSHUFB        constant95<>+0(SB), Y3, Y6
+	VPMULLW        constant97<>+0(SB), Y6, Y6
+	VPAND          constant96<>+0(SB), Y6, Y6
+	VPMOVZXBW      2(BX), Y7
+	VPOR           Y6, Y7, Y6
+	VMOVDQU        Y6, 64(SP)
+	VPSHUFB        constant98<>+0(SB), Y3, Y3
+	VPMULLW        constant97<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      18(BX), Y6
+	VPOR           Y3, Y6, Y3
+	VMOVDQU        Y3, 96(SP)
+	VBROADCASTI128 34(BX), Y3
+	VMOVUPS        constant100<>+0(SB), Y6
+	VPSHUFB        constant101<>+0(SB), Y3, Y3
+	VPAND          Y6, Y3, Y3
+	VPCMPEQB       Y6, Y3, Y3
+	VPAND          constant99<>+0(SB), Y3, Y3
+	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant25<>+0(SB), Y3, Y7
+	VPADDB         Y6, Y7, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y6, Y7
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X6
+	VMOVHPS        (R9)(R12*8), X6, X6
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant29<>+0(SB), Y2, Y8
+	VPADDB         Y6, Y8, Y6
+	VPDPBUSD       32(DI), Y6, Y5
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant29<>+0(SB), Y3, Y8
+	VPADDB         Y6, Y8, Y6
+	VPDPBUSD       32(DI), Y6, Y7
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X6
+	VMOVHPS        (R9)(R12*8), X6, X6
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant71<>+0(SB), Y2, Y8
+	VPADDB         Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y6, Y8
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant71<>+0(SB), Y3, Y9
+	VPADDB         Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y6, Y9
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X6
+	VMOVHPS        (R9)(R12*8), X6, X6
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant72<>+0(SB), Y2, Y10
+	VPADDB         Y6, Y10, Y6
+	VPDPBUSD       96(DI), Y6, Y8
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant72<>+0(SB), Y3, Y10
+	VPADDB         Y6, Y10, Y6
+	VPDPBUSD       96(DI), Y6, Y9
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X6
+	VMOVHPS        (R9)(R12*8), X6, X6
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant69<>+0(SB), Y2, Y10
+	VPADDB         Y6, Y10, Y6
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       128(DI), Y6, Y10
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant69<>+0(SB), Y3, Y11
+	VPADDB         Y6, Y11, Y6
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y6, Y11
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X6
+	VMOVHPS        (R9)(R12*8), X6, X6
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant70<>+0(SB), Y2, Y12
+	VPADDB         Y6, Y12, Y6
+	VPDPBUSD       160(DI), Y6, Y10
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant70<>+0(SB), Y3, Y12
+	VPADDB         Y6, Y12, Y6
+	VPDPBUSD       160(DI), Y6, Y11
+	VPUNPCKLDQ     Y10, Y5, Y6
+	VPUNPCKHDQ     Y10, Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y11, Y7, Y6
+	VPUNPCKHDQ     Y11, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant73<>+0(SB), Y2, Y10
+	VPADDB         Y7, Y10, Y7
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(DI), Y7, Y10
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant73<>+0(SB), Y3, Y11
+	VPADDB         Y7, Y11, Y7
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       192(DI), Y7, Y11
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPADDB         Y7, Y2, Y2
+	VPDPBUSD       224(DI), Y2, Y10
+	MOVL           124(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X2
+	VMOVHPS        (R10)(R11*8), X2, X2
+	MOVL           92(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X4
+	VMOVHPS        (R10)(R11*8), X4, X4
+	VINSERTI128    $0x01, X2, Y4, Y2
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPADDB         Y2, Y3, Y2
+	VPDPBUSD       224(DI), Y2, Y11
+	VPUNPCKLDQ     Y10, Y8, Y2
+	VPUNPCKHDQ     Y10, Y8, Y3
+	VPADDD         Y3, Y2, Y2
+	VPUNPCKLDQ     Y11, Y9, Y3
+	VPUNPCKHDQ     Y11, Y9, Y7
+	VPADDD         Y7, Y3, Y3
+	VPUNPCKLDQ     Y2, Y5, Y7
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y7, Y2
+	VPUNPCKLDQ     Y3, Y6, Y5
+	VPUNPCKHDQ     Y3, Y6, Y3
+	VPADDD         Y3, Y5, Y3
+	VPBROADCASTW   (AX), X4
+	VPMOVZXWD      34(AX), Y5
+	VPSRLD         $0x0c, Y5, Y5
+	VPAND          constant92<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         constant94<>+0(SB), Y5, Y5
+	VADDPS         constant93<>+0(SB), Y5, Y5
+	VCVTPH2PS      X4, Y6
+	VMULPS         Y6, Y5, Y5
+	VPBROADCASTW   (BX), X4
+	VPMOVZXWD      34(BX), Y6
+	VPSRLD         $0x0c, Y6, Y6
+	VPAND          constant92<>+0(SB), Y6, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         constant94<>+0(SB), Y6, Y6
+	VADDPS         constant93<>+0(SB), Y6, Y6
+	VCVTPH2PS      X4, Y7
+	VMULPS         Y7, Y6, Y6
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y7
+	VFNMADD231PS   constant36<>+0(SB), Y7, Y2
+	VMULPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000032, AX
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
+	VMULPS         Y6, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x00000032, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop2002
+
+end2003:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2001
+	JMP          end2000
+
+constants1998:
+	JMP start1999
+
+end2000:
+	VZEROUPPER
+	RET
+
+// func streamIQ1MAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ1MAVX512(SB), NOSPLIT, $128-64
+	JMP constants2004
+
+start2005:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2007:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2009
+
+loop2008:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VBROADCASTI128 32(AX), Y2
+	VPSHUFB        constant105<>+0(SB), Y2, Y3
+	VPMULLW        constant106<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      (AX), Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant107<>+0(SB), Y2, Y2
+	VPMULLW        constant106<>+0(SB), Y2, Y2
+	VPAND          constant96<>+0(SB), Y2, Y2
+	VPMOVZXBW      16(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 32(SP)
+	VBROADCASTI128 32(AX), Y2
+	VMOVUPS        constant108<>+0(SB), Y3
+	VPSHUFB        constant109<>+0(SB), Y2, Y2
+	VPAND          Y3, Y2, Y2
+	VPCMPEQB       Y3, Y2, Y2
+	VPAND          constant99<>+0(SB), Y2, Y2
+	LEAQ           ·iq1Codebook+0(SB), R9
+	MOVL           32(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X3
+	VMOVHPS        (R9)(R11*8), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X4
+	VMOVHPS        (R9)(R11*8), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y5
+	VPADDB         Y3, Y5, Y3
+	VXORPS         Y5, Y5, Y5
+	VPDPBUSD       (DI), Y3, Y5
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 32(BX), Y3
+	VPSHUFB        constant105<>+0(SB), Y3, Y6
+	VPMULLW        constant106<>+0(SB), Y6, Y6
+	VPAND          constant96<>+0(SB), Y6, Y6
+	VPMOVZXBW      (BX), Y7
+	VPOR           Y6, Y7, Y6
+	VMOVDQU        Y6, 64(SP)
+	VPSHUFB        constant107<>+0(SB), Y3, Y3
+	VPMULLW        constant106<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      16(BX), Y6
+	VPOR           Y3, Y6, Y3
+	VMOVDQU        Y3, 96(SP)
+	VBROADCASTI128 32(BX), Y3
+	VMOVUPS        constant108<>+0(SB), Y6
+	VPSHUFB        constant109<>+0(SB), Y3, Y3
+	VPAND          Y6, Y3, Y3
+	VPCMPEQB       Y6, Y3, Y3
+	VPAND          constant99<>+0(SB), Y3, Y3
+	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant25<>+0(SB), Y3, Y7
+	VPADDB         Y6, Y7, Y6
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y6, Y7
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X6
+	VMOVHPS        (R9)(R12*8), X6, X6
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant69<>+0(SB), Y2, Y8
+	VPADDB         Y6, Y8, Y6
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y6, Y8
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X6
+	VMOVHPS        (R10)(R12*8), X6, X6
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y6
+	VPSHUFB        constant69<>+0(SB), Y3, Y9
+	VPADDB         Y6, Y9, Y6
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       128(DI), Y6, Y9
+	VPUNPCKLDQ     Y8, Y5, Y6
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y6, Y5
+	VPUNPCKLDQ     Y9, Y7, Y6
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y6, Y6
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant71<>+0(SB), Y2, Y8
+	VPADDB         Y7, Y8, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant71<>+0(SB), Y3, Y9
+	VPADDB         Y7, Y9, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y7, Y9
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant73<>+0(SB), Y2, Y10
+	VPADDB         Y7, Y10, Y7
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(DI), Y7, Y10
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant73<>+0(SB), Y3, Y11
+	VPADDB         Y7, Y11, Y7
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       192(DI), Y7, Y11
+	VPUNPCKLDQ     Y10, Y8, Y7
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y11, Y9, Y8
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDD         Y9, Y8, Y8
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDD         Y5, Y9, Y5
+	VPUNPCKLDQ     Y8, Y6, Y7
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y6
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant102<>+0(SB), Y7, Y7
+	MOVQ           $0xf000f000f000f000, R11
+	ANDQ           48(AX), R11
+	SHRQ           $0x0c, R11
+	MOVQ           $0x0000001001001001, R12
+	IMULQ          R12, R11
+	SHRQ           $0x24, R11
+	VMOVQ          R11, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant103<>+0(SB), Y7, Y7
+	VPAND          constant92<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         constant94<>+0(SB), Y7, Y7
+	VADDPS         constant93<>+0(SB), Y7, Y7
+	VCVTPH2PS      X4, Y8
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant102<>+0(SB), Y8, Y8
+	MOVQ           $0xf000f000f000f000, R11
+	ANDQ           48(BX), R11
+	SHRQ           $0x0c, R11
+	MOVQ           $0x0000001001001001, R12
+	IMULQ          R12, R11
+	SHRQ           $0x24, R11
+	VMOVQ          R11, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant103<>+0(SB), Y8, Y8
+	VPAND          constant92<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         constant94<>+0(SB), Y8, Y8
+	VADDPS         constant93<>+0(SB), Y8, Y8
+	VCVTPH2PS      X4, Y9
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y5, Y5
+	VMOVUPS        320(DI), Y9
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y5
+	VMULPS         Y7, Y5, Y5
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y2, Y9
+	VPADDB         Y7, Y9, Y7
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       32(DI), Y7, Y9
+	VCVTDQ2PS      Y6, Y6
+	VMOVUPS        320(DI), Y7
+	VFNMADD231PS   constant36<>+0(SB), Y7, Y6
+	VMULPS         Y8, Y6, Y6
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y3, Y8
+	VPADDB         Y7, Y8, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       32(DI), Y7, Y8
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant70<>+0(SB), Y2, Y10
+	VPADDB         Y7, Y10, Y7
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       160(DI), Y7, Y10
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant70<>+0(SB), Y3, Y11
+	VPADDB         Y7, Y11, Y7
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       160(DI), Y7, Y11
+	VPUNPCKLDQ     Y10, Y9, Y7
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VPADDD         Y9, Y7, Y7
+	VPUNPCKLDQ     Y11, Y8, Y9
+	VPUNPCKHDQ     Y11, Y8, Y8
+	VPADDD         Y8, Y9, Y8
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y2, Y10
+	VPADDB         Y9, Y10, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       96(DI), Y9, Y10
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y3, Y11
+	VPADDB         Y9, Y11, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       96(DI), Y9, Y11
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPADDB         Y9, Y2, Y2
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       224(DI), Y2, Y9
+	MOVL           124(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X2
+	VMOVHPS        (R10)(R11*8), X2, X2
+	MOVL           92(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X4
+	VMOVHPS        (R10)(R11*8), X4, X4
+	VINSERTI128    $0x01, X2, Y4, Y2
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPADDB         Y2, Y3, Y2
+	VXORPS         Y3, Y3, Y3
+	VPDPBUSD       224(DI), Y2, Y3
+	VPUNPCKLDQ     Y9, Y10, Y2
+	VPUNPCKHDQ     Y9, Y10, Y9
+	VPADDD         Y9, Y2, Y2
+	VPUNPCKLDQ     Y3, Y11, Y9
+	VPUNPCKHDQ     Y3, Y11, Y3
+	VPADDD         Y3, Y9, Y3
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDD         Y2, Y9, Y2
+	VPUNPCKLDQ     Y3, Y8, Y7
+	VPUNPCKHDQ     Y3, Y8, Y3
+	VPADDD         Y3, Y7, Y3
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant102<>+0(SB), Y7, Y7
+	MOVQ           $0xf000f000f000f000, R9
+	ANDQ           48(AX), R9
+	SHRQ           $0x0c, R9
+	MOVQ           $0x0000001001001001, R10
+	IMULQ          R10, R9
+	SHRQ           $0x24, R9
+	VMOVQ          R9, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant104<>+0(SB), Y7, Y7
+	VPAND          constant92<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         constant94<>+0(SB), Y7, Y7
+	VADDPS         constant93<>+0(SB), Y7, Y7
+	VCVTPH2PS      X4, Y8
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant102<>+0(SB), Y8, Y8
+	MOVQ           $0xf000f000f000f000, R9
+	ANDQ           48(BX), R9
+	SHRQ           $0x0c, R9
+	MOVQ           $0x0000001001001001, R10
+	IMULQ          R10, R9
+	SHRQ           $0x24, R9
+	VMOVQ          R9, X4
+	VPBROADCASTW   X4, X4
+	VPSRLVD        constant104<>+0(SB), Y8, Y8
+	VPAND          constant92<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         constant94<>+0(SB), Y8, Y8
+	VADDPS         constant93<>+0(SB), Y8, Y8
+	VCVTPH2PS      X4, Y9
+	VMULPS         Y9, Y8, Y8
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        352(DI), Y9
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y2
+	VMULPS         Y7, Y2, Y2
+	VADDPS         Y5, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000038, AX
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
+	VMULPS         Y8, Y3, Y3
+	VADDPS         Y6, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x00000038, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop2008
+
+end2009:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2007
+	JMP          end2006
+
+constants2004:
+	JMP start2005
+
+end2006:
+	VZEROUPPER
+	RET
+
+// func streamIQ2XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ2XXSAVX512(SB), NOSPLIT, $0-64
+	JMP constants2010
+
+start2011:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2013:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2015
+
+loop2014:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VMOVUPS      2(AX), Y2
+	VSHUFPS      $0xdd, 34(AX), Y2, Y2
+	VPERMQ       $0xd8, Y2, Y2
+	VPAND        constant14<>+0(SB), Y2, Y7
+	VPSLLD       $0x01, Y2, Y8
+	VPAND        constant110<>+0(SB), Y8, Y8
+	VPADDD       Y7, Y8, Y8
+	VPSLLD       $0x02, Y2, Y7
+	VPAND        constant111<>+0(SB), Y7, Y7
+	VPADDD       Y8, Y7, Y7
+	VPSLLD       $0x03, Y2, Y2
+	VPAND        constant112<>+0(SB), Y2, Y2
+	VPADDD       Y7, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPXOR        Y2, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y2, Y7, Y2
+	LEAQ         ·iq2XXSCodebook+0(SB), R9
+	MOVWLZX      34(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVQ        (R9)(R10*8), X7
+	VMOVHPS      (R9)(R11*8), X7, X7
+	MOVWLZX      2(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVQ        (R9)(R10*8), X3
+	VMOVHPS      (R9)(R11*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y5, Y8, Y8
+	VPSIGNB      Y8, Y7, Y7
+	VPADDB       Y6, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     (DI), Y7, Y8
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VMOVUPS      2(BX), Y7
+	VSHUFPS      $0xdd, 34(BX), Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VPAND        constant14<>+0(SB), Y7, Y9
+	VPSLLD       $0x01, Y7, Y10
+	VPAND        constant110<>+0(SB), Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPSLLD       $0x02, Y7, Y9
+	VPAND        constant111<>+0(SB), Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSLLD       $0x03, Y7, Y7
+	VPAND        constant112<>+0(SB), Y7, Y7
+	VPADDD       Y9, Y7, Y7
+	VPSRLD       $0x04, Y7, Y9
+	VPXOR        Y7, Y9, Y9
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VMOVUPS      constant113<>+0(SB), Y10
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y7, Y9, Y7
+	LEAQ         ·iq2XXSCodebook+0(SB), R10
+	MOVWLZX      34(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      2(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant25<>+0(SB), Y7, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y5, Y10, Y10
+	VPSIGNB      Y10, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     (DI), Y9, Y10
+	MOVWLZX      36(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
+	MOVWLZX      4(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPDPBUSD     32(DI), Y9, Y8
+	MOVWLZX      36(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      4(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y7, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPDPBUSD     32(DI), Y9, Y10
+	MOVWLZX      42(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
+	MOVWLZX      10(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant71<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     64(DI), Y9, Y11
+	MOVWLZX      42(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      10(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant71<>+0(SB), Y7, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     64(DI), Y9, Y12
+	MOVWLZX      44(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
+	MOVWLZX      12(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant72<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPDPBUSD     96(DI), Y9, Y11
+	MOVWLZX      44(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      12(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant72<>+0(SB), Y7, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPDPBUSD     96(DI), Y9, Y12
+	MOVWLZX      50(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
+	MOVWLZX      18(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant69<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     128(DI), Y9, Y13
+	MOVWLZX      50(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      18(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant69<>+0(SB), Y7, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     128(DI), Y9, Y14
+	MOVWLZX      52(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
+	MOVWLZX      20(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant70<>+0(SB), Y2, Y15
+	VPAND        Y4, Y15, Y15
+	VPADDB       Y5, Y15, Y15
+	VPSIGNB      Y15, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPDPBUSD     160(DI), Y9, Y13
+	MOVWLZX      52(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVWLZX      20(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant70<>+0(SB), Y7, Y15
+	VPAND        Y4, Y15, Y15
+	VPADDB       Y5, Y15, Y15
+	VPSIGNB      Y15, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VPDPBUSD     160(DI), Y9, Y14
+	VPUNPCKLDQ   Y13, Y8, Y9
+	VPUNPCKHDQ   Y13, Y8, Y8
+	VPADDD       Y8, Y9, Y8
+	VPUNPCKLDQ   Y14, Y10, Y9
+	VPUNPCKHDQ   Y14, Y10, Y10
+	VPADDD       Y10, Y9, Y9
+	MOVWLZX      58(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVWLZX      26(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant73<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     192(DI), Y10, Y13
+	MOVWLZX      58(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
+	MOVWLZX      26(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant73<>+0(SB), Y7, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     192(DI), Y10, Y14
+	MOVWLZX      60(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVWLZX      28(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant74<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPADDB       Y5, Y2, Y2
+	VPSIGNB      Y2, Y10, Y2
+	VPADDB       Y6, Y2, Y2
+	VPDPBUSD     224(DI), Y2, Y13
+	MOVWLZX      60(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVQ        (R10)(R9*8), X2
+	VMOVHPS      (R10)(R11*8), X2, X2
+	MOVWLZX      28(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVQ        (R10)(R9*8), X3
+	VMOVHPS      (R10)(R11*8), X3, X3
+	VINSERTI128  $0x01, X2, Y3, Y2
+	VPSHUFB      constant74<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPADDB       Y5, Y7, Y7
+	VPSIGNB      Y7, Y2, Y2
+	VPADDB       Y6, Y2, Y2
+	VPDPBUSD     224(DI), Y2, Y14
+	VPUNPCKLDQ   Y13, Y11, Y2
+	VPUNPCKHDQ   Y13, Y11, Y7
+	VPADDD       Y7, Y2, Y2
+	VPUNPCKLDQ   Y14, Y12, Y7
+	VPUNPCKHDQ   Y14, Y12, Y10
+	VPADDD       Y10, Y7, Y7
+	VPUNPCKLDQ   Y2, Y8, Y10
+	VPUNPCKHDQ   Y2, Y8, Y2
+	VPADDD       Y2, Y10, Y2
+	VPUNPCKLDQ   Y7, Y9, Y8
+	VPUNPCKHDQ   Y7, Y9, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTW (AX), X3
+	VMOVUPS      2(AX), Y8
+	VSHUFPS      $0xdd, 34(AX), Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VPSRLD       $0x1c, Y8, Y8
+	VPAND        constant37<>+0(SB), Y8, Y8
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       constant94<>+0(SB), Y8, Y8
+	VADDPS       constant93<>+0(SB), Y8, Y8
+	VCVTPH2PS    X3, Y9
+	VMULPS       Y9, Y8, Y8
+	VPBROADCASTW (BX), X3
+	VMOVUPS      2(BX), Y9
+	VSHUFPS      $0xdd, 34(BX), Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VPSRLD       $0x1c, Y9, Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant94<>+0(SB), Y9, Y9
+	VADDPS       constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS    X3, Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y10
+	VFNMADD231PS constant115<>+0(SB), Y10, Y2
+	VMULPS       Y8, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x00000042, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      288(DI), Y2
+	VFNMADD231PS constant115<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x00000042, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop2014
+
+end2015:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2013
+	JMP          end2012
+
+constants2010:
+	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant114<>+0(SB), Y6
+	JMP     start2011
+
+end2012:
+	VZEROUPPER
+	RET
+
+// func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel32Zero64AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop2016:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop2016
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop2017:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop2018:
+	MOVQ lines+48(FP), R10
+
+loop2019:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop2019
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant115<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      64(DX)(R8*1), Z10
+	VMOVUPS      192(DX)(R8*1), Z11
+	VMOVUPS      320(DX)(R8*1), Z12
+	VMOVUPS      448(DX)(R8*1), Z13
+	VUNPCKLPS    Z11, Z10, Z14
+	VUNPCKHPS    Z11, Z10, Z10
+	VUNPCKLPS    Z13, Z12, Z11
+	VUNPCKHPS    Z13, Z12, Z12
+	VUNPCKLPD    Z11, Z14, Z13
+	VUNPCKHPD    Z11, Z14, Z11
+	VUNPCKLPD    Z12, Z10, Z14
+	VUNPCKHPD    Z12, Z10, Z10
+	VMOVUPS      576(DX)(R8*1), Z12
+	VMOVUPS      704(DX)(R8*1), Z15
+	VMOVUPS      832(DX)(R8*1), Z16
+	VMOVUPS      960(DX)(R8*1), Z17
+	VUNPCKLPS    Z15, Z12, Z18
+	VUNPCKHPS    Z15, Z12, Z12
+	VUNPCKLPS    Z17, Z16, Z15
+	VUNPCKHPS    Z17, Z16, Z16
+	VUNPCKLPD    Z15, Z18, Z17
+	VUNPCKHPD    Z15, Z18, Z15
+	VUNPCKLPD    Z16, Z12, Z18
+	VUNPCKHPD    Z16, Z12, Z12
+	VBROADCASTSS constant115<>+0(SB), Z16
+	VMOVUPS      8256(BX)(R8*1), Z19
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop2020:
+	VXORPS       Z20, Z20, Z20
+	VXORPS       Z21, Z21, Z21
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z20
+	VPDPBUSD     Z24, Z13, Z21
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z20
+	VPDPBUSD     Z24, Z11, Z21
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z20
+	VPDPBUSD     Z24, Z14, Z21
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z20
+	VPDPBUSD     Z24, Z10, Z21
+	VBROADCASTSS 32(R11), Z24
+	VPDPBUSD     Z24, Z7, Z22
+	VPDPBUSD     Z24, Z17, Z23
+	VBROADCASTSS 36(R11), Z24
+	VPDPBUSD     Z24, Z5, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 40(R11), Z24
+	VPDPBUSD     Z24, Z8, Z22
+	VPDPBUSD     Z24, Z18, Z23
+	VBROADCASTSS 44(R11), Z24
+	VPDPBUSD     Z24, Z2, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VPADDD       Z22, Z20, Z20
+	VPADDD       Z23, Z21, Z21
+	VCVTDQ2PS    Z20, Z20
+	VBROADCASTSS 288(R12), Z22
+	VFNMADD231PS Z6, Z22, Z20
+	VMULPS       Z9, Z20, Z20
+	VCVTDQ2PS    Z21, Z21
+	VFNMADD231PS Z16, Z22, Z21
+	VMULPS       Z19, Z21, Z21
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z20
+	VMOVUPS      Z20, (R10)
+	VFMADD213PS  64(R10), Z22, Z21
+	VMOVUPS      Z21, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop2020
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop2018
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop2017
+	VZEROUPPER
+	RET
+
+// func streamIQ2XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ2XSAVX512(SB), NOSPLIT, $128-64
+	JMP constants2021
+
+start2022:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2024:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2026
+
+loop2025:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VMOVUPS      2(AX), Y2
+	VPAND        constant116<>+0(SB), Y2, Y2
+	VMOVDQU      Y2, (SP)
+	VMOVUPS      34(AX), Y2
+	VPAND        constant116<>+0(SB), Y2, Y2
+	VMOVDQU      Y2, 32(SP)
+	VMOVUPS      34(AX), Y2
+	VPSRLW       $0x09, Y2, Y2
+	VMOVUPS      2(AX), Y7
+	VPSRLW       $0x09, Y7, Y7
+	VPACKUSWB    Y2, Y7, Y2
+	VPERMQ       $0xd8, Y2, Y2
+	VPSRLD       $0x04, Y2, Y7
+	VPXOR        Y2, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y2, Y7, Y2
+	LEAQ         ·iq2XSCodebook+0(SB), R9
+	MOVL         32(SP), R11
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VMOVQ        (R9)(R10*8), X7
+	VMOVHPS      (R9)(R11*8), X7, X7
+	MOVL         (SP), R11
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VMOVQ        (R9)(R10*8), X3
+	VMOVHPS      (R9)(R11*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y5, Y8, Y8
+	VPSIGNB      Y8, Y7, Y7
+	VPADDB       Y6, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     (DI), Y7, Y8
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VMOVUPS      2(BX), Y7
+	VPAND        constant116<>+0(SB), Y7, Y7
+	VMOVDQU      Y7, 64(SP)
+	VMOVUPS      34(BX), Y7
+	VPAND        constant116<>+0(SB), Y7, Y7
+	VMOVDQU      Y7, 96(SP)
+	VMOVUPS      34(BX), Y7
+	VPSRLW       $0x09, Y7, Y7
+	VMOVUPS      2(BX), Y9
+	VPSRLW       $0x09, Y9, Y9
+	VPACKUSWB    Y7, Y9, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VPSRLD       $0x04, Y7, Y9
+	VPXOR        Y7, Y9, Y9
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VMOVUPS      constant113<>+0(SB), Y10
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y7, Y9, Y7
+	LEAQ         ·iq2XSCodebook+0(SB), R10
+	MOVL         96(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVL         64(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant25<>+0(SB), Y7, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y5, Y10, Y10
+	VPSIGNB      Y10, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     (DI), Y9, Y10
+	MOVL         48(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
+	MOVL         16(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant69<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     128(DI), Y9, Y11
+	MOVL         112(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
+	MOVL         80(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant69<>+0(SB), Y7, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     128(DI), Y9, Y12
+	VPUNPCKLDQ   Y11, Y8, Y9
+	VPUNPCKHDQ   Y11, Y8, Y8
+	VPADDD       Y8, Y9, Y8
+	VPUNPCKLDQ   Y12, Y10, Y9
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDD       Y10, Y9, Y9
+	MOVL         40(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         8(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant71<>+0(SB), Y2, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     64(DI), Y10, Y11
+	MOVL         104(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
+	MOVL         72(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant71<>+0(SB), Y7, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     64(DI), Y10, Y12
+	MOVL         56(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         24(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant73<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     192(DI), Y10, Y13
+	MOVL         120(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
+	MOVL         88(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant73<>+0(SB), Y7, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     192(DI), Y10, Y14
+	VPUNPCKLDQ   Y13, Y11, Y10
+	VPUNPCKHDQ   Y13, Y11, Y11
+	VPADDD       Y11, Y10, Y10
+	VPUNPCKLDQ   Y14, Y12, Y11
+	VPUNPCKHDQ   Y14, Y12, Y12
+	VPADDD       Y12, Y11, Y11
+	VPUNPCKLDQ   Y10, Y8, Y12
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDD       Y8, Y12, Y8
+	VPUNPCKLDQ   Y11, Y9, Y10
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y10, Y9
+	VPBROADCASTW (AX), X3
+	VPMOVZXBD    66(AX), Y10
+	VPAND        constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       constant94<>+0(SB), Y10, Y10
+	VADDPS       constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS    X3, Y11
+	VMULPS       Y11, Y10, Y10
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y11
+	VPAND        constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       constant94<>+0(SB), Y11, Y11
+	VADDPS       constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS    X3, Y12
+	VMULPS       Y12, Y11, Y11
+	VCVTDQ2PS    Y8, Y8
+	VMOVUPS      320(DI), Y12
+	VFNMADD231PS constant115<>+0(SB), Y12, Y8
+	VMULPS       Y10, Y8, Y8
+	MOVL         36(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         4(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant29<>+0(SB), Y2, Y12
+	VPAND        Y4, Y12, Y12
+	VPADDB       Y5, Y12, Y12
+	VPSIGNB      Y12, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     32(DI), Y10, Y12
+	VCVTDQ2PS    Y9, Y9
+	VMOVUPS      320(DI), Y10
+	VFNMADD231PS constant115<>+0(SB), Y10, Y9
+	VMULPS       Y11, Y9, Y9
+	MOVL         100(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
+	MOVL         68(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant29<>+0(SB), Y7, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y5, Y11, Y11
+	VPSIGNB      Y11, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     32(DI), Y10, Y11
+	MOVL         52(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X10
+	VMOVHPS      (R9)(R12*8), X10, X10
+	MOVL         20(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant70<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     160(DI), Y10, Y13
+	MOVL         116(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
+	MOVL         84(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant70<>+0(SB), Y7, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     160(DI), Y10, Y14
+	VPUNPCKLDQ   Y13, Y12, Y10
+	VPUNPCKHDQ   Y13, Y12, Y12
+	VPADDD       Y12, Y10, Y10
+	VPUNPCKLDQ   Y14, Y11, Y12
+	VPUNPCKHDQ   Y14, Y11, Y11
+	VPADDD       Y11, Y12, Y11
+	MOVL         44(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVL         12(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant72<>+0(SB), Y2, Y13
+	VPAND        Y4, Y13, Y13
+	VPADDB       Y5, Y13, Y13
+	VPSIGNB      Y13, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     96(DI), Y12, Y13
+	MOVL         108(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
+	MOVL         76(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R10)(R11*8), X3
+	VMOVHPS      (R10)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant72<>+0(SB), Y7, Y14
+	VPAND        Y4, Y14, Y14
+	VPADDB       Y5, Y14, Y14
+	VPSIGNB      Y14, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     96(DI), Y12, Y14
+	MOVL         60(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X12
+	VMOVHPS      (R9)(R12*8), X12, X12
+	MOVL         28(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant74<>+0(SB), Y2, Y2
+	VPAND        Y4, Y2, Y2
+	VPADDB       Y5, Y2, Y2
+	VPSIGNB      Y2, Y12, Y2
+	VPADDB       Y6, Y2, Y2
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     224(DI), Y2, Y12
+	MOVL         124(SP), R11
+	MOVWLZX      R11, R9
+	SHRL         $0x10, R11
+	VMOVQ        (R10)(R9*8), X2
+	VMOVHPS      (R10)(R11*8), X2, X2
+	MOVL         92(SP), R11
+	MOVWLZX      R11, R9
+	SHRL         $0x10, R11
+	VMOVQ        (R10)(R9*8), X3
+	VMOVHPS      (R10)(R11*8), X3, X3
+	VINSERTI128  $0x01, X2, Y3, Y2
+	VPSHUFB      constant74<>+0(SB), Y7, Y7
+	VPAND        Y4, Y7, Y7
+	VPADDB       Y5, Y7, Y7
+	VPSIGNB      Y7, Y2, Y2
+	VPADDB       Y6, Y2, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     224(DI), Y2, Y7
+	VPUNPCKLDQ   Y12, Y13, Y2
+	VPUNPCKHDQ   Y12, Y13, Y12
+	VPADDD       Y12, Y2, Y2
+	VPUNPCKLDQ   Y7, Y14, Y12
+	VPUNPCKHDQ   Y7, Y14, Y7
+	VPADDD       Y7, Y12, Y7
+	VPUNPCKLDQ   Y2, Y10, Y12
+	VPUNPCKHDQ   Y2, Y10, Y2
+	VPADDD       Y2, Y12, Y2
+	VPUNPCKLDQ   Y7, Y11, Y10
+	VPUNPCKHDQ   Y7, Y11, Y7
+	VPADDD       Y7, Y10, Y7
+	VPBROADCASTW (AX), X3
+	VPMOVZXBD    66(AX), Y10
+	VPSRLD       $0x04, Y10, Y10
+	VPAND        constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       constant94<>+0(SB), Y10, Y10
+	VADDPS       constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS    X3, Y11
+	VMULPS       Y11, Y10, Y10
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y11
+	VPSRLD       $0x04, Y11, Y11
+	VPAND        constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       constant94<>+0(SB), Y11, Y11
+	VADDPS       constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS    X3, Y12
+	VMULPS       Y12, Y11, Y11
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      352(DI), Y12
+	VFNMADD231PS constant115<>+0(SB), Y12, Y2
+	VMULPS       Y10, Y2, Y2
+	VADDPS       Y8, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x0000004a, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant115<>+0(SB), Y2, Y7
+	VMULPS       Y11, Y7, Y7
+	VADDPS       Y9, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x0000004a, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop2025
+
+end2026:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2024
+	JMP          end2023
+
+constants2021:
+	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant114<>+0(SB), Y6
+	JMP     start2022
+
+end2023:
+	VZEROUPPER
+	RET
+
+// func panel16Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·panel16Zero64AVX512(SB), NOSPLIT, $0-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000004, CX
+
+loop2027:
+	VMOVUPS   8192(AX), Z0
+	VMOVUPS   8320(AX), Z1
+	VMOVUPS   8448(AX), Z2
+	VMOVUPS   8576(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8192(AX)
+	VMOVUPS   Z1, 8320(AX)
+	VMOVUPS   Z4, 8448(AX)
+	VMOVUPS   Z0, 8576(AX)
+	VMOVUPS   8256(AX), Z0
+	VMOVUPS   8384(AX), Z1
+	VMOVUPS   8512(AX), Z2
+	VMOVUPS   8640(AX), Z3
+	VUNPCKLPS Z1, Z0, Z4
+	VUNPCKHPS Z1, Z0, Z0
+	VUNPCKLPS Z3, Z2, Z1
+	VUNPCKHPS Z3, Z2, Z2
+	VUNPCKLPD Z1, Z4, Z3
+	VUNPCKHPD Z1, Z4, Z1
+	VUNPCKLPD Z2, Z0, Z4
+	VUNPCKHPD Z2, Z0, Z0
+	VMOVUPS   Z3, 8256(AX)
+	VMOVUPS   Z1, 8384(AX)
+	VMOVUPS   Z4, 8512(AX)
+	VMOVUPS   Z0, 8640(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop2027
+	MOVQ      ahead+40(FP), AX
+	MOVQ      $0x00000000, CX
+	MOVQ      panel+24(FP), DX
+	MOVQ      panel+24(FP), BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      groups+32(FP), DI
+
+loop2028:
+	MOVQ $0x00000000, R8
+	MOVQ $0x00000001, R9
+
+loop2029:
+	MOVQ lines+48(FP), R10
+
+loop2030:
+	PREFETCHT1   (AX)
+	ADDQ         $0x00000040, AX
+	DECQ         R10
+	JNZ          loop2030
+	VMOVUPS      (DX)(R8*1), Z0
+	VMOVUPS      128(DX)(R8*1), Z1
+	VMOVUPS      256(DX)(R8*1), Z2
+	VMOVUPS      384(DX)(R8*1), Z3
+	VUNPCKLPS    Z1, Z0, Z4
+	VUNPCKHPS    Z1, Z0, Z0
+	VUNPCKLPS    Z3, Z2, Z1
+	VUNPCKHPS    Z3, Z2, Z2
+	VUNPCKLPD    Z1, Z4, Z3
+	VUNPCKHPD    Z1, Z4, Z1
+	VUNPCKLPD    Z2, Z0, Z4
+	VUNPCKHPD    Z2, Z0, Z0
+	VMOVUPS      512(DX)(R8*1), Z2
+	VMOVUPS      640(DX)(R8*1), Z5
+	VMOVUPS      768(DX)(R8*1), Z6
+	VMOVUPS      896(DX)(R8*1), Z7
+	VUNPCKLPS    Z5, Z2, Z8
+	VUNPCKHPS    Z5, Z2, Z2
+	VUNPCKLPS    Z7, Z6, Z5
+	VUNPCKHPS    Z7, Z6, Z6
+	VUNPCKLPD    Z5, Z8, Z7
+	VUNPCKHPD    Z5, Z8, Z5
+	VUNPCKLPD    Z6, Z2, Z8
+	VUNPCKHPD    Z6, Z2, Z2
+	VBROADCASTSS constant115<>+0(SB), Z6
+	VMOVUPS      8192(BX)(R8*1), Z9
+	VMOVUPS      9216(BX)(R8*1), Z10
+	VMOVUPS      64(DX)(R8*1), Z11
+	VMOVUPS      192(DX)(R8*1), Z12
+	VMOVUPS      320(DX)(R8*1), Z13
+	VMOVUPS      448(DX)(R8*1), Z14
+	VUNPCKLPS    Z12, Z11, Z15
+	VUNPCKHPS    Z12, Z11, Z11
+	VUNPCKLPS    Z14, Z13, Z12
+	VUNPCKHPS    Z14, Z13, Z13
+	VUNPCKLPD    Z12, Z15, Z14
+	VUNPCKHPD    Z12, Z15, Z12
+	VUNPCKLPD    Z13, Z11, Z15
+	VUNPCKHPD    Z13, Z11, Z11
+	VMOVUPS      576(DX)(R8*1), Z13
+	VMOVUPS      704(DX)(R8*1), Z16
+	VMOVUPS      832(DX)(R8*1), Z17
+	VMOVUPS      960(DX)(R8*1), Z18
+	VUNPCKLPS    Z16, Z13, Z19
+	VUNPCKHPS    Z16, Z13, Z13
+	VUNPCKLPS    Z18, Z17, Z16
+	VUNPCKHPS    Z18, Z17, Z17
+	VUNPCKLPD    Z16, Z19, Z18
+	VUNPCKHPD    Z16, Z19, Z16
+	VUNPCKLPD    Z17, Z13, Z19
+	VUNPCKHPD    Z17, Z13, Z13
+	VBROADCASTSS constant115<>+0(SB), Z17
+	VMOVUPS      8256(BX)(R8*1), Z20
+	VMOVUPS      9280(BX)(R8*1), Z21
+	MOVQ         CX, R11
+	MOVQ         CX, R10
+	ANDQ         $0x0c, R11
+	SHLQ         $0x04, R11
+	ANDQ         $0x10, R10
+	ADDQ         R10, R11
+	ADDQ         x+8(FP), R11
+	MOVQ         x+8(FP), R12
+	LEAQ         (SI)(R8*1), R10
+	ADDQ         CX, R12
+	MOVQ         tokens+16(FP), R13
+
+loop2031:
+	VXORPS       Z22, Z22, Z22
+	VXORPS       Z23, Z23, Z23
+	VBROADCASTSS (R11), Z24
+	VPDPBUSD     Z24, Z3, Z22
+	VPDPBUSD     Z24, Z14, Z23
+	VBROADCASTSS 4(R11), Z24
+	VPDPBUSD     Z24, Z1, Z22
+	VPDPBUSD     Z24, Z12, Z23
+	VBROADCASTSS 8(R11), Z24
+	VPDPBUSD     Z24, Z4, Z22
+	VPDPBUSD     Z24, Z15, Z23
+	VBROADCASTSS 12(R11), Z24
+	VPDPBUSD     Z24, Z0, Z22
+	VPDPBUSD     Z24, Z11, Z23
+	VCVTDQ2PS    Z22, Z22
+	VBROADCASTSS 320(R12), Z24
+	VFNMADD231PS Z6, Z24, Z22
+	VMULPS       Z9, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VFNMADD231PS Z17, Z24, Z23
+	VMULPS       Z20, Z23, Z23
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VBROADCASTSS 32(R11), Z26
+	VPDPBUSD     Z26, Z7, Z24
+	VPDPBUSD     Z26, Z18, Z25
+	VBROADCASTSS 36(R11), Z26
+	VPDPBUSD     Z26, Z5, Z24
+	VPDPBUSD     Z26, Z16, Z25
+	VBROADCASTSS 40(R11), Z26
+	VPDPBUSD     Z26, Z8, Z24
+	VPDPBUSD     Z26, Z19, Z25
+	VBROADCASTSS 44(R11), Z26
+	VPDPBUSD     Z26, Z2, Z24
+	VPDPBUSD     Z26, Z13, Z25
+	VCVTDQ2PS    Z24, Z24
+	VBROADCASTSS 352(R12), Z26
+	VFNMADD231PS Z6, Z26, Z24
+	VMULPS       Z10, Z24, Z24
+	VADDPS       Z22, Z24, Z24
+	VCVTDQ2PS    Z25, Z25
+	VFNMADD231PS Z17, Z26, Z25
+	VMULPS       Z21, Z25, Z25
+	VADDPS       Z23, Z25, Z25
+	VBROADCASTSS 256(R12), Z22
+	VFMADD213PS  (R10), Z22, Z24
+	VMOVUPS      Z24, (R10)
+	VFMADD213PS  64(R10), Z22, Z25
+	VMOVUPS      Z25, 64(R10)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000180, R11
+	ADDQ         $0x00000180, R12
+	DECQ         R13
+	JNZ          loop2031
+	ADDQ         $0x00000080, R8
+	DECQ         R9
+	JNZ          loop2029
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000400, DX
+	ADDQ         $0x00000080, BX
+	MOVQ         tokens+16(FP), R8
+	IMUL3Q       $0x00000080, R8, R8
+	ADDQ         R8, SI
+	DECQ         DI
+	JNZ          loop2028
+	VZEROUPPER
+	RET
+
+// func streamIQ2SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ2SAVX512(SB), NOSPLIT, $128-64
+	JMP constants2032
+
+start2033:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2035:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2037
+
+loop2036:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 66(AX), Y2
+	VPSHUFB        constant117<>+0(SB), Y2, Y3
+	VPMULLW        constant119<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
+	VPMOVZXBW      2(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant120<>+0(SB), Y2, Y2
+	VPMULLW        constant119<>+0(SB), Y2, Y2
+	VPAND          constant118<>+0(SB), Y2, Y2
+	VPMOVZXBW      18(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 32(SP)
+	VMOVUPS        34(AX), Y2
+	LEAQ           ·iq2SCodebook+0(SB), R9
+	MOVL           32(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X3
+	VMOVHPS        (R9)(R11*8), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVQ          (R9)(R10*8), X4
+	VMOVHPS        (R9)(R11*8), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y6, Y8, Y8
+	VPSIGNB        Y8, Y3, Y3
+	VPADDB         Y7, Y3, Y3
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (DI), Y3, Y8
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 66(BX), Y3
+	VPSHUFB        constant117<>+0(SB), Y3, Y9
+	VPMULLW        constant119<>+0(SB), Y9, Y9
+	VPAND          constant118<>+0(SB), Y9, Y9
+	VPMOVZXBW      2(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 64(SP)
+	VPSHUFB        constant120<>+0(SB), Y3, Y3
+	VPMULLW        constant119<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
+	VPMOVZXBW      18(BX), Y9
+	VPOR           Y3, Y9, Y3
+	VMOVDQU        Y3, 96(SP)
+	VMOVUPS        34(BX), Y3
+	LEAQ           ·iq2SCodebook+0(SB), R10
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant25<>+0(SB), Y3, Y10
+	VPAND          Y5, Y10, Y10
+	VPADDB         Y6, Y10, Y10
+	VPSIGNB        Y10, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       (DI), Y9, Y10
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant69<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       128(DI), Y9, Y11
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant69<>+0(SB), Y3, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       128(DI), Y9, Y12
+	VPUNPCKLDQ     Y11, Y8, Y9
+	VPUNPCKHDQ     Y11, Y8, Y8
+	VPADDD         Y8, Y9, Y8
+	VPUNPCKLDQ     Y12, Y10, Y9
+	VPUNPCKHDQ     Y12, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant71<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y10, Y11
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant71<>+0(SB), Y3, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       64(DI), Y10, Y12
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant73<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       192(DI), Y10, Y13
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant73<>+0(SB), Y3, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       192(DI), Y10, Y14
+	VPUNPCKLDQ     Y13, Y11, Y10
+	VPUNPCKHDQ     Y13, Y11, Y11
+	VPADDD         Y11, Y10, Y10
+	VPUNPCKLDQ     Y14, Y12, Y11
+	VPUNPCKHDQ     Y14, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPUNPCKLDQ     Y10, Y8, Y12
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDD         Y8, Y12, Y8
+	VPUNPCKLDQ     Y11, Y9, Y10
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y9
+	VPBROADCASTW   (AX), X4
+	VPMOVZXBD      74(AX), Y10
+	VPAND          constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         constant94<>+0(SB), Y10, Y10
+	VADDPS         constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS      X4, Y11
+	VMULPS         Y11, Y10, Y10
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y11
+	VPAND          constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         constant94<>+0(SB), Y11, Y11
+	VADDPS         constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS      X4, Y12
+	VMULPS         Y12, Y11, Y11
+	VCVTDQ2PS      Y8, Y8
+	VMOVUPS        320(DI), Y12
+	VFNMADD231PS   constant115<>+0(SB), Y12, Y8
+	VMULPS         Y10, Y8, Y8
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant29<>+0(SB), Y2, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       32(DI), Y10, Y12
+	VCVTDQ2PS      Y9, Y9
+	VMOVUPS        320(DI), Y10
+	VFNMADD231PS   constant115<>+0(SB), Y10, Y9
+	VMULPS         Y11, Y9, Y9
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant29<>+0(SB), Y3, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       32(DI), Y10, Y11
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X10
+	VMOVHPS        (R9)(R12*8), X10, X10
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant70<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       160(DI), Y10, Y13
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant70<>+0(SB), Y3, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       160(DI), Y10, Y14
+	VPUNPCKLDQ     Y13, Y12, Y10
+	VPUNPCKHDQ     Y13, Y12, Y12
+	VPADDD         Y12, Y10, Y10
+	VPUNPCKLDQ     Y14, Y11, Y12
+	VPUNPCKHDQ     Y14, Y11, Y11
+	VPADDD         Y11, Y12, Y11
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X12
+	VMOVHPS        (R9)(R12*8), X12, X12
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant72<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       96(DI), Y12, Y13
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X12
+	VMOVHPS        (R10)(R12*8), X12, X12
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R10)(R11*8), X4
+	VMOVHPS        (R10)(R12*8), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant72<>+0(SB), Y3, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y12, Y12
+	VPADDB         Y7, Y12, Y12
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       96(DI), Y12, Y14
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X12
+	VMOVHPS        (R9)(R12*8), X12, X12
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPAND          Y5, Y2, Y2
+	VPADDB         Y6, Y2, Y2
+	VPSIGNB        Y2, Y12, Y2
+	VPADDB         Y7, Y2, Y2
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       224(DI), Y2, Y12
+	MOVL           124(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X2
+	VMOVHPS        (R10)(R11*8), X2, X2
+	MOVL           92(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (R10)(R9*8), X4
+	VMOVHPS        (R10)(R11*8), X4, X4
+	VINSERTI128    $0x01, X2, Y4, Y2
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPAND          Y5, Y3, Y3
+	VPADDB         Y6, Y3, Y3
+	VPSIGNB        Y3, Y2, Y2
+	VPADDB         Y7, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	VPDPBUSD       224(DI), Y2, Y3
+	VPUNPCKLDQ     Y12, Y13, Y2
+	VPUNPCKHDQ     Y12, Y13, Y12
+	VPADDD         Y12, Y2, Y2
+	VPUNPCKLDQ     Y3, Y14, Y12
+	VPUNPCKHDQ     Y3, Y14, Y3
+	VPADDD         Y3, Y12, Y3
+	VPUNPCKLDQ     Y2, Y10, Y12
+	VPUNPCKHDQ     Y2, Y10, Y2
+	VPADDD         Y2, Y12, Y2
+	VPUNPCKLDQ     Y3, Y11, Y10
+	VPUNPCKHDQ     Y3, Y11, Y3
+	VPADDD         Y3, Y10, Y3
+	VPBROADCASTW   (AX), X4
+	VPMOVZXBD      74(AX), Y10
+	VPSRLD         $0x04, Y10, Y10
+	VPAND          constant37<>+0(SB), Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         constant94<>+0(SB), Y10, Y10
+	VADDPS         constant93<>+0(SB), Y10, Y10
+	VCVTPH2PS      X4, Y11
+	VMULPS         Y11, Y10, Y10
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y11
+	VPSRLD         $0x04, Y11, Y11
+	VPAND          constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         constant94<>+0(SB), Y11, Y11
+	VADDPS         constant93<>+0(SB), Y11, Y11
+	VCVTPH2PS      X4, Y12
+	VMULPS         Y12, Y11, Y11
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        352(DI), Y12
+	VFNMADD231PS   constant115<>+0(SB), Y12, Y2
+	VMULPS         Y10, Y2, Y2
+	VADDPS         Y8, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000052, AX
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        352(DI), Y2
+	VFNMADD231PS   constant115<>+0(SB), Y2, Y3
+	VMULPS         Y11, Y3, Y3
+	VADDPS         Y9, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x00000052, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop2036
+
+end2037:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2035
+	JMP          end2034
+
+constants2032:
+	VMOVUPS constant26<>+0(SB), Y5
+	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant114<>+0(SB), Y7
+	JMP     start2033
+
+end2034:
+	VZEROUPPER
+	RET
+
+// func streamIQ3XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ3XXSAVX512(SB), NOSPLIT, $0-64
+	JMP constants2038
+
+start2039:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2041:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2043
+
+loop2042:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	VMOVUPS      66(AX), Y2
+	VPAND        constant14<>+0(SB), Y2, Y3
+	VPSLLD       $0x01, Y2, Y4
+	VPAND        constant110<>+0(SB), Y4, Y4
+	VPADDD       Y3, Y4, Y4
+	VPSLLD       $0x02, Y2, Y3
+	VPAND        constant111<>+0(SB), Y3, Y3
+	VPADDD       Y4, Y3, Y3
+	VPSLLD       $0x03, Y2, Y2
+	VPAND        constant112<>+0(SB), Y2, Y2
+	VPADDD       Y3, Y2, Y2
+	VPSRLD       $0x04, Y2, Y3
+	VPXOR        Y2, Y3, Y3
+	VPAND        constant20<>+0(SB), Y3, Y3
+	VMOVUPS      constant113<>+0(SB), Y4
+	VPSHUFB      Y3, Y4, Y3
+	VPOR         Y2, Y3, Y2
+	LEAQ         ·iq3XXSCodebook+0(SB), R9
+	MOVWLZX      34(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVD        (R9)(R10*4), X3
+	VPINSRD      $0x01, (R9)(R11*4), X3, X3
+	MOVWLZX      36(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R9)(R10*4), X3, X3
+	VPINSRD      $0x03, (R9)(R11*4), X3, X3
+	MOVWLZX      2(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VMOVD        (R9)(R10*4), X5
+	VPINSRD      $0x01, (R9)(R11*4), X5, X5
+	MOVWLZX      4(AX), R11
+	MOVBLZX      R11, R10
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R9)(R10*4), X5, X5
+	VPINSRD      $0x03, (R9)(R11*4), X5, X5
+	VINSERTI128  $0x01, X3, Y5, Y3
+	VPSHUFB      constant25<>+0(SB), Y2, Y4
+	VPAND        Y6, Y4, Y4
+	VPADDB       Y7, Y4, Y4
+	VPSIGNB      Y4, Y3, Y3
+	VPADDB       Y8, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VPDPBUSD     (DI), Y3, Y4
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	VMOVUPS      66(BX), Y3
+	VPAND        constant14<>+0(SB), Y3, Y9
+	VPSLLD       $0x01, Y3, Y10
+	VPAND        constant110<>+0(SB), Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPSLLD       $0x02, Y3, Y9
+	VPAND        constant111<>+0(SB), Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSLLD       $0x03, Y3, Y3
+	VPAND        constant112<>+0(SB), Y3, Y3
+	VPADDD       Y9, Y3, Y3
+	VPSRLD       $0x04, Y3, Y9
+	VPXOR        Y3, Y9, Y9
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VMOVUPS      constant113<>+0(SB), Y10
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y3, Y9, Y3
+	LEAQ         ·iq3XXSCodebook+0(SB), R10
+	MOVWLZX      34(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      36(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      2(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      4(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant25<>+0(SB), Y3, Y10
+	VPAND        Y6, Y10, Y10
+	VPADDB       Y7, Y10, Y10
+	VPSIGNB      Y10, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     (DI), Y9, Y10
+	MOVWLZX      38(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	MOVWLZX      40(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	MOVWLZX      6(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      8(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant29<>+0(SB), Y2, Y11
+	VPAND        Y6, Y11, Y11
+	VPADDB       Y7, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPDPBUSD     32(DI), Y9, Y4
+	MOVWLZX      38(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      40(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      6(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      8(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant29<>+0(SB), Y3, Y11
+	VPAND        Y6, Y11, Y11
+	VPADDB       Y7, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPDPBUSD     32(DI), Y9, Y10
+	MOVWLZX      42(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	MOVWLZX      44(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	MOVWLZX      10(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      12(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant71<>+0(SB), Y2, Y11
+	VPAND        Y6, Y11, Y11
+	VPADDB       Y7, Y11, Y11
+	VPSIGNB      Y11, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     64(DI), Y9, Y11
+	MOVWLZX      42(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      44(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      10(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      12(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant71<>+0(SB), Y3, Y12
+	VPAND        Y6, Y12, Y12
+	VPADDB       Y7, Y12, Y12
+	VPSIGNB      Y12, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     64(DI), Y9, Y12
+	MOVWLZX      46(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	MOVWLZX      48(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	MOVWLZX      14(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      16(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant72<>+0(SB), Y2, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPDPBUSD     96(DI), Y9, Y11
+	MOVWLZX      46(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      48(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      14(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      16(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant72<>+0(SB), Y3, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPDPBUSD     96(DI), Y9, Y12
+	MOVWLZX      50(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	MOVWLZX      52(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	MOVWLZX      18(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      20(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant69<>+0(SB), Y2, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     128(DI), Y9, Y13
+	MOVWLZX      50(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      52(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      18(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      20(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant69<>+0(SB), Y3, Y14
+	VPAND        Y6, Y14, Y14
+	VPADDB       Y7, Y14, Y14
+	VPSIGNB      Y14, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     128(DI), Y9, Y14
+	MOVWLZX      54(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	MOVWLZX      56(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	MOVWLZX      22(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      24(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant70<>+0(SB), Y2, Y15
+	VPAND        Y6, Y15, Y15
+	VPADDB       Y7, Y15, Y15
+	VPSIGNB      Y15, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPDPBUSD     160(DI), Y9, Y13
+	MOVWLZX      54(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	MOVWLZX      56(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	MOVWLZX      22(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      24(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant70<>+0(SB), Y3, Y15
+	VPAND        Y6, Y15, Y15
+	VPADDB       Y7, Y15, Y15
+	VPSIGNB      Y15, Y9, Y9
+	VPADDB       Y8, Y9, Y9
+	VPDPBUSD     160(DI), Y9, Y14
+	VPUNPCKLDQ   Y13, Y4, Y9
+	VPUNPCKHDQ   Y13, Y4, Y4
+	VPADDD       Y4, Y9, Y4
+	VPUNPCKLDQ   Y14, Y10, Y9
+	VPUNPCKHDQ   Y14, Y10, Y10
+	VPADDD       Y10, Y9, Y9
+	MOVWLZX      58(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X10
+	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	MOVWLZX      60(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X10, X10
+	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	MOVWLZX      26(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      28(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant73<>+0(SB), Y2, Y13
+	VPAND        Y6, Y13, Y13
+	VPADDB       Y7, Y13, Y13
+	VPSIGNB      Y13, Y10, Y10
+	VPADDB       Y8, Y10, Y10
+	VXORPS       Y13, Y13, Y13
+	VPDPBUSD     192(DI), Y10, Y13
+	MOVWLZX      58(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X10
+	VPINSRD      $0x01, (R10)(R12*4), X10, X10
+	MOVWLZX      60(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X10, X10
+	VPINSRD      $0x03, (R10)(R12*4), X10, X10
+	MOVWLZX      26(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R10)(R11*4), X5
+	VPINSRD      $0x01, (R10)(R12*4), X5, X5
+	MOVWLZX      28(BX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R10)(R11*4), X5, X5
+	VPINSRD      $0x03, (R10)(R12*4), X5, X5
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant73<>+0(SB), Y3, Y14
+	VPAND        Y6, Y14, Y14
+	VPADDB       Y7, Y14, Y14
+	VPSIGNB      Y14, Y10, Y10
+	VPADDB       Y8, Y10, Y10
+	VXORPS       Y14, Y14, Y14
+	VPDPBUSD     192(DI), Y10, Y14
+	MOVWLZX      62(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X10
+	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	MOVWLZX      64(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X10, X10
+	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	MOVWLZX      30(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      32(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant74<>+0(SB), Y2, Y2
+	VPAND        Y6, Y2, Y2
+	VPADDB       Y7, Y2, Y2
+	VPSIGNB      Y2, Y10, Y2
+	VPADDB       Y8, Y2, Y2
+	VPDPBUSD     224(DI), Y2, Y13
+	MOVWLZX      62(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVD        (R10)(R9*4), X2
+	VPINSRD      $0x01, (R10)(R11*4), X2, X2
+	MOVWLZX      64(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R10)(R9*4), X2, X2
+	VPINSRD      $0x03, (R10)(R11*4), X2, X2
+	MOVWLZX      30(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VMOVD        (R10)(R9*4), X5
+	VPINSRD      $0x01, (R10)(R11*4), X5, X5
+	MOVWLZX      32(BX), R11
+	MOVBLZX      R11, R9
+	SHRL         $0x08, R11
+	VPINSRD      $0x02, (R10)(R9*4), X5, X5
+	VPINSRD      $0x03, (R10)(R11*4), X5, X5
+	VINSERTI128  $0x01, X2, Y5, Y2
+	VPSHUFB      constant74<>+0(SB), Y3, Y3
+	VPAND        Y6, Y3, Y3
+	VPADDB       Y7, Y3, Y3
+	VPSIGNB      Y3, Y2, Y2
+	VPADDB       Y8, Y2, Y2
+	VPDPBUSD     224(DI), Y2, Y14
+	VPUNPCKLDQ   Y13, Y11, Y2
+	VPUNPCKHDQ   Y13, Y11, Y3
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLDQ   Y14, Y12, Y3
+	VPUNPCKHDQ   Y14, Y12, Y10
+	VPADDD       Y10, Y3, Y3
+	VPUNPCKLDQ   Y2, Y4, Y10
+	VPUNPCKHDQ   Y2, Y4, Y2
+	VPADDD       Y2, Y10, Y2
+	VPUNPCKLDQ   Y3, Y9, Y4
+	VPUNPCKHDQ   Y3, Y9, Y3
+	VPADDD       Y3, Y4, Y3
+	VPBROADCASTW (AX), X5
+	VMOVUPS      66(AX), Y4
+	VPSRLD       $0x1c, Y4, Y4
+	VPAND        constant37<>+0(SB), Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       constant13<>+0(SB), Y4, Y4
+	VADDPS       constant94<>+0(SB), Y4, Y4
+	VCVTPH2PS    X5, Y9
+	VMULPS       Y9, Y4, Y4
+	VPBROADCASTW (BX), X5
+	VMOVUPS      66(BX), Y9
+	VPSRLD       $0x1c, Y9, Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant13<>+0(SB), Y9, Y9
+	VADDPS       constant94<>+0(SB), Y9, Y9
+	VCVTPH2PS    X5, Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y10
+	VFNMADD231PS constant115<>+0(SB), Y10, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD231PS  256(DI), Y2, Y0
+	ADDQ         $0x00000062, AX
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      288(DI), Y2
+	VFNMADD231PS constant115<>+0(SB), Y2, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD231PS  256(DI), Y3, Y1
+	ADDQ         $0x00000062, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop2042
+
+end2043:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2041
+	JMP          end2040
+
+constants2038:
+	VMOVUPS constant26<>+0(SB), Y6
+	VMOVUPS constant86<>+0(SB), Y7
+	VMOVUPS constant114<>+0(SB), Y8
+	JMP     start2039
+
+end2040:
+	VZEROUPPER
+	RET
+
+// func streamIQ3SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ3SAVX512(SB), NOSPLIT, $256-64
+	JMP constants2044
+
+start2045:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2047:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2049
+
+loop2048:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 66(AX), Y2
+	VPSHUFB        constant122<>+0(SB), Y2, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      2(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, (SP)
+	VPSHUFB        constant125<>+0(SB), Y2, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      18(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, 32(SP)
+	VPSHUFB        constant126<>+0(SB), Y2, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      34(AX), Y8
+	VPOR           Y3, Y8, Y3
+	VMOVDQU        Y3, 64(SP)
+	VPSHUFB        constant127<>+0(SB), Y2, Y2
+	VPMULLW        constant124<>+0(SB), Y2, Y2
+	VPAND          constant123<>+0(SB), Y2, Y2
+	VPMOVZXBW      50(AX), Y3
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 96(SP)
+	VMOVUPS        74(AX), Y2
+	LEAQ           ·iq3SCodebook+0(SB), R9
+	MOVL           64(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVD          (R9)(R10*4), X3
+	VPINSRD        $0x01, (R9)(R11*4), X3, X3
+	MOVL           68(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R9)(R10*4), X3, X3
+	VPINSRD        $0x03, (R9)(R11*4), X3, X3
+	MOVL           (SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVD          (R9)(R10*4), X4
+	VPINSRD        $0x01, (R9)(R11*4), X4, X4
+	MOVL           4(SP), R11
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R9)(R10*4), X4, X4
+	VPINSRD        $0x03, (R9)(R11*4), X4, X4
+	VINSERTI128    $0x01, X3, Y4, Y3
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y6, Y8, Y8
+	VPSIGNB        Y8, Y3, Y3
+	VPADDB         Y7, Y3, Y3
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       (DI), Y3, Y8
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 66(BX), Y3
+	VPSHUFB        constant122<>+0(SB), Y3, Y9
+	VPMULLW        constant124<>+0(SB), Y9, Y9
+	VPAND          constant123<>+0(SB), Y9, Y9
+	VPMOVZXBW      2(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 128(SP)
+	VPSHUFB        constant125<>+0(SB), Y3, Y9
+	VPMULLW        constant124<>+0(SB), Y9, Y9
+	VPAND          constant123<>+0(SB), Y9, Y9
+	VPMOVZXBW      18(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 160(SP)
+	VPSHUFB        constant126<>+0(SB), Y3, Y9
+	VPMULLW        constant124<>+0(SB), Y9, Y9
+	VPAND          constant123<>+0(SB), Y9, Y9
+	VPMOVZXBW      34(BX), Y10
+	VPOR           Y9, Y10, Y9
+	VMOVDQU        Y9, 192(SP)
+	VPSHUFB        constant127<>+0(SB), Y3, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      50(BX), Y9
+	VPOR           Y3, Y9, Y3
+	VMOVDQU        Y3, 224(SP)
+	VMOVUPS        74(BX), Y3
+	LEAQ           ·iq3SCodebook+0(SB), R10
+	MOVL           192(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           196(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           128(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           132(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant25<>+0(SB), Y3, Y10
+	VPAND          Y5, Y10, Y10
+	VPADDB         Y6, Y10, Y10
+	VPSIGNB        Y10, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       (DI), Y9, Y10
+	MOVL           72(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	MOVL           76(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	MOVL           8(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           12(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPDPBUSD       32(DI), Y9, Y8
+	MOVL           200(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           204(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           136(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           140(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y3, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPDPBUSD       32(DI), Y9, Y10
+	MOVL           80(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	MOVL           84(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	MOVL           16(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           20(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant71<>+0(SB), Y2, Y11
+	VPAND          Y5, Y11, Y11
+	VPADDB         Y6, Y11, Y11
+	VPSIGNB        Y11, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       64(DI), Y9, Y11
+	MOVL           208(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           212(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           144(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           148(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant71<>+0(SB), Y3, Y12
+	VPAND          Y5, Y12, Y12
+	VPADDB         Y6, Y12, Y12
+	VPSIGNB        Y12, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       64(DI), Y9, Y12
+	MOVL           88(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	MOVL           92(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	MOVL           24(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           28(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPDPBUSD       96(DI), Y9, Y11
+	MOVL           216(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           220(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           152(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           156(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant72<>+0(SB), Y3, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPDPBUSD       96(DI), Y9, Y12
+	MOVL           96(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	MOVL           100(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           36(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant69<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       128(DI), Y9, Y13
+	MOVL           224(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           228(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           160(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           164(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant69<>+0(SB), Y3, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       128(DI), Y9, Y14
+	MOVL           104(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	MOVL           108(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	MOVL           40(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           44(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant70<>+0(SB), Y2, Y15
+	VPAND          Y5, Y15, Y15
+	VPADDB         Y6, Y15, Y15
+	VPSIGNB        Y15, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPDPBUSD       160(DI), Y9, Y13
+	MOVL           232(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	MOVL           236(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	MOVL           168(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           172(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant70<>+0(SB), Y3, Y15
+	VPAND          Y5, Y15, Y15
+	VPADDB         Y6, Y15, Y15
+	VPSIGNB        Y15, Y9, Y9
+	VPADDB         Y7, Y9, Y9
+	VPDPBUSD       160(DI), Y9, Y14
+	VPUNPCKLDQ     Y13, Y8, Y9
+	VPUNPCKHDQ     Y13, Y8, Y8
+	VPADDD         Y8, Y9, Y8
+	VPUNPCKLDQ     Y14, Y10, Y9
+	VPUNPCKHDQ     Y14, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVL           112(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X10
+	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	MOVL           116(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X10, X10
+	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	MOVL           48(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           52(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant73<>+0(SB), Y2, Y13
+	VPAND          Y5, Y13, Y13
+	VPADDB         Y6, Y13, Y13
+	VPSIGNB        Y13, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y13, Y13, Y13
+	VPDPBUSD       192(DI), Y10, Y13
+	MOVL           240(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X10
+	VPINSRD        $0x01, (R10)(R12*4), X10, X10
+	MOVL           244(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X10, X10
+	VPINSRD        $0x03, (R10)(R12*4), X10, X10
+	MOVL           176(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R10)(R11*4), X4
+	VPINSRD        $0x01, (R10)(R12*4), X4, X4
+	MOVL           180(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R10)(R11*4), X4, X4
+	VPINSRD        $0x03, (R10)(R12*4), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant73<>+0(SB), Y3, Y14
+	VPAND          Y5, Y14, Y14
+	VPADDB         Y6, Y14, Y14
+	VPSIGNB        Y14, Y10, Y10
+	VPADDB         Y7, Y10, Y10
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       192(DI), Y10, Y14
+	MOVL           120(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X10
+	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	MOVL           124(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X10, X10
+	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	MOVL           56(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           60(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant74<>+0(SB), Y2, Y2
+	VPAND          Y5, Y2, Y2
+	VPADDB         Y6, Y2, Y2
+	VPSIGNB        Y2, Y10, Y2
+	VPADDB         Y7, Y2, Y2
+	VPDPBUSD       224(DI), Y2, Y13
+	MOVL           248(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVD          (R10)(R9*4), X2
+	VPINSRD        $0x01, (R10)(R11*4), X2, X2
+	MOVL           252(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R10)(R9*4), X2, X2
+	VPINSRD        $0x03, (R10)(R11*4), X2, X2
+	MOVL           184(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVD          (R10)(R9*4), X4
+	VPINSRD        $0x01, (R10)(R11*4), X4, X4
+	MOVL           188(SP), R11
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (R10)(R9*4), X4, X4
+	VPINSRD        $0x03, (R10)(R11*4), X4, X4
+	VINSERTI128    $0x01, X2, Y4, Y2
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPAND          Y5, Y3, Y3
+	VPADDB         Y6, Y3, Y3
+	VPSIGNB        Y3, Y2, Y2
+	VPADDB         Y7, Y2, Y2
+	VPDPBUSD       224(DI), Y2, Y14
+	VPUNPCKLDQ     Y13, Y11, Y2
+	VPUNPCKHDQ     Y13, Y11, Y3
+	VPADDD         Y3, Y2, Y2
+	VPUNPCKLDQ     Y14, Y12, Y3
+	VPUNPCKHDQ     Y14, Y12, Y10
+	VPADDD         Y10, Y3, Y3
+	VPUNPCKLDQ     Y2, Y8, Y10
+	VPUNPCKHDQ     Y2, Y8, Y2
+	VPADDD         Y2, Y10, Y2
+	VPUNPCKLDQ     Y3, Y9, Y8
+	VPUNPCKHDQ     Y3, Y9, Y3
+	VPADDD         Y3, Y8, Y3
+	VPBROADCASTW   (AX), X4
+	VPBROADCASTD   106(AX), Y8
+	VPSRLVD        constant64<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         constant121<>+0(SB), Y8, Y8
+	VADDPS         constant2<>+0(SB), Y8, Y8
+	VCVTPH2PS      X4, Y9
+	VMULPS         Y9, Y8, Y8
+	VPBROADCASTW   (BX), X4
+	VPBROADCASTD   106(BX), Y9
+	VPSRLVD        constant64<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         constant121<>+0(SB), Y9, Y9
+	VADDPS         constant2<>+0(SB), Y9, Y9
+	VCVTPH2PS      X4, Y10
+	VMULPS         Y10, Y9, Y9
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y10
+	VFNMADD231PS   constant30<>+0(SB), Y10, Y2
+	VMULPS         Y8, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x0000006e, AX
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant30<>+0(SB), Y2, Y3
+	VMULPS         Y9, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x0000006e, BX
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop2048
+
+end2049:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2047
+	JMP          end2046
+
+constants2044:
+	VMOVUPS constant26<>+0(SB), Y5
+	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant28<>+0(SB), Y7
+	JMP     start2045
+
+end2046:
 	VZEROUPPER
 	RET

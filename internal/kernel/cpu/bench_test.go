@@ -36,7 +36,7 @@ func measure(b *testing.B, name string, w workload) {
 			}
 			each := float64(b.Elapsed().Nanoseconds()) / float64(b.N)
 			b.ReportMetric(float64(size)/each, "GB/s")
-			b.ReportMetric(2*float64(products)/each, "GFLOP/s")
+			b.ReportMetric(2*float64(products)/each, "GFLOP/s") // for one token, twice the weights a second
 		})
 	}
 }

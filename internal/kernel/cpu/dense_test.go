@@ -194,7 +194,7 @@ func TestSimpleOperationsGiveTheObviousResults(t *testing.T) {
 
 func TestMisuseIsAnError(t *testing.T) {
 	b := &backend{plain{}, 1}
-	if err := b.Prepare([]quant.Type{quant.Q4_K, 16}); err == nil || !strings.Contains(err.Error(), "type 16") {
+	if err := b.Prepare([]quant.Type{quant.Q4_K, 15}); err == nil || !strings.Contains(err.Error(), "type 15") {
 		t.Errorf("an unknown type gives %v", err)
 	}
 	op := &kernel.MatMul{W: kernel.Matrix{Rows: 1, Cols: 1}, Tokens: 1}

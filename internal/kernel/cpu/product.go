@@ -1,8 +1,11 @@
 package cpu
 
 import (
+	"unsafe"
+
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/kernel/arithmetic"
 )
 
 // A product of activations and weights is cut both ways. The tokens go in batches, and the weight
@@ -35,6 +38,11 @@ type span struct {
 type panel struct {
 	unpacked [panelRows * (spanValues + 2*16*4)]byte // one span of each
 	sums     [8 * batchTokens * panelRows]float32
+
+	// Plain Go takes a group at a time.
+	weights quant.Group
+	input   arithmetic.Rounded
+	_       [2*cacheLine - unsafe.Sizeof(quant.Group{}) - unsafe.Sizeof(arithmetic.Rounded{})]byte // so that the next panel starts a line
 }
 
 // A rounder multiplies quantised weights by 8-bit activations, as package arithmetic defines it.

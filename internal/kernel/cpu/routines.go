@@ -144,16 +144,20 @@ func (plain) round(dst batch, token, col int, x []float32) {
 	}
 }
 
-func (plain) multiply(out grid, x batch, w matrix, _ *panel) {
+func (plain) multiply(out grid, x batch, w matrix, p *panel) {
+	multiplyGroups(out, x, w, p, func(x batch, token, g int, _ *arithmetic.Rounded) *arithmetic.Rounded { return x.group(token, g) })
+}
+
+// multiplyGroups is a rounder's multiply for any type. Input returns a token's group g, in room if need be.
+func multiplyGroups(out grid, x batch, w matrix, p *panel, input func(x batch, token, g int, room *arithmetic.Rounded) *arithmetic.Rounded) {
 	var room [batchTokens]arithmetic.Sum
-	var weights quant.Group
 	sums := room[:x.tokens]
 	for j := range w.rows {
 		clear(sums)
 		for g := range w.cols / groupValues {
-			weights.Unpack(w.kind, w.row(j), g)
+			p.weights.Unpack(w.kind, w.row(j), g)
 			for t := range sums {
-				sums[t].Add(w.kind, g, &weights, x.group(t, g))
+				sums[t].Add(w.kind, g, &p.weights, input(x, t, g, &p.input))
 			}
 		}
 		for t := range sums {

@@ -80,13 +80,15 @@ var (
 
 // widths returns row lengths that end at every place in a span that the type allows.
 func widths(kind quant.Type) []int {
-	switch quant.BlockValues(kind) {
-	case 1:
+	block := quant.BlockValues(kind)
+	if block == 1 {
 		return lengths
-	case groupValues:
-		return []int{32, 64, 96, 128, 160, 192, 224, 256, 288, 640, 2880}
 	}
-	return []int{256, 512, 2816}
+	var widths []int
+	for n := block; n <= spanValues+block; n += block {
+		widths = append(widths, n)
+	}
+	return append(widths, 2880/block*block)
 }
 
 func TestAssemblyDecodesEveryTypeExactly(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/cpu"
 
 	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/kernel/arithmetic"
 )
 
 // available returns the routines that this processor can run, fastest first.
@@ -32,17 +33,17 @@ type vector struct {
 	dotsByFour, dotsByOne []dotsFunc // for 1, 2, … tokens, by how many weight rows make a tile
 	mixes                 []mixFunc  // for 1, 2, … rows
 	recurrence            recurFunc
-	formats               []format // by weight type
+	formats               [quant.Limit]format // by weight type
 }
 
-// A format is the kernels for one weight type. As in all kernels, strides are in bytes.
+// A format is the kernels for one weight type, which may have none. As in all kernels, strides are in bytes.
 type format struct {
 	decode func(dst *float32, w *byte, groups int)
 
 	// For floats of 16 bits: one token by tiles of four rows, whose length is a multiple of 16.
 	dots dotsFunc
 
-	// For quantised types.
+	// For quantised types. The last two are optional.
 	stream  func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
 	product func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
@@ -67,7 +68,7 @@ func (g grid) start() *float32 { return start(g.data, (g.rows-1)*g.stride+g.cols
 func (s *span) start() *int8 { return &s.values[0][0][0][0] }
 
 func (v *vector) decode(t quant.Type, dst []float32, src []byte) {
-	if n := len(dst) &^ (groupValues - 1); n > 0 && t != quant.F32 {
+	if n := len(dst) &^ (groupValues - 1); n > 0 && v.formats[t].decode != nil {
 		size := quant.Size(t, n)
 		v.formats[t].decode(&dst[0], start(src, size), n/groupValues)
 		dst, src = dst[n:], src[size:]
@@ -176,17 +177,40 @@ func (*vector) round(dst batch, token, col int, x []float32) {
 const streamedTokens = 2
 
 func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
-	spans, weights := x.spans[:ceilDiv(w.cols, spanValues)*x.tokens], start(w.data, w.rows*w.stride)
-	if x.tokens <= streamedTokens {
-		for t := range x.tokens { // an odd row in the middle is computed twice
-			v.formats[w.kind].stream(start(out.row(t), w.rows), spans[t].start(), x.tokens*sizeOf[span](),
-				weights, w.stride, ceilDiv(w.rows, 2), w.rows/2, w.cols/groupValues)
+	f := &v.formats[w.kind]
+	switch {
+	case f.stream == nil:
+		multiplyGroups(out, x, w, p, batch.gather)
+	case x.tokens <= streamedTokens:
+		f.streamEach(out, x, w)
+	default:
+		for lo := 0; lo < w.rows; lo += panelRows {
+			if out, w := out.colRange(lo, lo+panelRows), w.rowRange(lo, min(lo+panelRows, w.rows)); f.unpack != nil {
+				v.panels(out, x, w, p)
+			} else {
+				f.streamEach(out, x, w)
+			}
 		}
-		return
 	}
-	for lo := 0; lo < w.rows; lo += panelRows {
-		v.panels(out.colRange(lo, lo+panelRows), x, w.rowRange(lo, min(lo+panelRows, w.rows)), p)
+}
+
+// streamEach takes one token after another past the weights. An odd row in the middle is computed twice.
+func (f *format) streamEach(out grid, x batch, w matrix) {
+	spans, weights := x.spans[:ceilDiv(w.cols, spanValues)*x.tokens], start(w.data, w.rows*w.stride)
+	for t := range x.tokens {
+		f.stream(start(out.row(t), w.rows), spans[t].start(), x.tokens*sizeOf[span](),
+			weights, w.stride, ceilDiv(w.rows, 2), w.rows/2, w.cols/groupValues)
 	}
+}
+
+// gather copies a token's group g from where the assembly keeps it to room.
+func (b batch) gather(token, g int, room *arithmetic.Rounded) *arithmetic.Rounded {
+	s, g := &b.spans[g/8*b.tokens+token], g%8
+	room.Scale = s.scales[g]
+	for h := range room.Levels {
+		room.Levels[h], room.Sums[h] = s.values[g%4][h][g/4], int32(s.runSums[h][g])
+	}
+	return room
 }
 
 // panels takes all tokens past up to panelRows rows, a span at a time. Meanwhile the kernel fetches

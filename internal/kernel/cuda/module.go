@@ -22,6 +22,13 @@ type typeSet uint64
 
 func setOf(t quant.Type) typeSet { return 1 << t }
 
+// basicTypes are those that a module's first build has code for. Its second, NAME.all, has all of
+// them, and is twice as much for the driver to read. See with_format in formats.cuh.
+const basicTypes typeSet = 1<<quant.F32 | 1<<quant.F16 | 1<<quant.BF16 |
+	1<<quant.Q4_0 | 1<<quant.Q4_1 | 1<<quant.Q5_0 | 1<<quant.Q5_1 | 1<<quant.Q8_0 |
+	1<<quant.Q2_K | 1<<quant.Q3_K | 1<<quant.Q4_K | 1<<quant.Q5_K | 1<<quant.Q6_K |
+	1<<quant.IQ4_NL | 1<<quant.IQ4_XS | 1<<quant.MXFP4
+
 // A library holds the modules of one device.
 type library struct {
 	capability int
@@ -57,6 +64,9 @@ func (lib *library) serving(name string, types typeSet) *device.Module {
 // source returns a module's PTX for a compute capability and some weight types. It is compiled for
 // 7.5 and all types, with the places that differ marked: see SINCE and served_types in common.cuh.
 func source(name string, capability int, types typeSet) (string, error) {
+	if types&^basicTypes != 0 {
+		name += ".all"
+	}
 	f, err := compiled.Open("ptx/" + name + ".ptx.gz")
 	if err != nil {
 		return "", errors.WithStack(err)

@@ -223,7 +223,9 @@ func BenchmarkTypes(b *testing.B) {
 			return r.time(lists...)
 		}
 		b.Run(fmt.Sprint("token/", t), func(b *testing.B) {
-			b.ReportMetric(float64(vocabularyLength*quant.Size(t, hidden))/product(b, 1, vocabularyLength)/1e9, "GB/s")
+			seconds := product(b, 1, vocabularyLength)
+			b.ReportMetric(float64(vocabularyLength*quant.Size(t, hidden))/seconds/1e9, "GB/s")
+			b.ReportMetric(vocabularyLength*hidden/seconds/1e9, "Gweights/s")
 		})
 		b.Run(fmt.Sprint("prompt/", t), func(b *testing.B) {
 			const tokens, rows = 4096, 4096

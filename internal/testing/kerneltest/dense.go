@@ -15,6 +15,10 @@ func widths(t quant.Type) []int {
 		return []int{67, 1, 3, 100, 640, 2880}
 	case 32:
 		return []int{96, 32, 640, 2880}
+	case 64:
+		return []int{192, 64, 2880}
+	case 128:
+		return []int{384, 128, 2944}
 	default:
 		return []int{768, 256, 2816}
 	}

@@ -37,8 +37,8 @@ func sameShapes() []ExpertShape {
 	shapes := slices.Clone(mixed)
 	for _, t := range quant.Types() {
 		sizes := [][2]int{{32, 32}, {96, 288}, {2880, 160}, {224, 1312}}
-		if quant.BlockValues(t) > 32 {
-			sizes = [][2]int{{256, 256}, {1792, 256}, {256, 1280}}
+		if n := quant.BlockValues(t); n > 32 {
+			sizes = [][2]int{{n, n}, {7 * n, n}, {n, 5 * n}}
 		}
 		for i, size := range sizes {
 			shapes = append(shapes, ExpertShape{Gate: t, Up: t, Down: t, Hidden: size[0], Width: size[1], Biased: i%2 == 1})

@@ -49,7 +49,12 @@ func (f format) expand(dst, groups scalar, levels, scales, minimums Mem) {
 				minimum = avx2.splat(minimums.Idx(g, 1).Offset(32 * h))
 			}
 			for i := 2 * h; i < 2*h+4/f.parts(); i++ {
-				v := op2(VCVTDQ2PS, op2(VPMOVSXBD, levels.Idx(g, 8).Offset(8*i)))
+				var v vec
+				if eight := levels.Idx(g, 8).Offset(8 * i); f.wide {
+					v = wideLevels(eight)
+				} else {
+					v = op2(VCVTDQ2PS, op2(VPMOVSXBD, eight))
+				}
 				if f.minimums {
 					VFMSUB213PS(minimum, scale, v)
 				} else {

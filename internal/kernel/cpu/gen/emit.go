@@ -161,6 +161,15 @@ func lanesOf(f func(i int) int) Mem {
 	return pattern(values...)
 }
 
+// bytesOf returns a constant whose i-th byte is the low one of f(i).
+func bytesOf(f func(i int) int) Mem {
+	data := make([]byte, 32)
+	for i := range data {
+		data[i] = byte(f(i))
+	}
+	return constant(data)
+}
+
 // hoist emits body, in which held returns a register that was loaded with a constant beforehand.
 // Since only body knows the constants, the loads come after it, and a jump runs them first.
 func hoist(body func(held func(Mem) vec)) {

@@ -16,7 +16,8 @@ import (
 type format struct {
 	name     string
 	bytes    int  // of a span
-	small    bool // a block is one group, so a row's last span may be cut short
+	block    int  // the groups in a block that is smaller than a span, so that a row's last span may be cut short
+	wide     bool // its levels are as wide.go describes
 	split    bool // each half of a group has its own scale and minimum
 	minimums bool // it stores some; otherwise they are zero
 
@@ -34,35 +35,35 @@ type scaling struct{ scales, minimums vec }
 
 var formats = []format{
 	{
-		name: "Q4_0", bytes: 8 * 18, small: true, top: 15, zero: 8, scales: blockScales,
+		name: "Q4_0", bytes: 8 * 18, block: 1, top: 15, zero: 8, scales: blockScales,
 		levels: func(s span, g, h int) vec { return s.nibbles(s.ofBlocks(g, 2), h) },
 	},
 	{
-		name: "Q4_1", bytes: 8 * 20, small: true, minimums: true, top: 15, scales: blockScalesAndOffsets,
+		name: "Q4_1", bytes: 8 * 20, block: 1, minimums: true, top: 15, scales: blockScalesAndOffsets,
 		levels: func(s span, g, h int) vec { return s.nibbles(s.ofBlocks(g, 4), h) },
 	},
 	{
-		name: "Q5_0", bytes: 8 * 22, small: true, top: 31, zero: 16, scales: blockScales,
+		name: "Q5_0", bytes: 8 * 22, block: 1, top: 31, zero: 16, scales: blockScales,
 		levels: func(s span, g, h int) vec {
 			return withFifthBits(s.nibbles(s.ofBlocks(g, 6), h), s.ofBlocks(g, 2), h)
 		},
 	},
 	{
-		name: "Q5_1", bytes: 8 * 24, small: true, minimums: true, top: 31, scales: blockScalesAndOffsets,
+		name: "Q5_1", bytes: 8 * 24, block: 1, minimums: true, top: 31, scales: blockScalesAndOffsets,
 		levels: func(s span, g, h int) vec {
 			return withFifthBits(s.nibbles(s.ofBlocks(g, 8), h), s.ofBlocks(g, 4), h)
 		},
 	},
 	{
-		name: "Q8_0", bytes: 8 * 34, small: true, scales: blockScales,
+		name: "Q8_0", bytes: 8 * 34, block: 1, scales: blockScales,
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 2+16*h) },
 	},
 	{
-		name: "IQ4_NL", bytes: 8 * 18, small: true, scales: blockScales,
+		name: "IQ4_NL", bytes: 8 * 18, block: 1, scales: blockScales,
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 2), h), nonlinear) },
 	},
 	{
-		name: "MXFP4", bytes: 8 * 17, small: true, top: 24, zero: 12, scales: exponentScales,
+		name: "MXFP4", bytes: 8 * 17, block: 1, top: 24, zero: 12, scales: exponentScales,
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 1), h), fp4) },
 	},
 	{
@@ -115,6 +116,42 @@ var formats = []format{
 			return s.times(0, sixBits(low, high))
 		},
 	},
+	{
+		name: "Q1_0", bytes: 2 * 18, block: 4, top: 3, zero: 1, scales: headScales,
+		levels: func(s span, g, h int) vec {
+			return op3(VPAND, s.mask(1, 1), s.whereSet(s.ofBlocks(0, 2), func(i int) int { return 32*g + 16*h + i%16 }))
+		},
+	},
+	{
+		name: "Q2_0", bytes: 4 * 18, block: 2, top: 3, zero: 1, scales: headScales,
+		levels: func(s span, g, h int) vec {
+			owners := op3(VPSHUFB, bytesOf(func(i int) int { return 4*h + i%16/4 }), s.eights(g, 2+g%2*8))
+			crumbs := op3(VPAND, s.held(pattern[uint8](3, 3<<2, 3<<4, 3<<6)), owners)
+			return s.lookUp(s.nibbles(op3(VPOR, crumbs, shifted(crumbs, -4)), 0), []int8{0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0})
+		},
+	},
+	{
+		name: "TQ2_0", bytes: 66, top: 3, zero: 1,
+		levels: func(s span, g, h int) vec { return s.field(s.pair(16*h, 32), 2*g, 2, 0) },
+		scales: func(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, s.half(64))} },
+	},
+	{
+		name: "NVFP4", bytes: 4 * 36, block: 2, split: true, top: 24, zero: 12, scales: e4m3Scales,
+		levels: func(s span, g, h int) vec {
+			lowThenHigh := op3(VPSRLVD, pattern[int32](0, 0, 4, 4), s.eights(g, 4+g%2*16+8*h))
+			return s.lookUp(s.nibbles(lowThenHigh, 0), fp4)
+		},
+	},
+	{
+		name: "F8_E4M3", bytes: 256, block: 1, wide: true,
+		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 16*h) },
+		scales: func(span, int) scaling { return scaling{scales: load(float(0x1p-9))} },
+	},
+	{
+		name: "F8_BLOCK", bytes: 2 * 132, block: 4, wide: true,
+		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 4+32*g+16*h) },
+		scales: func(s span, _ int) scaling { return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads())} },
+	},
 }
 
 // The levels that a nibble stands for.
@@ -131,7 +168,12 @@ func (f format) parts() int {
 	return 1
 }
 
-func (f format) signed() bool { return f.top == 0 }
+func (f format) signed() bool { return f.top == 0 && !f.wide }
+
+func (f format) small() bool { return f.block > 0 }
+
+// blockOf returns where the small block that has group g starts.
+func (f format) blockOf(g int) int { return (g - g%f.block) * f.bytes / 8 }
 
 // headroom returns how many sums of two products, of a level and an activation, fit in 16 bits.
 func (f format) headroom() int {
@@ -146,6 +188,21 @@ func blockScales(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, 
 func blockScalesAndOffsets(s span, _ int) scaling {
 	return scaling{op2(VCVTPH2PS, s.words(0)), op2(VCVTPH2PS, op3(VPXOR, pattern[uint16](0x8000), s.words(2)))}
 }
+
+// headScales is blockScales for blocks of several groups.
+func headScales(s span, _ int) scaling {
+	return scaling{scales: fromHalves(op3(VPAND, pattern[int32](0xffff), s.heads()))}
+}
+
+// e4m3Scales returns half of each of NVFP4's scales, by way of the halves that have their fields.
+func e4m3Scales(s span, h int) scaling {
+	codes := op3(VPAND, pattern[int32](127), op3(VPSRLVD, lanesOf(func(g int) int { return g%2*16 + 8*h }), s.heads()))
+	codes = op3(VPANDN, codes, op3(VPCMPEQD, pattern[int32](127), codes))
+	return scaling{scales: op3(VMULPS, float(128), fromHalves(shifted(codes, 7)))}
+}
+
+// fromHalves widens the half-precision float that each lane holds, with nothing above it.
+func fromHalves(v vec) vec { return op2(VCVTPH2PS, inOrder(op3(VPACKUSDW, v, v)).AsX()) }
 
 // exponentScales returns 2^(e−128) for each block's first byte e. Of the two ways in which it makes
 // the bits, the second is for the subnormal numbers, and only there is it the greater.

@@ -1,7 +1,8 @@
 // Command gen writes the assembly of package cpu, and the tables through which it is called. It is
 // a module of its own, so that Sluice's users do not depend on avo. Run it with go generate.
 //
-// To add a weight type, describe it in formats.go. Every kernel that it needs follows from that.
+// To give a weight type its kernels, describe it in formats.go or codebook.go: they all follow from
+// that. Without them it runs in plain Go.
 package main
 
 import (
@@ -10,6 +11,7 @@ import (
 	gofmt "go/format"
 	"log"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/mmcloughlin/avo/build"
@@ -32,11 +34,15 @@ func main() {
 		fmt.Fprintf(&tables, "dotsByOne: []dotsFunc{%s},\n", upTo(set.dotTokens, func(n int) string { return set.dots(f32, n, 1) }))
 		fmt.Fprintf(&tables, "mixes: []mixFunc{%s},\n", upTo(mixRows, set.mix))
 		fmt.Fprintf(&tables, "recurrence: %s,\n", set.recur())
-		tables.WriteString("formats: []format{\n")
+		tables.WriteString("formats: [quant.Limit]format{\n")
 		for _, t := range []floatType{f16, bf16} {
 			fmt.Fprintf(&tables, "quant.%s: {decode: %s, dots: %s},\n", t.name, t.decode(), set.dots(t, 1, 4))
 		}
-		for _, f := range formats {
+		for _, f := range slices.Concat(formats, codedFormats) {
+			if f.wide { // AVX-512 has nothing to add
+				fmt.Fprintf(&tables, "quant.%s: {decode: %s, stream: %s},\n", f.name, f.decode(), avx2.stream(f))
+				continue
+			}
 			fmt.Fprintf(&tables, "quant.%s: {decode: %s, stream: %s, unpack: %s, product: %s},\n",
 				f.name, f.decode(), set.stream(f), f.unpack(), set.panel(f))
 		}

@@ -16,7 +16,8 @@ type span struct {
 	held func(Mem) vec // keeps a constant that every group needs in a register
 	evex bool          // the kernel may use AVX-512's forms of 256-bit instructions
 
-	loaded map[int]vec // by offset: the bytes that several calls of levels share
+	loaded  map[int]vec // by offset: the bytes that several calls of levels share
+	lookups *lookups    // likewise, if the format has a codebook
 }
 
 // reader emits a kernel that reads the format's spans from its parameter w on.
@@ -28,7 +29,7 @@ func (f format) reader(name, signature, doc string, body func(s span)) string {
 
 // cut returns the span as one that ends with its row, if the format has such spans.
 func (s span) cut(groups scalar) span {
-	if s.small {
+	if s.small() {
 		s.groups = groups
 	}
 	return s
@@ -52,9 +53,9 @@ func (s span) ifHas(g int, f func()) {
 // eachLevels calls f with the result of levels for every g and h, in an order that keeps few
 // registers busy. The levels of groups that the span lacks mean nothing.
 func (s span) eachLevels(f func(g, h int, levels vec)) {
-	s.loaded = map[int]vec{}
+	s.loaded, s.lookups = map[int]vec{}, new(lookups)
 	groups := [4]int{0, 2, 1, 3} // as merge pairs them
-	if !s.small && !s.split {
+	if !s.small() && !s.split {
 		groups = [4]int{0, 1, 2, 3} // as they share bytes
 	}
 	for i := range 8 {
@@ -100,9 +101,9 @@ func (s span) pair(offset, apart int) vec {
 	})
 }
 
-// ofBlocks returns the pair at the same offset in small blocks g and g+4.
+// ofBlocks returns the pair at the same offset in the small blocks of groups g and g+4.
 func (s span) ofBlocks(g, offset int) vec {
-	offset += g * s.bytes / 8
+	offset += s.blockOf(g)
 	if s.groups == nil {
 		return s.pair(offset, s.bytes/2)
 	}
@@ -112,6 +113,33 @@ func (s span) ofBlocks(g, offset int) vec {
 		s.ifHas(g+4, func() { VINSERTI128(U8(1), s.at(offset+s.bytes/2), v, v) })
 		return v
 	})
+}
+
+// eights is ofBlocks for 8 bytes, each of which it repeats.
+func (s span) eights(g, offset int) vec {
+	offset += s.blockOf(g)
+	v := YMM()
+	if s.groups != nil {
+		v = avx2.zero()
+	}
+	s.ifHas(g, func() { VPBROADCASTQ(s.at(offset), v) })
+	s.ifHas(g+4, func() { VPBLENDD(U8(0xf0), op2(VPBROADCASTQ, s.at(offset+s.bytes/2)), v, v) })
+	return v
+}
+
+// heads returns in each group's lane the 32 bits that start its small block.
+func (s span) heads() vec {
+	v := op2(VPBROADCASTD, s.at(0))
+	for g := s.block; g < 8; g += s.block {
+		s.ifHas(g, func() { VPBLENDD(U8((1<<s.block-1)<<g), op2(VPBROADCASTD, s.at(s.blockOf(g))), v, v) })
+	}
+	return v
+}
+
+// whereSet returns all ones in byte i if bit(i) of its side of the bytes is set, and otherwise zero.
+func (s span) whereSet(bytes vec, bit func(i int) int) vec {
+	masks := s.held(bytesOf(func(i int) int { return 1 << (bit(i) % 8) }))
+	return op3(VPCMPEQB, masks, op3(VPAND, masks, op3(VPSHUFB, bytesOf(func(i int) int { return bit(i) / 8 }), bytes)))
 }
 
 // twice returns the 16 bytes at offset, and beside them the same again.
@@ -196,11 +224,16 @@ func (s span) words(offset int) vec {
 	return v
 }
 
+// half returns the 16 bits at offset, eight times over.
+func (s span) half(offset int) vec {
+	v := XMM()
+	VPBROADCASTW(s.at(offset), v)
+	return v
+}
+
 // times returns the scales that are integers times the half-precision float at offset.
 func (s span) times(offset int, integers vec) scaling {
-	half := XMM()
-	VPBROADCASTW(s.at(offset), half)
-	return scaling{scales: op3(VMULPS, op2(VCVTPH2PS, half), op2(VCVTDQ2PS, integers))}
+	return scaling{scales: op3(VMULPS, op2(VCVTPH2PS, s.half(offset)), op2(VCVTDQ2PS, integers))}
 }
 
 // timesPair is times for integers a, with minimums that are b times the next such float.

@@ -46,10 +46,11 @@ func (k streamer) sums(rows [2]span) []vec {
 		})
 		ADDQ(slot("xStride"), k.x)
 	})
-	if f.small {
+	if f.small() {
 		ifAny(groups, func() {
 			bytes, present := GP64(), avx2.first(groups).mask
-			IMUL3Q(U8(f.bytes/8), groups, bytes)
+			IMUL3Q(U32(f.bytes), groups, bytes)
+			SHRQ(U8(3), bytes)
 			for i, w := range rows {
 				readAhead(w.start, f.bytes)
 				added := k.terms(w.cut(groups), func() {})
@@ -98,6 +99,9 @@ type partial struct {
 
 // addProducts adds levels times the activations at x to a partial that may not have been started.
 func (k streamer) addProducts(w span, p partial, levels vec, x Mem) partial {
+	if w.wide {
+		return partial{sums: accumulate(VPADDD, p.sums, w.wideProducts(levels, x))}
+	}
 	if k.isa == avx512 {
 		if k.shifts(w.format) {
 			levels = op3(VPXOR, w.held(pattern[uint8](128)), levels)

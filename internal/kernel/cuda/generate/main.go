@@ -2,8 +2,10 @@
 //
 //	go run ./generate [NAME ...]
 //
-// It builds every module, or those compiled from src/NAME.cu. A file whose PTX is unchanged is left
-// alone. The committed files come from CUDA 12.0, because PTX needs a driver as new as its compiler.
+// It builds every module, or those compiled from src/NAME.cu. One that reads weights is built again
+// with ALL_FORMATS, as NAME.all. A file whose PTX is unchanged is left alone.
+//
+// The committed files come from CUDA 12.0, because PTX needs a driver as new as its compiler.
 package main
 
 import (
@@ -65,18 +67,33 @@ func build(name string) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	out := filepath.Join(dir, name+".ptx")
-	// Without contraction, the same expression rounds the same way in every kernel that has it.
-	nvcc := exec.Command("nvcc", "-ptx", "-arch=compute_75", "-std=c++17", "-fmad=false", "-o", out, "src/"+name+".cu")
-	nvcc.Stderr = os.Stderr
-	if err := nvcc.Run(); err != nil {
-		return errors.Wrap(err, "nvcc")
+	ptx, err := compile(name, dir)
+	if err == nil {
+		err = store("ptx/"+name+".ptx.gz", ptx)
 	}
-	ptx, err := os.ReadFile(out)
-	if err != nil {
+	if err != nil || !bytes.Contains(ptx, []byte("SERVED_TYPES")) {
 		return err
 	}
-	return store("ptx/"+name+".ptx.gz", noise.ReplaceAll(ptx, nil))
+	if err := os.WriteFile(filepath.Join(dir, "codebooks.cuh"), codebooks(), 0o644); err != nil {
+		return err
+	}
+	if ptx, err = compile(name, dir, "-DALL_FORMATS", "-I", dir); err != nil {
+		return err
+	}
+	return store("ptx/"+name+".all.ptx.gz", ptx)
+}
+
+// compile returns the PTX of src/NAME.cu, which it makes in dir.
+func compile(name, dir string, flags ...string) ([]byte, error) {
+	out := filepath.Join(dir, name+".ptx")
+	// Without contraction, the same expression rounds the same way in every kernel that has it.
+	nvcc := exec.Command("nvcc", append(flags, "-ptx", "-arch=compute_75", "-std=c++17", "-fmad=false", "-o", out, "src/"+name+".cu")...)
+	nvcc.Stderr = os.Stderr
+	if err := nvcc.Run(); err != nil {
+		return nil, errors.Wrap(err, "nvcc")
+	}
+	ptx, err := os.ReadFile(out)
+	return noise.ReplaceAll(ptx, nil), err
 }
 
 // store compares contents rather than files, because compressors change between releases of Go.

@@ -14,6 +14,9 @@ DEVICE T read(Address at) {
 DEVICE float low_half(uint32_t word) { return __half2float(__ushort_as_half((unsigned short)word)); }
 DEVICE float high_half(uint32_t word) { return low_half(word >> 16); }
 
+DEVICE uint32_t bits_of(__half2 h) { return *reinterpret_cast<uint32_t*>(&h); }
+DEVICE __half2 halves_of(uint32_t bits) { return *reinterpret_cast<__half2*>(&bits); }
+
 // Unlike the intrinsic, this is something that the compiler computes only once if it recurs.
 DEVICE uint32_t funnel_right(uint32_t low, uint32_t high, uint32_t shift) {
   uint32_t bits;
@@ -21,7 +24,8 @@ DEVICE uint32_t funnel_right(uint32_t low, uint32_t high, uint32_t shift) {
   return bits;
 }
 
-// Byte i of the result is the one of a and b's eight that nibble i, below 8, selects.
+// Byte i of the result is the one of a and b's eight that nibble i, below 8, selects. With 8
+// added, it is that byte's top bit, eight times over.
 DEVICE uint32_t permute(uint32_t a, uint32_t b, uint32_t nibbles) {
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a), "r"(b), "r"(nibbles));

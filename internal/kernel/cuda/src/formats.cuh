@@ -1,29 +1,10 @@
-// The weight formats. Adding one takes a struct here and a line in with_format.
-//
-// Kernels see a row as runs of 16 consecutive values. The bytes that hold a quantised run usually
-// hold a second one too, and the two make a slice, which is what one thread unpacks at a time.
+// The weight formats. Adding one takes a struct here or in more_formats.cuh, and a line in with_format.
 #pragma once
 
-#include "bytes.cuh"
-
-constexpr int RUN = 16, SLICE = 2 * RUN;
-
-// Value i of a run is scale * (level i - ZERO) + offset.
-struct Run {
-  Bytes levels;  // signed
-  float scale, offset;
-};
-
-// A quantised format F has blocks of VALUES values in BYTES bytes. F(block, s) loads the block's
-// slice s and does nothing else, so that the loads can travel while other work goes on. Its method
-// run(s, h) unpacks run h of the slice. The second lies SPAN runs after the first.
-template <int VALUES_, int BYTES_, int SPAN_, int ZERO_, bool OFFSET_ = false>
-struct Blocks {
-  static constexpr bool QUANTISED = true, OFFSET = OFFSET_;
-  static constexpr int VALUES = VALUES_, BYTES = BYTES_, SPAN = SPAN_, ZERO = ZERO_;
-  static constexpr bool NEGATIVE = !ZERO && !OFFSET;  // levels may be below zero
-  static constexpr bool SPLIT = false;                // the two runs of 32 values differ in scale
-};
+#include "blocks.cuh"
+#ifdef ALL_FORMATS
+#include "more_formats.cuh"
+#endif
 
 // A block of one slice that starts with a scale and ends with its nibbles.
 template <int BYTES, int ZERO>
@@ -84,9 +65,8 @@ struct MXFP4 : Blocks<32, 17, 1, 0> {
   Loaded<1> nibbles;
   DEVICE MXFP4(Address b, int) : exponent(read<uint8_t>(b)), nibbles(b + 1) {}
   DEVICE Run run(int, int h) const {
-    // The E2M1 floats are doubled to make them integers, so the scale is 2^(exponent - 128).
-    const Bytes levels = {{0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}};
-    return {look_up(nibbles, h, levels), __uint_as_float(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23)};
+    // The levels are doubled, so the scale is 2^(exponent - 128).
+    return {look_up(nibbles, h, fp4_levels()), __uint_as_float(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23)};
   }
 };
 
@@ -201,7 +181,8 @@ struct Named {
 // Calls use(Named<F>()) for the format F that GGUF numbers `type`.
 //
 // The loader says which types a module is wanted for. The driver's compiler then drops the code of
-// the others, which is most of what it would spend its time on.
+// the others, which is most of what it would spend its time on. It still has to read that code, so a
+// module is built twice, and only its second build has ALL_FORMATS: see basicTypes in module.go.
 template <class Use>
 DEVICE void with_format(int type, Use use) {
   const uint64_t served = served_types();
@@ -224,6 +205,22 @@ DEVICE void with_format(int type, Use use) {
   FORMAT(23, IQ4_XS)
   FORMAT(30, BF16)
   FORMAT(39, MXFP4)
+#ifdef ALL_FORMATS
+  FORMAT(16, IQ2_XXS)
+  FORMAT(17, IQ2_XS)
+  FORMAT(18, IQ3_XXS)
+  FORMAT(19, IQ1_S)
+  FORMAT(21, IQ3_S)
+  FORMAT(22, IQ2_S)
+  FORMAT(29, IQ1_M)
+  FORMAT(34, TQ1_0)
+  FORMAT(35, TQ2_0)
+  FORMAT(40, NVFP4)
+  FORMAT(41, Q1_0)
+  FORMAT(42, Q2_0)
+  FORMAT(43, F8_E4M3)
+  FORMAT(63, F8_BLOCK)
+#endif
 #undef FORMAT
 }
 
@@ -250,7 +247,12 @@ struct ExactRun {
     const Run run = slice.run(slice_of(r), r / F::SPAN % 2);
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      out[i] = run.scale * (byte_plus_2p23(run.levels.words[i / 4] ^ 0x80808080u, i % 4) - (0x1p23f + 128 + F::ZERO));
+      if constexpr (F::WIDE) {
+        const __half2 pair = wide_halves(run.levels, i / 2);
+        out[i] = run.scale * (WIDE_UNIT * (i % 2 ? __high2float(pair) : __low2float(pair)));
+      } else {
+        out[i] = run.scale * (byte_plus_2p23(run.levels.words[i / 4] ^ 0x80808080u, i % 4) - (0x1p23f + 128 + F::ZERO));
+      }
       if (F::OFFSET) out[i] += run.offset;
     }
   }

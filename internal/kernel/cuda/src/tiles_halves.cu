@@ -11,11 +11,14 @@ constexpr int STEP = 4 * SLICE;        // columns at a time
 constexpr int CHUNKS = STEP * 2 / 16;  // of 16 bytes, in a token's step
 constexpr int STEPS_AHEAD = 4;         // how early weights are asked of L2
 
-DEVICE uint32_t bits_of(__half2 h) { return *reinterpret_cast<uint32_t*>(&h); }
-DEVICE __half2 halves_of(uint32_t bits) { return *reinterpret_cast<__half2*>(&bits); }
-
 template <class F>
 DEVICE void round_run(const Run& run, uint32_t* out) {
+  if constexpr (F::WIDE) {
+    const __half2 scale = __float2half2_rn(run.scale * WIDE_UNIT);
+#pragma unroll
+    for (int i = 0; i < RUN / 2; i++) out[i] = bits_of(__hmul2(wide_halves(run.levels, i), scale));
+    return;
+  }
   // An unsigned byte under 0x64 is the half 1024 + byte.
   const __half2 zero = halves_of((0x6400 + (F::NEGATIVE ? 128 : F::ZERO)) * 0x10001u);
   const __half2 both = __floats2half2_rn(run.scale, run.offset), scale = __low2half2(both), offset = __high2half2(both);

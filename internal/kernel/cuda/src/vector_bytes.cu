@@ -3,6 +3,7 @@
 // Eight lanes share a row. They go along it a block of 256 values at a time, each with one slice of
 // the weights, and each keeps the sum of one of the block's eight groups of 32. No warp waits for
 // another, and a job of several tokens unpacks each slice once.
+#define SHARED_CODEBOOK
 #include "vector.cuh"
 
 constexpr int LANES = 8, BLOCK = LANES * SLICE;
@@ -83,7 +84,10 @@ DEVICE void add_slice(const Slice<F>& slice, const Rounded& input, int count, fl
     const uint4 levels[2] = {x.levels[x.place(runs[0])], x.levels[x.place(runs[1])]};
     const Group group = x.groups[own];
     float term;
-    if constexpr (F::SPLIT) {
+    if constexpr (F::SPLIT && F::SPAN == 1) {
+      auto half = [&](int h) { return weigh<F>(w[h], dot(w[h].levels, levels[h], BIASED_ZERO), group.half_sums[h]); };
+      term = half(0) + half(1);
+    } else if constexpr (F::SPLIT) {
       auto half = [&](int h) { return weigh<F>(w[h], dot(w[h].levels, levels[h], BIASED_ZERO), x.groups[runs[h] / 2].half_sums[lane % 2]); };
       term = add_halves(half(0), half(1));
     } else if constexpr (F::SPAN == 1) {
@@ -95,11 +99,49 @@ DEVICE void add_slice(const Slice<F>& slice, const Rounded& input, int count, fl
   }
 }
 
+// add_slice for levels of 18 bits. Each is cut into 512 * high + low by adding halves that round it,
+// and that leave a part in their low bits, so that the sums are still of integers.
+template <class F, int TOKENS>
+DEVICE void add_wide_slice(const Slice<F>& slice, const Rounded& input, float (&sums)[TOKENS]) {
+  constexpr uint32_t HIGH_ZERO = 0x4600, LOW_ZERO = 0x2200;  // 1.5 * 2^2 and 1.5 * 2^-7
+  const __half2 high_zero = halves_of(HIGH_ZERO * 0x10001), low_zero = halves_of(LOW_ZERO * 0x10001);
+  const unsigned lane = threadIdx.x % LANES;
+  int highs[TOKENS] = {}, lows[TOKENS] = {};
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    const Bytes codes = slice.run(lane, h).levels;
+    uint4 levels[TOKENS];
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) levels[t] = input.from(0, t).levels[input.place(2 * lane + h)];
+#pragma unroll
+    for (int i = 0; i < RUN / 2; i++) {
+      const __half2 w = wide_halves(codes, i), high = __hadd2(w, high_zero);
+      const __half2 low = __hadd2(__hsub2(w, __hsub2(high, high_zero)), low_zero);
+#pragma unroll
+      for (int t = 0; t < TOKENS; t++) {
+        const int four = i < 2 ? levels[t].x : i < 4 ? levels[t].y : i < 6 ? levels[t].z : levels[t].w;
+        auto add = [&](__half2 part, int sum) { return i % 2 ? __dp2a_hi((int)bits_of(part), four, sum) : __dp2a_lo((int)bits_of(part), four, sum); };
+        highs[t] = add(high, highs[t]), lows[t] = add(low, lows[t]);
+      }
+    }
+  }
+#pragma unroll
+  for (int t = 0; t < TOKENS; t++) {  // the sums of tokens that the job lacks are never stored
+    const Group group = input.from(0, t).groups[lane];
+    const int dot = 512u * highs[t] + lows[t] - (512 * HIGH_ZERO + LOW_ZERO) * (int)group.sum;
+    sums[t] = fmaf(slice.run(lane, 0).scale * (float)dot, group.scale, sums[t]);
+  }
+}
+
 // Loads the lane's slices of the blocks first + I, all at once, and then adds them in order.
 template <class F, int TOKENS, int... I>
 DEVICE void add_blocks(Address row, unsigned first, const Rounded& x, int count, float (&sums)[TOKENS]) {
   const Slice<F> slices[] = {Slice<F>(row + (first + I) * (BLOCK / F::VALUES * F::BYTES), threadIdx.x % LANES)...};
-  (add_slice(slices[I], x.from(first + I, 0), count, sums), ...);
+  if constexpr (F::WIDE) {
+    (add_wide_slice(slices[I], x.from(first + I, 0), sums), ...);
+  } else {
+    (add_slice(slices[I], x.from(first + I, 0), count, sums), ...);
+  }
 }
 
 template <class F, int TOKENS>
@@ -148,6 +190,12 @@ DEVICE void set_task(const VectorProduct& p, const Job& job, Task<TOKENS>& task)
     task.weights = m.row(job, share.first), task.bias = m.biased ? m.bias_at(job, share.first) : 0;
     task.type = m.type, task.rows = rows, task.row_bytes = m.row_bytes, task.count = job.count;
   }
+#ifdef ALL_FORMATS
+  with_format(m.type, [](auto named) {
+    using F = typename decltype(named)::Format;
+    if constexpr (F::QUANTISED) stage_codebook<typename F::Codebook>();
+  });
+#endif
 }
 
 template <int TOKENS>

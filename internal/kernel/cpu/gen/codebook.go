@@ -1,0 +1,243 @@
+package main
+
+//nolint:revive // avo reads as assembly only with dot imports
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+)
+
+// A coding says how a format takes its levels from a codebook. Entries are loaded one by one, which
+// beats a gather on most processors.
+type coding struct {
+	book   string // package cpu's variable
+	values int    // in an entry
+
+	entries func(s span) entries
+	// marks returns a byte for each eight levels: their signs or, if they are nudged, what to add to them.
+	marks  func(s span) vec
+	nudged bool
+}
+
+// entries returns the numbers of a span's entries n and n+1. It takes them apart in registers, since
+// loads are what these kernels run short of.
+type entries func(n int) (first, second scalar)
+
+// lookups is what all the levels of a span need.
+type lookups struct {
+	book    scalar
+	entries entries
+	marks   vec
+}
+
+func (c coding) levels(s span, g, h int) vec {
+	l := s.lookups
+	if l.book == nil {
+		*l = lookups{GP64(), c.entries(s), c.marks(s)}
+		LEAQ(NewDataAddr(Symbol{Name: "·" + c.book}, 0), l.book)
+	}
+	levels := YMM()
+	VINSERTI128(U8(1), c.run(l, 2*g+8+h), c.run(l, 2*g+h).AsY(), levels)
+	if c.nudged {
+		return op3(VPADDB, levels, op3(VPSHUFB, bytesOf(func(i int) int { return 4*g + 2*h + i%16/8 }), l.marks))
+	}
+	bits := op3(VPSHUFB, bytesOf(func(i int) int { return 4*g + 2*h + i%16/8 }), l.marks)
+	bits = op3(VPAND, s.held(bytesOf(func(i int) int { return 1 << (i % 8) })), bits)
+	signs := op3(VPADDB, s.held(pattern[uint8](127)), bits) // negative if the bit is set, and never zero
+	return op3(VPADDB, s.held(pattern(uint8(s.zero))), op3(VPSIGNB, signs, levels))
+}
+
+// run returns the entries that make up the r-th 16 levels of a span.
+func (c coding) run(l *lookups, r int) vec {
+	v := XMM()
+	entry := func(n scalar) Mem { return at(l.book).Idx(n, uint8(c.values)) }
+	first, second := l.entries(16 / c.values * r)
+	if c.values == 8 {
+		VMOVQ(entry(first), v)
+		VMOVHPS(entry(second), v, v)
+		return v
+	}
+	VMOVD(entry(first), v)
+	VPINSRD(U8(1), entry(second), v, v)
+	third, fourth := l.entries(4*r + 2)
+	VPINSRD(U8(2), entry(third), v, v)
+	VPINSRD(U8(3), entry(fourth), v, v)
+	return v
+}
+
+// byteEntries are a byte each, in runs of so many with a period.
+func byteEntries(offset, run, period int) func(s span) entries {
+	return func(s span) entries {
+		return func(n int) (scalar, scalar) {
+			first, second := GP64(), GP64()
+			MOVWLZX(s.at(offset+n/run*period+n%run), second.As32())
+			MOVBLZX(second.As8(), first.As32())
+			SHRL(U8(8), second.As32())
+			return first, second
+		}
+	}
+}
+
+// computedEntries works out all the numbers, 16 words at a time, and keeps them on the stack.
+func computedEntries(count int, sixteen func(first int) vec) entries {
+	room := AllocLocal(2 * count)
+	for first := 0; first < count; first += 16 {
+		VMOVDQU(sixteen(first), room.Offset(2*first))
+	}
+	return func(n int) (scalar, scalar) {
+		first, second := GP64(), GP64()
+		MOVL(room.Offset(2*n), second.As32())
+		MOVWLZX(second.As16(), first.As32())
+		SHRL(U8(16), second.As32())
+		return first, second
+	}
+}
+
+// toppedEntries are a byte each from low on. Entry n has more bits, from bit(n) of the 16 bytes at high.
+func toppedEntries(count, low, high, more int, bit func(n int) int) func(s span) entries {
+	return func(s span) entries {
+		tops := s.twice(high)
+		return computedEntries(count, func(first int) vec {
+			var shifts []uint16
+			for i := range 16 {
+				shifts = append(shifts, 256>>(bit(first+i)%8))
+			}
+			top := op3(VPSHUFB, bytesOf(func(i int) int { return bit(first+i/2)/8 + i%2 }), tops)
+			top = op3(VPAND, pattern(uint16(1<<more-1)<<8), op3(VPMULLW, pattern(shifts...), top))
+			return op3(VPOR, top, op2(VPMOVZXBW, s.at(low+first)))
+		})
+	}
+}
+
+func storedSigns(offset int) func(s span) vec { return func(s span) vec { return load(s.at(offset)) } }
+
+// sevens moves the four fields of seven bits in each lane to a byte each.
+func sevens(v vec) (bytes vec) {
+	for i := range 4 {
+		bytes = accumulate(VPADDD, bytes, op3(VPAND, pattern(int32(127)<<(8*i)), shifted(v, i)))
+	}
+	return bytes
+}
+
+// evenSigns completes the seven signs in each byte with an eighth, so that an even number are set.
+func evenSigns(v vec) vec {
+	const odd = 0x6996 // bit i is the parity of i
+	folded := op3(VPAND, pattern[uint8](15), op3(VPXOR, v, shifted(v, -4)))
+	return op3(VPOR, v, op3(VPSHUFB, folded, load(bytesOf(func(i int) int { return odd >> (i % 16) << 7 }))))
+}
+
+// nudges returns −2 for the n-th eight levels if bit(n) of the 16 bytes at offset is set. The
+// codebook has them nudged up.
+func nudges(offset int, bit func(n int) int) func(s span) vec {
+	return func(s span) vec {
+		s.held = load
+		return op3(VPAND, pattern[int8](-2), s.whereSet(s.twice(offset), bit))
+	}
+}
+
+// oddTimes returns the scales that are 2f+1 units times the halves, for the f in the low bits of each lane.
+func oddTimes(halves vec, unit float32, factors vec, bits int) scaling {
+	odd := op2(VCVTDQ2PS, op3(VPAND, pattern(int32(1)<<bits-1), factors))
+	odd = op3(VADDPS, float(unit), op3(VMULPS, float(2*unit), odd))
+	return scaling{scales: op3(VMULPS, op2(VCVTPH2PS, halves), odd)}
+}
+
+// runFactors returns the scales of IQ2 that have a nibble for each run at offset.
+func runFactors(offset int) func(s span, h int) scaling {
+	return func(s span, h int) scaling {
+		return oddTimes(s.half(0), 1.0/8, shifted(op2(VPMOVZXBD, s.at(offset)), -4*h), 4)
+	}
+}
+
+// inOrder undoes what working within 128-bit lanes does to the 64-bit parts of two registers.
+func inOrder(v vec) vec { return op3(VPERMQ, U8(0b11_01_10_00), v) }
+
+// secondWords returns the signs and the factor of each group of IQ2_XXS.
+func secondWords(s span) vec {
+	v := load(s.at(2))
+	VSHUFPS(U8(0b11_01_11_01), s.at(34), v, v)
+	return inOrder(v)
+}
+
+// scatteredScale returns the scale of IQ1_M, whose nibbles top four words. A product gathers them.
+func scatteredScale(s span) vec {
+	v, half := clone(U64(0xf000f000f000f000)), XMM()
+	ANDQ(s.at(48), v)
+	SHRQ(U8(12), v)
+	IMULQ(clone(U64(1<<36|1<<24|1<<12|1)), v)
+	SHRQ(U8(36), v)
+	VMOVQ(v, half)
+	VPBROADCASTW(half, half)
+	return half
+}
+
+var codedFormats = []format{
+	{
+		name: "IQ1_S", bytes: 50, top: 24, zero: 12,
+		levels: coding{
+			book: "iq1Codebook", values: 8, nudged: true,
+			entries: toppedEntries(32, 2, 34, 3, func(n int) int { return n/4*16 + n%4*3 }),
+			marks:   nudges(34, func(n int) int { return n/4*16 + 15 }),
+		}.levels,
+		scales: func(s span, _ int) scaling {
+			return oddTimes(s.half(0), 1.0/8, shifted(op2(VPMOVZXWD, s.at(34)), -12), 3)
+		},
+	},
+	{
+		name: "IQ1_M", bytes: 56, split: true, top: 24, zero: 12,
+		levels: coding{
+			book: "iq1Codebook", values: 8, nudged: true,
+			entries: toppedEntries(32, 0, 32, 3, func(n int) int { return 4 * n }),
+			marks:   nudges(32, func(n int) int { return 4*n + 3 }),
+		}.levels,
+		scales: func(s span, h int) scaling {
+			words := op3(VPSHUFB, bytesOf(func(i int) int { return i/8*2 + i%2 }), op2(VPBROADCASTQ, s.at(48)))
+			return oddTimes(scatteredScale(s), 1.0/8, op3(VPSRLVD, lanesOf(func(g int) int { return g%2*6 + 3*h }), words), 3)
+		},
+	},
+	{
+		name: "IQ2_XXS", bytes: 66, top: 126, zero: 64,
+		levels: coding{
+			book: "iq2XXSCodebook", values: 8, entries: byteEntries(2, 4, 8),
+			marks: func(s span) vec { return evenSigns(sevens(secondWords(s))) },
+		}.levels,
+		scales: func(s span, _ int) scaling { return oddTimes(s.half(0), 1.0/8, shifted(secondWords(s), -28), 4) },
+	},
+	{
+		name: "IQ2_XS", bytes: 74, split: true, top: 126, zero: 64, scales: runFactors(66),
+		levels: coding{
+			book: "iq2XSCodebook", values: 8,
+			entries: func(s span) entries {
+				return computedEntries(32, func(first int) vec { return op3(VPAND, pattern[uint16](511), load(s.at(2+2*first))) })
+			},
+			marks: func(s span) vec {
+				tops := func(offset int) vec { return op3(VPSRLW, U8(9), load(s.at(offset))) }
+				return evenSigns(inOrder(op3(VPACKUSWB, tops(34), tops(2))))
+			},
+		}.levels,
+	},
+	{
+		name: "IQ2_S", bytes: 82, split: true, top: 126, zero: 64, scales: runFactors(74),
+		levels: coding{
+			book: "iq2SCodebook", values: 8, marks: storedSigns(34),
+			entries: toppedEntries(32, 2, 66, 2, func(n int) int { return 2 * n }),
+		}.levels,
+	},
+	{
+		name: "IQ3_XXS", bytes: 98, top: 126, zero: 64,
+		levels: coding{
+			book: "iq3XXSCodebook", values: 4, entries: byteEntries(2, 8, 8),
+			marks: func(s span) vec { return evenSigns(sevens(load(s.at(66)))) },
+		}.levels,
+		scales: func(s span, _ int) scaling { return oddTimes(s.half(0), 1.0/4, shifted(load(s.at(66)), -28), 4) },
+	},
+	{
+		name: "IQ3_S", bytes: 110, top: 31, zero: 16,
+		levels: coding{
+			book: "iq3SCodebook", values: 4, marks: storedSigns(74),
+			entries: toppedEntries(64, 2, 66, 1, func(n int) int { return n }),
+		}.levels,
+		scales: func(s span, _ int) scaling {
+			return oddTimes(s.half(0), 1, s.spread(106, func(g int) int { return 4 * g }), 4)
+		},
+	},
+}

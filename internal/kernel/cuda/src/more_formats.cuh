@@ -1,0 +1,253 @@
+// The formats that only a module's second build has: those with codebooks, the ternary ones, NVFP4
+// and FP8. Package quant documents the layouts.
+#pragma once
+
+#include <type_traits>
+
+#include "blocks.cuh"
+
+// An entry of a codebook is a word: four levels, or eight nibbles that each pick one of a few levels.
+#define CODEBOOK(Name, ...)                                               \
+  __device__ __align__(16) const uint32_t Name##_words[] = {__VA_ARGS__}; \
+  struct Name {                                                           \
+    static constexpr int BYTES = sizeof(Name##_words);                    \
+    static DEVICE const uint32_t* words() { return Name##_words; }        \
+  };
+#include "codebooks.cuh"  // which generate writes
+#undef CODEBOOK
+
+#ifdef SHARED_CODEBOOK
+// Shared memory serves scattered reads faster than the cache does.
+__shared__ uint4 staged_codebook[IQ1_S_Codebook::BYTES / 16];
+
+// Copies the block's codebook, if it has one. A barrier must follow.
+template <class Codebook>
+DEVICE void stage_codebook() {
+  if constexpr (!std::is_void_v<Codebook>) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < Codebook::BYTES / 16; i += blockDim.x) staged_codebook[i] = reinterpret_cast<const uint4*>(Codebook::words())[i];
+  }
+}
+#endif
+
+template <int BYTES, class Codebook_, bool SPLIT_>
+struct Coded : Blocks<256, BYTES, 1, 0> {
+  using Codebook = Codebook_;
+  static constexpr bool SPLIT = SPLIT_;
+
+  static DEVICE uint32_t entry(unsigned i) {
+#ifdef SHARED_CODEBOOK
+    return reinterpret_cast<const uint32_t*>(staged_codebook)[i];
+#else
+    return Codebook::words()[i];
+#endif
+  }
+};
+
+// Four bytes at an even address, as loaded.
+struct Four {
+  uint32_t low, high;
+  DEVICE Four(Address at) : low(read<uint16_t>(at)), high(read<uint16_t>(at + 2)) {}
+  DEVICE uint32_t word() const { return permute(low, high, 0x5410); }
+  DEVICE uint32_t byte(int i) const { return permute(i < 2 ? low : high, 0, 0x4440 + i % 2); }
+};
+
+// Eight bytes at an even address, as loaded.
+struct Eight {
+  uint32_t words[3], shift;
+  DEVICE Eight(Address at) : words{read<uint32_t>(at & ~3ull), read<uint32_t>((at & ~3ull) + 4), read<uint32_t>((at + 6) & ~3ull)}, shift(8 * at) {}
+  DEVICE uint32_t word(int i) const { return funnel_right(words[i], words[i + 1], shift); }
+  DEVICE uint32_t byte(int i) const { return permute(word(i / 4), 0, 0x4440 + i % 4); }
+};
+
+// Run h of a slice whose j-th eight levels are eight(j).
+template <class Levels>
+DEVICE Bytes by_eights(int h, Levels eight) {
+  const uint2 a = h ? eight(2) : eight(0), b = h ? eight(3) : eight(1);
+  return {{a.x, a.y, b.x, b.y}};
+}
+
+// The bytes of a and b that eight nibbles select.
+DEVICE uint2 pick(uint32_t a, uint32_t b, uint32_t nibbles) { return {permute(a, b, nibbles), permute(a, b, nibbles >> 16)}; }
+
+// Moves bit i of a byte to bit 2 of nibble i, where it selects the second word of a permutation.
+DEVICE uint32_t sides(uint32_t byte) { return ((byte * 0x1001 & 0x000f000f) * 0x41 & 0x03030303) * 36 & 0x44444444; }
+
+// The low seven bits, under an eighth that makes their count even.
+DEVICE uint32_t even_signs(uint32_t bits) { return ((bits & 127) + 128 * __popc(bits & 127)) & 255; }
+
+// Negates four positive bytes.
+DEVICE uint32_t negated(uint32_t levels) { return 0x01010100 - levels; }
+
+DEVICE uint2 iq1_levels(uint32_t entry, bool down) { return pick(down ? 0x07fff7 : 0x0901f9, 0, entry); }  // -8, 0, 8, nudged
+
+DEVICE uint2 iq2_levels(uint32_t entry, uint32_t signs) {
+  constexpr uint32_t LEVELS = 0x012b1908;  // 8, 25, 43
+  return pick(LEVELS, negated(LEVELS), entry | sides(signs));
+}
+
+DEVICE uint2 iq3_levels(uint32_t first, uint32_t second, uint32_t signs) {
+  const uint32_t nibbles = 0x32103210 | sides(signs);
+  return {permute(first, negated(first), nibbles), permute(second, negated(second), nibbles >> 16)};
+}
+
+// Returns (2 * factor + 1) * unit times a half. This is exact.
+DEVICE float odd_times(uint32_t factor, float unit, uint32_t half) {
+  return fmaf(__uint_as_float(0x4b000000 | factor) - 0x1p23f, 2 * unit, unit) * low_half(half);
+}
+
+struct IQ1_S : Coded<50, IQ1_S_Codebook, false> {
+  uint32_t scale, rest;
+  Four entries;
+  DEVICE IQ1_S(Address b, int s) : scale(read<uint16_t>(b)), rest(read<uint16_t>(b + 34 + 2 * s)), entries(b + 2 + 4 * s) {}
+  DEVICE Run run(int, int h) const {
+    auto eight = [&](int j) { return iq1_levels(entry(entries.byte(j) | (rest >> 3 * j & 7) << 8), rest >> 15); };
+    return {by_eights(h, eight), odd_times(rest >> 12 & 7, 0.125f, scale)};
+  }
+};
+
+struct IQ1_M : Coded<56, IQ1_S_Codebook, true> {
+  uint32_t entries, rest;
+  uint2 tail;
+  DEVICE IQ1_M(Address b, int s) : entries(read<uint32_t>(b + 4 * s)), rest(read<uint16_t>(b + 32 + 2 * s)), tail(read<uint2>(b + 48)) {}
+  DEVICE Run run(int s, int h) const {
+    auto eight = [&](int j) { return iq1_levels(entry(permute(entries, 0, 0x4440 + j) | (rest >> 4 * j & 7) << 8), rest >> 4 * j & 8); };
+    const uint32_t tops = permute(tail.x, tail.y, 0x7531), scale = permute((tops >> 4 & 0x000f000f) | (tops >> 8 & 0x00f000f0), 0, 0x4420);
+    const uint32_t factors = (s & 4 ? tail.y : tail.x) >> ((s & 2) * 8 + s % 2 * 6);
+    return {by_eights(h, eight), odd_times(factors >> 3 * h & 7, 0.125f, scale)};
+  }
+};
+
+struct IQ2_XXS : Coded<66, IQ2_XXS_Codebook, false> {
+  uint32_t scale;
+  Eight group;
+  DEVICE IQ2_XXS(Address b, int s) : scale(read<uint16_t>(b)), group(b + 2 + 8 * s) {}
+  DEVICE Run run(int, int h) const {
+    auto eight = [&](int j) { return iq2_levels(entry(group.byte(j)), even_signs(group.word(1) >> 7 * j)); };
+    return {by_eights(h, eight), odd_times(group.word(1) >> 28, 0.125f, scale)};
+  }
+};
+
+struct IQ2_XS : Coded<74, IQ2_XS_Codebook, true> {
+  uint32_t scale, factors;
+  Eight group;
+  DEVICE IQ2_XS(Address b, int s) : scale(read<uint16_t>(b)), factors(read<uint8_t>(b + 66 + s)), group(b + 2 + 8 * s) {}
+  DEVICE Run run(int, int h) const {
+    auto eight = [&](int j) {
+      const uint32_t both = group.word(j / 2) >> j % 2 * 16;
+      return iq2_levels(entry(both & 511), even_signs(both >> 9));
+    };
+    return {by_eights(h, eight), odd_times(factors >> 4 * h & 15, 0.125f, scale)};
+  }
+};
+
+struct IQ2_S : Coded<82, IQ2_S_Codebook, true> {
+  uint32_t scale, tops, factors;
+  Four entries, signs;
+  DEVICE IQ2_S(Address b, int s)
+      : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 74 + s)), entries(b + 2 + 4 * s), signs(b + 34 + 4 * s) {}
+  DEVICE Run run(int, int h) const {
+    auto eight = [&](int j) { return iq2_levels(entry(entries.byte(j) | (tops >> 2 * j & 3) << 8), signs.byte(j)); };
+    return {by_eights(h, eight), odd_times(factors >> 4 * h & 15, 0.125f, scale)};
+  }
+};
+
+struct IQ3_XXS : Coded<98, IQ3_XXS_Codebook, false> {
+  uint32_t scale;
+  Eight entries;
+  Four rest;
+  DEVICE IQ3_XXS(Address b, int s) : scale(read<uint16_t>(b)), entries(b + 2 + 8 * s), rest(b + 66 + 4 * s) {}
+  DEVICE Run run(int, int h) const {
+    auto eight = [&](int j) { return iq3_levels(entry(entries.byte(2 * j)), entry(entries.byte(2 * j + 1)), even_signs(rest.word() >> 7 * j)); };
+    return {by_eights(h, eight), odd_times(rest.word() >> 28, 0.25f, scale)};
+  }
+};
+
+struct IQ3_S : Coded<110, IQ3_S_Codebook, false> {
+  uint32_t scale, tops, factors;
+  Eight entries;
+  Four signs;
+  DEVICE IQ3_S(Address b, int s)
+      : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 106 + s / 2)), entries(b + 2 + 8 * s), signs(b + 74 + 4 * s) {}
+  DEVICE Run run(int s, int h) const {
+    auto four = [&](int k) { return entry(entries.byte(k) | (tops << (8 - k) & 256)); };
+    auto eight = [&](int j) { return iq3_levels(four(2 * j), four(2 * j + 1), signs.byte(j)); };
+    return {by_eights(h, eight), odd_times(factors >> s % 2 * 4 & 15, 1, scale)};
+  }
+};
+
+struct Q1_0 : Blocks<128, 18, 1, 0> {
+  uint32_t scale;
+  Four signs;
+  DEVICE Q1_0(Address b, int s) : scale(read<uint16_t>(b)), signs(b + 2 + 4 * s) {}
+  DEVICE Run run(int, int h) const {
+    return {by_eights(h, [&](int j) { return pick(0xff, 1, sides(signs.byte(j))); }), low_half(scale)};
+  }
+};
+
+struct Q2_0 : Blocks<64, 18, 1, 1> {
+  uint32_t scale;
+  Eight crumbs;
+  DEVICE Q2_0(Address b, int s) : scale(read<uint16_t>(b)), crumbs(b + 2 + 8 * s) {}
+  DEVICE Run run(int, int h) const {
+    auto four = [&](int k) { return (crumbs.byte(k) * 0x1001 & 0x000f000f) * 0x41 & 0x03030303; };
+    return {by_eights(h, [&](int j) { return uint2{four(2 * j), four(2 * j + 1)}; }), low_half(scale)};
+  }
+};
+
+struct TQ1_0 : Blocks<256, 54, 1, 1> {
+  Loaded<2, FOLLOWED> first, second;
+  Four last;  // the digits of the last run
+  uint32_t scale;
+  DEVICE TQ1_0(Address b, int s) : first(b, s < 5 ? 0 : 32), second(b, s < 5 ? 16 : 32), last(b + 48), scale(read<uint16_t>(b + 52)) {}
+
+  // Ternary digit n of each byte.
+  static DEVICE uint32_t digits(uint32_t fractions, int n) {
+    const uint32_t power = permute(0x1b090301, 81, 0x7770 + n);
+    auto two = [&](uint32_t bytes) { return ((bytes & 0x00ff00ff) * power & 0x00ff00ff) * 3; };
+    return permute(two(fractions), two(fractions >> 8), 0x7351);
+  }
+
+  DEVICE Run run(int s, int h) const {
+    Bytes levels = h ? Bytes(second) : Bytes(first);
+    const int n = s < 5 ? s : 2 * s + h - 10;
+#pragma unroll
+    for (int i = 0; i < 4; i++) levels.words[i] = digits(n == 5 ? last.word() : levels.words[i], n == 5 ? i : n);
+    return {levels, low_half(scale)};
+  }
+};
+
+struct TQ2_0 : Blocks<256, 66, 2, 1> {
+  Loaded<2> pairs;
+  uint32_t scale;
+  DEVICE TQ2_0(Address b, int s) : pairs(b, s / 4 * 32 + s % 2 * 16), scale(read<uint16_t>(b + 64)) {}
+  DEVICE Run run(int s, int h) const { return {field<2>(pairs, (s & 2) * 2 + 2 * h), low_half(scale)}; }
+};
+
+struct NVFP4 : Blocks<64, 36, 1, 0> {
+  static constexpr bool SPLIT = true;
+  uint32_t scales;
+  Loaded<4> nibbles;
+  DEVICE NVFP4(Address b, int s) : scales(read<uint16_t>(b + 2 * s)), nibbles(b + 4 + 16 * s) {}
+  DEVICE Run run(int, int h) const {
+    const Bytes low = look_up(nibbles, 0, fp4_levels()), high = look_up(nibbles, 1, fp4_levels());
+    const uint32_t code = scales >> 8 * h & 127;
+    return {h ? Bytes{{low.words[2], low.words[3], high.words[2], high.words[3]}} : Bytes{{low.words[0], low.words[1], high.words[0], high.words[1]}},
+            code == 127 ? 0 : low_half(code << 7) * 128};
+  }
+};
+
+struct F8_E4M3 : Blocks<32, 32, 1, 0> {
+  static constexpr bool WIDE = true;
+  Loaded<16> first, second;
+  DEVICE F8_E4M3(Address b, int) : first(b), second(b, 16) {}
+  DEVICE Run run(int, int h) const { return {h ? Bytes(second) : Bytes(first), 0x1p-9f}; }
+};
+
+struct F8_BLOCK : Blocks<128, 132, 1, 0> {
+  static constexpr bool WIDE = true;
+  float scale;
+  Loaded<4> first, second;
+  DEVICE F8_BLOCK(Address b, int s) : scale(read<float>(b)), first(b + 4 + 32 * s), second(b + 4 + 32 * s, 16) {}
+  DEVICE Run run(int, int h) const { return {h ? Bytes(second) : Bytes(first), scale * 0x1p-9f}; }
+};
