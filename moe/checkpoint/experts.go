@@ -100,6 +100,9 @@ func (f *finder) weights(s stack, rows selection, cols int) (part, moe.Type) {
 	}
 	if s.transposed && f.has("ffn_gate_up"+s.owner+weight) {
 		at, t := f.locate(s, rows.projection, weight, cols, rows.stored)
+		if quant.BlockValues(t.typ) > 1 {
+			f.err = cmp.Or(f.err, errors.Wrapf(ErrUnsupported, "experts of type %v that are stored transposed", t.typ))
+		}
 		return transposed(at, rows, cols, quant.Size(t.typ, 1)), t.typ
 	}
 	at, t := f.locate(s, rows.projection, weight, rows.stored, cols)

@@ -71,7 +71,7 @@ func (t *table) addSaved(f *file, stored safetensors.Tensor) error {
 	if stored.DType != safetensors.F32 && stored.DType != safetensors.F64 {
 		return unsupportedType(stored.Name, string(stored.DType))
 	}
-	x := &tensor{place: place{f, stored.Offset}, name: stored.Name, spelling: stored.Name, shape: stored.Shape}
+	x := &tensor{place: place{file: f, offset: stored.Offset}, name: stored.Name, spelling: stored.Name, shape: stored.Shape}
 	x.typ, x.double = quant.F32, stored.DType == safetensors.F64
 	return t.add(x)
 }

@@ -93,19 +93,35 @@ func (f *file) close() error {
 type place struct {
 	file   *file
 	offset int64
+	joined *joined // if set, the offset is among its bytes, and not the file's
 }
 
-func (p place) add(n int) place { return place{p.file, p.offset + int64(n)} }
+func (p place) add(n int) place { return place{p.file, p.offset + int64(n), p.joined} }
 
-func (p place) read(dst []byte) error { return p.file.read(dst, p.offset) }
+func (p place) read(dst []byte) error {
+	if p.joined != nil {
+		return p.joined.read(0, int(p.offset), dst)
+	}
+	return p.file.read(dst, p.offset)
+}
+
+// files returns those that reading touches.
+func (p place) files() []*file {
+	if p.joined != nil && p.joined.scales != p.file {
+		return []*file{p.file, p.joined.scales}
+	}
+	return []*file{p.file}
+}
 
 // ReadAt serves weights that are read once, and so checks the file at each read.
 func (p place) ReadAt(dst []byte, offset int64) (int, error) {
-	if err := p.file.read(dst, p.offset+offset); err != nil {
+	if err := p.add(int(offset)).read(dst); err != nil {
 		return 0, err
 	}
-	if err := p.file.check(); err != nil {
-		return 0, err
+	for _, f := range p.files() {
+		if err := f.check(); err != nil {
+			return 0, err
+		}
 	}
 	return len(dst), nil
 }

@@ -101,7 +101,7 @@ func (c *Checkpoint) addGGUFTensor(f *file, t gguf.Tensor, names renaming) error
 		return unsupportedType(t.Name, gguf.TypeName(t.Type))
 	}
 	return c.tensors.add(&tensor{
-		place: place{f, t.Offset}, encoding: encoding{typ: t.Blocks(), hubOrder: hubOrder}, name: name, spelling: t.Name, shape: t.Shape,
+		place: place{file: f, offset: t.Offset}, encoding: encoding{typ: t.Blocks(), hubOrder: hubOrder}, name: name, spelling: t.Name, shape: t.Shape,
 	})
 }
 

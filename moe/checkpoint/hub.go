@@ -66,13 +66,23 @@ func (c *Checkpoint) openHub(dir, name string) error {
 	if err != nil {
 		return err
 	}
+	scheme := config.quantisation()
+	var pairs *pairing
+	if scheme == "fp8" {
+		if pairs, err = newPairing(config); err != nil {
+			return errors.Wrap(err, filepath.Join(dir, configFile))
+		}
+	}
 	for _, shard := range shards {
-		if err = c.addSafetensors(dir, shard, homes); err != nil {
+		if err = c.addSafetensors(dir, shard, homes, pairs); err != nil {
 			break
 		}
 	}
+	if err == nil && pairs != nil {
+		return errors.Wrap(pairs.addTo(&c.tensors), dir)
+	}
 	// A tensor that shows the scheme makes the better error, so the scheme comes second.
-	if scheme := config.quantisation(); scheme != "" && scheme != "mxfp4" {
+	if scheme != "" && scheme != "mxfp4" && scheme != "fp8" {
 		if err != nil {
 			return errors.Wrapf(err, "the model is quantised by %q", scheme)
 		}
@@ -162,7 +172,8 @@ func readIndex(path string) (shards []string, homes map[string]string, err error
 	return shards, index.Homes, nil
 }
 
-func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string) error {
+// addSafetensors adds a shard's tensors, but for those that the optional pairs take.
+func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string, pairs *pairing) error {
 	f, err := openFile(filepath.Join(dir, shard))
 	if err != nil {
 		return err
@@ -181,12 +192,15 @@ func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string) 
 			c.tensors.ignore(t.Name)
 			continue
 		}
+		if pairs != nil && pairs.take(name, storedTensor{t, f}) {
+			continue
+		}
 		typ, float := hubTypes[t.DType]
 		packed := t.DType == safetensors.U8 && (strings.HasSuffix(name, blocks) || strings.HasSuffix(name, scales))
 		if !float && !packed {
 			return errors.Wrap(unsupportedType(t.Name, string(t.DType)), f.Name())
 		}
-		err := c.tensors.add(&tensor{name: name, spelling: t.Name, encoding: encoding{typ: typ, packed: packed}, shape: t.Shape, place: place{f, t.Offset}})
+		err := c.tensors.add(&tensor{name: name, spelling: t.Name, encoding: encoding{typ: typ, packed: packed}, shape: t.Shape, place: place{file: f, offset: t.Offset}})
 		if err != nil {
 			return errors.Wrap(err, f.Name())
 		}

@@ -85,8 +85,10 @@ func (f *finder) claim(name string, shape ...int) *tensor {
 		return nil
 	}
 	t.claimed = true
-	if len(f.files) == 0 || f.files[len(f.files)-1] != t.file {
-		f.files = append(f.files, t.file)
+	for _, file := range t.files() {
+		if len(f.files) == 0 || f.files[len(f.files)-1] != file {
+			f.files = append(f.files, file)
+		}
 	}
 	return t
 }

@@ -186,7 +186,7 @@ func TestWhatIsNotSupportedIsRefusedAtOpenByName(t *testing.T) {
 	eight.Config["quantization_config"] = object{"quant_method": "fp8"}
 	for path, phrases := range map[string][]string{
 		small.Save(): {"blk.1.ffn_up_exps.weight", "Q8_K"},
-		eight.Save(): {"model.layers.1.self_attn.q_proj.weight", "F8_E4M3", "fp8"},
+		eight.Save(): {"model.layers.1.self_attn.q_proj.weight", "F8_E4M3", "no scales"},
 		configured(t, "olmoe", object{"quantization_config": object{"quant_method": "awq"}}): {"awq"},
 		configured(t, "olmoe", object{"model_type": "jamba"}):                                {"jamba", "qwen3_moe"},
 		configured(t, "olmoe", object{"hidden_act": "mish"}):                                 {"hidden_act", "mish"},

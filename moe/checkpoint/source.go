@@ -16,7 +16,7 @@ type part interface {
 	read(expert, offset int, dst []byte) error
 }
 
-// A verbatim part lies in its file just as it is wanted, and is known by where.
+// A verbatim part lies at a place just as it is wanted, and is known by where.
 type verbatim func(expert int) place
 
 func (v verbatim) read(expert, offset int, dst []byte) error { return v(expert).add(offset).read(dst) }
@@ -67,7 +67,7 @@ func (s *source) Extent(expert int, part moe.Part) (*os.File, int64) {
 		return nil, 0
 	}
 	v, ok := s.parts[part].(verbatim)
-	if !ok {
+	if !ok || v(expert).joined != nil {
 		return nil, 0
 	}
 	at := v(expert)

@@ -32,12 +32,15 @@ const (
 	F16  DType = "F16"
 	BF16 DType = "BF16"
 	U8   DType = "U8"
+	I8   DType = "I8"
+	E4M3 DType = "F8_E4M3"
+	E8M0 DType = "F8_E8M0"
 	I32  DType = "I32"
 	I64  DType = "I64"
 )
 
 var widths = map[DType]int64{
-	"BOOL": 1, U8: 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1,
+	"BOOL": 1, U8: 1, I8: 1, E4M3: 1, "F8_E5M2": 1, E8M0: 1,
 	F16: 2, BF16: 2, "I16": 2, "U16": 2, F32: 4, I32: 4, "U32": 4, F64: 8, I64: 8, "U64": 8,
 }
 

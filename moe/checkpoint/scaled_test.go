@@ -1,0 +1,138 @@
+package checkpoint_test
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/internal/testing/variant"
+	"github.com/sluice/sluice/moe"
+)
+
+// The sizes of qwen3_moe_fp8.
+const fp8Experts, fp8Hidden = 3, 256
+
+// A scheme is a way to store a matrix as codes and scales.
+type scheme struct {
+	codes, scales safetensors.DType
+	suffix        string // of the scales' name
+	tile          [2]int
+}
+
+// random returns matrices of the given shape, and the values that they stand for.
+func (s scheme) random(rng *rand.Rand, matrices, rows, cols int) (codes, scales variant.Tensor, values []float32) {
+	down, across := (rows+s.tile[0]-1)/s.tile[0], (cols+s.tile[1]-1)/s.tile[1]
+	factors, exponents := make([]float32, matrices*down*across), make([]byte, matrices*down*across)
+	for i := range factors {
+		exponents[i] = byte(110 + rng.IntN(20))
+		factors[i] = float32(math.Ldexp(1, int(exponents[i])-127))
+	}
+	if scales = variant.Floats(factors, matrices, down, across); s.scales == safetensors.E8M0 {
+		scales.DType, scales.Data = s.scales, exponents
+	}
+	codes = variant.Tensor{DType: s.codes, Shape: []int{matrices, rows, cols}}
+	if s.codes == safetensors.I8 {
+		codes.Shape[2] /= 2
+	}
+	for range matrices * rows * codes.Shape[2] {
+		codes.Data = append(codes.Data, byte(rng.Uint32()))
+	}
+	for i := range matrices * rows * cols {
+		var v float32
+		if s.codes == safetensors.I8 {
+			code := codes.Data[i/2] >> (i % 2 * 4)
+			v = []float32{0, 0.5, 1, 1.5, 2, 3, 4, 6}[code&7] * (1 - float32(code&8)/4)
+		} else {
+			v = quant.FromE4M3(codes.Data[i])
+		}
+		values = append(values, v*factors[(i/cols/rows*down+i/cols%rows/s.tile[0])*across+i%cols/s.tile[1]])
+	}
+	return codes, scales, values
+}
+
+func TestCodesAndScalesAreReadAsOneMatrix(t *testing.T) {
+	fp8 := scheme{safetensors.E4M3, safetensors.F32, ".weight_scale_inv", [2]int{128, 128}}
+	for name, c := range map[string]struct {
+		scheme
+		width    int
+		stacked  bool
+		up, down moe.Type
+	}{
+		"FP8":            {fp8, 384, false, moe.F8_BLOCK, moe.F8_BLOCK},
+		"ragged tiles":   {fp8, 160, false, moe.F8_BLOCK, moe.F32},
+		"fused, stacked": {fp8, 160, true, moe.F8_BLOCK, moe.F32},
+		"exponents":      {scheme{safetensors.E4M3, safetensors.E8M0, ".scale", [2]int{48, 256}}, 128, false, moe.F8_BLOCK, moe.F8_BLOCK},
+		"FP4":            {scheme{safetensors.I8, safetensors.E8M0, ".scale", [2]int{1, 32}}, 96, false, moe.MXFP4, moe.MXFP4},
+	} {
+		t.Run(name, func(t *testing.T) {
+			const owner = "model.layers.0.mlp.experts."
+			m, rng := variant.Hub(t, "qwen3_moe_fp8"), rand.New(rand.NewPCG(1, 2))
+			for name, x := range m.Tensors {
+				if x.DType == safetensors.E4M3 {
+					m.Take(name)
+					m.Take(name + "_scale_inv")
+				}
+			}
+			m.Config["moe_intermediate_size"] = c.width
+			m.Config["quantization_config"] = object{"quant_method": "fp8", "weight_block_size": c.tile}
+			var want [moe.Down + 1][]float32 // every expert's
+			if c.stacked {
+				var both []float32
+				m.Tensors[owner+"gate_up_proj"], m.Tensors[owner+"gate_up_proj_scale_inv"], both = c.random(rng, fp8Experts, 2*c.width, fp8Hidden)
+				m.Tensors[owner+"down_proj"], m.Tensors[owner+"down_proj_scale_inv"], want[moe.Down] = c.random(rng, fp8Experts, fp8Hidden, c.width)
+				for i, half := range slices.Collect(slices.Chunk(both, c.width*fp8Hidden)) {
+					want[i%2] = append(want[i%2], half...)
+				}
+			}
+			for i := 0; i < 3*fp8Experts && !c.stacked; i++ {
+				part, module := i%3, fmt.Sprint(owner, i/3, []string{".gate_proj", ".up_proj", ".down_proj"}[i%3])
+				sides, values := []int{c.width, c.width, fp8Hidden, fp8Hidden, fp8Hidden, c.width}, []float32(nil)
+				m.Tensors[module+".weight"], m.Tensors[module+c.suffix], values = c.random(rng, 1, sides[part], sides[3+part])
+				want[part] = append(want[part], values...)
+			}
+
+			l := layer(t, open(t, m.Save()), 0)
+			if l.FFN.Gate != c.up || l.FFN.Up != c.up || l.FFN.Down != c.down {
+				t.Fatalf("the types are %v, %v and %v", l.FFN.Gate, l.FFN.Up, l.FFN.Down)
+			}
+			for i := range 3 * fp8Experts {
+				expert, part := i/3, moe.Part(i%3)
+				raw, got := make([]byte, l.FFN.Size(fp8Hidden, part)), make([]float32, c.width*fp8Hidden)
+				cut := rng.IntN(len(raw))
+				check(t, l.Source.ReadExpert(expert, part, 0, raw[:cut]))
+				check(t, l.Source.ReadExpert(expert, part, cut, raw[cut:]))
+				if quant.Decode([]moe.Type{l.FFN.Gate, l.FFN.Up, l.FFN.Down}[part], got, raw); !slices.Equal(got, want[part][expert*len(got):][:len(got)]) {
+					t.Errorf("part %d of expert %d has other values", part, expert)
+				}
+				if f, _ := l.Source.(moe.FileSource).Extent(expert, part); f != nil {
+					t.Errorf("part %d of expert %d claims to lie in a file as it is read", part, expert)
+				}
+			}
+		})
+	}
+}
+
+func TestCodesAndScalesThatDoNotGoTogetherAreRefused(t *testing.T) {
+	const codes = "model.layers.0.self_attn.q_proj.weight"
+	const scales = codes + "_scale_inv"
+	for phrase, change := range map[string]func(m *variant.Model){
+		"no scales":            func(m *variant.Model) { m.Take(scales) },
+		"neither FP8 nor FP4":  func(m *variant.Model) { m.Tensors[codes] = variant.Floats(make([]float32, 256*256), 256, 256) },
+		"call for [2 2]":       func(m *variant.Model) { m.Tensors[scales] = variant.Floats(make([]float32, 2), 2, 1) },
+		"not that of a matrix": func(m *variant.Model) { m.Tensors[codes] = variant.Tensor{DType: safetensors.E4M3, Data: []byte{1}} },
+		"scales of type F32": func(m *variant.Model) {
+			m.Tensors[codes] = variant.Tensor{DType: safetensors.I8, Shape: []int{256, 256}, Data: m.Take(codes).Data}
+		},
+		"weight_block_size": func(m *variant.Model) {
+			m.Config["quantization_config"] = object{"quant_method": "fp8", "weight_block_size": []int{128, 0}}
+		},
+	} {
+		m := variant.Hub(t, "qwen3_moe_fp8")
+		change(m)
+		refused(t, m.Save(), phrase)
+	}
+}
