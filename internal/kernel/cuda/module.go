@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"bufio"
 	"compress/gzip"
 	"embed"
 	"fmt"
@@ -22,8 +23,8 @@ type typeSet uint64
 
 func setOf(t quant.Type) typeSet { return 1 << t }
 
-// basicTypes are those that a module's first build has code for. Its second, NAME.all, has all of
-// them, and is twice as much for the driver to read. See with_format in formats.cuh.
+// basicTypes are those that a module's first build has code for. Its second has all of them,
+// and is twice as much for the driver to read. See with_format in formats.cuh.
 const basicTypes typeSet = 1<<quant.F32 | 1<<quant.F16 | 1<<quant.BF16 |
 	1<<quant.Q4_0 | 1<<quant.Q4_1 | 1<<quant.Q5_0 | 1<<quant.Q5_1 | 1<<quant.Q8_0 |
 	1<<quant.Q2_K | 1<<quant.Q3_K | 1<<quant.Q4_K | 1<<quant.Q5_K | 1<<quant.Q6_K |
@@ -64,9 +65,6 @@ func (lib *library) serving(name string, types typeSet) *device.Module {
 // source returns a module's PTX for a compute capability and some weight types. It is compiled for
 // 7.5 and all types, with the places that differ marked: see SINCE and served_types in common.cuh.
 func source(name string, capability int, types typeSet) (string, error) {
-	if types&^basicTypes != 0 {
-		name += ".all"
-	}
 	f, err := compiled.Open("ptx/" + name + ".ptx.gz")
 	if err != nil {
 		return "", errors.WithStack(err)
@@ -76,8 +74,12 @@ func source(name string, capability int, types typeSet) (string, error) {
 	if err != nil {
 		return "", errors.Wrapf(err, "module %s", name)
 	}
-	ptx, err := io.ReadAll(r)
-	if err != nil {
+	builds := bufio.NewReader(r)
+	ptx, err := builds.ReadString('\f')
+	if err == nil && types&^basicTypes != 0 {
+		ptx, err = builds.ReadString('\f')
+	}
+	if err != nil && !errors.Is(err, io.EOF) {
 		return "", errors.Wrapf(err, "module %s", name)
 	}
 	target := 75
@@ -89,5 +91,5 @@ func source(name string, capability int, types typeSet) (string, error) {
 		}
 	}
 	edits = append(edits, ".target sm_75", fmt.Sprintf(".target sm_%d", target))
-	return strings.NewReplacer(edits...).Replace(string(ptx)), nil
+	return strings.NewReplacer(edits...).Replace(strings.TrimSuffix(ptx, "\f")), nil
 }

@@ -3,7 +3,8 @@
 //	go run ./generate [NAME ...]
 //
 // It builds every module, or those compiled from src/NAME.cu. One that reads weights is built again
-// with ALL_FORMATS, as NAME.all. A file whose PTX is unchanged is left alone.
+// with ALL_FORMATS. That follows in the same file, after a form feed, so that no merge can part the
+// two. A file whose PTX is unchanged is left alone.
 //
 // The committed files come from CUDA 12.0, because PTX needs a driver as new as its compiler.
 package main
@@ -67,20 +68,21 @@ func build(name string) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	ptx, err := compile(name, dir)
-	if err == nil {
-		err = store("ptx/"+name+".ptx.gz", ptx)
-	}
-	if err != nil || !bytes.Contains(ptx, []byte("SERVED_TYPES")) {
-		return err
-	}
 	if err := os.WriteFile(filepath.Join(dir, "codebooks.cuh"), codebooks(), 0o644); err != nil {
 		return err
 	}
-	if ptx, err = compile(name, dir, "-DALL_FORMATS", "-I", dir); err != nil {
+	ptx, err := compile(name, dir)
+	if err != nil {
 		return err
 	}
-	return store("ptx/"+name+".all.ptx.gz", ptx)
+	if bytes.Contains(ptx, []byte("SERVED_TYPES")) {
+		second, err := compile(name, dir, "-DALL_FORMATS", "-I", dir)
+		if err != nil {
+			return err
+		}
+		ptx = slices.Concat(ptx, []byte{'\f'}, second)
+	}
+	return store("ptx/"+name+".ptx.gz", ptx)
 }
 
 // compile returns the PTX of src/NAME.cu, which it makes in dir.
