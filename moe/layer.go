@@ -45,6 +45,8 @@ type Router struct {
 	SelectionBias []float32
 	Normalize     bool    // makes the chosen scores sum to one
 	Scale         float32 // then multiplies them; zero means one
+	// ExpertScales multiply each expert's weight, last of all. Optional.
+	ExpertScales []float32
 
 	// With Groups > 1, the experts form that many equal groups, each worth the sum of its GroupBest
 	// (1 or 2) best experts, and a token chooses within its TopGroups best groups.

@@ -64,6 +64,8 @@ func (r Router) validate(hidden, experts int) error {
 		return errors.Errorf("the bias has %d values for %d experts", len(r.Bias), experts)
 	case len(r.SelectionBias) != 0 && len(r.SelectionBias) != experts:
 		return errors.Errorf("the selection bias has %d values for %d experts", len(r.SelectionBias), experts)
+	case len(r.ExpertScales) != 0 && len(r.ExpertScales) != experts:
+		return errors.Errorf("there are %d scales for %d experts", len(r.ExpertScales), experts)
 	}
 	return cmp.Or(r.validateGroups(experts), checkOptional(r.Weight, experts, hidden))
 }

@@ -1,11 +1,14 @@
 package ops
 
 import (
+	"math"
+
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/ops/internal/exec"
 )
 
@@ -40,9 +43,23 @@ func Clamp(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
 	return applyToFloats(&op{name: "Clamp", shape: sameShapes, forward: scale(1, limit)}, x)
 }
 
+// SoftCap returns limit·tanh(x/limit), for a device value x. It has no gradient.
+func SoftCap(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
+	if !(limit > 0 && limit <= math.MaxFloat32) {
+		return nil, errors.Errorf("SoftCap: the limit must be positive and finite, not %v", limit)
+	}
+	return applyToFloats(&op{name: "SoftCap", shape: sameShapes, forward: scaleAs(kernel.Scale{Factor: 1, Limit: limit, Soft: true})}, x)
+}
+
 func scale(factor, limit float32) func(exec.List, []value, value) {
+	return scaleAs(kernel.Scale{Factor: factor, Limit: limit})
+}
+
+func scaleAs(rule kernel.Scale) func(exec.List, []value, value) {
 	return func(l exec.List, in []value, out value) {
-		l.Push(&kernel.Scale{X: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), N: elements(out.shape), Factor: factor, Limit: limit})
+		k := rule
+		k.X, k.Out, k.N = l.Ptr(in[0].buf), l.Ptr(out.buf), elements(out.shape)
+		l.Push(&k)
 	}
 }
 
@@ -54,6 +71,14 @@ func SigmoidGate(x, gate *gorgonia.Node) (*gorgonia.Node, error) {
 // SiLUGate returns x·gate·σ(gate), for device values of the same shape.
 func SiLUGate(x, gate *gorgonia.Node) (*gorgonia.Node, error) {
 	return gated("SiLUGate", kernel.SiLU, x, gate)
+}
+
+// Gate returns x·act(gate), for device values of the same shape and any activation but ClampedSwiGLU.
+func Gate(x, gate *gorgonia.Node, act moe.Activation) (*gorgonia.Node, error) {
+	if act < moe.SiLU || act >= moe.ClampedSwiGLU {
+		return nil, errors.Errorf("Gate: activation %d is none of SiLU, GELU, GELUTanh and ReLU", act)
+	}
+	return gated("Gate", exec.Function(act), x, gate)
 }
 
 func gated(name string, f kernel.Function, x, gate *gorgonia.Node) (*gorgonia.Node, error) {

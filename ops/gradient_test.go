@@ -34,7 +34,7 @@ func decode(m moe.Matrix) *tensor.Dense {
 
 func TestGradientsMatchTheReferenceOfEveryFamily(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
-		for _, family := range reference.Families {
+		for _, family := range reference.WithLayerAnswers {
 			for _, format := range reference.Formats {
 				t.Run(family+"/"+format, func(t *testing.T) { checkFamily(t, dev, family, format) })
 			}
@@ -84,6 +84,9 @@ func functions(rt *ops.Runtime) map[string]function {
 	matrix, _ := randomMatrix(moe.Q4_0, 12, hidden)
 	weight, norm := must(rt.NewWeight(matrix, floats(random(1, 12)))), must(rt.NewVector(floats(random(2, 8))))
 	layer := newModel(1).load(rt)
+	scaled := newModel(1).describe()
+	scaled.Router.ExpertScales = floats(random(3, experts))
+	scaledLayer := must(rt.NewMoE(scaled))
 	one := func(f func(*gorgonia.Node) (*gorgonia.Node, error)) function {
 		return function{widths: []int{hidden}, build: func(in ...*gorgonia.Node) (*gorgonia.Node, error) { return f(in[0]) }}
 	}
@@ -95,6 +98,8 @@ func functions(rt *ops.Runtime) map[string]function {
 		"RMSNorm":            one(func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.RMSNorm(x, norm, 1e-6) }),
 		"residual":           one(func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.Add(must(ops.MoE(x, layer)), x) }),
 		"Scale":              two(func(a, b *gorgonia.Node) (*gorgonia.Node, error) { return ops.Add(must(ops.Scale(a, -3)), b) }),
+		"scaled experts":     one(func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.MoE(x, scaledLayer) }),
+		"Gate":               two(func(a, b *gorgonia.Node) (*gorgonia.Node, error) { return ops.Gate(a, b, moe.GELUTanh) }),
 		"SigmoidGate":        two(ops.SigmoidGate),
 		"SiLUGate":           two(ops.SiLUGate),
 		"stock Add":          two(gorgonia.Add),

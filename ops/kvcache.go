@@ -6,7 +6,7 @@ import (
 )
 
 // A KVCache is what one sequence remembers between runs: its length, the keys and values of each
-// [Attention], and the state of each [DeltaNet]. It serves one model, on any graphs of it.
+// [Attention] or [LatentAttention], and the state of each [DeltaNet]. It serves one model, on any graphs of it.
 //
 // A run of a [Machine] that succeeds advances it by the run's tokens. One that fails leaves it as it was.
 //
@@ -21,7 +21,8 @@ type KVCache struct {
 func (rt *Runtime) NewKVCache() *KVCache { return &KVCache{rt, new(kv.Cache)} }
 
 // KVBytes returns the device memory that one [Attention] takes for a sequence of that many tokens,
-// with keys of the given width: float16 on a GPU, and float32 on the CPU.
+// with keys of the given width: float16 on a GPU, and float32 on the CPU. For a [LatentAttention],
+// give half the width of its latent vector and its key together.
 func (rt *Runtime) KVBytes(tokens, width int) int {
 	pages := (tokens + kernel.PageTokens - 1) / kernel.PageTokens
 	return pages * 2 * kernel.PageTokens * width * kernel.CacheBytes(rt.Info().Kind)

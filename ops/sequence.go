@@ -29,7 +29,7 @@ type RopeConfig struct {
 // Rope rotates each head of x, of shape (tokens, heads·HeadDim), by its token's position in its
 // sequence.
 func Rope(x *gorgonia.Node, seq Sequences, cfg RopeConfig) (*gorgonia.Node, error) {
-	if err := cmp.Or(checkSequence(seq, x), checkHead(cfg.HeadDim)); err != nil {
+	if err := cmp.Or(checkSequence(seq, x), checkHead(cfg.HeadDim, kernel.MaxHeadDim)); err != nil {
 		return nil, errors.Wrap(err, "Rope")
 	}
 	frequencies, couples, err := cfg.Frequencies.vector("Frequencies", seq.runtime())
@@ -62,7 +62,7 @@ func (o *op) join(l exec.List, out value) (kv.Inputs, kv.Place) {
 
 // AttentionConfig describes causal attention.
 type AttentionConfig struct {
-	HeadDim int     // a multiple of 8, up to 256
+	HeadDim int     // a multiple of 8, up to 512
 	Window  int     // if positive, a token sees only this many positions, its own included
 	Scale   float32 // of the logits; zero means 1/√HeadDim
 	Sinks   *Weight // optional: for each head a logit that has a share of the softmax but no value
@@ -71,7 +71,7 @@ type AttentionConfig struct {
 // Attention appends k and v to each sequence's cache, and lets each row of q attend to the positions up to its
 // own. The heads of q are a multiple of those of k and v, which they share in consecutive groups.
 func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gorgonia.Node, error) {
-	if err := cmp.Or(checkSequence(seq, q, k, v), checkHead(cfg.HeadDim)); err != nil {
+	if err := cmp.Or(checkSequence(seq, q, k, v), checkHead(cfg.HeadDim, kernel.MaxHeadDim)); err != nil {
 		return nil, errors.Wrap(err, "Attention")
 	}
 	rt, width, kvWidth := seq.runtime(), q.Shape()[1], k.Shape()[1]
@@ -85,18 +85,28 @@ func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gor
 			return nil, errors.Wrap(err, "Attention")
 		}
 	}
-	o := &op{name: "Attention", rt: rt, sequences: seq, store: kv.Store{PageBytes: rt.KVBytes(1, kvWidth), Window: attention.Window}}
+	o := attentionOp("Attention", seq, attention)
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		if err := checkRuns("k", in[1], cfg.HeadDim); err != nil {
 			return nil, err
 		}
 		return in[0], cmp.Or(checkRuns("q", in[0], kvWidth), checkBeside("k", in[1], in[0], kvWidth), checkBeside("v", in[2], in[0], kvWidth))
 	}
+	return applyToFloats(o, q, k, v)
+}
+
+// attentionOp returns an op, without its shape rule, whose inputs are the kernel's Q, K, V and any QV.
+func attentionOp(name string, seq Sequences, attention kernel.Attention) *op {
+	rt, width := seq.runtime(), attention.KVHeads*(attention.HeadDim+attention.ValueDim())/2
+	o := &op{name: name, rt: rt, sequences: seq, store: kv.Store{PageBytes: rt.KVBytes(1, width), Window: attention.Window}}
 	o.forward = func(l exec.List, in []value, out value) {
 		step, place := o.join(l, out)
 		prompts := attention
 		prompts.Q, prompts.K, prompts.V, prompts.Out = l.Ptr(in[0].buf), l.Ptr(in[1].buf), l.Ptr(in[2].buf), l.Ptr(out.buf)
 		prompts.Tokens, prompts.Offset = out.tokens(), place.Offset
+		if attention.Latent > 0 {
+			prompts.QV = l.Ptr(in[3].buf)
+		}
 		decoded := prompts
 		decoded.Decode = true
 		decoded.Batch, prompts.Batch = step.Paged(place)
@@ -106,7 +116,7 @@ func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gor
 			}
 		}
 	}
-	return applyToFloats(o, q, k, v)
+	return o
 }
 
 // DeltaNetConfig describes a gated delta net, the linear attention of Qwen3.5.
@@ -164,7 +174,7 @@ func (cfg DeltaNetConfig) kernels(rt *Runtime) (conv kernel.CausalConv, rule ker
 	weight, weights, err := cfg.Conv.vector("Conv", rt)
 	rate, rateErr := cfg.Rate.sized("Rate", rt, cfg.ValueHeads)
 	bias, biasErr := cfg.DecayBias.sized("DecayBias", rt, cfg.ValueHeads)
-	if err = cmp.Or(checkHead(cfg.KeyDim), checkHead(cfg.ValueDim), err, rateErr, biasErr); err != nil {
+	if err = cmp.Or(checkHead(cfg.KeyDim, kernel.MaxDeltaDim), checkHead(cfg.ValueDim, kernel.MaxDeltaDim), err, rateErr, biasErr); err != nil {
 		return conv, rule, err
 	}
 	channels := 2*cfg.KeyHeads*cfg.KeyDim + cfg.ValueHeads*cfg.ValueDim
@@ -190,9 +200,9 @@ func checkSequence(seq Sequences, inputs ...*gorgonia.Node) error {
 	return nil
 }
 
-func checkHead(dim int) error {
-	if dim < 8 || dim > kernel.MaxHeadDim || dim%8 != 0 {
-		return errors.Errorf("a head has %d values, but must have a multiple of 8 up to %d", dim, kernel.MaxHeadDim)
+func checkHead(dim, limit int) error {
+	if dim < 8 || dim > limit || dim%8 != 0 {
+		return errors.Errorf("a head has %d values, but must have a multiple of 8 up to %d", dim, limit)
 	}
 	return nil
 }

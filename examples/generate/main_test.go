@@ -61,7 +61,6 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"Unigram":                          {"-model", unigram, "-prompt", "a"},
 		"-logits: open":                    {"-logits", filepath.Join(t.TempDir(), "no", "folder")},
 		"the conversation has":             {"-chat", "-model", chatting, "-prompt", strings.Repeat("x ", 40), "-ctx", "20"},
-		"running a whole":                  {"-model", folder(t, "deepseek_v3", "tokenizer.json", "{}")},
 		"refusing to overwrite":            {"-model", raising, "-trace", filepath.Join(raising, "model.safetensors")},
 	} {
 		var stdout, stderr bytes.Buffer

@@ -1,10 +1,15 @@
 package llm
 
-import "github.com/sluice/sluice/ops"
+import (
+	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops"
+)
+
+func (b block) attention() checkpoint.Attention { return b.decoder.AttentionOf(b.index) }
 
 // widths returns how many values a token's queries have, and how many its keys or its values.
 func (b block) widths() (q, kv int) {
-	a := b.decoder.Attention
+	a := b.attention()
 	return a.Heads * a.HeadDim, a.KVHeads * a.HeadDim
 }
 
@@ -16,12 +21,10 @@ func (b block) qkv(x node) (q, k, v node) {
 
 // gatedQKV is qkv where the queries' matrix holds a gate too, after each head's rows.
 func (b block) gatedQKV(x node) (q, gate, k, v node) {
-	a := b.decoder.Attention
-	qWidth, kvWidth := b.widths()
-	half := func(label string, first int) rowSet {
-		return rowSet{label: label, stored: 2 * qWidth, first: first, run: a.HeadDim, period: 2 * a.HeadDim, runs: a.Heads}
-	}
-	q, gate = b.project("attn_q", x, half(" (queries)", 0)), b.project("attn_q", x, half(" (gates)", a.HeadDim))
+	a := b.attention()
+	_, kvWidth := b.widths()
+	heads := grouping{a.Heads, []int{a.HeadDim, a.HeadDim}}
+	q, gate = b.project("attn_q", x, heads.rows("queries", 0)), b.project("attn_q", x, heads.rows("gates", 1))
 	return q, gate, b.project("attn_k", x, allRows(kvWidth)), b.project("attn_v", x, allRows(kvWidth))
 }
 
@@ -35,14 +38,13 @@ func (b block) project(module string, x node, rows rowSet) node {
 	if b.decoder.DeltaNet.ValueHeads > 0 { // such models gate their attention
 		qWidth *= 2
 	}
-	rows.label, rows.stored = " "+module+rows.label, qWidth+2*kvWidth
-	rows.first += map[string]int{"attn_k": qWidth, "attn_v": qWidth + kvWidth}[module]
-	return b.linearRows("attn_qkv", x, rows, b.config.Hidden)
+	first := map[string]int{"attn_k": qWidth, "attn_v": qWidth + kvWidth}[module]
+	return b.linearRows("attn_qkv", x, rows.within(module, qWidth+2*kvWidth, first), b.config.Hidden)
 }
 
 // headNorms normalises each head of the queries and the keys.
 func (b block) headNorms(q, k node) (node, node) {
-	width := b.decoder.Attention.HeadDim
+	width := b.attention().HeadDim
 	return b.normOver("attn_q_norm", q, width), b.normOver("attn_k_norm", k, width)
 }
 
@@ -50,18 +52,23 @@ func (b block) headNorms(q, k node) (node, node) {
 func (b block) attend(q, k, v node) node { return b.attendWithSinks(q, k, v, nil) }
 
 func (b block) attendWithSinks(q, k, v node, sinks *ops.Weight) node {
-	a := b.decoder.Attention
+	a := b.attention()
 	q, k = b.rotate(q), b.rotate(k)
-	b.windows = append(b.windows, a.Windows[b.index])
+	b.caches(a.Windows[b.index], 2*a.KVHeads*a.HeadDim)
+	b.needs((a.Heads + 2*a.KVHeads) * a.HeadDim)
 	config := ops.AttentionConfig{HeadDim: a.HeadDim, Window: a.Windows[b.index], Scale: a.Scale, Sinks: sinks}
 	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.batch, config) })
 }
 
 func (b block) rotate(x node) node {
-	a := b.decoder.Attention
+	a := b.attention()
+	name := "rotary frequencies"
+	if a.Windows[b.index] == 0 && b.decoder.Global != nil {
+		name = "global " + name
+	}
 	config := ops.RopeConfig{
 		HeadDim:     a.HeadDim,
-		Frequencies: b.weights.constant("rotary frequencies", a.Rope.Frequencies),
+		Frequencies: b.weights.constant(name, a.Rope.Frequencies),
 		Magnitude:   a.Rope.Magnitude,
 		Interleaved: a.Rope.Interleaved,
 	}

@@ -37,8 +37,11 @@ func (b block) norm(module string, x node) node { return b.normOver(module, x, b
 
 // normOver is the RMS norm of each run of width values.
 func (b block) normOver(module string, x node, width int) node {
-	w := b.vector(module+".weight", width)
-	return b.op(func() (node, error) { return ops.RMSNorm(x, w, b.decoder.NormEps) })
+	return b.normBy(b.vector(module+".weight", width), x, b.decoder.NormEps)
+}
+
+func (b block) normBy(w *ops.Weight, x node, eps float32) node {
+	return b.op(func() (node, error) { return ops.RMSNorm(x, w, eps) })
 }
 
 // experts is the layer's feed-forward part: its routed and shared experts, or its dense network.

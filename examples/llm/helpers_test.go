@@ -12,9 +12,6 @@ import (
 	"github.com/sluice/sluice/ops"
 )
 
-// wholeFamilies are the references that run as whole models.
-var wholeFamilies = slices.DeleteFunc(slices.Clone(reference.Families), func(f string) bool { return f == "deepseek_v3" })
-
 var (
 	onCPU    = ops.DeviceName("cpu")
 	resident = ops.ExpertShare(1)

@@ -22,6 +22,8 @@ import (
 var families = map[string]func(b block, x node) node{
 	"qwen3_moe": qwen3, "qwen3_5_moe": qwen35, "qwen2_moe": qwen2, "gpt_oss": gptOSS,
 	"glm4_moe": glm4, "mixtral": mixtral, "olmoe": olmoe, "granitemoe": granite,
+	"qwen3_next": qwen3Next, "gemma4": gemma4, "minimax_m2": miniMax2,
+	"deepseek_v3": deepSeek, "deepseek_v2": deepSeek, "glm4_moe_lite": deepSeek,
 }
 
 // defaultContext is the most that automatic budgets leave room for, unless told.
@@ -47,7 +49,6 @@ type Model struct {
 
 	layers  []moe.Layer
 	experts []*ops.Layer
-	windows []int // of the attention layers; the others have a delta net
 	graphs  graphPool
 }
 
@@ -136,19 +137,17 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
 		return nil, Description{}, errors.Wrap(err, ckpt.Path())
 	}
-	m.windows = b.windows
-	description := m.describe(min(cmp.Or(opts.Context, defaultContext), m.Context()))
+	description := m.describe(b.footprint, min(cmp.Or(opts.Context, defaultContext), m.Context()))
 	rt.Reserve(description.KVBytes)
-	rt.ReserveScratch(m.scratchBytes(min(description.Context, m.ChunkTokens())))
+	rt.ReserveScratch(m.scratchBytes(b.footprint, min(description.Context, m.ChunkTokens())))
 	return m, description, nil
 }
 
 // scratchBytes returns the most that a run of so many tokens holds at once: a few values as wide as
 // the residual stream, a few as wide as queries, keys and values, and a layer's logits and expert
 // results, whose buffers are rounded up to powers of two.
-func (m *Model) scratchBytes(tokens int) int {
-	a := m.decoder.Attention
-	values := 6*m.config.Hidden + 3*max((a.Heads+2*a.KVHeads)*a.HeadDim, channels(m.decoder.DeltaNet))
+func (m *Model) scratchBytes(f footprint, tokens int) int {
+	values := 6*m.config.Hidden + 3*f.widest
 	buffer := func(width int) int { return 1 << bits.Len(uint(max(4*tokens*width-1, 0))) }
 	buffers := 0
 	for _, l := range m.layers {
@@ -157,12 +156,12 @@ func (m *Model) scratchBytes(tokens int) int {
 	return 4*tokens*values + buffers
 }
 
-func (m *Model) describe(tokens int) Description {
-	a, net := m.decoder.Attention, m.decoder.DeltaNet
+func (m *Model) describe(f footprint, tokens int) Description {
+	net := m.decoder.DeltaNet
 	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens}
 	for _, l := range m.layers {
 		if l.Experts > 0 {
-			d.DenseBytes += l.Router.Weight.Size() + 4*(len(l.Router.Bias)+len(l.Router.SelectionBias))
+			d.DenseBytes += l.Router.Weight.Size() + 4*(len(l.Router.Bias)+len(l.Router.SelectionBias)+len(l.Router.ExpertScales))
 		}
 		if s := l.Shared; s != nil {
 			d.DenseBytes += moe.Layer{Hidden: l.Hidden, Experts: 1, FFN: s.FFN}.ExpertBytes() + s.Gate.Size()
@@ -170,13 +169,13 @@ func (m *Model) describe(tokens int) Description {
 	}
 	// Recurrent state is there three times: before a run, after it, and in the snapshot.
 	state := 3 * 4 * (net.ValueHeads*net.KeyDim*net.ValueDim + max(net.Taps-1, 0)*channels(net))
-	d.KVBytes = (len(m.layers) - len(m.windows)) * state
-	for _, window := range m.windows {
+	d.KVBytes = (len(m.layers) - len(f.caches)) * state
+	for _, c := range f.caches {
 		held := tokens
-		if window > 0 { // a chunk, and with spare pages the windows before it and in the snapshot
-			held = min(held, m.ChunkTokens()+2*(window+256))
+		if c.window > 0 { // a chunk, and with spare pages the windows before it and in the snapshot
+			held = min(held, m.ChunkTokens()+2*(c.window+256))
 		}
-		d.KVBytes += m.rt.KVBytes(held, a.KVHeads*a.HeadDim)
+		d.KVBytes += m.rt.KVBytes(held, c.width/2)
 	}
 	return d
 }

@@ -150,10 +150,9 @@ func TestAModelThatCannotRunIsRefusedBeforeAnythingLoads(t *testing.T) {
 	headless.Take("lm_head.weight")
 	extra.Tensors["rope_freqs.weight"] = variant.Floats(make([]float32, 32), 32)
 	for path, phrases := range map[string][]string{
-		ggufOf(t, "deepseek_v3"): {"deepseek_v3", "not supported"},
-		heads.Save():             {"model.layers.0.self_attn.k_proj.weight", "[128 64]", "[64 64]"},
-		headless.Save():          {"lm_head.weight", "missing"},
-		extra.Save():             {"rope_freqs.weight", "no place"},
+		heads.Save():    {"model.layers.0.self_attn.k_proj.weight", "[128 64]", "[64 64]"},
+		headless.Save(): {"lm_head.weight", "missing"},
+		extra.Save():    {"rope_freqs.weight", "no place"},
 	} {
 		rt, ckpt := start(t, path, onCPU)
 		_, err := llm.Load(rt, ckpt, llm.Options{})

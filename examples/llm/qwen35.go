@@ -5,14 +5,20 @@ import (
 	"github.com/sluice/sluice/ops"
 )
 
-// qwen35 is a layer of Qwen3.5-MoE or Qwen3.6-MoE. Most mix tokens with a gated delta net, whose
-// state does not grow, and the rest with gated attention.
-func qwen35(b block, x node) node {
-	mix := b.gatedAttention
-	if b.has("ssm_a") {
-		mix = b.gatedDeltaNet
+// qwen35 is a layer of Qwen3.5-MoE or Qwen3.6-MoE.
+func qwen35(b block, x node) node { return b.hybrid(x, block.deltaInputs) }
+
+// A deltaProjection makes the inputs of a delta net, from matrices as one family stores them.
+type deltaProjection func(b block, x node) (qkv, gate, decay, beta node)
+
+// hybrid is a layer of a model in which most mix tokens with a gated delta net, whose state does not
+// grow, and the rest with gated attention.
+func (b block) hybrid(x node, project deltaProjection) node {
+	if normed := b.norm("attn_norm", x); b.has("ssm_a") {
+		x = b.add(x, b.gatedDeltaNet(project(b, normed)))
+	} else {
+		x = b.add(x, b.gatedAttention(normed))
 	}
-	x = b.add(x, mix(b.norm("attn_norm", x)))
 	return b.add(x, b.experts(b.norm("ffn_norm", x)))
 }
 
@@ -23,7 +29,18 @@ func (b block) gatedAttention(x node) node {
 	return b.merge(b.op(func() (node, error) { return ops.SigmoidGate(heads, gate) }))
 }
 
-func (b block) gatedDeltaNet(x node) node {
+func (b block) deltaInputs(x node) (qkv, gate, decay, beta node) {
+	heads, hidden := b.decoder.DeltaNet.ValueHeads, b.config.Hidden
+	qkv, gate = b.deltaQKV(x)
+	return qkv, gate, b.linear("ssm_alpha", x, heads, hidden), b.linear("ssm_beta", x, heads, hidden)
+}
+
+func (b block) deltaQKV(x node) (qkv, gate node) {
+	net, hidden := b.decoder.DeltaNet, b.config.Hidden
+	return b.linear("attn_qkv", x, channels(net), hidden), b.linear("attn_gate", x, net.ValueHeads*net.ValueDim, hidden)
+}
+
+func (b block) gatedDeltaNet(qkv, gate, decay, beta node) node {
 	net, hidden := b.decoder.DeltaNet, b.config.Hidden
 	width := net.ValueHeads * net.ValueDim
 	config := ops.DeltaNetConfig{
@@ -32,9 +49,7 @@ func (b block) gatedDeltaNet(x node) node {
 		Rate:      b.vector("ssm_a", net.ValueHeads),
 		DecayBias: b.vector("ssm_dt.bias", net.ValueHeads),
 	}
-	qkv, gate := b.linear("attn_qkv", x, channels(net), hidden), b.linear("attn_gate", x, width, hidden)
-	decay, beta := b.linear("ssm_alpha", x, net.ValueHeads, hidden), b.linear("ssm_beta", x, net.ValueHeads, hidden)
-
+	b.needs(channels(net))
 	heads := b.op(func() (node, error) { return ops.DeltaNet(qkv, decay, beta, b.batch, config) })
 	heads = b.normOver("ssm_norm", heads, net.ValueDim)
 	return b.linear("ssm_out", b.op(func() (node, error) { return ops.SiLUGate(heads, gate) }), hidden, width)

@@ -34,14 +34,14 @@ func eachReference(t *testing.T, families []string, test func(t *testing.T, fami
 }
 
 func TestLogitsMatchTransformers(t *testing.T) {
-	eachReference(t, wholeFamilies, func(t *testing.T, family, path string, exact bool, opts []ops.Option) {
+	eachReference(t, reference.Families, func(t *testing.T, family, path string, exact bool, opts []ops.Option) {
 		want, m := reference.Expected(t, family), load(t, path, opts...)
 		mustMatch(t, whole(t, m, want.Ints("ids")), want.Floats("logits"), m.Vocabulary(), family, exact)
 	})
 }
 
 func TestMoELayersMatchTransformers(t *testing.T) {
-	eachReference(t, reference.Families, func(t *testing.T, family, path string, exact bool, opts []ops.Option) {
+	eachReference(t, reference.WithLayerAnswers, func(t *testing.T, family, path string, exact bool, opts []ops.Option) {
 		want := reference.Expected(t, family)
 		index, err := strconv.Atoi(want.Metadata["moe.layer"])
 		check(t, err)
@@ -66,7 +66,7 @@ func TestMoELayersMatchTransformers(t *testing.T) {
 
 func TestTokenByTokenMatchesTheWholePrompt(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
-		for _, family := range wholeFamilies {
+		for _, family := range reference.Families {
 			t.Run(family, func(t *testing.T) {
 				arithmetics(t, dev, family == "gpt_oss", func(t *testing.T, exact bool, opts ...ops.Option) {
 					ids, m := reference.Expected(t, family).Ints("ids"), load(t, ggufOf(t, family), append(opts, resident)...)

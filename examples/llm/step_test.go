@@ -115,7 +115,7 @@ func shuffle(t *testing.T, m *llm.Model, scripts []*script, rng *rand.Rand, step
 
 func TestASequenceGetsTheSameBitsInAnyBatchHoweverItIsCut(t *testing.T) {
 	paths := map[string]string{"gopher": reference.Gopher(t)}
-	for _, family := range wholeFamilies {
+	for _, family := range reference.Families {
 		paths[family] = ggufOf(t, family)
 	}
 	budgets := [][]ops.Option{
@@ -146,7 +146,7 @@ func TestASequenceGetsTheSameBitsInAnyBatchHoweverItIsCut(t *testing.T) {
 }
 
 func TestOnTheCPUAPromptAndDecodingGiveTheSameBits(t *testing.T) {
-	for _, path := range []string{reference.Gopher(t), ggufOf(t, "gpt_oss"), ggufOf(t, "qwen3_5_moe")} {
+	for _, path := range []string{reference.Gopher(t), ggufOf(t, "gpt_oss"), ggufOf(t, "qwen3_5_moe"), ggufOf(t, "gemma4"), ggufOf(t, "deepseek_v3")} {
 		m := load(t, path, onCPU)
 		ids := rand.New(rand.NewPCG(1, 2)).Perm(70)
 		if !sameBits(stepwise(t, sequence(t, m), ids), whole(t, m, ids)) {

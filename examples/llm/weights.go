@@ -3,7 +3,6 @@ package llm
 import (
 	"cmp"
 	"context"
-	"io"
 	"runtime"
 	"slices"
 	"sync"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )
@@ -19,12 +17,13 @@ import (
 // weights holds a model's dense weights by name. The survey asks for each, which checks it and
 // notes how to load it; after load, asking is a lookup that changes nothing.
 type weights struct {
-	ckpt   *checkpoint.Checkpoint
-	byName map[string]*weight
-	queue  []*weight
-	wanted map[string]bool // the checkpoint's tensors that the model reads
-	bytes  int
-	err    error
+	ckpt    *checkpoint.Checkpoint
+	byName  map[string]*weight
+	queue   []*weight
+	scalars map[string]float32
+	wanted  map[string]bool // the checkpoint's tensors that the model reads
+	bytes   int
+	err     error
 }
 
 type weight struct {
@@ -35,7 +34,7 @@ type weight struct {
 }
 
 func newWeights(ckpt *checkpoint.Checkpoint) *weights {
-	return &weights{ckpt: ckpt, byName: map[string]*weight{}, wanted: map[string]bool{}}
+	return &weights{ckpt: ckpt, byName: map[string]*weight{}, scalars: map[string]float32{}, wanted: map[string]bool{}}
 }
 
 // get returns the named weight, which is nil until it is loaded. The first time, it calls describe.
@@ -53,12 +52,37 @@ func (ws *weights) get(name string, describe func(*weight) error) *ops.Weight {
 
 // vector returns a tensor as floats. They are few, so the survey reads them.
 func (ws *weights) vector(name string, shape ...int) *ops.Weight {
+	return ws.scaledVector(name, 1, shape...)
+}
+
+func (ws *weights) scaledVector(name string, factor float32, shape ...int) *ops.Weight {
 	return ws.get(name, func(w *weight) error {
 		ws.wanted[name] = true
 		values, err := ws.ckpt.Vector(name, shape...)
+		for i := range values {
+			values[i] *= factor
+		}
 		w.setValues(values)
 		return err
 	})
+}
+
+// scalar returns a tensor of one value, which stays on the host.
+func (ws *weights) scalar(name string) float32 {
+	if !ws.wanted[name] && ws.err == nil {
+		var values []float32
+		if values, ws.err = ws.ckpt.Vector(name, 1); ws.err == nil {
+			ws.wanted[name], ws.scalars[name] = true, values[0]
+		}
+	}
+	return ws.scalars[name]
+}
+
+// ignore allows a tensor that the model can do without.
+func (ws *weights) ignore(name string) {
+	if !ws.wanted[name] {
+		ws.wanted[name] = true
+	}
 }
 
 // constant returns a vector that is not in the checkpoint.
@@ -87,6 +111,22 @@ func (ws *weights) matrix(module string, rows rowSet, cols int) *ops.Weight {
 		}
 		m, bias = rows.ofMatrix(m), rows.ofBias(bias)
 		w.bytes, w.load = m.Size()+4*len(bias), func(rt *ops.Runtime) (*ops.Weight, error) { return rt.NewWeight(m, bias) }
+		return nil
+	})
+}
+
+// transposedHeads is matrix without a bias, and with the rows of each head transposed.
+func (ws *weights) transposedHeads(module string, rows rowSet, cols, heads int) *ops.Weight {
+	return ws.get(module+rows.label, func(w *weight) error {
+		ws.wanted[module+".weight"] = true
+		m, err := ws.ckpt.Matrix(module+".weight", rows.stored, cols)
+		if err != nil {
+			return err
+		}
+		if m, err = rows.ofMatrix(m).TransposeEach(heads); err != nil {
+			return err
+		}
+		w.bytes, w.load = m.Size(), func(rt *ops.Runtime) (*ops.Weight, error) { return rt.NewWeight(m, nil) }
 		return nil
 	})
 }
@@ -125,43 +165,4 @@ func (ws *weights) load(ctx context.Context, rt *ops.Runtime) error {
 	}
 	loaders.Wait()
 	return cmp.Or(errs...)
-}
-
-// A rowSet picks rows of a stored matrix: runs of them, period apart, from first on.
-type rowSet struct {
-	label                    string // tells it from the others of that matrix
-	stored                   int
-	first, run, period, runs int
-}
-
-func allRows(n int) rowSet { return rowSet{stored: n, run: n, period: n, runs: 1} }
-
-func (r rowSet) ofMatrix(m moe.Matrix) moe.Matrix {
-	row := int64(m.Size() / m.Rows)
-	m.Rows, m.Data = r.runs*r.run, runReader{m.Data, int64(r.first) * row, int64(r.run) * row, int64(r.period) * row}
-	m.Data = io.NewSectionReader(m.Data, 0, int64(m.Size()))
-	return m
-}
-
-func (r rowSet) ofBias(bias []float32) (picked []float32) {
-	for i := 0; i < r.runs && bias != nil; i++ {
-		picked = append(picked, bias[r.first+i*r.period:][:r.run]...)
-	}
-	return picked
-}
-
-// A runReader reads runs of bytes, period apart from first on, as if they were adjacent.
-type runReader struct {
-	data               io.ReaderAt
-	first, run, period int64
-}
-
-func (r runReader) ReadAt(dst []byte, offset int64) (done int, err error) {
-	for done < len(dst) && err == nil {
-		at := offset + int64(done)
-		n := int(min(r.run-at%r.run, int64(len(dst)-done)))
-		n, err = r.data.ReadAt(dst[done:done+n], r.first+at/r.run*r.period+at%r.run)
-		done += n
-	}
-	return done, err
 }

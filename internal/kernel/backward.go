@@ -64,12 +64,13 @@ type RowDot struct {
 
 // RouteBack computes the gradient of a [Route]'s logits from that of its weights.
 type RouteBack struct {
-	Routing Routing
-	Logits  device.Ptr // (Tokens, Experts)
-	IDs     device.Ptr // (Tokens, TopK) int32
-	Grad    device.Ptr // (Tokens, TopK)
-	Out     device.Ptr // (Tokens, Experts)
-	Tokens  int
+	Routing      Routing
+	Logits       device.Ptr // (Tokens, Experts)
+	ExpertScales device.Ptr // (Experts), optional
+	IDs          device.Ptr // (Tokens, TopK) int32
+	Grad         device.Ptr // (Tokens, TopK)
+	Out          device.Ptr // (Tokens, Experts)
+	Tokens       int
 }
 
 func (*MatMulBack) op()   {}

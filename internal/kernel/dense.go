@@ -35,6 +35,15 @@ type MatMul struct {
 	Decode bool
 }
 
+// HeadMatMul multiplies each head of X by a matrix of its own, in float32: Out[t,h] = X[t,h]·W[h]ᵀ.
+// W holds those matrices one after another, and has at most MaxHeadDim columns.
+type HeadMatMul struct {
+	W             Matrix
+	X             device.Ptr // (Tokens, Heads, Cols)
+	Out           device.Ptr // (Tokens, Heads, Rows/Heads)
+	Tokens, Heads int
+}
+
 // RMSNorm computes Out = X / √(mean(X²) + Eps) · Weight, row by row.
 type RMSNorm struct {
 	X, Out      device.Ptr // (Rows, Width)
@@ -65,6 +74,7 @@ type Scale struct {
 	X, Out        device.Ptr // (N)
 	N             int
 	Factor, Limit float32
+	Soft          bool // y is limited to Limit·tanh(y/Limit)
 }
 
 // Function is a nonlinearity.
@@ -110,10 +120,11 @@ type TopK struct {
 	Rows, Width, K int        // K is at most Width and MaxCandidates
 }
 
-func (*TopK) op()     {}
-func (*Embed) op()    {}
-func (*MatMul) op()   {}
-func (*RMSNorm) op()  {}
-func (*Binary) op()   {}
-func (*Scale) op()    {}
-func (*Activate) op() {}
+func (*TopK) op()       {}
+func (*Embed) op()      {}
+func (*MatMul) op()     {}
+func (*HeadMatMul) op() {}
+func (*RMSNorm) op()    {}
+func (*Binary) op()     {}
+func (*Scale) op()      {}
+func (*Activate) op()   {}

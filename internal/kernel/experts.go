@@ -38,6 +38,7 @@ type Route struct {
 	Routing       Routing
 	Logits        device.Ptr // (Tokens, Experts)
 	SelectionBias device.Ptr // (Experts), optional
+	ExpertScales  device.Ptr // (Experts), optional: each multiplies its expert's weight, last of all
 	// IDs is often pinned memory that the host polls, so each id is stored once and never read.
 	IDs     device.Ptr // (Tokens, TopK) int32
 	Weights device.Ptr // (Tokens, TopK)

@@ -55,7 +55,9 @@ const CounterBytes = 16 << 10
 const (
 	MaxExperts     = 4096 // in a layer
 	MaxTopK        = 64
-	MaxHeadDim     = 256  // and a multiple of 8
+	MaxHeadDim     = 512  // and a multiple of 8, as the next two are
+	MaxLatentKey   = 64   // the HeadDim of a latent Attention
+	MaxDeltaDim    = 256  // of a head in a DeltaRule
 	MaxConv        = 8    // taps in a CausalConv
 	MaxCandidates  = 256  // of a TopK
 	MaxCachedPairs = 1024 // of a CachedExperts

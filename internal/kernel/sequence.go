@@ -1,6 +1,10 @@
 package kernel
 
-import "github.com/sluice/sluice/device"
+import (
+	"cmp"
+
+	"github.com/sluice/sluice/device"
+)
 
 // PageTokens is how many positions a page of a KV cache holds.
 const PageTokens = 64
@@ -52,21 +56,31 @@ func CacheBytes(kind device.Kind) int {
 // positions up to its own, with softmax(Scale·q·k). Head h reads key head h/(Heads/KVHeads). Rows
 // outside the spans are left alone.
 //
-// From Offset on, a page holds keys and then values, each (PageTokens, KVHeads, HeadDim) of
-// CacheBytes. Whatever lies past a span's end is garbage, NaN included.
+// In latent attention there is one key head, and the values take part in the logits, which are
+// Scale·(q·k + qv·v).
+//
+// From Offset on, a page holds keys, (PageTokens, KVHeads, HeadDim), and then values, (PageTokens,
+// KVHeads, ValueDim), of CacheBytes. Whatever lies past a span's end is garbage, NaN included.
 type Attention struct {
-	Batch  Batch
-	Q, Out device.Ptr // (Tokens, Heads, HeadDim)
-	K, V   device.Ptr // (Tokens, KVHeads, HeadDim)
+	Batch Batch
+	Q     device.Ptr // (Tokens, Heads, HeadDim)
+	K     device.Ptr // (Tokens, KVHeads, HeadDim)
+	V     device.Ptr // (Tokens, KVHeads, ValueDim)
+	QV    device.Ptr // (Tokens, Heads, Latent)
+	Out   device.Ptr // (Tokens, Heads, ValueDim)
 	// Sinks gives each head one more logit, which takes its share of the softmax and has no value.
 	Sinks                   device.Ptr // (Heads), optional
 	Tokens                  int
 	Offset                  int // a multiple of 16, as the address of every page is
 	Heads, KVHeads, HeadDim int
+	Latent                  int // if positive, the attention is latent, with values of this width
 	Window                  int // if positive, a token sees only this many positions, its own included
 	Scale                   float32
 	Decode                  bool // and so each span has one row
 }
+
+// ValueDim returns the width of one head's value.
+func (a *Attention) ValueDim() int { return cmp.Or(a.Latent, a.HeadDim) }
 
 // CausalConv convolves each channel of each span over time and applies SiLU:
 // Out[t,c] = SiLU(Σⱼ Weight[c,j] · x[t+j−(Taps−1), c]). A span's state has, from Offset on, the
@@ -95,7 +109,7 @@ type DeltaRule struct {
 	Out             device.Ptr // (any, ValueHeads, ValueDim)
 
 	Offset, KeyHeads, ValueHeads int
-	KeyDim, ValueDim             int // as for a head: see MaxHeadDim
+	KeyDim, ValueDim             int // see MaxDeltaDim
 	Tiled                        bool
 }
 

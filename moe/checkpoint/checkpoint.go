@@ -97,7 +97,7 @@ func (c *Checkpoint) describe() error {
 		}
 		c.layers = append(c.layers, l)
 	}
-	return c.tensors.checkClaimed()
+	return c.tensors.checkClaimed(c.family.decoderParts)
 }
 
 // Path returns where the model's settings and tokenizer are: the first shard of a GGUF, or the

@@ -18,9 +18,21 @@ type Decoder struct {
 	TiedOutput bool // the embedding serves as "output.weight"
 	// These multiply the embeddings, whatever is added to the residual stream, and the logits.
 	EmbeddingScale, ResidualScale, LogitScale float32
+	LogitCap                                  float32 // if positive, a logit x becomes LogitCap·tanh(x/LogitCap)
+	DenseWidth                                int     // of a network that runs beside the experts, and is no part of their layer
 
 	Attention Attention
-	DeltaNet  DeltaNet // for the layers that have a tensor "ssm_a", in place of attention
+	Global    *Attention // optional: replaces Attention in the layers that have no window
+	Latent    Latent     // zero unless the attention is latent
+	DeltaNet  DeltaNet   // for the layers that have a tensor "ssm_a", in place of attention
+}
+
+// AttentionOf returns the attention of a layer.
+func (d *Decoder) AttentionOf(layer int) Attention {
+	if d.Global != nil && d.Attention.Windows[layer] == 0 {
+		return *d.Global
+	}
+	return d.Attention
 }
 
 // Attention holds the settings of grouped-query attention.
@@ -28,6 +40,7 @@ type Attention struct {
 	Heads, KVHeads, HeadDim int
 	Scale                   float32 // of q·k
 	Clamp                   float32 // if positive, the bound on queries, keys and values
+	KeysAsValues            bool    // the keys' matrix makes the values too
 	Windows                 []int   // for each layer, how many positions a token sees; zero for all
 	Rope                    Rope
 }
@@ -42,13 +55,20 @@ type DeltaNet struct {
 // Decoder returns the settings that running the whole model takes. If Sluice cannot honour one of
 // them, or the family's attention, the error matches [ErrUnsupported] and the layers still load.
 func (c *Checkpoint) Decoder() (Decoder, error) {
-	if c.family.decoder == nil {
+	if c.family.decoder == nil && c.family.attention == nil {
 		return Decoder{}, fmt.Errorf("running a whole %s model is %w, only loading its MoE layers", c.family.name, ErrUnsupported)
 	}
 	s := c.settings.reader()
 	s.sizeUpTo(contextLength, math.MaxInt32)
-	d := plainDecoder(s, &c.tensors, c.family.rope)
-	c.family.decoder(s, &d)
+	d := plainDecoder(s)
+	if c.family.attention != nil {
+		c.family.attention(s, &c.tensors, &d)
+	} else {
+		d.Attention = plainAttention(s, &c.tensors, c.family.rope)
+	}
+	if c.family.decoder != nil {
+		c.family.decoder(s, &d)
+	}
 	d.TiedOutput = !c.Has(output) && s.flag(tiedOutput, s.isGGUF())
 	if s.refuseUnread(decoderEffects); s.err != nil {
 		return Decoder{}, errors.Wrap(s.err, c.path)
@@ -56,12 +76,20 @@ func (c *Checkpoint) Decoder() (Decoder, error) {
 	return d, nil
 }
 
-// plainDecoder reads what all families have. Where a GGUF leaves out the size or the number of its
-// heads, its tensors tell.
-func plainDecoder(s *settings, t *table, style ropeStyle) Decoder {
+// plainDecoder reads what all families have.
+func plainDecoder(s *settings) Decoder {
 	if causal := (key{"is_causal", "attention.causal"}); !s.flag(causal, true) {
 		refuse(s, causal, false)
 	}
+	return Decoder{
+		NormEps:        float32(s.required(key{"rms_norm_eps", "attention.layer_norm_rms_epsilon"})),
+		EmbeddingScale: 1, ResidualScale: 1, LogitScale: 1,
+	}
+}
+
+// plainAttention reads attention that is the same in every layer. Where a GGUF leaves out the size or the
+// number of its heads, its tensors tell.
+func plainAttention(s *settings, t *table, style ropeStyle) Attention {
 	a := Attention{Heads: s.size(headCount), Windows: make([]int, s.layers())}
 	var qWidth, kvWidth int
 	if s.isGGUF() {
@@ -70,28 +98,27 @@ func plainDecoder(s *settings, t *table, style ropeStyle) Decoder {
 			s.require(kvHeadCount)
 		}
 	}
-	a.HeadDim = headSize(s, s.optionalSize(key{"head_dim", "attention.key_length"}, cmp.Or(qWidth, s.size(hiddenSize))/a.Heads))
+	a.HeadDim = headSize(s, s.optionalSize(key{"head_dim", "attention.key_length"}, cmp.Or(qWidth, s.size(hiddenSize))/a.Heads), kernel.MaxHeadDim)
 	a.KVHeads = s.optionalSize(kvHeadCount, cmp.Or(kvWidth/a.HeadDim, a.Heads))
-	valueLength := key{gguf: "attention.value_length"}
-	switch {
-	case a.Heads%a.KVHeads != 0:
-		s.fail(errors.Errorf("the %d attention heads are no multiple of the %d key-value heads", a.Heads, a.KVHeads))
-	case s.optionalSize(valueLength, a.HeadDim) != a.HeadDim:
-		refuse(s, valueLength, s.size(valueLength))
+	a.checkGroups(s)
+	if k := (key{gguf: "attention.value_length"}); s.optionalSize(k, a.HeadDim) != a.HeadDim {
+		refuse(s, k, s.size(k))
 	}
 	a.Scale = float32(1 / math.Sqrt(float64(a.HeadDim)))
 	a.Rope = style.read(s, a.HeadDim)
-	return Decoder{
-		NormEps:        float32(s.required(key{"rms_norm_eps", "attention.layer_norm_rms_epsilon"})),
-		EmbeddingScale: 1, ResidualScale: 1, LogitScale: 1,
-		Attention: a,
+	return a
+}
+
+func (a Attention) checkGroups(s *settings) {
+	if a.Heads%a.KVHeads != 0 {
+		s.fail(errors.Errorf("the %d attention heads are no multiple of the %d key-value heads", a.Heads, a.KVHeads))
 	}
 }
 
-// headSize returns n if the kernels serve heads of that many values.
-func headSize(s *settings, n int) int {
-	if n < 8 || n > kernel.MaxHeadDim || n%8 != 0 {
-		s.fail(fmt.Errorf("heads of %d values are %w, only multiples of 8 up to %d", n, ErrUnsupported, kernel.MaxHeadDim))
+// headSize returns n if kernels with that limit serve heads of so many values.
+func headSize(s *settings, n, limit int) int {
+	if n < 8 || n > limit || n%8 != 0 {
+		s.fail(fmt.Errorf("heads of %d values are %w, only multiples of 8 up to %d", n, ErrUnsupported, limit))
 		return 8
 	}
 	return n

@@ -29,9 +29,13 @@ func (c *Checkpoint) Has(name string) bool { return c.tensors.has(name) }
 func (c *Checkpoint) Spelling(name string) string { return c.tensors.spell(name) }
 
 // Matrix returns a weight of rows outputs and cols inputs, without reading it. It fails if the
-// tensor has another shape.
+// tensor has another shape. A stack of matrices counts as one, with the rows of all.
 func (c *Checkpoint) Matrix(name string, rows, cols int) (moe.Matrix, error) {
-	t, err := c.tensors.shaped(name, rows, cols)
+	shape := []int{rows, cols}
+	if t := c.tensors.byName[name]; t != nil && len(t.shape) == 3 && rows%t.shape[0] == 0 {
+		shape = []int{t.shape[0], rows / t.shape[0], cols}
+	}
+	t, err := c.tensors.shaped(name, shape...)
 	if err != nil {
 		return moe.Matrix{}, err
 	}

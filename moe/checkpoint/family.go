@@ -12,21 +12,25 @@ import (
 // A family says how to read the settings of one architecture, and what it calls its tensors, in both
 // formats. Tensors are then found by their canonical names, the same way for all.
 type family struct {
-	name  string   // the model_type in a config.json
-	archs []string // the general.architecture in a GGUF: llama.cpp's, then any other converter's
+	name    string   // the model_type in a config.json
+	aliases []string // the model_types of other models that differ only in their settings
+	archs   []string // the general.architecture in a GGUF: llama.cpp's, then any other converter's
 	// defaults is a JSON object of what transformers assumes for keys that a config.json lacks.
 	defaults string
 
 	hubNames, ggufNames renaming // beyond those that all families have
+	decoderParts        []string // how the names start of a layer's tensors that only the decoder reads, beyond the usual
 
-	layers  func(s *settings, t *table) []blueprint
-	rope    ropeStyle
-	decoder func(s *settings, d *Decoder)       // optional: completes a plain decoder
-	fromHub func(name string, vector []float32) // optional: rewrites a vector as a GGUF would hold it
+	layers    func(s *settings, t *table) []blueprint
+	rope      ropeStyle
+	attention func(s *settings, t *table, d *Decoder) // optional: replaces the usual attention and rope
+	decoder   func(s *settings, d *Decoder)           // optional: completes a plain decoder
+	fromHub   func(name string, vector []float32)     // optional: rewrites a vector as a GGUF would hold it
 }
 
 var families = []*family{
-	&qwen3, &qwen35, &gptOSS, &glm4, &qwen2, &mixtral, &olmoe, &granite, &deepSeek3, &deepSeek2, &sluice,
+	&qwen3, &qwen35, &qwen3Next, &gptOSS, &gemma4, &glm4, &glm4Lite, &miniMax2, &deepSeek3, &deepSeek2,
+	&qwen2, &mixtral, &olmoe, &granite, &sluice,
 }
 
 func findFamily(name string, spellings func(*family) []string) (*family, error) {
@@ -48,6 +52,7 @@ type blueprint struct {
 	interleaved bool // see stack
 	transposed  bool // see stack
 	routerless  bool // its routing comes from the graph
+	scaled      bool // each expert has a scale
 }
 
 var activations = map[string]moe.Activation{
@@ -55,13 +60,18 @@ var activations = map[string]moe.Activation{
 	"gelu": moe.GELU, "gelu_new": moe.GELUTanh, "gelu_pytorch_tanh": moe.GELUTanh,
 }
 
-// softmaxLayer returns the commonest sort of layer, for families to adjust.
-func softmaxLayer(s *settings, width key, normalized bool) blueprint {
-	name := s.word(activation, "silu")
+func readActivation(s *settings, k key, fallback string) moe.Activation {
+	name := s.word(k, fallback)
 	act, ok := activations[name]
 	if !ok {
-		refuse(s, activation, fmt.Sprintf("%.64q", name))
+		refuse(s, k, fmt.Sprintf("%.64q", name))
 	}
+	return act
+}
+
+// softmaxLayer returns the commonest sort of layer, for families to adjust.
+func softmaxLayer(s *settings, width key, normalized bool) blueprint {
+	act := readActivation(s, activation, "silu")
 	if !s.has(expertCount) || s.number(expertCount, 0) == 0 {
 		s.fail(fmt.Errorf("%s is missing or zero: a model without experts is %w", s.spell(expertCount), ErrUnsupported))
 	}

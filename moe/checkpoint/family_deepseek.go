@@ -6,7 +6,7 @@ import (
 	"github.com/sluice/sluice/moe"
 )
 
-// These families route as DeepSeek does. Sluice has no latent attention, so only GLM has a decoder.
+// These families route as DeepSeek does. All but GLM-4.5 also attend as it does.
 
 var glm4 = family{
 	name: "glm4_moe", archs: []string{"glm4moe"},
@@ -28,22 +28,31 @@ var (
 	topGroupCount = key{"topk_group", "expert_group_used_count"}
 )
 
-var latentAttentionNames = renaming{
-	"self_attn.q_a_proj.": "attn_q_a.", "self_attn.q_a_layernorm.": "attn_q_a_norm.", "self_attn.q_b_proj.": "attn_q_b.",
-	"self_attn.kv_a_proj_with_mqa.": "attn_kv_a_mqa.", "self_attn.kv_a_layernorm.": "attn_kv_a_norm.",
-	"self_attn.kv_b_proj.": "attn_kv_b.",
+// glm4Lite is GLM-4.7-Flash, whose GGUFs are deepSeek3's.
+var glm4Lite = family{
+	name: "glm4_moe_lite",
+	defaults: `{"vocab_size": 154880, "hidden_size": 2048, "num_hidden_layers": 47, "max_position_embeddings": 202752,
+		"num_attention_heads": 20, "rms_norm_eps": 1e-5, "rope_theta": 10000,
+		"kv_lora_rank": 512, "q_lora_rank": 768, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,
+		"intermediate_size": 10240, "moe_intermediate_size": 1536, "num_experts": 64, "num_experts_per_tok": 4,
+		"n_shared_experts": 1, "norm_topk_prob": true, "routed_scaling_factor": 1.8, "n_group": 1, "topk_group": 1}`,
+	hubNames: latentAttentionNames, layers: groupedLayers, attention: latentAttention,
 }
 
 // deepSeek3 also stands for a GGUF of version 2, which differs only in its settings.
 var deepSeek3 = family{
-	name: "deepseek_v3", archs: []string{"deepseek2"},
+	name: "deepseek_v3", aliases: []string{"kimi_k2", "kimi_k25"}, archs: []string{"deepseek2"},
 	defaults: `{"vocab_size": 129280, "hidden_size": 7168, "num_hidden_layers": 61, "max_position_embeddings": 4096,
+		"num_attention_heads": 128, "rms_norm_eps": 1e-6, "rope_theta": 10000,
+		"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
 		"intermediate_size": 18432, "moe_intermediate_size": 2048, "num_experts": 256, "num_experts_per_tok": 8,
 		"n_shared_experts": 1, "norm_topk_prob": true, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}`,
-	hubNames: latentAttentionNames,
+	hubNames: latentAttentionNames, attention: latentAttention,
 	// The converter writes expert_weights_norm only if it is true.
 	layers: func(s *settings, t *table) []blueprint {
-		s.require(groupCount)
+		if _, known := publishedGroups[routerShapeOf(s)]; !known {
+			s.require(groupCount)
+		}
 		return groupedLayers(s, t)
 	},
 }
@@ -51,9 +60,11 @@ var deepSeek3 = family{
 var deepSeek2 = family{
 	name: "deepseek_v2",
 	defaults: `{"vocab_size": 102400, "hidden_size": 4096, "num_hidden_layers": 32, "max_position_embeddings": 2048,
+		"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10000,
+		"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
 		"intermediate_size": 11008, "moe_intermediate_size": 1407, "num_experts": 64,
 		"n_shared_experts": 2, "routed_scaling_factor": 1, "scoring_func": "softmax", "topk_method": "greedy"}`,
-	hubNames: latentAttentionNames,
+	hubNames: latentAttentionNames, attention: latentAttention,
 	layers: func(s *settings, t *table) []blueprint {
 		if s.flag(normalize, false) { // DeepSeek's code then drops the scale, and transformers' ignores the key
 			refuse(s, normalize, true)
@@ -86,8 +97,25 @@ func groupedLayers(s *settings, t *table) []blueprint {
 	return b.repeat(s, t)
 }
 
+type routerShape struct{ hidden, experts, topK int }
+
+func routerShapeOf(s *settings) routerShape {
+	return routerShape{s.size(hiddenSize), s.size(expertCount), s.size(topK)}
+}
+
+// publishedGroups has the groups of the models that were converted before a GGUF recorded any.
+var publishedGroups = map[routerShape]struct{ all, top int }{
+	{2048, 64, 6}:  {1, 1}, // DeepSeek-V2-Lite, Coder-V2-Lite and Moonlight
+	{5120, 160, 6}: {8, 3}, // DeepSeek-V2, V2.5 and Coder-V2
+	{7168, 256, 8}: {8, 4}, // DeepSeek-V3, V3.1 and R1
+	{7168, 384, 8}: {1, 1}, // Kimi-K2
+}
+
 // groups returns how many groups the experts are in, and from how many of them a token chooses.
 func groups(s *settings) (all, top int) {
+	if published, known := publishedGroups[routerShapeOf(s)]; known && s.isGGUF() && !s.has(groupCount) {
+		return published.all, published.top
+	}
 	all, top = s.optionalSize(groupCount, 1), s.optionalSize(topGroupCount, 1)
 	if all > 1 || top > 1 {
 		return s.size(groupCount), s.size(topGroupCount)

@@ -36,6 +36,7 @@ func savedLayers(s *settings, t *table) []blueprint {
 	for i, l := range layers {
 		blueprints[i] = blueprint{
 			Layer: l, gatedShared: c.Layers[i].SharedGate, routerless: !t.has(layerPrefix(i) + "ffn_gate_inp.weight"),
+			scaled: t.has(layerPrefix(i) + expertScales),
 		}
 	}
 	return blueprints

@@ -134,7 +134,9 @@ func (c *Checkpoint) configureGGUF(m gguf.Metadata) error {
 	s := c.settings.reader()
 	c.tensors.layers = s.layers()
 	for _, k := range []key{headCount, kvHeadCount, topK, denseWidth, expertWidth, sharedWidth} {
-		s.fail(collapse(own, s.name(k), c.tensors.layers))
+		if k != kvHeadCount || c.family.attention == nil {
+			s.fail(collapse(own, s.name(k), c.tensors.layers))
+		}
 	}
 	return s.err
 }

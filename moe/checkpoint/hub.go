@@ -98,7 +98,7 @@ func (c *Checkpoint) configureHub(path string) (object, error) {
 	}
 	modelType, err := config.String("model_type")
 	if err == nil {
-		c.family, err = findFamily(strings.TrimSuffix(modelType, "_text"), func(f *family) []string { return []string{f.name} })
+		c.family, err = findFamily(strings.TrimSuffix(modelType, "_text"), func(f *family) []string { return append([]string{f.name}, f.aliases...) })
 	}
 	if err == nil {
 		config, err = config.normalise(c.family.defaults)

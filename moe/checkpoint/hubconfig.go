@@ -23,7 +23,8 @@ type entry struct {
 // synonyms gives the spelling that this package reads for each that transformers also accepts.
 var synonyms = [][2]string{
 	{"num_local_experts", "num_experts"}, {"n_routed_experts", "num_experts"},
-	{"experts_per_token", "num_experts_per_tok"},
+	{"experts_per_token", "num_experts_per_tok"}, {"top_k_experts", "num_experts_per_tok"},
+	{"expert_intermediate_size", "moe_intermediate_size"},
 	{"rope_theta", "rope_parameters.rope_theta"}, {"rope_parameters.type", "rope_parameters.rope_type"},
 	{"partial_rotary_factor", "rope_parameters.partial_rotary_factor"},
 }
@@ -57,6 +58,10 @@ func (o object) normalise(defaults string) (object, error) {
 	}
 	for key, v := range rope {
 		flat["rope_parameters."+key] = v
+		byLayerType, _ := rope.child(key)
+		for inner, v := range byLayerType {
+			flat["rope_parameters."+key+"."+inner] = v
+		}
 	}
 	flat.respell()
 	fallback.respell()

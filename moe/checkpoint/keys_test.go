@@ -31,10 +31,6 @@ func read(t *testing.T, path string) (reading, error) {
 	}
 	defer c.Close()
 	r := reading{config: c.Config(), layers: summary(t, c)}
-	if r.config.Family == "deepseek_v3" {
-		r.config.Context = 0 // only its layers load
-		return r, nil
-	}
 	r.decoder, err = c.Decoder()
 	return r, err
 }
@@ -49,8 +45,9 @@ func TestAGGUFWithoutAKeyIsTheSameModelOrNamesIt(t *testing.T) {
 		want, err := read(t, m.Save())
 		check(t, err)
 		for key, v := range maps.Clone(m.Metadata) {
-			// The converter says false by leaving the last one out.
-			if strings.HasPrefix(key, "tokenizer.") || key == "general.name" || key == "deepseek2.expert_weights_norm" {
+			// The converter says "none" by leaving out the last two.
+			if strings.HasPrefix(key, "tokenizer.") || key == "general.name" ||
+				key == "deepseek2.expert_weights_norm" || key == "gemma4.final_logit_softcapping" {
 				continue
 			}
 			delete(m.Metadata, key)
@@ -67,7 +64,7 @@ func TestAGGUFWithoutAKeyIsTheSameModelOrNamesIt(t *testing.T) {
 	}
 }
 
-func TestOnlyGLMIsKnownToHaveNoGroupsWhenItsGGUFDoesNotSay(t *testing.T) {
+func TestOnlyGLMIsKnownToHaveNoGroupsAtAnySizeWhenItsGGUFDoesNotSay(t *testing.T) {
 	ungrouped := func(family, arch string) string {
 		m := variant.GGUF(t, family)
 		delete(m.Metadata, arch+".expert_group_count")
@@ -78,6 +75,28 @@ func TestOnlyGLMIsKnownToHaveNoGroupsWhenItsGGUFDoesNotSay(t *testing.T) {
 		t.Errorf("there are %d groups", groups)
 	}
 	refused(t, ungrouped("deepseek_v3", "deepseek2"), "deepseek2.expert_group_count is missing")
+}
+
+func TestAnOlderGGUFWithAPublishedDeepSeeksShapeHasItsGroups(t *testing.T) {
+	for _, c := range []struct{ hidden, experts, topK, groups, top int }{{2048, 64, 6, 0, 0}, {5120, 160, 6, 8, 3}} {
+		m := variant.GGUF(t, "deepseek_v3")
+		delete(m.Metadata, "deepseek2.expert_group_count")
+		delete(m.Metadata, "deepseek2.expert_group_used_count")
+		for key, n := range map[string]int{
+			"block_count": 1, "embedding_length": c.hidden, "expert_count": c.experts, "expert_used_count": c.topK,
+			"expert_feed_forward_length": 1, "expert_shared_count": 0,
+		} {
+			m.Metadata["deepseek2."+key] = gguf.Uint(n)
+		}
+		clear(m.Tensors)
+		zeros := variant.Floats(make([]float32, c.experts*c.hidden), c.experts, c.hidden)
+		for _, name := range []string{"gate_inp", "gate_exps", "up_exps", "down_exps"} {
+			m.Tensors["blk.0.ffn_"+name+".weight"] = zeros
+		}
+		if r := layer(t, open(t, m.Save()), 0).Router; r.Groups != c.groups || r.TopGroups != c.top {
+			t.Errorf("%d experts have %d of %d groups, want %d of %d", c.experts, r.TopGroups, r.Groups, c.top, c.groups)
+		}
+	}
 }
 
 func TestAPredictionLayerIsNeverRunAsAnOrdinaryOne(t *testing.T) {

@@ -8,10 +8,10 @@ import (
 	"github.com/sluice/sluice/moe"
 )
 
-// A layer is a moe.Layer whose router's biases have yet to be read.
+// A layer is a moe.Layer whose router's vectors have yet to be read.
 type layer struct {
 	moe.Layer
-	bias, selectionBias *tensor // optional
+	bias, selectionBias, scales *tensor // optional
 }
 
 // Layers returns how many layers the model has, dense ones included.
@@ -20,6 +20,9 @@ func (c *Checkpoint) Layers() int { return len(c.layers) }
 // Layer describes the feed-forward part of layer i, counting from zero. A dense one has no routed
 // experts, only a shared one. Its sources are each a [moe.FileSource] and a [moe.CheckedSource], and
 // read from the checkpoint's files for as long as those are open.
+//
+// Gemma's router does not read what its experts do, so its layers have no Router.Weight and no shared
+// expert: those are among the [Checkpoint.Weights].
 func (c *Checkpoint) Layer(i int) (moe.Layer, error) {
 	if i < 0 || i >= len(c.layers) {
 		return moe.Layer{}, errors.Errorf("there is no layer %d: the model's are 0 to %d", i, len(c.layers)-1)
@@ -28,10 +31,11 @@ func (c *Checkpoint) Layer(i int) (moe.Layer, error) {
 	if l.Shared != nil {
 		l.Shared = new(*l.Shared)
 	}
-	var err, selectionErr error
+	var err, selectionErr, scalesErr error
 	l.Router.Bias, err = l.bias.floats()
 	l.Router.SelectionBias, selectionErr = l.selectionBias.floats()
-	return l.Layer, cmp.Or(err, selectionErr)
+	l.Router.ExpertScales, scalesErr = l.scales.floats()
+	return l.Layer, cmp.Or(err, selectionErr, scalesErr)
 }
 
 // bind completes a blueprint with the tensors of layer i, and reads none of them.
@@ -46,6 +50,9 @@ func (c *Checkpoint) bind(i int, b blueprint) (layer, error) {
 		}
 		l.bias = f.optional("ffn_gate_inp.bias", l.Experts)
 		l.selectionBias = f.optional("exp_probs_b.bias", l.Experts)
+		if b.scaled {
+			l.scales = f.claim(expertScales, l.Experts)
+		}
 		l.Source = f.source(&l.FFN, stack{routedOwner, l.Experts, b.interleaved, b.transposed})
 	}
 	if b.Shared != nil {

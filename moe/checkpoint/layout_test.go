@@ -24,10 +24,14 @@ func TestBothFormatsGiveTheSameLayers(t *testing.T) {
 			sameLayers(t, hub, family)
 			a, b := open(t, hub), open(t, reference.Path(t, "models", family, "model.gguf"))
 			want := checkpoint.Config{Family: family, Hidden: 64, Vocabulary: 320, Context: b.Config().Context}
+			name := "Hf"
+			if slices.Contains([]string{"qwen3_next", "minimax_m2", "gemma4"}, family) {
+				name, want.Hidden = family, 32
+			}
 			if a.Config() != want {
 				t.Errorf("the folder is %+v, want %+v", a.Config(), want)
 			}
-			if want.Name = "Hf"; b.Config() != want {
+			if want.Name = name; b.Config() != want {
 				t.Errorf("the GGUF is %+v, want %+v", b.Config(), want)
 			}
 		})

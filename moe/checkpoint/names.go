@@ -12,6 +12,9 @@ import (
 const (
 	embedding = "token_embd.weight"
 	output    = "output.weight"
+
+	// expertScales is in a layer. llama.cpp counts it as a part of the experts' last matrix.
+	expertScales = "exp_scales.weight"
 )
 
 // Suffixes of canonical names. The last two are the halves of an MXFP4 matrix on the hub.

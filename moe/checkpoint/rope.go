@@ -27,6 +27,7 @@ func ropeKey(hub, gguf string) key {
 
 var (
 	ropeBase        = ropeKey("rope_theta", "freq_base")
+	ropeShare       = ropeKey("partial_rotary_factor", "")
 	ropeType        = ropeKey("rope_type", "scaling.type")
 	ropeFactor      = ropeKey("factor", "scaling.factor")
 	originalContext = ropeKey("original_max_position_embeddings", "scaling.original_context_length")
@@ -35,11 +36,15 @@ var (
 // A ropeStyle is what a family's rotary embedding is like, beyond what its files say.
 type ropeStyle struct {
 	partial bool // only a part of each head turns
+	// countKey is a key of config.json that may say how many values do, in place of their share.
+	countKey string
 	// permuted is for families whose GGUFs have the rows of each couple side by side, as Llama's do.
 	permuted bool
 	// yarn is for a family that always has YaRN, with the ends of its ramp unrounded. Its GGUFs need
 	// not say either.
 	yarn bool
+	// latent is for DeepSeek's attention, where YaRN scales whole logits: see logitGain.
+	latent bool
 }
 
 func (style ropeStyle) read(s *settings, headDim int) Rope {
@@ -47,8 +52,10 @@ func (style ropeStyle) read(s *settings, headDim int) Rope {
 	switch {
 	case style.partial && s.isGGUF():
 		s.size(count)
+	case style.countKey != "" && !s.has(ropeShare):
+		count.hub = style.countKey
 	case style.partial:
-		share = s.required(ropeKey("partial_rotary_factor", ""))
+		share = s.required(ropeShare)
 	}
 	dims := s.optionalSize(count, int(float64(headDim)*min(share, 2)))
 	if dims < 2 || dims > headDim || dims%2 != 0 {
@@ -62,11 +69,8 @@ func (style ropeStyle) read(s *settings, headDim int) Rope {
 	if byLayer := ropeKey("full_attention", ""); s.has(byLayer) {
 		s.fail(errors.Wrapf(ErrUnsupported, "%s, a rotation for one type of layer", s.spell(byLayer)))
 	}
-	r := Rope{Frequencies: make([]float32, dims/2), Magnitude: 1, Interleaved: style.permuted && s.isGGUF()}
-	for i := range r.Frequencies {
-		// Round where transformers does: far into a context, the last bit is a visible angle.
-		r.Frequencies[i] = 1 / float32(math.Pow(base, float64(float32(2*i)/float32(dims))))
-	}
+	r := plainRope(base, dims)
+	r.Interleaved = style.permuted && s.isGGUF()
 
 	switch kind := style.scaling(s); kind {
 	case "default", "none", "dynamic": // dynamic scaling starts only beyond the context
@@ -75,10 +79,20 @@ func (style ropeStyle) read(s *settings, headDim int) Rope {
 		r.slow(s.required(ropeFactor))
 	case "yarn":
 		r.applyYaRN(s, base, s.flag(ropeKey("truncate", "scaling.yarn_truncate"), !style.yarn || !s.isGGUF()))
+		r.Magnitude = float32(s.positive(ropeKey("attention_factor", "scaling.yarn_attn_factor"), style.yarnMagnitude(s)))
 	default:
 		refuse(s, ropeType, fmt.Sprintf("%.64q", kind))
 	}
 	r.Magnitude *= float32(s.positive(ropeKey("", "scaling.attn_factor"), 1))
+	return r
+}
+
+func plainRope(base float64, dims int) Rope {
+	r := Rope{Frequencies: make([]float32, dims/2), Magnitude: 1}
+	for i := range r.Frequencies {
+		// Round where transformers does: far into a context, the last bit is a visible angle.
+		r.Frequencies[i] = 1 / float32(math.Pow(base, float64(float32(2*i)/float32(dims))))
+	}
 	return r
 }
 
@@ -151,14 +165,33 @@ func (r *Rope) applyYaRN(s *settings, base float64, rounded bool) {
 		slowed := min(max((float64(i)-low)/(high-low), 0), 1)
 		r.Frequencies[i] = float32(float64(f) * (1 - slowed + slowed/factor))
 	}
-	r.Magnitude = float32(s.positive(ropeKey("attention_factor", "scaling.yarn_attn_factor"), yarnMagnitude(s, factor)))
 }
 
-func yarnMagnitude(s *settings, factor float64) float64 {
-	gain := func(weight float64) float64 { return 1 + 0.1*weight*math.Log(max(factor, 1)) }
-	own, all := s.number(ropeKey("mscale", ""), 0), s.number(ropeKey("mscale_all_dim", ""), 0)
-	if own > 0 && all > 0 {
-		return gain(own) / gain(all)
+// mscales returns the weights of YaRN's gain for the rotated values and for all. A GGUF has a tenth of the
+// second, and the published models have the two equal.
+func (style ropeStyle) mscales(s *settings) (rotated, all float64) {
+	if s.isGGUF() && style.latent {
+		all = 10 * s.number(ropeKey("", "scaling.yarn_log_multiplier"), 0)
+		return all, all
 	}
-	return gain(1)
+	return s.number(ropeKey("mscale", ""), 0), s.number(ropeKey("mscale_all_dim", ""), 0)
+}
+
+func yarnGain(factor, weight float64) float64 { return 1 + 0.1*weight*math.Log(max(factor, 1)) }
+
+func (style ropeStyle) yarnMagnitude(s *settings) float64 {
+	_, factor := yarnStretch(s)
+	if rotated, all := style.mscales(s); rotated > 0 && all > 0 {
+		return yarnGain(factor, rotated) / yarnGain(factor, all)
+	}
+	return yarnGain(factor, 1)
+}
+
+// logitGain returns what a scaled rotation multiplies whole queries and keys by, in latent attention.
+func (style ropeStyle) logitGain(s *settings) float64 {
+	_, all := style.mscales(s)
+	if kind := style.scaling(s); kind == "default" || kind == "none" || all == 0 {
+		return 1
+	}
+	return yarnGain(s.required(ropeFactor), all)
 }

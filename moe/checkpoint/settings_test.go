@@ -28,6 +28,12 @@ func configured(t *testing.T, family string, changes object) string {
 	return m.Save()
 }
 
+func gemmaWith(t *testing.T, key string, value any) string {
+	m := variant.Hub(t, "gemma4")
+	m.Config["text_config"].(object)[key] = value
+	return m.Save()
+}
+
 // annotated saves a family's GGUF with some keys of its metadata replaced.
 func annotated(t *testing.T, family string, changes gguf.Metadata) string {
 	m := variant.GGUF(t, family)
@@ -43,9 +49,9 @@ func sameDecoder(t *testing.T, path, other string) {
 }
 
 func TestBothFormatsGiveTheSameDecoderButForTheOrderOfRows(t *testing.T) {
-	for _, family := range reference.Families[:8] {
+	for _, family := range reference.Families {
 		got, want := decoder(t, reference.Path(t, "models", family, "model.gguf")), decoder(t, reference.Path(t, "models", family, "hf"))
-		want.Attention.Rope.Interleaved = family == "mixtral" || family == "granitemoe"
+		want.Attention.Rope.Interleaved = family == "mixtral" || family == "granitemoe" || family == "deepseek_v3"
 		want.DeltaNet.Tiled = family == "qwen3_5_moe"
 		if !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: the GGUF has %+v,\nand the folder %+v", family, got, want)
@@ -85,6 +91,10 @@ func TestATextOnlyQwen35IsTheSameModel(t *testing.T) {
 	m := variant.Hub(t, "qwen3_5_moe")
 	m.Config = m.Config["text_config"].(object)
 	sameLayers(t, m.Save(), "qwen3_5_moe")
+}
+
+func TestKimiIsDeepSeekUnderAnotherName(t *testing.T) {
+	sameDecoder(t, configured(t, "deepseek_v3", object{"model_type": "kimi_k2"}), reference.Path(t, "models", "deepseek_v3", "hf"))
 }
 
 func TestOnlySomeFamiliesNormaliseWhenTheirFilesDoNotSay(t *testing.T) {
@@ -165,10 +175,13 @@ func TestRopeScalingIsTheSameInBothFormats(t *testing.T) {
 
 func TestAttentionThatCannotRunLeavesTheLayersLoadable(t *testing.T) {
 	for phrase, path := range map[string]string{
-		"deepseek_v3":  reference.Path(t, "models", "deepseek_v3", "hf"),
-		"longrope":     configured(t, "mixtral", object{"rope_scaling": object{"rope_type": "longrope"}}),
-		"heads of 512": configured(t, "mixtral", object{"head_dim": 512}),
-		"chunked":      configured(t, "gpt_oss", object{"layer_types": []string{"chunked", "full_attention"}}),
+		"heads of 72":                 configured(t, "deepseek_v3", object{"qk_rope_head_dim": 72}),
+		"shared_kv_layers":            annotated(t, "gemma4", gguf.Metadata{"gemma4.attention.shared_kv_layers": gguf.Uint(1)}),
+		"use_bidirectional_attention": gemmaWith(t, "use_bidirectional_attention", "all"),
+		"full_attention.rope_type":    gemmaWith(t, "rope_parameters", object{"full_attention": object{"rope_type": "yarn", "rope_theta": 1e6}}),
+		"longrope":                    configured(t, "mixtral", object{"rope_scaling": object{"rope_type": "longrope"}}),
+		"heads of 520":                configured(t, "mixtral", object{"head_dim": 520}),
+		"chunked":                     configured(t, "gpt_oss", object{"layer_types": []string{"chunked", "full_attention"}}),
 	} {
 		c := open(t, path)
 		layer(t, c, 1)
@@ -188,6 +201,7 @@ func TestWhatIsNotSupportedIsRefusedAtOpenByName(t *testing.T) {
 		small.Save(): {"blk.1.ffn_up_exps.weight", "Q8_K"},
 		eight.Save(): {"model.layers.1.self_attn.q_proj.weight", "F8_E4M3", "no scales"},
 		configured(t, "olmoe", object{"quantization_config": object{"quant_method": "awq"}}): {"awq"},
+		gemmaWith(t, "hidden_size_per_layer_input", 256):                                     {"hidden_size_per_layer_input"},
 		configured(t, "olmoe", object{"model_type": "jamba"}):                                {"jamba", "qwen3_moe"},
 		configured(t, "olmoe", object{"hidden_act": "mish"}):                                 {"hidden_act", "mish"},
 		annotated(t, "olmoe", gguf.Metadata{"general.architecture": gguf.String("dbrx")}):    {"dbrx", "qwen3moe"},

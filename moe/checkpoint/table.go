@@ -170,11 +170,11 @@ func (t *table) missing(name string) error {
 
 // checkClaimed refuses a feed-forward tensor that no layer took, since to leave it out would be to
 // compute some other model.
-func (t *table) checkClaimed() error {
+func (t *table) checkClaimed(decoderParts []string) error {
+	decoderParts = append([]string{"attn_", "ssm_", "ffn_norm.", "self_attn.", "linear_attn."}, decoderParts...)
 	for _, x := range t.ordered {
 		_, rest, inLayer := cutIndex(x.name, "blk.")
-		elsewhere := slices.ContainsFunc([]string{"attn_", "ssm_", "ffn_norm.", "self_attn.", "linear_attn."},
-			func(prefix string) bool { return strings.HasPrefix(rest, prefix) })
+		elsewhere := slices.ContainsFunc(decoderParts, func(prefix string) bool { return strings.HasPrefix(rest, prefix) })
 		if !x.claimed && (inLayer && !elsewhere || x.packed) {
 			return errors.Errorf("tensor %q has no place in the layer that the configuration describes", x.spelling)
 		}

@@ -19,7 +19,7 @@ type layer struct {
 	shared *stack    // optional
 
 	// These are small, and stay in memory. Those that the layer lacks have no Values.
-	router, bias, selectionBias, sharedGate Tensor
+	router, bias, selectionBias, expertScales, sharedGate Tensor
 }
 
 func (s *Store) placeLayer(form moe.Layer) {
@@ -29,6 +29,7 @@ func (s *Store) placeLayer(form moe.Layer) {
 		router:        Tensor{Name: prefix + "ffn_gate_inp.weight", Shape: []int{form.Experts, form.Hidden}},
 		bias:          Tensor{Name: prefix + "ffn_gate_inp.bias", Shape: []int{form.Experts}},
 		selectionBias: Tensor{Name: prefix + "exp_probs_b.bias", Shape: []int{form.Experts}},
+		expertScales:  Tensor{Name: prefix + "exp_scales.weight", Shape: []int{form.Experts}},
 		sharedGate:    Tensor{Name: prefix + "ffn_gate_inp_shexp.weight", Shape: []int{1, form.Hidden}},
 	}
 	owner := ""
@@ -42,7 +43,7 @@ func (s *Store) placeLayer(form moe.Layer) {
 }
 
 func (l *layer) small() []*Tensor {
-	return []*Tensor{&l.router, &l.bias, &l.selectionBias, &l.sharedGate}
+	return []*Tensor{&l.router, &l.bias, &l.selectionBias, &l.expertScales, &l.sharedGate}
 }
 
 // fill copies the weights of the layer that this one was placed for.
@@ -57,6 +58,7 @@ func (l *layer) fill(m moe.Layer) (err error) {
 		return nil
 	}
 	l.bias.Values, l.selectionBias.Values = slices.Clone(m.Router.Bias), slices.Clone(m.Router.SelectionBias)
+	l.expertScales.Values = slices.Clone(m.Router.ExpertScales)
 	if l.router.Values, err = readMatrix(m.Router.Weight); err != nil {
 		return errors.Wrap(err, "router")
 	}
@@ -79,6 +81,7 @@ func (l *layer) describe() moe.Layer {
 	if l.routed != nil {
 		m.Source, m.Router.Weight = l.routed, l.router.matrix()
 		m.Router.Bias, m.Router.SelectionBias = slices.Clone(l.bias.Values), slices.Clone(l.selectionBias.Values)
+		m.Router.ExpertScales = slices.Clone(l.expertScales.Values)
 	}
 	if l.shared != nil {
 		m.Shared = &moe.Shared{FFN: m.Shared.FFN, Source: l.shared, Gate: l.sharedGate.matrix()}

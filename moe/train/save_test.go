@@ -3,6 +3,7 @@ package train_test
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -90,7 +91,11 @@ func TestEveryFamilysLayersSurviveASave(t *testing.T) {
 		source := open(t, reference.Path(t, "models", family, "hf"))
 		var layers []moe.Layer
 		for i := range source.Layers() {
-			layers = append(layers, must(source.Layer(i)))
+			l := must(source.Layer(i))
+			if l.Experts > 0 && l.Router.Weight.Data == nil {
+				l.Router.Weight = must(source.Matrix(fmt.Sprintf("blk.%d.ffn_gate_inp.weight", i), l.Experts, l.Hidden))
+			}
+			layers = append(layers, l)
 		}
 		dir := t.TempDir()
 		check(t, newStore(t, descend, layers...).Save(dir))

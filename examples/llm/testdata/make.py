@@ -36,6 +36,16 @@ def delta_net(key_heads, value_heads, key_size, value_size, taps):
                 linear_value_head_dim=value_size, linear_conv_kernel_dim=taps, layer_types=["linear_attention", "full_attention"])
 
 
+def latent(heads, query_rank, rank, plain, rotary, value):
+    return dict(num_attention_heads=heads, num_key_value_heads=heads, q_lora_rank=query_rank, kv_lora_rank=rank,
+                qk_nope_head_dim=plain, qk_rope_head_dim=rotary, v_head_dim=value, moe_intermediate_size=8)
+
+
+def gemma(global_size, **settings):
+    return dict(enable_moe_block=True, hidden_size_per_layer_input=0, moe_intermediate_size=8, sliding_window=6,
+                global_head_dim=global_size, **settings)
+
+
 CASES = {
     "qwen3_moe/odd widths, biases, tied, window": dict(
         hidden_size=50, moe_intermediate_size=7, num_experts=5, attention_bias=True, tie_word_embeddings=True,
@@ -68,6 +78,37 @@ CASES = {
     "granitemoe/untied, biases, one expert a token": dict(
         num_local_experts=40, num_experts_per_tok=1, attention_bias=True, attention_multiplier=0.2, embedding_multiplier=3.0,
         residual_multiplier=0.5, logits_scaling=2.0, hidden_act="gelu_pytorch_tanh", **yarn(mscale=1.0, mscale_all_dim=0.7)),
+    "qwen3_next/published heads, 512 experts, top-10": dict(
+        hidden_size=16, moe_intermediate_size=8, shared_expert_intermediate_size=8, num_experts=512, num_experts_per_tok=10,
+        **heads(16, 2, 256), **delta_net(16, 32, 128, 128, 4), **rope("default", partial_rotary_factor=0.25)),
+    "qwen3_next/uneven delta net, not normalised, dense layer": dict(
+        moe_intermediate_size=12, shared_expert_intermediate_size=9, num_experts=6, norm_topk_prob=False, mlp_only_layers=[1],
+        **heads(3, 3, 40), **delta_net(2, 6, 8, 24, 3), **yarn(partial_rotary_factor=0.5)),
+    "gemma4_text/published heads, 128 experts, top-8": gemma(
+        512, hidden_size=16, num_experts=128, top_k_experts=8, attention_k_eq_v=True, num_global_key_value_heads=2,
+        final_logit_softcapping=30.0, **heads(16, 8, 256)),
+    "gemma4_text/own values, untied, biases, no cap, SiLU": gemma(
+        40, num_hidden_layers=3, layer_types=["full_attention", "sliding_attention", "full_attention"], num_experts=5,
+        top_k_experts=3, tie_word_embeddings=False, attention_bias=True, hidden_activation="silu", **heads(4, 2, 24),
+        rope_parameters=dict(sliding_attention=dict(rope_type="default", rope_theta=50.0),
+                             full_attention=dict(rope_type="proportional", rope_theta=200.0, partial_rotary_factor=0.5, factor=2.0))),
+    "minimax_m2/published heads, 256 experts, top-8": dict(
+        hidden_size=16, intermediate_size=8, num_local_experts=256, num_experts_per_tok=8, **heads(48, 8, 128),
+        **rope("default", partial_rotary_factor=0.5)),
+    "deepseek_v3/published heads, 256 experts in groups, YaRN": dict(
+        hidden_size=16, num_hidden_layers=1, first_k_dense_replace=0, n_routed_experts=256, num_experts_per_tok=8,
+        **latent(128, 24, 512, 128, 64, 128), **yarn(mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek_v3/384 experts, odd widths, biases, halves rotate": dict(
+        hidden_size=24, first_k_dense_replace=1, n_routed_experts=384, num_experts_per_tok=8, n_group=1, topk_group=1,
+        rope_interleave=False, attention_bias=True, **latent(3, 20, 136, 24, 8, 10), **yarn(mscale=1.0, mscale_all_dim=0.5)),
+    "deepseek_v2/published heads of V2-Lite, YaRN": dict(
+        hidden_size=16, first_k_dense_replace=1, n_routed_experts=64, num_experts_per_tok=6,
+        **latent(16, None, 512, 128, 64, 128), **yarn(mscale=0.707, mscale_all_dim=0.707)),
+    "deepseek_v2/160 experts in groups": dict(
+        n_routed_experts=160, num_experts_per_tok=6, n_group=8, topk_group=3, topk_method="group_limited_greedy",
+        routed_scaling_factor=16.0, **latent(2, 16, 32, 16, 16, 16)),
+    "glm4_moe_lite/published heads, 64 experts, top-4": dict(
+        hidden_size=16, n_routed_experts=64, num_experts_per_tok=4, **latent(20, 24, 512, 192, 64, 256)),
 }
 
 

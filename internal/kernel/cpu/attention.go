@@ -40,15 +40,17 @@ const taskQueries = 48
 
 type attentionSpace struct {
 	queries, sums, scores perWorker
+	latentScores          perWorker
 	softmax               perWorker // a row for each query's largest logit, and one for its total weight
 }
 
 func (b *backend) attentionSpace(s *scratch, op *kernel.Attention) attentionSpace {
 	return attentionSpace{
-		queries: b.takePerWorker(s, taskQueries, op.HeadDim),
-		sums:    b.takePerWorker(s, taskQueries, op.HeadDim),
-		scores:  b.takePerWorker(s, taskQueries, kernel.PageTokens),
-		softmax: b.takePerWorker(s, 2, taskQueries),
+		queries:      b.takePerWorker(s, taskQueries, op.HeadDim+op.Latent),
+		sums:         b.takePerWorker(s, taskQueries, op.ValueDim()),
+		latentScores: b.takePerWorker(s, taskQueries, kernel.PageTokens),
+		scores:       b.takePerWorker(s, taskQueries, kernel.PageTokens),
+		softmax:      b.takePerWorker(s, 2, taskQueries),
 	}
 }
 
@@ -59,13 +61,12 @@ func (l launch) spans(b kernel.Batch) []kernel.Span {
 // page returns the keys and the values of the page of a span that holds a position.
 func (l launch) page(op *kernel.Attention, s *kernel.Span, position int) (keys, values grid) {
 	page := view[device.Ptr](l.host, s.Pages.Add(position/kernel.PageTokens*sizeOf[device.Ptr]()), 1)[0]
-	both := l.grid(page.Add(op.Offset), 2*kernel.PageTokens, op.KVHeads*op.HeadDim)
-	return both.rowRange(0, kernel.PageTokens), both.rowRange(kernel.PageTokens, both.rows)
+	keys = l.grid(page.Add(op.Offset), kernel.PageTokens, op.KVHeads*op.HeadDim)
+	return keys, l.grid(page.Add(op.Offset+4*len(keys.data)), kernel.PageTokens, op.KVHeads*op.ValueDim())
 }
 
 func (l launch) appendToPages(op *kernel.Attention, s *kernel.Span) {
-	width := op.KVHeads * op.HeadDim
-	k, v := l.grid(op.K, op.Tokens, width), l.grid(op.V, op.Tokens, width)
+	k, v := l.grid(op.K, op.Tokens, op.KVHeads*op.HeadDim), l.grid(op.V, op.Tokens, op.KVHeads*op.ValueDim())
 	for t := range int(s.Rows) {
 		position := int(s.Past) + t
 		keys, values := l.page(op, s, position)
@@ -79,7 +80,7 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 	for i := range spans {
 		s := &spans[i]
 		l.appendToPages(op, s)
-		cost += 2 * int(s.Rows) * int(s.Past+s.Rows) * op.Heads * op.HeadDim / fmaShare
+		cost += 2 * int(s.Rows) * int(s.Past+s.Rows) * op.Heads * op.ValueDim() / fmaShare
 	}
 	each(l, with(op, space), l.partsOfHead(op)*len(spans)*op.KVHeads, cost, func(l launch, args spaced[kernel.Attention, attentionSpace], task, worker int) {
 		op, space := args.op, args.space
@@ -92,11 +93,11 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 		a := attender{
 			launch: l, op: op, span: span, head: head, group: group, first: lo,
 			queries: space.queries.of(worker).rowRange(0, hi-lo), sums: space.sums.of(worker), scores: space.scores.of(worker),
-			peaks: space.softmax.of(worker).row(0), totals: space.softmax.of(worker).row(1),
+			latentScores: space.latentScores.of(worker), peaks: space.softmax.of(worker).row(0), totals: space.softmax.of(worker).row(1),
 		}
 		a.begin(l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.floats(op.Sinks, op.Heads))
 		a.attend()
-		a.end(l.grid(op.Out, op.Tokens*op.Heads, op.HeadDim))
+		a.end(l.grid(op.Out, op.Tokens*op.Heads, op.ValueDim()))
 	})
 }
 
@@ -113,8 +114,9 @@ type attender struct {
 	head, group int // its key head, and how many heads share that
 	first       int // the place of its first query among the span's of that key head
 
-	queries, sums, scores grid
-	peaks, totals         []float32
+	queries                    grid // each is followed by its query of the latent values
+	sums, scores, latentScores grid
+	peaks, totals              []float32
 }
 
 // row returns the place of query i among all heads of all tokens.
@@ -132,8 +134,10 @@ func (a *attender) visible(i int) (from, to int) {
 }
 
 func (a *attender) begin(q grid, sinks []float32) {
+	qv := a.grid(a.op.QV, q.rows, a.op.Latent)
 	for i := range a.queries.rows {
 		copy(a.queries.row(i), q.row(a.row(i)))
+		copy(a.queries.row(i)[q.cols:], qv.row(a.row(i)))
 		a.scaleBy(a.queries.row(i), a.op.Scale)
 		clear(a.sums.row(i))
 		a.peaks[i], a.totals[i] = -math.MaxFloat32, 0
@@ -169,11 +173,19 @@ func (a *attender) attend() {
 func (a *attender) absorb(lo, hi, from, to int) {
 	scores := a.scores.corner(hi-lo, to-from)
 	seen := func(page grid) grid {
-		first := from % kernel.PageTokens
-		return page.rowRange(first, first+to-from).colRange(a.head*a.op.HeadDim, (a.head+1)*a.op.HeadDim)
+		first, width := from%kernel.PageTokens, page.cols/a.op.KVHeads
+		return page.rowRange(first, first+to-from).colRange(a.head*width, (a.head+1)*width)
 	}
 	keys, values := a.page(a.op, a.span, from)
-	a.dots(scores, a.queries.rowRange(lo, hi), seen(keys))
+	queries := a.queries.rowRange(lo, hi)
+	a.dots(scores, queries.colRange(0, a.op.HeadDim), seen(keys))
+	if a.op.Latent > 0 {
+		more := a.latentScores.corner(hi-lo, to-from)
+		a.dots(more, queries.colRange(a.op.HeadDim, queries.cols), seen(values))
+		for i := range more.rows {
+			a.mix(single(scores.row(i)), 1, factors{data: one}, single(more.row(i)))
+		}
+	}
 	for i := lo; i < hi; i++ {
 		logits := scores.row(i - lo)
 		if peak := a.largest(logits); peak > a.peaks[i] {

@@ -55,6 +55,8 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 	switch op := op.(type) {
 	case *kernel.MatMul:
 		b.matMulSpace(&s, op)
+	case *kernel.HeadMatMul:
+		b.headSpace(&s, op)
 	case *kernel.Experts:
 		b.expertSpace(&s, op)
 	case *kernel.CachedExperts:
@@ -106,6 +108,8 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.embed(op)
 	case *kernel.MatMul:
 		l.matMul(op, l.matMulSpace(s, op))
+	case *kernel.HeadMatMul:
+		l.headMatMul(op, l.headSpace(s, op))
 	case *kernel.RMSNorm:
 		l.rmsNorm(op)
 	case *kernel.Binary:

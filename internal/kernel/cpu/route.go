@@ -31,6 +31,7 @@ func (l launch) route(op *kernel.Route, space perWorker) {
 				ids[t*r.TopK+k], chosen[k] = int32(expert), scores[expert]
 			}
 			weigh(r, chosen)
+			scaleByExpert(chosen, ids[t*r.TopK:], l.floats(op.ExpertScales, r.Experts))
 		}
 	})
 }
@@ -140,6 +141,13 @@ func weigh(r kernel.Routing, chosen []float32) {
 	}
 }
 
+// scaleByExpert multiplies a value for each chosen expert by that expert's scale, if there are any.
+func scaleByExpert(chosen []float32, ids index, scales []float32) {
+	for k := 0; k < len(chosen) && scales != nil; k++ {
+		chosen[k] *= scales[ids[k]]
+	}
+}
+
 func (l launch) routeBack(op *kernel.RouteBack, space perWorker) {
 	cost := op.Routing.Experts * expCost
 	ranges(l, with(op, space), op.Tokens, cost, func(l launch, a spaced[kernel.RouteBack, perWorker], lo, hi, worker int) {
@@ -148,7 +156,10 @@ func (l launch) routeBack(op *kernel.RouteBack, space perWorker) {
 		ids, grads := l.index(op.IDs, op.Tokens*r.TopK), l.grid(op.Grad, op.Tokens, r.TopK)
 		for t := lo; t < hi; t++ {
 			score(r.Scoring, scores, logits.row(t))
-			weighBack(r, out.row(t), scores, ids[t*r.TopK:][:r.TopK], grads.row(t))
+			chosen, grad := ids[t*r.TopK:][:r.TopK], a.space.of(worker).row(1)[:r.TopK]
+			copy(grad, grads.row(t))
+			scaleByExpert(grad, chosen, l.floats(op.ExpertScales, r.Experts))
+			weighBack(r, out.row(t), scores, chosen, grad)
 			scoreBack(r.Scoring, out.row(t), scores)
 		}
 	})

@@ -1,6 +1,10 @@
 package cpu
 
-import "github.com/sluice/sluice/internal/kernel"
+import (
+	"math"
+
+	"github.com/sluice/sluice/internal/kernel"
+)
 
 // The operations here treat each row, or each element, on its own.
 
@@ -63,11 +67,17 @@ func (l launch) binary(op *kernel.Binary) {
 }
 
 func (l launch) scale(op *kernel.Scale) {
-	ranges(l, op, op.N, 1, func(l launch, op *kernel.Scale, lo, hi, _ int) {
+	cost := 1
+	if op.Soft {
+		cost = expCost
+	}
+	ranges(l, op, op.N, cost, func(l launch, op *kernel.Scale, lo, hi, _ int) {
 		x, out := l.floats(op.X, op.N), l.floats(op.Out, op.N)
 		for i := lo; i < hi; i++ {
 			out[i] = x[i] * op.Factor
-			if op.Limit > 0 {
+			if op.Soft {
+				out[i] = op.Limit * float32(math.Tanh(float64(out[i]/op.Limit)))
+			} else if op.Limit > 0 {
 				out[i] = clamp(out[i], op.Limit)
 			}
 		}

@@ -48,10 +48,12 @@ func (h headSize) rowBytes() int     { return 2 * (h.dim + 8) }
 func (h headSize) partialBytes() int { return 4 * (h.dim + 4) }
 
 func (l *lowering) attention(i int, op *kernel.Attention) {
-	size := headSizes[min((op.HeadDim-1)/64, len(headSizes)-1)]
-	if op.Decode {
+	switch size := headSizes[min((op.HeadDim-1)/64, len(headSizes)-1)]; {
+	case isWide(op):
+		l.attendWide(op)
+	case op.Decode:
 		l.attendTokens(i, op, size)
-	} else {
+	default:
 		l.attendPrompts(op, size)
 	}
 }

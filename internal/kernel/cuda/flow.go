@@ -62,7 +62,7 @@ func (s *access) describe(op kernel.Op) {
 		s.writes[0] = floats(o.Out, n)
 	case *kernel.Route:
 		experts, pairs := o.Routing.Experts, o.Tokens*o.Routing.TopK
-		s.reads = [4]extent{floats(o.Logits, o.Tokens*experts), floats(o.SelectionBias, experts)}
+		s.reads = [4]extent{floats(o.Logits, o.Tokens*experts), floats(o.SelectionBias, experts), floats(o.ExpertScales, experts)}
 		s.writes = [2]extent{floats(o.Weights, pairs), floats(o.IDs, pairs)}
 	case *kernel.Combine:
 		n, pairs := o.Tokens*o.Width, o.Tokens*o.TopK

@@ -32,7 +32,7 @@ func (l *lowering) lowerGradient(op kernel.Op) bool {
 	case *kernel.RouteBack:
 		g := op.Routing
 		launchGradient(l, "route_back", warpEach(op.Tokens), &routeBackParams{
-			op.Logits, op.Grad, op.IDs, op.Out, int32(op.Tokens), int32(g.Experts), int32(g.TopK),
+			op.Logits, op.Grad, op.ExpertScales, op.IDs, op.Out, int32(op.Tokens), int32(g.Experts), int32(g.TopK),
 			flag(g.Scoring == kernel.SigmoidScores), flag(g.Normalize), g.Scale,
 		})
 	default:
@@ -77,7 +77,7 @@ type dotParams struct {
 }
 
 type routeBackParams struct {
-	logits, grad, ids, out                          device.Ptr
+	logits, grad, expertScales, ids, out            device.Ptr
 	tokens, experts, topK, sigmoidScores, normalize int32
 	scale                                           float32
 }

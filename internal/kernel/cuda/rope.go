@@ -22,7 +22,7 @@ type ropeParams struct {
 
 // delayHeadNorm delays RMSNorm i if a Rope can take it along, and reports whether it did.
 func (l *lowering) delayHeadNorm(i int, op *kernel.RMSNorm) bool {
-	if op.Width > kernel.MaxHeadDim {
+	if op.Width > narrowRow {
 		return false
 	}
 	rope, j := next(l, i, func(r *kernel.Rope) bool { return r.X == op.Out })
@@ -40,7 +40,9 @@ func (l *lowering) rope(i int, op *kernel.Rope) {
 		return
 	}
 	name, rows := "rope_128", op.Tokens*op.Heads
-	if op.HeadDim > 128 {
+	if op.HeadDim > 256 {
+		name = "rope_512"
+	} else if op.HeadDim > 128 {
 		name = "rope_256"
 	}
 	launch(l, l.modules.named("rope"), name, warpEach(rows),
@@ -52,7 +54,7 @@ func (l *lowering) rope(i int, op *kernel.Rope) {
 // memory with it but the one input. Only attention touches the pages of a KV cache.
 func (l *lowering) attentionCanTake(i int, op *kernel.Rope) bool {
 	a, j := next(l, i, func(*kernel.Attention) bool { return true })
-	if a == nil || !a.Decode || a.Batch.Count != op.Tokens || a.Tokens != op.Tokens || a.HeadDim != op.HeadDim {
+	if a == nil || !a.Decode || isWide(a) || a.Batch.Count != op.Tokens || a.Tokens != op.Tokens || a.HeadDim != op.HeadDim {
 		return false
 	}
 	queries, keys := a.Tokens*a.Heads*a.HeadDim, a.Tokens*a.KVHeads*a.HeadDim

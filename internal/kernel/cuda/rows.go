@@ -66,16 +66,16 @@ func (l *lowering) binary(op *kernel.Binary) {
 
 // router is Router in route.cuh.
 type router struct {
-	logits, selectionBias, ids, weights device.Ptr
-	experts, topK, sigmoid, normalize   int32
-	scale                               float32
-	groups, topGroups, groupBest        int32
+	logits, selectionBias, expertScales, ids, weights device.Ptr
+	experts, topK, sigmoid, normalize                 int32
+	scale                                             float32
+	groups, topGroups, groupBest                      int32
 }
 
 func routerOf(op *kernel.Route) router {
 	r := op.Routing
 	return router{
-		op.Logits, op.SelectionBias, op.IDs, op.Weights,
+		op.Logits, op.SelectionBias, op.ExpertScales, op.IDs, op.Weights,
 		int32(r.Experts), int32(r.TopK), flag(r.Scoring == kernel.SigmoidScores), flag(r.Normalize),
 		r.Scale, int32(max(r.Groups, 1)), int32(r.TopGroups), int32(r.GroupBest),
 	}

@@ -27,7 +27,7 @@ func (l *lowering) lowerSequence(i int) bool {
 		l.topK(op)
 	case *kernel.Scale:
 		launch(l, l.modules.named("pointwise"), "scale", threadEach(op.N),
-			&scaleParams{op.X, op.Out, int64(op.N), op.Factor, op.Limit})
+			&scaleParams{op.X, op.Out, int64(op.N), op.Factor, op.Limit, flag(op.Soft)})
 	case *kernel.Activate:
 		launch(l, l.modules.named("pointwise"), "activate_values", threadEach(op.N),
 			&activateParams{op.Gate, op.Up, op.Out, int64(op.N), activationOf(op.Activation)})
@@ -58,6 +58,7 @@ type scaleParams struct {
 	x, out        device.Ptr
 	n             int64
 	factor, limit float32
+	soft          int32
 }
 
 type activateParams struct {

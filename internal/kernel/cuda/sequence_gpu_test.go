@@ -111,3 +111,20 @@ func BenchmarkOuter(b *testing.B) {
 		})
 	}
 }
+
+// The shapes are those of DeepSeek-V3, GLM-4.7-Flash and the global layers of Gemma 4.
+func BenchmarkAttendWide(b *testing.B) {
+	dev := openGPU(b)
+	backend := cuda.New(dev)
+	for _, a := range []kernel.Attention{
+		{Heads: 128, KVHeads: 1, HeadDim: 64, Latent: 512}, {Heads: 20, KVHeads: 1, HeadDim: 64, Latent: 512}, {Heads: 16, KVHeads: 2, HeadDim: 512},
+	} {
+		for _, s := range []kerneltest.Sequence{{Past: 299, Rows: 1}, {Past: 16383, Rows: 1}, {Past: 2048, Rows: 128}} {
+			b.Run(fmt.Sprintf("%dx%d+%d/%d+%d", a.Heads, a.HeadDim, a.Latent, s.Past, s.Rows), func(b *testing.B) {
+				r := kerneltest.NewRig(b, dev, backend)
+				a.Decode = s.Rows == 1
+				r.Time(b, r.Attention(a, s))
+			})
+		}
+	}
+}

@@ -31,6 +31,8 @@ func (l *lowering) lowerWeights(i int) bool {
 	switch op := l.ops[i].(type) {
 	case *kernel.Combine, *kernel.Binary, *kernel.RMSNorm, *kernel.MatMul:
 		l.lowerChain(i)
+	case *kernel.HeadMatMul:
+		l.headMatMul(op)
 	case *kernel.Experts:
 		l.experts(op)
 	case *kernel.CachedExperts:

@@ -11,6 +11,7 @@ func rope(s suite) {
 	for i, c := range []struct{ tokens, heads, headDim, dims, length int }{
 		{7, 3, 64, 64, 12}, {1, 32, 128, 128, 260_000}, {2, 5, 256, 256, 3_000_000}, {200, 2, 16, 16, 200},
 		{33, 16, 256, 64, 131_000}, {2, 1, 8, 2, 3}, {33, 37, 80, 20, 4096}, {70000, 1, 8, 8, 70000},
+		{9, 3, 512, 512, 9000}, {2, 2, 264, 40, 70},
 	} {
 		for _, interleaved := range []bool{false, true} {
 			s.check(i < 3, fmt.Sprint(shape(c.tokens, c.heads, c.headDim), ",below", c.length, flag(interleaved, "interleaved")), func(r *Rig) {
@@ -27,30 +28,44 @@ func rope(s suite) {
 // Attention returns an operation with the sizes of op for the sequences, on random arrays and with
 // the usual scale.
 func (r *Rig) Attention(op kernel.Attention, sequences ...Sequence) *kernel.Attention {
-	tokens, width := rowCount(sequences), op.KVHeads*op.HeadDim
-	op.Q, op.K, op.V = r.Normal(tokens*op.Heads*op.HeadDim, 1), r.Normal(tokens*width, 1), r.Normal(tokens*width, 1)
-	op.Out = r.output(tokens*op.Heads, op.HeadDim, attended.over(sequences))
-	op.Scale = float32(1 / math.Sqrt(float64(op.HeadDim)))
+	tokens := rowCount(sequences)
+	queries, keys := tokens*op.Heads, tokens*op.KVHeads
+	op.Q, op.K, op.V = r.Normal(queries*op.HeadDim, 1), r.Normal(keys*op.HeadDim, 1), r.Normal(keys*op.ValueDim(), 1)
+	op.QV = r.optional(op.Latent > 0, queries*op.Latent, 1)
+	op.Out = r.output(queries, op.ValueDim(), attended.over(sequences))
+	op.Scale = float32(1 / math.Sqrt(float64(op.HeadDim+op.Latent)))
 	return r.paged(op, sequences)
 }
 
 type attentionCase struct {
-	sequences                       []Sequence
-	heads, kvHeads, headDim, window int
-	sinks, decode                   bool
+	sequences                               []Sequence
+	heads, kvHeads, headDim, latent, window int
+	sinks, decode                           bool
 }
 
 func (c attentionCase) String() string {
-	return fmt.Sprint(mode(c.decode), "/", c.headDim, "/", shape(c.heads, c.kvHeads), batchName(c.sequences),
+	return fmt.Sprint(mode(c.decode), "/", c.headDim, flag(c.latent > 0, fmt.Sprint("latent", c.latent)), "/", shape(c.heads, c.kvHeads), batchName(c.sequences),
 		flag(c.window > 0, fmt.Sprint("window", c.window)), flag(c.sinks, "sinks"))
 }
 
 func (c attentionCase) op(r *Rig) *kernel.Attention {
-	op := r.Attention(kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Window: c.window, Decode: c.decode}, c.sequences...)
+	sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Window: c.window, Decode: c.decode}
+	op := r.Attention(sizes, c.sequences...)
 	op.Sinks = r.optional(c.sinks, c.heads, 3)
 	op.Scale *= 2 // so that a few positions matter even in a long past
 	return op
 }
+
+// sized returns c with heads of a size, and with one key head if they are latent.
+func (c attentionCase) sized(h head) attentionCase {
+	if c.headDim, c.latent = h.dim, h.latent; h.latent > 0 {
+		c.kvHeads = 1
+	}
+	return c
+}
+
+// A head is the HeadDim and the Latent of an attention.
+type head struct{ dim, latent int }
 
 func (c attentionCase) check(s suite, rank rank) {
 	s.check(rank, c.String(), func(r *Rig) { r.Run(c.op(r)) })
@@ -89,19 +104,18 @@ var (
 )
 
 func attention(s suite) {
-	for _, dim := range []int{16, 64, 128, 256} {
+	for _, h := range []head{{16, 0}, {64, 0}, {128, 0}, {256, 0}, {512, 0}, {64, 512}} {
 		for i, c := range decodedAttention {
-			c.headDim, c.decode = dim, true
-			c.check(s, i < 3)
+			c.decode = true
+			c.sized(h).check(s, i < 3)
 		}
 		for i, c := range promptAttention {
-			c.headDim = dim
-			c.check(s, i < 3)
+			c.sized(h).check(s, i < 3)
 		}
 	}
-	for _, dim := range []int{8, 40, 80, 96, 136, 248} {
-		attentionCase{sequences: Decoding(290, 7), heads: 4, kvHeads: 2, headDim: dim, decode: true}.check(s, dim == 40)
-		attentionCase{sequences: prompt(290, 33), heads: 4, kvHeads: 2, headDim: dim}.check(s, dim == 40)
+	for _, h := range []head{{8, 0}, {40, 0}, {80, 0}, {96, 0}, {136, 0}, {248, 0}, {264, 0}, {400, 0}, {8, 8}, {40, 136}, {16, 392}} {
+		attentionCase{sequences: Decoding(290, 7), heads: 4, kvHeads: 2, decode: true}.sized(h).check(s, h.dim == 40)
+		attentionCase{sequences: prompt(290, 33), heads: 4, kvHeads: 2}.sized(h).check(s, h.dim == 40)
 	}
 	for _, c := range []attentionCase{
 		{sequences: Decoding(4095, 2000), heads: 32, kvHeads: 4, headDim: 128, decode: true},
@@ -109,6 +123,9 @@ func attention(s suite) {
 		{sequences: Decoding(1_000_000), heads: 8, kvHeads: 1, headDim: 64, window: 1024, decode: true},
 		// A GPU has too few counters to split so many in one launch.
 		{sequences: append(Decoding(make([]int, 205)...), Decoding(400, 500)...), heads: 20, kvHeads: 20, headDim: 8, decode: true},
+		{sequences: Decoding(9000, 70), heads: 2, kvHeads: 1, headDim: 8, latent: 16, decode: true},
+		// A GPU has too little scratch to split so many in one launch.
+		{sequences: append(Decoding(make([]int, 9)...), Decoding(1500, 90)...), heads: 128, kvHeads: 1, headDim: 8, latent: 8, decode: true},
 		{sequences: prompt(9000, 7), heads: 4, kvHeads: 1, headDim: 128},
 		{sequences: prompt(1_000_000, 70), heads: 4, kvHeads: 1, headDim: 64, window: 128},
 		{sequences: prompt(0, 600), heads: 32, kvHeads: 4, headDim: 16},

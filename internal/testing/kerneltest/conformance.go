@@ -28,7 +28,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		name  string
 		cases func(suite)
 	}{
-		{"Embed", embed}, {"MatMul", matMul}, {"RMSNorm", rmsNorm}, {"Binary", binary},
+		{"Embed", embed}, {"MatMul", matMul}, {"HeadMatMul", headMatMul}, {"RMSNorm", rmsNorm}, {"Binary", binary},
 		{"Scale", scale}, {"Activate", activate}, {"TopK", topK},
 		{"Route", route}, {"Experts", experts}, {"CachedExperts", cachedExperts}, {"Combine", combine},
 		{"Rope", rope}, {"Attention", attention}, {"CausalConv", causalConv}, {"DeltaRule", deltaRule},

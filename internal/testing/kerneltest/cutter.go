@@ -34,6 +34,12 @@ func (c *cutter) part(whole kernel.Op, first, n int) kernel.Op {
 		skip(op.W.Rows, &op.Out)
 		op.Tokens = n
 		return op
+	case *kernel.HeadMatMul:
+		op = new(*op)
+		skip(op.Heads*op.W.Cols, &op.X)
+		skip(op.W.Rows, &op.Out)
+		op.Tokens = n
+		return op
 	case *kernel.RMSNorm:
 		op = new(*op)
 		skip(op.Rows/c.tokens*op.Width, &op.X, &op.Out)
@@ -85,8 +91,10 @@ func (c *cutter) part(whole kernel.Op, first, n int) kernel.Op {
 		return op
 	case *kernel.Attention:
 		op = new(*op)
-		skip(op.Heads*op.HeadDim, &op.Q, &op.Out)
-		skip(op.KVHeads*op.HeadDim, &op.K, &op.V)
+		skip(op.Heads*op.HeadDim, &op.Q)
+		skip(op.KVHeads*op.HeadDim, &op.K)
+		skip(op.KVHeads*op.ValueDim(), &op.V)
+		skip(op.Heads*op.ValueDim(), &op.QV, &op.Out)
 		op.Batch, op.Tokens = c.batch(op.Batch, first, n, 0), n
 		return op
 	case *kernel.CausalConv:

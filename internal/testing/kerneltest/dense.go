@@ -167,7 +167,8 @@ func scale(s suite) {
 	for i, n := range lengths {
 		s.check(i == 0, shape(n), func(r *Rig) {
 			r.Run(&kernel.Scale{X: r.Normal(n, 3), Out: r.Output(n), N: n, Factor: -0.7},
-				&kernel.Scale{X: r.Normal(n, 3), Out: r.Output(n), N: n, Factor: 1.5, Limit: 2})
+				&kernel.Scale{X: r.Normal(n, 3), Out: r.Output(n), N: n, Factor: 1.5, Limit: 2},
+				&kernel.Scale{X: r.Normal(n, 3), Out: r.output(1, n, single), N: n, Factor: 1.5, Limit: 2, Soft: true})
 		})
 	}
 	s.check(thorough, "NaN", func(r *Rig) {

@@ -68,6 +68,10 @@ func invariantProducts(s suite, n load) {
 		c := productCase{t: t, tokens: n.tokens, rows: 9, cols: 2816, decode: n.decode}
 		s.invariant(thorough, fmt.Sprint("MatMul/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
 	}
+	for _, t := range []quant.Type{quant.Q8_0, quant.BF16, quant.F32} {
+		c := headsCase{t, n.tokens, 3, 37, 192}
+		s.invariant(t == quant.Q8_0, fmt.Sprint("HeadMatMul/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
+	}
 	for i, e := range append([]ExpertShape{alike(quant.Q8_0), alike(quant.BF16)}, mixed...) {
 		c := expertsCase{ExpertShape: e, tokens: n.tokens, experts: 4, topK: 2, decode: n.decode}
 		s.invariant(i == 0, fmt.Sprint("Experts/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
@@ -101,15 +105,15 @@ func invariantRows(s suite, n load) {
 
 func invariantAttention(s suite) {
 	pasts, prompts := Decoding(0, 1500, 63, 64, 319, 320, 700, 17), []Sequence{{Past: 400, Rows: 30}, {Past: 5, Rows: 1}, {Rows: 140}}
-	for _, dim := range []int{40, 128, 256} {
+	for _, h := range []head{{40, 0}, {128, 0}, {256, 0}, {264, 0}, {40, 136}} {
 		for _, c := range []attentionCase{
 			{sequences: pasts, heads: 6, kvHeads: 2, decode: true},
 			{sequences: pasts, heads: 1, kvHeads: 1, window: 500, sinks: true, decode: true},
 			{sequences: prompts, heads: 6, kvHeads: 2},
 			{sequences: prompts, heads: 1, kvHeads: 1, window: 37, sinks: true},
 		} {
-			c.headDim = dim
-			s.invariant(dim == 40, fmt.Sprint("Attention/", c), load{rowCount(c.sequences), c.decode}, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
+			c = c.sized(h)
+			s.invariant(h.dim == 40, fmt.Sprint("Attention/", c), load{rowCount(c.sequences), c.decode}, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
 		}
 	}
 }

@@ -8,38 +8,37 @@ import (
 	"github.com/sluice/sluice/internal/kernel"
 )
 
-// A page has a row that belongs to some other layer, then its keys, and then its values.
-const (
-	keysRow   = 1
-	valuesRow = keysRow + kernel.PageTokens
-	pageRows  = valuesRow + kernel.PageTokens
-)
-
 // paged returns op with a batch of the sequences. Their pages lie in one result in random order, and
-// hold a random past and then garbage. Those that the window hides are null.
+// hold a random past and then garbage. Those that the window hides are null. A page starts with a row that
+// belongs to some other layer.
 func (r *Rig) paged(op kernel.Attention, sequences []Sequence) *kernel.Attention {
 	spans, pages := spansOf(sequences), 0
 	for _, s := range spans {
 		first, end := visiblePages(s, op.Window)
 		pages += end - first
 	}
-	width, size := op.KVHeads*op.HeadDim, kernel.CacheBytes(r.dev.Info().Kind)
-	b := r.alloc(pages*pageRows*width*size, 0)
-	b.result = &result{name: "the pages", width: width, half: size == 2, tolerance: cached.withGaps()}
+	keyWidth, valueWidth, size := op.KVHeads*op.HeadDim, op.KVHeads*op.ValueDim(), kernel.CacheBytes(r.dev.Info().Kind)
+	keysAt, valuesAt := keyWidth, (1+kernel.PageTokens)*keyWidth
+	pageValues := valuesAt + kernel.PageTokens*valueWidth
+	b := r.alloc(pages*pageValues*size, 0)
+	b.result = &result{name: "the pages", width: keyWidth, half: size == 2, tolerance: cached.withGaps()}
+	if valueWidth != keyWidth {
+		b.result.width = 8 // which divides both
+	}
 
 	// Cutting rows from a pool is many times faster than drawing them, which a long past needs.
 	const starts = 4096
-	pool := generate(starts+width, func(int) uint16 { return quant.ToHalf(float32(r.rng.NormFloat64())) })
-	halves, homes := slices.Repeat([]uint16{garbage<<8 | garbage}, pages*pageRows*width), r.rng.Perm(pages)
+	pool := generate(starts+max(keyWidth, valueWidth), func(int) uint16 { return quant.ToHalf(float32(r.rng.NormFloat64())) })
+	halves, homes := slices.Repeat([]uint16{garbage<<8 | garbage}, pages*pageValues), r.rng.Perm(pages)
 	for i, s := range spans {
 		first, end := visiblePages(s, op.Window)
 		table := make([]device.Ptr, end)
 		for page := first; page < end; page, homes = page+1, homes[1:] {
-			top := homes[0] * pageRows
-			table[page] = b.ptr.Add(top * width * size)
+			top := homes[0] * pageValues
+			table[page] = b.ptr.Add(top * size)
 			for t := range min(kernel.PageTokens, int(s.Past)-page*kernel.PageTokens) {
-				copy(halves[(top+keysRow+t)*width:][:width], pool[r.rng.IntN(starts):])
-				copy(halves[(top+valuesRow+t)*width:][:width], pool[r.rng.IntN(starts):])
+				copy(halves[top+keysAt+t*keyWidth:][:keyWidth], pool[r.rng.IntN(starts):])
+				copy(halves[top+valuesAt+t*valueWidth:][:valueWidth], pool[r.rng.IntN(starts):])
 			}
 		}
 		spans[i].Pages = r.Bytes(cast[byte](table))
@@ -49,7 +48,7 @@ func (r *Rig) paged(op kernel.Attention, sequences []Sequence) *kernel.Attention
 	} else {
 		r.write(b.ptr, cast[byte](widen(halves)))
 	}
-	op.Batch, op.Tokens, op.Offset = r.batch(spans), rowCount(sequences), keysRow*width*size
+	op.Batch, op.Tokens, op.Offset = r.batch(spans), rowCount(sequences), keysAt*size
 	return &op
 }
 

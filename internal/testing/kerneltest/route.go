@@ -38,7 +38,8 @@ func runRoute(r *Rig, g kernel.Routing, logits []float32, biased bool) {
 	}
 	r.Run(&kernel.Route{
 		Routing: g, Logits: r.Floats(logits), SelectionBias: r.optional(biased, g.Experts, biasSize),
-		IDs: r.output(tokens, g.TopK, exactly), Weights: r.output(tokens, g.TopK, summed.withGaps()), Tokens: tokens,
+		ExpertScales: r.optional(biased, g.Experts, 1),
+		IDs:          r.output(tokens, g.TopK, exactly), Weights: r.output(tokens, g.TopK, summed.withGaps()), Tokens: tokens,
 	})
 }
 
@@ -79,7 +80,8 @@ func routeBack(s suite) {
 				}
 				r.Run(&kernel.RouteBack{
 					Routing: g, Logits: r.Normal(tokens*g.Experts, 1), IDs: r.Ints(ids), Grad: r.Normal(tokens*g.TopK, 1),
-					Out: r.output(tokens, g.Experts, summed.above(0.5/float64(g.Experts))), Tokens: tokens,
+					ExpertScales: r.optional(tokens > 1, g.Experts, 0.5),
+					Out:          r.output(tokens, g.Experts, summed.above(0.5/float64(g.Experts))), Tokens: tokens,
 				})
 			})
 		}

@@ -63,9 +63,9 @@ func TestNoValueOfAnySettingLoadsAndThenFails(t *testing.T) {
 	}
 	for _, family := range families {
 		dev, dir := devicetest.Watch(t, devicetest.Discrete(host.New())), t.TempDir()
-		mustRun, whole := 0, family != "deepseek_v3"
+		mustRun := 0
 		try := func(key string, three bool, what, path string) {
-			if ran := refusedOrRuns(t, what, path, dev); three && whole && runsAtThree.MatchString(key) {
+			if ran := refusedOrRuns(t, what, path, dev); three && runsAtThree.MatchString(key) {
 				if mustRun++; !ran {
 					t.Errorf("%s is refused", what)
 				}
@@ -95,7 +95,7 @@ func TestNoValueOfAnySettingLoadsAndThenFails(t *testing.T) {
 			}
 			m.Metadata[key] = sound
 		}
-		if mustRun == 0 && whole {
+		if mustRun == 0 {
 			t.Errorf("no setting of %s had to run", family)
 		}
 	}

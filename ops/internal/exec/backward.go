@@ -56,7 +56,9 @@ func MoEBack(r *Queue, l *Layer, x, grad device.Ptr, rows Rows, c Choice, out Gr
 	if c.Logits == 0 {
 		logitGrads = r.floats(tokens * l.Routing.Experts)
 	}
-	r.Push(&kernel.RouteBack{Routing: l.Routing, Logits: s.logits, IDs: ids, Grad: b.weightGrads, Out: logitGrads, Tokens: tokens})
+	r.Push(&kernel.RouteBack{
+		Routing: l.Routing, Logits: s.logits, ExpertScales: l.expertScales, IDs: ids, Grad: b.weightGrads, Out: logitGrads, Tokens: tokens,
+	})
 	if c.Logits == 0 {
 		r.Push(&kernel.MatMulBack{W: l.router.Matrix, Grad: logitGrads, Out: out.X, Tokens: tokens, Accumulate: true})
 	}

@@ -25,6 +25,7 @@ type Layer struct {
 	trained       moe.TrainableSource // optional
 	router        Weight              // optional
 	selectionBias device.Ptr
+	expertScales  device.Ptr
 	shared        *shared
 }
 
@@ -56,7 +57,7 @@ func LoadLayer(r *Run, m moe.Layer) *Layer {
 	if m.Router.Weight.Data != nil {
 		l.router = LoadWeight(r, m.Router.Weight, m.Router.Bias)
 	}
-	l.selectionBias = keepFloats(r, m.Router.SelectionBias)
+	l.selectionBias, l.expertScales = keepFloats(r, m.Router.SelectionBias), keepFloats(r, m.Router.ExpertScales)
 	r.Fail(r.core.cfg.Recorder.accepts(l))
 	r.AtEnd(func(ok bool) {
 		if ok {
@@ -96,6 +97,9 @@ var (
 		moe.ClampedSwiGLU: kernel.ClampedSwiGLU,
 	}
 )
+
+// Function returns the kernels' name for a valid activation.
+func Function(a moe.Activation) kernel.Function { return functions[a] }
 
 func routing(m moe.Layer) kernel.Routing {
 	r := m.Router

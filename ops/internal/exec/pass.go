@@ -65,7 +65,7 @@ func newPass(l List, layer *Layer, x device.Ptr, rows Rows, c Choice) *pass {
 	}
 	p.weights = l.floats(p.pairCount())
 	p.route = &kernel.Route{
-		Routing: layer.Routing, Logits: p.logits, SelectionBias: layer.selectionBias,
+		Routing: layer.Routing, Logits: p.logits, SelectionBias: layer.selectionBias, ExpertScales: layer.expertScales,
 		IDs: p.ids.Ptr, Weights: p.weights, Tokens: rows.Len(),
 	}
 	l.Push(p.route)

@@ -166,7 +166,7 @@ KERNEL row_dot(const DotParams p) {
 }
 
 struct RouteBackParams {
-  const float *logits, *grad;
+  const float *logits, *grad, *expert_scales;
   const int* ids;
   float* out;
   int tokens, experts, top_k, sigmoid_scores, normalize;
@@ -194,17 +194,18 @@ KERNEL route_back(const RouteBackParams p) {
   begin_kernel();
   if (warp_row() >= p.tokens) return;
   const int lane = threadIdx.x % WARP;
-  const float *logits = p.logits + warp_row() * p.experts, *grad = p.grad + warp_row() * p.top_k;
+  const float *logits = p.logits + warp_row() * p.experts;
   const int* ids = p.ids + warp_row() * p.top_k;
   float* out = p.out + warp_row() * p.experts;
   const Scores scores(p, logits);
+  auto grad = [&](int k) { return p.grad[warp_row() * p.top_k + k] * (p.expert_scales ? p.expert_scales[ids[k]] : 1); };
 
   float chosen = 0, along = 0;
 #pragma unroll 1
   for (int k = lane; k < p.top_k; k += WARP) {
     const float score = scores.of(logits[ids[k]]);
     chosen += score;
-    along = fmaf(grad[k], score, along);
+    along = fmaf(grad(k), score, along);
   }
   const float divisor = p.normalize ? warp_sum(chosen) + 1e-20f : 1.0f;
   along = warp_sum(along) / divisor;
@@ -217,6 +218,6 @@ KERNEL route_back(const RouteBackParams p) {
 #pragma unroll 1
   for (int k = lane; k < p.top_k; k += WARP) {
     const float logit = logits[ids[k]], slope = scores.of(logit) * (p.sigmoid_scores ? sigmoid(-logit) : 1.0f);
-    out[ids[k]] = p.scale * (slope / divisor) * (p.sigmoid_scores && !p.normalize ? grad[k] : grad[k] - along);
+    out[ids[k]] = p.scale * (slope / divisor) * (p.sigmoid_scores && !p.normalize ? grad(k) : grad(k) - along);
   }
 }

@@ -6,6 +6,7 @@ struct ScaleParams {
   float* out;
   size_t n;
   float factor, limit;
+  int soft;
 };
 
 KERNEL scale(const ScaleParams p) {
@@ -13,7 +14,7 @@ KERNEL scale(const ScaleParams p) {
   const size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= p.n) return;
   const float y = p.x[i] * p.factor;
-  p.out[i] = p.limit > 0 && fabsf(y) > p.limit ? copysignf(p.limit, y) : y;
+  p.out[i] = p.soft ? p.limit * tanhf(y / p.limit) : p.limit > 0 && fabsf(y) > p.limit ? copysignf(p.limit, y) : y;
 }
 
 struct ActivateParams {

@@ -19,3 +19,4 @@ DEVICE void rope(const RopeParams& p) {
 
 KERNEL rope_128(const RopeParams p) { rope<128>(p); }
 KERNEL rope_256(const RopeParams p) { rope<256>(p); }
+KERNEL rope_512(const RopeParams p) { rope<512>(p); }

@@ -6,7 +6,7 @@
 constexpr int MAX_TOP_K = 64;
 
 struct Router {
-  const float *logits, *selection_bias;
+  const float *logits, *selection_bias, *expert_scales;
   int* ids;
   float* weights;
   int experts, top_k, sigmoid_scores, normalize;
@@ -116,5 +116,7 @@ DEVICE void route_token(const Router& r, size_t token, uint32_t* memory) {
   }
   float divisor = r.normalize ? warp_sum(sum) + 1e-20f : 1;
 #pragma unroll 1
-  for (int k = lane; k < r.top_k; k += WARP) r.weights[token * r.top_k + k] = scores[chosen[k]] / divisor * r.scale;
+  for (int k = lane; k < r.top_k; k += WARP) {
+    r.weights[token * r.top_k + k] = scores[chosen[k]] / divisor * r.scale * (r.expert_scales ? r.expert_scales[chosen[k]] : 1);
+  }
 }
