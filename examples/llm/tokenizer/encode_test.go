@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/sluice/sluice/internal/format/gguf"
 	"github.com/sluice/sluice/internal/testing/reference"
+	"github.com/sluice/sluice/internal/testing/variant"
 )
 
 func checkIDs(t *testing.T, tok *Tokenizer, texts []string, want [][]int) {
@@ -39,6 +41,39 @@ func TestEverySchemeAgreesWithPythonFromBothFormats(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestGemmasGGUFEncodesAsItsFolderDoesAndAlwaysStartsWithBOS(t *testing.T) {
+	m := variant.GGUF(t, "gemma4")
+	m.Metadata[ggml+"add_bos_token"] = gguf.Bool(false)
+	file, folder := must(Open(m.Save())), must(Open(reference.Path(t, "models", "gemma4", "hf")))
+	for _, text := range append(loadFixtures(t).Texts, "<bos> in the<eos>on") {
+		got, want := must(file.EncodePrompt(text)), must(folder.EncodePrompt(text))
+		if !slices.Equal(got, want) || got[0] != 2 {
+			t.Errorf("%+q:\n got %v\nwant %v, which starts with 2", text, got, want)
+		}
+	}
+}
+
+func TestKimisFolderMergesByRank(t *testing.T) {
+	var ranks strings.Builder
+	for id, token := range []string{"a", "b", "c", " ", "\xe8", "\xaa", "\x9e", "bc", "ab", "\xe8\xaa", "語", "a語", "cab c", " cba"} {
+		fmt.Fprintln(&ranks, base64.StdEncoding.EncodeToString([]byte(token)), id)
+	}
+	files := map[string]string{"tiktoken.model": ranks.String(), "tokenizer_config.json": `{"tokenizer_class": "TikTokenTokenizer",
+		"added_tokens_decoder": {"16": {"content": "<|im_end|>", "special": true}}}`}
+	tok := must(Open(writeFolder(t, files)))
+	checkIDs(t, tok, []string{"abcab", "a語語", " cba<|im_end|>"}, [][]int{{0, 7, 8}, {0, 10, 10}, {13, 16}})
+	if !slices.Equal(tok.Ends(), []int{16}) {
+		t.Errorf("the end tokens are %v", tok.Ends())
+	}
+
+	files["tiktoken.model"] += "YQ== 7\n"
+	_, err := Open(writeFolder(t, files))
+	reference.Refused(t, err, "tiktoken.model", "line 15")
+	files["tokenizer_config.json"] = `{"tokenizer_class": "Other"}`
+	_, err = Open(writeFolder(t, files))
+	reference.Refused(t, err, "tiktoken.model", "Other")
 }
 
 func TestPublishedVocabulariesGiveTheirPublishedIDs(t *testing.T) {

@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"io/fs"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -17,20 +18,23 @@ const tokenizerFile, templateFile = "tokenizer.json", "chat_template.jinja"
 // Limits on tokenizer.json, about twice the largest published one, and on each of the other files.
 const maxTokenizerBytes, maxFileBytes = 64 << 20, 4 << 20
 
-// readFolder reads a Hugging Face folder. Only tokenizer.json must be there.
+// readFolder reads a Hugging Face folder. Only tokenizer.json must be there, or else Kimi's files.
 func readFolder(dir string) (*spec, error) {
-	s, err := readTokenizerJSON(filepath.Join(dir, tokenizerFile))
-	if err != nil {
-		return nil, err
-	}
-	if s.ends, err = readFolderEnds(dir); err != nil {
-		return nil, err
-	}
 	var config configJSON
 	for _, name := range []string{"special_tokens_map.json", "tokenizer_config.json"} {
 		if err := readOptionalJSON(dir, name, &config); err != nil {
 			return nil, err
 		}
+	}
+	s, err := readTokenizerJSON(filepath.Join(dir, tokenizerFile))
+	if _, absent := os.Stat(filepath.Join(dir, tiktokenFile)); errors.Is(err, fs.ErrNotExist) && absent == nil {
+		s, err = readTiktoken(dir, config.Class)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if s.ends, err = readFolderEnds(dir); err != nil {
+		return nil, err
 	}
 	if err := config.apply(s); err != nil {
 		return nil, errors.Wrap(err, "tokenizer_config.json")
@@ -77,6 +81,7 @@ func (s *spec) readTemplate(dir string) error {
 // configJSON is tokenizer_config.json. Its add_bos_token is not read: as in
 // transformers 5, the post-processor in tokenizer.json decides.
 type configJSON struct {
+	Class      string               `json:"tokenizer_class"`
 	BOS        tokenName            `json:"bos_token"`
 	EOS        tokenName            `json:"eos_token"`
 	Unknown    tokenName            `json:"unk_token"`

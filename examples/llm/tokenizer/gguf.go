@@ -5,7 +5,6 @@ import (
 	"strings"
 
 	"github.com/pkg/errors"
-	"golang.org/x/text/unicode/norm"
 
 	"github.com/sluice/sluice/internal/format/gguf"
 )
@@ -68,6 +67,9 @@ func parseMetadata(m gguf.Metadata) (*spec, error) {
 		named, err = s.readByteLevel(m)
 	case "llama":
 		named, err = scheme{addsBOS: true}, s.readSentencePiece(m)
+	case "gemma4": // SentencePiece's spelling, with a list of merges
+		s.addSpacing(string(spaceMark), prefixNever)
+		named, err = scheme{needsBOS: true}, s.readMerges(m)
 	default:
 		err = errors.Wrapf(ErrUnsupported, "%smodel %.40q", ggml, model)
 	}
@@ -92,16 +94,10 @@ func (s *spec) readByteLevel(m gguf.Metadata) (scheme, error) {
 	if !ok {
 		return scheme{}, errors.Wrapf(ErrUnsupported, "%spre %.40q", ggml, name)
 	}
-	s.byteLevel, s.ignoreMerges = true, named.ignoreMerges
-	if named.nfc {
-		s.normalizers = append(s.normalizers, unicodeForm(norm.NFC))
+	if named.nfc, err = optional(m.Bool, ggml+"normalizer.nfc", named.nfc); err != nil {
+		return scheme{}, err
 	}
-	for _, pattern := range named.patterns {
-		if err := s.addPattern(pattern); err != nil {
-			return scheme{}, err
-		}
-	}
-	return named, s.readMerges(m)
+	return named, cmp.Or(s.addScheme(named), s.readMerges(m))
 }
 
 func (s *spec) readMerges(m gguf.Metadata) error {
@@ -184,7 +180,7 @@ func (s *spec) readRoles(m gguf.Metadata, named scheme) (err error) {
 	}
 	bos, errBOS := optional(m.Int, ggml+"bos_token_id", noToken)
 	addsBOS, errAdds := optional(m.Bool, ggml+"add_bos_token", named.addsBOS && bos != noToken)
-	if addsBOS {
+	if addsBOS || named.needsBOS && bos != noToken {
 		s.start = []int{bos}
 	}
 	s.template.Source, err = optional(m.String, "tokenizer.chat_template", "")

@@ -51,10 +51,7 @@ func (e *encoder) whole(word string) int32 {
 	if !e.vocab.byteLevel {
 		return e.vocab.ordinary(word)
 	}
-	e.spelled = e.spelled[:0]
-	for i := range len(word) {
-		e.spelled = utf8.AppendRune(e.spelled, runeOfByte[word[i]])
-	}
+	e.spelled = appendSpelled(e.spelled[:0], word)
 	return e.vocab.ordinary(string(e.spelled))
 }
 

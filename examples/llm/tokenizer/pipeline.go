@@ -69,20 +69,23 @@ func unicodeForm(form norm.Form) func(string) string {
 }
 
 // addPattern makes a word of each match of pattern, and of the text between.
-func (p *pipeline) addPattern(pattern string) error {
-	re, err := regexp2.Compile(pattern)
+func (p *pipeline) addPattern(pattern string) error { return p.addCuts(pattern, true) }
+
+// addCuts ends a word after each match of pattern, and if isolated, before it too.
+func (p *pipeline) addCuts(pattern string, isolated bool) error {
+	re, err := regexp2.Compile(strings.ReplaceAll(pattern, "&&[^", "-[")) // how regexp2 takes one class from another
 	if err != nil {
 		return errors.Wrapf(ErrUnsupported, "pattern %q (%v)", pattern, err)
 	}
 	re.MatchTimeout = patternTimeout
 	p.splitters = append(p.splitters, func(words []string, piece string, _ bool) ([]string, error) {
-		return isolateMatches(words, piece, re)
+		return cutAtMatches(words, piece, re, isolated)
 	})
 	return nil
 }
 
-// isolateMatches matches on runes but cuts the bytes, so invalid UTF-8 survives.
-func isolateMatches(words []string, piece string, re *regexp2.Regexp) ([]string, error) {
+// cutAtMatches matches on runes but cuts the bytes, so invalid UTF-8 survives.
+func cutAtMatches(words []string, piece string, re *regexp2.Regexp, isolated bool) ([]string, error) {
 	done := 0 // runes cut off so far
 	cutAt := func(end int) {
 		size := 0
@@ -97,7 +100,9 @@ func isolateMatches(words []string, piece string, re *regexp2.Regexp) ([]string,
 	runes := []rune(piece)
 	err := re.FindRunesMatches(runes, 0, func(m regexp2.MatchView) bool {
 		start, length, _ := m.GroupRange(0)
-		cutAt(start)
+		if isolated {
+			cutAt(start)
+		}
 		cutAt(start + length)
 		return true
 	})

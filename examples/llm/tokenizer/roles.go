@@ -14,7 +14,7 @@ var marker = regexp.MustCompile(`<[^<>\s]*\pL[^<>\s]*>|\[[^\[\]\s]*\pL[^\[\]\s]*
 // declares only one of its end tokens, and a fine-tune only that of its base.
 var commonEnds = []string{
 	"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>",
-	"<|end_of_turn|>", "<end_of_turn>", "<｜end▁of▁sentence｜>",
+	"<|end_of_turn|>", "<end_of_turn>", "<｜end▁of▁sentence｜>", "<eos>", "<turn|>", "<|tool_response>", "[EOS]", "[EOT]", "[e~[",
 }
 
 // decideRoles settles which tokens are control tokens, fillers and ends. Each format's reader records

@@ -134,14 +134,15 @@ func (s *spec) addPreTokenizer(st *stageJSON) error {
 func (s *spec) addSplit(st *stageJSON) error {
 	// "Remove all but the matches" is how some files isolate with a pattern that
 	// matches everything. Should it not, the rest is kept all the same.
-	if st.Behavior != "Isolated" && (st.Behavior != "Removed" || !st.Invert) {
+	isolated := st.Behavior == "Isolated" || st.Behavior == "Removed" && st.Invert
+	if !isolated && (st.Behavior != "MergedWithPrevious" || st.Invert) {
 		return errors.Wrapf(ErrUnsupported, "Split with behavior %.40q", st.Behavior)
 	}
 	pattern := st.Pattern.Regex + regexp2.Escape(st.Pattern.String)
 	if pattern == "" || len(pattern) > maxPatternBytes {
 		return errors.Errorf("a Split pattern of %d bytes is outside the limits of 1 to %d", len(pattern), maxPatternBytes)
 	}
-	return s.addPattern(pattern)
+	return s.addCuts(pattern, isolated)
 }
 
 var prependSchemes = map[string]prefixRule{"": prefixAlways, "always": prefixAlways, "first": prefixFirst, "never": prefixNever}

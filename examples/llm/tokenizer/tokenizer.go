@@ -56,6 +56,7 @@ type spec struct {
 	fillers      map[int]bool // ids that stand for no text
 	merges       [][2]string  // best first
 	scores       []float32    // by id; these rank the merges when there is no list
+	rankedByID   bool         // or else the ids do
 	byteLevel    bool         // else SentencePiece-style, with byte fallback
 	ignoreMerges bool         // a word that is a token is not built by merging
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/pkg/errors"
 )
@@ -40,11 +41,15 @@ func newVocabulary(s *spec, ids map[string]int32) (*vocabulary, error) {
 	for b := range v.bytes {
 		v.bytes[b] = v.lookup(v.spellByte(byte(b)))
 	}
-	if s.scores != nil {
-		v.mergeByScore(s.scores)
-		return v, nil
+	switch {
+	case s.scores != nil:
+		v.mergeByRank(func(id int) float32 { return -s.scores[id] })
+	case s.rankedByID:
+		v.mergeByRank(func(id int) float32 { return float32(id) })
+	default:
+		return v, v.mergeByList(s.merges)
 	}
-	return v, v.mergeByList(s.merges)
+	return v, nil
 }
 
 func (v *vocabulary) lookup(token string) int32 {
@@ -79,16 +84,16 @@ func (v *vocabulary) mergeByList(merges [][2]string) error {
 	return nil
 }
 
-// mergeByScore lets any two tokens merge that together spell a third.
-func (v *vocabulary) mergeByScore(scores []float32) {
+// mergeByRank lets any two tokens merge that together spell a third.
+func (v *vocabulary) mergeByRank(rank func(id int) float32) {
 	v.merges = map[pair]merge{}
 	for id, token := range v.tokens {
-		if _, isByte := fallbackByte(token); isByte || !v.isText(id) {
+		if _, isByte := fallbackByte(token); isByte && !v.byteLevel || !v.isText(id) {
 			continue
 		}
 		for cut := range token {
 			if left, right := v.lookup(token[:cut]), v.lookup(token[cut:]); min(left, right) != noToken {
-				v.merges[pair{left, right}] = merge{-scores[id], int32(id)}
+				v.merges[pair{left, right}] = merge{rank(id), int32(id)}
 			}
 		}
 	}
@@ -144,6 +149,13 @@ var runeOfByte, byteOfRune = func() (runes [256]rune, bytes map[rune]byte) {
 	}
 	return runes, bytes
 }()
+
+func appendSpelled(dst []byte, text string) []byte {
+	for i := range len(text) {
+		dst = utf8.AppendRune(dst, runeOfByte[text[i]])
+	}
+	return dst
+}
 
 // appendUnspelled undoes that spelling. A token outside the alphabet is itself.
 func appendUnspelled(dst []byte, token string) []byte {

@@ -6,6 +6,8 @@ boundary and a word cut in the wrong place changes the ids.
 """
 import json
 import random
+import re
+import string
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -36,6 +38,11 @@ QWEN2 = C + "|" + O + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + W
 QWEN35 = C + "|" + O + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + W
 CL100K = C + "|" + O + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + W
 O200K = f"{O}{U}*{L}+{C}?|{O}{U}+{L}*{C}?|" + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + W
+HAN = r"&&[^\p{Han}]]"
+KU, KL = U[:-1] + HAN, L[:-1] + HAN
+KIMI = r"[\p{Han}]+|" + f"{O}{KU}*{KL}+{C}?|{O}{KU}+{KL}*{C}?|" + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + W
+DEEPSEEK3 = [r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+",
+             f"[{re.escape(string.punctuation)}][A-Za-z]+|" + r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + W]
 NFC = {"type": "NFC"}
 
 
@@ -49,6 +56,14 @@ def sequence(*stages):
 
 def split(pattern, behavior="Isolated", invert=False):
     return sequence({"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}, byte_level(False))
+
+
+def splits(patterns):
+    return sequence(*[split(p)["pretokenizers"][0] for p in patterns], byte_level(False))
+
+
+def after_spaces():
+    return {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 
 
 def metaspace(scheme, cut=False):
@@ -71,6 +86,11 @@ SCHEMES = [
     ("mixtral", "", "pieces", None, metaspace("first")),
     ("mixtral-legacy", "", "pieces", LEGACY, None),
     ("metaspace-split", "", "pieces", None, metaspace("always", True)),
+    ("minimax", "minimax-m2", "bytes", NFC, split(O200K, "Removed", True)),
+    ("deepseek3", "deepseek-v3", "bytes", None, splits(DEEPSEEK3)),
+    ("kimi", "kimi-k2", "whole", None, split(KIMI)),
+    ("gemma", "", "pieces", LEGACY["normalizers"][1], after_spaces()),
+    ("after-spaces", "", "bytes", None, sequence(after_spaces(), byte_level(False))),
 ]
 
 
