@@ -15,8 +15,7 @@ type Capturer interface {
 	Capture(kernels []Kernel) (Graph, error)
 }
 
-// Capture returns a graph of kernels, which the caller must leave unchanged. It queues nothing on s,
-// but like an allocation it may wait for the work that the device has been given.
+// Capture returns a graph of kernels, which the caller must leave unchanged. It queues nothing on s.
 func Capture(s Stream, kernels []Kernel) (Graph, error) {
 	if c, ok := s.(Capturer); ok && len(kernels) > 0 {
 		return c.Capture(kernels)

@@ -29,16 +29,17 @@ func graphRunsAtEachLaunchAndNoSooner(r *rig) {
 }
 
 func graphKeepsItsPlace(r *rig) {
-	s, e, c, gate, seen := r.stream(), r.event(), r.cell(), r.cell(), r.cell()
-	g := r.capture(s, c.step(2), c.step(3))
-	r.ok(s.Launch(c.stepAfter(gate, 1)), g.Launch(s), s.Record(e), s.Launch(c.step(4)), s.Copy(seen.Ptr, c.Ptr, 4))
+	s, e, c, gate := r.stream(), r.event(), r.cell(), r.cell()
+	r.ok(s.Launch(c.stepAfter(gate, 1)))
+	g := r.capture(s, c.step(2), c.step(3)) // which neither waits for that kernel nor takes it in
+	r.ok(g.Launch(s), s.Record(e), s.Launch(c.step(4)))
 	time.Sleep(grace)
 	if r.done(e) || c.get() != 0 {
 		r.Error("a graph has overtaken a held kernel")
 	}
 	gate.set(1)
 	r.ok(s.Sync())
-	r.expect(seen, 58)
+	r.expect(c, 58)
 	c.set(0)
 	r.ok(g.Launch(s), s.Sync())
 	r.expect(c, 9)

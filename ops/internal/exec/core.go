@@ -213,7 +213,8 @@ func (c *Core) Close() error {
 	for _, pool := range c.workspaces() {
 		err = cmp.Or(err, pool.Close())
 	}
-	err = cmp.Or(err, c.sharer.close(), c.resources.each(func(r *resources) error {
+	c.sharer.close()
+	err = cmp.Or(err, c.resources.each(func(r *resources) error {
 		return cmp.Or(r.plans.free(), r.plans.pinned.close(), r.staging.close())
 	}))
 	return cmp.Or(err, c.heap.Close(), c.pinned.Close(), c.cfg.Recorder.close())

@@ -67,7 +67,7 @@ func Replay(r *Run, key []byte, list func(List)) {
 	for _, routed := range p.passes {
 		r.note(routed.layer)
 	}
-	if r.err == nil && !(p.decodes && p.replayWhole(r)) {
+	if r.err == nil && (!p.decodes || !p.replayWhole(r)) {
 		p.replayStretches(r)
 	}
 	if r.Fail(r.ctx.Err()); r.err != nil {

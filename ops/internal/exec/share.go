@@ -44,8 +44,8 @@ type sharer struct {
 	op       kernel.Experts
 	ops      []kernel.Op
 	launches []device.Kernel
-	scratch  pinnedRoom
-	joined   pinnedRoom // parts that lie in two pieces of a file
+	scratch  []byte
+	joined   []byte // parts that lie in two pieces of a file
 }
 
 // cores poses as a CPU of so many threads.
@@ -59,6 +59,9 @@ func (c cores) Info() device.Info { return device.Info{Kind: device.CPU, Process
 // A hostJob is the [device.Host] of kernels whose addresses come from hostAddress.
 type hostJob struct{ *team.Job }
 
+// Bytes finds mapped and pinned memory, and the sharer's own, which it keeps alive.
+//
+//go:nocheckptr
 func (hostJob) Bytes(p device.Ptr, n int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
 }
@@ -76,16 +79,13 @@ func newSharer(c *Core) *sharer {
 	threads := min(cmp.Or(c.cfg.Threads, max(available-1-available/16, 1)), available)
 	s := &sharer{core: c, team: team.New(threads, shareSpin), backend: cpu.New(cores{threads: threads})}
 	s.host, s.ops = hostJob{s.team.NewJob(false)}, []kernel.Op{&s.op}
-	s.scratch.pool, s.joined.pool = &c.resources, &c.resources
 	return s
 }
 
-func (s *sharer) close() error {
-	if s == nil {
-		return nil
+func (s *sharer) close() {
+	if s != nil {
+		s.team.Close()
 	}
-	s.team.Close()
-	return cmp.Or(s.scratch.close(), s.joined.close())
 }
 
 // takes reports whether the CPU computes a layer's experts to the same bits as the device.
@@ -124,27 +124,21 @@ func (s *sharer) run(st *step, p *pass, expert, n int) (err error) {
 		Tokens: p.rows.Len(), TopK: l.Routing.TopK, Exact: l.exact, Decode: true,
 	}
 	s.locate(st.claim, l, expert)
-	if s.launches, err = s.backend.Lower(s.launches[:0], s.ops, kernel.Workspace{Scratch: hostAddress(s.scratch.Bytes)}); err != nil {
+	s.scratch = room(s.scratch, s.backend.Scratch(s.ops))
+	if s.launches, err = s.backend.Lower(s.launches[:0], s.ops, kernel.Workspace{Scratch: hostAddress(s.scratch)}); err != nil {
 		return err
 	}
 	s.launches[0].Run(s.host)
 	return nil
 }
 
-// prepare makes the room that the passes of a plan need. It must not wait until a kernel does, since
-// pinning memory can wait for the device.
-func (s *sharer) prepare(p *plan) error {
-	scratch, slot := 0, 0
-	for _, routed := range p.passes {
-		if l := routed.layer; s.takes(l) {
-			s.op = kernel.Experts{FFN: &l.ffn, Tokens: routed.rows.Len(), TopK: l.Routing.TopK, Exact: l.exact}
-			scratch, slot = max(scratch, s.backend.Scratch(s.ops)), max(slot, l.cached.Slot.Size())
-		}
+// room returns at least n bytes, which start at a multiple of the device's alignment: b, if it has them.
+func room(b []byte, n int) []byte {
+	if len(b) >= n {
+		return b
 	}
-	if scratch == 0 {
-		return nil
-	}
-	return cmp.Or(s.scratch.fit(scratch), s.joined.fit(slot))
+	b = make([]byte, n+device.Alignment)
+	return b[-hostAddress(b)%device.Alignment:]
 }
 
 // locate makes s.ffn find an expert's parts where they lie, in a slot at address zero.
@@ -154,7 +148,8 @@ func (s *sharer) locate(claim *memory.Claim, l *Layer, expert int) {
 		if len(pieces) == 1 {
 			return int(hostAddress(pieces[0].Bytes))
 		}
-		joined := s.joined.Bytes[l.cached.Slot.Offset(int(part)):][:0]
+		s.joined = room(s.joined, l.cached.Slot.Size())
+		joined := s.joined[l.cached.Slot.Offset(int(part)):][:0]
 		for _, piece := range pieces {
 			joined = append(joined, piece.Bytes...)
 		}

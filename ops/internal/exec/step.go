@@ -31,7 +31,7 @@ type step struct {
 func (s *step) replay(r *Run, d *directory, claim *memory.Claim, p *plan) bool {
 	s.directory, s.run, s.claim, s.plan = d, r, claim, p
 	defer func() { s.run, s.plan = nil, nil }()
-	if !s.countVictims() || p.wholeFor != d && !(r.ok(d.core.sharer.prepare(p)) && p.capture(r, d)) {
+	if !s.countVictims() || !p.capture(r, d) {
 		return r.err != nil
 	}
 	if s.attempt(true); r.err == nil && p.mailbox.late() {
