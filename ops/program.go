@@ -215,7 +215,11 @@ func (p *program) apply(l exec.List, in instruction) value {
 // publish gives the nodes their values, once a run has succeeded.
 func (p *program) publish() {
 	for _, s := range p.sinks {
-		bind(s.op.node, s.op.hostValue(s.floats, s.shape))
+		shape := s.shape
+		if built := s.op.node.Shape(); len(built) != len(shape) && !built.Eq(shape) {
+			shape = built // Let has taken a row for a vector, or the reverse, and a node cannot change its rank
+		}
+		bind(s.op.node, s.op.hostValue(s.floats, shape))
 	}
 	for _, s := range p.sources {
 		bind(s.node, s.value)
@@ -232,7 +236,7 @@ func bind(n *gorgonia.Node, v gorgonia.Value) {
 	if n.Value() == v {
 		return
 	}
-	if built := n.Shape(); !slices.Equal(built, v.Shape()) {
+	if built := n.Shape(); !built.Eq(v.Shape()) {
 		gorgonia.WithShape(v.Shape()...)(n)
 		defer gorgonia.WithShape(built...)(n)
 	}
