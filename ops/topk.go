@@ -25,8 +25,10 @@ type Candidate struct {
 // a language model, that spares each token the whole vocabulary's logits.
 type TopK struct {
 	k, width int
-	found    []Candidate
-	stride   int // between the rows of found
+
+	// These are the last run's.
+	found        []Candidate
+	kept, stride int // of each row of found, how many were asked for and how many there are
 }
 
 // NewTopK adds a TopK of x to its graph. It finds one value a row until it is Set.
@@ -52,8 +54,14 @@ func NewTopK(x *gorgonia.Node) (*TopK, error) {
 func (t *TopK) Set(k int) { t.k = min(k, t.width) }
 
 // Row returns what the last run found in row i, largest first. Ties go to the lower index, and NaN ranks
-// above everything, so that it does not go unnoticed. The next run overwrites the result.
-func (t *TopK) Row(i int) []Candidate { return t.found[i*t.stride:][:min(t.k, t.stride)] }
+// above everything, so that it does not go unnoticed. The next run overwrites the result. It is nil if
+// that run had no such row.
+func (t *TopK) Row(i int) []Candidate {
+	if i < 0 || t.stride == 0 || i >= len(t.found)/t.stride {
+		return nil
+	}
+	return t.found[i*t.stride:][:t.kept:t.kept]
+}
 
 // class rounds k up, so that one plan serves a k that creeps. It is negative if k is out of range.
 func (t *TopK) class() int {
@@ -69,14 +77,13 @@ func (t *TopK) class() int {
 func (t *TopK) list(l exec.List, in []value) {
 	rows, k := in[0].tokens(), t.class()
 	size := rows * k * exec.SizeOf[Candidate]()
-	if size == 0 {
-		return
-	}
 	out := l.Alloc(size)
 	defer out.Release()
-	l.Push(&kernel.TopK{X: l.Ptr(in[0].buf), Out: l.Ptr(out), Rows: rows, Width: t.width, K: k})
+	if size > 0 {
+		l.Push(&kernel.TopK{X: l.Ptr(in[0].buf), Out: l.Ptr(out), Rows: rows, Width: t.width, K: k})
+	}
 	l.Output(out, size, func() []byte {
-		t.found, t.stride = slices.Grow(t.found[:0], rows*k)[:rows*k], k
+		t.found, t.kept, t.stride = slices.Grow(t.found[:0], rows*k)[:rows*k], t.k, k
 		return exec.Bytes(t.found)
 	})
 }
