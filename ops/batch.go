@@ -104,7 +104,6 @@ func Outputs(x *gorgonia.Node, batch *Batch) (*gorgonia.Node, error) {
 		shape: func(in []tensor.Shape) (tensor.Shape, error) {
 			return tensor.Shape{len(batch.outputs), in[0][1]}, nil
 		},
-		observe: func(l exec.List, in []value) { l.Fail(checkRows(batch.rows.Len(), in[0])) },
 		forward: func(l exec.List, in []value, out value) {
 			index := l.Input(4*out.tokens(), func(*exec.Run, device.Ptr) []byte { return exec.Bytes(batch.outputs) })
 			defer index.Release()
@@ -145,17 +144,11 @@ func (s *stepper) begin() error {
 
 // join returns the step's inputs for an op that computes v.
 func (s *stepper) join(l exec.List, v value) kv.Inputs {
-	if _, alone := s.of.(*KVCache); alone && s.inputs.Rows == 0 {
-		s.Spans[0].Rows, s.Spans[0].Decode = v.tokens(), v.tokens() == 1
-	}
-	if s.inputs.Rows == 0 {
-		rows := 0
-		for _, span := range s.Spans {
-			rows += span.Rows
+	if s.inputs.Rows == 0 && l.Err() == nil {
+		if _, alone := s.of.(*KVCache); alone {
+			s.Spans[0].Rows, s.Spans[0].Decode = v.tokens(), v.tokens() == 1
 		}
-		if l.Fail(checkRows(rows, v)); l.Err() == nil {
-			s.inputs = s.List(l)
-		}
+		s.inputs = s.List(l)
 	}
 	l.Fail(checkRows(s.inputs.Rows, v))
 	return s.inputs

@@ -49,8 +49,10 @@ func TestABadBatchIsNamedAndAdvancesNoCache(t *testing.T) {
 			t.Fatalf("%s: the other cache has advanced", want)
 		}
 	}
-	batch.Set()
+	batch.Set(ops.Span{Cache: good, Rows: 1})
 	s.feed.Set(tensor.New(tensor.Of(tensor.Float32), tensor.WithShape(0, hidden)))
+	wantError(t, s.machine.Run(t.Context()), "0 rows, but the run's sequences have 1")
+	batch.Set()
 	check(t, s.machine.Run(t.Context()))
 }
 

@@ -184,6 +184,9 @@ func (o *op) evaluate(inputs []gorgonia.Value) (result gorgonia.Value, err error
 // list returns a reference to the op's result. An op with compute takes only a queue.
 func (o *op) list(l exec.List, in []value) value {
 	shape, err := o.shapeOf(in)
+	if batch, ok := o.sequences.(*Batch); ok && err == nil {
+		err = checkRows(batch.rows.Len(), in[0])
+	}
 	if l.Fail(err); l.Err() == nil && o.observe != nil {
 		o.observe(l, in)
 	}
