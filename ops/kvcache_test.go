@@ -104,6 +104,23 @@ func TestACacheServesOneModel(t *testing.T) {
 	wantError(t, a.machine.Run(t.Context()), "closed")
 }
 
+func TestACacheServesGraphsThatTakeTheirInputsDifferently(t *testing.T) {
+	rt := guarded(t)
+	matrix, _ := randomMatrix(0, 8, hidden)
+	table := must(rt.NewWeight(matrix, nil))
+	attend := func(x *gorgonia.Node, cache *ops.KVCache) []float32 {
+		return runMachine(t, must(ops.Download(must(ops.Attention(x, x, x, cache, ops.AttentionConfig{HeadDim: 16})))))
+	}
+	bound := func(ids ...int) *gorgonia.Node {
+		return must(ops.Upload(must(ops.Embed(input(gorgonia.NewGraph(), "ids", dense(ids, len(ids))), table)), rt))
+	}
+	cache, feed := rt.NewKVCache(), must(ops.NewFeed(gorgonia.NewGraph(), tensor.Int, 1))
+	attend(bound(1, 2, 3), cache)
+	feed.Set(dense([]int{4}, 1))
+	got := attend(must(ops.Embed(must(ops.Upload(feed.Node(), rt)), table)), cache)
+	wantBits(t, "on the second graph", got, attend(bound(1, 2, 3, 4), rt.NewKVCache())[3*hidden:])
+}
+
 func TestCleanupAfterALongPromptReturnsMemoryAndChangesNothing(t *testing.T) {
 	const width = 512
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {

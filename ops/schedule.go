@@ -170,6 +170,7 @@ func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 }
 
 // placeStores lays out the KV caches. A node's lineage is a hash of the ops and weights that lead to it.
+// How a value enters the graph, and where it crosses to the device, are no part of that.
 func (s *schedule) placeStores() {
 	type ancestry struct {
 		name    string
@@ -177,12 +178,19 @@ func (s *schedule) placeStores() {
 	}
 	lineages := map[*gorgonia.Node]uint64{}
 	for _, n := range s.order {
+		o, ok := n.Op().(*op)
+		if n.Op() == nil || ok && o.feed != nil {
+			continue
+		}
+		if ok && o.passThrough && len(o.inputs) == 1 {
+			lineages[n] = lineages[o.inputs[0]]
+			continue
+		}
 		var h maphash.Hash
 		h.SetSeed(lineageSeed)
 		for _, operand := range children(n) {
 			maphash.WriteComparable(&h, lineages[operand])
 		}
-		o, ok := n.Op().(*op)
 		if ok {
 			maphash.WriteComparable(&h, ancestry{o.name, o.weights})
 		}
