@@ -177,10 +177,11 @@ func (all steppers) add(o *op, lineage uint64) steppers {
 	return all
 }
 
-// rowsOf returns the kinds of v's rows. Rows that no batch describes are decoded if there is just one.
-func (all steppers) rowsOf(v value) exec.Rows {
+// rowsOf returns the kinds of v's rows, whose owner is nil if it is not known. Rows that no batch
+// describes are decoded if there is just one.
+func (all steppers) rowsOf(v value, owner Sequences) exec.Rows {
 	for _, s := range all {
-		if b, ok := s.of.(*Batch); ok && !v.selected && b.rows.Len() == v.tokens() {
+		if b, ok := s.of.(*Batch); ok && (owner == nil || owner == s.of) && !v.selected && b.rows.Len() == v.tokens() {
 			return slices.Clone(b.rows)
 		}
 	}

@@ -1,6 +1,7 @@
 package ops_test
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"testing"
@@ -54,6 +55,34 @@ func TestABadBatchIsNamedAndAdvancesNoCache(t *testing.T) {
 	wantError(t, s.machine.Run(t.Context()), "0 rows, but the run's sequences have 1")
 	batch.Set()
 	check(t, s.machine.Run(t.Context()))
+}
+
+// A prompt's rows show themselves here by prefetching the next layer. On a GPU they round differently too.
+func TestAPromptBesideAnotherBatchOfItsSizeIsStillAPrompt(t *testing.T) {
+	const rows = 64
+	for _, promptFirst := range []bool{false, true} {
+		rt, g := guarded(t, ops.ExpertShare(0.5)), gorgonia.NewGraph()
+		layers := loadLayers(rt, 4)
+		branch := func(decode bool) {
+			batch, spans := rt.NewBatch(), []ops.Span{{Cache: rt.NewKVCache(), Rows: rows}}
+			x := must(ops.Upload(input(g, fmt.Sprint(decode), random(1, rows, hidden)), rt))
+			if decode {
+				spans = slices.Repeat([]ops.Span{{Cache: rt.NewKVCache(), Rows: 1}}, rows)
+			} else {
+				x = must(ops.MoE(x, layers[0]))
+			}
+			must(ops.Download(must(ops.Outputs(x, batch))))
+			batch.Set(spans...)
+		}
+		branch(!promptFirst)
+		branch(promptFirst)
+		machine := must(ops.NewMachine(g))
+		check(t, machine.Run(t.Context()))
+		check(t, machine.Close())
+		if rt.Stats().Cache.Prefetched == 0 {
+			t.Errorf("promptFirst=%v: the prompt's rows were taken to be decoded", promptFirst)
+		}
+	}
 }
 
 func TestTopKFindsTheBestOfTheRowsThatSpansAskFor(t *testing.T) {

@@ -213,11 +213,11 @@ func (o *op) list(l exec.List, in []value) value {
 
 // rowsOf returns the kinds of v's rows.
 func (o *op) rowsOf(v value) exec.Rows {
-	var sequences steppers
-	if o.machine != nil {
-		sequences = o.machine.schedule.steppers
+	if o.machine == nil {
+		return steppers(nil).rowsOf(v, nil)
 	}
-	return sequences.rowsOf(v)
+	s := &o.machine.schedule
+	return s.steppers.rowsOf(v, s.owners[o.node])
 }
 
 // inRun calls f with inputs on the device, in the machine's run or else in one of its own.

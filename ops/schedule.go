@@ -16,9 +16,10 @@ import (
 
 // A schedule is what a Machine knows of its graph beforehand.
 type schedule struct {
-	turns    []turn                      // our ops and stock arithmetic on the device, as the tape orders them
-	order    gorgonia.Nodes              // all, operands first
-	devices  map[*gorgonia.Node]*Runtime // of those that are resident
+	turns    []turn                       // our ops and stock arithmetic on the device, as the tape orders them
+	order    gorgonia.Nodes               // all, operands first
+	devices  map[*gorgonia.Node]*Runtime  // of those that are resident
+	owners   map[*gorgonia.Node]Sequences // whose rows a node holds, if there is a choice
 	steppers steppers
 	inputs   gorgonia.Nodes // what users bind values to
 	resident gorgonia.Nodes // whose values are on the device
@@ -133,7 +134,9 @@ func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 	}
 
 	s.order, s.devices = order, map[*gorgonia.Node]*Runtime{}
-	s.placeStores()
+	if s.placeStores(); len(s.steppers) > 1 {
+		s.owners = findOwners(order)
+	}
 	madeBy := map[*gorgonia.Node]int{} // the turn whose result a node holds
 	var lastRead []int
 	for _, n := range order {
@@ -201,6 +204,30 @@ func (s *schedule) placeStores() {
 }
 
 var lineageSeed = maphash.MakeSeed()
+
+// findOwners spreads the sequences of ops to what is computed from them, then to what they are computed
+// from, and then to what else is computed from that.
+func findOwners(order gorgonia.Nodes) map[*gorgonia.Node]Sequences {
+	owners := map[*gorgonia.Node]Sequences{}
+	forward := func() {
+		for _, n := range order {
+			if o, ok := n.Op().(*op); ok && o.sequences != nil {
+				owners[n] = o.sequences
+			}
+			for _, operand := range children(n) {
+				owners[n] = cmp.Or(owners[n], owners[operand])
+			}
+		}
+	}
+	forward()
+	for _, n := range slices.Backward(order) {
+		for _, operand := range children(n) {
+			owners[operand] = cmp.Or(owners[operand], owners[n])
+		}
+	}
+	forward()
+	return owners
+}
 
 // begin readies the steppers for a list of the graph's work.
 func (s *schedule) begin() (err error) {
