@@ -36,8 +36,8 @@ func (c *KVCache) Len() int { return c.cache.Len() }
 func (c *KVCache) Snapshot() error { return c.cache.Snapshot() }
 
 // Rewind forgets all but the first n tokens, and returns how many it kept. Recurrent state cannot be
-// unwound, and a window goes back 64 tokens for sure. Beyond that it keeps fewer than n: as many as at
-// the snapshot, or none. The caller then reads the others again.
+// unwound, and a window is sure to go back only 64 tokens from the furthest that it has read. Beyond that
+// it keeps fewer than n: as many as at the snapshot, or none. The caller then reads the others again.
 func (c *KVCache) Rewind(n int) (kept int, err error) { return c.cache.Rewind(n) }
 
 // Fork returns a second cache with the same tokens. The two share that memory, and go their own ways.
