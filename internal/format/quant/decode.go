@@ -3,7 +3,7 @@ package quant
 import (
 	"encoding/binary"
 	"math"
-	"sync"
+	"unsafe"
 )
 
 // Decode fills dst, a whole number of blocks long, with the values at the start of src.
@@ -22,20 +22,21 @@ func Decode(t Type, dst []float32, src []byte) {
 			dst[i] = FromBrain(binary.LittleEndian.Uint16(src[2*i:]))
 		}
 	default:
-		g := spareGroups.Get().(*Group)
-		defer spareGroups.Put(g)
 		for i := range len(dst) / GroupValues {
-			g.Unpack(t, src, i)
-			if Wide(t) {
-				g.decodeWide(dst[i*GroupValues:])
+			// A group is unpacked where its values will lie, since one on the stack would be allocated.
+			out := dst[i*GroupValues:][:GroupValues]
+			room := (*Group)(unsafe.Pointer(&out[0]))
+			room.Unpack(t, src, i)
+			if g := *room; Wide(t) {
+				g.decodeWide(out)
 			} else {
-				g.decode(dst[i*GroupValues:], HasOffsets(t))
+				g.decode(out, HasOffsets(t))
 			}
 		}
 	}
 }
 
-var spareGroups = sync.Pool{New: func() any { return new(Group) }}
+const _ = 4*GroupValues - unsafe.Sizeof(Group{}) // it fits
 
 func (g *Group) decodeWide(dst []float32) {
 	for h := range g {
