@@ -72,7 +72,7 @@ func Embed(ids *gorgonia.Node, table *Weight) (*gorgonia.Node, error) {
 	}
 	m := table.w.Matrix
 	return apply(&op{
-		name: "Embed", rt: table.rt, weights: uint64(m.Data), dtype: tensor.Float32,
+		name: "Embed", rt: table.rt, settings: digest(table), dtype: tensor.Float32,
 		shape: func(in []tensor.Shape) (tensor.Shape, error) { return append(slices.Clone(in[0]), m.Cols), nil },
 		forward: func(l exec.List, in []value, out value) {
 			ids := in[0].ids
@@ -105,7 +105,7 @@ func Linear(x *gorgonia.Node, w *Weight) (*gorgonia.Node, error) {
 	}
 	var o *op
 	o = &op{
-		name: "Linear", rt: w.rt, weights: uint64(w.w.Data),
+		name: "Linear", rt: w.rt, settings: digest(w),
 		shape: func(in []tensor.Shape) (tensor.Shape, error) {
 			if err := checkWidth("the input", in[0], w.w.Cols); err != nil {
 				return nil, err
@@ -133,7 +133,7 @@ func RMSNorm(x *gorgonia.Node, w *Weight, eps float32) (*gorgonia.Node, error) {
 		return nil, errors.Wrap(err, "RMSNorm")
 	}
 	return applyToFloats(&op{
-		name: "RMSNorm", rt: w.rt, weights: uint64(weight),
+		name: "RMSNorm", rt: w.rt, settings: digest(w) ^ digest(eps),
 		shape: func(in []tensor.Shape) (tensor.Shape, error) { return in[0], checkRuns("the input", in[0], width) },
 		forward: func(l exec.List, in []value, out value) {
 			l.Push(&kernel.RMSNorm{

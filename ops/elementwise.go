@@ -30,7 +30,7 @@ func binaryOp(kind kernel.Arithmetic) func(exec.List, []value, value) {
 func Scale(x *gorgonia.Node, factor float32) (*gorgonia.Node, error) {
 	forward := scale(factor, 0)
 	return applyToFloats(&op{
-		name: "Scale", shape: sameShapes, forward: forward,
+		name: "Scale", settings: digest(factor), shape: sameShapes, forward: forward,
 		backward: func(q *exec.Queue, _ []value, grad value, out []value) { forward(q, []value{grad}, out[0]) },
 	}, x)
 }
@@ -40,7 +40,7 @@ func Clamp(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
 	if !(limit > 0) {
 		return nil, errors.Errorf("Clamp: the limit must be positive, not %v", limit)
 	}
-	return applyToFloats(&op{name: "Clamp", shape: sameShapes, forward: scale(1, limit)}, x)
+	return applyToFloats(&op{name: "Clamp", settings: digest(limit), shape: sameShapes, forward: scale(1, limit)}, x)
 }
 
 // SoftCap returns limit·tanh(x/limit), for a device value x. It has no gradient.
@@ -48,7 +48,7 @@ func SoftCap(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
 	if !(limit > 0 && limit <= math.MaxFloat32) {
 		return nil, errors.Errorf("SoftCap: the limit must be positive and finite, not %v", limit)
 	}
-	return applyToFloats(&op{name: "SoftCap", shape: sameShapes, forward: scaleAs(kernel.Scale{Factor: 1, Limit: limit, Soft: true})}, x)
+	return applyToFloats(&op{name: "SoftCap", settings: digest(limit), shape: sameShapes, forward: scaleAs(kernel.Scale{Factor: 1, Limit: limit, Soft: true})}, x)
 }
 
 func scale(factor, limit float32) func(exec.List, []value, value) {

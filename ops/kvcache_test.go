@@ -143,3 +143,17 @@ func TestCleanupAfterALongPromptReturnsMemoryAndChangesNothing(t *testing.T) {
 		}
 	})
 }
+
+func TestACacheRefusesAGraphWithOtherSettings(t *testing.T) {
+	rt := guarded(t)
+	cache := rt.NewKVCache()
+	run := func(factor float32, headDim int) error {
+		x := must(ops.Scale(must(ops.Upload(input(gorgonia.NewGraph(), "x", random(1, 2, hidden)), rt)), factor))
+		y := must(ops.Attention(x, x, x, cache, ops.AttentionConfig{HeadDim: headDim}))
+		return must(ops.NewMachine(y.Graph())).RunAll()
+	}
+	check(t, run(1, 16))
+	check(t, run(1, 16))
+	wantError(t, run(2, 16), "a cache serves one model")
+	wantError(t, run(1, 8), "a cache serves one model")
+}

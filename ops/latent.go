@@ -45,7 +45,7 @@ func HeadLinear(x *gorgonia.Node, w *Weight, heads int) (*gorgonia.Node, error) 
 		return nil, errors.Errorf("HeadLinear: a %d×%d weight is not %d matrices of at most %d columns", m.Rows, m.Cols, heads, kernel.MaxHeadDim)
 	}
 	return applyToFloats(&op{
-		name: "HeadLinear", rt: w.rt, weights: uint64(m.Data),
+		name: "HeadLinear", rt: w.rt, settings: digest(m.Data),
 		shape: func(in []tensor.Shape) (tensor.Shape, error) {
 			if err := checkWidth("the input", in[0], heads*m.Cols); err != nil {
 				return nil, err

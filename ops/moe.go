@@ -97,7 +97,7 @@ func (layer *Layer) checkRouted() error {
 // op returns the layer as an op whose first input is x. Its second, if any, is the float part of
 // the choice of experts.
 func (layer *Layer) op(name string, check func([]tensor.Shape) error, choose func(exec.List, []value) exec.Choice) *op {
-	o := &op{name: name, rt: layer.rt, weights: uint64(layer.l.Index())}
+	o := &op{name: name, rt: layer.rt, settings: digest(layer)}
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		return in[0], cmp.Or(checkWidth("the input", in[0], layer.l.Hidden), check(in))
 	}

@@ -45,8 +45,8 @@ type op struct {
 	varies func() int
 	// selects says that the result is some of the first input's rows, and so is that input if it has all.
 	selects bool
-	// weights tells the op from others of its name in another model.
-	weights uint64
+	// settings is a digest of its weights and constants, which tells it from its like in another model.
+	settings uint64
 
 	feed      *Feed     // whose node this is
 	sequences Sequences // that the rows belong to

@@ -172,12 +172,12 @@ func newSchedule(g *gorgonia.ExprGraph) (schedule, error) {
 	return s, nil
 }
 
-// placeStores lays out the KV caches. A node's lineage is a hash of the ops and weights that lead to it.
+// placeStores lays out the KV caches. A node's lineage is a hash of the ops and settings that lead to it.
 // How a value enters the graph, and where it crosses to the device, are no part of that.
 func (s *schedule) placeStores() {
 	type ancestry struct {
-		name    string
-		weights uint64
+		name     string
+		settings uint64
 	}
 	lineages := map[*gorgonia.Node]uint64{}
 	for _, n := range s.order {
@@ -195,7 +195,7 @@ func (s *schedule) placeStores() {
 			maphash.WriteComparable(&h, lineages[operand])
 		}
 		if ok {
-			maphash.WriteComparable(&h, ancestry{o.name, o.weights})
+			maphash.WriteComparable(&h, ancestry{o.name, o.settings})
 		}
 		if lineages[n] = h.Sum64(); ok && o.sequences != nil {
 			s.steppers = s.steppers.add(o, lineages[n])
@@ -204,6 +204,8 @@ func (s *schedule) placeStores() {
 }
 
 var lineageSeed = maphash.MakeSeed()
+
+func digest[T comparable](v T) uint64 { return maphash.Comparable(lineageSeed, v) }
 
 // findOwners spreads the sequences of ops to what is computed from them, then to what they are computed
 // from, and then to what else is computed from that.

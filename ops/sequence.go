@@ -39,7 +39,7 @@ func Rope(x *gorgonia.Node, seq Sequences, cfg RopeConfig) (*gorgonia.Node, erro
 	if err != nil {
 		return nil, errors.Wrap(err, "Rope")
 	}
-	o := &op{name: "Rope", rt: seq.runtime(), sequences: seq, weights: uint64(frequencies)}
+	o := &op{name: "Rope", rt: seq.runtime(), sequences: seq, settings: digest(cfg)}
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		return in[0], checkRuns("the input", in[0], cfg.HeadDim)
 	}
@@ -98,7 +98,8 @@ func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gor
 // attentionOp returns an op, without its shape rule, whose inputs are the kernel's Q, K, V and any QV.
 func attentionOp(name string, seq Sequences, attention kernel.Attention) *op {
 	rt, width := seq.runtime(), attention.KVHeads*(attention.HeadDim+attention.ValueDim())/2
-	o := &op{name: name, rt: rt, sequences: seq, store: kv.Store{PageBytes: rt.KVBytes(1, width), Window: attention.Window}}
+	o := &op{name: name, rt: rt, sequences: seq, settings: digest(attention)}
+	o.store = kv.Store{PageBytes: rt.KVBytes(1, width), Window: attention.Window}
 	o.forward = func(l exec.List, in []value, out value) {
 		step, place := o.join(l, out)
 		prompts := attention
@@ -145,7 +146,7 @@ func DeltaNet(qkv, decay, beta *gorgonia.Node, seq Sequences, cfg DeltaNetConfig
 	}
 	ruleBytes := 4 * cfg.ValueHeads * cfg.KeyDim * cfg.ValueDim
 	o := &op{
-		name: "DeltaNet", rt: seq.runtime(), sequences: seq, weights: uint64(conv.Weight),
+		name: "DeltaNet", rt: seq.runtime(), sequences: seq, settings: digest(cfg),
 		store: kv.Store{StateBytes: ruleBytes + 4*(conv.Taps-1)*conv.Channels},
 	}
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {

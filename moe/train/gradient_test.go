@@ -120,7 +120,7 @@ func TestEveryPartsGradientMatchesFiniteDifferences(t *testing.T) {
 	})
 }
 
-// The larger layer has several slabs, and gradients that fill more than one of a run's parcels.
+// The larger layer has several slabs, and gradients that fill more than one of a run's readbacks.
 func TestMicroBatchesAddUpToTheirWhole(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
 		for _, size := range [][2]int{{hidden, width}, {500, 710}} {

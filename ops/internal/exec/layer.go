@@ -67,9 +67,6 @@ func LoadLayer(r *Run, m moe.Layer) *Layer {
 	return l
 }
 
-// Index returns how many layers the Core loaded before this one.
-func (l *Layer) Index() int { return l.index }
-
 // HasRouter reports whether the layer can route by itself.
 func (l *Layer) HasRouter() bool { return l.Routing.Experts == 0 || l.router.Data != 0 }
 

@@ -92,8 +92,8 @@ func (s *sharer) stepEnded(st *step) {
 		return
 	}
 	r := &s.rates
-	if r.rested++; r.bytes == 0 && (r.cpu == 0 || r.link == 0 || r.rested > restSteps) {
-		r.cpu = 0
+	if r.rested++; r.bytes == 0 && (r.probed == 0 || r.rested > restSteps) {
+		r.cpu, r.rested = 0, 0
 		s.probe(st)
 	}
 	if r.bytes > 0 {
@@ -120,7 +120,7 @@ func (s *sharer) probe(st *step) {
 		return r.probed % p.layer.Routing.Experts
 	}
 	if r.slotBytes = p.layer.cached.Slot.Size(); r.link == 0 {
-		r.link = min(timeLink(st, p.layer, next), timeLink(st, p.layer, next), timeLink(st, p.layer, next))
+		r.link = min(timeLink(st), timeLink(st), timeLink(st))
 	}
 	clear(st.plan.mailbox.x.Bytes)
 	clear(p.order.Bytes)
@@ -134,13 +134,17 @@ func (s *sharer) probe(st *step) {
 
 // timeLink returns the seconds in which a byte of expert is copied to the idle device. It copies each
 // expert over itself, into the slot that it has, and so needs no memory. A first try is often slow.
-func timeLink(st *step, l *Layer, next func() int) float64 {
+func timeLink(st *step) float64 {
+	var held []memory.ExpertKey
+	st.eachExpert(func(k memory.ExpertKey) {
+		if len(held) < 2*probeExperts && st.claim.Slot(k) != 0 {
+			held = append(held, k)
+		}
+	})
 	r, bytes, start := st.run, 0, time.Now()
-	for tried := 0; tried < l.Routing.Experts && bytes < 2*probeExperts*l.cached.Slot.Size(); tried++ {
-		k := memory.ExpertKey{Layer: l.index, Expert: next()}
-		slot := st.claim.Slot(k)
-		for part := 0; part <= int(moe.DownBias) && slot != 0; part++ {
-			to := slot.Add(l.cached.Slot.Offset(part))
+	for _, k := range held {
+		for part := range int(moe.DownBias + 1) {
+			to := st.claim.Slot(k).Add(st.layers[k.Layer].cached.Slot.Offset(part))
 			for _, piece := range st.claim.Pinned(k, part) {
 				r.Transfer(to, piece.Ptr, len(piece.Bytes))
 				to, bytes = to.Add(len(piece.Bytes)), bytes+len(piece.Bytes)
