@@ -16,9 +16,17 @@
 #include "codebooks.cuh"  // which generate writes
 #undef CODEBOOK
 
-#ifdef SHARED_CODEBOOK
+// In a kernel that defines LANES_SHARE_BLOCKS, a block of threads has one format, and each eight lanes
+// have the eight slices of 256 values.
+#ifdef LANES_SHARE_BLOCKS
 // Shared memory serves scattered reads faster than the cache does.
 __shared__ uint4 staged_codebook[IQ1_S_Codebook::BYTES / 16];
+
+// A word of one of the eight lanes. Unlike the intrinsic, this is computed only once if it recurs.
+DEVICE uint32_t from_lane(uint32_t word, int lane) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 0x181f, -1;" : "+r"(word) : "r"(lane));
+  return word;
+}
 
 // Copies the block's codebook, if it has one. A barrier must follow.
 template <class Codebook>
@@ -36,7 +44,7 @@ struct Coded : Blocks<256, BYTES, 1, 0> {
   static constexpr bool SPLIT = SPLIT_;
 
   static DEVICE uint32_t entry(unsigned i) {
-#ifdef SHARED_CODEBOOK
+#ifdef LANES_SHARE_BLOCKS
     return reinterpret_cast<const uint32_t*>(staged_codebook)[i];
 #else
     return Codebook::words()[i];
@@ -44,19 +52,20 @@ struct Coded : Blocks<256, BYTES, 1, 0> {
   }
 };
 
-// Four bytes at an even address, as loaded.
-struct Four {
-  uint32_t low, high;
-  DEVICE Four(Address at) : low(read<uint16_t>(at)), high(read<uint16_t>(at + 2)) {}
-  DEVICE uint32_t word() const { return permute(low, high, 0x5410); }
-  DEVICE uint32_t byte(int i) const { return permute(i < 2 ? low : high, 0, 0x4440 + i % 2); }
-};
+// WORDS words at an even address, as loaded.
+template <int WORDS>
+struct Words {
+  uint32_t words[WORDS + 1] = {}, shift;
 
-// Eight bytes at an even address, as loaded.
-struct Eight {
-  uint32_t words[3], shift;
-  DEVICE Eight(Address at) : words{read<uint32_t>(at & ~3ull), read<uint32_t>((at & ~3ull) + 4), read<uint32_t>((at + 6) & ~3ull)}, shift(8 * at) {}
-  DEVICE uint32_t word(int i) const { return funnel_right(words[i], words[i + 1], shift); }
+  // The address is base + offset, where the offset is a multiple of 4.
+  DEVICE Words(Address base, unsigned offset) : shift(8 * base) {
+    const Address at = (base & ~Address(3)) + offset;
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) words[i] = read<uint32_t>(at + 4 * i);
+    if ((uint32_t)base % 4) words[WORDS] = read<uint32_t>(at + 4 * WORDS);
+  }
+
+  DEVICE uint32_t word(int i = 0) const { return funnel_right(words[i], words[i + 1], shift); }
   DEVICE uint32_t byte(int i) const { return permute(word(i / 4), 0, 0x4440 + i % 4); }
 };
 
@@ -98,8 +107,8 @@ DEVICE float odd_times(uint32_t factor, float unit, uint32_t half) {
 
 struct IQ1_S : Coded<50, IQ1_S_Codebook, false> {
   uint32_t scale, rest;
-  Four entries;
-  DEVICE IQ1_S(Address b, int s) : scale(read<uint16_t>(b)), rest(read<uint16_t>(b + 34 + 2 * s)), entries(b + 2 + 4 * s) {}
+  Words<1> entries;
+  DEVICE IQ1_S(Address b, int s) : scale(read<uint16_t>(b)), rest(read<uint16_t>(b + 34 + 2 * s)), entries(b + 2, 4 * s) {}
   DEVICE Run run(int, int h) const {
     auto eight = [&](int j) { return iq1_levels(entry(entries.byte(j) | (rest >> 3 * j & 7) << 8), rest >> 15); };
     return {by_eights(h, eight), odd_times(rest >> 12 & 7, 0.125f, scale)};
@@ -120,8 +129,8 @@ struct IQ1_M : Coded<56, IQ1_S_Codebook, true> {
 
 struct IQ2_XXS : Coded<66, IQ2_XXS_Codebook, false> {
   uint32_t scale;
-  Eight group;
-  DEVICE IQ2_XXS(Address b, int s) : scale(read<uint16_t>(b)), group(b + 2 + 8 * s) {}
+  Words<2> group;
+  DEVICE IQ2_XXS(Address b, int s) : scale(read<uint16_t>(b)), group(b + 2, 8 * s) {}
   DEVICE Run run(int, int h) const {
     auto eight = [&](int j) { return iq2_levels(entry(group.byte(j)), even_signs(group.word(1) >> 7 * j)); };
     return {by_eights(h, eight), odd_times(group.word(1) >> 28, 0.125f, scale)};
@@ -130,8 +139,8 @@ struct IQ2_XXS : Coded<66, IQ2_XXS_Codebook, false> {
 
 struct IQ2_XS : Coded<74, IQ2_XS_Codebook, true> {
   uint32_t scale, factors;
-  Eight group;
-  DEVICE IQ2_XS(Address b, int s) : scale(read<uint16_t>(b)), factors(read<uint8_t>(b + 66 + s)), group(b + 2 + 8 * s) {}
+  Words<2> group;
+  DEVICE IQ2_XS(Address b, int s) : scale(read<uint16_t>(b)), factors(read<uint8_t>(b + 66 + s)), group(b + 2, 8 * s) {}
   DEVICE Run run(int, int h) const {
     auto eight = [&](int j) {
       const uint32_t both = group.word(j / 2) >> j % 2 * 16;
@@ -143,9 +152,9 @@ struct IQ2_XS : Coded<74, IQ2_XS_Codebook, true> {
 
 struct IQ2_S : Coded<82, IQ2_S_Codebook, true> {
   uint32_t scale, tops, factors;
-  Four entries, signs;
+  Words<1> entries, signs;
   DEVICE IQ2_S(Address b, int s)
-      : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 74 + s)), entries(b + 2 + 4 * s), signs(b + 34 + 4 * s) {}
+      : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 74 + s)), entries(b + 2, 4 * s), signs(b + 2, 32 + 4 * s) {}
   DEVICE Run run(int, int h) const {
     auto eight = [&](int j) { return iq2_levels(entry(entries.byte(j) | (tops >> 2 * j & 3) << 8), signs.byte(j)); };
     return {by_eights(h, eight), odd_times(factors >> 4 * h & 15, 0.125f, scale)};
@@ -154,9 +163,9 @@ struct IQ2_S : Coded<82, IQ2_S_Codebook, true> {
 
 struct IQ3_XXS : Coded<98, IQ3_XXS_Codebook, false> {
   uint32_t scale;
-  Eight entries;
-  Four rest;
-  DEVICE IQ3_XXS(Address b, int s) : scale(read<uint16_t>(b)), entries(b + 2 + 8 * s), rest(b + 66 + 4 * s) {}
+  Words<2> entries;
+  Words<1> rest;
+  DEVICE IQ3_XXS(Address b, int s) : scale(read<uint16_t>(b)), entries(b + 2, 8 * s), rest(b + 2, 64 + 4 * s) {}
   DEVICE Run run(int, int h) const {
     auto eight = [&](int j) { return iq3_levels(entry(entries.byte(2 * j)), entry(entries.byte(2 * j + 1)), even_signs(rest.word() >> 7 * j)); };
     return {by_eights(h, eight), odd_times(rest.word() >> 28, 0.25f, scale)};
@@ -164,22 +173,35 @@ struct IQ3_XXS : Coded<98, IQ3_XXS_Codebook, false> {
 };
 
 struct IQ3_S : Coded<110, IQ3_S_Codebook, false> {
-  uint32_t scale, tops, factors;
-  Eight entries;
-  Four signs;
+  Words<2> entries;
+  Words<1> signs;
+
+  // The small fields are seven pairs of bytes: four of top bits, two of factors, and the scale.
+  static DEVICE uint32_t read_pair(Address b, int i) { return read<uint16_t>(b + (i < 4 ? 66 + 2 * i : i < 6 ? 98 + 2 * i : 0)); }
+#ifdef LANES_SHARE_BLOCKS
+  uint32_t own;  // loads are scarce, so each lane has one pair
+  DEVICE IQ3_S(Address b, int s) : entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s), own(read_pair(b, s)) {}
+  DEVICE uint3 pairs(int s) const { return {from_lane(own, s / 2), from_lane(own, 4 + s / 4), from_lane(own, 6)}; }
+#else
+  uint3 own;
   DEVICE IQ3_S(Address b, int s)
-      : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 106 + s / 2)), entries(b + 2 + 8 * s), signs(b + 74 + 4 * s) {}
+      : entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s), own{read_pair(b, s / 2), read_pair(b, 4 + s / 4), read_pair(b, 6)} {}
+  DEVICE uint3 pairs(int) const { return own; }
+#endif
+
   DEVICE Run run(int s, int h) const {
+    const uint3 fields = pairs(s);
+    const uint32_t tops = fields.x >> s % 2 * 8;
     auto four = [&](int k) { return entry(entries.byte(k) | (tops << (8 - k) & 256)); };
     auto eight = [&](int j) { return iq3_levels(four(2 * j), four(2 * j + 1), signs.byte(j)); };
-    return {by_eights(h, eight), odd_times(factors >> s % 2 * 4 & 15, 1, scale)};
+    return {by_eights(h, eight), odd_times(fields.y >> s % 4 * 4 & 15, 1, fields.z)};
   }
 };
 
 struct Q1_0 : Blocks<128, 18, 1, 0> {
   uint32_t scale;
-  Four signs;
-  DEVICE Q1_0(Address b, int s) : scale(read<uint16_t>(b)), signs(b + 2 + 4 * s) {}
+  Words<1> signs;
+  DEVICE Q1_0(Address b, int s) : scale(read<uint16_t>(b)), signs(b + 2, 4 * s) {}
   DEVICE Run run(int, int h) const {
     return {by_eights(h, [&](int j) { return pick(0xff, 1, sides(signs.byte(j))); }), low_half(scale)};
   }
@@ -187,8 +209,8 @@ struct Q1_0 : Blocks<128, 18, 1, 0> {
 
 struct Q2_0 : Blocks<64, 18, 1, 1> {
   uint32_t scale;
-  Eight crumbs;
-  DEVICE Q2_0(Address b, int s) : scale(read<uint16_t>(b)), crumbs(b + 2 + 8 * s) {}
+  Words<2> crumbs;
+  DEVICE Q2_0(Address b, int s) : scale(read<uint16_t>(b)), crumbs(b + 2, 8 * s) {}
   DEVICE Run run(int, int h) const {
     auto four = [&](int k) { return (crumbs.byte(k) * 0x1001 & 0x000f000f) * 0x41 & 0x03030303; };
     return {by_eights(h, [&](int j) { return uint2{four(2 * j), four(2 * j + 1)}; }), low_half(scale)};
@@ -197,9 +219,9 @@ struct Q2_0 : Blocks<64, 18, 1, 1> {
 
 struct TQ1_0 : Blocks<256, 54, 1, 1> {
   Loaded<2, FOLLOWED> first, second;
-  Four last;  // the digits of the last run
+  Words<1> last;  // the digits of the last run
   uint32_t scale;
-  DEVICE TQ1_0(Address b, int s) : first(b, s < 5 ? 0 : 32), second(b, s < 5 ? 16 : 32), last(b + 48), scale(read<uint16_t>(b + 52)) {}
+  DEVICE TQ1_0(Address b, int s) : first(b, s < 5 ? 0 : 32), second(b, s < 5 ? 16 : 32), last(b, 48), scale(read<uint16_t>(b + 52)) {}
 
   // Ternary digit n of each byte.
   static DEVICE uint32_t digits(uint32_t fractions, int n) {
