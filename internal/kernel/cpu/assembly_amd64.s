@@ -21242,7 +21242,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
@@ -21258,7 +21258,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
@@ -21274,7 +21274,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 32(BX)
 	VEXTRACTI128   $0x01, Y1, 160(BX)
@@ -21290,7 +21290,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 48(BX)
 	VEXTRACTI128   $0x01, Y1, 176(BX)
@@ -21306,7 +21306,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
@@ -21322,7 +21322,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
@@ -21338,7 +21338,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VPSUBB         constant35<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 96(BX)
 	VEXTRACTI128   $0x01, Y1, 224(BX)
@@ -21354,7 +21354,7 @@ span1252:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y1, Y0, Y0
+	VPADDB         Y0, Y1, Y0
 	VPSUBB         constant35<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -21502,42 +21502,42 @@ loop1258:
 	VPCMPEQB       Y3, Y2, Y2
 	VPAND          constant99<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
-	MOVL           32(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X3
-	VMOVHPS        (R9)(R11*8), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X4
-	VMOVHPS        (R9)(R11*8), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y5
-	VPADDB         Y3, Y5, Y3
-	VPMADDUBSW     (DI), Y3, Y3
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
-	VBROADCASTI128 34(BX), Y5
-	VPSHUFB        constant95<>+0(SB), Y5, Y6
-	VPMULLW        constant97<>+0(SB), Y6, Y6
-	VPAND          constant96<>+0(SB), Y6, Y6
-	VPMOVZXBW      2(BX), Y7
-	VPOR           Y6, Y7, Y6
-	VMOVDQU        Y6, 64(SP)
-	VPSHUFB        constant98<>+0(SB), Y5, Y5
+	VBROADCASTI128 34(BX), Y3
+	VPSHUFB        constant95<>+0(SB), Y3, Y5
 	VPMULLW        constant97<>+0(SB), Y5, Y5
 	VPAND          constant96<>+0(SB), Y5, Y5
-	VPMOVZXBW      18(BX), Y6
+	VPMOVZXBW      2(BX), Y6
 	VPOR           Y5, Y6, Y5
-	VMOVDQU        Y5, 96(SP)
-	VBROADCASTI128 34(BX), Y5
-	VMOVUPS        constant100<>+0(SB), Y6
-	VPSHUFB        constant101<>+0(SB), Y5, Y5
-	VPAND          Y6, Y5, Y5
-	VPCMPEQB       Y6, Y5, Y5
-	VPAND          constant99<>+0(SB), Y5, Y5
+	VMOVDQU        Y5, 64(SP)
+	VPSHUFB        constant98<>+0(SB), Y3, Y3
+	VPMULLW        constant97<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      18(BX), Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        Y3, 96(SP)
+	VBROADCASTI128 34(BX), Y3
+	VMOVUPS        constant100<>+0(SB), Y5
+	VPSHUFB        constant101<>+0(SB), Y3, Y3
+	VPAND          Y5, Y3, Y3
+	VPCMPEQB       Y5, Y3, Y3
+	VPAND          constant99<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPSHUFB        constant25<>+0(SB), Y2, Y6
+	VPADDB         Y6, Y5, Y5
+	VPMADDUBSW     (DI), Y5, Y5
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -21549,8 +21549,8 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X6, Y4, Y6
-	VPSHUFB        constant25<>+0(SB), Y5, Y7
-	VPADDB         Y6, Y7, Y6
+	VPSHUFB        constant25<>+0(SB), Y3, Y7
+	VPADDB         Y7, Y6, Y6
 	VPMADDUBSW     (DI), Y6, Y6
 	MOVL           36(SP), R12
 	MOVWLZX        R12, R11
@@ -21564,9 +21564,9 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant29<>+0(SB), Y2, Y8
-	VPADDB         Y7, Y8, Y7
+	VPADDB         Y8, Y7, Y7
 	VPMADDUBSW     32(DI), Y7, Y7
-	VPADDW         Y3, Y7, Y3
+	VPADDW         Y5, Y7, Y5
 	MOVL           100(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -21578,8 +21578,8 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant29<>+0(SB), Y5, Y8
-	VPADDB         Y7, Y8, Y7
+	VPSHUFB        constant29<>+0(SB), Y3, Y8
+	VPADDB         Y8, Y7, Y7
 	VPMADDUBSW     32(DI), Y7, Y7
 	VPADDW         Y6, Y7, Y6
 	MOVL           40(SP), R12
@@ -21594,7 +21594,7 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant71<>+0(SB), Y2, Y8
-	VPADDB         Y7, Y8, Y7
+	VPADDB         Y8, Y7, Y7
 	VPMADDUBSW     64(DI), Y7, Y7
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
@@ -21607,8 +21607,8 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant71<>+0(SB), Y5, Y9
-	VPADDB         Y8, Y9, Y8
+	VPSHUFB        constant71<>+0(SB), Y3, Y9
+	VPADDB         Y9, Y8, Y8
 	VPMADDUBSW     64(DI), Y8, Y8
 	MOVL           44(SP), R12
 	MOVWLZX        R12, R11
@@ -21622,7 +21622,7 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant72<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     96(DI), Y9, Y9
 	VPADDW         Y7, Y9, Y7
 	MOVL           108(SP), R12
@@ -21636,8 +21636,8 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant72<>+0(SB), Y5, Y10
-	VPADDB         Y9, Y10, Y9
+	VPSHUFB        constant72<>+0(SB), Y3, Y10
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     96(DI), Y9, Y9
 	VPADDW         Y8, Y9, Y8
 	MOVL           48(SP), R12
@@ -21652,7 +21652,7 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant69<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     128(DI), Y9, Y9
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
@@ -21665,8 +21665,8 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant69<>+0(SB), Y5, Y11
-	VPADDB         Y10, Y11, Y10
+	VPSHUFB        constant69<>+0(SB), Y3, Y11
+	VPADDB         Y11, Y10, Y10
 	VPMADDUBSW     128(DI), Y10, Y10
 	MOVL           52(SP), R12
 	MOVWLZX        R12, R11
@@ -21680,7 +21680,7 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X11, Y4, Y11
 	VPSHUFB        constant70<>+0(SB), Y2, Y12
-	VPADDB         Y11, Y12, Y11
+	VPADDB         Y12, Y11, Y11
 	VPMADDUBSW     160(DI), Y11, Y11
 	VPADDW         Y9, Y11, Y9
 	MOVL           116(SP), R12
@@ -21694,13 +21694,13 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant70<>+0(SB), Y5, Y12
-	VPADDB         Y11, Y12, Y11
+	VPSHUFB        constant70<>+0(SB), Y3, Y12
+	VPADDB         Y12, Y11, Y11
 	VPMADDUBSW     160(DI), Y11, Y11
 	VPADDW         Y10, Y11, Y10
-	VPUNPCKLDQ     Y9, Y3, Y11
-	VPUNPCKHDQ     Y9, Y3, Y3
-	VPADDW         Y3, Y11, Y3
+	VPUNPCKLDQ     Y9, Y5, Y11
+	VPUNPCKHDQ     Y9, Y5, Y5
+	VPADDW         Y5, Y11, Y5
 	VPUNPCKLDQ     Y10, Y6, Y9
 	VPUNPCKHDQ     Y10, Y6, Y6
 	VPADDW         Y6, Y9, Y6
@@ -21716,7 +21716,7 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant73<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     192(DI), Y9, Y9
 	MOVL           120(SP), R12
 	MOVWLZX        R12, R11
@@ -21729,8 +21729,8 @@ loop1258:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y5, Y11
-	VPADDB         Y10, Y11, Y10
+	VPSHUFB        constant73<>+0(SB), Y3, Y11
+	VPADDB         Y11, Y10, Y10
 	VPMADDUBSW     192(DI), Y10, Y10
 	MOVL           60(SP), R12
 	MOVWLZX        R12, R11
@@ -21744,7 +21744,7 @@ loop1258:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X11, Y4, Y11
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPADDB         Y11, Y2, Y2
+	VPADDB         Y2, Y11, Y2
 	VPMADDUBSW     224(DI), Y2, Y2
 	VPADDW         Y9, Y2, Y2
 	MOVL           124(SP), R11
@@ -21758,25 +21758,25 @@ loop1258:
 	VMOVQ          (R10)(R9*8), X4
 	VMOVHPS        (R10)(R11*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant74<>+0(SB), Y5, Y5
-	VPADDB         Y9, Y5, Y5
-	VPMADDUBSW     224(DI), Y5, Y5
-	VPADDW         Y10, Y5, Y5
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPADDB         Y3, Y9, Y3
+	VPMADDUBSW     224(DI), Y3, Y3
+	VPADDW         Y10, Y3, Y3
 	VPUNPCKLDQ     Y2, Y7, Y9
 	VPUNPCKHDQ     Y2, Y7, Y2
 	VPADDW         Y2, Y9, Y2
-	VPUNPCKLDQ     Y5, Y8, Y7
-	VPUNPCKHDQ     Y5, Y8, Y5
-	VPADDW         Y5, Y7, Y5
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y3, Y7
-	VPUNPCKHDQ     Y2, Y3, Y2
-	VPADDD         Y2, Y7, Y2
-	VPMADDWD       constant22<>+0(SB), Y6, Y3
+	VPUNPCKLDQ     Y3, Y8, Y7
+	VPUNPCKHDQ     Y3, Y8, Y3
+	VPADDW         Y3, Y7, Y3
 	VPMADDWD       constant22<>+0(SB), Y5, Y5
-	VPUNPCKLDQ     Y5, Y3, Y6
-	VPUNPCKHDQ     Y5, Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y5, Y7
+	VPUNPCKHDQ     Y2, Y5, Y2
+	VPADDD         Y2, Y7, Y2
+	VPMADDWD       constant22<>+0(SB), Y6, Y5
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ     Y3, Y5, Y6
+	VPUNPCKHDQ     Y3, Y5, Y3
 	VPADDD         Y3, Y6, Y3
 	VPBROADCASTW   (AX), X4
 	VPMOVZXWD      34(AX), Y5
@@ -21902,7 +21902,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 4096(BX)
 	MOVL           36(SP), R8
@@ -21917,7 +21917,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, 512(BX)
 	VEXTRACTI128   $0x01, Y1, 4608(BX)
 	MOVL           40(SP), R8
@@ -21932,7 +21932,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, 1024(BX)
 	VEXTRACTI128   $0x01, Y1, 5120(BX)
 	MOVL           44(SP), R8
@@ -21947,7 +21947,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, 1536(BX)
 	VEXTRACTI128   $0x01, Y1, 5632(BX)
 	MOVL           48(SP), R8
@@ -21962,7 +21962,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, 2048(BX)
 	VEXTRACTI128   $0x01, Y1, 6144(BX)
 	MOVL           52(SP), R8
@@ -21977,7 +21977,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, 2560(BX)
 	VEXTRACTI128   $0x01, Y1, 6656(BX)
 	MOVL           56(SP), R8
@@ -21992,7 +21992,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y1, Y3, Y1
+	VPADDB         Y3, Y1, Y1
 	VMOVDQU        X1, 3072(BX)
 	VEXTRACTI128   $0x01, Y1, 7168(BX)
 	MOVL           60(SP), R8
@@ -22007,7 +22007,7 @@ loop1263:
 	VMOVHPS        (SI)(R8*8), X2, X2
 	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y1, Y0, Y0
+	VPADDB         Y0, Y1, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
@@ -22106,7 +22106,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, (BX)
 	VEXTRACTI128   $0x01, Y2, 128(BX)
@@ -22122,7 +22122,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 64(BX)
 	VEXTRACTI128   $0x01, Y2, 192(BX)
@@ -22138,7 +22138,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 32(BX)
 	VEXTRACTI128   $0x01, Y2, 160(BX)
@@ -22154,7 +22154,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 96(BX)
 	VEXTRACTI128   $0x01, Y2, 224(BX)
@@ -22170,7 +22170,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 16(BX)
 	VEXTRACTI128   $0x01, Y2, 144(BX)
@@ -22186,7 +22186,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 80(BX)
 	VEXTRACTI128   $0x01, Y2, 208(BX)
@@ -22202,7 +22202,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPSUBB         constant35<>+0(SB), Y2, Y2
 	VMOVDQU        X2, 48(BX)
 	VEXTRACTI128   $0x01, Y2, 176(BX)
@@ -22218,7 +22218,7 @@ span1267:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y2, Y0, Y0
+	VPADDB         Y0, Y2, Y0
 	VPSUBB         constant35<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -22355,42 +22355,42 @@ loop1273:
 	VPCMPEQB       Y3, Y2, Y2
 	VPAND          constant99<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
-	MOVL           32(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X3
-	VMOVHPS        (R9)(R11*8), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X4
-	VMOVHPS        (R9)(R11*8), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y5
-	VPADDB         Y3, Y5, Y3
-	VPMADDUBSW     (DI), Y3, Y3
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
-	VBROADCASTI128 32(BX), Y5
-	VPSHUFB        constant105<>+0(SB), Y5, Y6
-	VPMULLW        constant106<>+0(SB), Y6, Y6
-	VPAND          constant96<>+0(SB), Y6, Y6
-	VPMOVZXBW      (BX), Y7
-	VPOR           Y6, Y7, Y6
-	VMOVDQU        Y6, 64(SP)
-	VPSHUFB        constant107<>+0(SB), Y5, Y5
+	VBROADCASTI128 32(BX), Y3
+	VPSHUFB        constant105<>+0(SB), Y3, Y5
 	VPMULLW        constant106<>+0(SB), Y5, Y5
 	VPAND          constant96<>+0(SB), Y5, Y5
-	VPMOVZXBW      16(BX), Y6
+	VPMOVZXBW      (BX), Y6
 	VPOR           Y5, Y6, Y5
-	VMOVDQU        Y5, 96(SP)
-	VBROADCASTI128 32(BX), Y5
-	VMOVUPS        constant108<>+0(SB), Y6
-	VPSHUFB        constant109<>+0(SB), Y5, Y5
-	VPAND          Y6, Y5, Y5
-	VPCMPEQB       Y6, Y5, Y5
-	VPAND          constant99<>+0(SB), Y5, Y5
+	VMOVDQU        Y5, 64(SP)
+	VPSHUFB        constant107<>+0(SB), Y3, Y3
+	VPMULLW        constant106<>+0(SB), Y3, Y3
+	VPAND          constant96<>+0(SB), Y3, Y3
+	VPMOVZXBW      16(BX), Y5
+	VPOR           Y3, Y5, Y3
+	VMOVDQU        Y3, 96(SP)
+	VBROADCASTI128 32(BX), Y3
+	VMOVUPS        constant108<>+0(SB), Y5
+	VPSHUFB        constant109<>+0(SB), Y3, Y3
+	VPAND          Y5, Y3, Y3
+	VPCMPEQB       Y5, Y3, Y3
+	VPAND          constant99<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPSHUFB        constant25<>+0(SB), Y2, Y6
+	VPADDB         Y6, Y5, Y5
+	VPMADDUBSW     (DI), Y5, Y5
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -22402,8 +22402,8 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X6, Y4, Y6
-	VPSHUFB        constant25<>+0(SB), Y5, Y7
-	VPADDB         Y6, Y7, Y6
+	VPSHUFB        constant25<>+0(SB), Y3, Y7
+	VPADDB         Y7, Y6, Y6
 	VPMADDUBSW     (DI), Y6, Y6
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
@@ -22417,7 +22417,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant69<>+0(SB), Y2, Y8
-	VPADDB         Y7, Y8, Y7
+	VPADDB         Y8, Y7, Y7
 	VPMADDUBSW     128(DI), Y7, Y7
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
@@ -22430,12 +22430,12 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant69<>+0(SB), Y5, Y9
-	VPADDB         Y8, Y9, Y8
+	VPSHUFB        constant69<>+0(SB), Y3, Y9
+	VPADDB         Y9, Y8, Y8
 	VPMADDUBSW     128(DI), Y8, Y8
-	VPUNPCKLDQ     Y7, Y3, Y9
-	VPUNPCKHDQ     Y7, Y3, Y3
-	VPADDW         Y3, Y9, Y3
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y9, Y5
 	VPUNPCKLDQ     Y8, Y6, Y7
 	VPUNPCKHDQ     Y8, Y6, Y6
 	VPADDW         Y6, Y7, Y6
@@ -22451,7 +22451,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant71<>+0(SB), Y2, Y8
-	VPADDB         Y7, Y8, Y7
+	VPADDB         Y8, Y7, Y7
 	VPMADDUBSW     64(DI), Y7, Y7
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
@@ -22464,8 +22464,8 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant71<>+0(SB), Y5, Y9
-	VPADDB         Y8, Y9, Y8
+	VPSHUFB        constant71<>+0(SB), Y3, Y9
+	VPADDB         Y9, Y8, Y8
 	VPMADDUBSW     64(DI), Y8, Y8
 	MOVL           56(SP), R12
 	MOVWLZX        R12, R11
@@ -22479,7 +22479,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant73<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     192(DI), Y9, Y9
 	MOVL           120(SP), R12
 	MOVWLZX        R12, R11
@@ -22492,8 +22492,8 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y5, Y11
-	VPADDB         Y10, Y11, Y10
+	VPSHUFB        constant73<>+0(SB), Y3, Y11
+	VPADDB         Y11, Y10, Y10
 	VPMADDUBSW     192(DI), Y10, Y10
 	VPUNPCKLDQ     Y9, Y7, Y11
 	VPUNPCKHDQ     Y9, Y7, Y7
@@ -22501,10 +22501,10 @@ loop1273:
 	VPUNPCKLDQ     Y10, Y8, Y9
 	VPUNPCKHDQ     Y10, Y8, Y8
 	VPADDW         Y8, Y9, Y8
-	VPUNPCKLDQ     Y7, Y3, Y9
-	VPUNPCKHDQ     Y7, Y3, Y3
-	VPADDW         Y3, Y9, Y3
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ     Y7, Y5, Y9
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y9, Y5
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
 	VPUNPCKLDQ     Y8, Y6, Y7
 	VPUNPCKHDQ     Y8, Y6, Y6
 	VPADDW         Y6, Y7, Y6
@@ -22543,10 +22543,10 @@ loop1273:
 	VADDPS         constant93<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
-	VCVTDQ2PS      Y3, Y3
+	VCVTDQ2PS      Y5, Y5
 	VMOVUPS        320(DI), Y9
-	VFNMADD231PS   constant36<>+0(SB), Y9, Y3
-	VMULPS         Y7, Y3, Y3
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y5
+	VMULPS         Y7, Y5, Y5
 	MOVL           36(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -22559,7 +22559,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant29<>+0(SB), Y2, Y9
-	VPADDB         Y7, Y9, Y7
+	VPADDB         Y9, Y7, Y7
 	VPMADDUBSW     32(DI), Y7, Y7
 	VCVTDQ2PS      Y6, Y6
 	VMOVUPS        320(DI), Y9
@@ -22576,8 +22576,8 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant29<>+0(SB), Y5, Y9
-	VPADDB         Y8, Y9, Y8
+	VPSHUFB        constant29<>+0(SB), Y3, Y9
+	VPADDB         Y9, Y8, Y8
 	VPMADDUBSW     32(DI), Y8, Y8
 	MOVL           52(SP), R12
 	MOVWLZX        R12, R11
@@ -22591,7 +22591,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant70<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     160(DI), Y9, Y9
 	MOVL           116(SP), R12
 	MOVWLZX        R12, R11
@@ -22604,8 +22604,8 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant70<>+0(SB), Y5, Y11
-	VPADDB         Y10, Y11, Y10
+	VPSHUFB        constant70<>+0(SB), Y3, Y11
+	VPADDB         Y11, Y10, Y10
 	VPMADDUBSW     160(DI), Y10, Y10
 	VPUNPCKLDQ     Y9, Y7, Y11
 	VPUNPCKHDQ     Y9, Y7, Y7
@@ -22625,7 +22625,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant72<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VPMADDUBSW     96(DI), Y9, Y9
 	MOVL           108(SP), R12
 	MOVWLZX        R12, R11
@@ -22638,8 +22638,8 @@ loop1273:
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant72<>+0(SB), Y5, Y11
-	VPADDB         Y10, Y11, Y10
+	VPSHUFB        constant72<>+0(SB), Y3, Y11
+	VPADDB         Y11, Y10, Y10
 	VPMADDUBSW     96(DI), Y10, Y10
 	MOVL           60(SP), R12
 	MOVWLZX        R12, R11
@@ -22653,7 +22653,7 @@ loop1273:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X11, Y4, Y11
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPADDB         Y11, Y2, Y2
+	VPADDB         Y2, Y11, Y2
 	VPMADDUBSW     224(DI), Y2, Y2
 	MOVL           124(SP), R11
 	MOVWLZX        R11, R9
@@ -22666,23 +22666,23 @@ loop1273:
 	VMOVQ          (R10)(R9*8), X4
 	VMOVHPS        (R10)(R11*8), X4, X4
 	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant74<>+0(SB), Y5, Y5
-	VPADDB         Y11, Y5, Y5
-	VPMADDUBSW     224(DI), Y5, Y5
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPADDB         Y3, Y11, Y3
+	VPMADDUBSW     224(DI), Y3, Y3
 	VPUNPCKLDQ     Y2, Y9, Y11
 	VPUNPCKHDQ     Y2, Y9, Y2
 	VPADDW         Y2, Y11, Y2
-	VPUNPCKLDQ     Y5, Y10, Y9
-	VPUNPCKHDQ     Y5, Y10, Y5
-	VPADDW         Y5, Y9, Y5
+	VPUNPCKLDQ     Y3, Y10, Y9
+	VPUNPCKHDQ     Y3, Y10, Y3
+	VPADDW         Y3, Y9, Y3
 	VPUNPCKLDQ     Y2, Y7, Y9
 	VPUNPCKHDQ     Y2, Y7, Y2
 	VPADDW         Y2, Y9, Y2
 	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y5, Y8, Y7
-	VPUNPCKHDQ     Y5, Y8, Y5
-	VPADDW         Y5, Y7, Y5
-	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y3, Y8, Y7
+	VPUNPCKHDQ     Y3, Y8, Y3
+	VPADDW         Y3, Y7, Y3
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
 	VPBROADCASTQ   48(AX), Y7
 	VPSHUFB        constant102<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R9
@@ -22721,15 +22721,15 @@ loop1273:
 	VMOVUPS        352(DI), Y9
 	VFNMADD231PS   constant36<>+0(SB), Y9, Y2
 	VMULPS         Y7, Y2, Y2
-	VADDPS         Y3, Y2, Y2
+	VADDPS         Y5, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000038, AX
-	VCVTDQ2PS      Y5, Y5
+	VCVTDQ2PS      Y3, Y3
 	VMOVUPS        352(DI), Y2
-	VFNMADD231PS   constant36<>+0(SB), Y2, Y5
-	VMULPS         Y8, Y5, Y5
-	VADDPS         Y6, Y5, Y5
-	VFMADD231PS    256(DI), Y5, Y1
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
+	VMULPS         Y8, Y3, Y3
+	VADDPS         Y6, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
 	ADDQ           $0x00000038, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
@@ -22852,7 +22852,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, (BX)
 	VEXTRACTI128   $0x01, Y2, 4096(BX)
 	MOVL           48(SP), R8
@@ -22867,7 +22867,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, 2048(BX)
 	VEXTRACTI128   $0x01, Y2, 6144(BX)
 	MOVL           40(SP), R8
@@ -22882,7 +22882,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, 1024(BX)
 	VEXTRACTI128   $0x01, Y2, 5120(BX)
 	MOVL           56(SP), R8
@@ -22897,7 +22897,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, 3072(BX)
 	VEXTRACTI128   $0x01, Y2, 7168(BX)
 	MOVL           36(SP), R8
@@ -22912,7 +22912,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, 512(BX)
 	VEXTRACTI128   $0x01, Y2, 4608(BX)
 	MOVL           52(SP), R8
@@ -22927,7 +22927,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, 2560(BX)
 	VEXTRACTI128   $0x01, Y2, 6656(BX)
 	MOVL           44(SP), R8
@@ -22942,7 +22942,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VMOVDQU        X2, 1536(BX)
 	VEXTRACTI128   $0x01, Y2, 5632(BX)
 	MOVL           60(SP), R8
@@ -22957,7 +22957,7 @@ loop1278:
 	VMOVHPS        (SI)(R8*8), X1, X1
 	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y2, Y0, Y0
+	VPADDB         Y0, Y2, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
@@ -23034,10 +23034,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
@@ -23053,10 +23053,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant29<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
@@ -23072,10 +23072,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant71<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
@@ -23091,10 +23091,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant72<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
@@ -23110,10 +23110,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant69<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
@@ -23129,10 +23129,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant70<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
@@ -23148,10 +23148,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant73<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
@@ -23167,10 +23167,10 @@ span1282:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y2, Y0, Y0
+	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
-	VPADDB       Y4, Y0, Y0
+	VPADDB       Y2, Y0, Y0
 	VPSUBB       constant114<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
@@ -23207,9 +23207,9 @@ loop1283:
 	JMP          end1281
 
 constants1279:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1280
 
 end1281:
@@ -23276,364 +23276,367 @@ loop1288:
 	VMOVUPS      2(AX), Y2
 	VSHUFPS      $0xdd, 34(AX), Y2, Y2
 	VPERMQ       $0xd8, Y2, Y2
-	VPAND        constant14<>+0(SB), Y2, Y7
-	VPSLLD       $0x01, Y2, Y8
-	VPAND        constant110<>+0(SB), Y8, Y8
-	VPADDD       Y7, Y8, Y8
-	VPSLLD       $0x02, Y2, Y7
-	VPAND        constant111<>+0(SB), Y7, Y7
-	VPADDD       Y8, Y7, Y7
+	VPAND        constant14<>+0(SB), Y2, Y6
+	VPSLLD       $0x01, Y2, Y7
+	VPAND        constant110<>+0(SB), Y7, Y7
+	VPADDD       Y6, Y7, Y7
+	VPSLLD       $0x02, Y2, Y6
+	VPAND        constant111<>+0(SB), Y6, Y6
+	VPADDD       Y7, Y6, Y6
 	VPSLLD       $0x03, Y2, Y2
 	VPAND        constant112<>+0(SB), Y2, Y2
-	VPADDD       Y7, Y2, Y2
-	VPSRLD       $0x04, Y2, Y7
-	VPXOR        Y2, Y7, Y7
-	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y7, Y8, Y7
-	VPOR         Y2, Y7, Y2
+	VPADDD       Y6, Y2, Y2
+	VPSRLD       $0x04, Y2, Y6
+	VPXOR        Y2, Y6, Y6
+	VPAND        constant20<>+0(SB), Y6, Y6
+	VMOVUPS      constant113<>+0(SB), Y7
+	VPSHUFB      Y6, Y7, Y6
+	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XXSCodebook+0(SB), R9
-	MOVWLZX      34(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVQ        (R9)(R10*8), X7
-	VMOVHPS      (R9)(R11*8), X7, X7
-	MOVWLZX      2(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVQ        (R9)(R10*8), X3
-	VMOVHPS      (R9)(R11*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y5, Y8, Y8
-	VPSIGNB      Y8, Y7, Y7
-	VPADDB       Y6, Y7, Y7
-	VPMADDUBSW   (DI), Y7, Y7
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
-	VMOVUPS      2(BX), Y8
-	VSHUFPS      $0xdd, 34(BX), Y8, Y8
-	VPERMQ       $0xd8, Y8, Y8
-	VPAND        constant14<>+0(SB), Y8, Y9
-	VPSLLD       $0x01, Y8, Y10
-	VPAND        constant110<>+0(SB), Y10, Y10
-	VPADDD       Y9, Y10, Y10
-	VPSLLD       $0x02, Y8, Y9
-	VPAND        constant111<>+0(SB), Y9, Y9
-	VPADDD       Y10, Y9, Y9
-	VPSLLD       $0x03, Y8, Y8
-	VPAND        constant112<>+0(SB), Y8, Y8
-	VPADDD       Y9, Y8, Y8
-	VPSRLD       $0x04, Y8, Y9
-	VPXOR        Y8, Y9, Y9
-	VPAND        constant20<>+0(SB), Y9, Y9
-	VMOVUPS      constant113<>+0(SB), Y10
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y8, Y9, Y8
+	VMOVUPS      2(BX), Y6
+	VSHUFPS      $0xdd, 34(BX), Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y7
+	VPSLLD       $0x01, Y6, Y8
+	VPAND        constant110<>+0(SB), Y8, Y8
+	VPADDD       Y7, Y8, Y8
+	VPSLLD       $0x02, Y6, Y7
+	VPAND        constant111<>+0(SB), Y7, Y7
+	VPADDD       Y8, Y7, Y7
+	VPSLLD       $0x03, Y6, Y6
+	VPAND        constant112<>+0(SB), Y6, Y6
+	VPADDD       Y7, Y6, Y6
+	VPSRLD       $0x04, Y6, Y7
+	VPXOR        Y6, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XXSCodebook+0(SB), R10
+	MOVWLZX      34(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
+	MOVWLZX      2(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      (DI), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
 	MOVWLZX      34(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X8
+	VMOVHPS      (R10)(R12*8), X8, X8
 	MOVWLZX      2(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant25<>+0(SB), Y8, Y10
-	VPAND        Y4, Y10, Y10
-	VPADDB       Y5, Y10, Y10
-	VPSIGNB      Y10, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPMADDUBSW   (DI), Y9, Y9
+	VINSERTI128  $0x01, X8, Y3, Y8
+	VPSHUFB      constant25<>+0(SB), Y6, Y9
+	VPAND        Y5, Y9, Y9
+	VPADDB       Y4, Y9, Y9
+	VMOVUPS      (DI), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y8, Y8
 	MOVWLZX      36(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVWLZX      4(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant29<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VPMADDUBSW   32(DI), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPADDD       Y7, Y10, Y7
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y7, Y9, Y7
 	MOVWLZX      36(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
 	MOVWLZX      4(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant29<>+0(SB), Y8, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VPMADDUBSW   32(DI), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPADDD       Y9, Y10, Y9
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y6, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y8, Y9, Y8
 	MOVWLZX      42(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVWLZX      10(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant71<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VPMADDUBSW   64(DI), Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant71<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      64(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
 	MOVWLZX      42(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X11
-	VMOVHPS      (R10)(R12*8), X11, X11
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
 	MOVWLZX      10(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant71<>+0(SB), Y8, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y11, Y11
-	VPADDB       Y6, Y11, Y11
-	VPMADDUBSW   64(DI), Y11, Y11
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant71<>+0(SB), Y6, Y11
+	VPAND        Y5, Y11, Y11
+	VPADDB       Y4, Y11, Y11
+	VMOVUPS      64(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y10, Y10
 	MOVWLZX      44(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVWLZX      12(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant72<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   96(DI), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPADDD       Y10, Y12, Y10
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant72<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y9, Y11, Y9
 	MOVWLZX      44(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
+	VMOVQ        (R10)(R11*8), X11
+	VMOVHPS      (R10)(R12*8), X11, X11
 	MOVWLZX      12(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant72<>+0(SB), Y8, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   96(DI), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y11, Y11
-	VPADDD       Y11, Y12, Y11
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant72<>+0(SB), Y6, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y10, Y11, Y10
 	MOVWLZX      50(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVWLZX      18(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant69<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   128(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant69<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      128(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVWLZX      50(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X13
-	VMOVHPS      (R10)(R12*8), X13, X13
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
 	MOVWLZX      18(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant69<>+0(SB), Y8, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VPMADDUBSW   128(DI), Y13, Y13
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant69<>+0(SB), Y6, Y13
+	VPAND        Y5, Y13, Y13
+	VPADDB       Y4, Y13, Y13
+	VMOVUPS      128(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
 	MOVWLZX      52(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X14
-	VMOVHPS      (R9)(R12*8), X14, X14
+	VMOVQ        (R9)(R11*8), X13
+	VMOVHPS      (R9)(R12*8), X13, X13
 	MOVWLZX      20(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X14, Y3, Y14
-	VPSHUFB      constant70<>+0(SB), Y2, Y15
-	VPAND        Y4, Y15, Y15
-	VPADDB       Y5, Y15, Y15
-	VPSIGNB      Y15, Y14, Y14
-	VPADDB       Y6, Y14, Y14
-	VPMADDUBSW   160(DI), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPADDD       Y12, Y14, Y12
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant70<>+0(SB), Y2, Y14
+	VPAND        Y5, Y14, Y14
+	VPADDB       Y4, Y14, Y14
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y14, Y15, Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPADDW       Y11, Y13, Y11
 	MOVWLZX      52(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X14
-	VMOVHPS      (R10)(R12*8), X14, X14
+	VMOVQ        (R10)(R11*8), X13
+	VMOVHPS      (R10)(R12*8), X13, X13
 	MOVWLZX      20(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X14, Y3, Y14
-	VPSHUFB      constant70<>+0(SB), Y8, Y15
-	VPAND        Y4, Y15, Y15
-	VPADDB       Y5, Y15, Y15
-	VPSIGNB      Y15, Y14, Y14
-	VPADDB       Y6, Y14, Y14
-	VPMADDUBSW   160(DI), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y13, Y13
-	VPADDD       Y13, Y14, Y13
-	VPUNPCKLDQ   Y12, Y7, Y14
-	VPUNPCKHDQ   Y12, Y7, Y7
-	VPADDD       Y7, Y14, Y7
-	VPUNPCKLDQ   Y13, Y9, Y12
-	VPUNPCKHDQ   Y13, Y9, Y9
-	VPADDD       Y9, Y12, Y9
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant70<>+0(SB), Y6, Y14
+	VPAND        Y5, Y14, Y14
+	VPADDB       Y4, Y14, Y14
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y14, Y15, Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPADDW       Y12, Y13, Y12
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPMADDWD     constant22<>+0(SB), Y11, Y11
+	VPUNPCKLDQ   Y11, Y7, Y13
+	VPUNPCKHDQ   Y11, Y7, Y7
+	VPADDD       Y7, Y13, Y7
+	VPMADDWD     constant22<>+0(SB), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y12, Y11
+	VPUNPCKLDQ   Y11, Y8, Y12
+	VPUNPCKHDQ   Y11, Y8, Y8
+	VPADDD       Y8, Y12, Y8
 	MOVWLZX      58(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVWLZX      26(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant73<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   192(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant73<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      192(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVWLZX      58(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X13
-	VMOVHPS      (R10)(R12*8), X13, X13
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
 	MOVWLZX      26(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant73<>+0(SB), Y8, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VPMADDUBSW   192(DI), Y13, Y13
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant73<>+0(SB), Y6, Y13
+	VPAND        Y5, Y13, Y13
+	VPADDB       Y4, Y13, Y13
+	VMOVUPS      192(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
 	MOVWLZX      60(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X14
-	VMOVHPS      (R9)(R12*8), X14, X14
+	VMOVQ        (R9)(R11*8), X13
+	VMOVHPS      (R9)(R12*8), X13, X13
 	MOVWLZX      28(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X14, Y3, Y14
+	VINSERTI128  $0x01, X13, Y3, Y13
 	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y4, Y2, Y2
-	VPADDB       Y5, Y2, Y2
+	VPAND        Y5, Y2, Y2
+	VPADDB       Y4, Y2, Y2
+	VMOVUPS      224(DI), Y14
 	VPSIGNB      Y2, Y14, Y2
-	VPADDB       Y6, Y2, Y2
-	VPMADDUBSW   224(DI), Y2, Y2
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPADDD       Y12, Y2, Y2
+	VPMADDUBSW   Y2, Y13, Y2
+	VPADDW       Y11, Y2, Y2
 	MOVWLZX      60(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
-	VMOVQ        (R10)(R9*8), X12
-	VMOVHPS      (R10)(R11*8), X12, X12
+	VMOVQ        (R10)(R9*8), X11
+	VMOVHPS      (R10)(R11*8), X11, X11
 	MOVWLZX      28(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
 	VMOVQ        (R10)(R9*8), X3
 	VMOVHPS      (R10)(R11*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant74<>+0(SB), Y8, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y5, Y8, Y8
-	VPSIGNB      Y8, Y12, Y8
-	VPADDB       Y6, Y8, Y8
-	VPMADDUBSW   224(DI), Y8, Y8
-	VPMADDWD     constant22<>+0(SB), Y8, Y8
-	VPMADDWD     constant22<>+0(SB), Y13, Y12
-	VPADDD       Y12, Y8, Y8
-	VPUNPCKLDQ   Y2, Y10, Y12
-	VPUNPCKHDQ   Y2, Y10, Y2
-	VPADDD       Y2, Y12, Y2
-	VPUNPCKLDQ   Y8, Y11, Y10
-	VPUNPCKHDQ   Y8, Y11, Y8
-	VPADDD       Y8, Y10, Y8
-	VPUNPCKLDQ   Y2, Y7, Y10
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant74<>+0(SB), Y6, Y6
+	VPAND        Y5, Y6, Y6
+	VPADDB       Y4, Y6, Y6
+	VMOVUPS      224(DI), Y13
+	VPSIGNB      Y6, Y13, Y6
+	VPMADDUBSW   Y6, Y11, Y6
+	VPADDW       Y12, Y6, Y6
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ   Y2, Y9, Y11
+	VPUNPCKHDQ   Y2, Y9, Y2
+	VPADDD       Y2, Y11, Y2
+	VPMADDWD     constant22<>+0(SB), Y10, Y9
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ   Y6, Y9, Y10
+	VPUNPCKHDQ   Y6, Y9, Y6
+	VPADDD       Y6, Y10, Y6
+	VPUNPCKLDQ   Y2, Y7, Y9
 	VPUNPCKHDQ   Y2, Y7, Y2
-	VPADDD       Y2, Y10, Y2
-	VPUNPCKLDQ   Y8, Y9, Y7
-	VPUNPCKHDQ   Y8, Y9, Y8
-	VPADDD       Y8, Y7, Y7
+	VPADDD       Y2, Y9, Y2
+	VPUNPCKLDQ   Y6, Y8, Y7
+	VPUNPCKHDQ   Y6, Y8, Y6
+	VPADDD       Y6, Y7, Y6
 	VPBROADCASTW (AX), X3
-	VMOVUPS      2(AX), Y8
-	VSHUFPS      $0xdd, 34(AX), Y8, Y8
+	VMOVUPS      2(AX), Y7
+	VSHUFPS      $0xdd, 34(AX), Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VPSRLD       $0x1c, Y7, Y7
+	VPAND        constant37<>+0(SB), Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       constant94<>+0(SB), Y7, Y7
+	VADDPS       constant93<>+0(SB), Y7, Y7
+	VCVTPH2PS    X3, Y8
+	VMULPS       Y8, Y7, Y7
+	VPBROADCASTW (BX), X3
+	VMOVUPS      2(BX), Y8
+	VSHUFPS      $0xdd, 34(BX), Y8, Y8
 	VPERMQ       $0xd8, Y8, Y8
 	VPSRLD       $0x1c, Y8, Y8
 	VPAND        constant37<>+0(SB), Y8, Y8
@@ -23642,28 +23645,13 @@ loop1288:
 	VADDPS       constant93<>+0(SB), Y8, Y8
 	VCVTPH2PS    X3, Y9
 	VMULPS       Y9, Y8, Y8
-	VPBROADCASTW (BX), X3
-	VMOVUPS      2(BX), Y9
-	VSHUFPS      $0xdd, 34(BX), Y9, Y9
-	VPERMQ       $0xd8, Y9, Y9
-	VPSRLD       $0x1c, Y9, Y9
-	VPAND        constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant94<>+0(SB), Y9, Y9
-	VADDPS       constant93<>+0(SB), Y9, Y9
-	VCVTPH2PS    X3, Y10
-	VMULPS       Y10, Y9, Y9
 	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      288(DI), Y10
-	VFNMADD231PS constant115<>+0(SB), Y10, Y2
-	VMULPS       Y8, Y2, Y2
+	VMULPS       Y7, Y2, Y2
 	VFMADD231PS  256(DI), Y2, Y0
 	ADDQ         $0x00000042, AX
-	VCVTDQ2PS    Y7, Y7
-	VMOVUPS      288(DI), Y2
-	VFNMADD231PS constant115<>+0(SB), Y2, Y7
-	VMULPS       Y9, Y7, Y7
-	VFMADD231PS  256(DI), Y7, Y1
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y8, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y1
 	ADDQ         $0x00000042, BX
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
@@ -23691,20 +23679,13 @@ end1289:
 	JMP          end1286
 
 constants1284:
-	VMOVUPS constant26<>+0(SB), Y4
-	VMOVUPS constant86<>+0(SB), Y5
-	VMOVUPS constant114<>+0(SB), Y6
+	VMOVUPS constant86<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y5
 	JMP     start1285
 
 end1286:
 	VZEROUPPER
 	RET
-
-DATA constant115<>+0(SB)/8, $0x4280000042800000
-DATA constant115<>+8(SB)/8, $0x4280000042800000
-DATA constant115<>+16(SB)/8, $0x4280000042800000
-DATA constant115<>+24(SB)/8, $0x4280000042800000
-GLOBL constant115<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -23770,10 +23751,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 4096(BX)
 	MOVWLZX      36(AX), R8
@@ -23788,10 +23769,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant29<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 512(BX)
 	VEXTRACTI128 $0x01, Y1, 4608(BX)
 	MOVWLZX      42(AX), R8
@@ -23806,10 +23787,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant71<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 1024(BX)
 	VEXTRACTI128 $0x01, Y1, 5120(BX)
 	MOVWLZX      44(AX), R8
@@ -23824,10 +23805,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant72<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 1536(BX)
 	VEXTRACTI128 $0x01, Y1, 5632(BX)
 	MOVWLZX      50(AX), R8
@@ -23842,10 +23823,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant69<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 2048(BX)
 	VEXTRACTI128 $0x01, Y1, 6144(BX)
 	MOVWLZX      52(AX), R8
@@ -23860,10 +23841,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant70<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 2560(BX)
 	VEXTRACTI128 $0x01, Y1, 6656(BX)
 	MOVWLZX      58(AX), R8
@@ -23878,10 +23859,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant73<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 3072(BX)
 	VEXTRACTI128 $0x01, Y1, 7168(BX)
 	MOVWLZX      60(AX), R8
@@ -23896,10 +23877,10 @@ loop1293:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y2, Y0, Y0
+	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
-	VPADDB       Y4, Y0, Y0
+	VPADDB       Y2, Y0, Y0
 	VMOVDQU      X0, 3584(BX)
 	VEXTRACTI128 $0x01, Y0, 7680(BX)
 	ADDQ         stride+16(FP), AX
@@ -23909,9 +23890,9 @@ loop1293:
 	JMP          end1292
 
 constants1290:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1291
 
 end1292:
@@ -24107,6 +24088,12 @@ loop1298:
 	VZEROUPPER
 	RET
 
+DATA constant115<>+0(SB)/8, $0x4280000042800000
+DATA constant115<>+8(SB)/8, $0x4280000042800000
+DATA constant115<>+16(SB)/8, $0x4280000042800000
+DATA constant115<>+24(SB)/8, $0x4280000042800000
+GLOBL constant115<>(SB), RODATA|NOPTR, $32
+
 // func decodeIQ2XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2XS(SB), NOSPLIT, $512-24
@@ -24174,10 +24161,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
@@ -24193,10 +24180,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant69<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
@@ -24212,10 +24199,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant71<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
@@ -24231,10 +24218,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant73<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
@@ -24250,10 +24237,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant29<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
@@ -24269,10 +24256,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant70<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
@@ -24288,10 +24275,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant72<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
@@ -24307,10 +24294,10 @@ span1302:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y2, Y0, Y0
+	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
-	VPADDB       Y4, Y0, Y0
+	VPADDB       Y2, Y0, Y0
 	VPSUBB       constant114<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
@@ -24348,9 +24335,9 @@ loop1303:
 	JMP          end1301
 
 constants1299:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1300
 
 end1301:
@@ -24398,390 +24385,387 @@ loop1308:
 	VMOVDQU      Y2, 32(SP)
 	VMOVUPS      34(AX), Y2
 	VPSRLW       $0x09, Y2, Y2
-	VMOVUPS      2(AX), Y7
-	VPSRLW       $0x09, Y7, Y7
-	VPACKUSWB    Y2, Y7, Y2
+	VMOVUPS      2(AX), Y6
+	VPSRLW       $0x09, Y6, Y6
+	VPACKUSWB    Y2, Y6, Y2
 	VPERMQ       $0xd8, Y2, Y2
-	VPSRLD       $0x04, Y2, Y7
-	VPXOR        Y2, Y7, Y7
-	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y7, Y8, Y7
-	VPOR         Y2, Y7, Y2
+	VPSRLD       $0x04, Y2, Y6
+	VPXOR        Y2, Y6, Y6
+	VPAND        constant20<>+0(SB), Y6, Y6
+	VMOVUPS      constant113<>+0(SB), Y7
+	VPSHUFB      Y6, Y7, Y6
+	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XSCodebook+0(SB), R9
-	MOVL         32(SP), R11
-	MOVWLZX      R11, R10
-	SHRL         $0x10, R11
-	VMOVQ        (R9)(R10*8), X7
-	VMOVHPS      (R9)(R11*8), X7, X7
-	MOVL         (SP), R11
-	MOVWLZX      R11, R10
-	SHRL         $0x10, R11
-	VMOVQ        (R9)(R10*8), X3
-	VMOVHPS      (R9)(R11*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y5, Y8, Y8
-	VPSIGNB      Y8, Y7, Y7
-	VPADDB       Y6, Y7, Y7
-	VPMADDUBSW   (DI), Y7, Y7
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
-	VMOVUPS      2(BX), Y8
-	VPAND        constant116<>+0(SB), Y8, Y8
-	VMOVDQU      Y8, 64(SP)
-	VMOVUPS      34(BX), Y8
-	VPAND        constant116<>+0(SB), Y8, Y8
-	VMOVDQU      Y8, 96(SP)
-	VMOVUPS      34(BX), Y8
-	VPSRLW       $0x09, Y8, Y8
-	VMOVUPS      2(BX), Y9
-	VPSRLW       $0x09, Y9, Y9
-	VPACKUSWB    Y8, Y9, Y8
-	VPERMQ       $0xd8, Y8, Y8
-	VPSRLD       $0x04, Y8, Y9
-	VPXOR        Y8, Y9, Y9
-	VPAND        constant20<>+0(SB), Y9, Y9
-	VMOVUPS      constant113<>+0(SB), Y10
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y8, Y9, Y8
+	VMOVUPS      2(BX), Y6
+	VPAND        constant116<>+0(SB), Y6, Y6
+	VMOVDQU      Y6, 64(SP)
+	VMOVUPS      34(BX), Y6
+	VPAND        constant116<>+0(SB), Y6, Y6
+	VMOVDQU      Y6, 96(SP)
+	VMOVUPS      34(BX), Y6
+	VPSRLW       $0x09, Y6, Y6
+	VMOVUPS      2(BX), Y7
+	VPSRLW       $0x09, Y7, Y7
+	VPACKUSWB    Y6, Y7, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VPSRLD       $0x04, Y6, Y7
+	VPXOR        Y6, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XSCodebook+0(SB), R10
+	MOVL         32(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
+	MOVL         (SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      (DI), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
 	MOVL         96(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X8
+	VMOVHPS      (R10)(R12*8), X8, X8
 	MOVL         64(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant25<>+0(SB), Y8, Y10
-	VPAND        Y4, Y10, Y10
-	VPADDB       Y5, Y10, Y10
-	VPSIGNB      Y10, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPMADDUBSW   (DI), Y9, Y9
+	VINSERTI128  $0x01, X8, Y3, Y8
+	VPSHUFB      constant25<>+0(SB), Y6, Y9
+	VPAND        Y5, Y9, Y9
+	VPADDB       Y4, Y9, Y9
+	VMOVUPS      (DI), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y8, Y8
 	MOVL         48(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         16(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant69<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VPMADDUBSW   128(DI), Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant69<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      128(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
 	MOVL         112(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X11
-	VMOVHPS      (R10)(R12*8), X11, X11
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
 	MOVL         80(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant69<>+0(SB), Y8, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y11, Y11
-	VPADDB       Y6, Y11, Y11
-	VPMADDUBSW   128(DI), Y11, Y11
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPUNPCKLDQ   Y10, Y7, Y12
-	VPUNPCKHDQ   Y10, Y7, Y7
-	VPADDD       Y7, Y12, Y7
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPMADDWD     constant22<>+0(SB), Y11, Y10
-	VPUNPCKLDQ   Y10, Y9, Y11
-	VPUNPCKHDQ   Y10, Y9, Y9
-	VPADDD       Y9, Y11, Y9
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant69<>+0(SB), Y6, Y11
+	VPAND        Y5, Y11, Y11
+	VPADDB       Y4, Y11, Y11
+	VMOVUPS      128(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y10, Y10
+	VPUNPCKLDQ   Y9, Y7, Y11
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y11, Y7
+	VPUNPCKLDQ   Y10, Y8, Y9
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDW       Y8, Y9, Y8
 	MOVL         40(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         8(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant71<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VPMADDUBSW   64(DI), Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant71<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      64(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
 	MOVL         104(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X11
-	VMOVHPS      (R10)(R12*8), X11, X11
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
 	MOVL         72(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant71<>+0(SB), Y8, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y11, Y11
-	VPADDB       Y6, Y11, Y11
-	VPMADDUBSW   64(DI), Y11, Y11
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant71<>+0(SB), Y6, Y11
+	VPAND        Y5, Y11, Y11
+	VPADDB       Y4, Y11, Y11
+	VMOVUPS      64(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y10, Y10
 	MOVL         56(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVL         24(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant73<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   192(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant73<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      192(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVL         120(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X13
-	VMOVHPS      (R10)(R12*8), X13, X13
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
 	MOVL         88(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant73<>+0(SB), Y8, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VPMADDUBSW   192(DI), Y13, Y13
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPUNPCKLDQ   Y12, Y10, Y14
-	VPUNPCKHDQ   Y12, Y10, Y10
-	VPADDD       Y10, Y14, Y10
-	VPMADDWD     constant22<>+0(SB), Y11, Y11
-	VPMADDWD     constant22<>+0(SB), Y13, Y12
-	VPUNPCKLDQ   Y12, Y11, Y13
-	VPUNPCKHDQ   Y12, Y11, Y11
-	VPADDD       Y11, Y13, Y11
-	VPUNPCKLDQ   Y10, Y7, Y12
-	VPUNPCKHDQ   Y10, Y7, Y7
-	VPADDD       Y7, Y12, Y7
-	VPUNPCKLDQ   Y11, Y9, Y10
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant73<>+0(SB), Y6, Y13
+	VPAND        Y5, Y13, Y13
+	VPADDB       Y4, Y13, Y13
+	VMOVUPS      192(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
+	VPUNPCKLDQ   Y11, Y9, Y13
 	VPUNPCKHDQ   Y11, Y9, Y9
-	VPADDD       Y9, Y10, Y9
+	VPADDW       Y9, Y13, Y9
+	VPUNPCKLDQ   Y12, Y10, Y11
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDW       Y10, Y11, Y10
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
+	VPUNPCKLDQ   Y9, Y7, Y11
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y11, Y7
+	VPMADDWD     constant22<>+0(SB), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y10, Y9
+	VPUNPCKLDQ   Y9, Y8, Y10
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPADDD       Y8, Y10, Y8
 	VPBROADCASTW (AX), X3
-	VPMOVZXBD    66(AX), Y10
+	VPMOVZXBD    66(AX), Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant94<>+0(SB), Y9, Y9
+	VADDPS       constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS    X3, Y10
+	VMULPS       Y10, Y9, Y9
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
 	VMULPS       constant94<>+0(SB), Y10, Y10
 	VADDPS       constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
-	VPBROADCASTW (BX), X3
-	VPMOVZXBD    66(BX), Y11
-	VPAND        constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VMULPS       constant94<>+0(SB), Y11, Y11
-	VADDPS       constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS    X3, Y12
-	VMULPS       Y12, Y11, Y11
 	VCVTDQ2PS    Y7, Y7
-	VMOVUPS      320(DI), Y12
-	VFNMADD231PS constant115<>+0(SB), Y12, Y7
-	VMULPS       Y10, Y7, Y7
+	VMULPS       Y9, Y7, Y7
 	MOVL         36(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         4(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant29<>+0(SB), Y2, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VPMADDUBSW   32(DI), Y10, Y10
-	VCVTDQ2PS    Y9, Y9
-	VMOVUPS      320(DI), Y12
-	VFNMADD231PS constant115<>+0(SB), Y12, Y9
-	VMULPS       Y11, Y9, Y9
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y2, Y11
+	VPAND        Y5, Y11, Y11
+	VPADDB       Y4, Y11, Y11
+	VMOVUPS      32(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y9, Y9
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y10, Y8, Y8
 	MOVL         100(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X11
-	VMOVHPS      (R10)(R12*8), X11, X11
+	VMOVQ        (R10)(R11*8), X10
+	VMOVHPS      (R10)(R12*8), X10, X10
 	MOVL         68(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant29<>+0(SB), Y8, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y11, Y11
-	VPADDB       Y6, Y11, Y11
-	VPMADDUBSW   32(DI), Y11, Y11
+	VINSERTI128  $0x01, X10, Y3, Y10
+	VPSHUFB      constant29<>+0(SB), Y6, Y11
+	VPAND        Y5, Y11, Y11
+	VPADDB       Y4, Y11, Y11
+	VMOVUPS      32(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y10, Y10
 	MOVL         52(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVL         20(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant70<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   160(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant70<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      160(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVL         116(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X13
-	VMOVHPS      (R10)(R12*8), X13, X13
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
 	MOVL         84(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant70<>+0(SB), Y8, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VPMADDUBSW   160(DI), Y13, Y13
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPUNPCKLDQ   Y12, Y10, Y14
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant70<>+0(SB), Y6, Y13
+	VPAND        Y5, Y13, Y13
+	VPADDB       Y4, Y13, Y13
+	VMOVUPS      160(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
+	VPUNPCKLDQ   Y11, Y9, Y13
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDW       Y9, Y13, Y9
+	VPUNPCKLDQ   Y12, Y10, Y11
 	VPUNPCKHDQ   Y12, Y10, Y10
-	VPADDD       Y10, Y14, Y10
-	VPMADDWD     constant22<>+0(SB), Y11, Y11
-	VPMADDWD     constant22<>+0(SB), Y13, Y12
-	VPUNPCKLDQ   Y12, Y11, Y13
-	VPUNPCKHDQ   Y12, Y11, Y11
-	VPADDD       Y11, Y13, Y11
+	VPADDW       Y10, Y11, Y10
 	MOVL         44(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVL         12(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant72<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VPMADDUBSW   96(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant72<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVL         108(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X13
-	VMOVHPS      (R10)(R12*8), X13, X13
+	VMOVQ        (R10)(R11*8), X12
+	VMOVHPS      (R10)(R12*8), X12, X12
 	MOVL         76(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant72<>+0(SB), Y8, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VPMADDUBSW   96(DI), Y13, Y13
+	VINSERTI128  $0x01, X12, Y3, Y12
+	VPSHUFB      constant72<>+0(SB), Y6, Y13
+	VPAND        Y5, Y13, Y13
+	VPADDB       Y4, Y13, Y13
+	VMOVUPS      96(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
 	MOVL         60(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X14
-	VMOVHPS      (R9)(R12*8), X14, X14
+	VMOVQ        (R9)(R11*8), X13
+	VMOVHPS      (R9)(R12*8), X13, X13
 	MOVL         28(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X14, Y3, Y14
+	VINSERTI128  $0x01, X13, Y3, Y13
 	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y4, Y2, Y2
-	VPADDB       Y5, Y2, Y2
+	VPAND        Y5, Y2, Y2
+	VPADDB       Y4, Y2, Y2
+	VMOVUPS      224(DI), Y14
 	VPSIGNB      Y2, Y14, Y2
-	VPADDB       Y6, Y2, Y2
-	VPMADDUBSW   224(DI), Y2, Y2
+	VPMADDUBSW   Y2, Y13, Y2
 	MOVL         124(SP), R11
 	MOVWLZX      R11, R9
 	SHRL         $0x10, R11
-	VMOVQ        (R10)(R9*8), X14
-	VMOVHPS      (R10)(R11*8), X14, X14
+	VMOVQ        (R10)(R9*8), X13
+	VMOVHPS      (R10)(R11*8), X13, X13
 	MOVL         92(SP), R11
 	MOVWLZX      R11, R9
 	SHRL         $0x10, R11
 	VMOVQ        (R10)(R9*8), X3
 	VMOVHPS      (R10)(R11*8), X3, X3
-	VINSERTI128  $0x01, X14, Y3, Y14
-	VPSHUFB      constant74<>+0(SB), Y8, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y5, Y8, Y8
-	VPSIGNB      Y8, Y14, Y8
-	VPADDB       Y6, Y8, Y8
-	VPMADDUBSW   224(DI), Y8, Y8
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
+	VINSERTI128  $0x01, X13, Y3, Y13
+	VPSHUFB      constant74<>+0(SB), Y6, Y6
+	VPAND        Y5, Y6, Y6
+	VPADDB       Y4, Y6, Y6
+	VMOVUPS      224(DI), Y14
+	VPSIGNB      Y6, Y14, Y6
+	VPMADDUBSW   Y6, Y13, Y6
+	VPUNPCKLDQ   Y2, Y11, Y13
+	VPUNPCKHDQ   Y2, Y11, Y2
+	VPADDW       Y2, Y13, Y2
+	VPUNPCKLDQ   Y6, Y12, Y11
+	VPUNPCKHDQ   Y6, Y12, Y6
+	VPADDW       Y6, Y11, Y6
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ   Y2, Y12, Y14
-	VPUNPCKHDQ   Y2, Y12, Y2
-	VPADDD       Y2, Y14, Y2
-	VPMADDWD     constant22<>+0(SB), Y13, Y12
-	VPMADDWD     constant22<>+0(SB), Y8, Y8
-	VPUNPCKLDQ   Y8, Y12, Y13
-	VPUNPCKHDQ   Y8, Y12, Y8
-	VPADDD       Y8, Y13, Y8
-	VPUNPCKLDQ   Y2, Y10, Y12
-	VPUNPCKHDQ   Y2, Y10, Y2
-	VPADDD       Y2, Y12, Y2
-	VPUNPCKLDQ   Y8, Y11, Y10
-	VPUNPCKHDQ   Y8, Y11, Y8
-	VPADDD       Y8, Y10, Y8
+	VPUNPCKLDQ   Y2, Y9, Y11
+	VPUNPCKHDQ   Y2, Y9, Y2
+	VPADDD       Y2, Y11, Y2
+	VPMADDWD     constant22<>+0(SB), Y10, Y9
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ   Y6, Y9, Y10
+	VPUNPCKHDQ   Y6, Y9, Y6
+	VPADDD       Y6, Y10, Y6
 	VPBROADCASTW (AX), X3
-	VPMOVZXBD    66(AX), Y10
+	VPMOVZXBD    66(AX), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant94<>+0(SB), Y9, Y9
+	VADDPS       constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS    X3, Y10
+	VMULPS       Y10, Y9, Y9
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y10
 	VPSRLD       $0x04, Y10, Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
@@ -24789,28 +24773,15 @@ loop1308:
 	VADDPS       constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
-	VPBROADCASTW (BX), X3
-	VPMOVZXBD    66(BX), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VPAND        constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VMULPS       constant94<>+0(SB), Y11, Y11
-	VADDPS       constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS    X3, Y12
-	VMULPS       Y12, Y11, Y11
 	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      352(DI), Y12
-	VFNMADD231PS constant115<>+0(SB), Y12, Y2
-	VMULPS       Y10, Y2, Y2
+	VMULPS       Y9, Y2, Y2
 	VADDPS       Y7, Y2, Y2
 	VFMADD231PS  256(DI), Y2, Y0
 	ADDQ         $0x0000004a, AX
-	VCVTDQ2PS    Y8, Y8
-	VMOVUPS      352(DI), Y2
-	VFNMADD231PS constant115<>+0(SB), Y2, Y8
-	VMULPS       Y11, Y8, Y8
-	VADDPS       Y9, Y8, Y8
-	VFMADD231PS  256(DI), Y8, Y1
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y10, Y6, Y6
+	VADDPS       Y8, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y1
 	ADDQ         $0x0000004a, BX
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
@@ -24838,9 +24809,8 @@ end1309:
 	JMP          end1306
 
 constants1304:
-	VMOVUPS constant26<>+0(SB), Y4
-	VMOVUPS constant86<>+0(SB), Y5
-	VMOVUPS constant114<>+0(SB), Y6
+	VMOVUPS constant86<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y5
 	JMP     start1305
 
 end1306:
@@ -24918,10 +24888,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 4096(BX)
 	MOVL         48(SP), R8
@@ -24936,10 +24906,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant69<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 2048(BX)
 	VEXTRACTI128 $0x01, Y1, 6144(BX)
 	MOVL         40(SP), R8
@@ -24954,10 +24924,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant71<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 1024(BX)
 	VEXTRACTI128 $0x01, Y1, 5120(BX)
 	MOVL         56(SP), R8
@@ -24972,10 +24942,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant73<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 3072(BX)
 	VEXTRACTI128 $0x01, Y1, 7168(BX)
 	MOVL         36(SP), R8
@@ -24990,10 +24960,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant29<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 512(BX)
 	VEXTRACTI128 $0x01, Y1, 4608(BX)
 	MOVL         52(SP), R8
@@ -25008,10 +24978,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant70<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 2560(BX)
 	VEXTRACTI128 $0x01, Y1, 6656(BX)
 	MOVL         44(SP), R8
@@ -25026,10 +24996,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant72<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 1536(BX)
 	VEXTRACTI128 $0x01, Y1, 5632(BX)
 	MOVL         60(SP), R8
@@ -25044,10 +25014,10 @@ loop1313:
 	VMOVHPS      (SI)(R8*8), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y2, Y0, Y0
+	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
-	VPADDB       Y4, Y0, Y0
+	VPADDB       Y2, Y0, Y0
 	VMOVDQU      X0, 3584(BX)
 	VEXTRACTI128 $0x01, Y0, 7680(BX)
 	ADDQ         stride+16(FP), AX
@@ -25057,9 +25027,9 @@ loop1313:
 	JMP          end1312
 
 constants1310:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1311
 
 end1312:
@@ -25323,10 +25293,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
@@ -25342,10 +25312,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
@@ -25361,10 +25331,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 32(BX)
 	VEXTRACTI128   $0x01, Y1, 160(BX)
@@ -25380,10 +25350,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 96(BX)
 	VEXTRACTI128   $0x01, Y1, 224(BX)
@@ -25399,10 +25369,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
@@ -25418,10 +25388,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
@@ -25437,10 +25407,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant72<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant114<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 48(BX)
 	VEXTRACTI128   $0x01, Y1, 176(BX)
@@ -25456,10 +25426,10 @@ span1322:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPAND          Y2, Y0, Y0
+	VPAND          Y4, Y0, Y0
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
-	VPADDB         Y4, Y0, Y0
+	VPADDB         Y2, Y0, Y0
 	VPSUBB         constant114<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -25497,9 +25467,9 @@ loop1323:
 	JMP          end1321
 
 constants1319:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1320
 
 end1321:
@@ -25561,8 +25531,8 @@ loop1328:
 	VPSHUFB        constant117<>+0(SB), Y2, Y3
 	VPMULLW        constant119<>+0(SB), Y3, Y3
 	VPAND          constant118<>+0(SB), Y3, Y3
-	VPMOVZXBW      2(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      2(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
 	VPSHUFB        constant120<>+0(SB), Y2, Y2
 	VPMULLW        constant119<>+0(SB), Y2, Y2
@@ -25572,375 +25542,372 @@ loop1328:
 	VMOVDQU        Y2, 32(SP)
 	VMOVUPS        34(AX), Y2
 	LEAQ           ·iq2SCodebook+0(SB), R9
-	MOVL           32(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X3
-	VMOVHPS        (R9)(R11*8), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X4
-	VMOVHPS        (R9)(R11*8), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y6, Y8, Y8
-	VPSIGNB        Y8, Y3, Y3
-	VPADDB         Y7, Y3, Y3
-	VPMADDUBSW     (DI), Y3, Y3
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
-	VBROADCASTI128 66(BX), Y8
-	VPSHUFB        constant117<>+0(SB), Y8, Y9
-	VPMULLW        constant119<>+0(SB), Y9, Y9
-	VPAND          constant118<>+0(SB), Y9, Y9
-	VPMOVZXBW      2(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 64(SP)
-	VPSHUFB        constant120<>+0(SB), Y8, Y8
-	VPMULLW        constant119<>+0(SB), Y8, Y8
-	VPAND          constant118<>+0(SB), Y8, Y8
-	VPMOVZXBW      18(BX), Y9
-	VPOR           Y8, Y9, Y8
-	VMOVDQU        Y8, 96(SP)
-	VMOVUPS        34(BX), Y8
+	VBROADCASTI128 66(BX), Y3
+	VPSHUFB        constant117<>+0(SB), Y3, Y7
+	VPMULLW        constant119<>+0(SB), Y7, Y7
+	VPAND          constant118<>+0(SB), Y7, Y7
+	VPMOVZXBW      2(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 64(SP)
+	VPSHUFB        constant120<>+0(SB), Y3, Y3
+	VPMULLW        constant119<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
+	VPMOVZXBW      18(BX), Y7
+	VPOR           Y3, Y7, Y3
+	VMOVDQU        Y3, 96(SP)
+	VMOVUPS        34(BX), Y3
 	LEAQ           ·iq2SCodebook+0(SB), R10
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        (DI), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y7, Y7
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X9
-	VMOVHPS        (R10)(R12*8), X9, X9
+	VMOVQ          (R10)(R11*8), X8
+	VMOVHPS        (R10)(R12*8), X8, X8
 	MOVL           64(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant25<>+0(SB), Y8, Y10
-	VPAND          Y5, Y10, Y10
-	VPADDB         Y6, Y10, Y10
-	VPSIGNB        Y10, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPMADDUBSW     (DI), Y9, Y9
+	VINSERTI128    $0x01, X8, Y4, Y8
+	VPSHUFB        constant25<>+0(SB), Y3, Y9
+	VPAND          Y6, Y9, Y9
+	VPADDB         Y5, Y9, Y9
+	VMOVUPS        (DI), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPMADDUBSW     Y9, Y8, Y8
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           16(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant69<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
-	VPMADDUBSW     128(DI), Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant69<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        128(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPMADDUBSW     Y10, Y9, Y9
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X11
-	VMOVHPS        (R10)(R12*8), X11, X11
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
 	MOVL           80(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant69<>+0(SB), Y8, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPADDB         Y7, Y11, Y11
-	VPMADDUBSW     128(DI), Y11, Y11
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
-	VPMADDWD       constant22<>+0(SB), Y10, Y10
-	VPUNPCKLDQ     Y10, Y3, Y12
-	VPUNPCKHDQ     Y10, Y3, Y3
-	VPADDD         Y3, Y12, Y3
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPMADDWD       constant22<>+0(SB), Y11, Y10
-	VPUNPCKLDQ     Y10, Y9, Y11
-	VPUNPCKHDQ     Y10, Y9, Y9
-	VPADDD         Y9, Y11, Y9
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant69<>+0(SB), Y3, Y11
+	VPAND          Y6, Y11, Y11
+	VPADDB         Y5, Y11, Y11
+	VMOVUPS        128(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VPUNPCKLDQ     Y9, Y7, Y11
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDW         Y7, Y11, Y7
+	VPUNPCKLDQ     Y10, Y8, Y9
+	VPUNPCKHDQ     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y8
 	MOVL           40(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           8(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant71<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
-	VPMADDUBSW     64(DI), Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant71<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        64(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPMADDUBSW     Y10, Y9, Y9
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X11
-	VMOVHPS        (R10)(R12*8), X11, X11
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
 	MOVL           72(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant71<>+0(SB), Y8, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPADDB         Y7, Y11, Y11
-	VPMADDUBSW     64(DI), Y11, Y11
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant71<>+0(SB), Y3, Y11
+	VPAND          Y6, Y11, Y11
+	VPADDB         Y5, Y11, Y11
+	VMOVUPS        64(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPMADDUBSW     Y11, Y10, Y10
 	MOVL           56(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X12
-	VMOVHPS        (R9)(R12*8), X12, X12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
 	MOVL           24(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant73<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     192(DI), Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant73<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        192(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
 	MOVL           120(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X13
-	VMOVHPS        (R10)(R12*8), X13, X13
+	VMOVQ          (R10)(R11*8), X12
+	VMOVHPS        (R10)(R12*8), X12, X12
 	MOVL           88(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant73<>+0(SB), Y8, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPADDB         Y7, Y13, Y13
-	VPMADDUBSW     192(DI), Y13, Y13
-	VPMADDWD       constant22<>+0(SB), Y10, Y10
-	VPMADDWD       constant22<>+0(SB), Y12, Y12
-	VPUNPCKLDQ     Y12, Y10, Y14
-	VPUNPCKHDQ     Y12, Y10, Y10
-	VPADDD         Y10, Y14, Y10
-	VPMADDWD       constant22<>+0(SB), Y11, Y11
-	VPMADDWD       constant22<>+0(SB), Y13, Y12
-	VPUNPCKLDQ     Y12, Y11, Y13
-	VPUNPCKHDQ     Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y11
-	VPUNPCKLDQ     Y10, Y3, Y12
-	VPUNPCKHDQ     Y10, Y3, Y3
-	VPADDD         Y3, Y12, Y3
-	VPUNPCKLDQ     Y11, Y9, Y10
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant73<>+0(SB), Y3, Y13
+	VPAND          Y6, Y13, Y13
+	VPADDB         Y5, Y13, Y13
+	VMOVUPS        192(DI), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPMADDUBSW     Y13, Y12, Y12
+	VPUNPCKLDQ     Y11, Y9, Y13
 	VPUNPCKHDQ     Y11, Y9, Y9
-	VPADDD         Y9, Y10, Y9
+	VPADDW         Y9, Y13, Y9
+	VPUNPCKLDQ     Y12, Y10, Y11
+	VPUNPCKHDQ     Y12, Y10, Y10
+	VPADDW         Y10, Y11, Y10
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPUNPCKLDQ     Y9, Y7, Y11
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y11, Y7
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPMADDWD       constant22<>+0(SB), Y10, Y9
+	VPUNPCKLDQ     Y9, Y8, Y10
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPADDD         Y8, Y10, Y8
 	VPBROADCASTW   (AX), X4
-	VPMOVZXBD      74(AX), Y10
+	VPMOVZXBD      74(AX), Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         constant94<>+0(SB), Y9, Y9
+	VADDPS         constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS      X4, Y10
+	VMULPS         Y10, Y9, Y9
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
 	VMULPS         constant94<>+0(SB), Y10, Y10
 	VADDPS         constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
-	VPBROADCASTW   (BX), X4
-	VPMOVZXBD      74(BX), Y11
-	VPAND          constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         constant94<>+0(SB), Y11, Y11
-	VADDPS         constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS      X4, Y12
-	VMULPS         Y12, Y11, Y11
-	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        320(DI), Y12
-	VFNMADD231PS   constant115<>+0(SB), Y12, Y3
-	VMULPS         Y10, Y3, Y3
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
 	MOVL           36(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           4(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant29<>+0(SB), Y2, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y10, Y10
-	VPADDB         Y7, Y10, Y10
-	VPMADDUBSW     32(DI), Y10, Y10
-	VCVTDQ2PS      Y9, Y9
-	VMOVUPS        320(DI), Y12
-	VFNMADD231PS   constant115<>+0(SB), Y12, Y9
-	VMULPS         Y11, Y9, Y9
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y2, Y11
+	VPAND          Y6, Y11, Y11
+	VPADDB         Y5, Y11, Y11
+	VMOVUPS        32(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
 	MOVL           100(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X11
-	VMOVHPS        (R10)(R12*8), X11, X11
+	VMOVQ          (R10)(R11*8), X10
+	VMOVHPS        (R10)(R12*8), X10, X10
 	MOVL           68(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant29<>+0(SB), Y8, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPADDB         Y7, Y11, Y11
-	VPMADDUBSW     32(DI), Y11, Y11
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant29<>+0(SB), Y3, Y11
+	VPAND          Y6, Y11, Y11
+	VPADDB         Y5, Y11, Y11
+	VMOVUPS        32(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPMADDUBSW     Y11, Y10, Y10
 	MOVL           52(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X12
-	VMOVHPS        (R9)(R12*8), X12, X12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
 	MOVL           20(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant70<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     160(DI), Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant70<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        160(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
 	MOVL           116(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X13
-	VMOVHPS        (R10)(R12*8), X13, X13
+	VMOVQ          (R10)(R11*8), X12
+	VMOVHPS        (R10)(R12*8), X12, X12
 	MOVL           84(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant70<>+0(SB), Y8, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPADDB         Y7, Y13, Y13
-	VPMADDUBSW     160(DI), Y13, Y13
-	VPMADDWD       constant22<>+0(SB), Y10, Y10
-	VPMADDWD       constant22<>+0(SB), Y12, Y12
-	VPUNPCKLDQ     Y12, Y10, Y14
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant70<>+0(SB), Y3, Y13
+	VPAND          Y6, Y13, Y13
+	VPADDB         Y5, Y13, Y13
+	VMOVUPS        160(DI), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPMADDUBSW     Y13, Y12, Y12
+	VPUNPCKLDQ     Y11, Y9, Y13
+	VPUNPCKHDQ     Y11, Y9, Y9
+	VPADDW         Y9, Y13, Y9
+	VPUNPCKLDQ     Y12, Y10, Y11
 	VPUNPCKHDQ     Y12, Y10, Y10
-	VPADDD         Y10, Y14, Y10
-	VPMADDWD       constant22<>+0(SB), Y11, Y11
-	VPMADDWD       constant22<>+0(SB), Y13, Y12
-	VPUNPCKLDQ     Y12, Y11, Y13
-	VPUNPCKHDQ     Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y11
+	VPADDW         Y10, Y11, Y10
 	MOVL           44(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X12
-	VMOVHPS        (R9)(R12*8), X12, X12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
 	MOVL           12(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant72<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     96(DI), Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant72<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
 	MOVL           108(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X13
-	VMOVHPS        (R10)(R12*8), X13, X13
+	VMOVQ          (R10)(R11*8), X12
+	VMOVHPS        (R10)(R12*8), X12, X12
 	MOVL           76(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant72<>+0(SB), Y8, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPADDB         Y7, Y13, Y13
-	VPMADDUBSW     96(DI), Y13, Y13
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant72<>+0(SB), Y3, Y13
+	VPAND          Y6, Y13, Y13
+	VPADDB         Y5, Y13, Y13
+	VMOVUPS        96(DI), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPMADDUBSW     Y13, Y12, Y12
 	MOVL           60(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X14
-	VMOVHPS        (R9)(R12*8), X14, X14
+	VMOVQ          (R9)(R11*8), X13
+	VMOVHPS        (R9)(R12*8), X13, X13
 	MOVL           28(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X14, Y4, Y14
+	VINSERTI128    $0x01, X13, Y4, Y13
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPAND          Y5, Y2, Y2
-	VPADDB         Y6, Y2, Y2
+	VPAND          Y6, Y2, Y2
+	VPADDB         Y5, Y2, Y2
+	VMOVUPS        224(DI), Y14
 	VPSIGNB        Y2, Y14, Y2
-	VPADDB         Y7, Y2, Y2
-	VPMADDUBSW     224(DI), Y2, Y2
+	VPMADDUBSW     Y2, Y13, Y2
 	MOVL           124(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X14
-	VMOVHPS        (R10)(R11*8), X14, X14
+	VMOVQ          (R10)(R9*8), X13
+	VMOVHPS        (R10)(R11*8), X13, X13
 	MOVL           92(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
 	VMOVQ          (R10)(R9*8), X4
 	VMOVHPS        (R10)(R11*8), X4, X4
-	VINSERTI128    $0x01, X14, Y4, Y14
-	VPSHUFB        constant74<>+0(SB), Y8, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y6, Y8, Y8
-	VPSIGNB        Y8, Y14, Y8
-	VPADDB         Y7, Y8, Y8
-	VPMADDUBSW     224(DI), Y8, Y8
-	VPMADDWD       constant22<>+0(SB), Y12, Y12
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPAND          Y6, Y3, Y3
+	VPADDB         Y5, Y3, Y3
+	VMOVUPS        224(DI), Y14
+	VPSIGNB        Y3, Y14, Y3
+	VPMADDUBSW     Y3, Y13, Y3
+	VPUNPCKLDQ     Y2, Y11, Y13
+	VPUNPCKHDQ     Y2, Y11, Y2
+	VPADDW         Y2, Y13, Y2
+	VPUNPCKLDQ     Y3, Y12, Y11
+	VPUNPCKHDQ     Y3, Y12, Y3
+	VPADDW         Y3, Y11, Y3
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
 	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y12, Y14
-	VPUNPCKHDQ     Y2, Y12, Y2
-	VPADDD         Y2, Y14, Y2
-	VPMADDWD       constant22<>+0(SB), Y13, Y12
-	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPUNPCKLDQ     Y8, Y12, Y13
-	VPUNPCKHDQ     Y8, Y12, Y8
-	VPADDD         Y8, Y13, Y8
-	VPUNPCKLDQ     Y2, Y10, Y12
-	VPUNPCKHDQ     Y2, Y10, Y2
-	VPADDD         Y2, Y12, Y2
-	VPUNPCKLDQ     Y8, Y11, Y10
-	VPUNPCKHDQ     Y8, Y11, Y8
-	VPADDD         Y8, Y10, Y8
+	VPUNPCKLDQ     Y2, Y9, Y11
+	VPUNPCKHDQ     Y2, Y9, Y2
+	VPADDD         Y2, Y11, Y2
+	VPMADDWD       constant22<>+0(SB), Y10, Y9
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ     Y3, Y9, Y10
+	VPUNPCKHDQ     Y3, Y9, Y3
+	VPADDD         Y3, Y10, Y3
 	VPBROADCASTW   (AX), X4
-	VPMOVZXBD      74(AX), Y10
+	VPMOVZXBD      74(AX), Y9
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         constant94<>+0(SB), Y9, Y9
+	VADDPS         constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS      X4, Y10
+	VMULPS         Y10, Y9, Y9
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y10
 	VPSRLD         $0x04, Y10, Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
@@ -25948,28 +25915,15 @@ loop1328:
 	VADDPS         constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
-	VPBROADCASTW   (BX), X4
-	VPMOVZXBD      74(BX), Y11
-	VPSRLD         $0x04, Y11, Y11
-	VPAND          constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         constant94<>+0(SB), Y11, Y11
-	VADDPS         constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS      X4, Y12
-	VMULPS         Y12, Y11, Y11
 	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        352(DI), Y12
-	VFNMADD231PS   constant115<>+0(SB), Y12, Y2
-	VMULPS         Y10, Y2, Y2
-	VADDPS         Y3, Y2, Y2
+	VMULPS         Y9, Y2, Y2
+	VADDPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000052, AX
-	VCVTDQ2PS      Y8, Y8
-	VMOVUPS        352(DI), Y2
-	VFNMADD231PS   constant115<>+0(SB), Y2, Y8
-	VMULPS         Y11, Y8, Y8
-	VADDPS         Y9, Y8, Y8
-	VFMADD231PS    256(DI), Y8, Y1
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y10, Y3, Y3
+	VADDPS         Y8, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
 	ADDQ           $0x00000052, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
@@ -25997,9 +25951,8 @@ end1329:
 	JMP          end1326
 
 constants1324:
-	VMOVUPS constant26<>+0(SB), Y5
-	VMOVUPS constant86<>+0(SB), Y6
-	VMOVUPS constant114<>+0(SB), Y7
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant26<>+0(SB), Y6
 	JMP     start1325
 
 end1326:
@@ -26073,10 +26026,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 4096(BX)
 	MOVL           48(SP), R8
@@ -26091,10 +26044,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 2048(BX)
 	VEXTRACTI128   $0x01, Y1, 6144(BX)
 	MOVL           40(SP), R8
@@ -26109,10 +26062,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 1024(BX)
 	VEXTRACTI128   $0x01, Y1, 5120(BX)
 	MOVL           56(SP), R8
@@ -26127,10 +26080,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 3072(BX)
 	VEXTRACTI128   $0x01, Y1, 7168(BX)
 	MOVL           36(SP), R8
@@ -26145,10 +26098,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 512(BX)
 	VEXTRACTI128   $0x01, Y1, 4608(BX)
 	MOVL           52(SP), R8
@@ -26163,10 +26116,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 2560(BX)
 	VEXTRACTI128   $0x01, Y1, 6656(BX)
 	MOVL           44(SP), R8
@@ -26181,10 +26134,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant72<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 1536(BX)
 	VEXTRACTI128   $0x01, Y1, 5632(BX)
 	MOVL           60(SP), R8
@@ -26199,10 +26152,10 @@ loop1333:
 	VMOVHPS        (SI)(R8*8), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPAND          Y2, Y0, Y0
+	VPAND          Y4, Y0, Y0
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
-	VPADDB         Y4, Y0, Y0
+	VPADDB         Y2, Y0, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
@@ -26212,9 +26165,9 @@ loop1333:
 	JMP            end1332
 
 constants1330:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1331
 
 end1332:
@@ -26288,10 +26241,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
@@ -26317,10 +26270,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant29<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
@@ -26346,10 +26299,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant71<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
@@ -26375,10 +26328,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant72<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
@@ -26404,10 +26357,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant69<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
@@ -26433,10 +26386,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant70<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
@@ -26462,10 +26415,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant73<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VPSUBB       constant114<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
@@ -26491,10 +26444,10 @@ span1337:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y2, Y0, Y0
+	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
-	VPADDB       Y4, Y0, Y0
+	VPADDB       Y2, Y0, Y0
 	VPSUBB       constant114<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
@@ -26531,9 +26484,9 @@ loop1338:
 	JMP          end1336
 
 constants1334:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1335
 
 end1336:
@@ -26585,65 +26538,65 @@ loop1343:
 	VPSHUFB      Y3, Y4, Y3
 	VPOR         Y2, Y3, Y2
 	LEAQ         ·iq3XXSCodebook+0(SB), R9
-	MOVWLZX      34(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVD        (R9)(R10*4), X3
-	VPINSRD      $0x01, (R9)(R11*4), X3, X3
-	MOVWLZX      36(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R9)(R10*4), X3, X3
-	VPINSRD      $0x03, (R9)(R11*4), X3, X3
-	MOVWLZX      2(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVD        (R9)(R10*4), X5
-	VPINSRD      $0x01, (R9)(R11*4), X5, X5
-	MOVWLZX      4(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R9)(R10*4), X5, X5
-	VPINSRD      $0x03, (R9)(R11*4), X5, X5
-	VINSERTI128  $0x01, X3, Y5, Y3
-	VPSHUFB      constant25<>+0(SB), Y2, Y4
-	VPAND        Y6, Y4, Y4
-	VPADDB       Y7, Y4, Y4
-	VPSIGNB      Y4, Y3, Y3
-	VPADDB       Y8, Y3, Y3
-	VPMADDUBSW   (DI), Y3, Y3
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
-	VMOVUPS      66(BX), Y4
-	VPAND        constant14<>+0(SB), Y4, Y9
-	VPSLLD       $0x01, Y4, Y10
-	VPAND        constant110<>+0(SB), Y10, Y10
-	VPADDD       Y9, Y10, Y10
-	VPSLLD       $0x02, Y4, Y9
-	VPAND        constant111<>+0(SB), Y9, Y9
-	VPADDD       Y10, Y9, Y9
-	VPSLLD       $0x03, Y4, Y4
-	VPAND        constant112<>+0(SB), Y4, Y4
-	VPADDD       Y9, Y4, Y4
-	VPSRLD       $0x04, Y4, Y9
-	VPXOR        Y4, Y9, Y9
-	VPAND        constant20<>+0(SB), Y9, Y9
-	VMOVUPS      constant113<>+0(SB), Y10
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y4, Y9, Y4
+	VMOVUPS      66(BX), Y3
+	VPAND        constant14<>+0(SB), Y3, Y4
+	VPSLLD       $0x01, Y3, Y8
+	VPAND        constant110<>+0(SB), Y8, Y8
+	VPADDD       Y4, Y8, Y8
+	VPSLLD       $0x02, Y3, Y4
+	VPAND        constant111<>+0(SB), Y4, Y4
+	VPADDD       Y8, Y4, Y4
+	VPSLLD       $0x03, Y3, Y3
+	VPAND        constant112<>+0(SB), Y3, Y3
+	VPADDD       Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y4
+	VPXOR        Y3, Y4, Y4
+	VPAND        constant20<>+0(SB), Y4, Y4
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y4, Y8, Y4
+	VPOR         Y3, Y4, Y3
 	LEAQ         ·iq3XXSCodebook+0(SB), R10
+	MOVWLZX      34(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
+	MOVWLZX      36(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
+	MOVWLZX      2(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      4(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      (DI), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y4, Y4
 	MOVWLZX      34(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X8
+	VPINSRD      $0x01, (R10)(R12*4), X8, X8
 	MOVWLZX      36(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X8, X8
+	VPINSRD      $0x03, (R10)(R12*4), X8, X8
 	MOVWLZX      2(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26654,23 +26607,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant25<>+0(SB), Y4, Y10
-	VPAND        Y6, Y10, Y10
-	VPADDB       Y7, Y10, Y10
-	VPSIGNB      Y10, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPMADDUBSW   (DI), Y9, Y9
+	VINSERTI128  $0x01, X8, Y5, Y8
+	VPSHUFB      constant25<>+0(SB), Y3, Y9
+	VPAND        Y7, Y9, Y9
+	VPADDB       Y6, Y9, Y9
+	VMOVUPS      (DI), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y8, Y8
 	MOVWLZX      38(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X10
-	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
 	MOVWLZX      40(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X10, X10
-	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
 	MOVWLZX      6(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26681,26 +26634,24 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
-	VPSHUFB      constant29<>+0(SB), Y2, Y11
-	VPAND        Y6, Y11, Y11
-	VPADDB       Y7, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y8, Y10, Y10
-	VPMADDUBSW   32(DI), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y3, Y3
-	VPADDD       Y3, Y10, Y3
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant29<>+0(SB), Y2, Y10
+	VPAND        Y7, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y4, Y9, Y4
 	MOVWLZX      38(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X10
-	VPINSRD      $0x01, (R10)(R12*4), X10, X10
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
 	MOVWLZX      40(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X10, X10
-	VPINSRD      $0x03, (R10)(R12*4), X10, X10
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
 	MOVWLZX      6(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26711,26 +26662,24 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
-	VPSHUFB      constant29<>+0(SB), Y4, Y11
-	VPAND        Y6, Y11, Y11
-	VPADDB       Y7, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y8, Y10, Y10
-	VPMADDUBSW   32(DI), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPADDD       Y9, Y10, Y9
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant29<>+0(SB), Y3, Y10
+	VPAND        Y7, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y8, Y9, Y8
 	MOVWLZX      42(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X10
-	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
 	MOVWLZX      44(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X10, X10
-	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
 	MOVWLZX      10(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26741,23 +26690,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
-	VPSHUFB      constant71<>+0(SB), Y2, Y11
-	VPAND        Y6, Y11, Y11
-	VPADDB       Y7, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y8, Y10, Y10
-	VPMADDUBSW   64(DI), Y10, Y10
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant71<>+0(SB), Y2, Y10
+	VPAND        Y7, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VMOVUPS      64(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
 	MOVWLZX      42(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X11
-	VPINSRD      $0x01, (R10)(R12*4), X11, X11
+	VMOVD        (R10)(R11*4), X10
+	VPINSRD      $0x01, (R10)(R12*4), X10, X10
 	MOVWLZX      44(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X11, X11
-	VPINSRD      $0x03, (R10)(R12*4), X11, X11
+	VPINSRD      $0x02, (R10)(R11*4), X10, X10
+	VPINSRD      $0x03, (R10)(R12*4), X10, X10
 	MOVWLZX      10(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26768,23 +26717,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X11, Y5, Y11
-	VPSHUFB      constant71<>+0(SB), Y4, Y12
-	VPAND        Y6, Y12, Y12
-	VPADDB       Y7, Y12, Y12
-	VPSIGNB      Y12, Y11, Y11
-	VPADDB       Y8, Y11, Y11
-	VPMADDUBSW   64(DI), Y11, Y11
+	VINSERTI128  $0x01, X10, Y5, Y10
+	VPSHUFB      constant71<>+0(SB), Y3, Y11
+	VPAND        Y7, Y11, Y11
+	VPADDB       Y6, Y11, Y11
+	VMOVUPS      64(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y10, Y10
 	MOVWLZX      46(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X12
-	VPINSRD      $0x01, (R9)(R12*4), X12, X12
+	VMOVD        (R9)(R11*4), X11
+	VPINSRD      $0x01, (R9)(R12*4), X11, X11
 	MOVWLZX      48(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X12, X12
-	VPINSRD      $0x03, (R9)(R12*4), X12, X12
+	VPINSRD      $0x02, (R9)(R11*4), X11, X11
+	VPINSRD      $0x03, (R9)(R12*4), X11, X11
 	MOVWLZX      14(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26795,26 +26744,24 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant72<>+0(SB), Y2, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y8, Y12, Y12
-	VPMADDUBSW   96(DI), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y10, Y10
-	VPADDD       Y10, Y12, Y10
+	VINSERTI128  $0x01, X11, Y5, Y11
+	VPSHUFB      constant72<>+0(SB), Y2, Y12
+	VPAND        Y7, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y9, Y11, Y9
 	MOVWLZX      46(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X12
-	VPINSRD      $0x01, (R10)(R12*4), X12, X12
+	VMOVD        (R10)(R11*4), X11
+	VPINSRD      $0x01, (R10)(R12*4), X11, X11
 	MOVWLZX      48(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X12, X12
-	VPINSRD      $0x03, (R10)(R12*4), X12, X12
+	VPINSRD      $0x02, (R10)(R11*4), X11, X11
+	VPINSRD      $0x03, (R10)(R12*4), X11, X11
 	MOVWLZX      14(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26825,26 +26772,24 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant72<>+0(SB), Y4, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y8, Y12, Y12
-	VPMADDUBSW   96(DI), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPMADDWD     constant22<>+0(SB), Y11, Y11
-	VPADDD       Y11, Y12, Y11
+	VINSERTI128  $0x01, X11, Y5, Y11
+	VPSHUFB      constant72<>+0(SB), Y3, Y12
+	VPAND        Y7, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y10, Y11, Y10
 	MOVWLZX      50(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X12
-	VPINSRD      $0x01, (R9)(R12*4), X12, X12
+	VMOVD        (R9)(R11*4), X11
+	VPINSRD      $0x01, (R9)(R12*4), X11, X11
 	MOVWLZX      52(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X12, X12
-	VPINSRD      $0x03, (R9)(R12*4), X12, X12
+	VPINSRD      $0x02, (R9)(R11*4), X11, X11
+	VPINSRD      $0x03, (R9)(R12*4), X11, X11
 	MOVWLZX      18(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26855,23 +26800,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant69<>+0(SB), Y2, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y8, Y12, Y12
-	VPMADDUBSW   128(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y5, Y11
+	VPSHUFB      constant69<>+0(SB), Y2, Y12
+	VPAND        Y7, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VMOVUPS      128(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVWLZX      50(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X13
-	VPINSRD      $0x01, (R10)(R12*4), X13, X13
+	VMOVD        (R10)(R11*4), X12
+	VPINSRD      $0x01, (R10)(R12*4), X12, X12
 	MOVWLZX      52(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X13, X13
-	VPINSRD      $0x03, (R10)(R12*4), X13, X13
+	VPINSRD      $0x02, (R10)(R11*4), X12, X12
+	VPINSRD      $0x03, (R10)(R12*4), X12, X12
 	MOVWLZX      18(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26882,23 +26827,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X13, Y5, Y13
-	VPSHUFB      constant69<>+0(SB), Y4, Y14
-	VPAND        Y6, Y14, Y14
-	VPADDB       Y7, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y8, Y13, Y13
-	VPMADDUBSW   128(DI), Y13, Y13
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant69<>+0(SB), Y3, Y13
+	VPAND        Y7, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VMOVUPS      128(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
 	MOVWLZX      54(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X14
-	VPINSRD      $0x01, (R9)(R12*4), X14, X14
+	VMOVD        (R9)(R11*4), X13
+	VPINSRD      $0x01, (R9)(R12*4), X13, X13
 	MOVWLZX      56(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X14, X14
-	VPINSRD      $0x03, (R9)(R12*4), X14, X14
+	VPINSRD      $0x02, (R9)(R11*4), X13, X13
+	VPINSRD      $0x03, (R9)(R12*4), X13, X13
 	MOVWLZX      22(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26909,26 +26854,24 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X14, Y5, Y14
-	VPSHUFB      constant70<>+0(SB), Y2, Y15
-	VPAND        Y6, Y15, Y15
-	VPADDB       Y7, Y15, Y15
-	VPSIGNB      Y15, Y14, Y14
-	VPADDB       Y8, Y14, Y14
-	VPMADDUBSW   160(DI), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPADDD       Y12, Y14, Y12
+	VINSERTI128  $0x01, X13, Y5, Y13
+	VPSHUFB      constant70<>+0(SB), Y2, Y14
+	VPAND        Y7, Y14, Y14
+	VPADDB       Y6, Y14, Y14
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y14, Y15, Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPADDW       Y11, Y13, Y11
 	MOVWLZX      54(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X14
-	VPINSRD      $0x01, (R10)(R12*4), X14, X14
+	VMOVD        (R10)(R11*4), X13
+	VPINSRD      $0x01, (R10)(R12*4), X13, X13
 	MOVWLZX      56(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X14, X14
-	VPINSRD      $0x03, (R10)(R12*4), X14, X14
+	VPINSRD      $0x02, (R10)(R11*4), X13, X13
+	VPINSRD      $0x03, (R10)(R12*4), X13, X13
 	MOVWLZX      22(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26939,32 +26882,34 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X14, Y5, Y14
-	VPSHUFB      constant70<>+0(SB), Y4, Y15
-	VPAND        Y6, Y15, Y15
-	VPADDB       Y7, Y15, Y15
-	VPSIGNB      Y15, Y14, Y14
-	VPADDB       Y8, Y14, Y14
-	VPMADDUBSW   160(DI), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y14, Y14
-	VPMADDWD     constant22<>+0(SB), Y13, Y13
-	VPADDD       Y13, Y14, Y13
-	VPUNPCKLDQ   Y12, Y3, Y14
-	VPUNPCKHDQ   Y12, Y3, Y3
-	VPADDD       Y3, Y14, Y3
-	VPUNPCKLDQ   Y13, Y9, Y12
-	VPUNPCKHDQ   Y13, Y9, Y9
-	VPADDD       Y9, Y12, Y9
+	VINSERTI128  $0x01, X13, Y5, Y13
+	VPSHUFB      constant70<>+0(SB), Y3, Y14
+	VPAND        Y7, Y14, Y14
+	VPADDB       Y6, Y14, Y14
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y14, Y15, Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPADDW       Y12, Y13, Y12
+	VPMADDWD     constant22<>+0(SB), Y4, Y4
+	VPMADDWD     constant22<>+0(SB), Y11, Y11
+	VPUNPCKLDQ   Y11, Y4, Y13
+	VPUNPCKHDQ   Y11, Y4, Y4
+	VPADDD       Y4, Y13, Y4
+	VPMADDWD     constant22<>+0(SB), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y12, Y11
+	VPUNPCKLDQ   Y11, Y8, Y12
+	VPUNPCKHDQ   Y11, Y8, Y8
+	VPADDD       Y8, Y12, Y8
 	MOVWLZX      58(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X12
-	VPINSRD      $0x01, (R9)(R12*4), X12, X12
+	VMOVD        (R9)(R11*4), X11
+	VPINSRD      $0x01, (R9)(R12*4), X11, X11
 	MOVWLZX      60(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X12, X12
-	VPINSRD      $0x03, (R9)(R12*4), X12, X12
+	VPINSRD      $0x02, (R9)(R11*4), X11, X11
+	VPINSRD      $0x03, (R9)(R12*4), X11, X11
 	MOVWLZX      26(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -26975,23 +26920,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant73<>+0(SB), Y2, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y8, Y12, Y12
-	VPMADDUBSW   192(DI), Y12, Y12
+	VINSERTI128  $0x01, X11, Y5, Y11
+	VPSHUFB      constant73<>+0(SB), Y2, Y12
+	VPAND        Y7, Y12, Y12
+	VPADDB       Y6, Y12, Y12
+	VMOVUPS      192(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
+	VPMADDUBSW   Y12, Y11, Y11
 	MOVWLZX      58(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X13
-	VPINSRD      $0x01, (R10)(R12*4), X13, X13
+	VMOVD        (R10)(R11*4), X12
+	VPINSRD      $0x01, (R10)(R12*4), X12, X12
 	MOVWLZX      60(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X13, X13
-	VPINSRD      $0x03, (R10)(R12*4), X13, X13
+	VPINSRD      $0x02, (R10)(R11*4), X12, X12
+	VPINSRD      $0x03, (R10)(R12*4), X12, X12
 	MOVWLZX      26(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -27002,23 +26947,23 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X13, Y5, Y13
-	VPSHUFB      constant73<>+0(SB), Y4, Y14
-	VPAND        Y6, Y14, Y14
-	VPADDB       Y7, Y14, Y14
-	VPSIGNB      Y14, Y13, Y13
-	VPADDB       Y8, Y13, Y13
-	VPMADDUBSW   192(DI), Y13, Y13
+	VINSERTI128  $0x01, X12, Y5, Y12
+	VPSHUFB      constant73<>+0(SB), Y3, Y13
+	VPAND        Y7, Y13, Y13
+	VPADDB       Y6, Y13, Y13
+	VMOVUPS      192(DI), Y14
+	VPSIGNB      Y13, Y14, Y13
+	VPMADDUBSW   Y13, Y12, Y12
 	MOVWLZX      62(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X14
-	VPINSRD      $0x01, (R9)(R12*4), X14, X14
+	VMOVD        (R9)(R11*4), X13
+	VPINSRD      $0x01, (R9)(R12*4), X13, X13
 	MOVWLZX      64(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X14, X14
-	VPINSRD      $0x03, (R9)(R12*4), X14, X14
+	VPINSRD      $0x02, (R9)(R11*4), X13, X13
+	VPINSRD      $0x03, (R9)(R12*4), X13, X13
 	MOVWLZX      30(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -27029,26 +26974,24 @@ loop1343:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X14, Y5, Y14
+	VINSERTI128  $0x01, X13, Y5, Y13
 	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y6, Y2, Y2
-	VPADDB       Y7, Y2, Y2
+	VPAND        Y7, Y2, Y2
+	VPADDB       Y6, Y2, Y2
+	VMOVUPS      224(DI), Y14
 	VPSIGNB      Y2, Y14, Y2
-	VPADDB       Y8, Y2, Y2
-	VPMADDUBSW   224(DI), Y2, Y2
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPMADDWD     constant22<>+0(SB), Y12, Y12
-	VPADDD       Y12, Y2, Y2
+	VPMADDUBSW   Y2, Y13, Y2
+	VPADDW       Y11, Y2, Y2
 	MOVWLZX      62(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
-	VMOVD        (R10)(R9*4), X12
-	VPINSRD      $0x01, (R10)(R11*4), X12, X12
+	VMOVD        (R10)(R9*4), X11
+	VPINSRD      $0x01, (R10)(R11*4), X11, X11
 	MOVWLZX      64(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R10)(R9*4), X12, X12
-	VPINSRD      $0x03, (R10)(R11*4), X12, X12
+	VPINSRD      $0x02, (R10)(R9*4), X11, X11
+	VPINSRD      $0x03, (R10)(R11*4), X11, X11
 	MOVWLZX      30(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
@@ -27059,28 +27002,30 @@ loop1343:
 	SHRL         $0x08, R11
 	VPINSRD      $0x02, (R10)(R9*4), X5, X5
 	VPINSRD      $0x03, (R10)(R11*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant74<>+0(SB), Y4, Y4
-	VPAND        Y6, Y4, Y4
-	VPADDB       Y7, Y4, Y4
-	VPSIGNB      Y4, Y12, Y4
-	VPADDB       Y8, Y4, Y4
-	VPMADDUBSW   224(DI), Y4, Y4
-	VPMADDWD     constant22<>+0(SB), Y4, Y4
-	VPMADDWD     constant22<>+0(SB), Y13, Y12
-	VPADDD       Y12, Y4, Y4
-	VPUNPCKLDQ   Y2, Y10, Y12
-	VPUNPCKHDQ   Y2, Y10, Y2
-	VPADDD       Y2, Y12, Y2
-	VPUNPCKLDQ   Y4, Y11, Y10
-	VPUNPCKHDQ   Y4, Y11, Y4
-	VPADDD       Y4, Y10, Y4
-	VPUNPCKLDQ   Y2, Y3, Y10
-	VPUNPCKHDQ   Y2, Y3, Y2
-	VPADDD       Y2, Y10, Y2
-	VPUNPCKLDQ   Y4, Y9, Y3
-	VPUNPCKHDQ   Y4, Y9, Y4
-	VPADDD       Y4, Y3, Y3
+	VINSERTI128  $0x01, X11, Y5, Y11
+	VPSHUFB      constant74<>+0(SB), Y3, Y3
+	VPAND        Y7, Y3, Y3
+	VPADDB       Y6, Y3, Y3
+	VMOVUPS      224(DI), Y13
+	VPSIGNB      Y3, Y13, Y3
+	VPMADDUBSW   Y3, Y11, Y3
+	VPADDW       Y12, Y3, Y3
+	VPMADDWD     constant22<>+0(SB), Y9, Y9
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ   Y2, Y9, Y11
+	VPUNPCKHDQ   Y2, Y9, Y2
+	VPADDD       Y2, Y11, Y2
+	VPMADDWD     constant22<>+0(SB), Y10, Y9
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ   Y3, Y9, Y10
+	VPUNPCKHDQ   Y3, Y9, Y3
+	VPADDD       Y3, Y10, Y3
+	VPUNPCKLDQ   Y2, Y4, Y9
+	VPUNPCKHDQ   Y2, Y4, Y2
+	VPADDD       Y2, Y9, Y2
+	VPUNPCKLDQ   Y3, Y8, Y4
+	VPUNPCKHDQ   Y3, Y8, Y3
+	VPADDD       Y3, Y4, Y3
 	VPBROADCASTW (AX), X5
 	VMOVUPS      66(AX), Y4
 	VPSRLD       $0x1c, Y4, Y4
@@ -27088,27 +27033,23 @@ loop1343:
 	VCVTDQ2PS    Y4, Y4
 	VMULPS       constant13<>+0(SB), Y4, Y4
 	VADDPS       constant94<>+0(SB), Y4, Y4
-	VCVTPH2PS    X5, Y9
-	VMULPS       Y9, Y4, Y4
+	VCVTPH2PS    X5, Y8
+	VMULPS       Y8, Y4, Y4
 	VPBROADCASTW (BX), X5
-	VMOVUPS      66(BX), Y9
-	VPSRLD       $0x1c, Y9, Y9
-	VPAND        constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant13<>+0(SB), Y9, Y9
-	VADDPS       constant94<>+0(SB), Y9, Y9
-	VCVTPH2PS    X5, Y10
-	VMULPS       Y10, Y9, Y9
+	VMOVUPS      66(BX), Y8
+	VPSRLD       $0x1c, Y8, Y8
+	VPAND        constant37<>+0(SB), Y8, Y8
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       constant13<>+0(SB), Y8, Y8
+	VADDPS       constant94<>+0(SB), Y8, Y8
+	VCVTPH2PS    X5, Y9
+	VMULPS       Y9, Y8, Y8
 	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      288(DI), Y10
-	VFNMADD231PS constant115<>+0(SB), Y10, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD231PS  256(DI), Y2, Y0
 	ADDQ         $0x00000062, AX
 	VCVTDQ2PS    Y3, Y3
-	VMOVUPS      288(DI), Y2
-	VFNMADD231PS constant115<>+0(SB), Y2, Y3
-	VMULPS       Y9, Y3, Y3
+	VMULPS       Y8, Y3, Y3
 	VFMADD231PS  256(DI), Y3, Y1
 	ADDQ         $0x00000062, BX
 	ADDQ         xStride+16(FP), DI
@@ -27137,9 +27078,8 @@ end1344:
 	JMP          end1341
 
 constants1339:
-	VMOVUPS constant26<>+0(SB), Y6
-	VMOVUPS constant86<>+0(SB), Y7
-	VMOVUPS constant114<>+0(SB), Y8
+	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant26<>+0(SB), Y7
 	JMP     start1340
 
 end1341:
@@ -27216,10 +27156,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 4096(BX)
 	MOVWLZX      38(AX), R8
@@ -27244,10 +27184,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant29<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 512(BX)
 	VEXTRACTI128 $0x01, Y1, 4608(BX)
 	MOVWLZX      42(AX), R8
@@ -27272,10 +27212,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant71<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 1024(BX)
 	VEXTRACTI128 $0x01, Y1, 5120(BX)
 	MOVWLZX      46(AX), R8
@@ -27300,10 +27240,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant72<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 1536(BX)
 	VEXTRACTI128 $0x01, Y1, 5632(BX)
 	MOVWLZX      50(AX), R8
@@ -27328,10 +27268,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant69<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 2048(BX)
 	VEXTRACTI128 $0x01, Y1, 6144(BX)
 	MOVWLZX      54(AX), R8
@@ -27356,10 +27296,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant70<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 2560(BX)
 	VEXTRACTI128 $0x01, Y1, 6656(BX)
 	MOVWLZX      58(AX), R8
@@ -27384,10 +27324,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant73<>+0(SB), Y0, Y6
-	VPAND        Y2, Y6, Y6
+	VPAND        Y4, Y6, Y6
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
-	VPADDB       Y4, Y1, Y1
+	VPADDB       Y2, Y1, Y1
 	VMOVDQU      X1, 3072(BX)
 	VEXTRACTI128 $0x01, Y1, 7168(BX)
 	MOVWLZX      62(AX), R8
@@ -27412,10 +27352,10 @@ loop1348:
 	VPINSRD      $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128  $0x01, X1, Y5, Y1
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y2, Y0, Y0
+	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
-	VPADDB       Y4, Y0, Y0
+	VPADDB       Y2, Y0, Y0
 	VMOVDQU      X0, 3584(BX)
 	VEXTRACTI128 $0x01, Y0, 7680(BX)
 	ADDQ         stride+16(FP), AX
@@ -27425,9 +27365,9 @@ loop1348:
 	JMP          end1347
 
 constants1345:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1346
 
 end1347:
@@ -27510,10 +27450,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
@@ -27539,10 +27479,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
@@ -27568,10 +27508,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 32(BX)
 	VEXTRACTI128   $0x01, Y1, 160(BX)
@@ -27597,10 +27537,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant72<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 48(BX)
 	VEXTRACTI128   $0x01, Y1, 176(BX)
@@ -27626,10 +27566,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
@@ -27655,10 +27595,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
@@ -27684,10 +27624,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VPSUBB         constant28<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 96(BX)
 	VEXTRACTI128   $0x01, Y1, 224(BX)
@@ -27713,10 +27653,10 @@ span1352:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPAND          Y2, Y0, Y0
+	VPAND          Y4, Y0, Y0
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
-	VPADDB         Y4, Y0, Y0
+	VPADDB         Y2, Y0, Y0
 	VPSUBB         constant28<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -27753,9 +27693,9 @@ loop1353:
 	JMP          end1351
 
 constants1349:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant28<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant28<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1350
 
 end1351:
@@ -27835,20 +27775,20 @@ loop1358:
 	VPSHUFB        constant122<>+0(SB), Y2, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      2(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      2(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
 	VPSHUFB        constant125<>+0(SB), Y2, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      18(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 32(SP)
 	VPSHUFB        constant126<>+0(SB), Y2, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      34(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      34(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 64(SP)
 	VPSHUFB        constant127<>+0(SB), Y2, Y2
 	VPMULLW        constant124<>+0(SB), Y2, Y2
@@ -27858,74 +27798,74 @@ loop1358:
 	VMOVDQU        Y2, 96(SP)
 	VMOVUPS        74(AX), Y2
 	LEAQ           ·iq3SCodebook+0(SB), R9
-	MOVL           64(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVD          (R9)(R10*4), X3
-	VPINSRD        $0x01, (R9)(R11*4), X3, X3
-	MOVL           68(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R9)(R10*4), X3, X3
-	VPINSRD        $0x03, (R9)(R11*4), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVD          (R9)(R10*4), X4
-	VPINSRD        $0x01, (R9)(R11*4), X4, X4
-	MOVL           4(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R9)(R10*4), X4, X4
-	VPINSRD        $0x03, (R9)(R11*4), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y6, Y8, Y8
-	VPSIGNB        Y8, Y3, Y3
-	VPADDB         Y7, Y3, Y3
-	VPMADDUBSW     (DI), Y3, Y3
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
-	VBROADCASTI128 66(BX), Y8
-	VPSHUFB        constant122<>+0(SB), Y8, Y9
-	VPMULLW        constant124<>+0(SB), Y9, Y9
-	VPAND          constant123<>+0(SB), Y9, Y9
-	VPMOVZXBW      2(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 128(SP)
-	VPSHUFB        constant125<>+0(SB), Y8, Y9
-	VPMULLW        constant124<>+0(SB), Y9, Y9
-	VPAND          constant123<>+0(SB), Y9, Y9
-	VPMOVZXBW      18(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 160(SP)
-	VPSHUFB        constant126<>+0(SB), Y8, Y9
-	VPMULLW        constant124<>+0(SB), Y9, Y9
-	VPAND          constant123<>+0(SB), Y9, Y9
-	VPMOVZXBW      34(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 192(SP)
-	VPSHUFB        constant127<>+0(SB), Y8, Y8
-	VPMULLW        constant124<>+0(SB), Y8, Y8
-	VPAND          constant123<>+0(SB), Y8, Y8
-	VPMOVZXBW      50(BX), Y9
-	VPOR           Y8, Y9, Y8
-	VMOVDQU        Y8, 224(SP)
-	VMOVUPS        74(BX), Y8
+	VBROADCASTI128 66(BX), Y3
+	VPSHUFB        constant122<>+0(SB), Y3, Y7
+	VPMULLW        constant124<>+0(SB), Y7, Y7
+	VPAND          constant123<>+0(SB), Y7, Y7
+	VPMOVZXBW      2(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 128(SP)
+	VPSHUFB        constant125<>+0(SB), Y3, Y7
+	VPMULLW        constant124<>+0(SB), Y7, Y7
+	VPAND          constant123<>+0(SB), Y7, Y7
+	VPMOVZXBW      18(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 160(SP)
+	VPSHUFB        constant126<>+0(SB), Y3, Y7
+	VPMULLW        constant124<>+0(SB), Y7, Y7
+	VPAND          constant123<>+0(SB), Y7, Y7
+	VPMOVZXBW      34(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 192(SP)
+	VPSHUFB        constant127<>+0(SB), Y3, Y3
+	VPMULLW        constant124<>+0(SB), Y3, Y3
+	VPAND          constant123<>+0(SB), Y3, Y3
+	VPMOVZXBW      50(BX), Y7
+	VPOR           Y3, Y7, Y3
+	VMOVDQU        Y3, 224(SP)
+	VMOVUPS        74(BX), Y3
 	LEAQ           ·iq3SCodebook+0(SB), R10
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        (DI), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y7, Y7
 	MOVL           192(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X8
+	VPINSRD        $0x01, (R10)(R12*4), X8, X8
 	MOVL           196(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X8, X8
+	VPINSRD        $0x03, (R10)(R12*4), X8, X8
 	MOVL           128(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -27936,23 +27876,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant25<>+0(SB), Y8, Y10
-	VPAND          Y5, Y10, Y10
-	VPADDB         Y6, Y10, Y10
-	VPSIGNB        Y10, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPMADDUBSW     (DI), Y9, Y9
+	VINSERTI128    $0x01, X8, Y4, Y8
+	VPSHUFB        constant25<>+0(SB), Y3, Y9
+	VPAND          Y6, Y9, Y9
+	VPADDB         Y5, Y9, Y9
+	VMOVUPS        (DI), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPMADDUBSW     Y9, Y8, Y8
 	MOVL           72(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X10
-	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
 	MOVL           76(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X10, X10
-	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
 	MOVL           8(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -27963,24 +27903,24 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant29<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
-	VPMADDUBSW     32(DI), Y10, Y10
-	VPADDW         Y3, Y10, Y3
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        32(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y7, Y9, Y7
 	MOVL           200(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X10
-	VPINSRD        $0x01, (R10)(R12*4), X10, X10
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
 	MOVL           204(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X10, X10
-	VPINSRD        $0x03, (R10)(R12*4), X10, X10
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
 	MOVL           136(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -27991,24 +27931,24 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant29<>+0(SB), Y8, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
-	VPMADDUBSW     32(DI), Y10, Y10
-	VPADDW         Y9, Y10, Y9
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y3, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        32(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y8, Y9, Y8
 	MOVL           80(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X10
-	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
 	MOVL           84(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X10, X10
-	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
 	MOVL           16(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28019,23 +27959,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant71<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
-	VPMADDUBSW     64(DI), Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant71<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        64(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
+	VPMADDUBSW     Y10, Y9, Y9
 	MOVL           208(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X11
-	VPINSRD        $0x01, (R10)(R12*4), X11, X11
+	VMOVD          (R10)(R11*4), X10
+	VPINSRD        $0x01, (R10)(R12*4), X10, X10
 	MOVL           212(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X11, X11
-	VPINSRD        $0x03, (R10)(R12*4), X11, X11
+	VPINSRD        $0x02, (R10)(R11*4), X10, X10
+	VPINSRD        $0x03, (R10)(R12*4), X10, X10
 	MOVL           144(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28046,23 +27986,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant71<>+0(SB), Y8, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPADDB         Y7, Y11, Y11
-	VPMADDUBSW     64(DI), Y11, Y11
+	VINSERTI128    $0x01, X10, Y4, Y10
+	VPSHUFB        constant71<>+0(SB), Y3, Y11
+	VPAND          Y6, Y11, Y11
+	VPADDB         Y5, Y11, Y11
+	VMOVUPS        64(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VPMADDUBSW     Y11, Y10, Y10
 	MOVL           88(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X12
-	VPINSRD        $0x01, (R9)(R12*4), X12, X12
+	VMOVD          (R9)(R11*4), X11
+	VPINSRD        $0x01, (R9)(R12*4), X11, X11
 	MOVL           92(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X12, X12
-	VPINSRD        $0x03, (R9)(R12*4), X12, X12
+	VPINSRD        $0x02, (R9)(R11*4), X11, X11
+	VPINSRD        $0x03, (R9)(R12*4), X11, X11
 	MOVL           24(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28073,24 +28013,24 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant72<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     96(DI), Y12, Y12
-	VPADDW         Y10, Y12, Y10
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant72<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
+	VPADDW         Y9, Y11, Y9
 	MOVL           216(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X12
-	VPINSRD        $0x01, (R10)(R12*4), X12, X12
+	VMOVD          (R10)(R11*4), X11
+	VPINSRD        $0x01, (R10)(R12*4), X11, X11
 	MOVL           220(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X12, X12
-	VPINSRD        $0x03, (R10)(R12*4), X12, X12
+	VPINSRD        $0x02, (R10)(R11*4), X11, X11
+	VPINSRD        $0x03, (R10)(R12*4), X11, X11
 	MOVL           152(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28101,24 +28041,24 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant72<>+0(SB), Y8, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     96(DI), Y12, Y12
-	VPADDW         Y11, Y12, Y11
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant72<>+0(SB), Y3, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
+	VPADDW         Y10, Y11, Y10
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X12
-	VPINSRD        $0x01, (R9)(R12*4), X12, X12
+	VMOVD          (R9)(R11*4), X11
+	VPINSRD        $0x01, (R9)(R12*4), X11, X11
 	MOVL           100(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X12, X12
-	VPINSRD        $0x03, (R9)(R12*4), X12, X12
+	VPINSRD        $0x02, (R9)(R11*4), X11, X11
+	VPINSRD        $0x03, (R9)(R12*4), X11, X11
 	MOVL           32(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28129,23 +28069,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant69<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     128(DI), Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant69<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        128(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
 	MOVL           224(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X13
-	VPINSRD        $0x01, (R10)(R12*4), X13, X13
+	VMOVD          (R10)(R11*4), X12
+	VPINSRD        $0x01, (R10)(R12*4), X12, X12
 	MOVL           228(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X13, X13
-	VPINSRD        $0x03, (R10)(R12*4), X13, X13
+	VPINSRD        $0x02, (R10)(R11*4), X12, X12
+	VPINSRD        $0x03, (R10)(R12*4), X12, X12
 	MOVL           160(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28156,23 +28096,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant69<>+0(SB), Y8, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPADDB         Y7, Y13, Y13
-	VPMADDUBSW     128(DI), Y13, Y13
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant69<>+0(SB), Y3, Y13
+	VPAND          Y6, Y13, Y13
+	VPADDB         Y5, Y13, Y13
+	VMOVUPS        128(DI), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPMADDUBSW     Y13, Y12, Y12
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X14
-	VPINSRD        $0x01, (R9)(R12*4), X14, X14
+	VMOVD          (R9)(R11*4), X13
+	VPINSRD        $0x01, (R9)(R12*4), X13, X13
 	MOVL           108(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X14, X14
-	VPINSRD        $0x03, (R9)(R12*4), X14, X14
+	VPINSRD        $0x02, (R9)(R11*4), X13, X13
+	VPINSRD        $0x03, (R9)(R12*4), X13, X13
 	MOVL           40(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28183,24 +28123,24 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X14, Y4, Y14
-	VPSHUFB        constant70<>+0(SB), Y2, Y15
-	VPAND          Y5, Y15, Y15
-	VPADDB         Y6, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPADDB         Y7, Y14, Y14
-	VPMADDUBSW     160(DI), Y14, Y14
-	VPADDW         Y12, Y14, Y12
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant70<>+0(SB), Y2, Y14
+	VPAND          Y6, Y14, Y14
+	VPADDB         Y5, Y14, Y14
+	VMOVUPS        160(DI), Y15
+	VPSIGNB        Y14, Y15, Y14
+	VPMADDUBSW     Y14, Y13, Y13
+	VPADDW         Y11, Y13, Y11
 	MOVL           232(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X14
-	VPINSRD        $0x01, (R10)(R12*4), X14, X14
+	VMOVD          (R10)(R11*4), X13
+	VPINSRD        $0x01, (R10)(R12*4), X13, X13
 	MOVL           236(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X14, X14
-	VPINSRD        $0x03, (R10)(R12*4), X14, X14
+	VPINSRD        $0x02, (R10)(R11*4), X13, X13
+	VPINSRD        $0x03, (R10)(R12*4), X13, X13
 	MOVL           168(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28211,30 +28151,30 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X14, Y4, Y14
-	VPSHUFB        constant70<>+0(SB), Y8, Y15
-	VPAND          Y5, Y15, Y15
-	VPADDB         Y6, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPADDB         Y7, Y14, Y14
-	VPMADDUBSW     160(DI), Y14, Y14
-	VPADDW         Y13, Y14, Y13
-	VPUNPCKLDQ     Y12, Y3, Y14
-	VPUNPCKHDQ     Y12, Y3, Y3
-	VPADDW         Y3, Y14, Y3
-	VPUNPCKLDQ     Y13, Y9, Y12
-	VPUNPCKHDQ     Y13, Y9, Y9
-	VPADDW         Y9, Y12, Y9
+	VINSERTI128    $0x01, X13, Y4, Y13
+	VPSHUFB        constant70<>+0(SB), Y3, Y14
+	VPAND          Y6, Y14, Y14
+	VPADDB         Y5, Y14, Y14
+	VMOVUPS        160(DI), Y15
+	VPSIGNB        Y14, Y15, Y14
+	VPMADDUBSW     Y14, Y13, Y13
+	VPADDW         Y12, Y13, Y12
+	VPUNPCKLDQ     Y11, Y7, Y13
+	VPUNPCKHDQ     Y11, Y7, Y7
+	VPADDW         Y7, Y13, Y7
+	VPUNPCKLDQ     Y12, Y8, Y11
+	VPUNPCKHDQ     Y12, Y8, Y8
+	VPADDW         Y8, Y11, Y8
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X12
-	VPINSRD        $0x01, (R9)(R12*4), X12, X12
+	VMOVD          (R9)(R11*4), X11
+	VPINSRD        $0x01, (R9)(R12*4), X11, X11
 	MOVL           116(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X12, X12
-	VPINSRD        $0x03, (R9)(R12*4), X12, X12
+	VPINSRD        $0x02, (R9)(R11*4), X11, X11
+	VPINSRD        $0x03, (R9)(R12*4), X11, X11
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28245,23 +28185,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant73<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
-	VPMADDUBSW     192(DI), Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant73<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        192(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
+	VPMADDUBSW     Y12, Y11, Y11
 	MOVL           240(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X13
-	VPINSRD        $0x01, (R10)(R12*4), X13, X13
+	VMOVD          (R10)(R11*4), X12
+	VPINSRD        $0x01, (R10)(R12*4), X12, X12
 	MOVL           244(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X13, X13
-	VPINSRD        $0x03, (R10)(R12*4), X13, X13
+	VPINSRD        $0x02, (R10)(R11*4), X12, X12
+	VPINSRD        $0x03, (R10)(R12*4), X12, X12
 	MOVL           176(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28272,23 +28212,23 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant73<>+0(SB), Y8, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPADDB         Y7, Y13, Y13
-	VPMADDUBSW     192(DI), Y13, Y13
+	VINSERTI128    $0x01, X12, Y4, Y12
+	VPSHUFB        constant73<>+0(SB), Y3, Y13
+	VPAND          Y6, Y13, Y13
+	VPADDB         Y5, Y13, Y13
+	VMOVUPS        192(DI), Y14
+	VPSIGNB        Y13, Y14, Y13
+	VPMADDUBSW     Y13, Y12, Y12
 	MOVL           120(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X14
-	VPINSRD        $0x01, (R9)(R12*4), X14, X14
+	VMOVD          (R9)(R11*4), X13
+	VPINSRD        $0x01, (R9)(R12*4), X13, X13
 	MOVL           124(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X14, X14
-	VPINSRD        $0x03, (R9)(R12*4), X14, X14
+	VPINSRD        $0x02, (R9)(R11*4), X13, X13
+	VPINSRD        $0x03, (R9)(R12*4), X13, X13
 	MOVL           56(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -28299,24 +28239,24 @@ loop1358:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X14, Y4, Y14
+	VINSERTI128    $0x01, X13, Y4, Y13
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPAND          Y5, Y2, Y2
-	VPADDB         Y6, Y2, Y2
+	VPAND          Y6, Y2, Y2
+	VPADDB         Y5, Y2, Y2
+	VMOVUPS        224(DI), Y14
 	VPSIGNB        Y2, Y14, Y2
-	VPADDB         Y7, Y2, Y2
-	VPMADDUBSW     224(DI), Y2, Y2
-	VPADDW         Y12, Y2, Y2
+	VPMADDUBSW     Y2, Y13, Y2
+	VPADDW         Y11, Y2, Y2
 	MOVL           248(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVD          (R10)(R9*4), X12
-	VPINSRD        $0x01, (R10)(R11*4), X12, X12
+	VMOVD          (R10)(R9*4), X11
+	VPINSRD        $0x01, (R10)(R11*4), X11, X11
 	MOVL           252(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R10)(R9*4), X12, X12
-	VPINSRD        $0x03, (R10)(R11*4), X12, X12
+	VPINSRD        $0x02, (R10)(R9*4), X11, X11
+	VPINSRD        $0x03, (R10)(R11*4), X11, X11
 	MOVL           184(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
@@ -28327,32 +28267,39 @@ loop1358:
 	SHRL           $0x10, R11
 	VPINSRD        $0x02, (R10)(R9*4), X4, X4
 	VPINSRD        $0x03, (R10)(R11*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant74<>+0(SB), Y8, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y6, Y8, Y8
-	VPSIGNB        Y8, Y12, Y8
-	VPADDB         Y7, Y8, Y8
-	VPMADDUBSW     224(DI), Y8, Y8
-	VPADDW         Y13, Y8, Y8
-	VPUNPCKLDQ     Y2, Y10, Y12
-	VPUNPCKHDQ     Y2, Y10, Y2
-	VPADDW         Y2, Y12, Y2
-	VPUNPCKLDQ     Y8, Y11, Y10
-	VPUNPCKHDQ     Y8, Y11, Y8
-	VPADDW         Y8, Y10, Y8
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant74<>+0(SB), Y3, Y3
+	VPAND          Y6, Y3, Y3
+	VPADDB         Y5, Y3, Y3
+	VMOVUPS        224(DI), Y13
+	VPSIGNB        Y3, Y13, Y3
+	VPMADDUBSW     Y3, Y11, Y3
+	VPADDW         Y12, Y3, Y3
+	VPUNPCKLDQ     Y2, Y9, Y11
+	VPUNPCKHDQ     Y2, Y9, Y2
+	VPADDW         Y2, Y11, Y2
+	VPUNPCKLDQ     Y3, Y10, Y9
+	VPUNPCKHDQ     Y3, Y10, Y3
+	VPADDW         Y3, Y9, Y3
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDW         Y2, Y9, Y2
 	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y3, Y10
-	VPUNPCKHDQ     Y2, Y3, Y2
-	VPADDD         Y2, Y10, Y2
-	VPMADDWD       constant22<>+0(SB), Y9, Y3
-	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPUNPCKLDQ     Y8, Y3, Y9
-	VPUNPCKHDQ     Y8, Y3, Y3
-	VPADDD         Y3, Y9, Y3
+	VPUNPCKLDQ     Y3, Y8, Y7
+	VPUNPCKHDQ     Y3, Y8, Y3
+	VPADDW         Y3, Y7, Y3
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
 	VPBROADCASTW   (AX), X4
-	VPBROADCASTD   106(AX), Y8
+	VPBROADCASTD   106(AX), Y7
+	VPSRLVD        constant64<>+0(SB), Y7, Y7
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         constant121<>+0(SB), Y7, Y7
+	VADDPS         constant2<>+0(SB), Y7, Y7
+	VCVTPH2PS      X4, Y8
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTW   (BX), X4
+	VPBROADCASTD   106(BX), Y8
 	VPSRLVD        constant64<>+0(SB), Y8, Y8
 	VPAND          constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
@@ -28360,25 +28307,12 @@ loop1358:
 	VADDPS         constant2<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
-	VPBROADCASTW   (BX), X4
-	VPBROADCASTD   106(BX), Y9
-	VPSRLVD        constant64<>+0(SB), Y9, Y9
-	VPAND          constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant121<>+0(SB), Y9, Y9
-	VADDPS         constant2<>+0(SB), Y9, Y9
-	VCVTPH2PS      X4, Y10
-	VMULPS         Y10, Y9, Y9
 	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        288(DI), Y10
-	VFNMADD231PS   constant30<>+0(SB), Y10, Y2
-	VMULPS         Y8, Y2, Y2
+	VMULPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x0000006e, AX
 	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant30<>+0(SB), Y2, Y3
-	VMULPS         Y9, Y3, Y3
+	VMULPS         Y8, Y3, Y3
 	VFMADD231PS    256(DI), Y3, Y1
 	ADDQ           $0x0000006e, BX
 	ADDQ           xStride+16(FP), DI
@@ -28407,9 +28341,8 @@ end1359:
 	JMP          end1356
 
 constants1354:
-	VMOVUPS constant26<>+0(SB), Y5
-	VMOVUPS constant86<>+0(SB), Y6
-	VMOVUPS constant28<>+0(SB), Y7
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant26<>+0(SB), Y6
 	JMP     start1355
 
 end1356:
@@ -28495,10 +28428,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 4096(BX)
 	MOVL           72(SP), R8
@@ -28523,10 +28456,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 512(BX)
 	VEXTRACTI128   $0x01, Y1, 4608(BX)
 	MOVL           80(SP), R8
@@ -28551,10 +28484,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 1024(BX)
 	VEXTRACTI128   $0x01, Y1, 5120(BX)
 	MOVL           88(SP), R8
@@ -28579,10 +28512,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant72<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 1536(BX)
 	VEXTRACTI128   $0x01, Y1, 5632(BX)
 	MOVL           96(SP), R8
@@ -28607,10 +28540,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 2048(BX)
 	VEXTRACTI128   $0x01, Y1, 6144(BX)
 	MOVL           104(SP), R8
@@ -28635,10 +28568,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 2560(BX)
 	VEXTRACTI128   $0x01, Y1, 6656(BX)
 	MOVL           112(SP), R8
@@ -28663,10 +28596,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y6
-	VPAND          Y2, Y6, Y6
+	VPAND          Y4, Y6, Y6
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
-	VPADDB         Y4, Y1, Y1
+	VPADDB         Y2, Y1, Y1
 	VMOVDQU        X1, 3072(BX)
 	VEXTRACTI128   $0x01, Y1, 7168(BX)
 	MOVL           120(SP), R8
@@ -28691,10 +28624,10 @@ loop1363:
 	VPINSRD        $0x03, (SI)(R8*4), X5, X5
 	VINSERTI128    $0x01, X1, Y5, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPAND          Y2, Y0, Y0
+	VPAND          Y4, Y0, Y0
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
-	VPADDB         Y4, Y0, Y0
+	VPADDB         Y2, Y0, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
@@ -28704,9 +28637,9 @@ loop1363:
 	JMP            end1362
 
 constants1360:
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant28<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
-	VMOVUPS constant28<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1361
 
 end1362:
@@ -41759,205 +41692,205 @@ loop2002:
 	VPCMPEQB       Y3, Y2, Y2
 	VPAND          constant99<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
-	MOVL           32(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X3
-	VMOVHPS        (R9)(R11*8), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X4
-	VMOVHPS        (R9)(R11*8), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y5
-	VPADDB         Y3, Y5, Y3
-	VXORPS         Y5, Y5, Y5
-	VPDPBUSD       (DI), Y3, Y5
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VBROADCASTI128 34(BX), Y3
-	VPSHUFB        constant95<>+0(SB), Y3, Y6
-	VPMULLW        constant97<>+0(SB), Y6, Y6
-	VPAND          constant96<>+0(SB), Y6, Y6
-	VPMOVZXBW      2(BX), Y7
-	VPOR           Y6, Y7, Y6
-	VMOVDQU        Y6, 64(SP)
+	VPSHUFB        constant95<>+0(SB), Y3, Y5
+	VPMULLW        constant97<>+0(SB), Y5, Y5
+	VPAND          constant96<>+0(SB), Y5, Y5
+	VPMOVZXBW      2(BX), Y6
+	VPOR           Y5, Y6, Y5
+	VMOVDQU        Y5, 64(SP)
 	VPSHUFB        constant98<>+0(SB), Y3, Y3
 	VPMULLW        constant97<>+0(SB), Y3, Y3
 	VPAND          constant96<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(BX), Y6
-	VPOR           Y3, Y6, Y3
+	VPMOVZXBW      18(BX), Y5
+	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, 96(SP)
 	VBROADCASTI128 34(BX), Y3
-	VMOVUPS        constant100<>+0(SB), Y6
+	VMOVUPS        constant100<>+0(SB), Y5
 	VPSHUFB        constant101<>+0(SB), Y3, Y3
-	VPAND          Y6, Y3, Y3
-	VPCMPEQB       Y6, Y3, Y3
+	VPAND          Y5, Y3, Y3
+	VPCMPEQB       Y5, Y3, Y3
 	VPAND          constant99<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPSHUFB        constant25<>+0(SB), Y2, Y6
+	VPADDB         Y6, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y5, Y6
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           64(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant25<>+0(SB), Y3, Y7
-	VPADDB         Y6, Y7, Y6
+	VPADDB         Y7, Y5, Y5
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (DI), Y6, Y7
+	VPDPBUSD       (DI), Y5, Y7
 	MOVL           36(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X6
-	VMOVHPS        (R9)(R12*8), X6, X6
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
 	MOVL           4(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant29<>+0(SB), Y2, Y8
-	VPADDB         Y6, Y8, Y6
-	VPDPBUSD       32(DI), Y6, Y5
+	VPADDB         Y8, Y5, Y5
+	VPDPBUSD       32(DI), Y5, Y6
 	MOVL           100(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           68(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant29<>+0(SB), Y3, Y8
-	VPADDB         Y6, Y8, Y6
-	VPDPBUSD       32(DI), Y6, Y7
+	VPADDB         Y8, Y5, Y5
+	VPDPBUSD       32(DI), Y5, Y7
 	MOVL           40(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X6
-	VMOVHPS        (R9)(R12*8), X6, X6
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
 	MOVL           8(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant71<>+0(SB), Y2, Y8
-	VPADDB         Y6, Y8, Y6
+	VPADDB         Y8, Y5, Y5
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       64(DI), Y6, Y8
+	VPDPBUSD       64(DI), Y5, Y8
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           72(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant71<>+0(SB), Y3, Y9
-	VPADDB         Y6, Y9, Y6
+	VPADDB         Y9, Y5, Y5
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       64(DI), Y6, Y9
+	VPDPBUSD       64(DI), Y5, Y9
 	MOVL           44(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X6
-	VMOVHPS        (R9)(R12*8), X6, X6
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
 	MOVL           12(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant72<>+0(SB), Y2, Y10
-	VPADDB         Y6, Y10, Y6
-	VPDPBUSD       96(DI), Y6, Y8
+	VPADDB         Y10, Y5, Y5
+	VPDPBUSD       96(DI), Y5, Y8
 	MOVL           108(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           76(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant72<>+0(SB), Y3, Y10
-	VPADDB         Y6, Y10, Y6
-	VPDPBUSD       96(DI), Y6, Y9
+	VPADDB         Y10, Y5, Y5
+	VPDPBUSD       96(DI), Y5, Y9
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X6
-	VMOVHPS        (R9)(R12*8), X6, X6
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
 	MOVL           16(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant69<>+0(SB), Y2, Y10
-	VPADDB         Y6, Y10, Y6
+	VPADDB         Y10, Y5, Y5
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       128(DI), Y6, Y10
+	VPDPBUSD       128(DI), Y5, Y10
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           80(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant69<>+0(SB), Y3, Y11
-	VPADDB         Y6, Y11, Y6
+	VPADDB         Y11, Y5, Y5
 	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       128(DI), Y6, Y11
+	VPDPBUSD       128(DI), Y5, Y11
 	MOVL           52(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X6
-	VMOVHPS        (R9)(R12*8), X6, X6
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
 	MOVL           20(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant70<>+0(SB), Y2, Y12
-	VPADDB         Y6, Y12, Y6
-	VPDPBUSD       160(DI), Y6, Y10
+	VPADDB         Y12, Y5, Y5
+	VPDPBUSD       160(DI), Y5, Y10
 	MOVL           116(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           84(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant70<>+0(SB), Y3, Y12
-	VPADDB         Y6, Y12, Y6
-	VPDPBUSD       160(DI), Y6, Y11
-	VPUNPCKLDQ     Y10, Y5, Y6
-	VPUNPCKHDQ     Y10, Y5, Y5
-	VPADDD         Y5, Y6, Y5
+	VPADDB         Y12, Y5, Y5
+	VPDPBUSD       160(DI), Y5, Y11
+	VPUNPCKLDQ     Y10, Y6, Y5
+	VPUNPCKHDQ     Y10, Y6, Y6
+	VPADDD         Y6, Y5, Y5
 	VPUNPCKLDQ     Y11, Y7, Y6
 	VPUNPCKHDQ     Y11, Y7, Y7
 	VPADDD         Y7, Y6, Y6
@@ -41973,7 +41906,7 @@ loop2002:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant73<>+0(SB), Y2, Y10
-	VPADDB         Y7, Y10, Y7
+	VPADDB         Y10, Y7, Y7
 	VXORPS         Y10, Y10, Y10
 	VPDPBUSD       192(DI), Y7, Y10
 	MOVL           120(SP), R12
@@ -41988,7 +41921,7 @@ loop2002:
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant73<>+0(SB), Y3, Y11
-	VPADDB         Y7, Y11, Y7
+	VPADDB         Y11, Y7, Y7
 	VXORPS         Y11, Y11, Y11
 	VPDPBUSD       192(DI), Y7, Y11
 	MOVL           60(SP), R12
@@ -42003,7 +41936,7 @@ loop2002:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPADDB         Y7, Y2, Y2
+	VPADDB         Y2, Y7, Y2
 	VPDPBUSD       224(DI), Y2, Y10
 	MOVL           124(SP), R11
 	MOVWLZX        R11, R9
@@ -42017,7 +41950,7 @@ loop2002:
 	VMOVHPS        (R10)(R11*8), X4, X4
 	VINSERTI128    $0x01, X2, Y4, Y2
 	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VPDPBUSD       224(DI), Y2, Y11
 	VPUNPCKLDQ     Y10, Y8, Y2
 	VPUNPCKHDQ     Y10, Y8, Y3
@@ -42138,91 +42071,91 @@ loop2008:
 	VPCMPEQB       Y3, Y2, Y2
 	VPAND          constant99<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
-	MOVL           32(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X3
-	VMOVHPS        (R9)(R11*8), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X4
-	VMOVHPS        (R9)(R11*8), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y5
-	VPADDB         Y3, Y5, Y3
-	VXORPS         Y5, Y5, Y5
-	VPDPBUSD       (DI), Y3, Y5
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VBROADCASTI128 32(BX), Y3
-	VPSHUFB        constant105<>+0(SB), Y3, Y6
-	VPMULLW        constant106<>+0(SB), Y6, Y6
-	VPAND          constant96<>+0(SB), Y6, Y6
-	VPMOVZXBW      (BX), Y7
-	VPOR           Y6, Y7, Y6
-	VMOVDQU        Y6, 64(SP)
+	VPSHUFB        constant105<>+0(SB), Y3, Y5
+	VPMULLW        constant106<>+0(SB), Y5, Y5
+	VPAND          constant96<>+0(SB), Y5, Y5
+	VPMOVZXBW      (BX), Y6
+	VPOR           Y5, Y6, Y5
+	VMOVDQU        Y5, 64(SP)
 	VPSHUFB        constant107<>+0(SB), Y3, Y3
 	VPMULLW        constant106<>+0(SB), Y3, Y3
 	VPAND          constant96<>+0(SB), Y3, Y3
-	VPMOVZXBW      16(BX), Y6
-	VPOR           Y3, Y6, Y3
+	VPMOVZXBW      16(BX), Y5
+	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, 96(SP)
 	VBROADCASTI128 32(BX), Y3
-	VMOVUPS        constant108<>+0(SB), Y6
+	VMOVUPS        constant108<>+0(SB), Y5
 	VPSHUFB        constant109<>+0(SB), Y3, Y3
-	VPAND          Y6, Y3, Y3
-	VPCMPEQB       Y6, Y3, Y3
+	VPAND          Y5, Y3, Y3
+	VPCMPEQB       Y5, Y3, Y3
 	VPAND          constant99<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPSHUFB        constant25<>+0(SB), Y2, Y6
+	VPADDB         Y6, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	VPDPBUSD       (DI), Y5, Y6
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           64(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant25<>+0(SB), Y3, Y7
-	VPADDB         Y6, Y7, Y6
+	VPADDB         Y7, Y5, Y5
 	VXORPS         Y7, Y7, Y7
-	VPDPBUSD       (DI), Y6, Y7
+	VPDPBUSD       (DI), Y5, Y7
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X6
-	VMOVHPS        (R9)(R12*8), X6, X6
+	VMOVQ          (R9)(R11*8), X5
+	VMOVHPS        (R9)(R12*8), X5, X5
 	MOVL           16(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant69<>+0(SB), Y2, Y8
-	VPADDB         Y6, Y8, Y6
+	VPADDB         Y8, Y5, Y5
 	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       128(DI), Y6, Y8
+	VPDPBUSD       128(DI), Y5, Y8
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
+	VMOVQ          (R10)(R11*8), X5
+	VMOVHPS        (R10)(R12*8), X5, X5
 	MOVL           80(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
+	VINSERTI128    $0x01, X5, Y4, Y5
 	VPSHUFB        constant69<>+0(SB), Y3, Y9
-	VPADDB         Y6, Y9, Y6
+	VPADDB         Y9, Y5, Y5
 	VXORPS         Y9, Y9, Y9
-	VPDPBUSD       128(DI), Y6, Y9
-	VPUNPCKLDQ     Y8, Y5, Y6
-	VPUNPCKHDQ     Y8, Y5, Y5
-	VPADDD         Y5, Y6, Y5
+	VPDPBUSD       128(DI), Y5, Y9
+	VPUNPCKLDQ     Y8, Y6, Y5
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDD         Y6, Y5, Y5
 	VPUNPCKLDQ     Y9, Y7, Y6
 	VPUNPCKHDQ     Y9, Y7, Y7
 	VPADDD         Y7, Y6, Y6
@@ -42238,7 +42171,7 @@ loop2008:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant71<>+0(SB), Y2, Y8
-	VPADDB         Y7, Y8, Y7
+	VPADDB         Y8, Y7, Y7
 	VXORPS         Y8, Y8, Y8
 	VPDPBUSD       64(DI), Y7, Y8
 	MOVL           104(SP), R12
@@ -42253,7 +42186,7 @@ loop2008:
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant71<>+0(SB), Y3, Y9
-	VPADDB         Y7, Y9, Y7
+	VPADDB         Y9, Y7, Y7
 	VXORPS         Y9, Y9, Y9
 	VPDPBUSD       64(DI), Y7, Y9
 	MOVL           56(SP), R12
@@ -42268,7 +42201,7 @@ loop2008:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant73<>+0(SB), Y2, Y10
-	VPADDB         Y7, Y10, Y7
+	VPADDB         Y10, Y7, Y7
 	VXORPS         Y10, Y10, Y10
 	VPDPBUSD       192(DI), Y7, Y10
 	MOVL           120(SP), R12
@@ -42283,7 +42216,7 @@ loop2008:
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant73<>+0(SB), Y3, Y11
-	VPADDB         Y7, Y11, Y7
+	VPADDB         Y11, Y7, Y7
 	VXORPS         Y11, Y11, Y11
 	VPDPBUSD       192(DI), Y7, Y11
 	VPUNPCKLDQ     Y10, Y8, Y7
@@ -42348,7 +42281,7 @@ loop2008:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant29<>+0(SB), Y2, Y9
-	VPADDB         Y7, Y9, Y7
+	VPADDB         Y9, Y7, Y7
 	VXORPS         Y9, Y9, Y9
 	VPDPBUSD       32(DI), Y7, Y9
 	VCVTDQ2PS      Y6, Y6
@@ -42367,7 +42300,7 @@ loop2008:
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant29<>+0(SB), Y3, Y8
-	VPADDB         Y7, Y8, Y7
+	VPADDB         Y8, Y7, Y7
 	VXORPS         Y8, Y8, Y8
 	VPDPBUSD       32(DI), Y7, Y8
 	MOVL           52(SP), R12
@@ -42382,7 +42315,7 @@ loop2008:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant70<>+0(SB), Y2, Y10
-	VPADDB         Y7, Y10, Y7
+	VPADDB         Y10, Y7, Y7
 	VXORPS         Y10, Y10, Y10
 	VPDPBUSD       160(DI), Y7, Y10
 	MOVL           116(SP), R12
@@ -42397,7 +42330,7 @@ loop2008:
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X7, Y4, Y7
 	VPSHUFB        constant70<>+0(SB), Y3, Y11
-	VPADDB         Y7, Y11, Y7
+	VPADDB         Y11, Y7, Y7
 	VXORPS         Y11, Y11, Y11
 	VPDPBUSD       160(DI), Y7, Y11
 	VPUNPCKLDQ     Y10, Y9, Y7
@@ -42418,7 +42351,7 @@ loop2008:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant72<>+0(SB), Y2, Y10
-	VPADDB         Y9, Y10, Y9
+	VPADDB         Y10, Y9, Y9
 	VXORPS         Y10, Y10, Y10
 	VPDPBUSD       96(DI), Y9, Y10
 	MOVL           108(SP), R12
@@ -42433,7 +42366,7 @@ loop2008:
 	VMOVHPS        (R10)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant72<>+0(SB), Y3, Y11
-	VPADDB         Y9, Y11, Y9
+	VPADDB         Y11, Y9, Y9
 	VXORPS         Y11, Y11, Y11
 	VPDPBUSD       96(DI), Y9, Y11
 	MOVL           60(SP), R12
@@ -42448,7 +42381,7 @@ loop2008:
 	VMOVHPS        (R9)(R12*8), X4, X4
 	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPADDB         Y9, Y2, Y2
+	VPADDB         Y2, Y9, Y2
 	VXORPS         Y9, Y9, Y9
 	VPDPBUSD       224(DI), Y2, Y9
 	MOVL           124(SP), R11
@@ -42463,7 +42396,7 @@ loop2008:
 	VMOVHPS        (R10)(R11*8), X4, X4
 	VINSERTI128    $0x01, X2, Y4, Y2
 	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPADDB         Y2, Y3, Y2
+	VPADDB         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	VPDPBUSD       224(DI), Y2, Y3
 	VPUNPCKLDQ     Y9, Y10, Y2
@@ -42588,316 +42521,316 @@ loop2014:
 	VMOVUPS      2(AX), Y2
 	VSHUFPS      $0xdd, 34(AX), Y2, Y2
 	VPERMQ       $0xd8, Y2, Y2
-	VPAND        constant14<>+0(SB), Y2, Y7
-	VPSLLD       $0x01, Y2, Y8
-	VPAND        constant110<>+0(SB), Y8, Y8
-	VPADDD       Y7, Y8, Y8
-	VPSLLD       $0x02, Y2, Y7
-	VPAND        constant111<>+0(SB), Y7, Y7
-	VPADDD       Y8, Y7, Y7
+	VPAND        constant14<>+0(SB), Y2, Y6
+	VPSLLD       $0x01, Y2, Y7
+	VPAND        constant110<>+0(SB), Y7, Y7
+	VPADDD       Y6, Y7, Y7
+	VPSLLD       $0x02, Y2, Y6
+	VPAND        constant111<>+0(SB), Y6, Y6
+	VPADDD       Y7, Y6, Y6
 	VPSLLD       $0x03, Y2, Y2
 	VPAND        constant112<>+0(SB), Y2, Y2
-	VPADDD       Y7, Y2, Y2
-	VPSRLD       $0x04, Y2, Y7
-	VPXOR        Y2, Y7, Y7
-	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y7, Y8, Y7
-	VPOR         Y2, Y7, Y2
+	VPADDD       Y6, Y2, Y2
+	VPSRLD       $0x04, Y2, Y6
+	VPXOR        Y2, Y6, Y6
+	VPAND        constant20<>+0(SB), Y6, Y6
+	VMOVUPS      constant113<>+0(SB), Y7
+	VPSHUFB      Y6, Y7, Y6
+	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XXSCodebook+0(SB), R9
-	MOVWLZX      34(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVQ        (R9)(R10*8), X7
-	VMOVHPS      (R9)(R11*8), X7, X7
-	MOVWLZX      2(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVQ        (R9)(R10*8), X3
-	VMOVHPS      (R9)(R11*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y5, Y8, Y8
-	VPSIGNB      Y8, Y7, Y7
-	VPADDB       Y6, Y7, Y7
-	VXORPS       Y8, Y8, Y8
-	VPDPBUSD     (DI), Y7, Y8
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
-	VMOVUPS      2(BX), Y7
-	VSHUFPS      $0xdd, 34(BX), Y7, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VPAND        constant14<>+0(SB), Y7, Y9
-	VPSLLD       $0x01, Y7, Y10
-	VPAND        constant110<>+0(SB), Y10, Y10
-	VPADDD       Y9, Y10, Y10
-	VPSLLD       $0x02, Y7, Y9
-	VPAND        constant111<>+0(SB), Y9, Y9
-	VPADDD       Y10, Y9, Y9
-	VPSLLD       $0x03, Y7, Y7
-	VPAND        constant112<>+0(SB), Y7, Y7
-	VPADDD       Y9, Y7, Y7
-	VPSRLD       $0x04, Y7, Y9
-	VPXOR        Y7, Y9, Y9
-	VPAND        constant20<>+0(SB), Y9, Y9
-	VMOVUPS      constant113<>+0(SB), Y10
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y7, Y9, Y7
+	VMOVUPS      2(BX), Y6
+	VSHUFPS      $0xdd, 34(BX), Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y7
+	VPSLLD       $0x01, Y6, Y8
+	VPAND        constant110<>+0(SB), Y8, Y8
+	VPADDD       Y7, Y8, Y8
+	VPSLLD       $0x02, Y6, Y7
+	VPAND        constant111<>+0(SB), Y7, Y7
+	VPADDD       Y8, Y7, Y7
+	VPSLLD       $0x03, Y6, Y6
+	VPAND        constant112<>+0(SB), Y6, Y6
+	VPADDD       Y7, Y6, Y6
+	VPSRLD       $0x04, Y6, Y7
+	VPXOR        Y6, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XXSCodebook+0(SB), R10
+	MOVWLZX      34(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
+	MOVWLZX      2(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      (DI), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     Y8, Y7, Y9
 	MOVWLZX      34(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVWLZX      2(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant25<>+0(SB), Y7, Y10
-	VPAND        Y4, Y10, Y10
-	VPADDB       Y5, Y10, Y10
-	VPSIGNB      Y10, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      (DI), Y10
+	VPSIGNB      Y8, Y10, Y8
 	VXORPS       Y10, Y10, Y10
-	VPDPBUSD     (DI), Y9, Y10
+	VPDPBUSD     Y8, Y7, Y10
 	MOVWLZX      36(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
 	MOVWLZX      4(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant29<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPDPBUSD     32(DI), Y9, Y8
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant29<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
+	VPDPBUSD     Y8, Y7, Y9
 	MOVWLZX      36(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVWLZX      4(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant29<>+0(SB), Y7, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPDPBUSD     32(DI), Y9, Y10
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant29<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
+	VPDPBUSD     Y8, Y7, Y10
 	MOVWLZX      42(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
 	MOVWLZX      10(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant71<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant71<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      64(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
 	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     64(DI), Y9, Y11
+	VPDPBUSD     Y8, Y7, Y11
 	MOVWLZX      42(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVWLZX      10(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant71<>+0(SB), Y7, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant71<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      64(DI), Y12
+	VPSIGNB      Y8, Y12, Y8
 	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     64(DI), Y9, Y12
+	VPDPBUSD     Y8, Y7, Y12
 	MOVWLZX      44(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
 	MOVWLZX      12(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant72<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPDPBUSD     96(DI), Y9, Y11
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant72<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y8, Y13, Y8
+	VPDPBUSD     Y8, Y7, Y11
 	MOVWLZX      44(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVWLZX      12(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant72<>+0(SB), Y7, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPDPBUSD     96(DI), Y9, Y12
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant72<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y8, Y13, Y8
+	VPDPBUSD     Y8, Y7, Y12
 	MOVWLZX      50(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
 	MOVWLZX      18(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant69<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant69<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      128(DI), Y13
+	VPSIGNB      Y8, Y13, Y8
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     128(DI), Y9, Y13
+	VPDPBUSD     Y8, Y7, Y13
 	MOVWLZX      50(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVWLZX      18(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant69<>+0(SB), Y7, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant69<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      128(DI), Y14
+	VPSIGNB      Y8, Y14, Y8
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     128(DI), Y9, Y14
+	VPDPBUSD     Y8, Y7, Y14
 	MOVWLZX      52(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
 	MOVWLZX      20(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant70<>+0(SB), Y2, Y15
-	VPAND        Y4, Y15, Y15
-	VPADDB       Y5, Y15, Y15
-	VPSIGNB      Y15, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPDPBUSD     160(DI), Y9, Y13
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant70<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y8, Y15, Y8
+	VPDPBUSD     Y8, Y7, Y13
 	MOVWLZX      52(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVWLZX      20(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant70<>+0(SB), Y7, Y15
-	VPAND        Y4, Y15, Y15
-	VPADDB       Y5, Y15, Y15
-	VPSIGNB      Y15, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VPDPBUSD     160(DI), Y9, Y14
-	VPUNPCKLDQ   Y13, Y8, Y9
-	VPUNPCKHDQ   Y13, Y8, Y8
-	VPADDD       Y8, Y9, Y8
-	VPUNPCKLDQ   Y14, Y10, Y9
-	VPUNPCKHDQ   Y14, Y10, Y10
-	VPADDD       Y10, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant70<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y8, Y15, Y8
+	VPDPBUSD     Y8, Y7, Y14
+	VPUNPCKLDQ   Y13, Y9, Y7
+	VPUNPCKHDQ   Y13, Y9, Y8
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLDQ   Y14, Y10, Y8
+	VPUNPCKHDQ   Y14, Y10, Y9
+	VPADDD       Y9, Y8, Y8
 	MOVWLZX      58(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVWLZX      26(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant73<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant73<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      192(DI), Y13
+	VPSIGNB      Y10, Y13, Y10
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     192(DI), Y10, Y13
+	VPDPBUSD     Y10, Y9, Y13
 	MOVWLZX      58(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
 	MOVWLZX      26(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant73<>+0(SB), Y7, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant73<>+0(SB), Y6, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      192(DI), Y14
+	VPSIGNB      Y10, Y14, Y10
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     192(DI), Y10, Y14
+	VPDPBUSD     Y10, Y9, Y14
 	MOVWLZX      60(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVWLZX      28(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
 	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y4, Y2, Y2
-	VPADDB       Y5, Y2, Y2
+	VPAND        Y5, Y2, Y2
+	VPADDB       Y4, Y2, Y2
+	VMOVUPS      224(DI), Y10
 	VPSIGNB      Y2, Y10, Y2
-	VPADDB       Y6, Y2, Y2
-	VPDPBUSD     224(DI), Y2, Y13
+	VPDPBUSD     Y2, Y9, Y13
 	MOVWLZX      60(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
@@ -42909,27 +42842,38 @@ loop2014:
 	VMOVQ        (R10)(R9*8), X3
 	VMOVHPS      (R10)(R11*8), X3, X3
 	VINSERTI128  $0x01, X2, Y3, Y2
-	VPSHUFB      constant74<>+0(SB), Y7, Y7
-	VPAND        Y4, Y7, Y7
-	VPADDB       Y5, Y7, Y7
-	VPSIGNB      Y7, Y2, Y2
-	VPADDB       Y6, Y2, Y2
-	VPDPBUSD     224(DI), Y2, Y14
+	VPSHUFB      constant74<>+0(SB), Y6, Y6
+	VPAND        Y5, Y6, Y6
+	VPADDB       Y4, Y6, Y6
+	VMOVUPS      224(DI), Y9
+	VPSIGNB      Y6, Y9, Y6
+	VPDPBUSD     Y6, Y2, Y14
 	VPUNPCKLDQ   Y13, Y11, Y2
-	VPUNPCKHDQ   Y13, Y11, Y7
-	VPADDD       Y7, Y2, Y2
-	VPUNPCKLDQ   Y14, Y12, Y7
-	VPUNPCKHDQ   Y14, Y12, Y10
-	VPADDD       Y10, Y7, Y7
-	VPUNPCKLDQ   Y2, Y8, Y10
-	VPUNPCKHDQ   Y2, Y8, Y2
-	VPADDD       Y2, Y10, Y2
-	VPUNPCKLDQ   Y7, Y9, Y8
-	VPUNPCKHDQ   Y7, Y9, Y7
-	VPADDD       Y7, Y8, Y7
+	VPUNPCKHDQ   Y13, Y11, Y6
+	VPADDD       Y6, Y2, Y2
+	VPUNPCKLDQ   Y14, Y12, Y6
+	VPUNPCKHDQ   Y14, Y12, Y9
+	VPADDD       Y9, Y6, Y6
+	VPUNPCKLDQ   Y2, Y7, Y9
+	VPUNPCKHDQ   Y2, Y7, Y2
+	VPADDD       Y2, Y9, Y2
+	VPUNPCKLDQ   Y6, Y8, Y7
+	VPUNPCKHDQ   Y6, Y8, Y6
+	VPADDD       Y6, Y7, Y6
 	VPBROADCASTW (AX), X3
-	VMOVUPS      2(AX), Y8
-	VSHUFPS      $0xdd, 34(AX), Y8, Y8
+	VMOVUPS      2(AX), Y7
+	VSHUFPS      $0xdd, 34(AX), Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VPSRLD       $0x1c, Y7, Y7
+	VPAND        constant37<>+0(SB), Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       constant94<>+0(SB), Y7, Y7
+	VADDPS       constant93<>+0(SB), Y7, Y7
+	VCVTPH2PS    X3, Y8
+	VMULPS       Y8, Y7, Y7
+	VPBROADCASTW (BX), X3
+	VMOVUPS      2(BX), Y8
+	VSHUFPS      $0xdd, 34(BX), Y8, Y8
 	VPERMQ       $0xd8, Y8, Y8
 	VPSRLD       $0x1c, Y8, Y8
 	VPAND        constant37<>+0(SB), Y8, Y8
@@ -42938,28 +42882,13 @@ loop2014:
 	VADDPS       constant93<>+0(SB), Y8, Y8
 	VCVTPH2PS    X3, Y9
 	VMULPS       Y9, Y8, Y8
-	VPBROADCASTW (BX), X3
-	VMOVUPS      2(BX), Y9
-	VSHUFPS      $0xdd, 34(BX), Y9, Y9
-	VPERMQ       $0xd8, Y9, Y9
-	VPSRLD       $0x1c, Y9, Y9
-	VPAND        constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant94<>+0(SB), Y9, Y9
-	VADDPS       constant93<>+0(SB), Y9, Y9
-	VCVTPH2PS    X3, Y10
-	VMULPS       Y10, Y9, Y9
 	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      288(DI), Y10
-	VFNMADD231PS constant115<>+0(SB), Y10, Y2
-	VMULPS       Y8, Y2, Y2
+	VMULPS       Y7, Y2, Y2
 	VFMADD231PS  256(DI), Y2, Y0
 	ADDQ         $0x00000042, AX
-	VCVTDQ2PS    Y7, Y7
-	VMOVUPS      288(DI), Y2
-	VFNMADD231PS constant115<>+0(SB), Y2, Y7
-	VMULPS       Y9, Y7, Y7
-	VFMADD231PS  256(DI), Y7, Y1
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y8, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y1
 	ADDQ         $0x00000042, BX
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
@@ -42987,9 +42916,8 @@ end2015:
 	JMP          end2012
 
 constants2010:
-	VMOVUPS constant26<>+0(SB), Y4
-	VMOVUPS constant86<>+0(SB), Y5
-	VMOVUPS constant114<>+0(SB), Y6
+	VMOVUPS constant86<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y5
 	JMP     start2011
 
 end2012:
@@ -43218,358 +43146,354 @@ loop2025:
 	VMOVDQU      Y2, 32(SP)
 	VMOVUPS      34(AX), Y2
 	VPSRLW       $0x09, Y2, Y2
-	VMOVUPS      2(AX), Y7
-	VPSRLW       $0x09, Y7, Y7
-	VPACKUSWB    Y2, Y7, Y2
+	VMOVUPS      2(AX), Y6
+	VPSRLW       $0x09, Y6, Y6
+	VPACKUSWB    Y2, Y6, Y2
 	VPERMQ       $0xd8, Y2, Y2
-	VPSRLD       $0x04, Y2, Y7
-	VPXOR        Y2, Y7, Y7
-	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y7, Y8, Y7
-	VPOR         Y2, Y7, Y2
+	VPSRLD       $0x04, Y2, Y6
+	VPXOR        Y2, Y6, Y6
+	VPAND        constant20<>+0(SB), Y6, Y6
+	VMOVUPS      constant113<>+0(SB), Y7
+	VPSHUFB      Y6, Y7, Y6
+	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XSCodebook+0(SB), R9
-	MOVL         32(SP), R11
-	MOVWLZX      R11, R10
-	SHRL         $0x10, R11
-	VMOVQ        (R9)(R10*8), X7
-	VMOVHPS      (R9)(R11*8), X7, X7
-	MOVL         (SP), R11
-	MOVWLZX      R11, R10
-	SHRL         $0x10, R11
-	VMOVQ        (R9)(R10*8), X3
-	VMOVHPS      (R9)(R11*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y5, Y8, Y8
-	VPSIGNB      Y8, Y7, Y7
-	VPADDB       Y6, Y7, Y7
-	VXORPS       Y8, Y8, Y8
-	VPDPBUSD     (DI), Y7, Y8
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
+	VMOVUPS      2(BX), Y6
+	VPAND        constant116<>+0(SB), Y6, Y6
+	VMOVDQU      Y6, 64(SP)
+	VMOVUPS      34(BX), Y6
+	VPAND        constant116<>+0(SB), Y6, Y6
+	VMOVDQU      Y6, 96(SP)
+	VMOVUPS      34(BX), Y6
+	VPSRLW       $0x09, Y6, Y6
 	VMOVUPS      2(BX), Y7
-	VPAND        constant116<>+0(SB), Y7, Y7
-	VMOVDQU      Y7, 64(SP)
-	VMOVUPS      34(BX), Y7
-	VPAND        constant116<>+0(SB), Y7, Y7
-	VMOVDQU      Y7, 96(SP)
-	VMOVUPS      34(BX), Y7
 	VPSRLW       $0x09, Y7, Y7
-	VMOVUPS      2(BX), Y9
-	VPSRLW       $0x09, Y9, Y9
-	VPACKUSWB    Y7, Y9, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VPSRLD       $0x04, Y7, Y9
-	VPXOR        Y7, Y9, Y9
-	VPAND        constant20<>+0(SB), Y9, Y9
-	VMOVUPS      constant113<>+0(SB), Y10
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y7, Y9, Y7
+	VPACKUSWB    Y6, Y7, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VPSRLD       $0x04, Y6, Y7
+	VPXOR        Y6, Y7, Y7
+	VPAND        constant20<>+0(SB), Y7, Y7
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y7, Y8, Y7
+	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XSCodebook+0(SB), R10
+	MOVL         32(SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
+	MOVL         (SP), R12
+	MOVWLZX      R12, R11
+	SHRL         $0x10, R12
+	VMOVQ        (R9)(R11*8), X3
+	VMOVHPS      (R9)(R12*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      (DI), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     Y8, Y7, Y9
 	MOVL         96(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVL         64(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant25<>+0(SB), Y7, Y10
-	VPAND        Y4, Y10, Y10
-	VPADDB       Y5, Y10, Y10
-	VPSIGNB      Y10, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant25<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      (DI), Y10
+	VPSIGNB      Y8, Y10, Y8
 	VXORPS       Y10, Y10, Y10
-	VPDPBUSD     (DI), Y9, Y10
+	VPDPBUSD     Y8, Y7, Y10
 	MOVL         48(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
+	VMOVQ        (R9)(R11*8), X7
+	VMOVHPS      (R9)(R12*8), X7, X7
 	MOVL         16(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant69<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant69<>+0(SB), Y2, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      128(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
 	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     128(DI), Y9, Y11
+	VPDPBUSD     Y8, Y7, Y11
 	MOVL         112(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
+	VMOVQ        (R10)(R11*8), X7
+	VMOVHPS      (R10)(R12*8), X7, X7
 	MOVL         80(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant69<>+0(SB), Y7, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y9, Y9
-	VPADDB       Y6, Y9, Y9
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant69<>+0(SB), Y6, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      128(DI), Y12
+	VPSIGNB      Y8, Y12, Y8
 	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     128(DI), Y9, Y12
-	VPUNPCKLDQ   Y11, Y8, Y9
-	VPUNPCKHDQ   Y11, Y8, Y8
-	VPADDD       Y8, Y9, Y8
-	VPUNPCKLDQ   Y12, Y10, Y9
-	VPUNPCKHDQ   Y12, Y10, Y10
-	VPADDD       Y10, Y9, Y9
+	VPDPBUSD     Y8, Y7, Y12
+	VPUNPCKLDQ   Y11, Y9, Y7
+	VPUNPCKHDQ   Y11, Y9, Y8
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLDQ   Y12, Y10, Y8
+	VPUNPCKHDQ   Y12, Y10, Y9
+	VPADDD       Y9, Y8, Y8
 	MOVL         40(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         8(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant71<>+0(SB), Y2, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant71<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      64(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
 	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     64(DI), Y10, Y11
+	VPDPBUSD     Y10, Y9, Y11
 	MOVL         104(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
 	MOVL         72(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant71<>+0(SB), Y7, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant71<>+0(SB), Y6, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      64(DI), Y12
+	VPSIGNB      Y10, Y12, Y10
 	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     64(DI), Y10, Y12
+	VPDPBUSD     Y10, Y9, Y12
 	MOVL         56(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         24(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant73<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant73<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      192(DI), Y13
+	VPSIGNB      Y10, Y13, Y10
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     192(DI), Y10, Y13
+	VPDPBUSD     Y10, Y9, Y13
 	MOVL         120(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
 	MOVL         88(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant73<>+0(SB), Y7, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant73<>+0(SB), Y6, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      192(DI), Y14
+	VPSIGNB      Y10, Y14, Y10
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     192(DI), Y10, Y14
-	VPUNPCKLDQ   Y13, Y11, Y10
-	VPUNPCKHDQ   Y13, Y11, Y11
+	VPDPBUSD     Y10, Y9, Y14
+	VPUNPCKLDQ   Y13, Y11, Y9
+	VPUNPCKHDQ   Y13, Y11, Y10
+	VPADDD       Y10, Y9, Y9
+	VPUNPCKLDQ   Y14, Y12, Y10
+	VPUNPCKHDQ   Y14, Y12, Y11
 	VPADDD       Y11, Y10, Y10
-	VPUNPCKLDQ   Y14, Y12, Y11
-	VPUNPCKHDQ   Y14, Y12, Y12
-	VPADDD       Y12, Y11, Y11
-	VPUNPCKLDQ   Y10, Y8, Y12
+	VPUNPCKLDQ   Y9, Y7, Y11
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y11, Y7
+	VPUNPCKLDQ   Y10, Y8, Y9
 	VPUNPCKHDQ   Y10, Y8, Y8
-	VPADDD       Y8, Y12, Y8
-	VPUNPCKLDQ   Y11, Y9, Y10
-	VPUNPCKHDQ   Y11, Y9, Y9
-	VPADDD       Y9, Y10, Y9
+	VPADDD       Y8, Y9, Y8
 	VPBROADCASTW (AX), X3
-	VPMOVZXBD    66(AX), Y10
+	VPMOVZXBD    66(AX), Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant94<>+0(SB), Y9, Y9
+	VADDPS       constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS    X3, Y10
+	VMULPS       Y10, Y9, Y9
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
 	VMULPS       constant94<>+0(SB), Y10, Y10
 	VADDPS       constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
-	VPBROADCASTW (BX), X3
-	VPMOVZXBD    66(BX), Y11
-	VPAND        constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VMULPS       constant94<>+0(SB), Y11, Y11
-	VADDPS       constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS    X3, Y12
-	VMULPS       Y12, Y11, Y11
-	VCVTDQ2PS    Y8, Y8
-	VMOVUPS      320(DI), Y12
-	VFNMADD231PS constant115<>+0(SB), Y12, Y8
-	VMULPS       Y10, Y8, Y8
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y9, Y7, Y7
 	MOVL         36(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         4(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant29<>+0(SB), Y2, Y12
-	VPAND        Y4, Y12, Y12
-	VPADDB       Y5, Y12, Y12
-	VPSIGNB      Y12, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y2, Y11
+	VPAND        Y5, Y11, Y11
+	VPADDB       Y4, Y11, Y11
+	VMOVUPS      32(DI), Y12
+	VPSIGNB      Y11, Y12, Y11
 	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     32(DI), Y10, Y12
-	VCVTDQ2PS    Y9, Y9
-	VMOVUPS      320(DI), Y10
-	VFNMADD231PS constant115<>+0(SB), Y10, Y9
-	VMULPS       Y11, Y9, Y9
+	VPDPBUSD     Y11, Y9, Y12
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y10, Y8, Y8
 	MOVL         100(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
 	MOVL         68(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant29<>+0(SB), Y7, Y11
-	VPAND        Y4, Y11, Y11
-	VPADDB       Y5, Y11, Y11
-	VPSIGNB      Y11, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant29<>+0(SB), Y6, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y10, Y11, Y10
 	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     32(DI), Y10, Y11
+	VPDPBUSD     Y10, Y9, Y11
 	MOVL         52(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X10
-	VMOVHPS      (R9)(R12*8), X10, X10
+	VMOVQ        (R9)(R11*8), X9
+	VMOVHPS      (R9)(R12*8), X9, X9
 	MOVL         20(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant70<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant70<>+0(SB), Y2, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      160(DI), Y13
+	VPSIGNB      Y10, Y13, Y10
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     160(DI), Y10, Y13
+	VPDPBUSD     Y10, Y9, Y13
 	MOVL         116(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
+	VMOVQ        (R10)(R11*8), X9
+	VMOVHPS      (R10)(R12*8), X9, X9
 	MOVL         84(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant70<>+0(SB), Y7, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y10, Y10
-	VPADDB       Y6, Y10, Y10
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VPSHUFB      constant70<>+0(SB), Y6, Y10
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y10, Y10
+	VMOVUPS      160(DI), Y14
+	VPSIGNB      Y10, Y14, Y10
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     160(DI), Y10, Y14
-	VPUNPCKLDQ   Y13, Y12, Y10
-	VPUNPCKHDQ   Y13, Y12, Y12
-	VPADDD       Y12, Y10, Y10
-	VPUNPCKLDQ   Y14, Y11, Y12
+	VPDPBUSD     Y10, Y9, Y14
+	VPUNPCKLDQ   Y13, Y12, Y9
+	VPUNPCKHDQ   Y13, Y12, Y10
+	VPADDD       Y10, Y9, Y9
+	VPUNPCKLDQ   Y14, Y11, Y10
 	VPUNPCKHDQ   Y14, Y11, Y11
-	VPADDD       Y11, Y12, Y11
+	VPADDD       Y11, Y10, Y10
 	MOVL         44(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVL         12(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant72<>+0(SB), Y2, Y13
-	VPAND        Y4, Y13, Y13
-	VPADDB       Y5, Y13, Y13
-	VPSIGNB      Y13, Y12, Y12
-	VPADDB       Y6, Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant72<>+0(SB), Y2, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y12, Y13, Y12
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     96(DI), Y12, Y13
+	VPDPBUSD     Y12, Y11, Y13
 	MOVL         108(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
+	VMOVQ        (R10)(R11*8), X11
+	VMOVHPS      (R10)(R12*8), X11, X11
 	MOVL         76(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R10)(R11*8), X3
 	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant72<>+0(SB), Y7, Y14
-	VPAND        Y4, Y14, Y14
-	VPADDB       Y5, Y14, Y14
-	VPSIGNB      Y14, Y12, Y12
-	VPADDB       Y6, Y12, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VPSHUFB      constant72<>+0(SB), Y6, Y12
+	VPAND        Y5, Y12, Y12
+	VPADDB       Y4, Y12, Y12
+	VMOVUPS      96(DI), Y14
+	VPSIGNB      Y12, Y14, Y12
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     96(DI), Y12, Y14
+	VPDPBUSD     Y12, Y11, Y14
 	MOVL         60(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X12
-	VMOVHPS      (R9)(R12*8), X12, X12
+	VMOVQ        (R9)(R11*8), X11
+	VMOVHPS      (R9)(R12*8), X11, X11
 	MOVL         28(SP), R12
 	MOVWLZX      R12, R11
 	SHRL         $0x10, R12
 	VMOVQ        (R9)(R11*8), X3
 	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
+	VINSERTI128  $0x01, X11, Y3, Y11
 	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y4, Y2, Y2
-	VPADDB       Y5, Y2, Y2
+	VPAND        Y5, Y2, Y2
+	VPADDB       Y4, Y2, Y2
+	VMOVUPS      224(DI), Y12
 	VPSIGNB      Y2, Y12, Y2
-	VPADDB       Y6, Y2, Y2
 	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     224(DI), Y2, Y12
+	VPDPBUSD     Y2, Y11, Y12
 	MOVL         124(SP), R11
 	MOVWLZX      R11, R9
 	SHRL         $0x10, R11
@@ -43581,27 +43505,36 @@ loop2025:
 	VMOVQ        (R10)(R9*8), X3
 	VMOVHPS      (R10)(R11*8), X3, X3
 	VINSERTI128  $0x01, X2, Y3, Y2
-	VPSHUFB      constant74<>+0(SB), Y7, Y7
-	VPAND        Y4, Y7, Y7
-	VPADDB       Y5, Y7, Y7
-	VPSIGNB      Y7, Y2, Y2
-	VPADDB       Y6, Y2, Y2
-	VXORPS       Y7, Y7, Y7
-	VPDPBUSD     224(DI), Y2, Y7
+	VPSHUFB      constant74<>+0(SB), Y6, Y6
+	VPAND        Y5, Y6, Y6
+	VPADDB       Y4, Y6, Y6
+	VMOVUPS      224(DI), Y11
+	VPSIGNB      Y6, Y11, Y6
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     Y6, Y2, Y11
 	VPUNPCKLDQ   Y12, Y13, Y2
-	VPUNPCKHDQ   Y12, Y13, Y12
-	VPADDD       Y12, Y2, Y2
-	VPUNPCKLDQ   Y7, Y14, Y12
-	VPUNPCKHDQ   Y7, Y14, Y7
-	VPADDD       Y7, Y12, Y7
-	VPUNPCKLDQ   Y2, Y10, Y12
-	VPUNPCKHDQ   Y2, Y10, Y2
-	VPADDD       Y2, Y12, Y2
-	VPUNPCKLDQ   Y7, Y11, Y10
-	VPUNPCKHDQ   Y7, Y11, Y7
-	VPADDD       Y7, Y10, Y7
+	VPUNPCKHDQ   Y12, Y13, Y6
+	VPADDD       Y6, Y2, Y2
+	VPUNPCKLDQ   Y11, Y14, Y6
+	VPUNPCKHDQ   Y11, Y14, Y11
+	VPADDD       Y11, Y6, Y6
+	VPUNPCKLDQ   Y2, Y9, Y11
+	VPUNPCKHDQ   Y2, Y9, Y2
+	VPADDD       Y2, Y11, Y2
+	VPUNPCKLDQ   Y6, Y10, Y9
+	VPUNPCKHDQ   Y6, Y10, Y6
+	VPADDD       Y6, Y9, Y6
 	VPBROADCASTW (AX), X3
-	VPMOVZXBD    66(AX), Y10
+	VPMOVZXBD    66(AX), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       constant94<>+0(SB), Y9, Y9
+	VADDPS       constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS    X3, Y10
+	VMULPS       Y10, Y9, Y9
+	VPBROADCASTW (BX), X3
+	VPMOVZXBD    66(BX), Y10
 	VPSRLD       $0x04, Y10, Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
@@ -43609,28 +43542,15 @@ loop2025:
 	VADDPS       constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
-	VPBROADCASTW (BX), X3
-	VPMOVZXBD    66(BX), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VPAND        constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS    Y11, Y11
-	VMULPS       constant94<>+0(SB), Y11, Y11
-	VADDPS       constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS    X3, Y12
-	VMULPS       Y12, Y11, Y11
 	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      352(DI), Y12
-	VFNMADD231PS constant115<>+0(SB), Y12, Y2
-	VMULPS       Y10, Y2, Y2
-	VADDPS       Y8, Y2, Y2
+	VMULPS       Y9, Y2, Y2
+	VADDPS       Y7, Y2, Y2
 	VFMADD231PS  256(DI), Y2, Y0
 	ADDQ         $0x0000004a, AX
-	VCVTDQ2PS    Y7, Y7
-	VMOVUPS      352(DI), Y2
-	VFNMADD231PS constant115<>+0(SB), Y2, Y7
-	VMULPS       Y11, Y7, Y7
-	VADDPS       Y9, Y7, Y7
-	VFMADD231PS  256(DI), Y7, Y1
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y10, Y6, Y6
+	VADDPS       Y8, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y1
 	ADDQ         $0x0000004a, BX
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
@@ -43658,9 +43578,8 @@ end2026:
 	JMP          end2023
 
 constants2021:
-	VMOVUPS constant26<>+0(SB), Y4
-	VMOVUPS constant86<>+0(SB), Y5
-	VMOVUPS constant114<>+0(SB), Y6
+	VMOVUPS constant86<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y5
 	JMP     start2022
 
 end2023:
@@ -43894,8 +43813,8 @@ loop2036:
 	VPSHUFB        constant117<>+0(SB), Y2, Y3
 	VPMULLW        constant119<>+0(SB), Y3, Y3
 	VPAND          constant118<>+0(SB), Y3, Y3
-	VPMOVZXBW      2(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      2(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
 	VPSHUFB        constant120<>+0(SB), Y2, Y2
 	VPMULLW        constant119<>+0(SB), Y2, Y2
@@ -43905,343 +43824,339 @@ loop2036:
 	VMOVDQU        Y2, 32(SP)
 	VMOVUPS        34(AX), Y2
 	LEAQ           ·iq2SCodebook+0(SB), R9
-	MOVL           32(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X3
-	VMOVHPS        (R9)(R11*8), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVQ          (R9)(R10*8), X4
-	VMOVHPS        (R9)(R11*8), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y6, Y8, Y8
-	VPSIGNB        Y8, Y3, Y3
-	VPADDB         Y7, Y3, Y3
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (DI), Y3, Y8
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant117<>+0(SB), Y3, Y9
-	VPMULLW        constant119<>+0(SB), Y9, Y9
-	VPAND          constant118<>+0(SB), Y9, Y9
-	VPMOVZXBW      2(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 64(SP)
+	VPSHUFB        constant117<>+0(SB), Y3, Y7
+	VPMULLW        constant119<>+0(SB), Y7, Y7
+	VPAND          constant118<>+0(SB), Y7, Y7
+	VPMOVZXBW      2(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 64(SP)
 	VPSHUFB        constant120<>+0(SB), Y3, Y3
 	VPMULLW        constant119<>+0(SB), Y3, Y3
 	VPAND          constant118<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(BX), Y9
-	VPOR           Y3, Y9, Y3
+	VPMOVZXBW      18(BX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 96(SP)
 	VMOVUPS        34(BX), Y3
 	LEAQ           ·iq2SCodebook+0(SB), R10
+	MOVL           32(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (R9)(R11*8), X4
+	VMOVHPS        (R9)(R12*8), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        (DI), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       Y8, Y7, Y9
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X9
-	VMOVHPS        (R10)(R12*8), X9, X9
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
 	MOVL           64(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant25<>+0(SB), Y3, Y10
-	VPAND          Y5, Y10, Y10
-	VPADDB         Y6, Y10, Y10
-	VPSIGNB        Y10, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant25<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        (DI), Y10
+	VPSIGNB        Y8, Y10, Y8
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       (DI), Y9, Y10
+	VPDPBUSD       Y8, Y7, Y10
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
+	VMOVQ          (R9)(R11*8), X7
+	VMOVHPS        (R9)(R12*8), X7, X7
 	MOVL           16(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant69<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant69<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        128(DI), Y11
+	VPSIGNB        Y8, Y11, Y8
 	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       128(DI), Y9, Y11
+	VPDPBUSD       Y8, Y7, Y11
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X9
-	VMOVHPS        (R10)(R12*8), X9, X9
+	VMOVQ          (R10)(R11*8), X7
+	VMOVHPS        (R10)(R12*8), X7, X7
 	MOVL           80(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant69<>+0(SB), Y3, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant69<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        128(DI), Y12
+	VPSIGNB        Y8, Y12, Y8
 	VXORPS         Y12, Y12, Y12
-	VPDPBUSD       128(DI), Y9, Y12
-	VPUNPCKLDQ     Y11, Y8, Y9
-	VPUNPCKHDQ     Y11, Y8, Y8
-	VPADDD         Y8, Y9, Y8
-	VPUNPCKLDQ     Y12, Y10, Y9
-	VPUNPCKHDQ     Y12, Y10, Y10
-	VPADDD         Y10, Y9, Y9
+	VPDPBUSD       Y8, Y7, Y12
+	VPUNPCKLDQ     Y11, Y9, Y7
+	VPUNPCKHDQ     Y11, Y9, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y12, Y10, Y8
+	VPUNPCKHDQ     Y12, Y10, Y9
+	VPADDD         Y9, Y8, Y8
 	MOVL           40(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           8(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant71<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant71<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        64(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
 	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       64(DI), Y10, Y11
+	VPDPBUSD       Y10, Y9, Y11
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
 	MOVL           72(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant71<>+0(SB), Y3, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant71<>+0(SB), Y3, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        64(DI), Y12
+	VPSIGNB        Y10, Y12, Y10
 	VXORPS         Y12, Y12, Y12
-	VPDPBUSD       64(DI), Y10, Y12
+	VPDPBUSD       Y10, Y9, Y12
 	MOVL           56(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           24(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant73<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        192(DI), Y13
+	VPSIGNB        Y10, Y13, Y10
 	VXORPS         Y13, Y13, Y13
-	VPDPBUSD       192(DI), Y10, Y13
+	VPDPBUSD       Y10, Y9, Y13
 	MOVL           120(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
 	MOVL           88(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y3, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant73<>+0(SB), Y3, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        192(DI), Y14
+	VPSIGNB        Y10, Y14, Y10
 	VXORPS         Y14, Y14, Y14
-	VPDPBUSD       192(DI), Y10, Y14
-	VPUNPCKLDQ     Y13, Y11, Y10
-	VPUNPCKHDQ     Y13, Y11, Y11
+	VPDPBUSD       Y10, Y9, Y14
+	VPUNPCKLDQ     Y13, Y11, Y9
+	VPUNPCKHDQ     Y13, Y11, Y10
+	VPADDD         Y10, Y9, Y9
+	VPUNPCKLDQ     Y14, Y12, Y10
+	VPUNPCKHDQ     Y14, Y12, Y11
 	VPADDD         Y11, Y10, Y10
-	VPUNPCKLDQ     Y14, Y12, Y11
-	VPUNPCKHDQ     Y14, Y12, Y12
-	VPADDD         Y12, Y11, Y11
-	VPUNPCKLDQ     Y10, Y8, Y12
+	VPUNPCKLDQ     Y9, Y7, Y11
+	VPUNPCKHDQ     Y9, Y7, Y7
+	VPADDD         Y7, Y11, Y7
+	VPUNPCKLDQ     Y10, Y8, Y9
 	VPUNPCKHDQ     Y10, Y8, Y8
-	VPADDD         Y8, Y12, Y8
-	VPUNPCKLDQ     Y11, Y9, Y10
-	VPUNPCKHDQ     Y11, Y9, Y9
-	VPADDD         Y9, Y10, Y9
+	VPADDD         Y8, Y9, Y8
 	VPBROADCASTW   (AX), X4
-	VPMOVZXBD      74(AX), Y10
+	VPMOVZXBD      74(AX), Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         constant94<>+0(SB), Y9, Y9
+	VADDPS         constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS      X4, Y10
+	VMULPS         Y10, Y9, Y9
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
 	VMULPS         constant94<>+0(SB), Y10, Y10
 	VADDPS         constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
-	VPBROADCASTW   (BX), X4
-	VPMOVZXBD      74(BX), Y11
-	VPAND          constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         constant94<>+0(SB), Y11, Y11
-	VADDPS         constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS      X4, Y12
-	VMULPS         Y12, Y11, Y11
-	VCVTDQ2PS      Y8, Y8
-	VMOVUPS        320(DI), Y12
-	VFNMADD231PS   constant115<>+0(SB), Y12, Y8
-	VMULPS         Y10, Y8, Y8
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         Y9, Y7, Y7
 	MOVL           36(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           4(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant29<>+0(SB), Y2, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y2, Y11
+	VPAND          Y6, Y11, Y11
+	VPADDB         Y5, Y11, Y11
+	VMOVUPS        32(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
 	VXORPS         Y12, Y12, Y12
-	VPDPBUSD       32(DI), Y10, Y12
-	VCVTDQ2PS      Y9, Y9
-	VMOVUPS        320(DI), Y10
-	VFNMADD231PS   constant115<>+0(SB), Y10, Y9
-	VMULPS         Y11, Y9, Y9
+	VPDPBUSD       Y11, Y9, Y12
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y10, Y8, Y8
 	MOVL           100(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
 	MOVL           68(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant29<>+0(SB), Y3, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant29<>+0(SB), Y3, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        32(DI), Y11
+	VPSIGNB        Y10, Y11, Y10
 	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       32(DI), Y10, Y11
+	VPDPBUSD       Y10, Y9, Y11
 	MOVL           52(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X10
-	VMOVHPS        (R9)(R12*8), X10, X10
+	VMOVQ          (R9)(R11*8), X9
+	VMOVHPS        (R9)(R12*8), X9, X9
 	MOVL           20(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant70<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant70<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        160(DI), Y13
+	VPSIGNB        Y10, Y13, Y10
 	VXORPS         Y13, Y13, Y13
-	VPDPBUSD       160(DI), Y10, Y13
+	VPDPBUSD       Y10, Y9, Y13
 	MOVL           116(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
+	VMOVQ          (R10)(R11*8), X9
+	VMOVHPS        (R10)(R12*8), X9, X9
 	MOVL           84(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant70<>+0(SB), Y3, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant70<>+0(SB), Y3, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        160(DI), Y14
+	VPSIGNB        Y10, Y14, Y10
 	VXORPS         Y14, Y14, Y14
-	VPDPBUSD       160(DI), Y10, Y14
-	VPUNPCKLDQ     Y13, Y12, Y10
-	VPUNPCKHDQ     Y13, Y12, Y12
-	VPADDD         Y12, Y10, Y10
-	VPUNPCKLDQ     Y14, Y11, Y12
+	VPDPBUSD       Y10, Y9, Y14
+	VPUNPCKLDQ     Y13, Y12, Y9
+	VPUNPCKHDQ     Y13, Y12, Y10
+	VPADDD         Y10, Y9, Y9
+	VPUNPCKLDQ     Y14, Y11, Y10
 	VPUNPCKHDQ     Y14, Y11, Y11
-	VPADDD         Y11, Y12, Y11
+	VPADDD         Y11, Y10, Y10
 	MOVL           44(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X12
-	VMOVHPS        (R9)(R12*8), X12, X12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
 	MOVL           12(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant72<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPADDB         Y7, Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant72<>+0(SB), Y2, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y12, Y13, Y12
 	VXORPS         Y13, Y13, Y13
-	VPDPBUSD       96(DI), Y12, Y13
+	VPDPBUSD       Y12, Y11, Y13
 	MOVL           108(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X12
-	VMOVHPS        (R10)(R12*8), X12, X12
+	VMOVQ          (R10)(R11*8), X11
+	VMOVHPS        (R10)(R12*8), X11, X11
 	MOVL           76(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R10)(R11*8), X4
 	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant72<>+0(SB), Y3, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPADDB         Y7, Y12, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
+	VPSHUFB        constant72<>+0(SB), Y3, Y12
+	VPAND          Y6, Y12, Y12
+	VPADDB         Y5, Y12, Y12
+	VMOVUPS        96(DI), Y14
+	VPSIGNB        Y12, Y14, Y12
 	VXORPS         Y14, Y14, Y14
-	VPDPBUSD       96(DI), Y12, Y14
+	VPDPBUSD       Y12, Y11, Y14
 	MOVL           60(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X12
-	VMOVHPS        (R9)(R12*8), X12, X12
+	VMOVQ          (R9)(R11*8), X11
+	VMOVHPS        (R9)(R12*8), X11, X11
 	MOVL           28(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
 	VMOVQ          (R9)(R11*8), X4
 	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
+	VINSERTI128    $0x01, X11, Y4, Y11
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPAND          Y5, Y2, Y2
-	VPADDB         Y6, Y2, Y2
+	VPAND          Y6, Y2, Y2
+	VPADDB         Y5, Y2, Y2
+	VMOVUPS        224(DI), Y12
 	VPSIGNB        Y2, Y12, Y2
-	VPADDB         Y7, Y2, Y2
 	VXORPS         Y12, Y12, Y12
-	VPDPBUSD       224(DI), Y2, Y12
+	VPDPBUSD       Y2, Y11, Y12
 	MOVL           124(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
@@ -44254,26 +44169,35 @@ loop2036:
 	VMOVHPS        (R10)(R11*8), X4, X4
 	VINSERTI128    $0x01, X2, Y4, Y2
 	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPADDB         Y6, Y3, Y3
-	VPSIGNB        Y3, Y2, Y2
-	VPADDB         Y7, Y2, Y2
-	VXORPS         Y3, Y3, Y3
-	VPDPBUSD       224(DI), Y2, Y3
+	VPAND          Y6, Y3, Y3
+	VPADDB         Y5, Y3, Y3
+	VMOVUPS        224(DI), Y11
+	VPSIGNB        Y3, Y11, Y3
+	VXORPS         Y11, Y11, Y11
+	VPDPBUSD       Y3, Y2, Y11
 	VPUNPCKLDQ     Y12, Y13, Y2
-	VPUNPCKHDQ     Y12, Y13, Y12
-	VPADDD         Y12, Y2, Y2
-	VPUNPCKLDQ     Y3, Y14, Y12
-	VPUNPCKHDQ     Y3, Y14, Y3
-	VPADDD         Y3, Y12, Y3
-	VPUNPCKLDQ     Y2, Y10, Y12
-	VPUNPCKHDQ     Y2, Y10, Y2
-	VPADDD         Y2, Y12, Y2
-	VPUNPCKLDQ     Y3, Y11, Y10
-	VPUNPCKHDQ     Y3, Y11, Y3
-	VPADDD         Y3, Y10, Y3
+	VPUNPCKHDQ     Y12, Y13, Y3
+	VPADDD         Y3, Y2, Y2
+	VPUNPCKLDQ     Y11, Y14, Y3
+	VPUNPCKHDQ     Y11, Y14, Y11
+	VPADDD         Y11, Y3, Y3
+	VPUNPCKLDQ     Y2, Y9, Y11
+	VPUNPCKHDQ     Y2, Y9, Y2
+	VPADDD         Y2, Y11, Y2
+	VPUNPCKLDQ     Y3, Y10, Y9
+	VPUNPCKHDQ     Y3, Y10, Y3
+	VPADDD         Y3, Y9, Y3
 	VPBROADCASTW   (AX), X4
-	VPMOVZXBD      74(AX), Y10
+	VPMOVZXBD      74(AX), Y9
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         constant94<>+0(SB), Y9, Y9
+	VADDPS         constant93<>+0(SB), Y9, Y9
+	VCVTPH2PS      X4, Y10
+	VMULPS         Y10, Y9, Y9
+	VPBROADCASTW   (BX), X4
+	VPMOVZXBD      74(BX), Y10
 	VPSRLD         $0x04, Y10, Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
@@ -44281,27 +44205,14 @@ loop2036:
 	VADDPS         constant93<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
-	VPBROADCASTW   (BX), X4
-	VPMOVZXBD      74(BX), Y11
-	VPSRLD         $0x04, Y11, Y11
-	VPAND          constant37<>+0(SB), Y11, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         constant94<>+0(SB), Y11, Y11
-	VADDPS         constant93<>+0(SB), Y11, Y11
-	VCVTPH2PS      X4, Y12
-	VMULPS         Y12, Y11, Y11
 	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        352(DI), Y12
-	VFNMADD231PS   constant115<>+0(SB), Y12, Y2
-	VMULPS         Y10, Y2, Y2
-	VADDPS         Y8, Y2, Y2
+	VMULPS         Y9, Y2, Y2
+	VADDPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000052, AX
 	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        352(DI), Y2
-	VFNMADD231PS   constant115<>+0(SB), Y2, Y3
-	VMULPS         Y11, Y3, Y3
-	VADDPS         Y9, Y3, Y3
+	VMULPS         Y10, Y3, Y3
+	VADDPS         Y8, Y3, Y3
 	VFMADD231PS    256(DI), Y3, Y1
 	ADDQ           $0x00000052, BX
 	ADDQ           xStride+16(FP), DI
@@ -44330,9 +44241,8 @@ end2037:
 	JMP          end2034
 
 constants2032:
-	VMOVUPS constant26<>+0(SB), Y5
-	VMOVUPS constant86<>+0(SB), Y6
-	VMOVUPS constant114<>+0(SB), Y7
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant26<>+0(SB), Y6
 	JMP     start2033
 
 end2034:
@@ -44384,66 +44294,66 @@ loop2042:
 	VPSHUFB      Y3, Y4, Y3
 	VPOR         Y2, Y3, Y2
 	LEAQ         ·iq3XXSCodebook+0(SB), R9
-	MOVWLZX      34(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVD        (R9)(R10*4), X3
-	VPINSRD      $0x01, (R9)(R11*4), X3, X3
-	MOVWLZX      36(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R9)(R10*4), X3, X3
-	VPINSRD      $0x03, (R9)(R11*4), X3, X3
-	MOVWLZX      2(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VMOVD        (R9)(R10*4), X5
-	VPINSRD      $0x01, (R9)(R11*4), X5, X5
-	MOVWLZX      4(AX), R11
-	MOVBLZX      R11, R10
-	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R9)(R10*4), X5, X5
-	VPINSRD      $0x03, (R9)(R11*4), X5, X5
-	VINSERTI128  $0x01, X3, Y5, Y3
-	VPSHUFB      constant25<>+0(SB), Y2, Y4
-	VPAND        Y6, Y4, Y4
-	VPADDB       Y7, Y4, Y4
-	VPSIGNB      Y4, Y3, Y3
-	VPADDB       Y8, Y3, Y3
-	VXORPS       Y4, Y4, Y4
-	VPDPBUSD     (DI), Y3, Y4
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
 	VMOVUPS      66(BX), Y3
-	VPAND        constant14<>+0(SB), Y3, Y9
-	VPSLLD       $0x01, Y3, Y10
-	VPAND        constant110<>+0(SB), Y10, Y10
-	VPADDD       Y9, Y10, Y10
-	VPSLLD       $0x02, Y3, Y9
-	VPAND        constant111<>+0(SB), Y9, Y9
-	VPADDD       Y10, Y9, Y9
+	VPAND        constant14<>+0(SB), Y3, Y4
+	VPSLLD       $0x01, Y3, Y8
+	VPAND        constant110<>+0(SB), Y8, Y8
+	VPADDD       Y4, Y8, Y8
+	VPSLLD       $0x02, Y3, Y4
+	VPAND        constant111<>+0(SB), Y4, Y4
+	VPADDD       Y8, Y4, Y4
 	VPSLLD       $0x03, Y3, Y3
 	VPAND        constant112<>+0(SB), Y3, Y3
-	VPADDD       Y9, Y3, Y3
-	VPSRLD       $0x04, Y3, Y9
-	VPXOR        Y3, Y9, Y9
-	VPAND        constant20<>+0(SB), Y9, Y9
-	VMOVUPS      constant113<>+0(SB), Y10
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y3, Y9, Y3
+	VPADDD       Y4, Y3, Y3
+	VPSRLD       $0x04, Y3, Y4
+	VPXOR        Y3, Y4, Y4
+	VPAND        constant20<>+0(SB), Y4, Y4
+	VMOVUPS      constant113<>+0(SB), Y8
+	VPSHUFB      Y4, Y8, Y4
+	VPOR         Y3, Y4, Y3
 	LEAQ         ·iq3XXSCodebook+0(SB), R10
+	MOVWLZX      34(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
+	MOVWLZX      36(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
+	MOVWLZX      2(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VMOVD        (R9)(R11*4), X5
+	VPINSRD      $0x01, (R9)(R12*4), X5, X5
+	MOVWLZX      4(AX), R12
+	MOVBLZX      R12, R11
+	SHRL         $0x08, R12
+	VPINSRD      $0x02, (R9)(R11*4), X5, X5
+	VPINSRD      $0x03, (R9)(R12*4), X5, X5
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant25<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      (DI), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     Y8, Y4, Y9
 	MOVWLZX      34(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X4
+	VPINSRD      $0x01, (R10)(R12*4), X4, X4
 	MOVWLZX      36(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X4, X4
+	VPINSRD      $0x03, (R10)(R12*4), X4, X4
 	MOVWLZX      2(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44454,24 +44364,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant25<>+0(SB), Y3, Y10
-	VPAND        Y6, Y10, Y10
-	VPADDB       Y7, Y10, Y10
-	VPSIGNB      Y10, Y9, Y9
-	VPADDB       Y8, Y9, Y9
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant25<>+0(SB), Y3, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      (DI), Y10
+	VPSIGNB      Y8, Y10, Y8
 	VXORPS       Y10, Y10, Y10
-	VPDPBUSD     (DI), Y9, Y10
+	VPDPBUSD     Y8, Y4, Y10
 	MOVWLZX      38(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
 	MOVWLZX      40(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
 	MOVWLZX      6(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44482,23 +44392,23 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant29<>+0(SB), Y2, Y11
-	VPAND        Y6, Y11, Y11
-	VPADDB       Y7, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPDPBUSD     32(DI), Y9, Y4
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant29<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
+	VPDPBUSD     Y8, Y4, Y9
 	MOVWLZX      38(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X4
+	VPINSRD      $0x01, (R10)(R12*4), X4, X4
 	MOVWLZX      40(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X4, X4
+	VPINSRD      $0x03, (R10)(R12*4), X4, X4
 	MOVWLZX      6(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44509,23 +44419,23 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant29<>+0(SB), Y3, Y11
-	VPAND        Y6, Y11, Y11
-	VPADDB       Y7, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPDPBUSD     32(DI), Y9, Y10
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant29<>+0(SB), Y3, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      32(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
+	VPDPBUSD     Y8, Y4, Y10
 	MOVWLZX      42(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
 	MOVWLZX      44(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
 	MOVWLZX      10(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44536,24 +44446,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant71<>+0(SB), Y2, Y11
-	VPAND        Y6, Y11, Y11
-	VPADDB       Y7, Y11, Y11
-	VPSIGNB      Y11, Y9, Y9
-	VPADDB       Y8, Y9, Y9
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant71<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      64(DI), Y11
+	VPSIGNB      Y8, Y11, Y8
 	VXORPS       Y11, Y11, Y11
-	VPDPBUSD     64(DI), Y9, Y11
+	VPDPBUSD     Y8, Y4, Y11
 	MOVWLZX      42(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X4
+	VPINSRD      $0x01, (R10)(R12*4), X4, X4
 	MOVWLZX      44(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X4, X4
+	VPINSRD      $0x03, (R10)(R12*4), X4, X4
 	MOVWLZX      10(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44564,24 +44474,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant71<>+0(SB), Y3, Y12
-	VPAND        Y6, Y12, Y12
-	VPADDB       Y7, Y12, Y12
-	VPSIGNB      Y12, Y9, Y9
-	VPADDB       Y8, Y9, Y9
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant71<>+0(SB), Y3, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      64(DI), Y12
+	VPSIGNB      Y8, Y12, Y8
 	VXORPS       Y12, Y12, Y12
-	VPDPBUSD     64(DI), Y9, Y12
+	VPDPBUSD     Y8, Y4, Y12
 	MOVWLZX      46(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
 	MOVWLZX      48(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
 	MOVWLZX      14(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44592,23 +44502,23 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant72<>+0(SB), Y2, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPDPBUSD     96(DI), Y9, Y11
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant72<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y8, Y13, Y8
+	VPDPBUSD     Y8, Y4, Y11
 	MOVWLZX      46(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X4
+	VPINSRD      $0x01, (R10)(R12*4), X4, X4
 	MOVWLZX      48(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X4, X4
+	VPINSRD      $0x03, (R10)(R12*4), X4, X4
 	MOVWLZX      14(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44619,23 +44529,23 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant72<>+0(SB), Y3, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPDPBUSD     96(DI), Y9, Y12
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant72<>+0(SB), Y3, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      96(DI), Y13
+	VPSIGNB      Y8, Y13, Y8
+	VPDPBUSD     Y8, Y4, Y12
 	MOVWLZX      50(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
 	MOVWLZX      52(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
 	MOVWLZX      18(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44646,24 +44556,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant69<>+0(SB), Y2, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y9, Y9
-	VPADDB       Y8, Y9, Y9
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant69<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      128(DI), Y13
+	VPSIGNB      Y8, Y13, Y8
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     128(DI), Y9, Y13
+	VPDPBUSD     Y8, Y4, Y13
 	MOVWLZX      50(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X4
+	VPINSRD      $0x01, (R10)(R12*4), X4, X4
 	MOVWLZX      52(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X4, X4
+	VPINSRD      $0x03, (R10)(R12*4), X4, X4
 	MOVWLZX      18(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44674,24 +44584,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant69<>+0(SB), Y3, Y14
-	VPAND        Y6, Y14, Y14
-	VPADDB       Y7, Y14, Y14
-	VPSIGNB      Y14, Y9, Y9
-	VPADDB       Y8, Y9, Y9
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant69<>+0(SB), Y3, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      128(DI), Y14
+	VPSIGNB      Y8, Y14, Y8
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     128(DI), Y9, Y14
+	VPDPBUSD     Y8, Y4, Y14
 	MOVWLZX      54(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
+	VMOVD        (R9)(R11*4), X4
+	VPINSRD      $0x01, (R9)(R12*4), X4, X4
 	MOVWLZX      56(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
+	VPINSRD      $0x02, (R9)(R11*4), X4, X4
+	VPINSRD      $0x03, (R9)(R12*4), X4, X4
 	MOVWLZX      22(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44702,23 +44612,23 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant70<>+0(SB), Y2, Y15
-	VPAND        Y6, Y15, Y15
-	VPADDB       Y7, Y15, Y15
-	VPSIGNB      Y15, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPDPBUSD     160(DI), Y9, Y13
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant70<>+0(SB), Y2, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y8, Y15, Y8
+	VPDPBUSD     Y8, Y4, Y13
 	MOVWLZX      54(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
+	VMOVD        (R10)(R11*4), X4
+	VPINSRD      $0x01, (R10)(R12*4), X4, X4
 	MOVWLZX      56(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
+	VPINSRD      $0x02, (R10)(R11*4), X4, X4
+	VPINSRD      $0x03, (R10)(R12*4), X4, X4
 	MOVWLZX      22(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44729,29 +44639,29 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant70<>+0(SB), Y3, Y15
-	VPAND        Y6, Y15, Y15
-	VPADDB       Y7, Y15, Y15
-	VPSIGNB      Y15, Y9, Y9
-	VPADDB       Y8, Y9, Y9
-	VPDPBUSD     160(DI), Y9, Y14
-	VPUNPCKLDQ   Y13, Y4, Y9
-	VPUNPCKHDQ   Y13, Y4, Y4
-	VPADDD       Y4, Y9, Y4
-	VPUNPCKLDQ   Y14, Y10, Y9
-	VPUNPCKHDQ   Y14, Y10, Y10
-	VPADDD       Y10, Y9, Y9
+	VINSERTI128  $0x01, X4, Y5, Y4
+	VPSHUFB      constant70<>+0(SB), Y3, Y8
+	VPAND        Y7, Y8, Y8
+	VPADDB       Y6, Y8, Y8
+	VMOVUPS      160(DI), Y15
+	VPSIGNB      Y8, Y15, Y8
+	VPDPBUSD     Y8, Y4, Y14
+	VPUNPCKLDQ   Y13, Y9, Y4
+	VPUNPCKHDQ   Y13, Y9, Y8
+	VPADDD       Y8, Y4, Y4
+	VPUNPCKLDQ   Y14, Y10, Y8
+	VPUNPCKHDQ   Y14, Y10, Y9
+	VPADDD       Y9, Y8, Y8
 	MOVWLZX      58(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X10
-	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
 	MOVWLZX      60(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X10, X10
-	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
 	MOVWLZX      26(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44762,24 +44672,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
-	VPSHUFB      constant73<>+0(SB), Y2, Y13
-	VPAND        Y6, Y13, Y13
-	VPADDB       Y7, Y13, Y13
-	VPSIGNB      Y13, Y10, Y10
-	VPADDB       Y8, Y10, Y10
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant73<>+0(SB), Y2, Y10
+	VPAND        Y7, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VMOVUPS      192(DI), Y13
+	VPSIGNB      Y10, Y13, Y10
 	VXORPS       Y13, Y13, Y13
-	VPDPBUSD     192(DI), Y10, Y13
+	VPDPBUSD     Y10, Y9, Y13
 	MOVWLZX      58(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X10
-	VPINSRD      $0x01, (R10)(R12*4), X10, X10
+	VMOVD        (R10)(R11*4), X9
+	VPINSRD      $0x01, (R10)(R12*4), X9, X9
 	MOVWLZX      60(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X10, X10
-	VPINSRD      $0x03, (R10)(R12*4), X10, X10
+	VPINSRD      $0x02, (R10)(R11*4), X9, X9
+	VPINSRD      $0x03, (R10)(R12*4), X9, X9
 	MOVWLZX      26(BX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44790,24 +44700,24 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R10)(R11*4), X5, X5
 	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
-	VPSHUFB      constant73<>+0(SB), Y3, Y14
-	VPAND        Y6, Y14, Y14
-	VPADDB       Y7, Y14, Y14
-	VPSIGNB      Y14, Y10, Y10
-	VPADDB       Y8, Y10, Y10
+	VINSERTI128  $0x01, X9, Y5, Y9
+	VPSHUFB      constant73<>+0(SB), Y3, Y10
+	VPAND        Y7, Y10, Y10
+	VPADDB       Y6, Y10, Y10
+	VMOVUPS      192(DI), Y14
+	VPSIGNB      Y10, Y14, Y10
 	VXORPS       Y14, Y14, Y14
-	VPDPBUSD     192(DI), Y10, Y14
+	VPDPBUSD     Y10, Y9, Y14
 	MOVWLZX      62(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X10
-	VPINSRD      $0x01, (R9)(R12*4), X10, X10
+	VMOVD        (R9)(R11*4), X9
+	VPINSRD      $0x01, (R9)(R12*4), X9, X9
 	MOVWLZX      64(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X10, X10
-	VPINSRD      $0x03, (R9)(R12*4), X10, X10
+	VPINSRD      $0x02, (R9)(R11*4), X9, X9
+	VPINSRD      $0x03, (R9)(R12*4), X9, X9
 	MOVWLZX      30(AX), R12
 	MOVBLZX      R12, R11
 	SHRL         $0x08, R12
@@ -44818,13 +44728,13 @@ loop2042:
 	SHRL         $0x08, R12
 	VPINSRD      $0x02, (R9)(R11*4), X5, X5
 	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
+	VINSERTI128  $0x01, X9, Y5, Y9
 	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y6, Y2, Y2
-	VPADDB       Y7, Y2, Y2
+	VPAND        Y7, Y2, Y2
+	VPADDB       Y6, Y2, Y2
+	VMOVUPS      224(DI), Y10
 	VPSIGNB      Y2, Y10, Y2
-	VPADDB       Y8, Y2, Y2
-	VPDPBUSD     224(DI), Y2, Y13
+	VPDPBUSD     Y2, Y9, Y13
 	MOVWLZX      62(BX), R11
 	MOVBLZX      R11, R9
 	SHRL         $0x08, R11
@@ -44847,22 +44757,22 @@ loop2042:
 	VPINSRD      $0x03, (R10)(R11*4), X5, X5
 	VINSERTI128  $0x01, X2, Y5, Y2
 	VPSHUFB      constant74<>+0(SB), Y3, Y3
-	VPAND        Y6, Y3, Y3
-	VPADDB       Y7, Y3, Y3
-	VPSIGNB      Y3, Y2, Y2
-	VPADDB       Y8, Y2, Y2
-	VPDPBUSD     224(DI), Y2, Y14
+	VPAND        Y7, Y3, Y3
+	VPADDB       Y6, Y3, Y3
+	VMOVUPS      224(DI), Y9
+	VPSIGNB      Y3, Y9, Y3
+	VPDPBUSD     Y3, Y2, Y14
 	VPUNPCKLDQ   Y13, Y11, Y2
 	VPUNPCKHDQ   Y13, Y11, Y3
 	VPADDD       Y3, Y2, Y2
 	VPUNPCKLDQ   Y14, Y12, Y3
-	VPUNPCKHDQ   Y14, Y12, Y10
-	VPADDD       Y10, Y3, Y3
-	VPUNPCKLDQ   Y2, Y4, Y10
+	VPUNPCKHDQ   Y14, Y12, Y9
+	VPADDD       Y9, Y3, Y3
+	VPUNPCKLDQ   Y2, Y4, Y9
 	VPUNPCKHDQ   Y2, Y4, Y2
-	VPADDD       Y2, Y10, Y2
-	VPUNPCKLDQ   Y3, Y9, Y4
-	VPUNPCKHDQ   Y3, Y9, Y3
+	VPADDD       Y2, Y9, Y2
+	VPUNPCKLDQ   Y3, Y8, Y4
+	VPUNPCKHDQ   Y3, Y8, Y3
 	VPADDD       Y3, Y4, Y3
 	VPBROADCASTW (AX), X5
 	VMOVUPS      66(AX), Y4
@@ -44871,27 +44781,23 @@ loop2042:
 	VCVTDQ2PS    Y4, Y4
 	VMULPS       constant13<>+0(SB), Y4, Y4
 	VADDPS       constant94<>+0(SB), Y4, Y4
-	VCVTPH2PS    X5, Y9
-	VMULPS       Y9, Y4, Y4
+	VCVTPH2PS    X5, Y8
+	VMULPS       Y8, Y4, Y4
 	VPBROADCASTW (BX), X5
-	VMOVUPS      66(BX), Y9
-	VPSRLD       $0x1c, Y9, Y9
-	VPAND        constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant13<>+0(SB), Y9, Y9
-	VADDPS       constant94<>+0(SB), Y9, Y9
-	VCVTPH2PS    X5, Y10
-	VMULPS       Y10, Y9, Y9
+	VMOVUPS      66(BX), Y8
+	VPSRLD       $0x1c, Y8, Y8
+	VPAND        constant37<>+0(SB), Y8, Y8
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       constant13<>+0(SB), Y8, Y8
+	VADDPS       constant94<>+0(SB), Y8, Y8
+	VCVTPH2PS    X5, Y9
+	VMULPS       Y9, Y8, Y8
 	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      288(DI), Y10
-	VFNMADD231PS constant115<>+0(SB), Y10, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD231PS  256(DI), Y2, Y0
 	ADDQ         $0x00000062, AX
 	VCVTDQ2PS    Y3, Y3
-	VMOVUPS      288(DI), Y2
-	VFNMADD231PS constant115<>+0(SB), Y2, Y3
-	VMULPS       Y9, Y3, Y3
+	VMULPS       Y8, Y3, Y3
 	VFMADD231PS  256(DI), Y3, Y1
 	ADDQ         $0x00000062, BX
 	ADDQ         xStride+16(FP), DI
@@ -44920,9 +44826,8 @@ end2043:
 	JMP          end2040
 
 constants2038:
-	VMOVUPS constant26<>+0(SB), Y6
-	VMOVUPS constant86<>+0(SB), Y7
-	VMOVUPS constant114<>+0(SB), Y8
+	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant26<>+0(SB), Y7
 	JMP     start2039
 
 end2040:
@@ -44960,20 +44865,20 @@ loop2048:
 	VPSHUFB        constant122<>+0(SB), Y2, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      2(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      2(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
 	VPSHUFB        constant125<>+0(SB), Y2, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      18(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 32(SP)
 	VPSHUFB        constant126<>+0(SB), Y2, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      34(AX), Y8
-	VPOR           Y3, Y8, Y3
+	VPMOVZXBW      34(AX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 64(SP)
 	VPSHUFB        constant127<>+0(SB), Y2, Y2
 	VPMULLW        constant124<>+0(SB), Y2, Y2
@@ -44983,75 +44888,75 @@ loop2048:
 	VMOVDQU        Y2, 96(SP)
 	VMOVUPS        74(AX), Y2
 	LEAQ           ·iq3SCodebook+0(SB), R9
-	MOVL           64(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVD          (R9)(R10*4), X3
-	VPINSRD        $0x01, (R9)(R11*4), X3, X3
-	MOVL           68(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R9)(R10*4), X3, X3
-	VPINSRD        $0x03, (R9)(R11*4), X3, X3
-	MOVL           (SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVD          (R9)(R10*4), X4
-	VPINSRD        $0x01, (R9)(R11*4), X4, X4
-	MOVL           4(SP), R11
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R9)(R10*4), X4, X4
-	VPINSRD        $0x03, (R9)(R11*4), X4, X4
-	VINSERTI128    $0x01, X3, Y4, Y3
-	VPSHUFB        constant25<>+0(SB), Y2, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y6, Y8, Y8
-	VPSIGNB        Y8, Y3, Y3
-	VPADDB         Y7, Y3, Y3
-	VXORPS         Y8, Y8, Y8
-	VPDPBUSD       (DI), Y3, Y8
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant122<>+0(SB), Y3, Y9
-	VPMULLW        constant124<>+0(SB), Y9, Y9
-	VPAND          constant123<>+0(SB), Y9, Y9
-	VPMOVZXBW      2(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 128(SP)
-	VPSHUFB        constant125<>+0(SB), Y3, Y9
-	VPMULLW        constant124<>+0(SB), Y9, Y9
-	VPAND          constant123<>+0(SB), Y9, Y9
-	VPMOVZXBW      18(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 160(SP)
-	VPSHUFB        constant126<>+0(SB), Y3, Y9
-	VPMULLW        constant124<>+0(SB), Y9, Y9
-	VPAND          constant123<>+0(SB), Y9, Y9
-	VPMOVZXBW      34(BX), Y10
-	VPOR           Y9, Y10, Y9
-	VMOVDQU        Y9, 192(SP)
+	VPSHUFB        constant122<>+0(SB), Y3, Y7
+	VPMULLW        constant124<>+0(SB), Y7, Y7
+	VPAND          constant123<>+0(SB), Y7, Y7
+	VPMOVZXBW      2(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 128(SP)
+	VPSHUFB        constant125<>+0(SB), Y3, Y7
+	VPMULLW        constant124<>+0(SB), Y7, Y7
+	VPAND          constant123<>+0(SB), Y7, Y7
+	VPMOVZXBW      18(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 160(SP)
+	VPSHUFB        constant126<>+0(SB), Y3, Y7
+	VPMULLW        constant124<>+0(SB), Y7, Y7
+	VPAND          constant123<>+0(SB), Y7, Y7
+	VPMOVZXBW      34(BX), Y8
+	VPOR           Y7, Y8, Y7
+	VMOVDQU        Y7, 192(SP)
 	VPSHUFB        constant127<>+0(SB), Y3, Y3
 	VPMULLW        constant124<>+0(SB), Y3, Y3
 	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      50(BX), Y9
-	VPOR           Y3, Y9, Y3
+	VPMOVZXBW      50(BX), Y7
+	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 224(SP)
 	VMOVUPS        74(BX), Y3
 	LEAQ           ·iq3SCodebook+0(SB), R10
+	MOVL           64(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
+	MOVL           68(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
+	MOVL           (SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (R9)(R11*4), X4
+	VPINSRD        $0x01, (R9)(R12*4), X4, X4
+	MOVL           4(SP), R12
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (R9)(R11*4), X4, X4
+	VPINSRD        $0x03, (R9)(R12*4), X4, X4
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant25<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        (DI), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       Y8, Y7, Y9
 	MOVL           192(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X7
+	VPINSRD        $0x01, (R10)(R12*4), X7, X7
 	MOVL           196(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X7, X7
+	VPINSRD        $0x03, (R10)(R12*4), X7, X7
 	MOVL           128(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45062,24 +44967,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant25<>+0(SB), Y3, Y10
-	VPAND          Y5, Y10, Y10
-	VPADDB         Y6, Y10, Y10
-	VPSIGNB        Y10, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant25<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        (DI), Y10
+	VPSIGNB        Y8, Y10, Y8
 	VXORPS         Y10, Y10, Y10
-	VPDPBUSD       (DI), Y9, Y10
+	VPDPBUSD       Y8, Y7, Y10
 	MOVL           72(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
 	MOVL           76(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
 	MOVL           8(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45090,23 +44995,23 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant29<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPDPBUSD       32(DI), Y9, Y8
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        32(DI), Y11
+	VPSIGNB        Y8, Y11, Y8
+	VPDPBUSD       Y8, Y7, Y9
 	MOVL           200(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X7
+	VPINSRD        $0x01, (R10)(R12*4), X7, X7
 	MOVL           204(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X7, X7
+	VPINSRD        $0x03, (R10)(R12*4), X7, X7
 	MOVL           136(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45117,23 +45022,23 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant29<>+0(SB), Y3, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPDPBUSD       32(DI), Y9, Y10
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant29<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        32(DI), Y11
+	VPSIGNB        Y8, Y11, Y8
+	VPDPBUSD       Y8, Y7, Y10
 	MOVL           80(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
 	MOVL           84(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
 	MOVL           16(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45144,24 +45049,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant71<>+0(SB), Y2, Y11
-	VPAND          Y5, Y11, Y11
-	VPADDB         Y6, Y11, Y11
-	VPSIGNB        Y11, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant71<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        64(DI), Y11
+	VPSIGNB        Y8, Y11, Y8
 	VXORPS         Y11, Y11, Y11
-	VPDPBUSD       64(DI), Y9, Y11
+	VPDPBUSD       Y8, Y7, Y11
 	MOVL           208(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X7
+	VPINSRD        $0x01, (R10)(R12*4), X7, X7
 	MOVL           212(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X7, X7
+	VPINSRD        $0x03, (R10)(R12*4), X7, X7
 	MOVL           144(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45172,24 +45077,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant71<>+0(SB), Y3, Y12
-	VPAND          Y5, Y12, Y12
-	VPADDB         Y6, Y12, Y12
-	VPSIGNB        Y12, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant71<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        64(DI), Y12
+	VPSIGNB        Y8, Y12, Y8
 	VXORPS         Y12, Y12, Y12
-	VPDPBUSD       64(DI), Y9, Y12
+	VPDPBUSD       Y8, Y7, Y12
 	MOVL           88(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
 	MOVL           92(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
 	MOVL           24(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45200,23 +45105,23 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant72<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPDPBUSD       96(DI), Y9, Y11
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant72<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y8, Y13, Y8
+	VPDPBUSD       Y8, Y7, Y11
 	MOVL           216(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X7
+	VPINSRD        $0x01, (R10)(R12*4), X7, X7
 	MOVL           220(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X7, X7
+	VPINSRD        $0x03, (R10)(R12*4), X7, X7
 	MOVL           152(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45227,23 +45132,23 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant72<>+0(SB), Y3, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPDPBUSD       96(DI), Y9, Y12
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant72<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y8, Y13, Y8
+	VPDPBUSD       Y8, Y7, Y12
 	MOVL           96(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
 	MOVL           100(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
 	MOVL           32(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45254,24 +45159,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant69<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant69<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        128(DI), Y13
+	VPSIGNB        Y8, Y13, Y8
 	VXORPS         Y13, Y13, Y13
-	VPDPBUSD       128(DI), Y9, Y13
+	VPDPBUSD       Y8, Y7, Y13
 	MOVL           224(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X7
+	VPINSRD        $0x01, (R10)(R12*4), X7, X7
 	MOVL           228(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X7, X7
+	VPINSRD        $0x03, (R10)(R12*4), X7, X7
 	MOVL           160(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45282,24 +45187,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant69<>+0(SB), Y3, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y9, Y9
-	VPADDB         Y7, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant69<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        128(DI), Y14
+	VPSIGNB        Y8, Y14, Y8
 	VXORPS         Y14, Y14, Y14
-	VPDPBUSD       128(DI), Y9, Y14
+	VPDPBUSD       Y8, Y7, Y14
 	MOVL           104(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
+	VMOVD          (R9)(R11*4), X7
+	VPINSRD        $0x01, (R9)(R12*4), X7, X7
 	MOVL           108(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
+	VPINSRD        $0x02, (R9)(R11*4), X7, X7
+	VPINSRD        $0x03, (R9)(R12*4), X7, X7
 	MOVL           40(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45310,23 +45215,23 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant70<>+0(SB), Y2, Y15
-	VPAND          Y5, Y15, Y15
-	VPADDB         Y6, Y15, Y15
-	VPSIGNB        Y15, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPDPBUSD       160(DI), Y9, Y13
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant70<>+0(SB), Y2, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        160(DI), Y15
+	VPSIGNB        Y8, Y15, Y8
+	VPDPBUSD       Y8, Y7, Y13
 	MOVL           232(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
+	VMOVD          (R10)(R11*4), X7
+	VPINSRD        $0x01, (R10)(R12*4), X7, X7
 	MOVL           236(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
+	VPINSRD        $0x02, (R10)(R11*4), X7, X7
+	VPINSRD        $0x03, (R10)(R12*4), X7, X7
 	MOVL           168(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45337,29 +45242,29 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant70<>+0(SB), Y3, Y15
-	VPAND          Y5, Y15, Y15
-	VPADDB         Y6, Y15, Y15
-	VPSIGNB        Y15, Y9, Y9
-	VPADDB         Y7, Y9, Y9
-	VPDPBUSD       160(DI), Y9, Y14
-	VPUNPCKLDQ     Y13, Y8, Y9
-	VPUNPCKHDQ     Y13, Y8, Y8
-	VPADDD         Y8, Y9, Y8
-	VPUNPCKLDQ     Y14, Y10, Y9
-	VPUNPCKHDQ     Y14, Y10, Y10
-	VPADDD         Y10, Y9, Y9
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VPSHUFB        constant70<>+0(SB), Y3, Y8
+	VPAND          Y6, Y8, Y8
+	VPADDB         Y5, Y8, Y8
+	VMOVUPS        160(DI), Y15
+	VPSIGNB        Y8, Y15, Y8
+	VPDPBUSD       Y8, Y7, Y14
+	VPUNPCKLDQ     Y13, Y9, Y7
+	VPUNPCKHDQ     Y13, Y9, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y14, Y10, Y8
+	VPUNPCKHDQ     Y14, Y10, Y9
+	VPADDD         Y9, Y8, Y8
 	MOVL           112(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X10
-	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
 	MOVL           116(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X10, X10
-	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
 	MOVL           48(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45370,24 +45275,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y2, Y13
-	VPAND          Y5, Y13, Y13
-	VPADDB         Y6, Y13, Y13
-	VPSIGNB        Y13, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant73<>+0(SB), Y2, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        192(DI), Y13
+	VPSIGNB        Y10, Y13, Y10
 	VXORPS         Y13, Y13, Y13
-	VPDPBUSD       192(DI), Y10, Y13
+	VPDPBUSD       Y10, Y9, Y13
 	MOVL           240(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X10
-	VPINSRD        $0x01, (R10)(R12*4), X10, X10
+	VMOVD          (R10)(R11*4), X9
+	VPINSRD        $0x01, (R10)(R12*4), X9, X9
 	MOVL           244(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X10, X10
-	VPINSRD        $0x03, (R10)(R12*4), X10, X10
+	VPINSRD        $0x02, (R10)(R11*4), X9, X9
+	VPINSRD        $0x03, (R10)(R12*4), X9, X9
 	MOVL           176(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45398,24 +45303,24 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R10)(R11*4), X4, X4
 	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y3, Y14
-	VPAND          Y5, Y14, Y14
-	VPADDB         Y6, Y14, Y14
-	VPSIGNB        Y14, Y10, Y10
-	VPADDB         Y7, Y10, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
+	VPSHUFB        constant73<>+0(SB), Y3, Y10
+	VPAND          Y6, Y10, Y10
+	VPADDB         Y5, Y10, Y10
+	VMOVUPS        192(DI), Y14
+	VPSIGNB        Y10, Y14, Y10
 	VXORPS         Y14, Y14, Y14
-	VPDPBUSD       192(DI), Y10, Y14
+	VPDPBUSD       Y10, Y9, Y14
 	MOVL           120(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X10
-	VPINSRD        $0x01, (R9)(R12*4), X10, X10
+	VMOVD          (R9)(R11*4), X9
+	VPINSRD        $0x01, (R9)(R12*4), X9, X9
 	MOVL           124(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X10, X10
-	VPINSRD        $0x03, (R9)(R12*4), X10, X10
+	VPINSRD        $0x02, (R9)(R11*4), X9, X9
+	VPINSRD        $0x03, (R9)(R12*4), X9, X9
 	MOVL           56(SP), R12
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
@@ -45426,13 +45331,13 @@ loop2048:
 	SHRL           $0x10, R12
 	VPINSRD        $0x02, (R9)(R11*4), X4, X4
 	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
+	VINSERTI128    $0x01, X9, Y4, Y9
 	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPAND          Y5, Y2, Y2
-	VPADDB         Y6, Y2, Y2
+	VPAND          Y6, Y2, Y2
+	VPADDB         Y5, Y2, Y2
+	VMOVUPS        224(DI), Y10
 	VPSIGNB        Y2, Y10, Y2
-	VPADDB         Y7, Y2, Y2
-	VPDPBUSD       224(DI), Y2, Y13
+	VPDPBUSD       Y2, Y9, Y13
 	MOVL           248(SP), R11
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
@@ -45455,25 +45360,34 @@ loop2048:
 	VPINSRD        $0x03, (R10)(R11*4), X4, X4
 	VINSERTI128    $0x01, X2, Y4, Y2
 	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPADDB         Y6, Y3, Y3
-	VPSIGNB        Y3, Y2, Y2
-	VPADDB         Y7, Y2, Y2
-	VPDPBUSD       224(DI), Y2, Y14
+	VPAND          Y6, Y3, Y3
+	VPADDB         Y5, Y3, Y3
+	VMOVUPS        224(DI), Y9
+	VPSIGNB        Y3, Y9, Y3
+	VPDPBUSD       Y3, Y2, Y14
 	VPUNPCKLDQ     Y13, Y11, Y2
 	VPUNPCKHDQ     Y13, Y11, Y3
 	VPADDD         Y3, Y2, Y2
 	VPUNPCKLDQ     Y14, Y12, Y3
-	VPUNPCKHDQ     Y14, Y12, Y10
-	VPADDD         Y10, Y3, Y3
-	VPUNPCKLDQ     Y2, Y8, Y10
-	VPUNPCKHDQ     Y2, Y8, Y2
-	VPADDD         Y2, Y10, Y2
-	VPUNPCKLDQ     Y3, Y9, Y8
-	VPUNPCKHDQ     Y3, Y9, Y3
-	VPADDD         Y3, Y8, Y3
+	VPUNPCKHDQ     Y14, Y12, Y9
+	VPADDD         Y9, Y3, Y3
+	VPUNPCKLDQ     Y2, Y7, Y9
+	VPUNPCKHDQ     Y2, Y7, Y2
+	VPADDD         Y2, Y9, Y2
+	VPUNPCKLDQ     Y3, Y8, Y7
+	VPUNPCKHDQ     Y3, Y8, Y3
+	VPADDD         Y3, Y7, Y3
 	VPBROADCASTW   (AX), X4
-	VPBROADCASTD   106(AX), Y8
+	VPBROADCASTD   106(AX), Y7
+	VPSRLVD        constant64<>+0(SB), Y7, Y7
+	VPAND          constant37<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         constant121<>+0(SB), Y7, Y7
+	VADDPS         constant2<>+0(SB), Y7, Y7
+	VCVTPH2PS      X4, Y8
+	VMULPS         Y8, Y7, Y7
+	VPBROADCASTW   (BX), X4
+	VPBROADCASTD   106(BX), Y8
 	VPSRLVD        constant64<>+0(SB), Y8, Y8
 	VPAND          constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
@@ -45481,25 +45395,12 @@ loop2048:
 	VADDPS         constant2<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
-	VPBROADCASTW   (BX), X4
-	VPBROADCASTD   106(BX), Y9
-	VPSRLVD        constant64<>+0(SB), Y9, Y9
-	VPAND          constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant121<>+0(SB), Y9, Y9
-	VADDPS         constant2<>+0(SB), Y9, Y9
-	VCVTPH2PS      X4, Y10
-	VMULPS         Y10, Y9, Y9
 	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        288(DI), Y10
-	VFNMADD231PS   constant30<>+0(SB), Y10, Y2
-	VMULPS         Y8, Y2, Y2
+	VMULPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x0000006e, AX
 	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant30<>+0(SB), Y2, Y3
-	VMULPS         Y9, Y3, Y3
+	VMULPS         Y8, Y3, Y3
 	VFMADD231PS    256(DI), Y3, Y1
 	ADDQ           $0x0000006e, BX
 	ADDQ           xStride+16(FP), DI
@@ -45528,9 +45429,8 @@ end2049:
 	JMP          end2046
 
 constants2044:
-	VMOVUPS constant26<>+0(SB), Y5
-	VMOVUPS constant86<>+0(SB), Y6
-	VMOVUPS constant28<>+0(SB), Y7
+	VMOVUPS constant86<>+0(SB), Y5
+	VMOVUPS constant26<>+0(SB), Y6
 	JMP     start2045
 
 end2046:

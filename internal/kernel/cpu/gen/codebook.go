@@ -14,8 +14,8 @@ type coding struct {
 
 	entries func(s span) entries
 	// marks returns a byte for each eight levels: their signs or, if they are nudged, what to add to them.
-	marks  func(s span) vec
-	nudged bool
+	marks   func(s span) vec
+	largest int // of the levels, if they have signs; zero if they are nudged
 }
 
 // entries returns the numbers of a span's entries n and n+1. It takes them apart in registers, since
@@ -29,21 +29,54 @@ type lookups struct {
 	marks   vec
 }
 
+// coded completes a format that has the given coding.
+func coded(c coding, f format) format {
+	f.levels, f.coding = c.levels, &c
+	return f
+}
+
+// prepared returns the span with its lookups, if it needs any.
+func (s span) prepared() span {
+	if c := s.coding; c != nil && s.lookups == nil {
+		s.lookups = &lookups{GP64(), c.entries(s), c.marks(s)}
+		LEAQ(NewDataAddr(Symbol{Name: "·" + c.book}, 0), s.lookups.book)
+	}
+	return s
+}
+
+// sizes returns the levels as the codebook has them.
+func (c coding) sizes(s span, g, h int) vec {
+	l, v := s.lookups, YMM()
+	VINSERTI128(U8(1), c.run(l, 2*g+8+h), c.run(l, 2*g+h).AsY(), v)
+	return v
+}
+
+// marksOf returns the mark that goes with each of those levels.
+func (s span) marksOf(g, h int) vec {
+	return op3(VPSHUFB, bytesOf(func(i int) int { return 4*g + 2*h + i%16/8 }), s.lookups.marks)
+}
+
+// signs returns a byte for each level that has its sign, and is never zero.
+func (s span) signs(g, h int) vec {
+	return op3(VPADDB, s.held(pattern[uint8](127)), op3(VPAND, s.held(bytesOf(func(i int) int { return 1 << (i % 8) })), s.marksOf(g, h)))
+}
+
 func (c coding) levels(s span, g, h int) vec {
-	l := s.lookups
-	if l.book == nil {
-		*l = lookups{GP64(), c.entries(s), c.marks(s)}
-		LEAQ(NewDataAddr(Symbol{Name: "·" + c.book}, 0), l.book)
+	sizes := c.sizes(s, g, h)
+	if c.largest == 0 {
+		return op3(VPADDB, s.marksOf(g, h), sizes)
 	}
-	levels := YMM()
-	VINSERTI128(U8(1), c.run(l, 2*g+8+h), c.run(l, 2*g+h).AsY(), levels)
-	if c.nudged {
-		return op3(VPADDB, levels, op3(VPSHUFB, bytesOf(func(i int) int { return 4*g + 2*h + i%16/8 }), l.marks))
-	}
-	bits := op3(VPSHUFB, bytesOf(func(i int) int { return 4*g + 2*h + i%16/8 }), l.marks)
-	bits = op3(VPAND, s.held(bytesOf(func(i int) int { return 1 << (i % 8) })), bits)
-	signs := op3(VPADDB, s.held(pattern[uint8](127)), bits) // negative if the bit is set, and never zero
-	return op3(VPADDB, s.held(pattern(uint8(s.zero))), op3(VPSIGNB, signs, levels))
+	return op3(VPADDB, s.held(pattern(uint8(s.zero))), op3(VPSIGNB, s.signs(g, h), sizes))
+}
+
+// signsApart reports whether the format keeps signs apart from sizes.
+func (f format) signsApart() bool { return f.coding != nil && f.coding.largest > 0 }
+
+// unsigned returns such a format without its signs, which a stream gives to the activations instead.
+// That needs no zero point, and leaves more headroom.
+func (f format) unsigned() format {
+	f.levels, f.top, f.zero = f.coding.sizes, f.coding.largest, 0
+	return f
 }
 
 // run returns the entries that make up the r-th 16 levels of a span.
@@ -171,73 +204,66 @@ func scatteredScale(s span) vec {
 }
 
 var codedFormats = []format{
-	{
+	coded(coding{
+		book: "iq1Codebook", values: 8,
+		entries: toppedEntries(32, 2, 34, 3, func(n int) int { return n/4*16 + n%4*3 }),
+		marks:   nudges(34, func(n int) int { return n/4*16 + 15 }),
+	}, format{
 		name: "IQ1_S", bytes: 50, top: 24, zero: 12,
-		levels: coding{
-			book: "iq1Codebook", values: 8, nudged: true,
-			entries: toppedEntries(32, 2, 34, 3, func(n int) int { return n/4*16 + n%4*3 }),
-			marks:   nudges(34, func(n int) int { return n/4*16 + 15 }),
-		}.levels,
 		scales: func(s span, _ int) scaling {
 			return oddTimes(s.half(0), 1.0/8, shifted(op2(VPMOVZXWD, s.at(34)), -12), 3)
 		},
-	},
-	{
+	}),
+	coded(coding{
+		book: "iq1Codebook", values: 8,
+		entries: toppedEntries(32, 0, 32, 3, func(n int) int { return 4 * n }),
+		marks:   nudges(32, func(n int) int { return 4*n + 3 }),
+	}, format{
 		name: "IQ1_M", bytes: 56, split: true, top: 24, zero: 12,
-		levels: coding{
-			book: "iq1Codebook", values: 8, nudged: true,
-			entries: toppedEntries(32, 0, 32, 3, func(n int) int { return 4 * n }),
-			marks:   nudges(32, func(n int) int { return 4*n + 3 }),
-		}.levels,
 		scales: func(s span, h int) scaling {
 			words := op3(VPSHUFB, bytesOf(func(i int) int { return i/8*2 + i%2 }), op2(VPBROADCASTQ, s.at(48)))
 			return oddTimes(scatteredScale(s), 1.0/8, op3(VPSRLVD, lanesOf(func(g int) int { return g%2*6 + 3*h }), words), 3)
 		},
-	},
-	{
+	}),
+	coded(coding{
+		book: "iq2XXSCodebook", values: 8, largest: 43, entries: byteEntries(2, 4, 8),
+		marks: func(s span) vec { return evenSigns(sevens(secondWords(s))) },
+	}, format{
 		name: "IQ2_XXS", bytes: 66, top: 126, zero: 64,
-		levels: coding{
-			book: "iq2XXSCodebook", values: 8, entries: byteEntries(2, 4, 8),
-			marks: func(s span) vec { return evenSigns(sevens(secondWords(s))) },
-		}.levels,
 		scales: func(s span, _ int) scaling { return oddTimes(s.half(0), 1.0/8, shifted(secondWords(s), -28), 4) },
-	},
-	{
+	}),
+	coded(coding{
+		book: "iq2XSCodebook", values: 8, largest: 43,
+		entries: func(s span) entries {
+			return computedEntries(32, func(first int) vec { return op3(VPAND, pattern[uint16](511), load(s.at(2+2*first))) })
+		},
+		marks: func(s span) vec {
+			tops := func(offset int) vec { return op3(VPSRLW, U8(9), load(s.at(offset))) }
+			return evenSigns(inOrder(op3(VPACKUSWB, tops(34), tops(2))))
+		},
+	}, format{
 		name: "IQ2_XS", bytes: 74, split: true, top: 126, zero: 64, scales: runFactors(66),
-		levels: coding{
-			book: "iq2XSCodebook", values: 8,
-			entries: func(s span) entries {
-				return computedEntries(32, func(first int) vec { return op3(VPAND, pattern[uint16](511), load(s.at(2+2*first))) })
-			},
-			marks: func(s span) vec {
-				tops := func(offset int) vec { return op3(VPSRLW, U8(9), load(s.at(offset))) }
-				return evenSigns(inOrder(op3(VPACKUSWB, tops(34), tops(2))))
-			},
-		}.levels,
-	},
-	{
+	}),
+	coded(coding{
+		book: "iq2SCodebook", values: 8, largest: 43, marks: storedSigns(34),
+		entries: toppedEntries(32, 2, 66, 2, func(n int) int { return 2 * n }),
+	}, format{
 		name: "IQ2_S", bytes: 82, split: true, top: 126, zero: 64, scales: runFactors(74),
-		levels: coding{
-			book: "iq2SCodebook", values: 8, marks: storedSigns(34),
-			entries: toppedEntries(32, 2, 66, 2, func(n int) int { return 2 * n }),
-		}.levels,
-	},
-	{
+	}),
+	coded(coding{
+		book: "iq3XXSCodebook", values: 4, largest: 62, entries: byteEntries(2, 8, 8),
+		marks: func(s span) vec { return evenSigns(sevens(load(s.at(66)))) },
+	}, format{
 		name: "IQ3_XXS", bytes: 98, top: 126, zero: 64,
-		levels: coding{
-			book: "iq3XXSCodebook", values: 4, entries: byteEntries(2, 8, 8),
-			marks: func(s span) vec { return evenSigns(sevens(load(s.at(66)))) },
-		}.levels,
 		scales: func(s span, _ int) scaling { return oddTimes(s.half(0), 1.0/4, shifted(load(s.at(66)), -28), 4) },
-	},
-	{
+	}),
+	coded(coding{
+		book: "iq3SCodebook", values: 4, largest: 15, marks: storedSigns(74),
+		entries: toppedEntries(64, 2, 66, 1, func(n int) int { return n }),
+	}, format{
 		name: "IQ3_S", bytes: 110, top: 31, zero: 16,
-		levels: coding{
-			book: "iq3SCodebook", values: 4, marks: storedSigns(74),
-			entries: toppedEntries(64, 2, 66, 1, func(n int) int { return n }),
-		}.levels,
 		scales: func(s span, _ int) scaling {
 			return oddTimes(s.half(0), 1, s.spread(106, func(g int) int { return 4 * g }), 4)
 		},
-	},
+	}),
 }

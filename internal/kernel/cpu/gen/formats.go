@@ -25,6 +25,7 @@ type format struct {
 	// a byte each, from 0 to top, or if that is zero, signed.
 	levels    func(s span, g, h int) vec
 	top, zero int
+	coding    *coding // if they come from a codebook
 
 	// scales returns the eight groups', or if they are split, those of their halves h.
 	scales func(s span, h int) scaling

@@ -53,7 +53,8 @@ func (s span) ifHas(g int, f func()) {
 // eachLevels calls f with the result of levels for every g and h, in an order that keeps few
 // registers busy. The levels of groups that the span lacks mean nothing.
 func (s span) eachLevels(f func(g, h int, levels vec)) {
-	s.loaded, s.lookups = map[int]vec{}, new(lookups)
+	s = s.prepared()
+	s.loaded = map[int]vec{}
 	groups := [4]int{0, 2, 1, 3} // as merge pairs them
 	if !s.small() && !s.split {
 		groups = [4]int{0, 1, 2, 3} // as they share bytes

@@ -15,6 +15,9 @@ import (
 func (s isa) stream(f format) string {
 	signature := "func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)"
 	doc := "sets out to the dot products of x with rows of w, and with as many that lie apart rows on."
+	if f.signsApart() {
+		f = f.unsigned()
+	}
 	return f.reader("stream"+f.name+s.name, signature, doc, func(w span) {
 		w.evex = s == avx512
 		rows, out, apart := [2]span{w, w}, arg("out"), arg("apart")
@@ -66,8 +69,16 @@ func (k streamer) sums(rows [2]span) []vec {
 // terms returns the term of each group of the span. It yields between steps.
 func (k streamer) terms(w span, yield func()) (terms vec) {
 	var partials [4]partial
+	if w.coding != nil {
+		w = w.prepared()
+		yield()
+	}
 	w.eachLevels(func(g, h int, levels vec) {
-		partials[g] = k.addProducts(w, partials[g], levels, at(k.x).Offset(64*g+32*h))
+		x := Op(at(k.x).Offset(64*g + 32*h))
+		if w.signsApart() {
+			x = op3(VPSIGNB, w.signs(g, h), op2(VMOVUPS, x))
+		}
+		partials[g] = k.addProducts(w, partials[g], levels, x)
 		yield()
 		if g < 2 || h == 0 && !w.split {
 			return
@@ -98,7 +109,7 @@ type partial struct {
 }
 
 // addProducts adds levels times the activations at x to a partial that may not have been started.
-func (k streamer) addProducts(w span, p partial, levels vec, x Mem) partial {
+func (k streamer) addProducts(w span, p partial, levels vec, x Op) partial {
 	if w.wide {
 		return partial{sums: accumulate(VPADDD, p.sums, w.wideProducts(levels, x))}
 	}
@@ -112,11 +123,10 @@ func (k streamer) addProducts(w span, p partial, levels vec, x Mem) partial {
 		VPDPBUSD(x, levels, p.sums)
 		return p
 	}
-	values := Op(x)
 	if w.signed() {
-		levels, values = op2(VPABSB, levels), op3(VPSIGNB, levels, load(x))
+		levels, x = op2(VPABSB, levels), op3(VPSIGNB, levels, op2(VMOVUPS, x))
 	}
-	products := partial{op3(VPMADDUBSW, values, levels), w.headroom()}
+	products := partial{op3(VPMADDUBSW, x, levels), w.headroom()}
 	if p.sums == nil {
 		return products
 	}

@@ -11,9 +11,9 @@ import (
 
 // wideProducts returns 32-bit sums of the codes' levels times the activations at x. A level is a
 // significand of four bits times a power of two, and each of those is multiplied in in its turn.
-func (s span) wideProducts(codes vec, x Mem) vec {
+func (s span) wideProducts(codes vec, x Op) vec {
 	table := func(f func(i int) int) vec { return s.held(bytesOf(func(i int) int { return f(i % 16) })) }
-	signed, size := op3(VPSIGNB, codes, load(x)), op3(VPAND, pattern[uint8](127), codes)
+	signed, size := op3(VPSIGNB, codes, op2(VMOVUPS, x)), op3(VPAND, pattern[uint8](127), codes)
 
 	// The leading one makes a significand larger than its code only if the code is subnormal, and has none.
 	significands := op3(VPMINUB, size, op3(VPSHUFB, size, table(func(i int) int { return 8 | i })))
