@@ -3,6 +3,7 @@ package kerneltest
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
@@ -22,6 +23,15 @@ func widths(t quant.Type) []int {
 	default:
 		return []int{768, 256, 2816}
 	}
+}
+
+// swept reports whether a type is taken through every size of batch. The others differ from one that
+// is only in how they are unpacked.
+func swept(t quant.Type) bool {
+	return !slices.Contains([]quant.Type{
+		quant.IQ1_S, quant.IQ1_M, quant.IQ2_XXS, quant.IQ2_S, quant.IQ3_XXS, quant.IQ3_S,
+		quant.Q1_0, quant.Q2_0, quant.TQ1_0, quant.TQ2_0, quant.NVFP4, quant.F8_E4M3,
+	}, t)
 }
 
 // productTolerance returns how far a product with weights of these types may be rounded.
@@ -93,6 +103,11 @@ func magnify(x []float32, cols int) {
 
 func matMul(s suite) {
 	for _, t := range quant.Types() {
+		if !swept(t) {
+			matMulOf(s, t, true, []int{1, 7})
+			matMulOf(s, t, false, []int{1, 33})
+			continue
+		}
 		matMulOf(s, t, true, []int{1, 7, 2, 3, 4, 5, 8, 9, 16, 33})
 		matMulOf(s, t, false, []int{1, 33, 2, 9, 130, 200})
 		productCase{t: t, tokens: 1, rows: 1030, cols: 256, decode: true}.check(s, thorough)

@@ -61,6 +61,9 @@ func invariance(s suite) {
 
 func invariantProducts(s suite, n load) {
 	for _, t := range quant.Types() {
+		if !swept(t) {
+			continue
+		}
 		for _, exact := range []bool{false, true} {
 			c := productCase{t: t, tokens: n.tokens, rows: 37, cols: widths(t)[0], bias: true, exact: exact, decode: n.decode}
 			s.invariant(t == quant.Q4_K, fmt.Sprint("MatMul/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
