@@ -51,6 +51,8 @@ const (
 	F8_E4M3 = quant.F8_E4M3
 	// F8_BLOCK, which GGUF lacks, has blocks of a float32 scale and then 128 such floats.
 	F8_BLOCK = quant.F8_BLOCK
+	// NVFP4_SCALED, which GGUF lacks too, has a float32 factor before each block of NVFP4.
+	NVFP4_SCALED = quant.NVFP4_SCALED
 )
 
 // maxDimension bounds the rows and columns of a matrix, so that no size overflows.

@@ -72,6 +72,7 @@ func Open(path string) (*Checkpoint, error) {
 
 // describe works out the configuration and the layers from the settings and the tensors.
 func (c *Checkpoint) describe() error {
+	c.tensors.joinFactors()
 	s := c.settings.reader()
 	c.config.Family = c.family.name
 	c.config.Hidden = s.size(hiddenSize)

@@ -97,7 +97,7 @@ func (c *Checkpoint) addGGUFTensor(f *file, t gguf.Tensor, names renaming) error
 		return nil
 	case strings.HasPrefix(rest, "nextn."):
 		return errors.Errorf("tensor %q is for multi-token prediction, but %s does not count its layer", t.Name, c.settings.spell(predictionLayers))
-	case !quant.Supported(t.Blocks()), t.Type == quant.F8_BLOCK, hubOrder && !strings.HasSuffix(name, routedOwner+weight):
+	case !quant.InGGUF(t.Blocks()), hubOrder && !strings.HasSuffix(name, routedOwner+weight):
 		return unsupportedType(t.Name, gguf.TypeName(t.Type))
 	}
 	return c.tensors.add(&tensor{

@@ -5,6 +5,7 @@
 package gguf
 
 import (
+	"fmt"
 	"math/bits"
 
 	"github.com/pkg/errors"
@@ -60,7 +61,7 @@ func (t Tensor) Blocks() quant.Type {
 
 // Size returns the tensor's length in bytes, or zero if its type is not supported.
 func (t Tensor) Size() int64 {
-	if !quant.Supported(t.Blocks()) {
+	if !quant.InGGUF(t.Blocks()) {
 		return 0
 	}
 	values := 1
@@ -80,7 +81,7 @@ func (t Tensor) validate() error {
 		}
 		values = product
 	}
-	if typ := t.Blocks(); quant.Supported(typ) && row%quant.BlockValues(typ) != 0 {
+	if typ := t.Blocks(); quant.InGGUF(typ) && row%quant.BlockValues(typ) != 0 {
 		return errors.Errorf("tensor %q has rows of %d values, which are not whole %v blocks of %d",
 			t.Name, row, typ, quant.BlockValues(typ))
 	}
@@ -89,13 +90,15 @@ func (t Tensor) validate() error {
 
 var otherTypes = map[quant.Type]string{
 	9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
-	quant.F8_BLOCK: "type 63", // whatever a file means by it
 }
 
 // TypeName returns the name that users know a type by, even one that package quant lacks.
 func TypeName(t quant.Type) string {
 	if name, ok := otherTypes[t]; ok {
 		return name
+	}
+	if !quant.InGGUF(t) {
+		return fmt.Sprintf("type %d", uint32(t))
 	}
 	return t.String()
 }

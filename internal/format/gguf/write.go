@@ -64,7 +64,7 @@ func Write(w io.Writer, h *Header, data func(t Tensor, w io.Writer) error) error
 		if err := data(t, out); err != nil {
 			return errors.Wrapf(err, "writing tensor %q", t.Name)
 		}
-		if quant.Supported(t.Type) && out.n-start != t.Size() {
+		if quant.InGGUF(t.Type) && out.n-start != t.Size() {
 			return errors.Errorf("tensor %q needs %d bytes, not %d", t.Name, t.Size(), out.n-start)
 		}
 	}

@@ -55,3 +55,10 @@ func (g *Group) unpackNVFP4(b []byte, i int) {
 		}
 	}
 }
+
+// factor 4, and a block of NVFP4.
+func (g *Group) unpackNVFP4Scaled(b []byte, i int) {
+	factor := math.Float32frombits(binary.LittleEndian.Uint32(b))
+	g.unpackNVFP4(b[4:], i)
+	g[0].Scale, g[1].Scale = factor*g[0].Scale, factor*g[1].Scale
+}

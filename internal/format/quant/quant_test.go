@@ -15,7 +15,7 @@ func TestBlocksDecodeExactlyAsThePythonPackageDoes(t *testing.T) {
 	second := reference.Open(t, reference.Path(t, "quant-blocks-2.safetensors")) // with every entry of every codebook
 	inSecond := []quant.Type{quant.NVFP4, quant.F8_E4M3, quant.Q1_0, quant.Q2_0, quant.TQ1_0, quant.TQ2_0}
 	for _, kind := range quant.Types() {
-		if quant.BlockValues(kind) == 1 || kind == quant.F8_BLOCK {
+		if quant.BlockValues(kind) == 1 || !quant.InGGUF(kind) {
 			continue
 		}
 		file := first
@@ -37,15 +37,17 @@ func TestBlocksDecodeExactlyAsThePythonPackageDoes(t *testing.T) {
 	}
 }
 
-func TestABlockOfFP8IsItsScaleTimesItsCodes(t *testing.T) {
-	block := quant.Random(quant.F8_BLOCK, 128, rand.New(rand.NewPCG(1, 2)))
-	copy(block, []byte{0, 0, 0x40, 0xbf}) // −0.75
-	var got, codes [128]float32
-	quant.Decode(quant.F8_BLOCK, got[:], block)
-	quant.Decode(quant.F8_E4M3, codes[:], block[4:])
-	for i, code := range codes {
-		if got[i] != -0.75*code {
-			t.Fatalf("value %d is %v, not −0.75 times %v", i, got[i], code)
+func TestABlocksFactorScalesItsValues(t *testing.T) {
+	for kind, inner := range map[quant.Type]quant.Type{quant.F8_BLOCK: quant.F8_E4M3, quant.NVFP4_SCALED: quant.NVFP4} {
+		n := quant.BlockValues(kind)
+		block, got, values := quant.Random(kind, n, rand.New(rand.NewPCG(1, 2))), make([]float32, n), make([]float32, n)
+		copy(block, []byte{0, 0, 0x40, 0xbf}) // −0.75
+		quant.Decode(kind, got, block)
+		quant.Decode(inner, values, block[4:])
+		for i, v := range values {
+			if got[i] != -0.75*v {
+				t.Fatalf("%v: value %d is %v, not −0.75 times %v", kind, i, got[i], v)
+			}
 		}
 	}
 }

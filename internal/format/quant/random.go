@@ -69,6 +69,10 @@ func tameNVFP4(block []byte, _ float32, _ *rand.Rand) {
 	}
 }
 
+func tameNVFP4Scaled(block []byte, normal float32, rng *rand.Rand) {
+	tameF32(block, randomScale(300, normal, rng), rng)
+}
+
 func tameF8(block []byte, _ float32, _ *rand.Rand) {
 	for i := range block {
 		block[i] &^= 0x60 // below 2⁻³

@@ -40,8 +40,9 @@ const (
 	Q2_0    Type = 42
 	F8_E4M3 Type = 43
 
-	// F8_BLOCK is F8_E4M3 with a float32 scale for each 128 values. GGUF has no such type.
-	F8_BLOCK Type = 63
+	// GGUF has no such types. Their blocks are a float32 factor, and then values of another type.
+	NVFP4_SCALED Type = 62 // one block of NVFP4
+	F8_BLOCK     Type = 63 // 128 of F8_E4M3
 )
 
 // Limit is above every type, so that a set of them fits a word.
@@ -100,9 +101,10 @@ var formats = [Limit]format{
 	TQ1_0: {"TQ1_0", 256, 54, 0, (*Group).unpackTQ10, scaleAt(52, 0.8)},
 	TQ2_0: {"TQ2_0", 256, 66, 0, (*Group).unpackTQ20, scaleAt(64, 1.2)},
 
-	NVFP4:    {"NVFP4", 64, 36, split, (*Group).unpackNVFP4, tameNVFP4},
-	F8_E4M3:  {"F8_E4M3", 32, 32, wide, (*Group).unpackF8, tameF8},
-	F8_BLOCK: {"F8_BLOCK", 128, 132, wide, (*Group).unpackF8Block, tameF8Block},
+	NVFP4:        {"NVFP4", 64, 36, split, (*Group).unpackNVFP4, tameNVFP4},
+	NVFP4_SCALED: {"NVFP4_SCALED", 64, 40, split, (*Group).unpackNVFP4Scaled, tameNVFP4Scaled},
+	F8_E4M3:      {"F8_E4M3", 32, 32, wide, (*Group).unpackF8, tameF8},
+	F8_BLOCK:     {"F8_BLOCK", 128, 132, wide, (*Group).unpackF8Block, tameF8Block},
 }
 
 // Types returns every supported format.
@@ -118,6 +120,9 @@ func Types() []Type {
 
 // Supported reports whether t is one of [Types]. The other functions require that it is.
 func Supported(t Type) bool { return int(t) < len(formats) && formats[t].values > 0 }
+
+// InGGUF reports whether t is supported, and is what a GGUF means by its number.
+func InGGUF(t Type) bool { return Supported(t) && t < NVFP4_SCALED }
 
 // BlockValues returns how many values a block of t holds. A row is a whole number of blocks.
 func BlockValues(t Type) int { return formats[t].values }

@@ -461,6 +461,21 @@ func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int)
 //go:noescape
 func panel16Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
+// decodeNVFP4SCALED decodes groups of 32 values.
+//
+//go:noescape
+func decodeNVFP4SCALED(dst *float32, w *byte, groups int)
+
+// streamNVFP4SCALEDAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackNVFP4SCALED fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int)
+
 // decodeF8E4M3 decodes groups of 32 values.
 //
 //go:noescape
@@ -861,6 +876,11 @@ func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int,
 //
 //go:noescape
 func panel16Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// streamNVFP4SCALEDAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
 // streamIQ1SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //

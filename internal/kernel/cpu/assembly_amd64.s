@@ -18802,9 +18802,9 @@ loop1137:
 	VZEROUPPER
 	RET
 
-// func decodeF8E4M3(dst *float32, w *byte, groups int)
+// func decodeNVFP4SCALED(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeF8E4M3(SB), NOSPLIT, $448-24
+TEXT ·decodeNVFP4SCALED(SB), NOSPLIT, $448-24
 	JMP constants1138
 
 start1139:
@@ -18815,6 +18815,1422 @@ start1139:
 	ANDQ $-64, BX
 
 span1141:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTD 4(AX), Y0
+	CMPQ         DX, $0x02
+	JLE          end1142
+	VPBROADCASTD 44(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1142:
+	CMPQ         DX, $0x04
+	JLE          end1143
+	VPBROADCASTD 84(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1143:
+	CMPQ         DX, $0x06
+	JLE          end1144
+	VPBROADCASTD 124(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1144:
+	VPSRLVD      constant79<>+0(SB), Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y0
+	VPCMPEQD     constant14<>+0(SB), Y0, Y1
+	VPANDN       Y0, Y1, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMULPS       constant80<>+0(SB), Y0, Y0
+	VPBROADCASTD (AX), Y1
+	CMPQ         DX, $0x02
+	JLE          end1145
+	VPBROADCASTD 40(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1145:
+	CMPQ         DX, $0x04
+	JLE          end1146
+	VPBROADCASTD 80(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1146:
+	CMPQ         DX, $0x06
+	JLE          end1147
+	VPBROADCASTD 120(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1147:
+	VMULPS       Y1, Y0, Y0
+	VPBROADCASTD 4(AX), Y1
+	CMPQ         DX, $0x02
+	JLE          end1148
+	VPBROADCASTD 44(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1148:
+	CMPQ         DX, $0x04
+	JLE          end1149
+	VPBROADCASTD 84(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1149:
+	CMPQ         DX, $0x06
+	JLE          end1150
+	VPBROADCASTD 124(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1150:
+	VPSRLVD      constant81<>+0(SB), Y1, Y1
+	VPAND        constant14<>+0(SB), Y1, Y1
+	VPCMPEQD     constant14<>+0(SB), Y1, Y4
+	VPANDN       Y1, Y4, Y1
+	VPSLLD       $0x07, Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant80<>+0(SB), Y1, Y1
+	VPBROADCASTD (AX), Y4
+	CMPQ         DX, $0x02
+	JLE          end1151
+	VPBROADCASTD 40(AX), Y5
+	VPBLENDD     $0x0c, Y5, Y4, Y4
+
+end1151:
+	CMPQ         DX, $0x04
+	JLE          end1152
+	VPBROADCASTD 80(AX), Y5
+	VPBLENDD     $0x30, Y5, Y4, Y4
+
+end1152:
+	CMPQ         DX, $0x06
+	JLE          end1153
+	VPBROADCASTD 120(AX), Y5
+	VPBLENDD     $0xc0, Y5, Y4, Y4
+
+end1153:
+	VMULPS       Y4, Y1, Y1
+	VMOVUPS      Y0, 256(BX)
+	VMOVUPS      Y1, 288(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 8(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1154
+	VPBROADCASTQ 88(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1154:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, (BX)
+	VEXTRACTI128 $0x01, Y0, 128(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end1155
+	VPBROADCASTQ 48(AX), Y0
+
+end1155:
+	CMPQ         DX, $0x06
+	JLE          end1156
+	VPBROADCASTQ 128(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1156:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 64(BX)
+	VEXTRACTI128 $0x01, Y0, 192(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end1157
+	VPBROADCASTQ 24(AX), Y0
+
+end1157:
+	CMPQ         DX, $0x05
+	JLE          end1158
+	VPBROADCASTQ 104(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1158:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 32(BX)
+	VEXTRACTI128 $0x01, Y0, 160(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end1159
+	VPBROADCASTQ 64(AX), Y0
+
+end1159:
+	CMPQ         DX, $0x07
+	JLE          end1160
+	VPBROADCASTQ 144(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1160:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 96(BX)
+	VEXTRACTI128 $0x01, Y0, 224(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 16(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1161
+	VPBROADCASTQ 96(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1161:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 16(BX)
+	VEXTRACTI128 $0x01, Y0, 144(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end1162
+	VPBROADCASTQ 56(AX), Y0
+
+end1162:
+	CMPQ         DX, $0x06
+	JLE          end1163
+	VPBROADCASTQ 136(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1163:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 80(BX)
+	VEXTRACTI128 $0x01, Y0, 208(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end1164
+	VPBROADCASTQ 32(AX), Y0
+
+end1164:
+	CMPQ         DX, $0x05
+	JLE          end1165
+	VPBROADCASTQ 112(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1165:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 48(BX)
+	VEXTRACTI128 $0x01, Y0, 176(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end1166
+	VPBROADCASTQ 72(AX), Y0
+
+end1166:
+	CMPQ         DX, $0x07
+	JLE          end1167
+	VPBROADCASTQ 152(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1167:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, SI
+	CMPQ         DX, SI
+	CMOVQLT      DX, SI
+	MOVQ         $0x00000000, DI
+
+loop1168:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VBROADCASTSS 288(BX)(DI*1), Y0
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1168
+	ADDQ         $0x000000a0, AX
+	SUBQ         $0x08, DX
+	JG           span1141
+	JMP          end1140
+
+constants1138:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1139
+
+end1140:
+	VZEROUPPER
+	RET
+
+// func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamNVFP4SCALEDAVX2(SB), NOSPLIT, $0-64
+	JMP constants1169
+
+start1170:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1172:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1174
+
+loop1173:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTQ 8(AX), Y2
+	VPBROADCASTQ 88(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTQ 8(BX), Y3
+	VPBROADCASTQ 88(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   (DI), Y3, Y3
+	VPBROADCASTQ 48(AX), Y6
+	VPBROADCASTQ 128(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   128(DI), Y6, Y6
+	VPBROADCASTQ 48(BX), Y7
+	VPBROADCASTQ 128(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   128(DI), Y7, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDW       Y2, Y8, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDW       Y3, Y6, Y3
+	VPBROADCASTQ 24(AX), Y6
+	VPBROADCASTQ 104(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPBROADCASTQ 24(BX), Y7
+	VPBROADCASTQ 104(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   64(DI), Y7, Y7
+	VPBROADCASTQ 64(AX), Y8
+	VPBROADCASTQ 144(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   192(DI), Y8, Y8
+	VPBROADCASTQ 64(BX), Y9
+	VPBROADCASTQ 144(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSRLVD      constant82<>+0(SB), Y9, Y9
+	VPAND        Y9, Y4, Y9
+	VPSHUFB      Y9, Y5, Y9
+	VPMADDUBSW   192(DI), Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y8, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDW       Y2, Y8, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDW       Y3, Y6, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD 4(AX), Y6
+	VPBROADCASTD 44(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+	VPBROADCASTD 84(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+	VPBROADCASTD 124(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+	VPSRLVD      constant79<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (AX), Y7
+	VPBROADCASTD 40(AX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 80(AX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 120(AX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VMULPS       Y7, Y6, Y6
+	VPBROADCASTD 4(BX), Y7
+	VPBROADCASTD 44(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 84(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 124(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPSRLVD      constant79<>+0(SB), Y7, Y7
+	VPAND        constant14<>+0(SB), Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y7, Y8
+	VPANDN       Y7, Y8, Y7
+	VPSLLD       $0x07, Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VMULPS       constant80<>+0(SB), Y7, Y7
+	VPBROADCASTD (BX), Y8
+	VPBROADCASTD 40(BX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 80(BX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 120(BX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VMULPS       Y8, Y7, Y7
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y2
+	VMULPS       Y6, Y2, Y2
+	VPBROADCASTQ 16(AX), Y6
+	VPBROADCASTQ 96(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   32(DI), Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y3
+	VMULPS       Y7, Y3, Y3
+	VPBROADCASTQ 16(BX), Y7
+	VPBROADCASTQ 96(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   32(DI), Y7, Y7
+	VPBROADCASTQ 56(AX), Y8
+	VPBROADCASTQ 136(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   160(DI), Y8, Y8
+	VPBROADCASTQ 56(BX), Y9
+	VPBROADCASTQ 136(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSRLVD      constant82<>+0(SB), Y9, Y9
+	VPAND        Y9, Y4, Y9
+	VPSHUFB      Y9, Y5, Y9
+	VPMADDUBSW   160(DI), Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y8, Y7
+	VPBROADCASTQ 32(AX), Y8
+	VPBROADCASTQ 112(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   96(DI), Y8, Y8
+	VPBROADCASTQ 32(BX), Y9
+	VPBROADCASTQ 112(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSRLVD      constant82<>+0(SB), Y9, Y9
+	VPAND        Y9, Y4, Y9
+	VPSHUFB      Y9, Y5, Y9
+	VPMADDUBSW   96(DI), Y9, Y9
+	VPBROADCASTQ 72(AX), Y10
+	VPBROADCASTQ 152(AX), Y11
+	VPBLENDD     $0xf0, Y11, Y10, Y10
+	VPSRLVD      constant82<>+0(SB), Y10, Y10
+	VPAND        Y10, Y4, Y10
+	VPSHUFB      Y10, Y5, Y10
+	VPMADDUBSW   224(DI), Y10, Y10
+	VPBROADCASTQ 72(BX), Y11
+	VPBROADCASTQ 152(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y11, Y11
+	VPSRLVD      constant82<>+0(SB), Y11, Y11
+	VPAND        Y11, Y4, Y11
+	VPSHUFB      Y11, Y5, Y11
+	VPMADDUBSW   224(DI), Y11, Y11
+	VPUNPCKLDQ   Y10, Y8, Y12
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDW       Y8, Y12, Y8
+	VPUNPCKLDQ   Y11, Y9, Y10
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDW       Y9, Y10, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y10, Y6
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDW       Y7, Y8, Y7
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPBROADCASTD 4(AX), Y8
+	VPBROADCASTD 44(AX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 84(AX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 124(AX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPSRLVD      constant81<>+0(SB), Y8, Y8
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPCMPEQD     constant14<>+0(SB), Y8, Y9
+	VPANDN       Y8, Y9, Y8
+	VPSLLD       $0x07, Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VMULPS       constant80<>+0(SB), Y8, Y8
+	VPBROADCASTD (AX), Y9
+	VPBROADCASTD 40(AX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 80(AX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 120(AX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VMULPS       Y9, Y8, Y8
+	VPBROADCASTD 4(BX), Y9
+	VPBROADCASTD 44(BX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 84(BX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 124(BX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VPSRLVD      constant81<>+0(SB), Y9, Y9
+	VPAND        constant14<>+0(SB), Y9, Y9
+	VPCMPEQD     constant14<>+0(SB), Y9, Y10
+	VPANDN       Y9, Y10, Y9
+	VPSLLD       $0x07, Y9, Y9
+	VPACKUSDW    Y9, Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VCVTPH2PS    X9, Y9
+	VMULPS       constant80<>+0(SB), Y9, Y9
+	VPBROADCASTD (BX), Y10
+	VPBROADCASTD 40(BX), Y11
+	VPBLENDD     $0x0c, Y11, Y10, Y10
+	VPBROADCASTD 80(BX), Y11
+	VPBLENDD     $0x30, Y11, Y10, Y10
+	VPBROADCASTD 120(BX), Y11
+	VPBLENDD     $0xc0, Y11, Y10, Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      352(DI), Y10
+	VFNMADD231PS constant36<>+0(SB), Y10, Y6
+	VMULPS       Y8, Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y0
+	ADDQ         $0x000000a0, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant36<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VADDPS       Y3, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x000000a0, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1173
+
+end1174:
+	TESTQ        R8, R8
+	JZ           end1175
+	MOVQ         R8, R9
+	NEGQ         R9
+	LEAQ         constant0<>+0(SB), R10
+	LEAQ         32(R10)(R9*4), R10
+	IMUL3Q       $0x000000a0, R8, R9
+	SHRQ         $0x03, R9
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 8(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1176
+	VPBROADCASTQ 88(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1176:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end1177
+	VPBROADCASTQ 48(AX), Y3
+
+end1177:
+	CMPQ         R8, $0x06
+	JLE          end1178
+	VPBROADCASTQ 128(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1178:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1179
+	VPBROADCASTQ 24(AX), Y3
+
+end1179:
+	CMPQ         R8, $0x05
+	JLE          end1180
+	VPBROADCASTQ 104(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1180:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end1181
+	VPBROADCASTQ 64(AX), Y6
+
+end1181:
+	CMPQ         R8, $0x07
+	JLE          end1182
+	VPBROADCASTQ 144(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1182:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   192(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD 4(AX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1183
+	VPBROADCASTD 44(AX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1183:
+	CMPQ         R8, $0x04
+	JLE          end1184
+	VPBROADCASTD 84(AX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1184:
+	CMPQ         R8, $0x06
+	JLE          end1185
+	VPBROADCASTD 124(AX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1185:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1186
+	VPBROADCASTD 40(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1186:
+	CMPQ         R8, $0x04
+	JLE          end1187
+	VPBROADCASTD 80(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1187:
+	CMPQ         R8, $0x06
+	JLE          end1188
+	VPBROADCASTD 120(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1188:
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 16(AX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1189
+	VPBROADCASTQ 96(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1189:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x02
+	JLE          end1190
+	VPBROADCASTQ 56(AX), Y6
+
+end1190:
+	CMPQ         R8, $0x06
+	JLE          end1191
+	VPBROADCASTQ 136(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1191:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   160(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end1192
+	VPBROADCASTQ 32(AX), Y6
+
+end1192:
+	CMPQ         R8, $0x05
+	JLE          end1193
+	VPBROADCASTQ 112(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1193:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   96(DI), Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x03
+	JLE          end1194
+	VPBROADCASTQ 72(AX), Y7
+
+end1194:
+	CMPQ         R8, $0x07
+	JLE          end1195
+	VPBROADCASTQ 152(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end1195:
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD 4(AX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1196
+	VPBROADCASTD 44(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1196:
+	CMPQ         R8, $0x04
+	JLE          end1197
+	VPBROADCASTD 84(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1197:
+	CMPQ         R8, $0x06
+	JLE          end1198
+	VPBROADCASTD 124(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1198:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (AX), Y7
+	CMPQ         R8, $0x02
+	JLE          end1199
+	VPBROADCASTD 40(AX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+
+end1199:
+	CMPQ         R8, $0x04
+	JLE          end1200
+	VPBROADCASTD 80(AX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+
+end1200:
+	CMPQ         R8, $0x06
+	JLE          end1201
+	VPBROADCASTD 120(AX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+
+end1201:
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y0, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	ADDQ         R9, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 8(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end1202
+	VPBROADCASTQ 88(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1202:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end1203
+	VPBROADCASTQ 48(BX), Y3
+
+end1203:
+	CMPQ         R8, $0x06
+	JLE          end1204
+	VPBROADCASTQ 128(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1204:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end1205
+	VPBROADCASTQ 24(BX), Y3
+
+end1205:
+	CMPQ         R8, $0x05
+	JLE          end1206
+	VPBROADCASTQ 104(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1206:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end1207
+	VPBROADCASTQ 64(BX), Y6
+
+end1207:
+	CMPQ         R8, $0x07
+	JLE          end1208
+	VPBROADCASTQ 144(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1208:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   192(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD 4(BX), Y3
+	CMPQ         R8, $0x02
+	JLE          end1209
+	VPBROADCASTD 44(BX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1209:
+	CMPQ         R8, $0x04
+	JLE          end1210
+	VPBROADCASTD 84(BX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1210:
+	CMPQ         R8, $0x06
+	JLE          end1211
+	VPBROADCASTD 124(BX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1211:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VPBROADCASTD (BX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1212
+	VPBROADCASTD 40(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1212:
+	CMPQ         R8, $0x04
+	JLE          end1213
+	VPBROADCASTD 80(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1213:
+	CMPQ         R8, $0x06
+	JLE          end1214
+	VPBROADCASTD 120(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1214:
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 16(BX), Y3
+	CMPQ         R8, $0x04
+	JLE          end1215
+	VPBROADCASTQ 96(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1215:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x02
+	JLE          end1216
+	VPBROADCASTQ 56(BX), Y6
+
+end1216:
+	CMPQ         R8, $0x06
+	JLE          end1217
+	VPBROADCASTQ 136(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1217:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   160(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end1218
+	VPBROADCASTQ 32(BX), Y6
+
+end1218:
+	CMPQ         R8, $0x05
+	JLE          end1219
+	VPBROADCASTQ 112(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1219:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   96(DI), Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R8, $0x03
+	JLE          end1220
+	VPBROADCASTQ 72(BX), Y7
+
+end1220:
+	CMPQ         R8, $0x07
+	JLE          end1221
+	VPBROADCASTQ 152(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end1221:
+	VPSRLVD      constant82<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD 4(BX), Y6
+	CMPQ         R8, $0x02
+	JLE          end1222
+	VPBROADCASTD 44(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1222:
+	CMPQ         R8, $0x04
+	JLE          end1223
+	VPBROADCASTD 84(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1223:
+	CMPQ         R8, $0x06
+	JLE          end1224
+	VPBROADCASTD 124(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1224:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (BX), Y7
+	CMPQ         R8, $0x02
+	JLE          end1225
+	VPBROADCASTD 40(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+
+end1225:
+	CMPQ         R8, $0x04
+	JLE          end1226
+	VPBROADCASTD 80(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+
+end1226:
+	CMPQ         R8, $0x06
+	JLE          end1227
+	VPBROADCASTD 120(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+
+end1227:
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	ADDQ         R9, BX
+
+end1175:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1172
+	JMP          end1171
+
+constants1169:
+	VMOVUPS constant20<>+0(SB), Y4
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start1170
+
+end1171:
+	VZEROUPPER
+	RET
+
+// func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackNVFP4SCALED(SB), NOSPLIT, $0-40
+	JMP constants1228
+
+start1229:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1231:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	VPBROADCASTD 4(AX), Y0
+	CMPQ         CX, $0x02
+	JLE          end1232
+	VPBROADCASTD 44(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1232:
+	CMPQ         CX, $0x04
+	JLE          end1233
+	VPBROADCASTD 84(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1233:
+	CMPQ         CX, $0x06
+	JLE          end1234
+	VPBROADCASTD 124(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1234:
+	VPSRLVD      constant79<>+0(SB), Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y0
+	VPCMPEQD     constant14<>+0(SB), Y0, Y1
+	VPANDN       Y0, Y1, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMULPS       constant80<>+0(SB), Y0, Y0
+	VPBROADCASTD (AX), Y1
+	CMPQ         CX, $0x02
+	JLE          end1235
+	VPBROADCASTD 40(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1235:
+	CMPQ         CX, $0x04
+	JLE          end1236
+	VPBROADCASTD 80(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1236:
+	CMPQ         CX, $0x06
+	JLE          end1237
+	VPBROADCASTD 120(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1237:
+	VMULPS       Y1, Y0, Y0
+	VPBROADCASTD 4(AX), Y1
+	CMPQ         CX, $0x02
+	JLE          end1238
+	VPBROADCASTD 44(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1238:
+	CMPQ         CX, $0x04
+	JLE          end1239
+	VPBROADCASTD 84(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1239:
+	CMPQ         CX, $0x06
+	JLE          end1240
+	VPBROADCASTD 124(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1240:
+	VPSRLVD      constant81<>+0(SB), Y1, Y1
+	VPAND        constant14<>+0(SB), Y1, Y1
+	VPCMPEQD     constant14<>+0(SB), Y1, Y4
+	VPANDN       Y1, Y4, Y1
+	VPSLLD       $0x07, Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant80<>+0(SB), Y1, Y1
+	VPBROADCASTD (AX), Y4
+	CMPQ         CX, $0x02
+	JLE          end1241
+	VPBROADCASTD 40(AX), Y5
+	VPBLENDD     $0x0c, Y5, Y4, Y4
+
+end1241:
+	CMPQ         CX, $0x04
+	JLE          end1242
+	VPBROADCASTD 80(AX), Y5
+	VPBLENDD     $0x30, Y5, Y4, Y4
+
+end1242:
+	CMPQ         CX, $0x06
+	JLE          end1243
+	VPBROADCASTD 120(AX), Y5
+	VPBLENDD     $0xc0, Y5, Y4, Y4
+
+end1243:
+	VMULPS       Y4, Y1, Y1
+	VMOVDQU      X0, 8192(SI)
+	VEXTRACTI128 $0x01, Y0, 8704(SI)
+	VMOVDQU      X1, 9216(SI)
+	VEXTRACTI128 $0x01, Y1, 9728(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 8(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1244
+	VPBROADCASTQ 88(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1244:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, (SI)
+	VEXTRACTI128 $0x01, Y0, 4096(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1245
+	VPBROADCASTQ 48(AX), Y0
+
+end1245:
+	CMPQ         CX, $0x06
+	JLE          end1246
+	VPBROADCASTQ 128(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1246:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 2048(SI)
+	VEXTRACTI128 $0x01, Y0, 6144(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1247
+	VPBROADCASTQ 24(AX), Y0
+
+end1247:
+	CMPQ         CX, $0x05
+	JLE          end1248
+	VPBROADCASTQ 104(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1248:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 1024(SI)
+	VEXTRACTI128 $0x01, Y0, 5120(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1249
+	VPBROADCASTQ 64(AX), Y0
+
+end1249:
+	CMPQ         CX, $0x07
+	JLE          end1250
+	VPBROADCASTQ 144(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1250:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 3072(SI)
+	VEXTRACTI128 $0x01, Y0, 7168(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 16(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1251
+	VPBROADCASTQ 96(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1251:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 512(SI)
+	VEXTRACTI128 $0x01, Y0, 4608(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1252
+	VPBROADCASTQ 56(AX), Y0
+
+end1252:
+	CMPQ         CX, $0x06
+	JLE          end1253
+	VPBROADCASTQ 136(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1253:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 2560(SI)
+	VEXTRACTI128 $0x01, Y0, 6656(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1254
+	VPBROADCASTQ 32(AX), Y0
+
+end1254:
+	CMPQ         CX, $0x05
+	JLE          end1255
+	VPBROADCASTQ 112(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1255:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 1536(SI)
+	VEXTRACTI128 $0x01, Y0, 5632(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1256
+	VPBROADCASTQ 72(AX), Y0
+
+end1256:
+	CMPQ         CX, $0x07
+	JLE          end1257
+	VPBROADCASTQ 152(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1257:
+	VPSRLVD      constant82<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1231
+	JMP          end1230
+
+constants1228:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1229
+
+end1230:
+	VZEROUPPER
+	RET
+
+// func decodeF8E4M3(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeF8E4M3(SB), NOSPLIT, $448-24
+	JMP constants1258
+
+start1259:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1261:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -18828,97 +20244,97 @@ span1141:
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 (AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1142
+	JLE            end1262
 	VINSERTI128    $0x01, 128(AX), Y0, Y0
 
-end1142:
+end1262:
 	VMOVDQU        X0, (BX)
 	VEXTRACTI128   $0x01, Y0, 128(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 16(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1143
+	JLE            end1263
 	VINSERTI128    $0x01, 144(AX), Y0, Y0
 
-end1143:
+end1263:
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1144
+	JLE            end1264
 	VBROADCASTI128 64(AX), Y0
 
-end1144:
+end1264:
 	CMPQ        DX, $0x06
-	JLE         end1145
+	JLE         end1265
 	VINSERTI128 $0x01, 192(AX), Y0, Y0
 
-end1145:
+end1265:
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1146
+	JLE            end1266
 	VBROADCASTI128 80(AX), Y0
 
-end1146:
+end1266:
 	CMPQ        DX, $0x06
-	JLE         end1147
+	JLE         end1267
 	VINSERTI128 $0x01, 208(AX), Y0, Y0
 
-end1147:
+end1267:
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1148
+	JLE            end1268
 	VBROADCASTI128 32(AX), Y0
 
-end1148:
+end1268:
 	CMPQ        DX, $0x05
-	JLE         end1149
+	JLE         end1269
 	VINSERTI128 $0x01, 160(AX), Y0, Y0
 
-end1149:
+end1269:
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1150
+	JLE            end1270
 	VBROADCASTI128 48(AX), Y0
 
-end1150:
+end1270:
 	CMPQ        DX, $0x05
-	JLE         end1151
+	JLE         end1271
 	VINSERTI128 $0x01, 176(AX), Y0, Y0
 
-end1151:
+end1271:
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1152
+	JLE            end1272
 	VBROADCASTI128 96(AX), Y0
 
-end1152:
+end1272:
 	CMPQ        DX, $0x07
-	JLE         end1153
+	JLE         end1273
 	VINSERTI128 $0x01, 224(AX), Y0, Y0
 
-end1153:
+end1273:
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1154
+	JLE            end1274
 	VBROADCASTI128 112(AX), Y0
 
-end1154:
+end1274:
 	CMPQ        DX, $0x07
-	JLE         end1155
+	JLE         end1275
 	VINSERTI128 $0x01, 240(AX), Y0, Y0
 
-end1155:
+end1275:
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -18926,7 +20342,7 @@ end1155:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1156:
+loop1276:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBW    (BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
@@ -18959,16 +20375,16 @@ loop1156:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1156
+	JNZ          loop1276
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x08, DX
-	JG           span1141
-	JMP          end1140
+	JG           span1261
+	JMP          end1260
 
-constants1138:
-	JMP start1139
+constants1258:
+	JMP start1259
 
-end1140:
+end1260:
 	VZEROUPPER
 	RET
 
@@ -18993,9 +20409,9 @@ GLOBL constant85<>(SB), RODATA|NOPTR, $32
 // func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·streamF8E4M3AVX2(SB), NOSPLIT, $0-64
-	JMP constants1157
+	JMP constants1277
 
-start1158:
+start1278:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -19004,15 +20420,15 @@ start1158:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1160:
+loop1280:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1162
+	JL     end1282
 
-loop1161:
+loop1281:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -19404,11 +20820,11 @@ loop1161:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1161
+	JGE            loop1281
 
-end1162:
+end1282:
 	TESTQ          R8, R8
-	JZ             end1163
+	JZ             end1283
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -19426,10 +20842,10 @@ end1162:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1164
+	JLE            end1284
 	VINSERTI128    $0x01, 128(AX), Y2, Y2
 
-end1164:
+end1284:
 	VMOVUPS        (DI), Y3
 	VPSIGNB        Y2, Y3, Y3
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -19452,10 +20868,10 @@ end1164:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 16(AX), Y3
 	CMPQ           R8, $0x04
-	JLE            end1165
+	JLE            end1285
 	VINSERTI128    $0x01, 144(AX), Y3, Y3
 
-end1165:
+end1285:
 	VMOVUPS        32(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -19478,15 +20894,15 @@ end1165:
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1166
+	JLE            end1286
 	VBROADCASTI128 64(AX), Y2
 
-end1166:
+end1286:
 	CMPQ        R8, $0x06
-	JLE         end1167
+	JLE         end1287
 	VINSERTI128 $0x01, 192(AX), Y2, Y2
 
-end1167:
+end1287:
 	VMOVUPS        128(DI), Y7
 	VPSIGNB        Y2, Y7, Y7
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -19508,15 +20924,15 @@ end1167:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1168
+	JLE            end1288
 	VBROADCASTI128 80(AX), Y7
 
-end1168:
+end1288:
 	CMPQ        R8, $0x06
-	JLE         end1169
+	JLE         end1289
 	VINSERTI128 $0x01, 208(AX), Y7, Y7
 
-end1169:
+end1289:
 	VMOVUPS        160(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -19542,15 +20958,15 @@ end1169:
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x01
-	JLE            end1170
+	JLE            end1290
 	VBROADCASTI128 32(AX), Y3
 
-end1170:
+end1290:
 	CMPQ        R8, $0x05
-	JLE         end1171
+	JLE         end1291
 	VINSERTI128 $0x01, 160(AX), Y3, Y3
 
-end1171:
+end1291:
 	VMOVUPS        64(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -19572,15 +20988,15 @@ end1171:
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1172
+	JLE            end1292
 	VBROADCASTI128 48(AX), Y7
 
-end1172:
+end1292:
 	CMPQ        R8, $0x05
-	JLE         end1173
+	JLE         end1293
 	VINSERTI128 $0x01, 176(AX), Y7, Y7
 
-end1173:
+end1293:
 	VMOVUPS        96(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -19603,15 +21019,15 @@ end1173:
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x03
-	JLE            end1174
+	JLE            end1294
 	VBROADCASTI128 96(AX), Y3
 
-end1174:
+end1294:
 	CMPQ        R8, $0x07
-	JLE         end1175
+	JLE         end1295
 	VINSERTI128 $0x01, 224(AX), Y3, Y3
 
-end1175:
+end1295:
 	VMOVUPS        192(DI), Y8
 	VPSIGNB        Y3, Y8, Y8
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -19633,15 +21049,15 @@ end1175:
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1176
+	JLE            end1296
 	VBROADCASTI128 112(AX), Y8
 
-end1176:
+end1296:
 	CMPQ        R8, $0x07
-	JLE         end1177
+	JLE         end1297
 	VINSERTI128 $0x01, 240(AX), Y8, Y8
 
-end1177:
+end1297:
 	VMOVUPS        224(DI), Y9
 	VPSIGNB        Y8, Y9, Y9
 	VPAND          constant86<>+0(SB), Y8, Y8
@@ -19686,10 +21102,10 @@ end1177:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1178
+	JLE            end1298
 	VINSERTI128    $0x01, 128(BX), Y2, Y2
 
-end1178:
+end1298:
 	VMOVUPS        (DI), Y3
 	VPSIGNB        Y2, Y3, Y3
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -19712,10 +21128,10 @@ end1178:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 16(BX), Y3
 	CMPQ           R8, $0x04
-	JLE            end1179
+	JLE            end1299
 	VINSERTI128    $0x01, 144(BX), Y3, Y3
 
-end1179:
+end1299:
 	VMOVUPS        32(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -19738,15 +21154,15 @@ end1179:
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1180
+	JLE            end1300
 	VBROADCASTI128 64(BX), Y2
 
-end1180:
+end1300:
 	CMPQ        R8, $0x06
-	JLE         end1181
+	JLE         end1301
 	VINSERTI128 $0x01, 192(BX), Y2, Y2
 
-end1181:
+end1301:
 	VMOVUPS        128(DI), Y7
 	VPSIGNB        Y2, Y7, Y7
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -19768,15 +21184,15 @@ end1181:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1182
+	JLE            end1302
 	VBROADCASTI128 80(BX), Y7
 
-end1182:
+end1302:
 	CMPQ        R8, $0x06
-	JLE         end1183
+	JLE         end1303
 	VINSERTI128 $0x01, 208(BX), Y7, Y7
 
-end1183:
+end1303:
 	VMOVUPS        160(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -19802,15 +21218,15 @@ end1183:
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x01
-	JLE            end1184
+	JLE            end1304
 	VBROADCASTI128 32(BX), Y3
 
-end1184:
+end1304:
 	CMPQ        R8, $0x05
-	JLE         end1185
+	JLE         end1305
 	VINSERTI128 $0x01, 160(BX), Y3, Y3
 
-end1185:
+end1305:
 	VMOVUPS        64(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -19832,15 +21248,15 @@ end1185:
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1186
+	JLE            end1306
 	VBROADCASTI128 48(BX), Y7
 
-end1186:
+end1306:
 	CMPQ        R8, $0x05
-	JLE         end1187
+	JLE         end1307
 	VINSERTI128 $0x01, 176(BX), Y7, Y7
 
-end1187:
+end1307:
 	VMOVUPS        96(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -19863,15 +21279,15 @@ end1187:
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x03
-	JLE            end1188
+	JLE            end1308
 	VBROADCASTI128 96(BX), Y3
 
-end1188:
+end1308:
 	CMPQ        R8, $0x07
-	JLE         end1189
+	JLE         end1309
 	VINSERTI128 $0x01, 224(BX), Y3, Y3
 
-end1189:
+end1309:
 	VMOVUPS        192(DI), Y8
 	VPSIGNB        Y3, Y8, Y8
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -19893,15 +21309,15 @@ end1189:
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1190
+	JLE            end1310
 	VBROADCASTI128 112(BX), Y8
 
-end1190:
+end1310:
 	CMPQ        R8, $0x07
-	JLE         end1191
+	JLE         end1311
 	VINSERTI128 $0x01, 240(BX), Y8, Y8
 
-end1191:
+end1311:
 	VMOVUPS     224(DI), Y9
 	VPSIGNB     Y8, Y9, Y9
 	VPAND       constant86<>+0(SB), Y8, Y8
@@ -19936,7 +21352,7 @@ end1191:
 	VBLENDVPS   Y3, Y2, Y1, Y1
 	ADDQ        R9, BX
 
-end1163:
+end1283:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -19953,16 +21369,16 @@ end1163:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1160
-	JMP          end1159
+	JNZ          loop1280
+	JMP          end1279
 
-constants1157:
+constants1277:
 	VMOVUPS constant87<>+0(SB), Y4
 	VMOVUPS constant90<>+0(SB), Y5
 	VMOVUPS constant91<>+0(SB), Y6
-	JMP     start1158
+	JMP     start1278
 
-end1159:
+end1279:
 	VZEROUPPER
 	RET
 
@@ -20005,16 +21421,16 @@ GLOBL constant91<>(SB), RODATA|NOPTR, $32
 // func decodeF8BLOCK(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeF8BLOCK(SB), NOSPLIT, $448-24
-	JMP constants1192
+	JMP constants1312
 
-start1193:
+start1313:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1195:
+span1315:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -20027,107 +21443,107 @@ span1195:
 	PREFETCHT0   1280(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1196
+	JLE          end1316
 	VPBROADCASTD 132(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1196:
+end1316:
 	VMULPS         constant83<>+0(SB), Y0, Y0
 	VMOVUPS        Y0, 256(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1197
+	JLE            end1317
 	VINSERTI128    $0x01, 136(AX), Y0, Y0
 
-end1197:
+end1317:
 	VMOVDQU        X0, (BX)
 	VEXTRACTI128   $0x01, Y0, 128(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 20(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1198
+	JLE            end1318
 	VINSERTI128    $0x01, 152(AX), Y0, Y0
 
-end1198:
+end1318:
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1199
+	JLE            end1319
 	VBROADCASTI128 68(AX), Y0
 
-end1199:
+end1319:
 	CMPQ        DX, $0x06
-	JLE         end1200
+	JLE         end1320
 	VINSERTI128 $0x01, 200(AX), Y0, Y0
 
-end1200:
+end1320:
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1201
+	JLE            end1321
 	VBROADCASTI128 84(AX), Y0
 
-end1201:
+end1321:
 	CMPQ        DX, $0x06
-	JLE         end1202
+	JLE         end1322
 	VINSERTI128 $0x01, 216(AX), Y0, Y0
 
-end1202:
+end1322:
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1203
+	JLE            end1323
 	VBROADCASTI128 36(AX), Y0
 
-end1203:
+end1323:
 	CMPQ        DX, $0x05
-	JLE         end1204
+	JLE         end1324
 	VINSERTI128 $0x01, 168(AX), Y0, Y0
 
-end1204:
+end1324:
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1205
+	JLE            end1325
 	VBROADCASTI128 52(AX), Y0
 
-end1205:
+end1325:
 	CMPQ        DX, $0x05
-	JLE         end1206
+	JLE         end1326
 	VINSERTI128 $0x01, 184(AX), Y0, Y0
 
-end1206:
+end1326:
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1207
+	JLE            end1327
 	VBROADCASTI128 100(AX), Y0
 
-end1207:
+end1327:
 	CMPQ        DX, $0x07
-	JLE         end1208
+	JLE         end1328
 	VINSERTI128 $0x01, 232(AX), Y0, Y0
 
-end1208:
+end1328:
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1209
+	JLE            end1329
 	VBROADCASTI128 116(AX), Y0
 
-end1209:
+end1329:
 	CMPQ        DX, $0x07
-	JLE         end1210
+	JLE         end1330
 	VINSERTI128 $0x01, 248(AX), Y0, Y0
 
-end1210:
+end1330:
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -20135,7 +21551,7 @@ end1210:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1211:
+loop1331:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBW    (BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
@@ -20168,25 +21584,25 @@ loop1211:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1211
+	JNZ          loop1331
 	ADDQ         $0x00000108, AX
 	SUBQ         $0x08, DX
-	JG           span1195
-	JMP          end1194
+	JG           span1315
+	JMP          end1314
 
-constants1192:
-	JMP start1193
+constants1312:
+	JMP start1313
 
-end1194:
+end1314:
 	VZEROUPPER
 	RET
 
 // func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·streamF8BLOCKAVX2(SB), NOSPLIT, $0-64
-	JMP constants1212
+	JMP constants1332
 
-start1213:
+start1333:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -20195,15 +21611,15 @@ start1213:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1215:
+loop1335:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1217
+	JL     end1337
 
-loop1216:
+loop1336:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -20605,11 +22021,11 @@ loop1216:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1216
+	JGE            loop1336
 
-end1217:
+end1337:
 	TESTQ          R8, R8
-	JZ             end1218
+	JZ             end1338
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -20629,10 +22045,10 @@ end1217:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1219
+	JLE            end1339
 	VINSERTI128    $0x01, 136(AX), Y2, Y2
 
-end1219:
+end1339:
 	VMOVUPS        (DI), Y3
 	VPSIGNB        Y2, Y3, Y3
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -20655,10 +22071,10 @@ end1219:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 20(AX), Y3
 	CMPQ           R8, $0x04
-	JLE            end1220
+	JLE            end1340
 	VINSERTI128    $0x01, 152(AX), Y3, Y3
 
-end1220:
+end1340:
 	VMOVUPS        32(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -20681,15 +22097,15 @@ end1220:
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1221
+	JLE            end1341
 	VBROADCASTI128 68(AX), Y2
 
-end1221:
+end1341:
 	CMPQ        R8, $0x06
-	JLE         end1222
+	JLE         end1342
 	VINSERTI128 $0x01, 200(AX), Y2, Y2
 
-end1222:
+end1342:
 	VMOVUPS        128(DI), Y7
 	VPSIGNB        Y2, Y7, Y7
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -20711,15 +22127,15 @@ end1222:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1223
+	JLE            end1343
 	VBROADCASTI128 84(AX), Y7
 
-end1223:
+end1343:
 	CMPQ        R8, $0x06
-	JLE         end1224
+	JLE         end1344
 	VINSERTI128 $0x01, 216(AX), Y7, Y7
 
-end1224:
+end1344:
 	VMOVUPS        160(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -20745,15 +22161,15 @@ end1224:
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x01
-	JLE            end1225
+	JLE            end1345
 	VBROADCASTI128 36(AX), Y3
 
-end1225:
+end1345:
 	CMPQ        R8, $0x05
-	JLE         end1226
+	JLE         end1346
 	VINSERTI128 $0x01, 168(AX), Y3, Y3
 
-end1226:
+end1346:
 	VMOVUPS        64(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -20775,15 +22191,15 @@ end1226:
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1227
+	JLE            end1347
 	VBROADCASTI128 52(AX), Y7
 
-end1227:
+end1347:
 	CMPQ        R8, $0x05
-	JLE         end1228
+	JLE         end1348
 	VINSERTI128 $0x01, 184(AX), Y7, Y7
 
-end1228:
+end1348:
 	VMOVUPS        96(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -20806,15 +22222,15 @@ end1228:
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x03
-	JLE            end1229
+	JLE            end1349
 	VBROADCASTI128 100(AX), Y3
 
-end1229:
+end1349:
 	CMPQ        R8, $0x07
-	JLE         end1230
+	JLE         end1350
 	VINSERTI128 $0x01, 232(AX), Y3, Y3
 
-end1230:
+end1350:
 	VMOVUPS        192(DI), Y8
 	VPSIGNB        Y3, Y8, Y8
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -20836,15 +22252,15 @@ end1230:
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1231
+	JLE            end1351
 	VBROADCASTI128 116(AX), Y8
 
-end1231:
+end1351:
 	CMPQ        R8, $0x07
-	JLE         end1232
+	JLE         end1352
 	VINSERTI128 $0x01, 248(AX), Y8, Y8
 
-end1232:
+end1352:
 	VMOVUPS      224(DI), Y9
 	VPSIGNB      Y8, Y9, Y9
 	VPAND        constant86<>+0(SB), Y8, Y8
@@ -20873,11 +22289,11 @@ end1232:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1233
+	JLE          end1353
 	VPBROADCASTD 132(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1233:
+end1353:
 	VMULPS         constant83<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y3, Y2, Y2
@@ -20898,10 +22314,10 @@ end1233:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1234
+	JLE            end1354
 	VINSERTI128    $0x01, 136(BX), Y2, Y2
 
-end1234:
+end1354:
 	VMOVUPS        (DI), Y3
 	VPSIGNB        Y2, Y3, Y3
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -20924,10 +22340,10 @@ end1234:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 20(BX), Y3
 	CMPQ           R8, $0x04
-	JLE            end1235
+	JLE            end1355
 	VINSERTI128    $0x01, 152(BX), Y3, Y3
 
-end1235:
+end1355:
 	VMOVUPS        32(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -20950,15 +22366,15 @@ end1235:
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1236
+	JLE            end1356
 	VBROADCASTI128 68(BX), Y2
 
-end1236:
+end1356:
 	CMPQ        R8, $0x06
-	JLE         end1237
+	JLE         end1357
 	VINSERTI128 $0x01, 200(BX), Y2, Y2
 
-end1237:
+end1357:
 	VMOVUPS        128(DI), Y7
 	VPSIGNB        Y2, Y7, Y7
 	VPAND          constant86<>+0(SB), Y2, Y2
@@ -20980,15 +22396,15 @@ end1237:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1238
+	JLE            end1358
 	VBROADCASTI128 84(BX), Y7
 
-end1238:
+end1358:
 	CMPQ        R8, $0x06
-	JLE         end1239
+	JLE         end1359
 	VINSERTI128 $0x01, 216(BX), Y7, Y7
 
-end1239:
+end1359:
 	VMOVUPS        160(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -21014,15 +22430,15 @@ end1239:
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x01
-	JLE            end1240
+	JLE            end1360
 	VBROADCASTI128 36(BX), Y3
 
-end1240:
+end1360:
 	CMPQ        R8, $0x05
-	JLE         end1241
+	JLE         end1361
 	VINSERTI128 $0x01, 168(BX), Y3, Y3
 
-end1241:
+end1361:
 	VMOVUPS        64(DI), Y7
 	VPSIGNB        Y3, Y7, Y7
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -21044,15 +22460,15 @@ end1241:
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1242
+	JLE            end1362
 	VBROADCASTI128 52(BX), Y7
 
-end1242:
+end1362:
 	CMPQ        R8, $0x05
-	JLE         end1243
+	JLE         end1363
 	VINSERTI128 $0x01, 184(BX), Y7, Y7
 
-end1243:
+end1363:
 	VMOVUPS        96(DI), Y8
 	VPSIGNB        Y7, Y8, Y8
 	VPAND          constant86<>+0(SB), Y7, Y7
@@ -21075,15 +22491,15 @@ end1243:
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x03
-	JLE            end1244
+	JLE            end1364
 	VBROADCASTI128 100(BX), Y3
 
-end1244:
+end1364:
 	CMPQ        R8, $0x07
-	JLE         end1245
+	JLE         end1365
 	VINSERTI128 $0x01, 232(BX), Y3, Y3
 
-end1245:
+end1365:
 	VMOVUPS        192(DI), Y8
 	VPSIGNB        Y3, Y8, Y8
 	VPAND          constant86<>+0(SB), Y3, Y3
@@ -21105,15 +22521,15 @@ end1245:
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1246
+	JLE            end1366
 	VBROADCASTI128 116(BX), Y8
 
-end1246:
+end1366:
 	CMPQ        R8, $0x07
-	JLE         end1247
+	JLE         end1367
 	VINSERTI128 $0x01, 248(BX), Y8, Y8
 
-end1247:
+end1367:
 	VMOVUPS      224(DI), Y9
 	VPSIGNB      Y8, Y9, Y9
 	VPAND        constant86<>+0(SB), Y8, Y8
@@ -21142,11 +22558,11 @@ end1247:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1248
+	JLE          end1368
 	VPBROADCASTD 132(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1248:
+end1368:
 	VMULPS      constant83<>+0(SB), Y3, Y3
 	VCVTDQ2PS   Y2, Y2
 	VMULPS      Y3, Y2, Y2
@@ -21155,7 +22571,7 @@ end1248:
 	VBLENDVPS   Y3, Y2, Y1, Y1
 	ADDQ        R9, BX
 
-end1218:
+end1338:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -21172,32 +22588,32 @@ end1218:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1215
-	JMP          end1214
+	JNZ          loop1335
+	JMP          end1334
 
-constants1212:
+constants1332:
 	VMOVUPS constant87<>+0(SB), Y4
 	VMOVUPS constant90<>+0(SB), Y5
 	VMOVUPS constant91<>+0(SB), Y6
-	JMP     start1213
+	JMP     start1333
 
-end1214:
+end1334:
 	VZEROUPPER
 	RET
 
 // func decodeIQ1S(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ1S(SB), NOSPLIT, $512-24
-	JMP constants1249
+	JMP constants1369
 
-start1250:
+start1370:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1252:
+span1372:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTW   (AX), X0
@@ -21363,7 +22779,7 @@ span1252:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1253:
+loop1373:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -21384,16 +22800,16 @@ loop1253:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1253
+	JNZ          loop1373
 	ADDQ         $0x00000032, AX
 	SUBQ         $0x08, DX
-	JG           span1252
-	JMP          end1251
+	JG           span1372
+	JMP          end1371
 
-constants1249:
-	JMP start1250
+constants1369:
+	JMP start1370
 
-end1251:
+end1371:
 	VZEROUPPER
 	RET
 
@@ -21460,9 +22876,9 @@ GLOBL constant101<>(SB), RODATA|NOPTR, $32
 // func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ1SAVX2(SB), NOSPLIT, $128-64
-	JMP constants1254
+	JMP constants1374
 
-start1255:
+start1375:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -21471,15 +22887,15 @@ start1255:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1257:
+loop1377:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1259
+	JL     end1379
 
-loop1258:
+loop1378:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 34(AX), Y2
@@ -21811,9 +23227,9 @@ loop1258:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1258
+	JGE            loop1378
 
-end1259:
+end1379:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -21830,28 +23246,28 @@ end1259:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1257
-	JMP          end1256
+	JNZ          loop1377
+	JMP          end1376
 
-constants1254:
-	JMP start1255
+constants1374:
+	JMP start1375
 
-end1256:
+end1376:
 	VZEROUPPER
 	RET
 
 // func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ1S(SB), NOSPLIT, $64-40
-	JMP constants1260
+	JMP constants1380
 
-start1261:
+start1381:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1263:
+loop1383:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -22013,29 +23429,29 @@ loop1263:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1263
-	JMP            end1262
+	JNZ            loop1383
+	JMP            end1382
 
-constants1260:
-	JMP start1261
+constants1380:
+	JMP start1381
 
-end1262:
+end1382:
 	VZEROUPPER
 	RET
 
 // func decodeIQ1M(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ1M(SB), NOSPLIT, $512-24
-	JMP constants1264
+	JMP constants1384
 
-start1265:
+start1385:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1267:
+span1387:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTQ   48(AX), Y0
@@ -22227,7 +23643,7 @@ span1267:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1268:
+loop1388:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y2
 	VCVTDQ2PS    Y2, Y2
@@ -22249,16 +23665,16 @@ loop1268:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1268
+	JNZ          loop1388
 	ADDQ         $0x00000038, AX
 	SUBQ         $0x08, DX
-	JG           span1267
-	JMP          end1266
+	JG           span1387
+	JMP          end1386
 
-constants1264:
-	JMP start1265
+constants1384:
+	JMP start1385
 
-end1266:
+end1386:
 	VZEROUPPER
 	RET
 
@@ -22313,9 +23729,9 @@ GLOBL constant109<>(SB), RODATA|NOPTR, $32
 // func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ1MAVX2(SB), NOSPLIT, $128-64
-	JMP constants1269
+	JMP constants1389
 
-start1270:
+start1390:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -22324,15 +23740,15 @@ start1270:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1272:
+loop1392:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1274
+	JL     end1394
 
-loop1273:
+loop1393:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 32(AX), Y2
@@ -22734,9 +24150,9 @@ loop1273:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1273
+	JGE            loop1393
 
-end1274:
+end1394:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -22753,28 +24169,28 @@ end1274:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1272
-	JMP          end1271
+	JNZ          loop1392
+	JMP          end1391
 
-constants1269:
-	JMP start1270
+constants1389:
+	JMP start1390
 
-end1271:
+end1391:
 	VZEROUPPER
 	RET
 
 // func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ1M(SB), NOSPLIT, $64-40
-	JMP constants1275
+	JMP constants1395
 
-start1276:
+start1396:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1278:
+loop1398:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -22963,29 +24379,29 @@ loop1278:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1278
-	JMP            end1277
+	JNZ            loop1398
+	JMP            end1397
 
-constants1275:
-	JMP start1276
+constants1395:
+	JMP start1396
 
-end1277:
+end1397:
 	VZEROUPPER
 	RET
 
 // func decodeIQ2XXS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2XXS(SB), NOSPLIT, $448-24
-	JMP constants1279
+	JMP constants1399
 
-start1280:
+start1400:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1282:
+span1402:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -23179,7 +24595,7 @@ span1282:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1283:
+loop1403:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -23200,19 +24616,19 @@ loop1283:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1283
+	JNZ          loop1403
 	ADDQ         $0x00000042, AX
 	SUBQ         $0x08, DX
-	JG           span1282
-	JMP          end1281
+	JG           span1402
+	JMP          end1401
 
-constants1279:
+constants1399:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1280
+	JMP     start1400
 
-end1281:
+end1401:
 	VZEROUPPER
 	RET
 
@@ -23249,9 +24665,9 @@ GLOBL constant114<>(SB), RODATA|NOPTR, $32
 // func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ2XXSAVX2(SB), NOSPLIT, $0-64
-	JMP constants1284
+	JMP constants1404
 
-start1285:
+start1405:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -23260,15 +24676,15 @@ start1285:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1287:
+loop1407:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1289
+	JL     end1409
 
-loop1288:
+loop1408:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -23656,9 +25072,9 @@ loop1288:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1288
+	JGE          loop1408
 
-end1289:
+end1409:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -23675,30 +25091,30 @@ end1289:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1287
-	JMP          end1286
+	JNZ          loop1407
+	JMP          end1406
 
-constants1284:
+constants1404:
 	VMOVUPS constant86<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start1285
+	JMP     start1405
 
-end1286:
+end1406:
 	VZEROUPPER
 	RET
 
 // func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ2XXS(SB), NOSPLIT, $0-40
-	JMP constants1290
+	JMP constants1410
 
-start1291:
+start1411:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1293:
+loop1413:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -23886,16 +25302,16 @@ loop1293:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1293
-	JMP          end1292
+	JNZ          loop1413
+	JMP          end1412
 
-constants1290:
+constants1410:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1291
+	JMP     start1411
 
-end1292:
+end1412:
 	VZEROUPPER
 	RET
 
@@ -23905,7 +25321,7 @@ TEXT ·panel32Zero64Run1AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1294:
+loop1414:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -23972,7 +25388,7 @@ loop1294:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1294
+	JNZ       loop1414
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -23980,18 +25396,18 @@ loop1294:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1295:
+loop1415:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1296:
+loop1416:
 	MOVQ lines+48(FP), R10
 
-loop1297:
+loop1417:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1297
+	JNZ        loop1417
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -24030,7 +25446,7 @@ loop1297:
 	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop1298:
+loop1418:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VPMADDWD     Y9, Y10, Y10
@@ -24073,10 +25489,10 @@ loop1298:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1298
+	JNZ          loop1418
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1296
+	JNZ          loop1416
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -24084,7 +25500,7 @@ loop1298:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1295
+	JNZ          loop1415
 	VZEROUPPER
 	RET
 
@@ -24097,16 +25513,16 @@ GLOBL constant115<>(SB), RODATA|NOPTR, $32
 // func decodeIQ2XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2XS(SB), NOSPLIT, $512-24
-	JMP constants1299
+	JMP constants1419
 
-start1300:
+start1420:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1302:
+span1422:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -24306,7 +25722,7 @@ span1302:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1303:
+loop1423:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -24328,19 +25744,19 @@ loop1303:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1303
+	JNZ          loop1423
 	ADDQ         $0x0000004a, AX
 	SUBQ         $0x08, DX
-	JG           span1302
-	JMP          end1301
+	JG           span1422
+	JMP          end1421
 
-constants1299:
+constants1419:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1300
+	JMP     start1420
 
-end1301:
+end1421:
 	VZEROUPPER
 	RET
 
@@ -24353,9 +25769,9 @@ GLOBL constant116<>(SB), RODATA|NOPTR, $32
 // func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ2XSAVX2(SB), NOSPLIT, $128-64
-	JMP constants1304
+	JMP constants1424
 
-start1305:
+start1425:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -24364,15 +25780,15 @@ start1305:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1307:
+loop1427:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1309
+	JL     end1429
 
-loop1308:
+loop1428:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -24786,9 +26202,9 @@ loop1308:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1308
+	JGE          loop1428
 
-end1309:
+end1429:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -24805,30 +26221,30 @@ end1309:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1307
-	JMP          end1306
+	JNZ          loop1427
+	JMP          end1426
 
-constants1304:
+constants1424:
 	VMOVUPS constant86<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start1305
+	JMP     start1425
 
-end1306:
+end1426:
 	VZEROUPPER
 	RET
 
 // func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ2XS(SB), NOSPLIT, $64-40
-	JMP constants1310
+	JMP constants1430
 
-start1311:
+start1431:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1313:
+loop1433:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -25023,16 +26439,16 @@ loop1313:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1313
-	JMP          end1312
+	JNZ          loop1433
+	JMP          end1432
 
-constants1310:
+constants1430:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1311
+	JMP     start1431
 
-end1312:
+end1432:
 	VZEROUPPER
 	RET
 
@@ -25042,7 +26458,7 @@ TEXT ·panel16Zero64Run1AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1314:
+loop1434:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -25109,7 +26525,7 @@ loop1314:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1314
+	JNZ       loop1434
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -25117,18 +26533,18 @@ loop1314:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1315:
+loop1435:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1316:
+loop1436:
 	MOVQ lines+48(FP), R10
 
-loop1317:
+loop1437:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1317
+	JNZ        loop1437
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -25168,7 +26584,7 @@ loop1317:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop1318:
+loop1438:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VPMADDWD     Y10, Y11, Y11
@@ -25215,10 +26631,10 @@ loop1318:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1318
+	JNZ          loop1438
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1316
+	JNZ          loop1436
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -25226,23 +26642,23 @@ loop1318:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1315
+	JNZ          loop1435
 	VZEROUPPER
 	RET
 
 // func decodeIQ2S(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2S(SB), NOSPLIT, $512-24
-	JMP constants1319
+	JMP constants1439
 
-start1320:
+start1440:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1322:
+span1442:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -25438,7 +26854,7 @@ span1322:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1323:
+loop1443:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -25460,19 +26876,19 @@ loop1323:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1323
+	JNZ          loop1443
 	ADDQ         $0x00000052, AX
 	SUBQ         $0x08, DX
-	JG           span1322
-	JMP          end1321
+	JG           span1442
+	JMP          end1441
 
-constants1319:
+constants1439:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1320
+	JMP     start1440
 
-end1321:
+end1441:
 	VZEROUPPER
 	RET
 
@@ -25503,9 +26919,9 @@ GLOBL constant120<>(SB), RODATA|NOPTR, $32
 // func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ2SAVX2(SB), NOSPLIT, $128-64
-	JMP constants1324
+	JMP constants1444
 
-start1325:
+start1445:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -25514,15 +26930,15 @@ start1325:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1327:
+loop1447:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1329
+	JL     end1449
 
-loop1328:
+loop1448:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -25928,9 +27344,9 @@ loop1328:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1328
+	JGE            loop1448
 
-end1329:
+end1449:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -25947,30 +27363,30 @@ end1329:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1327
-	JMP          end1326
+	JNZ          loop1447
+	JMP          end1446
 
-constants1324:
+constants1444:
 	VMOVUPS constant86<>+0(SB), Y5
 	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start1325
+	JMP     start1445
 
-end1326:
+end1446:
 	VZEROUPPER
 	RET
 
 // func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ2S(SB), NOSPLIT, $64-40
-	JMP constants1330
+	JMP constants1450
 
-start1331:
+start1451:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1333:
+loop1453:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -26161,32 +27577,32 @@ loop1333:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1333
-	JMP            end1332
+	JNZ            loop1453
+	JMP            end1452
 
-constants1330:
+constants1450:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1331
+	JMP     start1451
 
-end1332:
+end1452:
 	VZEROUPPER
 	RET
 
 // func decodeIQ3XXS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ3XXS(SB), NOSPLIT, $448-24
-	JMP constants1334
+	JMP constants1454
 
-start1335:
+start1455:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1337:
+span1457:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -26456,7 +27872,7 @@ span1337:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1338:
+loop1458:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -26477,28 +27893,28 @@ loop1338:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1338
+	JNZ          loop1458
 	ADDQ         $0x00000062, AX
 	SUBQ         $0x08, DX
-	JG           span1337
-	JMP          end1336
+	JG           span1457
+	JMP          end1456
 
-constants1334:
+constants1454:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1335
+	JMP     start1455
 
-end1336:
+end1456:
 	VZEROUPPER
 	RET
 
 // func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ3XXSAVX2(SB), NOSPLIT, $0-64
-	JMP constants1339
+	JMP constants1459
 
-start1340:
+start1460:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -26507,15 +27923,15 @@ start1340:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1342:
+loop1462:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1344
+	JL     end1464
 
-loop1343:
+loop1463:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -27055,9 +28471,9 @@ loop1343:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1343
+	JGE          loop1463
 
-end1344:
+end1464:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -27074,30 +28490,30 @@ end1344:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1342
-	JMP          end1341
+	JNZ          loop1462
+	JMP          end1461
 
-constants1339:
+constants1459:
 	VMOVUPS constant86<>+0(SB), Y6
 	VMOVUPS constant26<>+0(SB), Y7
-	JMP     start1340
+	JMP     start1460
 
-end1341:
+end1461:
 	VZEROUPPER
 	RET
 
 // func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ3XXS(SB), NOSPLIT, $0-40
-	JMP constants1345
+	JMP constants1465
 
-start1346:
+start1466:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1348:
+loop1468:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -27361,32 +28777,32 @@ loop1348:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1348
-	JMP          end1347
+	JNZ          loop1468
+	JMP          end1467
 
-constants1345:
+constants1465:
 	VMOVUPS constant114<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1346
+	JMP     start1466
 
-end1347:
+end1467:
 	VZEROUPPER
 	RET
 
 // func decodeIQ3S(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ3S(SB), NOSPLIT, $576-24
-	JMP constants1349
+	JMP constants1469
 
-start1350:
+start1470:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1352:
+span1472:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -27665,7 +29081,7 @@ span1352:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1353:
+loop1473:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -27686,19 +29102,19 @@ loop1353:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1353
+	JNZ          loop1473
 	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span1352
-	JMP          end1351
+	JG           span1472
+	JMP          end1471
 
-constants1349:
+constants1469:
 	VMOVUPS constant28<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1350
+	JMP     start1470
 
-end1351:
+end1471:
 	VZEROUPPER
 	RET
 
@@ -27747,9 +29163,9 @@ GLOBL constant127<>(SB), RODATA|NOPTR, $32
 // func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamIQ3SAVX2(SB), NOSPLIT, $256-64
-	JMP constants1354
+	JMP constants1474
 
-start1355:
+start1475:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -27758,15 +29174,15 @@ start1355:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1357:
+loop1477:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1359
+	JL     end1479
 
-loop1358:
+loop1478:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -28318,9 +29734,9 @@ loop1358:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1358
+	JGE            loop1478
 
-end1359:
+end1479:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -28337,30 +29753,30 @@ end1359:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1357
-	JMP          end1356
+	JNZ          loop1477
+	JMP          end1476
 
-constants1354:
+constants1474:
 	VMOVUPS constant86<>+0(SB), Y5
 	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start1355
+	JMP     start1475
 
-end1356:
+end1476:
 	VZEROUPPER
 	RET
 
 // func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ3S(SB), NOSPLIT, $128-40
-	JMP constants1360
+	JMP constants1480
 
-start1361:
+start1481:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1363:
+loop1483:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -28633,16 +30049,16 @@ loop1363:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1363
-	JMP            end1362
+	JNZ            loop1483
+	JMP            end1482
 
-constants1360:
+constants1480:
 	VMOVUPS constant28<>+0(SB), Y2
 	VMOVUPS constant86<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1361
+	JMP     start1481
 
-end1362:
+end1482:
 	VZEROUPPER
 	RET
 
@@ -28655,7 +30071,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1364:
+loop1484:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -28672,9 +30088,9 @@ loop1364:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1366
+	JL     end1486
 
-loop1365:
+loop1485:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -28695,11 +30111,11 @@ loop1365:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1365
+	JGE         loop1485
 
-end1366:
+end1486:
 	TESTQ       R11, R11
-	JZ          end1367
+	JZ          end1487
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -28722,7 +30138,7 @@ end1366:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end1367:
+end1487:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -28741,7 +30157,7 @@ end1367:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1364
+	JNZ           loop1484
 	VZEROUPPER
 	RET
 
@@ -28754,7 +30170,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1368:
+loop1488:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -28775,9 +30191,9 @@ loop1368:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end1370
+	JL     end1490
 
-loop1369:
+loop1489:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -28803,11 +30219,11 @@ loop1369:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop1369
+	JGE         loop1489
 
-end1370:
+end1490:
 	TESTQ       R12, R12
-	JZ          end1371
+	JZ          end1491
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -28835,7 +30251,7 @@ end1370:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end1371:
+end1491:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -28869,7 +30285,7 @@ end1371:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1368
+	JNZ           loop1488
 	VZEROUPPER
 	RET
 
@@ -28882,7 +30298,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1372:
+loop1492:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -28907,9 +30323,9 @@ loop1372:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end1374
+	JL     end1494
 
-loop1373:
+loop1493:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -28940,11 +30356,11 @@ loop1373:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop1373
+	JGE         loop1493
 
-end1374:
+end1494:
 	TESTQ       R12, R12
-	JZ          end1375
+	JZ          end1495
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -28977,7 +30393,7 @@ end1374:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end1375:
+end1495:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -29026,7 +30442,7 @@ end1375:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1372
+	JNZ           loop1492
 	VZEROUPPER
 	RET
 
@@ -29039,7 +30455,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1376:
+loop1496:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -29070,9 +30486,9 @@ loop1376:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1378
+	JL     end1498
 
-loop1377:
+loop1497:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -29109,11 +30525,11 @@ loop1377:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1377
+	JGE         loop1497
 
-end1378:
+end1498:
 	TESTQ       R13, R13
-	JZ          end1379
+	JZ          end1499
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -29152,7 +30568,7 @@ end1378:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1379:
+end1499:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -29216,7 +30632,7 @@ end1379:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1376
+	JNZ           loop1496
 	VZEROUPPER
 	RET
 
@@ -29229,7 +30645,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1380:
+loop1500:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -29264,9 +30680,9 @@ loop1380:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1382
+	JL     end1502
 
-loop1381:
+loop1501:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -29308,11 +30724,11 @@ loop1381:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1381
+	JGE         loop1501
 
-end1382:
+end1502:
 	TESTQ       R13, R13
-	JZ          end1383
+	JZ          end1503
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -29356,7 +30772,7 @@ end1382:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1383:
+end1503:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -29435,7 +30851,7 @@ end1383:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1380
+	JNZ           loop1500
 	VZEROUPPER
 	RET
 
@@ -29448,7 +30864,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1384:
+loop1504:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -29487,9 +30903,9 @@ loop1384:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1386
+	JL     end1506
 
-loop1385:
+loop1505:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -29536,11 +30952,11 @@ loop1385:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1385
+	JGE         loop1505
 
-end1386:
+end1506:
 	TESTQ       R13, R13
-	JZ          end1387
+	JZ          end1507
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -29589,7 +31005,7 @@ end1386:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1387:
+end1507:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -29683,7 +31099,7 @@ end1387:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1384
+	JNZ           loop1504
 	VZEROUPPER
 	RET
 
@@ -29696,7 +31112,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1388:
+loop1508:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -29705,9 +31121,9 @@ loop1388:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end1390
+	JL     end1510
 
-loop1389:
+loop1509:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -29717,11 +31133,11 @@ loop1389:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop1389
+	JGE         loop1509
 
-end1390:
+end1510:
 	TESTQ       R9, R9
-	JZ          end1391
+	JZ          end1511
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -29733,7 +31149,7 @@ end1390:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end1391:
+end1511:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -29749,7 +31165,7 @@ end1391:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop1388
+	JNZ           loop1508
 	VZEROUPPER
 	RET
 
@@ -29762,7 +31178,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1392:
+loop1512:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -29772,9 +31188,9 @@ loop1392:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end1394
+	JL     end1514
 
-loop1393:
+loop1513:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -29786,11 +31202,11 @@ loop1393:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop1393
+	JGE         loop1513
 
-end1394:
+end1514:
 	TESTQ       R10, R10
-	JZ          end1395
+	JZ          end1515
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -29804,7 +31220,7 @@ end1394:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end1395:
+end1515:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -29832,7 +31248,7 @@ end1395:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1392
+	JNZ           loop1512
 	VZEROUPPER
 	RET
 
@@ -29845,7 +31261,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1396:
+loop1516:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -29856,9 +31272,9 @@ loop1396:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end1398
+	JL     end1518
 
-loop1397:
+loop1517:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -29872,11 +31288,11 @@ loop1397:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop1397
+	JGE         loop1517
 
-end1398:
+end1518:
 	TESTQ       R10, R10
-	JZ          end1399
+	JZ          end1519
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -29892,7 +31308,7 @@ end1398:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end1399:
+end1519:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -29932,7 +31348,7 @@ end1399:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1396
+	JNZ           loop1516
 	VZEROUPPER
 	RET
 
@@ -29945,7 +31361,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1400:
+loop1520:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -29959,9 +31375,9 @@ loop1400:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1402
+	JL     end1522
 
-loop1401:
+loop1521:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -29978,11 +31394,11 @@ loop1401:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1401
+	JGE         loop1521
 
-end1402:
+end1522:
 	TESTQ       R11, R11
-	JZ          end1403
+	JZ          end1523
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -30001,7 +31417,7 @@ end1402:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1403:
+end1523:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -30053,7 +31469,7 @@ end1403:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1400
+	JNZ           loop1520
 	VZEROUPPER
 	RET
 
@@ -30066,7 +31482,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1404:
+loop1524:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -30081,9 +31497,9 @@ loop1404:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1406
+	JL     end1526
 
-loop1405:
+loop1525:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -30102,11 +31518,11 @@ loop1405:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1405
+	JGE         loop1525
 
-end1406:
+end1526:
 	TESTQ       R11, R11
-	JZ          end1407
+	JZ          end1527
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -30127,7 +31543,7 @@ end1406:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1407:
+end1527:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -30191,7 +31607,7 @@ end1407:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1404
+	JNZ           loop1524
 	VZEROUPPER
 	RET
 
@@ -30204,7 +31620,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1408:
+loop1528:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -30220,9 +31636,9 @@ loop1408:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1410
+	JL     end1530
 
-loop1409:
+loop1529:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -30243,11 +31659,11 @@ loop1409:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1409
+	JGE         loop1529
 
-end1410:
+end1530:
 	TESTQ       R11, R11
-	JZ          end1411
+	JZ          end1531
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -30270,7 +31686,7 @@ end1410:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1411:
+end1531:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -30346,7 +31762,7 @@ end1411:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1408
+	JNZ           loop1528
 	VZEROUPPER
 	RET
 
@@ -30357,16 +31773,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1413
+	JL   end1533
 
-loop1412:
+loop1532:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1414
+	JZ           end1534
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -30380,7 +31796,7 @@ loop1412:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end1414:
+end1534:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -30389,7 +31805,7 @@ end1414:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1415:
+loop1535:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -30406,7 +31822,7 @@ loop1415:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1415
+	JNZ          loop1535
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -30417,17 +31833,17 @@ loop1415:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1412
+	JGE          loop1532
 
-end1413:
+end1533:
 	CMPQ DX, $0x00000010
-	JL   end1417
+	JL   end1537
 
-loop1416:
+loop1536:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1418
+	JZ           end1538
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -30435,7 +31851,7 @@ loop1416:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end1418:
+end1538:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -30444,7 +31860,7 @@ end1418:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1419:
+loop1539:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -30452,7 +31868,7 @@ loop1419:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1419
+	JNZ          loop1539
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -30460,18 +31876,18 @@ loop1419:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1416
+	JGE          loop1536
 
-end1417:
+end1537:
 	TESTQ        DX, DX
-	JZ           end1420
+	JZ           end1540
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1421
+	JZ           end1541
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -30479,7 +31895,7 @@ end1417:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end1421:
+end1541:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -30488,7 +31904,7 @@ end1421:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop1422:
+loop1542:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -30496,14 +31912,14 @@ loop1422:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop1422
+	JNZ          loop1542
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1420:
+end1540:
 	VZEROUPPER
 	RET
 
@@ -30514,9 +31930,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1424
+	JL   end1544
 
-loop1423:
+loop1543:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -30527,7 +31943,7 @@ loop1423:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1425
+	JZ           end1545
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -30550,7 +31966,7 @@ loop1423:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end1425:
+end1545:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -30559,7 +31975,7 @@ end1425:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1426:
+loop1546:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -30581,7 +31997,7 @@ loop1426:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1426
+	JNZ          loop1546
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -30597,18 +32013,18 @@ loop1426:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1423
+	JGE          loop1543
 
-end1424:
+end1544:
 	CMPQ DX, $0x00000010
-	JL   end1428
+	JL   end1548
 
-loop1427:
+loop1547:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1429
+	JZ           end1549
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -30619,7 +32035,7 @@ loop1427:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end1429:
+end1549:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -30628,7 +32044,7 @@ end1429:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1430:
+loop1550:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -30638,7 +32054,7 @@ loop1430:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1430
+	JNZ          loop1550
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -30648,11 +32064,11 @@ loop1430:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1427
+	JGE          loop1547
 
-end1428:
+end1548:
 	TESTQ        DX, DX
-	JZ           end1431
+	JZ           end1551
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -30660,7 +32076,7 @@ end1428:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1432
+	JZ           end1552
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -30671,7 +32087,7 @@ end1428:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end1432:
+end1552:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -30680,7 +32096,7 @@ end1432:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1433:
+loop1553:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -30690,7 +32106,7 @@ loop1433:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1433
+	JNZ          loop1553
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -30699,7 +32115,7 @@ loop1433:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1431:
+end1551:
 	VZEROUPPER
 	RET
 
@@ -30710,9 +32126,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1435
+	JL   end1555
 
-loop1434:
+loop1554:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -30727,7 +32143,7 @@ loop1434:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1436
+	JZ           end1556
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -30759,7 +32175,7 @@ loop1434:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end1436:
+end1556:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -30768,7 +32184,7 @@ end1436:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1437:
+loop1557:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -30795,7 +32211,7 @@ loop1437:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1437
+	JNZ          loop1557
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -30816,19 +32232,19 @@ loop1437:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1434
+	JGE          loop1554
 
-end1435:
+end1555:
 	CMPQ DX, $0x00000010
-	JL   end1439
+	JL   end1559
 
-loop1438:
+loop1558:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1440
+	JZ           end1560
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -30842,7 +32258,7 @@ loop1438:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end1440:
+end1560:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -30851,7 +32267,7 @@ end1440:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1441:
+loop1561:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -30863,7 +32279,7 @@ loop1441:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1441
+	JNZ          loop1561
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -30875,11 +32291,11 @@ loop1441:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1438
+	JGE          loop1558
 
-end1439:
+end1559:
 	TESTQ        DX, DX
-	JZ           end1442
+	JZ           end1562
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -30888,7 +32304,7 @@ end1439:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1443
+	JZ           end1563
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -30902,7 +32318,7 @@ end1439:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end1443:
+end1563:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -30911,7 +32327,7 @@ end1443:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1444:
+loop1564:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -30923,7 +32339,7 @@ loop1444:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1444
+	JNZ          loop1564
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -30934,7 +32350,7 @@ loop1444:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1442:
+end1562:
 	VZEROUPPER
 	RET
 
@@ -30945,9 +32361,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1446
+	JL   end1566
 
-loop1445:
+loop1565:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -30966,7 +32382,7 @@ loop1445:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1447
+	JZ           end1567
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31007,7 +32423,7 @@ loop1445:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end1447:
+end1567:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -31018,7 +32434,7 @@ end1447:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1448:
+loop1568:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -31051,7 +32467,7 @@ loop1448:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1448
+	JNZ          loop1568
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31077,20 +32493,20 @@ loop1448:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1445
+	JGE          loop1565
 
-end1446:
+end1566:
 	CMPQ DX, $0x00000010
-	JL   end1450
+	JL   end1570
 
-loop1449:
+loop1569:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1451
+	JZ           end1571
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31107,7 +32523,7 @@ loop1449:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end1451:
+end1571:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -31118,7 +32534,7 @@ end1451:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1452:
+loop1572:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -31133,7 +32549,7 @@ loop1452:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1452
+	JNZ          loop1572
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31147,11 +32563,11 @@ loop1452:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1449
+	JGE          loop1569
 
-end1450:
+end1570:
 	TESTQ        DX, DX
-	JZ           end1453
+	JZ           end1573
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -31161,7 +32577,7 @@ end1450:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1454
+	JZ           end1574
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -31178,7 +32594,7 @@ end1450:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end1454:
+end1574:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -31189,7 +32605,7 @@ end1454:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1455:
+loop1575:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -31204,7 +32620,7 @@ loop1455:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1455
+	JNZ          loop1575
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -31217,7 +32633,7 @@ loop1455:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1453:
+end1573:
 	VZEROUPPER
 	RET
 
@@ -31228,9 +32644,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1457
+	JL   end1577
 
-loop1456:
+loop1576:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -31253,7 +32669,7 @@ loop1456:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1458
+	JZ           end1578
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31303,7 +32719,7 @@ loop1456:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end1458:
+end1578:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -31314,7 +32730,7 @@ end1458:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1459:
+loop1579:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -31352,7 +32768,7 @@ loop1459:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1459
+	JNZ          loop1579
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31383,13 +32799,13 @@ loop1459:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1456
+	JGE          loop1576
 
-end1457:
+end1577:
 	CMPQ DX, $0x00000010
-	JL   end1461
+	JL   end1581
 
-loop1460:
+loop1580:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -31397,7 +32813,7 @@ loop1460:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1462
+	JZ           end1582
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31417,7 +32833,7 @@ loop1460:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end1462:
+end1582:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -31428,7 +32844,7 @@ end1462:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1463:
+loop1583:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -31445,7 +32861,7 @@ loop1463:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1463
+	JNZ          loop1583
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31461,11 +32877,11 @@ loop1463:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1460
+	JGE          loop1580
 
-end1461:
+end1581:
 	TESTQ        DX, DX
-	JZ           end1464
+	JZ           end1584
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -31476,7 +32892,7 @@ end1461:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1465
+	JZ           end1585
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -31496,7 +32912,7 @@ end1461:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end1465:
+end1585:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -31507,7 +32923,7 @@ end1465:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1466:
+loop1586:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -31524,7 +32940,7 @@ loop1466:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1466
+	JNZ          loop1586
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -31539,7 +32955,7 @@ loop1466:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1464:
+end1584:
 	VZEROUPPER
 	RET
 
@@ -31550,9 +32966,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1468
+	JL   end1588
 
-loop1467:
+loop1587:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -31579,7 +32995,7 @@ loop1467:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1469
+	JZ           end1589
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31638,7 +33054,7 @@ loop1467:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end1469:
+end1589:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -31649,7 +33065,7 @@ end1469:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1470:
+loop1590:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -31692,7 +33108,7 @@ loop1470:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1470
+	JNZ          loop1590
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31728,13 +33144,13 @@ loop1470:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1467
+	JGE          loop1587
 
-end1468:
+end1588:
 	CMPQ DX, $0x00000010
-	JL   end1472
+	JL   end1592
 
-loop1471:
+loop1591:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -31743,7 +33159,7 @@ loop1471:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1473
+	JZ           end1593
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31766,7 +33182,7 @@ loop1471:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end1473:
+end1593:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -31777,7 +33193,7 @@ end1473:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1474:
+loop1594:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -31796,7 +33212,7 @@ loop1474:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1474
+	JNZ          loop1594
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31814,11 +33230,11 @@ loop1474:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1471
+	JGE          loop1591
 
-end1472:
+end1592:
 	TESTQ        DX, DX
-	JZ           end1475
+	JZ           end1595
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -31830,7 +33246,7 @@ end1472:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1476
+	JZ           end1596
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -31853,7 +33269,7 @@ end1472:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end1476:
+end1596:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -31864,7 +33280,7 @@ end1476:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1477:
+loop1597:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -31883,7 +33299,7 @@ loop1477:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1477
+	JNZ          loop1597
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -31900,7 +33316,7 @@ loop1477:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1475:
+end1595:
 	VZEROUPPER
 	RET
 
@@ -31910,9 +33326,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end1479
+	JL   end1599
 
-loop1478:
+loop1598:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -31936,7 +33352,7 @@ loop1478:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1480:
+loop1600:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -31967,7 +33383,7 @@ loop1480:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1480
+	JNZ          loop1600
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -31983,13 +33399,13 @@ loop1480:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop1478
+	JGE          loop1598
 
-end1479:
+end1599:
 	CMPQ CX, $0x00000010
-	JL   end1482
+	JL   end1602
 
-loop1481:
+loop1601:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -32004,7 +33420,7 @@ loop1481:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1483:
+loop1603:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -32017,7 +33433,7 @@ loop1483:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1483
+	JNZ          loop1603
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -32027,11 +33443,11 @@ loop1483:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop1481
+	JGE          loop1601
 
-end1482:
+end1602:
 	TESTQ        CX, CX
-	JZ           end1484
+	JZ           end1604
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -32049,7 +33465,7 @@ end1482:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop1485:
+loop1605:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -32062,7 +33478,7 @@ loop1485:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop1485
+	JNZ          loop1605
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -32071,7 +33487,7 @@ loop1485:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end1484:
+end1604:
 	VZEROUPPER
 	RET
 
@@ -32084,7 +33500,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1486:
+loop1606:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -32101,9 +33517,9 @@ loop1486:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1488
+	JL     end1608
 
-loop1487:
+loop1607:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -32124,9 +33540,9 @@ loop1487:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1487
+	JGE         loop1607
 
-end1488:
+end1608:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -32145,7 +33561,7 @@ end1488:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1486
+	JNZ           loop1606
 	VZEROUPPER
 	RET
 
@@ -32158,7 +33574,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1489:
+loop1609:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -32175,9 +33591,9 @@ loop1489:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1491
+	JL     end1611
 
-loop1490:
+loop1610:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -32202,9 +33618,9 @@ loop1490:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1490
+	JGE         loop1610
 
-end1491:
+end1611:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -32223,16 +33639,16 @@ end1491:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1489
+	JNZ           loop1609
 	VZEROUPPER
 	RET
 
 // func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-64
-	JMP constants1492
+	JMP constants1612
 
-start1493:
+start1613:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -32241,15 +33657,15 @@ start1493:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1495:
+loop1615:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1497
+	JL     end1617
 
-loop1496:
+loop1616:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -32377,11 +33793,11 @@ loop1496:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1496
+	JGE            loop1616
 
-end1497:
+end1617:
 	TESTQ          R8, R8
-	JZ             end1498
+	JZ             end1618
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -32397,10 +33813,10 @@ end1497:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1499
+	JLE            end1619
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1499:
+end1619:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -32409,15 +33825,15 @@ end1499:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1500
+	JLE            end1620
 	VBROADCASTI128 38(AX), Y2
 
-end1500:
+end1620:
 	CMPQ        R8, $0x06
-	JLE         end1501
+	JLE         end1621
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1501:
+end1621:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -32429,15 +33845,15 @@ end1501:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1502
+	JLE            end1622
 	VBROADCASTI128 20(AX), Y4
 
-end1502:
+end1622:
 	CMPQ        R8, $0x05
-	JLE         end1503
+	JLE         end1623
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1503:
+end1623:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -32446,15 +33862,15 @@ end1503:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1504
+	JLE            end1624
 	VBROADCASTI128 56(AX), Y4
 
-end1504:
+end1624:
 	CMPQ        R8, $0x07
-	JLE         end1505
+	JLE         end1625
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1505:
+end1625:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -32469,40 +33885,40 @@ end1505:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1506
+	JLE        end1626
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1506:
+end1626:
 	CMPQ     R8, $0x02
-	JLE      end1507
+	JLE      end1627
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1507:
+end1627:
 	CMPQ     R8, $0x03
-	JLE      end1508
+	JLE      end1628
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1508:
+end1628:
 	CMPQ     R8, $0x04
-	JLE      end1509
+	JLE      end1629
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1509:
+end1629:
 	CMPQ     R8, $0x05
-	JLE      end1510
+	JLE      end1630
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1510:
+end1630:
 	CMPQ     R8, $0x06
-	JLE      end1511
+	JLE      end1631
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1511:
+end1631:
 	CMPQ     R8, $0x07
-	JLE      end1512
+	JLE      end1632
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1512:
+end1632:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -32521,10 +33937,10 @@ end1512:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1513
+	JLE            end1633
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1513:
+end1633:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -32533,15 +33949,15 @@ end1513:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1514
+	JLE            end1634
 	VBROADCASTI128 38(BX), Y2
 
-end1514:
+end1634:
 	CMPQ        R8, $0x06
-	JLE         end1515
+	JLE         end1635
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1515:
+end1635:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -32553,15 +33969,15 @@ end1515:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1516
+	JLE            end1636
 	VBROADCASTI128 20(BX), Y4
 
-end1516:
+end1636:
 	CMPQ        R8, $0x05
-	JLE         end1517
+	JLE         end1637
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1517:
+end1637:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -32570,15 +33986,15 @@ end1517:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1518
+	JLE            end1638
 	VBROADCASTI128 56(BX), Y4
 
-end1518:
+end1638:
 	CMPQ        R8, $0x07
-	JLE         end1519
+	JLE         end1639
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1519:
+end1639:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -32593,40 +34009,40 @@ end1519:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1520
+	JLE        end1640
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1520:
+end1640:
 	CMPQ     R8, $0x02
-	JLE      end1521
+	JLE      end1641
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1521:
+end1641:
 	CMPQ     R8, $0x03
-	JLE      end1522
+	JLE      end1642
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1522:
+end1642:
 	CMPQ     R8, $0x04
-	JLE      end1523
+	JLE      end1643
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1523:
+end1643:
 	CMPQ     R8, $0x05
-	JLE      end1524
+	JLE      end1644
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1524:
+end1644:
 	CMPQ     R8, $0x06
-	JLE      end1525
+	JLE      end1645
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1525:
+end1645:
 	CMPQ     R8, $0x07
-	JLE      end1526
+	JLE      end1646
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1526:
+end1646:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -32637,7 +34053,7 @@ end1526:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1498:
+end1618:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -32654,14 +34070,14 @@ end1498:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1495
-	JMP          end1494
+	JNZ          loop1615
+	JMP          end1614
 
-constants1492:
+constants1612:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1493
+	JMP     start1613
 
-end1494:
+end1614:
 	VZEROUPPER
 	RET
 
@@ -32671,7 +34087,7 @@ TEXT ·panel32Zero8AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1527:
+loop1647:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -32706,7 +34122,7 @@ loop1527:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1527
+	JNZ       loop1647
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -32714,18 +34130,18 @@ loop1527:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1528:
+loop1648:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1529:
+loop1649:
 	MOVQ lines+48(FP), R10
 
-loop1530:
+loop1650:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1530
+	JNZ          loop1650
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -32790,7 +34206,7 @@ loop1530:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1531:
+loop1651:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -32837,10 +34253,10 @@ loop1531:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1531
+	JNZ          loop1651
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1529
+	JNZ          loop1649
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -32848,16 +34264,16 @@ loop1531:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1528
+	JNZ          loop1648
 	VZEROUPPER
 	RET
 
 // func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-64
-	JMP constants1532
+	JMP constants1652
 
-start1533:
+start1653:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -32866,15 +34282,15 @@ start1533:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1535:
+loop1655:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1537
+	JL     end1657
 
-loop1536:
+loop1656:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -33022,11 +34438,11 @@ loop1536:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1536
+	JGE            loop1656
 
-end1537:
+end1657:
 	TESTQ          R8, R8
-	JZ             end1538
+	JZ             end1658
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -33042,10 +34458,10 @@ end1537:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1539
+	JLE            end1659
 	VINSERTI128    $0x01, 84(AX), Y2, Y2
 
-end1539:
+end1659:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -33054,15 +34470,15 @@ end1539:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1540
+	JLE            end1660
 	VBROADCASTI128 44(AX), Y2
 
-end1540:
+end1660:
 	CMPQ        R8, $0x06
-	JLE         end1541
+	JLE         end1661
 	VINSERTI128 $0x01, 124(AX), Y2, Y2
 
-end1541:
+end1661:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -33074,15 +34490,15 @@ end1541:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1542
+	JLE            end1662
 	VBROADCASTI128 24(AX), Y4
 
-end1542:
+end1662:
 	CMPQ        R8, $0x05
-	JLE         end1543
+	JLE         end1663
 	VINSERTI128 $0x01, 104(AX), Y4, Y4
 
-end1543:
+end1663:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -33091,15 +34507,15 @@ end1543:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1544
+	JLE            end1664
 	VBROADCASTI128 64(AX), Y4
 
-end1544:
+end1664:
 	CMPQ        R8, $0x07
-	JLE         end1545
+	JLE         end1665
 	VINSERTI128 $0x01, 144(AX), Y4, Y4
 
-end1545:
+end1665:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -33114,77 +34530,77 @@ end1545:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1546
+	JLE        end1666
 	VPBLENDW   $0x02, 18(AX), X4, X4
 
-end1546:
+end1666:
 	CMPQ     R8, $0x02
-	JLE      end1547
+	JLE      end1667
 	VPBLENDW $0x04, 36(AX), X4, X4
 
-end1547:
+end1667:
 	CMPQ     R8, $0x03
-	JLE      end1548
+	JLE      end1668
 	VPBLENDW $0x08, 54(AX), X4, X4
 
-end1548:
+end1668:
 	CMPQ     R8, $0x04
-	JLE      end1549
+	JLE      end1669
 	VPBLENDW $0x10, 72(AX), X4, X4
 
-end1549:
+end1669:
 	CMPQ     R8, $0x05
-	JLE      end1550
+	JLE      end1670
 	VPBLENDW $0x20, 90(AX), X4, X4
 
-end1550:
+end1670:
 	CMPQ     R8, $0x06
-	JLE      end1551
+	JLE      end1671
 	VPBLENDW $0x40, 108(AX), X4, X4
 
-end1551:
+end1671:
 	CMPQ     R8, $0x07
-	JLE      end1552
+	JLE      end1672
 	VPBLENDW $0x80, 126(AX), X4, X4
 
-end1552:
+end1672:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1553
+	JLE       end1673
 	VPBLENDW  $0x02, 20(AX), X5, X5
 
-end1553:
+end1673:
 	CMPQ     R8, $0x02
-	JLE      end1554
+	JLE      end1674
 	VPBLENDW $0x04, 38(AX), X5, X5
 
-end1554:
+end1674:
 	CMPQ     R8, $0x03
-	JLE      end1555
+	JLE      end1675
 	VPBLENDW $0x08, 56(AX), X5, X5
 
-end1555:
+end1675:
 	CMPQ     R8, $0x04
-	JLE      end1556
+	JLE      end1676
 	VPBLENDW $0x10, 74(AX), X5, X5
 
-end1556:
+end1676:
 	CMPQ     R8, $0x05
-	JLE      end1557
+	JLE      end1677
 	VPBLENDW $0x20, 92(AX), X5, X5
 
-end1557:
+end1677:
 	CMPQ     R8, $0x06
-	JLE      end1558
+	JLE      end1678
 	VPBLENDW $0x40, 110(AX), X5, X5
 
-end1558:
+end1678:
 	CMPQ     R8, $0x07
-	JLE      end1559
+	JLE      end1679
 	VPBLENDW $0x80, 128(AX), X5, X5
 
-end1559:
+end1679:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -33204,10 +34620,10 @@ end1559:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1560
+	JLE            end1680
 	VINSERTI128    $0x01, 84(BX), Y2, Y2
 
-end1560:
+end1680:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -33216,15 +34632,15 @@ end1560:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1561
+	JLE            end1681
 	VBROADCASTI128 44(BX), Y2
 
-end1561:
+end1681:
 	CMPQ        R8, $0x06
-	JLE         end1562
+	JLE         end1682
 	VINSERTI128 $0x01, 124(BX), Y2, Y2
 
-end1562:
+end1682:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -33236,15 +34652,15 @@ end1562:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1563
+	JLE            end1683
 	VBROADCASTI128 24(BX), Y4
 
-end1563:
+end1683:
 	CMPQ        R8, $0x05
-	JLE         end1564
+	JLE         end1684
 	VINSERTI128 $0x01, 104(BX), Y4, Y4
 
-end1564:
+end1684:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -33253,15 +34669,15 @@ end1564:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1565
+	JLE            end1685
 	VBROADCASTI128 64(BX), Y4
 
-end1565:
+end1685:
 	CMPQ        R8, $0x07
-	JLE         end1566
+	JLE         end1686
 	VINSERTI128 $0x01, 144(BX), Y4, Y4
 
-end1566:
+end1686:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -33276,77 +34692,77 @@ end1566:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1567
+	JLE        end1687
 	VPBLENDW   $0x02, 18(BX), X4, X4
 
-end1567:
+end1687:
 	CMPQ     R8, $0x02
-	JLE      end1568
+	JLE      end1688
 	VPBLENDW $0x04, 36(BX), X4, X4
 
-end1568:
+end1688:
 	CMPQ     R8, $0x03
-	JLE      end1569
+	JLE      end1689
 	VPBLENDW $0x08, 54(BX), X4, X4
 
-end1569:
+end1689:
 	CMPQ     R8, $0x04
-	JLE      end1570
+	JLE      end1690
 	VPBLENDW $0x10, 72(BX), X4, X4
 
-end1570:
+end1690:
 	CMPQ     R8, $0x05
-	JLE      end1571
+	JLE      end1691
 	VPBLENDW $0x20, 90(BX), X4, X4
 
-end1571:
+end1691:
 	CMPQ     R8, $0x06
-	JLE      end1572
+	JLE      end1692
 	VPBLENDW $0x40, 108(BX), X4, X4
 
-end1572:
+end1692:
 	CMPQ     R8, $0x07
-	JLE      end1573
+	JLE      end1693
 	VPBLENDW $0x80, 126(BX), X4, X4
 
-end1573:
+end1693:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1574
+	JLE       end1694
 	VPBLENDW  $0x02, 20(BX), X5, X5
 
-end1574:
+end1694:
 	CMPQ     R8, $0x02
-	JLE      end1575
+	JLE      end1695
 	VPBLENDW $0x04, 38(BX), X5, X5
 
-end1575:
+end1695:
 	CMPQ     R8, $0x03
-	JLE      end1576
+	JLE      end1696
 	VPBLENDW $0x08, 56(BX), X5, X5
 
-end1576:
+end1696:
 	CMPQ     R8, $0x04
-	JLE      end1577
+	JLE      end1697
 	VPBLENDW $0x10, 74(BX), X5, X5
 
-end1577:
+end1697:
 	CMPQ     R8, $0x05
-	JLE      end1578
+	JLE      end1698
 	VPBLENDW $0x20, 92(BX), X5, X5
 
-end1578:
+end1698:
 	CMPQ     R8, $0x06
-	JLE      end1579
+	JLE      end1699
 	VPBLENDW $0x40, 110(BX), X5, X5
 
-end1579:
+end1699:
 	CMPQ     R8, $0x07
-	JLE      end1580
+	JLE      end1700
 	VPBLENDW $0x80, 128(BX), X5, X5
 
-end1580:
+end1700:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -33358,7 +34774,7 @@ end1580:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1538:
+end1658:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -33375,14 +34791,14 @@ end1538:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1535
-	JMP          end1534
+	JNZ          loop1655
+	JMP          end1654
 
-constants1532:
+constants1652:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1533
+	JMP     start1653
 
-end1534:
+end1654:
 	VZEROUPPER
 	RET
 
@@ -33392,7 +34808,7 @@ TEXT ·panel32MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1581:
+loop1701:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -33427,7 +34843,7 @@ loop1581:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1581
+	JNZ       loop1701
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -33435,18 +34851,18 @@ loop1581:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1582:
+loop1702:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1583:
+loop1703:
 	MOVQ lines+48(FP), R10
 
-loop1584:
+loop1704:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1584
+	JNZ        loop1704
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -33511,7 +34927,7 @@ loop1584:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1585:
+loop1705:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -33558,10 +34974,10 @@ loop1585:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1585
+	JNZ          loop1705
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1583
+	JNZ          loop1703
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -33569,16 +34985,16 @@ loop1585:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1582
+	JNZ          loop1702
 	VZEROUPPER
 	RET
 
 // func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-64
-	JMP constants1586
+	JMP constants1706
 
-start1587:
+start1707:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -33587,15 +35003,15 @@ start1587:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1589:
+loop1709:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1591
+	JL     end1711
 
-loop1590:
+loop1710:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -33819,11 +35235,11 @@ loop1590:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1590
+	JGE            loop1710
 
-end1591:
+end1711:
 	TESTQ          R8, R8
-	JZ             end1592
+	JZ             end1712
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -33839,18 +35255,18 @@ end1591:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1593
+	JLE            end1713
 	VINSERTI128    $0x01, 94(AX), Y2, Y2
 
-end1593:
+end1713:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1594
+	JLE            end1714
 	VINSERTI128    $0x01, 90(AX), Y5, Y5
 
-end1594:
+end1714:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -33868,27 +35284,27 @@ end1594:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1595
+	JLE            end1715
 	VBROADCASTI128 50(AX), Y2
 
-end1595:
+end1715:
 	CMPQ        R8, $0x06
-	JLE         end1596
+	JLE         end1716
 	VINSERTI128 $0x01, 138(AX), Y2, Y2
 
-end1596:
+end1716:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1597
+	JLE            end1717
 	VBROADCASTI128 46(AX), Y5
 
-end1597:
+end1717:
 	CMPQ        R8, $0x06
-	JLE         end1598
+	JLE         end1718
 	VINSERTI128 $0x01, 134(AX), Y5, Y5
 
-end1598:
+end1718:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -33909,27 +35325,27 @@ end1598:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1599
+	JLE            end1719
 	VBROADCASTI128 28(AX), Y4
 
-end1599:
+end1719:
 	CMPQ        R8, $0x05
-	JLE         end1600
+	JLE         end1720
 	VINSERTI128 $0x01, 116(AX), Y4, Y4
 
-end1600:
+end1720:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1601
+	JLE            end1721
 	VBROADCASTI128 24(AX), Y6
 
-end1601:
+end1721:
 	CMPQ        R8, $0x05
-	JLE         end1602
+	JLE         end1722
 	VINSERTI128 $0x01, 112(AX), Y6, Y6
 
-end1602:
+end1722:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -33947,27 +35363,27 @@ end1602:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1603
+	JLE            end1723
 	VBROADCASTI128 72(AX), Y4
 
-end1603:
+end1723:
 	CMPQ        R8, $0x07
-	JLE         end1604
+	JLE         end1724
 	VINSERTI128 $0x01, 160(AX), Y4, Y4
 
-end1604:
+end1724:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1605
+	JLE            end1725
 	VBROADCASTI128 68(AX), Y6
 
-end1605:
+end1725:
 	CMPQ        R8, $0x07
-	JLE         end1606
+	JLE         end1726
 	VINSERTI128 $0x01, 156(AX), Y6, Y6
 
-end1606:
+end1726:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -33991,40 +35407,40 @@ end1606:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1607
+	JLE        end1727
 	VPBLENDW   $0x02, 20(AX), X4, X4
 
-end1607:
+end1727:
 	CMPQ     R8, $0x02
-	JLE      end1608
+	JLE      end1728
 	VPBLENDW $0x04, 40(AX), X4, X4
 
-end1608:
+end1728:
 	CMPQ     R8, $0x03
-	JLE      end1609
+	JLE      end1729
 	VPBLENDW $0x08, 60(AX), X4, X4
 
-end1609:
+end1729:
 	CMPQ     R8, $0x04
-	JLE      end1610
+	JLE      end1730
 	VPBLENDW $0x10, 80(AX), X4, X4
 
-end1610:
+end1730:
 	CMPQ     R8, $0x05
-	JLE      end1611
+	JLE      end1731
 	VPBLENDW $0x20, 100(AX), X4, X4
 
-end1611:
+end1731:
 	CMPQ     R8, $0x06
-	JLE      end1612
+	JLE      end1732
 	VPBLENDW $0x40, 120(AX), X4, X4
 
-end1612:
+end1732:
 	CMPQ     R8, $0x07
-	JLE      end1613
+	JLE      end1733
 	VPBLENDW $0x80, 140(AX), X4, X4
 
-end1613:
+end1733:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -34043,18 +35459,18 @@ end1613:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1614
+	JLE            end1734
 	VINSERTI128    $0x01, 94(BX), Y2, Y2
 
-end1614:
+end1734:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1615
+	JLE            end1735
 	VINSERTI128    $0x01, 90(BX), Y5, Y5
 
-end1615:
+end1735:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -34072,27 +35488,27 @@ end1615:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1616
+	JLE            end1736
 	VBROADCASTI128 50(BX), Y2
 
-end1616:
+end1736:
 	CMPQ        R8, $0x06
-	JLE         end1617
+	JLE         end1737
 	VINSERTI128 $0x01, 138(BX), Y2, Y2
 
-end1617:
+end1737:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1618
+	JLE            end1738
 	VBROADCASTI128 46(BX), Y5
 
-end1618:
+end1738:
 	CMPQ        R8, $0x06
-	JLE         end1619
+	JLE         end1739
 	VINSERTI128 $0x01, 134(BX), Y5, Y5
 
-end1619:
+end1739:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -34113,27 +35529,27 @@ end1619:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1620
+	JLE            end1740
 	VBROADCASTI128 28(BX), Y4
 
-end1620:
+end1740:
 	CMPQ        R8, $0x05
-	JLE         end1621
+	JLE         end1741
 	VINSERTI128 $0x01, 116(BX), Y4, Y4
 
-end1621:
+end1741:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1622
+	JLE            end1742
 	VBROADCASTI128 24(BX), Y6
 
-end1622:
+end1742:
 	CMPQ        R8, $0x05
-	JLE         end1623
+	JLE         end1743
 	VINSERTI128 $0x01, 112(BX), Y6, Y6
 
-end1623:
+end1743:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -34151,27 +35567,27 @@ end1623:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1624
+	JLE            end1744
 	VBROADCASTI128 72(BX), Y4
 
-end1624:
+end1744:
 	CMPQ        R8, $0x07
-	JLE         end1625
+	JLE         end1745
 	VINSERTI128 $0x01, 160(BX), Y4, Y4
 
-end1625:
+end1745:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1626
+	JLE            end1746
 	VBROADCASTI128 68(BX), Y6
 
-end1626:
+end1746:
 	CMPQ        R8, $0x07
-	JLE         end1627
+	JLE         end1747
 	VINSERTI128 $0x01, 156(BX), Y6, Y6
 
-end1627:
+end1747:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -34195,40 +35611,40 @@ end1627:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1628
+	JLE        end1748
 	VPBLENDW   $0x02, 20(BX), X4, X4
 
-end1628:
+end1748:
 	CMPQ     R8, $0x02
-	JLE      end1629
+	JLE      end1749
 	VPBLENDW $0x04, 40(BX), X4, X4
 
-end1629:
+end1749:
 	CMPQ     R8, $0x03
-	JLE      end1630
+	JLE      end1750
 	VPBLENDW $0x08, 60(BX), X4, X4
 
-end1630:
+end1750:
 	CMPQ     R8, $0x04
-	JLE      end1631
+	JLE      end1751
 	VPBLENDW $0x10, 80(BX), X4, X4
 
-end1631:
+end1751:
 	CMPQ     R8, $0x05
-	JLE      end1632
+	JLE      end1752
 	VPBLENDW $0x20, 100(BX), X4, X4
 
-end1632:
+end1752:
 	CMPQ     R8, $0x06
-	JLE      end1633
+	JLE      end1753
 	VPBLENDW $0x40, 120(BX), X4, X4
 
-end1633:
+end1753:
 	CMPQ     R8, $0x07
-	JLE      end1634
+	JLE      end1754
 	VPBLENDW $0x80, 140(BX), X4, X4
 
-end1634:
+end1754:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -34239,7 +35655,7 @@ end1634:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1592:
+end1712:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -34256,14 +35672,14 @@ end1592:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1589
-	JMP          end1588
+	JNZ          loop1709
+	JMP          end1708
 
-constants1586:
+constants1706:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1587
+	JMP     start1707
 
-end1588:
+end1708:
 	VZEROUPPER
 	RET
 
@@ -34273,7 +35689,7 @@ TEXT ·panel32Zero16AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1635:
+loop1755:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -34308,7 +35724,7 @@ loop1635:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1635
+	JNZ       loop1755
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -34316,18 +35732,18 @@ loop1635:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1636:
+loop1756:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1637:
+loop1757:
 	MOVQ lines+48(FP), R10
 
-loop1638:
+loop1758:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1638
+	JNZ          loop1758
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -34392,7 +35808,7 @@ loop1638:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1639:
+loop1759:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -34439,10 +35855,10 @@ loop1639:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1639
+	JNZ          loop1759
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1637
+	JNZ          loop1757
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -34450,16 +35866,16 @@ loop1639:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1636
+	JNZ          loop1756
 	VZEROUPPER
 	RET
 
 // func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-64
-	JMP constants1640
+	JMP constants1760
 
-start1641:
+start1761:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -34468,15 +35884,15 @@ start1641:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1643:
+loop1763:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1645
+	JL     end1765
 
-loop1644:
+loop1764:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -34720,11 +36136,11 @@ loop1644:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1644
+	JGE            loop1764
 
-end1645:
+end1765:
 	TESTQ          R8, R8
-	JZ             end1646
+	JZ             end1766
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -34740,18 +36156,18 @@ end1645:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1647
+	JLE            end1767
 	VINSERTI128    $0x01, 104(AX), Y2, Y2
 
-end1647:
+end1767:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1648
+	JLE            end1768
 	VINSERTI128    $0x01, 100(AX), Y5, Y5
 
-end1648:
+end1768:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -34769,27 +36185,27 @@ end1648:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1649
+	JLE            end1769
 	VBROADCASTI128 56(AX), Y2
 
-end1649:
+end1769:
 	CMPQ        R8, $0x06
-	JLE         end1650
+	JLE         end1770
 	VINSERTI128 $0x01, 152(AX), Y2, Y2
 
-end1650:
+end1770:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1651
+	JLE            end1771
 	VBROADCASTI128 52(AX), Y5
 
-end1651:
+end1771:
 	CMPQ        R8, $0x06
-	JLE         end1652
+	JLE         end1772
 	VINSERTI128 $0x01, 148(AX), Y5, Y5
 
-end1652:
+end1772:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -34810,27 +36226,27 @@ end1652:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1653
+	JLE            end1773
 	VBROADCASTI128 32(AX), Y4
 
-end1653:
+end1773:
 	CMPQ        R8, $0x05
-	JLE         end1654
+	JLE         end1774
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1654:
+end1774:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1655
+	JLE            end1775
 	VBROADCASTI128 28(AX), Y6
 
-end1655:
+end1775:
 	CMPQ        R8, $0x05
-	JLE         end1656
+	JLE         end1776
 	VINSERTI128 $0x01, 124(AX), Y6, Y6
 
-end1656:
+end1776:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -34848,27 +36264,27 @@ end1656:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1657
+	JLE            end1777
 	VBROADCASTI128 80(AX), Y4
 
-end1657:
+end1777:
 	CMPQ        R8, $0x07
-	JLE         end1658
+	JLE         end1778
 	VINSERTI128 $0x01, 176(AX), Y4, Y4
 
-end1658:
+end1778:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1659
+	JLE            end1779
 	VBROADCASTI128 76(AX), Y6
 
-end1659:
+end1779:
 	CMPQ        R8, $0x07
-	JLE         end1660
+	JLE         end1780
 	VINSERTI128 $0x01, 172(AX), Y6, Y6
 
-end1660:
+end1780:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -34892,77 +36308,77 @@ end1660:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1661
+	JLE        end1781
 	VPBLENDW   $0x02, 22(AX), X4, X4
 
-end1661:
+end1781:
 	CMPQ     R8, $0x02
-	JLE      end1662
+	JLE      end1782
 	VPBLENDW $0x04, 44(AX), X4, X4
 
-end1662:
+end1782:
 	CMPQ     R8, $0x03
-	JLE      end1663
+	JLE      end1783
 	VPBLENDW $0x08, 66(AX), X4, X4
 
-end1663:
+end1783:
 	CMPQ     R8, $0x04
-	JLE      end1664
+	JLE      end1784
 	VPBLENDW $0x10, 88(AX), X4, X4
 
-end1664:
+end1784:
 	CMPQ     R8, $0x05
-	JLE      end1665
+	JLE      end1785
 	VPBLENDW $0x20, 110(AX), X4, X4
 
-end1665:
+end1785:
 	CMPQ     R8, $0x06
-	JLE      end1666
+	JLE      end1786
 	VPBLENDW $0x40, 132(AX), X4, X4
 
-end1666:
+end1786:
 	CMPQ     R8, $0x07
-	JLE      end1667
+	JLE      end1787
 	VPBLENDW $0x80, 154(AX), X4, X4
 
-end1667:
+end1787:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1668
+	JLE       end1788
 	VPBLENDW  $0x02, 24(AX), X5, X5
 
-end1668:
+end1788:
 	CMPQ     R8, $0x02
-	JLE      end1669
+	JLE      end1789
 	VPBLENDW $0x04, 46(AX), X5, X5
 
-end1669:
+end1789:
 	CMPQ     R8, $0x03
-	JLE      end1670
+	JLE      end1790
 	VPBLENDW $0x08, 68(AX), X5, X5
 
-end1670:
+end1790:
 	CMPQ     R8, $0x04
-	JLE      end1671
+	JLE      end1791
 	VPBLENDW $0x10, 90(AX), X5, X5
 
-end1671:
+end1791:
 	CMPQ     R8, $0x05
-	JLE      end1672
+	JLE      end1792
 	VPBLENDW $0x20, 112(AX), X5, X5
 
-end1672:
+end1792:
 	CMPQ     R8, $0x06
-	JLE      end1673
+	JLE      end1793
 	VPBLENDW $0x40, 134(AX), X5, X5
 
-end1673:
+end1793:
 	CMPQ     R8, $0x07
-	JLE      end1674
+	JLE      end1794
 	VPBLENDW $0x80, 156(AX), X5, X5
 
-end1674:
+end1794:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -34982,18 +36398,18 @@ end1674:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1675
+	JLE            end1795
 	VINSERTI128    $0x01, 104(BX), Y2, Y2
 
-end1675:
+end1795:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1676
+	JLE            end1796
 	VINSERTI128    $0x01, 100(BX), Y5, Y5
 
-end1676:
+end1796:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -35011,27 +36427,27 @@ end1676:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1677
+	JLE            end1797
 	VBROADCASTI128 56(BX), Y2
 
-end1677:
+end1797:
 	CMPQ        R8, $0x06
-	JLE         end1678
+	JLE         end1798
 	VINSERTI128 $0x01, 152(BX), Y2, Y2
 
-end1678:
+end1798:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1679
+	JLE            end1799
 	VBROADCASTI128 52(BX), Y5
 
-end1679:
+end1799:
 	CMPQ        R8, $0x06
-	JLE         end1680
+	JLE         end1800
 	VINSERTI128 $0x01, 148(BX), Y5, Y5
 
-end1680:
+end1800:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -35052,27 +36468,27 @@ end1680:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1681
+	JLE            end1801
 	VBROADCASTI128 32(BX), Y4
 
-end1681:
+end1801:
 	CMPQ        R8, $0x05
-	JLE         end1682
+	JLE         end1802
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1682:
+end1802:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1683
+	JLE            end1803
 	VBROADCASTI128 28(BX), Y6
 
-end1683:
+end1803:
 	CMPQ        R8, $0x05
-	JLE         end1684
+	JLE         end1804
 	VINSERTI128 $0x01, 124(BX), Y6, Y6
 
-end1684:
+end1804:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -35090,27 +36506,27 @@ end1684:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1685
+	JLE            end1805
 	VBROADCASTI128 80(BX), Y4
 
-end1685:
+end1805:
 	CMPQ        R8, $0x07
-	JLE         end1686
+	JLE         end1806
 	VINSERTI128 $0x01, 176(BX), Y4, Y4
 
-end1686:
+end1806:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1687
+	JLE            end1807
 	VBROADCASTI128 76(BX), Y6
 
-end1687:
+end1807:
 	CMPQ        R8, $0x07
-	JLE         end1688
+	JLE         end1808
 	VINSERTI128 $0x01, 172(BX), Y6, Y6
 
-end1688:
+end1808:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -35134,77 +36550,77 @@ end1688:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1689
+	JLE        end1809
 	VPBLENDW   $0x02, 22(BX), X4, X4
 
-end1689:
+end1809:
 	CMPQ     R8, $0x02
-	JLE      end1690
+	JLE      end1810
 	VPBLENDW $0x04, 44(BX), X4, X4
 
-end1690:
+end1810:
 	CMPQ     R8, $0x03
-	JLE      end1691
+	JLE      end1811
 	VPBLENDW $0x08, 66(BX), X4, X4
 
-end1691:
+end1811:
 	CMPQ     R8, $0x04
-	JLE      end1692
+	JLE      end1812
 	VPBLENDW $0x10, 88(BX), X4, X4
 
-end1692:
+end1812:
 	CMPQ     R8, $0x05
-	JLE      end1693
+	JLE      end1813
 	VPBLENDW $0x20, 110(BX), X4, X4
 
-end1693:
+end1813:
 	CMPQ     R8, $0x06
-	JLE      end1694
+	JLE      end1814
 	VPBLENDW $0x40, 132(BX), X4, X4
 
-end1694:
+end1814:
 	CMPQ     R8, $0x07
-	JLE      end1695
+	JLE      end1815
 	VPBLENDW $0x80, 154(BX), X4, X4
 
-end1695:
+end1815:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1696
+	JLE       end1816
 	VPBLENDW  $0x02, 24(BX), X5, X5
 
-end1696:
+end1816:
 	CMPQ     R8, $0x02
-	JLE      end1697
+	JLE      end1817
 	VPBLENDW $0x04, 46(BX), X5, X5
 
-end1697:
+end1817:
 	CMPQ     R8, $0x03
-	JLE      end1698
+	JLE      end1818
 	VPBLENDW $0x08, 68(BX), X5, X5
 
-end1698:
+end1818:
 	CMPQ     R8, $0x04
-	JLE      end1699
+	JLE      end1819
 	VPBLENDW $0x10, 90(BX), X5, X5
 
-end1699:
+end1819:
 	CMPQ     R8, $0x05
-	JLE      end1700
+	JLE      end1820
 	VPBLENDW $0x20, 112(BX), X5, X5
 
-end1700:
+end1820:
 	CMPQ     R8, $0x06
-	JLE      end1701
+	JLE      end1821
 	VPBLENDW $0x40, 134(BX), X5, X5
 
-end1701:
+end1821:
 	CMPQ     R8, $0x07
-	JLE      end1702
+	JLE      end1822
 	VPBLENDW $0x80, 156(BX), X5, X5
 
-end1702:
+end1822:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -35216,7 +36632,7 @@ end1702:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1646:
+end1766:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -35233,23 +36649,23 @@ end1646:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1643
-	JMP          end1642
+	JNZ          loop1763
+	JMP          end1762
 
-constants1640:
+constants1760:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1641
+	JMP     start1761
 
-end1642:
+end1762:
 	VZEROUPPER
 	RET
 
 // func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-64
-	JMP constants1703
+	JMP constants1823
 
-start1704:
+start1824:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -35258,15 +36674,15 @@ start1704:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1706:
+loop1826:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1708
+	JL     end1828
 
-loop1707:
+loop1827:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -35410,11 +36826,11 @@ loop1707:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1707
+	JGE            loop1827
 
-end1708:
+end1828:
 	TESTQ          R8, R8
-	JZ             end1709
+	JZ             end1829
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -35434,47 +36850,47 @@ end1708:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1710
+	JLE            end1830
 	VINSERTI128    $0x01, 138(AX), Y2, Y2
 
-end1710:
+end1830:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1711
+	JLE            end1831
 	VINSERTI128    $0x01, 154(AX), Y2, Y2
 
-end1711:
+end1831:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1712
+	JLE            end1832
 	VBROADCASTI128 70(AX), Y2
 
-end1712:
+end1832:
 	CMPQ        R8, $0x06
-	JLE         end1713
+	JLE         end1833
 	VINSERTI128 $0x01, 206(AX), Y2, Y2
 
-end1713:
+end1833:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1714
+	JLE            end1834
 	VBROADCASTI128 86(AX), Y2
 
-end1714:
+end1834:
 	CMPQ        R8, $0x06
-	JLE         end1715
+	JLE         end1835
 	VINSERTI128 $0x01, 222(AX), Y2, Y2
 
-end1715:
+end1835:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -35482,56 +36898,56 @@ end1715:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1716
+	JLE            end1836
 	VBROADCASTI128 36(AX), Y4
 
-end1716:
+end1836:
 	CMPQ        R8, $0x05
-	JLE         end1717
+	JLE         end1837
 	VINSERTI128 $0x01, 172(AX), Y4, Y4
 
-end1717:
+end1837:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1718
+	JLE            end1838
 	VBROADCASTI128 52(AX), Y4
 
-end1718:
+end1838:
 	CMPQ        R8, $0x05
-	JLE         end1719
+	JLE         end1839
 	VINSERTI128 $0x01, 188(AX), Y4, Y4
 
-end1719:
+end1839:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1720
+	JLE            end1840
 	VBROADCASTI128 104(AX), Y4
 
-end1720:
+end1840:
 	CMPQ        R8, $0x07
-	JLE         end1721
+	JLE         end1841
 	VINSERTI128 $0x01, 240(AX), Y4, Y4
 
-end1721:
+end1841:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1722
+	JLE            end1842
 	VBROADCASTI128 120(AX), Y4
 
-end1722:
+end1842:
 	CMPQ        R8, $0x07
-	JLE         end1723
+	JLE         end1843
 	VINSERTI128 $0x01, 256(AX), Y4, Y4
 
-end1723:
+end1843:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -35542,40 +36958,40 @@ end1723:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1724
+	JLE        end1844
 	VPBLENDW   $0x02, 32(AX), X4, X4
 
-end1724:
+end1844:
 	CMPQ     R8, $0x02
-	JLE      end1725
+	JLE      end1845
 	VPBLENDW $0x04, 64(AX), X4, X4
 
-end1725:
+end1845:
 	CMPQ     R8, $0x03
-	JLE      end1726
+	JLE      end1846
 	VPBLENDW $0x08, 96(AX), X4, X4
 
-end1726:
+end1846:
 	CMPQ     R8, $0x04
-	JLE      end1727
+	JLE      end1847
 	VPBLENDW $0x10, 128(AX), X4, X4
 
-end1727:
+end1847:
 	CMPQ     R8, $0x05
-	JLE      end1728
+	JLE      end1848
 	VPBLENDW $0x20, 160(AX), X4, X4
 
-end1728:
+end1848:
 	CMPQ     R8, $0x06
-	JLE      end1729
+	JLE      end1849
 	VPBLENDW $0x40, 192(AX), X4, X4
 
-end1729:
+end1849:
 	CMPQ     R8, $0x07
-	JLE      end1730
+	JLE      end1850
 	VPBLENDW $0x80, 224(AX), X4, X4
 
-end1730:
+end1850:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -35598,47 +37014,47 @@ end1730:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1731
+	JLE            end1851
 	VINSERTI128    $0x01, 138(BX), Y2, Y2
 
-end1731:
+end1851:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1732
+	JLE            end1852
 	VINSERTI128    $0x01, 154(BX), Y2, Y2
 
-end1732:
+end1852:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1733
+	JLE            end1853
 	VBROADCASTI128 70(BX), Y2
 
-end1733:
+end1853:
 	CMPQ        R8, $0x06
-	JLE         end1734
+	JLE         end1854
 	VINSERTI128 $0x01, 206(BX), Y2, Y2
 
-end1734:
+end1854:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1735
+	JLE            end1855
 	VBROADCASTI128 86(BX), Y2
 
-end1735:
+end1855:
 	CMPQ        R8, $0x06
-	JLE         end1736
+	JLE         end1856
 	VINSERTI128 $0x01, 222(BX), Y2, Y2
 
-end1736:
+end1856:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -35646,56 +37062,56 @@ end1736:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1737
+	JLE            end1857
 	VBROADCASTI128 36(BX), Y4
 
-end1737:
+end1857:
 	CMPQ        R8, $0x05
-	JLE         end1738
+	JLE         end1858
 	VINSERTI128 $0x01, 172(BX), Y4, Y4
 
-end1738:
+end1858:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1739
+	JLE            end1859
 	VBROADCASTI128 52(BX), Y4
 
-end1739:
+end1859:
 	CMPQ        R8, $0x05
-	JLE         end1740
+	JLE         end1860
 	VINSERTI128 $0x01, 188(BX), Y4, Y4
 
-end1740:
+end1860:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1741
+	JLE            end1861
 	VBROADCASTI128 104(BX), Y4
 
-end1741:
+end1861:
 	CMPQ        R8, $0x07
-	JLE         end1742
+	JLE         end1862
 	VINSERTI128 $0x01, 240(BX), Y4, Y4
 
-end1742:
+end1862:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1743
+	JLE            end1863
 	VBROADCASTI128 120(BX), Y4
 
-end1743:
+end1863:
 	CMPQ        R8, $0x07
-	JLE         end1744
+	JLE         end1864
 	VINSERTI128 $0x01, 256(BX), Y4, Y4
 
-end1744:
+end1864:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -35706,40 +37122,40 @@ end1744:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1745
+	JLE        end1865
 	VPBLENDW   $0x02, 32(BX), X4, X4
 
-end1745:
+end1865:
 	CMPQ     R8, $0x02
-	JLE      end1746
+	JLE      end1866
 	VPBLENDW $0x04, 64(BX), X4, X4
 
-end1746:
+end1866:
 	CMPQ     R8, $0x03
-	JLE      end1747
+	JLE      end1867
 	VPBLENDW $0x08, 96(BX), X4, X4
 
-end1747:
+end1867:
 	CMPQ     R8, $0x04
-	JLE      end1748
+	JLE      end1868
 	VPBLENDW $0x10, 128(BX), X4, X4
 
-end1748:
+end1868:
 	CMPQ     R8, $0x05
-	JLE      end1749
+	JLE      end1869
 	VPBLENDW $0x20, 160(BX), X4, X4
 
-end1749:
+end1869:
 	CMPQ     R8, $0x06
-	JLE      end1750
+	JLE      end1870
 	VPBLENDW $0x40, 192(BX), X4, X4
 
-end1750:
+end1870:
 	CMPQ     R8, $0x07
-	JLE      end1751
+	JLE      end1871
 	VPBLENDW $0x80, 224(BX), X4, X4
 
-end1751:
+end1871:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -35750,7 +37166,7 @@ end1751:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1709:
+end1829:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -35767,14 +37183,14 @@ end1709:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1706
-	JMP          end1705
+	JNZ          loop1826
+	JMP          end1825
 
-constants1703:
+constants1823:
 	VMOVUPS constant100<>+0(SB), Y3
-	JMP     start1704
+	JMP     start1824
 
-end1705:
+end1825:
 	VZEROUPPER
 	RET
 
@@ -35784,7 +37200,7 @@ TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1752:
+loop1872:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -35819,7 +37235,7 @@ loop1752:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1752
+	JNZ       loop1872
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -35827,18 +37243,18 @@ loop1752:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1753:
+loop1873:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1754:
+loop1874:
 	MOVQ lines+48(FP), R10
 
-loop1755:
+loop1875:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1755
+	JNZ          loop1875
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -35921,7 +37337,7 @@ loop1755:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1756:
+loop1876:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -35968,10 +37384,10 @@ loop1756:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1756
+	JNZ          loop1876
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1754
+	JNZ          loop1874
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -35979,16 +37395,16 @@ loop1756:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1753
+	JNZ          loop1873
 	VZEROUPPER
 	RET
 
 // func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-64
-	JMP constants1757
+	JMP constants1877
 
-start1758:
+start1878:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -35997,15 +37413,15 @@ start1758:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1760:
+loop1880:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1762
+	JL     end1882
 
-loop1761:
+loop1881:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -36165,11 +37581,11 @@ loop1761:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1761
+	JGE            loop1881
 
-end1762:
+end1882:
 	TESTQ          R8, R8
-	JZ             end1763
+	JZ             end1883
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -36185,10 +37601,10 @@ end1762:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1764
+	JLE            end1884
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1764:
+end1884:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -36201,15 +37617,15 @@ end1764:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1765
+	JLE            end1885
 	VBROADCASTI128 38(AX), Y2
 
-end1765:
+end1885:
 	CMPQ        R8, $0x06
-	JLE         end1766
+	JLE         end1886
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1766:
+end1886:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -36225,15 +37641,15 @@ end1766:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1767
+	JLE            end1887
 	VBROADCASTI128 20(AX), Y4
 
-end1767:
+end1887:
 	CMPQ        R8, $0x05
-	JLE         end1768
+	JLE         end1888
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1768:
+end1888:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -36246,15 +37662,15 @@ end1768:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1769
+	JLE            end1889
 	VBROADCASTI128 56(AX), Y4
 
-end1769:
+end1889:
 	CMPQ        R8, $0x07
-	JLE         end1770
+	JLE         end1890
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1770:
+end1890:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -36273,40 +37689,40 @@ end1770:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1771
+	JLE        end1891
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1771:
+end1891:
 	CMPQ     R8, $0x02
-	JLE      end1772
+	JLE      end1892
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1772:
+end1892:
 	CMPQ     R8, $0x03
-	JLE      end1773
+	JLE      end1893
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1773:
+end1893:
 	CMPQ     R8, $0x04
-	JLE      end1774
+	JLE      end1894
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1774:
+end1894:
 	CMPQ     R8, $0x05
-	JLE      end1775
+	JLE      end1895
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1775:
+end1895:
 	CMPQ     R8, $0x06
-	JLE      end1776
+	JLE      end1896
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1776:
+end1896:
 	CMPQ     R8, $0x07
-	JLE      end1777
+	JLE      end1897
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1777:
+end1897:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y7
@@ -36325,10 +37741,10 @@ end1777:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1778
+	JLE            end1898
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1778:
+end1898:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -36341,15 +37757,15 @@ end1778:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1779
+	JLE            end1899
 	VBROADCASTI128 38(BX), Y2
 
-end1779:
+end1899:
 	CMPQ        R8, $0x06
-	JLE         end1780
+	JLE         end1900
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1780:
+end1900:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -36365,15 +37781,15 @@ end1780:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1781
+	JLE            end1901
 	VBROADCASTI128 20(BX), Y4
 
-end1781:
+end1901:
 	CMPQ        R8, $0x05
-	JLE         end1782
+	JLE         end1902
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1782:
+end1902:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -36386,15 +37802,15 @@ end1782:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1783
+	JLE            end1903
 	VBROADCASTI128 56(BX), Y4
 
-end1783:
+end1903:
 	CMPQ        R8, $0x07
-	JLE         end1784
+	JLE         end1904
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1784:
+end1904:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -36413,40 +37829,40 @@ end1784:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1785
+	JLE        end1905
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1785:
+end1905:
 	CMPQ     R8, $0x02
-	JLE      end1786
+	JLE      end1906
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1786:
+end1906:
 	CMPQ     R8, $0x03
-	JLE      end1787
+	JLE      end1907
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1787:
+end1907:
 	CMPQ     R8, $0x04
-	JLE      end1788
+	JLE      end1908
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1788:
+end1908:
 	CMPQ     R8, $0x05
-	JLE      end1789
+	JLE      end1909
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1789:
+end1909:
 	CMPQ     R8, $0x06
-	JLE      end1790
+	JLE      end1910
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1790:
+end1910:
 	CMPQ     R8, $0x07
-	JLE      end1791
+	JLE      end1911
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1791:
+end1911:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y7
@@ -36457,7 +37873,7 @@ end1791:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1763:
+end1883:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -36474,25 +37890,25 @@ end1763:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1760
-	JMP          end1759
+	JNZ          loop1880
+	JMP          end1879
 
-constants1757:
+constants1877:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
 	VMOVUPS constant100<>+0(SB), Y6
-	JMP     start1758
+	JMP     start1878
 
-end1759:
+end1879:
 	VZEROUPPER
 	RET
 
 // func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
 TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants1792
+	JMP constants1912
 
-start1793:
+start1913:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -36501,15 +37917,15 @@ start1793:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1795:
+loop1915:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1797
+	JL     end1917
 
-loop1796:
+loop1916:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -36665,11 +38081,11 @@ loop1796:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1796
+	JGE            loop1916
 
-end1797:
+end1917:
 	TESTQ          R8, R8
-	JZ             end1798
+	JZ             end1918
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -36685,10 +38101,10 @@ end1797:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1799
+	JLE            end1919
 	VINSERTI128    $0x01, 69(AX), Y2, Y2
 
-end1799:
+end1919:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -36699,15 +38115,15 @@ end1799:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1800
+	JLE            end1920
 	VBROADCASTI128 35(AX), Y2
 
-end1800:
+end1920:
 	CMPQ        R8, $0x06
-	JLE         end1801
+	JLE         end1921
 	VINSERTI128 $0x01, 103(AX), Y2, Y2
 
-end1801:
+end1921:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -36721,15 +38137,15 @@ end1801:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1802
+	JLE            end1922
 	VBROADCASTI128 18(AX), Y4
 
-end1802:
+end1922:
 	CMPQ        R8, $0x05
-	JLE         end1803
+	JLE         end1923
 	VINSERTI128 $0x01, 86(AX), Y4, Y4
 
-end1803:
+end1923:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -36740,15 +38156,15 @@ end1803:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1804
+	JLE            end1924
 	VBROADCASTI128 52(AX), Y4
 
-end1804:
+end1924:
 	CMPQ        R8, $0x07
-	JLE         end1805
+	JLE         end1925
 	VINSERTI128 $0x01, 120(AX), Y4, Y4
 
-end1805:
+end1925:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -36765,40 +38181,40 @@ end1805:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1806
+	JLE        end1926
 	VPBLENDW   $0x02, 15(AX), X4, X4
 
-end1806:
+end1926:
 	CMPQ     R8, $0x02
-	JLE      end1807
+	JLE      end1927
 	VPBLENDW $0x04, 30(AX), X4, X4
 
-end1807:
+end1927:
 	CMPQ     R8, $0x03
-	JLE      end1808
+	JLE      end1928
 	VPBLENDW $0x08, 45(AX), X4, X4
 
-end1808:
+end1928:
 	CMPQ     R8, $0x04
-	JLE      end1809
+	JLE      end1929
 	VPBLENDW $0x10, 60(AX), X4, X4
 
-end1809:
+end1929:
 	CMPQ     R8, $0x05
-	JLE      end1810
+	JLE      end1930
 	VPBLENDW $0x20, 75(AX), X4, X4
 
-end1810:
+end1930:
 	CMPQ     R8, $0x06
-	JLE      end1811
+	JLE      end1931
 	VPBLENDW $0x40, 90(AX), X4, X4
 
-end1811:
+end1931:
 	CMPQ     R8, $0x07
-	JLE      end1812
+	JLE      end1932
 	VPBLENDW $0x80, 105(AX), X4, X4
 
-end1812:
+end1932:
 	VPMOVZXWD      X4, Y4
 	VPAND          constant32<>+0(SB), Y4, Y4
 	VPSUBD         constant33<>+0(SB), Y4, Y6
@@ -36823,10 +38239,10 @@ end1812:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1813
+	JLE            end1933
 	VINSERTI128    $0x01, 69(BX), Y2, Y2
 
-end1813:
+end1933:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -36837,15 +38253,15 @@ end1813:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1814
+	JLE            end1934
 	VBROADCASTI128 35(BX), Y2
 
-end1814:
+end1934:
 	CMPQ        R8, $0x06
-	JLE         end1815
+	JLE         end1935
 	VINSERTI128 $0x01, 103(BX), Y2, Y2
 
-end1815:
+end1935:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -36859,15 +38275,15 @@ end1815:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1816
+	JLE            end1936
 	VBROADCASTI128 18(BX), Y4
 
-end1816:
+end1936:
 	CMPQ        R8, $0x05
-	JLE         end1817
+	JLE         end1937
 	VINSERTI128 $0x01, 86(BX), Y4, Y4
 
-end1817:
+end1937:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -36878,15 +38294,15 @@ end1817:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1818
+	JLE            end1938
 	VBROADCASTI128 52(BX), Y4
 
-end1818:
+end1938:
 	CMPQ        R8, $0x07
-	JLE         end1819
+	JLE         end1939
 	VINSERTI128 $0x01, 120(BX), Y4, Y4
 
-end1819:
+end1939:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -36903,40 +38319,40 @@ end1819:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1820
+	JLE        end1940
 	VPBLENDW   $0x02, 15(BX), X4, X4
 
-end1820:
+end1940:
 	CMPQ     R8, $0x02
-	JLE      end1821
+	JLE      end1941
 	VPBLENDW $0x04, 30(BX), X4, X4
 
-end1821:
+end1941:
 	CMPQ     R8, $0x03
-	JLE      end1822
+	JLE      end1942
 	VPBLENDW $0x08, 45(BX), X4, X4
 
-end1822:
+end1942:
 	CMPQ     R8, $0x04
-	JLE      end1823
+	JLE      end1943
 	VPBLENDW $0x10, 60(BX), X4, X4
 
-end1823:
+end1943:
 	CMPQ     R8, $0x05
-	JLE      end1824
+	JLE      end1944
 	VPBLENDW $0x20, 75(BX), X4, X4
 
-end1824:
+end1944:
 	CMPQ     R8, $0x06
-	JLE      end1825
+	JLE      end1945
 	VPBLENDW $0x40, 90(BX), X4, X4
 
-end1825:
+end1945:
 	CMPQ     R8, $0x07
-	JLE      end1826
+	JLE      end1946
 	VPBLENDW $0x80, 105(BX), X4, X4
 
-end1826:
+end1946:
 	VPMOVZXWD    X4, Y4
 	VPAND        constant32<>+0(SB), Y4, Y4
 	VPSUBD       constant33<>+0(SB), Y4, Y6
@@ -36953,7 +38369,7 @@ end1826:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1798:
+end1918:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -36970,15 +38386,15 @@ end1798:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1795
-	JMP          end1794
+	JNZ          loop1915
+	JMP          end1914
 
-constants1792:
+constants1912:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1793
+	JMP     start1913
 
-end1794:
+end1914:
 	VZEROUPPER
 	RET
 
@@ -36988,7 +38404,7 @@ TEXT ·panel32Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1827:
+loop1947:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -37023,7 +38439,7 @@ loop1827:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1827
+	JNZ       loop1947
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -37031,18 +38447,18 @@ loop1827:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1828:
+loop1948:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1829:
+loop1949:
 	MOVQ lines+48(FP), R10
 
-loop1830:
+loop1950:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1830
+	JNZ          loop1950
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -37107,7 +38523,7 @@ loop1830:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1831:
+loop1951:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -37154,10 +38570,10 @@ loop1831:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1831
+	JNZ          loop1951
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1829
+	JNZ          loop1949
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -37165,16 +38581,16 @@ loop1831:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1828
+	JNZ          loop1948
 	VZEROUPPER
 	RET
 
 // func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1832
+	JMP constants1952
 
-start1833:
+start1953:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -37183,15 +38599,15 @@ start1833:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1835:
+loop1955:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1837
+	JL     end1957
 
-loop1836:
+loop1956:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -37379,9 +38795,9 @@ loop1836:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1836
+	JGE            loop1956
 
-end1837:
+end1957:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -37398,14 +38814,14 @@ end1837:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1835
-	JMP          end1834
+	JNZ          loop1955
+	JMP          end1954
 
-constants1832:
+constants1952:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1833
+	JMP     start1953
 
-end1834:
+end1954:
 	VZEROUPPER
 	RET
 
@@ -37415,7 +38831,7 @@ TEXT ·panel16MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop1838:
+loop1958:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -37450,7 +38866,7 @@ loop1838:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1838
+	JNZ       loop1958
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -37458,18 +38874,18 @@ loop1838:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1839:
+loop1959:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1840:
+loop1960:
 	MOVQ lines+48(FP), R10
 
-loop1841:
+loop1961:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1841
+	JNZ        loop1961
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -37538,7 +38954,7 @@ loop1841:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1842:
+loop1962:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
 	VBROADCASTSS (R11), Z26
@@ -37592,10 +39008,10 @@ loop1842:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1842
+	JNZ          loop1962
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1840
+	JNZ          loop1960
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -37603,16 +39019,16 @@ loop1842:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1839
+	JNZ          loop1959
 	VZEROUPPER
 	RET
 
 // func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1843
+	JMP constants1963
 
-start1844:
+start1964:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -37621,15 +39037,15 @@ start1844:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1846:
+loop1966:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1848
+	JL     end1968
 
-loop1847:
+loop1967:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -37903,9 +39319,9 @@ loop1847:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1847
+	JGE            loop1967
 
-end1848:
+end1968:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -37922,14 +39338,14 @@ end1848:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1846
-	JMP          end1845
+	JNZ          loop1966
+	JMP          end1965
 
-constants1843:
+constants1963:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1844
+	JMP     start1964
 
-end1845:
+end1965:
 	VZEROUPPER
 	RET
 
@@ -37939,7 +39355,7 @@ TEXT ·panel16Zero4AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1849:
+loop1969:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -37974,7 +39390,7 @@ loop1849:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1849
+	JNZ       loop1969
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -37982,18 +39398,18 @@ loop1849:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1850:
+loop1970:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1851:
+loop1971:
 	MOVQ lines+48(FP), R10
 
-loop1852:
+loop1972:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1852
+	JNZ          loop1972
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -38060,7 +39476,7 @@ loop1852:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1853:
+loop1973:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -38114,10 +39530,10 @@ loop1853:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1853
+	JNZ          loop1973
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1851
+	JNZ          loop1971
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -38125,16 +39541,16 @@ loop1853:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1850
+	JNZ          loop1970
 	VZEROUPPER
 	RET
 
 // func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1854
+	JMP constants1974
 
-start1855:
+start1975:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -38143,15 +39559,15 @@ start1855:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1857:
+loop1977:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1859
+	JL     end1979
 
-loop1858:
+loop1978:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38295,9 +39711,9 @@ loop1858:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1858
+	JGE            loop1978
 
-end1859:
+end1979:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38314,23 +39730,23 @@ end1859:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1857
-	JMP          end1856
+	JNZ          loop1977
+	JMP          end1976
 
-constants1854:
+constants1974:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1855
+	JMP     start1975
 
-end1856:
+end1976:
 	VZEROUPPER
 	RET
 
 // func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1860
+	JMP constants1980
 
-start1861:
+start1981:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -38339,15 +39755,15 @@ start1861:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1863:
+loop1983:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1865
+	JL     end1985
 
-loop1864:
+loop1984:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38571,9 +39987,9 @@ loop1864:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1864
+	JGE            loop1984
 
-end1865:
+end1985:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38590,23 +40006,23 @@ end1865:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1863
-	JMP          end1862
+	JNZ          loop1983
+	JMP          end1982
 
-constants1860:
+constants1980:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1861
+	JMP     start1981
 
-end1862:
+end1982:
 	VZEROUPPER
 	RET
 
 // func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1866
+	JMP constants1986
 
-start1867:
+start1987:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -38615,15 +40031,15 @@ start1867:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1869:
+loop1989:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1871
+	JL     end1991
 
-loop1870:
+loop1990:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38837,9 +40253,9 @@ loop1870:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1870
+	JGE            loop1990
 
-end1871:
+end1991:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38856,15 +40272,15 @@ end1871:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1869
-	JMP          end1868
+	JNZ          loop1989
+	JMP          end1988
 
-constants1866:
+constants1986:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant61<>+0(SB), Y7
-	JMP     start1867
+	JMP     start1987
 
-end1868:
+end1988:
 	VZEROUPPER
 	RET
 
@@ -38874,7 +40290,7 @@ TEXT ·panel16Zero32AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1872:
+loop1992:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -38909,7 +40325,7 @@ loop1872:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1872
+	JNZ       loop1992
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -38917,18 +40333,18 @@ loop1872:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1873:
+loop1993:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1874:
+loop1994:
 	MOVQ lines+48(FP), R10
 
-loop1875:
+loop1995:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1875
+	JNZ          loop1995
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -38995,7 +40411,7 @@ loop1875:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1876:
+loop1996:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -39049,10 +40465,10 @@ loop1876:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1876
+	JNZ          loop1996
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1874
+	JNZ          loop1994
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -39060,16 +40476,16 @@ loop1876:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1873
+	JNZ          loop1993
 	VZEROUPPER
 	RET
 
 // func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-64
-	JMP constants1877
+	JMP constants1997
 
-start1878:
+start1998:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39078,15 +40494,15 @@ start1878:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1880:
+loop2000:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1882
+	JL     end2002
 
-loop1881:
+loop2001:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39254,9 +40670,9 @@ loop1881:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1881
+	JGE            loop2001
 
-end1882:
+end2002:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -39273,25 +40689,25 @@ end1882:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1880
-	JMP          end1879
+	JNZ          loop2000
+	JMP          end1999
 
-constants1877:
+constants1997:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
 	VMOVUPS constant100<>+0(SB), Y6
-	JMP     start1878
+	JMP     start1998
 
-end1879:
+end1999:
 	VZEROUPPER
 	RET
 
 // func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ10AVX512(SB), NOSPLIT, $0-64
-	JMP constants1883
+	JMP constants2003
 
-start1884:
+start2004:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39300,15 +40716,15 @@ start1884:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1886:
+loop2006:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1888
+	JL     end2008
 
-loop1887:
+loop2007:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 2(AX), Y3
@@ -39452,11 +40868,11 @@ loop1887:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1887
+	JGE            loop2007
 
-end1888:
+end2008:
 	TESTQ          R8, R8
-	JZ             end1889
+	JZ             end2009
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -39468,10 +40884,10 @@ end1888:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(AX), Y3
 	CMPQ           R8, $0x04
-	JLE            end1890
+	JLE            end2010
 	VINSERTI128    $0x01, 20(AX), Y3, Y3
 
-end1890:
+end2010:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -39527,11 +40943,11 @@ end1890:
 	VPADDD       Y3, Y6, Y3
 	VPBROADCASTD (AX), Y5
 	CMPQ         R8, $0x04
-	JLE          end1891
+	JLE          end2011
 	VPBROADCASTD 18(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end1891:
+end2011:
 	VPAND          constant66<>+0(SB), Y5, Y5
 	VPACKUSDW      Y5, Y5, Y5
 	VPERMQ         $0xd8, Y5, Y5
@@ -39549,10 +40965,10 @@ end1891:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(BX), Y3
 	CMPQ           R8, $0x04
-	JLE            end1892
+	JLE            end2012
 	VINSERTI128    $0x01, 20(BX), Y3, Y3
 
-end1892:
+end2012:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -39608,11 +41024,11 @@ end1892:
 	VPADDD       Y3, Y6, Y3
 	VPBROADCASTD (BX), Y5
 	CMPQ         R8, $0x04
-	JLE          end1893
+	JLE          end2013
 	VPBROADCASTD 18(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end1893:
+end2013:
 	VPAND        constant66<>+0(SB), Y5, Y5
 	VPACKUSDW    Y5, Y5, Y5
 	VPERMQ       $0xd8, Y5, Y5
@@ -39626,7 +41042,7 @@ end1893:
 	VBLENDVPS    Y5, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end1889:
+end2009:
 	VEXTRACTF128 $0x01, Y0, X3
 	VADDPS       X0, X3, X3
 	VPSHUFD      $0x4e, X3, X0
@@ -39643,15 +41059,15 @@ end1889:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1886
-	JMP          end1885
+	JNZ          loop2006
+	JMP          end2005
 
-constants1883:
+constants2003:
 	VMOVUPS constant67<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1884
+	JMP     start2004
 
-end1885:
+end2005:
 	VZEROUPPER
 	RET
 
@@ -39661,7 +41077,7 @@ TEXT ·panel32Zero1AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1894:
+loop2014:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -39696,7 +41112,7 @@ loop1894:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1894
+	JNZ       loop2014
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -39704,18 +41120,18 @@ loop1894:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1895:
+loop2015:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1896:
+loop2016:
 	MOVQ lines+48(FP), R10
 
-loop1897:
+loop2017:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1897
+	JNZ          loop2017
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -39780,7 +41196,7 @@ loop1897:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1898:
+loop2018:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -39827,10 +41243,10 @@ loop1898:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1898
+	JNZ          loop2018
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1896
+	JNZ          loop2016
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -39838,16 +41254,16 @@ loop1898:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1895
+	JNZ          loop2015
 	VZEROUPPER
 	RET
 
 // func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ20AVX512(SB), NOSPLIT, $0-64
-	JMP constants1899
+	JMP constants2019
 
-start1900:
+start2020:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39856,15 +41272,15 @@ start1900:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1902:
+loop2022:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1904
+	JL     end2024
 
-loop1903:
+loop2023:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -40096,11 +41512,11 @@ loop1903:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1903
+	JGE          loop2023
 
-end1904:
+end2024:
 	TESTQ        R8, R8
-	JZ           end1905
+	JZ           end2025
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -40114,11 +41530,11 @@ end1904:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1906
+	JLE          end2026
 	VPBROADCASTQ 38(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1906:
+end2026:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -40130,11 +41546,11 @@ end1906:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1907
+	JLE          end2027
 	VPBROADCASTQ 38(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end1907:
+end2027:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -40144,16 +41560,16 @@ end1907:
 	VPDPBUSD     32(DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end1908
+	JLE          end2028
 	VPBROADCASTQ 20(AX), Y2
 
-end1908:
+end2028:
 	CMPQ         R8, $0x06
-	JLE          end1909
+	JLE          end2029
 	VPBROADCASTQ 56(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end1909:
+end2029:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -40164,16 +41580,16 @@ end1909:
 	VPDPBUSD     128(DI), Y2, Y7
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end1910
+	JLE          end2030
 	VPBROADCASTQ 20(AX), Y2
 
-end1910:
+end2030:
 	CMPQ         R8, $0x06
-	JLE          end1911
+	JLE          end2031
 	VPBROADCASTQ 56(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
 
-end1911:
+end2031:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y8
@@ -40186,16 +41602,16 @@ end1911:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1912
+	JLE          end2032
 	VPBROADCASTQ 10(AX), Y3
 
-end1912:
+end2032:
 	CMPQ         R8, $0x05
-	JLE          end1913
+	JLE          end2033
 	VPBROADCASTQ 46(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1913:
+end2033:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -40206,16 +41622,16 @@ end1913:
 	VPDPBUSD     64(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1914
+	JLE          end2034
 	VPBROADCASTQ 10(AX), Y3
 
-end1914:
+end2034:
 	CMPQ         R8, $0x05
-	JLE          end1915
+	JLE          end2035
 	VPBROADCASTQ 46(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end1915:
+end2035:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -40225,16 +41641,16 @@ end1915:
 	VPDPBUSD     96(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end1916
+	JLE          end2036
 	VPBROADCASTQ 28(AX), Y3
 
-end1916:
+end2036:
 	CMPQ         R8, $0x07
-	JLE          end1917
+	JLE          end2037
 	VPBROADCASTQ 64(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end1917:
+end2037:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -40245,16 +41661,16 @@ end1917:
 	VPDPBUSD     192(DI), Y3, Y8
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end1918
+	JLE          end2038
 	VPBROADCASTQ 28(AX), Y3
 
-end1918:
+end2038:
 	CMPQ         R8, $0x07
-	JLE          end1919
+	JLE          end2039
 	VPBROADCASTQ 64(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y3, Y3
 
-end1919:
+end2039:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y9
@@ -40270,23 +41686,23 @@ end1919:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1920
+	JLE          end2040
 	VPBROADCASTD 18(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end1920:
+end2040:
 	CMPQ         R8, $0x04
-	JLE          end1921
+	JLE          end2041
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end1921:
+end2041:
 	CMPQ         R8, $0x06
-	JLE          end1922
+	JLE          end2042
 	VPBROADCASTD 54(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end1922:
+end2042:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -40306,11 +41722,11 @@ end1922:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1923
+	JLE          end2043
 	VPBROADCASTQ 38(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1923:
+end2043:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -40322,11 +41738,11 @@ end1923:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1924
+	JLE          end2044
 	VPBROADCASTQ 38(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end1924:
+end2044:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -40336,16 +41752,16 @@ end1924:
 	VPDPBUSD     32(DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end1925
+	JLE          end2045
 	VPBROADCASTQ 20(BX), Y2
 
-end1925:
+end2045:
 	CMPQ         R8, $0x06
-	JLE          end1926
+	JLE          end2046
 	VPBROADCASTQ 56(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end1926:
+end2046:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -40356,16 +41772,16 @@ end1926:
 	VPDPBUSD     128(DI), Y2, Y7
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end1927
+	JLE          end2047
 	VPBROADCASTQ 20(BX), Y2
 
-end1927:
+end2047:
 	CMPQ         R8, $0x06
-	JLE          end1928
+	JLE          end2048
 	VPBROADCASTQ 56(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
 
-end1928:
+end2048:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y8
@@ -40378,16 +41794,16 @@ end1928:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1929
+	JLE          end2049
 	VPBROADCASTQ 10(BX), Y3
 
-end1929:
+end2049:
 	CMPQ         R8, $0x05
-	JLE          end1930
+	JLE          end2050
 	VPBROADCASTQ 46(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1930:
+end2050:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -40398,16 +41814,16 @@ end1930:
 	VPDPBUSD     64(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1931
+	JLE          end2051
 	VPBROADCASTQ 10(BX), Y3
 
-end1931:
+end2051:
 	CMPQ         R8, $0x05
-	JLE          end1932
+	JLE          end2052
 	VPBROADCASTQ 46(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end1932:
+end2052:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -40417,16 +41833,16 @@ end1932:
 	VPDPBUSD     96(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end1933
+	JLE          end2053
 	VPBROADCASTQ 28(BX), Y3
 
-end1933:
+end2053:
 	CMPQ         R8, $0x07
-	JLE          end1934
+	JLE          end2054
 	VPBROADCASTQ 64(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end1934:
+end2054:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -40437,16 +41853,16 @@ end1934:
 	VPDPBUSD     192(DI), Y3, Y8
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end1935
+	JLE          end2055
 	VPBROADCASTQ 28(BX), Y3
 
-end1935:
+end2055:
 	CMPQ         R8, $0x07
-	JLE          end1936
+	JLE          end2056
 	VPBROADCASTQ 64(BX), Y9
 	VPBLENDD     $0xf0, Y9, Y3, Y3
 
-end1936:
+end2056:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y9
@@ -40462,23 +41878,23 @@ end1936:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1937
+	JLE          end2057
 	VPBROADCASTD 18(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end1937:
+end2057:
 	CMPQ         R8, $0x04
-	JLE          end1938
+	JLE          end2058
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end1938:
+end2058:
 	CMPQ         R8, $0x06
-	JLE          end1939
+	JLE          end2059
 	VPBROADCASTD 54(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end1939:
+end2059:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -40492,7 +41908,7 @@ end1939:
 	VBLENDVPS    Y3, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1905:
+end2025:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40509,25 +41925,25 @@ end1905:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1902
-	JMP          end1901
+	JNZ          loop2022
+	JMP          end2021
 
-constants1899:
+constants2019:
 	VMOVUPS constant76<>+0(SB), Y4
 	VMOVUPS constant20<>+0(SB), Y5
 	VMOVUPS constant77<>+0(SB), Y6
-	JMP     start1900
+	JMP     start2020
 
-end1901:
+end2021:
 	VZEROUPPER
 	RET
 
 // func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamTQ20AVX512(SB), NOSPLIT, $0-64
-	JMP constants1940
+	JMP constants2060
 
-start1941:
+start2061:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40536,15 +41952,15 @@ start1941:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1943:
+loop2063:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1945
+	JL     end2065
 
-loop1944:
+loop2064:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -40650,9 +42066,9 @@ loop1944:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1944
+	JGE            loop2064
 
-end1945:
+end2065:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40669,23 +42085,23 @@ end1945:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1943
-	JMP          end1942
+	JNZ          loop2063
+	JMP          end2062
 
-constants1940:
+constants2060:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1941
+	JMP     start2061
 
-end1942:
+end2062:
 	VZEROUPPER
 	RET
 
 // func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamNVFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants1946
+	JMP constants2066
 
-start1947:
+start2067:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40694,15 +42110,15 @@ start1947:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1949:
+loop2069:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1951
+	JL     end2071
 
-loop1950:
+loop2070:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -40968,11 +42384,11 @@ loop1950:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1950
+	JGE          loop2070
 
-end1951:
+end2071:
 	TESTQ        R8, R8
-	JZ           end1952
+	JZ           end2072
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -40988,11 +42404,11 @@ end1951:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1953
+	JLE          end2073
 	VPBROADCASTQ 76(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1953:
+end2073:
 	VPSRLVD      constant82<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -41000,16 +42416,16 @@ end1953:
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end1954
+	JLE          end2074
 	VPBROADCASTQ 40(AX), Y2
 
-end1954:
+end2074:
 	CMPQ         R8, $0x06
-	JLE          end1955
+	JLE          end2075
 	VPBROADCASTQ 112(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end1955:
+end2075:
 	VPSRLVD      constant82<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -41020,16 +42436,16 @@ end1955:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1956
+	JLE          end2076
 	VPBROADCASTQ 20(AX), Y3
 
-end1956:
+end2076:
 	CMPQ         R8, $0x05
-	JLE          end1957
+	JLE          end2077
 	VPBROADCASTQ 92(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1957:
+end2077:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41037,16 +42453,16 @@ end1957:
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end1958
+	JLE          end2078
 	VPBROADCASTQ 56(AX), Y3
 
-end1958:
+end2078:
 	CMPQ         R8, $0x07
-	JLE          end1959
+	JLE          end2079
 	VPBROADCASTQ 128(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1959:
+end2079:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41060,23 +42476,23 @@ end1959:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1960
+	JLE          end2080
 	VPBROADCASTD 36(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1960:
+end2080:
 	CMPQ         R8, $0x04
-	JLE          end1961
+	JLE          end2081
 	VPBROADCASTD 72(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1961:
+end2081:
 	CMPQ         R8, $0x06
-	JLE          end1962
+	JLE          end2082
 	VPBROADCASTD 108(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1962:
+end2082:
 	VPSRLVD      constant79<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -41093,11 +42509,11 @@ end1962:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1963
+	JLE          end2083
 	VPBROADCASTQ 84(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1963:
+end2083:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41105,16 +42521,16 @@ end1963:
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1964
+	JLE          end2084
 	VPBROADCASTQ 48(AX), Y3
 
-end1964:
+end2084:
 	CMPQ         R8, $0x06
-	JLE          end1965
+	JLE          end2085
 	VPBROADCASTQ 120(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1965:
+end2085:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41125,16 +42541,16 @@ end1965:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1966
+	JLE          end2086
 	VPBROADCASTQ 28(AX), Y6
 
-end1966:
+end2086:
 	CMPQ         R8, $0x05
-	JLE          end1967
+	JLE          end2087
 	VPBROADCASTQ 100(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1967:
+end2087:
 	VPSRLVD      constant82<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -41142,16 +42558,16 @@ end1967:
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1968
+	JLE          end2088
 	VPBROADCASTQ 64(AX), Y6
 
-end1968:
+end2088:
 	CMPQ         R8, $0x07
-	JLE          end1969
+	JLE          end2089
 	VPBROADCASTQ 136(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end1969:
+end2089:
 	VPSRLVD      constant82<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -41165,23 +42581,23 @@ end1969:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1970
+	JLE          end2090
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1970:
+end2090:
 	CMPQ         R8, $0x04
-	JLE          end1971
+	JLE          end2091
 	VPBROADCASTD 72(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1971:
+end2091:
 	CMPQ         R8, $0x06
-	JLE          end1972
+	JLE          end2092
 	VPBROADCASTD 108(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1972:
+end2092:
 	VPSRLVD      constant81<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -41209,11 +42625,11 @@ end1972:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1973
+	JLE          end2093
 	VPBROADCASTQ 76(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1973:
+end2093:
 	VPSRLVD      constant82<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -41221,16 +42637,16 @@ end1973:
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end1974
+	JLE          end2094
 	VPBROADCASTQ 40(BX), Y2
 
-end1974:
+end2094:
 	CMPQ         R8, $0x06
-	JLE          end1975
+	JLE          end2095
 	VPBROADCASTQ 112(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end1975:
+end2095:
 	VPSRLVD      constant82<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -41241,16 +42657,16 @@ end1975:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1976
+	JLE          end2096
 	VPBROADCASTQ 20(BX), Y3
 
-end1976:
+end2096:
 	CMPQ         R8, $0x05
-	JLE          end1977
+	JLE          end2097
 	VPBROADCASTQ 92(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1977:
+end2097:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41258,16 +42674,16 @@ end1977:
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end1978
+	JLE          end2098
 	VPBROADCASTQ 56(BX), Y3
 
-end1978:
+end2098:
 	CMPQ         R8, $0x07
-	JLE          end1979
+	JLE          end2099
 	VPBROADCASTQ 128(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1979:
+end2099:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41281,23 +42697,23 @@ end1979:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1980
+	JLE          end2100
 	VPBROADCASTD 36(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1980:
+end2100:
 	CMPQ         R8, $0x04
-	JLE          end1981
+	JLE          end2101
 	VPBROADCASTD 72(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1981:
+end2101:
 	CMPQ         R8, $0x06
-	JLE          end1982
+	JLE          end2102
 	VPBROADCASTD 108(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1982:
+end2102:
 	VPSRLVD      constant79<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -41314,11 +42730,11 @@ end1982:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1983
+	JLE          end2103
 	VPBROADCASTQ 84(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1983:
+end2103:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41326,16 +42742,16 @@ end1983:
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1984
+	JLE          end2104
 	VPBROADCASTQ 48(BX), Y3
 
-end1984:
+end2104:
 	CMPQ         R8, $0x06
-	JLE          end1985
+	JLE          end2105
 	VPBROADCASTQ 120(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end1985:
+end2105:
 	VPSRLVD      constant82<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -41346,16 +42762,16 @@ end1985:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1986
+	JLE          end2106
 	VPBROADCASTQ 28(BX), Y6
 
-end1986:
+end2106:
 	CMPQ         R8, $0x05
-	JLE          end1987
+	JLE          end2107
 	VPBROADCASTQ 100(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1987:
+end2107:
 	VPSRLVD      constant82<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -41363,16 +42779,16 @@ end1987:
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1988
+	JLE          end2108
 	VPBROADCASTQ 64(BX), Y6
 
-end1988:
+end2108:
 	CMPQ         R8, $0x07
-	JLE          end1989
+	JLE          end2109
 	VPBROADCASTQ 136(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end1989:
+end2109:
 	VPSRLVD      constant82<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -41386,23 +42802,23 @@ end1989:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1990
+	JLE          end2110
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1990:
+end2110:
 	CMPQ         R8, $0x04
-	JLE          end1991
+	JLE          end2111
 	VPBROADCASTD 72(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1991:
+end2111:
 	CMPQ         R8, $0x06
-	JLE          end1992
+	JLE          end2112
 	VPBROADCASTD 108(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1992:
+end2112:
 	VPSRLVD      constant81<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -41422,7 +42838,7 @@ end1992:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end1952:
+end2072:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -41439,15 +42855,15 @@ end1952:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1949
-	JMP          end1948
+	JNZ          loop2069
+	JMP          end2068
 
-constants1946:
+constants2066:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1947
+	JMP     start2067
 
-end1948:
+end2068:
 	VZEROUPPER
 	RET
 
@@ -41457,7 +42873,7 @@ TEXT ·panel16Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1993:
+loop2113:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -41492,7 +42908,7 @@ loop1993:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1993
+	JNZ       loop2113
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -41500,18 +42916,18 @@ loop1993:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1994:
+loop2114:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1995:
+loop2115:
 	MOVQ lines+48(FP), R10
 
-loop1996:
+loop2116:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1996
+	JNZ          loop2116
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -41578,7 +42994,7 @@ loop1996:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1997:
+loop2117:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -41632,10 +43048,10 @@ loop1997:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1997
+	JNZ          loop2117
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1995
+	JNZ          loop2115
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -41643,16 +43059,16 @@ loop1997:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1994
+	JNZ          loop2114
 	VZEROUPPER
 	RET
 
-// func streamIQ1SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ1SAVX512(SB), NOSPLIT, $128-64
-	JMP constants1998
+TEXT ·streamNVFP4SCALEDAVX512(SB), NOSPLIT, $0-64
+	JMP constants2118
 
-start1999:
+start2119:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -41661,15 +43077,898 @@ start1999:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2001:
+loop2121:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2003
+	JL     end2123
 
-loop2002:
+loop2122:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTQ 8(AX), Y2
+	VPBROADCASTQ 88(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTQ 8(BX), Y2
+	VPBROADCASTQ 88(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     (DI), Y2, Y6
+	VPBROADCASTQ 48(AX), Y2
+	VPBROADCASTQ 128(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y2, Y7
+	VPBROADCASTQ 48(BX), Y2
+	VPBROADCASTQ 128(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     128(DI), Y2, Y8
+	VPUNPCKLDQ   Y7, Y3, Y2
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLDQ   Y8, Y6, Y3
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPBROADCASTQ 24(AX), Y6
+	VPBROADCASTQ 104(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y6, Y7
+	VPBROADCASTQ 24(BX), Y6
+	VPBROADCASTQ 104(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     64(DI), Y6, Y8
+	VPBROADCASTQ 64(AX), Y6
+	VPBROADCASTQ 144(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     192(DI), Y6, Y9
+	VPBROADCASTQ 64(BX), Y6
+	VPBROADCASTQ 144(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     192(DI), Y6, Y10
+	VPUNPCKLDQ   Y9, Y7, Y6
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y10, Y8, Y7
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDD       Y2, Y8, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y6, Y3
+	VPBROADCASTD 4(AX), Y6
+	VPBROADCASTD 44(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+	VPBROADCASTD 84(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+	VPBROADCASTD 124(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+	VPSRLVD      constant79<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (AX), Y7
+	VPBROADCASTD 40(AX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 80(AX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 120(AX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VMULPS       Y7, Y6, Y6
+	VPBROADCASTD 4(BX), Y7
+	VPBROADCASTD 44(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 84(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 124(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPSRLVD      constant79<>+0(SB), Y7, Y7
+	VPAND        constant14<>+0(SB), Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y7, Y8
+	VPANDN       Y7, Y8, Y7
+	VPSLLD       $0x07, Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VMULPS       constant80<>+0(SB), Y7, Y7
+	VPBROADCASTD (BX), Y8
+	VPBROADCASTD 40(BX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 80(BX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 120(BX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VMULPS       Y8, Y7, Y7
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y2
+	VMULPS       Y6, Y2, Y2
+	VPBROADCASTQ 16(AX), Y6
+	VPBROADCASTQ 96(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     32(DI), Y6, Y8
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y3
+	VMULPS       Y7, Y3, Y3
+	VPBROADCASTQ 16(BX), Y6
+	VPBROADCASTQ 96(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     32(DI), Y6, Y7
+	VPBROADCASTQ 56(AX), Y6
+	VPBROADCASTQ 136(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     160(DI), Y6, Y9
+	VPBROADCASTQ 56(BX), Y6
+	VPBROADCASTQ 136(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y6, Y6
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     160(DI), Y6, Y10
+	VPUNPCKLDQ   Y9, Y8, Y6
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPADDD       Y8, Y6, Y6
+	VPUNPCKLDQ   Y10, Y7, Y8
+	VPUNPCKHDQ   Y10, Y7, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTQ 32(AX), Y8
+	VPBROADCASTQ 112(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     96(DI), Y8, Y9
+	VPBROADCASTQ 32(BX), Y8
+	VPBROADCASTQ 112(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     96(DI), Y8, Y10
+	VPBROADCASTQ 72(AX), Y8
+	VPBROADCASTQ 152(AX), Y11
+	VPBLENDD     $0xf0, Y11, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     224(DI), Y8, Y11
+	VPBROADCASTQ 72(BX), Y8
+	VPBROADCASTQ 152(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y8, Y8
+	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     224(DI), Y8, Y12
+	VPUNPCKLDQ   Y11, Y9, Y8
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y8, Y8
+	VPUNPCKLDQ   Y12, Y10, Y9
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDD       Y10, Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDD       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTD 4(AX), Y8
+	VPBROADCASTD 44(AX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 84(AX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 124(AX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPSRLVD      constant81<>+0(SB), Y8, Y8
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPCMPEQD     constant14<>+0(SB), Y8, Y9
+	VPANDN       Y8, Y9, Y8
+	VPSLLD       $0x07, Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VMULPS       constant80<>+0(SB), Y8, Y8
+	VPBROADCASTD (AX), Y9
+	VPBROADCASTD 40(AX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 80(AX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 120(AX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VMULPS       Y9, Y8, Y8
+	VPBROADCASTD 4(BX), Y9
+	VPBROADCASTD 44(BX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 84(BX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 124(BX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VPSRLVD      constant81<>+0(SB), Y9, Y9
+	VPAND        constant14<>+0(SB), Y9, Y9
+	VPCMPEQD     constant14<>+0(SB), Y9, Y10
+	VPANDN       Y9, Y10, Y9
+	VPSLLD       $0x07, Y9, Y9
+	VPACKUSDW    Y9, Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VCVTPH2PS    X9, Y9
+	VMULPS       constant80<>+0(SB), Y9, Y9
+	VPBROADCASTD (BX), Y10
+	VPBROADCASTD 40(BX), Y11
+	VPBLENDD     $0x0c, Y11, Y10, Y10
+	VPBROADCASTD 80(BX), Y11
+	VPBLENDD     $0x30, Y11, Y10, Y10
+	VPBROADCASTD 120(BX), Y11
+	VPBLENDD     $0xc0, Y11, Y10, Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      352(DI), Y10
+	VFNMADD231PS constant36<>+0(SB), Y10, Y6
+	VMULPS       Y8, Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y0
+	ADDQ         $0x000000a0, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant36<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VADDPS       Y3, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x000000a0, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop2122
+
+end2123:
+	TESTQ        R8, R8
+	JZ           end2124
+	MOVQ         R8, R9
+	NEGQ         R9
+	LEAQ         constant0<>+0(SB), R10
+	LEAQ         32(R10)(R9*4), R10
+	IMUL3Q       $0x000000a0, R8, R9
+	SHRQ         $0x03, R9
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 8(AX), Y2
+	CMPQ         R8, $0x04
+	JLE          end2125
+	VPBROADCASTQ 88(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end2125:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end2126
+	VPBROADCASTQ 48(AX), Y2
+
+end2126:
+	CMPQ         R8, $0x06
+	JLE          end2127
+	VPBROADCASTQ 128(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+
+end2127:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     128(DI), Y2, Y6
+	VPUNPCKLDQ   Y6, Y3, Y2
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end2128
+	VPBROADCASTQ 24(AX), Y3
+
+end2128:
+	CMPQ         R8, $0x05
+	JLE          end2129
+	VPBROADCASTQ 104(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2129:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     64(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end2130
+	VPBROADCASTQ 64(AX), Y3
+
+end2130:
+	CMPQ         R8, $0x07
+	JLE          end2131
+	VPBROADCASTQ 144(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2131:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     192(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y6, Y2
+	VPBROADCASTD 4(AX), Y3
+	CMPQ         R8, $0x02
+	JLE          end2132
+	VPBROADCASTD 44(AX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end2132:
+	CMPQ         R8, $0x04
+	JLE          end2133
+	VPBROADCASTD 84(AX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end2133:
+	CMPQ         R8, $0x06
+	JLE          end2134
+	VPBROADCASTD 124(AX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end2134:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y6
+	CMPQ         R8, $0x02
+	JLE          end2135
+	VPBROADCASTD 40(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end2135:
+	CMPQ         R8, $0x04
+	JLE          end2136
+	VPBROADCASTD 80(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end2136:
+	CMPQ         R8, $0x06
+	JLE          end2137
+	VPBROADCASTD 120(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end2137:
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 16(AX), Y3
+	CMPQ         R8, $0x04
+	JLE          end2138
+	VPBROADCASTQ 96(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2138:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     32(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end2139
+	VPBROADCASTQ 56(AX), Y3
+
+end2139:
+	CMPQ         R8, $0x06
+	JLE          end2140
+	VPBROADCASTQ 136(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2140:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     160(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end2141
+	VPBROADCASTQ 32(AX), Y6
+
+end2141:
+	CMPQ         R8, $0x05
+	JLE          end2142
+	VPBROADCASTQ 112(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end2142:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     96(DI), Y6, Y7
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end2143
+	VPBROADCASTQ 72(AX), Y6
+
+end2143:
+	CMPQ         R8, $0x07
+	JLE          end2144
+	VPBROADCASTQ 152(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+
+end2144:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     224(DI), Y6, Y8
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD 4(AX), Y6
+	CMPQ         R8, $0x02
+	JLE          end2145
+	VPBROADCASTD 44(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end2145:
+	CMPQ         R8, $0x04
+	JLE          end2146
+	VPBROADCASTD 84(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end2146:
+	CMPQ         R8, $0x06
+	JLE          end2147
+	VPBROADCASTD 124(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end2147:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (AX), Y7
+	CMPQ         R8, $0x02
+	JLE          end2148
+	VPBROADCASTD 40(AX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+
+end2148:
+	CMPQ         R8, $0x04
+	JLE          end2149
+	VPBROADCASTD 80(AX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+
+end2149:
+	CMPQ         R8, $0x06
+	JLE          end2150
+	VPBROADCASTD 120(AX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+
+end2150:
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y0, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	ADDQ         R9, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 8(BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end2151
+	VPBROADCASTQ 88(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end2151:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R8, $0x02
+	JLE          end2152
+	VPBROADCASTQ 48(BX), Y2
+
+end2152:
+	CMPQ         R8, $0x06
+	JLE          end2153
+	VPBROADCASTQ 128(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+
+end2153:
+	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     128(DI), Y2, Y6
+	VPUNPCKLDQ   Y6, Y3, Y2
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x01
+	JLE          end2154
+	VPBROADCASTQ 24(BX), Y3
+
+end2154:
+	CMPQ         R8, $0x05
+	JLE          end2155
+	VPBROADCASTQ 104(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2155:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     64(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x03
+	JLE          end2156
+	VPBROADCASTQ 64(BX), Y3
+
+end2156:
+	CMPQ         R8, $0x07
+	JLE          end2157
+	VPBROADCASTQ 144(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2157:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     192(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y6, Y2
+	VPBROADCASTD 4(BX), Y3
+	CMPQ         R8, $0x02
+	JLE          end2158
+	VPBROADCASTD 44(BX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end2158:
+	CMPQ         R8, $0x04
+	JLE          end2159
+	VPBROADCASTD 84(BX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end2159:
+	CMPQ         R8, $0x06
+	JLE          end2160
+	VPBROADCASTD 124(BX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end2160:
+	VPSRLVD      constant79<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant80<>+0(SB), Y3, Y3
+	VPBROADCASTD (BX), Y6
+	CMPQ         R8, $0x02
+	JLE          end2161
+	VPBROADCASTD 40(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end2161:
+	CMPQ         R8, $0x04
+	JLE          end2162
+	VPBROADCASTD 80(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end2162:
+	CMPQ         R8, $0x06
+	JLE          end2163
+	VPBROADCASTD 120(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end2163:
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 16(BX), Y3
+	CMPQ         R8, $0x04
+	JLE          end2164
+	VPBROADCASTQ 96(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2164:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     32(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R8, $0x02
+	JLE          end2165
+	VPBROADCASTQ 56(BX), Y3
+
+end2165:
+	CMPQ         R8, $0x06
+	JLE          end2166
+	VPBROADCASTQ 136(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2166:
+	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     160(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x01
+	JLE          end2167
+	VPBROADCASTQ 32(BX), Y6
+
+end2167:
+	CMPQ         R8, $0x05
+	JLE          end2168
+	VPBROADCASTQ 112(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end2168:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     96(DI), Y6, Y7
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R8, $0x03
+	JLE          end2169
+	VPBROADCASTQ 72(BX), Y6
+
+end2169:
+	CMPQ         R8, $0x07
+	JLE          end2170
+	VPBROADCASTQ 152(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+
+end2170:
+	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     224(DI), Y6, Y8
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD 4(BX), Y6
+	CMPQ         R8, $0x02
+	JLE          end2171
+	VPBROADCASTD 44(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end2171:
+	CMPQ         R8, $0x04
+	JLE          end2172
+	VPBROADCASTD 84(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end2172:
+	CMPQ         R8, $0x06
+	JLE          end2173
+	VPBROADCASTD 124(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end2173:
+	VPSRLVD      constant81<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant80<>+0(SB), Y6, Y6
+	VPBROADCASTD (BX), Y7
+	CMPQ         R8, $0x02
+	JLE          end2174
+	VPBROADCASTD 40(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+
+end2174:
+	CMPQ         R8, $0x04
+	JLE          end2175
+	VPBROADCASTD 80(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+
+end2175:
+	CMPQ         R8, $0x06
+	JLE          end2176
+	VPBROADCASTD 120(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+
+end2176:
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R10), Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	ADDQ         R9, BX
+
+end2124:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2121
+	JMP          end2120
+
+constants2118:
+	VMOVUPS constant20<>+0(SB), Y4
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start2119
+
+end2120:
+	VZEROUPPER
+	RET
+
+// func streamIQ1SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamIQ1SAVX512(SB), NOSPLIT, $128-64
+	JMP constants2177
+
+start2178:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2180:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2182
+
+loop2181:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 34(AX), Y2
@@ -41997,9 +44296,9 @@ loop2002:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2002
+	JGE            loop2181
 
-end2003:
+end2182:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -42016,22 +44315,22 @@ end2003:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2001
-	JMP          end2000
+	JNZ          loop2180
+	JMP          end2179
 
-constants1998:
-	JMP start1999
+constants2177:
+	JMP start2178
 
-end2000:
+end2179:
 	VZEROUPPER
 	RET
 
 // func streamIQ1MAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ1MAVX512(SB), NOSPLIT, $128-64
-	JMP constants2004
+	JMP constants2183
 
-start2005:
+start2184:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -42040,15 +44339,15 @@ start2005:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2007:
+loop2186:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2009
+	JL     end2188
 
-loop2008:
+loop2187:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 32(AX), Y2
@@ -42462,9 +44761,9 @@ loop2008:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2008
+	JGE            loop2187
 
-end2009:
+end2188:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -42481,22 +44780,22 @@ end2009:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2007
-	JMP          end2006
+	JNZ          loop2186
+	JMP          end2185
 
-constants2004:
-	JMP start2005
+constants2183:
+	JMP start2184
 
-end2006:
+end2185:
 	VZEROUPPER
 	RET
 
 // func streamIQ2XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ2XXSAVX512(SB), NOSPLIT, $0-64
-	JMP constants2010
+	JMP constants2189
 
-start2011:
+start2190:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -42505,15 +44804,15 @@ start2011:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2013:
+loop2192:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2015
+	JL     end2194
 
-loop2014:
+loop2193:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -42893,9 +45192,9 @@ loop2014:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2014
+	JGE          loop2193
 
-end2015:
+end2194:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -42912,15 +45211,15 @@ end2015:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2013
-	JMP          end2012
+	JNZ          loop2192
+	JMP          end2191
 
-constants2010:
+constants2189:
 	VMOVUPS constant86<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start2011
+	JMP     start2190
 
-end2012:
+end2191:
 	VZEROUPPER
 	RET
 
@@ -42930,7 +45229,7 @@ TEXT ·panel32Zero64AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop2016:
+loop2195:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -42965,7 +45264,7 @@ loop2016:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2016
+	JNZ       loop2195
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -42973,18 +45272,18 @@ loop2016:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2017:
+loop2196:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2018:
+loop2197:
 	MOVQ lines+48(FP), R10
 
-loop2019:
+loop2198:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2019
+	JNZ          loop2198
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -43049,7 +45348,7 @@ loop2019:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2020:
+loop2199:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -43096,10 +45395,10 @@ loop2020:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2020
+	JNZ          loop2199
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2018
+	JNZ          loop2197
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -43107,16 +45406,16 @@ loop2020:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2017
+	JNZ          loop2196
 	VZEROUPPER
 	RET
 
 // func streamIQ2XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ2XSAVX512(SB), NOSPLIT, $128-64
-	JMP constants2021
+	JMP constants2200
 
-start2022:
+start2201:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -43125,15 +45424,15 @@ start2022:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2024:
+loop2203:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2026
+	JL     end2205
 
-loop2025:
+loop2204:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -43555,9 +45854,9 @@ loop2025:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2025
+	JGE          loop2204
 
-end2026:
+end2205:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -43574,15 +45873,15 @@ end2026:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2024
-	JMP          end2023
+	JNZ          loop2203
+	JMP          end2202
 
-constants2021:
+constants2200:
 	VMOVUPS constant86<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start2022
+	JMP     start2201
 
-end2023:
+end2202:
 	VZEROUPPER
 	RET
 
@@ -43592,7 +45891,7 @@ TEXT ·panel16Zero64AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2027:
+loop2206:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -43627,7 +45926,7 @@ loop2027:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2027
+	JNZ       loop2206
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -43635,18 +45934,18 @@ loop2027:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2028:
+loop2207:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2029:
+loop2208:
 	MOVQ lines+48(FP), R10
 
-loop2030:
+loop2209:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2030
+	JNZ          loop2209
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -43713,7 +46012,7 @@ loop2030:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2031:
+loop2210:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -43767,10 +46066,10 @@ loop2031:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2031
+	JNZ          loop2210
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2029
+	JNZ          loop2208
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -43778,16 +46077,16 @@ loop2031:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2028
+	JNZ          loop2207
 	VZEROUPPER
 	RET
 
 // func streamIQ2SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ2SAVX512(SB), NOSPLIT, $128-64
-	JMP constants2032
+	JMP constants2211
 
-start2033:
+start2212:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -43796,15 +46095,15 @@ start2033:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2035:
+loop2214:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2037
+	JL     end2216
 
-loop2036:
+loop2215:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -44218,9 +46517,9 @@ loop2036:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2036
+	JGE            loop2215
 
-end2037:
+end2216:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -44237,24 +46536,24 @@ end2037:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2035
-	JMP          end2034
+	JNZ          loop2214
+	JMP          end2213
 
-constants2032:
+constants2211:
 	VMOVUPS constant86<>+0(SB), Y5
 	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start2033
+	JMP     start2212
 
-end2034:
+end2213:
 	VZEROUPPER
 	RET
 
 // func streamIQ3XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ3XXSAVX512(SB), NOSPLIT, $0-64
-	JMP constants2038
+	JMP constants2217
 
-start2039:
+start2218:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -44263,15 +46562,15 @@ start2039:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2041:
+loop2220:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2043
+	JL     end2222
 
-loop2042:
+loop2221:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -44803,9 +47102,9 @@ loop2042:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2042
+	JGE          loop2221
 
-end2043:
+end2222:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -44822,24 +47121,24 @@ end2043:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2041
-	JMP          end2040
+	JNZ          loop2220
+	JMP          end2219
 
-constants2038:
+constants2217:
 	VMOVUPS constant86<>+0(SB), Y6
 	VMOVUPS constant26<>+0(SB), Y7
-	JMP     start2039
+	JMP     start2218
 
-end2040:
+end2219:
 	VZEROUPPER
 	RET
 
 // func streamIQ3SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ3SAVX512(SB), NOSPLIT, $256-64
-	JMP constants2044
+	JMP constants2223
 
-start2045:
+start2224:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -44848,15 +47147,15 @@ start2045:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2047:
+loop2226:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2049
+	JL     end2228
 
-loop2048:
+loop2227:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -45406,9 +47705,9 @@ loop2048:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2048
+	JGE            loop2227
 
-end2049:
+end2228:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -45425,14 +47724,14 @@ end2049:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2047
-	JMP          end2046
+	JNZ          loop2226
+	JMP          end2225
 
-constants2044:
+constants2223:
 	VMOVUPS constant86<>+0(SB), Y5
 	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start2045
+	JMP     start2224
 
-end2046:
+end2225:
 	VZEROUPPER
 	RET

@@ -30,7 +30,7 @@ func widths(t quant.Type) []int {
 func swept(t quant.Type) bool {
 	return !slices.Contains([]quant.Type{
 		quant.IQ1_S, quant.IQ1_M, quant.IQ2_XXS, quant.IQ2_S, quant.IQ3_XXS, quant.IQ3_S,
-		quant.Q1_0, quant.Q2_0, quant.TQ1_0, quant.TQ2_0, quant.NVFP4, quant.F8_E4M3,
+		quant.Q1_0, quant.Q2_0, quant.TQ1_0, quant.TQ2_0, quant.NVFP4, quant.NVFP4_SCALED, quant.F8_E4M3,
 	}, t)
 }
 

@@ -136,13 +136,8 @@ var formats = []format{
 		levels: func(s span, g, h int) vec { return s.field(s.pair(16*h, 32), 2*g, 2, 0) },
 		scales: func(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, s.half(64))} },
 	},
-	{
-		name: "NVFP4", bytes: 4 * 36, block: 2, split: true, top: 24, zero: 12, scales: e4m3Scales,
-		levels: func(s span, g, h int) vec {
-			lowThenHigh := op3(VPSRLVD, pattern[int32](0, 0, 4, 4), s.eights(g, 4+g%2*16+8*h))
-			return s.lookUp(s.nibbles(lowThenHigh, 0), fp4)
-		},
-	},
+	nvfp4("NVFP4", 0),
+	nvfp4("NVFP4_SCALED", 4),
 	{
 		name: "F8_E4M3", bytes: 256, block: 1, wide: true,
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 16*h) },
@@ -151,7 +146,7 @@ var formats = []format{
 	{
 		name: "F8_BLOCK", bytes: 2 * 132, block: 4, wide: true,
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 4+32*g+16*h) },
-		scales: func(s span, _ int) scaling { return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads())} },
+		scales: func(s span, _ int) scaling { return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads(0))} },
 	},
 }
 
@@ -192,14 +187,27 @@ func blockScalesAndOffsets(s span, _ int) scaling {
 
 // headScales is blockScales for blocks of several groups.
 func headScales(s span, _ int) scaling {
-	return scaling{scales: fromHalves(op3(VPAND, pattern[int32](0xffff), s.heads()))}
+	return scaling{scales: fromHalves(op3(VPAND, pattern[int32](0xffff), s.heads(0)))}
 }
 
-// e4m3Scales returns half of each of NVFP4's scales, by way of the halves that have their fields.
-func e4m3Scales(s span, h int) scaling {
-	codes := op3(VPAND, pattern[int32](127), op3(VPSRLVD, lanesOf(func(g int) int { return g%2*16 + 8*h }), s.heads()))
-	codes = op3(VPANDN, codes, op3(VPCMPEQD, pattern[int32](127), codes))
-	return scaling{scales: op3(VMULPS, float(128), fromHalves(shifted(codes, 7)))}
+// nvfp4 describes NVFP4, whose blocks may start with a factor of so many bytes.
+func nvfp4(name string, factor int) format {
+	return format{
+		name: name, bytes: 4 * (factor + 36), block: 2, split: true, top: 24, zero: 12,
+		levels: func(s span, g, h int) vec {
+			lowThenHigh := op3(VPSRLVD, pattern[int32](0, 0, 4, 4), s.eights(g, factor+4+g%2*16+8*h))
+			return s.lookUp(s.nibbles(lowThenHigh, 0), fp4)
+		},
+		scales: func(s span, h int) scaling {
+			codes := op3(VPAND, pattern[int32](127), op3(VPSRLVD, lanesOf(func(g int) int { return g%2*16 + 8*h }), s.heads(factor)))
+			codes = op3(VPANDN, codes, op3(VPCMPEQD, pattern[int32](127), codes))
+			scales := op3(VMULPS, float(128), fromHalves(shifted(codes, 7))) // a half with its fields is 1/256 of an E4M3
+			if factor > 0 {
+				VMULPS(s.heads(0), scales, scales)
+			}
+			return scaling{scales: scales}
+		},
+	}
 }
 
 // fromHalves widens the half-precision float that each lane holds, with nothing above it.

@@ -128,11 +128,11 @@ func (s span) eights(g, offset int) vec {
 	return v
 }
 
-// heads returns in each group's lane the 32 bits that start its small block.
-func (s span) heads() vec {
-	v := op2(VPBROADCASTD, s.at(0))
+// heads returns in each group's lane the 32 bits at offset in its small block.
+func (s span) heads(offset int) vec {
+	v := op2(VPBROADCASTD, s.at(offset))
 	for g := s.block; g < 8; g += s.block {
-		s.ifHas(g, func() { VPBLENDD(U8((1<<s.block-1)<<g), op2(VPBROADCASTD, s.at(s.blockOf(g))), v, v) })
+		s.ifHas(g, func() { VPBLENDD(U8((1<<s.block-1)<<g), op2(VPBROADCASTD, s.at(s.blockOf(g)+offset)), v, v) })
 	}
 	return v
 }

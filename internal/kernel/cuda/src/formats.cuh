@@ -219,6 +219,7 @@ DEVICE void with_format(int type, Use use) {
   FORMAT(41, Q1_0)
   FORMAT(42, Q2_0)
   FORMAT(43, F8_E4M3)
+  FORMAT(62, NVFP4_SCALED)
   FORMAT(63, F8_BLOCK)
 #endif
 #undef FORMAT

@@ -259,6 +259,16 @@ struct NVFP4 : Blocks<64, 36, 1, 0> {
   }
 };
 
+struct NVFP4_SCALED : NVFP4 {
+  static constexpr int BYTES = 4 + NVFP4::BYTES;
+  float factor;
+  DEVICE NVFP4_SCALED(Address b, int s) : NVFP4(b + 4, s), factor(read<float>(b)) {}
+  DEVICE Run run(int s, int h) const {
+    const Run bare = NVFP4::run(s, h);
+    return {bare.levels, factor * bare.scale};
+  }
+};
+
 struct F8_E4M3 : Blocks<32, 32, 1, 0> {
   static constexpr bool WIDE = true;
   Loaded<16> first, second;
