@@ -16,17 +16,9 @@
 #include "codebooks.cuh"  // which generate writes
 #undef CODEBOOK
 
-// In a kernel that defines LANES_SHARE_BLOCKS, a block of threads has one format, and each eight lanes
-// have the eight slices of 256 values.
-#ifdef LANES_SHARE_BLOCKS
+#ifdef SHARED_CODEBOOK
 // Shared memory serves scattered reads faster than the cache does.
 __shared__ uint4 staged_codebook[IQ1_S_Codebook::BYTES / 16];
-
-// A word of one of the eight lanes. Unlike the intrinsic, this is computed only once if it recurs.
-DEVICE uint32_t from_lane(uint32_t word, int lane) {
-  asm("shfl.sync.idx.b32 %0, %0, %1, 0x181f, -1;" : "+r"(word) : "r"(lane));
-  return word;
-}
 
 // Copies the block's codebook, if it has one. A barrier must follow.
 template <class Codebook>
@@ -44,7 +36,7 @@ struct Coded : Blocks<256, BYTES, 1, 0> {
   static constexpr bool SPLIT = SPLIT_;
 
   static DEVICE uint32_t entry(unsigned i) {
-#ifdef LANES_SHARE_BLOCKS
+#ifdef SHARED_CODEBOOK
     return reinterpret_cast<const uint32_t*>(staged_codebook)[i];
 #else
     return Codebook::words()[i];
@@ -173,28 +165,15 @@ struct IQ3_XXS : Coded<98, IQ3_XXS_Codebook, false> {
 };
 
 struct IQ3_S : Coded<110, IQ3_S_Codebook, false> {
+  uint32_t scale, tops, factors;
   Words<2> entries;
   Words<1> signs;
-
-  // The small fields are seven pairs of bytes: four of top bits, two of factors, and the scale.
-  static DEVICE uint32_t read_pair(Address b, int i) { return read<uint16_t>(b + (i < 4 ? 66 + 2 * i : i < 6 ? 98 + 2 * i : 0)); }
-#ifdef LANES_SHARE_BLOCKS
-  uint32_t own;  // loads are scarce, so each lane has one pair
-  DEVICE IQ3_S(Address b, int s) : entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s), own(read_pair(b, s)) {}
-  DEVICE uint3 pairs(int s) const { return {from_lane(own, s / 2), from_lane(own, 4 + s / 4), from_lane(own, 6)}; }
-#else
-  uint3 own;
   DEVICE IQ3_S(Address b, int s)
-      : entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s), own{read_pair(b, s / 2), read_pair(b, 4 + s / 4), read_pair(b, 6)} {}
-  DEVICE uint3 pairs(int) const { return own; }
-#endif
-
+      : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 106 + s / 2)), entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s) {}
   DEVICE Run run(int s, int h) const {
-    const uint3 fields = pairs(s);
-    const uint32_t tops = fields.x >> s % 2 * 8;
     auto four = [&](int k) { return entry(entries.byte(k) | (tops << (8 - k) & 256)); };
     auto eight = [&](int j) { return iq3_levels(four(2 * j), four(2 * j + 1), signs.byte(j)); };
-    return {by_eights(h, eight), odd_times(fields.y >> s % 4 * 4 & 15, 1, fields.z)};
+    return {by_eights(h, eight), odd_times(factors >> s % 2 * 4 & 15, 1, scale)};
   }
 };
 

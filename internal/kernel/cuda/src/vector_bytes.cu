@@ -3,7 +3,7 @@
 // Eight lanes share a row. They go along it a block of 256 values at a time, each with one slice of
 // the weights, and each keeps the sum of one of the block's eight groups of 32. No warp waits for
 // another, and a job of several tokens unpacks each slice once.
-#define LANES_SHARE_BLOCKS  // for more_formats.cuh
+#define SHARED_CODEBOOK  // for more_formats.cuh
 #include "vector.cuh"
 
 constexpr int LANES = 8, BLOCK = LANES * SLICE;
