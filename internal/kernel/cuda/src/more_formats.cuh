@@ -6,11 +6,12 @@
 
 #include "blocks.cuh"
 
-// An entry of a codebook is a word: four levels, or eight nibbles that each pick one of a few levels.
-#define CODEBOOK(Name, ...)                                               \
+// A word of a codebook is four levels, or eight nibbles that each pick one of a few levels. In shared
+// memory, it has so many COPIES side by side.
+#define CODEBOOK(Name, COPIES_, ...)                                      \
   __device__ __align__(16) const uint32_t Name##_words[] = {__VA_ARGS__}; \
   struct Name {                                                           \
-    static constexpr int BYTES = sizeof(Name##_words);                    \
+    static constexpr int BYTES = sizeof(Name##_words), COPIES = COPIES_;  \
     static DEVICE const uint32_t* words() { return Name##_words; }        \
   };
 #include "codebooks.cuh"  // which generate writes
@@ -18,14 +19,22 @@
 
 #ifdef SHARED_CODEBOOK
 // Shared memory serves scattered reads faster than the cache does.
-__shared__ uint4 staged_codebook[IQ1_S_Codebook::BYTES / 16];
+__shared__ uint4 staged_codebook[1024];
 
 // Copies the block's codebook, if it has one. A barrier must follow.
 template <class Codebook>
 DEVICE void stage_codebook() {
   if constexpr (!std::is_void_v<Codebook>) {
+    static_assert(Codebook::BYTES * Codebook::COPIES <= sizeof(staged_codebook));
 #pragma unroll 1
-    for (int i = threadIdx.x; i < Codebook::BYTES / 16; i += blockDim.x) staged_codebook[i] = reinterpret_cast<const uint4*>(Codebook::words())[i];
+    for (unsigned i = threadIdx.x; i < Codebook::BYTES * Codebook::COPIES / 16; i += blockDim.x) {
+      if constexpr (Codebook::COPIES == 1) {
+        staged_codebook[i] = reinterpret_cast<const uint4*>(Codebook::words())[i];
+      } else {
+        const uint32_t word = Codebook::words()[i / (Codebook::COPIES / 4)];
+        staged_codebook[i] = {word, word, word, word};
+      }
+    }
   }
 }
 #endif
@@ -170,10 +179,32 @@ struct IQ3_S : Coded<110, IQ3_S_Codebook, false> {
   Words<1> signs;
   DEVICE IQ3_S(Address b, int s)
       : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 106 + s / 2)), entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s) {}
+
+  // The nibbles of the entry that has byte i of each argument. Word n of the codebook has entries n and
+  // n + 256, and with its copies no more than two lanes meet in a bank. A dot product picks a byte,
+  // scales it and adds it in one step.
+  static DEVICE uint32_t nibbles(uint32_t lows, uint32_t tops, int i) {
+#ifdef SHARED_CODEBOOK
+    constexpr unsigned COPIES = Codebook::COPIES;
+    const char* book = reinterpret_cast<const char*>(staged_codebook);
+#else
+    constexpr unsigned COPIES = 1;
+    const char* book = reinterpret_cast<const char*>(Codebook::words());
+#endif
+    return *reinterpret_cast<const uint16_t*>(book + __dp4a(lows, 4 * COPIES << 8 * i, __dp4a(tops, 2u << 8 * i, threadIdx.x % COPIES * 4)));
+  }
+
   DEVICE Run run(int s, int h) const {
-    auto four = [&](int k) { return entry(entries.byte(k) | (tops << (8 - k) & 256)); };
-    auto eight = [&](int j) { return iq3_levels(four(2 * j), four(2 * j + 1), signs.byte(j)); };
-    return {by_eights(h, eight), odd_times(factors >> s % 2 * 4 & 15, 1, scale)};
+    const uint32_t top_bytes = (tops >> 4 * h & 15) * 0x00204081 & 0x01010101;
+    Bytes levels;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const uint32_t four_signs = __dp4a(signs.word() >> i % 2 * 4 & 0x0f0f0f0f, 1u << 8 * (2 * h + i / 2), 0u);
+      const uint32_t negative = permute(four_signs * 0x10204080, 0, 0xba98);
+      const uint32_t sizes = permute(0x07050301, 0x0f0d0b09, nibbles(h ? entries.word(1) : entries.word(0), top_bytes, i));
+      levels.words[i] = sizes ^ (negative & 0xfefefefe);  // which negates an odd byte
+    }
+    return {levels, odd_times(factors >> s % 2 * 4 & 15, 1, scale)};
   }
 };
 
