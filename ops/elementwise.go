@@ -63,6 +63,13 @@ func scaleAs(rule kernel.Scale) func(exec.List, []value, value) {
 	}
 }
 
+// SiLU returns x·σ(x), for a device value. It has no gradient.
+func SiLU(x *gorgonia.Node) (*gorgonia.Node, error) {
+	return applyToFloats(&op{name: "SiLU", shape: sameShapes, forward: func(l exec.List, in []value, out value) {
+		l.Push(&kernel.Activate{Activation: kernel.Activation{Function: kernel.SiLU}, Gate: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), N: elements(out.shape)})
+	}}, x)
+}
+
 // SigmoidGate returns x·σ(gate), for device values of the same shape.
 func SigmoidGate(x, gate *gorgonia.Node) (*gorgonia.Node, error) {
 	return gated("SigmoidGate", kernel.Sigmoid, x, gate)

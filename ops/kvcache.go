@@ -6,7 +6,7 @@ import (
 )
 
 // A KVCache is what one sequence remembers between runs: its length, the keys and values of each
-// [Attention] or [LatentAttention], and the state of each [DeltaNet]. It serves one model, on any graphs of it.
+// attention, and the state of each [DeltaNet] and [CausalConv]. It serves one model, on any graphs of it.
 //
 // A run of a [Machine] that succeeds advances it by the run's tokens. One that fails leaves it as it was.
 //
@@ -32,7 +32,7 @@ func (rt *Runtime) KVBytes(tokens, width int) int {
 func (c *KVCache) Len() int { return c.cache.Len() }
 
 // Snapshot keeps the present length within reach of [KVCache.Rewind], in place of the last snapshot's.
-// It costs nothing unless there is a [DeltaNet] or a window.
+// It costs nothing unless there is such state or a window.
 func (c *KVCache) Snapshot() error { return c.cache.Snapshot() }
 
 // Rewind forgets all but the first n tokens, and returns how many it kept. Recurrent state cannot be

@@ -8,6 +8,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/ops/internal/exec"
 	"github.com/sluice/sluice/ops/internal/kv"
@@ -23,6 +24,7 @@ type RopeConfig struct {
 	// as many values of each head are rotated.
 	Frequencies *Weight
 	Magnitude   float32 // scales the rotated values, as in YaRN; zero means one
+	Shift       int     // is added to each position
 	Interleaved bool    // couples are neighbours, instead of half the rotated values apart
 }
 
@@ -43,8 +45,18 @@ func Rope(x *gorgonia.Node, seq Sequences, cfg RopeConfig) (*gorgonia.Node, erro
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		return in[0], checkRuns("the input", in[0], cfg.HeadDim)
 	}
+	var shifted []int32
 	o.forward = func(l exec.List, in []value, out value) {
 		step, _ := o.join(l, out)
+		if cfg.Shift != 0 {
+			s := o.machine.schedule.steppers.find(seq)
+			positions := l.Input(4*out.tokens(), func(*exec.Run, device.Ptr) []byte {
+				shifted = s.appendPositions(shifted[:0], cfg.Shift)
+				return exec.Bytes(shifted)
+			})
+			defer positions.Release()
+			step.Positions = l.Ptr(positions)
+		}
 		l.Push(&kernel.Rope{
 			X: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), Positions: step.Positions, Frequencies: frequencies,
 			Tokens: out.tokens(), Heads: out.width() / cfg.HeadDim, HeadDim: cfg.HeadDim, Dims: 2 * couples,
@@ -52,6 +64,16 @@ func Rope(x *gorgonia.Node, seq Sequences, cfg RopeConfig) (*gorgonia.Node, erro
 		})
 	}
 	return applyToFloats(o, x)
+}
+
+// appendPositions appends that of each row of the run, plus a shift.
+func (s *stepper) appendPositions(dst []int32, shift int) []int32 {
+	for _, span := range s.Spans {
+		for row, first := 0, span.Cache.Len()+shift; row < span.Rows; row++ {
+			dst = append(dst, int32(first+row))
+		}
+	}
+	return dst
 }
 
 // join returns the description of the run's sequences, and the place of the op's store in their caches.
@@ -74,50 +96,61 @@ func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gor
 	if err := cmp.Or(checkSequence(seq, q, k, v), checkHead(cfg.HeadDim, kernel.MaxHeadDim)); err != nil {
 		return nil, errors.Wrap(err, "Attention")
 	}
-	rt, width, kvWidth := seq.runtime(), q.Shape()[1], k.Shape()[1]
-	attention := kernel.Attention{
-		Heads: width / cfg.HeadDim, KVHeads: kvWidth / cfg.HeadDim, HeadDim: cfg.HeadDim,
-		Window: max(cfg.Window, 0), Scale: cmp.Or(cfg.Scale, float32(1/math.Sqrt(float64(cfg.HeadDim)))),
-	}
-	if cfg.Sinks != nil {
-		var err error
-		if attention.Sinks, err = cfg.Sinks.sized("Sinks", rt, attention.Heads); err != nil {
-			return nil, errors.Wrap(err, "Attention")
-		}
+	attention, err := cfg.kernel(q, k, seq.runtime())
+	if err != nil {
+		return nil, errors.Wrap(err, "Attention")
 	}
 	o := attentionOp("Attention", seq, attention)
-	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
-		if err := checkRuns("k", in[1], cfg.HeadDim); err != nil {
-			return nil, err
-		}
-		return in[0], cmp.Or(checkRuns("q", in[0], kvWidth), checkBeside("k", in[1], in[0], kvWidth), checkBeside("v", in[2], in[0], kvWidth))
-	}
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) { return in[0], checkAttention(in, attention) }
 	return applyToFloats(o, q, k, v)
 }
 
-// attentionOp returns an op, without its shape rule, whose inputs are the kernel's Q, K, V and any QV.
+// kernel returns the kernel with all that is the same at each run.
+func (cfg AttentionConfig) kernel(q, k *gorgonia.Node, rt *Runtime) (a kernel.Attention, err error) {
+	a = kernel.Attention{
+		Heads: q.Shape()[1] / cfg.HeadDim, KVHeads: k.Shape()[1] / cfg.HeadDim, HeadDim: cfg.HeadDim,
+		Window: max(cfg.Window, 0), Scale: cmp.Or(cfg.Scale, float32(1/math.Sqrt(float64(cfg.HeadDim)))),
+	}
+	if cfg.Sinks != nil {
+		a.Sinks, err = cfg.Sinks.sized("Sinks", rt, a.Heads)
+	}
+	return a, err
+}
+
+// checkAttention checks the shapes of q, k and v, which come first.
+func checkAttention(in []tensor.Shape, a kernel.Attention) error {
+	if err := checkRuns("k", in[1], a.HeadDim); err != nil {
+		return err
+	}
+	kvWidth := a.KVHeads * a.HeadDim
+	return cmp.Or(checkRuns("q", in[0], kvWidth), checkBeside("k", in[1], in[0], kvWidth), checkBeside("v", in[2], in[0], kvWidth))
+}
+
+// attentionOp returns an op without its shape rule.
 func attentionOp(name string, seq Sequences, attention kernel.Attention) *op {
 	rt, width := seq.runtime(), attention.KVHeads*(attention.HeadDim+attention.ValueDim())/2
 	o := &op{name: name, rt: rt, sequences: seq, settings: digest(attention)}
 	o.store = kv.Store{PageBytes: rt.KVBytes(1, width), Window: attention.Window}
-	o.forward = func(l exec.List, in []value, out value) {
-		step, place := o.join(l, out)
-		prompts := attention
-		prompts.Q, prompts.K, prompts.V, prompts.Out = l.Ptr(in[0].buf), l.Ptr(in[1].buf), l.Ptr(in[2].buf), l.Ptr(out.buf)
-		prompts.Tokens, prompts.Offset = out.tokens(), place.Offset
-		if attention.Latent > 0 {
-			prompts.QV = l.Ptr(in[3].buf)
-		}
-		decoded := prompts
-		decoded.Decode = true
-		decoded.Batch, prompts.Batch = step.Paged(place)
-		for _, a := range []*kernel.Attention{&decoded, &prompts} {
-			if a.Batch.Count > 0 {
-				l.Push(a)
-			}
+	o.forward = func(l exec.List, in []value, out value) { o.attend(l, attention, in, out) }
+	return o
+}
+
+// attend lists an attention whose first inputs are the kernel's Q, K, V and any QV.
+func (o *op) attend(l exec.List, prompts kernel.Attention, in []value, out value) {
+	step, place := o.join(l, out)
+	prompts.Q, prompts.K, prompts.V, prompts.Out = l.Ptr(in[0].buf), l.Ptr(in[1].buf), l.Ptr(in[2].buf), l.Ptr(out.buf)
+	prompts.Tokens, prompts.Offset = out.tokens(), place.Offset
+	if prompts.Latent > 0 {
+		prompts.QV = l.Ptr(in[3].buf)
+	}
+	decoded := prompts
+	decoded.Decode = true
+	decoded.Batch, prompts.Batch = step.Paged(place)
+	for _, a := range []*kernel.Attention{&decoded, &prompts} {
+		if a.Batch.Count > 0 {
+			l.Push(a)
 		}
 	}
-	return o
 }
 
 // DeltaNetConfig describes a gated delta net, the linear attention of Qwen3.5.

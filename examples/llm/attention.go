@@ -54,20 +54,24 @@ func (b block) attend(q, k, v node) node { return b.attendWithSinks(q, k, v, nil
 func (b block) attendWithSinks(q, k, v node, sinks *ops.Weight) node {
 	a := b.attention()
 	q, k = b.rotate(q), b.rotate(k)
-	b.caches(a.Windows[b.index], 2*a.KVHeads*a.HeadDim)
+	b.caches(cacheShape{window: a.Windows[b.index], width: 2 * a.KVHeads * a.HeadDim})
 	b.needs((a.Heads + 2*a.KVHeads) * a.HeadDim)
 	config := ops.AttentionConfig{HeadDim: a.HeadDim, Window: a.Windows[b.index], Scale: a.Scale, Sinks: sinks}
 	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.batch, config) })
 }
 
-func (b block) rotate(x node) node {
+func (b block) rotate(x node) node { return b.rotateHeads(x, b.attention().HeadDim, 0) }
+
+// rotateHeads rotates heads of any size, to their positions plus a shift.
+func (b block) rotateHeads(x node, headDim, shift int) node {
 	a := b.attention()
 	name := "rotary frequencies"
 	if a.Windows[b.index] == 0 && b.decoder.Global != nil {
 		name = "global " + name
 	}
 	config := ops.RopeConfig{
-		HeadDim:     a.HeadDim,
+		HeadDim:     headDim,
+		Shift:       shift,
 		Frequencies: b.weights.constant(name, a.Rope.Frequencies),
 		Magnitude:   a.Rope.Magnitude,
 		Interleaved: a.Rope.Interleaved,

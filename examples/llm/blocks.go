@@ -32,6 +32,15 @@ func (b block) linearRows(module string, x node, rows rowSet, inputs int) node {
 	return b.op(func() (node, error) { return ops.Linear(x, w) })
 }
 
+// linearPair applies two modules to x. Some files store them as a third, one after the other.
+func (b block) linearPair(joined, first, second string, x node, firstRows, secondRows, inputs int) (node, node) {
+	if !b.has(joined + ".weight") {
+		return b.linear(first, x, firstRows, inputs), b.linear(second, x, secondRows, inputs)
+	}
+	both := grouping{1, []int{firstRows, secondRows}}
+	return b.linearRows(joined, x, both.rows(first, 0), inputs), b.linearRows(joined, x, both.rows(second, 1), inputs)
+}
+
 // norm is the RMS norm of the residual stream.
 func (b block) norm(module string, x node) node { return b.normOver(module, x, b.config.Hidden) }
 

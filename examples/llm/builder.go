@@ -15,25 +15,11 @@ type node = *gorgonia.Node
 // Without a batch it is the survey, in which every node is nil.
 type builder struct {
 	*Model
-	batch     *ops.Batch
-	footprint footprint // of the layers so far
-	err       error
+	batch      *ops.Batch
+	footprint  // of the layers so far
+	nGramFeeds []*nGramFeed
+	err        error
 }
-
-// A footprint is what the memory of a model's runs depends on, beside its weights.
-type footprint struct {
-	caches []cacheShape // of the attention layers; the others have a delta net
-	widest int          // the most values that a token has at one place within a layer
-}
-
-// A cacheShape is how many positions an attention sees, if not all, and how many values it keeps of each.
-type cacheShape struct{ window, width int }
-
-func (b *builder) caches(window, width int) {
-	b.footprint.caches = append(b.footprint.caches, cacheShape{window, width})
-}
-
-func (b *builder) needs(width int) { b.footprint.widest = max(b.footprint.widest, width) }
 
 // op makes a node, unless this is the survey or an earlier one failed.
 func (b *builder) op(build func() (node, error)) (y node) {
@@ -47,10 +33,14 @@ func (b *builder) op(build func() (node, error)) (y node) {
 func (b *builder) logits(ids node) node {
 	top := block{builder: b}
 	x := top.scale(top.embed(ids), b.decoder.EmbeddingScale)
+	join := func(x node) node { return top.norm("output_norm", x) }
+	if b.decoder.Streams.Count > 0 {
+		x, join = b.op(func() (node, error) { return top.residual().Start(x) }), top.joinStreams
+	}
 	for i := range b.layers {
 		x = b.layer(block{b, i, "blk." + strconv.Itoa(i) + "."}, x)
 	}
-	x = top.norm("output_norm", b.op(func() (node, error) { return ops.Outputs(x, b.batch) }))
+	x = join(b.op(func() (node, error) { return ops.Outputs(x, b.batch) }))
 	head := "output"
 	if b.decoder.TiedOutput {
 		head = "token_embd"

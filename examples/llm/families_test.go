@@ -85,6 +85,7 @@ func TestEachTokenAddsToTheCacheOnlyWhatItsFamilyKeeps(t *testing.T) {
 		"deepseek_v3": 2 * (32 + 16), // a latent vector and a rotary key, in both layers
 		"gemma4":      2 * 32,        // one key and one value, in the layer without a window
 		"qwen3_next":  2 * 32,        // likewise, in the layer that is no delta net
+		"qwen4_exp":   2*32 + 16/4,   // and an index key for every four tokens
 	} {
 		m := variant.Hub(t, family)
 		config := m.Config

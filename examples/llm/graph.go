@@ -14,6 +14,7 @@ import (
 type graph struct {
 	machine *ops.Machine
 	feed    *ops.Feed
+	nGrams  []*nGramFeed
 	batch   *ops.Batch
 	best    *ops.TopK
 	logits  node
@@ -36,6 +37,7 @@ func newGraph(m *Model) (_ *graph, err error) {
 	if g.logits = b.op(func() (node, error) { return ops.DownloadInPlace(fetched) }); b.err != nil {
 		return nil, b.err
 	}
+	g.nGrams = b.nGramFeeds
 	if g.best, err = ops.NewTopK(logits); err != nil {
 		return nil, err
 	}
@@ -46,6 +48,11 @@ func newGraph(m *Model) (_ *graph, err error) {
 // run takes the entries that have no error through the model, and gives them their results.
 func (g *graph) run(ctx context.Context, entries []Entry, progress func(done, total int)) error {
 	g.set(entries)
+	for _, f := range g.nGrams {
+		if err := f.set(ctx, entries); err != nil {
+			return err
+		}
+	}
 	g.machine.OnProgress(progress)
 	defer g.machine.OnProgress(nil)
 	if err := g.machine.Run(ctx); err != nil {

@@ -14,7 +14,7 @@ func (b block) latentAttention(x node) node {
 	q, k = b.rotate(q), b.rotate(k)
 
 	keys, values := b.latentMatrices()
-	b.caches(0, l.Rank+a.HeadDim)
+	b.caches(cacheShape{width: l.Rank + a.HeadDim})
 	b.needs(a.Heads * max(l.Rank+a.HeadDim, l.KeyDim, l.ValueDim))
 	qLatent := b.op(func() (node, error) { return ops.HeadLinear(plain, keys, a.Heads) })
 	mixed := b.op(func() (node, error) { return ops.LatentAttention(qLatent, q, latent, k, b.batch, a.Scale) })

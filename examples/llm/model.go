@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math/bits"
 
 	"github.com/pkg/errors"
 
@@ -22,7 +21,7 @@ import (
 var families = map[string]func(b block, x node) node{
 	"qwen3_moe": qwen3, "qwen3_5_moe": qwen35, "qwen2_moe": qwen2, "gpt_oss": gptOSS,
 	"glm4_moe": glm4, "mixtral": mixtral, "olmoe": olmoe, "granitemoe": granite,
-	"qwen3_next": qwen3Next, "gemma4": gemma4, "minimax_m2": miniMax2,
+	"qwen3_next": qwen3Next, "qwen4_exp": qwen4, "gemma4": gemma4, "minimax_m2": miniMax2,
 	"deepseek_v3": deepSeek, "deepseek_v2": deepSeek, "glm4_moe_lite": deepSeek,
 }
 
@@ -49,6 +48,7 @@ type Model struct {
 
 	layers  []moe.Layer
 	experts []*ops.Layer
+	nGrams  map[int]*checkpoint.NGrams // by layer
 	graphs  graphPool
 }
 
@@ -114,7 +114,7 @@ func Describe(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (Descr
 
 // survey walks the model without a graph, to learn which weights it needs and check their shapes.
 func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model, Description, error) {
-	m := &Model{rt: rt, config: ckpt.Config(), weights: newWeights(ckpt)}
+	m := &Model{rt: rt, config: ckpt.Config(), weights: newWeights(ckpt), nGrams: map[int]*checkpoint.NGrams{}}
 	var err error
 	if m.decoder, err = ckpt.Decoder(); err != nil {
 		return nil, Description{}, err
@@ -132,6 +132,11 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 		}
 		m.layers = append(m.layers, l)
 	}
+	for _, i := range m.decoder.NGramLayers {
+		if m.nGrams[i], err = ckpt.NGrams(i); err != nil {
+			return nil, Description{}, errors.Wrap(err, ckpt.Path())
+		}
+	}
 	b := &builder{Model: m}
 	b.logits(nil)
 	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
@@ -143,22 +148,8 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 	return m, description, nil
 }
 
-// scratchBytes returns the most that a run of so many tokens holds at once: a few values as wide as
-// the residual stream, a few as wide as queries, keys and values, and a layer's logits and expert
-// results, whose buffers are rounded up to powers of two.
-func (m *Model) scratchBytes(f footprint, tokens int) int {
-	values := 6*m.config.Hidden + 3*f.widest
-	buffer := func(width int) int { return 1 << bits.Len(uint(max(4*tokens*width-1, 0))) }
-	buffers := 0
-	for _, l := range m.layers {
-		buffers = max(buffers, buffer(l.Experts)+buffer(l.Router.TopK*l.Hidden))
-	}
-	return 4*tokens*values + buffers
-}
-
 func (m *Model) describe(f footprint, tokens int) Description {
-	net := m.decoder.DeltaNet
-	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens}
+	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens, KVBytes: m.kvBytes(f, tokens)}
 	for _, l := range m.layers {
 		if l.Experts > 0 {
 			d.DenseBytes += l.Router.Weight.Size() + 4*(len(l.Router.Bias)+len(l.Router.SelectionBias)+len(l.Router.ExpertScales))
@@ -166,16 +157,6 @@ func (m *Model) describe(f footprint, tokens int) Description {
 		if s := l.Shared; s != nil {
 			d.DenseBytes += moe.Layer{Hidden: l.Hidden, Experts: 1, FFN: s.FFN}.ExpertBytes() + s.Gate.Size()
 		}
-	}
-	// Recurrent state is there three times: before a run, after it, and in the snapshot.
-	state := 3 * 4 * (net.ValueHeads*net.KeyDim*net.ValueDim + max(net.Taps-1, 0)*channels(net))
-	d.KVBytes = (len(m.layers) - len(f.caches)) * state
-	for _, c := range f.caches {
-		held := tokens
-		if c.window > 0 { // a chunk, and with spare pages the windows before it and in the snapshot
-			held = min(held, m.ChunkTokens()+2*(c.window+256))
-		}
-		d.KVBytes += m.rt.KVBytes(held, c.width/2)
 	}
 	return d
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/format/safetensors"
 	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/ops"
 )
@@ -43,11 +44,12 @@ func TestOtherSizesAndOptionsMatchTransformers(t *testing.T) {
 	check(t, err)
 	for line := range bytes.Lines(lines) {
 		var c struct {
-			Name   string
-			Config map[string]any
-			Shapes map[string][]int
-			IDs    []int
-			Logits []float32
+			Name     string
+			Config   map[string]any
+			Shapes   map[string][]int
+			Integers map[string][]int64
+			IDs      []int
+			Logits   []float32
 		}
 		check(t, json.Unmarshal(line, &c))
 		t.Run(c.Name, func(t *testing.T) {
@@ -55,6 +57,9 @@ func TestOtherSizesAndOptionsMatchTransformers(t *testing.T) {
 			v.Config, v.Tensors = c.Config, map[string]variant.Tensor{}
 			for name, shape := range c.Shapes {
 				v.Tensors[name] = syntheticTensor(name, shape)
+			}
+			for name, values := range c.Integers {
+				v.Tensors[name] = variant.Tensor{DType: safetensors.I64, Shape: []int{len(values)}, Data: must(binary.Append(nil, binary.LittleEndian, values))}
 			}
 			path := v.Save()
 			devicetest.Each(t, func(t *testing.T, dev device.Device) {

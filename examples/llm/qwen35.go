@@ -17,27 +17,28 @@ func (b block) hybrid(x node, project deltaProjection) node {
 	if normed := b.norm("attn_norm", x); b.has("ssm_a") {
 		x = b.add(x, b.gatedDeltaNet(project(b, normed)))
 	} else {
-		x = b.add(x, b.gatedAttention(normed))
+		x = b.add(x, b.gatedAttention(normed, b.attend))
 	}
 	return b.add(x, b.experts(b.norm("ffn_norm", x)))
 }
 
-func (b block) gatedAttention(x node) node {
+func (b block) gatedAttention(x node, attend func(q, k, v node) node) node {
 	q, gate, k, v := b.gatedQKV(x)
 	q, k = b.headNorms(q, k)
-	heads := b.attend(q, k, v)
+	heads := attend(q, k, v)
 	return b.merge(b.op(func() (node, error) { return ops.SigmoidGate(heads, gate) }))
 }
 
 func (b block) deltaInputs(x node) (qkv, gate, decay, beta node) {
 	heads, hidden := b.decoder.DeltaNet.ValueHeads, b.config.Hidden
 	qkv, gate = b.deltaQKV(x)
-	return qkv, gate, b.linear("ssm_alpha", x, heads, hidden), b.linear("ssm_beta", x, heads, hidden)
+	beta, decay = b.linearPair("ssm_beta_alpha", "ssm_beta", "ssm_alpha", x, heads, heads, hidden)
+	return qkv, gate, decay, beta
 }
 
 func (b block) deltaQKV(x node) (qkv, gate node) {
 	net, hidden := b.decoder.DeltaNet, b.config.Hidden
-	return b.linear("attn_qkv", x, channels(net), hidden), b.linear("attn_gate", x, net.ValueHeads*net.ValueDim, hidden)
+	return b.linearPair("attn_qkv_gate", "attn_qkv", "attn_gate", x, channels(net), net.ValueHeads*net.ValueDim, hidden)
 }
 
 func (b block) gatedDeltaNet(qkv, gate, decay, beta node) node {
@@ -50,9 +51,14 @@ func (b block) gatedDeltaNet(qkv, gate, decay, beta node) node {
 		DecayBias: b.vector("ssm_dt.bias", net.ValueHeads),
 	}
 	b.needs(channels(net))
+	b.keeps(width*net.KeyDim + (net.Taps-1)*channels(net))
+	gated := ops.SiLUGate
+	if net.SigmoidGate {
+		gated = ops.SigmoidGate
+	}
 	heads := b.op(func() (node, error) { return ops.DeltaNet(qkv, decay, beta, b.batch, config) })
 	heads = b.normOver("ssm_norm", heads, net.ValueDim)
-	return b.linear("ssm_out", b.op(func() (node, error) { return ops.SiLUGate(heads, gate) }), hidden, width)
+	return b.linear("ssm_out", b.op(func() (node, error) { return gated(heads, gate) }), hidden, width)
 }
 
 // channels returns how many values a token's queries, keys and values have together.

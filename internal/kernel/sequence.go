@@ -70,6 +70,7 @@ type Attention struct {
 	Out   device.Ptr // (Tokens, Heads, ValueDim)
 	// Sinks gives each head one more logit, which takes its share of the softmax and has no value.
 	Sinks                   device.Ptr // (Heads), optional
+	Selection               Selection  // if not zero, the attention is sparse, and so neither latent nor windowed
 	Tokens                  int
 	Offset                  int // a multiple of 16, as the address of every page is
 	Heads, KVHeads, HeadDim int
@@ -82,15 +83,20 @@ type Attention struct {
 // ValueDim returns the width of one head's value.
 func (a *Attention) ValueDim() int { return cmp.Or(a.Latent, a.HeadDim) }
 
-// CausalConv convolves each channel of each span over time and applies SiLU:
-// Out[t,c] = SiLU(Σⱼ Weight[c,j] · x[t+j−(Taps−1), c]). A span's state has, from Offset on, the
-// (Taps−1, Channels) values of x before its first row, oldest first.
+// CausalConv convolves each channel of each span over time and, unless Linear, applies SiLU:
+// Out[t,c] = SiLU(Σⱼ Weight[c,j] · x[t − Past + j·(Gap+1), c]). A span's state has, from Offset on, the
+// (Past, Channels) values of x before its first row, oldest first.
 type CausalConv struct {
 	Batch                  Batch
 	X, Out                 device.Ptr // (any, Channels)
 	Weight                 device.Ptr // (Channels, Taps)
 	Offset, Channels, Taps int
+	Gap                    int // the rows that are skipped between taps
+	Linear                 bool
 }
+
+// Past returns how many earlier rows a row depends on.
+func (c *CausalConv) Past() int { return (c.Taps - 1) * (c.Gap + 1) }
 
 // DeltaRule is the recurrence of a gated delta net. For each token of a span in turn and each value
 // head h, with q and k its key head's, each divided by √(Σx² + 1e-6), and q also by √KeyDim:

@@ -130,6 +130,9 @@ type TypeUsage struct {
 func (c *Checkpoint) Types() []TypeUsage {
 	usage := map[moe.Type]TypeUsage{}
 	for _, t := range c.tensors.ordered {
+		if t.integer {
+			continue
+		}
 		typ, size := t.typ, t.values()
 		if t.packed {
 			typ = quant.MXFP4

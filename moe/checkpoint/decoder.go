@@ -21,10 +21,13 @@ type Decoder struct {
 	LogitCap                                  float32 // if positive, a logit x becomes LogitCap·tanh(x/LogitCap)
 	DenseWidth                                int     // of a network that runs beside the experts, and is no part of their layer
 
-	Attention Attention
-	Global    *Attention // optional: replaces Attention in the layers that have no window
-	Latent    Latent     // zero unless the attention is latent
-	DeltaNet  DeltaNet   // for the layers that have a tensor "ssm_a", in place of attention
+	Attention   Attention
+	Global      *Attention // optional: replaces Attention in the layers that have no window
+	Latent      Latent     // zero unless the attention is latent
+	DeltaNet    DeltaNet   // for the layers that have a tensor "ssm_a", in place of attention
+	Index       Index      // zero unless the attention is sparse
+	Streams     Streams    // zero without hyper-connections
+	NGramLayers []int      // those that have [Checkpoint.NGrams]
 }
 
 // AttentionOf returns the attention of a layer.
@@ -49,6 +52,7 @@ type Attention struct {
 type DeltaNet struct {
 	KeyHeads, ValueHeads, KeyDim, ValueDim int
 	Taps                                   int  // of the convolution
+	SigmoidGate                            bool // the result is gated by a sigmoid, not by SiLU
 	Tiled                                  bool // value head h has key head h mod KeyHeads, not h/(ValueHeads/KeyHeads)
 }
 

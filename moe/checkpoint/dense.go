@@ -83,6 +83,8 @@ func (t *tensor) floats() ([]float32, error) {
 		return nil, nil
 	case t.packed:
 		return nil, unsupportedType(t.spelling, "U8")
+	case t.integer:
+		return nil, unsupportedType(t.spelling, "I64")
 	case t.double:
 		return t.rounded()
 	}

@@ -99,7 +99,7 @@ func hybridFromHub(name string, vector []float32) {
 		switch {
 		case strings.HasSuffix(name, ".ssm_a"):
 			vector[i] = -float32(math.Exp(float64(x)))
-		case strings.HasSuffix(name, "_norm.weight") && !strings.HasSuffix(name, ".ssm_norm.weight"):
+		case strings.HasSuffix(name, "_norm.weight") && !strings.HasSuffix(name, ".ssm_norm.weight"), strings.Contains(name, ".ple_norm_"):
 			vector[i] = x + 1
 		}
 	}

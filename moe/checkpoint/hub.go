@@ -192,18 +192,32 @@ func (c *Checkpoint) addSafetensors(dir, shard string, homes map[string]string, 
 			c.tensors.ignore(t.Name)
 			continue
 		}
-		if pairs != nil && pairs.take(name, storedTensor{t, f}) {
+		if pairs != nil && !strings.Contains(name, hubNGrams) && pairs.take(name, storedTensor{t, f}) {
 			continue
 		}
-		typ, float := hubTypes[t.DType]
-		packed := t.DType == safetensors.U8 && (strings.HasSuffix(name, blocks) || strings.HasSuffix(name, scales))
-		if !float && !packed {
+		enc, known := hubEncoding(name, t.DType)
+		if !known {
 			return errors.Wrap(unsupportedType(t.Name, string(t.DType)), f.Name())
 		}
-		err := c.tensors.add(&tensor{name: name, spelling: t.Name, encoding: encoding{typ: typ, packed: packed}, shape: t.Shape, place: place{file: f, offset: t.Offset}})
+		err := c.tensors.add(&tensor{name: name, spelling: t.Name, encoding: enc, shape: t.Shape, place: place{file: f, offset: t.Offset}})
 		if err != nil {
 			return errors.Wrap(err, f.Name())
 		}
 	}
 	return nil
+}
+
+// hubEncoding returns how a tensor is stored, if one of that name may have that type.
+func hubEncoding(name string, dtype safetensors.DType) (enc encoding, known bool) {
+	switch nGrams := strings.Contains(name, hubNGrams); dtype {
+	case safetensors.U8:
+		return encoding{packed: true}, strings.HasSuffix(name, blocks) || strings.HasSuffix(name, scales)
+	case safetensors.E4M3:
+		return encoding{typ: quant.F8_E4M3}, nGrams
+	case safetensors.I64:
+		return encoding{integer: true}, nGrams
+	default:
+		enc.typ, known = hubTypes[dtype]
+		return enc, known
+	}
 }

@@ -151,6 +151,13 @@ func (o object) Bool(key string) (bool, error)        { return decode[bool](o, k
 func (o object) String(key string) (string, error)    { return decode[string](o, key, "a string") }
 func (o object) Strings(key string) ([]string, error) { return decode[[]string](o, key, "strings") }
 
+func (o object) Ints(key string) ([]int, error) {
+	if n, err := decode[int](o, key, ""); err == nil {
+		return []int{n}, nil
+	}
+	return decode[[]int](o, key, "integers")
+}
+
 func decode[T any](o object, key, want string) (v T, err error) {
 	if !o.Has(key) {
 		return v, errors.Errorf("key %s is missing", o.spell(key))

@@ -40,6 +40,7 @@ type values interface {
 	Float(key string) (float64, error)
 	Bool(key string) (bool, error)
 	String(key string) (string, error)
+	Ints(key string) ([]int, error) // takes one integer for a list of one
 	Strings(key string) ([]string, error)
 }
 
@@ -113,6 +114,7 @@ func get[T any](s *settings, k key, fallback T, read func(string) (T, error)) T 
 func (s *settings) flag(k key, fallback bool) bool     { return get(s, k, fallback, s.values.Bool) }
 func (s *settings) word(k key, fallback string) string { return get(s, k, fallback, s.values.String) }
 func (s *settings) words(k key) []string               { return get(s, k, nil, s.values.Strings) }
+func (s *settings) integers(k key) []int               { return get(s, k, nil, s.values.Ints) }
 
 // number returns a value that is at least zero and fits a float32.
 func (s *settings) number(k key, fallback float64) float64 {

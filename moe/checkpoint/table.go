@@ -16,6 +16,7 @@ type encoding struct {
 	typ      quant.Type
 	packed   bool // it holds the bytes of MXFP4's blocks or scales, and typ means nothing
 	double   bool // it holds float64, which is read as typ
+	integer  bool // it holds int64, and typ means nothing
 	hubOrder bool // it holds whole MXFP4 blocks, whose codes are in the hub's order
 }
 
@@ -56,7 +57,8 @@ func (t *table) wants(name string) bool {
 		return i < t.layers && !strings.Contains(rest, "rotary_emb.") && !strings.HasPrefix(rest, "attn_rot_embd")
 	}
 	stem, _, _ := strings.Cut(name, ".")
-	return slices.Contains([]string{"token_embd", "output_norm", "output", "rope_freqs"}, stem)
+	return slices.Contains([]string{"token_embd", "output_norm", "output", "rope_freqs", "per_layer_token_embd"}, stem) ||
+		strings.HasPrefix(stem, "output_hc_")
 }
 
 func (t *table) add(x *tensor) error {

@@ -46,6 +46,12 @@ def gemma(global_size, **settings):
                 global_head_dim=global_size, **settings)
 
 
+def qwen4(index_heads, index_size, budget, group_size, **settings):
+    return dict(indexer_n_heads=index_heads, indexer_kv_heads=1, indexer_head_dim=index_size, indexer_budget=budget,
+                indexer_compress_ratio=group_size, moe_intermediate_size=8, shared_expert_intermediate_size=8,
+                ngram_vocab_size_base=20, eos_token_id=4, **settings)
+
+
 CASES = {
     "qwen3_moe/odd widths, biases, tied, window": dict(
         hidden_size=50, moe_intermediate_size=7, num_experts=5, attention_bias=True, tie_word_embeddings=True,
@@ -109,6 +115,16 @@ CASES = {
         routed_scaling_factor=16.0, **latent(2, 16, 32, 16, 16, 16)),
     "glm4_moe_lite/published heads, 64 experts, top-4": dict(
         hidden_size=16, n_routed_experts=64, num_experts_per_tok=4, **latent(20, 24, 512, 192, 64, 256)),
+    "qwen4_exp_text/published heads, 512 experts, top-10": qwen4(
+        4, 128, 12, 4, hidden_size=16, num_experts=512, num_experts_per_tok=10, ple_layer_ids=[1], output_gate_type="sigmoid",
+        **heads(24, 2, 256), **delta_net(16, 48, 128, 128, 4), **rope("default", partial_rotary_factor=0.25)),
+    "qwen4_exp_text/three streams, two tables of 4-grams, groups of 3": qwen4(
+        12, 24, 6, 3, hidden_size=50, num_hidden_layers=3, num_experts=5, hc_count=3, hc_lowrank=7, ple_layer_ids=[1, 3], ngram_size=4,
+        heads_per_ngram=2, ple_embed_dim=30, ple_conv_kernel_size=3, norm_topk_prob=False, **heads(3, 3, 40),
+        **delta_net(2, 6, 8, 24, 2) | dict(layer_types=["linear_attention", "full_attention", "linear_attention"]),
+        **yarn(partial_rotary_factor=0.5)),
+    "qwen4_exp_text/no table, groups of 1": qwen4(
+        16, 16, 5, 1, num_experts=5, hc_count=2, hc_lowrank=4, **heads(2, 1, 16), **delta_net(1, 1, 8, 8, 2)),
 }
 
 
@@ -127,12 +143,13 @@ def synthetic(name, settings):
     tensors = model.state_dict()
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]
+    integers = {key: tensors.pop(key).tolist() for key in list(tensors) if not tensors[key].is_floating_point()}
     for key, tensor in tensors.items():
         tensor.copy_(weights(key, tensor.shape))
     ids = [(i * i + i // 3) % config.vocab_size for i in range(20)]
     logits = model(torch.tensor([ids]), use_cache=False).logits.flatten().tolist()
     return dict(name=name, config=config.to_diff_dict(), shapes={key: list(t.shape) for key, t in tensors.items()},
-                ids=ids, logits=[float(f"{x:.6g}") for x in logits])
+                integers=integers, ids=ids, logits=[float(f"{x:.6g}") for x in logits])
 
 
 def granite():

@@ -58,9 +58,14 @@ func (l launch) spans(b kernel.Batch) []kernel.Span {
 	return view[kernel.Span](l.host, b.Spans, b.Count)
 }
 
+// pageAt returns the address of the page of a span that holds a position.
+func (l launch) pageAt(s *kernel.Span, position int) device.Ptr {
+	return view[device.Ptr](l.host, s.Pages.Add(position/kernel.PageTokens*sizeOf[device.Ptr]()), 1)[0]
+}
+
 // page returns the keys and the values of the page of a span that holds a position.
 func (l launch) page(op *kernel.Attention, s *kernel.Span, position int) (keys, values grid) {
-	page := view[device.Ptr](l.host, s.Pages.Add(position/kernel.PageTokens*sizeOf[device.Ptr]()), 1)[0]
+	page := l.pageAt(s, position)
 	keys = l.grid(page.Add(op.Offset), kernel.PageTokens, op.KVHeads*op.HeadDim)
 	return keys, l.grid(page.Add(op.Offset+4*len(keys.data)), kernel.PageTokens, op.KVHeads*op.ValueDim())
 }
@@ -96,7 +101,11 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 			latentScores: space.latentScores.of(worker), peaks: space.softmax.of(worker).row(0), totals: space.softmax.of(worker).row(1),
 		}
 		a.begin(l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.floats(op.Sinks, op.Heads))
-		a.attend()
+		if op.Selection.Best > 0 {
+			a.attendSparsely()
+		} else {
+			a.attend()
+		}
 		a.end(l.grid(op.Out, op.Tokens*op.Heads, op.ValueDim()))
 	})
 }

@@ -65,6 +65,10 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 		b.matMulBackSpace(&s)
 	case *kernel.Attention:
 		b.attentionSpace(&s, op)
+	case *kernel.Select:
+		b.selectSpace(&s, op)
+	case *kernel.MixStreams:
+		b.mixSpace(&s, op)
 	case *kernel.CausalConv:
 		b.convSpace(&s, op)
 	case *kernel.DeltaRule:
@@ -132,6 +136,14 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.rope(op)
 	case *kernel.Attention:
 		l.attention(op, l.attentionSpace(s, op))
+	case *kernel.Select:
+		l.selectGroups(op, l.selectSpace(s, op))
+	case *kernel.StreamNorm:
+		l.streamNorm(op)
+	case *kernel.MixStreams:
+		l.mixStreams(op, l.mixSpace(s, op))
+	case *kernel.Inject:
+		l.inject(op)
 	case *kernel.CausalConv:
 		l.causalConv(op, l.convSpace(s, op))
 	case *kernel.DeltaRule:

@@ -40,7 +40,10 @@ func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
 }
 
 // A convolution is that of one span.
-type convolution struct{ taps, before, x, out grid }
+type convolution struct {
+	op                   *kernel.CausalConv
+	taps, before, x, out grid
+}
 
 // input returns row t of the span, which may be negative. Nil stands for zeros.
 func (c convolution) input(t int) []float32 {
@@ -48,25 +51,27 @@ func (c convolution) input(t int) []float32 {
 	case t >= 0:
 		return c.x.row(t)
 	case c.before.data != nil:
-		return c.before.row(c.taps.rows - 1 + t)
+		return c.before.row(c.before.rows + t)
 	}
 	return nil
 }
 
 func (l launch) convolve(op *kernel.CausalConv, s *kernel.Span, taps grid) {
-	past := op.Taps - 1
+	past := op.Past()
 	before, after := l.states(s, op.Offset, past, op.Channels)
-	c := convolution{taps, before, l.rowsOf(s, op.X, op.Channels), l.rowsOf(s, op.Out, op.Channels)}
+	c := convolution{op, taps, before, l.rowsOf(s, op.X, op.Channels), l.rowsOf(s, op.Out, op.Channels)}
 	ranges(l, c, c.x.rows, 2*op.Channels, func(l launch, c convolution, lo, hi, _ int) {
 		for t := lo; t < hi; t++ {
 			out := c.out.row(t)
 			clear(out)
 			for j := range c.taps.rows {
-				if in := c.input(t + j + 1 - c.taps.rows); in != nil {
+				if in := c.input(t - c.op.Past() + j*(c.op.Gap+1)); in != nil {
 					l.addProduct(out, c.taps.row(j), in)
 				}
 			}
-			l.gate(out, out, out, 1)
+			if !c.op.Linear {
+				l.gate(out, out, out, 1)
+			}
 		}
 	})
 	for j := range past {

@@ -13,10 +13,30 @@ type convParams struct {
 
 func (l *lowering) causalConv(op *kernel.CausalConv) {
 	const run, threads = 8, 128 // run is CONV_RUN
+	if op.Gap > 0 || op.Linear || op.Taps > kernel.MaxConv {
+		l.convolve(op)
+		return
+	}
 	for b := range pieces(op.Batch, maxGridRows) {
 		s := shape{grid: [3]int{ceilDiv(b.Rows, run), ceilDiv(op.Channels, threads), b.Count}, threads: threads}
 		launch(l, l.modules.named("recurrent"), "causal_conv", s, &convParams{
 			b.Spans, op.X, op.Weight, op.Out, int64(op.Offset), int32(op.Channels), int32(op.Taps),
+		})
+	}
+}
+
+// convolutionParams is Convolution in convolve.cu.
+type convolutionParams struct {
+	convParams
+	dilation, linear int32
+}
+
+func (l *lowering) convolve(op *kernel.CausalConv) {
+	const threads = 128
+	for b := range pieces(op.Batch, maxGridRows) {
+		s := shape{grid: [3]int{op.Past() + b.Rows, ceilDiv(op.Channels, threads), b.Count}, threads: threads}
+		launch(l, l.modules.named("convolve"), "convolve", s, &convolutionParams{
+			convParams{b.Spans, op.X, op.Weight, op.Out, int64(op.Offset), int32(op.Channels), int32(op.Taps)}, int32(op.Gap + 1), flag(op.Linear),
 		})
 	}
 }

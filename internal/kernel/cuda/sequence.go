@@ -19,6 +19,8 @@ func (l *lowering) lowerSequence(i int) bool {
 		l.rope(i, op)
 	case *kernel.Attention:
 		l.attention(i, op)
+	case *kernel.Select:
+		l.selectGroups(op)
 	case *kernel.CausalConv:
 		l.causalConv(op)
 	case *kernel.DeltaRule:
@@ -32,7 +34,7 @@ func (l *lowering) lowerSequence(i int) bool {
 		launch(l, l.modules.named("pointwise"), "activate_values", threadEach(op.N),
 			&activateParams{op.Gate, op.Up, op.Out, int64(op.N), activationOf(op.Activation)})
 	default:
-		return l.lowerGradient(op)
+		return l.lowerStreams(op) || l.lowerGradient(op)
 	}
 	return true
 }

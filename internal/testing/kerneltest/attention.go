@@ -40,6 +40,7 @@ func (r *Rig) Attention(op kernel.Attention, sequences ...Sequence) *kernel.Atte
 type attentionCase struct {
 	sequences                               []Sequence
 	heads, kvHeads, headDim, latent, window int
+	selection                               kernel.Selection
 	sinks, decode                           bool
 }
 
@@ -52,6 +53,9 @@ func (c attentionCase) op(r *Rig) *kernel.Attention {
 	sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Window: c.window, Decode: c.decode}
 	op := r.Attention(sizes, c.sequences...)
 	op.Sinks = r.optional(c.sinks, c.heads, 3)
+	if c.selection.Best > 0 {
+		op.Selection = r.selection(c.selection, c.sequences)
+	}
 	op.Scale *= 2 // so that a few positions matter even in a long past
 	return op
 }

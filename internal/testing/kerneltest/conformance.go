@@ -32,6 +32,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"Scale", scale}, {"Activate", activate}, {"TopK", topK},
 		{"Route", route}, {"Experts", experts}, {"CachedExperts", cachedExperts}, {"Combine", combine},
 		{"Rope", rope}, {"Attention", attention}, {"CausalConv", causalConv}, {"DeltaRule", deltaRule},
+		{"Select", selectGroups}, {"SparseAttention", sparseAttention}, {"Streams", streams},
 		{"MatMulBack", matMulBack}, {"Outer", outer}, {"ActivateBack", activateBack},
 		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
 		{"RouteBack", routeBack},

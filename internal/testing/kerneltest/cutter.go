@@ -95,12 +95,13 @@ func (c *cutter) part(whole kernel.Op, first, n int) kernel.Op {
 		skip(op.KVHeads*op.HeadDim, &op.K)
 		skip(op.KVHeads*op.ValueDim(), &op.V)
 		skip(op.Heads*op.ValueDim(), &op.QV, &op.Out)
+		skip(op.Selection.Best, &op.Selection.Groups)
 		op.Batch, op.Tokens = c.batch(op.Batch, first, n, 0), n
 		return op
 	case *kernel.CausalConv:
 		op = new(*op)
 		skip(op.Channels, &op.X, &op.Out)
-		op.Batch = c.batch(op.Batch, first, n, op.Offset+4*(op.Taps-1)*op.Channels)
+		op.Batch = c.batch(op.Batch, first, n, op.Offset+4*op.Past()*op.Channels)
 		return op
 	case *kernel.DeltaRule:
 		op = new(*op)

@@ -31,7 +31,7 @@ func (r *Rig) CausalConv(op kernel.CausalConv, sequences ...Sequence) *kernel.Ca
 	tokens := rowCount(sequences)
 	op.X, op.Weight = r.Normal(tokens*op.Channels, 1), r.Normal(op.Channels*op.Taps, 0.5)
 	op.Out = r.output(tokens, op.Channels, single.above(0.5).over(sequences))
-	op.Batch, op.Offset = r.carried(op.Batch, sequences, op.Taps-1, op.Channels, exactly), stateOffset
+	op.Batch, op.Offset = r.carried(op.Batch, sequences, op.Past(), op.Channels, exactly), stateOffset
 	return &op
 }
 
@@ -60,11 +60,17 @@ func steps(rows int) [][]Sequence {
 }
 
 func causalConv(s suite) {
-	for i, c := range [][3]int{{7, 67, 4}, {1, 8192, 4}, {2, 640, 8}, {33, 3, 2}, {200, 300, 4}, {7, 37, 1}} {
-		s.check(i == 0, shape(c[0], c[1], c[2]), func(r *Rig) {
-			op := &kernel.CausalConv{Channels: c[1], Taps: c[2]}
+	for i, c := range []struct {
+		rows, channels, taps, gap int
+		linear                    bool
+	}{
+		{7, 67, 4, 0, false}, {7, 131, 4, 2, false}, {1, 8192, 4, 0, false}, {2, 640, 8, 0, false}, {33, 3, 2, 0, false},
+		{200, 300, 4, 0, false}, {7, 37, 1, 0, false}, {33, 128, 4, 0, true}, {2, 16, 16, 0, false},
+	} {
+		s.check(i < 2, shape(c.rows, c.channels, c.taps, c.gap)+flag(c.linear, "linear"), func(r *Rig) {
+			op := &kernel.CausalConv{Channels: c.channels, Taps: c.taps, Gap: c.gap, Linear: c.linear}
 			var ops []kernel.Op
-			for _, sequences := range steps(c[0]) {
+			for _, sequences := range steps(c.rows) {
 				op = r.CausalConv(*op, sequences...)
 				ops = append(ops, op)
 			}

@@ -15,7 +15,7 @@ import (
 // Families names the small random models, each of which has the files that [Formats] names.
 var Families = []string{
 	"qwen3_moe", "qwen3_5_moe", "gpt_oss", "glm4_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "deepseek_v3",
-	"qwen3_next", "minimax_m2", "gemma4",
+	"qwen3_next", "minimax_m2", "gemma4", "qwen4_exp",
 }
 
 // WithLayerAnswers are the Families whose answers include those of one MoE layer.

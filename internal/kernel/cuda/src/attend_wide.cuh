@@ -1,24 +1,28 @@
-// Attention for values too wide for one warp's registers: append_wide, attend_wide and, when decoding,
-// merge_wide. LATENT, which says whether the values take part in the logits, comes from the including file.
+// Attention that is wide, latent or sparse: append_wide, attend_wide and, when decoding, merge_wide.
+// The including file says which, with LATENT and SPARSE, and how many STRIPS make up a value.
 //
 // A block takes 16 rows through the tiles of 16 positions. Each of its warps has a strip of D columns:
 // it streams only that strip of the cache, and keeps only that strip of the sums. The warps add up their
 // shares of the logits, always in the same order, and so all keep the same softmax.
+//
+// If SPARSE, the rows of a block are all of one token, and positions count only those that it sees.
 #pragma once
 
 constexpr int D = 128;
 
 #include "attention.cuh"
 
-constexpr int STRIPS = 4, WIDE_ROWS = 16, WIDE_TILE = 16;
+constexpr int WIDE_ROWS = 16, WIDE_TILE = 16;
 constexpr int SPLIT_TILES = 4;  // fewer are not worth a block
 
 struct WideParams {
   Attention attention;
   const float *q, *qv, *k, *v;
   Partial* partials;  // (splits, spans, heads, STRIPS); null for prompts, which are not split
+  const int* selected;
   int value_dim;
   int spans, most_splits;
+  int group_size, best;
 };
 
 using WideSoftmax = Softmax<1, WIDE_TILE>;
@@ -55,13 +59,19 @@ KERNEL append_wide(const WideParams t) {
   append(cached_value(t, span, 0, span.past + blockIdx.x), t.v, p.kv_heads * t.value_dim);
 }
 
+// Returns the place of a token's own position among those that it may see.
+DEVICE int own_place(const WideParams& t, int position) {
+  return SPARSE ? position - max(0, (position + 1) / t.group_size - t.best) * t.group_size : position;
+}
+
 // How the positions that a decoded token sees are split. That depends on its own position alone.
 struct Splits {
   int oldest, each, count;  // the first two in tiles
 
   DEVICE Splits(const WideParams& t, const Span& span) {
     oldest = max(0, span.past + 1 - t.attention.window) / WIDE_TILE;
-    const int tiles = span.past / WIDE_TILE + 1 - oldest, parts = min((tiles + SPLIT_TILES - 1) / SPLIT_TILES, t.most_splits);
+    const int tiles = own_place(t, span.past) / WIDE_TILE + 1 - oldest;
+    const int parts = min((tiles + SPLIT_TILES - 1) / SPLIT_TILES, t.most_splits);
     each = (tiles + parts - 1) / parts, count = (tiles + each - 1) / each;
   }
 };
@@ -82,7 +92,11 @@ struct WideShare {
     const int block = gridDim.x - 1 - blockIdx.x;  // the last rows have the most keys, so they go first
     group = p.heads / p.kv_heads, kv_head = block % p.kv_heads;
     first = block / p.kv_heads * WIDE_ROWS, rows = min(WIDE_ROWS, span.rows * group - first);
-    begin = max(0, position(0) + 1 - p.window) / WIDE_TILE * WIDE_TILE, end = position(WIDE_ROWS) + 1;
+    if (SPARSE) {
+      const int padded = (group + WIDE_ROWS - 1) / WIDE_ROWS * WIDE_ROWS, token = first / padded, skipped = first % padded;
+      first = token * group + skipped, rows = token < span.rows ? min(WIDE_ROWS, group - skipped) : 0;
+    }
+    begin = max(0, position(0) + 1 - p.window) / WIDE_TILE * WIDE_TILE, end = own_place(t, position(WIDE_ROWS)) + 1;
     if (!t.partials) return;
     const int each = Splits(t, span).each * WIDE_TILE;
     begin += blockIdx.z * each, end = min(end, begin + each);
@@ -116,6 +130,26 @@ DEVICE void fetch_strip(Row* tile, const WideParams& t, const __half* first, int
   const __half* from = first + row * stride + column;
 #pragma unroll
   for (int i = 0; i < WIDE_TILE; i += STEP) copy_async(&tile[row + i].at[d], from + i * stride, i < present);
+}
+
+// Returns the key at a place among those that the token of a sparse block sees.
+DEVICE const __half* selected_key(const WideParams& t, const WideShare& share, int place) {
+  const int complete = (share.position(0) + 1) / t.group_size, seen = min(complete, t.best), i = place / t.group_size;
+  const size_t token = share.span.first + share.first / share.group;
+  const int group = i < seen ? t.selected[token * t.best + i] : complete;
+  return cached_key(t, share.span, share.kv_head, group * t.group_size + place % t.group_size);
+}
+
+// fetch_strip for a tile whose row i is at lane i's address.
+DEVICE void gather_strip(Row* tile, const WideParams& t, const __half* address, int count) {
+  constexpr int STEP = WARP / CHUNKS;
+  const int lane = threadIdx.x % WARP, row = lane / CHUNKS, d = lane % CHUNKS * 8, column = threadIdx.x / WARP * D + d;
+#pragma unroll
+  for (int step = 0; step < WIDE_TILE; step += STEP) {
+    const int i = row + step;
+    const __half* from = reinterpret_cast<const __half*>(__shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(address), i));
+    copy_async(&tile[i].at[d], from + column, i < count && column < t.value_dim);
+  }
 }
 
 // The keys that go with latent values have at most 16 columns for each warp, and stay in registers. A sum
@@ -202,15 +236,23 @@ KERNEL __launch_bounds__(STRIPS* WARP, 3) attend_wide(const __grid_constant__ Wi
 
   // Each of these commits one batch of copies, which is empty past the end.
   NarrowKeys narrow;
+  const __half* gathered = nullptr;  // this lane's key in the tile that was fetched last
   auto fetch_keys = [&](int first) {
-    if (first < share.end) {
+    if (first < share.end && SPARSE) {
+      gathered = selected_key(t, share, min(first + (int)threadIdx.x % WIDE_TILE, share.end - 1));
+      gather_strip(own.tiles[0], t, gathered, share.end - first);
+    } else if (first < share.end) {
       const __half* keys = cached_key(t, share.span, share.kv_head, first);
       LATENT ? narrow.fetch(p, keys, share.end - first) : fetch_strip(own.tiles[0], t, keys, share.end - first);
     }
     commit_copies();
   };
   auto fetch_values = [&](Row* tile, int first) {
-    if (first < share.end) fetch_strip(tile, t, cached_value(t, share.span, share.kv_head, first), share.end - first);
+    if (first < share.end && SPARSE) {
+      gather_strip(tile, t, gathered + PAGE_TOKENS * p.kv_heads * p.dim, share.end - first);
+    } else if (first < share.end) {
+      fetch_strip(tile, t, cached_value(t, share.span, share.kv_head, first), share.end - first);
+    }
     commit_copies();
   };
   auto await_older = [] {
@@ -225,7 +267,7 @@ KERNEL __launch_bounds__(STRIPS* WARP, 3) attend_wide(const __grid_constant__ Wi
   if (LATENT) narrow.load_queries(t, share);
 
   WideSoftmax softmax;
-  const int positions[2] = {share.position(softmax.row(0)), share.position(softmax.row(1))};
+  const int positions[2] = {own_place(t, share.position(softmax.row(0))), own_place(t, share.position(softmax.row(1)))};
 #pragma unroll 1
   for (int first = share.begin, turn = 0; first < share.end; first += WIDE_TILE, turn ^= 1) {
     Row* values = own.tiles[LATENT ? turn : 1];

@@ -1,4 +1,5 @@
 // Attention for heads of up to 512 values.
-constexpr bool LATENT = false;
+constexpr int STRIPS = 4;
+constexpr bool LATENT = false, SPARSE = false;
 
 #include "attend_wide.cuh"

@@ -1,4 +1,5 @@
 // Latent attention, for values of up to 512 and keys of up to 64.
-constexpr bool LATENT = true;
+constexpr int STRIPS = 4;
+constexpr bool LATENT = true, SPARSE = false;
 
 #include "attend_wide.cuh"

@@ -1,0 +1,52 @@
+package llm
+
+import (
+	"math/bits"
+
+	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/ops"
+)
+
+// A footprint is what the memory of a model's runs depends on, beside its weights. Blocks add to it.
+type footprint struct {
+	attentions []cacheShape
+	state      int // the values of recurrent state that a sequence has
+	widest     int // the most values that a token has at one place within a layer
+}
+
+// A cacheShape is what one attention keeps.
+type cacheShape struct {
+	window int // how many positions it sees, if not all
+	width  int // the values of a position
+	index  checkpoint.Index
+}
+
+func (f *footprint) caches(c cacheShape) { f.attentions = append(f.attentions, c) }
+func (f *footprint) keeps(state int)     { f.state += state }
+func (f *footprint) needs(width int)     { f.widest = max(f.widest, width) }
+
+// kvBytes returns what a sequence of so many tokens keeps.
+func (m *Model) kvBytes(f footprint, tokens int) int {
+	n := 3 * 4 * f.state // before a run, after it, and in the snapshot
+	for _, c := range f.attentions {
+		held := tokens
+		if c.window > 0 { // a chunk, and with spare pages the windows before it and in the snapshot
+			held = min(held, m.ChunkTokens()+2*(c.window+256))
+		}
+		n += m.rt.KVBytes(held, c.width/2) + ops.IndexBytes(held, c.index.HeadDim, c.index.GroupSize)
+	}
+	return n
+}
+
+// scratchBytes returns the most that a run of so many tokens holds at once: a few values as wide as
+// the residual stream, a few as wide as queries, keys and values, and a layer's logits and expert
+// results, whose buffers are rounded up to powers of two.
+func (m *Model) scratchBytes(f footprint, tokens int) int {
+	values := 6*max(m.decoder.Streams.Count, 1)*m.config.Hidden + 3*f.widest
+	buffer := func(width int) int { return 1 << bits.Len(uint(max(4*tokens*width-1, 0))) }
+	buffers := 0
+	for _, l := range m.layers {
+		buffers = max(buffers, buffer(l.Experts)+buffer(l.Router.TopK*l.Hidden))
+	}
+	return 4*tokens*values + buffers
+}

@@ -1,0 +1,123 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/sluice/sluice/internal/kernel"
+)
+
+type selectSpace struct {
+	scores perWorker // of all groups
+	dots   perWorker // of each head with the keys of one page
+}
+
+func (b *backend) selectSpace(s *scratch, op *kernel.Select) selectSpace {
+	return selectSpace{b.takePerWorker(s, 1, op.Batch.Length/op.GroupSize+1), b.takePerWorker(s, op.Heads, op.PageRows())}
+}
+
+// groupKeys returns the keys of a group and of the later ones that end in the same page.
+func (l launch) groupKeys(op *kernel.Select, s *kernel.Span, group int) grid {
+	last := (group+1)*op.GroupSize - 1
+	first, more := last%kernel.PageTokens/op.GroupSize, (kernel.PageTokens-1-last%kernel.PageTokens)/op.GroupSize
+	return l.grid(l.pageAt(s, last).Add(op.Offset), op.PageRows(), op.Dim).rowRange(first, first+1+more)
+}
+
+func (l launch) selectGroups(op *kernel.Select, space selectSpace) {
+	spans, k := l.spans(op.Batch), l.grid(op.K, op.Tokens, op.Dim)
+	for i := range spans {
+		s := &spans[i]
+		for group := int(s.Past) / op.GroupSize; group < int(s.Past+s.Rows)/op.GroupSize; group++ {
+			copy(l.groupKeys(op, s, group).row(0), k.row(int(s.First-s.Past)+(group+1)*op.GroupSize-1))
+		}
+	}
+	cost := op.Batch.Length / op.GroupSize * op.Heads * op.Dim / fmaShare
+	ranges(l, with(op, space), len(spans)*op.Batch.Rows, cost, func(l launch, a spaced[kernel.Select, selectSpace], lo, hi, worker int) {
+		for i, op := lo, a.op; i < hi; i++ {
+			if s, row := &l.spans(op.Batch)[i/op.Batch.Rows], i%op.Batch.Rows; row < int(s.Rows) {
+				l.selectRow(op, s, row, a.space.scores.of(worker).row(0), a.space.dots.of(worker))
+			}
+		}
+	})
+}
+
+func (l launch) selectRow(op *kernel.Select, s *kernel.Span, row int, scores []float32, dots grid) {
+	token := int(s.First) + row
+	all, seen := op.Complete(int(s.Past) + row)
+	scores = scores[:all]
+	clear(scores)
+	q := l.grid(op.Q, op.Tokens*op.Heads, op.Dim).rowRange(token*op.Heads, (token+1)*op.Heads)
+	for group := 0; group < all && all > seen; {
+		keys := l.groupKeys(op, s, group)
+		n := min(keys.rows, all-group)
+		l.dots(dots.corner(op.Heads, n), q, keys.rowRange(0, n))
+		for h := range op.Heads {
+			for i, dot := range dots.row(h)[:n] {
+				if dot > 0 {
+					scores[group+i] += dot
+				}
+			}
+		}
+		group += n
+	}
+
+	out := l.index(op.Groups, op.Tokens*op.Best)[token*op.Best:][:0]
+	least, ties := threshold(scores, seen)
+	for group, score := range scores {
+		if bits := math.Float32bits(score); bits > least {
+			out = append(out, int32(group))
+		} else if bits == least && ties > 0 {
+			out, ties = append(out, int32(group)), ties-1
+		}
+	}
+}
+
+// threshold returns the bits of the k-th largest score, and how many of the k largest have them. Scores
+// are not negative, so they order as their bits do, which it finds a byte at a time.
+func threshold(scores []float32, k int) (least uint32, ties int) {
+	for shift := 24; shift >= 0; shift -= 8 {
+		var counts [256]int
+		for _, score := range scores {
+			if bits := math.Float32bits(score); (bits^least)>>shift>>8 == 0 {
+				counts[byte(bits>>shift)]++
+			}
+		}
+		digit := len(counts) - 1
+		for ; counts[digit] < k; digit-- {
+			k -= counts[digit]
+		}
+		least |= uint32(digit) << shift
+	}
+	return least, k
+}
+
+// attendSparsely takes the queries of each token through its own runs of positions.
+func (a *attender) attendSparsely() {
+	s := a.op.Selection
+	for lo, hi := 0, 0; lo < a.queries.rows; lo = hi {
+		row := (a.first + lo) / a.group
+		hi = min((row+1)*a.group-a.first, a.queries.rows)
+		all, seen := s.Complete(int(a.span.Past) + row)
+		from, to := 0, 0
+		for _, group := range a.index(s.Groups, a.op.Tokens*s.Best)[(int(a.span.First)+row)*s.Best:][:seen] {
+			if start := int(group) * s.GroupSize; start > to {
+				a.absorbRun(lo, hi, from, to)
+				from = start
+			}
+			to = int(group+1) * s.GroupSize
+		}
+		if tail := all * s.GroupSize; tail > to {
+			a.absorbRun(lo, hi, from, to)
+			from = tail
+		}
+		a.absorbRun(lo, hi, from, int(a.span.Past)+row+1)
+	}
+}
+
+// absorbRun is absorb for any number of positions.
+func (a *attender) absorbRun(lo, hi, from, to int) {
+	for from < to {
+		end := min(to, from-from%kernel.PageTokens+kernel.PageTokens)
+		a.absorb(lo, hi, from, end)
+		from = end
+	}
+}
