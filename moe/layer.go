@@ -28,6 +28,7 @@ type Scoring int
 const (
 	Softmax Scoring = iota
 	Sigmoid
+	SqrtSoftplus // √log(1 + eˣ)
 )
 
 // A Router chooses TopK experts for each token, and weights them.
@@ -65,6 +66,8 @@ const (
 	// ClampedSwiGLU is gpt-oss's, for gated experts: g·σ(Alpha·g)·(u+1), with the gate g at most
 	// Limit, and the up value u within ±Limit.
 	ClampedSwiGLU
+	// ClampedSiLU is DeepSeek-V4's, for gated experts: g·σ(g)·u, within the same limits.
+	ClampedSiLU
 )
 
 // An FFN is the form of an expert: Down·(act(Gate·x) ⊙ Up·x), or if Plain, Down·act(Up·x).
@@ -74,7 +77,7 @@ type FFN struct {
 	Plain          bool // there is no gate
 	Biased         bool // every matrix has a bias
 	Activation     Activation
-	Alpha, Limit   float32 // of ClampedSwiGLU
+	Alpha, Limit   float32 // of the clamped activations
 }
 
 // Size returns the length in bytes of one part of an expert, or zero if it has no such part.

@@ -38,10 +38,12 @@ func (f FFN) validate(hidden int, source Source) error {
 	switch {
 	case source == nil:
 		return errors.New("there is no Source")
-	case f.Activation < SiLU || f.Activation > ClampedSwiGLU:
+	case f.Activation < SiLU || f.Activation > ClampedSiLU:
 		return errors.Errorf("activation %d is unknown", f.Activation)
 	case f.Activation == ClampedSwiGLU && (f.Plain || !(f.Limit > 0) || !(f.Alpha > 0)):
 		return errors.New("ClampedSwiGLU needs a gate, and a positive Alpha and Limit")
+	case f.Activation == ClampedSiLU && (f.Plain || !(f.Limit > 0)):
+		return errors.New("ClampedSiLU needs a gate and a positive Limit")
 	}
 	if !f.Plain {
 		if err := checkFormat(f.Gate, f.Width, hidden); err != nil {
@@ -58,7 +60,7 @@ func (r Router) validate(hidden, experts int) error {
 	switch {
 	case r.TopK < 1 || r.TopK > min(experts, kernel.MaxTopK):
 		return errors.Errorf("top-k is %d, but must be from 1 to %d", r.TopK, min(experts, kernel.MaxTopK))
-	case r.Scoring != Softmax && r.Scoring != Sigmoid:
+	case r.Scoring < Softmax || r.Scoring > SqrtSoftplus:
 		return errors.Errorf("scoring %d is unknown", r.Scoring)
 	case len(r.Bias) != 0 && len(r.Bias) != experts:
 		return errors.Errorf("the bias has %d values for %d experts", len(r.Bias), experts)

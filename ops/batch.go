@@ -124,9 +124,9 @@ func checkRows(rows int, v value) error {
 // A stepper is the part that some Sequences play in the runs of one machine.
 type stepper struct {
 	kv.Step
-	of     Sequences
-	places map[*op]kv.Place
-	inputs kv.Inputs // zero until an op of the present list asks
+	of              Sequences
+	places, seconds map[*op]kv.Place
+	inputs          kv.Inputs // zero until an op of the present list asks
 }
 
 // begin takes the spans of a run. A KVCache is taken to decode, until join sees its rows.
@@ -167,12 +167,15 @@ func (all steppers) find(of Sequences) *stepper {
 func (all steppers) add(o *op, lineage uint64) steppers {
 	s := all.find(o.sequences)
 	if s == nil {
-		s = &stepper{of: o.sequences, places: map[*op]kv.Place{}}
+		s = &stepper{of: o.sequences, places: map[*op]kv.Place{}, seconds: map[*op]kv.Place{}}
 		all = append(all, s)
 	}
 	if store := o.store; store != (kv.Store{}) {
 		store.Lineage = lineage
 		s.places[o] = s.Layout.Add(store)
+	}
+	if o.second != (kv.Store{}) {
+		s.seconds[o] = s.Layout.Add(o.second)
 	}
 	return all
 }

@@ -80,7 +80,7 @@ func SiLUGate(x, gate *gorgonia.Node) (*gorgonia.Node, error) {
 	return gated("SiLUGate", kernel.SiLU, x, gate)
 }
 
-// Gate returns x·act(gate), for device values of the same shape and any activation but ClampedSwiGLU.
+// Gate returns x·act(gate), for device values of the same shape and any activation that is not clamped.
 func Gate(x, gate *gorgonia.Node, act moe.Activation) (*gorgonia.Node, error) {
 	if act < moe.SiLU || act >= moe.ClampedSwiGLU {
 		return nil, errors.Errorf("Gate: activation %d is none of SiLU, GELU, GELUTanh and ReLU", act)
@@ -121,4 +121,23 @@ func Tail(x *gorgonia.Node, rows func() int) (*gorgonia.Node, error) {
 			l.Push(&kernel.Scale{X: l.Ptr(in[0].buf).Add(skipped), Out: l.Ptr(out.buf), N: n, Factor: 1})
 		},
 	}, x)
+}
+
+// KeepColumns returns the device value x with −∞ in all but some columns, whose numbers each row of columns
+// holds. Before [MoEFromLogits], it routes by a table that [Embed] looks up. It has no gradient.
+func KeepColumns(x, columns *gorgonia.Node) (*gorgonia.Node, error) {
+	return applyToFloats(&op{
+		name: "KeepColumns",
+		shape: func(in []tensor.Shape) (tensor.Shape, error) {
+			if len(in[0]) != 2 || len(in[1]) != 2 || in[1][0] != in[0][0] || in[1][1] == 0 {
+				return nil, errors.Errorf("the inputs have shapes %v and %v, but must be matrices of the same rows", in[0], in[1])
+			}
+			return in[0], nil
+		},
+		forward: func(l exec.List, in []value, out value) {
+			l.Push(&kernel.KeepColumns{
+				X: l.Ptr(in[0].buf), Columns: l.Ptr(in[1].buf), Out: l.Ptr(out.buf), Rows: out.tokens(), Width: out.width(), Count: in[1].width(),
+			})
+		},
+	}, x, columns)
 }

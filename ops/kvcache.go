@@ -6,7 +6,7 @@ import (
 )
 
 // A KVCache is what one sequence remembers between runs: its length, the keys and values of each
-// attention, and the state of each [DeltaNet] and [CausalConv]. It serves one model, on any graphs of it.
+// attention, and the state of each [DeltaNet], [CausalConv] and [Pool]. It serves one model, on any graphs of it.
 //
 // A run of a [Machine] that succeeds advances it by the run's tokens. One that fails leaves it as it was.
 //

@@ -51,6 +51,7 @@ type op struct {
 	feed      *Feed     // whose node this is
 	sequences Sequences // that the rows belong to
 	store     kv.Store  // what it keeps for each of them
+	second    kv.Store  // and any pages with another window
 
 	// inPlace says that each run overwrites the host result of the last, which these hold.
 	inPlace bool

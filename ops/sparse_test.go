@@ -14,7 +14,7 @@ func TestSparseAndResidualOpsNameWhatIsWrong(t *testing.T) {
 	for phrase, index := range map[string]ops.Index{
 		"must be a matrix":        {Q: x(16), GroupSize: 4, Best: 2},
 		"the index: a head has 4": {Q: x(16), K: x(4), GroupSize: 4, Best: 2},
-		"33 heads":                {Q: x(264), K: x(8), GroupSize: 4, Best: 2},
+		"65 heads":                {Q: x(520), K: x(8), GroupSize: 4, Best: 2},
 		"the index's Q":           {Q: x(20), K: x(8), GroupSize: 4, Best: 2},
 		"2 groups of 0":           {Q: x(16), K: x(8), Best: 2},
 	} {

@@ -18,8 +18,8 @@ func (b block) vector(tensor string, shape ...int) *ops.Weight {
 
 func (b block) embed(ids node) node {
 	table := b.weights.matrix("token_embd", allRows(b.config.Vocabulary), b.config.Hidden)
-	ids = b.op(func() (node, error) { return ops.Upload(ids, b.rt) })
-	return b.op(func() (node, error) { return ops.Embed(ids, table) })
+	b.ids = b.op(func() (node, error) { return ops.Upload(ids, b.rt) })
+	return b.op(func() (node, error) { return ops.Embed(b.ids, table) })
 }
 
 // linear maps inputs values to outputs, and adds the module's bias if it has one.

@@ -16,7 +16,8 @@ type node = *gorgonia.Node
 type builder struct {
 	*Model
 	batch      *ops.Batch
-	footprint  // of the layers so far
+	ids        node // of the tokens, on the device
+	footprint       // of the layers so far
 	nGramFeeds []*nGramFeed
 	err        error
 }
@@ -36,6 +37,9 @@ func (b *builder) logits(ids node) node {
 	join := func(x node) node { return top.norm("output_norm", x) }
 	if b.decoder.Streams.Count > 0 {
 		x, join = b.op(func() (node, error) { return top.residual().Start(x) }), top.joinStreams
+	}
+	if b.decoder.Streams.Iterations > 0 {
+		join = top.joinBalanced
 	}
 	for i := range b.layers {
 		x = b.layer(block{b, i, "blk." + strconv.Itoa(i) + "."}, x)

@@ -16,9 +16,10 @@ type footprint struct {
 
 // A cacheShape is what one attention keeps.
 type cacheShape struct {
-	window int // how many positions it sees, if not all
-	width  int // the values of a position
-	index  checkpoint.Index
+	window     int // how many positions it sees, if not all
+	width      int // the values of a position
+	groupWidth int // and those of a group of the index's size
+	index      checkpoint.Index
 }
 
 func (f *footprint) caches(c cacheShape) { f.attentions = append(f.attentions, c) }
@@ -34,6 +35,7 @@ func (m *Model) kvBytes(f footprint, tokens int) int {
 			held = min(held, m.ChunkTokens()+2*(c.window+256))
 		}
 		n += m.rt.KVBytes(held, c.width/2) + ops.IndexBytes(held, c.index.HeadDim, c.index.GroupSize)
+		n += m.rt.GroupBytes(held, c.groupWidth, c.index.GroupSize)
 	}
 	return n
 }

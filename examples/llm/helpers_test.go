@@ -111,3 +111,6 @@ func arithmetics(t *testing.T, dev device.Device, quantised bool, test func(t *t
 func sameBits(a, b []float32) bool {
 	return len(a) > 0 && slices.EqualFunc(a, b, func(x, y float32) bool { return x == y && math.Signbit(float64(x)) == math.Signbit(float64(y)) })
 }
+
+// hasFP4 reports whether the experts of a reference are quantised.
+func hasFP4(family string) bool { return family == "gpt_oss" || family == "deepseek_v4" }

@@ -59,7 +59,11 @@ func TestOtherSizesAndOptionsMatchTransformers(t *testing.T) {
 				v.Tensors[name] = syntheticTensor(name, shape)
 			}
 			for name, values := range c.Integers {
-				v.Tensors[name] = variant.Tensor{DType: safetensors.I64, Shape: []int{len(values)}, Data: must(binary.Append(nil, binary.LittleEndian, values))}
+				shape := c.Shapes[name]
+				if shape == nil {
+					shape = []int{len(values)}
+				}
+				v.Tensors[name] = variant.Tensor{DType: safetensors.I64, Shape: shape, Data: must(binary.Append(nil, binary.LittleEndian, values))}
 			}
 			path := v.Save()
 			devicetest.Each(t, func(t *testing.T, dev device.Device) {

@@ -23,7 +23,7 @@ func eachReference(t *testing.T, families []string, test func(t *testing.T, fami
 			for _, format := range reference.Formats {
 				for name, budget := range map[string]ops.Option{"all": resident, "one": oneSlot} {
 					t.Run(family+"/"+format+"/"+name, func(t *testing.T) {
-						arithmetics(t, dev, family == "gpt_oss", func(t *testing.T, exact bool, opts ...ops.Option) {
+						arithmetics(t, dev, hasFP4(family), func(t *testing.T, exact bool, opts ...ops.Option) {
 							test(t, family, reference.Path(t, "models", family, format), exact, append(opts, budget))
 						})
 					})
@@ -68,7 +68,7 @@ func TestTokenByTokenMatchesTheWholePrompt(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
 		for _, family := range reference.Families {
 			t.Run(family, func(t *testing.T) {
-				arithmetics(t, dev, family == "gpt_oss", func(t *testing.T, exact bool, opts ...ops.Option) {
+				arithmetics(t, dev, hasFP4(family), func(t *testing.T, exact bool, opts ...ops.Option) {
 					ids, m := reference.Expected(t, family).Ints("ids"), load(t, ggufOf(t, family), append(opts, resident)...)
 					mustMatch(t, stepwise(t, sequence(t, m), ids), whole(t, m, ids), m.Vocabulary(), family, exact)
 				})

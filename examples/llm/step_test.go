@@ -146,7 +146,7 @@ func TestASequenceGetsTheSameBitsInAnyBatchHoweverItIsCut(t *testing.T) {
 }
 
 func TestOnTheCPUAPromptAndDecodingGiveTheSameBits(t *testing.T) {
-	for _, path := range []string{reference.Gopher(t), ggufOf(t, "gpt_oss"), ggufOf(t, "qwen3_5_moe"), ggufOf(t, "gemma4"), ggufOf(t, "deepseek_v3")} {
+	for _, path := range []string{reference.Gopher(t), ggufOf(t, "gpt_oss"), ggufOf(t, "qwen3_5_moe"), ggufOf(t, "gemma4"), ggufOf(t, "deepseek_v3"), ggufOf(t, "deepseek_v4")} {
 		m := load(t, path, onCPU)
 		ids := rand.New(rand.NewPCG(1, 2)).Perm(70)
 		if !sameBits(stepwise(t, sequence(t, m), ids), whole(t, m, ids)) {

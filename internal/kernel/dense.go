@@ -89,7 +89,8 @@ const (
 	// ClampedSwiGLU is gpt-oss's: g′·σ(Alpha·g′)·(u′+1), with g′ = min(g, Limit) and u′ = u
 	// clamped to ±Limit.
 	ClampedSwiGLU
-	Sigmoid // σ(g)·u
+	Sigmoid     // σ(g)·u
+	ClampedSiLU // g′·σ(g′)·u′
 )
 
 // Activation is a nonlinearity with its constants.

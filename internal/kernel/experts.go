@@ -14,6 +14,7 @@ type Scoring int
 const (
 	SoftmaxScores Scoring = iota // over all experts
 	SigmoidScores
+	SqrtSoftplusScores // √log(1 + eˣ)
 )
 
 // Routing is the rule by which a token chooses its experts and weights them.
@@ -43,6 +44,13 @@ type Route struct {
 	IDs     device.Ptr // (Tokens, TopK) int32
 	Weights device.Ptr // (Tokens, TopK)
 	Tokens  int
+}
+
+// KeepColumns copies the named columns of each row, and sets the others to −∞.
+type KeepColumns struct {
+	X, Out             device.Ptr // (Rows, Width)
+	Columns            device.Ptr // (Rows, Count) float32; a value that is no column's number names none
+	Rows, Width, Count int
 }
 
 // Projection places one of an expert's matrices within a slot. Offsets are multiples of 16.
@@ -101,9 +109,10 @@ type Combine struct {
 	Tokens, TopK, Width int        // TopK may be zero
 }
 
-func (*Route) op()   {}
-func (*Experts) op() {}
-func (*Combine) op() {}
+func (*KeepColumns) op() {}
+func (*Route) op()       {}
+func (*Experts) op()     {}
+func (*Combine) op()     {}
 
 // SameEverywhere reports whether every backend decodes such experts to the same bits, those that
 // package arithmetic defines.

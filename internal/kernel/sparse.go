@@ -17,7 +17,8 @@ func (s Selection) Complete(position int) (all, seen int) {
 }
 
 // Select writes a Selection. A group's key is the K of its last token, which is appended to the span's
-// pages, and its score for a token is Σₕ max(Q[t,h]·key, 0). Ties go to the earlier group.
+// pages, and its score for a token is Σₕ Weights[t,h]·max(Q[t,h]·key, 0). Ties go to the earlier group,
+// and NaN ranks last.
 //
 // From Offset on, a page holds the float32 keys of the groups that end in it, that of position p in row
 // p mod PageTokens / GroupSize.
@@ -26,6 +27,7 @@ type Select struct {
 	Batch                      Batch
 	Q                          device.Ptr // (Tokens, Heads, Dim)
 	K                          device.Ptr // (Tokens, Dim)
+	Weights                    device.Ptr // (Tokens, Heads), optional: ones
 	Tokens, Offset, Heads, Dim int
 }
 
@@ -35,7 +37,7 @@ func (s *Select) PageRows() int { return (PageTokens + s.GroupSize - 1) / s.Grou
 // Limits on sparse attention.
 const (
 	MaxSparseDim   = 256 // of a head, in the Attention and in the Select
-	MaxSelectHeads = 32
+	MaxSelectHeads = 64
 )
 
 func (*Select) op() {}

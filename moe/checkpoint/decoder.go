@@ -24,6 +24,7 @@ type Decoder struct {
 	Attention   Attention
 	Global      *Attention // optional: replaces Attention in the layers that have no window
 	Latent      Latent     // zero unless the attention is latent
+	Compressed  Compressed // zero unless it is compressed
 	DeltaNet    DeltaNet   // for the layers that have a tensor "ssm_a", in place of attention
 	Index       Index      // zero unless the attention is sparse
 	Streams     Streams    // zero without hyper-connections

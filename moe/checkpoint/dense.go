@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"encoding/binary"
 	"io"
 
 	"github.com/pkg/errors"
@@ -95,4 +96,21 @@ func (t *tensor) floats() ([]float32, error) {
 	values := make([]float32, t.values())
 	quant.Decode(t.typ, values, raw)
 	return values, nil
+}
+
+// ints reads a tensor of integers.
+func (t *tensor) ints() ([]int, error) {
+	if t.narrow {
+		return readInts[int32](t)
+	}
+	return readInts[int64](t)
+}
+
+func readInts[T int32 | int64](t *tensor) ([]int, error) {
+	stored, values := make([]T, t.values()), make([]int, t.values())
+	err := binary.Read(io.NewSectionReader(t.place, 0, int64(binary.Size(stored))), le, stored)
+	for i, v := range stored {
+		values[i] = int(v)
+	}
+	return values, errors.Wrapf(err, "tensor %q", t.spelling)
 }

@@ -30,6 +30,7 @@ type family struct {
 
 var families = []*family{
 	&qwen3, &qwen35, &qwen3Next, &qwen4, &gptOSS, &gemma4, &glm4, &glm4Lite, &miniMax2, &deepSeek3, &deepSeek2,
+	&deepSeek4,
 	&qwen2, &mixtral, &olmoe, &granite, &sluice,
 }
 

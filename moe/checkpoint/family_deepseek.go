@@ -136,7 +136,10 @@ func scoring(s *settings, t *table) moe.Scoring {
 	default:
 		return moe.Softmax
 	}
-	scoring, ok := map[string]moe.Scoring{"softmax": moe.Softmax, "1": moe.Softmax, "sigmoid": moe.Sigmoid, "2": moe.Sigmoid}[name]
+	scoring, ok := map[string]moe.Scoring{
+		"softmax": moe.Softmax, "1": moe.Softmax, "sigmoid": moe.Sigmoid, "2": moe.Sigmoid,
+		"sqrtsoftplus": moe.SqrtSoftplus, "4": moe.SqrtSoftplus,
+	}[name]
 	if !ok {
 		refuse(s, k, fmt.Sprintf("%.64q", name))
 	}

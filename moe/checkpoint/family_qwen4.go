@@ -14,6 +14,9 @@ import (
 type Streams struct {
 	Count int
 	Rank  int // of the network that mixes them
+	// Iterations is positive for DeepSeek's, which Sinkhorn's iteration balances, and which have no such network.
+	Iterations int
+	Eps        float32
 }
 
 // Index holds the settings of sparse attention, in which a token sees only the groups of positions that a
@@ -58,7 +61,7 @@ var qwen4 = family{
 			refuse(s, gate, fmt.Sprintf("%.64q", kind))
 		}
 		const mostStreams = 64
-		d.Streams = Streams{s.sizeUpTo(key{"hc_count", "hyper_connection.count"}, mostStreams), s.size(key{"hc_lowrank", "hyper_connection.low_rank"})}
+		d.Streams = Streams{Count: s.sizeUpTo(key{"hc_count", "hyper_connection.count"}, mostStreams), Rank: s.size(key{"hc_lowrank", "hyper_connection.low_rank"})}
 		d.Index, d.NGramLayers = sparseIndex(s, d.Attention), nGramLayers(s)
 	},
 	fromHub: hybridFromHub,

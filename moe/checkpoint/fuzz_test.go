@@ -50,7 +50,8 @@ func TestNoValueOfAnySettingCausesAPanic(t *testing.T) {
 			for _, value := range []string{"0", "1", "-1", "16777216", "1e300", "1e-300", "NaN", "null", "[]"} {
 				check(t, os.WriteFile(path, slices.Concat(text[:at[4]], []byte(value), text[at[5]:]), 0o644))
 				got := readsIfItOpens(t, dir)
-				if want, known := opens[key]; known && value != "null" && got != (want || value == "1") {
+				tabled := family == "deepseek_v4" && key == "num_experts_per_tok" // its table of experts fixes that
+				if want, known := opens[key]; known && value != "null" && got != (want || value == "1" && !tabled) {
 					t.Errorf("%s with %s = %s: opened is %v", family, key, value, got)
 				}
 			}

@@ -97,6 +97,10 @@ func (c *Checkpoint) addGGUFTensor(f *file, t gguf.Tensor, names renaming) error
 		return nil
 	case strings.HasPrefix(rest, "nextn."):
 		return errors.Errorf("tensor %q is for multi-token prediction, but %s does not count its layer", t.Name, c.settings.spell(predictionLayers))
+	case rest == expertTable && gguf.TypeName(t.Type) == "I32":
+		return c.tensors.add(&tensor{
+			place: place{file: f, offset: t.Offset}, encoding: encoding{integer: true, narrow: true}, name: name, spelling: t.Name, shape: t.Shape,
+		})
 	case !quant.InGGUF(t.Blocks()), hubOrder && !strings.HasSuffix(name, routedOwner+weight):
 		return unsupportedType(t.Name, gguf.TypeName(t.Type))
 	}

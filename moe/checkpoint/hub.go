@@ -214,8 +214,8 @@ func hubEncoding(name string, dtype safetensors.DType) (enc encoding, known bool
 		return encoding{packed: true}, strings.HasSuffix(name, blocks) || strings.HasSuffix(name, scales)
 	case safetensors.E4M3:
 		return encoding{typ: quant.F8_E4M3}, nGrams
-	case safetensors.I64:
-		return encoding{integer: true}, nGrams
+	case safetensors.I64, safetensors.I32:
+		return encoding{integer: true, narrow: dtype == safetensors.I32}, nGrams || strings.HasSuffix(name, expertTable)
 	default:
 		enc.typ, known = hubTypes[dtype]
 		return enc, known

@@ -64,6 +64,8 @@ func (n *hubNaming) canonical(name string) string {
 	n.root, name = root, rest
 	if rest, ok := strings.CutPrefix(name, "block_sparse_moe."); ok {
 		n.block, name = "block_sparse_moe.", "mlp."+rest
+	} else if rest, ok := strings.CutPrefix(name, "ffn."); ok {
+		n.block, name = "ffn.", "mlp."+rest
 	} else if strings.HasPrefix(name, "experts.") {
 		name = "mlp." + name
 	}

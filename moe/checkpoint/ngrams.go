@@ -2,8 +2,6 @@ package checkpoint
 
 import (
 	"cmp"
-	"encoding/binary"
-	"io"
 	"math"
 	"slices"
 	"strconv"
@@ -160,10 +158,5 @@ func (t *table) integers(name string) ([]int, error) {
 	if !x.integer || x.values() > math.MaxUint16 {
 		return nil, errors.Errorf("tensor %q is not a short list of I64", x.spelling)
 	}
-	stored, values := make([]int64, x.values()), make([]int, x.values())
-	err := binary.Read(io.NewSectionReader(x.place, 0, int64(8*len(stored))), le, stored)
-	for i, v := range stored {
-		values[i] = int(v)
-	}
-	return values, errors.Wrapf(err, "tensor %q", x.spelling)
+	return x.ints()
 }

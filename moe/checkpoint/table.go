@@ -17,6 +17,7 @@ type encoding struct {
 	packed   bool // it holds the bytes of MXFP4's blocks or scales, and typ means nothing
 	double   bool // it holds float64, which is read as typ
 	integer  bool // it holds int64, and typ means nothing
+	narrow   bool // those are int32
 	hubOrder bool // it holds whole MXFP4 blocks, whose codes are in the hub's order
 }
 

@@ -113,6 +113,15 @@ CASES = {
     "deepseek_v2/160 experts in groups": dict(
         n_routed_experts=160, num_experts_per_tok=6, n_group=8, topk_group=3, topk_method="group_limited_greedy",
         routed_scaling_factor=16.0, **latent(2, 16, 32, 16, 16, 16)),
+    "deepseek_v4/published heads, 256 experts, top-6": dict(
+        hidden_size=16, num_hidden_layers=3, moe_intermediate_size=8, intermediate_size=8, n_routed_experts=256, num_experts_per_tok=6,
+        q_lora_rank=16, o_lora_rank=8, sliding_window=5, index_topk=2, compress_ratios=[0, 4, 128], compress_rate_hca=7,
+        num_hash_layers=1, swiglu_limit=1.0, **heads(64, 1, 512), **yarn()),
+    "deepseek_v4/three streams, odd widths, groups of 3 and 2, sigmoid": dict(
+        hidden_size=50, moe_intermediate_size=7, intermediate_size=7, n_routed_experts=5, q_lora_rank=20, o_groups=3, o_lora_rank=9,
+        sliding_window=2, index_n_heads=12, index_head_dim=24, index_topk=3, qk_rope_head_dim=10, hc_mult=3, hc_sinkhorn_iters=2,
+        hc_eps=0.01, compress_ratios=[128, 4], compress_rate_csa=3, compress_rate_hca=2, mlp_layer_types=["moe", "hash_moe"],
+        scoring_func="sigmoid", tie_word_embeddings=True, **heads(3, 1, 40)),
     "glm4_moe_lite/published heads, 64 experts, top-4": dict(
         hidden_size=16, n_routed_experts=64, num_experts_per_tok=4, **latent(20, 24, 512, 192, 64, 256)),
     "qwen4_exp_text/published heads, 512 experts, top-10": qwen4(
@@ -143,9 +152,12 @@ def synthetic(name, settings):
     tensors = model.state_dict()
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]
-    integers = {key: tensors.pop(key).tolist() for key in list(tensors) if not tensors[key].is_floating_point()}
+    for table in (t for key, t in tensors.items() if key.endswith("tid2eid")):
+        table.copy_((torch.arange(len(table))[:, None] * 19 + torch.arange(table.shape[1]) * 3) % config.n_routed_experts)
+    integers = {key: t.flatten().tolist() for key, t in tensors.items() if not t.is_floating_point()}
     for key, tensor in tensors.items():
-        tensor.copy_(weights(key, tensor.shape))
+        if key not in integers:
+            tensor.copy_(weights(key, tensor.shape))
     ids = [(i * i + i // 3) % config.vocab_size for i in range(20)]
     logits = model(torch.tensor([ids]), use_cache=False).logits.flatten().tolist()
     return dict(name=name, config=config.to_diff_dict(), shapes={key: list(t.shape) for key, t in tensors.items()},

@@ -92,6 +92,7 @@ var schemes = map[string]scheme{
 	"minimax-m2":   {patterns: []string{o200kPattern}, nfc: true},
 	"deepseek-llm": {patterns: deepSeek2Patterns},
 	"deepseek-v3":  {patterns: deepSeek3Patterns},
+	"joyai-llm":    {patterns: deepSeek3Patterns}, // as DeepSeek-V4's GGUFs call it
 	"kimi-k2":      kimiScheme,
 	"glm4":         glmScheme,
 	"chatglm-bpe":  glmScheme,

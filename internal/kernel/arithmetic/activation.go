@@ -28,6 +28,9 @@ func Activate(a kernel.Activation, g, u float32) float32 {
 	case kernel.ClampedSwiGLU:
 		g, u = min(g, a.Limit), min(max(u, -a.Limit), a.Limit)
 		return TimesSigmoid(g, a.Alpha*g) * (u + 1)
+	case kernel.ClampedSiLU:
+		g, u = min(g, a.Limit), min(max(u, -a.Limit), a.Limit)
+		return TimesSigmoid(g, g) * u
 	case kernel.Sigmoid:
 		return TimesSigmoid(1, g) * u
 	}

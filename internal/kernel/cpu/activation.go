@@ -46,6 +46,15 @@ func (b *backend) apply(a kernel.Activation, out, gate, up []float32) {
 			out[i] *= clamp(upValue(up, i), a.Limit) + 1
 		}
 		return
+	case kernel.ClampedSiLU:
+		for i, g := range gate {
+			out[i] = min(g, a.Limit)
+		}
+		b.gate(out, out, out, 1)
+		for i := range out {
+			out[i] *= clamp(upValue(up, i), a.Limit)
+		}
+		return
 	}
 	if up != nil {
 		b.times(out, out, up, 1)
@@ -98,6 +107,10 @@ func gateFactor(a kernel.Activation, g float32) (value, slope float32) {
 			return a.Limit * sigmoid(a.Alpha*a.Limit), 0
 		}
 		return swish(g, a.Alpha*g, a.Alpha)
+	case kernel.ClampedSiLU:
+		if g > a.Limit {
+			return a.Limit * sigmoid(a.Limit), 0
+		}
 	}
 	return swish(g, g, 1)
 }
@@ -111,6 +124,8 @@ func swish(g, z, zSlope float32) (value, slope float32) {
 // upFactor returns the factor of an activation that depends on the up value, and its derivative.
 func upFactor(a kernel.Activation, u float32) (value, slope float32) {
 	switch {
+	case a.Function == kernel.ClampedSiLU && (u < -a.Limit || u > a.Limit):
+		return clamp(u, a.Limit), 0
 	case a.Function != kernel.ClampedSwiGLU:
 		return u, 1
 	case u < -a.Limit || u > a.Limit:

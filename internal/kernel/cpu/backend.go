@@ -69,6 +69,8 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 		b.selectSpace(&s, op)
 	case *kernel.MixStreams:
 		b.mixSpace(&s, op)
+	case *kernel.CompressedAttention:
+		b.compressedSpace(&s, op)
 	case *kernel.CausalConv:
 		b.convSpace(&s, op)
 	case *kernel.DeltaRule:
@@ -122,6 +124,8 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.scale(op)
 	case *kernel.Activate:
 		l.activate(op)
+	case *kernel.KeepColumns:
+		l.keepColumns(op)
 	case *kernel.Route:
 		l.route(op, l.routeSpace(s, op.Routing))
 	case *kernel.Experts:
@@ -142,8 +146,16 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.streamNorm(op)
 	case *kernel.MixStreams:
 		l.mixStreams(op, l.mixSpace(s, op))
+	case *kernel.Balance:
+		l.balance(op)
+	case *kernel.Blend:
+		l.blend(op)
 	case *kernel.Inject:
 		l.inject(op)
+	case *kernel.CompressedAttention:
+		l.compressedAttention(op, l.compressedSpace(s, op))
+	case *kernel.Pool:
+		l.pool(op)
 	case *kernel.CausalConv:
 		l.causalConv(op, l.convSpace(s, op))
 	case *kernel.DeltaRule:

@@ -38,14 +38,20 @@ func (l launch) route(op *kernel.Route, space perWorker) {
 
 // score uses no assembly, so that near ties fall the same way with every instruction set.
 func score(scoring kernel.Scoring, scores, logits []float32) {
-	if scoring == kernel.SigmoidScores {
+	switch scoring {
+	case kernel.SigmoidScores:
 		for e, logit := range logits {
 			scores[e] = sigmoid(logit)
 		}
-		return
+	case kernel.SqrtSoftplusScores:
+		for e, logit := range logits {
+			x := float64(logit)
+			scores[e] = float32(math.Sqrt(max(x, 0) + math.Log1p(math.Exp(-math.Abs(x)))))
+		}
+	case kernel.SoftmaxScores:
+		copy(scores, logits)
+		plain{}.scaleBy(scores, 1/plain{}.exps(scores, slices.Max(scores)))
 	}
-	copy(scores, logits)
-	plain{}.scaleBy(scores, 1/plain{}.exps(scores, slices.Max(scores)))
 }
 
 // Ranks are ordered as numbers are, except that NaN is below every number, and dropped below that.
@@ -184,14 +190,33 @@ func weighBack(r kernel.Routing, out, scores []float32, ids index, grad []float3
 
 // scoreBack turns the gradient of the scores into that of the logits.
 func scoreBack(scoring kernel.Scoring, grad, scores []float32) {
-	if scoring == kernel.SigmoidScores {
+	switch scoring {
+	case kernel.SigmoidScores:
 		for e, s := range scores {
 			grad[e] *= s * (1 - s)
 		}
-		return
+	case kernel.SqrtSoftplusScores:
+		for e, s := range scores { // the logit's sigmoid is 1 − exp(−s²)
+			grad[e] *= float32(-math.Expm1(-float64(s*s))) / max(2*s, routeEps)
+		}
+	case kernel.SoftmaxScores:
+		mean := plain{}.dot(grad, scores)
+		for e, s := range scores {
+			grad[e] = s * (grad[e] - mean)
+		}
 	}
-	mean := plain{}.dot(grad, scores)
-	for e, s := range scores {
-		grad[e] = s * (grad[e] - mean)
-	}
+}
+
+func (l launch) keepColumns(op *kernel.KeepColumns) {
+	ranges(l, op, op.Rows, op.Width*op.Count, func(l launch, op *kernel.KeepColumns, lo, hi, _ int) {
+		x, out, columns := l.grid(op.X, op.Rows, op.Width), l.grid(op.Out, op.Rows, op.Width), l.grid(op.Columns, op.Rows, op.Count)
+		for t := lo; t < hi; t++ {
+			for i, value := range x.row(t) {
+				if !slices.Contains(columns.row(t), float32(i)) {
+					value = float32(math.Inf(-1))
+				}
+				out.row(t)[i] = value
+			}
+		}
+	})
 }

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"math"
-
 	"github.com/sluice/sluice/internal/kernel"
 )
 
@@ -45,15 +43,20 @@ func (l launch) selectRow(op *kernel.Select, s *kernel.Span, row int, scores []f
 	all, seen := op.Complete(int(s.Past) + row)
 	scores = scores[:all]
 	clear(scores)
+	weights := l.floats(op.Weights, op.Tokens*op.Heads)
 	q := l.grid(op.Q, op.Tokens*op.Heads, op.Dim).rowRange(token*op.Heads, (token+1)*op.Heads)
 	for group := 0; group < all && all > seen; {
 		keys := l.groupKeys(op, s, group)
 		n := min(keys.rows, all-group)
 		l.dots(dots.corner(op.Heads, n), q, keys.rowRange(0, n))
 		for h := range op.Heads {
+			weight := float32(1)
+			if weights != nil {
+				weight = weights[token*op.Heads+h]
+			}
 			for i, dot := range dots.row(h)[:n] {
 				if dot > 0 {
-					scores[group+i] += dot
+					scores[group+i] += weight * dot
 				}
 			}
 		}
@@ -63,7 +66,7 @@ func (l launch) selectRow(op *kernel.Select, s *kernel.Span, row int, scores []f
 	out := l.index(op.Groups, op.Tokens*op.Best)[token*op.Best:][:0]
 	least, ties := threshold(scores, seen)
 	for group, score := range scores {
-		if bits := math.Float32bits(score); bits > least {
+		if bits := orderedBits(score); bits > least {
 			out = append(out, int32(group))
 		} else if bits == least && ties > 0 {
 			out, ties = append(out, int32(group)), ties-1
@@ -71,13 +74,16 @@ func (l launch) selectRow(op *kernel.Select, s *kernel.Span, row int, scores []f
 	}
 }
 
-// threshold returns the bits of the k-th largest score, and how many of the k largest have them. Scores
-// are not negative, so they order as their bits do, which it finds a byte at a time.
+// orderedBits maps scores to integers that compare as they do.
+func orderedBits(score float32) uint32 { return uint32(order(score)) ^ 1<<31 }
+
+// threshold returns the orderedBits of the k-th largest score, and how many of the k largest have them. It finds
+// them a byte at a time.
 func threshold(scores []float32, k int) (least uint32, ties int) {
 	for shift := 24; shift >= 0; shift -= 8 {
 		var counts [256]int
 		for _, score := range scores {
-			if bits := math.Float32bits(score); (bits^least)>>shift>>8 == 0 {
+			if bits := orderedBits(score); (bits^least)>>shift>>8 == 0 {
 				counts[byte(bits>>shift)]++
 			}
 		}

@@ -33,7 +33,7 @@ func (l *lowering) lowerGradient(op kernel.Op) bool {
 		g := op.Routing
 		launchGradient(l, "route_back", warpEach(op.Tokens), &routeBackParams{
 			op.Logits, op.Grad, op.ExpertScales, op.IDs, op.Out, int32(op.Tokens), int32(g.Experts), int32(g.TopK),
-			flag(g.Scoring == kernel.SigmoidScores), flag(g.Normalize), g.Scale,
+			int32(g.Scoring), flag(g.Normalize), g.Scale,
 		})
 	default:
 		return false
@@ -78,6 +78,6 @@ type dotParams struct {
 
 type routeBackParams struct {
 	logits, grad, expertScales, ids, out            device.Ptr
-	tokens, experts, topK, sigmoidScores, normalize int32
+	tokens, experts, topK, scoringScores, normalize int32
 	scale                                           float32
 }

@@ -113,5 +113,8 @@ type activation struct {
 }
 
 func activationOf(a kernel.Activation) activation {
+	if a.Function == kernel.ClampedSiLU {
+		a.Alpha = 1
+	}
 	return activation{int32(a.Function), a.Alpha, a.Limit}
 }

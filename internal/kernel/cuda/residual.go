@@ -28,6 +28,10 @@ func (l *lowering) lowerStreams(op kernel.Op) bool {
 	case *kernel.Inject:
 		run("inject", op.Streams, op.Tokens*op.Count, op.Width,
 			streamParams{x: op.X, gates: op.Gates, y: op.Y, out: op.Out, constant: op.Factor, root: flag(op.Root)})
+	case *kernel.Balance:
+		l.balance(op)
+	case *kernel.Blend:
+		l.blend(op)
 	default:
 		return false
 	}

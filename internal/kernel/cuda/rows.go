@@ -67,7 +67,7 @@ func (l *lowering) binary(op *kernel.Binary) {
 // router is Router in route.cuh.
 type router struct {
 	logits, selectionBias, expertScales, ids, weights device.Ptr
-	experts, topK, sigmoid, normalize                 int32
+	experts, topK, scoring, normalize                 int32
 	scale                                             float32
 	groups, topGroups, groupBest                      int32
 }
@@ -76,7 +76,7 @@ func routerOf(op *kernel.Route) router {
 	r := op.Routing
 	return router{
 		op.Logits, op.SelectionBias, op.ExpertScales, op.IDs, op.Weights,
-		int32(r.Experts), int32(r.TopK), flag(r.Scoring == kernel.SigmoidScores), flag(r.Normalize),
+		int32(r.Experts), int32(r.TopK), int32(r.Scoring), flag(r.Normalize),
 		r.Scale, int32(max(r.Groups, 1)), int32(r.TopGroups), int32(r.GroupBest),
 	}
 }
@@ -87,4 +87,15 @@ func (r *router) shared() int { return 4 * int(kernel.MaxTopK+2*r.experts+r.grou
 func (l *lowering) route(op *kernel.Route) {
 	r := routerOf(op)
 	launch(l, l.modules.named("rows"), "route", shape{grid: [3]int{op.Tokens}, threads: 32, shared: r.shared()}, &r)
+}
+
+// keepParams is KeepColumns in columns.cu.
+type keepParams struct {
+	x, columns, out    device.Ptr
+	rows, width, count int32
+}
+
+func (l *lowering) keepColumns(op *kernel.KeepColumns) {
+	p := keepParams{op.X, op.Columns, op.Out, int32(op.Rows), int32(op.Width), int32(op.Count)}
+	launch(l, l.modules.named("columns"), "keep_columns", threadEach(op.Rows*op.Width), &p)
 }

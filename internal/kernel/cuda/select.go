@@ -7,10 +7,10 @@ import (
 
 // selectParams is Select in select.cu.
 type selectParams struct {
-	spans, q, k, scores, chosen device.Ptr
-	offset                      int64
-	heads, dim, groupSize, best int32
-	firstRow, mostGroups        int32
+	spans, q, k, weights, scores, chosen device.Ptr
+	offset                               int64
+	heads, dim, groupSize, best          int32
+	firstRow, mostGroups                 int32
 }
 
 func (l *lowering) selectGroups(op *kernel.Select) {
@@ -20,7 +20,7 @@ func (l *lowering) selectGroups(op *kernel.Select) {
 	slab := min(room, op.Batch.Rows)
 	most := min(room/slab, op.Batch.Count)
 	p := selectParams{
-		q: op.Q, k: op.K, scores: l.scratch(4 * most * slab * groups), chosen: op.Groups, offset: int64(op.Offset),
+		q: op.Q, k: op.K, weights: op.Weights, scores: l.scratch(4 * most * slab * groups), chosen: op.Groups, offset: int64(op.Offset),
 		heads: int32(op.Heads), dim: int32(op.Dim), groupSize: int32(op.GroupSize), best: int32(op.Best), mostGroups: int32(groups),
 	}
 	for b := range pieces(op.Batch, most) {

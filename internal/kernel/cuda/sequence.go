@@ -25,6 +25,8 @@ func (l *lowering) lowerSequence(i int) bool {
 		l.causalConv(op)
 	case *kernel.DeltaRule:
 		l.deltaRule(op)
+	case *kernel.KeepColumns:
+		l.keepColumns(op)
 	case *kernel.TopK:
 		l.topK(op)
 	case *kernel.Scale:
@@ -34,7 +36,7 @@ func (l *lowering) lowerSequence(i int) bool {
 		launch(l, l.modules.named("pointwise"), "activate_values", threadEach(op.N),
 			&activateParams{op.Gate, op.Up, op.Out, int64(op.N), activationOf(op.Activation)})
 	default:
-		return l.lowerStreams(op) || l.lowerGradient(op)
+		return l.lowerStreams(op) || l.lowerCompressed(op) || l.lowerGradient(op)
 	}
 	return true
 }

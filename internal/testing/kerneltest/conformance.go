@@ -33,6 +33,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"Route", route}, {"Experts", experts}, {"CachedExperts", cachedExperts}, {"Combine", combine},
 		{"Rope", rope}, {"Attention", attention}, {"CausalConv", causalConv}, {"DeltaRule", deltaRule},
 		{"Select", selectGroups}, {"SparseAttention", sparseAttention}, {"Streams", streams},
+		{"BalancedStreams", balancedStreams}, {"Pool", pool}, {"CompressedAttention", compressedAttention}, {"KeepColumns", keepColumns},
 		{"MatMulBack", matMulBack}, {"Outer", outer}, {"ActivateBack", activateBack},
 		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
 		{"RouteBack", routeBack},

@@ -203,6 +203,7 @@ var activations = []struct {
 	{"ReLU", kernel.Activation{Function: kernel.ReLU}},
 	{"ClampedSwiGLU", kernel.Activation{Function: kernel.ClampedSwiGLU, Alpha: 1.702, Limit: 1.5}},
 	{"Sigmoid", kernel.Activation{Function: kernel.Sigmoid}},
+	{"ClampedSiLU", kernel.Activation{Function: kernel.ClampedSiLU, Limit: 0.75}},
 }
 
 // eachActivation plays every activation with and without up values, on gates that include some

@@ -18,3 +18,23 @@ func streams(s suite) {
 		})
 	}
 }
+
+func balancedStreams(s suite) {
+	for i, c := range []kernel.Streams{{Tokens: 7, Count: 3, Width: 67}, {Tokens: 1, Count: 4, Width: 4096}, {Tokens: 9, Count: 16, Width: 300}, {Tokens: 2, Count: 1, Width: 8}} {
+		s.check(i == 0, shape(c.Tokens, c.Count, c.Width), func(r *Rig) {
+			rows, all := c.Tokens*c.Count, (2+c.Count)*c.Count
+			balance := func(width, parts int) *kernel.Balance {
+				return &kernel.Balance{
+					Logits: r.Normal(c.Tokens*width, 1), Base: r.Normal(width, 1), Scales: r.Normal(parts, 1), Out: r.output(c.Tokens, width, summed),
+					Tokens: c.Tokens, Count: c.Count, Iterations: 1 + 6*i, Eps: 0.01, ReadOnly: parts == 1,
+				}
+			}
+			x, weights := r.Normal(rows*c.Width, 1), r.Normal(c.Tokens*all, 1)
+			r.Run(
+				balance(all, 3), balance(c.Count, 1),
+				&kernel.Blend{Streams: c, X: x, Weights: weights, Out: r.output(c.Tokens, c.Width, single), Stride: all},
+				&kernel.Blend{Streams: c, X: x, Y: r.Normal(c.Tokens*c.Width, 1), Weights: weights, Out: r.output(rows, c.Width, single), Stride: all},
+			)
+		})
+	}
+}

@@ -16,12 +16,14 @@ var routings = []kernel.Routing{
 	{Experts: 60, TopK: 4, Scale: 16, Groups: 5, TopGroups: 2, GroupBest: 1},
 	{Experts: 37, TopK: 37, Scoring: kernel.SigmoidScores, Scale: 0.5},
 	{Experts: 200, TopK: 6, Scoring: kernel.SigmoidScores, Scale: 1, Groups: 100, TopGroups: 3, GroupBest: 2},
+	{Experts: 256, TopK: 6, Scoring: kernel.SqrtSoftplusScores, Normalize: true, Scale: 1.5},
 	{Experts: 1, TopK: 1, Scale: 1},
 	{Experts: kernel.MaxExperts, TopK: kernel.MaxTopK, Normalize: true, Scale: 1},
 }
 
 func routingName(g kernel.Routing) string {
-	return fmt.Sprint(g.TopK, "of", g.Experts, flag(g.Scoring == kernel.SigmoidScores, "sigmoid"), flag(g.Groups > 1, "groups"))
+	return fmt.Sprint(g.TopK, "of", g.Experts, flag(g.Scoring == kernel.SigmoidScores, "sigmoid"),
+		flag(g.Scoring == kernel.SqrtSoftplusScores, "softplus"), flag(g.Groups > 1, "groups"))
 }
 
 // logits returns values on a grid, so that two of them either tie or are far apart, and no rounding
@@ -85,5 +87,16 @@ func routeBack(s suite) {
 				})
 			})
 		}
+	}
+}
+
+func keepColumns(s suite) {
+	for _, c := range [][3]int{{1, 256, 6}, {70, 9, 3}} {
+		s.check(essential, shape(c[0], c[1], c[2]), func(r *Rig) {
+			columns := generate(c[0]*c[2], func(int) float32 { return float32(r.rng.IntN(c[1]+2) - 1) })
+			r.Run(&kernel.KeepColumns{
+				X: r.Normal(c[0]*c[1], 1), Columns: r.Floats(columns), Out: r.output(c[0], c[1], exactly), Rows: c[0], Width: c[1], Count: c[2],
+			})
+		})
 	}
 }

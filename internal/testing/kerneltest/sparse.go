@@ -67,6 +67,9 @@ func selectGroups(s suite) {
 		s.check(i < 2, shape(c.heads, c.dim, c.groupSize, c.best)+batchName(c.sequences), func(r *Rig) {
 			op := r.selectOp(kernel.Select{Selection: kernel.Selection{GroupSize: c.groupSize, Best: c.best}, Heads: c.heads, Dim: c.dim}, c.sequences)
 			op.Batch.Length += c.slack
+			if i%2 == 0 {
+				op.Weights = r.Floats(generate(op.Tokens*op.Heads, func(int) float32 { return float32(r.rng.IntN(5) - 3) }))
+			}
 			r.Run(op)
 		})
 	}

@@ -16,6 +16,7 @@ import (
 var Families = []string{
 	"qwen3_moe", "qwen3_5_moe", "gpt_oss", "glm4_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "deepseek_v3",
 	"qwen3_next", "minimax_m2", "gemma4", "qwen4_exp",
+	"deepseek_v4",
 }
 
 // WithLayerAnswers are the Families whose answers include those of one MoE layer.

@@ -67,9 +67,10 @@ type Router struct {
 }
 
 var (
-	scorings    = []string{moe.Softmax: "softmax", moe.Sigmoid: "sigmoid"}
+	scorings    = []string{moe.Softmax: "softmax", moe.Sigmoid: "sigmoid", moe.SqrtSoftplus: "sqrt_softplus"}
 	activations = []string{
 		moe.SiLU: "silu", moe.GELU: "gelu", moe.GELUTanh: "gelu_tanh", moe.ReLU: "relu", moe.ClampedSwiGLU: "clamped_swiglu",
+		moe.ClampedSiLU: "clamped_silu",
 	}
 )
 

@@ -85,13 +85,14 @@ func loadShared(r *Run, m *moe.Shared, hidden int) *shared {
 }
 
 var (
-	scorings  = [...]kernel.Scoring{moe.Softmax: kernel.SoftmaxScores, moe.Sigmoid: kernel.SigmoidScores}
+	scorings  = [...]kernel.Scoring{moe.Softmax: kernel.SoftmaxScores, moe.Sigmoid: kernel.SigmoidScores, moe.SqrtSoftplus: kernel.SqrtSoftplusScores}
 	functions = [...]kernel.Function{
 		moe.SiLU:          kernel.SiLU,
 		moe.GELU:          kernel.GELU,
 		moe.GELUTanh:      kernel.GELUTanh,
 		moe.ReLU:          kernel.ReLU,
 		moe.ClampedSwiGLU: kernel.ClampedSwiGLU,
+		moe.ClampedSiLU:   kernel.ClampedSiLU,
 	}
 )
 

@@ -184,27 +184,6 @@ struct NarrowKeys {
   }
 };
 
-// Replaces each warp's share of the scores by their sum.
-DEVICE void add_strips(WideSoftmax& softmax, float4 (&shares)[STRIPS][WIDE_TILE / 8][WARP]) {
-  const int lane = threadIdx.x % WARP;
-#pragma unroll
-  for (int n = 0; n < WIDE_TILE / 8; n++) {
-    const float* s = softmax.scores[0][n];
-    shares[threadIdx.x / WARP][n][lane] = {s[0], s[1], s[2], s[3]};
-  }
-  __syncthreads();
-#pragma unroll
-  for (int n = 0; n < WIDE_TILE / 8; n++) {
-    float* s = softmax.scores[0][n];
-    s[0] = s[1] = s[2] = s[3] = 0;
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++) {
-      const float4 share = shares[strip][n][lane];
-      s[0] += share.x, s[1] += share.y, s[2] += share.z, s[3] += share.w;
-    }
-  }
-}
-
 DEVICE void store_strip(const WideParams& t, const WideShare& share, const WideSoftmax& softmax) {
   const Attention& p = t.attention;
   const int left = threadIdx.x / WARP * D;

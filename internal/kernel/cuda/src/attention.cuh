@@ -173,6 +173,28 @@ struct Softmax {
   }
 };
 
+// Where each warp has a strip of the columns, replaces its share of the scores by their sum.
+template <int KEYS, int STRIPS>
+DEVICE void add_strips(Softmax<1, KEYS>& softmax, float4 (&shares)[STRIPS][KEYS / 8][WARP]) {
+  const int lane = threadIdx.x % WARP;
+#pragma unroll
+  for (int n = 0; n < KEYS / 8; n++) {
+    const float* s = softmax.scores[0][n];
+    shares[threadIdx.x / WARP][n][lane] = {s[0], s[1], s[2], s[3]};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < KEYS / 8; n++) {
+    float* s = softmax.scores[0][n];
+    s[0] = s[1] = s[2] = s[3] = 0;
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++) {
+      const float4 share = shares[strip][n][lane];
+      s[0] += share.x, s[1] += share.y, s[2] += share.z, s[3] += share.w;
+    }
+  }
+}
+
 // Returns what turns a whole row's sum into its result. The sink joins the softmax here.
 DEVICE float normaliser(const Attention& p, int head, float peak, float total) {
   return 1.0f / (p.sinks ? total + power_of_two(p.sinks[head] * LOG2_E - peak) : total);

@@ -95,8 +95,13 @@ DEVICE float rms_scale(float sum_of_squares, int width, float eps) {
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
+DEVICE float sqrt_softplus(float x) { return sqrtf(fmaxf(x, 0) + log1pf(expf(-fabsf(x)))); }
+
+// In the order of kernel.Scoring.
+enum Scoring { SOFTMAX_SCORES, SIGMOID_SCORES, SQRT_SOFTPLUS_SCORES };
+
 // In the order of kernel.Function.
-enum Function { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU, SIGMOID };
+enum Function { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU, SIGMOID, CLAMPED_SILU };
 
 struct Activation {
   int function;
@@ -129,9 +134,10 @@ DEVICE float activate(Activation a, float g, float u) {
     case RELU:
       return (g < 0 ? 0 : g) * u;
     case CLAMPED_SWIGLU:
+    case CLAMPED_SILU:  // whose alpha is one
       g = g > a.limit ? a.limit : g;
       u = u > a.limit ? a.limit : u < -a.limit ? -a.limit : u;
-      return times_sigmoid(g, a.alpha * g) * (u + 1.0f);
+      return times_sigmoid(g, a.alpha * g) * (a.function == CLAMPED_SILU ? u : u + 1.0f);
     default:
       return times_sigmoid(1, g) * u;
   }

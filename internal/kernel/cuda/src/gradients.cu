@@ -93,6 +93,10 @@ DEVICE float2 activation_slopes(Activation a, float g, float u) {
       const float factor = (clamped ? copysignf(a.limit, u) : u) + 1;
       return {g > a.limit ? 0 : swish_slope(g, a.alpha * g, a.alpha) * factor, clamped ? 0 : by_up};
     }
+    case CLAMPED_SILU: {
+      const bool clamped = fabsf(u) > a.limit;
+      return {g > a.limit ? 0 : swish_slope(g, g, 1) * (clamped ? copysignf(a.limit, u) : u), clamped ? 0 : activate({SILU}, g > a.limit ? a.limit : g, 1)};
+    }
     default:
       return {sigmoid(g) * sigmoid(-g) * u, by_up};
   }
@@ -169,17 +173,17 @@ struct RouteBackParams {
   const float *logits, *grad, *expert_scales;
   const int* ids;
   float* out;
-  int tokens, experts, top_k, sigmoid_scores, normalize;
+  int tokens, experts, top_k, scoring, normalize;
   float scale;
 };
 
 // The scores of one token's experts.
 struct Scores {
-  bool sigmoids;
+  int scoring;
   float peak = -INFINITY, total = 0;
 
-  DEVICE Scores(const RouteBackParams& p, const float* logits) : sigmoids(p.sigmoid_scores) {
-    if (sigmoids) return;
+  DEVICE Scores(const RouteBackParams& p, const float* logits) : scoring(p.scoring) {
+    if (scoring != SOFTMAX_SCORES) return;
     for (int e = threadIdx.x % WARP; e < p.experts; e += WARP) peak = fmaxf(peak, logits[e]);
     peak = warp_max(peak);
 #pragma unroll 1
@@ -187,7 +191,15 @@ struct Scores {
     total = warp_sum(total);
   }
 
-  DEVICE float of(float logit) const { return sigmoids ? sigmoid(logit) : expf(logit - peak) / total; }
+  DEVICE float of(float logit) const {
+    return scoring == SOFTMAX_SCORES ? expf(logit - peak) / total : scoring == SIGMOID_SCORES ? sigmoid(logit) : sqrt_softplus(logit);
+  }
+
+  // The derivative of a score by its own logit, with a softmax's denominator held still.
+  DEVICE float slope(float logit) const {
+    if (scoring == SQRT_SOFTPLUS_SCORES) return sigmoid(logit) / fmaxf(2 * of(logit), 1e-20f);
+    return of(logit) * (scoring == SIGMOID_SCORES ? sigmoid(-logit) : 1.0f);
+  }
 };
 
 KERNEL route_back(const RouteBackParams p) {
@@ -211,13 +223,13 @@ KERNEL route_back(const RouteBackParams p) {
   along = warp_sum(along) / divisor;
 
   // A softmax ties every score to every logit, unless normalising cancels its denominator.
-  const bool tied = !p.sigmoid_scores && !p.normalize;
+  const bool tied = p.scoring == SOFTMAX_SCORES && !p.normalize;
 #pragma unroll 1
   for (int e = lane; e < p.experts; e += WARP) out[e] = tied ? -p.scale * along * scores.of(logits[e]) : 0;
   __syncwarp();
 #pragma unroll 1
   for (int k = lane; k < p.top_k; k += WARP) {
-    const float logit = logits[ids[k]], slope = scores.of(logit) * (p.sigmoid_scores ? sigmoid(-logit) : 1.0f);
-    out[ids[k]] = p.scale * (slope / divisor) * (p.sigmoid_scores && !p.normalize ? grad(k) : grad(k) - along);
+    const float slope = scores.slope(logits[ids[k]]);
+    out[ids[k]] = p.scale * (slope / divisor) * (tied || p.normalize ? grad(k) - along : grad(k));
   }
 }

@@ -9,7 +9,7 @@ struct Router {
   const float *logits, *selection_bias, *expert_scales;
   int* ids;
   float* weights;
-  int experts, top_k, sigmoid_scores, normalize;
+  int experts, top_k, scoring, normalize;
   float scale;
   int groups, top_groups, group_best;
 };
@@ -84,15 +84,19 @@ DEVICE void score_experts(const Router& r, const float* logits, float* scores, u
   float most = -INFINITY, sum = 0, share = 0;
 #pragma unroll 4
   for (int e = lane; e < r.experts; e += WARP) most = fmaxf(most, scores[e] = __ldcg(logits + e));
-  if (!r.sigmoid_scores) {
+  if (r.scoring == SOFTMAX_SCORES) {
     most = rank_of(warp_max_bits(key_of(most)));
 #pragma unroll 4
     for (int e = lane; e < r.experts; e += WARP) sum += scores[e] = expf(scores[e] - most);
     share = 1 / warp_sum(sum);
+  } else if (r.scoring == SQRT_SOFTPLUS_SCORES) {
+#pragma unroll 1
+    for (int e = lane; e < r.experts; e += WARP) scores[e] = sqrt_softplus(scores[e]);
+    share = 1;
   }
 #pragma unroll 4
   for (int e = lane; e < r.experts; e += WARP) {
-    scores[e] = r.sigmoid_scores ? sigmoid(scores[e]) : scores[e] * share;
+    scores[e] = r.scoring == SIGMOID_SCORES ? sigmoid(scores[e]) : scores[e] * share;
     keys[e] = key_of(r.selection_bias ? scores[e] + r.selection_bias[e] : scores[e]);
   }
 }

@@ -5,8 +5,8 @@ constexpr int PAGE_TOKENS = 64, MAX_DIM = 256;
 
 struct Select {
   const Span* spans;
-  const float *q, *k;
-  float* scores;  // (spans, rows of the slab, most_groups)
+  const float *q, *k, *weights;
+  uint32_t* scores;  // (spans, rows of the slab, most_groups), as key_of gives them
   int* chosen;
   size_t offset;
   int heads, dim, group_size, best;
@@ -31,7 +31,7 @@ struct SelectRow {
   Span span;
   size_t token;
   int groups;  // that are complete; none if the span has no such row
-  float* scores;
+  uint32_t* scores;
 
   DEVICE SelectRow(const Select& p) : span(p.spans[blockIdx.z]) {
     const int row = p.first_row + blockIdx.y;
@@ -62,9 +62,9 @@ KERNEL score_groups(const Select p) {
         if (i * WARP + lane < p.dim) dot = fmaf(q[h * p.dim + i * WARP + lane], key[i], dot);
       }
       dot = warp_sum(dot);
-      if (dot > 0) score += dot;
+      if (dot > 0) score += p.weights ? p.weights[row.token * p.heads + h] * dot : dot;
     }
-    if (lane == 0) row.scores[group] = score;
+    if (lane == 0) row.scores[group] = key_of(score);
   }
 }
 
@@ -76,7 +76,7 @@ struct Threshold {
   int ties;
 };
 
-// Scores are not negative, so they order as their bits do, which this finds a byte at a time.
+// It finds them a byte at a time.
 DEVICE Threshold find_threshold(const uint32_t* scores, int n, int k) {
   __shared__ int counts[256];
   __shared__ Threshold found;
@@ -123,7 +123,7 @@ KERNEL __launch_bounds__(CHOOSERS) choose_groups(const Select p) {
     for (int group = threadIdx.x; group < row.groups; group += CHOOSERS) chosen[group] = group;
     return;
   }
-  const uint32_t* scores = reinterpret_cast<const uint32_t*>(row.scores);
+  const uint32_t* scores = row.scores;
   const Threshold t = find_threshold(scores, row.groups, p.best);
   int tied = 0, taken = 0;
 #pragma unroll 1
