@@ -1,8 +1,6 @@
 package cuda
 
 import (
-	"cmp"
-
 	"github.com/sluice/sluice/device"
 )
 
@@ -98,9 +96,8 @@ func blocksFor(matrices []matrix, share int) (blocks int) {
 	return blocks
 }
 
-// vector launches the product that p describes, for so many jobs. If most will be empty, likely is
-// about how many will not.
-func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
+// vector launches the product that p describes, for so many jobs.
+func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 	if l.sizing {
 		return
 	}
@@ -117,7 +114,7 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
 		types |= setOf(m.format)
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := p.divide(l.vectorBlocks(bytes, cmp.Or(likely, jobs), p.work.tokens == 0))
+	blocks := p.divide(l.vectorBlocks(bytes, jobs, p.work.tokens == 0))
 	if p.cached.transfer != noTransfer {
 		jobs++
 	}
