@@ -12,6 +12,11 @@ func (b block) connectBalanced(prefix string, x node, part func(node) node) node
 
 // joinBalanced is what comes before the head.
 func (b block) joinBalanced(x node) node {
+	if s := b.decoder.Streams; s.Averaged {
+		gates := b.scale(x, 0) // which let half of each stream through
+		half := b.op(func() (node, error) { return b.residual().Mix(x, gates) })
+		return b.norm("output_norm", b.scale(half, 2/float32(s.Count)))
+	}
 	weights := b.balance("output_hc_", x, b.decoder.Streams.Count, 1)
 	return b.norm("output_norm", b.op(func() (node, error) { return b.residual().Read(x, weights) }))
 }

@@ -16,8 +16,9 @@ type node = *gorgonia.Node
 type builder struct {
 	*Model
 	batch      *ops.Batch
-	ids        node // of the tokens, on the device
-	footprint       // of the layers so far
+	ids        node       // of the tokens, on the device
+	footprint             // of the layers so far
+	choice     ops.Choice // of the last layer with an index that others may share
 	nGramFeeds []*nGramFeed
 	err        error
 }

@@ -82,10 +82,12 @@ func TestDeepSeeksYaRNIsTheSameInBothFormats(t *testing.T) {
 
 func TestEachTokenAddsToTheCacheOnlyWhatItsFamilyKeeps(t *testing.T) {
 	for family, values := range map[string]int{
-		"deepseek_v3": 2 * (32 + 16), // a latent vector and a rotary key, in both layers
-		"gemma4":      2 * 32,        // one key and one value, in the layer without a window
-		"qwen3_next":  2 * 32,        // likewise, in the layer that is no delta net
-		"qwen4_exp":   2*32 + 16/4,   // and an index key for every four tokens
+		"deepseek_v3": 2 * (32 + 16),    // a latent vector and a rotary key, in both layers
+		"gemma4":      2 * 32,           // one key and one value, in the layer without a window
+		"qwen3_next":  2 * 32,           // likewise, in the layer that is no delta net
+		"qwen4_exp":   2*32 + 16/4,      // and an index key for every four tokens
+		"glm_moe_dsa": 3*(32+16) + 2*64, // and an index key in the two layers that have an index
+		"glm5_next":   32 + 16/4,        // no rotary key, and only in the layer without delta attention
 	} {
 		m := variant.Hub(t, family)
 		config := m.Config

@@ -2,37 +2,47 @@ package llm
 
 import "github.com/sluice/sluice/ops"
 
-// latentAttention never expands the cache to each head's keys and values. It takes the queries back
-// through the keys' matrices instead, and the results on through the values'.
 func (b block) latentAttention(x node) node {
+	return b.attendLatent(x, b.lowQueries(x), func(qLatent, q, latent, k node, scale float32) (node, error) {
+		return ops.LatentAttention(qLatent, q, latent, k, b.batch, scale)
+	})
+}
+
+// attendLatent never expands the cache to each head's keys and values. It takes the queries back
+// through the keys' matrices instead, and the results on through the values'.
+func (b block) attendLatent(x, low node, attend func(qLatent, q, latent, k node, scale float32) (node, error)) node {
 	a, l, hidden := b.attention(), b.decoder.Latent, b.config.Hidden
-	cached := grouping{1, []int{l.Rank, a.HeadDim}}
+	module, inputs := "attn_q", hidden
+	if l.QueryRank > 0 {
+		module, inputs = "attn_q_b", l.QueryRank
+	}
+	cached, queries := grouping{1, []int{l.Rank, a.HeadDim}}, grouping{a.Heads, []int{l.KeyDim, a.HeadDim}}
 	latent := b.linearRows("attn_kv_a_mqa", x, cached.rows("latent", 0), hidden)
-	k := b.linearRows("attn_kv_a_mqa", x, cached.rows("rotary", 1), hidden)
-	plain, q := b.latentQueries(x)
+	plain := b.linearRows(module, low, queries.rows("plain", 0), inputs)
 	latent = b.normBy(b.vector("attn_kv_a_norm.weight", l.Rank), latent, l.NormEps)
-	q, k = b.rotate(q), b.rotate(k)
+	var q, k node
+	if a.HeadDim > 0 {
+		k = b.rotate(b.linearRows("attn_kv_a_mqa", x, cached.rows("rotary", 1), hidden))
+		q = b.rotate(b.linearRows(module, low, queries.rows("rotary", 1), inputs))
+	}
 
 	keys, values := b.latentMatrices()
 	b.caches(cacheShape{width: l.Rank + a.HeadDim})
 	b.needs(a.Heads * max(l.Rank+a.HeadDim, l.KeyDim, l.ValueDim))
 	qLatent := b.op(func() (node, error) { return ops.HeadLinear(plain, keys, a.Heads) })
-	mixed := b.op(func() (node, error) { return ops.LatentAttention(qLatent, q, latent, k, b.batch, a.Scale) })
+	mixed := b.op(func() (node, error) { return attend(qLatent, q, latent, k, a.Scale) })
 	heads := b.op(func() (node, error) { return ops.HeadLinear(mixed, values, a.Heads) })
 	return b.linear("attn_output", heads, hidden, a.Heads*l.ValueDim)
 }
 
-// latentQueries returns the part of each query that does not rotate, and the part that will.
-func (b block) latentQueries(x node) (plain, rotary node) {
-	a, l := b.attention(), b.decoder.Latent
-	module, inputs := "attn_q", b.config.Hidden
-	if l.QueryRank > 0 {
-		x = b.linear("attn_q_a", x, l.QueryRank, inputs)
-		x = b.normBy(b.vector("attn_q_a_norm.weight", l.QueryRank), x, l.NormEps)
-		module, inputs = "attn_q_b", l.QueryRank
+// lowQueries returns what the queries are made from.
+func (b block) lowQueries(x node) node {
+	l := b.decoder.Latent
+	if l.QueryRank == 0 {
+		return x
 	}
-	heads := grouping{a.Heads, []int{l.KeyDim, a.HeadDim}}
-	return b.linearRows(module, x, heads.rows("plain", 0), inputs), b.linearRows(module, x, heads.rows("rotary", 1), inputs)
+	x = b.linear("attn_q_a", x, l.QueryRank, b.config.Hidden)
+	return b.normBy(b.vector("attn_q_a_norm.weight", l.QueryRank), x, l.NormEps)
 }
 
 // latentMatrices returns each head's matrix for its keys, transposed, and that for its values. Newer

@@ -23,7 +23,7 @@ var families = map[string]func(b block, x node) node{
 	"glm4_moe": glm4, "mixtral": mixtral, "olmoe": olmoe, "granitemoe": granite,
 	"qwen3_next": qwen3Next, "qwen4_exp": qwen4, "gemma4": gemma4, "minimax_m2": miniMax2,
 	"deepseek_v3": deepSeek, "deepseek_v2": deepSeek, "glm4_moe_lite": deepSeek,
-	"deepseek_v4": deepSeek4,
+	"deepseek_v4": deepSeek4, "glm_moe_dsa": glm5, "glm5_next": glm5Next,
 }
 
 // defaultContext is the most that automatic budgets leave room for, unless told.

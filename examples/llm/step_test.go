@@ -146,7 +146,11 @@ func TestASequenceGetsTheSameBitsInAnyBatchHoweverItIsCut(t *testing.T) {
 }
 
 func TestOnTheCPUAPromptAndDecodingGiveTheSameBits(t *testing.T) {
-	for _, path := range []string{reference.Gopher(t), ggufOf(t, "gpt_oss"), ggufOf(t, "qwen3_5_moe"), ggufOf(t, "gemma4"), ggufOf(t, "deepseek_v3"), ggufOf(t, "deepseek_v4")} {
+	paths := []string{reference.Gopher(t)}
+	for _, family := range []string{"gpt_oss", "qwen3_5_moe", "gemma4", "deepseek_v3", "deepseek_v4", "glm_moe_dsa", "glm5_next"} {
+		paths = append(paths, ggufOf(t, family))
+	}
+	for _, path := range paths {
 		m := load(t, path, onCPU)
 		ids := rand.New(rand.NewPCG(1, 2)).Perm(70)
 		if !sameBits(stepwise(t, sequence(t, m), ids), whole(t, m, ids)) {

@@ -57,7 +57,7 @@ const (
 	MaxTopK        = 64
 	MaxHeadDim     = 512  // and a multiple of 8, as the next two are
 	MaxLatentKey   = 64   // the HeadDim of a latent Attention
-	MaxDeltaDim    = 256  // of a head in a DeltaRule
+	MaxDeltaDim    = 256  // of a head in a DeltaRule or a ChannelDelta
 	MaxConv        = 8    // taps in a delta net's CausalConv
 	MaxCandidates  = 256  // of a TopK
 	MaxCachedPairs = 1024 // of a CachedExperts

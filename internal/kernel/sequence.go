@@ -57,7 +57,7 @@ func CacheBytes(kind device.Kind) int {
 // outside the spans are left alone.
 //
 // In latent attention there is one key head, and the values take part in the logits, which are
-// Scale·(q·k + qv·v).
+// Scale·(q·k + qv·v). If it is sparse too, HeadDim may be zero.
 //
 // From Offset on, a page holds keys, (PageTokens, KVHeads, HeadDim), and then values, (PageTokens,
 // KVHeads, ValueDim), of CacheBytes. Whatever lies past a span's end is garbage, NaN included.
@@ -70,7 +70,7 @@ type Attention struct {
 	Out   device.Ptr // (Tokens, Heads, ValueDim)
 	// Sinks gives each head one more logit, which takes its share of the softmax and has no value.
 	Sinks                   device.Ptr // (Heads), optional
-	Selection               Selection  // if not zero, the attention is sparse, and so neither latent nor windowed
+	Selection               Selection  // if not zero, the attention is sparse, and so not windowed
 	Tokens                  int
 	Offset                  int // a multiple of 16, as the address of every page is
 	Heads, KVHeads, HeadDim int

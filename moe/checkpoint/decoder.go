@@ -27,6 +27,7 @@ type Decoder struct {
 	Compressed  Compressed // zero unless it is compressed
 	DeltaNet    DeltaNet   // for the layers that have a tensor "ssm_a", in place of attention
 	Index       Index      // zero unless the attention is sparse
+	OwnIndex    []bool     // optional: for each layer, whether it has an index, or else takes the last one's choice
 	Streams     Streams    // zero without hyper-connections
 	NGramLayers []int      // those that have [Checkpoint.NGrams]
 }
@@ -52,9 +53,10 @@ type Attention struct {
 // DeltaNet holds the settings of a gated delta net.
 type DeltaNet struct {
 	KeyHeads, ValueHeads, KeyDim, ValueDim int
-	Taps                                   int  // of the convolution
-	SigmoidGate                            bool // the result is gated by a sigmoid, not by SiLU
-	Tiled                                  bool // value head h has key head h mod KeyHeads, not h/(ValueHeads/KeyHeads)
+	Taps                                   int     // of the convolution
+	SigmoidGate                            bool    // the result is gated by a sigmoid, not by SiLU
+	Tiled                                  bool    // value head h has key head h mod KeyHeads, not h/(ValueHeads/KeyHeads)
+	Floor                                  float32 // in Kimi's delta attention, if negative, the bound on the logarithm of a decay
 }
 
 // Decoder returns the settings that running the whole model takes. If Sluice cannot honour one of

@@ -31,7 +31,7 @@ type family struct {
 var families = []*family{
 	&qwen3, &qwen35, &qwen3Next, &qwen4, &gptOSS, &gemma4, &glm4, &glm4Lite, &miniMax2, &deepSeek3, &deepSeek2,
 	&deepSeek4,
-	&qwen2, &mixtral, &olmoe, &granite, &sluice,
+	&qwen2, &mixtral, &olmoe, &granite, &glm5, &glm5Next, &sluice,
 }
 
 func findFamily(name string, spellings func(*family) []string) (*family, error) {

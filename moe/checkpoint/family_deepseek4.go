@@ -122,7 +122,10 @@ func (b *blueprint) limit(s *settings, i int) {
 	if s.require(routed); !s.has(shared) {
 		shared = routed
 	}
-	if clamp(&b.FFN, routed); b.Shared != nil {
+	if b.Experts > 0 {
+		clamp(&b.FFN, routed)
+	}
+	if b.Shared != nil {
 		clamp(&b.Shared.FFN, shared)
 	}
 }

@@ -17,6 +17,7 @@ type Streams struct {
 	// Iterations is positive for DeepSeek's, which Sinkhorn's iteration balances, and which have no such network.
 	Iterations int
 	Eps        float32
+	Averaged   bool // the head reads their mean, and not a learned mix
 }
 
 // Index holds the settings of sparse attention, in which a token sees only the groups of positions that a

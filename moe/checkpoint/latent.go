@@ -22,13 +22,32 @@ var latentAttentionNames = renaming{
 	"self_attn.kv_b_proj.": "attn_kv_b.",
 }
 
+var (
+	rotaryLength = key{"qk_rope_head_dim", "rope.dimension_count"}
+	queryRank    = key{"q_lora_rank", "attention.q_lora_rank"}
+)
+
 func latentAttention(s *settings, t *table, d *Decoder) {
+	a, l := latentHeads(s, t, headSize(s, s.size(rotaryLength), kernel.MaxLatentKey))
+	if !t.has("blk.0.attn_q.weight") {
+		l.QueryRank = s.size(queryRank)
+	}
+
+	style := ropeStyle{latent: true}
+	a.Rope = style.read(s, a.HeadDim)
+	a.Rope.Interleaved = s.flag(key{hub: "rope_interleave"}, true)
+	gain := style.logitGain(s)
+	a.Scale = float32(gain * gain / math.Sqrt(float64(l.KeyDim+a.HeadDim)))
+	d.Attention, d.Latent = a, l
+}
+
+// latentHeads reads the sizes of heads whose keys have so many values that rotate.
+func latentHeads(s *settings, t *table, rotary int) (Attention, Latent) {
 	keyLength, valueLength := key{"qk_nope_head_dim", "attention.key_length_mla"}, key{"v_head_dim", "attention.value_length_mla"}
 	if !s.has(keyLength) && t.has("blk.0.attn_kv_b.weight") { // a GGUF from before llama.cpp cached the latent vector
 		keyLength.gguf, valueLength.gguf = "attention.key_length", "attention.value_length"
 	}
-	a := Attention{Heads: s.size(headCount), KVHeads: 1, Windows: make([]int, s.layers())}
-	a.HeadDim = headSize(s, s.size(key{"qk_rope_head_dim", "rope.dimension_count"}), kernel.MaxLatentKey)
+	a := Attention{Heads: s.size(headCount), KVHeads: 1, HeadDim: rotary, Windows: make([]int, s.layers())}
 	l := Latent{
 		Rank:   headSize(s, s.size(key{"kv_lora_rank", "attention.kv_lora_rank"}), kernel.MaxHeadDim),
 		KeyDim: s.size(keyLength), ValueDim: s.size(valueLength),
@@ -38,14 +57,5 @@ func latentAttention(s *settings, t *table, d *Decoder) {
 		l.KeyDim -= a.HeadDim
 	}
 	l.KeyDim = headSize(s, l.KeyDim, kernel.MaxHeadDim)
-	if !t.has("blk.0.attn_q.weight") {
-		l.QueryRank = s.size(key{"q_lora_rank", "attention.q_lora_rank"})
-	}
-
-	style := ropeStyle{latent: true}
-	a.Rope = style.read(s, a.HeadDim)
-	a.Rope.Interleaved = s.flag(key{hub: "rope_interleave"}, true)
-	gain := style.logitGain(s)
-	a.Scale = float32(gain * gain / math.Sqrt(float64(l.KeyDim+a.HeadDim)))
-	d.Attention, d.Latent = a, l
+	return a, l
 }

@@ -25,7 +25,7 @@ func TestBothFormatsGiveTheSameLayers(t *testing.T) {
 			a, b := open(t, hub), open(t, reference.Path(t, "models", family, "model.gguf"))
 			want := checkpoint.Config{Family: family, Hidden: 64, Vocabulary: 320, Context: b.Config().Context}
 			name := "Hf"
-			if slices.Contains([]string{"qwen3_next", "minimax_m2", "gemma4", "qwen4_exp", "deepseek_v4"}, family) {
+			if slices.Contains([]string{"qwen3_next", "minimax_m2", "gemma4", "qwen4_exp", "deepseek_v4", "glm_moe_dsa", "glm5_next"}, family) {
 				name, want.Hidden = family, 32
 			}
 			if a.Config() != want {

@@ -51,7 +51,7 @@ func sameDecoder(t *testing.T, path, other string) {
 func TestBothFormatsGiveTheSameDecoderButForTheOrderOfRows(t *testing.T) {
 	for _, family := range reference.Families {
 		got, want := decoder(t, reference.Path(t, "models", family, "model.gguf")), decoder(t, reference.Path(t, "models", family, "hf"))
-		want.Attention.Rope.Interleaved = family == "mixtral" || family == "granitemoe" || family == "deepseek_v3" || family == "deepseek_v4"
+		want.Attention.Rope.Interleaved = slices.Contains([]string{"mixtral", "granitemoe", "deepseek_v3", "deepseek_v4", "glm_moe_dsa"}, family)
 		want.DeltaNet.Tiled = family == "qwen3_5_moe" || family == "qwen4_exp"
 		if !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: the GGUF has %+v,\nand the folder %+v", family, got, want)

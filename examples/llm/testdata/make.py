@@ -7,6 +7,7 @@ weights are not stored, as both sides compute them.
 """
 
 import json
+import types
 import zlib
 
 import numpy as np
@@ -134,6 +135,20 @@ CASES = {
         **yarn(partial_rotary_factor=0.5)),
     "qwen4_exp_text/no table, groups of 1": qwen4(
         16, 16, 5, 1, num_experts=5, hc_count=2, hc_lowrank=4, **heads(2, 1, 16), **delta_net(1, 1, 8, 8, 2)),
+    "glm_moe_dsa/published heads, 256 experts, top-8": dict(
+        hidden_size=16, first_k_dense_replace=1, n_routed_experts=256, num_experts_per_tok=8, index_topk=12,
+        indexer_types=["full", "shared"], **latent(64, 24, 512, 192, 64, 256)),
+    "glm_moe_dsa/odd widths, biases, an index in two layers of three, YaRN": dict(
+        hidden_size=50, num_hidden_layers=3, first_k_dense_replace=0, n_routed_experts=5, index_n_heads=20, index_head_dim=24,
+        index_topk=7, index_topk_pattern="FSF", attention_bias=True, **latent(3, 20, 136, 24, 8, 10), **yarn(mscale=1.0, mscale_all_dim=0.5)),
+    "glm5_next_text/published heads, 288 experts, top-8": dict(
+        hidden_size=16, n_routed_experts=288, num_experts_per_tok=8, index_topk=8, index_kpool=4, swiglu_limit=1.0,
+        layer_types=["linear_attention", "full_attention"], mlp_layer_types=["dense", "sparse"], **latent(64, 24, 512, 256, 0, 256)),
+    "glm5_next_text/three streams, groups of 3, shared index, unbounded decay": dict(
+        hidden_size=50, num_hidden_layers=3, n_routed_experts=5, hc_mult=3, index_n_heads=20, index_head_dim=24, index_topk=6, index_kpool=3,
+        layer_types=["full_attention", "full_attention", "linear_attention"], mlp_layer_types=["sparse"] * 3, index_topk_pattern="FSF",
+        linear_attn_config=dict(num_heads=3, head_dim=40, short_conv_kernel_size=2, gate_lower_bound=None, safe_gate=False),
+        rms_norm_eps=0.01, **latent(3, 20, 136, 24, 0, 10)),
 }
 
 
@@ -146,9 +161,31 @@ def weights(name, shape):
     return torch.from_numpy((values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32).reshape(shape))
 
 
+class Glm5Next(torch.nn.Module):
+    """transformers has this model's head only together with a vision tower."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.model = transformers.Glm5NextTextModel._from_config(config, attn_implementation="eager", experts_implementation="eager")
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def forward(self, ids, **options):
+        return types.SimpleNamespace(logits=self.lm_head(self.model(ids, **options).last_hidden_state))
+
+    def state_dict(self):
+        """Views of the weights, as they are saved."""
+        tensors = {key.replace("forget_gate.", ""): t for key, t in super().state_dict().items()}
+        for key in [key for key in tensors if ".conv1d." in key]:
+            tensors |= {key.replace("conv1d", part + "_conv1d"): t for part, t in zip("qkv", tensors.pop(key).chunk(3))}
+        return tensors
+
+
 def synthetic(name, settings):
     config = transformers.AutoConfig.for_model(name.split("/")[0], **BASE | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    if config.model_type == "glm5_next_text":
+        model = Glm5Next(config).eval()
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     tensors = model.state_dict()
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]

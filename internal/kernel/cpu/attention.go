@@ -187,8 +187,11 @@ func (a *attender) absorb(lo, hi, from, to int) {
 	}
 	keys, values := a.page(a.op, a.span, from)
 	queries := a.queries.rowRange(lo, hi)
-	a.dots(scores, queries.colRange(0, a.op.HeadDim), seen(keys))
-	if a.op.Latent > 0 {
+	if a.op.HeadDim == 0 {
+		keys = values
+	}
+	a.dots(scores, queries.colRange(0, keys.cols/a.op.KVHeads), seen(keys))
+	if a.op.Latent > 0 && a.op.HeadDim > 0 {
 		more := a.latentScores.corner(hi-lo, to-from)
 		a.dots(more, queries.colRange(a.op.HeadDim, queries.cols), seen(values))
 		for i := range more.rows {

@@ -75,6 +75,8 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 		b.convSpace(&s, op)
 	case *kernel.DeltaRule:
 		b.deltaSpace(&s, op)
+	case *kernel.ChannelDelta:
+		b.channelDeltaSpace(&s, op)
 	case *kernel.Route:
 		b.routeSpace(&s, op.Routing)
 	case *kernel.RouteBack:
@@ -160,6 +162,10 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.causalConv(op, l.convSpace(s, op))
 	case *kernel.DeltaRule:
 		l.deltaRule(op, l.deltaSpace(s, op))
+	case *kernel.ChannelDelta:
+		l.channelDelta(op, l.channelDeltaSpace(s, op))
+	case *kernel.LayerNorm:
+		l.layerNorm(op)
 	case *kernel.MatMulBack:
 		l.matMulBack(op, l.matMulBackSpace(s))
 	case *kernel.Outer:

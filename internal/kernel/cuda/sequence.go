@@ -25,6 +25,10 @@ func (l *lowering) lowerSequence(i int) bool {
 		l.causalConv(op)
 	case *kernel.DeltaRule:
 		l.deltaRule(op)
+	case *kernel.ChannelDelta:
+		l.channelDelta(op)
+	case *kernel.LayerNorm:
+		l.layerNorm(op)
 	case *kernel.KeepColumns:
 		l.keepColumns(op)
 	case *kernel.TopK:

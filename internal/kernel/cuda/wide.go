@@ -29,11 +29,16 @@ func isWide(op *kernel.Attention) bool {
 func (l *lowering) attendWide(op *kernel.Attention) {
 	group, sparse := op.Heads/op.KVHeads, op.Selection
 	name, strips, blocks, seen := "attention512", 4, op.KVHeads*ceilDiv(op.Batch.Rows*group, wideRows), op.Batch.Length
-	if op.Latent > 0 {
+	switch {
+	case op.Latent > 0 && sparse.Best > 0:
+		name = "attention_sparse_latent"
+	case op.Latent > 0:
 		name = "attention_latent"
-	} else if sparse.Best > 0 {
-		name, strips, blocks = "attention_sparse", 2, op.KVHeads*op.Batch.Rows*ceilDiv(group, wideRows)
-		seen = min(seen, (sparse.Best+1)*sparse.GroupSize)
+	case sparse.Best > 0:
+		name, strips = "attention_sparse", 2
+	}
+	if sparse.Best > 0 {
+		blocks, seen = op.KVHeads*op.Batch.Rows*ceilDiv(group, wideRows), min(seen, (sparse.Best+1)*sparse.GroupSize)
 	}
 	p := wideParams{
 		attention: attentionOf(op), q: op.Q, qv: op.QV, k: op.K, v: op.V, valueDim: int32(op.ValueDim()),

@@ -34,6 +34,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"Rope", rope}, {"Attention", attention}, {"CausalConv", causalConv}, {"DeltaRule", deltaRule},
 		{"Select", selectGroups}, {"SparseAttention", sparseAttention}, {"Streams", streams},
 		{"BalancedStreams", balancedStreams}, {"Pool", pool}, {"CompressedAttention", compressedAttention}, {"KeepColumns", keepColumns},
+		{"SparseLatentAttention", sparseLatentAttention}, {"ChannelDelta", channelDelta}, {"LayerNorm", layerNorm},
 		{"MatMulBack", matMulBack}, {"Outer", outer}, {"ActivateBack", activateBack},
 		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
 		{"RouteBack", routeBack},

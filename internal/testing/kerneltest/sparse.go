@@ -34,6 +34,19 @@ func sparseAttention(s suite) {
 	}
 }
 
+func sparseLatentAttention(s suite) {
+	for i, c := range []attentionCase{
+		{sequences: Decoding(0, 2, 3, 700, 64), heads: 20, headDim: 64, latent: 512, selection: kernel.Selection{GroupSize: 1, Best: 150}, decode: true},
+		{sequences: []Sequence{{Past: 130, Rows: 9}, {Rows: 3, idle: true}, {Rows: 40}}, heads: 3, latent: 136, selection: kernel.Selection{GroupSize: 3, Best: 7}},
+		{sequences: Decoding(3000, 5), heads: 64, latent: 512, selection: kernel.Selection{GroupSize: 4, Best: 512}, decode: true},
+		{sequences: prompt(500, 20), heads: 64, headDim: 64, latent: 512, selection: kernel.Selection{GroupSize: 1, Best: 90}},
+		{sequences: prompt(0, 70), heads: 2, headDim: 8, latent: 32, selection: kernel.Selection{GroupSize: 1, Best: 33}},
+	} {
+		c.kvHeads = 1
+		c.check(s, i < 2)
+	}
+}
+
 // selectOp returns an operation with the sizes of op for the sequences. Its numbers are small integers, so
 // that scores are exact in any order, and often tie.
 func (r *Rig) selectOp(op kernel.Select, sequences []Sequence) *kernel.Select {

@@ -16,7 +16,7 @@ import (
 var Families = []string{
 	"qwen3_moe", "qwen3_5_moe", "gpt_oss", "glm4_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "deepseek_v3",
 	"qwen3_next", "minimax_m2", "gemma4", "qwen4_exp",
-	"deepseek_v4",
+	"deepseek_v4", "glm_moe_dsa", "glm5_next",
 }
 
 // WithLayerAnswers are the Families whose answers include those of one MoE layer.

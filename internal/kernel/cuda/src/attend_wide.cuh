@@ -132,12 +132,12 @@ DEVICE void fetch_strip(Row* tile, const WideParams& t, const __half* first, int
   for (int i = 0; i < WIDE_TILE; i += STEP) copy_async(&tile[row + i].at[d], from + i * stride, i < present);
 }
 
-// Returns the key at a place among those that the token of a sparse block sees.
-DEVICE const __half* selected_key(const WideParams& t, const WideShare& share, int place) {
+// Returns the position at a place among those that the token of a sparse block sees.
+DEVICE int selected_position(const WideParams& t, const WideShare& share, int place) {
   const int complete = (share.position(0) + 1) / t.group_size, seen = min(complete, t.best), i = place / t.group_size;
   const size_t token = share.span.first + share.first / share.group;
   const int group = i < seen ? t.selected[token * t.best + i] : complete;
-  return cached_key(t, share.span, share.kv_head, group * t.group_size + place % t.group_size);
+  return group * t.group_size + place % t.group_size;
 }
 
 // fetch_strip for a tile whose row i is at lane i's address.
@@ -175,6 +175,16 @@ struct NarrowKeys {
     for (int n = 0; n < WIDE_TILE / 8; n++) {
       const int key = WideSoftmax::row(n);
       keys[n] = key < count && column() < p.dim ? *reinterpret_cast<const uint2*>(first + key * p.dim + column()) : uint2{0, 0};
+    }
+  }
+
+  // fetch for a tile whose row i is at lane i's address.
+  DEVICE void gather(const Attention& p, const __half* address, int count) {
+#pragma unroll
+    for (int n = 0; n < WIDE_TILE / 8; n++) {
+      const int key = WideSoftmax::row(n);
+      const __half* from = reinterpret_cast<const __half*>(__shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(address), key));
+      keys[n] = key < count && column() < p.dim ? *reinterpret_cast<const uint2*>(from + column()) : uint2{0, 0};
     }
   }
 
@@ -216,10 +226,11 @@ KERNEL __launch_bounds__(STRIPS* WARP, 3) attend_wide(const __grid_constant__ Wi
   // Each of these commits one batch of copies, which is empty past the end.
   NarrowKeys narrow;
   const __half* gathered = nullptr;  // this lane's key in the tile that was fetched last
+  auto selected = [&](int first) { return selected_position(t, share, min(first + (int)threadIdx.x % WIDE_TILE, share.end - 1)); };
   auto fetch_keys = [&](int first) {
     if (first < share.end && SPARSE) {
-      gathered = selected_key(t, share, min(first + (int)threadIdx.x % WIDE_TILE, share.end - 1));
-      gather_strip(own.tiles[0], t, gathered, share.end - first);
+      gathered = cached_key(t, share.span, share.kv_head, selected(first));
+      LATENT ? narrow.gather(p, gathered, share.end - first) : gather_strip(own.tiles[0], t, gathered, share.end - first);
     } else if (first < share.end) {
       const __half* keys = cached_key(t, share.span, share.kv_head, first);
       LATENT ? narrow.fetch(p, keys, share.end - first) : fetch_strip(own.tiles[0], t, keys, share.end - first);
@@ -228,7 +239,9 @@ KERNEL __launch_bounds__(STRIPS* WARP, 3) attend_wide(const __grid_constant__ Wi
   };
   auto fetch_values = [&](Row* tile, int first) {
     if (first < share.end && SPARSE) {
-      gather_strip(tile, t, gathered + PAGE_TOKENS * p.kv_heads * p.dim, share.end - first);
+      // Latent values are fetched a tile ahead of their keys.
+      const __half* value = LATENT ? cached_value(t, share.span, share.kv_head, selected(first)) : gathered + PAGE_TOKENS * p.kv_heads * p.dim;
+      gather_strip(tile, t, value, share.end - first);
     } else if (first < share.end) {
       fetch_strip(tile, t, cached_value(t, share.span, share.kv_head, first), share.end - first);
     }
