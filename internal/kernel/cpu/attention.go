@@ -42,16 +42,21 @@ type attentionSpace struct {
 	queries, sums, scores perWorker
 	latentScores          perWorker
 	softmax               perWorker // a row for each query's largest logit, and one for its total weight
+	gathered              perWorker // if sparse, a page of the keys that a token sees, each followed by its value
 }
 
 func (b *backend) attentionSpace(s *scratch, op *kernel.Attention) attentionSpace {
-	return attentionSpace{
+	space := attentionSpace{
 		queries:      b.takePerWorker(s, taskQueries, op.HeadDim+op.Latent),
 		sums:         b.takePerWorker(s, taskQueries, op.ValueDim()),
 		latentScores: b.takePerWorker(s, taskQueries, kernel.PageTokens),
 		scores:       b.takePerWorker(s, taskQueries, kernel.PageTokens),
 		softmax:      b.takePerWorker(s, 2, taskQueries),
 	}
+	if op.Selection.Best > 0 {
+		space.gathered = b.takePerWorker(s, kernel.PageTokens, op.HeadDim+op.ValueDim())
+	}
+	return space
 }
 
 func (l launch) spans(b kernel.Batch) []kernel.Span {
@@ -102,7 +107,7 @@ func (l launch) attention(op *kernel.Attention, space attentionSpace) {
 		}
 		a.begin(l.grid(op.Q, op.Tokens*op.Heads, op.HeadDim), l.floats(op.Sinks, op.Heads))
 		if op.Selection.Best > 0 {
-			a.attendSparsely()
+			a.attendSparsely(space.gathered.of(worker))
 		} else {
 			a.attend()
 		}
@@ -172,28 +177,33 @@ func (a *attender) attend() {
 				hi++
 			}
 			if seen[0] < seen[1] {
-				a.absorb(lo, hi, seen[0], seen[1])
+				keys, values := a.cached(seen[0], seen[1])
+				a.absorb(lo, hi, keys, values)
 			}
 		}
 	}
 }
 
-// absorb adds positions [from, to), of one page, to queries [lo, hi).
-func (a *attender) absorb(lo, hi, from, to int) {
-	scores := a.scores.corner(hi-lo, to-from)
+// cached returns the key head's keys and values at positions [from, to), of one page.
+func (a *attender) cached(from, to int) (keys, values grid) {
 	seen := func(page grid) grid {
 		first, width := from%kernel.PageTokens, page.cols/a.op.KVHeads
 		return page.rowRange(first, first+to-from).colRange(a.head*width, (a.head+1)*width)
 	}
-	keys, values := a.page(a.op, a.span, from)
-	queries := a.queries.rowRange(lo, hi)
+	keys, values = a.page(a.op, a.span, from)
+	return seen(keys), seen(values)
+}
+
+// absorb adds at most a page of positions to queries [lo, hi).
+func (a *attender) absorb(lo, hi int, keys, values grid) {
+	queries, scores := a.queries.rowRange(lo, hi), a.scores.corner(hi-lo, values.rows)
 	if a.op.HeadDim == 0 {
 		keys = values
 	}
-	a.dots(scores, queries.colRange(0, keys.cols/a.op.KVHeads), seen(keys))
+	a.dots(scores, queries.colRange(0, keys.cols), keys)
 	if a.op.Latent > 0 && a.op.HeadDim > 0 {
-		more := a.latentScores.corner(hi-lo, to-from)
-		a.dots(more, queries.colRange(a.op.HeadDim, queries.cols), seen(values))
+		more := a.latentScores.corner(hi-lo, values.rows)
+		a.dots(more, queries.colRange(a.op.HeadDim, queries.cols), values)
 		for i := range more.rows {
 			a.mix(single(scores.row(i)), 1, factors{data: one}, single(more.row(i)))
 		}
@@ -207,7 +217,7 @@ func (a *attender) absorb(lo, hi, from, to int) {
 		}
 		a.totals[i] += a.exps(logits, a.peaks[i])
 	}
-	a.mix(a.sums.rowRange(lo, hi), 1, scores.factors(), seen(values))
+	a.mix(a.sums.rowRange(lo, hi), 1, scores.factors(), values)
 }
 
 func (a *attender) end(out grid) {

@@ -126,6 +126,23 @@ func BenchmarkAttention(b *testing.B) {
 	}
 }
 
+// BenchmarkSparseAttention has the heads and the budgets of GLM-5, GLM-5.3-Flash and Qwen4.
+func BenchmarkSparseAttention(b *testing.B) {
+	const past, seen = 16383, 2048
+	for _, c := range []struct{ heads, kvHeads, headDim, latent, groupSize int }{{64, 1, 64, 512, 1}, {64, 1, 0, 512, 4}, {24, 2, 256, 0, 4}} {
+		measure(b, fmt.Sprintf("%d+%d in groups of %d", c.headDim, c.latent, c.groupSize), func(r *kerneltest.Rig) ([]kernel.Op, int, int) {
+			sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Decode: true}
+			op, groups := r.Attention(sizes, kerneltest.Sequence{Past: past, Rows: 1}), make([]int32, seen/c.groupSize)
+			for i := range groups {
+				groups[i] = int32(i * (past + 1) / seen)
+			}
+			op.Selection = kernel.Selection{Groups: r.Ints(groups), GroupSize: c.groupSize, Best: len(groups)}
+			width := c.headDim + op.ValueDim()
+			return []kernel.Op{op}, 4 * seen * c.kvHeads * width, seen * c.heads * (width + c.latent)
+		})
+	}
+}
+
 func BenchmarkDeltaRule(b *testing.B) {
 	for _, tokens := range []int{1, 128} {
 		measure(b, fmt.Sprint(tokens), func(r *kerneltest.Rig) ([]kernel.Op, int, int) {

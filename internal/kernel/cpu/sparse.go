@@ -96,34 +96,26 @@ func threshold(scores []float32, k int) (least uint32, ties int) {
 	return least, k
 }
 
-// attendSparsely takes the queries of each token through its own runs of positions.
-func (a *attender) attendSparsely() {
-	s := a.op.Selection
+// attendSparsely takes the queries of each token through its own positions. Those are scattered, so it gathers
+// them in room, a page at a time.
+func (a *attender) attendSparsely(room grid) {
+	s, keys, values := a.op.Selection, room.colRange(0, a.op.HeadDim), room.colRange(a.op.HeadDim, room.cols)
 	for lo, hi := 0, 0; lo < a.queries.rows; lo = hi {
 		row := (a.first + lo) / a.group
 		hi = min((row+1)*a.group-a.first, a.queries.rows)
 		all, seen := s.Complete(int(a.span.Past) + row)
-		from, to := 0, 0
-		for _, group := range a.index(s.Groups, a.op.Tokens*s.Best)[(int(a.span.First)+row)*s.Best:][:seen] {
-			if start := int(group) * s.GroupSize; start > to {
-				a.absorbRun(lo, hi, from, to)
-				from = start
+		groups, unseen := a.index(s.Groups, a.op.Tokens*s.Best)[(int(a.span.First)+row)*s.Best:][:seen], (all-seen)*s.GroupSize
+		for place, end := 0, int(a.span.Past)+row+1-unseen; place < end; place++ {
+			position, n := place+unseen, place%room.rows+1
+			if i := place / s.GroupSize; i < seen {
+				position = int(groups[i])*s.GroupSize + place%s.GroupSize
 			}
-			to = int(group+1) * s.GroupSize
+			key, value := a.cached(position, position+1)
+			copy(keys.row(n-1), key.row(0))
+			copy(values.row(n-1), value.row(0))
+			if n == room.rows || place == end-1 {
+				a.absorb(lo, hi, keys.rowRange(0, n), values.rowRange(0, n))
+			}
 		}
-		if tail := all * s.GroupSize; tail > to {
-			a.absorbRun(lo, hi, from, to)
-			from = tail
-		}
-		a.absorbRun(lo, hi, from, int(a.span.Past)+row+1)
-	}
-}
-
-// absorbRun is absorb for any number of positions.
-func (a *attender) absorbRun(lo, hi, from, to int) {
-	for from < to {
-		end := min(to, from-from%kernel.PageTokens+kernel.PageTokens)
-		a.absorb(lo, hi, from, end)
-		from = end
 	}
 }
