@@ -39,13 +39,14 @@ func deltaAttention(s *settings) DeltaNet {
 	if _, ok := nested["gate_lower_bound"]; ok {
 		from, floor, written = inner, key{hub: "gate_lower_bound"}, true
 	}
-	if from.has(floor) {
+	switch {
+	case from.has(floor):
 		if d.Floor = float32(get(from, floor, usualFloor, from.values.Float)); !(d.Floor < 0 && d.Floor >= -math.MaxFloat32) {
 			s.fail(errors.Errorf("%s is %v, but must be finite and negative", from.spell(floor), d.Floor))
 		}
-	} else if s.isGGUF() {
+	case s.isGGUF():
 		s.require(floor)
-	} else if !written || nested != nil && inner.flag(key{hub: "safe_gate"}, true) {
+	case !written, nested != nil && inner.flag(key{hub: "safe_gate"}, true):
 		d.Floor = usualFloor
 	}
 	s.fail(inner.err)
