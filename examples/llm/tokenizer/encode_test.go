@@ -43,6 +43,16 @@ func TestEverySchemeAgreesWithPythonFromBothFormats(t *testing.T) {
 	}
 }
 
+func TestGLM5NamesTheSchemeOfGLM4(t *testing.T) {
+	f := loadFixtures(t)
+	glm4 := must(Open(writeGGUF(t, f.metadata("glm", "glm4"))))
+	var want [][]int
+	for _, text := range f.Texts {
+		want = append(want, must(glm4.Encode(text)))
+	}
+	checkIDs(t, must(Open(writeGGUF(t, f.metadata("glm", "glm5")))), f.Texts, want)
+}
+
 func TestGemmasGGUFEncodesAsItsFolderDoesAndAlwaysStartsWithBOS(t *testing.T) {
 	m := variant.GGUF(t, "gemma4")
 	m.Metadata[ggml+"add_bos_token"] = gguf.Bool(false)

@@ -95,6 +95,7 @@ var schemes = map[string]scheme{
 	"joyai-llm":    {patterns: deepSeek3Patterns}, // as DeepSeek-V4's GGUFs call it
 	"kimi-k2":      kimiScheme,
 	"glm4":         glmScheme,
+	"glm5":         glmScheme,
 	"chatglm-bpe":  glmScheme,
 	"olmo":         neoXScheme,
 	"mpt":          neoXScheme,
