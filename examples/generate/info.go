@@ -1,11 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/llm"
 )
 
@@ -34,7 +38,8 @@ type summary struct {
 	SlotBytes   int    `json:"slot_bytes"`
 }
 
-// describe prints the model and its memory plan, from headers alone.
+// describe prints the model and its memory plan, from headers alone. A model that does not fit is printed
+// too, as the plan shows what to cut, and is then an error.
 func (s *session) describe() error {
 	if err := s.openRuntime(); err != nil {
 		return err
@@ -43,13 +48,13 @@ func (s *session) describe() error {
 		s.setCapacity(chatContext)
 	}
 	d, err := llm.Describe(s.rt, s.ckpt, llm.Options{Context: s.capacity})
-	if err != nil {
+	if err != nil && !errors.Is(err, device.ErrOutOfMemory) {
 		return err
 	}
 	if s.json {
-		return writeJSON(s.out, s.summarize(d))
+		return cmp.Or(writeJSON(s.out, s.summarize(d)), err)
 	}
-	return s.printSummary(s.summarize(d))
+	return cmp.Or(s.printSummary(s.summarize(d)), err)
 }
 
 func (s *session) summarize(d llm.Description) summary {

@@ -121,6 +121,16 @@ func TestTheContextIsAsAskedWithinTheModels(t *testing.T) {
 	}
 }
 
+func TestInfoShowsThePlanOfAModelThatDoesNotFit(t *testing.T) {
+	path := folder(t, "qwen3_moe", "config.json", regexp.MustCompile(`("max_position_embeddings": )\d+`).ReplaceAllString(
+		string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "config.json")))), "${1}2000000000"))
+	var stdout bytes.Buffer
+	err := run(t.Context(), []string{"-device", "cpu", "-model", path, "-info", "-ctx", "0"}, console{strings.NewReader(""), &stdout, &stdout})
+	if reference.Refused(t, err, "out of memory"); !strings.Contains(stdout.String(), "TiB for 2000000000 tokens") {
+		t.Errorf("-info printed:\n%s", &stdout)
+	}
+}
+
 func TestAModelInTheHubCacheIsNamedAfterItsRepository(t *testing.T) {
 	for path, want := range map[string]string{"hub/models--ibm--granite-3/snapshots/0da7/": "ibm/granite-3", "a/b.gguf": "b.gguf"} {
 		if got := nameOf(path); got != want {

@@ -103,7 +103,8 @@ type Description struct {
 	Plan       ops.Plan
 }
 
-// Describe makes every check that [Load] does, and reserves the same room, but loads nothing.
+// Describe makes every check that [Load] does, and reserves the same room, but loads nothing. If the
+// model does not fit, the error matches device.ErrOutOfMemory and the description lacks only the two budgets.
 func Describe(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (Description, error) {
 	_, d, err := survey(rt, ckpt, opts)
 	if err != nil {
