@@ -152,10 +152,29 @@ func (o object) String(key string) (string, error)    { return decode[string](o,
 func (o object) Strings(key string) ([]string, error) { return decode[[]string](o, key, "strings") }
 
 func (o object) Ints(key string) ([]int, error) {
-	if n, err := decode[int](o, key, ""); err == nil {
-		return []int{n}, nil
+	if n, err := decode[wholeNumber](o, key, ""); err == nil {
+		return []int{int(n)}, nil
 	}
-	return decode[[]int](o, key, "integers")
+	list, err := decode[[]wholeNumber](o, key, "integers")
+	var ints []int
+	for _, n := range list {
+		ints = append(ints, int(n))
+	}
+	return ints, err
+}
+
+// A wholeNumber is an integer however it is written: 128, 128.0 or 1.28e2.
+type wholeNumber int32
+
+func (n *wholeNumber) UnmarshalJSON(text []byte) error {
+	var x float64
+	if err := json.Unmarshal(text, &x); err != nil {
+		return errors.WithStack(err)
+	}
+	if *n = wholeNumber(x); float64(*n) != x {
+		return errors.Errorf("%v is no whole number of 32 bits", x)
+	}
+	return nil
 }
 
 func decode[T any](o object, key, want string) (v T, err error) {

@@ -38,7 +38,7 @@ func newPairing(config object) (*pairing, error) {
 	if !scheme.Has(key) {
 		return p, nil
 	}
-	tile, err := decode[[]int](scheme, key, "two sizes")
+	tile, err := scheme.Ints(key)
 	if err != nil || len(tile) != 2 || min(tile[0], tile[1]) < 1 || max(tile[0], tile[1]) > maxSize {
 		return nil, errors.Errorf("%s must be two sizes from 1 to %d", scheme.spell(key), maxSize)
 	}

@@ -2,6 +2,7 @@ package checkpoint_test
 
 import (
 	"bytes"
+	"encoding/json"
 	"maps"
 	"math"
 	"path/filepath"
@@ -69,6 +70,15 @@ func TestAConfigSavedByAnEditorGivesTheSameModel(t *testing.T) {
 	})
 	sameLayers(t, dir, "qwen3_moe")
 	sameDecoder(t, dir, reference.Path(t, "models", "qwen3_moe", "hf"))
+}
+
+func TestAListOfIntegersMayHaveDecimalPoints(t *testing.T) {
+	sameDecoder(t, configured(t, "deepseek_v4", object{
+		"compress_ratios":     json.RawMessage("[0.0, 4.0, 1.28e2]"),
+		"quantization_config": json.RawMessage(`{"quant_method": "fp8", "weight_block_size": [128.0, 128.0]}`),
+	}), reference.Path(t, "models", "deepseek_v4", "hf"))
+	_, err := open(t, configured(t, "deepseek_v4", object{"compress_ratios": []float64{0, 4.5, 128}})).Decoder()
+	reference.Refused(t, err, "compress_ratios does not hold integers")
 }
 
 func TestAConfigAsOnTheHubGivesTheSameModel(t *testing.T) {
