@@ -35,6 +35,7 @@ var gemma4 = family{
 	decoderParts: []string{"pre_", "post_", "layer_output_scale.", "ffn_gate_inp.", "ffn_gate.", "ffn_up.", "ffn_down."},
 	layers: func(s *settings, t *table) []blueprint {
 		b := softmaxLayer(s, expertWidth, true)
+		s.insist(key{hub: "enable_moe_block"}) // or transformers would leave the experts out
 		b.routerless, b.scaled = true, true
 		b.Router.TopK = s.size(key{"top_k_experts", topK.gguf})
 		b.FFN.Activation = readActivation(s, key{"hidden_activation", activation.gguf}, "gelu_pytorch_tanh")
@@ -60,6 +61,9 @@ func gemmaAttention(s *settings, t *table, d *Decoder) {
 	}
 	if k := (key{hub: "use_bidirectional_attention"}); s.word(k, "") == "all" {
 		refuse(s, k, `"all"`)
+	}
+	if k := ropeKey("rope_type", ""); s.word(k, "default") != "default" { // a scaling for both types of layer
+		refuse(s, k, fmt.Sprintf("%.64q", s.word(k, "")))
 	}
 	windows := gemmaWindows(s)
 	global := gemmaHeads(s, t, windows, max(slices.Index(windows, 0), 0))

@@ -81,6 +81,11 @@ func TestAListOfIntegersMayHaveDecimalPoints(t *testing.T) {
 	reference.Refused(t, err, "compress_ratios does not hold integers")
 }
 
+func TestAGemmaWhoseExpertsAreSwitchedOffIsRefused(t *testing.T) {
+	_, err := checkpoint.Open(gemmaWith(t, "enable_moe_block", false))
+	reference.Refused(t, err, "enable_moe_block = false")
+}
+
 func TestAConfigAsOnTheHubGivesTheSameModel(t *testing.T) {
 	for _, family := range []string{"qwen3_moe", "gpt_oss", "glm4_moe", "granitemoe"} {
 		m := variant.Hub(t, family)
@@ -189,6 +194,7 @@ func TestAttentionThatCannotRunLeavesTheLayersLoadable(t *testing.T) {
 		"shared_kv_layers":            annotated(t, "gemma4", gguf.Metadata{"gemma4.attention.shared_kv_layers": gguf.Uint(1)}),
 		"use_bidirectional_attention": gemmaWith(t, "use_bidirectional_attention", "all"),
 		"full_attention.rope_type":    gemmaWith(t, "rope_parameters", object{"full_attention": object{"rope_type": "yarn", "rope_theta": 1e6}}),
+		"rope_scaling.rope_type":      gemmaWith(t, "rope_scaling", object{"rope_type": "yarn", "factor": 4}),
 		"longrope":                    configured(t, "mixtral", object{"rope_scaling": object{"rope_type": "longrope"}}),
 		"heads of 520":                configured(t, "mixtral", object{"head_dim": 520}),
 		"chunked":                     configured(t, "gpt_oss", object{"layer_types": []string{"chunked", "full_attention"}}),
