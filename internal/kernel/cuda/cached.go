@@ -54,12 +54,12 @@ func (l *lowering) cachedExperts(op *kernel.CachedExperts) bool {
 	p.in.cached, p.down.cached = jobs, jobs
 	p.in.cached.fresh = 1
 	if m.Log == 0 {
-		l.launchInward(&p, pairs)
+		l.launchInward(&p, pairs, 0)
 	} else {
 		p.in.cached.jobs, p.in.cached.transfer = jobs.dispatch.hitJobs, gather
-		l.launchInward(&p, pairs)
+		l.launchInward(&p, pairs, 0)
 		p.in.cached.jobs = jobs.dispatch.gatheredJobs
-		l.launchInward(&p, pairs)
+		l.launchInward(&p, pairs, ceilDiv(pairs, 4))
 	}
 	if m.Host.Split != 0 {
 		p.down.cached.transfer = collect

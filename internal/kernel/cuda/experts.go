@@ -111,11 +111,11 @@ func (l *lowering) expertProducts(op *kernel.Experts, jobSize, room int) expertP
 }
 
 // launchInward takes one launch, or two if gate and up need different engines.
-func (l *lowering) launchInward(p *expertProducts, jobs int) {
+func (l *lowering) launchInward(p *expertProducts, jobs, likely int) {
 	for i, m := range p.inward {
 		p.in.add(m)
 		if e := vectorEngine(m.format, p.exact); i == len(p.inward)-1 || e != vectorEngine(p.inward[1].format, p.exact) {
-			l.vector(e, &p.in, jobs)
+			l.vector(e, &p.in, jobs, likely)
 			clear(p.in.matrices[:])
 			p.in.cached.fresh, p.in.cached.transfer = 0, noTransfer
 		}
@@ -123,7 +123,7 @@ func (l *lowering) launchInward(p *expertProducts, jobs int) {
 }
 
 func (l *lowering) launchDown(p *expertProducts, jobs int) {
-	l.vector(vectorEngine(p.down.matrices[0].format, p.exact), &p.down, jobs)
+	l.vector(vectorEngine(p.down.matrices[0].format, p.exact), &p.down, jobs, 0)
 }
 
 func (l *lowering) vectorExperts(op *kernel.Experts, jobSize int) {
@@ -135,7 +135,7 @@ func (l *lowering) vectorExperts(op *kernel.Experts, jobSize int) {
 			break
 		}
 		p.down.jobs = p.in.jobs
-		l.launchInward(&p, jobs)
+		l.launchInward(&p, jobs, 0)
 		l.launchDown(&p, jobs)
 	}
 }

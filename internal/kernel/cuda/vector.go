@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"cmp"
+
 	"github.com/sluice/sluice/device"
 )
 
@@ -96,8 +98,9 @@ func blocksFor(matrices []matrix, share int) (blocks int) {
 	return blocks
 }
 
-// vector launches the product that p describes, for so many jobs.
-func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
+// vector launches the product that p describes, for so many jobs. If most will be empty, likely is
+// about how many will not.
+func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
 	if l.sizing {
 		return
 	}
@@ -114,7 +117,7 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 		types |= setOf(m.format)
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := p.divide(l.vectorBlocks(bytes, jobs, p.work.tokens == 0))
+	blocks := p.divide(l.vectorBlocks(bytes, cmp.Or(likely, jobs), p.work.tokens == 0))
 	if p.cached.transfer != noTransfer {
 		jobs++
 	}
