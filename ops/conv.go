@@ -38,8 +38,7 @@ func CausalConv(x *gorgonia.Node, seq Sequences, cfg ConvConfig) (*gorgonia.Node
 		return nil, errors.Errorf("CausalConv: %d weights at dilation %d are not taps for each of %d channels that reach 1 to %d positions back",
 			weights, cfg.Dilation, channels, maxConvReach)
 	}
-	stateBytes := (4*conv.Past()*channels + 15) &^ 15 // the states that follow are read as vectors
-	o := &op{name: "CausalConv", rt: seq.runtime(), sequences: seq, settings: digest(cfg), store: kv.Store{StateBytes: stateBytes}}
+	o := &op{name: "CausalConv", rt: seq.runtime(), sequences: seq, settings: digest(cfg), store: kv.Store{StateBytes: 4 * conv.Past() * channels}}
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) { return in[0], checkWidth("the input", in[0], channels) }
 	o.forward = func(l exec.List, in []value, out value) {
 		step, place := o.join(l, out)

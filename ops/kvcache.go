@@ -24,8 +24,7 @@ func (rt *Runtime) NewKVCache() *KVCache { return &KVCache{rt, new(kv.Cache)} }
 // with keys of the given width: float16 on a GPU, and float32 on the CPU. For a [LatentAttention],
 // give half the width of its latent vector and its key together.
 func (rt *Runtime) KVBytes(tokens, width int) int {
-	pages := (tokens + kernel.PageTokens - 1) / kernel.PageTokens
-	return pages * 2 * kernel.PageTokens * width * kernel.CacheBytes(rt.Info().Kind)
+	return kv.Pages(tokens) * 2 * kernel.PageTokens * width * kernel.CacheBytes(rt.Info().Kind)
 }
 
 // Len returns the number of tokens in the cache.

@@ -36,7 +36,7 @@ func Pool(values, gates *gorgonia.Node, seq Sequences, cfg PoolConfig) (*gorgoni
 		return nil, errors.Wrap(err, "Pool")
 	}
 	o := &op{name: "Pool", rt: seq.runtime(), sequences: seq, settings: digest(cfg)}
-	o.store.StateBytes = (width*exec.SizeOf[kernel.Mean]() + 15) &^ 15 // the next state stays aligned
+	o.store.StateBytes = width * exec.SizeOf[kernel.Mean]()
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		return withWidth(in[0], pool.Dim), cmp.Or(checkWidth("values", in[0], width), checkBeside("gates", in[1], in[0], width))
 	}

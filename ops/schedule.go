@@ -58,21 +58,27 @@ func classify(n *gorgonia.Node) opClass {
 	if reflect.TypeOf(n.Op()).PkgPath() != reflect.TypeFor[gorgonia.Iop]().PkgPath() {
 		return hostOnly
 	}
-	switch symbol, _, _ := strings.Cut(n.Op().String(), " "); symbol {
-	case "+", "-", "⊙":
+	symbol := symbolOf(n)
+	if _, ok := stockArithmetic[symbol]; ok {
 		return arithmetic
-	case "neg":
+	}
+	if symbol == "neg" {
 		return negation
 	}
 	return hostOnly
 }
 
+func symbolOf(n *gorgonia.Node) string {
+	symbol, _, _ := strings.Cut(n.Op().String(), " ")
+	return symbol
+}
+
 // stockOp returns what a stock node on the device of rt does.
 func stockOp(n *gorgonia.Node, rt *Runtime) *op {
 	o := &op{name: n.Op().String(), rt: rt, place: onDevice, shape: sameShapes}
-	switch symbol, _, _ := strings.Cut(o.name, " "); classify(n) {
+	switch classify(n) {
 	case arithmetic:
-		o.forward = binaryOp(stockArithmetic[symbol])
+		o.forward = binaryOp(stockArithmetic[symbolOf(n)])
 	case negation:
 		o.forward = scale(-1, 0)
 	}

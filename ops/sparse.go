@@ -31,7 +31,7 @@ const maxSeen = 1 << 24
 // many tokens, beyond [Runtime.KVBytes].
 func IndexBytes(tokens, dim, groupSize int) int {
 	index := kernel.Select{Selection: kernel.Selection{GroupSize: max(groupSize, 1)}}
-	return (tokens + kernel.PageTokens - 1) / kernel.PageTokens * 4 * index.PageRows() * dim
+	return kv.Pages(tokens) * 4 * index.PageRows() * dim
 }
 
 // SparseAttention is [Attention] over the positions that an index chooses. Its heads have at most 256 values,

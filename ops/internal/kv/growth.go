@@ -25,7 +25,7 @@ func (g *growth) begin(r *exec.Run) {
 			g.shared[i], now.tables[i][last] = now.tables[i][last], own
 			r.Transfer(r.Hold(own), r.Hold(g.shared[i]), group.pageBytes)
 		}
-		for len(now.tables[i]) < pages(now.length+g.rows) && r.Err() == nil {
+		for len(now.tables[i]) < Pages(now.length+g.rows) && r.Err() == nil {
 			now.tables[i] = append(now.tables[i], r.Alloc(group.pageBytes))
 		}
 	}
@@ -44,7 +44,7 @@ func (g *growth) end(ok bool) {
 	} else {
 		for i, page := range g.shared {
 			if page != nil {
-				last := &now.tables[i][pages(now.length)-1]
+				last := &now.tables[i][Pages(now.length)-1]
 				g.shared[i], *last = *last, page
 			}
 		}

@@ -36,8 +36,9 @@ type Layout struct {
 func (l *Layout) Add(s Store) Place {
 	l.stores = append(l.stores, s)
 	if s.PageBytes == 0 {
-		l.stateBytes += s.StateBytes
-		return Place{Offset: l.stateBytes - s.StateBytes}
+		place := Place{Offset: l.stateBytes}
+		l.stateBytes += (s.StateBytes + 15) &^ 15 // kernels read the next state as vectors
+		return place
 	}
 	i := slices.IndexFunc(l.groups, func(g group) bool { return g.window == s.Window })
 	if i < 0 {

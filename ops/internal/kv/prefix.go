@@ -16,7 +16,8 @@ type prefix struct {
 	state  *exec.Buffer
 }
 
-func pages(tokens int) int { return (tokens + kernel.PageTokens - 1) / kernel.PageTokens }
+// Pages returns how many pages so many tokens take.
+func Pages(tokens int) int { return (tokens + kernel.PageTokens - 1) / kernel.PageTokens }
 
 // firstPage returns the first page that the row at a position can see.
 func (g group) firstPage(position int) int {
@@ -44,7 +45,7 @@ func (p *prefix) reaches(n int) bool {
 		return true
 	}
 	for i, g := range p.layout.groups {
-		if slices.Contains(p.tables[i][g.firstPage(n):pages(n)], nil) {
+		if slices.Contains(p.tables[i][g.firstPage(n):Pages(n)], nil) {
 			return false
 		}
 	}
@@ -54,8 +55,8 @@ func (p *prefix) reaches(n int) bool {
 // truncate keeps the first n tokens, which p reaches.
 func (p *prefix) truncate(n int) {
 	for i, table := range p.tables {
-		release(table[pages(n):])
-		p.tables[i] = table[:pages(n)]
+		release(table[Pages(n):])
+		p.tables[i] = table[:Pages(n)]
 	}
 	if p.length = n; n == 0 {
 		p.state.Release()

@@ -77,7 +77,7 @@ func (s *Step) List(l exec.List) Inputs {
 	}
 	positions := max(len(s.Layout.groups), 1) * len(s.Spans) * exec.SizeOf[kernel.Span]()
 	tables := positions + 4*(in.Rows+in.Rows%2)
-	size := tables + len(s.Layout.groups)*len(s.Spans)*pages(in.all.Length)*exec.SizeOf[device.Ptr]()
+	size := tables + len(s.Layout.groups)*len(s.Spans)*Pages(in.all.Length)*exec.SizeOf[device.Ptr]()
 	b := l.Input(size, func(r *exec.Run, at device.Ptr) []byte {
 		if s.claim(r); r.Err() != nil {
 			return nil
