@@ -226,6 +226,7 @@ func manyExperts(t testing.TB, layers, experts, width int) string {
 }
 
 func TestOpeningCostsMemoryByTheTensorAndNotByTheByte(t *testing.T) {
+	needs.SteadyPools(t)
 	cost := func(layers, experts, width int) int {
 		path := manyExperts(t, layers, experts, width)
 		return reference.Allocated(func() { open(t, path) })

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
@@ -219,6 +220,7 @@ func TestOptimizersFollowTheTextbookAndSkipIdleExperts(t *testing.T) {
 }
 
 func TestAStepAllocatesLessThanOneExpertsGradient(t *testing.T) {
+	needs.SteadyPools(t)
 	const hidden, width, experts = 256, 512, 8
 	store := newStore(t, adamW, must(randomExperts(1, experts, hidden, width).Layer(random(4, experts, hidden), topK)))
 	layer := load(newRuntime(t, nil, ops.ExpertMemory(0)), store)[0]
@@ -229,7 +231,7 @@ func TestAStepAllocatesLessThanOneExpertsGradient(t *testing.T) {
 	}
 	step()
 	least := min(reference.Allocated(step), reference.Allocated(step))
-	if expert := store.Layers()[0].ExpertBytes() / experts; least > expert && !testing.Short() { // the race detector drains pools
+	if expert := store.Layers()[0].ExpertBytes() / experts; least > expert {
 		t.Errorf("a step allocated %d bytes, and one expert has %d", least, expert)
 	}
 }

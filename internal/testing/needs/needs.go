@@ -31,3 +31,12 @@ func UnlockedFiles(t testing.TB) {
 		t.Skip("this system locks files that are in use")
 	}
 }
+
+// SteadyPools skips a test that counts allocations under the race detector, where a sync.Pool drops
+// what it is given at random.
+func SteadyPools(t testing.TB) {
+	t.Helper()
+	if raceDetector {
+		t.Skip("the race detector drains pools")
+	}
+}

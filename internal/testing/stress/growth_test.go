@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/internal/format/gguf"
 	"github.com/sluice/sluice/internal/format/quant"
+	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe/checkpoint"
@@ -117,6 +118,7 @@ func growths(base job) []growth {
 
 // Counts stand in for time here, which BenchmarkGrowth measures.
 func TestTenTimesTheJobCostsAtMostTenTimesAsMuch(t *testing.T) {
+	needs.SteadyPools(t)
 	costs := func(j job) map[string]int {
 		path, costs := j.save(t), map[string]int{}
 		j.do(t, path, devicetest.Watch(t, host.New()), func(phase string, run func()) { costs["Go bytes to "+phase] = reference.Allocated(run) })
