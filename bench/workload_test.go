@@ -65,7 +65,7 @@ var replayModel = sync.OnceValues(func() (path string, err error) {
 // greedy text soon repeats itself, and runs on the CPU, so that every device replays one trace.
 func recordGopherMoE(tokens int) ([]byte, error) {
 	var trace bytes.Buffer
-	s, err := openSession("../examples/generate/gopher-moe.gguf", ops.DeviceName("cpu"), ops.TraceTo(&trace, "gopher-moe"))
+	s, err := openSession("../examples/internal/cli/gopher-moe.gguf", ops.DeviceName("cpu"), ops.TraceTo(&trace, "gopher-moe"))
 	if err != nil {
 		return nil, err
 	}

@@ -65,7 +65,7 @@ func ExampleMoEFromRouting() {
 
 // One layer of a checkpoint runs with room for a single expert, which stays quantised.
 func ExampleRuntime_LoadMoE() {
-	ckpt := must(checkpoint.Open("../examples/generate/gopher-moe.gguf"))
+	ckpt := must(checkpoint.Open("../examples/internal/cli/gopher-moe.gguf"))
 	defer ckpt.Close()
 	rt := must(ops.NewRuntime(ops.ExpertMemory(0)))
 	defer rt.Close()

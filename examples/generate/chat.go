@@ -34,7 +34,7 @@ func (s *session) converse(ctx context.Context) error {
 		if err != nil && s.terminal == nil {
 			return errors.Wrapf(err, "message %d is unanswered", answered+1)
 		} else if err != nil {
-			s.complain(err) // the conversation is as it was
+			s.Complain(err) // the conversation is as it was
 			continue
 		}
 		t, err := s.reply(ctx, prompt)
@@ -124,7 +124,7 @@ func (s *session) catchUp(ctx context.Context, t *turn, stable int) (logits []fl
 // messages yields -prompt, if given, and then each line of input that is not blank.
 func (s *session) messages(ctx context.Context) iter.Seq2[string, error] {
 	return func(yield func(string, error) bool) {
-		if s.given["prompt"] && !yield(s.prompt, nil) {
+		if s.Given("prompt") && !yield(s.prompt, nil) {
 			return
 		}
 		reading := ctx

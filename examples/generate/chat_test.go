@@ -79,7 +79,7 @@ func TestAnInterruptEndsAChatThatAwaitsInput(t *testing.T) {
 	defer w.Close()
 	var stderr strings.Builder
 	args := []string{"-device", "cpu", "-model", folder(t, "qwen3_moe", "chat_template.jinja", rewriting), "-chat", "-prompt", "hi", "-n", "2"}
-	if err := run(ctx, args, console{stalledInput{cancel, never}, io.Discard, &stderr}); err != nil || !strings.Contains(stderr.String(), "2 tokens") {
+	if err := run(ctx, args, console(stalledInput{cancel, never}, io.Discard, &stderr)); err != nil || !strings.Contains(stderr.String(), "2 tokens") {
 		t.Errorf("got %v, and the report:\n%s", err, &stderr)
 	}
 }

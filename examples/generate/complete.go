@@ -7,6 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
 )
 
@@ -48,7 +49,7 @@ func (s *session) completionContext(prompt int) int {
 }
 
 func (s *session) promptIDs() ([]int, error) {
-	if s.given["ids"] {
+	if s.Given("ids") {
 		return s.ids, nil
 	}
 	if s.tok == nil {
@@ -75,7 +76,7 @@ func (s *session) continuePrompt(ctx context.Context, t *turn, w *writer) error 
 		return err
 	}
 	// A script that gave a prompt wants only what is new; a reader wants it whole.
-	if !s.given["ids"] && (!s.given["prompt"] || isTerminal(s.out)) {
+	if !s.Given("ids") && (!s.Given("prompt") && !s.piped || cli.IsTerminal(s.Out)) {
 		if err := w.show(s.prompt); err != nil {
 			return err
 		}

@@ -151,7 +151,7 @@ func TestAnInterruptStopsCleanlyAndStillReports(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var stderr bytes.Buffer
-	err := run(ctx, []string{"-device", "cpu", "-prompt", "func", "-temp", "0"}, console{nil, interrupter(cancel), &stderr})
+	err := run(ctx, []string{"-device", "cpu", "-prompt", "func", "-temp", "0"}, console(nil, interrupter(cancel), &stderr))
 	if report := stderr.String(); err != nil || !strings.Contains(report, "decode   1 tokens") || !strings.Contains(report, "interrupted") {
 		t.Errorf("got %v, and the report:\n%s", err, report)
 	}

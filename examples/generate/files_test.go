@@ -73,7 +73,7 @@ func TestASpoiltFileIsNamedWithItsFault(t *testing.T) {
 			"is an HTML page":             "<!DOCTYPE html>",
 		} {
 			args := []string{"-device", "cpu", "-model", folder(t, "mixtral", name, text)}
-			reference.Refused(t, run(t.Context(), args, console{strings.NewReader(""), io.Discard, io.Discard}), name+" "+fault)
+			reference.Refused(t, run(t.Context(), args, console(strings.NewReader(""), io.Discard, io.Discard)), name+" "+fault)
 		}
 	}
 }

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/internal/testing/reference"
 )
 
@@ -23,7 +25,7 @@ func must[T any](value T, err error) T {
 func succeed(t *testing.T, input string, args ...string) (stdout, stderr string) {
 	t.Helper()
 	var out, errs bytes.Buffer
-	if err := run(t.Context(), append([]string{"-device", "cpu"}, args...), console{strings.NewReader(input), &out, &errs}); err != nil {
+	if err := run(t.Context(), append([]string{"-device", "cpu"}, args...), console(strings.NewReader(input), &out, &errs)); err != nil {
 		t.Fatalf("%q: %v", args, err)
 	}
 	return out.String(), errs.String()
@@ -76,3 +78,7 @@ func folder(t *testing.T, family string, changes ...string) string {
 }
 
 func idList(ids []int) string { return fmt.Sprint(ids) }
+
+func console(in io.Reader, out, err io.Writer) cli.Console {
+	return cli.Console{Program: "generate", In: in, Out: out, Err: err}
+}

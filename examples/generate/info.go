@@ -10,6 +10,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
 )
 
@@ -47,12 +48,12 @@ func (s *session) describe() error {
 	if s.setCapacity(s.completionContext(0)); s.chat {
 		s.setCapacity(chatContext)
 	}
-	d, err := llm.Describe(s.rt, s.ckpt, llm.Options{Context: s.capacity})
+	d, err := llm.Describe(s.rt, s.ckpt.Checkpoint, llm.Options{Context: s.capacity})
 	if err != nil && !errors.Is(err, device.ErrOutOfMemory) {
 		return err
 	}
 	if s.json {
-		return cmp.Or(writeJSON(s.out, s.summarize(d)), err)
+		return cmp.Or(writeJSON(s.Out, s.summarize(d)), err)
 	}
 	return cmp.Or(s.printSummary(s.summarize(d)), err)
 }
@@ -60,7 +61,7 @@ func (s *session) describe() error {
 func (s *session) summarize(d llm.Description) summary {
 	config := s.ckpt.Config()
 	m := summary{
-		Name: s.name, Family: config.Family, Hidden: config.Hidden, Vocabulary: config.Vocabulary, MaxContext: config.Context,
+		Name: s.ckpt.Name, Family: config.Family, Hidden: config.Hidden, Vocabulary: config.Vocabulary, MaxContext: config.Context,
 		Layers: len(d.Layers), Tokenizer: s.describeTokenizer(), TypeBytes: map[string]int{},
 		Device: s.rt.Info().Name, Context: d.Context, DenseBytes: d.DenseBytes, KVBytes: d.KVBytes,
 		ExpertBytes: d.Plan.ExpertBytes, ArenaBytes: d.Plan.ArenaBytes, HostBytes: d.Plan.HostBytes, SlotBytes: d.Plan.SlotBytes,
@@ -90,23 +91,23 @@ func (s *session) describeTokenizer() string {
 func (s *session) printSummary(m summary) error {
 	var types []string
 	for _, name := range slices.Sorted(maps.Keys(m.TypeBytes)) {
-		types = append(types, name+" "+size(m.TypeBytes[name]))
+		types = append(types, name+" "+cli.Size(m.TypeBytes[name]))
 	}
-	tab := newTable(s.out)
+	tab := newTable(s.Out)
 	tab.row("model", "%s (%s)", m.Name, m.Family)
 	tab.row("shape", "%d layers, hidden %d, vocabulary %d, context %d", m.Layers, m.Hidden, m.Vocabulary, m.MaxContext)
-	tab.row("experts", "%d in each of %d layers, top-%d; %s in all", m.Experts, m.MoELayers, m.TopK, size(m.ExpertBytes))
+	tab.row("experts", "%d in each of %d layers, top-%d; %s in all", m.Experts, m.MoELayers, m.TopK, cli.Size(m.ExpertBytes))
 	tab.row("types", "%s", strings.Join(types, ", "))
 	tab.row("tokenizer", "%s", m.Tokenizer)
 	tab.row("sampler", "%s", samplingFlags(s.sampling))
 	tab.row("", "")
 	tab.row("device", "%s", m.Device)
-	tab.row("dense weights", "%s", size(m.DenseBytes))
-	tab.row("KV cache", "%s for %d tokens", size(m.KVBytes), m.Context)
-	tab.row("expert arena", "up to %s, %.0f%% of the experts (-expert-memory %v)", size(m.ArenaBytes), percent(m.ArenaBytes, m.ExpertBytes), &s.expertMemory)
-	tab.row("host tier", "%s (-host-memory %v)", size(m.HostBytes), &s.hostMemory)
-	tab.row("device memory", "%s, and scratch", size(m.DenseBytes+m.KVBytes+m.ArenaBytes))
+	tab.row("dense weights", "%s", cli.Size(m.DenseBytes))
+	tab.row("KV cache", "%s for %d tokens", cli.Size(m.KVBytes), m.Context)
+	tab.row("expert arena", "up to %s, %.0f%% of the experts (-expert-memory %v)", cli.Size(m.ArenaBytes), percent(m.ArenaBytes, m.ExpertBytes), &s.ExpertMemory)
+	tab.row("host tier", "%s (-host-memory %v)", cli.Size(m.HostBytes), &s.HostMemory)
+	tab.row("device memory", "%s, and scratch", cli.Size(m.DenseBytes+m.KVBytes+m.ArenaBytes))
 	tab.row("smallest budget", "-expert-memory %d (one expert, %s), for %s of device memory and scratch",
-		m.SlotBytes, size(m.SlotBytes), size(m.DenseBytes+m.KVBytes+m.SlotBytes))
+		m.SlotBytes, cli.Size(m.SlotBytes), cli.Size(m.DenseBytes+m.KVBytes+m.SlotBytes))
 	return tab.Flush()
 }

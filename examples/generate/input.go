@@ -15,6 +15,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/internal/sys/tty"
 )
 
@@ -25,11 +26,11 @@ func withoutBOM(text string) string { return strings.TrimPrefix(text, "\ufeff") 
 
 // openTerminal prepares to read a chat's messages, if they are typed.
 func (s *session) openTerminal(ctx context.Context) (err error) {
-	if !s.chat || s.info || !isTerminal(s.in) {
+	if !s.chat || s.info || !cli.IsTerminal(s.In) {
 		return nil
 	}
-	keys, screen := s.in.(*os.File), s.err
-	if !isTerminal(screen) {
+	keys, screen := s.In.(*os.File), s.Err
+	if !cli.IsTerminal(screen) {
 		screen = keys
 	}
 	if s.terminal, err = tty.Open(keys, screen); err == nil {
@@ -41,7 +42,7 @@ func (s *session) openTerminal(ctx context.Context) (err error) {
 
 // lines yields the lines of standard input, until that ends or ctx does.
 func (s *session) lines(ctx context.Context) iter.Seq2[string, error] {
-	read := pipedLines(s.in)
+	read := pipedLines(s.In)
 	if s.terminal != nil {
 		read = func() (string, error) { return s.terminal.ReadLine("> ") }
 	}
@@ -50,7 +51,7 @@ func (s *session) lines(ctx context.Context) iter.Seq2[string, error] {
 			line, err := await(ctx, read)
 			if errors.Is(err, io.EOF) {
 				if s.terminal != nil {
-					fmt.Fprintln(s.err)
+					fmt.Fprintln(s.Err)
 				}
 				return
 			}
@@ -89,7 +90,7 @@ func pipedLines(in io.Reader) func() (string, error) {
 		if lines.Scan() {
 			return lines.Text(), nil
 		} else if errors.Is(lines.Err(), bufio.ErrTooLong) {
-			return "", errors.Errorf("a line is over the limit of %s", size(maxInputBytes))
+			return "", errors.Errorf("a line is over the limit of %s", cli.Size(maxInputBytes))
 		}
 		return "", cmp.Or(lines.Err(), io.EOF)
 	}
@@ -106,7 +107,7 @@ func decodeText(in io.Reader) io.Reader {
 // readPrompt makes piped input the prompt of a model that was given none, less its last line ending.
 // If there is no input, as under a scheduler, the default prompt stays.
 func (s *session) readPrompt(ctx context.Context) error {
-	if !s.given["model"] || s.given["prompt"] || s.given["ids"] || isTerminal(s.in) {
+	if !s.Given("model") || s.Given("prompt") || s.Given("ids") || cli.IsTerminal(s.In) {
 		return nil
 	}
 	var text strings.Builder
@@ -115,14 +116,14 @@ func (s *session) readPrompt(ctx context.Context) error {
 			return err
 		}
 		if text.WriteString(line + "\n"); text.Len() > maxInputBytes {
-			return errors.Errorf("the piped prompt is over the limit of %s", size(maxInputBytes))
+			return errors.Errorf("the piped prompt is over the limit of %s", cli.Size(maxInputBytes))
 		}
 	}
 	if ctx.Err() != nil {
 		return errors.New("interrupted while waiting for a prompt on standard input")
 	}
 	if text.Len() > 0 {
-		s.prompt, s.given["prompt"] = strings.TrimSuffix(text.String(), "\n"), true
+		s.prompt, s.piped = strings.TrimSuffix(text.String(), "\n"), true
 	}
 	return nil
 }

@@ -51,7 +51,7 @@ func TestInputIsReadOnlyWhereItIsThePrompt(t *testing.T) {
 		{[]string{"-model", path, "-info"}, false}, {[]string{"-model", path}, true},
 	} {
 		broken := errors.New("broken")
-		err := run(t.Context(), append(c.args, "-device", "cpu", "-n", "1"), console{iotest.ErrReader(broken), io.Discard, io.Discard})
+		err := run(t.Context(), append(c.args, "-device", "cpu", "-n", "1"), console(iotest.ErrReader(broken), io.Discard, io.Discard))
 		if errors.Is(err, broken) != c.read || !c.read && err != nil {
 			t.Errorf("%q gave %v", c.args, err)
 		}
@@ -63,7 +63,7 @@ func TestAnInterruptEndsTheWaitForAPrompt(t *testing.T) {
 	defer cancel()
 	never, w := io.Pipe()
 	defer w.Close()
-	err := run(ctx, []string{"-model", folder(t, "qwen3_moe")}, console{stalledInput{cancel, never}, io.Discard, io.Discard})
+	err := run(ctx, []string{"-model", folder(t, "qwen3_moe")}, console(stalledInput{cancel, never}, io.Discard, io.Discard))
 	reference.Refused(t, err, "interrupted while waiting for a prompt")
 }
 
@@ -90,7 +90,7 @@ func TestAPipedMessageThatGoesUnansweredIsAnError(t *testing.T) {
 	args := []string{"-device", "cpu", "-model", folder(t, "qwen3_moe", "chat_template.jinja", rewriting), "-chat", "-temp", "0"}
 	first := len(results(t, "one of many\n", append(args, "-n", "1")...)[0].PromptIDs)
 	converse := func(ctx context.Context, input string, out io.Writer, room int) error {
-		return run(ctx, append(args, "-ctx", fmt.Sprint(first+room)), console{strings.NewReader(input), out, io.Discard})
+		return run(ctx, append(args, "-ctx", fmt.Sprint(first+room)), console(strings.NewReader(input), out, io.Discard))
 	}
 	if err := converse(t.Context(), "one of many\n\n", io.Discard, 2); err != nil {
 		t.Errorf("a last reply that fills the context gave %v", err)

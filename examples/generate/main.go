@@ -10,51 +10,28 @@ package main
 import (
 	"context"
 	"flag"
-	"fmt"
-	"io"
-	"os"
-	"os/signal"
-	"strings"
-	"syscall"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/examples/internal/cli"
 )
 
-// A console is the program's standard input, output and error.
-type console struct {
-	in       io.Reader
-	out, err io.Writer
-}
+func main() { cli.Main("generate", run) }
 
-func main() {
-	signal.Ignore(syscall.SIGPIPE) // a closed pipe is then an error, and we tidy up
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second Ctrl-C kills
-	con := console{os.Stdin, os.Stdout, os.Stderr}
-	if err := run(ctx, os.Args[1:], con); err != nil {
-		con.complain(err)
-		os.Exit(1)
-	}
-}
-
-// complain prints err on one line.
-func (c console) complain(err error) {
-	fmt.Fprintln(c.err, "generate:", strings.NewReplacer("\r", "", "\n", " ").Replace(err.Error()))
-}
-
-func run(ctx context.Context, args []string, con console) (err error) {
-	opts, err := parseOptions(args, con.out)
+func run(ctx context.Context, args []string, con cli.Console) (err error) {
+	opts, err := parseOptions(args, con.Out)
 	if errors.Is(err, flag.ErrHelp) {
 		return nil
 	} else if err != nil {
 		return err
 	}
+	con.NoProgress = opts.json
 	s := newSession(opts, con)
 	defer s.close(&err)
 	if err := s.openTerminal(ctx); err != nil {
 		return err
 	}
-	if err := s.openModel(); err != nil {
+	if err := s.openModel(ctx); err != nil {
 		return err
 	}
 	switch {

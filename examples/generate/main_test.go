@@ -79,38 +79,6 @@ func TestHelpListsTheFlags(t *testing.T) {
 	}
 }
 
-func TestSizesAreReadAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]budget{
-		" AUTO ": {}, "0": {kind: fixed, bare: true}, "4096": {kind: fixed, bytes: 4096, bare: true},
-		"512MiB": {kind: fixed, bytes: 512 << 20}, "512 mib": {kind: fixed, bytes: 512 << 20},
-		"4GB": {kind: fixed, bytes: 4e9}, " 1.5 g ": {kind: fixed, bytes: 1.5e9},
-		"25%": {kind: share, share: 0.25}, "12.5 %": {kind: share, share: 0.125}, "0%": {kind: share},
-	} {
-		got := budget{kind: share, share: 1}
-		if err := got.Set(text); err != nil || got != want {
-			t.Errorf("%q is %+v, %v; want %+v", text, got, err, want)
-		}
-	}
-	for _, text := range []string{"", "lots", "-1", "-5%", "101%", "nan%", "%", "0.25", "GB", "1,5GB", "4 parsecs", "15EiB", "99999EB"} {
-		if err := new(budget).Set(text); err == nil {
-			t.Errorf("%q was accepted", text)
-		}
-	}
-}
-
-func TestCountsAreReadAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]int{"8192": 8192, "8k": 8192, " 8 K ": 8192, "8,192": 8192, "8 192": 8192, "1M": 1 << 20, "010": 10, "-1": -1} {
-		if got, err := parseCount(text); got != want || err != nil {
-			t.Errorf("%q is %d, %v; want %d", text, got, err, want)
-		}
-	}
-	for _, text := range []string{"", "k", "8.192", "1,5k", "8GB", "9999999999999999m"} {
-		if got, err := parseCount(text); err == nil {
-			t.Errorf("%q was taken for %d", text, got)
-		}
-	}
-}
-
 func TestTheContextIsAsAskedWithinTheModels(t *testing.T) {
 	path := folder(t, "qwen3_moe", "config.json", regexp.MustCompile(`("max_position_embeddings": )\d+`).ReplaceAllString(
 		string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "config.json")))), "${1}10000"))
@@ -125,16 +93,8 @@ func TestInfoShowsThePlanOfAModelThatDoesNotFit(t *testing.T) {
 	path := folder(t, "qwen3_moe", "config.json", regexp.MustCompile(`("max_position_embeddings": )\d+`).ReplaceAllString(
 		string(must(os.ReadFile(reference.Path(t, "models", "qwen3_moe", "hf", "config.json")))), "${1}2000000000"))
 	var stdout bytes.Buffer
-	err := run(t.Context(), []string{"-device", "cpu", "-model", path, "-info", "-ctx", "0"}, console{strings.NewReader(""), &stdout, &stdout})
+	err := run(t.Context(), []string{"-device", "cpu", "-model", path, "-info", "-ctx", "0"}, console(strings.NewReader(""), &stdout, &stdout))
 	if reference.Refused(t, err, "out of memory"); !strings.Contains(stdout.String(), "TiB for 2000000000 tokens") {
 		t.Errorf("-info printed:\n%s", &stdout)
-	}
-}
-
-func TestAModelInTheHubCacheIsNamedAfterItsRepository(t *testing.T) {
-	for path, want := range map[string]string{"hub/models--ibm--granite-3/snapshots/0da7/": "ibm/granite-3", "a/b.gguf": "b.gguf"} {
-		if got := nameOf(path); got != want {
-			t.Errorf("%s is named %q, want %q", path, got, want)
-		}
 	}
 }

@@ -16,7 +16,7 @@ import (
 )
 
 func attempt(ctx context.Context, out io.Writer, args ...string) error {
-	return run(ctx, append([]string{"-device", "cpu", "-ids", "1 2", "-n", "2"}, args...), console{strings.NewReader(""), out, io.Discard})
+	return run(ctx, append([]string{"-device", "cpu", "-ids", "1 2", "-n", "2"}, args...), console(strings.NewReader(""), out, io.Discard))
 }
 
 // contents returns what each file in dir holds.
@@ -100,9 +100,9 @@ func TestAnInterruptWithinThePromptLeavesTheLastResult(t *testing.T) {
 	t.Chdir(t.TempDir())
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	s := newSession(must(parseOptions([]string{"-device", "cpu", "-logits", "logits"}, nil)), console{nil, io.Discard, io.Discard})
+	s := newSession(must(parseOptions([]string{"-device", "cpu", "-logits", "logits"}, nil)), console(nil, io.Discard, io.Discard))
 	s.capacity = 16
-	err := errors.Join(os.WriteFile("logits", []byte("old"), 0o600), s.openModel(), s.load(ctx))
+	err := errors.Join(os.WriteFile("logits", []byte("old"), 0o600), s.openModel(t.Context()), s.load(ctx))
 	cancel()
 	interrupted := &turn{prompt: []int{1, 2}}
 	w := s.newWriter(interrupted, nil)

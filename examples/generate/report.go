@@ -6,6 +6,7 @@ import (
 	"io"
 	"text/tabwriter"
 
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/ops"
 )
@@ -52,7 +53,7 @@ func (s *session) printJSON(t *turn) error {
 	if len(t.ids) > 0 {
 		r.FirstToken = t.firstToken.Sub(s.started).Seconds()
 	}
-	return writeJSON(s.out, r)
+	return writeJSON(s.Out, r)
 }
 
 func writeJSON[T any](w io.Writer, value T) error {
@@ -70,9 +71,9 @@ var stopRemarks = map[string]string{
 func (s *session) report(t *turn) error {
 	stats := s.rt.Stats()
 	cache := stats.Cache
-	tab := newTable(s.err)
+	tab := newTable(s.Err)
 	fmt.Fprintln(tab)
-	tab.row("device", "%s; loaded %s in %.2f s", s.rt.Info().Name, s.name, s.loadTime.Seconds())
+	tab.row("device", "%s; loaded %s in %.2f s", s.rt.Info().Name, s.ckpt.Name, s.loadTime.Seconds())
 	reuse := ""
 	if t.reused > 0 {
 		reuse = fmt.Sprintf("; %d more were in the KV cache", t.reused)
@@ -81,9 +82,9 @@ func (s *session) report(t *turn) error {
 	tab.row("decode", "%d tokens at %.1f tok/s%s", len(t.ids), t.decode.perSecond(), stopRemarks[t.stop])
 	tab.row("sampler", "%s", samplingFlags(s.sampling))
 	tab.row("experts", "%.1f%% hit rate (%d hits, %d misses); %s moved",
-		percent(cache.Hits, cache.Hits+cache.Misses), cache.Hits, cache.Misses, size(cache.BytesLoaded))
+		percent(cache.Hits, cache.Hits+cache.Misses), cache.Hits, cache.Misses, cli.Size(cache.BytesLoaded))
 	tab.row("memory", "%s on the device at most, of which %s for experts; %s pinned",
-		size(stats.PeakDeviceBytes), size(stats.ArenaBytes), size(stats.PinnedBytes))
+		cli.Size(stats.PeakDeviceBytes), cli.Size(stats.ArenaBytes), cli.Size(stats.PinnedBytes))
 	if s.noText != nil {
 		tab.row("no text", "%v", s.noText)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm/sample"
 )
 
@@ -21,7 +22,7 @@ func (o *overrides) define(f *flag.FlagSet) {
 	f.Func("temp", fmt.Sprintf("`temperature`; 0 is greedy"+orElse, d.Temperature),
 		override(o, parseNumber, func(c *sample.Config, v float64) { c.Temperature = v }))
 	f.Func("top-k", fmt.Sprintf("choose among the `k` likeliest tokens; 0 or -1 for all"+orElse, d.TopK),
-		override(o, parseCount, func(c *sample.Config, v int) { c.TopK = v }))
+		override(o, cli.ParseCount, func(c *sample.Config, v int) { c.TopK = v }))
 	f.Func("top-p", fmt.Sprintf("choose among the fewest tokens with this `share` of the probability; 1 for all"+orElse, d.TopP),
 		override(o, parseNumber, func(c *sample.Config, v float64) { c.TopP = v }))
 	f.Func("min-p", fmt.Sprintf("choose among the tokens with this `share` of the likeliest one's probability"+orElse, d.MinP),
@@ -29,7 +30,7 @@ func (o *overrides) define(f *flag.FlagSet) {
 	f.Func("repeat-penalty", fmt.Sprintf("`factor` against recent tokens; 1 for none"+orElse, d.RepeatPenalty),
 		override(o, parseNumber, func(c *sample.Config, v float64) { c.RepeatPenalty = v }))
 	f.Func("repeat-last-n", fmt.Sprintf("how many `tokens` are recent; -1 for all"+orElse, d.RepeatLastN),
-		override(o, parseCount, func(c *sample.Config, v int) { c.RepeatLastN = v }))
+		override(o, cli.ParseCount, func(c *sample.Config, v int) { c.RepeatLastN = v }))
 	f.Func("seed", "`seed` of the random choices; -1 for a new one (default 0)",
 		override(o, parseSeed, func(c *sample.Config, v uint64) { c.Seed = v }))
 }
@@ -76,7 +77,7 @@ func (s *session) openSampler() error {
 		return err
 	}
 	if len(ignored) > 0 {
-		s.complain(errors.Errorf("sampling without the model's %s, which Sluice lacks", strings.Join(ignored, ", ")))
+		s.Complain(errors.Errorf("sampling without the model's %s, which Sluice lacks", strings.Join(ignored, ", ")))
 	}
 	s.sampling = s.overrides.apply(declared)
 	s.sampler, err = sample.New(s.sampling)

@@ -3,37 +3,28 @@ package main
 import (
 	"cmp"
 	"context"
-	_ "embed"
-	"log/slog"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/sample"
 	"github.com/sluice/sluice/examples/llm/tokenizer"
 	"github.com/sluice/sluice/internal/sys/tty"
-	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )
-
-//go:embed gopher-moe.gguf
-var gopherMoE []byte
 
 // A session is one run of the program. It opens things in the order of their
 // cost, so that a mistake in the prompt shows before any weight is read.
 type session struct {
 	*options
-	console
+	cli.Console
 	started time.Time
 	closers []func() error
 
-	ckpt *checkpoint.Checkpoint
-	name string
+	ckpt *cli.Model
 
 	tok      *tokenizer.Tokenizer // nil, with the reason in noText, if the model has none that we read
 	noText   error
@@ -45,6 +36,7 @@ type session struct {
 
 	terminal              *tty.Reader // nil unless a chat's messages are typed
 	logitsFile, traceFile *output     // nil unless asked for
+	piped                 bool        // the prompt came from standard input
 	cutShort              bool        // an interrupt left the outputs without the whole prompt
 
 	rt       *ops.Runtime
@@ -52,8 +44,8 @@ type session struct {
 	loadTime time.Duration
 }
 
-func newSession(opts *options, con console) *session {
-	return &session{options: opts, console: con, started: time.Now()}
+func newSession(opts *options, con cli.Console) *session {
+	return &session{options: opts, Console: con, started: time.Now()}
 }
 
 // own arranges for f to be called by close.
@@ -68,21 +60,11 @@ func (s *session) close(err *error) {
 }
 
 // openModel reads the model's headers, its sampling settings and its tokenizer.
-func (s *session) openModel() (err error) {
-	path := s.model
-	if path == "" {
-		if path, err = s.unpackGopherMoE(); err != nil {
-			return errors.Wrap(err, "unpacking the embedded model")
-		}
-	}
-	if s.ckpt, err = checkpoint.Open(path); err != nil {
+func (s *session) openModel(ctx context.Context) (err error) {
+	if s.ckpt, err = s.Open(ctx, s.Console); err != nil {
 		return err
 	}
 	s.own(s.ckpt.Close)
-	if _, err := s.ckpt.Decoder(); err != nil {
-		return err
-	}
-	s.name = cmp.Or(s.ckpt.Config().Name, nameOf(s.ckpt.Path()))
 	if err := s.openSampler(); err != nil {
 		return err
 	}
@@ -92,36 +74,6 @@ func (s *session) openModel() (err error) {
 	}
 	s.ends, err = tokenizer.EndTokens(s.ckpt.Path())
 	return err
-}
-
-// nameOf names a model by its path. The hub's cache keeps one in
-// models--OWNER--NAME/snapshots/HASH.
-func nameOf(path string) string {
-	if repo, ok := strings.CutPrefix(filepath.Base(filepath.Join(path, "..", "..")), "models--"); ok {
-		return strings.Replace(repo, "--", "/", 1)
-	}
-	return filepath.Base(path)
-}
-
-// unpackGopherMoE puts the embedded model in a file, for experts to stream from.
-func (s *session) unpackGopherMoE() (string, error) {
-	dir, err := os.MkdirTemp("", "sluice-")
-	if err != nil {
-		return "", err
-	}
-	s.own(func() error { return os.RemoveAll(dir) })
-	path := filepath.Join(dir, "gopher-moe.gguf")
-	return path, os.WriteFile(path, gopherMoE, 0o600)
-}
-
-// setCapacity sizes the context: -ctx or else wanted, within the model's own.
-func (s *session) setCapacity(wanted int) {
-	s.capacity = cmp.Or(s.context, wanted)
-	if most := s.ckpt.Config().Context; most > 0 && s.given["ctx"] && s.context == 0 {
-		s.capacity = most
-	} else if most > 0 {
-		s.capacity = min(s.capacity, most)
-	}
 }
 
 // admit checks a prompt against the model, without its weights. Errors call it what.
@@ -143,45 +95,6 @@ func (s *session) admit(what string, ids []int) error {
 	return nil
 }
 
-func (s *session) openRuntime(extra ...ops.Option) (err error) {
-	// Opening warns only of a build without CUDA, and the report names the device anyway.
-	var level slog.LevelVar
-	level.Set(slog.LevelError)
-	warnings := slog.NewTextHandler(s.err, &slog.HandlerOptions{Level: &level})
-	opts := slices.Concat(extra,
-		[]ops.Option{ops.DeviceName(s.device), ops.Logger(slog.New(warnings)), ops.ShareThreads(s.shareThreads)},
-		s.expertMemory.options(ops.ExpertMemory, ops.ExpertShare),
-		s.hostMemory.options(ops.HostMemory, ops.HostShare))
-	if s.exact {
-		opts = append(opts, ops.Exact())
-	}
-	if s.directIO {
-		opts = append(opts, ops.DirectIO())
-	}
-	if s.shareMisses {
-		opts = append(opts, ops.ShareMisses())
-	} else if s.given["share-misses"] {
-		opts = append(opts, ops.NoShareMisses())
-	}
-	if s.rt, err = ops.NewRuntime(opts...); err != nil {
-		return err
-	}
-	s.own(s.rt.Close)
-	level.Set(slog.LevelWarn)
-	return s.checkBudgets()
-}
-
-func (s *session) checkBudgets() error {
-	if !s.expertMemory.bare && !s.hostMemory.bare {
-		return nil
-	}
-	d, err := llm.Describe(s.rt, s.ckpt, llm.Options{Context: s.capacity})
-	if err != nil {
-		return err
-	}
-	return cmp.Or(s.expertMemory.check("-expert-memory", d.Plan.SlotBytes), s.hostMemory.check("-host-memory", d.Plan.SlotBytes))
-}
-
 // load reads the weights, and starts an empty sequence.
 func (s *session) load(ctx context.Context) (err error) {
 	if err := s.createOutputs(); err != nil {
@@ -189,14 +102,14 @@ func (s *session) load(ctx context.Context) (err error) {
 	}
 	var tracing []ops.Option
 	if s.traceFile != nil {
-		tracing = append(tracing, ops.TraceTo(s.traceFile, s.name))
+		tracing = append(tracing, ops.TraceTo(s.traceFile, s.ckpt.Name))
 	}
 	if err := s.openRuntime(tracing...); err != nil {
 		return err
 	}
-	bar := s.newProgress("loading")
-	defer bar.clear()
-	model, err := llm.LoadContext(ctx, s.rt, s.ckpt, llm.Options{Context: s.capacity, Progress: bar.update})
+	bar := s.NewProgress("loading")
+	defer bar.Clear()
+	model, err := llm.LoadContext(ctx, s.rt, s.ckpt.Checkpoint, llm.Options{Context: s.capacity, Progress: bar.Update})
 	if ctx.Err() != nil {
 		return errors.New("interrupted while loading")
 	} else if err != nil {
@@ -208,4 +121,13 @@ func (s *session) load(ctx context.Context) (err error) {
 	s.own(s.seq.Close)
 	s.loadTime = time.Since(s.started)
 	return nil
+}
+
+func (s *session) setCapacity(wanted int) { s.capacity = s.ckpt.Options(wanted).Context }
+
+func (s *session) openRuntime(extra ...ops.Option) (err error) {
+	if s.rt, err = s.ckpt.NewRuntime(s.Console, extra...); err == nil {
+		s.own(s.rt.Close)
+	}
+	return err
 }

@@ -50,10 +50,10 @@ func (p *pace) perSecond() float64 {
 
 // prefill reads ids, which are some or all of the turn's prompt.
 func (s *session) prefill(ctx context.Context, t *turn, ids []int, opts ...llm.AppendOption) ([]float32, error) {
-	bar := s.newProgress("reading the prompt")
-	defer bar.clear()
+	bar := s.NewProgress("reading the prompt")
+	defer bar.Clear()
 	start := time.Now()
-	logits, err := s.seq.Append(ctx, ids, append(opts, llm.AsPrompt(), llm.Progress(bar.update))...)
+	logits, err := s.seq.Append(ctx, ids, append(opts, llm.AsPrompt(), llm.Progress(bar.Update))...)
 	if err == nil {
 		t.prefill.add(pace{len(ids), time.Since(start)})
 	}

@@ -18,7 +18,7 @@ type writer struct {
 
 // newWriter returns a writer for the text that follows the ids in before.
 func (s *session) newWriter(t *turn, before []int) *writer {
-	w := &writer{out: s.out, text: &t.text}
+	w := &writer{out: s.Out, text: &t.text}
 	if s.json {
 		w.out = io.Discard
 	}

@@ -19,7 +19,7 @@ func must[T any](v T, err error) T {
 
 // Greedy decoding, with a quarter of the experts resident.
 func Example() {
-	ckpt := must(checkpoint.Open("../generate/gopher-moe.gguf"))
+	ckpt := must(checkpoint.Open("../internal/cli/gopher-moe.gguf"))
 	defer ckpt.Close()
 	rt := must(ops.NewRuntime(ops.ExpertShare(0.25)))
 	defer rt.Close()

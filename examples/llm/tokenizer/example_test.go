@@ -9,7 +9,7 @@ import (
 )
 
 func open() *tokenizer.Tokenizer {
-	tok, err := tokenizer.Open("../../generate/gopher-moe.gguf")
+	tok, err := tokenizer.Open("../../internal/cli/gopher-moe.gguf")
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -50,7 +50,7 @@ func Path(t testing.TB, elem ...string) string {
 // Gopher returns the path of gopher-moe, the trained model.
 func Gopher(t testing.TB) string {
 	t.Helper()
-	return filepath.Join(Root(t), "examples", "generate", "gopher-moe.gguf")
+	return filepath.Join(Root(t), "examples", "internal", "cli", "gopher-moe.gguf")
 }
 
 // File is a safetensors file, read whole. Its methods end the test if a tensor is absent or has

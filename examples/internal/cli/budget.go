@@ -1,4 +1,4 @@
-package main
+package cli
 
 import (
 	"fmt"
@@ -13,8 +13,8 @@ import (
 	"github.com/sluice/sluice/ops"
 )
 
-// A budget is the value of a memory flag.
-type budget struct {
+// A Budget is the value of a memory flag.
+type Budget struct {
 	kind  budgetKind
 	bytes int
 	share float64
@@ -30,10 +30,10 @@ const (
 )
 
 // Set parses a size as people type it, in any case and with any spaces.
-func (b *budget) Set(text string) error {
+func (b *Budget) Set(text string) error {
 	text = strings.ToLower(strings.Join(strings.Fields(text), ""))
 	if text == "auto" {
-		*b = budget{}
+		*b = Budget{}
 		return nil
 	}
 	if strings.Contains(text, ",") { // 1,500 is one and a half to many
@@ -44,7 +44,7 @@ func (b *budget) Set(text string) error {
 		if err != nil || !(percent >= 0 && percent <= 100) {
 			return errors.New("want a share from 0% to 100%")
 		}
-		*b = budget{kind: share, share: percent / 100}
+		*b = Budget{kind: share, share: percent / 100}
 		return nil
 	}
 	if number, err := strconv.ParseFloat(text, 64); err == nil && strings.Contains(text, ".") {
@@ -54,14 +54,14 @@ func (b *budget) Set(text string) error {
 	if err != nil || bytes > math.MaxInt {
 		return errors.New("want auto, a size such as 512MiB or 4GB, or a share such as 25%")
 	}
-	*b = budget{kind: fixed, bytes: int(bytes), bare: !strings.ContainsFunc(text, unicode.IsLetter)}
+	*b = Budget{kind: fixed, bytes: int(bytes), bare: !strings.ContainsFunc(text, unicode.IsLetter)}
 	return nil
 }
 
-func (b *budget) String() string {
+func (b *Budget) String() string {
 	switch b.kind {
 	case fixed:
-		return size(b.bytes)
+		return Size(b.bytes)
 	case share:
 		return strconv.FormatFloat(100*b.share, 'g', 6, 64) + "%"
 	default:
@@ -70,7 +70,7 @@ func (b *budget) String() string {
 }
 
 // check refuses a bare number that is too small to be meant as bytes.
-func (b *budget) check(flag string, expertBytes int) error {
+func (b *Budget) check(flag string, expertBytes int) error {
 	if !b.bare || b.bytes == 0 || b.bytes >= expertBytes {
 		return nil
 	}
@@ -78,11 +78,11 @@ func (b *budget) check(flag string, expertBytes int) error {
 	if b.bytes <= 100 {
 		meant = fmt.Sprintf("%d%% or %[1]dGB", b.bytes)
 	}
-	return errors.Errorf("%s %d is ambiguous, as one expert takes %s: give a unit, as in %s", flag, b.bytes, size(expertBytes), meant)
+	return errors.Errorf("%s %d is ambiguous, as one expert takes %s: give a unit, as in %s", flag, b.bytes, Size(expertBytes), meant)
 }
 
 // options returns the runtime option, if any, that sets the budget.
-func (b *budget) options(ofBytes func(int) ops.Option, ofShare func(float64) ops.Option) []ops.Option {
+func (b *Budget) options(ofBytes func(int) ops.Option, ofShare func(float64) ops.Option) []ops.Option {
 	switch b.kind {
 	case fixed:
 		return []ops.Option{ofBytes(b.bytes)}
@@ -93,4 +93,5 @@ func (b *budget) options(ofBytes func(int) ops.Option, ofShare func(float64) ops
 	}
 }
 
-func size(bytes int) string { return humanize.IBytes(uint64(max(bytes, 0))) }
+// Size spells a number of bytes for people.
+func Size(bytes int) string { return humanize.IBytes(uint64(max(bytes, 0))) }

@@ -1,4 +1,4 @@
-package main
+package cli
 
 import (
 	"math"
@@ -9,14 +9,15 @@ import (
 	"github.com/pkg/errors"
 )
 
-// A count is the value of a flag that counts tokens.
-type count int
+// A Count is the value of a flag that counts tokens.
+type Count int
 
-func (c *count) String() string { return strconv.Itoa(int(*c)) }
+func (c *Count) String() string { return strconv.Itoa(int(*c)) }
 
-func (c *count) Set(text string) error {
-	n, err := parseCount(text)
-	*c = count(n)
+// Set parses text with [ParseCount].
+func (c *Count) Set(text string) error {
+	n, err := ParseCount(text)
+	*c = Count(n)
 	return err
 }
 
@@ -25,8 +26,8 @@ var (
 	countUnits   = map[string]int{"": 1, "k": 1 << 10, "m": 1 << 20} // as in "a context of 32k"
 )
 
-// parseCount reads 8192, 8,192 and 8k alike, in any case and with any spaces.
-func parseCount(text string) (int, error) {
+// ParseCount reads 8192, 8,192 and 8k alike, in any case and with any spaces.
+func ParseCount(text string) (int, error) {
 	parts := countPattern.FindStringSubmatch(strings.ToLower(strings.Join(strings.Fields(text), "")))
 	if parts == nil {
 		return 0, errors.New("want a whole number such as 8192 or 8k")

@@ -1,4 +1,4 @@
-package main
+package cli
 
 import "testing"
 
@@ -7,7 +7,7 @@ func FuzzBudget(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		var b, again budget
+		var b, again Budget
 		if b.Set(text) != nil {
 			return
 		}

@@ -1,40 +1,35 @@
-package main
+package cli
 
 import (
 	"io"
-	"os"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
-	"golang.org/x/term"
 )
 
 // patience is how long work may take before it gets a bar.
 const patience = 300 * time.Millisecond
 
-func isTerminal[T any](stream T) bool {
-	file, ok := any(stream).(*os.File)
-	return ok && term.IsTerminal(int(file.Fd()))
-}
-
-// A progress is a bar that shows only on a terminal, and leaves nothing behind.
+// A Progress is a bar that shows only on a terminal, and leaves nothing behind.
 // It is decoration, so errors in drawing it are dropped.
-type progress struct {
+type Progress struct {
 	terminal io.Writer // nil if there is none
 	label    string
 	started  time.Time
 	bar      *progressbar.ProgressBar
 }
 
-func (s *session) newProgress(label string) *progress {
-	p := &progress{label: label, started: time.Now()}
-	if isTerminal(s.err) && !s.json {
-		p.terminal = s.err
+// NewProgress returns a bar for work that starts now.
+func (c Console) NewProgress(label string) *Progress {
+	p := &Progress{label: label, started: time.Now()}
+	if IsTerminal(c.Err) && !c.NoProgress {
+		p.terminal = c.Err
 	}
 	return p
 }
 
-func (p *progress) update(done, total int) {
+// Update shows how far the work has come.
+func (p *Progress) Update(done, total int) {
 	const steps = 1000
 	if p.terminal == nil || done >= total || time.Since(p.started) < patience {
 		return
@@ -46,7 +41,8 @@ func (p *progress) update(done, total int) {
 	_ = p.bar.Set(steps * done / total)
 }
 
-func (p *progress) clear() {
+// Clear takes the bar off the screen.
+func (p *Progress) Clear() {
 	if p.bar != nil {
 		_ = p.bar.Clear()
 	}

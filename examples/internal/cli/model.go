@@ -1,0 +1,88 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	_ "embed"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/moe/checkpoint"
+)
+
+//go:embed gopher-moe.gguf
+var gopherMoE []byte
+
+// A Model is the checkpoint that the flags name, of which only the headers have been read.
+type Model struct {
+	*checkpoint.Checkpoint
+	Name string
+
+	flags    *Flags
+	unpacked string // the temporary folder of the embedded model
+}
+
+// Open opens -model, or else the embedded gopher-moe.
+func (f *Flags) Open(_ context.Context, _ Console) (_ *Model, err error) {
+	m, path := &Model{flags: f}, f.Model
+	defer func() {
+		if err != nil {
+			m.Close()
+		}
+	}()
+	if path == "" {
+		if path, err = m.unpackGopherMoE(); err != nil {
+			return nil, errors.Wrap(err, "unpacking the embedded model")
+		}
+	}
+	if m.Checkpoint, err = checkpoint.Open(path); err != nil {
+		return nil, err
+	}
+	if _, err := m.Decoder(); err != nil {
+		return nil, err
+	}
+	m.Name = cmp.Or(m.Config().Name, nameOf(m.Path()))
+	return m, nil
+}
+
+// unpackGopherMoE puts the embedded model in a file, for experts to stream from.
+func (m *Model) unpackGopherMoE() (path string, err error) {
+	if m.unpacked, err = os.MkdirTemp("", "sluice-"); err != nil {
+		return "", err
+	}
+	path = filepath.Join(m.unpacked, "gopher-moe.gguf")
+	return path, os.WriteFile(path, gopherMoE, 0o600)
+}
+
+// nameOf names a model by its path. The hub's cache keeps one in
+// models--OWNER--NAME/snapshots/HASH.
+func nameOf(path string) string {
+	if repo, ok := strings.CutPrefix(filepath.Base(filepath.Join(path, "..", "..")), "models--"); ok {
+		return strings.Replace(repo, "--", "/", 1)
+	}
+	return filepath.Base(path)
+}
+
+// Close closes the checkpoint.
+func (m *Model) Close() (err error) {
+	if m.Checkpoint != nil {
+		err = m.Checkpoint.Close()
+	}
+	return cmp.Or(err, os.RemoveAll(m.unpacked))
+}
+
+// Options returns how the flags say to load the model. Its context is -ctx or else wanted, within the
+// model's own.
+func (m *Model) Options(wanted int) llm.Options {
+	tokens := cmp.Or(m.flags.context, wanted)
+	if most := m.Config().Context; most > 0 && m.flags.Given("ctx") && m.flags.context == 0 {
+		tokens = most
+	} else if most > 0 {
+		tokens = min(tokens, most)
+	}
+	return llm.Options{Context: tokens}
+}
