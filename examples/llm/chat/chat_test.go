@@ -40,21 +40,16 @@ func model(t *testing.T, source string) *tokenizer.Tokenizer {
 	return must(tokenizer.Open(dir))
 }
 
-func start(tok *tokenizer.Tokenizer, system string) *chat.Conversation {
-	return must(must(chat.Load(context.Background(), tok)).Start(system))
-}
-
 // converse plays user and assistant in turn, and returns the last prompt.
-func converse(tok *tokenizer.Tokenizer, system string, turns ...string) (prompt chat.Prompt) {
-	c := start(tok, system)
-	for i, text := range turns {
-		if i%2 == 0 {
-			prompt = must(c.Ask(context.Background(), text))
-		} else if err := c.Answer(append(must(tok.Encode(text)), tok.Ends()...)); err != nil {
-			panic(err)
-		}
+func converse(tok *tokenizer.Tokenizer, system string, turns ...string) chat.Prompt {
+	var r chat.Request
+	if system != "" {
+		r.Messages = []chat.Message{{Role: chat.System, Content: system}}
 	}
-	return prompt
+	for i, text := range turns {
+		r.Messages = append(r.Messages, chat.Message{Role: []chat.Role{chat.User, chat.Assistant}[i%2], Content: text})
+	}
+	return must(must(chat.Load(context.Background(), tok)).Prompt(context.Background(), r))
 }
 
 func controls(tok *tokenizer.Tokenizer, ids []int) string {
@@ -115,33 +110,6 @@ func TestHalvesThatTheTemplateJoinsStayText(t *testing.T) {
 	}
 }
 
-func TestATokenThatTheModelSpellsOutStaysText(t *testing.T) {
-	tok := model(t, template("brackets.jinja"))
-	c := start(tok, "")
-	must(c.Ask(t.Context(), "say it"))
-	if err := c.Answer(must(tok.EncodeQuoted("<think>" + tok.Quote("<|open|>")))); err != nil {
-		t.Fatal(err)
-	}
-	ids := must(c.Ask(t.Context(), "again")).IDs
-	if got := controls(tok, ids); got != "<s><think></s>" || !strings.Contains(tok.Decode(ids), "<think><|open|>") {
-		t.Errorf("%q holds the control tokens %s", tok.Decode(ids), got)
-	}
-}
-
-func TestOnlyTheFinalChannelOfAReplyIsKept(t *testing.T) {
-	tok := model(t, template("channels.jinja"))
-	const reasoning = "<|channel|>analysis<|message|>final thoughts"
-	for reply, kept := range map[string]string{
-		reasoning + "<|end|><|open|>assistant<|channel|>final<|message|>Yes.": "Yes.",
-		"<|channel|>final<|message|>No.<|end|>":                               "No.",
-		reasoning:                                                             "",
-	} {
-		if got, want := converse(tok, "", "a", reply, "b").IDs, converse(tok, "", "a", kept, "b").IDs; !slices.Equal(got, want) {
-			t.Errorf("got %q, want %q", tok.Decode(got), tok.Decode(want))
-		}
-	}
-}
-
 func TestTheStablePartOfAPromptOpensTheNext(t *testing.T) {
 	tok := model(t, template("reasoning.jinja"))
 	first, second := converse(tok, "", "Hello"), converse(tok, "", "Hello", "hm</think>Hi", "Bye")
@@ -150,18 +118,6 @@ func TestTheStablePartOfAPromptOpensTheNext(t *testing.T) {
 	}
 	if n := chat.CommonPrefix(first.IDs, second.IDs); n < first.Stable || n == len(first.IDs) {
 		t.Errorf("the prompts share %d of %d ids, of which %d are stable", n, len(first.IDs), first.Stable)
-	}
-}
-
-func TestAQuestionThatIsNotAnsweredIsForgotten(t *testing.T) {
-	tok := model(t, template("brackets.jinja"))
-	c := start(tok, "")
-	if err := c.Answer(nil); err == nil {
-		t.Error("an answer to nothing was accepted")
-	}
-	must(c.Ask(t.Context(), "too long"))
-	if got := must(c.Ask(t.Context(), "short")).IDs; !slices.Equal(got, converse(tok, "", "short").IDs) {
-		t.Errorf("the prompt is %q", tok.Decode(got))
 	}
 }
 
@@ -189,13 +145,6 @@ func TestARunawayTemplateIsRefusedAtLoad(t *testing.T) {
 	}
 }
 
-func BenchmarkAsk(b *testing.B) {
-	c := start(must(tokenizer.Open("testdata/model")), "Be brief.")
-	for b.Loop() {
-		must(c.Ask(b.Context(), "Is 1 < 2?"))
-	}
-}
-
 func TestABadTemplateIsAnError(t *testing.T) {
 	if _, err := chat.Load(t.Context(), model(t, "")); !errors.Is(err, chat.ErrNoTemplate) {
 		t.Errorf("no template gave %v", err)
@@ -208,7 +157,7 @@ func TestABadTemplateIsAnError(t *testing.T) {
 	} {
 		loaded, err := chat.Load(t.Context(), model(t, source))
 		if err == nil {
-			_, err = must(loaded.Start("")).Ask(t.Context(), "a")
+			_, err = loaded.Prompt(t.Context(), chat.Request{Messages: []chat.Message{{Role: chat.User}}})
 		}
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.40q gave %v, want an error with %q", source, err, want)

@@ -9,19 +9,33 @@ import (
 // before any of them that a text already holds.
 const quoteEscape = '\U000F0000'
 
+// quoteBreak is the stand-in for nothing.
+const quoteBreak = "\U0010FFFD"
+
 // quotes swaps the characters that open and close control tokens for stand-ins,
 // and back. Hiding only whole tokens would not do: a template could join two
-// halves, or delete what lies between them.
-type quotes struct{ hide, show *strings.Replacer }
+// halves, or delete what lies between them. It could also put its own brackets
+// around a text, so one that is the name of a control token gets a break.
+type quotes struct {
+	hide, show *strings.Replacer
+	names      map[string]bool
+}
+
+// name is what is left of a text without the punctuation and space around it.
+func name(text string) string {
+	return strings.TrimFunc(text, func(r rune) bool { return !isWordRune(r) })
+}
 
 func newQuotes(added []addedToken) quotes {
 	escape := string(quoteEscape)
-	hide, show := []string{escape, escape + escape}, []string{escape + escape, escape}
-	seen := map[rune]bool{}
+	hide := []string{escape, escape + escape, quoteBreak, escape + quoteBreak}
+	show := []string{escape + escape, escape, escape + quoteBreak, quoteBreak, quoteBreak, ""}
+	seen, names := map[rune]bool{}, map[string]bool{}
 	for _, a := range added {
 		if !a.isControl() {
 			continue
 		}
+		names[name(a.text)] = true
 		for _, r := range edges(a.text) {
 			if !seen[r] {
 				seen[r] = true
@@ -31,7 +45,8 @@ func newQuotes(added []addedToken) quotes {
 			}
 		}
 	}
-	return quotes{strings.NewReplacer(hide...), strings.NewReplacer(show...)}
+	delete(names, "")
+	return quotes{strings.NewReplacer(hide...), strings.NewReplacer(show...), names}
 }
 
 // edges returns a token's first and last characters. It prefers visible ones,
@@ -48,7 +63,14 @@ func edges(text string) [2]rune {
 // Quote returns text in a form that only [Tokenizer.EncodeQuoted] should read,
 // and that it never reads as a control token, however the form has been
 // trimmed, split or joined to other text since.
-func (t *Tokenizer) Quote(text string) string { return t.quotes.hide.Replace(text) }
+func (t *Tokenizer) Quote(text string) string {
+	hide := t.quotes.hide.Replace
+	if name := name(text); t.quotes.names[name] {
+		before, after, _ := strings.Cut(text, name)
+		return hide(before+name) + quoteBreak + hide(after)
+	}
+	return hide(text)
+}
 
 // EncodeQuoted is [Tokenizer.Encode] for text of which parts come from
 // [Tokenizer.Quote]. Those parts are encoded as the text that was quoted, and

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 # A system message, which may be empty, then user and assistant in turn.
 CONVERSATIONS = [
     ["", "Hello"],
-    ["Be brief.", "  is 1 < 2 | 3 > [4]?\n\n", "<think>\nit is\n</think>\n\nYes.", "cafe\u0301    au   lait 🦙"],
+    ["Be brief.", "  is 1 < 2 | 3 > [4]?\n\n", "Yes.", "cafe\u0301    au   lait 🦙"],
     ["", "<quiet> tell me /skip more", " Well...", "<result>42</result>", "Fine", ""],
 ]
 EXAMPLE = ("{% for m in messages %}<|open|>{{ m.role }}: {{ m.content }}<|close|>{% endfor %}"

@@ -46,6 +46,9 @@ func serve() {
 		if requests.Decode(&r) != nil || responses.Encode(e.answer(&r)) != nil {
 			return
 		}
+		if r.Variables.Size() > maxTextBytes {
+			debug.FreeOSMemory() // or it would be held against the next, smaller request
+		}
 	}
 }
 
@@ -77,12 +80,13 @@ type engine struct {
 func (e *engine) answer(r *Request) response {
 	done := make(chan struct{})
 	defer close(done)
-	go watch(maxMemoryBytes+16*r.messageBytes(), done)
+	size := r.Variables.Size()
+	go watch(maxMemoryBytes+16*size, done)
 	text, err := e.render(r)
 	if err != nil {
 		return response{Err: fmt.Sprintf("%.500s", cmp.Or(err.Error(), "it raises an exception"))}
 	}
-	if limit := maxTextBytes + 8*r.messageBytes(); len(text) > limit { // which the parent would have to tokenize
+	if limit := maxTextBytes + 8*size; len(text) > limit { // which the parent would have to tokenize
 		return response{Err: fmt.Sprintf("it writes %d bytes, over the limit of %d", len(text), limit), Runaway: true}
 	}
 	return response{Text: text}
@@ -105,26 +109,5 @@ func (e *engine) render(r *Request) (_ string, err error) {
 		}
 		e.source, e.compiled = r.Source, compiled
 	}
-	return e.compiled.RenderValues(r.variables())
-}
-
-// variables are those that transformers passes.
-func (r *Request) variables() map[string]jinja.Value {
-	messages := make([]jinja.Value, len(r.Messages))
-	for i, m := range r.Messages {
-		messages[i] = jinja.NewDict()
-		messages[i].AsDict().Set("role", jinja.NewString(m.Role))
-		messages[i].AsDict().Set("content", jinja.NewString(m.Content))
-	}
-	variables := map[string]jinja.Value{
-		"messages":              jinja.NewList(messages),
-		"add_generation_prompt": jinja.NewBool(r.OpenReply),
-		"tools":                 jinja.None(),
-		"documents":             jinja.None(),
-		trimEachFilter:          jinja.NewCallable(trimEachFilter, trimEach),
-	}
-	for name, token := range r.Tokens {
-		variables[name] = jinja.NewString(token)
-	}
-	return variables
+	return e.compiled.RenderValues(globals(r.Variables))
 }

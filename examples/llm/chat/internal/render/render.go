@@ -18,7 +18,12 @@ import (
 // ErrRunaway is matched by the error for a template that went past a limit.
 var ErrRunaway = errors.New("it runs away")
 
-// Limits on one rendering. A published template takes milliseconds. Those on bytes grow with the messages.
+// An Exception is an error that the template raised or ran into.
+type Exception string
+
+func (e Exception) Error() string { return string(e) }
+
+// Limits on one rendering. A published template takes milliseconds. Those on bytes grow with the variables.
 const (
 	maxTime        = 3 * time.Second
 	maxMemoryBytes = 256 << 20
@@ -31,20 +36,7 @@ const maxWorkers = 4
 // A Request is a template and the values of its variables.
 type Request struct {
 	Source    string
-	Tokens    map[string]string // such as bos_token
-	Messages  []Message
-	OpenReply bool // add_generation_prompt
-}
-
-// A Message is one turn of a conversation.
-type Message struct{ Role, Content string }
-
-// messageBytes is about what a template may be expected to write for the messages.
-func (r *Request) messageBytes() (n int) {
-	for _, m := range r.Messages {
-		n += len(m.Content) + 64
-	}
-	return n
+	Variables Value // an object
 }
 
 type response struct {
@@ -66,7 +58,7 @@ func Render(ctx context.Context, r *Request) (string, error) {
 	case answer.Runaway:
 		return "", runaway(answer.Err)
 	case answer.Err != "":
-		return "", errors.New(answer.Err)
+		return "", Exception(answer.Err)
 	}
 	return answer.Text, nil
 }

@@ -21,7 +21,8 @@ const (
 )
 
 func run(ctx context.Context, source, content string) (string, error) {
-	return Render(ctx, &Request{Source: source, Messages: []Message{{"user", content}}})
+	message := Value{}.With("role", Text("user")).With("content", Text(content))
+	return Render(ctx, &Request{source, Value{}.With("messages", Value{Kind: List, Items: []Value{message}})})
 }
 
 func checkEcho(t *testing.T, content string) {

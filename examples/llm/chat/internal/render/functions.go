@@ -1,0 +1,216 @@
+package render
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/ardanlabs/jinja"
+	"github.com/pkg/errors"
+)
+
+type keywords = map[string]jinja.Value
+
+// unpackKeyword passes the argument that a template writes after **.
+const unpackKeyword = "_unpack"
+
+// A call holds the arguments of a function, or of a filter after its input.
+type call struct {
+	args     []jinja.Value
+	keywords keywords
+}
+
+// get returns an argument that may be given by position or by name, or else an undefined value.
+func (c call) get(position int, name string) jinja.Value {
+	if position < len(c.args) {
+		return c.args[position]
+	}
+	return c.keywords[name]
+}
+
+// functions stand in for those of the engine that differ from Python's. See [translateCode].
+var functions = map[string]func(call) (jinja.Value, error){
+	"dict": dict, "namespace": dict, "_unpacking": unpacking, "_tojson": toJSON, "_fromjson": fromJSON, "_trim": trim, "_string": toString,
+	"_map": mapItems, "_sort": sortItems, "_dictsort": dictSort, "_join": join, "_items": pairs, "_keys": list, "_list": list, "_values": values,
+}
+
+// globals returns the variables and the functions.
+func globals(variables Value) keywords {
+	all := variables.jinja().AsDict().Data
+	for name, f := range functions {
+		all[name] = jinja.NewCallable(name, func(args []jinja.Value, k keywords) (jinja.Value, error) { return f(call{args, k}) })
+	}
+	return all
+}
+
+// Reserved reports whether a variable of that name would hide a function.
+func Reserved(name string) bool {
+	return strings.HasPrefix(name, "_") || slices.Contains([]string{"dict", "namespace", "range", "joiner", "cycler", "raise_exception", "strftime_now"}, name)
+}
+
+// items returns what a loop over v gives.
+func items(v jinja.Value) (all []jinja.Value) {
+	var texts []string
+	switch {
+	case v.IsList():
+		return slices.Clone(v.AsList().Items)
+	case v.IsDict():
+		texts = v.AsDict().Keys
+	case v.IsString():
+		texts = strings.Split(v.AsString(), "")
+	}
+	for _, text := range texts {
+		all = append(all, jinja.NewString(text))
+	}
+	return all
+}
+
+// attribute follows a path such as function.name. An undefined path leads to v itself.
+func attribute(v, path jinja.Value) jinja.Value {
+	for key := range strings.FieldsFuncSeq(str(path), func(r rune) bool { return r == '.' }) {
+		if !v.IsDict() {
+			return jinja.Undefined()
+		}
+		v = v.AsDict().Data[key]
+	}
+	return v
+}
+
+func dict(c call) (jinja.Value, error) {
+	result := jinja.NewDict()
+	update := func(from jinja.Value) {
+		for _, item := range items(from) {
+			if from.IsDict() {
+				result.AsDict().Set(str(item), from.AsDict().Data[str(item)])
+			} else {
+				result.AsDict().Set(str(item.AsList().Get(0)), item.AsList().Get(1))
+			}
+		}
+	}
+	update(c.get(0, ""))
+	for _, key := range slices.Sorted(maps.Keys(c.keywords)) { // the engine does not tell their order
+		if key != unpackKeyword {
+			result.AsDict().Set(key, c.keywords[key])
+		}
+	}
+	update(c.keywords[unpackKeyword])
+	return result, nil
+}
+
+// unpacking returns a macro that also takes arguments after **.
+func unpacking(c call) (jinja.Value, error) {
+	macro := c.args[0].AsCallable()
+	return jinja.NewCallable(macro.Name, func(args []jinja.Value, k keywords) (jinja.Value, error) {
+		if more := k[unpackKeyword]; more.IsDict() {
+			maps.Copy(k, more.AsDict().Data)
+		}
+		return macro.Fn(args, k)
+	}), nil
+}
+
+func fromJSON(c call) (jinja.Value, error) {
+	v, err := Parse([]byte(str(c.args[0])), func(s string) string { return s })
+	return v.jinja(), err
+}
+
+func toString(c call) (jinja.Value, error) { return jinja.NewString(str(c.args[0])), nil }
+
+func trim(c call) (jinja.Value, error) {
+	cut := spaces
+	if chars := c.get(1, "chars"); chars.IsString() {
+		cut = chars.AsString()
+	}
+	return jinja.NewString(strings.Trim(str(c.args[0]), cut)), nil
+}
+
+func list(c call) (jinja.Value, error) { return jinja.NewList(items(c.args[0])), nil }
+
+func pairs(c call) (jinja.Value, error) {
+	if !c.args[0].IsDict() {
+		return jinja.Undefined(), errors.Errorf("%.40s is not a mapping", c.args[0])
+	}
+	all := items(c.args[0])
+	for i, key := range all {
+		all[i] = jinja.NewList([]jinja.Value{key, c.args[0].AsDict().Data[str(key)]})
+	}
+	return jinja.NewList(all), nil
+}
+
+func values(c call) (jinja.Value, error) {
+	all, err := pairs(c)
+	for i, pair := range items(all) {
+		all.AsList().Items[i] = pair.AsList().Get(1)
+	}
+	return all, err
+}
+
+func join(c call) (jinja.Value, error) {
+	var texts []string
+	for _, item := range items(c.args[0]) {
+		texts = append(texts, str(attribute(item, c.get(2, "attribute"))))
+	}
+	return jinja.NewString(strings.Join(texts, str(c.get(1, "d")))), nil
+}
+
+func mapItems(c call) (_ jinja.Value, err error) {
+	all := items(c.args[0])
+	for i, item := range all {
+		each := call{append([]jinja.Value{item}, c.args[min(2, len(c.args)):]...), c.keywords}
+		switch filter := str(c.get(1, "")); filter {
+		case "":
+			if all[i] = attribute(item, c.keywords["attribute"]); all[i].IsUndefined() {
+				all[i] = c.keywords["default"]
+			}
+		case "upper":
+			all[i] = jinja.NewString(strings.ToUpper(str(item)))
+		case "lower":
+			all[i] = jinja.NewString(strings.ToLower(str(item)))
+		case "trim":
+			all[i], err = trim(each)
+		case "string":
+			all[i], err = toString(each)
+		case "tojson":
+			all[i], err = toJSON(each)
+		default:
+			err = errors.Errorf("map does not know the filter %q", filter)
+		}
+	}
+	return jinja.NewList(all), err
+}
+
+func sortItems(c call) (jinja.Value, error) {
+	key := func(item jinja.Value) jinja.Value { return attribute(item, c.get(3, "attribute")) }
+	return sorted(items(c.args[0]), key, c.get(2, "case_sensitive"), c.get(1, "reverse")), nil
+}
+
+func dictSort(c call) (jinja.Value, error) {
+	all, err := pairs(c)
+	key := func(pair jinja.Value) jinja.Value { return pair.AsList().Get(0) }
+	if str(c.get(2, "by")) == "value" {
+		key = func(pair jinja.Value) jinja.Value { return pair.AsList().Get(1) }
+	}
+	return sorted(items(all), key, c.get(1, "case_sensitive"), c.get(3, "reverse")), err
+}
+
+func sorted(all []jinja.Value, key func(jinja.Value) jinja.Value, caseSensitive, reverse jinja.Value) jinja.Value {
+	number := func(v jinja.Value) float64 {
+		if v.IsInt() {
+			return float64(v.AsInt())
+		}
+		return v.AsFloat()
+	}
+	slices.SortStableFunc(all, func(a, b jinja.Value) int {
+		if a, b = key(a), key(b); reverse.IsTruthy() {
+			a, b = b, a
+		}
+		switch {
+		case a.IsNumber() && b.IsNumber():
+			return cmp.Compare(number(a), number(b))
+		case caseSensitive.IsTruthy():
+			return cmp.Compare(str(a), str(b))
+		}
+		return cmp.Compare(strings.ToLower(str(a)), strings.ToLower(str(b)))
+	})
+	return jinja.NewList(all)
+}
