@@ -123,7 +123,9 @@ func (p prober) findReasoning() {
 			}
 		}
 	}
-	p.reasoningKey, p.reasoningInContent = "reasoning_content", p.mentions("</think>")
+	inline := Message{Role: Assistant, Content: "<think>" + sampleReasoning + "</think>" + sampleContent}
+	p.reasoningKey = "reasoning_content"
+	p.reasoningInContent = p.mentions("</think>") && strings.Contains(p.closed(sampleQuestion, inline), sampleReasoning)
 }
 
 var (
@@ -138,7 +140,8 @@ func (p prober) findTools() {
 		{Role: Tool, Content: sampleResult, ToolCallID: sampleCall.ID}}}
 	withObject, withText := p.run(mode{open: true}, r), p.run(mode{open: true, textArguments: true}, r)
 	p.takesObjects = strings.Contains(withObject, "6345789") && !strings.Contains(withObject, "{'k'") // the engine lets a template add an object to a string
-	p.takesText = strings.Contains(withText, string(sampleCall.Arguments)) && !strings.Contains(withText, "{"+string(sampleCall.Arguments))
+	p.takesText = strings.Contains(withText, string(sampleCall.Arguments)) &&
+		p.format.Family != reply.Gemma && p.format.Family != reply.DSML // whose models write no JSON object
 	p.callsInContent = !p.takesObjects && !p.takesText && p.format.Family == reply.Granite
 	p.writesCalls = p.takesObjects || p.takesText || p.callsInContent
 	p.takesResults = strings.Contains(withObject+withText, sampleResult)

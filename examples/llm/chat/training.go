@@ -48,6 +48,8 @@ func (t *Template) Example(ctx context.Context, r Request) (ids []int, counted [
 	return ids, counted, nil
 }
 
+var errRewritten = invalidf("the chat template rewrites the messages, so that the replies cannot be found")
+
 func (t *Template) lastEnd(m Message) int {
 	if ids, _ := t.tok.Encode("<|observation|>"); len(m.ToolCalls) > 0 && len(ids) == 1 {
 		return ids[0]
@@ -85,14 +87,17 @@ type example struct {
 	*Template
 	mode
 	decoded
-	request  Request     // once located, with labels
-	fence    string      // stands around the number in a label
+	request  Request
+	labelled []Message
+	fence    string      // opens each label, and is nowhere in the text
 	position map[int]int // where the label of each text stood, if it was written
 }
 
 // The labels of the content and the reasoning of message i.
 func contentLabel(i int) int   { return 2 * i }
 func reasoningLabel(i int) int { return 2*i + 1 }
+
+func (e *example) label(n int) string { return e.fence + "x" + strconv.Itoa(n) + "x" }
 
 // locate finds where the template writes the end of each text.
 func (e *example) locate(ctx context.Context) error {
@@ -101,10 +106,13 @@ func (e *example) locate(ctx context.Context) error {
 	}
 	label := func(text string, n int) string {
 		end := len(strings.TrimRightFunc(text, unicode.IsSpace))
-		return text[:end] + e.fence + "x" + strconv.Itoa(n) + "x" + text[end:]
+		return text[:end] + e.label(n) + text[end:]
 	}
-	for i := range e.request.Messages {
-		m := &e.request.Messages[i]
+	r := e.request
+	r.Messages = slices.Clone(r.Messages)
+	e.labelled = r.Messages
+	for i := range r.Messages {
+		m := &r.Messages[i]
 		if m.Role == User || m.Role == Tool || strings.TrimSpace(m.Content) != "" {
 			m.Content = label(m.Content, contentLabel(i))
 		}
@@ -112,13 +120,13 @@ func (e *example) locate(ctx context.Context) error {
 			m.Reasoning = label(m.Reasoning, reasoningLabel(i))
 		}
 	}
-	ids, err := e.encode(ctx, e.request, e.mode)
+	ids, err := e.encode(ctx, r, e.mode)
 	if err != nil {
 		return err
 	}
 	var text string
 	if text, e.position = e.unlabel(e.markIDs(ids)); text != e.text {
-		return invalidf("the chat template rewrites the messages, so that the replies cannot be found")
+		return errRewritten
 	}
 	return nil
 }
@@ -142,27 +150,31 @@ func (e *example) unlabel(labelled string) (string, map[int]int) {
 // replyStart returns the first id of message i that would not be in its prompt.
 func (e *example) replyStart(ctx context.Context, i int) (int, error) {
 	messages := e.request.Messages
-	first, last := i, -1 // of the messages since the reply before, the first, and the label that is written last
+	first, last := i, -1 // of the messages since the reply before, the first, and the one that is written last
 	for ; first > 0 && messages[first-1].Role != Assistant; first-- {
-		if at, ok := e.position[contentLabel(first-1)]; ok && (last < 0 || at > e.position[last]) {
-			last = contentLabel(first - 1)
+		if at, ok := e.position[contentLabel(first-1)]; ok && (last < 0 || at > e.position[contentLabel(last)]) {
+			last = first - 1
 		}
 	}
 	if last < 0 {
 		return 0, invalidf("a reply to learn from must follow a message of another role")
 	}
 	window := e.request
-	if window.Messages = messages[:i]; first > 0 {
-		window.Messages = append([]Message{sampleQuestion}, messages[first-1:i]...)
+	window.Messages = slices.Concat(messages[first:last], e.labelled[last:last+1], messages[last+1:i])
+	if first > 0 {
+		window.Messages = append([]Message{sampleQuestion, messages[first-1]}, window.Messages...)
 		window.Tools = window.Tools[:min(len(window.Tools), 1)]
 	}
 	ids, err := e.encode(ctx, window, mode{open: true, textArguments: e.textArguments})
 	if err != nil {
 		return 0, err
 	}
-	prompt, at := e.decode(ids), e.position[last]
-	label := e.fence + "x" + strconv.Itoa(last) + "x"
+	prompt, at := e.decode(ids), e.position[contentLabel(last)]
+	label := e.label(contentLabel(last))
 	done := strings.LastIndex(prompt.text, label) + len(label)
+	if done < len(label) {
+		return 0, errRewritten
+	}
 	for _, end := range prompt.ends[prompt.before(done):] { // as many of its ids as the conversation has too
 		if !strings.HasPrefix(e.text[at:], prompt.text[done:end]) {
 			break

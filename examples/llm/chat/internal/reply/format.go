@@ -64,6 +64,7 @@ var formats = []struct {
 	{"<|channel|>", Format{Family: Harmony}},
 	{"<|tool_call>", Format{Family: Gemma, Think: Pair{"<|channel>thought", "<channel|>"}, Calls: []Pair{{"<|tool_call>", "<tool_call|>"}}, read: readGemma}},
 	{"<｜DSML｜ calls>", dsml(" ", "calls")},
+	{"function_calls>", dsml("", "function_calls")},
 	{"｜DSML｜", dsml("", "tool_calls")},
 	{"<｜tool▁call▁begin｜>", Format{Family: DeepSeek, Section: Pair{"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"},
 		Calls: []Pair{{"<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"}}, read: readDeepSeek}},
@@ -89,7 +90,7 @@ func dsml(gap, section string) Format {
 func Detect(source string, mark func(string) string) *Format {
 	var f Format
 	for _, known := range formats {
-		if strings.Contains(source, known.sign) {
+		if strings.Contains(source, known.sign) && (known.Family != DSML || strings.Contains(source, "｜DSML｜")) {
 			f = known.Format
 			break
 		}

@@ -41,9 +41,9 @@ func (f *Format) NewParser(prompt string, schemas map[string]json.RawMessage) *P
 	case strings.HasSuffix(trimmed, f.Think.Open):
 		p.readReasoning(strings.TrimPrefix(f.Padding.BeforeReasoning, written))
 	case strings.HasSuffix(trimmed, f.Think.Close):
-		p.readContent(strings.TrimPrefix(f.Padding.BeforeContent, written))
+		p.readStart(strings.TrimPrefix(f.Padding.BeforeContent, written))
 	default:
-		p.readStart()
+		p.readStart("")
 	}
 	return p
 }
@@ -97,8 +97,9 @@ func (p *Parser) holdSpace(text string, other func(string)) {
 }
 
 // readStart reads the start of a reply, the only place where reasoning can open.
-func (p *Parser) readStart() {
+func (p *Parser) readStart(padding string) {
 	p.state = state{
+		skip: padding,
 		text: func(text string) {
 			p.holdSpace(text, func(text string) {
 				p.unread(text)
