@@ -2,6 +2,7 @@ package llm
 
 import (
 	"math/bits"
+	"slices"
 
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
@@ -25,6 +26,37 @@ type cacheShape struct {
 func (f *footprint) caches(c cacheShape) { f.attentions = append(f.attentions, c) }
 func (f *footprint) keeps(state int)     { f.state += state }
 func (f *footprint) needs(width int)     { f.widest = max(f.widest, width) }
+
+// A KVSize tells what a model's sequences keep on a device.
+type KVSize struct {
+	model     *Model // as surveyed
+	footprint footprint
+}
+
+// MeasureKV returns the KVSize of a checkpoint on a runtime. It loads and reserves nothing.
+func MeasureKV(rt *ops.Runtime, ckpt *checkpoint.Checkpoint) (KVSize, error) {
+	spare, err := ops.NewRuntime(ops.DeviceName("cpu")) // a survey reserves room on its runtime
+	if err != nil {
+		return KVSize{}, err
+	}
+	defer spare.Close()
+	m, _, err := survey(spare, ckpt, Options{})
+	if err != nil {
+		return KVSize{}, err
+	}
+	m.rt = rt
+	b := &builder{Model: m}
+	b.logits(nil)
+	return KVSize{m, b.footprint}, nil
+}
+
+// Bytes returns the most that a sequence of so many tokens keeps.
+func (k KVSize) Bytes(tokens int) int { return k.model.kvBytes(k.footprint, tokens) }
+
+// Forgets reports whether the model has recurrent state or a window, and so needs [Sequence.Snapshot].
+func (k KVSize) Forgets() bool {
+	return k.footprint.state > 0 || slices.ContainsFunc(k.footprint.attentions, func(c cacheShape) bool { return c.window > 0 })
+}
 
 // kvBytes returns what a sequence of so many tokens keeps.
 func (m *Model) kvBytes(f footprint, tokens int) int {

@@ -121,17 +121,16 @@ func (s *Sequence) read(ctx context.Context, ids []int, chunk int, o appendOptio
 	entries, done := make([]Entry, 1), 0
 	for part := range slices.Chunk(ids, chunk) {
 		e := &entries[0]
-		*e = Entry{Sequence: s, IDs: part, Prompt: o.prompt || len(ids) > 1, allLogits: o.allLogits}
+		*e = Entry{Sequence: s, IDs: part, Prompt: o.prompt || len(ids) > 1}
 		if o.allLogits != nil {
-			e.output = ops.EveryRow
+			e.AllLogits(o.allLogits)
 		} else if done+len(part) < len(ids) {
-			e.output = ops.NoRow
+			e.NoLogits()
 		}
-		var progress func(op, all int)
 		if before := done; o.progress != nil {
-			progress = func(op, all int) { o.progress(before+len(part)*(op-1)/all, len(ids)) }
+			e.Progress = func(n int) { o.progress(before+n, len(ids)) }
 		}
-		if s.model.step(ctx, entries, progress); e.Err != nil {
+		if s.model.Step(ctx, entries); e.Err != nil {
 			return nil, e.Err
 		}
 		if done += len(part); o.progress != nil {
@@ -144,6 +143,9 @@ func (s *Sequence) read(ctx context.Context, ids []int, chunk int, o appendOptio
 // ChunkTokens returns how many tokens of a prompt one run should take. Long chunks move each expert
 // fewer times, but need more memory. No bit of a result depends on it.
 func (m *Model) ChunkTokens() int { return m.chunkTokens(false) }
+
+// AllLogitsTokens is [Model.ChunkTokens] for a run that returns the logits of every position.
+func (m *Model) AllLogitsTokens() int { return m.chunkTokens(true) }
 
 func (m *Model) chunkTokens(allLogits bool) int {
 	const maxTokens, maxBytes = 4096, 512 << 20
@@ -160,6 +162,9 @@ func (m *Model) chunkTokens(allLogits bool) int {
 	}
 	return 1 << (bits.Len(uint(min(max(maxBytes/(4*values), 1), maxTokens))) - 1)
 }
+
+// Len returns how many tokens have been read.
+func (s *Sequence) Len() int { return len(s.ids) }
 
 // IDs returns the tokens read so far.
 func (s *Sequence) IDs() []int { return slices.Clone(s.ids) }

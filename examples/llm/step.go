@@ -18,6 +18,9 @@ type Entry struct {
 	Prompt bool
 	// Best, from 1 to [ops.MaxTopK], asks for so many Candidates in place of all the Logits.
 	Best int
+	// Progress, if set, is told how many of the IDs have been read. They go through the layers together,
+	// and count in proportion to how far they have come.
+	Progress func(done int)
 
 	// Step sets these. They are about the token after IDs, and last until the sequence next reads any.
 	Logits     []float32
@@ -28,6 +31,15 @@ type Entry struct {
 	allLogits func(rows []float32) error // given ops.EveryRow
 }
 
+// NoLogits spares the step the entry's results, as for a chunk that more of its prompt follows.
+func (e *Entry) NoLogits() { e.output, e.Best = ops.NoRow, 1 }
+
+// AllLogits passes f the logits of every position, which last until it returns. An error from f is the
+// entry's, though its ids have been read. Give at most [Model.AllLogitsTokens] of them.
+func (e *Entry) AllLogits(f func(rows []float32) error) {
+	e.output, e.Best, e.allLogits = ops.EveryRow, 0, f
+}
+
 func (e *Entry) rows() int {
 	return [...]int{ops.LastRow: 1, ops.EveryRow: len(e.IDs), ops.NoRow: 0}[e.output]
 }
@@ -36,9 +48,7 @@ func (e *Entry) rows() int {
 // gets the bits that it would get alone, and fails or succeeds by itself.
 //
 // Memory grows with the ids of all entries, so feed a long prompt [Model.ChunkTokens] at a time.
-func (m *Model) Step(ctx context.Context, entries []Entry) { m.step(ctx, entries, nil) }
-
-func (m *Model) step(ctx context.Context, entries []Entry, progress func(done, total int)) {
+func (m *Model) Step(ctx context.Context, entries []Entry) {
 	admitted := 0
 	for i := range entries {
 		e := &entries[i]
@@ -51,7 +61,7 @@ func (m *Model) step(ctx context.Context, entries []Entry, progress func(done, t
 	}
 	g, err := m.graphs.take(m)
 	if err == nil {
-		err = g.run(ctx, entries, progress)
+		err = g.run(ctx, entries, progressOf(entries))
 		m.graphs.put(g)
 	}
 	for i := 0; i < len(entries) && err != nil; i++ {
@@ -60,7 +70,21 @@ func (m *Model) step(ctx context.Context, entries []Entry, progress func(done, t
 		case admitted == 1 || ctx.Err() != nil:
 			e.Err = err
 		default: // the cause may be another's, such as a prompt that does not fit in memory
-			m.step(ctx, entries[i:i+1], progress)
+			m.Step(ctx, entries[i:i+1])
+		}
+	}
+}
+
+// progressOf returns the function that tells entries how far a run has come, or nil if none asks.
+func progressOf(entries []Entry) func(op, all int) {
+	if !slices.ContainsFunc(entries, func(e Entry) bool { return e.Progress != nil }) {
+		return nil
+	}
+	return func(op, all int) {
+		for _, e := range entries {
+			if e.Progress != nil && e.Err == nil {
+				e.Progress(len(e.IDs) * (op - 1) / all)
+			}
 		}
 	}
 }

@@ -35,11 +35,10 @@ func Declared(path string) (c Config, ignored []string, err error) {
 var (
 	lackedInFolder = map[string]float64{
 		"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "num_beams": 1, "penalty_alpha": 0,
-		"no_repeat_ngram_size": 0, "presence_penalty": 0, "frequency_penalty": 0, "min_new_tokens": 0,
+		"no_repeat_ngram_size": 0, "min_new_tokens": 0,
 	}
 	lackedInGGUF = map[string]float64{
 		ggufPrefix + "xtc_probability": 0, ggufPrefix + "mirostat": 0, ggufPrefix + "typ_p": 1,
-		ggufPrefix + "penalty_freq": 0, ggufPrefix + "penalty_present": 0,
 	}
 	lackedLists = []string{"bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings", "suppress_tokens"}
 )
@@ -63,6 +62,8 @@ func readGGUF(path string, c *Config) ([]string, error) {
 	}}
 	d.float(ggufPrefix+"penalty_repeat", &c.RepeatPenalty)
 	d.count(ggufPrefix+"penalty_last_n", &c.RepeatLastN)
+	d.float(ggufPrefix+"penalty_present", &c.PresencePenalty)
+	d.float(ggufPrefix+"penalty_freq", &c.FrequencyPenalty)
 	d.float(ggufPrefix+"temp", &c.Temperature)
 	d.count(ggufPrefix+"top_k", &c.TopK)
 	d.float(ggufPrefix+"top_p", &c.TopP)
@@ -86,6 +87,8 @@ func readFolder(dir string, c *Config) ([]string, error) {
 	if d.float("repetition_penalty", &c.RepeatPenalty); c.RepeatPenalty != 1 {
 		c.RepeatLastN = -1 // transformers has no window
 	}
+	d.float("presence_penalty", &c.PresencePenalty)
+	d.float("frequency_penalty", &c.FrequencyPenalty)
 	d.float("temperature", &c.Temperature)
 	d.count("top_k", &c.TopK)
 	d.float("top_p", &c.TopP)

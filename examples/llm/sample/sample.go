@@ -1,5 +1,5 @@
 // Package sample chooses the next token from a model's logits: greedily, or at
-// random, with a repeat penalty, a temperature, top-k, top-p and min-p, applied
+// random, with biases, penalties, a temperature, top-k, top-p and min-p, applied
 // in that order. A choice takes time linear in the vocabulary, and most depend
 // on only the few best logits: see [Sampler.Needs].
 package sample
@@ -25,6 +25,7 @@ type Sampler struct {
 	random     *rand.Rand
 	penalty    penalty
 	candidates []candidate
+	adjusted   []float32
 }
 
 // New returns a sampler, or the error of [Config.Check].
@@ -41,19 +42,24 @@ func New(config Config) (*Sampler, error) {
 func (s *Sampler) Start(prompt []int) {
 	s.penalty = newPenalty(s.config)
 	for _, id := range prompt {
-		s.penalty.add(int32(id))
+		s.penalty.read(int32(id))
 	}
 }
 
 // Needs returns how many of the best logits the next choice depends on: 1 if it is greedy, else k,
-// and one more for each token under a penalty; or [All].
+// and one more for each token under a penalty or a bias; or [All].
 func (s *Sampler) Needs() int { return s.penalty.reach(s.config.keeps()) }
 
 // Next chooses a token, and leaves logits as they are. Among equal logits the
 // lowest id ranks first. A logit of -Inf rules its token out; NaN and +Inf are
 // errors, since they mean that the model has gone wrong.
 func (s *Sampler) Next(logits []float32) (int, error) {
-	if err := s.gather(logits, s.Needs()); err != nil {
+	if s.penalty.tokens() > 0 {
+		s.adjusted = append(s.adjusted[:0], logits...)
+		s.penalty.adjustAll(s.adjusted, logits)
+		logits = s.adjusted
+	}
+	if err := s.gather(logits, s.config.keeps()); err != nil {
 		return 0, err
 	}
 	return s.choose()
@@ -66,8 +72,8 @@ func (s *Sampler) NextOf(best []ops.Candidate) (int, error) {
 	for _, c := range best {
 		if !(c.Value <= math.MaxFloat32) {
 			return 0, brokenLogit(int(c.Index), c.Value)
-		} else if c.Value > ruledOut {
-			s.candidates = append(s.candidates, candidate{c.Index, c.Value})
+		} else if logit := s.penalty.adjust(c.Index, c.Value); logit > ruledOut {
+			s.candidates = append(s.candidates, candidate{c.Index, logit})
 		}
 	}
 	if s.config.keeps() == All { // then choose draws in the order given, and Next gives that of the ids
@@ -88,13 +94,12 @@ func (s *Sampler) choose() (int, error) {
 	if len(kept) == 0 {
 		return 0, errors.New("no logit is finite")
 	}
-	s.penalty.apply(kept)
 	if k := s.config.keeps(); k != All {
 		kept = topK(kept, k)
 		slices.SortFunc(kept, byRank)
 	}
 	id := s.draw(kept)
-	s.penalty.add(id)
+	s.penalty.choose(id)
 	return int(id), nil
 }
 

@@ -63,7 +63,7 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 	for _, p := range []float64{0.1, 0.4, 0.2, 0.3} {
 		logits = append(logits, float32(math.Log(p)+7))
 	}
-	for c, want := range map[Config][]float64{
+	for c, want := range map[*Config][]float64{
 		{Temperature: 1, TopP: 1}:                      {0, 0.1, 0.4, 0.2, 0.3},
 		{Temperature: 0.5, TopP: 1}:                    {0, 1. / 30, 16. / 30, 4. / 30, 9. / 30},
 		{Temperature: 1e-320, TopP: 1}:                 {0, 0, 1, 0, 0},
@@ -78,7 +78,7 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 	} {
 		const n = 40_000
 		got := make([]float64, len(logits))
-		for _, id := range draw(t, c, logits, n) {
+		for _, id := range draw(t, *c, logits, n) {
 			got[id] += 1.0 / n
 		}
 		for id, p := range want {
@@ -142,18 +142,52 @@ func TestAPenaltyLowersTheTokensInItsWindow(t *testing.T) {
 	}
 }
 
+func TestBiasesCountAlwaysAndPenaltiesOnceATokenIsChosen(t *testing.T) {
+	for c, want := range map[*Config][]int{
+		{PresencePenalty: 1.5}:                            {0, 1, 0, 0},
+		{FrequencyPenalty: 1.5}:                           {0, 1, 0, 2, 1},
+		{Bias: map[int]float64{3: 5.5, 99: 100}}:          {3, 3},
+		{Bias: map[int]float64{0: math.Inf(-1), 1: -1.5}}: {2, 2},
+	} {
+		s := sampler(t, *c)
+		s.Start([]int{0, 0})
+		for i, want := range want {
+			if got, err := s.Next([]float32{6, 5, 4, 1}); got != want || err != nil {
+				t.Errorf("%+v: choice %d is %d, %v", c, i, got, err)
+			}
+		}
+	}
+}
+
+func TestLogprobsAreTheLogarithmOfTheSoftmax(t *testing.T) {
+	logits, total := append(normal(1000, 4), negativeInfinity), 0.0
+	for _, logit := range logits {
+		total += math.Exp(float64(logit))
+	}
+	ranked := slices.Sorted(slices.Values(logits))
+	logprob, top := Logprobs(logits, 7, 5)
+	for i, got := range append(top, Logprob{7, logprob}) {
+		want := math.Log(math.Exp(float64(logits[got.ID])) / total)
+		if !(math.Abs(got.Logprob-want) <= 1e-6) || len(top) != 5 || i < 5 && logits[got.ID] != ranked[1000-i] {
+			t.Errorf("place %d of %d has %+v, want %v", i, len(top), got, want)
+		}
+	}
+}
+
 func TestAChoiceNeedsFewLogits(t *testing.T) {
-	for c, want := range map[Config]int{
+	for c, want := range map[*Config]int{
 		{}:                                    1,
 		{Temperature: 1, TopK: 40}:            1,
-		Default():                             40,
+		new(Default()):                        40,
 		{Temperature: 1, TopP: 0.9}:           All,
 		{RepeatPenalty: 1.1, RepeatLastN: -1}: 1 + 3,
 		{RepeatPenalty: 0.9, RepeatLastN: -1}: All,
+		{Bias: map[int]float64{1: -1, 2: -5}}: 1 + 2,
+		{Bias: map[int]float64{1: 1}}:         All,
 		{RepeatPenalty: 1.1, RepeatLastN: 3, Temperature: 1, TopK: 40, TopP: 1}:          40 + 2,
 		{RepeatPenalty: 1.1, RepeatLastN: 3, Temperature: 1, TopK: math.MaxInt, TopP: 1}: All,
 	} {
-		s := sampler(t, c)
+		s := sampler(t, *c)
 		if s.Start([]int{7, 8, 9, 8}); s.Needs() != want {
 			t.Errorf("%+v needs %d, want %d", c, s.Needs(), want)
 		}
@@ -164,13 +198,16 @@ func TestTheBestLogitsGiveTheChoicesThatAllDo(t *testing.T) {
 	logit := rapid.OneOf(rapid.SampledFrom([]float32{negativeInfinity, -2, -1, 0, 1, 2, 4}), rapid.Float32Range(-4, 4))
 	rapid.Check(t, func(r *rapid.T) {
 		c := Config{
-			RepeatPenalty: rapid.SampledFrom([]float64{1, 0.5, 1.1, 2, 1e300}).Draw(r, "penalty"),
-			RepeatLastN:   rapid.IntRange(-1, 8).Draw(r, "last n"),
-			Temperature:   rapid.SampledFrom([]float64{0.7, 3, 0}).Draw(r, "temperature"),
-			TopK:          rapid.IntRange(0, 70).Draw(r, "k"),
-			TopP:          rapid.SampledFrom([]float64{1, 0.9, 0.5, 0}).Draw(r, "p"),
-			MinP:          rapid.SampledFrom([]float64{0, 0.2}).Draw(r, "min-p"),
-			Seed:          rapid.Uint64().Draw(r, "seed"),
+			RepeatPenalty:    rapid.SampledFrom([]float64{1, 0.5, 1.1, 2, 1e300}).Draw(r, "penalty"),
+			Bias:             rapid.MapOfN(rapid.IntRange(0, 9), rapid.SampledFrom([]float64{-1, -3, math.Inf(-1), 2}), 0, 3).Draw(r, "bias"),
+			PresencePenalty:  rapid.SampledFrom([]float64{0, 1, -1}).Draw(r, "presence"),
+			FrequencyPenalty: rapid.SampledFrom([]float64{0, 0.5, -0.5}).Draw(r, "frequency"),
+			RepeatLastN:      rapid.IntRange(-1, 8).Draw(r, "last n"),
+			Temperature:      rapid.SampledFrom([]float64{0.7, 3, 0}).Draw(r, "temperature"),
+			TopK:             rapid.IntRange(0, 70).Draw(r, "k"),
+			TopP:             rapid.SampledFrom([]float64{1, 0.9, 0.5, 0}).Draw(r, "p"),
+			MinP:             rapid.SampledFrom([]float64{0, 0.2}).Draw(r, "min-p"),
+			Seed:             rapid.Uint64().Draw(r, "seed"),
 		}
 		logits := append(rapid.SliceOfN(logit, 10, 60).Draw(r, "logits"), 0)
 		prompt := rapid.SliceOf(rapid.IntRange(0, len(logits)-1)).Draw(r, "prompt")
@@ -241,7 +278,9 @@ func TestBrokenLogitsAreAnError(t *testing.T) {
 }
 
 func TestSettingsOutOfRangeAreRefused(t *testing.T) {
-	for _, c := range []Config{{Temperature: -1}, {Temperature: math.NaN()}, {Temperature: math.Inf(1)}, {RepeatPenalty: -1}, {MinP: 2}, {TopP: 1.5}, {TopP: math.NaN()}} {
+	for _, c := range []Config{{Temperature: -1}, {Temperature: math.NaN()}, {Temperature: math.Inf(1)}, {RepeatPenalty: -1}, {MinP: 2}, {TopP: 1.5}, {TopP: math.NaN()},
+		{PresencePenalty: math.NaN()}, {FrequencyPenalty: math.Inf(1)}, {Bias: map[int]float64{-1: 0}}, {Bias: map[int]float64{1: math.Inf(1)}},
+	} {
 		if _, err := New(c); err == nil {
 			t.Errorf("%+v was accepted", c)
 		}
