@@ -1,114 +1,101 @@
-// Package tty reads lines of any length from a terminal.
+// Package tty is a line editor for messages of any length.
 //
 // The system's own line editor drops what is typed or pasted past its limit (4,095 bytes on Linux), and
 // says nothing. The editors in golang.org/x/term and peterh/liner lose text too: tabs, and long lines
-// in some settings. So this package switches the system's off, and does the same few edits itself.
+// in some settings. So this package switches the system's off, and edits by itself.
 package tty
 
 import (
 	"bufio"
+	"cmp"
 	"io"
 	"os"
-	"strings"
 	"sync"
-	"unicode"
-	"unicode/utf8"
 
-	"golang.org/x/text/width"
+	"github.com/pkg/errors"
+	"golang.org/x/term"
 )
 
-// A Reader reads what is typed, and shows it. Ctrl-C and Ctrl-Z still send their signals.
+// ErrInterrupted is returned for Ctrl-C on an empty line.
+var ErrInterrupted = errors.New("interrupted")
+
+// These ask the terminal to put brackets around a paste, and to stop.
+const pasteOn, pasteOff = "\x1b[?2004h", "\x1b[?2004l"
+
+// A Reader reads what is typed, and shows it. Ctrl-C sends its signal only while no line is being read.
 type Reader struct {
-	keys    *bufio.Reader
-	screen  *bufio.Writer
-	restore func() error
+	editor
+	terminal *os.File
+
+	mu      sync.Mutex
+	screen  io.Writer
+	mode    *mode // nil once closed
+	reading bool
+	unwatch func()
 }
 
 // Open takes over the terminal until [Reader.Close], so that what is typed ahead stays whole too.
 func Open(terminal *os.File, screen io.Writer) (*Reader, error) {
-	restore, err := passKeys(terminal)
+	r := &Reader{terminal: terminal, screen: screen}
+	r.editor = editor{keys: bufio.NewReader(terminal), view: view{write: r.write, size: r.size}}
+	var err error
+	if r.mode, err = readMode(terminal, screen); err == nil {
+		err = r.mode.passKeys(false)
+	}
 	if err != nil {
 		return nil, &os.PathError{Op: "set up", Path: terminal.Name(), Err: err}
 	}
-	return &Reader{bufio.NewReader(terminal), bufio.NewWriter(screen), sync.OnceValue(restore)}, nil
+	r.write(pasteOn)
+	r.unwatch = sync.OnceFunc(onResume(func() { // after Ctrl-Z, the shell has set a mode of its own
+		r.setMode(func() {})
+		r.write(pasteOn)
+	}))
+	return r, nil
 }
 
-// Close leaves the terminal as it was. Any goroutine may call it, and more than once.
-func (r *Reader) Close() error { return r.restore() }
+// Close leaves the terminal as it was. Any goroutine may call it, more than once, and while a line is being read.
+func (r *Reader) Close() error {
+	r.unwatch()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	mode := r.mode
+	if r.mode = nil; mode == nil {
+		return nil
+	}
+	_, _ = io.WriteString(r.screen, pasteOff)
+	return mode.restore()
+}
 
-const (
-	ctrlD     = 'D' & 0x1f
-	ctrlH     = 'H' & 0x1f
-	ctrlU     = 'U' & 0x1f
-	ctrlW     = 'W' & 0x1f
-	escape    = 0x1b
-	backspace = 0x7f
-)
-
-// ReadLine shows prompt and returns the next line, or [io.EOF] for Ctrl-D on an empty one. Backspace,
-// Ctrl-W and Ctrl-U erase a character, a word and the line. Errors in showing it are dropped.
+// ReadLine shows prompt at the start of a row, and returns the next message. A paste is part of one
+// message, however many lines it has. On an empty line, Ctrl-D gives [io.EOF] and Ctrl-C [ErrInterrupted].
+// Errors in showing the line are dropped.
 func (r *Reader) ReadLine(prompt string) (string, error) {
-	defer r.screen.Flush()
-	r.show(prompt)
-	var line []byte
-	for {
-		if r.keys.Buffered() == 0 {
-			r.screen.Flush()
-		}
-		key, err := r.keys.ReadByte()
-		switch {
-		case err != nil:
-			return "", err
-		case key == '\n' || key == '\r':
-			r.show("\n")
-			return string(line), nil
-		case key == ctrlD && len(line) == 0:
-			return "", io.EOF
-		case key == backspace || key == ctrlH:
-			_, size := utf8.DecodeLastRune(line)
-			line = r.erase(line, len(line)-size)
-		case key == ctrlW:
-			line = r.erase(line, strings.LastIndexAny(strings.TrimRight(string(line), " \t"), " \t")+1)
-		case key == ctrlU:
-			line = r.erase(line, 0)
-		case key == escape:
-			r.skipSequence()
-		case key == '\t':
-			line = append(line, key)
-			r.show(" ") // of a known width, to erase
-		case key >= ' ':
-			line = append(line, key)
-			_ = r.screen.WriteByte(key)
-		}
+	r.setMode(func() { r.reading = true })
+	defer r.setMode(func() { r.reading = false })
+	return r.read(prompt)
+}
+
+func (r *Reader) setMode(change func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if change(); r.mode != nil {
+		_ = r.mode.passKeys(r.reading) // it worked once, so the terminal is gone, which reading will tell
 	}
 }
 
-func (r *Reader) show(text string) { _, _ = r.screen.WriteString(text) }
-
-// erase keeps the first n bytes of line.
-func (r *Reader) erase(line []byte, n int) []byte {
-	for _, c := range string(line[n:]) {
-		r.show(strings.Repeat("\b \b", columns(c)))
+func (r *Reader) write(text string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.mode != nil {
+		_, _ = io.WriteString(r.screen, text)
 	}
-	return line[:n]
 }
 
-func columns(c rune) int {
-	switch kind := width.LookupRune(c).Kind(); {
-	case unicode.In(c, unicode.Mn, unicode.Me, unicode.Cf):
-		return 0
-	case kind == width.EastAsianWide || kind == width.EastAsianFullwidth:
-		return 2
+func (r *Reader) size() (columns, rows int) {
+	f, ok := r.screen.(*os.File)
+	if !ok {
+		f = r.terminal
 	}
-	return 1
-}
-
-// skipSequence drops the rest of what an arrow or a function key sends, which arrives all at once.
-func (r *Reader) skipSequence() {
-	rest, _ := r.keys.Peek(r.keys.Buffered())
-	if len(rest) < 2 || rest[0] != '[' && rest[0] != 'O' {
-		return
-	}
-	final := strings.IndexFunc(string(rest[1:]), func(c rune) bool { return c >= '@' })
-	_, _ = r.keys.Discard(final + 2)
+	columns, rows, _ = term.GetSize(int(f.Fd()))
+	return cmp.Or(columns, 80), cmp.Or(rows, 24)
 }

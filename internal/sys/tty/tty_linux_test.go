@@ -35,42 +35,59 @@ func newTerminal(t *testing.T) (keyboard, terminal *os.File) {
 	return keyboard, terminal
 }
 
-func TestLinesArriveWholeAndAsEdited(t *testing.T) {
+func modeOf(terminal *os.File) unix.Termios {
+	return *must(unix.IoctlGetTermios(int(terminal.Fd()), getMode))
+}
+
+func TestLongLinesAndPastesArriveWhole(t *testing.T) {
 	keyboard, terminal := newTerminal(t)
-	before := *must(unix.IoctlGetTermios(int(terminal.Fd()), getMode))
-	r := must(Open(terminal, io.Discard))
+	before := modeOf(terminal)
+	var screen strings.Builder
+	r := must(Open(terminal, &screen))
 	long := strings.Repeat("é\t🦙\ufffd\xff ", 2000)
-	lines := [][2]string{
-		{"a\x1b[Db\x1b[1;5C\x1bOP\x04c", "abc"}, {long, long}, {"", ""}, {"\x7fcaf🦙\x7fé", "café"},
-		{"one two \x17three", "one three"}, {"no\x15yes", "yes"}, {long + "x\b", long},
-	}
-	go func() {
-		for _, line := range lines {
-			fmt.Fprint(keyboard, line[0]+"\r")
-		}
-		fmt.Fprint(keyboard, "\x04")
-	}()
-	for _, line := range lines {
-		if got, err := r.ReadLine("> "); got != line[1] || err != nil {
-			t.Errorf("%.40q gave %.40q (%d bytes), %v", line[0], got, len(got), err)
+	go fmt.Fprint(keyboard, long+"\r"+pasteStart+strings.Repeat(long+"\r\n", 8)+pasteEnd+"\r"+ctrlD)
+	for _, want := range []string{long, strings.Repeat(long+"\n", 8)} {
+		if got, err := r.ReadLine("> "); got != want || err != nil {
+			t.Errorf("%d bytes gave %.40q (%d bytes), %v", len(want), got, len(got), err)
 		}
 	}
 	if _, err := r.ReadLine("> "); !errors.Is(err, io.EOF) {
 		t.Errorf("Ctrl-D gave %v", err)
 	}
-	if err := errors.Join(r.Close(), r.Close()); err != nil || *must(unix.IoctlGetTermios(int(terminal.Fd()), getMode)) != before {
+	if err := errors.Join(r.Close(), r.Close()); err != nil || modeOf(terminal) != before || !strings.HasSuffix(screen.String(), pasteOff) {
 		t.Errorf("the terminal is not as it was: %v", err)
 	}
 }
 
-func TestErasingClearsTheColumnsThatACharacterTook(t *testing.T) {
+// A prompted screen calls a function when it shows the prompt.
+type prompted func()
+
+func (f prompted) Write(p []byte) (int, error) {
+	if strings.Contains(string(p), "> \x1b") {
+		f()
+	}
+	return len(p), nil
+}
+
+func TestCtrlCIsAKeyOnlyWhileALineIsRead(t *testing.T) {
 	keyboard, terminal := newTerminal(t)
-	var screen strings.Builder
-	r := must(Open(terminal, &screen))
+	r := must(Open(terminal, prompted(func() { fmt.Fprint(keyboard, ctrlC) })))
 	defer r.Close()
-	fmt.Fprint(keyboard, "e\u0301語\x15\r")
-	must(r.ReadLine("> "))
-	if want := "> e\u0301語" + strings.Repeat("\b \b", 3) + "\n"; screen.String() != want {
-		t.Errorf("showed %q, want %q", &screen, want)
+	if _, err := r.ReadLine("> "); !errors.Is(err, ErrInterrupted) || modeOf(terminal).Cc[unix.VINTR] != ctrlC[0] {
+		t.Errorf("got %v, and the key that interrupts is now %q", err, modeOf(terminal).Cc[unix.VINTR])
+	}
+}
+
+func TestClosingWhileALineIsReadRestoresTheTerminalForGood(t *testing.T) {
+	keyboard, terminal := newTerminal(t)
+	before, shown := modeOf(terminal), make(chan struct{}, 1)
+	r := must(Open(terminal, prompted(func() { shown <- struct{}{} })))
+	go func() {
+		<-shown
+		r.Close()
+		fmt.Fprint(keyboard, "a\n")
+	}()
+	if must(r.ReadLine("> ")); modeOf(terminal) != before {
+		t.Error("the terminal is not as it was")
 	}
 }
