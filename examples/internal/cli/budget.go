@@ -93,5 +93,14 @@ func (b *Budget) options(ofBytes func(int) ops.Option, ofShare func(float64) ops
 	}
 }
 
+// ParseSize reads a size that has a unit, as [Budget.Set] does. It returns 0 for auto.
+func ParseSize(text string) (bytes int, err error) {
+	var b Budget
+	if err = b.Set(text); err == nil && (b.kind == share || b.bare) {
+		err = errors.New("want auto, or a size such as 512MiB or 4GB")
+	}
+	return b.bytes, err
+}
+
 // Size spells a number of bytes for people.
 func Size(bytes int) string { return humanize.IBytes(uint64(max(bytes, 0))) }

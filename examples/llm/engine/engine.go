@@ -144,6 +144,9 @@ func (e *Engine) Files() *Files { return e.files }
 // Context returns the most tokens that a prompt and its reply may have together.
 func (e *Engine) Context() int { return e.scheduler.context }
 
+// Vocabulary returns how many token ids there are.
+func (e *Engine) Vocabulary() int { return e.scheduler.model.Vocabulary() }
+
 // Done returns a channel that is closed once the engine has stopped, because it was closed or its device
 // was lost.
 func (e *Engine) Done() <-chan struct{} { return e.stopped.Done() }

@@ -88,6 +88,14 @@ func (f *Files) Render(ctx context.Context, conversation chat.Request) (Prompt, 
 	return Prompt{rendered.IDs, template, rendered}, err
 }
 
+// endsOf returns the tokens that end the reply to p.
+func (f *Files) endsOf(p Prompt) []int {
+	if p.template != nil {
+		return p.template.Ends()
+	}
+	return f.ends
+}
+
 // stable counts the ids that a later prompt is likely to start with. The last is left out, since every
 // prompt has to read its own for the logits.
 func (p Prompt) stable() int {

@@ -129,8 +129,8 @@ func (j *job) advance(e *llm.Entry, now time.Time) *Token {
 // accept adds a token to the reply. The last is never read, since nothing needs its logits.
 func (j *job) accept(token *Token, now time.Time) {
 	j.ids = append(j.ids, token.ID)
-	j.mailbox.put(generated{*token, now})
-	if slices.Contains(j.ends, token.ID) {
+	token.End = slices.Contains(j.ends, token.ID)
+	if j.mailbox.put(generated{*token, now}); token.End {
 		j.end(EndToken, nil)
 	} else if len(j.ids) == j.limit {
 		j.end(j.atLimit, nil)

@@ -45,7 +45,7 @@ func (e *Engine) stream(ctx context.Context, prompt Prompt, settings Settings, y
 	ctx, leave := context.WithCancel(ctx)
 	defer leave()
 	r := &reply{settings: settings, text: newText(e.files, prompt, settings.Stop)}
-	r.job = newJob(ctx, prompt, settings, sampler, r.text.ends, e.Context())
+	r.job = newJob(ctx, prompt, settings, sampler, e.files.endsOf(prompt), e.Context())
 	e.scheduler.submit(r.job)
 
 	for r.summary.Finish == "" && err == nil {
@@ -53,7 +53,7 @@ func (e *Engine) stream(ctx context.Context, prompt Prompt, settings Settings, y
 		if token, err = r.next(e); token == nil {
 			continue
 		}
-		out := r.text.add(token.ID)
+		out := r.text.add(token)
 		if out.Token = token; r.text.stopped() {
 			r.summary.Finish = StopString
 			leave()

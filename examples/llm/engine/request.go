@@ -56,9 +56,10 @@ type Output struct {
 	Summary *Summary
 }
 
-// A Token is one that was chosen. The end token is one too, but has no text.
+// A Token is one that was chosen.
 type Token struct {
 	ID      int
+	End     bool             // it ends the reply, and stands for no text
 	Logprob float64          // given Settings.Logprobs
 	Top     []sample.Logprob // given Settings.TopLogprobs
 }
@@ -120,7 +121,7 @@ func (e *Engine) generate(ctx context.Context, prepare func() (Prompt, error), s
 
 // Check returns the error, which matches [ErrInvalid], that [Engine.Generate] would refuse a request with.
 func (e *Engine) Check(prompt Prompt, s Settings) error {
-	vocabulary := e.scheduler.model.Vocabulary()
+	vocabulary := e.Vocabulary()
 	outside := func(id int) bool { return id < 0 || id >= vocabulary }
 	switch n, bad := len(prompt.IDs), slices.IndexFunc(prompt.IDs, outside); {
 	case n == 0:

@@ -10,30 +10,29 @@ import (
 
 // A text turns one reply's tokens into outputs.
 type text struct {
-	ends    []int
 	parser  *chat.Parser       // in a conversation, or else
 	decoder *tokenizer.Decoder // if there is a tokenizer
 	stopper stopper
 }
 
 func newText(f *Files, p Prompt, stops []string) *text {
-	t := &text{ends: f.ends, stopper: stopper{stops: stops}}
+	t := &text{stopper: stopper{stops: stops}}
 	if p.template != nil {
-		t.ends, t.parser = p.template.Ends(), p.template.NewParser(p.rendered)
+		t.parser = p.template.NewParser(p.rendered)
 	} else if f.tok != nil {
 		t.decoder = f.tok.NewDecoder(p.IDs)
 	}
 	return t
 }
 
-func (t *text) add(id int) Output {
+func (t *text) add(token *Token) Output {
 	var d chat.Delta
 	switch {
-	case slices.Contains(t.ends, id):
+	case token.End:
 	case t.parser != nil:
-		d = t.parser.Add(id)
+		d = t.parser.Add(token.ID)
 	case t.decoder != nil:
-		d.Content = t.decoder.Add(id)
+		d.Content = t.decoder.Add(token.ID)
 	}
 	return t.output(d)
 }

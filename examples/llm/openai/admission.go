@@ -1,0 +1,81 @@
+package openai
+
+import (
+	"bytes"
+	"io"
+	"net/http"
+	"os"
+	"unicode/utf8"
+
+	"github.com/pkg/errors"
+)
+
+// bufferedBodies is how many bodies of the largest size may be arriving at once.
+const bufferedBodies = 64
+
+var errBusy = failuref(http.StatusTooManyRequests, "rate_limit_exceeded", "the server has as many requests as it takes: try again shortly")
+
+// admitted gives serve the parameters of a request that there is room for. It has a place only once its
+// body is whole, so that slow senders keep nobody out.
+func (h *Handler) admitted(serve func(*exchange, *object) error) func(*exchange) error {
+	return func(x *exchange) error {
+		if len(h.places) == cap(h.places) {
+			return errBusy
+		}
+		body, err := h.readBody(x)
+		if err != nil {
+			return err
+		}
+		select {
+		case h.places <- struct{}{}:
+			defer func() { <-h.places }()
+		default:
+			return errBusy
+		}
+		if !utf8.Valid(body) { // decoding would change the text in silence
+			return failuref(http.StatusBadRequest, "invalid_json", "the body is not UTF-8")
+		}
+		params, err := parseBody(bytes.TrimPrefix(body, []byte("\ufeff")))
+		if err != nil {
+			return err
+		}
+		return serve(x, params)
+	}
+}
+
+func (h *Handler) readBody(x *exchange) ([]byte, error) {
+	tooLarge := failuref(http.StatusRequestEntityTooLarge, "request_too_large", "the body is over the limit of %d bytes", h.maxBody)
+	if x.ContentLength > h.maxBody {
+		return nil, tooLarge
+	}
+	counted := &countedReader{Reader: io.LimitReader(x.Body, h.maxBody+1), h: h}
+	defer func() { h.buffered.Add(-counted.bytes) }()
+	body, err := io.ReadAll(counted)
+	switch {
+	case counted.bytes > h.maxBody:
+		return nil, tooLarge
+	case errors.Is(err, errBusy):
+		return nil, err
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return nil, failuref(http.StatusRequestTimeout, "request_timeout", "the body did not arrive within %v", h.opts.Timeout)
+	case err != nil:
+		return nil, failuref(http.StatusBadRequest, "invalid_json", "reading the body: %v", err)
+	}
+	x.unread = false
+	return body, nil
+}
+
+// A countedReader counts its bytes among those that the handler has buffered.
+type countedReader struct {
+	io.Reader
+	h     *Handler
+	bytes int64
+}
+
+func (r *countedReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if r.bytes += int64(n); r.h.buffered.Add(int64(n)) > bufferedBodies*r.h.maxBody {
+		return n, errBusy
+	}
+	return n, err
+}
