@@ -27,21 +27,33 @@ func template(name string) string {
 	return string(must(os.ReadFile(filepath.Join("testdata", "templates", name))))
 }
 
-// model returns the test tokenizer with the given template.
-func model(t *testing.T, source string) *tokenizer.Tokenizer {
+// model returns the test tokenizer with the given template, and more control tokens.
+func model(t testing.TB, source string, tokens ...string) *tokenizer.Tokenizer {
+	return folder(t, "chat_template.jinja", source, tokens...)
+}
+
+// folder returns the test tokenizer with one more file.
+func folder(t testing.TB, name, text string, tokens ...string) *tokenizer.Tokenizer {
 	t.Helper()
-	dir := t.TempDir()
-	if err := os.CopyFS(dir, os.DirFS("testdata/model")); err != nil {
-		t.Fatal(err)
+	added := map[int]map[string]string{}
+	for i, token := range tokens {
+		added[400+i] = map[string]string{"content": token}
 	}
-	if err := os.WriteFile(filepath.Join(dir, "chat_template.jinja"), []byte(source), 0o600); err != nil {
-		t.Fatal(err)
+	dir := t.TempDir()
+	for name, data := range map[string][]byte{
+		name:                    []byte(text),
+		"tokenizer.json":        must(os.ReadFile("testdata/model/tokenizer.json")),
+		"tokenizer_config.json": must(json.Marshal(map[string]any{"bos_token": "<s>", "eos_token": "</s>", "added_tokens_decoder": added})),
+	} {
+		if err := os.WriteFile(filepath.Join(dir, name), data, 0o600); err != nil {
+			t.Fatal(err)
+		}
 	}
 	return must(tokenizer.Open(dir))
 }
 
 // converse plays user and assistant in turn, and returns the last prompt.
-func converse(tok *tokenizer.Tokenizer, system string, turns ...string) chat.Prompt {
+func converse(s speaker, system string, turns ...string) chat.Prompt {
 	var r chat.Request
 	if system != "" {
 		r.Messages = []chat.Message{{Role: chat.System, Content: system}}
@@ -49,7 +61,7 @@ func converse(tok *tokenizer.Tokenizer, system string, turns ...string) chat.Pro
 	for i, text := range turns {
 		r.Messages = append(r.Messages, chat.Message{Role: []chat.Role{chat.User, chat.Assistant}[i%2], Content: text})
 	}
-	return must(must(chat.Load(context.Background(), tok)).Prompt(context.Background(), r))
+	return must(s.Prompt(context.Background(), r))
 }
 
 func controls(tok *tokenizer.Tokenizer, ids []int) string {
@@ -67,8 +79,9 @@ func TestOrdinaryTextGetsTheIDsThatTransformersGives(t *testing.T) {
 	}
 	for _, c := range cases {
 		for _, newline := range []string{"\n", "\r\n"} {
-			tok := model(t, strings.ReplaceAll(template(c.Template), "\n", newline))
-			if got := converse(tok, c.System, c.Turns...).IDs; !slices.Equal(got, c.IDs) {
+			s := load(t, strings.ReplaceAll(template(c.Template), "\n", newline))
+			tok := s.tok
+			if got := converse(s, c.System, c.Turns...).IDs; !slices.Equal(got, c.IDs) {
 				t.Errorf("%s with %q:\n got %q\nwant %q", c.Template, newline, tok.Decode(got), tok.Decode(c.IDs))
 			}
 		}
@@ -88,10 +101,11 @@ func TestTypedTextNeverBecomesAControlToken(t *testing.T) {
 		`{% for m in messages %}<|op{{ m.content.lstrip('a')|lower }}{% endfor %}`,
 		`{% for m in messages %}{{ m|tojson }}{% endfor %}`,
 	} {
-		tok := model(t, source)
-		want := controls(tok, converse(tok, "a", "a", "a", "a").IDs)
+		s := load(t, source)
+		tok := s.tok
+		want := controls(tok, converse(s, "a", "a", "a", "a").IDs)
 		rapid.Check(t, func(t *rapid.T) {
-			ids := converse(tok, typed.Draw(t, "system"), typed.Draw(t, "first"), "a", typed.Draw(t, "second")).IDs
+			ids := converse(s, typed.Draw(t, "system"), typed.Draw(t, "first"), typed.Draw(t, "reply"), typed.Draw(t, "second")).IDs
 			if got := controls(tok, ids); got != want {
 				t.Fatalf("%q holds the control tokens %s, want %s", tok.Decode(ids), got, want)
 			}
@@ -100,8 +114,9 @@ func TestTypedTextNeverBecomesAControlToken(t *testing.T) {
 }
 
 func TestHalvesThatTheTemplateJoinsStayText(t *testing.T) {
-	tok := model(t, template("layout.jinja"))
-	ids := converse(tok, "", " <|clo/skipse|> \U000F0001 ").IDs
+	s := load(t, template("layout.jinja"))
+	tok := s.tok
+	ids := converse(s, "", " <|clo/skipse|> \U000F0001 ").IDs
 	if text := tok.Decode(ids); !strings.Contains(text, "user\n<|close|> \U000F0001<|close|>") {
 		t.Errorf("the prompt is %q", text)
 	}
@@ -111,8 +126,9 @@ func TestHalvesThatTheTemplateJoinsStayText(t *testing.T) {
 }
 
 func TestTheStablePartOfAPromptOpensTheNext(t *testing.T) {
-	tok := model(t, template("reasoning.jinja"))
-	first, second := converse(tok, "", "Hello"), converse(tok, "", "Hello", "hm</think>Hi", "Bye")
+	s := load(t, template("reasoning.jinja"))
+	tok := s.tok
+	first, second := converse(s, "", "Hello"), converse(s, "", "Hello", "hm</think>Hi", "Bye")
 	if got := tok.Decode(first.IDs[:first.Stable]); got != "<|open|>user\nHello<|close|>\n" {
 		t.Errorf("the stable part is %q", got)
 	}
@@ -155,11 +171,8 @@ func TestABadTemplateIsAnError(t *testing.T) {
 		"{{ messages|nonsense }}":                    "nonsense",
 		"{{ '" + strings.Repeat("x", 1<<17) + "' }}": "limit",
 	} {
-		loaded, err := chat.Load(t.Context(), model(t, source))
-		if err == nil {
-			_, err = loaded.Prompt(t.Context(), chat.Request{Messages: []chat.Message{{Role: chat.User}}})
-		}
-		if err == nil || !strings.Contains(err.Error(), want) {
+		_, err := chat.Load(t.Context(), model(t, source))
+		if err == nil || errors.Is(err, chat.ErrInvalid) || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.40q gave %v, want an error with %q", source, err, want)
 		}
 	}

@@ -19,21 +19,17 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	conversation, err := template.Start("Be brief.")
-	if err != nil {
-		log.Fatal(err)
-	}
+	request := chat.Request{Messages: []chat.Message{{Role: chat.System, Content: "Be brief."}}}
 	for _, question := range []string{"Hello", "Bye"} {
-		prompt, err := conversation.Ask(ctx, question)
+		request.Messages = append(request.Messages, chat.Message{Role: chat.User, Content: question})
+		prompt, err := template.Prompt(ctx, request)
 		if err != nil {
 			log.Fatal(err)
 		}
 		fmt.Println(tok.Decode(prompt.IDs))
 
 		reply, _ := tok.Encode("Hi") // a model would continue prompt.IDs
-		if err := conversation.Answer(reply); err != nil {
-			log.Fatal(err)
-		}
+		request.Messages = append(request.Messages, template.Parse(prompt, reply))
 	}
 	// Output:
 	// <|open|>system: Be brief.<|close|><|open|>user: Hello<|close|><|open|>assistant:

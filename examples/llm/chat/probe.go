@@ -9,6 +9,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/llm/chat/internal/render"
 	"github.com/sluice/sluice/examples/llm/chat/internal/reply"
 )
 
@@ -52,6 +53,9 @@ type prober struct {
 }
 
 func (t *Template) probe(ctx context.Context) (failure error) {
+	if err := t.checkRuns(ctx); err != nil {
+		return err
+	}
 	p := prober{t, func(m mode, r Request) (text string) {
 		if failure == nil {
 			var err error
@@ -67,6 +71,18 @@ func (t *Template) probe(ctx context.Context) (failure error) {
 	p.findReasoning()
 	p.findTools()
 	return failure
+}
+
+// checkRuns refuses a template that takes no question at all, which is then no request's fault.
+func (t *Template) checkRuns(ctx context.Context) error {
+	_, err := t.render(ctx, Request{Messages: []Message{sampleQuestion}}, mode{open: true}, verbatim)
+	if errors.As(err, new(render.Exception)) {
+		_, err = t.render(ctx, Request{Messages: []Message{{Role: System, Content: "b"}, sampleQuestion}}, mode{open: true}, verbatim)
+	}
+	if refusal := (invalid{}); errors.As(err, &refusal) {
+		return refusal.error
+	}
+	return err
 }
 
 func (p prober) closed(messages ...Message) string { return p.run(mode{}, Request{Messages: messages}) }

@@ -4,7 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
-	"strings"
+
+	"github.com/sluice/sluice/examples/llm/chat/internal/render"
 )
 
 // A Prompt is what the model must have read before it replies.
@@ -84,7 +85,7 @@ func (t *Template) encode(ctx context.Context, r Request, m mode) ([]int, error)
 func verbatim(text string) string { return text }
 
 func (t *Template) isSought(text string) bool {
-	return slices.ContainsFunc(t.sought, func(literal string) bool { return strings.Contains(text, literal) })
+	return slices.ContainsFunc(t.sought, func(s render.Search) bool { return s.Finds(text) })
 }
 
 func (t *Template) spellsControl(text string) bool {

@@ -2,13 +2,10 @@ package chat
 
 import (
 	"bytes"
-	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
-
-	"github.com/sluice/sluice/examples/llm/chat/internal/reply"
 )
 
 // Limits on a request, far above what any context holds.
@@ -34,25 +31,35 @@ func (t *Template) prepare(r Request) (Request, error) {
 	if i := slices.IndexFunc(r.Tools, func(f Function) bool { return f.Name == "" }); i >= 0 {
 		return r, invalidf("tool %d has no name", i+1)
 	}
-	messages := make([]Message, 0, len(r.Messages))
-	for i, m := range r.Messages {
+	messages, err := t.prepareMessages(slices.Clone(r.Messages))
+	r.Messages = t.adaptCalls(messages)
+	return r, err
+}
+
+// prepareMessages joins the instructions at the start, if the template would drop all but the first.
+func (t *Template) prepareMessages(messages []Message) ([]Message, error) {
+	var instructions []string
+	for i := range messages {
+		m := &messages[i]
 		if m.Role == Developer && !t.knowsDeveloper {
 			m.Role = System
 		}
-		if err := t.check(&m); err != nil {
-			return r, invalidf("message %d: %w", i+1, err)
+		if err := t.check(m); err != nil {
+			return nil, invalidf("message %d: %w", i+1, err)
 		}
-		switch instructs := func(r Role) bool { return r == System || r == Developer }; {
-		case i == 0 || !instructs(m.Role) || t.takesLateSystem:
-			messages = append(messages, m)
-		case len(messages) == 1 && instructs(messages[0].Role):
-			messages[0].Content += "\n\n" + m.Content
-		default:
-			return r, invalidf("message %d: the model's chat template takes %s messages only at the start", i+1, m.Role)
+		if t.takesLateSystem || m.Role != System && m.Role != Developer {
+			continue
 		}
+		if i > len(instructions) {
+			return nil, invalidf("message %d: the model's chat template takes %s messages only at the start", i+1, m.Role)
+		}
+		instructions = append(instructions, m.Content)
 	}
-	r.Messages = t.adaptCalls(messages)
-	return r, nil
+	if len(instructions) > 1 {
+		messages[0].Content = strings.Join(instructions, "\n\n")
+		messages = slices.Delete(messages, 1, len(instructions))
+	}
+	return messages, nil
 }
 
 func (r *Request) checkSize() error {
@@ -104,82 +111,4 @@ func (t *Template) check(m *Message) error {
 		m.ToolCalls[i].Arguments = arguments
 	}
 	return nil
-}
-
-// adaptCalls meets what some families ask of calls and their results.
-func (t *Template) adaptCalls(messages []Message) (adapted []Message) {
-	count := 0
-	for len(messages) > 0 {
-		m, n := messages[0], 1
-		for len(m.ToolCalls) > 0 && n < len(messages) && messages[n].Role == Tool {
-			n++
-		}
-		results := messages[1:n]
-		messages = messages[n:]
-		answers := matchResults(m.ToolCalls, results)
-		for i := range m.ToolCalls {
-			call := &m.ToolCalls[i]
-			call.ID = t.callID(*call, count)
-			count++
-		}
-		for i, call := range answers {
-			if call >= 0 {
-				results[i].ToolCallID = m.ToolCalls[call].ID
-			}
-		}
-		if t.format.Family == reply.Harmony && len(m.ToolCalls) > 0 {
-			adapted = append(adapted, oneCallEach(m, results, answers)...)
-		} else {
-			adapted = append(append(adapted, m), results...)
-		}
-	}
-	return adapted
-}
-
-// matchResults returns the index of the call that each result answers, or -1.
-func matchResults(calls []ToolCall, results []Message) []int {
-	byID := map[string]int{}
-	for i, call := range calls {
-		byID[call.ID] = i
-	}
-	answers := make([]int, len(results))
-	for i, result := range results {
-		if call, ok := byID[result.ToolCallID]; ok && result.ToolCallID != "" {
-			answers[i] = call
-		} else if answers[i] = i; i >= len(calls) {
-			answers[i] = -1
-		}
-	}
-	return answers
-}
-
-// callID returns the id by which the template knows the conversation's nth call.
-func (t *Template) callID(call ToolCall, n int) string {
-	const mistralLength = 9
-	switch family := t.format.Family; {
-	case family == reply.Kimi && !strings.HasPrefix(call.ID, "functions."+call.Name+":"): // the model reads the name from it
-		return fmt.Sprintf("functions.%s:%d", call.Name, n)
-	case family == reply.Mistral && len(call.ID) != mistralLength, call.ID == "":
-		return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, call.ID, n)))[:mistralLength]
-	}
-	return call.ID
-}
-
-// oneCallEach gives each call a message, followed by its results. gpt-oss's template writes only the
-// first call of a message, and either its reasoning or its content.
-func oneCallEach(m Message, results []Message, answers []int) []Message {
-	groups := make([][]Message, len(m.ToolCalls))
-	for i := range groups {
-		groups[i] = []Message{{Role: Assistant, ToolCalls: m.ToolCalls[i : i+1]}}
-	}
-	if groups[0][0].Reasoning = m.Reasoning + m.Content; m.Reasoning != "" && m.Content != "" {
-		groups[0][0].Reasoning = m.Reasoning + "\n" + m.Content
-	}
-	for i, call := range answers {
-		if call < 0 {
-			call = len(groups) - 1
-		}
-		groups[call] = append(groups[call], results[i])
-	}
-	return slices.Concat(groups...)
 }

@@ -2,6 +2,7 @@ package chat
 
 import (
 	"context"
+	_ "embed"
 	"slices"
 	"strings"
 
@@ -15,25 +16,33 @@ import (
 // maxTemplateBytes is several times the longest published template.
 const maxTemplateBytes = 128 << 10
 
+//go:embed deepseek4.jinja
+var deepSeek4 string
+
 // A Template is a model's way to hold a conversation. It is immutable, and so safe for concurrent use.
 type Template struct {
 	tok    *tokenizer.Tokenizer
 	jinja  tokenizer.Template
 	format *reply.Format
-	sought []string // what it looks for in a text, and would not find once that is quoted
+	sought []render.Search // those that may fail once a text is quoted
 	traits
 }
 
 // Load prepares the model's template, and runs it to learn what it takes and how a reply is written.
 func Load(ctx context.Context, tok *tokenizer.Tokenizer) (*Template, error) {
 	t := &Template{tok: tok, jinja: tok.Template()}
+	if t.jinja.Source == "" && t.jinja.ModelType == "deepseek_v4" && t.spellsControl("<｜Assistant｜>") {
+		t.jinja.Source = deepSeek4
+	}
 	if size := len(t.jinja.Source); size == 0 {
 		return nil, ErrNoTemplate
 	} else if size > maxTemplateBytes {
 		return nil, errors.Errorf("chat template: %d bytes exceed the limit of %d", size, maxTemplateBytes)
 	}
 	t.format = reply.Detect(t.jinja.Source, t.markText)
-	t.sought = slices.DeleteFunc(render.Sought(t.jinja.Source), func(s string) bool { return tok.Quote(s) == s || t.spellsControl(s) })
+	t.sought = slices.DeleteFunc(render.Searches(t.jinja.Source), func(s render.Search) bool {
+		return s.Finds(tok.Quote(s.Text)) || t.spellsControl(s.Text)
+	})
 	if err := t.probe(ctx); err != nil {
 		return nil, err
 	}

@@ -69,10 +69,7 @@ func (c *converter) withText(v render.Value, key, text string) render.Value {
 }
 
 func (c *converter) tool(f Function) render.Value {
-	v := render.Value{}.With("name", c.text(f.Name))
-	if f.Description != "" || c.mentions("description") { // a template that names it may need it
-		v = v.With("description", c.text(f.Description))
-	}
+	v := c.withText(render.Value{}.With("name", c.text(f.Name)), "description", f.Description)
 	if len(f.Parameters) > 0 {
 		v = v.With("parameters", c.parse(f.Parameters, "the parameters of", f.Name))
 	}

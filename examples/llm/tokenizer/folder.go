@@ -72,7 +72,12 @@ func readOptionalJSON[T any](dir, name string, into *T) error {
 func (s *spec) readTemplate(dir string) error {
 	source, err := textfile.Read(filepath.Join(dir, templateFile), maxFileBytes)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil
+		var config struct {
+			Type string `json:"model_type"`
+		}
+		err = readOptionalJSON(dir, "config.json", &config)
+		s.template.ModelType = config.Type
+		return err
 	}
 	s.template.Source = string(source)
 	return err

@@ -45,6 +45,8 @@ type roles struct {
 type Template struct {
 	Source string            // Jinja; empty if the model has none
 	Tokens map[string]string // the variables it may use, such as bos_token
+	// ModelType is that of a folder's config.json. It may tell the format of a model that has no template.
+	ModelType string
 }
 
 // spec is a tokenizer as either file format describes it.
@@ -114,7 +116,9 @@ func (t *Tokenizer) Ends() []int { return slices.Clone(t.ends) }
 
 // Template returns the model's chat template.
 func (t *Tokenizer) Template() Template {
-	return Template{Source: t.template.Source, Tokens: maps.Clone(t.template.Tokens)}
+	template := t.template
+	template.Tokens = maps.Clone(template.Tokens)
+	return template
 }
 
 // IsControl reports whether id is a control token.

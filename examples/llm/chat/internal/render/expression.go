@@ -34,22 +34,6 @@ func translateCode(code string) string {
 	})
 }
 
-// soughtPattern matches a literal that is compared with a text, or looked for in one.
-var soughtPattern = regexp.MustCompile(`(?s)(?:(?:with|split|replace|strip|trim|find|count)\s*\(+|[=!]=)\s*(` + stringPattern + `)` +
-	`|(` + stringPattern + `)(\s*(?:not\s+)?in\b|\s*[=!]=)?`)
-
-// Sought returns the strings that a template looks for in its variables.
-func Sought(source string) (literals []string) {
-	for _, tag := range tagPattern.FindAllString(source, -1) {
-		for _, match := range soughtPattern.FindAllStringSubmatch(tag, -1) {
-			if literal := match[1] + match[2]; match[1] != "" || match[3] != "" {
-				literals = append(literals, unescape(literal[1:len(literal)-1]))
-			}
-		}
-	}
-	return literals
-}
-
 // unescape reads a string literal. The engine would take the \r of strip('\r\n') for two characters.
 func unescape(literal string) string {
 	var text strings.Builder

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"unicode"
 
 	"github.com/ardanlabs/jinja"
 	"github.com/pkg/errors"
@@ -200,17 +201,24 @@ func sorted(all []jinja.Value, key func(jinja.Value) jinja.Value, caseSensitive,
 		}
 		return v.AsFloat()
 	}
+	text := func(v jinja.Value) string {
+		return strings.Map(func(r rune) rune {
+			if r >= firstStandIn {
+				return -1
+			} else if caseSensitive.IsTruthy() {
+				return r
+			}
+			return unicode.ToLower(r)
+		}, str(v))
+	}
 	slices.SortStableFunc(all, func(a, b jinja.Value) int {
 		if a, b = key(a), key(b); reverse.IsTruthy() {
 			a, b = b, a
 		}
-		switch {
-		case a.IsNumber() && b.IsNumber():
+		if a.IsNumber() && b.IsNumber() {
 			return cmp.Compare(number(a), number(b))
-		case caseSensitive.IsTruthy():
-			return cmp.Compare(str(a), str(b))
 		}
-		return cmp.Compare(strings.ToLower(str(a)), strings.ToLower(str(b)))
+		return cmp.Compare(text(a), text(b))
 	})
 	return jinja.NewList(all)
 }

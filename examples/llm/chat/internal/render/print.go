@@ -95,7 +95,7 @@ func (p *printer) each(opening, closing string, n, depth int, item func(int)) {
 	p.WriteString(closing)
 }
 
-// firstStandIn opens the private-use planes, whose characters may be quoted ones and so are never escaped.
+// firstStandIn opens the private-use planes, whose characters may stand for quoted ones. They are neither escaped nor sorted by.
 const firstStandIn = 0xF0000
 
 func (p *printer) text(s string) {

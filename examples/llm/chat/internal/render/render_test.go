@@ -32,13 +32,17 @@ func checkEcho(t *testing.T, content string) {
 	}
 }
 
-func TestWhiteSpaceIsTrimmedAsInPython(t *testing.T) {
-	var cases []struct{ Source, Content, Want string }
-	if data, err := os.ReadFile("testdata/spaces.json"); err != nil || json.Unmarshal(data, &cases) != nil || len(cases) == 0 {
+func TestTemplatesRunAsInPython(t *testing.T) {
+	var cases []struct{ Source, Variables, Want string }
+	if data, err := os.ReadFile("testdata/cases.json"); err != nil || json.Unmarshal(data, &cases) != nil || len(cases) == 0 {
 		t.Fatal(len(cases), err)
 	}
 	for _, c := range cases {
-		if got, err := run(t.Context(), c.Source, c.Content); got != c.Want || err != nil {
+		variables, err := Parse([]byte(c.Variables), strings.Clone)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := Render(t.Context(), &Request{c.Source, variables}); got != c.Want || err != nil {
 			t.Errorf("%q gave %q, %v; want %q", c.Source, got, err, c.Want)
 		}
 	}

@@ -8,14 +8,16 @@ import (
 // recipientPattern matches the tool in a header such as "assistant<|channel|>commentary to=functions.f <|constrain|>json".
 var recipientPattern = regexp.MustCompile(`\bto=(?:functions\.)?([^\s<]+)`)
 
+// emptyHeader matches a header that was cut off before it said anything.
+var emptyHeader = regexp.MustCompile(`^(?:<\|start\|>\w*)?(?:<\|channel\|>\w*)?$`)
+
 // readHeader reads the start of one of gpt-oss's messages, of which a reply may have several.
 func (p *Parser) readHeader() {
 	mark := p.format.mark
 	p.state = state{
 		text: func(text string) { p.body.WriteString(text) },
-		end: func() { // a header that is cut off says nothing, unless it is of a call or is no header at all
-			text := drain(&p.body)
-			if recipientPattern.MatchString(unmark(text)) || !strings.Contains(text, Control) {
+		end: func() {
+			if text := drain(&p.body); !emptyHeader.MatchString(unmark(text)) {
 				p.say(text)
 			}
 		},

@@ -9,7 +9,7 @@ import (
 
 // Each reader takes the marked text between the markers of a call, and returns nil if that is malformed.
 
-// withJSON returns the call of a tool with arguments that are a JSON object, or nothing at all.
+// withJSON returns the call of a tool if its arguments are a JSON object.
 func withJSON(name, arguments string) []Call {
 	name, arguments = strings.TrimSpace(unmark(name)), strings.TrimSpace(unmark(arguments))
 	if name == "" || strings.ContainsFunc(name, unicode.IsSpace) || !strings.HasPrefix(arguments, "{") || !json.Valid([]byte(arguments)) {
@@ -46,6 +46,15 @@ func readJSON(body string, _ syntax) (calls []Call) {
 		calls = append(calls, call...)
 	}
 	return calls
+}
+
+// cutJSON cuts text after the JSON value that it starts with, if it does.
+func cutJSON(text string) (value, rest string) {
+	d := json.NewDecoder(strings.NewReader(text))
+	if d.Decode(new(json.RawMessage)) != nil {
+		return text, ""
+	}
+	return text[:d.InputOffset()], text[d.InputOffset():]
 }
 
 // readDeepSeek reads V3.1's NAME<sep>JSON, or V3's function<sep>NAME and a fenced block.

@@ -96,6 +96,15 @@ func (p *Parser) holdSpace(text string, other func(string)) {
 	}
 }
 
+// sayOrHold adds content, but holds space that may only stand between other parts.
+func (p *Parser) sayOrHold(text string) {
+	if p.spoke && !p.called && p.held.Len() == 0 {
+		p.say(text)
+	} else {
+		p.holdSpace(text, p.say)
+	}
+}
+
 // readStart reads the start of a reply, the only place where reasoning can open.
 func (p *Parser) readStart(padding string) {
 	p.state = state{
@@ -120,13 +129,7 @@ func (p *Parser) readReasoning(padding string) {
 }
 
 func (p *Parser) readContent(padding string) {
-	p.state = state{skip: padding, text: func(text string) {
-		if p.spoke && !p.called {
-			p.say(text)
-		} else {
-			p.holdSpace(text, p.say)
-		}
-	}}
+	p.state = state{skip: padding, text: p.sayOrHold}
 	switch f := p.format; {
 	case !p.calls:
 	case f.Section.Open != "":
@@ -140,7 +143,7 @@ func (p *Parser) readContent(padding string) {
 }
 
 func (p *Parser) readSection() {
-	p.state = state{text: func(text string) { p.holdSpace(text, p.say) }}
+	p.state = state{text: p.sayOrHold}
 	p.exitAtCalls("", p.readSection)
 	p.exitAt("", p.format.Section.Close, func(marker string) {
 		if !p.called {
@@ -159,15 +162,19 @@ func (p *Parser) exitAtCalls(padding string, then func()) {
 	}
 }
 
-// readCall reads up to the closing marker. What is not a call then is content, markers included.
+// readCall reads up to the closing marker or, if there is none, one JSON value. What is not a call then is content, markers included.
 func (p *Parser) readCall(closing string, read func(body string) []Call, then func()) {
 	finish := func(marker string) {
-		body := drain(&p.body)
+		body, after := drain(&p.body), ""
+		if closing == "" {
+			body, after = cutJSON(body)
+		}
 		var calls []Call
 		if marker == closing {
 			calls = read(body)
 		}
 		p.report(calls, body+marker)
+		p.sayOrHold(after)
 	}
 	p.state = state{text: func(text string) { p.body.WriteString(text) }, end: func() { finish("") }}
 	p.exitAt("", closing, func(marker string) {

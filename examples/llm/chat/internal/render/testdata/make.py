@@ -1,7 +1,7 @@
-"""Writes spaces.json: what Python's Jinja, set up as in transformers, makes of each template. Run it here."""
+"""Writes cases.json: what Python's Jinja, set up as in transformers, makes of each template. Run it here."""
 import json
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 SPACES = "".join(c for c in map(chr, range(0x3001)) if c.isspace())
 CONTENT = SPACES + "r\u200b a\x1cb\u3000c\ufeffr\r\n" + SPACES
@@ -18,8 +18,20 @@ TEMPLATES = ["{% set m = messages[0].content %}[{{ " + use + " }}]" for use in U
     "a\n {% raw %}\n{{ b }}{%- c %} \"\\\n {% endraw %}\nd {%- raw -%} e {%- endraw -%} f",
     "{# it's -#} a {#- b #}{{ '%}}' }} } {",
 ]
-environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-cases = [{"source": t, "content": CONTENT if "messages" in t else "", "want": environment.from_string(t).render(messages=[{"content": CONTENT}])}
-         for t in TEMPLATES]
-with open("spaces.json", "w") as f:
+DATA = r"""{"items": [1.0, 1e16, 1e-5, 0.1, -0.0, 1E2, 1e999, 12345678901234567890, null, true], "Z": {}, "b": [], "b": [[]],
+"keys": "<é \u2028\u007f\u0001\b\"'\\\n🦙", "it's": [{"n": 2, "s": "x"}, {"n": 1, "s": "Y"}]}"""
+VALUES = ["v|tojson", "v|tojson(indent=2)", "v|tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':'))", "v", "v['items']|join(' ')",
+          "v['items']|map('string')|list", "none", "v.items()|list|length", "v.keys()|list", "v.values()|list", "v|dictsort|length", "v|list|sort",
+          "v[\"it's\"]|sort(attribute='n')|map(attribute='s')|map('upper')|join", "dict(v.Z, a=1, **{'c': 2})", "2 ** 3 == 8"]
+PROGRAMS = ["{{ " + value + " }}" for value in VALUES] + [
+    "{% for k, x in v|dictsort if k != 'b' %}{{ k }}{{ ',' if not loop.last }}{% endfor %}",
+    "{% macro f(a, b=1) %}{{ a }}{{ b }}{% endmacro %}{{ f(**{'a': 2}) }}{{ f(3, **{'b': 4}) }}",
+    "{% set y = 0 %}{% for i in [1, 2] %}{% if i == 1 %}{% set x = 5 %}{% endif %}{% set y = y + i %}{% set i = 9 %}{{ x is defined }}{{ y }}{% endfor %}",
+    "{% generation %}a{% endgeneration %}",
+]
+cases = []
+for source in TEMPLATES + PROGRAMS:
+    variables = json.dumps({"messages": [{"content": CONTENT}]}) if "messages" in source else '{"v": %s}' % DATA if source in PROGRAMS else "{}"
+    cases.append({"source": source, "variables": variables, "want": _compile_jinja_template(source).render(json.loads(variables))})
+with open("cases.json", "w") as f:
     f.write("[\n%s\n]\n" % ",\n".join(map(json.dumps, cases)))
