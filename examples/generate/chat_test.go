@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/sluice/sluice/examples/llm/chat"
+	"github.com/sluice/sluice/examples/llm/tokenizer"
+	"github.com/sluice/sluice/internal/testing/scripted"
 )
 
 // rewriting opens a reply differently from how it shows a past one, as the
@@ -56,8 +58,44 @@ func TestAReplyEndsWhereTheTemplateSaysEvenIfNoSettingDoes(t *testing.T) {
 	last := len(free.IDs) - 1
 	config := fmt.Sprintf(`{"added_tokens_decoder": {"%d": {"content": "<|over|>", "special": true}}}`, free.IDs[last])
 	r := results(t, "hello", append(args, folder(t, "qwen3_moe", "chat_template.jinja", source, "tokenizer_config.json", config))...)[0]
-	if want := free.IDs[:slices.Index(free.IDs, free.IDs[last])+1]; free.Stop != stopLength || r.Stop != stopEnd || !slices.Equal(r.IDs, want) {
+	if want := free.IDs[:slices.Index(free.IDs, free.IDs[last])+1]; free.Stop != "length" || r.Stop != "end" || !slices.Equal(r.IDs, want) {
 		t.Errorf("got %v, stopped by %s; want %v", r.IDs, r.Stop, want)
+	}
+}
+
+func TestCommandsClearAndEndAChat(t *testing.T) {
+	args := []string{"-model", folder(t, "qwen3_moe", "chat_template.jinja", rewriting), "-chat", "-system", "be", "-temp", "0", "-n", "2", "-json"}
+	stdout, stderr := succeed(t, "one\n/usr\n /Clear \none\n/bye\nunread\n", args...)
+	turns := parseResults(t, stdout)
+	if len(turns) != 3 || !slices.Equal(turns[2].PromptIDs, turns[0].PromptIDs) || !strings.Contains(stderr, "cleared") {
+		t.Errorf("got %+v, and %q", turns, stderr)
+	}
+}
+
+func TestAFullContextDropsTheOldestTurnsAndSaysSo(t *testing.T) {
+	path := folder(t, "qwen3_moe", "chat_template.jinja", rewriting)
+	stdout, stderr := succeed(t, "A\nB\nC\nD\nE\nF\nG\nH\n", "-model", path, "-chat", "-system", "be", "-n", "4", "-logit-bias", "87=100", "-ctx", "64", "-json")
+	turns := parseResults(t, stdout)
+	last := must(tokenizer.Open(path)).Decode(turns[len(turns)-1].PromptIDs)
+	if len(turns) != 8 || slices.ContainsFunc(turns, func(r result) bool { return r.Text != "xxxx" }) || !strings.Contains(stderr, "dropped the oldest") {
+		t.Errorf("got %+v, and %q", turns, stderr)
+	}
+	if !strings.HasPrefix(last, "s:be<|endoftext|>u:") || strings.Contains(last, "u:A") || !strings.Contains(last, "u:G") {
+		t.Errorf("the last prompt is %q", last)
+	}
+}
+
+func TestReasoningIsShownApartAndAnOptionReachesTheTemplate(t *testing.T) {
+	args := []string{"-model", scripted.Model(t), "-chat", "-prompt", "hi", "-temp", "0", "-repeat-penalty", "100", "-repeat-last-n", "8"}
+	for id, bias := range scripted.Bias(scripted.Think, scripted.Hmm, scripted.EndThink, scripted.Hello, scripted.End) {
+		args = append(args, "-logit-bias", fmt.Sprint(id, "=", bias))
+	}
+	if stdout, stderr := succeed(t, "", args...); stdout != "Hello\n" || !strings.HasPrefix(stderr, "[reasoning]\nHmm\n[end of reasoning]\n") {
+		t.Errorf("printed %q and %q", stdout, stderr)
+	}
+	with, without := results(t, "", args...)[0], results(t, "", append(args, "-chat-option", "enable_thinking=False")...)[0]
+	if with.Text != "Hello" || with.Reasoning != "Hmm" || !slices.Contains(without.PromptIDs, scripted.EndThink) {
+		t.Errorf("got %+v, and without thinking %+v", with, without)
 	}
 }
 

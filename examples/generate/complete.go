@@ -8,7 +8,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/examples/internal/cli"
-	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/examples/llm/engine"
 )
 
 // leastContext is the context that a completion gets even if it needs less, and
@@ -16,27 +16,21 @@ import (
 const leastContext = 4096
 
 // complete continues one prompt.
-func (s *session) complete(ctx context.Context) (err error) {
-	if err := s.readPrompt(ctx); err != nil {
+func (s *session) complete(ctx context.Context) error {
+	prompt, err := s.encode()
+	if err != nil {
 		return err
 	}
-	t := &turn{}
-	if t.prompt, err = s.promptIDs(); err != nil {
-		return err
-	}
-	s.setCapacity(s.completionContext(len(t.prompt)))
-	if err := s.admit("the prompt", t.prompt); err != nil {
+	s.loading = s.ckpt.Options(s.completionContext(len(prompt.IDs)))
+	if err := s.admit("the prompt", prompt.IDs); err != nil {
 		return err
 	}
 	if err := s.load(ctx); err != nil {
 		return err
 	}
-	w := s.newWriter(t, t.prompt)
-	if err := t.finish(ctx, w, s.continuePrompt(ctx, t, w)); err != nil {
+	t, err := s.continuePrompt(ctx, prompt)
+	if err != nil || s.json {
 		return err
-	}
-	if s.json {
-		return s.printJSON(t)
 	}
 	return s.report(t)
 }
@@ -48,38 +42,29 @@ func (s *session) completionContext(prompt int) int {
 	return max(leastContext, prompt+min(s.tokens, math.MaxInt32))
 }
 
-func (s *session) promptIDs() ([]int, error) {
+func (s *session) encode() (engine.Prompt, error) {
 	if s.Given("ids") {
-		return s.ids, nil
+		return engine.Prompt{IDs: s.ids}, nil
 	}
-	if s.tok == nil {
-		return nil, errors.Errorf("%v; -ids works without it", s.noText)
+	if _, err := s.files.Tokenizer(); err != nil {
+		return engine.Prompt{}, errors.Errorf("%v; -ids works without it", err)
 	}
-	ids, err := s.tok.EncodePrompt(s.prompt)
-	return ids, errors.Wrap(err, "prompt")
+	prompt, err := s.files.Encode(s.prompt)
+	return prompt, errors.Wrap(err, "prompt")
 }
 
-// saveLogits returns the option, if any, that writes the prompt's logits.
-func (s *session) saveLogits() []llm.AppendOption {
-	if s.logitsFile == nil {
-		return nil
-	}
-	return []llm.AppendOption{llm.AllLogits(func(rows []float32) error {
-		return errors.Wrap(binary.Write(s.logitsFile, binary.LittleEndian, rows), "-logits")
-	})}
-}
-
-func (s *session) continuePrompt(ctx context.Context, t *turn, w *writer) error {
-	logits, err := s.prefill(ctx, t, t.prompt, s.saveLogits()...)
-	if err != nil {
-		s.cutShort = true
-		return err
-	}
-	// A script that gave a prompt wants only what is new; a reader wants it whole.
-	if !s.Given("ids") && (!s.Given("prompt") && !s.piped || cli.IsTerminal(s.Out)) {
-		if err := w.show(s.prompt); err != nil {
-			return err
+func (s *session) continuePrompt(ctx context.Context, prompt engine.Prompt) (*turn, error) {
+	settings, w := s.settings(), s.newWriter()
+	if s.logitsFile != nil {
+		settings.PromptLogits = func(rows []float32) error {
+			return errors.Wrap(binary.Write(s.logitsFile, binary.LittleEndian, rows), "-logits")
 		}
 	}
-	return s.generate(ctx, t, logits, w)
+	// A script that gave a prompt wants only what is new; a reader wants it whole.
+	if !s.Given("ids") && (!s.prompted || cli.IsTerminal(s.Out)) {
+		w.opening = s.prompt
+	}
+	t, err := s.generate(ctx, prompt, settings, w)
+	s.cutShort = t.prefill.tokens == 0
+	return t, err
 }

@@ -119,7 +119,7 @@ func TestItStopsAtAnyEndTokenWithOrWithoutATokenizer(t *testing.T) {
 		"":                               "",
 	} {
 		r := greedy(t, "-model", folder(t, "qwen3_moe", "generation_config.json", ends, "tokenizer.json", tokenizerJSON), "-ids", "1 2 3", "-n", "6")
-		if !slices.Equal(r.IDs, free.IDs[:end+1]) || r.Stop != stopEnd || r.Text != text {
+		if !slices.Equal(r.IDs, free.IDs[:end+1]) || r.Stop != "end" || r.Text != text {
 			t.Errorf("with %.30q: got %v, %q, stopped by %s; want %v, %q", tokenizerJSON, r.IDs, r.Text, r.Stop, free.IDs[:end+1], text)
 		}
 	}
@@ -134,8 +134,16 @@ func TestWithoutATokenizerItPrintsIDsAndSaysWhy(t *testing.T) {
 }
 
 func TestItStopsWhenTheContextIsFull(t *testing.T) {
-	if r := greedy(t, "-ids", "1 2 3", "-ctx", "8", "-n", "-1"); len(r.IDs) != 5 || r.Stop != stopContext {
+	if r := greedy(t, "-ids", "1 2 3", "-ctx", "8", "-n", "-1"); len(r.IDs) != 5 || r.Stop != "context" {
 		t.Errorf("got %v, stopped by %s", r.IDs, r.Stop)
+	}
+}
+
+func TestItStopsBeforeAStopString(t *testing.T) {
+	free := greedy(t, "-n", "12").Text
+	stop := free[len(free)-6 : len(free)-2]
+	if r := greedy(t, "-stop", "never", "-stop", stop); r.Text != free[:strings.Index(free, stop)] || r.Stop != "stop" {
+		t.Errorf("%q of %q left %q, stopped by %s", stop, free, r.Text, r.Stop)
 	}
 }
 

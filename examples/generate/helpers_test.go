@@ -32,16 +32,21 @@ func succeed(t *testing.T, input string, args ...string) (stdout, stderr string)
 }
 
 // results runs the program with -json, which must print nothing else.
-func results(t *testing.T, input string, args ...string) (all []result) {
+func results(t *testing.T, input string, args ...string) []result {
 	t.Helper()
 	stdout, stderr := succeed(t, input, append([]string{"-json"}, args...)...)
 	if stderr != "" {
 		t.Errorf("%q wrote to standard error: %s", args, stderr)
 	}
+	return parseResults(t, stdout)
+}
+
+func parseResults(t *testing.T, stdout string) (all []result) {
+	t.Helper()
 	for line := range strings.Lines(stdout) {
 		var r result
 		if err := json.Unmarshal([]byte(line), &r); err != nil {
-			t.Fatalf("%q printed %q: %v", args, line, err)
+			t.Fatalf("printed %q: %v", line, err)
 		}
 		all = append(all, r)
 	}

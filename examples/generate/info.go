@@ -12,6 +12,7 @@ import (
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/examples/llm/engine"
 )
 
 // summary is what -info finds out, and prints as it is with -json.
@@ -45,10 +46,10 @@ func (s *session) describe() error {
 	if err := s.openRuntime(); err != nil {
 		return err
 	}
-	if s.setCapacity(s.completionContext(0)); s.chat {
-		s.setCapacity(chatContext)
+	if s.loading = s.ckpt.Options(s.completionContext(0)); s.chat {
+		s.loading = s.ckpt.Options(engine.DefaultContext)
 	}
-	d, err := llm.Describe(s.rt, s.ckpt.Checkpoint, llm.Options{Context: s.capacity})
+	d, err := llm.Describe(s.rt, s.ckpt.Checkpoint, s.loading)
 	if err != nil && !errors.Is(err, device.ErrOutOfMemory) {
 		return err
 	}
@@ -78,10 +79,10 @@ func (s *session) summarize(d llm.Description) summary {
 }
 
 func (s *session) describeTokenizer() string {
-	switch {
-	case s.tok == nil:
-		return fmt.Sprintf("only -ids will work: %v", s.noText)
-	case s.tok.Template().Source == "":
+	switch tok, err := s.files.Tokenizer(); {
+	case err != nil:
+		return fmt.Sprintf("only -ids will work: %v", err)
+	case tok.Template().Source == "":
 		return "supported; no chat template"
 	default:
 		return "supported, with a chat template"

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"cmp"
 	"context"
-	"fmt"
 	"io"
 	"iter"
 	"os"
@@ -40,22 +39,25 @@ func (s *session) openTerminal(ctx context.Context) (err error) {
 	return err
 }
 
-// lines yields the lines of standard input, until that ends or ctx does.
-func (s *session) lines(ctx context.Context) iter.Seq2[string, error] {
-	read := pipedLines(s.In)
-	if s.terminal != nil {
-		read = func() (string, error) { return s.terminal.ReadLine("> ") }
+// typedLines yields the lines of standard input, until that ends or ctx does.
+func (s *session) typedLines(ctx context.Context) iter.Seq2[string, error] {
+	if s.terminal == nil {
+		return lines(ctx, "standard input", pipedLines(s.In))
 	}
+	return lines(ctx, "standard input", func() (string, error) {
+		line, err := s.terminal.ReadLine("> ")
+		if errors.Is(err, tty.ErrInterrupted) {
+			err = io.EOF
+		}
+		return line, err
+	})
+}
+
+func lines(ctx context.Context, source string, read func() (string, error)) iter.Seq2[string, error] {
 	return func(yield func(string, error) bool) {
 		for ctx.Err() == nil {
 			line, err := await(ctx, read)
-			if errors.Is(err, io.EOF) {
-				if s.terminal != nil {
-					fmt.Fprintln(s.Err)
-				}
-				return
-			}
-			if !yield(withoutBOM(line), errors.Wrap(err, "standard input")) {
+			if errors.Is(err, io.EOF) || !yield(withoutBOM(line), errors.Wrap(err, source)) {
 				return
 			}
 		}
@@ -104,26 +106,36 @@ func decodeText(in io.Reader) io.Reader {
 	return transform.NewReader(text, unicode.BOMOverride(transform.Nop))
 }
 
-// readPrompt makes piped input the prompt of a model that was given none, less its last line ending.
-// If there is no input, as under a scheduler, the default prompt stays.
+// readPrompt reads -prompt-file or else, for a model that is to continue a text and was given none, piped
+// input. If there is no input, as under a scheduler, the default prompt stays.
 func (s *session) readPrompt(ctx context.Context) error {
-	if !s.Given("model") || s.Given("prompt") || s.Given("ids") || cli.IsTerminal(s.In) {
+	in, source := s.In, "standard input"
+	if s.Given("prompt-file") {
+		file, err := os.Open(s.promptFile)
+		if err != nil {
+			return errors.Wrap(err, "-prompt-file")
+		}
+		defer file.Close()
+		in, source = file, "-prompt-file"
+	} else if s.chat || !s.Given("model") || s.prompted || s.Given("ids") || cli.IsTerminal(s.In) {
 		return nil
 	}
 	var text strings.Builder
-	for line, err := range s.lines(ctx) {
+	for line, err := range lines(ctx, source, pipedLines(in)) {
 		if err != nil {
 			return err
 		}
 		if text.WriteString(line + "\n"); text.Len() > maxInputBytes {
-			return errors.Errorf("the piped prompt is over the limit of %s", cli.Size(maxInputBytes))
+			return errors.Errorf("%s: the prompt is over the limit of %s", source, cli.Size(maxInputBytes))
 		}
 	}
-	if ctx.Err() != nil {
-		return errors.New("interrupted while waiting for a prompt on standard input")
-	}
-	if text.Len() > 0 {
-		s.prompt, s.piped = strings.TrimSuffix(text.String(), "\n"), true
+	switch {
+	case ctx.Err() != nil:
+		return errors.Errorf("interrupted while waiting for a prompt from %s", source)
+	case text.Len() > 0:
+		s.prompt, s.prompted = strings.TrimSuffix(text.String(), "\n"), true
+	case s.Given("prompt-file"):
+		return errors.Errorf("-prompt-file %s is empty", s.promptFile)
 	}
 	return nil
 }

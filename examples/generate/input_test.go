@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -39,6 +41,24 @@ func TestPipedInputIsThePromptOfAModelThatHasNone(t *testing.T) {
 	if got, want := greedy(t, model...).PromptIDs, greedy(t, append(model, "-prompt", defaultPrompt)...).PromptIDs; !slices.Equal(got, want) {
 		t.Errorf("no input gave %v, want %v", got, want)
 	}
+}
+
+func TestAPromptFileIsReadAsAPipeIs(t *testing.T) {
+	const prompt = "é\n\n\tfunc "
+	path, model := filepath.Join(t.TempDir(), "prompt"), folder(t, "qwen3_moe", "chat_template.jinja", rewriting)
+	for _, mode := range []string{"-chat=false", "-chat"} {
+		want := greedy(t, "-model", model, mode, "-n", "1", "-prompt", prompt).PromptIDs
+		for _, saved := range savedForms(prompt + "\n") {
+			if err := os.WriteFile(path, []byte(saved), 0o600); err != nil {
+				t.Fatal(err)
+			}
+			if got := greedy(t, "-model", model, mode, "-n", "1", "-prompt-file", path).PromptIDs; !slices.Equal(got, want) {
+				t.Errorf("%q with %s gave %v, want %v", saved, mode, got, want)
+			}
+		}
+	}
+	reference.Refused(t, run(t.Context(), []string{"-prompt-file", path, "-trace", path}, console(nil, io.Discard, io.Discard)), "refusing to overwrite")
+	reference.Refused(t, run(t.Context(), []string{"-prompt-file", os.DevNull}, console(nil, io.Discard, io.Discard)), "is empty")
 }
 
 func TestInputIsReadOnlyWhereItIsThePrompt(t *testing.T) {
@@ -95,7 +115,7 @@ func TestAPipedMessageThatGoesUnansweredIsAnError(t *testing.T) {
 	if err := converse(t.Context(), "one of many\n\n", io.Discard, 2); err != nil {
 		t.Errorf("a last reply that fills the context gave %v", err)
 	}
-	reference.Refused(t, converse(t.Context(), "one of many\ntwo\n", io.Discard, 2), "message 2 is unanswered", "context")
+	reference.Refused(t, converse(t.Context(), "one of many\ntwo of many more than that\n", io.Discard, 2), "message 2 is unanswered", "context")
 	reference.Refused(t, converse(t.Context(), "one of many\n", io.Discard, 0), "message 1 is unanswered", "no room for a reply")
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()

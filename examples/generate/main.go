@@ -34,12 +34,14 @@ func run(ctx context.Context, args []string, con cli.Console) (err error) {
 	if err := s.openModel(ctx); err != nil {
 		return err
 	}
-	switch {
-	case opts.info:
+	if opts.info {
 		return s.describe()
-	case opts.chat:
-		return s.converse(ctx)
-	default:
-		return s.complete(ctx)
 	}
+	if err := s.readPrompt(ctx); err != nil {
+		return err
+	}
+	if opts.chat {
+		return s.converse(ctx)
+	}
+	return s.complete(ctx)
 }

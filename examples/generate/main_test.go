@@ -51,6 +51,13 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 		"-1 for a new seed":                {"-seed", "-2"},
 		"declares a bad sampling setting":  {"-model", folder(t, "qwen3_moe", "generation_config.json", `{"top_p": 95}`)},
 		"temperature -1":                   {"-temp", "-1"},
+		"-prompt-file: open":               {"-prompt-file", "missing.txt"},
+		"-prompt-file cannot":              {"-prompt-file", "a", "-prompt", "b"},
+		"-stop: want some text":            {"-stop", ""},
+		"such as 15043=-2":                 {"-logit-bias", "7"},
+		"token id 2048, which is outside":  {"-logit-bias", "2048=1"},
+		"-threads is -1":                   {"-threads", "-1"},
+		"HF_HUB_OFFLINE":                   {"-model", "nobody/nothing"},
 		"-n is -2":                         {"-n", "-2"},
 		`"tpu"`:                            {"-device", "tpu"},
 		"-ids and -prompt":                 {"-ids", "1", "-prompt", "a"},
@@ -65,7 +72,7 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 	} {
 		var stdout, stderr bytes.Buffer
 		cmd := exec.CommandContext(t.Context(), must(os.Executable()), append([]string{"-device", "cpu"}, args...)...)
-		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), asProgram+"=1"), &stdout, &stderr
+		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), asProgram+"=1", "HF_HUB_OFFLINE=1"), &stdout, &stderr
 		_ = cmd.Run() // judged by its exit code
 		if line := stderr.String(); cmd.ProcessState.ExitCode() != 1 || stdout.Len() > 0 || strings.Count(line, "\n") != 1 || !strings.Contains(line, want) {
 			t.Errorf("%.40q: %v, printed %q and %q; want one line with %q", args, cmd.ProcessState, &stdout, line, want)
@@ -76,6 +83,12 @@ func TestEveryFailureIsOneLineAndANonZeroExit(t *testing.T) {
 func TestHelpListsTheFlags(t *testing.T) {
 	if stdout, _ := succeed(t, "", "-h"); !strings.Contains(stdout, "-expert-memory size") {
 		t.Errorf("printed %q", stdout)
+	}
+}
+
+func TestVersionNamesSluiceAndRunsNothing(t *testing.T) {
+	if stdout, stderr := succeed(t, "", "-version", "-model", "missing"); !strings.HasPrefix(stdout, "Sluice ") || stderr != "" {
+		t.Errorf("printed %q and %q", stdout, stderr)
 	}
 }
 

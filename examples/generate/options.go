@@ -1,11 +1,14 @@
 package main
 
 import (
+	"cmp"
+	"encoding/json"
 	"flag"
 	"io"
 	"strconv"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
 	"github.com/pkg/errors"
 
@@ -22,11 +25,13 @@ const (
 type options struct {
 	cli.Flags
 
-	prompt, system string
-	ids            []int
-	chat, info     bool
+	prompt, promptFile, system string
+	chatOptions                map[string]json.RawMessage
+	ids                        []int
+	chat, info                 bool
 
 	tokens    int
+	stops     []string
 	overrides overrides
 
 	logits, trace string
@@ -36,12 +41,15 @@ type options struct {
 func (o *options) flags() *flag.FlagSet {
 	f := flag.NewFlagSet("generate", flag.ContinueOnError)
 	f.StringVar(&o.prompt, "prompt", defaultPrompt, "`text` to continue, which with -model may be piped in; with -chat, the first message")
+	f.StringVar(&o.promptFile, "prompt-file", "", "read -prompt from `file`, less its last line ending")
 	f.Func("ids", "the prompt as token `ids`, such as \"1 2 3\"; no BOS is added", o.setIDs)
 	f.BoolVar(&o.chat, "chat", false, "hold a conversation, with a line of input for each message")
 	f.StringVar(&o.system, "system", "", "the chat's system `message`")
+	f.Func("chat-option", "a variable of the chat template, as `name=value`, such as enable_thinking=false; may be repeated", o.setChatOption)
 	f.BoolVar(&o.info, "info", false, "print the model and its memory plan, and load no weights")
 
 	f.Var((*cli.Count)(&o.tokens), "n", "the most `tokens` to generate; -1, as in a chat, for no limit")
+	f.Func("stop", "stop before this `text`; may be repeated", o.addStop)
 	o.overrides.define(f)
 
 	f.StringVar(&o.logits, "logits", "", "write the logits of every prompt position to `file`, as little-endian float32")
@@ -52,7 +60,7 @@ func (o *options) flags() *flag.FlagSet {
 
 // parseOptions returns flag.ErrHelp once it has written the usage to help.
 func parseOptions(args []string, help io.Writer) (*options, error) {
-	o := &options{tokens: defaultTokens}
+	o := &options{tokens: defaultTokens, chatOptions: map[string]json.RawMessage{}}
 	if err := o.Parse(o.flags(), args, "enough for the prompt and -n, at least 4096; 8192 in a chat", help); err != nil {
 		return nil, err
 	}
@@ -67,14 +75,39 @@ func (o *options) check() error {
 	switch {
 	case o.Given("ids") && o.Given("prompt"):
 		return errors.New("-ids and -prompt cannot be used together")
+	case o.Given("prompt-file") && (o.Given("ids") || o.Given("prompt")):
+		return errors.New("-prompt-file cannot be used with -ids or -prompt")
 	case o.chat && (o.Given("ids") || o.logits != ""):
 		return errors.New("-chat cannot be used with -ids or -logits")
 	case o.Given("system") && !o.chat:
 		return errors.New("-system needs -chat")
+	case o.Given("chat-option") && !o.chat:
+		return errors.New("-chat-option needs -chat")
 	case o.tokens < noLimit:
 		return errors.Errorf("-n is %d: give a number of tokens, or -1 for no limit", o.tokens)
 	}
 	return o.overrides.apply(sample.Default()).Check()
+}
+
+func (o *options) addStop(text string) error {
+	if o.stops = append(o.stops, text); text == "" || !utf8.ValidString(text) {
+		return errors.New("want some text, in UTF-8")
+	}
+	return nil
+}
+
+// setChatOption takes a value as JSON, or as Python spells its constants, and otherwise as text.
+func (o *options) setChatOption(text string) (err error) {
+	name, value, found := strings.Cut(text, "=")
+	if !found {
+		return errors.New("want a name and a value, such as enable_thinking=false")
+	}
+	name, value = strings.TrimSpace(name), strings.TrimSpace(value)
+	value = cmp.Or(map[string]string{"True": "true", "False": "false", "None": "null"}[value], value)
+	if o.chatOptions[name] = json.RawMessage(value); !json.Valid(o.chatOptions[name]) {
+		o.chatOptions[name], err = json.Marshal(value)
+	}
+	return err
 }
 
 // setIDs also takes a list as Python or JSON prints it.

@@ -35,6 +35,9 @@ func (s *session) create(flag, path string) (*output, error) {
 	if path == "" {
 		return nil, nil
 	}
+	if s.promptFile != "" && sameFile(path, s.promptFile) {
+		return nil, errors.Errorf("%s: refusing to overwrite %s, which is the -prompt-file", flag, path)
+	}
 	if s.belongsToAModel(path) {
 		return nil, errors.Errorf("%s: refusing to overwrite %s, which may be part of a model", flag, path)
 	}

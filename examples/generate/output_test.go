@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sluice/sluice/examples/llm/engine"
 	"github.com/sluice/sluice/internal/testing/needs"
 	"github.com/sluice/sluice/internal/testing/reference"
 )
@@ -101,12 +102,9 @@ func TestAnInterruptWithinThePromptLeavesTheLastResult(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	s := newSession(must(parseOptions([]string{"-device", "cpu", "-logits", "logits"}, nil)), console(nil, io.Discard, io.Discard))
-	s.capacity = 16
 	err := errors.Join(os.WriteFile("logits", []byte("old"), 0o600), s.openModel(t.Context()), s.load(ctx))
 	cancel()
-	interrupted := &turn{prompt: []int{1, 2}}
-	w := s.newWriter(interrupted, nil)
-	err = errors.Join(err, interrupted.finish(ctx, w, s.continuePrompt(ctx, interrupted, w)))
+	must(s.continuePrompt(ctx, engine.Prompt{IDs: []int{1, 2}}))
 	if s.close(&err); err != nil || !maps.Equal(contents("."), map[string]string{"logits": "old"}) {
 		t.Errorf("got %v, and the files %.20q", err, contents("."))
 	}

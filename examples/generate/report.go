@@ -7,6 +7,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/sluice/sluice/examples/internal/cli"
+	"github.com/sluice/sluice/examples/llm/engine"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/ops"
 )
@@ -16,6 +17,7 @@ type result struct {
 	PromptIDs []int  `json:"prompt_ids"`
 	IDs       []int  `json:"ids"`
 	Text      string `json:"text"`
+	Reasoning string `json:"reasoning,omitempty"`
 	Stop      string `json:"stop"`
 	Device    string `json:"device"`
 	Seed      uint64 `json:"seed"`
@@ -46,7 +48,7 @@ func flatten(s ops.Stats) flatStats {
 
 func (s *session) printJSON(t *turn) error {
 	r := result{
-		PromptIDs: t.prompt, IDs: append([]int{}, t.ids...), Text: t.text.String(), Stop: t.stop, Device: s.rt.Info().Name,
+		PromptIDs: t.prompt, IDs: append([]int{}, t.ids...), Text: t.text.String(), Reasoning: t.reasoning.String(), Stop: string(t.stop), Device: s.rt.Info().Name,
 		Seed: s.sampling.Seed, PrefillRate: t.prefill.perSecond(), DecodeRate: t.decode.perSecond(), Load: s.loadTime.Seconds(),
 		ReusedTokens: t.reused, Stats: flatten(s.rt.Stats()),
 	}
@@ -62,9 +64,9 @@ func writeJSON[T any](w io.Writer, value T) error {
 	return encoder.Encode(value)
 }
 
-var stopRemarks = map[string]string{
-	stopContext:     "; the context is full",
-	stopInterrupted: "; interrupted",
+var stopRemarks = map[engine.Finish]string{
+	engine.FullContext: "; the context is full",
+	interrupted:        "; interrupted",
 }
 
 // report sums up the run on standard error.
@@ -85,8 +87,8 @@ func (s *session) report(t *turn) error {
 		percent(cache.Hits, cache.Hits+cache.Misses), cache.Hits, cache.Misses, cli.Size(cache.BytesLoaded))
 	tab.row("memory", "%s on the device at most, of which %s for experts; %s pinned",
 		cli.Size(stats.PeakDeviceBytes), cli.Size(stats.ArenaBytes), cli.Size(stats.PinnedBytes))
-	if s.noText != nil {
-		tab.row("no text", "%v", s.noText)
+	if _, err := s.files.Tokenizer(); err != nil {
+		tab.row("no text", "%v", err)
 	}
 	return tab.Flush()
 }

@@ -3,7 +3,9 @@ package main
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -31,6 +33,12 @@ func (o *overrides) define(f *flag.FlagSet) {
 		override(o, parseNumber, func(c *sample.Config, v float64) { c.RepeatPenalty = v }))
 	f.Func("repeat-last-n", fmt.Sprintf("how many `tokens` are recent; -1 for all"+orElse, d.RepeatLastN),
 		override(o, cli.ParseCount, func(c *sample.Config, v int) { c.RepeatLastN = v }))
+	f.Func("presence-penalty", fmt.Sprintf("`amount` taken from the logit of each token that has been generated"+orElse, d.PresencePenalty),
+		override(o, parseNumber, func(c *sample.Config, v float64) { c.PresencePenalty = v }))
+	f.Func("frequency-penalty", fmt.Sprintf("`amount` taken from it for each time"+orElse, d.FrequencyPenalty),
+		override(o, parseNumber, func(c *sample.Config, v float64) { c.FrequencyPenalty = v }))
+	f.Func("logit-bias", "add to a token's logit, as `id=amount`; -inf rules it out; may be repeated",
+		override(o, parseBias, func(c *sample.Config, v bias) { c.Bias[v.id] = v.amount }))
 	f.Func("seed", "`seed` of the random choices; -1 for a new one (default 0)",
 		override(o, parseSeed, func(c *sample.Config, v uint64) { c.Seed = v }))
 }
@@ -45,6 +53,7 @@ func override[T any](o *overrides, parse func(string) (T, error), set func(*samp
 }
 
 func (o overrides) apply(c sample.Config) sample.Config {
+	c.Bias = map[int]float64{}
 	for _, set := range o {
 		set(&c)
 	}
@@ -59,6 +68,22 @@ func parseNumber(text string) (float64, error) {
 	return number, nil
 }
 
+type bias struct {
+	id     int
+	amount float64
+}
+
+func parseBias(text string) (b bias, err error) {
+	id, amount, _ := strings.Cut(text, "=")
+	if b.id, err = strconv.Atoi(strings.TrimSpace(id)); err == nil {
+		b.amount, err = parseNumber(strings.TrimSpace(amount))
+	}
+	if err != nil {
+		return b, errors.New("want a token id and a number, such as 15043=-2")
+	}
+	return b, nil
+}
+
 func parseSeed(text string) (uint64, error) {
 	if text == "-1" {
 		return uint64(rand.Uint32()), nil // short enough to type again
@@ -70,20 +95,6 @@ func parseSeed(text string) (uint64, error) {
 	return seed, nil
 }
 
-// openSampler takes the model's settings, and the flags over them.
-func (s *session) openSampler() error {
-	declared, ignored, err := sample.Declared(s.ckpt.Path())
-	if err != nil {
-		return err
-	}
-	if len(ignored) > 0 {
-		s.Complain(errors.Errorf("sampling without the model's %s, which Sluice lacks", strings.Join(ignored, ", ")))
-	}
-	s.sampling = s.overrides.apply(declared)
-	s.sampler, err = sample.New(s.sampling)
-	return errors.Wrapf(err, "%s declares a bad sampling setting, which its flag can override", s.ckpt.Path())
-}
-
 // samplingFlags spells c as the flags that repeat it.
 func samplingFlags(c sample.Config) string {
 	text := fmt.Sprintf("-temp %v", c.Temperature)
@@ -92,6 +103,12 @@ func samplingFlags(c sample.Config) string {
 	}
 	if c.RepeatPenalty != 1 {
 		text += fmt.Sprintf(" -repeat-penalty %v -repeat-last-n %d", c.RepeatPenalty, c.RepeatLastN)
+	}
+	if c.PresencePenalty != 0 || c.FrequencyPenalty != 0 {
+		text += fmt.Sprintf(" -presence-penalty %v -frequency-penalty %v", c.PresencePenalty, c.FrequencyPenalty)
+	}
+	for _, id := range slices.Sorted(maps.Keys(c.Bias)) {
+		text += fmt.Sprintf(" -logit-bias %d=%v", id, c.Bias[id])
 	}
 	return text
 }

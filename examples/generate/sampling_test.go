@@ -16,7 +16,9 @@ func TestEachFlagOverridesOneOfTheModelsSettings(t *testing.T) {
 	}
 	const declared = "-temp 2 -top-k 9 -top-p 0.7 -min-p 0.3 -repeat-penalty 1.5 -repeat-last-n -1 "
 	own := ids(declaring, "")
-	for _, flag := range []string{"", "-temp 0", "-top-k -1", "-top-p 1", "-min-p 1", "-repeat-penalty 1", "-repeat-last-n 1", "-seed 1"} {
+	for _, flag := range []string{"", "-temp 0", "-top-k -1", "-top-p 1", "-min-p 1", "-repeat-penalty 1", "-repeat-last-n 1", "-seed 1",
+		"-presence-penalty -5", "-frequency-penalty -5", "-logit-bias 7=50",
+	} {
 		got, want := ids(declaring, flag), ids(plain, declared+flag)
 		if !slices.Equal(got, want) || slices.Equal(got, own) != (flag == "") {
 			t.Errorf("%q gave %v, want %v; no flag gives %v", flag, got, want, own)

@@ -10,8 +10,8 @@ import (
 
 	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/examples/llm/engine"
 	"github.com/sluice/sluice/examples/llm/sample"
-	"github.com/sluice/sluice/examples/llm/tokenizer"
 	"github.com/sluice/sluice/internal/sys/tty"
 	"github.com/sluice/sluice/ops"
 )
@@ -24,28 +24,23 @@ type session struct {
 	started time.Time
 	closers []func() error
 
-	ckpt *cli.Model
-
-	tok      *tokenizer.Tokenizer // nil, with the reason in noText, if the model has none that we read
-	noText   error
-	ends     []int
-	capacity int // the most tokens that the sequence may hold
-
+	ckpt     *cli.Model
+	files    *engine.Files
 	sampling sample.Config
-	sampler  *sample.Sampler
+	loading  llm.Options // its Context is the most tokens that a prompt and its reply may have
 
 	terminal              *tty.Reader // nil unless a chat's messages are typed
 	logitsFile, traceFile *output     // nil unless asked for
-	piped                 bool        // the prompt came from standard input
+	prompted              bool        // the prompt is the user's, by any means
 	cutShort              bool        // an interrupt left the outputs without the whole prompt
 
 	rt       *ops.Runtime
-	seq      *llm.Sequence
+	engine   *engine.Engine
 	loadTime time.Duration
 }
 
 func newSession(opts *options, con cli.Console) *session {
-	return &session{options: opts, Console: con, started: time.Now()}
+	return &session{options: opts, Console: con, started: time.Now(), prompted: opts.Given("prompt")}
 }
 
 // own arranges for f to be called by close.
@@ -59,21 +54,18 @@ func (s *session) close(err *error) {
 	*err = cmp.Or(*err, finishOutputs(*err == nil && !s.cutShort, s.logitsFile, s.traceFile))
 }
 
-// openModel reads the model's headers, its sampling settings and its tokenizer.
+// openModel reads the model's headers, its tokenizer and its sampling settings, over which go the flags.
 func (s *session) openModel(ctx context.Context) (err error) {
 	if s.ckpt, err = s.Open(ctx, s.Console); err != nil {
 		return err
 	}
 	s.own(s.ckpt.Close)
-	if err := s.openSampler(); err != nil {
+	if s.files, err = s.ckpt.Inspect(s.Console); err != nil {
 		return err
 	}
-	if s.tok, s.noText = tokenizer.Open(s.ckpt.Path()); s.noText == nil {
-		s.ends = s.tok.Ends()
-		return nil
-	}
-	s.ends, err = tokenizer.EndTokens(s.ckpt.Path())
-	return err
+	declared, _ := s.files.Sampling()
+	s.sampling = s.overrides.apply(declared)
+	return errors.Wrapf(s.sampling.Check(), "%s declares a bad sampling setting, which its flag can override", s.ckpt.Path())
 }
 
 // admit checks a prompt against the model, without its weights. Errors call it what.
@@ -84,8 +76,8 @@ func (s *session) admit(what string, ids []int) error {
 		return errors.Errorf("%s is empty", what)
 	case config.Context > 0 && len(ids) > config.Context:
 		return errors.Errorf("%s has %d tokens, but the model's context is %d", what, len(ids), config.Context)
-	case len(ids) > s.capacity:
-		return errors.Errorf("%s has %d tokens, but the context is %d: raise -ctx", what, len(ids), s.capacity)
+	case len(ids) > s.loading.Context:
+		return errors.Errorf("%s has %d tokens, but the context is %d: raise -ctx", what, len(ids), s.loading.Context)
 	}
 	for _, id := range ids {
 		if config.Vocabulary > 0 && (id < 0 || id >= config.Vocabulary) {
@@ -95,7 +87,14 @@ func (s *session) admit(what string, ids []int) error {
 	return nil
 }
 
-// load reads the weights, and starts an empty sequence.
+func (s *session) openRuntime(extra ...ops.Option) (err error) {
+	if s.rt, err = s.ckpt.NewRuntime(s.Console, extra...); err == nil {
+		s.own(s.rt.Close)
+	}
+	return err
+}
+
+// load reads the weights, and starts the engine.
 func (s *session) load(ctx context.Context) (err error) {
 	if err := s.createOutputs(); err != nil {
 		return err
@@ -107,27 +106,10 @@ func (s *session) load(ctx context.Context) (err error) {
 	if err := s.openRuntime(tracing...); err != nil {
 		return err
 	}
-	bar := s.NewProgress("loading")
-	defer bar.Clear()
-	model, err := llm.LoadContext(ctx, s.rt, s.ckpt.Checkpoint, llm.Options{Context: s.capacity, Progress: bar.Update})
-	if ctx.Err() != nil {
-		return errors.New("interrupted while loading")
-	} else if err != nil {
+	if s.engine, err = s.Load(ctx, s.rt, s.files, engine.Options{Model: s.loading, Batch: 1}); err != nil {
 		return err
 	}
-	if s.seq, err = model.NewSequence(); err != nil {
-		return err
-	}
-	s.own(s.seq.Close)
+	s.own(s.engine.Close)
 	s.loadTime = time.Since(s.started)
 	return nil
-}
-
-func (s *session) setCapacity(wanted int) { s.capacity = s.ckpt.Options(wanted).Context }
-
-func (s *session) openRuntime(extra ...ops.Option) (err error) {
-	if s.rt, err = s.ckpt.NewRuntime(s.Console, extra...); err == nil {
-		s.own(s.rt.Close)
-	}
-	return err
 }

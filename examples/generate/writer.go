@@ -1,61 +1,90 @@
 package main
 
 import (
+	"fmt"
 	"io"
+	"os"
 	"strconv"
 	"strings"
 
-	"github.com/sluice/sluice/examples/llm/tokenizer"
+	"github.com/sluice/sluice/examples/internal/cli"
+	"github.com/sluice/sluice/examples/llm/engine"
 )
 
-// A writer streams a turn's tokens as text or, without a tokenizer, as numbers.
+// A writer shows a reply as it comes: its text or, without a tokenizer, its ids on standard output, and
+// its reasoning on standard error. That is like a progress bar, so errors in writing it are dropped.
 type writer struct {
-	out     io.Writer
-	decoder *tokenizer.Decoder
-	text    *strings.Builder
-	midLine bool
+	out, aside   lineWriter
+	numbers, dim bool
+	opening      string // comes before the reply, once the prompt has been read
+	reasoning    bool
 }
 
-// newWriter returns a writer for the text that follows the ids in before.
-func (s *session) newWriter(t *turn, before []int) *writer {
-	w := &writer{out: s.Out, text: &t.text}
-	if s.json {
-		w.out = io.Discard
-	}
-	if s.tok != nil {
-		w.decoder = s.tok.NewDecoder(before)
+func (s *session) newWriter() *writer {
+	tok, _ := s.files.Tokenizer()
+	w := &writer{out: lineWriter{to: s.Out}, aside: lineWriter{to: s.Err}, numbers: tok == nil}
+	if w.dim = cli.IsTerminal(s.Err) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"; s.json {
+		w.out.to, w.aside.to = io.Discard, io.Discard
 	}
 	return w
 }
 
-func (w *writer) token(id int) error {
-	if w.decoder == nil {
-		return w.show(strconv.Itoa(id) + " ")
+func (w *writer) write(out engine.Output) error {
+	if out.Reasoning != "" {
+		w.reason(out.Reasoning)
 	}
-	return w.add(w.decoder.Add(id))
+	text := w.opening + out.Text
+	if w.opening = ""; w.numbers && out.Token != nil && !out.Token.End {
+		text += strconv.Itoa(out.Token.ID) + " "
+	}
+	if text != "" {
+		w.endReasoning()
+	}
+	return w.out.write("%s", text)
 }
 
-func (w *writer) add(text string) error {
-	w.text.WriteString(text)
-	return w.show(text)
+func (w *writer) reason(text string) {
+	if !w.reasoning {
+		w.reasoning, text = true, "[reasoning]\n"+text
+	}
+	format := "%s"
+	if w.dim {
+		format = "\x1b[2m%s\x1b[0m"
+	}
+	_ = w.aside.write(format, text)
 }
 
-// show prints what need not be part of the turn's text.
-func (w *writer) show(text string) error {
+func (w *writer) endReasoning() {
+	if w.reasoning {
+		_ = w.aside.endLine()
+		w.reason("[end of reasoning]\n\n")
+		w.reasoning = false
+	}
+}
+
+func (w *writer) end() error {
+	w.endReasoning()
+	return w.out.endLine()
+}
+
+// A lineWriter knows whether its last line is unfinished.
+type lineWriter struct {
+	to      io.Writer
+	midLine bool
+}
+
+func (w *lineWriter) write(format, text string) error {
 	if text == "" {
 		return nil
 	}
 	w.midLine = !strings.HasSuffix(text, "\n")
-	_, err := io.WriteString(w.out, text)
+	_, err := fmt.Fprintf(w.to, format, text)
 	return err
 }
 
-func (w *writer) end() (err error) {
-	if w.decoder != nil {
-		err = w.add(w.decoder.Flush())
+func (w *lineWriter) endLine() error {
+	if !w.midLine {
+		return nil
 	}
-	if err == nil && w.midLine {
-		err = w.show("\n")
-	}
-	return err
+	return w.write("%s", "\n")
 }

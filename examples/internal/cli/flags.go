@@ -49,7 +49,7 @@ func (f *Flags) Parse(set *flag.FlagSet, args []string, contextDefault string, o
 }
 
 func (f *Flags) define(set *flag.FlagSet, contextDefault string) {
-	set.StringVar(&f.Model, "model", "", "`path` of a GGUF (any shard) or a Hugging Face folder (default: the embedded gopher-moe)")
+	set.StringVar(&f.Model, "model", "", "`path` of a GGUF (any shard) or a Hugging Face folder, or OWNER/NAME[:QUANT] on the hub (default: the embedded gopher-moe)")
 	set.StringVar(&f.device, "device", "auto", "auto, cpu, cuda or cuda:N")
 	set.Var(&f.ExpertMemory, "expert-memory", "`size` of the device's expert cache: auto, 0, 512MiB, 4GB, or 25% of all experts (default auto; 25% for the embedded model)")
 	set.Var(&f.HostMemory, "host-memory", "`size` of the pinned RAM that feeds a GPU with experts (default auto)")

@@ -11,6 +11,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/examples/llm"
+	"github.com/sluice/sluice/examples/llm/hub"
 	"github.com/sluice/sluice/moe/checkpoint"
 )
 
@@ -26,18 +27,21 @@ type Model struct {
 	unpacked string // the temporary folder of the embedded model
 }
 
-// Open opens -model, or else the embedded gopher-moe.
-func (f *Flags) Open(_ context.Context, _ Console) (_ *Model, err error) {
-	m, path := &Model{flags: f}, f.Model
+// Open opens -model, which it downloads if that names one on the hub, or else the embedded gopher-moe.
+func (f *Flags) Open(ctx context.Context, con Console) (_ *Model, err error) {
+	m := &Model{flags: f}
 	defer func() {
 		if err != nil {
 			m.Close()
 		}
 	}()
-	if path == "" {
-		if path, err = m.unpackGopherMoE(); err != nil {
-			return nil, errors.Wrap(err, "unpacking the embedded model")
+	var path string
+	if f.Model != "" {
+		if path, err = con.resolve(ctx, f.Model); err != nil {
+			return nil, err
 		}
+	} else if path, err = m.unpackGopherMoE(); err != nil {
+		return nil, errors.Wrap(err, "unpacking the embedded model")
 	}
 	if m.Checkpoint, err = checkpoint.Open(path); err != nil {
 		return nil, err
@@ -47,6 +51,16 @@ func (f *Flags) Open(_ context.Context, _ Console) (_ *Model, err error) {
 	}
 	m.Name = cmp.Or(m.Config().Name, nameOf(m.Path()))
 	return m, nil
+}
+
+func (c Console) resolve(ctx context.Context, model string) (string, error) {
+	bar := c.NewProgress("downloading")
+	defer bar.Clear()
+	path, err := hub.Resolve(ctx, model, hub.Options{Log: c.Err, Progress: func(_ string, done, total int64) { bar.Update(int(done), int(total)) }})
+	if err != nil && ctx.Err() != nil {
+		return "", errors.New("interrupted while downloading, which the next run resumes")
+	}
+	return path, err
 }
 
 // unpackGopherMoE puts the embedded model in a file, for experts to stream from.

@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/pkg/errors"
@@ -26,18 +27,49 @@ type Console struct {
 	Err     io.Writer
 
 	NoProgress bool // show no bars, even on a terminal
+
+	interrupt *atomic.Pointer[context.CancelFunc] // what the next Ctrl-C ends, if not the program
 }
 
 // Main calls run with the command line. Ctrl-C or SIGTERM ends the context, and a second one kills. An
 // error other than [flag.ErrHelp] is one line on standard error, and exit status 1.
 func Main(program string, run func(ctx context.Context, args []string, con Console) error) {
 	signal.Ignore(syscall.SIGPIPE) // a closed pipe is then an error, and we tidy up
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop)
-	con := Console{Program: program, In: os.Stdin, Out: os.Stdout, Err: os.Stderr}
-	if err := run(ctx, os.Args[1:], con); err != nil && !errors.Is(err, flag.ErrHelp) {
+	con := Console{Program: program, In: os.Stdin, Out: os.Stdout, Err: os.Stderr, interrupt: new(atomic.Pointer[context.CancelFunc])}
+	if err := run(con.untilSignal(), os.Args[1:], con); err != nil && !errors.Is(err, flag.ErrHelp) {
 		con.Complain(err)
 		os.Exit(1)
+	}
+}
+
+func (c Console) untilSignal() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		defer cancel()
+		defer signal.Stop(signals)
+		for <-signals == os.Interrupt {
+			part := c.interrupt.Swap(nil)
+			if part == nil {
+				return
+			}
+			(*part)()
+		}
+	}()
+	return ctx
+}
+
+// Interruptible returns a context that, until done is called, the next Ctrl-C ends in place of ctx.
+func (c Console) Interruptible(ctx context.Context) (_ context.Context, done func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	if c.interrupt == nil { // there are no signals but in Main
+		return ctx, cancel
+	}
+	c.interrupt.Store(&cancel)
+	return ctx, func() {
+		c.interrupt.Store(nil)
+		cancel()
 	}
 }
 
