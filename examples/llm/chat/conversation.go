@@ -37,6 +37,7 @@ func (c *Conversation) Answer(ids []int) error {
 	if c.asked == nil {
 		return errors.New("there is no question to answer")
 	}
-	c.history, c.asked = append(c.asked, c.template.Parse(c.prompt, ids)), nil
+	c.asked = append(c.asked, c.template.Parse(c.prompt, ids))
+	c.history, c.asked = c.asked, nil
 	return nil
 }

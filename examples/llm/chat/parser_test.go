@@ -35,7 +35,7 @@ func TestAReplyIsParsedAndSentBackAsItWasGenerated(t *testing.T) {
 func TestACallThatIsCutOffIsContent(t *testing.T) {
 	for _, f := range families {
 		s := f.load(t)
-		cut := f.generated[:strings.Index(f.generated, "days")]
+		cut, _, _ := strings.Cut(f.generated, "days")
 		_, call, _ := strings.Cut(cut, "1 < 2")
 		if got, want := s.parse(s.prompt(t, question), cut), f.want().Reasoning+"|1 < 2"+call+"|"; got != want {
 			t.Errorf("%s gave %q, want %q", f.name, got, want)
@@ -124,7 +124,7 @@ func TestChannelsAreReasoningContentAndCalls(t *testing.T) {
 		think + next + think + next + "<|channel|>fin":                                                "Hm\nHm||",
 		think + next + `<|channel|>commentary to=functions.now <|constrain|>json<|message|>{"a":1}`:   `Hm||now{"a":1}`,
 		"<|channel|>commentary<|message|>Wait." + next + " to=functions.now<|channel|>c<|message|>{}": "|Wait.|now{}",
-		" to=functions.now<|channel|>commentary<|message|>{":                                          "| to=functions.now<|channel|>commentary<|message|>{|",
+		"<|channel|>commentary to=functions.now<|message|>{":                                          "|<|channel|>commentary to=functions.now<|message|>{|",
 		"Yes.": "|Yes.|",
 	} {
 		if got := s.parse(p, text); got != want {

@@ -61,9 +61,13 @@ func (c *client) list(ctx context.Context) (l listing, err error) {
 		SHA      string
 		Siblings []entry
 	}
-	_, err = getJSON(ctx, c, c.address("blobs=true", "api/models", c.repo, "revision/main"), &info)
-	if err != nil && (errors.Is(err, ErrGated) || errors.As(err, new(*transient))) {
-		return l, err
+	for _, path := range []string{c.repo + "/revision/main", c.repo} {
+		_, err = getJSON(ctx, c, c.address("blobs=true", "api/models", path), &info)
+		if errors.Is(err, ErrGated) || errors.As(err, new(*transient)) {
+			return l, err
+		} else if len(info.Siblings) > 0 {
+			break
+		}
 	}
 	if len(info.Siblings) == 0 {
 		var treeErr error

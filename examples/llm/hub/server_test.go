@@ -123,7 +123,7 @@ func (s *server) serveHub(w http.ResponseWriter, r *http.Request) {
 	_, name, _ := strings.Cut(rest, "/")
 	w.Header().Set("X-Repo-Commit", s.commit)
 	switch _, exists := s.files[name]; {
-	case r.URL.Path == "/api/models/"+repo+"/revision/main" && s.api != "tree":
+	case r.URL.Path == "/api/models/"+repo+"/revision/main" && s.api == "", r.URL.Path == "/api/models/"+repo && s.api == "names":
 		_ = json.NewEncoder(w).Encode(map[string]any{"sha": s.commit, "siblings": s.entries()})
 	case r.URL.Path == "/api/models/"+repo+"/tree/main" && s.api == "tree" && r.URL.Query().Has("cursor"):
 		_ = json.NewEncoder(w).Encode(s.entries()[1:])

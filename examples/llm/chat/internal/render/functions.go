@@ -32,8 +32,14 @@ func (c call) get(position int, name string) jinja.Value {
 
 // functions stand in for those of the engine that differ from Python's. See [translateCode].
 var functions = map[string]func(call) (jinja.Value, error){
-	"dict": dict, "namespace": dict, "_unpacking": unpacking, "_tojson": toJSON, "_fromjson": fromJSON, "_trim": trim, "_string": toString,
-	"_map": mapItems, "_sort": sortItems, "_dictsort": dictSort, "_join": join, "_items": pairs, "_keys": list, "_list": list, "_values": values,
+	"dict": sure(dict), "namespace": sure(dict), "_unpacking": sure(unpacking), "_string": sure(toString), "_trim": sure(trim),
+	"_tojson": sure(toJSON), "_fromjson": fromJSON, "_map": mapItems, "_sort": sure(sortItems), "_dictsort": dictSort,
+	"_join": sure(join), "_list": sure(list), "_keys": sure(list), "_values": values, "_items": pairs,
+}
+
+// sure adapts a function that cannot fail.
+func sure(f func(call) jinja.Value) func(call) (jinja.Value, error) {
+	return func(c call) (jinja.Value, error) { return f(c), nil }
 }
 
 // globals returns the variables and the functions.
@@ -78,7 +84,7 @@ func attribute(v, path jinja.Value) jinja.Value {
 	return v
 }
 
-func dict(c call) (jinja.Value, error) {
+func dict(c call) jinja.Value {
 	result := jinja.NewDict()
 	update := func(from jinja.Value) {
 		for _, item := range items(from) {
@@ -96,18 +102,18 @@ func dict(c call) (jinja.Value, error) {
 		}
 	}
 	update(c.keywords[unpackKeyword])
-	return result, nil
+	return result
 }
 
 // unpacking returns a macro that also takes arguments after **.
-func unpacking(c call) (jinja.Value, error) {
+func unpacking(c call) jinja.Value {
 	macro := c.args[0].AsCallable()
 	return jinja.NewCallable(macro.Name, func(args []jinja.Value, k keywords) (jinja.Value, error) {
 		if more := k[unpackKeyword]; more.IsDict() {
 			maps.Copy(k, more.AsDict().Data)
 		}
 		return macro.Fn(args, k)
-	}), nil
+	})
 }
 
 func fromJSON(c call) (jinja.Value, error) {
@@ -115,17 +121,17 @@ func fromJSON(c call) (jinja.Value, error) {
 	return v.jinja(), err
 }
 
-func toString(c call) (jinja.Value, error) { return jinja.NewString(str(c.args[0])), nil }
+func toString(c call) jinja.Value { return jinja.NewString(str(c.args[0])) }
 
-func trim(c call) (jinja.Value, error) {
+func trim(c call) jinja.Value {
 	cut := spaces
 	if chars := c.get(1, "chars"); chars.IsString() {
 		cut = chars.AsString()
 	}
-	return jinja.NewString(strings.Trim(str(c.args[0]), cut)), nil
+	return jinja.NewString(strings.Trim(str(c.args[0]), cut))
 }
 
-func list(c call) (jinja.Value, error) { return jinja.NewList(items(c.args[0])), nil }
+func list(c call) jinja.Value { return jinja.NewList(items(c.args[0])) }
 
 func pairs(c call) (jinja.Value, error) {
 	if !c.args[0].IsDict() {
@@ -146,15 +152,15 @@ func values(c call) (jinja.Value, error) {
 	return all, err
 }
 
-func join(c call) (jinja.Value, error) {
+func join(c call) jinja.Value {
 	var texts []string
 	for _, item := range items(c.args[0]) {
 		texts = append(texts, str(attribute(item, c.get(2, "attribute"))))
 	}
-	return jinja.NewString(strings.Join(texts, str(c.get(1, "d")))), nil
+	return jinja.NewString(strings.Join(texts, str(c.get(1, "d"))))
 }
 
-func mapItems(c call) (_ jinja.Value, err error) {
+func mapItems(c call) (jinja.Value, error) {
 	all := items(c.args[0])
 	for i, item := range all {
 		each := call{append([]jinja.Value{item}, c.args[min(2, len(c.args)):]...), c.keywords}
@@ -168,21 +174,21 @@ func mapItems(c call) (_ jinja.Value, err error) {
 		case "lower":
 			all[i] = jinja.NewString(strings.ToLower(str(item)))
 		case "trim":
-			all[i], err = trim(each)
+			all[i] = trim(each)
 		case "string":
-			all[i], err = toString(each)
+			all[i] = toString(each)
 		case "tojson":
-			all[i], err = toJSON(each)
+			all[i] = toJSON(each)
 		default:
-			err = errors.Errorf("map does not know the filter %q", filter)
+			return item, errors.Errorf("map does not know the filter %q", filter)
 		}
 	}
-	return jinja.NewList(all), err
+	return jinja.NewList(all), nil
 }
 
-func sortItems(c call) (jinja.Value, error) {
+func sortItems(c call) jinja.Value {
 	key := func(item jinja.Value) jinja.Value { return attribute(item, c.get(3, "attribute")) }
-	return sorted(items(c.args[0]), key, c.get(2, "case_sensitive"), c.get(1, "reverse")), nil
+	return sorted(items(c.args[0]), key, c.get(2, "case_sensitive"), c.get(1, "reverse"))
 }
 
 func dictSort(c call) (jinja.Value, error) {

@@ -32,7 +32,7 @@ func str(v jinja.Value) string {
 	return p.String()
 }
 
-func toJSON(c call) (jinja.Value, error) {
+func toJSON(c call) jinja.Value {
 	p := printer{json: true, ascii: c.get(1, "ensure_ascii").IsTruthy(), sorted: c.get(4, "sort_keys").IsTruthy(), comma: ", ", colon: ": "}
 	if indent := c.get(2, "indent"); indent.IsInt() {
 		p.comma, p.newline, p.indent = ",", "\n", strings.Repeat(" ", int(indent.AsInt()))
@@ -43,7 +43,7 @@ func toJSON(c call) (jinja.Value, error) {
 		p.comma, p.colon = str(separators[0]), str(separators[1])
 	}
 	p.value(c.args[0], 0)
-	return jinja.NewString(p.String()), nil
+	return jinja.NewString(p.String())
 }
 
 var jsonWords = strings.NewReplacer("None", "null", "Undefined", "null", "True", "true", "False", "false", "inf", "Infinity")
