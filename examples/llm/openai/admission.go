@@ -62,6 +62,7 @@ func (h *Handler) readBody(x *exchange) ([]byte, error) {
 		return nil, failuref(http.StatusBadRequest, "invalid_json", "reading the body: %v", err)
 	}
 	x.unread = false
+	x.liftDeadlines()
 	return body, nil
 }
 

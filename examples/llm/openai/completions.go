@@ -1,6 +1,7 @@
 package openai
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -51,12 +52,13 @@ func readPrompt(o *object) (text string, ids []int) {
 			o.refuse("prompt", "unsupported_value", "this server takes one prompt in a request")
 		}
 	}
-	if o.isArray("prompt") {
-		take(o, "prompt", &ids)
-	} else {
+	if !o.isArray("prompt") {
 		require(o, "prompt", &text)
+		return text, nil
 	}
-	return text, ids
+	o.need(!bytes.Contains(o.fields["prompt"], []byte("null")), "prompt", "null is not a token id") // it would read as 0
+	take(o, "prompt", &ids)
+	return "", ids
 }
 
 func (h *Handler) decode(ids []int) string {

@@ -31,13 +31,18 @@ func newExchange(w http.ResponseWriter, r *http.Request, timeout time.Duration) 
 		Request: r, w: w, control: http.NewResponseController(w), timeout: timeout, started: time.Now(),
 		unread: r.ContentLength != 0, status: http.StatusOK,
 	}
-	if x.unread { // net/http lifts it at the body's end
+	if x.unread {
 		_ = x.control.SetReadDeadline(x.started.Add(timeout))
 	}
 	return x
 }
 
 func (x *exchange) allowWrite() { _ = x.control.SetWriteDeadline(time.Now().Add(x.timeout)) }
+
+// liftDeadlines stops the client's time, while it is the one that waits.
+func (x *exchange) liftDeadlines() {
+	_, _ = x.control.SetReadDeadline(time.Time{}), x.control.SetWriteDeadline(time.Time{})
+}
 
 func (x *exchange) startStream() {
 	x.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
@@ -67,6 +72,9 @@ func (x *exchange) write(line string) error {
 	}
 	if _, err := x.w.Write([]byte(line)); err != nil || x.streaming && x.control.Flush() != nil {
 		return errClientLeft
+	}
+	if x.streaming {
+		x.liftDeadlines()
 	}
 	return nil
 }

@@ -19,7 +19,7 @@ func (h *Handler) Serve(ctx context.Context, l net.Listener, drain time.Duration
 	defer cutShort(nil)
 	server := &http.Server{
 		Handler: h, BaseContext: func(net.Listener) context.Context { return requests },
-		ReadHeaderTimeout: h.opts.Timeout, MaxHeaderBytes: 64 << 10,
+		ReadHeaderTimeout: h.opts.Timeout, WriteTimeout: h.opts.Timeout, MaxHeaderBytes: 64 << 10,
 		IdleTimeout: 2 * time.Minute, // longer than load balancers keep a connection
 		ErrorLog:    slog.NewLogLogger(h.opts.Logger.Handler(), slog.LevelWarn),
 	}
