@@ -25,7 +25,8 @@ func TestPublishedGraniteChatsAsInTransformers(t *testing.T) {
 	}
 
 	tok := must(tokenizer.Open(path))
-	ids := must(must(must(chat.Load(t.Context(), tok)).Start(want.Metadata["system"])).Ask(t.Context(), want.Metadata["user"])).IDs
+	messages := []chat.Message{{Role: chat.System, Content: want.Metadata["system"]}, {Role: chat.User, Content: want.Metadata["user"]}}
+	ids := must(must(chat.Load(t.Context(), tok)).Prompt(t.Context(), chat.Request{Messages: messages})).IDs
 	if !slices.Equal(ids, want.Ints("prompt")) {
 		t.Fatalf("the prompt is %v, want %v", ids, want.Ints("prompt"))
 	}
