@@ -58,7 +58,7 @@ func run(ctx context.Context, args []string, con cli.Console, extra ...ops.Optio
 	}
 	defer closing(e)
 
-	names := []string{cmp.Or(o.name, model.Name), model.Name, o.Model}
+	names := []string{cmp.Or(o.name, model.FileName()), model.FileName(), model.Name, o.Model}
 	log.Info("listening", "url", "http://"+listener.Addr().String()+"/v1", "model", names[0], "context", e.Context(), "device", rt.Info().Name)
 	handler := openai.NewHandler(e, openai.Options{Names: names, APIKey: o.apiKey, MaxRequests: o.batch + o.queue, Logger: log})
 	return handler.Serve(ctx, listener, o.drain)

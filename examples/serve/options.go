@@ -36,7 +36,7 @@ func parseOptions(args []string, help io.Writer) (_ *options, err error) {
 	o, f := new(options), flag.NewFlagSet("serve", flag.ContinueOnError)
 	listen := f.String("listen", "127.0.0.1:8080", "the `address` to listen on; any but a loopback one needs an API key")
 	f.StringVar(&o.apiKey, "api-key", "", "the `key` that clients must send (default $"+keyVariable+", which other users cannot see)")
-	f.StringVar(&o.name, "name", "", "the model's `id` (default: its own name)")
+	f.StringVar(&o.name, "name", "", "the model's `id` (default: the name of its file or folder)")
 	f.IntVar(&o.batch, "batch", engine.DefaultBatch, "the most `requests` that run at once")
 	f.IntVar(&o.queue, "queue", openai.DefaultQueue, "the most `requests` that wait beyond those; others get a 429")
 	f.Func("kv-memory", "`size` of the KV memory that requests and the prefix cache share (default: a whole context, and 1,024 tokens for each other request of a batch)",

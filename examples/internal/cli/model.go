@@ -72,6 +72,12 @@ func (m *Model) unpackGopherMoE() (path string, err error) {
 	return path, os.WriteFile(path, gopherMoE, 0o600)
 }
 
+// FileName names the model by its path alone, which a user can foresee.
+func (m *Model) FileName() string {
+	path, _ := filepath.Abs(m.Path()) // it may be "."
+	return strings.TrimSuffix(nameOf(cmp.Or(path, m.Path())), ".gguf")
+}
+
 // nameOf names a model by its path. The hub's cache keeps one in
 // models--OWNER--NAME/snapshots/HASH.
 func nameOf(path string) string {

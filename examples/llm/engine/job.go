@@ -31,7 +31,7 @@ type job struct {
 	ids    []int
 	seq    *llm.Sequence // nil unless the job runs; it holds some of ids, or all if a question is open
 	bytes  int           // that seq takes once it holds them all
-	branch int           // where the prompt parts from another, if the cache lacked the state there
+	branch int           // where the prompt parts from another, if that needs the state there
 	shown  int           // positions whose logits the caller has, or does not want
 	rows   []float32     // the logits of more, from the present step
 	told   int           // the last progress

@@ -35,7 +35,24 @@ func (s *scheduler) allot() {
 }
 
 func (s *scheduler) nextInLine() int {
-	return slices.IndexFunc(s.waiting, func(j *job) bool { return !j.away() })
+	return slices.IndexFunc(s.waiting, func(j *job) bool { return !j.away() && !s.follows(j) })
+}
+
+// follows reports whether a running job is about to read much of what j would, and has it save that for j.
+func (s *scheduler) follows(j *job) bool {
+	for _, leader := range s.running {
+		at := leader.seq.Len()
+		if leader.away() || leader.prompt-at < leastBranch {
+			continue
+		}
+		if common := chat.CommonPrefix(leader.ids[:leader.prompt], s.reusable(j)); common-at >= leastBranch {
+			if s.size.Forgets() && common < leader.stable && (leader.branch <= at || common < leader.branch) {
+				leader.branch = common
+			}
+			return true
+		}
+	}
+	return false
 }
 
 func (s *scheduler) held() (bytes int) {
@@ -76,12 +93,17 @@ func (s *scheduler) promptRows(j *job) int {
 	return j.prompt
 }
 
+// reusable returns the ids that a job need not read itself.
+func (s *scheduler) reusable(j *job) []int {
+	if j.shown < j.prompt {
+		return j.ids[:j.shown]
+	}
+	return j.ids[:min(s.promptRows(j), len(j.ids)-1)] // the last is read for its logits
+}
+
 // start gives a job a sequence, with as many of its ids as the cache or a running job has read.
 func (s *scheduler) start(j *job) {
-	wanted := j.ids[:min(s.promptRows(j), len(j.ids)-1)] // the last is read for its logits
-	if j.shown < j.prompt {
-		wanted = wanted[:min(j.shown, len(wanted))]
-	}
+	wanted := s.reusable(j)
 	offers := s.cache.offers(wanted)
 	for _, other := range s.running {
 		offers = append(offers, offer{other.seq, chat.CommonPrefix(other.ids[:min(other.seq.Len(), s.promptRows(other))], wanted)})

@@ -11,7 +11,8 @@ import (
 const (
 	// mostPrefixes bounds the time that a search of the cache takes from a step.
 	mostPrefixes = 128
-	// leastBranch is how many tokens two prompts must share, for the recurrent state after them to be cached.
+	// leastBranch is how many tokens two prompts must share, for one to wait for the other, or for the
+	// recurrent state after them to be cached.
 	leastBranch = 32
 )
 

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"slices"
+	"sync"
 	"testing"
 )
 
@@ -31,6 +32,25 @@ func TestWhatIsCachedIsNotReadAgain(t *testing.T) {
 		}
 		cached("another end", slices.Concat(prompt[:50], randomIDs(2, 150)), least, 50)
 		cached("a third end", slices.Concat(prompt[:50], randomIDs(3, 10)), 50, 50)
+	})
+}
+
+func TestPromptsThatComeTogetherReadWhatTheyShareOnce(t *testing.T) {
+	eachKind(t, func(t *testing.T, r rig) {
+		r.before = together(5)
+		e := r.open(t)
+		var all sync.WaitGroup
+		for i := range 5 {
+			all.Go(func() { ask(t, e, append(randomIDs(0, 100), 300+i, 1), seeded(1, 2)) })
+		}
+		all.Wait()
+		most := 100 + 5*2
+		if e.scheduler.size.Forgets() { // the first may have begun before the others came, and so saved no state
+			most += 100
+		}
+		if read := await(e, idle).PromptTokens; read > most {
+			t.Errorf("%d tokens were read, want %d at most", read, most)
+		}
 	})
 }
 
