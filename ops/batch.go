@@ -13,7 +13,8 @@ import (
 	"github.com/sluice/sluice/ops/internal/kv"
 )
 
-// Sequences says whose rows a graph runs on. It is a [*Batch], or a [*KVCache] for a batch of one.
+// Sequences says whose rows a graph runs on. It is a [*Batch], a [*KVCache] for a batch of one, or a
+// [*Packing] for training.
 type Sequences interface{ runtime() *Runtime }
 
 // A Batch lets one run of a graph take rows from many sequences. Like a [Feed], it belongs to its graph,

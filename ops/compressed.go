@@ -90,6 +90,9 @@ func CompressedAttention(q, rows *gorgonia.Node, groups Groups, seq Sequences, c
 
 // kernels checks the arguments of CompressedAttention, and returns its kernels with all that is the same at each run.
 func (g Groups) kernels(q, rows *gorgonia.Node, seq Sequences, cfg AttentionConfig) (a kernel.CompressedAttention, s kernel.Select, err error) {
+	if _, packed := seq.(*Packing); packed {
+		return a, s, errors.New("the sequences are a Packing, which has no room for groups")
+	}
 	if err := cmp.Or(checkSequence(seq, q, rows), checkHead(cfg.HeadDim, kernel.MaxHeadDim)); err != nil {
 		return a, s, err
 	}

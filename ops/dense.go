@@ -1,6 +1,7 @@
 package ops
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/pkg/errors"
@@ -47,7 +48,7 @@ func (rt *Runtime) NewVector(values []float32) (*Weight, error) {
 
 // vector returns w's address and length, if it is a float32 vector on rt.
 func (w *Weight) vector(what string, rt *Runtime) (device.Ptr, int, error) {
-	if w == nil || w.rt != rt || w.w.Rows != 1 || w.w.Type != moe.F32 {
+	if w == nil || w.rt != rt || w.w.Rows != 1 || w.w.Type != moe.F32 || w.w.Adapted() {
 		return 0, 0, errors.Errorf("%s must come from NewVector of the same runtime", what)
 	}
 	return w.w.Data, w.w.Cols, nil
@@ -64,10 +65,7 @@ func (w *Weight) sized(what string, rt *Runtime, n int) (device.Ptr, error) {
 
 // Embed looks up the integers ids in table, and gives each the float32 row of that number.
 func Embed(ids *gorgonia.Node, table *Weight) (*gorgonia.Node, error) {
-	if table == nil {
-		return nil, errors.New("Embed: the table is nil")
-	}
-	if err := checkTypes("integers", isInt, ids); err != nil {
+	if err := cmp.Or(table.checkBare(), checkTypes("integers", isInt, ids)); err != nil {
 		return nil, errors.Wrap(err, "Embed")
 	}
 	m := table.w.Matrix
@@ -100,26 +98,30 @@ func outside(ids []int32, n int) (id int32, found bool) {
 
 // Linear returns x·wᵀ plus w's bias, for a weight of any type.
 func Linear(x *gorgonia.Node, w *Weight) (*gorgonia.Node, error) {
-	if w == nil {
-		return nil, errors.New("Linear: the weight is nil")
+	if err := w.checkLinear(); err != nil {
+		return nil, errors.Wrap(err, "Linear")
 	}
-	var o *op
-	o = &op{
-		name: "Linear", rt: w.rt, settings: digest(w),
-		shape: func(in []tensor.Shape) (tensor.Shape, error) {
-			if err := checkWidth("the input", in[0], w.w.Cols); err != nil {
-				return nil, err
-			}
-			return withWidth(in[0], w.w.Rows), nil
-		},
-		forward: func(l exec.List, in []value, out value) {
-			exec.Linear(l, w.w, l.Ptr(in[0].buf), l.Ptr(out.buf), o.rowsOf(out))
-		},
-		backward: func(q *exec.Queue, in []value, grad value, out []value) {
-			q.Push(&kernel.MatMulBack{W: w.w.Matrix, Grad: q.Ptr(grad.buf), Out: q.Ptr(out[0].buf), Tokens: in[0].tokens()})
-		},
+	return applyToFloats(w.product("Linear", 0), x)
+}
+
+// product returns the op that multiplies by w, as so many heads if that is not zero.
+func (w *Weight) product(name string, heads int) *op {
+	m := w.w
+	m.Heads = heads
+	o := &op{name: name, rt: w.rt, settings: digest(w), learns: m.Learns(), linear: !m.Learns()}
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
+		if err := checkWidth("the input", in[0], max(heads, 1)*m.Cols); err != nil {
+			return nil, err
+		}
+		return withWidth(in[0], m.Rows), nil
 	}
-	return applyToFloats(o, x)
+	o.forward = func(l exec.List, in []value, out value) {
+		exec.Linear(l, m, l.Ptr(in[0].buf), l.Ptr(out.buf), o.rowsOf(out))
+	}
+	o.backward = func(q *exec.Queue, in []value, grad value, out []value) {
+		exec.LinearBack(q, m, q.Ptr(in[0].buf), q.Ptr(grad.buf), q.Ptr(out[0].buf), in[0].tokens(), false)
+	}
+	return o
 }
 
 // RMSNorm returns x / √(mean(x²) + eps) · w, over each run of as many values as the vector w has.

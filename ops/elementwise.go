@@ -28,31 +28,40 @@ func binaryOp(kind kernel.Arithmetic) func(exec.List, []value, value) {
 
 // Scale returns the device value x times factor.
 func Scale(x *gorgonia.Node, factor float32) (*gorgonia.Node, error) {
-	forward := scale(factor, 0)
+	forward := scale(factor)
 	return applyToFloats(&op{
-		name: "Scale", settings: digest(factor), shape: sameShapes, forward: forward,
+		name: "Scale", settings: digest(factor), shape: sameShapes, forward: forward, linear: true,
 		backward: func(q *exec.Queue, _ []value, grad value, out []value) { forward(q, []value{grad}, out[0]) },
 	}, x)
 }
 
-// Clamp limits the device value x to ±limit. It has no gradient.
+// Clamp limits the device value x to ±limit.
 func Clamp(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
 	if !(limit > 0) {
 		return nil, errors.Errorf("Clamp: the limit must be positive, not %v", limit)
 	}
-	return applyToFloats(&op{name: "Clamp", settings: digest(limit), shape: sameShapes, forward: scale(1, limit)}, x)
+	return applyToFloats(limiter("Clamp", limit, false), x)
 }
 
-// SoftCap returns limit·tanh(x/limit), for a device value x. It has no gradient.
+// SoftCap returns limit·tanh(x/limit), for a device value x.
 func SoftCap(x *gorgonia.Node, limit float32) (*gorgonia.Node, error) {
 	if !(limit > 0 && limit <= math.MaxFloat32) {
 		return nil, errors.Errorf("SoftCap: the limit must be positive and finite, not %v", limit)
 	}
-	return applyToFloats(&op{name: "SoftCap", settings: digest(limit), shape: sameShapes, forward: scaleAs(kernel.Scale{Factor: 1, Limit: limit, Soft: true})}, x)
+	return applyToFloats(limiter("SoftCap", limit, true), x)
 }
 
-func scale(factor, limit float32) func(exec.List, []value, value) {
-	return scaleAs(kernel.Scale{Factor: factor, Limit: limit})
+func limiter(name string, limit float32, soft bool) *op {
+	return &op{
+		name: name, settings: digest(limit), shape: sameShapes, forward: scaleAs(kernel.Scale{Factor: 1, Limit: limit, Soft: soft}),
+		backward: func(q *exec.Queue, in []value, grad value, out []value) {
+			q.Push(&kernel.LimitBack{X: q.Ptr(in[0].buf), Grad: q.Ptr(grad.buf), Out: q.Ptr(out[0].buf), N: elements(in[0].shape), Limit: limit, Soft: soft})
+		},
+	}
+}
+
+func scale(factor float32) func(exec.List, []value, value) {
+	return scaleAs(kernel.Scale{Factor: factor})
 }
 
 func scaleAs(rule kernel.Scale) func(exec.List, []value, value) {
@@ -63,11 +72,21 @@ func scaleAs(rule kernel.Scale) func(exec.List, []value, value) {
 	}
 }
 
-// SiLU returns x·σ(x), for a device value. It has no gradient.
+// SiLU returns x·σ(x), for a device value.
 func SiLU(x *gorgonia.Node) (*gorgonia.Node, error) {
-	return applyToFloats(&op{name: "SiLU", shape: sameShapes, forward: func(l exec.List, in []value, out value) {
-		l.Push(&kernel.Activate{Activation: kernel.Activation{Function: kernel.SiLU}, Gate: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), N: elements(out.shape)})
-	}}, x)
+	return applyToFloats(&op{
+		name: "SiLU", shape: sameShapes,
+		forward: func(l exec.List, in []value, out value) {
+			l.Push(&kernel.Activate{Activation: silu, Gate: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), N: elements(out.shape)})
+		},
+		backward: func(q *exec.Queue, in []value, grad value, out []value) { siluBack(q, in[0], grad, out[0]) },
+	}, x)
+}
+
+var silu = kernel.Activation{Function: kernel.SiLU}
+
+func siluBack(q *exec.Queue, x, grad, out value) {
+	q.Push(&kernel.ActivateBack{Activation: silu, Gate: q.Ptr(x.buf), Grad: q.Ptr(grad.buf), GateGrad: q.Ptr(out.buf), N: elements(x.shape)})
 }
 
 // SigmoidGate returns x·σ(gate), for device values of the same shape.

@@ -1,6 +1,7 @@
 package ops
 
 import (
+	"cmp"
 	"slices"
 	"sync/atomic"
 
@@ -10,6 +11,37 @@ import (
 
 	"github.com/sluice/sluice/ops/internal/exec"
 )
+
+// Grad is gorgonia.Grad, but its backward pass also reaches every trainable adapter and expert that cost
+// depends on. Those need no node, so wrt may be empty.
+func Grad(cost *gorgonia.Node, wrt ...*gorgonia.Node) (gorgonia.Nodes, error) {
+	if cost == nil || !cost.IsScalar() || !isFloat(cost.Dtype()) {
+		return nil, errors.Errorf("Grad: the cost must be a float scalar, not %v", cost)
+	}
+	all, seen := slices.Clone(wrt), map[*gorgonia.Node]bool{}
+	var visit func(n *gorgonia.Node)
+	visit = func(n *gorgonia.Node) {
+		if seen[n] {
+			return
+		}
+		seen[n] = true
+		if o, ok := n.Op().(*op); ok && o.learns {
+			all = append(all, n)
+		}
+		for _, operand := range children(n) {
+			visit(operand)
+		}
+	}
+	if visit(cost); len(all) == 0 {
+		return nil, errors.New("Grad: no node is named, and the cost depends on nothing that is trainable")
+	}
+	one := cost.Graph().AddNode(gorgonia.NewConstant(newHost([]float32{1}, nil, cost.Dtype())))
+	grads, err := gorgonia.Backpropagate(gorgonia.Nodes{cost}, gorgonia.Nodes{one}, all)
+	if err != nil {
+		return nil, errors.Wrap(err, "Grad")
+	}
+	return grads[:len(wrt)], nil
+}
 
 // DiffWRT claims every float input, even in an op with no gradient: Grad then reaches SymDiff, and
 // fails with its error instead of leaving the op's part out.
@@ -23,7 +55,7 @@ func (o *op) DiffWRT(int) []bool {
 
 func (o *op) checkDifferentiable() error {
 	if o.backward == nil && !o.passThrough {
-		return errors.Errorf("%s has no gradient", o.name)
+		return errors.Errorf("%s has no gradient", cmp.Or(o.lacking, o.name))
 	}
 	return nil
 }
@@ -120,18 +152,8 @@ func (o *op) gradients(values []gorgonia.Value) ([]gorgonia.Value, error) {
 			q.Fail(errors.Errorf("a gradient of shape %v does not fit a result of shape %v", grad.shape, shape))
 			return
 		}
-		out := make([]value, len(in))
-		for i, wrt := range o.DiffWRT(len(in)) {
-			if o.passThrough {
-				out[i] = value{buf: grad.buf.Retain(), shape: in[i].shape}
-			} else if wrt {
-				out[i] = newValue(q, in[i].shape)
-			}
-			defer out[i].release()
-		}
-		if !o.passThrough && out[0].buf != nil {
-			o.backward(q, in, grad, out)
-		}
+		out := o.back(q, in, grad)
+		defer dropAll(out)
 		for i, wrt := range o.DiffWRT(len(in)) {
 			if wrt {
 				if _, resident := values[i].(*deviceTensor); resident {
@@ -143,4 +165,20 @@ func (o *op) gradients(values []gorgonia.Value) ([]gorgonia.Value, error) {
 		}
 	})
 	return grads, err
+}
+
+// back returns a reference to the gradient of each float input.
+func (o *op) back(q *exec.Queue, in []value, grad value) []value {
+	out := make([]value, len(in))
+	for i, wrt := range o.DiffWRT(len(in)) {
+		if o.passThrough {
+			out[i] = value{buf: grad.buf.Retain(), shape: in[i].shape}
+		} else if wrt {
+			out[i] = newValue(q, in[i].shape)
+		}
+	}
+	if !o.passThrough && out[0].buf != nil && q.Err() == nil {
+		o.backward(q, in, grad, out)
+	}
+	return out
 }

@@ -228,9 +228,9 @@ func TestAnOpWithoutAGradientSaysSo(t *testing.T) {
 	t.Chdir(t.TempDir()) // a LispMachine that fails leaves err.dot behind
 	rt := guarded(t)
 	x := input(gorgonia.NewGraph(), "x", random(1, 3, experts))
-	y := must(ops.Download(must(ops.Clamp(must(ops.Upload(x, rt)), 1))))
+	y := must(ops.Download(must(ops.Tail(must(ops.Upload(x, rt)), func() int { return 1 }))))
 	_, err := gorgonia.Grad(must(gorgonia.Sum(y)), x)
-	wantError(t, err, "Clamp has no gradient")
+	wantError(t, err, "Tail has no gradient")
 
 	x = input(gorgonia.NewGraph(), "x", random(1, 3, experts))
 	must(gorgonia.Sum(must(ops.ExpertCounts(x, newModel(1).load(rt)))))

@@ -22,8 +22,8 @@ func GroupedLinear(x *gorgonia.Node, weights ...*Weight) (*gorgonia.Node, error)
 	groups, rows, cols := len(weights), weights[0].w.Rows, weights[0].w.Cols
 	o := &op{name: "GroupedLinear", rt: weights[0].rt}
 	for i, w := range weights {
-		if w.rt != o.rt || w.w.Rows != rows || w.w.Cols != cols {
-			return nil, errors.Errorf("GroupedLinear: weight %d is not %d×%d, or is another runtime's", i, rows, cols)
+		if w.w.Adapted() || w.rt != o.rt || w.w.Rows != rows || w.w.Cols != cols {
+			return nil, errors.Errorf("GroupedLinear: weight %d is not %d×%d, has an adapter, or is another runtime's", i, rows, cols)
 		}
 		o.settings = digest([2]uint64{o.settings, digest(w)})
 	}

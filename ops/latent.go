@@ -8,7 +8,6 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/sluice/sluice/internal/kernel"
-	"github.com/sluice/sluice/ops/internal/exec"
 )
 
 // LatentAttention is causal attention in which all heads share one cached row for each token: a latent
@@ -27,6 +26,7 @@ func LatentAttention(qLatent, q, latent, k *gorgonia.Node, seq Sequences, scale 
 	}
 	a.Heads = q.Shape()[1] / a.HeadDim
 	o := attentionOp("LatentAttention", seq, a)
+	o.backward = o.attendBack(a)
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		return in[3], cmp.Or(checkRuns("q", in[0], a.HeadDim), checkBeside("k", in[1], in[0], a.HeadDim),
 			checkBeside("latent", in[2], in[0], a.Latent), checkBeside("qLatent", in[3], in[0], a.Heads*a.Latent))
@@ -35,25 +35,14 @@ func LatentAttention(qLatent, q, latent, k *gorgonia.Node, seq Sequences, scale 
 }
 
 // HeadLinear is [Linear] with a matrix for each head of x. The weight holds those one after another, has
-// at most 512 columns, and has no bias. There is no gradient.
+// at most 512 columns, and has no bias.
 func HeadLinear(x *gorgonia.Node, w *Weight, heads int) (*gorgonia.Node, error) {
-	if w == nil || w.w.Bias != 0 {
-		return nil, errors.New("HeadLinear: the weight is nil or has a bias")
+	if w == nil || w.w.Bias != 0 || !w.w.Fits(heads) {
+		return nil, errors.New("HeadLinear: the weight is nil, has a bias, or has an adapter for other heads")
 	}
 	m := w.w.Matrix
 	if heads < 1 || m.Rows%heads != 0 || m.Cols > kernel.MaxHeadDim {
 		return nil, errors.Errorf("HeadLinear: a %d×%d weight is not %d matrices of at most %d columns", m.Rows, m.Cols, heads, kernel.MaxHeadDim)
 	}
-	return applyToFloats(&op{
-		name: "HeadLinear", rt: w.rt, settings: digest(m.Data),
-		shape: func(in []tensor.Shape) (tensor.Shape, error) {
-			if err := checkWidth("the input", in[0], heads*m.Cols); err != nil {
-				return nil, err
-			}
-			return withWidth(in[0], m.Rows), nil
-		},
-		forward: func(l exec.List, in []value, out value) {
-			l.Push(&kernel.HeadMatMul{W: m, X: l.Ptr(in[0].buf), Out: l.Ptr(out.buf), Tokens: out.tokens(), Heads: heads})
-		},
-	}, x)
+	return applyToFloats(w.product("HeadLinear", heads), x)
 }

@@ -83,7 +83,7 @@ func MoEFromRouting(x, ids, weights *gorgonia.Node, layer *Layer) (*gorgonia.Nod
 		}
 		return exec.Choice{IDs: *in[2].ids, Weights: l.Ptr(in[1].buf)}
 	})
-	o.compute = func(q *exec.Queue, in []value, out value) { o.forward(q, in, out) } // the host has the ids
+	o.needHost() // which has the ids
 	return apply(o, x, weights, ids)
 }
 
@@ -97,7 +97,10 @@ func (layer *Layer) checkRouted() error {
 // op returns the layer as an op whose first input is x. Its second, if any, is the float part of
 // the choice of experts.
 func (layer *Layer) op(name string, check func([]tensor.Shape) error, choose func(exec.List, []value) exec.Choice) *op {
-	o := &op{name: name, rt: layer.rt, settings: digest(layer)}
+	o := &op{name: name, rt: layer.rt, settings: digest(layer), learns: layer.l.Learns()}
+	if layer.l.NeedsHost() {
+		o.needHost()
+	}
 	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
 		return in[0], cmp.Or(checkWidth("the input", in[0], layer.l.Hidden), check(in))
 	}

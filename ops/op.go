@@ -38,6 +38,9 @@ type op struct {
 	// passThrough says that it is the result's own.
 	backward    func(q *exec.Queue, in []value, grad value, out []value)
 	passThrough bool
+	linear      bool   // backward reads only the shapes of its inputs
+	learns      bool   // backward also adds to the gradients of trainable sources
+	lacking     string // without backward, any op within this one that is to blame
 	// eval replaces forward in an op that deals in Gorgonia's values itself.
 	eval func(inputs []gorgonia.Value) (gorgonia.Value, error)
 
@@ -187,6 +190,8 @@ func (o *op) list(l exec.List, in []value) value {
 	shape, err := o.shapeOf(in)
 	if batch, ok := o.sequences.(*Batch); ok && err == nil {
 		err = checkRows(batch.rows.Len(), in[0])
+	} else if packing, ok := o.sequences.(*Packing); ok && err == nil {
+		err = packing.check(in[0])
 	}
 	if l.Fail(err); l.Err() == nil && o.observe != nil {
 		o.observe(l, in)
@@ -210,6 +215,17 @@ func (o *op) list(l exec.List, in []value) value {
 		o.forward(l, in, out)
 	}
 	return out
+}
+
+// needHost keeps an op with forward out of plans.
+func (o *op) needHost() {
+	o.compute = func(q *exec.Queue, in []value, out value) { o.forward(q, in, out) }
+}
+
+// plannable reports whether a plan can hold the op's work.
+func (o *op) plannable() bool {
+	_, packed := o.sequences.(*Packing)
+	return o.compute == nil && !packed
 }
 
 // rowsOf returns the kinds of v's rows.

@@ -21,6 +21,7 @@ type program struct {
 	sources []*source
 	sinks   []*sink
 	varying []*op
+	listed  bool // some op cannot be planned, so every run is listed afresh
 
 	instructions []instruction
 	values       []value // of the instructions, while they are listed
@@ -95,13 +96,14 @@ func (p *program) translate(n *gorgonia.Node) (in instruction, ok bool) {
 	case o == nil && rt != nil:
 		o = stockOp(n, rt)
 	}
-	if o == nil || o.eval != nil || o.compute != nil || cmp.Or(p.rt, o.rt) != o.rt {
+	if o == nil || o.eval != nil || cmp.Or(p.rt, o.rt) != o.rt {
 		return in, false
 	}
 	if in.op, p.rt = o, o.rt; o.place == onHost {
 		in.sink = &sink{op: o}
 		p.sinks = append(p.sinks, in.sink)
 	}
+	p.listed = p.listed || !o.plannable()
 	if o.varies != nil {
 		p.varying = append(p.varying, o)
 	}
@@ -124,7 +126,7 @@ func (p *program) run() (err error) {
 	if err != nil {
 		return err
 	}
-	if !p.decodes() {
+	if p.listed || !p.decodes() {
 		p.listAll(q)
 	} else if exec.Replay(q.Run, p.planKey(), p.list); q.Err() == nil {
 		p.m.report(len(p.instructions), len(p.instructions))

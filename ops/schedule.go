@@ -80,7 +80,7 @@ func stockOp(n *gorgonia.Node, rt *Runtime) *op {
 	case arithmetic:
 		o.forward = binaryOp(stockArithmetic[symbolOf(n)])
 	case negation:
-		o.forward = scale(-1, 0)
+		o.forward = scale(-1)
 	}
 	return o
 }
@@ -203,7 +203,10 @@ func (s *schedule) placeStores() {
 		if ok {
 			maphash.WriteComparable(&h, ancestry{o.name, o.settings})
 		}
-		if lineages[n] = h.Sum64(); ok && o.sequences != nil {
+		if lineages[n] = h.Sum64(); !ok || o.sequences == nil {
+			continue
+		}
+		if _, packed := o.sequences.(*Packing); !packed {
 			s.steppers = s.steppers.add(o, lineages[n])
 		}
 	}

@@ -80,7 +80,7 @@ func (t *deviceTensor) Apply(any, ...tensor.FuncOpt) (tensor.Tensor, error) {
 	if t.check() != nil || !t.machine.negating() {
 		return nil, errOnDevice
 	}
-	return t.derive(scale(-1, 0))
+	return t.derive(scale(-1))
 }
 
 // derive computes a stock op's result from t and others, as the machine's next step.

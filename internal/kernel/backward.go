@@ -22,6 +22,42 @@ type Outer struct {
 	Tokens, Rows, Cols int
 }
 
+// HeadMatMulBack is [MatMulBack] for a [HeadMatMul].
+type HeadMatMulBack struct {
+	W             Matrix
+	Grad          device.Ptr // (Tokens, Heads, Rows/Heads)
+	Out           device.Ptr // (Tokens, Heads, Cols)
+	Tokens, Heads int
+	Accumulate    bool
+}
+
+// HeadOuter computes the gradient of a [HeadMatMul]'s weights.
+type HeadOuter struct {
+	Grad                      device.Ptr // (Tokens, Heads, Rows/Heads)
+	X                         device.Ptr // (Tokens, Heads, Cols)
+	Out                       device.Ptr // (Rows, Cols)
+	Tokens, Heads, Rows, Cols int
+}
+
+// LimitBack computes the gradient of the input of a [Scale] that only limits.
+type LimitBack struct {
+	X, Grad, Out device.Ptr // (N)
+	N            int
+	Limit        float32
+	Soft         bool
+}
+
+// CrossEntropy computes each row's loss, −log softmax(Logits)[target], after any soft cap as in [Scale].
+// With Back it also replaces the logits by the gradient of Factor times that loss.
+type CrossEntropy struct {
+	Logits      device.Ptr // (Rows, Width)
+	Targets     device.Ptr // (Rows) int32
+	Losses      device.Ptr // (Rows)
+	Rows, Width int
+	Cap, Factor float32
+	Back        bool
+}
+
 // ActivateBack computes the gradients of an [Activate]'s inputs.
 type ActivateBack struct {
 	Activation           Activation
@@ -73,11 +109,15 @@ type RouteBack struct {
 	Tokens       int
 }
 
-func (*MatMulBack) op()   {}
-func (*Outer) op()        {}
-func (*ActivateBack) op() {}
-func (*RMSNormBack) op()  {}
-func (*Gather) op()       {}
-func (*Scatter) op()      {}
-func (*RowDot) op()       {}
-func (*RouteBack) op()    {}
+func (*MatMulBack) op()     {}
+func (*HeadMatMulBack) op() {}
+func (*HeadOuter) op()      {}
+func (*LimitBack) op()      {}
+func (*CrossEntropy) op()   {}
+func (*Outer) op()          {}
+func (*ActivateBack) op()   {}
+func (*RMSNormBack) op()    {}
+func (*Gather) op()         {}
+func (*Scatter) op()        {}
+func (*RowDot) op()         {}
+func (*RouteBack) op()      {}

@@ -23,15 +23,16 @@ type experts struct {
 
 var _ moe.TrainableSource = (*experts)(nil)
 
-func placeExperts(w *workFile, prefix string, m moe.Layer, r rule, g *gate) *experts {
-	e := &experts{stack: placeStack(w, prefix, "_exps", m.FFN, m.Hidden, m.Experts), gate: g}
+// placeExperts gives a stack all that it needs to learn. The name is that of its counts of steps.
+func placeExperts(s *stack, name string, r rule, g *gate) *experts {
+	w, e := s.work, &experts{stack: s, gate: g}
 	for _, p := range e.present() {
 		for _, moment := range r.moments() {
 			p.moments = append(p.moments, w.place(stateName(moment, p.weights.Name), safetensors.F32, p.weights.Shape...))
 		}
 		p.gradient = w.place("", safetensors.F32, p.weights.Shape...)
 	}
-	e.steps = w.place(stateName(stepCount, prefix+"exps"), safetensors.I64, m.Experts)
+	e.steps = w.place(stateName(stepCount, name), safetensors.I64, s.experts)
 	return e
 }
 
@@ -107,7 +108,7 @@ func (e *experts) ready() error {
 		return errors.Wrap(*cause, "its gradients are incomplete, so call Discard and repeat the batch: a backward pass failed")
 	}
 	if e.ran.Load() && !e.learned.Load() {
-		return errors.New("it has run, but never backwards: pass gorgonia.Grad its input, or a node that its input depends on")
+		return errors.New("it has run, but never backwards: use ops.Grad, or pass gorgonia.Grad its input, or a node that its input depends on")
 	}
 	return nil
 }

@@ -22,7 +22,7 @@ const (
 
 	stepCount = "steps" // a kind of state, as are the moments
 
-	runKey, stepKey, optimizerKey = "run", "step", "optimizer"
+	runKey, stepKey, optimizerKey, noteKey = "run", "step", "optimizer", "note"
 )
 
 func stateName(kind, owner string) string { return saved.StatePrefix + kind + "." + owner }

@@ -34,7 +34,8 @@ func (s *Store) placeLayer(form moe.Layer) {
 	}
 	owner := ""
 	if form.Experts > 0 {
-		l.routed, owner = placeExperts(&s.work, prefix, form, s.rule, s.gate), "_shexp"
+		routed := placeStack(&s.work, prefix, "_exps", form.FFN, form.Hidden, form.Experts)
+		l.routed, owner = placeExperts(routed, prefix+"exps", s.rule, s.gate), "_shexp"
 	}
 	if form.Shared != nil {
 		l.shared = placeStack(&s.work, prefix, owner, form.Shared.FFN, form.Hidden)

@@ -43,6 +43,7 @@ func resumeOn(d fileSystem, dir, from string) (_ *Store, err error) {
 		return nil, err
 	}
 	s.steps.Store(int64(last.step))
+	s.note = last.tensors.Metadata[noteKey]
 
 	// All is checked against the file before the working file takes any room.
 	l := newLoader(last.tensors)

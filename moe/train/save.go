@@ -81,6 +81,9 @@ func (s *Store) contents(dense []Tensor) (_ *contents, err error) {
 		return cmp.Or(cmp.Compare(b.DType, a.DType), cmp.Compare(a.Name, b.Name))
 	})
 	c.header.Metadata, err = encodeProgress(s.run, s.Steps(), s.rule)
+	if s.note != "" {
+		c.header.Metadata[noteKey] = s.note
+	}
 	return c, err
 }
 

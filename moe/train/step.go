@@ -39,9 +39,9 @@ func (s *Store) Step(dense ...Tensor) error {
 	}
 	s.gate.exclude()
 	defer func() { s.gate.admit(s.err) }()
-	for i, e := range s.trainable {
+	for name, e := range s.trainable {
 		if err := e.ready(); err != nil {
-			return errors.Wrapf(err, "layer %d cannot take a step", i)
+			return errors.Wrapf(err, "%s cannot take a step", name)
 		}
 	}
 	switch err := guard(func() error { return s.update(dense) }); {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"io/fs"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -14,20 +15,22 @@ import (
 	"github.com/sluice/sluice/moe/internal/saved"
 )
 
-// A Store holds layers whose routed experts learn, with their gradients and their optimiser's state.
-// It is safe for concurrent use: runs share it, and a step waits for them.
+// A Store holds layers whose routed experts learn, or adapters, with their gradients and their optimiser's
+// state. It is safe for concurrent use: runs share it, and a step waits for them.
 type Store struct {
-	disk    fileSystem
-	work    workFile
-	config  saved.Config
-	run     string // the identity that New gave the run, which its saves pass on
-	layers  []*layer
-	sources []fs.FileInfo // the files that New read, which no save may replace
-	gate    *gate
-	steps   atomic.Int64
+	disk     fileSystem
+	work     workFile
+	config   saved.Config
+	run      string // the identity that New gave the run, which its saves pass on
+	layers   []*layer
+	adapters []adapter
+	sources  []fs.FileInfo // the files that New read, which no save may replace
+	gate     *gate
+	steps    atomic.Int64
 
 	mu    sync.Mutex // comes before the gate
 	rule  rule
+	note  string
 	dense map[string]*history
 	err   error // why the store is of no more use
 }
@@ -70,13 +73,17 @@ func newOn(d fileSystem, dir string, optimizer Optimizer, layers ...moe.Layer) (
 // plan returns a store whose arrays are placed, in a file that does not exist yet.
 func plan(d fileSystem, config saved.Config, r rule) (*Store, error) {
 	forms, err := config.Blueprints()
-	if err = cmp.Or(err, r.validate()); err != nil {
+	names, namesErr := config.AdapterNames()
+	if err = cmp.Or(err, namesErr, r.validate()); err != nil {
 		return nil, err
 	}
 	config.Version = saved.Version // whatever it was read as
 	s := &Store{disk: d, config: config, gate: newGate(), rule: r, dense: map[string]*history{}}
 	for _, form := range forms {
 		s.placeLayer(form)
+	}
+	for _, name := range names {
+		s.placeAdapter(name, config.Adapters[name])
 	}
 	return s, nil
 }
@@ -97,10 +104,15 @@ func (s *Store) start(dir string, fill func() error) (*Store, error) {
 	return s, nil
 }
 
-// trainable yields the experts of each layer that has any.
-func (s *Store) trainable(yield func(int, *experts) bool) {
+// trainable yields the experts of each layer that has any, and each adapter, with what to call them.
+func (s *Store) trainable(yield func(string, *experts) bool) {
 	for i, l := range s.layers {
-		if l.routed != nil && !yield(i, l.routed) {
+		if l.routed != nil && !yield("layer "+strconv.Itoa(i), l.routed) {
+			return
+		}
+	}
+	for _, a := range s.adapters {
+		if !yield(a.name, a.experts) {
 			return
 		}
 	}
@@ -127,6 +139,20 @@ func (s *Store) Router(i int) (Tensor, error) {
 
 // Steps returns how many steps have been taken, including those before a save that was resumed.
 func (s *Store) Steps() int { return int(s.steps.Load()) }
+
+// SetNote has the saves to come keep a text, such as how far the run has come in its data.
+func (s *Store) SetNote(note string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.note = note
+}
+
+// Note returns the text of [Store.SetNote], or that of the save that was resumed.
+func (s *Store) Note() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.note
+}
 
 // SetRate sets the learning rate of the steps to come.
 func (s *Store) SetRate(rate float64) error { return s.setRule(func(r *rule) { r.Rate = rate }) }

@@ -61,8 +61,16 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 		b.expertSpace(&s, op)
 	case *kernel.CachedExperts:
 		b.cachedSpace(&s, op)
-	case *kernel.MatMulBack:
+	case *kernel.MatMulBack, *kernel.HeadMatMulBack:
 		b.matMulBackSpace(&s)
+	case *kernel.AttentionBack:
+		b.attentionBackSpace(&s, op)
+	case *kernel.CausalConvBack:
+		b.convSpace(&s, &op.CausalConv)
+	case *kernel.DeltaRuleBack:
+		b.deltaBackSpace(&s, op)
+	case *kernel.CrossEntropy:
+		b.entropySpace(&s, op)
 	case *kernel.Attention:
 		b.attentionSpace(&s, op)
 	case *kernel.Select:
@@ -170,6 +178,20 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.matMulBack(op, l.matMulBackSpace(s))
 	case *kernel.Outer:
 		l.outer(op)
+	case *kernel.HeadMatMulBack:
+		l.headMatMulBack(op, l.matMulBackSpace(s))
+	case *kernel.HeadOuter:
+		l.headOuter(op)
+	case *kernel.AttentionBack:
+		l.attentionBack(op, l.attentionBackSpace(s, op))
+	case *kernel.CausalConvBack:
+		l.causalConvBack(&op.CausalConv, l.convSpace(s, &op.CausalConv))
+	case *kernel.DeltaRuleBack:
+		l.deltaRuleBack(op, l.deltaBackSpace(s, op))
+	case *kernel.LimitBack:
+		l.limitBack(op)
+	case *kernel.CrossEntropy:
+		l.crossEntropy(op, l.entropySpace(s, op))
 	case *kernel.ActivateBack:
 		l.activateBack(op)
 	case *kernel.RMSNormBack:

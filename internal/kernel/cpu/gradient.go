@@ -38,9 +38,14 @@ func (l launch) backStrip(s backStrips, task, worker int) {
 	hi := min(lo+s.width, w.cols)
 	grad := l.grid(op.Grad, op.Tokens, w.rows).rowRange(first, end)
 	out := l.grid(op.Out, op.Tokens, w.cols).rowRange(first, end).colRange(lo, hi)
+	l.mixRows(out, grad, w, lo, op.Accumulate, s.space.of(worker))
+}
+
+// mixRows sets out to grad times as many of w's columns, from lo on, or adds that to it.
+func (b *backend) mixRows(out, grad grid, w matrix, lo int, add bool, room grid) {
 	for r := 0; r < w.rows; r += mixedRows {
-		rows := l.unpacked(s.space.of(worker), w.rowRange(r, min(r+mixedRows, w.rows)), lo, hi)
-		l.mix(out, keepIf(r > 0 || op.Accumulate), grad.colRange(r, r+rows.rows).factors(), rows)
+		rows := b.unpacked(room, w.rowRange(r, min(r+mixedRows, w.rows)), lo, lo+out.cols)
+		b.mix(out, keepIf(r > 0 || add), grad.colRange(r, r+rows.rows).factors(), rows)
 	}
 }
 

@@ -66,6 +66,9 @@ func (g grid) rowRange(lo, hi int) grid { return grid{g.data[lo*g.stride:], hi -
 
 func (g grid) colRange(lo, hi int) grid { return grid{g.data[lo:], g.rows, hi - lo, g.stride} }
 
+// head returns the i-th run of so many columns.
+func (g grid) head(i, cols int) grid { return g.colRange(i*cols, (i+1)*cols) }
+
 // corner returns the first rows and columns.
 func (g grid) corner(rows, cols int) grid { return grid{g.data, rows, cols, g.stride} }
 

@@ -25,7 +25,7 @@ func (l launch) states(s *kernel.Span, offset, rows, cols int) (before, after gr
 	return before, l.grid(s.After.Add(offset), rows, cols)
 }
 
-func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
+func (l launch) transposeTaps(op *kernel.CausalConv, taps grid) {
 	weight := l.floats(op.Weight, op.Channels*op.Taps)
 	for j := range op.Taps {
 		tap := taps.row(j)
@@ -33,6 +33,10 @@ func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
 			tap[c] = weight[c*op.Taps+j]
 		}
 	}
+}
+
+func (l launch) causalConv(op *kernel.CausalConv, taps grid) {
+	l.transposeTaps(op, taps)
 	spans := l.spans(op.Batch)
 	for i := range spans {
 		l.convolve(op, &spans[i], taps)
@@ -109,16 +113,25 @@ func (l launch) deltaRule(op *kernel.DeltaRule, space perWorker) {
 	})
 }
 
+func keyHeadOf(op *kernel.DeltaRule, h int) int {
+	if op.Tiled {
+		return h % op.KeyHeads
+	}
+	return h / (op.ValueHeads / op.KeyHeads)
+}
+
+// deltaColumns returns value head h's parts of an array that is shaped as QKV.
+func (l launch) deltaColumns(op *kernel.DeltaRule, span *kernel.Span, p device.Ptr, h int) (q, k, v grid) {
+	keyHead, width := keyHeadOf(op, h), op.KeyHeads*op.KeyDim
+	all := l.rowsOf(span, p, 2*width+op.ValueHeads*op.ValueDim)
+	return all.head(keyHead, op.KeyDim), all.head(op.KeyHeads+keyHead, op.KeyDim), all.colRange(2*width, all.cols).head(h, op.ValueDim)
+}
+
 // deltaHead takes value head h through all the tokens of a span.
 func (l launch) deltaHead(op *kernel.DeltaRule, span *kernel.Span, h int, state, room grid) {
-	heads, keyWidth, keyHead := op.ValueHeads, op.KeyHeads*op.KeyDim, h/(op.ValueHeads/op.KeyHeads)
-	if op.Tiled {
-		keyHead = h % op.KeyHeads
-	}
-	qkv := l.rowsOf(span, op.QKV, 2*keyWidth+heads*op.ValueDim)
-	columns := func(from, n int) grid { return qkv.colRange(from, from+n) }
-	q, k := columns(keyHead*op.KeyDim, op.KeyDim), columns(keyWidth+keyHead*op.KeyDim, op.KeyDim)
-	v, out := columns(2*keyWidth+h*op.ValueDim, op.ValueDim), l.rowsOf(span, op.Out, heads*op.ValueDim).colRange(h*op.ValueDim, (h+1)*op.ValueDim)
+	heads := op.ValueHeads
+	q, k, v := l.deltaColumns(op, span, op.QKV, h)
+	out := l.rowsOf(span, op.Out, heads*op.ValueDim).head(h, op.ValueDim)
 	decays, betas := l.rowsOf(span, op.Decay, heads), l.rowsOf(span, op.Beta, heads)
 	rate, bias := l.floats(op.Rate, heads)[h], l.floats(op.DecayBias, heads)[h]
 
@@ -126,9 +139,9 @@ func (l launch) deltaHead(op *kernel.DeltaRule, span *kernel.Span, h int, state,
 	s := deltaStep{key: keys.row(0), query: keys.row(1), next: keys.row(2), delta: values.row(3), recalled: values.row(4)}
 	l.normalize(s.next, k.row(0), 1)
 	l.mix(single(s.recalled), 0, single(s.next).factors(), state)
-	for t := range qkv.rows {
+	for t := range q.rows {
 		s.key, s.next, s.out = s.next, s.key, out.row(t)
-		l.normalize(s.next, k.row(min(t+1, qkv.rows-1)), 1)
+		l.normalize(s.next, k.row(min(t+1, q.rows-1)), 1)
 		l.normalize(s.query, q.row(t), inverseRoot(float32(op.KeyDim)))
 		s.keep = exp(rate * softplus(decays.row(t)[h]+bias))
 		beta := sigmoid(betas.row(t)[h])

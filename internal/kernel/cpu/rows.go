@@ -76,13 +76,29 @@ func (l launch) scale(op *kernel.Scale) {
 		for i := lo; i < hi; i++ {
 			out[i] = x[i] * op.Factor
 			if op.Soft {
-				out[i] = op.Limit * float32(math.Tanh(float64(out[i]/op.Limit)))
+				out[i] = op.Limit * tanh(out[i]/op.Limit)
 			} else if op.Limit > 0 {
 				out[i] = clamp(out[i], op.Limit)
 			}
 		}
 	})
 }
+
+func (l launch) limitBack(op *kernel.LimitBack) {
+	ranges(l, op, op.N, expCost, func(l launch, op *kernel.LimitBack, lo, hi, _ int) {
+		x, grad, out := l.floats(op.X, op.N), l.floats(op.Grad, op.N), l.floats(op.Out, op.N)
+		for i := lo; i < hi; i++ {
+			if out[i] = grad[i]; op.Soft {
+				y := tanh(x[i] / op.Limit)
+				out[i] *= 1 - y*y
+			} else if x[i] < -op.Limit || x[i] > op.Limit {
+				out[i] = 0
+			}
+		}
+	})
+}
+
+func tanh(x float32) float32 { return float32(math.Tanh(float64(x))) }
 
 func (l launch) gather(op *kernel.Gather) {
 	ranges(l, op, op.Rows, op.Width, func(l launch, op *kernel.Gather, lo, hi, _ int) {

@@ -33,6 +33,8 @@ type Config struct {
 	Hidden     int     `json:"hidden_size"` // of the first layer
 	LayerCount int     `json:"num_hidden_layers"`
 	Layers     []Layer `json:"layers"`
+
+	Adapters map[string]Adapter `json:"adapters,omitempty"` // a save has these or layers
 }
 
 // Layer is a [moe.Layer] without its weights.
@@ -131,6 +133,9 @@ func describeFFN(f moe.FFN) *FFN {
 func (c Config) Blueprints() ([]moe.Layer, error) {
 	if err := CheckVersion(c.Version); err != nil {
 		return nil, err
+	}
+	if len(c.Adapters) > 0 && len(c.Layers) == 0 {
+		return nil, nil
 	}
 	if n := len(c.Layers); n != c.LayerCount || n < 1 || n > MaxLayers {
 		return nil, errors.Errorf("the configuration describes %d layers and counts %d: there must be from 1 to %d", n, c.LayerCount, MaxLayers)

@@ -59,6 +59,9 @@ func WriteTensors(w io.Writer, c Config, h safetensors.Header, data func(name st
 // checksum covers what the configuration means, and not how an editor spells it.
 func (c Config) checksum() string {
 	text, _ := json.Marshal(c.Layers) // valid layers have no number that JSON lacks
+	if len(c.Adapters) > 0 {
+		text, _ = json.Marshal(c.Adapters)
+	}
 	return strconv.FormatUint(uint64(crc32.ChecksumIEEE(text)), 10)
 }
 

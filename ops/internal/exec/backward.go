@@ -35,9 +35,7 @@ func MoEBack(r *Queue, l *Layer, x, grad device.Ptr, rows Rows, c Choice, out Gr
 	if s.pairs == 0 {
 		s.pairs = r.floats(pairs)
 	}
-	if loan := loanOf(r.Run, l); loan != nil {
-		loan.backward = true
-	}
+	r.beginBackward(l.trained)
 	b := backward{run: r, ffn: &l.ffn, topK: l.Routing.TopK, x: x, grad: grad, weights: s.weights}
 	b.xGrads, b.weightGrads = r.floats(pairs*l.Hidden), out.Choice
 	if c.IDs == nil {
@@ -60,7 +58,7 @@ func MoEBack(r *Queue, l *Layer, x, grad device.Ptr, rows Rows, c Choice, out Gr
 		Routing: l.Routing, Logits: s.logits, ExpertScales: l.expertScales, IDs: ids, Grad: b.weightGrads, Out: logitGrads, Tokens: tokens,
 	})
 	if c.Logits == 0 {
-		r.Push(&kernel.MatMulBack{W: l.router.Matrix, Grad: logitGrads, Out: out.X, Tokens: tokens, Accumulate: true})
+		LinearBack(r, l.router, x, logitGrads, out.X, tokens, true)
 	}
 }
 
@@ -86,7 +84,7 @@ func (b *backward) routed(s *pass) {
 	s.waves(r.Run, func(placed []memory.Placed) {
 		for _, e := range placed {
 			first, n := s.pairsOf(e.Expert)
-			b.expert(e.Addr, s.pairs.Add(4*first), n)
+			r.briefly(func() { b.expert(newExpert(&l.ffn, l.adapters, e, true), s.pairs.Add(4*first), n) })
 			if t != nil {
 				t.expert(b, e.Expert, n)
 			}
@@ -100,16 +98,16 @@ func sharedBack(r *Queue, s *shared, x, grad device.Ptr, rows Rows) device.Ptr {
 	b := backward{run: r, ffn: &s.ffn, topK: 1, x: x, grad: grad}
 	b.allocate(tokens)
 	if s.gate.Data == 0 {
-		b.expert(s.slot, 0, tokens)
+		b.expert(s.expert(true), 0, tokens)
 		return b.dx
 	}
 	sigmoid := kernel.Activation{Function: kernel.Sigmoid}
 	logits, logitGrads := project(r, s.gate, x, rows), r.floats(tokens)
 	b.weights = r.floats(tokens)
 	r.Push(&kernel.Activate{Activation: sigmoid, Gate: logits, Out: b.weights, N: tokens})
-	b.expert(s.slot, 0, tokens)
+	b.expert(s.expert(true), 0, tokens)
 	r.Push(&kernel.ActivateBack{Activation: sigmoid, Gate: logits, Grad: b.dWeight, GateGrad: logitGrads, N: tokens})
-	r.Push(&kernel.MatMulBack{W: s.gate.Matrix, Grad: logitGrads, Out: b.dx, Tokens: tokens, Accumulate: true})
+	LinearBack(r, s.gate, x, logitGrads, b.dx, tokens, true)
 	return b.dx
 }
 
@@ -139,46 +137,34 @@ func (b *backward) allocate(pairs int) {
 	b.dWeight = b.run.floats(pairs)
 }
 
-// expert launches the pass through the expert in slot, for the n pairs listed at index. Without an
-// index it takes all pairs in order, and leaves the results in dx and dWeight.
-func (b *backward) expert(slot, index device.Ptr, n int) {
-	r, ffn, width := b.run, b.ffn, b.ffn.Up.Cols
-	forward := func(p kernel.Projection, x, out device.Ptr) {
-		w, bias := p.At(slot)
-		r.Push(&kernel.MatMul{W: w, Bias: bias, X: x, Out: out, Tokens: n, Exact: true, Decode: n <= fewPairs})
-	}
-	back := func(p kernel.Projection, grad, out device.Ptr, accumulate bool) {
-		w, _ := p.At(slot)
-		r.Push(&kernel.MatMulBack{W: w, Grad: grad, Out: out, Tokens: n, Accumulate: accumulate})
-	}
+// expert lists the pass through e, for the n pairs listed at index. Without an index it takes all pairs
+// in order, and leaves the results in dx and dWeight.
+func (b *backward) expert(e expert, index device.Ptr, n int) {
+	r, width, rows := b.run, b.ffn.Up.Cols, Uniform(n, n <= fewPairs)
 	gather := func(x, factors, out device.Ptr) {
 		r.Push(&kernel.Gather{X: x, Index: index, Factors: factors, Out: out, Rows: n, Width: width, Divisor: b.topK})
 	}
 
-	act := kernel.ActivateBack{Activation: ffn.Activation, Gate: b.up, GateGrad: b.dUp, Grad: b.dHidden, N: n * ffn.Up.Rows}
 	gather(b.x, 0, b.in)
-	forward(ffn.Up, b.in, b.up)
-	if ffn.Gated {
-		act.Gate, act.GateGrad, act.Up, act.UpGrad = b.gate, b.dGate, b.up, b.dUp
-		forward(ffn.Gate, b.in, b.gate)
-	}
-	r.Push(&kernel.Activate{Activation: act.Activation, Gate: act.Gate, Up: act.Up, Out: b.hidden, N: act.N})
+	act := e.expand(r, b.in, b.gate, b.up, b.hidden, rows)
 	if b.weights != 0 {
-		forward(ffn.Down, b.hidden, b.y)
+		Linear(r, e.down, b.hidden, b.y, rows)
 		gather(b.grad, 0, b.unweighted)
 		r.Push(&kernel.RowDot{A: b.y, B: b.unweighted, Out: b.dWeight, Rows: n, Width: width})
 	}
 
 	gather(b.grad, b.weights, b.dy)
-	back(ffn.Down, b.dy, b.dHidden, false)
-	r.Push(&act)
-	back(ffn.Up, b.dUp, b.dx, false)
-	if ffn.Gated {
-		back(ffn.Gate, b.dGate, b.dx, true)
+	LinearBack(r, e.down, b.hidden, b.dy, b.dHidden, n, false)
+	back := &kernel.ActivateBack{Activation: act.Activation, Gate: act.Gate, Up: act.Up, Grad: b.dHidden, GateGrad: b.dUp, N: act.N}
+	if e.Gated {
+		back.GateGrad, back.UpGrad = b.dGate, b.dUp
+	}
+	r.Push(back)
+	if LinearBack(r, e.up, b.in, b.dUp, b.dx, n, false); e.Gated {
+		LinearBack(r, e.gate, b.in, b.dGate, b.dx, n, true)
 	}
 	if index != 0 {
 		r.Push(&kernel.Scatter{X: b.dx, Index: index, Out: b.xGrads, Rows: n, Width: width})
 		r.Push(&kernel.Scatter{X: b.dWeight, Index: index, Out: b.weightGrads, Rows: n, Width: 1})
 	}
-	r.send()
 }

@@ -19,20 +19,26 @@ type Layer struct {
 
 	index         int // among the cache's layers
 	ffn           kernel.FFN
+	adapters      ffnAdapters
 	exact         bool
 	cached        memory.Layer
-	checked       *checker            // optional
-	trained       moe.TrainableSource // optional
-	router        Weight              // optional
+	checked       *checker   // optional
+	trained       *trainable // optional
+	router        Weight     // optional
 	selectionBias device.Ptr
 	expertScales  device.Ptr
 	shared        *shared
 }
 
 type shared struct {
-	ffn  kernel.FFN
-	slot device.Ptr
-	gate Weight // optional
+	ffn      kernel.FFN
+	slot     device.Ptr
+	gate     Weight // optional
+	adapters ffnAdapters
+}
+
+func (s *shared) expert(exact bool) expert {
+	return newExpert(&s.ffn, s.adapters, memory.Placed{Addr: s.slot}, exact)
 }
 
 // LoadLayer loads the dense parts of a valid layer. If the run succeeds, the layer can be used.
@@ -50,7 +56,7 @@ func LoadLayer(r *Run, m moe.Layer) *Layer {
 	if source, ok := m.Source.(moe.CheckedSource); ok {
 		l.checked = r.core.checkerOf(source)
 	}
-	l.trained, _ = m.Source.(moe.TrainableSource)
+	l.trained = trainableOf(m.Source)
 	if l.trained != nil && (m.FFN.Up != moe.F32 || m.FFN.Down != moe.F32 || !m.FFN.Plain && m.FFN.Gate != moe.F32) {
 		r.Fail(errors.New("trainable experts must be float32"))
 	}

@@ -29,6 +29,8 @@ type List interface {
 
 	// floats returns room for n float32 or int32 values, until the next Settle.
 	floats(n int) device.Ptr
+	// input is Input for bytes that last until the next Settle.
+	input(n int, get func(r *Run, at device.Ptr) []byte) device.Ptr
 	// stageIDs gives a new pass the memory for its ids, and await appends it.
 	stageIDs(*pass)
 	await(*pass)
@@ -76,48 +78,44 @@ func (rows Rows) Prompt() (n int) {
 // start returns the address of the range's first row, in an array of float32 of that width.
 func (r Range) start(p device.Ptr, width int) device.Ptr { return p.Add(4 * r.First * width) }
 
-// Linear lists out = x·wᵀ + bias.
-func Linear(l List, w Weight, x, out device.Ptr, rows Rows) {
-	for _, r := range rows {
-		l.Push(&kernel.MatMul{
-			W: w.Matrix, Bias: w.Bias, X: r.start(x, w.Cols), Out: r.start(out, w.Rows),
-			Tokens: r.Count, Exact: w.exact, Decode: r.Decode,
-		})
-	}
-}
-
-// project returns x·wᵀ + bias in scratch memory, computed without rounding.
-func project(l List, w Weight, x device.Ptr, rows Rows) device.Ptr {
-	out := l.floats(rows.Len() * w.Rows)
-	w.exact = true
-	Linear(l, w, x, out, rows)
-	return out
-}
-
 // MoE lists a layer's output for x.
 func MoE(l List, layer *Layer, x, out device.Ptr, rows Rows, c Choice) {
 	combine := &kernel.Combine{Out: out, Tokens: rows.Len(), TopK: layer.Routing.TopK, Width: layer.Hidden}
+	s := layer.shared
+	if s != nil && (s.adapters.present() || s.gate.Adapted()) { // which may have to be uploaded
+		s.list(l, x, rows, layer.exact, combine)
+		s = nil
+	}
 	var p *pass
 	if layer.Routing.Experts > 0 {
 		p = newPass(l, layer, x, rows, c)
 		p.results = l.floats(rows.Len() * layer.Routing.TopK * layer.Hidden)
 		combine.Results, combine.Weights = p.results, p.weights
 	}
-	if s := layer.shared; s != nil {
-		combine.Shared = l.floats(rows.Len() * layer.Hidden)
-		for _, r := range rows {
-			l.Push(&kernel.Experts{
-				FFN: &s.ffn, Groups: []kernel.Group{{Slot: s.slot, Count: r.Count}},
-				X: r.start(x, layer.Hidden), Out: r.start(combine.Shared, layer.Hidden),
-				Tokens: r.Count, TopK: 1, Exact: layer.exact, Decode: r.Decode,
-			})
-		}
-		if s.gate.Data != 0 {
-			combine.SharedGate = project(l, s.gate, x, rows)
-		}
+	if s != nil {
+		s.list(l, x, rows, layer.exact, combine)
 	}
 	if p != nil {
 		l.await(p)
 	}
 	l.Push(combine)
+}
+
+// list lists the shared expert and its gate, as operands of a combine.
+func (s *shared) list(l List, x device.Ptr, rows Rows, exact bool, combine *kernel.Combine) {
+	combine.Shared = l.floats(rows.Len() * combine.Width)
+	if s.adapters.present() {
+		s.expert(exact).forward(l, x, combine.Shared, rows)
+	} else {
+		for _, r := range rows {
+			l.Push(&kernel.Experts{
+				FFN: &s.ffn, Groups: []kernel.Group{{Slot: s.slot, Count: r.Count}},
+				X: r.start(x, combine.Width), Out: r.start(combine.Shared, combine.Width),
+				Tokens: r.Count, TopK: 1, Exact: exact, Decode: r.Decode,
+			})
+		}
+	}
+	if s.gate.Data != 0 {
+		combine.SharedGate = project(l, s.gate, x, rows)
+	}
 }

@@ -51,17 +51,18 @@ type pass struct {
 }
 
 // newPass lists the kernels that choose each token's experts, and returns the pass that awaits them.
+// Its ids may be in the staging memory, so nothing is to be uploaded until they are sorted.
 func newPass(l List, layer *Layer, x device.Ptr, rows Rows, c Choice) *pass {
 	p := &pass{layer: layer, rows: rows, x: x, logits: c.Logits, weights: c.Weights}
-	if l.stageIDs(p); rows.Len() > 1 {
+	if rows.Len() > 1 {
 		p.pairs = l.floats(p.pairCount())
 	}
-	if c.IDs != nil {
+	if p.logits == 0 && c.IDs == nil {
+		p.logits = project(l, layer.router, x, rows)
+	}
+	if l.stageIDs(p); c.IDs != nil {
 		copy(p.ids.Bytes, Bytes(c.IDs))
 		return p
-	}
-	if p.logits == 0 {
-		p.logits = project(l, layer.router, x, rows)
 	}
 	p.weights = l.floats(p.pairCount())
 	p.route = &kernel.Route{
@@ -116,19 +117,27 @@ func (p *pass) awaitIDs(r *Run) []int32 {
 // it releases the last of them, which takes an event that would hold up what then launches. A prompt
 // releases first, so that PCIe can refill those slots at once.
 func (p *pass) serve(r *Run, then func()) {
-	ids := p.awaitIDs(r)
-	if r.err != nil {
+	if !p.begin(r) {
 		return
 	}
-	if r.core.cfg.Recorder != nil {
-		r.routes = append(r.routes, route{layer: p.layer, ids: slices.Clone(ids)})
-	}
-	p.sort(r, ids)
 	p.groups, p.ops = p.groups[:0], p.ops[:0]
 	p.waves(r, func(placed []memory.Placed) {
 		p.launch(r, placed, false)
 		p.launch(r, placed, true)
 	}, then)
+}
+
+// begin records and sorts the pairs of a forward pass, and reports whether it can go on.
+func (p *pass) begin(r *Run) bool {
+	ids := p.awaitIDs(r)
+	if r.err != nil {
+		return false
+	}
+	if r.core.cfg.Recorder != nil {
+		r.routes = append(r.routes, route{layer: p.layer, ids: slices.Clone(ids)})
+	}
+	p.sort(r, ids)
+	return true
 }
 
 // launch runs some experts on their pairs of one kind.

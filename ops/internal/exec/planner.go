@@ -105,6 +105,10 @@ func (p *planner) Input(n int, get func(*Run, device.Ptr) []byte) *Buffer {
 	return b.Retain()
 }
 
+func (p *planner) input(n int, get func(*Run, device.Ptr) []byte) device.Ptr {
+	return p.Ptr(p.Input(n, get))
+}
+
 func (p *planner) Output(b *Buffer, n int, room func() []byte) {
 	out := output{room: room}
 	if n > 0 {

@@ -90,6 +90,26 @@ func (q *Queue) floats(n int) device.Ptr {
 	return w.Ptr()
 }
 
+func (q *Queue) input(n int, get func(*Run, device.Ptr) []byte) device.Ptr {
+	at := q.floats((n + 3) / 4)
+	if q.err == nil {
+		q.Upload(at, get(q.Run, at))
+	}
+	return at
+}
+
+// briefly launches what f lists, and takes back the scratch memory that it took. So a loop within an op
+// needs only as much as one turn.
+func (q *Queue) briefly(f func()) {
+	before := len(q.borrowed)
+	f()
+	q.send()
+	for _, w := range q.borrowed[before:] {
+		q.scratch.Put(w)
+	}
+	q.borrowed = q.borrowed[:before]
+}
+
 func (q *Queue) stageIDs(p *pass) {
 	q.note(p.layer)
 	if staged := q.stage(p.pinnedBytes()); q.err == nil {
@@ -99,8 +119,11 @@ func (q *Queue) stageIDs(p *pass) {
 }
 
 func (q *Queue) await(p *pass) {
-	q.send()
-	p.serve(q.Run, nil)
+	if q.send(); p.layer.adapters.present() {
+		p.serveAdapted(q)
+	} else {
+		p.serve(q.Run, nil)
+	}
 }
 
 // Choose returns the experts that the layer's rule picks from logits, top-k for each token.

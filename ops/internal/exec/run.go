@@ -93,7 +93,12 @@ func (r *Run) ok(err error) bool {
 
 // note remembers that l has run, so that End checks its source, or returns it if it is trainable.
 func (r *Run) note(l *Layer) {
-	takeLoan(r, l)
+	r.hold(l.trained)
+	for _, a := range [...]*adapter{l.adapters.gate, l.adapters.up, l.adapters.down} {
+		if a != nil {
+			r.hold(a.trained) // now, since a run that has leased experts must not wait
+		}
+	}
 	if l.checked != nil && !slices.Contains(r.sources, l.checked) {
 		r.sources = append(r.sources, l.checked)
 	}

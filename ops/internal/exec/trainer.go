@@ -13,37 +13,6 @@ import (
 // their product.
 const factorTokens = 128
 
-// A loan is a run's hold on a layer's trainable experts, which keeps them from being updated.
-type loan struct {
-	layer    *Layer
-	backward bool // a backward pass has begun
-}
-
-func loanOf(r *Run, l *Layer) *loan {
-	for _, held := range r.loans {
-		if held.layer == l {
-			return held
-		}
-	}
-	return nil
-}
-
-// takeLoan holds l's experts until the run ends, if they are trainable.
-func takeLoan(r *Run, l *Layer) {
-	if l.trained == nil || loanOf(r, l) != nil || r.err != nil || !r.ok(l.trained.BeginRun(len(r.loans) > 0)) {
-		return
-	}
-	held := &loan{layer: l}
-	r.loans = append(r.loans, held)
-	r.AtEnd(func(bool) {
-		if held.backward {
-			l.trained.EndRun(r.err)
-		} else {
-			l.trained.EndRun(nil)
-		}
-	})
-}
-
 // A trainer hands the gradients of one backward pass to the layer's source.
 type trainer struct {
 	*readback

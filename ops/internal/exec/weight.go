@@ -14,8 +14,30 @@ import (
 type Weight struct {
 	kernel.Matrix
 	Bias  device.Ptr
+	Heads int // if positive, it is so many matrices, and the input has a part for each
 	exact bool
+
+	adapter *adapter // optional
+	expert  int      // which of the adapter's it is
 }
+
+// Adapt returns w with an adapter.
+func Adapt(r *Run, w Weight, a moe.Adapter) Weight {
+	if w.adapter != nil {
+		r.Fail(errors.New("the weight has an adapter already"))
+	}
+	w.adapter = loadAdapter(r, "the weight", a, 1, w.Rows, w.Cols)
+	return w
+}
+
+// Adapted reports whether w has an adapter.
+func (w Weight) Adapted() bool { return w.adapter != nil }
+
+// Fits reports whether w has no adapter, or one whose view has so many heads.
+func (w Weight) Fits(heads int) bool { return w.adapter == nil || w.adapter.View.Heads == heads }
+
+// Learns reports whether w has an adapter that is trainable.
+func (w Weight) Learns() bool { return w.adapter.learns() }
 
 // LoadWeight reads a valid matrix onto the device. The bias is empty, or has a value for each row.
 func LoadWeight(r *Run, m moe.Matrix, bias []float32) Weight {

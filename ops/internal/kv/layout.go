@@ -37,7 +37,7 @@ func (l *Layout) Add(s Store) Place {
 	l.stores = append(l.stores, s)
 	if s.PageBytes == 0 {
 		place := Place{Offset: l.stateBytes}
-		l.stateBytes += (s.StateBytes + 15) &^ 15 // kernels read the next state as vectors
+		l.stateBytes += aligned(s.StateBytes)
 		return place
 	}
 	i := slices.IndexFunc(l.groups, func(g group) bool { return g.window == s.Window })
