@@ -39,7 +39,7 @@ func (b block) project(module string, x node, rows rowSet) node {
 		qWidth *= 2
 	}
 	first := map[string]int{"attn_k": qWidth, "attn_v": qWidth + kvWidth}[module]
-	return b.linearRows("attn_qkv", x, rows.within(module, qWidth+2*kvWidth, first), b.config.Hidden)
+	return b.linearWithin("attn_qkv", rows.within(module, qWidth+2*kvWidth, first), module, rows, x, b.config.Hidden)
 }
 
 // headNorms normalises each head of the queries and the keys.
@@ -57,7 +57,7 @@ func (b block) attendWithSinks(q, k, v node, sinks *ops.Weight) node {
 	b.caches(cacheShape{window: a.Windows[b.index], width: 2 * a.KVHeads * a.HeadDim})
 	b.needs((a.Heads + 2*a.KVHeads) * a.HeadDim)
 	config := ops.AttentionConfig{HeadDim: a.HeadDim, Window: a.Windows[b.index], Scale: a.Scale, Sinks: sinks}
-	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.batch, config) })
+	return b.op(func() (node, error) { return ops.Attention(q, k, v, b.sequences, config) })
 }
 
 func (b block) rotate(x node) node { return b.rotateHeads(x, b.attention().HeadDim, 0) }
@@ -76,7 +76,7 @@ func (b block) rotateHeads(x node, headDim, shift int) node {
 		Magnitude:   a.Rope.Magnitude,
 		Interleaved: a.Rope.Interleaved,
 	}
-	return b.op(func() (node, error) { return ops.Rope(x, b.batch, config) })
+	return b.op(func() (node, error) { return ops.Rope(x, b.sequences, config) })
 }
 
 // merge maps the heads' results back to the residual stream.

@@ -28,7 +28,15 @@ func (b block) linear(module string, x node, outputs, inputs int) node {
 }
 
 func (b block) linearRows(module string, x node, rows rowSet, inputs int) node {
-	w := b.weights.matrix(b.prefix+module, rows, inputs)
+	return b.linearWithin(module, rows, module, rows, x, inputs)
+}
+
+// linearWithin applies rows of a module that the file has as other rows of another.
+func (b block) linearWithin(stored string, storedRows rowSet, module string, rows rowSet, x node, inputs int) node {
+	w := b.weights.matrix(b.prefix+stored, storedRows, inputs)
+	if b.surveying() {
+		b.adapt(b.prefix+stored+storedRows.label, b.originOf(module, rows, inputs))
+	}
 	return b.op(func() (node, error) { return ops.Linear(x, w) })
 }
 
@@ -38,7 +46,8 @@ func (b block) linearPair(joined, first, second string, x node, firstRows, secon
 		return b.linear(first, x, firstRows, inputs), b.linear(second, x, secondRows, inputs)
 	}
 	both := grouping{1, []int{firstRows, secondRows}}
-	return b.linearRows(joined, x, both.rows(first, 0), inputs), b.linearRows(joined, x, both.rows(second, 1), inputs)
+	return b.linearWithin(joined, both.rows(first, 0), first, allRows(firstRows), x, inputs),
+		b.linearWithin(joined, both.rows(second, 1), second, allRows(secondRows), x, inputs)
 }
 
 // norm is the RMS norm of the residual stream.

@@ -19,7 +19,7 @@ func (b block) compressedAttention(x node) node {
 	config := ops.AttentionConfig{HeadDim: a.HeadDim, Window: a.Windows[b.index], Scale: a.Scale, Sinks: b.vector("attn_sinks.weight", a.Heads)}
 	b.caches(cacheShape{window: config.Window, width: a.HeadDim})
 	b.needs((a.Heads + 4) * a.HeadDim)
-	heads := b.op(func() (node, error) { return ops.CompressedAttention(q, rows, groups, b.batch, config) })
+	heads := b.op(func() (node, error) { return ops.CompressedAttention(q, rows, groups, b.sequences, config) })
 	return b.mergeByGroups(b.rotateEnds(heads, a.HeadDim, 0, -1))
 }
 
@@ -53,7 +53,7 @@ func (b block) compress(prefix string, x node, dim int, overlap bool) node {
 	values, gates := b.linear(prefix+"kv", x, width, b.config.Hidden), b.linear(prefix+"gate", x, width, b.config.Hidden)
 	config := ops.PoolConfig{GroupSize: size, Bias: b.vector(prefix+"ape.weight", size, width), Overlap: overlap}
 	b.keeps(3 * width)
-	pooled := b.op(func() (node, error) { return ops.Pool(values, gates, b.batch, config) })
+	pooled := b.op(func() (node, error) { return ops.Pool(values, gates, b.sequences, config) })
 	return b.rotateEnds(b.normOver(prefix+"norm", pooled, dim), dim, 1-size, 1)
 }
 
@@ -70,7 +70,7 @@ func (b block) rotateEnds(x node, headDim, shift int, direction float32) node {
 	}
 	name := fmt.Sprint("rotary frequencies ", headDim, direction, grouped)
 	config := ops.RopeConfig{HeadDim: headDim, Shift: shift, Frequencies: b.weights.constant(name, frequencies), Interleaved: true}
-	return b.op(func() (node, error) { return ops.Rope(x, b.batch, config) })
+	return b.op(func() (node, error) { return ops.Rope(x, b.sequences, config) })
 }
 
 // bareNorm is normOver without a weight.

@@ -8,7 +8,7 @@ func (b block) deltaAttention(x node) node {
 	heads, dim, width := net.KeyHeads, net.KeyDim, net.KeyHeads*net.KeyDim
 	convolved := func(part string) node {
 		y, conv := b.linear("attn_"+part, x, width, hidden), ops.ConvConfig{Weight: b.vector("ssm_conv1d_"+part+".weight", width, net.Taps)}
-		return b.op(func() (node, error) { return ops.CausalConv(y, b.batch, conv) })
+		return b.op(func() (node, error) { return ops.CausalConv(y, b.sequences, conv) })
 	}
 	lowRank := func(module string) node {
 		return b.linear(module+"_b", b.linear(module+"_a", x, dim, hidden), width, dim)
@@ -21,6 +21,6 @@ func (b block) deltaAttention(x node) node {
 	}
 	b.needs(channels(net))
 	b.keeps(width*dim + (net.Taps-1)*channels(net))
-	y := b.normOver("ssm_norm", b.op(func() (node, error) { return ops.DeltaAttention(q, k, v, decay, beta, b.batch, config) }), dim)
+	y := b.normOver("ssm_norm", b.op(func() (node, error) { return ops.DeltaAttention(q, k, v, decay, beta, b.sequences, config) }), dim)
 	return b.linear("attn_output", b.op(func() (node, error) { return ops.SigmoidGate(y, gate) }), hidden, width)
 }

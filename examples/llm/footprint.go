@@ -35,19 +35,12 @@ type KVSize struct {
 
 // MeasureKV returns the KVSize of a checkpoint on a runtime. It loads and reserves nothing.
 func MeasureKV(rt *ops.Runtime, ckpt *checkpoint.Checkpoint) (KVSize, error) {
-	spare, err := ops.NewRuntime(ops.DeviceName("cpu")) // a survey reserves room on its runtime
+	b, err := walk(ckpt, nil)
 	if err != nil {
 		return KVSize{}, err
 	}
-	defer spare.Close()
-	m, _, err := survey(spare, ckpt, Options{})
-	if err != nil {
-		return KVSize{}, err
-	}
-	m.rt = rt
-	b := &builder{Model: m}
-	b.logits(nil)
-	return KVSize{m, b.footprint}, nil
+	b.rt = rt
+	return KVSize{b.Model, b.footprint}, nil
 }
 
 // Bytes returns the most that a sequence of so many tokens keeps.

@@ -31,8 +31,8 @@ func newGraph(m *Model) (_ *graph, err error) {
 	if g.feed, err = ops.NewFeed(nodes, tensor.Int, 1); err != nil {
 		return nil, err
 	}
-	b := &builder{Model: m, batch: g.batch}
-	logits := b.logits(g.feed.Node())
+	b := &builder{Model: m, sequences: g.batch}
+	logits := b.logits(g.feed.Node(), g.batch)
 	fetched := b.op(func() (node, error) { return ops.Tail(logits, func() int { return g.fetched }) })
 	if g.logits = b.op(func() (node, error) { return ops.DownloadInPlace(fetched) }); b.err != nil {
 		return nil, b.err

@@ -36,7 +36,7 @@ func (b block) choose(x, low node) {
 		gates := b.linear("indexer_compressor_gate", x, c.HeadDim, hidden)
 		config := ops.PoolConfig{GroupSize: c.GroupSize, Bias: b.vector("indexer_compressor_ape.weight", c.GroupSize, c.HeadDim)}
 		b.keeps(3 * c.HeadDim)
-		k = b.op(func() (node, error) { return ops.Pool(k, gates, b.batch, config) })
+		k = b.op(func() (node, error) { return ops.Pool(k, gates, b.sequences, config) })
 	} else { // a mean of one key is that key
 		b.weights.ignore(b.prefix + "indexer_compressor_gate.weight")
 		b.weights.ignore(b.prefix + "indexer_compressor_ape.weight")
@@ -48,7 +48,7 @@ func (b block) choose(x, low node) {
 	b.caches(cacheShape{index: c})
 	b.needs(c.Heads*c.HeadDim + index.Best)
 	b.op(func() (_ node, err error) {
-		b.choice, err = ops.Choose(index, b.batch)
+		b.choice, err = ops.Choose(index, b.sequences)
 		return nil, err
 	})
 }

@@ -1,10 +1,13 @@
 package llm
 
-import "github.com/sluice/sluice/ops"
+import (
+	"github.com/sluice/sluice/moe"
+	"github.com/sluice/sluice/ops"
+)
 
 func (b block) latentAttention(x node) node {
 	return b.attendLatent(x, b.lowQueries(x), func(qLatent, q, latent, k node, scale float32) (node, error) {
-		return ops.LatentAttention(qLatent, q, latent, k, b.batch, scale)
+		return ops.LatentAttention(qLatent, q, latent, k, b.sequences, scale)
 	})
 }
 
@@ -49,11 +52,19 @@ func (b block) lowQueries(x node) node {
 // GGUFs have them so, perhaps beside the one matrix that other files have.
 func (b block) latentMatrices() (keys, values *ops.Weight) {
 	l, heads, both := b.decoder.Latent, b.attention().Heads, b.prefix+"attn_kv_b"
+	parts := grouping{heads, []int{l.KeyDim, l.ValueDim}}
+	keyRows, valueRows := parts.rows("keys", 0), parts.rows("values", 1)
+	keyName, valueName := both+keyRows.label, both+valueRows.label
 	if b.has("attn_k_b.weight") {
 		b.weights.ignore(both + ".weight")
-		return b.weights.matrix(b.prefix+"attn_k_b", allRows(heads*l.Rank), l.KeyDim),
-			b.weights.matrix(b.prefix+"attn_v_b", allRows(heads*l.ValueDim), l.Rank)
+		keyName, valueName = b.prefix+"attn_k_b", b.prefix+"attn_v_b"
+		keys, values = b.weights.matrix(keyName, allRows(heads*l.Rank), l.KeyDim), b.weights.matrix(valueName, allRows(heads*l.ValueDim), l.Rank)
+	} else {
+		keys, values = b.weights.transposedHeads(both, keyRows, l.Rank, heads), b.weights.matrix(both, valueRows, l.Rank)
 	}
-	parts := grouping{heads, []int{l.KeyDim, l.ValueDim}}
-	return b.weights.transposedHeads(both, parts.rows("keys", 0), l.Rank, heads), b.weights.matrix(both, parts.rows("values", 1), l.Rank)
+	if b.surveying() {
+		b.adapt(keyName, origin{"attn_kv_b", keyRows.stored, l.Rank, moe.View{Rows: keyRows.list(), Heads: heads, Transposed: true}})
+		b.adapt(valueName, origin{"attn_kv_b", valueRows.stored, l.Rank, moe.View{Rows: valueRows.list(), Heads: heads}})
+	}
+	return keys, values
 }

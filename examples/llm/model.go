@@ -14,6 +14,7 @@ import (
 
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/moe/lora"
 	"github.com/sluice/sluice/ops"
 )
 
@@ -36,6 +37,10 @@ type Options struct {
 	Context int
 	// Progress, if set, is told how far the filling of the expert cache has come.
 	Progress func(done, total int)
+	// Adapters change the model: see [AdapterBase]. Their sources must stay open as long as the checkpoint.
+	Adapters lora.Adapters
+	// TrainTokens is the most that a [Trainer] will take at once, if automatic budgets are to leave room for one.
+	TrainTokens int
 }
 
 // A Model is a language model on a runtime, which owns its memory. It is safe for concurrent use,
@@ -51,6 +56,9 @@ type Model struct {
 	experts []*ops.Layer
 	nGrams  map[int]*checkpoint.NGrams // by layer
 	graphs  graphPool
+
+	adapters      lora.Adapters
+	layerAdapters []moe.LayerAdapters
 }
 
 // Load puts a checkpoint's dense weights on the runtime's device, and fills its expert cache. What a
@@ -80,6 +88,9 @@ func LoadContext(ctx context.Context, rt *ops.Runtime, ckpt *checkpoint.Checkpoi
 func (m *Model) loadLayers(ctx context.Context) error {
 	for i, l := range m.layers {
 		experts, err := m.rt.NewMoE(l)
+		if err == nil && len(m.adapters) > 0 {
+			experts, err = experts.Adapt(m.layerAdapters[i])
+		}
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return errors.Wrapf(err, "loading layer %d", i)
 		}
@@ -114,40 +125,54 @@ func Describe(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (Descr
 	return d, err
 }
 
-// survey walks the model without a graph, to learn which weights it needs and check their shapes.
+// survey learns what the model needs, and reserves room for it.
 func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model, Description, error) {
-	m := &Model{rt: rt, config: ckpt.Config(), weights: newWeights(ckpt), nGrams: map[int]*checkpoint.NGrams{}}
-	var err error
-	if m.decoder, err = ckpt.Decoder(); err != nil {
-		return nil, Description{}, err
-	}
-	if m.layer = families[m.config.Family]; m.layer == nil {
-		return nil, Description{}, fmt.Errorf("architecture %q is %w", m.config.Family, checkpoint.ErrUnsupported)
-	}
 	if opts.Context < 0 {
 		return nil, Description{}, errors.Errorf("cannot leave room for a context of %d tokens", opts.Context)
+	}
+	b, err := walk(ckpt, opts.Adapters)
+	if err != nil {
+		return nil, Description{}, err
+	}
+	m := b.Model
+	m.rt = rt
+	description := m.describe(b.footprint, min(cmp.Or(opts.Context, defaultContext), m.Context()))
+	rt.Reserve(description.KVBytes)
+	rt.ReserveScratch(m.scratchBytes(b.footprint, min(description.Context, m.ChunkTokens())))
+	if opts.TrainTokens > 0 {
+		rt.ReserveScratch(m.trainingBytes(b.footprint, opts.TrainTokens))
+	}
+	return m, description, nil
+}
+
+// walk goes through the model without a graph, to learn which weights it needs and check their shapes.
+func walk(ckpt *checkpoint.Checkpoint, adapters lora.Adapters) (*builder, error) {
+	m := &Model{config: ckpt.Config(), weights: newWeights(ckpt), nGrams: map[int]*checkpoint.NGrams{}, adapters: adapters}
+	var err error
+	if m.decoder, err = ckpt.Decoder(); err != nil {
+		return nil, err
+	}
+	if m.layer = families[m.config.Family]; m.layer == nil {
+		return nil, fmt.Errorf("architecture %q is %w", m.config.Family, checkpoint.ErrUnsupported)
 	}
 	for i := range ckpt.Layers() {
 		l, err := ckpt.Layer(i)
 		if err != nil {
-			return nil, Description{}, err
+			return nil, err
 		}
 		m.layers = append(m.layers, l)
 	}
 	for _, i := range m.decoder.NGramLayers {
 		if m.nGrams[i], err = ckpt.NGrams(i); err != nil {
-			return nil, Description{}, errors.Wrap(err, ckpt.Path())
+			return nil, errors.Wrap(err, ckpt.Path())
 		}
 	}
-	b := &builder{Model: m}
-	b.logits(nil)
+	b := &builder{Model: m, listed: map[string]bool{}}
+	b.logits(nil, nil)
 	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
-		return nil, Description{}, errors.Wrap(err, ckpt.Path())
+		return nil, errors.Wrap(err, ckpt.Path())
 	}
-	description := m.describe(b.footprint, min(cmp.Or(opts.Context, defaultContext), m.Context()))
-	rt.Reserve(description.KVBytes)
-	rt.ReserveScratch(m.scratchBytes(b.footprint, min(description.Context, m.ChunkTokens())))
-	return m, description, nil
+	return b, b.adaptLayers()
 }
 
 func (m *Model) describe(f footprint, tokens int) Description {

@@ -30,7 +30,7 @@ func (b block) recallNGrams(x node) node {
 	conv := ops.ConvConfig{Weight: b.vector("ple_conv1d.weight", all, table.Taps), Dilation: len(table.Multipliers)}
 	b.keeps((table.Taps - 1) * conv.Dilation * all)
 	normed := b.streamNorm("ple_norm_conv", recalled, 1)
-	return b.add(x, b.add(recalled, b.op(func() (node, error) { return ops.CausalConv(normed, b.batch, conv) })))
+	return b.add(x, b.add(recalled, b.op(func() (node, error) { return ops.CausalConv(normed, b.sequences, conv) })))
 }
 
 func (b *builder) feedNGrams(g *gorgonia.ExprGraph, table *checkpoint.NGrams) (node, error) {

@@ -56,7 +56,7 @@ func (b block) gatedDeltaNet(qkv, gate, decay, beta node) node {
 	if net.SigmoidGate {
 		gated = ops.SigmoidGate
 	}
-	heads := b.op(func() (node, error) { return ops.DeltaNet(qkv, decay, beta, b.batch, config) })
+	heads := b.op(func() (node, error) { return ops.DeltaNet(qkv, decay, beta, b.sequences, config) })
 	heads = b.normOver("ssm_norm", heads, net.ValueDim)
 	return b.linear("ssm_out", b.op(func() (node, error) { return gated(heads, gate) }), hidden, width)
 }

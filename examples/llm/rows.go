@@ -66,15 +66,25 @@ func (r rowSet) len() (n int) {
 	return n
 }
 
+// list returns where each row of the result is stored.
+func (r rowSet) list() []int {
+	rows := make([]int, r.len())
+	for i := range rows {
+		rows[i], _ = r.locate(i)
+	}
+	return rows
+}
+
 func (r rowSet) ofMatrix(m moe.Matrix) moe.Matrix {
 	m.Rows, m.Data = r.len(), rowReader{m.Data, r, m.Size() / m.Rows}
 	return m
 }
 
 func (r rowSet) ofBias(bias []float32) (picked []float32) {
-	for row := 0; bias != nil && row < r.len(); row++ {
-		stored, _ := r.locate(row)
-		picked = append(picked, bias[stored])
+	if bias != nil {
+		for _, stored := range r.list() {
+			picked = append(picked, bias[stored])
+		}
 	}
 	return picked
 }

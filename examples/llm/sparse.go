@@ -13,7 +13,7 @@ func (b block) attendSparsely(q, k, v, x node) node {
 	b.caches(cacheShape{width: 2 * a.KVHeads * a.HeadDim, index: b.decoder.Index})
 	b.needs((a.Heads+2*a.KVHeads)*a.HeadDim + index.Best)
 	config := ops.AttentionConfig{HeadDim: a.HeadDim, Scale: a.Scale}
-	return b.op(func() (node, error) { return ops.SparseAttention(q, k, v, index, b.batch, config) })
+	return b.op(func() (node, error) { return ops.SparseAttention(q, k, v, index, b.sequences, config) })
 }
 
 // sparseIndex gives a group the mean of its tokens' keys, at the position of the first.
@@ -23,7 +23,9 @@ func (b block) sparseIndex(x node) ops.Index {
 	if c.GroupSize > 1 {
 		mean := b.weights.constant("group mean", slices.Repeat([]float32{1 / float32(c.GroupSize)}, c.HeadDim*c.GroupSize))
 		b.keeps((c.GroupSize - 1) * c.HeadDim)
-		k = b.op(func() (node, error) { return ops.CausalConv(k, b.batch, ops.ConvConfig{Weight: mean, Linear: true}) })
+		k = b.op(func() (node, error) {
+			return ops.CausalConv(k, b.sequences, ops.ConvConfig{Weight: mean, Linear: true})
+		})
 	}
 	return ops.Index{
 		Q:         b.rotateHeads(b.normOver("indexer.q_norm", q, c.HeadDim), c.HeadDim, 0),

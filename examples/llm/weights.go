@@ -10,6 +10,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )
@@ -27,9 +28,10 @@ type weights struct {
 }
 
 type weight struct {
-	name  string
-	bytes int
-	load  func(*ops.Runtime) (*ops.Weight, error)
+	name    string
+	bytes   int
+	load    func(*ops.Runtime) (*ops.Weight, error)
+	adapter moe.Adapter // optional
 	*ops.Weight
 }
 
@@ -155,6 +157,9 @@ func (ws *weights) load(ctx context.Context, rt *ops.Runtime) error {
 				err := ctx.Err()
 				if err == nil {
 					w.Weight, err = w.load(rt)
+				}
+				if err == nil && w.adapter.Source != nil {
+					w.Weight, err = w.Adapt(w.adapter)
 				}
 				if err != nil {
 					errs[loader] = errors.Wrapf(err, "loading %s", w.name)
