@@ -39,7 +39,8 @@ type Options struct {
 	Progress func(done, total int)
 	// Adapters change the model: see [AdapterBase]. Their sources must stay open as long as the checkpoint.
 	Adapters lora.Adapters
-	// TrainTokens is the most that a [Trainer] will take at once, if automatic budgets are to leave room for one.
+	// TrainTokens has automatic budgets leave room for a [Trainer] that is given so many tokens at once, in
+	// examples of up to Context.
 	TrainTokens int
 }
 
@@ -140,9 +141,10 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 	rt.Reserve(description.KVBytes)
 	rt.ReserveScratch(m.scratchBytes(b.footprint, min(description.Context, m.ChunkTokens())))
 	if opts.TrainTokens > 0 {
-		rt.ReserveScratch(m.trainingBytes(b.footprint, opts.TrainTokens))
+		rt.ReserveScratch(m.trainingBytes(b.footprint, max(description.Context, min(opts.TrainTokens, m.ChunkTokens()))))
+		err = m.checkTrainer()
 	}
-	return m, description, nil
+	return m, description, err
 }
 
 // walk goes through the model without a graph, to learn which weights it needs and check their shapes.

@@ -81,8 +81,12 @@ type pair struct {
 }
 
 func (r reader) read() error {
+	key, name := "base_model_name_or_path", r.config.Base
+	if family := r.file.Metadata[familyKey]; family != "" {
+		key, name = familyKey, family
+	}
 	pairs, err := r.pairs()
-	if err = cmp.Or(r.base.checkBrand("base_model_name_or_path", r.config.Base), err); err != nil {
+	if err = cmp.Or(r.base.checkBrand(key, name), err); err != nil {
 		return err
 	}
 	apart := takeExpertsApart(pairs)

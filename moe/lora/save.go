@@ -37,7 +37,7 @@ func Save(dir, run string, base Base, adapters Adapters) error {
 		}
 		sums[i] = checksum(asBytes(values))
 	}
-	f.header.Metadata = map[string]string{"format": "pt", runKey: run, checksumsKey: strings.Join(sums, " ")}
+	f.header.Metadata = map[string]string{"format": "pt", runKey: run, familyKey: base.Family, checksumsKey: strings.Join(sums, " ")}
 
 	err := os.MkdirAll(dir, 0o777)
 	if err == nil {

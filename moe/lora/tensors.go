@@ -22,7 +22,7 @@ import (
 
 // What Sluice adds to the metadata of a file of tensors. The checksums are in hexadecimal, one for each
 // tensor in the order of their names.
-const runKey, checksumsKey = "sluice_run", "sluice_crc32"
+const runKey, familyKey, checksumsKey = "sluice_run", "sluice_family", "sluice_crc32"
 
 func checksum(data []byte) string { return fmt.Sprintf("%08x", crc32.ChecksumIEEE(data)) }
 

@@ -10,10 +10,9 @@ import (
 
 // Flags choose the model, the device and the memory. The zero value is ready to [Flags.Parse].
 type Flags struct {
-	Model                    string
+	Model, Adapter, Device   string
 	ExpertMemory, HostMemory Budget
 
-	device                         string
 	context, threads, shareThreads int
 	exact, directIO, shareMisses   bool
 	version                        bool
@@ -50,7 +49,8 @@ func (f *Flags) Parse(set *flag.FlagSet, args []string, contextDefault string, o
 
 func (f *Flags) define(set *flag.FlagSet, contextDefault string) {
 	set.StringVar(&f.Model, "model", "", "`path` of a GGUF (any shard) or a Hugging Face folder, or OWNER/NAME[:QUANT] on the hub (default: the embedded gopher-moe)")
-	set.StringVar(&f.device, "device", "auto", "auto, cpu, cuda or cuda:N")
+	set.StringVar(&f.Adapter, "lora", "", "`folder` of a low-rank adapter for the model, as finetune or PEFT saves it")
+	set.StringVar(&f.Device, "device", "auto", "auto, cpu, cuda or cuda:N")
 	set.Var(&f.ExpertMemory, "expert-memory", "`size` of the device's expert cache: auto, 0, 512MiB, 4GB, or 25% of all experts (default auto; 25% for the embedded model)")
 	set.Var(&f.HostMemory, "host-memory", "`size` of the pinned RAM that feeds a GPU with experts (default auto)")
 	set.Var((*Count)(&f.context), "ctx", "`tokens` of context, such as 8k, which automatic budgets leave room for; 0 for all that the model has (default: "+contextDefault+")")
@@ -66,6 +66,8 @@ func (f *Flags) check() error {
 	switch {
 	case f.Given("model") && f.Model == "":
 		return errors.New("-model is empty")
+	case f.Given("lora") && f.Adapter == "":
+		return errors.New("-lora is empty")
 	case f.context < 0:
 		return errors.Errorf("-ctx is %d: give a number of tokens, or 0 for all that the model has", f.context)
 	case f.threads < 0:

@@ -13,6 +13,7 @@ import (
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/hub"
 	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/moe/lora"
 )
 
 //go:embed gopher-moe.gguf
@@ -21,7 +22,8 @@ var gopherMoE []byte
 // A Model is the checkpoint that the flags name, of which only the headers have been read.
 type Model struct {
 	*checkpoint.Checkpoint
-	Name string
+	Name    string
+	Adapter *lora.Folder // nil without -lora
 
 	flags    *Flags
 	unpacked string // the temporary folder of the embedded model
@@ -50,6 +52,16 @@ func (f *Flags) Open(ctx context.Context, con Console) (_ *Model, err error) {
 		return nil, err
 	}
 	m.Name = cmp.Or(m.Config().Name, nameOf(m.Path()))
+	if f.Adapter == "" {
+		return m, nil
+	}
+	base, err := llm.AdapterBase(m.Checkpoint)
+	if err == nil {
+		m.Adapter, err = lora.Open(f.Adapter, base)
+	}
+	if err != nil {
+		return nil, errors.Wrap(err, "-lora")
+	}
 	return m, nil
 }
 
@@ -87,10 +99,13 @@ func nameOf(path string) string {
 	return filepath.Base(path)
 }
 
-// Close closes the checkpoint.
+// Close closes the checkpoint and the adapter.
 func (m *Model) Close() (err error) {
 	if m.Checkpoint != nil {
 		err = m.Checkpoint.Close()
+	}
+	if m.Adapter != nil {
+		err = cmp.Or(err, m.Adapter.Close())
 	}
 	return cmp.Or(err, os.RemoveAll(m.unpacked))
 }
@@ -104,5 +119,9 @@ func (m *Model) Options(wanted int) llm.Options {
 	} else if most > 0 {
 		tokens = min(tokens, most)
 	}
-	return llm.Options{Context: tokens}
+	opts := llm.Options{Context: tokens}
+	if m.Adapter != nil {
+		opts.Adapters = m.Adapter.Adapters
+	}
+	return opts
 }

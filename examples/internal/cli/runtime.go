@@ -35,7 +35,7 @@ func (m *Model) NewRuntime(con Console, extra ...ops.Option) (*ops.Runtime, erro
 
 func (f *Flags) runtimeOptions() []ops.Option {
 	opts := slices.Concat(
-		[]ops.Option{ops.DeviceName(f.device), ops.ShareThreads(f.shareThreads)},
+		[]ops.Option{ops.DeviceName(f.Device), ops.ShareThreads(f.shareThreads)},
 		f.ExpertMemory.options(ops.ExpertMemory, ops.ExpertShare),
 		f.HostMemory.options(ops.HostMemory, ops.HostShare))
 	if f.exact {
