@@ -142,7 +142,7 @@ func TestItStopsWhenTheContextIsFull(t *testing.T) {
 func TestItStopsBeforeAStopString(t *testing.T) {
 	free := greedy(t, "-n", "12").Text
 	stop := free[len(free)-6 : len(free)-2]
-	if r := greedy(t, "-stop", "never", "-stop", stop); r.Text != free[:strings.Index(free, stop)] || r.Stop != "stop" {
+	if r := greedy(t, "-stop", "never", "-stop", stop); r.Text != strings.Split(free, stop)[0] || r.Stop != "stop" {
 		t.Errorf("%q of %q left %q, stopped by %s", stop, free, r.Text, r.Stop)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/sample"
@@ -148,9 +149,10 @@ func await(e *Engine, wanted func(Stats) bool) Stats {
 
 func idle(s Stats) bool { return s.Running+s.Waiting == 0 }
 
-// together holds the first step back until n requests have come.
+// together holds the first step back until n requests have come, and has every step wait for their callers.
 func together(n int) func(*scheduler, []llm.Entry) {
 	return func(s *scheduler, _ []llm.Entry) {
+		s.pacer.decode = time.Hour
 		for s.counts.Steps == 0 {
 			s.mu.Lock()
 			came := len(s.arrivals) + len(s.waiting) + len(s.running)

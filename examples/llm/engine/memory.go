@@ -38,14 +38,14 @@ func (s *scheduler) nextInLine() int {
 	return slices.IndexFunc(s.waiting, func(j *job) bool { return !j.away() && !s.follows(j) })
 }
 
-// follows reports whether a running job is about to read much of what j would, and has it save that for j.
+// follows reports whether a running job has yet to read some of a long prefix of j, and has it save that.
 func (s *scheduler) follows(j *job) bool {
 	for _, leader := range s.running {
 		at := leader.seq.Len()
-		if leader.away() || leader.prompt-at < leastBranch {
+		if leader.away() || at >= leader.prompt {
 			continue
 		}
-		if common := chat.CommonPrefix(leader.ids[:leader.prompt], s.reusable(j)); common-at >= leastBranch {
+		if common := chat.CommonPrefix(leader.ids[:leader.prompt], s.reusable(j)); common >= leastBranch && common > at {
 			if s.size.Forgets() && common < leader.stable && (leader.branch <= at || common < leader.branch) {
 				leader.branch = common
 			}

@@ -13,12 +13,23 @@ type pacer struct {
 	target time.Duration
 	decode time.Duration // of a step with no prompt, on average
 	rows   int
+	depth  int // the position in a prompt up to which so many rows are known to fit
 }
 
 // newPacer aims well under the longest pause, since steps vary.
 func newPacer(pause time.Duration) pacer { return pacer{target: pause * 6 / 10, rows: 2 * leastRows} }
 
-func (p *pacer) record(promptRows int, took time.Duration) {
+// reach prepares for a chunk that starts at some depth. Attention makes rows dearer there, so after a jump,
+// as past a cached prefix, it assumes the worst.
+func (p *pacer) reach(depth int) {
+	const flat = 1024 // positions that cost a row less than all else does
+	if depth > p.depth {
+		p.rows, p.depth = max(p.rows*(p.depth+flat)/(depth+flat), leastRows), depth
+	}
+}
+
+// record learns from a step whose deepest chunk ended at some depth.
+func (p *pacer) record(promptRows, depth int, took time.Duration) {
 	if promptRows == 0 {
 		p.decode += (took - p.decode) / 4
 		return
@@ -26,7 +37,7 @@ func (p *pacer) record(promptRows int, took time.Duration) {
 	target := max(p.target, 2*p.decode) // where decoding is that slow, prompts get half of the time
 	fitting := int(min(float64(promptRows)*float64(target)/float64(max(took, 1)), 1<<20))
 	if took > target || fitting > p.rows {
-		p.rows = max(fitting, leastRows)
+		p.rows, p.depth = max(fitting, leastRows), depth
 	}
 }
 

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"testing"
+
+	"github.com/sluice/sluice/examples/llm"
 )
 
 func TestWhatIsCachedIsNotReadAgain(t *testing.T) {
@@ -37,7 +39,11 @@ func TestWhatIsCachedIsNotReadAgain(t *testing.T) {
 
 func TestPromptsThatComeTogetherReadWhatTheyShareOnce(t *testing.T) {
 	eachKind(t, func(t *testing.T, r rig) {
-		r.before = together(5)
+		r.before = func(s *scheduler, entries []llm.Entry) {
+			if together(5)(s, entries); s.counts.Steps > 0 {
+				s.mostRows = 30
+			}
+		}
 		e := r.open(t)
 		var all sync.WaitGroup
 		for i := range 5 {

@@ -63,7 +63,7 @@ func TestAReplyEndsForEachReason(t *testing.T) {
 		t.Errorf("%+v", r)
 	}
 	across := free.text[len(six.text)-1:][:2]
-	if r := with(Settings{Stop: []string{across}}); r.Finish != StopString || r.text != free.text[:strings.Index(free.text, across)] {
+	if r := with(Settings{Stop: []string{across}}); r.Finish != StopString || r.text != strings.Split(free.text, across)[0] {
 		t.Errorf("%q gave %+v", across, r)
 	}
 	if r := with(Settings{MaxTokens: 6, Stop: []string{six.text[2:] + "never"}}); r.Finish != MaxTokens || r.text != six.text {

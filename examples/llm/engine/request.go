@@ -13,7 +13,7 @@ import (
 	"github.com/sluice/sluice/examples/llm/sample"
 )
 
-// NoTokens, as Settings.MaxTokens, reads the prompt and generates nothing.
+// NoTokens is the Settings.MaxTokens that reads the prompt and generates nothing.
 const NoTokens = -1
 
 // Settings say how to generate one reply. The zero value samples as the model declares, until it ends.

@@ -144,17 +144,21 @@ func TestThePacerFindsTheRowsThatFitThePause(t *testing.T) {
 	} {
 		p, took := newPacer(pause), time.Duration(0)
 		for range 20 {
-			p.record(0, c.fixed)
+			p.record(0, 0, c.fixed)
 		}
 		for range 12 {
 			if took = c.fixed + time.Duration(p.rows)*c.perRow; took > c.most {
 				t.Errorf("%+v: %d rows take %v", c, p.rows, took)
 			}
-			p.record(p.rows, took)
-			p.record(1, c.fixed) // a short prompt teaches nothing
+			p.record(p.rows, 100, took)
+			p.record(1, 1, c.fixed) // a short prompt teaches nothing
 		}
 		if took < c.most/2 {
 			t.Errorf("%+v: it settled on %d rows, which take %v", c, p.rows, took)
+		}
+		const deep = 8 // times as dear
+		if p.reach(16000); c.fixed+time.Duration(p.rows)*c.perRow*deep > c.most+leastRows*c.perRow*deep {
+			t.Errorf("%+v: deep in a prompt it starts with %d rows", c, p.rows)
 		}
 	}
 }
@@ -220,11 +224,13 @@ func TestALostDeviceStopsTheEngineButAFaultFailsOneRequest(t *testing.T) {
 	dev := devicetest.Watch(t, host.New())
 	e := rig{runtime: []ops.Option{ops.Device(dev)}}.open(t)
 	ask(t, e, []int{1, 2}, seeded(1, 3))
+	await(e, idle)
 	dev.FailAt(0)
 	if r := collect(e.Generate(t.Context(), Prompt{IDs: []int{3, 4}}, seeded(1, 3))); !errors.Is(r.err, devicetest.ErrInjected) || e.Err() != nil {
 		t.Fatalf("got %v, and the engine %v", r.err, e.Err())
 	}
 	ask(t, e, []int{3, 4}, seeded(1, 3))
+	await(e, idle)
 	dev.PoisonAt(0)
 	for range 2 {
 		if r := collect(e.Generate(t.Context(), Prompt{IDs: []int{5}}, Settings{})); !errors.Is(r.err, device.ErrContextPoisoned) {

@@ -16,7 +16,7 @@ import (
 // step decodes a token for each job that has read its prompt, and reads a chunk for each of the others.
 // It fails only if the device is lost.
 func (s *scheduler) step(ctx context.Context) error {
-	promptRows := s.compose()
+	promptRows, depth := s.compose()
 	if promptRows > 0 {
 		var done func()
 		ctx, done = whileWanted(ctx, s.stepped)
@@ -44,7 +44,7 @@ func (s *scheduler) step(ctx context.Context) error {
 		}
 	}
 	if whole {
-		s.pacer.record(promptRows, now.Sub(start))
+		s.pacer.record(promptRows, depth, now.Sub(start))
 	} else if short != nil && !s.makeRoom(short) {
 		s.running[0].end("", short.Err)
 	}
@@ -53,31 +53,35 @@ func (s *scheduler) step(ctx context.Context) error {
 	return nil
 }
 
-// compose lists the step's entries, and returns how many of their rows are read as prompts. Prompts share
-// those rows evenly, so that a short one is not held up by a long one.
-func (s *scheduler) compose() (promptRows int) {
+// compose lists the step's entries, and returns how many of their rows are read as prompts, and how deep.
+// Prompts share those rows evenly, so that a short one is not held up by a long one.
+func (s *scheduler) compose() (promptRows, depth int) {
 	s.entries, s.stepped, s.readers = s.entries[:0], s.stepped[:0], s.readers[:0]
-	budget := s.mostRows
+	streaming := false // somebody waits for a next token
 	for _, j := range s.running {
-		if j.away() {
-			if j.read && !s.stalled(j) {
-				budget = min(budget, s.pacer.rows)
-			}
-		} else if at := j.seq.Len(); at >= s.promptRows(j) || at >= j.prompt && at == len(j.ids)-1 {
-			s.entries, s.stepped = append(s.entries, j.entry(at+1, false)), append(s.stepped, j)
-			budget = min(budget, s.pacer.rows)
-		} else {
+		switch at := j.seq.Len(); {
+		case j.away():
+			streaming = streaming || j.read && !s.stalled(j)
+		case at >= s.promptRows(j) || at >= j.prompt && at == len(j.ids)-1:
+			s.entries, s.stepped, streaming = append(s.entries, j.entry(at+1, false)), append(s.stepped, j), true
+		default:
 			s.readers = append(s.readers, j)
+			s.pacer.reach(at)
 		}
+	}
+	budget := s.mostRows
+	if streaming {
+		budget = min(budget, s.pacer.rows)
 	}
 	slices.SortStableFunc(s.readers, func(a, b *job) int { return cmp.Compare(len(a.ids)-a.seq.Len(), len(b.ids)-b.seq.Len()) })
 	for i, j := range s.readers {
 		share := max((budget-promptRows)/(len(s.readers)-i), 1)
 		e := j.entry(min(j.seq.Len()+share, s.chunkEnd(j)), true)
 		s.entries, s.stepped, promptRows = append(s.entries, e), append(s.stepped, j), promptRows+len(e.IDs)
+		depth = max(depth, j.seq.Len()+len(e.IDs))
 	}
 	clear(s.readers)
-	return promptRows
+	return promptRows, depth
 }
 
 // chunkEnd returns the next place where a job must pause in reading its prompt.

@@ -170,13 +170,14 @@ func saying(ids ...int) string {
 	return fmt.Sprintf(`"temperature": 0, "repeat_penalty": 100, "repeat_last_n": 8, "logit_bias": %s`, must(json.Marshal(scripted.Bias(ids...))))
 }
 
-func refused(t *testing.T, response *http.Response, status int, phrase string) *failure {
+// refused returns the parameter that the error names.
+func refused(t *testing.T, response *http.Response, status int, phrase string) (param *string) {
 	t.Helper()
 	f := decode(response).Error
 	if response.StatusCode != status || f == nil || f.Type == "" || !strings.Contains(f.Message, phrase) {
 		t.Fatalf("got %s and %v; want %d with %q", response.Status, f, status, phrase)
 	}
-	return f
+	return f.Param
 }
 
 // settle waits until the handler and its engine have no requests.

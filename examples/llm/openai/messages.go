@@ -27,11 +27,12 @@ func readConversation(o *object) (r chat.Request) {
 
 func readMessage(o *object) (m chat.Message) {
 	require(o, "role", &m.Role)
-	if o.isArray("content") {
+	switch {
+	case o.isArray("content"):
 		m.Content = readTextParts(o)
-	} else if m.Role == chat.Assistant {
+	case m.Role == chat.Assistant:
 		take(o, "content", &m.Content)
-	} else {
+	default:
 		require(o, "content", &m.Content)
 	}
 	take(o, "name", &m.Name)

@@ -146,8 +146,8 @@ func TestAParameterThatCannotBeHonouredIsA400ThatNamesIt(t *testing.T) {
 	s := open(t, Options{})
 	check := func(path, body, param string) {
 		t.Helper()
-		if f := refused(t, s.do(path, "{"+body+"}"), http.StatusBadRequest, param); f.Param == nil || *f.Param != param {
-			t.Errorf("%s gave %+v", body, f)
+		if got := refused(t, s.do(path, "{"+body+"}"), http.StatusBadRequest, param); got == nil || *got != param {
+			t.Errorf("the error for %s is not about %s", body, param)
 		}
 	}
 	for _, bad := range []string{
