@@ -10,6 +10,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/internal/sys/disk"
 	"github.com/sluice/sluice/internal/sys/mmap"
 	"github.com/sluice/sluice/ops"
@@ -29,7 +30,7 @@ func BenchmarkDecodeFromDisk(b *testing.B) {
 	}
 	defer f.Close()
 
-	t := decode(b, nil, ops.ExpertShare(0.25), ops.HostMemory(0), ops.DirectIO())
+	t := decode(b, llm.Options{}, nil, ops.ExpertShare(0.25), ops.HostMemory(0), ops.DirectIO())
 	t.report(b)
 	due, raw := gigabytesPerSecond(t.bytes, t.stalled), diskRate(b, f)
 	b.ReportMetric(due, "due-GB/s")

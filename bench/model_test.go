@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/ops"
 )
@@ -39,10 +40,10 @@ func (t *tally) report(b *testing.B) {
 // decode times the replay model's trace from the first token on, choosing each token included.
 // Every iteration loads the model anew, off the clock, since a cache that has seen the trace once
 // would flatter the next run. If prepare is not nil, it comes between loading and decoding.
-func decode(b *testing.B, prepare func(*session), opts ...ops.Option) (t tally) {
+func decode(b *testing.B, loading llm.Options, prepare func(*session), opts ...ops.Option) (t tally) {
 	for b.Loop() {
 		b.StopTimer()
-		s := openReplay(b, opts...)
+		s := openReplayAs(b, loading, opts...)
 		if prepare != nil {
 			prepare(s)
 		}
@@ -75,7 +76,7 @@ func (s *session) randomPrompt(rng *rand.Rand, tokens int) []int {
 func BenchmarkDecode(b *testing.B) {
 	for _, percent := range []float64{12.5, 25, 50, 100} {
 		b.Run(fmt.Sprint("budget=", percent), func(b *testing.B) {
-			t := decode(b, nil, ops.ExpertShare(percent/100))
+			t := decode(b, llm.Options{}, nil, ops.ExpertShare(percent/100))
 			t.report(b)
 		})
 	}
@@ -83,7 +84,7 @@ func BenchmarkDecode(b *testing.B) {
 
 // BenchmarkDecodeUnpinned has no host tier, so every miss is read from the page cache.
 func BenchmarkDecodeUnpinned(b *testing.B) {
-	t := decode(b, nil, ops.ExpertShare(0.25), ops.HostMemory(0))
+	t := decode(b, llm.Options{}, nil, ops.ExpertShare(0.25), ops.HostMemory(0))
 	t.report(b)
 }
 
@@ -92,7 +93,7 @@ func BenchmarkDecodeUnshared(b *testing.B) {
 	if dev.Info().Integrated {
 		b.Skip("this device has no link")
 	}
-	t := decode(b, nil, ops.ExpertShare(0.25), ops.NoShareMisses())
+	t := decode(b, llm.Options{}, nil, ops.ExpertShare(0.25), ops.NoShareMisses())
 	t.report(b)
 }
 
@@ -102,7 +103,7 @@ func BenchmarkContext(b *testing.B) {
 	const long = 4096
 	for _, kept := range []int{0, long} {
 		b.Run(fmt.Sprint("tokens=", kept), func(b *testing.B) {
-			t := decode(b, func(s *session) {
+			t := decode(b, llm.Options{}, func(s *session) {
 				_, err := s.next(s.randomPrompt(rand.New(rand.NewPCG(1, 0)), long)...)
 				check(b, err)
 				_, err = s.seq.Rewind(kept)

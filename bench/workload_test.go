@@ -65,7 +65,7 @@ var replayModel = sync.OnceValues(func() (path string, err error) {
 // greedy text soon repeats itself, and runs on the CPU, so that every device replays one trace.
 func recordGopherMoE(tokens int) ([]byte, error) {
 	var trace bytes.Buffer
-	s, err := openSession("../examples/internal/cli/gopher-moe.gguf", ops.DeviceName("cpu"), ops.TraceTo(&trace, "gopher-moe"))
+	s, err := openSession("../examples/internal/cli/gopher-moe.gguf", llm.Options{}, ops.DeviceName("cpu"), ops.TraceTo(&trace, "gopher-moe"))
 	if err != nil {
 		return nil, err
 	}
@@ -86,7 +86,7 @@ type session struct {
 	closers []func() error
 }
 
-func openSession(path string, opts ...ops.Option) (_ *session, err error) {
+func openSession(path string, loading llm.Options, opts ...ops.Option) (_ *session, err error) {
 	s := new(session)
 	defer func() {
 		if err != nil {
@@ -102,7 +102,7 @@ func openSession(path string, opts ...ops.Option) (_ *session, err error) {
 		return nil, err
 	}
 	s.closers = append(s.closers, s.rt.Close)
-	if s.model, err = llm.Load(s.rt, ckpt, llm.Options{}); err != nil {
+	if s.model, err = llm.Load(s.rt, ckpt, loading); err != nil {
 		return nil, err
 	}
 	if s.seq, err = s.model.NewSequence(); err != nil {
@@ -115,9 +115,13 @@ func openSession(path string, opts ...ops.Option) (_ *session, err error) {
 
 // openReplay loads the replay model on the best device.
 func openReplay(tb testing.TB, opts ...ops.Option) *session {
+	return openReplayAs(tb, llm.Options{}, opts...)
+}
+
+func openReplayAs(tb testing.TB, loading llm.Options, opts ...ops.Option) *session {
 	path, err := replayModel()
 	check(tb, err)
-	s, err := openSession(path, append(opts, ops.Device(dev))...)
+	s, err := openSession(path, loading, append(opts, ops.Device(dev))...)
 	check(tb, err)
 	tb.Cleanup(func() { check(tb, s.close()) })
 	return s
@@ -169,7 +173,7 @@ func TestTheDefaultModelRoutesAsGopherMoEDid(t *testing.T) {
 	check(t, err, replay.Create(path, bytes.NewReader(original), replay.Small))
 
 	var again bytes.Buffer
-	s, err := openSession(path, ops.Device(dev), ops.ExpertShare(0.25), ops.TraceTo(&again, "gopher-moe"))
+	s, err := openSession(path, llm.Options{}, ops.Device(dev), ops.ExpertShare(0.25), ops.TraceTo(&again, "gopher-moe"))
 	check(t, err)
 	defer s.close()
 	for id := range tokens {

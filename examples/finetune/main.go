@@ -1,43 +1,46 @@
-// Finetune trains a Mixture-of-Experts model with a quarter of its experts resident. The model learns
-// to tell who wins a noughts-and-crosses position with perfect play, and is tested on positions that
-// it has never seen.
+// Finetune trains low-rank adapters for a language model whose experts stream from its checkpoint:
+//
+//	finetune -model PATH -data train.jsonl -save DIR
+//
+// With no -model it demonstrates experts that learn, on a small model of its own. docs/training.md has the rest.
 package main
 
 import (
+	"cmp"
 	"context"
-	"flag"
-	"fmt"
-	"os"
-	"os/signal"
-	"syscall"
+	"io"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/examples/finetune/internal/noughts"
+	"github.com/sluice/sluice/examples/internal/cli"
 )
 
-type options struct {
-	steps                      int
-	resident, clip             float64
-	device, save, resume, work string
+func main() { cli.Main("finetune", run) }
+
+func run(ctx context.Context, args []string, con cli.Console) (err error) {
+	o, err := parseOptions(args, con.Out)
+	if err != nil {
+		return err
+	}
+	if o.Model == "" {
+		return noughts.Run(ctx, o.demonstration(), con.Out)
+	}
+	s := &session{options: o, Console: con}
+	defer func() { err = cmp.Or(err, s.close()) }()
+	if err := s.prepare(ctx); ctx.Err() != nil {
+		return errors.New("interrupted before the first step")
+	} else if err != nil {
+		return err
+	}
+	return s.train(ctx)
 }
 
-func main() {
-	var o options
-	flag.IntVar(&o.steps, "steps", 1000, "stop after this step, counting those of a save that is resumed")
-	flag.Float64Var(&o.resident, "resident", 0.25, "the share of the experts that is resident, from 0 to 1")
-	flag.Float64Var(&o.clip, "clip", 0, "clip gradients to this global `norm` (default none, or that of a save that is resumed)")
-	flag.StringVar(&o.device, "device", "auto", "auto, cpu, cuda or cuda:N")
-	flag.StringVar(&o.save, "save", "", "save to this `folder` at each report, and on Ctrl-C")
-	flag.StringVar(&o.resume, "resume", "", "go on from the save in this `folder`")
-	flag.StringVar(&o.work, "work", "", "keep the working file in this `folder` (default the temporary one)")
-	flag.Parse()
+func (s *session) own(c io.Closer) { s.owned = append(s.owned, c) }
 
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := errors.Errorf("%q is not a flag: see -help", flag.Arg(0))
-	if flag.NArg() == 0 {
-		err = run(ctx, o, os.Stdout)
+func (s *session) close() (err error) {
+	for i := len(s.owned) - 1; i >= 0; i-- {
+		err = cmp.Or(err, s.owned[i].Close())
 	}
-	if stop(); err != nil {
-		fmt.Fprintln(os.Stderr, "finetune:", err)
-		os.Exit(1)
-	}
+	return err
 }

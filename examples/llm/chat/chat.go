@@ -10,6 +10,7 @@ package chat
 import (
 	"encoding/json"
 	"fmt"
+	"time"
 
 	"github.com/pkg/errors"
 
@@ -69,6 +70,7 @@ type Request struct {
 	Messages []Message
 	Tools    []Function
 	Options  map[string]json.RawMessage // variables of the template, such as enable_thinking
+	Now      time.Time                  // for a template that tells the date; zero for the present
 }
 
 // CommonPrefix counts the ids that a and b start with. A KV cache that holds a

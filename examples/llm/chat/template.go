@@ -1,10 +1,12 @@
 package chat
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/pkg/errors"
 
@@ -60,7 +62,7 @@ func (t *Template) render(ctx context.Context, r Request, m mode, quote func(str
 	if err != nil {
 		return "", err
 	}
-	text, err := render.Render(ctx, &render.Request{Source: t.jinja.Source, Variables: variables})
+	text, err := render.Render(ctx, &render.Request{Source: t.jinja.Source, Variables: variables, Now: cmp.Or(r.Now, time.Now())})
 	if errors.As(err, new(render.Exception)) || errors.Is(err, ErrRunaway) {
 		return "", invalidf("chat template: %w", err)
 	}

@@ -109,5 +109,5 @@ func (e *engine) render(r *Request) (_ string, err error) {
 		}
 		e.source, e.compiled = r.Source, compiled
 	}
-	return e.compiled.RenderValues(globals(r.Variables))
+	return e.compiled.RenderValues(globals(r))
 }

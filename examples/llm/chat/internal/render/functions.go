@@ -43,8 +43,9 @@ func sure(f func(call) jinja.Value) func(call) (jinja.Value, error) {
 }
 
 // globals returns the variables and the functions.
-func globals(variables Value) keywords {
-	all := variables.jinja().AsDict().Data
+func globals(r *Request) keywords {
+	all := r.Variables.jinja().AsDict().Data
+	all["strftime_now"] = strftimeAt(r.Now)
 	for name, f := range functions {
 		all[name] = jinja.NewCallable(name, func(args []jinja.Value, k keywords) (jinja.Value, error) { return f(call{args, k}) })
 	}

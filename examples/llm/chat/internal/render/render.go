@@ -37,6 +37,7 @@ const maxWorkers = 4
 type Request struct {
 	Source    string
 	Variables Value // an object
+	Now       time.Time
 }
 
 type response struct {

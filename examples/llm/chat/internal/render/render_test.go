@@ -22,7 +22,7 @@ const (
 
 func run(ctx context.Context, source, content string) (string, error) {
 	message := Value{}.With("role", Text("user")).With("content", Text(content))
-	return Render(ctx, &Request{source, Value{}.With("messages", Value{Kind: List, Items: []Value{message}})})
+	return Render(ctx, &Request{Source: source, Variables: Value{}.With("messages", Value{Kind: List, Items: []Value{message}})})
 }
 
 func checkEcho(t *testing.T, content string) {
@@ -42,7 +42,7 @@ func TestTemplatesRunAsInPython(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got, err := Render(t.Context(), &Request{c.Source, variables}); got != c.Want || err != nil {
+		if got, err := Render(t.Context(), &Request{Source: c.Source, Now: time.Now(), Variables: variables}); got != c.Want || err != nil {
 			t.Errorf("%q gave %q, %v; want %q", c.Source, got, err, c.Want)
 		}
 	}

@@ -1,4 +1,4 @@
-package main
+package noughts
 
 import (
 	"math/rand/v2"

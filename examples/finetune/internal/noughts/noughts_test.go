@@ -1,4 +1,4 @@
-package main
+package noughts
 
 import (
 	"bytes"
@@ -45,7 +45,7 @@ func TestItLearns(t *testing.T) {
 		t.Skip("it takes some seconds")
 	}
 	var out strings.Builder
-	check(t, run(t.Context(), options{steps: 200, resident: 0.25}, &out))
+	check(t, Run(t.Context(), Options{Steps: 200, Resident: 0.25}, &out))
 	match := regexp.MustCompile(`step  200  loss 0\.\d+  held-out accuracy (\d+)`).FindStringSubmatch(out.String())
 	if match == nil {
 		t.Fatalf("it printed:\n%s", &out)
@@ -59,10 +59,10 @@ func TestAnInterruptedRunResumesToTheSameBits(t *testing.T) {
 	broken, whole := t.TempDir(), t.TempDir()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	check(t, run(ctx, options{steps: 1000, save: broken}, onWrite(func(string) { cancel() })))
-	check(t, run(t.Context(), options{steps: 4, resident: 1, resume: broken, save: whole}, io.Discard))
-	check(t, run(t.Context(), options{steps: 2, resident: 0.25, resume: broken, save: broken}, io.Discard))
-	check(t, run(t.Context(), options{steps: 4, resident: 0.25, resume: broken, save: broken}, io.Discard))
+	check(t, Run(ctx, Options{Steps: 1000, Save: broken}, onWrite(func(string) { cancel() })))
+	check(t, Run(t.Context(), Options{Steps: 4, Resident: 1, Resume: broken, Save: whole}, io.Discard))
+	check(t, Run(t.Context(), Options{Steps: 2, Resident: 0.25, Resume: broken, Save: broken}, io.Discard))
+	check(t, Run(t.Context(), Options{Steps: 4, Resident: 0.25, Resume: broken, Save: broken}, io.Discard))
 
 	got, err := os.ReadFile(filepath.Join(broken, "model.safetensors"))
 	check(t, err)
@@ -73,7 +73,7 @@ func TestAnInterruptedRunResumesToTheSameBits(t *testing.T) {
 	ckpt, err := checkpoint.Open(whole)
 	check(t, err)
 	check(t, ckpt.Close())
-	reference.Refused(t, run(t.Context(), options{steps: 4, save: whole}, io.Discard), "the later step 4")
+	reference.Refused(t, Run(t.Context(), Options{Steps: 4, Save: whole}, io.Discard), "the later step 4")
 }
 
 // onWrite calls a function for each line that is printed.
@@ -91,7 +91,7 @@ func TestARefusedBatchIsSkippedAndADivergedModelIsNotSaved(t *testing.T) {
 	rt, err := ops.NewRuntime(ops.DeviceName("cpu"))
 	check(t, err)
 	defer rt.Close()
-	tr := &trainer{options: options{steps: 2, save: t.TempDir()}, out: io.Discard, store: store}
+	tr := &trainer{Options: Options{Steps: 2, Save: t.TempDir()}, out: io.Discard, store: store}
 	check(t, tr.prepare(rt))
 	head := tr.learner.parameters[len(tr.learner.parameters)-1].Value().Data().([]float32)
 
@@ -104,20 +104,20 @@ func TestARefusedBatchIsSkippedAndADivergedModelIsNotSaved(t *testing.T) {
 	head[0], tr.out = math.MaxFloat32, io.Discard
 	reference.Refused(t, tr.step(t.Context()), "diverged", "5 batches")
 	reference.Refused(t, tr.loop(t.Context()), "diverged", "scores")
-	if saved, err := os.ReadDir(tr.save); err != nil || len(saved) > 0 {
+	if saved, err := os.ReadDir(tr.Save); err != nil || len(saved) > 0 {
 		t.Errorf("%v was saved (%v)", saved, err)
 	}
 }
 
 func TestBadOptionsGiveOneLine(t *testing.T) {
-	for phrase, o := range map[string]options{
-		"-steps":            {steps: -1},
-		"-clip":             {clip: -1},
-		"from 0 to 1":       {resident: 25},
-		"unknown device":    {device: "tpu"},
-		"config.json":       {resume: t.TempDir()},
-		"another program's": {resume: filepath.Join(reference.Root(t), "moe", "train", "testdata", "version1")},
+	for phrase, o := range map[string]Options{
+		"-steps":            {Steps: -1},
+		"-clip":             {Clip: -1},
+		"from 0 to 1":       {Resident: 25},
+		"unknown device":    {Device: "tpu"},
+		"config.json":       {Resume: t.TempDir()},
+		"another program's": {Resume: filepath.Join(reference.Root(t), "moe", "train", "testdata", "version1")},
 	} {
-		reference.Refused(t, run(t.Context(), o, io.Discard), phrase)
+		reference.Refused(t, Run(t.Context(), o, io.Discard), phrase)
 	}
 }

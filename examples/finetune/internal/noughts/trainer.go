@@ -1,4 +1,6 @@
-package main
+// Package noughts is finetune's demonstration of trainable experts. A small model learns to tell who wins a
+// noughts-and-crosses position with perfect play, and is tested on positions that it has never seen.
+package noughts
 
 import (
 	"cmp"
@@ -21,30 +23,37 @@ const (
 // rate falls with the step, whatever step the run is to stop at.
 func rate(step int) float64 { return 0.01 / (1 + float64(step)/200) }
 
+// Options are finetune's flags of the same names.
+type Options struct {
+	Steps                      int
+	Resident, Clip             float64
+	Device, Save, Resume, Work string
+}
+
 type trainer struct {
-	options
+	Options
 	out               io.Writer
 	store             *train.Store
 	learner, examiner *graph
 	training, heldOut []position
 }
 
-// run trains until the last step, or until ctx ends.
-func run(ctx context.Context, o options, out io.Writer) (err error) {
-	if o.steps < 0 {
-		return errors.Errorf("-steps cannot be %d", o.steps)
+// Run trains until the last step, or until ctx ends.
+func Run(ctx context.Context, o Options, out io.Writer) (err error) {
+	if o.Steps < 0 {
+		return errors.Errorf("-steps cannot be %d", o.Steps)
 	}
-	t := &trainer{options: o, out: out}
+	t := &trainer{Options: o, out: out}
 	if t.store, err = openStore(o); err != nil {
 		return err
 	}
 	defer t.store.Close()
-	if o.clip != 0 {
-		if err := t.store.SetClipNorm(o.clip); err != nil {
+	if o.Clip != 0 {
+		if err := t.store.SetClipNorm(o.Clip); err != nil {
 			return errors.Wrap(err, "-clip")
 		}
 	}
-	rt, err := ops.NewRuntime(ops.DeviceName(o.device), ops.ExpertShare(o.resident))
+	rt, err := ops.NewRuntime(ops.DeviceName(o.Device), ops.ExpertShare(o.Resident))
 	if err != nil {
 		return err
 	}
@@ -63,13 +72,13 @@ func run(ctx context.Context, o options, out io.Writer) (err error) {
 	return err
 }
 
-func openStore(o options) (*train.Store, error) {
-	if o.resume == "" {
-		return newStore(o.work)
+func openStore(o Options) (*train.Store, error) {
+	if o.Resume == "" {
+		return newStore(o.Work)
 	}
-	store, err := train.Resume(o.work, o.resume)
+	store, err := train.Resume(o.Work, o.Resume)
 	if err == nil && (len(store.Layers()) != depth || store.Layers()[0].Hidden != hidden) {
-		return nil, cmp.Or(store.Close(), errors.Errorf("%s holds a save of another program's model", o.resume))
+		return nil, cmp.Or(store.Close(), errors.Errorf("%s holds a save of another program's model", o.Resume))
 	}
 	return store, err
 }
@@ -83,7 +92,7 @@ func (t *trainer) prepare(rt *ops.Runtime) error {
 	if t.learner, err = m.build(batchSize, true); err != nil {
 		return err
 	}
-	if t.examiner, err = m.build(len(t.heldOut), false); err != nil || t.resume == "" {
+	if t.examiner, err = m.build(len(t.heldOut), false); err != nil || t.Resume == "" {
 		return err
 	}
 	return t.withParameters(t.store.Restore)
@@ -103,7 +112,7 @@ func (t *trainer) loop(ctx context.Context) error {
 	uninterrupted := context.WithoutCancel(ctx)
 	var losses []float32
 	for {
-		last := t.store.Steps() >= t.steps || ctx.Err() != nil
+		last := t.store.Steps() >= t.Steps || ctx.Err() != nil
 		if last || losses == nil || t.store.Steps()%reportEvery == 0 {
 			if err := t.report(uninterrupted, losses); err != nil || last {
 				return err
@@ -143,8 +152,8 @@ func (t *trainer) stepOrDiscard(parameters ...train.Tensor) error {
 // report saves, and prints the mean of the losses since the last report and the accuracy now.
 func (t *trainer) report(ctx context.Context, losses []float32) error {
 	accuracy, err := t.examiner.accuracy(ctx, t.heldOut)
-	if err == nil && t.save != "" {
-		err = t.withParameters(func(parameters ...train.Tensor) error { return t.store.Save(t.save, parameters...) })
+	if err == nil && t.Save != "" {
+		err = t.withParameters(func(parameters ...train.Tensor) error { return t.store.Save(t.Save, parameters...) })
 	}
 	if err != nil {
 		return err
