@@ -14,7 +14,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/engine"
 	"github.com/sluice/sluice/internal/testing/scripted"
 	"github.com/sluice/sluice/ops"
@@ -70,7 +69,7 @@ type site struct {
 func open(t *testing.T, opts Options) *site { return openWith(t, scripted.Model(t), opts, time.Minute) }
 
 func openWith(t *testing.T, path string, opts Options, drain time.Duration) *site {
-	e := must(engine.Open(t.Context(), path, engine.Options{Model: llm.Options{Context: 256}}, ops.DeviceName("cpu")))
+	e := must(engine.Open(t.Context(), path, engine.Options{}, ops.DeviceName("cpu")))
 	t.Cleanup(func() { e.Close() })
 	opts.Names = []string{"owner/name", "alias"}
 	s := &site{Handler: NewHandler(e, opts), t: t, listener: &pipes{conns: make(chan net.Conn)}}

@@ -160,7 +160,7 @@ func TestAParameterThatCannotBeHonouredIsA400ThatNamesIt(t *testing.T) {
 	}
 	for _, bad := range []string{
 		`"prompt": null`, `"prompt": ""`, `"prompt": []`, `"prompt": ["a", "b"]`, `"prompt": [320]`, `"prompt": [1, null]`, `"prompt": {}`,
-		`"stream": true, "prompt": "` + strings.Repeat("x", 256) + `"`,
+		`"stream": true, "prompt": "` + strings.Repeat("x", s.engine.Context()) + `"`,
 	} {
 		check(texts, bad, "prompt")
 	}

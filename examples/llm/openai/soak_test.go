@@ -18,7 +18,6 @@ import (
 
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
-	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/engine"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/stress"
@@ -36,7 +35,7 @@ func orders(t *testing.T, n, tokens int) (all []order) {
 	const source = "// Close closes the server.\nfunc (s *Server) Close() error {\n\ts.mu.Lock()\n\tdefer s.mu.Unlock()\n\tfor _, c := range s.conns {\n"
 	s, random := openWith(t, reference.Gopher(t), Options{}, time.Minute), rand.New(rand.NewPCG(1, 0))
 	for seed := range n {
-		prompt := strings.Repeat(source, random.IntN(1+tokens/64)) + source[random.IntN(2)*28:][:1+random.IntN(90)]
+		prompt := strings.Repeat(source, random.IntN(1+tokens/128)) + source[random.IntN(2)*28:][:1+random.IntN(90)]
 		extra := []string{`"top_k": 0`, `"logprobs": 2`, `"stop": ["err", "}\n"]`, `"frequency_penalty": 0.5`, `"temperature": 0`, `"n": 1`}[seed%6]
 		params := fmt.Sprintf(`{"prompt": %q, "seed": %d, "max_tokens": %d, %s`, prompt, seed, 1+random.IntN(tokens), extra)
 		all = append(all, order{params, s.post(texts, params+"}").Choices[0].Text})
@@ -47,13 +46,13 @@ func orders(t *testing.T, n, tokens int) (all []order) {
 func TestManyUnrulyClientsGetTheirOwnTextAndLeaveNothing(t *testing.T) {
 	n, tokens := 12, 12
 	if *soakFlag > time.Second {
-		n, tokens = 300, 256
+		n, tokens = 120, 512
 	}
 	all := orders(t, n, tokens)
 	dev := devicetest.Watch(t, host.New())
 	stress.NoLeaks(t, t.TempDir(), func() {
-		const tokenBytes = 4 << 10
-		e := must(engine.Open(t.Context(), reference.Gopher(t), engine.Options{Model: llm.Options{Context: 256}, KVMemory: 4 * 256 * tokenBytes}, ops.Device(dev), ops.ExpertShare(0.25)))
+		const oneContext = 4 << 20 // so that long replies preempt each other
+		e := must(engine.Open(t.Context(), reference.Gopher(t), engine.Options{KVMemory: oneContext}, ops.Device(dev), ops.ExpertShare(0.25)))
 		defer e.Close()
 		h, listener := NewHandler(e, Options{MaxRequests: 48}), must(net.Listen("tcp", "127.0.0.1:0"))
 		ctx, drain := context.WithCancel(t.Context())
