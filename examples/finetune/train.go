@@ -22,15 +22,17 @@ const (
 	saveAfter   = 10 * time.Minute // however few steps that is
 )
 
+var errDiverged = errors.New("the adapter has diverged, and is not saved: lower -rate")
+
 // train takes steps until the last, or until ctx ends or one fails. A step that is cut short changes
-// nothing, so those before it are saved in any case.
+// nothing, so those before it are saved, unless they have led astray.
 func (s *session) train(ctx context.Context) error {
 	first := s.store.Steps()
 	err := s.loop(ctx)
 	if interrupted := ctx.Err() != nil && errors.Is(err, ctx.Err()); interrupted {
 		err = nil
 	}
-	if err != nil && s.store.Steps() == first {
+	if err != nil && s.store.Steps() == first || errors.Is(err, errDiverged) {
 		return err
 	}
 	if saveErr := s.saveRun(); saveErr != nil {
@@ -52,12 +54,16 @@ func (s *session) loop(ctx context.Context) error {
 	batches, saved, refusals := s.training.Batches(s.tokens, s.seed, s.Epoch), time.Now(), 0
 	for !s.finished() {
 		err := s.step(ctx, batches[min(s.Batch, len(batches)-1)], last)
-		if refusals++; err == nil {
+		switch {
+		case err == nil:
 			refusals = 0
-		} else if !errors.Is(err, train.ErrNotFinite) {
+		case !errors.Is(err, train.ErrNotFinite):
 			return errors.Wrapf(err, "step %d", s.store.Steps()+1)
-		} else if fmt.Fprintf(s.Out, "step %d: skipped a batch that would overflow the adapter\n", s.store.Steps()+1); refusals == maxRefusals {
-			return errors.Errorf("the adapter has diverged, as %d batches in a row were refused: lower -rate", maxRefusals)
+		case refusals == maxRefusals-1:
+			return errors.Wrapf(errDiverged, "%d batches in a row were refused", maxRefusals)
+		default:
+			refusals++
+			fmt.Fprintf(s.Out, "step %d  skipped a batch that would overflow the adapter\n", s.store.Steps()+1)
 		}
 		if s.Batch++; s.Batch >= len(batches) {
 			s.Epoch, s.Batch = s.Epoch+1, 0
@@ -137,7 +143,9 @@ func (s *session) evaluate(ctx context.Context) error {
 		n := dataset.Measure(batch).Counted
 		sum, counted = sum+loss*float64(n), counted+n
 	}
-	bar.Clear()
+	if bar.Clear(); math.IsNaN(sum) || math.IsInf(sum, 0) {
+		return errors.Wrapf(errDiverged, "the held-out loss is %v", sum)
+	}
 	s.curve.at(step).heldOut = sum / float64(counted)
 	fmt.Fprintf(s.Out, "step %d  held-out loss %.4f\n", step, s.curve.at(step).heldOut)
 	return nil

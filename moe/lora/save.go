@@ -141,7 +141,7 @@ func newSavedConfig(base Base, adapters Adapters) *savedConfig {
 		Type: "LORA", Task: "CAUSAL_LM", Base: base.Name, Inference: true, Bias: "none",
 		Ranks: map[string]int{}, Alphas: map[string]float64{}, Modules: []string{},
 	}
-	if base.Root != "model." {
+	if base.Family == "gemma4" && base.Root != "model." {
 		c.Excluded = `.*_tower\..*` // whose modules have the same names
 	}
 	patchy := map[string]bool{} // the modules that some layer has without an adapter
