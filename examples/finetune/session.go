@@ -16,7 +16,6 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/dataset"
@@ -162,13 +161,10 @@ func (s *session) read(ctx context.Context, r dataset.Reader, purpose, path stri
 func comma(n int) string { return humanize.Comma(int64(n)) }
 
 func (s *session) load(ctx context.Context) (err error) {
-	if s.rt, err = s.ckpt.NewRuntime(s.Console); err == nil && s.rt.Info().Kind != device.CPU && !s.Given("device") {
-		s.Complain(errors.New("training on the CPU, since a GPU has no kernels for it yet"))
-		if err = s.rt.Close(); err == nil {
-			s.rt, err = s.ckpt.NewRuntime(s.Console, ops.DeviceName("cpu"))
-		}
+	if strings.EqualFold(s.Device, "auto") {
+		s.Device = "cpu" // a GPU cannot train adapters yet
 	}
-	if err != nil {
+	if s.rt, err = s.ckpt.NewRuntime(s.Console); err != nil {
 		return err
 	}
 	s.own(s.rt)

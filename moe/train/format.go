@@ -15,7 +15,7 @@ import (
 	"github.com/sluice/sluice/moe/internal/saved"
 )
 
-// The names in a save, all promised by its version. docs/training.md describes them.
+// The names in a save, all promised by its version. docs/store.md describes them.
 const (
 	configFile  = "config.json"
 	tensorsFile = "model.safetensors"
