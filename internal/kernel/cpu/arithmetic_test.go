@@ -117,6 +117,15 @@ func TestRoundingKeepsNaNAndInfinityToTheirOwnToken(t *testing.T) {
 	})
 }
 
+// Streams work ahead of their products, and the shortest matrices end before they are under way.
+func TestRoundedProductsReadNothingPastTinyMatrices(t *testing.T) {
+	eachQuantised(t, func(t twinTest, kind quant.Type, tokens int) {
+		for rows := 1; rows <= 5; rows++ {
+			t.checkRounded(t.grid(tokens, spanValues), t.matrix(kind, rows, spanValues))
+		}
+	})
+}
+
 func TestActivationsHaveTheDefinedBits(t *testing.T) {
 	eachSet(t, func(r *rig) {
 		edges := []float32{0, float32(math.Copysign(0, -1)), 0x1p-140, -0x1p-140, 87.5, -87.5, -88.5, 88.5, -100, 1e30, -1e30, inf, -inf, nan}

@@ -425,6 +425,21 @@ func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, row
 //go:noescape
 func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int)
 
+// decodeTQ10 decodes groups of 32 values.
+//
+//go:noescape
+func decodeTQ10(dst *float32, w *byte, groups int)
+
+// streamTQ10AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamTQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackTQ10 fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackTQ10(panel *byte, w *byte, stride int, rows int, groups int)
+
 // decodeTQ20 decodes groups of 32 values.
 //
 //go:noescape
@@ -486,6 +501,17 @@ func decodeF8E4M3(dst *float32, w *byte, groups int)
 //go:noescape
 func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
+// unpackF8E4M3 fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int)
+
+// panelWideAVX2 adds the products of one span of the tokens with the panel to the sums.
+// For each group and each pass over the tokens, it prefetches more lines from ahead.
+//
+//go:noescape
+func panelWideAVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
 // decodeF8BLOCK decodes groups of 32 values.
 //
 //go:noescape
@@ -495,6 +521,11 @@ func decodeF8BLOCK(dst *float32, w *byte, groups int)
 //
 //go:noescape
 func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// unpackF8BLOCK fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackF8BLOCK(panel *byte, w *byte, stride int, rows int, groups int)
 
 // decodeIQ1S decodes groups of 32 values.
 //

@@ -9462,200 +9462,200 @@ loop678:
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VBROADCASTI128 2(AX), Y2
-	VINSERTI128    $0x01, 74(AX), Y2, Y2
-	VPAND          Y2, Y3, Y4
-	VPSHUFB        Y4, Y5, Y4
-	VPABSB         Y4, Y6
-	VMOVUPS        (DI), Y7
-	VPSIGNB        Y4, Y7, Y4
-	VPMADDUBSW     Y4, Y6, Y4
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	PREFETCHT1     8320(BX)
 	PREFETCHT0     1152(BX)
-	VBROADCASTI128 2(BX), Y6
-	VINSERTI128    $0x01, 74(BX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        (DI), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSRLD         $0x04, Y2, Y2
-	VPAND          Y2, Y3, Y2
-	VPSHUFB        Y2, Y5, Y2
-	VPABSB         Y2, Y8
+	VBROADCASTI128 2(AX), Y2
+	VMOVUPS        (DI), Y6
+	VBROADCASTI128 2(BX), Y7
+	VMOVUPS        (DI), Y8
 	VMOVUPS        32(DI), Y9
-	VPSIGNB        Y2, Y9, Y2
-	VPMADDUBSW     Y2, Y8, Y2
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPMADDWD       constant22<>+0(SB), Y4, Y4
-	VPADDD         Y4, Y2, Y2
-	VPSRLD         $0x04, Y6, Y4
-	VPAND          Y4, Y3, Y4
+	VINSERTI128    $0x01, 74(AX), Y2, Y2
+	VMOVUPS        32(DI), Y10
+	VINSERTI128    $0x01, 74(BX), Y7, Y7
+	VBROADCASTI128 38(AX), Y11
+	VMOVUPS        128(DI), Y12
+	VPAND          Y2, Y3, Y4
+	VPSRLD         $0x04, Y2, Y13
+	VPAND          Y7, Y3, Y2
+	VPSRLD         $0x04, Y7, Y7
+	VINSERTI128    $0x01, 110(AX), Y11, Y11
 	VPSHUFB        Y4, Y5, Y4
-	VPABSB         Y4, Y6
-	VMOVUPS        32(DI), Y8
-	VPSIGNB        Y4, Y8, Y4
-	VPMADDUBSW     Y4, Y6, Y4
+	VPAND          Y13, Y3, Y13
+	VPSHUFB        Y2, Y5, Y2
+	VPAND          Y7, Y3, Y14
+	VPABSB         Y4, Y7
+	VPSIGNB        Y4, Y6, Y4
+	VPAND          Y11, Y3, Y6
+	VPSRLD         $0x04, Y11, Y11
+	VPSHUFB        Y13, Y5, Y13
+	VPSIGNB        Y2, Y8, Y8
+	VPABSB         Y2, Y2
+	VPSHUFB        Y14, Y5, Y14
+	VPSHUFB        Y6, Y5, Y6
+	VPAND          Y11, Y3, Y11
+	VPMADDUBSW     Y4, Y7, Y4
+	VPABSB         Y13, Y7
+	VPSIGNB        Y13, Y9, Y9
+	VPMADDUBSW     Y8, Y2, Y2
+	VPABSB         Y14, Y8
+	VPSIGNB        Y14, Y10, Y10
+	VPABSB         Y6, Y13
+	VPMADDUBSW     Y9, Y7, Y7
+	VPSIGNB        Y6, Y12, Y6
+	VPMADDUBSW     Y10, Y8, Y8
+	VPSHUFB        Y11, Y5, Y9
+	VPMADDUBSW     Y6, Y13, Y6
+	VPABSB         Y9, Y11
+	VBROADCASTI128 38(BX), Y10
 	VPMADDWD       constant22<>+0(SB), Y4, Y4
-	VPMADDWD       constant22<>+0(SB), Y7, Y6
-	VPADDD         Y6, Y4, Y4
-	VBROADCASTI128 38(AX), Y6
-	VINSERTI128    $0x01, 110(AX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        128(DI), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VBROADCASTI128 38(BX), Y8
-	VINSERTI128    $0x01, 110(BX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        128(DI), Y11
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y3, Y6
-	VPSHUFB        Y6, Y5, Y6
-	VPABSB         Y6, Y10
-	VMOVUPS        160(DI), Y11
-	VPSIGNB        Y6, Y11, Y6
-	VPMADDUBSW     Y6, Y10, Y6
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VMOVUPS        128(DI), Y12
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VMOVUPS        160(DI), Y13
+	VMOVUPS        160(DI), Y14
 	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPADDD         Y7, Y6, Y6
-	VPSRLD         $0x04, Y8, Y7
-	VPAND          Y7, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        160(DI), Y10
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPMADDWD       constant22<>+0(SB), Y9, Y8
-	VPADDD         Y8, Y7, Y7
-	VPUNPCKLDQ     Y6, Y2, Y8
-	VPUNPCKHDQ     Y6, Y2, Y2
-	VPADDD         Y2, Y8, Y2
-	VPUNPCKLDQ     Y7, Y4, Y6
-	VPUNPCKHDQ     Y7, Y4, Y4
-	VPADDD         Y4, Y6, Y4
-	VBROADCASTI128 20(AX), Y6
-	VINSERTI128    $0x01, 92(AX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        64(DI), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VBROADCASTI128 20(BX), Y8
-	VINSERTI128    $0x01, 92(BX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        64(DI), Y11
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y3, Y6
-	VPSHUFB        Y6, Y5, Y6
-	VPABSB         Y6, Y10
-	VMOVUPS        96(DI), Y11
-	VPSIGNB        Y6, Y11, Y6
-	VPMADDUBSW     Y6, Y10, Y6
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPADDD         Y7, Y6, Y6
-	VPSRLD         $0x04, Y8, Y7
-	VPAND          Y7, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        96(DI), Y10
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPMADDWD       constant22<>+0(SB), Y9, Y8
-	VPADDD         Y8, Y7, Y7
-	VBROADCASTI128 56(AX), Y8
-	VINSERTI128    $0x01, 128(AX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        192(DI), Y11
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTI128 56(BX), Y10
-	VINSERTI128    $0x01, 128(BX), Y10, Y10
-	VPAND          Y10, Y3, Y11
-	VPSHUFB        Y11, Y5, Y11
-	VPABSB         Y11, Y12
-	VMOVUPS        192(DI), Y13
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y11
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y3, Y8
-	VPSHUFB        Y8, Y5, Y8
-	VPABSB         Y8, Y12
-	VMOVUPS        224(DI), Y13
-	VPSIGNB        Y8, Y13, Y8
-	VPMADDUBSW     Y8, Y12, Y8
+	VINSERTI128    $0x01, 110(BX), Y10, Y10
 	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPADDD         Y9, Y8, Y8
-	VPSRLD         $0x04, Y10, Y9
-	VPAND          Y9, Y3, Y9
+	VPSIGNB        Y9, Y13, Y9
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VBROADCASTI128 20(AX), Y13
+	VPMADDUBSW     Y9, Y11, Y11
+	VPAND          Y10, Y3, Y9
+	VPSRLD         $0x04, Y10, Y10
+	VINSERTI128    $0x01, 92(AX), Y13, Y13
 	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        224(DI), Y12
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPMADDWD       constant22<>+0(SB), Y11, Y10
-	VPADDD         Y10, Y9, Y9
-	VPUNPCKLDQ     Y8, Y6, Y10
-	VPUNPCKHDQ     Y8, Y6, Y6
-	VPADDD         Y6, Y10, Y6
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDD         Y7, Y8, Y7
-	VPUNPCKLDQ     Y6, Y2, Y8
-	VPUNPCKHDQ     Y6, Y2, Y2
+	VPAND          Y10, Y3, Y10
+	VPSIGNB        Y9, Y12, Y12
+	VPABSB         Y9, Y9
+	VPSHUFB        Y10, Y5, Y10
+	VPADDD         Y4, Y7, Y4
+	VPAND          Y13, Y3, Y7
+	VPSRLD         $0x04, Y13, Y13
 	VPADDD         Y2, Y8, Y2
-	VPUNPCKLDQ     Y7, Y4, Y6
-	VPUNPCKHDQ     Y7, Y4, Y4
-	VPADDD         Y4, Y6, Y4
-	VMOVDQU        (AX), X6
-	VPBLENDW       $0x02, 16(AX), X6, X6
-	VPBLENDW       $0x04, 32(AX), X6, X6
-	VPBLENDW       $0x08, 48(AX), X6, X6
-	VPBLENDW       $0x10, 64(AX), X6, X6
-	VPBLENDW       $0x20, 80(AX), X6, X6
-	VPBLENDW       $0x40, 96(AX), X6, X6
-	VPBLENDW       $0x80, 112(AX), X6, X6
-	VCVTPH2PS      X6, Y6
-	VMOVDQU        (BX), X7
-	VPBLENDW       $0x02, 16(BX), X7, X7
-	VPBLENDW       $0x04, 32(BX), X7, X7
-	VPBLENDW       $0x08, 48(BX), X7, X7
-	VPBLENDW       $0x10, 64(BX), X7, X7
-	VPBLENDW       $0x20, 80(BX), X7, X7
-	VPBLENDW       $0x40, 96(BX), X7, X7
-	VPBLENDW       $0x80, 112(BX), X7, X7
-	VCVTPH2PS      X7, Y7
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y6, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
+	VMOVUPS        64(DI), Y8
+	VPSHUFB        Y7, Y5, Y7
+	VPAND          Y13, Y3, Y13
+	VPMADDUBSW     Y12, Y9, Y9
+	VPABSB         Y10, Y12
+	VPSIGNB        Y10, Y14, Y10
+	VBROADCASTI128 20(BX), Y14
+	VPSIGNB        Y7, Y8, Y8
+	VPABSB         Y7, Y7
+	VPSHUFB        Y13, Y5, Y13
+	VPMADDUBSW     Y10, Y12, Y10
+	VPMADDWD       constant22<>+0(SB), Y11, Y11
+	VPMADDUBSW     Y8, Y7, Y7
+	VPABSB         Y13, Y12
+	VINSERTI128    $0x01, 92(BX), Y14, Y14
+	VMOVUPS        64(DI), Y8
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPADDD         Y6, Y11, Y6
+	VMOVUPS        96(DI), Y11
+	VPSIGNB        Y13, Y11, Y13
+	VPAND          Y14, Y3, Y11
+	VPSRLD         $0x04, Y14, Y14
+	VPSHUFB        Y11, Y5, Y11
+	VPAND          Y14, Y3, Y14
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDUBSW     Y13, Y12, Y12
+	VMOVUPS        96(DI), Y13
+	VPSIGNB        Y11, Y8, Y8
+	VPABSB         Y11, Y11
+	VPSHUFB        Y14, Y5, Y14
+	VPMADDUBSW     Y8, Y11, Y8
+	VBROADCASTI128 56(AX), Y11
+	VPSIGNB        Y14, Y13, Y13
+	VPABSB         Y14, Y14
+	VINSERTI128    $0x01, 128(AX), Y11, Y11
+	VPMADDUBSW     Y13, Y14, Y14
+	VPUNPCKLDQ     Y6, Y4, Y13
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPADDD         Y4, Y13, Y4
+	VMOVUPS        192(DI), Y6
+	VBROADCASTI128 56(BX), Y13
+	VPADDD         Y9, Y10, Y9
+	VINSERTI128    $0x01, 128(BX), Y13, Y13
+	VPMADDWD       constant22<>+0(SB), Y12, Y12
+	VPUNPCKLDQ     Y9, Y2, Y10
+	VPUNPCKHDQ     Y9, Y2, Y2
+	VPAND          Y11, Y3, Y9
+	VPSRLD         $0x04, Y11, Y11
+	VPSHUFB        Y9, Y5, Y9
+	VPAND          Y11, Y3, Y11
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPSIGNB        Y9, Y6, Y6
+	VPABSB         Y9, Y9
+	VPSHUFB        Y11, Y5, Y11
+	VPADDD         Y2, Y10, Y2
+	VPAND          Y13, Y3, Y10
+	VPSRLD         $0x04, Y13, Y13
+	VPSHUFB        Y10, Y5, Y10
+	VPAND          Y13, Y3, Y13
+	VPMADDUBSW     Y6, Y9, Y6
+	VPABSB         Y11, Y9
+	VPSHUFB        Y13, Y5, Y13
+	VPMADDWD       constant22<>+0(SB), Y14, Y14
+	VPADDD         Y7, Y12, Y7
+	VPABSB         Y10, Y12
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPADDD         Y8, Y14, Y8
+	VMOVUPS        192(DI), Y14
+	VPSIGNB        Y10, Y14, Y10
+	VPABSB         Y13, Y14
+	VPMADDUBSW     Y10, Y12, Y10
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y11, Y12, Y11
+	VMOVUPS        224(DI), Y12
+	VPSIGNB        Y13, Y12, Y12
+	VMOVDQU        (AX), X13
+	VPBLENDW       $0x02, 16(AX), X13, X13
+	VPMADDUBSW     Y11, Y9, Y9
+	VMOVDQU        (BX), X11
+	VPMADDUBSW     Y12, Y14, Y12
+	VPBLENDW       $0x02, 16(BX), X11, X11
+	VPBLENDW       $0x04, 32(AX), X13, X13
+	VPBLENDW       $0x04, 32(BX), X11, X11
+	VPBLENDW       $0x08, 48(AX), X13, X13
+	VPBLENDW       $0x08, 48(BX), X11, X11
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPBLENDW       $0x10, 64(AX), X13, X13
+	VPBLENDW       $0x10, 64(BX), X11, X11
+	VPMADDWD       constant22<>+0(SB), Y9, Y9
+	VPBLENDW       $0x20, 80(AX), X13, X13
+	VPMADDWD       constant22<>+0(SB), Y12, Y12
+	VPBLENDW       $0x20, 80(BX), X11, X11
+	VPBLENDW       $0x40, 96(AX), X13, X13
+	VPBLENDW       $0x40, 96(BX), X11, X11
+	VPBLENDW       $0x80, 112(AX), X13, X13
 	ADDQ           $0x00000090, AX
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y7, Y4, Y4
-	VFMADD231PS    256(DI), Y4, Y1
+	VPBLENDW       $0x80, 112(BX), X11, X11
 	ADDQ           $0x00000090, BX
+	VCVTPH2PS      X13, Y13
+	VPADDD         Y6, Y9, Y6
+	VPADDD         Y10, Y12, Y9
+	VCVTPH2PS      X11, Y11
+	VPUNPCKLDQ     Y6, Y7, Y10
+	VPUNPCKHDQ     Y6, Y7, Y6
+	VPUNPCKLDQ     Y9, Y8, Y7
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPADDD         Y6, Y10, Y6
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y6, Y4, Y8
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPUNPCKLDQ     Y7, Y2, Y6
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDD         Y4, Y8, Y4
+	VPADDD         Y2, Y6, Y2
+	VCVTDQ2PS      Y4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y13, Y4, Y4
+	VMULPS         Y11, Y2, Y2
+	VFMADD231PS    256(DI), Y4, Y0
+	VFMADD231PS    256(DI), Y2, Y1
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
@@ -10414,156 +10414,156 @@ loop750:
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VBROADCASTI128 1(AX), Y2
-	VINSERTI128    $0x01, 69(AX), Y2, Y2
-	VPAND          Y2, Y3, Y4
-	VPSHUFB        Y4, Y5, Y4
-	VPMADDUBSW     (DI), Y4, Y4
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	PREFETCHT1     8320(BX)
 	PREFETCHT0     1152(BX)
+	VBROADCASTI128 1(AX), Y2
 	VBROADCASTI128 1(BX), Y6
-	VINSERTI128    $0x01, 69(BX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPMADDUBSW     (DI), Y7, Y7
-	VPSRLD         $0x04, Y2, Y2
-	VPAND          Y2, Y3, Y2
-	VPSHUFB        Y2, Y5, Y2
-	VPMADDUBSW     32(DI), Y2, Y2
-	VPADDW         Y4, Y2, Y2
-	VPSRLD         $0x04, Y6, Y4
-	VPAND          Y4, Y3, Y4
-	VPSHUFB        Y4, Y5, Y4
-	VPMADDUBSW     32(DI), Y4, Y4
-	VPADDW         Y7, Y4, Y4
-	VBROADCASTI128 35(AX), Y6
-	VINSERTI128    $0x01, 103(AX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPMADDUBSW     128(DI), Y7, Y7
+	VBROADCASTI128 35(AX), Y7
 	VBROADCASTI128 35(BX), Y8
+	VBROADCASTI128 18(AX), Y9
+	VINSERTI128    $0x01, 69(AX), Y2, Y2
+	VINSERTI128    $0x01, 69(BX), Y6, Y6
+	VINSERTI128    $0x01, 103(AX), Y7, Y7
 	VINSERTI128    $0x01, 103(BX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPMADDUBSW     128(DI), Y9, Y9
+	VINSERTI128    $0x01, 86(AX), Y9, Y9
+	VPAND          Y2, Y3, Y4
+	VPSRLD         $0x04, Y2, Y10
+	VPAND          Y6, Y3, Y2
 	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y3, Y6
-	VPSHUFB        Y6, Y5, Y6
-	VPMADDUBSW     160(DI), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPSRLD         $0x04, Y8, Y7
-	VPAND          Y7, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPMADDUBSW     160(DI), Y7, Y7
-	VPADDW         Y9, Y7, Y7
-	VPUNPCKLDQ     Y6, Y2, Y8
-	VPUNPCKHDQ     Y6, Y2, Y2
-	VPADDW         Y2, Y8, Y2
-	VPUNPCKLDQ     Y7, Y4, Y6
-	VPUNPCKHDQ     Y7, Y4, Y4
-	VPADDW         Y4, Y6, Y4
-	VBROADCASTI128 18(AX), Y6
-	VINSERTI128    $0x01, 86(AX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPMADDUBSW     64(DI), Y7, Y7
-	VBROADCASTI128 18(BX), Y8
-	VINSERTI128    $0x01, 86(BX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPMADDUBSW     64(DI), Y9, Y9
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y3, Y6
-	VPSHUFB        Y6, Y5, Y6
-	VPMADDUBSW     96(DI), Y6, Y6
-	VPADDW         Y7, Y6, Y6
-	VPSRLD         $0x04, Y8, Y7
-	VPAND          Y7, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPMADDUBSW     96(DI), Y7, Y7
-	VPADDW         Y9, Y7, Y7
-	VBROADCASTI128 52(AX), Y8
-	VINSERTI128    $0x01, 120(AX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPMADDUBSW     192(DI), Y9, Y9
-	VBROADCASTI128 52(BX), Y10
-	VINSERTI128    $0x01, 120(BX), Y10, Y10
-	VPAND          Y10, Y3, Y11
-	VPSHUFB        Y11, Y5, Y11
-	VPMADDUBSW     192(DI), Y11, Y11
+	VPAND          Y7, Y3, Y11
+	VPSRLD         $0x04, Y7, Y12
+	VPAND          Y8, Y3, Y7
 	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y9, Y3, Y13
+	VPSRLD         $0x04, Y9, Y9
+	VPSHUFB        Y4, Y5, Y4
+	VPSHUFB        Y2, Y5, Y2
+	VPAND          Y10, Y3, Y10
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y11, Y5, Y11
+	VPSHUFB        Y10, Y5, Y10
+	VPSHUFB        Y6, Y5, Y6
+	VPSHUFB        Y7, Y5, Y7
+	VPAND          Y12, Y3, Y12
+	VPSHUFB        Y12, Y5, Y12
 	VPAND          Y8, Y3, Y8
 	VPSHUFB        Y8, Y5, Y8
-	VPMADDUBSW     224(DI), Y8, Y8
-	VPADDW         Y9, Y8, Y8
-	VPSRLD         $0x04, Y10, Y9
+	VPSHUFB        Y13, Y5, Y13
 	VPAND          Y9, Y3, Y9
 	VPSHUFB        Y9, Y5, Y9
-	VPMADDUBSW     224(DI), Y9, Y9
-	VPADDW         Y11, Y9, Y9
-	VPUNPCKLDQ     Y8, Y6, Y10
-	VPUNPCKHDQ     Y8, Y6, Y6
-	VPADDW         Y6, Y10, Y6
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
+	VPMADDUBSW     (DI), Y4, Y4
+	VPMADDUBSW     (DI), Y2, Y2
+	VPMADDUBSW     32(DI), Y10, Y10
+	VPMADDUBSW     32(DI), Y6, Y6
+	VPMADDUBSW     128(DI), Y11, Y11
+	VPMADDUBSW     128(DI), Y7, Y7
+	VPMADDUBSW     160(DI), Y12, Y12
+	VPMADDUBSW     160(DI), Y8, Y8
+	VPMADDUBSW     64(DI), Y13, Y13
+	VBROADCASTI128 18(BX), Y14
+	VPMADDUBSW     96(DI), Y9, Y9
+	VINSERTI128    $0x01, 86(BX), Y14, Y14
+	VPADDW         Y4, Y10, Y4
+	VBROADCASTI128 52(AX), Y10
+	VINSERTI128    $0x01, 120(AX), Y10, Y10
+	VPADDW         Y2, Y6, Y2
+	VBROADCASTI128 52(BX), Y6
+	VINSERTI128    $0x01, 120(BX), Y6, Y6
+	VPADDW         Y11, Y12, Y11
+	VMOVDQU        (AX), X12
+	VPBLENDW       $0x02, 15(AX), X12, X12
 	VPADDW         Y7, Y8, Y7
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ     Y6, Y2, Y8
-	VPUNPCKHDQ     Y6, Y2, Y2
-	VPADDD         Y2, Y8, Y2
+	VPADDW         Y13, Y9, Y9
+	VPAND          Y14, Y3, Y8
+	VPSRLD         $0x04, Y14, Y13
+	VPSHUFB        Y8, Y5, Y8
+	VPAND          Y13, Y3, Y14
+	VPUNPCKLDQ     Y11, Y4, Y13
+	VPUNPCKHDQ     Y11, Y4, Y4
+	VPAND          Y10, Y3, Y11
+	VPSRLD         $0x04, Y10, Y10
+	VPSHUFB        Y11, Y5, Y11
+	VPAND          Y10, Y3, Y10
+	VPSHUFB        Y14, Y5, Y14
+	VPSHUFB        Y10, Y5, Y10
+	VPADDW         Y4, Y13, Y4
+	VPUNPCKLDQ     Y7, Y2, Y13
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPAND          Y6, Y3, Y7
+	VPSHUFB        Y7, Y5, Y7
+	VPADDW         Y2, Y13, Y2
+	VPSRLD         $0x04, Y6, Y6
+	VPAND          Y6, Y3, Y6
+	VPSHUFB        Y6, Y5, Y6
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPMADDUBSW     96(DI), Y14, Y13
+	VPMADDUBSW     192(DI), Y11, Y11
+	VPMADDUBSW     192(DI), Y7, Y7
+	VPMADDUBSW     224(DI), Y10, Y10
+	VPMADDUBSW     224(DI), Y6, Y6
 	VPMADDWD       constant22<>+0(SB), Y4, Y4
-	VPMADDWD       constant22<>+0(SB), Y7, Y6
-	VPUNPCKLDQ     Y6, Y4, Y7
-	VPUNPCKHDQ     Y6, Y4, Y4
-	VPADDD         Y4, Y7, Y4
-	VMOVDQU        (AX), X6
-	VPBLENDW       $0x02, 15(AX), X6, X6
-	VPBLENDW       $0x04, 30(AX), X6, X6
-	VPBLENDW       $0x08, 45(AX), X6, X6
-	VPBLENDW       $0x10, 60(AX), X6, X6
-	VPBLENDW       $0x20, 75(AX), X6, X6
-	VPBLENDW       $0x40, 90(AX), X6, X6
-	VPBLENDW       $0x80, 105(AX), X6, X6
-	VPMOVZXWD      X6, Y6
-	VPAND          constant32<>+0(SB), Y6, Y6
-	VPSUBD         constant33<>+0(SB), Y6, Y7
-	VPSLLD         $0x17, Y7, Y7
-	VPADDD         constant33<>+0(SB), Y6, Y6
-	VPSLLD         $0x15, Y6, Y6
-	VPMAXSD        Y7, Y6, Y6
-	VMOVDQU        (BX), X7
-	VPBLENDW       $0x02, 15(BX), X7, X7
-	VPBLENDW       $0x04, 30(BX), X7, X7
-	VPBLENDW       $0x08, 45(BX), X7, X7
-	VPBLENDW       $0x10, 60(BX), X7, X7
-	VPBLENDW       $0x20, 75(BX), X7, X7
-	VPBLENDW       $0x40, 90(BX), X7, X7
-	VPBLENDW       $0x80, 105(BX), X7, X7
-	VPMOVZXWD      X7, Y7
-	VPAND          constant32<>+0(SB), Y7, Y7
-	VPSUBD         constant33<>+0(SB), Y7, Y8
-	VPSLLD         $0x17, Y8, Y8
-	VPADDD         constant33<>+0(SB), Y7, Y7
-	VPSLLD         $0x15, Y7, Y7
-	VPMAXSD        Y8, Y7, Y7
-	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        288(DI), Y8
-	VFNMADD231PS   constant36<>+0(SB), Y8, Y2
-	VMULPS         Y6, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPBLENDW       $0x04, 30(AX), X12, X12
+	VMOVDQU        (BX), X14
+	VPBLENDW       $0x08, 45(AX), X12, X12
+	VPBLENDW       $0x02, 15(BX), X14, X14
+	VPBLENDW       $0x10, 60(AX), X12, X12
+	VPADDW         Y8, Y13, Y8
+	VMOVUPS        288(DI), Y13
+	VPBLENDW       $0x04, 30(BX), X14, X14
+	VPADDW         Y11, Y10, Y10
+	VMOVUPS        288(DI), Y11
+	VPADDW         Y7, Y6, Y6
+	VPBLENDW       $0x20, 75(AX), X12, X12
+	VPBLENDW       $0x08, 45(BX), X14, X14
+	VPUNPCKLDQ     Y10, Y9, Y7
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VPUNPCKLDQ     Y6, Y8, Y10
+	VPUNPCKHDQ     Y6, Y8, Y6
+	VPBLENDW       $0x40, 90(AX), X12, X12
+	VPBLENDW       $0x10, 60(BX), X14, X14
+	VPADDW         Y9, Y7, Y7
+	VPADDW         Y6, Y10, Y6
+	VPBLENDW       $0x80, 105(AX), X12, X12
 	ADDQ           $0x00000088, AX
-	VCVTDQ2PS      Y4, Y4
-	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant36<>+0(SB), Y2, Y4
-	VMULPS         Y7, Y4, Y4
-	VFMADD231PS    256(DI), Y4, Y1
+	VPBLENDW       $0x20, 75(BX), X14, X14
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMOVZXWD      X12, Y8
+	VPBLENDW       $0x40, 90(BX), X14, X14
+	VPBLENDW       $0x80, 105(BX), X14, X14
 	ADDQ           $0x00000088, BX
+	VPMOVZXWD      X14, Y10
+	VPUNPCKLDQ     Y7, Y4, Y9
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPUNPCKLDQ     Y6, Y2, Y7
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPAND          constant32<>+0(SB), Y8, Y6
+	VPADDD         Y4, Y9, Y4
+	VPADDD         Y2, Y7, Y2
+	VPSUBD         constant33<>+0(SB), Y6, Y7
+	VPADDD         constant33<>+0(SB), Y6, Y6
+	VCVTDQ2PS      Y4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VPSLLD         $0x17, Y7, Y7
+	VPSLLD         $0x15, Y6, Y6
+	VPAND          constant32<>+0(SB), Y10, Y8
+	VPMAXSD        Y7, Y6, Y6
+	VPSUBD         constant33<>+0(SB), Y8, Y7
+	VPADDD         constant33<>+0(SB), Y8, Y8
+	VPSLLD         $0x17, Y7, Y7
+	VPSLLD         $0x15, Y8, Y8
+	VPMAXSD        Y7, Y8, Y7
+	VFNMADD231PS   constant36<>+0(SB), Y13, Y4
+	VFNMADD231PS   constant36<>+0(SB), Y11, Y2
+	VMULPS         Y6, Y4, Y4
+	VMULPS         Y7, Y2, Y2
+	VFMADD231PS    256(DI), Y4, Y0
+	VFMADD231PS    256(DI), Y2, Y1
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
@@ -14699,208 +14699,208 @@ loop903:
 	PREFETCHT0     1088(AX)
 	PREFETCHT1     8320(AX)
 	PREFETCHT0     1152(AX)
-	VBROADCASTI128 8(AX), Y2
-	VINSERTI128    $0x01, 72(AX), Y2, Y2
-	VPAND          Y2, Y3, Y4
-	VPSHUFB        Y4, Y5, Y4
-	VPABSB         Y4, Y6
-	VMOVUPS        (DI), Y7
-	VPSIGNB        Y4, Y7, Y4
-	VPMADDUBSW     Y4, Y6, Y4
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	PREFETCHT1     8320(BX)
 	PREFETCHT0     1152(BX)
-	VBROADCASTI128 8(BX), Y6
-	VINSERTI128    $0x01, 72(BX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        (DI), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSRLD         $0x04, Y2, Y2
-	VPAND          Y2, Y3, Y2
-	VPSHUFB        Y2, Y5, Y2
-	VPABSB         Y2, Y8
+	VBROADCASTI128 8(AX), Y2
+	VMOVUPS        (DI), Y6
+	VBROADCASTI128 8(BX), Y7
+	VMOVUPS        (DI), Y8
 	VMOVUPS        32(DI), Y9
-	VPSIGNB        Y2, Y9, Y2
-	VPMADDUBSW     Y2, Y8, Y2
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPMADDWD       constant22<>+0(SB), Y4, Y4
-	VPADDD         Y4, Y2, Y2
-	VPSRLD         $0x04, Y6, Y4
-	VPAND          Y4, Y3, Y4
+	VINSERTI128    $0x01, 72(AX), Y2, Y2
+	VMOVUPS        32(DI), Y10
+	VINSERTI128    $0x01, 72(BX), Y7, Y7
+	VBROADCASTI128 24(AX), Y11
+	VMOVUPS        64(DI), Y12
+	VPAND          Y2, Y3, Y4
+	VPSRLD         $0x04, Y2, Y13
+	VPAND          Y7, Y3, Y2
+	VPSRLD         $0x04, Y7, Y7
+	VINSERTI128    $0x01, 88(AX), Y11, Y11
 	VPSHUFB        Y4, Y5, Y4
-	VPABSB         Y4, Y6
-	VMOVUPS        32(DI), Y8
-	VPSIGNB        Y4, Y8, Y4
-	VPMADDUBSW     Y4, Y6, Y4
-	VPMADDWD       constant22<>+0(SB), Y4, Y4
-	VPMADDWD       constant22<>+0(SB), Y7, Y6
-	VPADDD         Y6, Y4, Y4
-	VBROADCASTI128 24(AX), Y6
-	VINSERTI128    $0x01, 88(AX), Y6, Y6
-	VPAND          Y6, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        64(DI), Y9
-	VPSIGNB        Y7, Y9, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VBROADCASTI128 24(BX), Y8
-	VINSERTI128    $0x01, 88(BX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        64(DI), Y11
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSRLD         $0x04, Y6, Y6
-	VPAND          Y6, Y3, Y6
+	VPAND          Y13, Y3, Y13
+	VPSHUFB        Y2, Y5, Y2
+	VPAND          Y7, Y3, Y14
+	VPABSB         Y4, Y7
+	VPSIGNB        Y4, Y6, Y4
+	VPAND          Y11, Y3, Y6
+	VPSRLD         $0x04, Y11, Y11
+	VPSHUFB        Y13, Y5, Y13
+	VPSIGNB        Y2, Y8, Y8
+	VPABSB         Y2, Y2
+	VPSHUFB        Y14, Y5, Y14
 	VPSHUFB        Y6, Y5, Y6
-	VPABSB         Y6, Y10
-	VMOVUPS        96(DI), Y11
-	VPSIGNB        Y6, Y11, Y6
-	VPMADDUBSW     Y6, Y10, Y6
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPAND          Y11, Y3, Y11
+	VPMADDUBSW     Y4, Y7, Y4
+	VPABSB         Y13, Y7
+	VPSIGNB        Y13, Y9, Y9
+	VPMADDUBSW     Y8, Y2, Y2
+	VPABSB         Y14, Y8
+	VPSIGNB        Y14, Y10, Y10
+	VPABSB         Y6, Y13
+	VPMADDUBSW     Y9, Y7, Y7
+	VPSIGNB        Y6, Y12, Y6
+	VPMADDUBSW     Y10, Y8, Y8
+	VPSHUFB        Y11, Y5, Y9
+	VPMADDUBSW     Y6, Y13, Y6
+	VPABSB         Y9, Y11
+	VBROADCASTI128 24(BX), Y10
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VMOVUPS        64(DI), Y12
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VMOVUPS        96(DI), Y13
+	VMOVUPS        96(DI), Y14
 	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPADDD         Y7, Y6, Y6
-	VPSRLD         $0x04, Y8, Y7
-	VPAND          Y7, Y3, Y7
-	VPSHUFB        Y7, Y5, Y7
-	VPABSB         Y7, Y8
-	VMOVUPS        96(DI), Y10
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y8, Y7
-	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPMADDWD       constant22<>+0(SB), Y9, Y8
-	VPADDD         Y8, Y7, Y7
-	VBROADCASTI128 40(AX), Y8
-	VINSERTI128    $0x01, 104(AX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        128(DI), Y11
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTI128 40(BX), Y10
-	VINSERTI128    $0x01, 104(BX), Y10, Y10
-	VPAND          Y10, Y3, Y11
-	VPSHUFB        Y11, Y5, Y11
-	VPABSB         Y11, Y12
-	VMOVUPS        128(DI), Y13
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y11
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y3, Y8
-	VPSHUFB        Y8, Y5, Y8
-	VPABSB         Y8, Y12
-	VMOVUPS        160(DI), Y13
-	VPSIGNB        Y8, Y13, Y8
-	VPMADDUBSW     Y8, Y12, Y8
+	VINSERTI128    $0x01, 88(BX), Y10, Y10
 	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPADDD         Y9, Y8, Y8
-	VPSRLD         $0x04, Y10, Y9
-	VPAND          Y9, Y3, Y9
+	VPSIGNB        Y9, Y13, Y9
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VBROADCASTI128 40(AX), Y13
+	VPMADDUBSW     Y9, Y11, Y11
+	VPAND          Y10, Y3, Y9
+	VPSRLD         $0x04, Y10, Y10
+	VINSERTI128    $0x01, 104(AX), Y13, Y13
 	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        160(DI), Y12
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y10, Y9
+	VPAND          Y10, Y3, Y10
+	VPSIGNB        Y9, Y12, Y12
+	VPABSB         Y9, Y9
+	VPSHUFB        Y10, Y5, Y10
+	VPADDD         Y4, Y7, Y4
+	VPAND          Y13, Y3, Y7
+	VPSRLD         $0x04, Y13, Y13
+	VPADDD         Y2, Y8, Y2
+	VMOVUPS        128(DI), Y8
+	VPSHUFB        Y7, Y5, Y7
+	VPAND          Y13, Y3, Y13
+	VPMADDUBSW     Y12, Y9, Y9
+	VPABSB         Y10, Y12
+	VPSIGNB        Y10, Y14, Y10
+	VBROADCASTI128 40(BX), Y14
+	VPSIGNB        Y7, Y8, Y8
+	VPABSB         Y7, Y7
+	VPSHUFB        Y13, Y5, Y13
+	VPMADDUBSW     Y10, Y12, Y10
+	VPMADDWD       constant22<>+0(SB), Y11, Y11
+	VPMADDUBSW     Y8, Y7, Y7
+	VPABSB         Y13, Y12
+	VINSERTI128    $0x01, 104(BX), Y14, Y14
+	VMOVUPS        128(DI), Y8
 	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPMADDWD       constant22<>+0(SB), Y11, Y10
-	VPADDD         Y10, Y9, Y9
-	VPUNPCKLDQ     Y8, Y2, Y10
-	VPUNPCKHDQ     Y8, Y2, Y2
-	VPADDD         Y2, Y10, Y2
-	VPUNPCKLDQ     Y9, Y4, Y8
-	VPUNPCKHDQ     Y9, Y4, Y4
-	VPADDD         Y4, Y8, Y4
-	VBROADCASTI128 56(AX), Y8
-	VINSERTI128    $0x01, 120(AX), Y8, Y8
-	VPAND          Y8, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
-	VMOVUPS        192(DI), Y11
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y9
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPADDD         Y6, Y11, Y6
+	VPAND          Y14, Y3, Y11
+	VPSRLD         $0x04, Y14, Y14
+	VPSHUFB        Y11, Y5, Y11
+	VPAND          Y14, Y3, Y14
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPSIGNB        Y11, Y8, Y8
+	VPABSB         Y11, Y11
+	VPSHUFB        Y14, Y5, Y14
+	VPMADDUBSW     Y8, Y11, Y8
+	VMOVUPS        160(DI), Y11
+	VPSIGNB        Y13, Y11, Y11
+	VMOVUPS        160(DI), Y13
+	VPSIGNB        Y14, Y13, Y13
+	VPABSB         Y14, Y14
+	VPMADDUBSW     Y11, Y12, Y11
+	VBROADCASTI128 56(AX), Y12
+	VINSERTI128    $0x01, 120(AX), Y12, Y12
+	VPMADDUBSW     Y13, Y14, Y13
+	VMOVUPS        192(DI), Y14
+	VPADDD         Y9, Y10, Y9
 	VBROADCASTI128 56(BX), Y10
 	VINSERTI128    $0x01, 120(BX), Y10, Y10
-	VPAND          Y10, Y3, Y11
-	VPSHUFB        Y11, Y5, Y11
-	VPABSB         Y11, Y12
-	VMOVUPS        192(DI), Y13
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y11
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y3, Y8
-	VPSHUFB        Y8, Y5, Y8
-	VPABSB         Y8, Y12
-	VMOVUPS        224(DI), Y13
-	VPSIGNB        Y8, Y13, Y8
-	VPMADDUBSW     Y8, Y12, Y8
 	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPADDD         Y9, Y8, Y8
-	VPSRLD         $0x04, Y10, Y9
-	VPAND          Y9, Y3, Y9
-	VPSHUFB        Y9, Y5, Y9
-	VPABSB         Y9, Y10
+	VPMADDWD       constant22<>+0(SB), Y11, Y11
+	VPMADDWD       constant22<>+0(SB), Y13, Y13
+	VPADDD         Y7, Y11, Y7
+	VPAND          Y12, Y3, Y11
+	VPSRLD         $0x04, Y12, Y12
+	VPSHUFB        Y11, Y5, Y11
+	VPAND          Y12, Y3, Y12
+	VPSIGNB        Y11, Y14, Y14
+	VPABSB         Y11, Y11
+	VPSHUFB        Y12, Y5, Y12
+	VPMADDUBSW     Y14, Y11, Y11
+	VPAND          Y10, Y3, Y14
+	VPSRLD         $0x04, Y10, Y10
+	VPSHUFB        Y14, Y5, Y14
+	VPAND          Y10, Y3, Y10
+	VPSHUFB        Y10, Y5, Y10
+	VPADDD         Y8, Y13, Y8
+	VPMADDWD       constant22<>+0(SB), Y11, Y13
+	VPUNPCKLDQ     Y7, Y4, Y11
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPABSB         Y14, Y7
+	VPADDD         Y4, Y11, Y4
+	VPUNPCKLDQ     Y8, Y2, Y11
+	VPUNPCKHDQ     Y8, Y2, Y2
+	VPABSB         Y12, Y8
+	VPADDD         Y2, Y11, Y2
+	VMOVUPS        192(DI), Y11
+	VPSIGNB        Y14, Y11, Y11
+	VPABSB         Y10, Y14
+	VPMADDUBSW     Y11, Y7, Y7
+	VMOVUPS        224(DI), Y11
+	VPSIGNB        Y12, Y11, Y11
 	VMOVUPS        224(DI), Y12
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y10, Y9
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPMADDWD       constant22<>+0(SB), Y11, Y10
-	VPADDD         Y10, Y9, Y9
+	VPSIGNB        Y10, Y12, Y10
+	VPBROADCASTD   4(AX), Y12
+	VPSRLVD        constant64<>+0(SB), Y12, Y12
+	VPMADDUBSW     Y11, Y8, Y8
+	VPBROADCASTD   2(AX), Y11
+	VPMADDUBSW     Y10, Y14, Y10
+	VPBROADCASTW   (AX), X14
+	ADDQ           $0x00000088, AX
+	VPSRLVD        constant65<>+0(SB), Y11, Y11
+	VCVTPH2PS      X14, Y14
+	VPAND          constant37<>+0(SB), Y12, Y12
+	VPSLLD         $0x04, Y11, Y11
+	VPAND          constant41<>+0(SB), Y11, Y11
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPOR           Y11, Y12, Y11
+	VPBROADCASTD   4(BX), Y12
+	VPSRLVD        constant64<>+0(SB), Y12, Y12
+	VPMADDWD       constant22<>+0(SB), Y8, Y8
+	VPAND          constant37<>+0(SB), Y12, Y12
+	VPMADDWD       constant22<>+0(SB), Y10, Y10
+	VPSUBD         constant42<>+0(SB), Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VPADDD         Y13, Y8, Y8
+	VPBROADCASTD   2(BX), Y13
+	VPSRLVD        constant65<>+0(SB), Y13, Y13
+	VPSLLD         $0x04, Y13, Y13
+	VPAND          constant41<>+0(SB), Y13, Y13
+	VPOR           Y13, Y12, Y12
+	VPBROADCASTW   (BX), X13
+	ADDQ           $0x00000088, BX
+	VCVTPH2PS      X13, Y13
+	VPADDD         Y7, Y10, Y7
 	VPUNPCKLDQ     Y8, Y6, Y10
 	VPUNPCKHDQ     Y8, Y6, Y6
+	VPSUBD         constant42<>+0(SB), Y12, Y12
+	VPUNPCKLDQ     Y7, Y9, Y8
+	VPUNPCKHDQ     Y7, Y9, Y7
+	VMULPS         Y14, Y11, Y9
 	VPADDD         Y6, Y10, Y6
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
+	VCVTDQ2PS      Y12, Y10
 	VPADDD         Y7, Y8, Y7
-	VPUNPCKLDQ     Y6, Y2, Y8
-	VPUNPCKHDQ     Y6, Y2, Y2
-	VPADDD         Y2, Y8, Y2
-	VPUNPCKLDQ     Y7, Y4, Y6
-	VPUNPCKHDQ     Y7, Y4, Y4
-	VPADDD         Y4, Y6, Y4
-	VPBROADCASTD   4(AX), Y6
-	VPSRLVD        constant64<>+0(SB), Y6, Y6
-	VPBROADCASTD   2(AX), Y7
-	VPSRLVD        constant65<>+0(SB), Y7, Y7
-	VPSLLD         $0x04, Y7, Y7
-	VPAND          constant41<>+0(SB), Y7, Y7
-	VPAND          constant37<>+0(SB), Y6, Y6
-	VPOR           Y7, Y6, Y6
-	VPSUBD         constant42<>+0(SB), Y6, Y6
-	VPBROADCASTW   (AX), X7
-	VCVTPH2PS      X7, Y7
-	VCVTDQ2PS      Y6, Y6
-	VMULPS         Y7, Y6, Y6
-	VPBROADCASTD   4(BX), Y7
-	VPSRLVD        constant64<>+0(SB), Y7, Y7
-	VPBROADCASTD   2(BX), Y8
-	VPSRLVD        constant65<>+0(SB), Y8, Y8
-	VPSLLD         $0x04, Y8, Y8
-	VPAND          constant41<>+0(SB), Y8, Y8
-	VPAND          constant37<>+0(SB), Y7, Y7
-	VPOR           Y8, Y7, Y7
-	VPSUBD         constant42<>+0(SB), Y7, Y7
-	VPBROADCASTW   (BX), X8
-	VCVTPH2PS      X8, Y8
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y8, Y7, Y7
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y6, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
-	ADDQ           $0x00000088, AX
+	VPUNPCKLDQ     Y6, Y4, Y8
+	VPUNPCKHDQ     Y6, Y4, Y4
+	VPUNPCKLDQ     Y7, Y2, Y6
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDD         Y4, Y8, Y4
+	VPADDD         Y2, Y6, Y2
 	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y7, Y4, Y4
-	VFMADD231PS    256(DI), Y4, Y1
-	ADDQ           $0x00000088, BX
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y13, Y10, Y6
+	VMULPS         Y9, Y4, Y4
+	VMULPS         Y6, Y2, Y2
+	VFMADD231PS    256(DI), Y4, Y0
+	VFMADD231PS    256(DI), Y2, Y1
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
@@ -17033,9 +17033,9 @@ end1003:
 	VZEROUPPER
 	RET
 
-// func decodeTQ20(dst *float32, w *byte, groups int)
+// func decodeTQ10(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeTQ20(SB), NOSPLIT, $448-24
+TEXT ·decodeTQ10(SB), NOSPLIT, $448-24
 	JMP constants1022
 
 start1023:
@@ -17046,6 +17046,614 @@ start1023:
 	ANDQ $-64, BX
 
 span1025:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	VPBROADCASTW   52(AX), X0
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VBROADCASTI128 (AX), Y0
+	VPMULLW        constant80<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant82<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBB         constant68<>+0(SB), Y0, Y0
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 128(BX)
+	VBROADCASTI128 16(AX), Y0
+	VPMULLW        constant80<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant82<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBB         constant68<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VBROADCASTI128 (AX), Y0
+	VINSERTI128    $0x01, 32(AX), Y0, Y0
+	VPMULLW        constant83<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y4
+	VPMULLW        constant84<>+0(SB), Y4, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPSLLD         $0x08, Y4, Y4
+	VPOR           Y3, Y4, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 32(BX)
+	VEXTRACTI128   $0x01, Y3, 160(BX)
+	VBROADCASTI128 16(AX), Y3
+	VINSERTI128    $0x01, 32(AX), Y3, Y3
+	VPMULLW        constant85<>+0(SB), Y3, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPAND          Y2, Y3, Y5
+	VPMULLW        constant79<>+0(SB), Y5, Y5
+	VPMULHUW       Y1, Y5, Y5
+	VPSLLD         $0x08, Y5, Y5
+	VPOR           Y4, Y5, Y4
+	VPSUBB         constant68<>+0(SB), Y4, Y4
+	VMOVDQU        X4, 48(BX)
+	VEXTRACTI128   $0x01, Y4, 176(BX)
+	VPMULLW        constant86<>+0(SB), Y0, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPAND          Y2, Y0, Y5
+	VPMULLW        constant87<>+0(SB), Y5, Y5
+	VPMULHUW       Y1, Y5, Y5
+	VPSLLD         $0x08, Y5, Y5
+	VPOR           Y4, Y5, Y4
+	VPSUBB         constant68<>+0(SB), Y4, Y4
+	VMOVDQU        X4, 64(BX)
+	VEXTRACTI128   $0x01, Y4, 192(BX)
+	VPMULLW        constant88<>+0(SB), Y3, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPAND          Y2, Y3, Y3
+	VPMULLW        constant89<>+0(SB), Y3, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPSLLD         $0x08, Y3, Y3
+	VPOR           Y4, Y3, Y3
+	VPSUBB         constant68<>+0(SB), Y3, Y3
+	VMOVDQU        X3, 80(BX)
+	VEXTRACTI128   $0x01, Y3, 208(BX)
+	VPMULLW        constant90<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant91<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBB         constant68<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VBROADCASTI128 16(AX), Y0
+	VPBROADCASTD   48(AX), Y3
+	VPBLENDD       $0xf0, Y3, Y0, Y0
+	VPMULLW        constant92<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant93<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VPSUBB         constant68<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 112(BX)
+	VEXTRACTI128   $0x01, Y0, 240(BX)
+	MOVQ           $0x00000008, SI
+	CMPQ           DX, SI
+	CMOVQLT        DX, SI
+	MOVQ           $0x00000000, DI
+
+loop1026:
+	VBROADCASTSS 256(BX)(DI*1), Y0
+	VPMOVSXBD    (BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000080, CX
+	DECQ         SI
+	JNZ          loop1026
+	ADDQ         $0x00000036, AX
+	SUBQ         $0x08, DX
+	JG           span1025
+	JMP          end1024
+
+constants1022:
+	VMOVUPS constant79<>+0(SB), Y1
+	VMOVUPS constant81<>+0(SB), Y2
+	JMP     start1023
+
+end1024:
+	VZEROUPPER
+	RET
+
+DATA constant79<>+0(SB)/8, $0x0003000300030003
+DATA constant79<>+8(SB)/8, $0x0003000300030003
+DATA constant79<>+16(SB)/8, $0x0003000300030003
+DATA constant79<>+24(SB)/8, $0x0003000300030003
+GLOBL constant79<>(SB), RODATA|NOPTR, $32
+
+DATA constant80<>+0(SB)/8, $0x0100010001000100
+DATA constant80<>+8(SB)/8, $0x0100010001000100
+DATA constant80<>+16(SB)/8, $0x5100510051005100
+DATA constant80<>+24(SB)/8, $0x5100510051005100
+GLOBL constant80<>(SB), RODATA|NOPTR, $32
+
+DATA constant81<>+0(SB)/8, $0xff00ff00ff00ff00
+DATA constant81<>+8(SB)/8, $0xff00ff00ff00ff00
+DATA constant81<>+16(SB)/8, $0xff00ff00ff00ff00
+DATA constant81<>+24(SB)/8, $0xff00ff00ff00ff00
+GLOBL constant81<>(SB), RODATA|NOPTR, $32
+
+DATA constant82<>+0(SB)/8, $0x0001000100010001
+DATA constant82<>+8(SB)/8, $0x0001000100010001
+DATA constant82<>+16(SB)/8, $0x0051005100510051
+DATA constant82<>+24(SB)/8, $0x0051005100510051
+GLOBL constant82<>(SB), RODATA|NOPTR, $32
+
+DATA constant83<>+0(SB)/8, $0x0300030003000300
+DATA constant83<>+8(SB)/8, $0x0300030003000300
+DATA constant83<>+16(SB)/8, $0x0100010001000100
+DATA constant83<>+24(SB)/8, $0x0100010001000100
+GLOBL constant83<>(SB), RODATA|NOPTR, $32
+
+DATA constant84<>+0(SB)/8, $0x0003000300030003
+DATA constant84<>+8(SB)/8, $0x0003000300030003
+DATA constant84<>+16(SB)/8, $0x0001000100010001
+DATA constant84<>+24(SB)/8, $0x0001000100010001
+GLOBL constant84<>(SB), RODATA|NOPTR, $32
+
+DATA constant85<>+0(SB)/8, $0x0300030003000300
+DATA constant85<>+8(SB)/8, $0x0300030003000300
+DATA constant85<>+16(SB)/8, $0x0300030003000300
+DATA constant85<>+24(SB)/8, $0x0300030003000300
+GLOBL constant85<>(SB), RODATA|NOPTR, $32
+
+DATA constant86<>+0(SB)/8, $0x0900090009000900
+DATA constant86<>+8(SB)/8, $0x0900090009000900
+DATA constant86<>+16(SB)/8, $0x0900090009000900
+DATA constant86<>+24(SB)/8, $0x0900090009000900
+GLOBL constant86<>(SB), RODATA|NOPTR, $32
+
+DATA constant87<>+0(SB)/8, $0x0009000900090009
+DATA constant87<>+8(SB)/8, $0x0009000900090009
+DATA constant87<>+16(SB)/8, $0x0009000900090009
+DATA constant87<>+24(SB)/8, $0x0009000900090009
+GLOBL constant87<>(SB), RODATA|NOPTR, $32
+
+DATA constant88<>+0(SB)/8, $0x0900090009000900
+DATA constant88<>+8(SB)/8, $0x0900090009000900
+DATA constant88<>+16(SB)/8, $0x1b001b001b001b00
+DATA constant88<>+24(SB)/8, $0x1b001b001b001b00
+GLOBL constant88<>(SB), RODATA|NOPTR, $32
+
+DATA constant89<>+0(SB)/8, $0x0009000900090009
+DATA constant89<>+8(SB)/8, $0x0009000900090009
+DATA constant89<>+16(SB)/8, $0x001b001b001b001b
+DATA constant89<>+24(SB)/8, $0x001b001b001b001b
+GLOBL constant89<>(SB), RODATA|NOPTR, $32
+
+DATA constant90<>+0(SB)/8, $0x1b001b001b001b00
+DATA constant90<>+8(SB)/8, $0x1b001b001b001b00
+DATA constant90<>+16(SB)/8, $0x5100510051005100
+DATA constant90<>+24(SB)/8, $0x5100510051005100
+GLOBL constant90<>(SB), RODATA|NOPTR, $32
+
+DATA constant91<>+0(SB)/8, $0x001b001b001b001b
+DATA constant91<>+8(SB)/8, $0x001b001b001b001b
+DATA constant91<>+16(SB)/8, $0x0051005100510051
+DATA constant91<>+24(SB)/8, $0x0051005100510051
+GLOBL constant91<>(SB), RODATA|NOPTR, $32
+
+DATA constant92<>+0(SB)/8, $0x1b001b001b001b00
+DATA constant92<>+8(SB)/8, $0x1b001b001b001b00
+DATA constant92<>+16(SB)/8, $0x0300030001000100
+DATA constant92<>+24(SB)/8, $0x1b001b0009000900
+GLOBL constant92<>(SB), RODATA|NOPTR, $32
+
+DATA constant93<>+0(SB)/8, $0x001b001b001b001b
+DATA constant93<>+8(SB)/8, $0x001b001b001b001b
+DATA constant93<>+16(SB)/8, $0x0003000300010001
+DATA constant93<>+24(SB)/8, $0x001b001b00090009
+GLOBL constant93<>(SB), RODATA|NOPTR, $32
+
+// func streamTQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamTQ10AVX2(SB), NOSPLIT, $0-64
+	JMP constants1027
+
+start1028:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1030:
+	MOVQ   x+8(FP), DI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end1032
+
+loop1031:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	VBROADCASTI128 (AX), Y2
+	VBROADCASTI128 (BX), Y6
+	VBROADCASTI128 16(AX), Y7
+	VBROADCASTI128 16(BX), Y8
+	VBROADCASTI128 (AX), Y9
+	VPMULLW        constant80<>+0(SB), Y2, Y4
+	VPAND          Y5, Y2, Y2
+	VPAND          Y5, Y6, Y10
+	VPAND          Y5, Y7, Y11
+	VPAND          Y5, Y8, Y12
+	VPMULLW        constant82<>+0(SB), Y2, Y2
+	VPMULLW        constant80<>+0(SB), Y6, Y6
+	VPMULLW        constant82<>+0(SB), Y10, Y10
+	VPMULLW        constant80<>+0(SB), Y7, Y7
+	VPMULLW        constant82<>+0(SB), Y11, Y11
+	VPMULLW        constant80<>+0(SB), Y8, Y8
+	VPMULLW        constant82<>+0(SB), Y12, Y12
+	VINSERTI128    $0x01, 32(AX), Y9, Y9
+	VBROADCASTI128 (BX), Y13
+	VBROADCASTI128 16(AX), Y14
+	VPMULHUW       Y3, Y4, Y4
+	VINSERTI128    $0x01, 32(BX), Y13, Y13
+	VINSERTI128    $0x01, 32(AX), Y14, Y14
+	VPMULHUW       Y3, Y2, Y2
+	VPMULHUW       Y3, Y6, Y6
+	VPMULHUW       Y3, Y10, Y10
+	VPMULHUW       Y3, Y7, Y7
+	VPMULHUW       Y3, Y11, Y11
+	VPMULHUW       Y3, Y8, Y8
+	VPMULHUW       Y3, Y12, Y12
+	VPSLLD         $0x08, Y2, Y2
+	VPSLLD         $0x08, Y10, Y10
+	VPSLLD         $0x08, Y11, Y11
+	VPOR           Y4, Y2, Y2
+	VPAND          Y5, Y9, Y4
+	VPMULLW        constant84<>+0(SB), Y4, Y4
+	VPSLLD         $0x08, Y12, Y12
+	VPOR           Y6, Y10, Y6
+	VPAND          Y5, Y13, Y10
+	VPMULLW        constant84<>+0(SB), Y10, Y10
+	VPMULHUW       Y3, Y4, Y4
+	VPOR           Y7, Y11, Y7
+	VPAND          Y5, Y14, Y11
+	VPMULLW        constant79<>+0(SB), Y11, Y11
+	VPMADDUBSW     (DI), Y2, Y2
+	VPOR           Y8, Y12, Y8
+	VPAND          Y5, Y9, Y12
+	VPMULLW        constant87<>+0(SB), Y12, Y12
+	VPMULHUW       Y3, Y10, Y10
+	VPMADDUBSW     (DI), Y6, Y6
+	VPMADDUBSW     32(DI), Y7, Y7
+	VPMULHUW       Y3, Y11, Y11
+	VPMADDUBSW     32(DI), Y8, Y8
+	VPMULHUW       Y3, Y12, Y12
+	VPSLLD         $0x08, Y4, Y4
+	VPSLLD         $0x08, Y10, Y10
+	VPADDW         Y2, Y7, Y2
+	VPMULLW        constant83<>+0(SB), Y9, Y7
+	VPMULHUW       Y3, Y7, Y7
+	VPSLLD         $0x08, Y11, Y11
+	VPADDW         Y6, Y8, Y6
+	VPMULLW        constant83<>+0(SB), Y13, Y8
+	VPMULHUW       Y3, Y8, Y8
+	VPSLLD         $0x08, Y12, Y12
+	VPOR           Y7, Y4, Y4
+	VPMULLW        constant85<>+0(SB), Y14, Y7
+	VPMULHUW       Y3, Y7, Y7
+	VPOR           Y8, Y10, Y8
+	VBROADCASTI128 16(BX), Y10
+	VINSERTI128    $0x01, 32(BX), Y10, Y10
+	VPMADDUBSW     64(DI), Y4, Y4
+	VPOR           Y7, Y11, Y7
+	VPMULLW        constant85<>+0(SB), Y10, Y11
+	VPMULHUW       Y3, Y11, Y11
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPMADDUBSW     96(DI), Y7, Y7
+	VPADDW         Y4, Y7, Y4
+	VPAND          Y5, Y10, Y7
+	VPMULLW        constant79<>+0(SB), Y7, Y7
+	VPMULHUW       Y3, Y7, Y7
+	VPSLLD         $0x08, Y7, Y7
+	VPOR           Y11, Y7, Y7
+	VPAND          Y5, Y13, Y11
+	VPMULLW        constant87<>+0(SB), Y11, Y11
+	VPMULHUW       Y3, Y11, Y11
+	VPSLLD         $0x08, Y11, Y11
+	VPMADDUBSW     96(DI), Y7, Y7
+	VPADDW         Y8, Y7, Y7
+	VPMULLW        constant86<>+0(SB), Y9, Y8
+	VPMULHUW       Y3, Y8, Y8
+	VPOR           Y8, Y12, Y8
+	VPMULLW        constant86<>+0(SB), Y13, Y12
+	VPMULHUW       Y3, Y12, Y12
+	VPOR           Y12, Y11, Y11
+	VPAND          Y5, Y14, Y12
+	VPMULLW        constant88<>+0(SB), Y14, Y14
+	VPMULLW        constant89<>+0(SB), Y12, Y12
+	VPMULHUW       Y3, Y14, Y14
+	VPMULHUW       Y3, Y12, Y12
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPSLLD         $0x08, Y12, Y12
+	VPMADDUBSW     128(DI), Y11, Y11
+	VPOR           Y14, Y12, Y12
+	VPAND          Y5, Y10, Y14
+	VPMULLW        constant88<>+0(SB), Y10, Y10
+	VPMULLW        constant89<>+0(SB), Y14, Y14
+	VPMULHUW       Y3, Y10, Y10
+	VPMULHUW       Y3, Y14, Y14
+	VPSLLD         $0x08, Y14, Y14
+	VPMADDUBSW     160(DI), Y12, Y12
+	VPOR           Y10, Y14, Y10
+	VPAND          Y5, Y9, Y14
+	VPMULLW        constant90<>+0(SB), Y9, Y9
+	VPMULLW        constant91<>+0(SB), Y14, Y14
+	VPMULHUW       Y3, Y9, Y9
+	VPMULHUW       Y3, Y14, Y14
+	VPSLLD         $0x08, Y14, Y14
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPOR           Y9, Y14, Y9
+	VPAND          Y5, Y13, Y14
+	VPMULLW        constant90<>+0(SB), Y13, Y13
+	VPMULLW        constant91<>+0(SB), Y14, Y14
+	VPMULHUW       Y3, Y13, Y13
+	VPMULHUW       Y3, Y14, Y14
+	VPSLLD         $0x08, Y14, Y14
+	VPMADDUBSW     192(DI), Y9, Y9
+	VPADDW         Y8, Y12, Y8
+	VBROADCASTI128 16(AX), Y12
+	VPOR           Y13, Y14, Y13
+	VPBROADCASTD   48(AX), Y14
+	VPBLENDD       $0xf0, Y14, Y12, Y12
+	VBROADCASTI128 16(BX), Y14
+	VPMADDUBSW     192(DI), Y13, Y13
+	VPADDW         Y11, Y10, Y10
+	VPUNPCKLDQ     Y8, Y2, Y11
+	VPUNPCKHDQ     Y8, Y2, Y2
+	VPBROADCASTD   48(BX), Y8
+	VPBLENDD       $0xf0, Y8, Y14, Y14
+	VPBROADCASTW   52(AX), X8
+	ADDQ           $0x00000036, AX
+	VCVTPH2PS      X8, Y8
+	VPADDW         Y2, Y11, Y2
+	VPUNPCKLDQ     Y10, Y6, Y11
+	VPUNPCKHDQ     Y10, Y6, Y6
+	VPAND          Y5, Y12, Y10
+	VPMULLW        constant92<>+0(SB), Y12, Y12
+	VPMULLW        constant93<>+0(SB), Y10, Y10
+	VPMULHUW       Y3, Y12, Y12
+	VPMULHUW       Y3, Y10, Y10
+	VPADDW         Y6, Y11, Y6
+	VPAND          Y5, Y14, Y11
+	VPMULLW        constant92<>+0(SB), Y14, Y14
+	VPMULLW        constant93<>+0(SB), Y11, Y11
+	VPMULHUW       Y3, Y14, Y14
+	VPMULHUW       Y3, Y11, Y11
+	VPSLLD         $0x08, Y10, Y10
+	VPOR           Y12, Y10, Y10
+	VPBROADCASTW   52(BX), X12
+	ADDQ           $0x00000036, BX
+	VCVTPH2PS      X12, Y12
+	VPSLLD         $0x08, Y11, Y11
+	VPMADDUBSW     224(DI), Y10, Y10
+	VPOR           Y14, Y11, Y11
+	VMOVUPS        288(DI), Y14
+	VPMADDUBSW     224(DI), Y11, Y11
+	VPADDW         Y9, Y10, Y9
+	VMOVUPS        288(DI), Y10
+	VPADDW         Y13, Y11, Y11
+	VPUNPCKLDQ     Y9, Y4, Y13
+	VPUNPCKHDQ     Y9, Y4, Y4
+	VPADDW         Y4, Y13, Y4
+	VPUNPCKLDQ     Y11, Y7, Y9
+	VPUNPCKHDQ     Y11, Y7, Y7
+	VPUNPCKLDQ     Y4, Y2, Y11
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDW         Y7, Y9, Y4
+	VPADDW         Y2, Y11, Y2
+	VPUNPCKLDQ     Y4, Y6, Y7
+	VPUNPCKHDQ     Y4, Y6, Y4
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPADDW         Y4, Y7, Y4
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VCVTDQ2PS      Y4, Y4
+	VFNMADD231PS   constant2<>+0(SB), Y14, Y2
+	VFNMADD231PS   constant2<>+0(SB), Y10, Y4
+	VMULPS         Y8, Y2, Y2
+	VMULPS         Y12, Y4, Y4
+	VFMADD231PS    256(DI), Y2, Y0
+	VFMADD231PS    256(DI), Y4, Y1
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R8
+	CMPQ           R8, $0x00000008
+	JGE            loop1031
+
+end1032:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1030
+	JMP          end1029
+
+constants1027:
+	VMOVUPS constant79<>+0(SB), Y3
+	VMOVUPS constant81<>+0(SB), Y5
+	JMP     start1028
+
+end1029:
+	VZEROUPPER
+	RET
+
+// func unpackTQ10(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackTQ10(SB), NOSPLIT, $0-40
+	JMP constants1033
+
+start1034:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, CX
+	MOVQ rows+24(FP), DX
+
+loop1036:
+	MOVQ           CX, BX
+	MOVQ           CX, SI
+	ANDQ           $0x03, BX
+	IMUL3Q         $0x00000080, BX, BX
+	ADDQ           panel+0(FP), BX
+	ANDQ           $-4, SI
+	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTW   52(AX), X0
+	VCVTPH2PS      X0, Y0
+	VMOVDQU        X0, 8192(BX)
+	VEXTRACTI128   $0x01, Y0, 8704(BX)
+	VBROADCASTI128 (AX), Y0
+	VPMULLW        constant80<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant82<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 4096(BX)
+	VBROADCASTI128 16(AX), Y0
+	VPMULLW        constant80<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant82<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VMOVDQU        X0, 512(BX)
+	VEXTRACTI128   $0x01, Y0, 4608(BX)
+	VBROADCASTI128 (AX), Y0
+	VINSERTI128    $0x01, 32(AX), Y0, Y0
+	VPMULLW        constant83<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y4
+	VPMULLW        constant84<>+0(SB), Y4, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPSLLD         $0x08, Y4, Y4
+	VPOR           Y3, Y4, Y3
+	VMOVDQU        X3, 1024(BX)
+	VEXTRACTI128   $0x01, Y3, 5120(BX)
+	VBROADCASTI128 16(AX), Y3
+	VINSERTI128    $0x01, 32(AX), Y3, Y3
+	VPMULLW        constant85<>+0(SB), Y3, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPAND          Y2, Y3, Y5
+	VPMULLW        constant79<>+0(SB), Y5, Y5
+	VPMULHUW       Y1, Y5, Y5
+	VPSLLD         $0x08, Y5, Y5
+	VPOR           Y4, Y5, Y4
+	VMOVDQU        X4, 1536(BX)
+	VEXTRACTI128   $0x01, Y4, 5632(BX)
+	VPMULLW        constant86<>+0(SB), Y0, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPAND          Y2, Y0, Y5
+	VPMULLW        constant87<>+0(SB), Y5, Y5
+	VPMULHUW       Y1, Y5, Y5
+	VPSLLD         $0x08, Y5, Y5
+	VPOR           Y4, Y5, Y4
+	VMOVDQU        X4, 2048(BX)
+	VEXTRACTI128   $0x01, Y4, 6144(BX)
+	VPMULLW        constant88<>+0(SB), Y3, Y4
+	VPMULHUW       Y1, Y4, Y4
+	VPAND          Y2, Y3, Y3
+	VPMULLW        constant89<>+0(SB), Y3, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPSLLD         $0x08, Y3, Y3
+	VPOR           Y4, Y3, Y3
+	VMOVDQU        X3, 2560(BX)
+	VEXTRACTI128   $0x01, Y3, 6656(BX)
+	VPMULLW        constant90<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant91<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VMOVDQU        X0, 3072(BX)
+	VEXTRACTI128   $0x01, Y0, 7168(BX)
+	VBROADCASTI128 16(AX), Y0
+	VPBROADCASTD   48(AX), Y3
+	VPBLENDD       $0xf0, Y3, Y0, Y0
+	VPMULLW        constant92<>+0(SB), Y0, Y3
+	VPMULHUW       Y1, Y3, Y3
+	VPAND          Y2, Y0, Y0
+	VPMULLW        constant93<>+0(SB), Y0, Y0
+	VPMULHUW       Y1, Y0, Y0
+	VPSLLD         $0x08, Y0, Y0
+	VPOR           Y3, Y0, Y0
+	VMOVDQU        X0, 3584(BX)
+	VEXTRACTI128   $0x01, Y0, 7680(BX)
+	ADDQ           stride+16(FP), AX
+	INCQ           CX
+	DECQ           DX
+	JNZ            loop1036
+	JMP            end1035
+
+constants1033:
+	VMOVUPS constant79<>+0(SB), Y1
+	VMOVUPS constant81<>+0(SB), Y2
+	JMP     start1034
+
+end1035:
+	VZEROUPPER
+	RET
+
+// func decodeTQ20(dst *float32, w *byte, groups int)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeTQ20(SB), NOSPLIT, $448-24
+	JMP constants1037
+
+start1038:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span1040:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -17100,7 +17708,7 @@ span1025:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1026:
+loop1041:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y2
 	VCVTDQ2PS    Y2, Y2
@@ -17121,26 +17729,26 @@ loop1026:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1026
+	JNZ          loop1041
 	ADDQ         $0x00000042, AX
 	SUBQ         $0x08, DX
-	JG           span1025
-	JMP          end1024
+	JG           span1040
+	JMP          end1039
 
-constants1022:
+constants1037:
 	VMOVUPS constant38<>+0(SB), Y1
-	JMP     start1023
+	JMP     start1038
 
-end1024:
+end1039:
 	VZEROUPPER
 	RET
 
 // func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamTQ20AVX2(SB), NOSPLIT, $0-64
-	JMP constants1027
+	JMP constants1042
 
-start1028:
+start1043:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -17149,15 +17757,15 @@ start1028:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1030:
+loop1045:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1032
+	JL     end1047
 
-loop1031:
+loop1046:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -17265,9 +17873,9 @@ loop1031:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1031
+	JGE            loop1046
 
-end1032:
+end1047:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -17284,29 +17892,29 @@ end1032:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1030
-	JMP          end1029
+	JNZ          loop1045
+	JMP          end1044
 
-constants1027:
+constants1042:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1028
+	JMP     start1043
 
-end1029:
+end1044:
 	VZEROUPPER
 	RET
 
 // func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackTQ20(SB), NOSPLIT, $0-40
-	JMP constants1033
+	JMP constants1048
 
-start1034:
+start1049:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1036:
+loop1051:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -17355,30 +17963,30 @@ loop1036:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1036
-	JMP            end1035
+	JNZ            loop1051
+	JMP            end1050
 
-constants1033:
+constants1048:
 	VMOVUPS constant38<>+0(SB), Y1
-	JMP     start1034
+	JMP     start1049
 
-end1035:
+end1050:
 	VZEROUPPER
 	RET
 
 // func decodeNVFP4(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeNVFP4(SB), NOSPLIT, $448-24
-	JMP constants1037
+	JMP constants1052
 
-start1038:
+start1053:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1040:
+span1055:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -17387,24 +17995,24 @@ span1040:
 	PREFETCHT0   1152(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x02
-	JLE          end1041
+	JLE          end1056
 	VPBROADCASTD 36(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1041:
+end1056:
 	CMPQ         DX, $0x04
-	JLE          end1042
+	JLE          end1057
 	VPBROADCASTD 72(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1042:
+end1057:
 	CMPQ         DX, $0x06
-	JLE          end1043
+	JLE          end1058
 	VPBROADCASTD 108(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1043:
-	VPSRLVD      constant79<>+0(SB), Y0, Y0
+end1058:
+	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
 	VPANDN       Y0, Y1, Y0
@@ -17412,27 +18020,27 @@ end1043:
 	VPACKUSDW    Y0, Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
 	VCVTPH2PS    X0, Y0
-	VMULPS       constant80<>+0(SB), Y0, Y0
+	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         DX, $0x02
-	JLE          end1044
+	JLE          end1059
 	VPBROADCASTD 36(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1044:
+end1059:
 	CMPQ         DX, $0x04
-	JLE          end1045
+	JLE          end1060
 	VPBROADCASTD 72(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1045:
+end1060:
 	CMPQ         DX, $0x06
-	JLE          end1046
+	JLE          end1061
 	VPBROADCASTD 108(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1046:
-	VPSRLVD      constant81<>+0(SB), Y1, Y1
+end1061:
+	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
 	VPANDN       Y1, Y4, Y1
@@ -17440,18 +18048,18 @@ end1046:
 	VPACKUSDW    Y1, Y1, Y1
 	VPERMQ       $0xd8, Y1, Y1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant80<>+0(SB), Y1, Y1
+	VMULPS       constant95<>+0(SB), Y1, Y1
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      Y1, 288(BX)
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 4(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1047
+	JLE          end1062
 	VPBROADCASTQ 76(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1047:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1062:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17459,17 +18067,17 @@ end1047:
 	VEXTRACTI128 $0x01, Y0, 128(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1048
+	JLE          end1063
 	VPBROADCASTQ 40(AX), Y0
 
-end1048:
+end1063:
 	CMPQ         DX, $0x06
-	JLE          end1049
+	JLE          end1064
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1049:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1064:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17477,17 +18085,17 @@ end1049:
 	VEXTRACTI128 $0x01, Y0, 192(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1050
+	JLE          end1065
 	VPBROADCASTQ 20(AX), Y0
 
-end1050:
+end1065:
 	CMPQ         DX, $0x05
-	JLE          end1051
+	JLE          end1066
 	VPBROADCASTQ 92(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1051:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1066:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17495,17 +18103,17 @@ end1051:
 	VEXTRACTI128 $0x01, Y0, 160(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1052
+	JLE          end1067
 	VPBROADCASTQ 56(AX), Y0
 
-end1052:
+end1067:
 	CMPQ         DX, $0x07
-	JLE          end1053
+	JLE          end1068
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1053:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1068:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17514,12 +18122,12 @@ end1053:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 12(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1054
+	JLE          end1069
 	VPBROADCASTQ 84(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1054:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1069:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17527,17 +18135,17 @@ end1054:
 	VEXTRACTI128 $0x01, Y0, 144(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1055
+	JLE          end1070
 	VPBROADCASTQ 48(AX), Y0
 
-end1055:
+end1070:
 	CMPQ         DX, $0x06
-	JLE          end1056
+	JLE          end1071
 	VPBROADCASTQ 120(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1056:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1071:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17545,17 +18153,17 @@ end1056:
 	VEXTRACTI128 $0x01, Y0, 208(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1057
+	JLE          end1072
 	VPBROADCASTQ 28(AX), Y0
 
-end1057:
+end1072:
 	CMPQ         DX, $0x05
-	JLE          end1058
+	JLE          end1073
 	VPBROADCASTQ 100(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1058:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1073:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17563,17 +18171,17 @@ end1058:
 	VEXTRACTI128 $0x01, Y0, 176(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1059
+	JLE          end1074
 	VPBROADCASTQ 64(AX), Y0
 
-end1059:
+end1074:
 	CMPQ         DX, $0x07
-	JLE          end1060
+	JLE          end1075
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1060:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1075:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -17584,7 +18192,7 @@ end1060:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1061:
+loop1076:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -17606,51 +18214,51 @@ loop1061:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1061
+	JNZ          loop1076
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span1040
-	JMP          end1039
+	JG           span1055
+	JMP          end1054
 
-constants1037:
+constants1052:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1038
+	JMP     start1053
 
-end1039:
+end1054:
 	VZEROUPPER
 	RET
 
-DATA constant79<>+0(SB)/8, $0x0000001000000000
-DATA constant79<>+8(SB)/8, $0x0000001000000000
-DATA constant79<>+16(SB)/8, $0x0000001000000000
-DATA constant79<>+24(SB)/8, $0x0000001000000000
-GLOBL constant79<>(SB), RODATA|NOPTR, $32
+DATA constant94<>+0(SB)/8, $0x0000001000000000
+DATA constant94<>+8(SB)/8, $0x0000001000000000
+DATA constant94<>+16(SB)/8, $0x0000001000000000
+DATA constant94<>+24(SB)/8, $0x0000001000000000
+GLOBL constant94<>(SB), RODATA|NOPTR, $32
 
-DATA constant80<>+0(SB)/8, $0x4300000043000000
-DATA constant80<>+8(SB)/8, $0x4300000043000000
-DATA constant80<>+16(SB)/8, $0x4300000043000000
-DATA constant80<>+24(SB)/8, $0x4300000043000000
-GLOBL constant80<>(SB), RODATA|NOPTR, $32
+DATA constant95<>+0(SB)/8, $0x4300000043000000
+DATA constant95<>+8(SB)/8, $0x4300000043000000
+DATA constant95<>+16(SB)/8, $0x4300000043000000
+DATA constant95<>+24(SB)/8, $0x4300000043000000
+GLOBL constant95<>(SB), RODATA|NOPTR, $32
 
-DATA constant81<>+0(SB)/8, $0x0000001800000008
-DATA constant81<>+8(SB)/8, $0x0000001800000008
-DATA constant81<>+16(SB)/8, $0x0000001800000008
-DATA constant81<>+24(SB)/8, $0x0000001800000008
-GLOBL constant81<>(SB), RODATA|NOPTR, $32
+DATA constant96<>+0(SB)/8, $0x0000001800000008
+DATA constant96<>+8(SB)/8, $0x0000001800000008
+DATA constant96<>+16(SB)/8, $0x0000001800000008
+DATA constant96<>+24(SB)/8, $0x0000001800000008
+GLOBL constant96<>(SB), RODATA|NOPTR, $32
 
-DATA constant82<>+0(SB)/8, $0x0000000000000000
-DATA constant82<>+8(SB)/8, $0x0000000400000004
-DATA constant82<>+16(SB)/8, $0x0000000000000000
-DATA constant82<>+24(SB)/8, $0x0000000400000004
-GLOBL constant82<>(SB), RODATA|NOPTR, $32
+DATA constant97<>+0(SB)/8, $0x0000000000000000
+DATA constant97<>+8(SB)/8, $0x0000000400000004
+DATA constant97<>+16(SB)/8, $0x0000000000000000
+DATA constant97<>+24(SB)/8, $0x0000000400000004
+GLOBL constant97<>(SB), RODATA|NOPTR, $32
 
 // func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamNVFP4AVX2(SB), NOSPLIT, $0-64
-	JMP constants1062
+	JMP constants1077
 
-start1063:
+start1078:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -17659,273 +18267,273 @@ start1063:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1065:
+loop1080:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1067
+	JL     end1082
 
-loop1066:
+loop1081:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	PREFETCHT1   8320(AX)
 	PREFETCHT0   1152(AX)
-	VPBROADCASTQ 4(AX), Y2
-	VPBROADCASTQ 76(AX), Y3
-	VPBLENDD     $0xf0, Y3, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
-	VPAND        Y2, Y4, Y2
-	VPSHUFB      Y2, Y5, Y2
-	VPMADDUBSW   (DI), Y2, Y2
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
 	PREFETCHT1   8320(BX)
 	PREFETCHT0   1152(BX)
-	VPBROADCASTQ 4(BX), Y3
-	VPBROADCASTQ 76(BX), Y6
-	VPBLENDD     $0xf0, Y6, Y3, Y3
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPBROADCASTQ 4(AX), Y2
+	VPBROADCASTQ 76(AX), Y3
+	VPBROADCASTQ 4(BX), Y6
+	VPBROADCASTQ 76(BX), Y7
+	VPBROADCASTQ 40(AX), Y8
+	VPBROADCASTQ 112(AX), Y9
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPBROADCASTQ 40(BX), Y3
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPBROADCASTQ 112(BX), Y7
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPBROADCASTQ 20(AX), Y9
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPSRLVD      constant97<>+0(SB), Y8, Y7
+	VPAND        Y2, Y4, Y2
+	VPBROADCASTQ 92(AX), Y8
+	VPAND        Y6, Y4, Y6
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y2, Y5, Y2
+	VPBLENDD     $0xf0, Y8, Y9, Y9
+	VPSHUFB      Y6, Y5, Y6
 	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   (DI), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y9, Y8
+	VPMADDUBSW   (DI), Y6, Y6
 	VPSHUFB      Y3, Y5, Y3
-	VPMADDUBSW   (DI), Y3, Y3
-	VPBROADCASTQ 40(AX), Y6
-	VPBROADCASTQ 112(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
-	VPAND        Y6, Y4, Y6
-	VPSHUFB      Y6, Y5, Y6
-	VPMADDUBSW   128(DI), Y6, Y6
-	VPBROADCASTQ 40(BX), Y7
-	VPBROADCASTQ 112(BX), Y8
-	VPBLENDD     $0xf0, Y8, Y7, Y7
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
-	VPAND        Y7, Y4, Y7
-	VPSHUFB      Y7, Y5, Y7
 	VPMADDUBSW   128(DI), Y7, Y7
-	VPUNPCKLDQ   Y6, Y2, Y8
-	VPUNPCKHDQ   Y6, Y2, Y2
-	VPADDW       Y2, Y8, Y2
-	VPUNPCKLDQ   Y7, Y3, Y6
-	VPUNPCKHDQ   Y7, Y3, Y3
-	VPADDW       Y3, Y6, Y3
-	VPBROADCASTQ 20(AX), Y6
-	VPBROADCASTQ 92(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
-	VPAND        Y6, Y4, Y6
-	VPSHUFB      Y6, Y5, Y6
-	VPMADDUBSW   64(DI), Y6, Y6
-	VPBROADCASTQ 20(BX), Y7
-	VPBROADCASTQ 92(BX), Y8
-	VPBLENDD     $0xf0, Y8, Y7, Y7
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
-	VPAND        Y7, Y4, Y7
-	VPSHUFB      Y7, Y5, Y7
-	VPMADDUBSW   64(DI), Y7, Y7
-	VPBROADCASTQ 56(AX), Y8
-	VPBROADCASTQ 128(AX), Y9
-	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPBROADCASTQ 20(BX), Y9
+	VPBROADCASTQ 92(BX), Y10
 	VPAND        Y8, Y4, Y8
+	VPBROADCASTQ 56(AX), Y11
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPBROADCASTQ 128(AX), Y12
+	VPBROADCASTQ 56(BX), Y13
+	VPBLENDD     $0xf0, Y10, Y9, Y9
 	VPSHUFB      Y8, Y5, Y8
-	VPMADDUBSW   192(DI), Y8, Y8
-	VPBROADCASTQ 56(BX), Y9
 	VPBROADCASTQ 128(BX), Y10
-	VPBLENDD     $0xf0, Y10, Y9, Y9
-	VPSRLVD      constant82<>+0(SB), Y9, Y9
-	VPAND        Y9, Y4, Y9
-	VPSHUFB      Y9, Y5, Y9
-	VPMADDUBSW   192(DI), Y9, Y9
-	VPUNPCKLDQ   Y8, Y6, Y10
-	VPUNPCKHDQ   Y8, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPUNPCKLDQ   Y9, Y7, Y8
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y8, Y7
-	VPUNPCKLDQ   Y6, Y2, Y8
-	VPUNPCKHDQ   Y6, Y2, Y2
-	VPADDW       Y2, Y8, Y2
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ   Y7, Y3, Y6
-	VPUNPCKHDQ   Y7, Y3, Y3
-	VPADDW       Y3, Y6, Y3
-	VPMADDWD     constant22<>+0(SB), Y3, Y3
-	VPBROADCASTD (AX), Y6
-	VPBROADCASTD 36(AX), Y7
-	VPBLENDD     $0x0c, Y7, Y6, Y6
-	VPBROADCASTD 72(AX), Y7
-	VPBLENDD     $0x30, Y7, Y6, Y6
-	VPBROADCASTD 108(AX), Y7
-	VPBLENDD     $0xc0, Y7, Y6, Y6
-	VPSRLVD      constant79<>+0(SB), Y6, Y6
-	VPAND        constant14<>+0(SB), Y6, Y6
-	VPCMPEQD     constant14<>+0(SB), Y6, Y7
-	VPANDN       Y6, Y7, Y6
-	VPSLLD       $0x07, Y6, Y6
-	VPACKUSDW    Y6, Y6, Y6
-	VPERMQ       $0xd8, Y6, Y6
-	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
-	VPBROADCASTD (BX), Y7
-	VPBROADCASTD 36(BX), Y8
-	VPBLENDD     $0x0c, Y8, Y7, Y7
-	VPBROADCASTD 72(BX), Y8
-	VPBLENDD     $0x30, Y8, Y7, Y7
-	VPBROADCASTD 108(BX), Y8
-	VPBLENDD     $0xc0, Y8, Y7, Y7
-	VPSRLVD      constant79<>+0(SB), Y7, Y7
-	VPAND        constant14<>+0(SB), Y7, Y7
-	VPCMPEQD     constant14<>+0(SB), Y7, Y8
-	VPANDN       Y7, Y8, Y7
-	VPSLLD       $0x07, Y7, Y7
-	VPACKUSDW    Y7, Y7, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VCVTPH2PS    X7, Y7
-	VMULPS       constant80<>+0(SB), Y7, Y7
-	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      320(DI), Y8
-	VFNMADD231PS constant36<>+0(SB), Y8, Y2
-	VMULPS       Y6, Y2, Y2
-	VPBROADCASTQ 12(AX), Y6
-	VPBROADCASTQ 84(AX), Y8
-	VPBLENDD     $0xf0, Y8, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
-	VPAND        Y6, Y4, Y6
-	VPSHUFB      Y6, Y5, Y6
-	VPMADDUBSW   32(DI), Y6, Y6
-	VCVTDQ2PS    Y3, Y3
-	VMOVUPS      320(DI), Y8
-	VFNMADD231PS constant36<>+0(SB), Y8, Y3
-	VMULPS       Y7, Y3, Y3
-	VPBROADCASTQ 12(BX), Y7
-	VPBROADCASTQ 84(BX), Y8
-	VPBLENDD     $0xf0, Y8, Y7, Y7
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
-	VPAND        Y7, Y4, Y7
-	VPSHUFB      Y7, Y5, Y7
-	VPMADDUBSW   32(DI), Y7, Y7
-	VPBROADCASTQ 48(AX), Y8
-	VPBROADCASTQ 120(AX), Y9
-	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
-	VPAND        Y8, Y4, Y8
-	VPSHUFB      Y8, Y5, Y8
-	VPMADDUBSW   160(DI), Y8, Y8
-	VPBROADCASTQ 48(BX), Y9
-	VPBROADCASTQ 120(BX), Y10
-	VPBLENDD     $0xf0, Y10, Y9, Y9
-	VPSRLVD      constant82<>+0(SB), Y9, Y9
-	VPAND        Y9, Y4, Y9
-	VPSHUFB      Y9, Y5, Y9
-	VPMADDUBSW   160(DI), Y9, Y9
-	VPUNPCKLDQ   Y8, Y6, Y10
-	VPUNPCKHDQ   Y8, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPUNPCKLDQ   Y9, Y7, Y8
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y8, Y7
-	VPBROADCASTQ 28(AX), Y8
-	VPBROADCASTQ 100(AX), Y9
-	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
-	VPAND        Y8, Y4, Y8
-	VPSHUFB      Y8, Y5, Y8
-	VPMADDUBSW   96(DI), Y8, Y8
-	VPBROADCASTQ 28(BX), Y9
-	VPBROADCASTQ 100(BX), Y10
-	VPBLENDD     $0xf0, Y10, Y9, Y9
-	VPSRLVD      constant82<>+0(SB), Y9, Y9
-	VPAND        Y9, Y4, Y9
-	VPSHUFB      Y9, Y5, Y9
-	VPMADDUBSW   96(DI), Y9, Y9
-	VPBROADCASTQ 64(AX), Y10
-	VPBROADCASTQ 136(AX), Y11
-	VPBLENDD     $0xf0, Y11, Y10, Y10
-	VPSRLVD      constant82<>+0(SB), Y10, Y10
-	VPAND        Y10, Y4, Y10
-	VPSHUFB      Y10, Y5, Y10
-	VPMADDUBSW   224(DI), Y10, Y10
-	VPBROADCASTQ 64(BX), Y11
-	VPBROADCASTQ 136(BX), Y12
 	VPBLENDD     $0xf0, Y12, Y11, Y11
-	VPSRLVD      constant82<>+0(SB), Y11, Y11
-	VPAND        Y11, Y4, Y11
-	VPSHUFB      Y11, Y5, Y11
-	VPMADDUBSW   224(DI), Y11, Y11
-	VPUNPCKLDQ   Y10, Y8, Y12
-	VPUNPCKHDQ   Y10, Y8, Y8
+	VPBROADCASTD (AX), Y12
+	VPMADDUBSW   64(DI), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y9, Y9
+	VPBLENDD     $0xf0, Y10, Y13, Y13
+	VPBROADCASTD 36(AX), Y10
+	VPSRLVD      constant97<>+0(SB), Y11, Y14
+	VPUNPCKLDQ   Y7, Y2, Y11
+	VPUNPCKHDQ   Y7, Y2, Y2
+	VPAND        Y9, Y4, Y7
+	VPSRLVD      constant97<>+0(SB), Y13, Y9
+	VPBLENDD     $0x0c, Y10, Y12, Y12
+	VPAND        Y14, Y4, Y13
+	VPUNPCKLDQ   Y3, Y6, Y10
+	VPUNPCKHDQ   Y3, Y6, Y3
+	VPADDW       Y2, Y11, Y2
+	VPSHUFB      Y7, Y5, Y6
+	VPAND        Y9, Y4, Y7
+	VPSHUFB      Y13, Y5, Y9
+	VPADDW       Y3, Y10, Y3
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   192(DI), Y9, Y9
+	VPBROADCASTD 72(AX), Y10
+	VPBROADCASTD 108(AX), Y11
+	VPBROADCASTD (BX), Y13
+	VPMADDUBSW   192(DI), Y7, Y7
+	VPBLENDD     $0x30, Y10, Y12, Y12
+	VPBROADCASTD 36(BX), Y10
+	VPBLENDD     $0x0c, Y10, Y13, Y13
+	VPBROADCASTD 72(BX), Y10
+	VPBLENDD     $0xc0, Y11, Y12, Y12
+	VPBROADCASTD 108(BX), Y11
+	VPBLENDD     $0x30, Y10, Y13, Y13
+	VMOVUPS      320(DI), Y10
+	VPSRLVD      constant94<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y9, Y8, Y12
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPBROADCASTQ 12(AX), Y9
+	VPBLENDD     $0xc0, Y11, Y13, Y13
+	VPBROADCASTQ 84(AX), Y11
+	VPAND        constant14<>+0(SB), Y14, Y14
 	VPADDW       Y8, Y12, Y8
-	VPUNPCKLDQ   Y11, Y9, Y10
-	VPUNPCKHDQ   Y11, Y9, Y9
-	VPADDW       Y9, Y10, Y9
-	VPUNPCKLDQ   Y8, Y6, Y10
-	VPUNPCKHDQ   Y8, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ   Y9, Y7, Y8
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y8, Y7
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPBROADCASTD (AX), Y8
-	VPBROADCASTD 36(AX), Y9
-	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPUNPCKLDQ   Y7, Y6, Y12
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VMOVUPS      320(DI), Y7
+	VPBLENDD     $0xf0, Y11, Y9, Y9
+	VPBROADCASTQ 12(BX), Y11
+	VPSRLVD      constant94<>+0(SB), Y13, Y13
+	VPADDW       Y6, Y12, Y6
+	VPUNPCKLDQ   Y8, Y2, Y12
+	VPUNPCKHDQ   Y8, Y2, Y2
+	VPCMPEQD     constant14<>+0(SB), Y14, Y8
+	VPSRLVD      constant97<>+0(SB), Y9, Y9
+	VPAND        constant14<>+0(SB), Y13, Y13
+	VPADDW       Y2, Y12, Y2
+	VPUNPCKLDQ   Y6, Y3, Y12
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPANDN       Y14, Y8, Y6
+	VPAND        Y9, Y4, Y8
+	VPADDW       Y3, Y12, Y3
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPCMPEQD     constant14<>+0(SB), Y13, Y9
+	VPSLLD       $0x07, Y6, Y6
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTQ 84(BX), Y12
+	VPBROADCASTQ 48(AX), Y14
+	VPANDN       Y13, Y9, Y9
+	VPACKUSDW    Y6, Y6, Y6
+	VPMADDUBSW   32(DI), Y8, Y8
+	VPBROADCASTQ 120(AX), Y13
+	VPBLENDD     $0xf0, Y12, Y11, Y11
+	VPSLLD       $0x07, Y9, Y9
+	VPERMQ       $0xd8, Y6, Y6
+	VPBROADCASTQ 48(BX), Y12
+	VPBLENDD     $0xf0, Y13, Y14, Y14
+	VPSRLVD      constant97<>+0(SB), Y11, Y11
+	VPACKUSDW    Y9, Y9, Y9
+	VCVTDQ2PS    Y2, Y2
+	VPBROADCASTQ 120(BX), Y13
+	VPSRLVD      constant97<>+0(SB), Y14, Y14
+	VPAND        Y11, Y4, Y11
+	VPERMQ       $0xd8, Y9, Y9
+	VCVTDQ2PS    Y3, Y3
+	VPBLENDD     $0xf0, Y13, Y12, Y12
+	VPBROADCASTQ 28(AX), Y13
+	VPAND        Y14, Y4, Y14
+	VPSHUFB      Y11, Y5, Y11
+	VCVTPH2PS    X6, Y6
+	VPSRLVD      constant97<>+0(SB), Y12, Y12
+	VPSHUFB      Y14, Y5, Y14
+	VPMADDUBSW   32(DI), Y11, Y11
+	VPAND        Y12, Y4, Y12
+	VPMADDUBSW   160(DI), Y14, Y14
+	VFNMADD231PS constant36<>+0(SB), Y10, Y2
+	VPBROADCASTQ 100(AX), Y10
+	VCVTPH2PS    X9, Y9
+	VPSHUFB      Y12, Y5, Y12
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VPBROADCASTQ 28(BX), Y7
+	VPBLENDD     $0xf0, Y10, Y13, Y13
+	VPBROADCASTQ 100(BX), Y10
+	VPMADDUBSW   160(DI), Y12, Y12
+	VPSRLVD      constant97<>+0(SB), Y13, Y13
+	VPBLENDD     $0xf0, Y10, Y7, Y7
+	VPBROADCASTQ 64(AX), Y10
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPAND        Y13, Y4, Y13
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
+	VPSHUFB      Y13, Y5, Y13
+	VPAND        Y7, Y4, Y7
+	VMULPS       constant95<>+0(SB), Y9, Y9
+	VPMADDUBSW   96(DI), Y13, Y13
+	VPSHUFB      Y7, Y5, Y7
+	VMULPS       Y6, Y2, Y2
+	VPUNPCKLDQ   Y14, Y8, Y6
+	VPUNPCKHDQ   Y14, Y8, Y8
+	VPBROADCASTQ 136(AX), Y14
+	VPADDW       Y8, Y6, Y6
+	VPBROADCASTQ 64(BX), Y8
+	VPBLENDD     $0xf0, Y14, Y10, Y10
+	VPBROADCASTQ 136(BX), Y14
+	VPMADDUBSW   96(DI), Y7, Y7
+	VPBLENDD     $0xf0, Y14, Y8, Y8
+	VPUNPCKLDQ   Y12, Y11, Y14
+	VPUNPCKHDQ   Y12, Y11, Y11
+	VPBROADCASTD (AX), Y12
+	VPADDW       Y11, Y14, Y11
+	VPSRLVD      constant97<>+0(SB), Y10, Y10
+	VPBROADCASTD 36(AX), Y14
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
+	VPAND        Y10, Y4, Y10
+	VMULPS       Y9, Y3, Y3
+	VPBLENDD     $0x0c, Y14, Y12, Y12
 	VPBROADCASTD 72(AX), Y9
-	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y10, Y5, Y10
+	VPBLENDD     $0x30, Y9, Y12, Y12
 	VPBROADCASTD 108(AX), Y9
-	VPBLENDD     $0xc0, Y9, Y8, Y8
-	VPSRLVD      constant81<>+0(SB), Y8, Y8
-	VPAND        constant14<>+0(SB), Y8, Y8
-	VPCMPEQD     constant14<>+0(SB), Y8, Y9
-	VPANDN       Y8, Y9, Y8
+	ADDQ         $0x00000090, AX
+	VPSHUFB      Y8, Y5, Y8
+	VPMADDUBSW   224(DI), Y10, Y10
+	VPBLENDD     $0xc0, Y9, Y12, Y12
+	VPBROADCASTD (BX), Y9
+	VPMADDUBSW   224(DI), Y8, Y8
+	VPSRLVD      constant96<>+0(SB), Y12, Y12
+	VPAND        constant14<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y10, Y13, Y12
+	VPUNPCKHDQ   Y10, Y13, Y10
+	VPBROADCASTD 36(BX), Y13
+	VPBLENDD     $0x0c, Y13, Y9, Y9
+	VPBROADCASTD 72(BX), Y13
+	VPBLENDD     $0x30, Y13, Y9, Y9
+	VPBROADCASTD 108(BX), Y13
+	ADDQ         $0x00000090, BX
+	VPBLENDD     $0xc0, Y13, Y9, Y9
+	VMOVUPS      352(DI), Y13
+	VPADDW       Y10, Y12, Y10
+	VPUNPCKLDQ   Y8, Y7, Y12
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y14, Y8
+	VPANDN       Y14, Y8, Y8
+	VMOVUPS      352(DI), Y14
+	VPADDW       Y7, Y12, Y7
+	VPSRLVD      constant96<>+0(SB), Y9, Y9
+	VPSLLD       $0x07, Y8, Y12
+	VPUNPCKLDQ   Y10, Y6, Y8
+	VPUNPCKHDQ   Y10, Y6, Y6
+	VPUNPCKLDQ   Y7, Y11, Y10
+	VPUNPCKHDQ   Y7, Y11, Y7
+	VPAND        constant14<>+0(SB), Y9, Y9
+	VPACKUSDW    Y12, Y12, Y11
+	VPADDW       Y6, Y8, Y6
+	VPADDW       Y7, Y10, Y7
+	VPCMPEQD     constant14<>+0(SB), Y9, Y8
+	VPERMQ       $0xd8, Y11, Y10
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPANDN       Y9, Y8, Y8
 	VPSLLD       $0x07, Y8, Y8
 	VPACKUSDW    Y8, Y8, Y8
-	VPERMQ       $0xd8, Y8, Y8
-	VCVTPH2PS    X8, Y8
-	VMULPS       constant80<>+0(SB), Y8, Y8
-	VPBROADCASTD (BX), Y9
-	VPBROADCASTD 36(BX), Y10
-	VPBLENDD     $0x0c, Y10, Y9, Y9
-	VPBROADCASTD 72(BX), Y10
-	VPBLENDD     $0x30, Y10, Y9, Y9
-	VPBROADCASTD 108(BX), Y10
-	VPBLENDD     $0xc0, Y10, Y9, Y9
-	VPSRLVD      constant81<>+0(SB), Y9, Y9
-	VPAND        constant14<>+0(SB), Y9, Y9
-	VPCMPEQD     constant14<>+0(SB), Y9, Y10
-	VPANDN       Y9, Y10, Y9
-	VPSLLD       $0x07, Y9, Y9
-	VPACKUSDW    Y9, Y9, Y9
-	VPERMQ       $0xd8, Y9, Y9
-	VCVTPH2PS    X9, Y9
-	VMULPS       constant80<>+0(SB), Y9, Y9
+	VCVTPH2PS    X10, Y9
 	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      352(DI), Y10
-	VFNMADD231PS constant36<>+0(SB), Y10, Y6
-	VMULPS       Y8, Y6, Y6
-	VADDPS       Y2, Y6, Y6
-	VFMADD231PS  256(DI), Y6, Y0
-	ADDQ         $0x00000090, AX
+	VPERMQ       $0xd8, Y8, Y8
 	VCVTDQ2PS    Y7, Y7
-	VMOVUPS      352(DI), Y2
-	VFNMADD231PS constant36<>+0(SB), Y2, Y7
-	VMULPS       Y9, Y7, Y7
+	VMULPS       constant95<>+0(SB), Y9, Y9
+	VFNMADD231PS constant36<>+0(SB), Y13, Y6
+	VCVTPH2PS    X8, Y8
+	VFNMADD231PS constant36<>+0(SB), Y14, Y7
+	VMULPS       Y9, Y6, Y6
+	VMULPS       constant95<>+0(SB), Y8, Y8
+	VADDPS       Y2, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VFMADD231PS  256(DI), Y6, Y0
 	VADDPS       Y3, Y7, Y7
 	VFMADD231PS  256(DI), Y7, Y1
-	ADDQ         $0x00000090, BX
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1066
+	JGE          loop1081
 
-end1067:
+end1082:
 	TESTQ        R8, R8
-	JZ           end1068
+	JZ           end1083
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -17941,28 +18549,28 @@ end1067:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1069
+	JLE          end1084
 	VPBROADCASTQ 76(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1069:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end1084:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1070
+	JLE          end1085
 	VPBROADCASTQ 40(AX), Y3
 
-end1070:
+end1085:
 	CMPQ         R8, $0x06
-	JLE          end1071
+	JLE          end1086
 	VPBROADCASTQ 112(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1071:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1086:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   128(DI), Y3, Y3
@@ -17971,33 +18579,33 @@ end1071:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1072
+	JLE          end1087
 	VPBROADCASTQ 20(AX), Y3
 
-end1072:
+end1087:
 	CMPQ         R8, $0x05
-	JLE          end1073
+	JLE          end1088
 	VPBROADCASTQ 92(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1073:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1088:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1074
+	JLE          end1089
 	VPBROADCASTQ 56(AX), Y6
 
-end1074:
+end1089:
 	CMPQ         R8, $0x07
-	JLE          end1075
+	JLE          end1090
 	VPBROADCASTQ 128(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1075:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1090:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   192(DI), Y6, Y6
@@ -18010,24 +18618,24 @@ end1075:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1076
+	JLE          end1091
 	VPBROADCASTD 36(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1076:
+end1091:
 	CMPQ         R8, $0x04
-	JLE          end1077
+	JLE          end1092
 	VPBROADCASTD 72(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1077:
+end1092:
 	CMPQ         R8, $0x06
-	JLE          end1078
+	JLE          end1093
 	VPBROADCASTD 108(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1078:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end1093:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -18035,7 +18643,7 @@ end1078:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
 	VFNMADD231PS constant36<>+0(SB), Y6, Y2
@@ -18043,28 +18651,28 @@ end1078:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1079
+	JLE          end1094
 	VPBROADCASTQ 84(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1079:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1094:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1080
+	JLE          end1095
 	VPBROADCASTQ 48(AX), Y6
 
-end1080:
+end1095:
 	CMPQ         R8, $0x06
-	JLE          end1081
+	JLE          end1096
 	VPBROADCASTQ 120(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1081:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1096:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   160(DI), Y6, Y6
@@ -18073,33 +18681,33 @@ end1081:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1082
+	JLE          end1097
 	VPBROADCASTQ 28(AX), Y6
 
-end1082:
+end1097:
 	CMPQ         R8, $0x05
-	JLE          end1083
+	JLE          end1098
 	VPBROADCASTQ 100(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1083:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1098:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1084
+	JLE          end1099
 	VPBROADCASTQ 64(AX), Y7
 
-end1084:
+end1099:
 	CMPQ         R8, $0x07
-	JLE          end1085
+	JLE          end1100
 	VPBROADCASTQ 136(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1085:
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
+end1100:
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
 	VPMADDUBSW   224(DI), Y7, Y7
@@ -18112,24 +18720,24 @@ end1085:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1086
+	JLE          end1101
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1086:
+end1101:
 	CMPQ         R8, $0x04
-	JLE          end1087
+	JLE          end1102
 	VPBROADCASTD 72(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1087:
+end1102:
 	CMPQ         R8, $0x06
-	JLE          end1088
+	JLE          end1103
 	VPBROADCASTD 108(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1088:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end1103:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -18137,7 +18745,7 @@ end1088:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
 	VFNMADD231PS constant36<>+0(SB), Y7, Y3
@@ -18156,28 +18764,28 @@ end1088:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1089
+	JLE          end1104
 	VPBROADCASTQ 76(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1089:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end1104:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1090
+	JLE          end1105
 	VPBROADCASTQ 40(BX), Y3
 
-end1090:
+end1105:
 	CMPQ         R8, $0x06
-	JLE          end1091
+	JLE          end1106
 	VPBROADCASTQ 112(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1091:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1106:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   128(DI), Y3, Y3
@@ -18186,33 +18794,33 @@ end1091:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1092
+	JLE          end1107
 	VPBROADCASTQ 20(BX), Y3
 
-end1092:
+end1107:
 	CMPQ         R8, $0x05
-	JLE          end1093
+	JLE          end1108
 	VPBROADCASTQ 92(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1093:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1108:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1094
+	JLE          end1109
 	VPBROADCASTQ 56(BX), Y6
 
-end1094:
+end1109:
 	CMPQ         R8, $0x07
-	JLE          end1095
+	JLE          end1110
 	VPBROADCASTQ 128(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1095:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1110:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   192(DI), Y6, Y6
@@ -18225,24 +18833,24 @@ end1095:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1096
+	JLE          end1111
 	VPBROADCASTD 36(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1096:
+end1111:
 	CMPQ         R8, $0x04
-	JLE          end1097
+	JLE          end1112
 	VPBROADCASTD 72(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1097:
+end1112:
 	CMPQ         R8, $0x06
-	JLE          end1098
+	JLE          end1113
 	VPBROADCASTD 108(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1098:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end1113:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -18250,7 +18858,7 @@ end1098:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
 	VFNMADD231PS constant36<>+0(SB), Y6, Y2
@@ -18258,28 +18866,28 @@ end1098:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1099
+	JLE          end1114
 	VPBROADCASTQ 84(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1099:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1114:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1100
+	JLE          end1115
 	VPBROADCASTQ 48(BX), Y6
 
-end1100:
+end1115:
 	CMPQ         R8, $0x06
-	JLE          end1101
+	JLE          end1116
 	VPBROADCASTQ 120(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1101:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1116:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   160(DI), Y6, Y6
@@ -18288,33 +18896,33 @@ end1101:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1102
+	JLE          end1117
 	VPBROADCASTQ 28(BX), Y6
 
-end1102:
+end1117:
 	CMPQ         R8, $0x05
-	JLE          end1103
+	JLE          end1118
 	VPBROADCASTQ 100(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1103:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1118:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1104
+	JLE          end1119
 	VPBROADCASTQ 64(BX), Y7
 
-end1104:
+end1119:
 	CMPQ         R8, $0x07
-	JLE          end1105
+	JLE          end1120
 	VPBROADCASTQ 136(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1105:
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
+end1120:
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
 	VPMADDUBSW   224(DI), Y7, Y7
@@ -18327,24 +18935,24 @@ end1105:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1106
+	JLE          end1121
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1106:
+end1121:
 	CMPQ         R8, $0x04
-	JLE          end1107
+	JLE          end1122
 	VPBROADCASTD 72(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1107:
+end1122:
 	CMPQ         R8, $0x06
-	JLE          end1108
+	JLE          end1123
 	VPBROADCASTD 108(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1108:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end1123:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -18352,7 +18960,7 @@ end1108:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
 	VFNMADD231PS constant36<>+0(SB), Y7, Y3
@@ -18363,7 +18971,7 @@ end1108:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end1068:
+end1083:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -18380,30 +18988,30 @@ end1068:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1065
-	JMP          end1064
+	JNZ          loop1080
+	JMP          end1079
 
-constants1062:
+constants1077:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1063
+	JMP     start1078
 
-end1064:
+end1079:
 	VZEROUPPER
 	RET
 
 // func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackNVFP4(SB), NOSPLIT, $0-40
-	JMP constants1109
+	JMP constants1124
 
-start1110:
+start1125:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1112:
+loop1127:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -18413,24 +19021,24 @@ loop1112:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD (AX), Y0
 	CMPQ         CX, $0x02
-	JLE          end1113
+	JLE          end1128
 	VPBROADCASTD 36(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1113:
+end1128:
 	CMPQ         CX, $0x04
-	JLE          end1114
+	JLE          end1129
 	VPBROADCASTD 72(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1114:
+end1129:
 	CMPQ         CX, $0x06
-	JLE          end1115
+	JLE          end1130
 	VPBROADCASTD 108(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1115:
-	VPSRLVD      constant79<>+0(SB), Y0, Y0
+end1130:
+	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
 	VPANDN       Y0, Y1, Y0
@@ -18438,27 +19046,27 @@ end1115:
 	VPACKUSDW    Y0, Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
 	VCVTPH2PS    X0, Y0
-	VMULPS       constant80<>+0(SB), Y0, Y0
+	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         CX, $0x02
-	JLE          end1116
+	JLE          end1131
 	VPBROADCASTD 36(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1116:
+end1131:
 	CMPQ         CX, $0x04
-	JLE          end1117
+	JLE          end1132
 	VPBROADCASTD 72(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1117:
+end1132:
 	CMPQ         CX, $0x06
-	JLE          end1118
+	JLE          end1133
 	VPBROADCASTD 108(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1118:
-	VPSRLVD      constant81<>+0(SB), Y1, Y1
+end1133:
+	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
 	VPANDN       Y1, Y4, Y1
@@ -18466,7 +19074,7 @@ end1118:
 	VPACKUSDW    Y1, Y1, Y1
 	VPERMQ       $0xd8, Y1, Y1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant80<>+0(SB), Y1, Y1
+	VMULPS       constant95<>+0(SB), Y1, Y1
 	VMOVDQU      X0, 8192(SI)
 	VEXTRACTI128 $0x01, Y0, 8704(SI)
 	VMOVDQU      X1, 9216(SI)
@@ -18474,63 +19082,63 @@ end1118:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 4(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1119
+	JLE          end1134
 	VPBROADCASTQ 76(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1119:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1134:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, (SI)
 	VEXTRACTI128 $0x01, Y0, 4096(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1120
+	JLE          end1135
 	VPBROADCASTQ 40(AX), Y0
 
-end1120:
+end1135:
 	CMPQ         CX, $0x06
-	JLE          end1121
+	JLE          end1136
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1121:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1136:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 2048(SI)
 	VEXTRACTI128 $0x01, Y0, 6144(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1122
+	JLE          end1137
 	VPBROADCASTQ 20(AX), Y0
 
-end1122:
+end1137:
 	CMPQ         CX, $0x05
-	JLE          end1123
+	JLE          end1138
 	VPBROADCASTQ 92(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1123:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1138:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 1024(SI)
 	VEXTRACTI128 $0x01, Y0, 5120(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1124
+	JLE          end1139
 	VPBROADCASTQ 56(AX), Y0
 
-end1124:
+end1139:
 	CMPQ         CX, $0x07
-	JLE          end1125
+	JLE          end1140
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1125:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1140:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 3072(SI)
@@ -18538,63 +19146,63 @@ end1125:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 12(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1126
+	JLE          end1141
 	VPBROADCASTQ 84(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1126:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1141:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 512(SI)
 	VEXTRACTI128 $0x01, Y0, 4608(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1127
+	JLE          end1142
 	VPBROADCASTQ 48(AX), Y0
 
-end1127:
+end1142:
 	CMPQ         CX, $0x06
-	JLE          end1128
+	JLE          end1143
 	VPBROADCASTQ 120(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1128:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1143:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 2560(SI)
 	VEXTRACTI128 $0x01, Y0, 6656(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1129
+	JLE          end1144
 	VPBROADCASTQ 28(AX), Y0
 
-end1129:
+end1144:
 	CMPQ         CX, $0x05
-	JLE          end1130
+	JLE          end1145
 	VPBROADCASTQ 100(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1130:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1145:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 1536(SI)
 	VEXTRACTI128 $0x01, Y0, 5632(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1131
+	JLE          end1146
 	VPBROADCASTQ 64(AX), Y0
 
-end1131:
+end1146:
 	CMPQ         CX, $0x07
-	JLE          end1132
+	JLE          end1147
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1132:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1147:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 3584(SI)
@@ -18602,15 +19210,15 @@ end1132:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1112
-	JMP          end1111
+	JNZ          loop1127
+	JMP          end1126
 
-constants1109:
+constants1124:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1110
+	JMP     start1125
 
-end1111:
+end1126:
 	VZEROUPPER
 	RET
 
@@ -18620,7 +19228,7 @@ TEXT ·panel16Zero12Run4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1133:
+loop1148:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -18687,7 +19295,7 @@ loop1133:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1133
+	JNZ       loop1148
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -18695,18 +19303,18 @@ loop1133:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1134:
+loop1149:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1135:
+loop1150:
 	MOVQ lines+48(FP), R10
 
-loop1136:
+loop1151:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1136
+	JNZ        loop1151
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -18746,7 +19354,7 @@ loop1136:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop1137:
+loop1152:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -18787,10 +19395,10 @@ loop1137:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1137
+	JNZ          loop1152
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1135
+	JNZ          loop1150
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -18798,23 +19406,23 @@ loop1137:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1134
+	JNZ          loop1149
 	VZEROUPPER
 	RET
 
 // func decodeNVFP4SCALED(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeNVFP4SCALED(SB), NOSPLIT, $448-24
-	JMP constants1138
+	JMP constants1153
 
-start1139:
+start1154:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1141:
+span1156:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -18823,24 +19431,24 @@ span1141:
 	PREFETCHT0   1152(AX)
 	VPBROADCASTD 4(AX), Y0
 	CMPQ         DX, $0x02
-	JLE          end1142
+	JLE          end1157
 	VPBROADCASTD 44(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1142:
+end1157:
 	CMPQ         DX, $0x04
-	JLE          end1143
+	JLE          end1158
 	VPBROADCASTD 84(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1143:
+end1158:
 	CMPQ         DX, $0x06
-	JLE          end1144
+	JLE          end1159
 	VPBROADCASTD 124(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1144:
-	VPSRLVD      constant79<>+0(SB), Y0, Y0
+end1159:
+	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
 	VPANDN       Y0, Y1, Y0
@@ -18848,47 +19456,47 @@ end1144:
 	VPACKUSDW    Y0, Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
 	VCVTPH2PS    X0, Y0
-	VMULPS       constant80<>+0(SB), Y0, Y0
+	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         DX, $0x02
-	JLE          end1145
+	JLE          end1160
 	VPBROADCASTD 40(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1145:
+end1160:
 	CMPQ         DX, $0x04
-	JLE          end1146
+	JLE          end1161
 	VPBROADCASTD 80(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1146:
+end1161:
 	CMPQ         DX, $0x06
-	JLE          end1147
+	JLE          end1162
 	VPBROADCASTD 120(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1147:
+end1162:
 	VMULPS       Y1, Y0, Y0
 	VPBROADCASTD 4(AX), Y1
 	CMPQ         DX, $0x02
-	JLE          end1148
+	JLE          end1163
 	VPBROADCASTD 44(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1148:
+end1163:
 	CMPQ         DX, $0x04
-	JLE          end1149
+	JLE          end1164
 	VPBROADCASTD 84(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1149:
+end1164:
 	CMPQ         DX, $0x06
-	JLE          end1150
+	JLE          end1165
 	VPBROADCASTD 124(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1150:
-	VPSRLVD      constant81<>+0(SB), Y1, Y1
+end1165:
+	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
 	VPANDN       Y1, Y4, Y1
@@ -18896,38 +19504,38 @@ end1150:
 	VPACKUSDW    Y1, Y1, Y1
 	VPERMQ       $0xd8, Y1, Y1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant80<>+0(SB), Y1, Y1
+	VMULPS       constant95<>+0(SB), Y1, Y1
 	VPBROADCASTD (AX), Y4
 	CMPQ         DX, $0x02
-	JLE          end1151
+	JLE          end1166
 	VPBROADCASTD 40(AX), Y5
 	VPBLENDD     $0x0c, Y5, Y4, Y4
 
-end1151:
+end1166:
 	CMPQ         DX, $0x04
-	JLE          end1152
+	JLE          end1167
 	VPBROADCASTD 80(AX), Y5
 	VPBLENDD     $0x30, Y5, Y4, Y4
 
-end1152:
+end1167:
 	CMPQ         DX, $0x06
-	JLE          end1153
+	JLE          end1168
 	VPBROADCASTD 120(AX), Y5
 	VPBLENDD     $0xc0, Y5, Y4, Y4
 
-end1153:
+end1168:
 	VMULPS       Y4, Y1, Y1
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      Y1, 288(BX)
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 8(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1154
+	JLE          end1169
 	VPBROADCASTQ 88(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1154:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1169:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -18935,17 +19543,17 @@ end1154:
 	VEXTRACTI128 $0x01, Y0, 128(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1155
+	JLE          end1170
 	VPBROADCASTQ 48(AX), Y0
 
-end1155:
+end1170:
 	CMPQ         DX, $0x06
-	JLE          end1156
+	JLE          end1171
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1156:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1171:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -18953,17 +19561,17 @@ end1156:
 	VEXTRACTI128 $0x01, Y0, 192(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1157
+	JLE          end1172
 	VPBROADCASTQ 24(AX), Y0
 
-end1157:
+end1172:
 	CMPQ         DX, $0x05
-	JLE          end1158
+	JLE          end1173
 	VPBROADCASTQ 104(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1158:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1173:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -18971,17 +19579,17 @@ end1158:
 	VEXTRACTI128 $0x01, Y0, 160(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1159
+	JLE          end1174
 	VPBROADCASTQ 64(AX), Y0
 
-end1159:
+end1174:
 	CMPQ         DX, $0x07
-	JLE          end1160
+	JLE          end1175
 	VPBROADCASTQ 144(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1160:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1175:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -18990,12 +19598,12 @@ end1160:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 16(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1161
+	JLE          end1176
 	VPBROADCASTQ 96(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1161:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1176:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -19003,17 +19611,17 @@ end1161:
 	VEXTRACTI128 $0x01, Y0, 144(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1162
+	JLE          end1177
 	VPBROADCASTQ 56(AX), Y0
 
-end1162:
+end1177:
 	CMPQ         DX, $0x06
-	JLE          end1163
+	JLE          end1178
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1163:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1178:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -19021,17 +19629,17 @@ end1163:
 	VEXTRACTI128 $0x01, Y0, 208(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1164
+	JLE          end1179
 	VPBROADCASTQ 32(AX), Y0
 
-end1164:
+end1179:
 	CMPQ         DX, $0x05
-	JLE          end1165
+	JLE          end1180
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1165:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1180:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -19039,17 +19647,17 @@ end1165:
 	VEXTRACTI128 $0x01, Y0, 176(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1166
+	JLE          end1181
 	VPBROADCASTQ 72(AX), Y0
 
-end1166:
+end1181:
 	CMPQ         DX, $0x07
-	JLE          end1167
+	JLE          end1182
 	VPBROADCASTQ 152(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1167:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1182:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VPSUBB       constant35<>+0(SB), Y0, Y0
@@ -19060,7 +19668,7 @@ end1167:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1168:
+loop1183:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -19082,27 +19690,27 @@ loop1168:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1168
+	JNZ          loop1183
 	ADDQ         $0x000000a0, AX
 	SUBQ         $0x08, DX
-	JG           span1141
-	JMP          end1140
+	JG           span1156
+	JMP          end1155
 
-constants1138:
+constants1153:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1139
+	JMP     start1154
 
-end1140:
+end1155:
 	VZEROUPPER
 	RET
 
 // func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·streamNVFP4SCALEDAVX2(SB), NOSPLIT, $0-64
-	JMP constants1169
+	JMP constants1184
 
-start1170:
+start1185:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -19111,305 +19719,305 @@ start1170:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1172:
+loop1187:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1174
+	JL     end1189
 
-loop1173:
+loop1188:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	PREFETCHT1   8320(AX)
 	PREFETCHT0   1152(AX)
-	VPBROADCASTQ 8(AX), Y2
-	VPBROADCASTQ 88(AX), Y3
-	VPBLENDD     $0xf0, Y3, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
-	VPAND        Y2, Y4, Y2
-	VPSHUFB      Y2, Y5, Y2
-	VPMADDUBSW   (DI), Y2, Y2
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
 	PREFETCHT1   8320(BX)
 	PREFETCHT0   1152(BX)
-	VPBROADCASTQ 8(BX), Y3
-	VPBROADCASTQ 88(BX), Y6
-	VPBLENDD     $0xf0, Y6, Y3, Y3
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+	VPBROADCASTQ 8(AX), Y2
+	VPBROADCASTQ 88(AX), Y3
+	VPBROADCASTQ 8(BX), Y6
+	VPBROADCASTQ 88(BX), Y7
+	VPBROADCASTQ 48(AX), Y8
+	VPBROADCASTQ 128(AX), Y9
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPBROADCASTQ 48(BX), Y3
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPBROADCASTQ 128(BX), Y7
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPBROADCASTQ 24(AX), Y9
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPSRLVD      constant97<>+0(SB), Y8, Y7
+	VPAND        Y2, Y4, Y2
+	VPBROADCASTQ 104(AX), Y8
+	VPAND        Y6, Y4, Y6
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y2, Y5, Y2
+	VPBLENDD     $0xf0, Y8, Y9, Y9
+	VPSHUFB      Y6, Y5, Y6
 	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   (DI), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y9, Y8
+	VPMADDUBSW   (DI), Y6, Y6
 	VPSHUFB      Y3, Y5, Y3
-	VPMADDUBSW   (DI), Y3, Y3
-	VPBROADCASTQ 48(AX), Y6
-	VPBROADCASTQ 128(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
-	VPAND        Y6, Y4, Y6
-	VPSHUFB      Y6, Y5, Y6
-	VPMADDUBSW   128(DI), Y6, Y6
-	VPBROADCASTQ 48(BX), Y7
-	VPBROADCASTQ 128(BX), Y8
-	VPBLENDD     $0xf0, Y8, Y7, Y7
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
-	VPAND        Y7, Y4, Y7
-	VPSHUFB      Y7, Y5, Y7
 	VPMADDUBSW   128(DI), Y7, Y7
-	VPUNPCKLDQ   Y6, Y2, Y8
-	VPUNPCKHDQ   Y6, Y2, Y2
-	VPADDW       Y2, Y8, Y2
-	VPUNPCKLDQ   Y7, Y3, Y6
-	VPUNPCKHDQ   Y7, Y3, Y3
-	VPADDW       Y3, Y6, Y3
-	VPBROADCASTQ 24(AX), Y6
-	VPBROADCASTQ 104(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
-	VPAND        Y6, Y4, Y6
-	VPSHUFB      Y6, Y5, Y6
-	VPMADDUBSW   64(DI), Y6, Y6
-	VPBROADCASTQ 24(BX), Y7
-	VPBROADCASTQ 104(BX), Y8
-	VPBLENDD     $0xf0, Y8, Y7, Y7
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
-	VPAND        Y7, Y4, Y7
-	VPSHUFB      Y7, Y5, Y7
-	VPMADDUBSW   64(DI), Y7, Y7
-	VPBROADCASTQ 64(AX), Y8
-	VPBROADCASTQ 144(AX), Y9
-	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPBROADCASTQ 24(BX), Y9
+	VPBROADCASTQ 104(BX), Y10
 	VPAND        Y8, Y4, Y8
+	VPBROADCASTQ 64(AX), Y11
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPBROADCASTQ 144(AX), Y12
+	VPBROADCASTQ 64(BX), Y13
+	VPBLENDD     $0xf0, Y10, Y9, Y9
 	VPSHUFB      Y8, Y5, Y8
-	VPMADDUBSW   192(DI), Y8, Y8
-	VPBROADCASTQ 64(BX), Y9
 	VPBROADCASTQ 144(BX), Y10
-	VPBLENDD     $0xf0, Y10, Y9, Y9
-	VPSRLVD      constant82<>+0(SB), Y9, Y9
-	VPAND        Y9, Y4, Y9
-	VPSHUFB      Y9, Y5, Y9
-	VPMADDUBSW   192(DI), Y9, Y9
-	VPUNPCKLDQ   Y8, Y6, Y10
-	VPUNPCKHDQ   Y8, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPUNPCKLDQ   Y9, Y7, Y8
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y8, Y7
-	VPUNPCKLDQ   Y6, Y2, Y8
-	VPUNPCKHDQ   Y6, Y2, Y2
-	VPADDW       Y2, Y8, Y2
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ   Y7, Y3, Y6
-	VPUNPCKHDQ   Y7, Y3, Y3
-	VPADDW       Y3, Y6, Y3
-	VPMADDWD     constant22<>+0(SB), Y3, Y3
-	VPBROADCASTD 4(AX), Y6
-	VPBROADCASTD 44(AX), Y7
-	VPBLENDD     $0x0c, Y7, Y6, Y6
-	VPBROADCASTD 84(AX), Y7
-	VPBLENDD     $0x30, Y7, Y6, Y6
-	VPBROADCASTD 124(AX), Y7
-	VPBLENDD     $0xc0, Y7, Y6, Y6
-	VPSRLVD      constant79<>+0(SB), Y6, Y6
-	VPAND        constant14<>+0(SB), Y6, Y6
-	VPCMPEQD     constant14<>+0(SB), Y6, Y7
-	VPANDN       Y6, Y7, Y6
-	VPSLLD       $0x07, Y6, Y6
-	VPACKUSDW    Y6, Y6, Y6
-	VPERMQ       $0xd8, Y6, Y6
-	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
-	VPBROADCASTD (AX), Y7
-	VPBROADCASTD 40(AX), Y8
-	VPBLENDD     $0x0c, Y8, Y7, Y7
-	VPBROADCASTD 80(AX), Y8
-	VPBLENDD     $0x30, Y8, Y7, Y7
-	VPBROADCASTD 120(AX), Y8
-	VPBLENDD     $0xc0, Y8, Y7, Y7
-	VMULPS       Y7, Y6, Y6
-	VPBROADCASTD 4(BX), Y7
-	VPBROADCASTD 44(BX), Y8
-	VPBLENDD     $0x0c, Y8, Y7, Y7
-	VPBROADCASTD 84(BX), Y8
-	VPBLENDD     $0x30, Y8, Y7, Y7
-	VPBROADCASTD 124(BX), Y8
-	VPBLENDD     $0xc0, Y8, Y7, Y7
-	VPSRLVD      constant79<>+0(SB), Y7, Y7
-	VPAND        constant14<>+0(SB), Y7, Y7
-	VPCMPEQD     constant14<>+0(SB), Y7, Y8
-	VPANDN       Y7, Y8, Y7
-	VPSLLD       $0x07, Y7, Y7
-	VPACKUSDW    Y7, Y7, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VCVTPH2PS    X7, Y7
-	VMULPS       constant80<>+0(SB), Y7, Y7
-	VPBROADCASTD (BX), Y8
-	VPBROADCASTD 40(BX), Y9
-	VPBLENDD     $0x0c, Y9, Y8, Y8
-	VPBROADCASTD 80(BX), Y9
-	VPBLENDD     $0x30, Y9, Y8, Y8
-	VPBROADCASTD 120(BX), Y9
-	VPBLENDD     $0xc0, Y9, Y8, Y8
-	VMULPS       Y8, Y7, Y7
-	VCVTDQ2PS    Y2, Y2
-	VMOVUPS      320(DI), Y8
-	VFNMADD231PS constant36<>+0(SB), Y8, Y2
-	VMULPS       Y6, Y2, Y2
-	VPBROADCASTQ 16(AX), Y6
-	VPBROADCASTQ 96(AX), Y8
-	VPBLENDD     $0xf0, Y8, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
-	VPAND        Y6, Y4, Y6
-	VPSHUFB      Y6, Y5, Y6
-	VPMADDUBSW   32(DI), Y6, Y6
-	VCVTDQ2PS    Y3, Y3
-	VMOVUPS      320(DI), Y8
-	VFNMADD231PS constant36<>+0(SB), Y8, Y3
-	VMULPS       Y7, Y3, Y3
-	VPBROADCASTQ 16(BX), Y7
-	VPBROADCASTQ 96(BX), Y8
-	VPBLENDD     $0xf0, Y8, Y7, Y7
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
-	VPAND        Y7, Y4, Y7
-	VPSHUFB      Y7, Y5, Y7
-	VPMADDUBSW   32(DI), Y7, Y7
-	VPBROADCASTQ 56(AX), Y8
-	VPBROADCASTQ 136(AX), Y9
-	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
-	VPAND        Y8, Y4, Y8
-	VPSHUFB      Y8, Y5, Y8
-	VPMADDUBSW   160(DI), Y8, Y8
-	VPBROADCASTQ 56(BX), Y9
-	VPBROADCASTQ 136(BX), Y10
-	VPBLENDD     $0xf0, Y10, Y9, Y9
-	VPSRLVD      constant82<>+0(SB), Y9, Y9
-	VPAND        Y9, Y4, Y9
-	VPSHUFB      Y9, Y5, Y9
-	VPMADDUBSW   160(DI), Y9, Y9
-	VPUNPCKLDQ   Y8, Y6, Y10
-	VPUNPCKHDQ   Y8, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPUNPCKLDQ   Y9, Y7, Y8
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y8, Y7
-	VPBROADCASTQ 32(AX), Y8
-	VPBROADCASTQ 112(AX), Y9
-	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
-	VPAND        Y8, Y4, Y8
-	VPSHUFB      Y8, Y5, Y8
-	VPMADDUBSW   96(DI), Y8, Y8
-	VPBROADCASTQ 32(BX), Y9
-	VPBROADCASTQ 112(BX), Y10
-	VPBLENDD     $0xf0, Y10, Y9, Y9
-	VPSRLVD      constant82<>+0(SB), Y9, Y9
-	VPAND        Y9, Y4, Y9
-	VPSHUFB      Y9, Y5, Y9
-	VPMADDUBSW   96(DI), Y9, Y9
-	VPBROADCASTQ 72(AX), Y10
-	VPBROADCASTQ 152(AX), Y11
-	VPBLENDD     $0xf0, Y11, Y10, Y10
-	VPSRLVD      constant82<>+0(SB), Y10, Y10
-	VPAND        Y10, Y4, Y10
-	VPSHUFB      Y10, Y5, Y10
-	VPMADDUBSW   224(DI), Y10, Y10
-	VPBROADCASTQ 72(BX), Y11
-	VPBROADCASTQ 152(BX), Y12
 	VPBLENDD     $0xf0, Y12, Y11, Y11
-	VPSRLVD      constant82<>+0(SB), Y11, Y11
-	VPAND        Y11, Y4, Y11
-	VPSHUFB      Y11, Y5, Y11
-	VPMADDUBSW   224(DI), Y11, Y11
-	VPUNPCKLDQ   Y10, Y8, Y12
-	VPUNPCKHDQ   Y10, Y8, Y8
-	VPADDW       Y8, Y12, Y8
-	VPUNPCKLDQ   Y11, Y9, Y10
-	VPUNPCKHDQ   Y11, Y9, Y9
-	VPADDW       Y9, Y10, Y9
-	VPUNPCKLDQ   Y8, Y6, Y10
-	VPUNPCKHDQ   Y8, Y6, Y6
-	VPADDW       Y6, Y10, Y6
-	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ   Y9, Y7, Y8
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y8, Y7
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPBROADCASTD 4(AX), Y8
-	VPBROADCASTD 44(AX), Y9
-	VPBLENDD     $0x0c, Y9, Y8, Y8
-	VPBROADCASTD 84(AX), Y9
-	VPBLENDD     $0x30, Y9, Y8, Y8
-	VPBROADCASTD 124(AX), Y9
-	VPBLENDD     $0xc0, Y9, Y8, Y8
-	VPSRLVD      constant81<>+0(SB), Y8, Y8
-	VPAND        constant14<>+0(SB), Y8, Y8
-	VPCMPEQD     constant14<>+0(SB), Y8, Y9
-	VPANDN       Y8, Y9, Y8
-	VPSLLD       $0x07, Y8, Y8
-	VPACKUSDW    Y8, Y8, Y8
-	VPERMQ       $0xd8, Y8, Y8
-	VCVTPH2PS    X8, Y8
-	VMULPS       constant80<>+0(SB), Y8, Y8
-	VPBROADCASTD (AX), Y9
+	VPBROADCASTD 4(AX), Y12
+	VPMADDUBSW   64(DI), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y9, Y9
+	VPBLENDD     $0xf0, Y10, Y13, Y13
+	VPBROADCASTD 44(AX), Y10
+	VPSRLVD      constant97<>+0(SB), Y11, Y14
+	VPUNPCKLDQ   Y7, Y2, Y11
+	VPUNPCKHDQ   Y7, Y2, Y2
+	VPAND        Y9, Y4, Y7
+	VPSRLVD      constant97<>+0(SB), Y13, Y9
+	VPBLENDD     $0x0c, Y10, Y12, Y12
+	VPAND        Y14, Y4, Y13
+	VPUNPCKLDQ   Y3, Y6, Y10
+	VPUNPCKHDQ   Y3, Y6, Y3
+	VPADDW       Y2, Y11, Y2
+	VPSHUFB      Y7, Y5, Y6
+	VPAND        Y9, Y4, Y7
+	VPSHUFB      Y13, Y5, Y9
+	VPADDW       Y3, Y10, Y3
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   192(DI), Y9, Y9
+	VPBROADCASTD 84(AX), Y10
+	VPBROADCASTD 124(AX), Y11
+	VPBROADCASTD (AX), Y13
+	VPMADDUBSW   192(DI), Y7, Y7
+	VPBLENDD     $0x30, Y10, Y12, Y12
 	VPBROADCASTD 40(AX), Y10
-	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBLENDD     $0x0c, Y10, Y13, Y13
 	VPBROADCASTD 80(AX), Y10
-	VPBLENDD     $0x30, Y10, Y9, Y9
-	VPBROADCASTD 120(AX), Y10
-	VPBLENDD     $0xc0, Y10, Y9, Y9
-	VMULPS       Y9, Y8, Y8
-	VPBROADCASTD 4(BX), Y9
-	VPBROADCASTD 44(BX), Y10
-	VPBLENDD     $0x0c, Y10, Y9, Y9
-	VPBROADCASTD 84(BX), Y10
-	VPBLENDD     $0x30, Y10, Y9, Y9
-	VPBROADCASTD 124(BX), Y10
-	VPBLENDD     $0xc0, Y10, Y9, Y9
-	VPSRLVD      constant81<>+0(SB), Y9, Y9
-	VPAND        constant14<>+0(SB), Y9, Y9
-	VPCMPEQD     constant14<>+0(SB), Y9, Y10
-	VPANDN       Y9, Y10, Y9
-	VPSLLD       $0x07, Y9, Y9
-	VPACKUSDW    Y9, Y9, Y9
-	VPERMQ       $0xd8, Y9, Y9
-	VCVTPH2PS    X9, Y9
-	VMULPS       constant80<>+0(SB), Y9, Y9
-	VPBROADCASTD (BX), Y10
-	VPBROADCASTD 40(BX), Y11
-	VPBLENDD     $0x0c, Y11, Y10, Y10
-	VPBROADCASTD 80(BX), Y11
-	VPBLENDD     $0x30, Y11, Y10, Y10
-	VPBROADCASTD 120(BX), Y11
+	VPBLENDD     $0xc0, Y11, Y12, Y12
+	VPBROADCASTD 120(AX), Y11
+	VPBLENDD     $0x30, Y10, Y13, Y13
+	VPBROADCASTD 4(BX), Y10
+	VPSRLVD      constant94<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y9, Y8, Y12
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPBROADCASTD 44(BX), Y9
+	VPBLENDD     $0x0c, Y9, Y10, Y10
+	VPBROADCASTD 84(BX), Y9
+	VPBLENDD     $0xc0, Y11, Y13, Y13
+	VPBROADCASTD 124(BX), Y11
+	VPAND        constant14<>+0(SB), Y14, Y14
+	VPADDW       Y8, Y12, Y8
+	VPUNPCKLDQ   Y7, Y6, Y12
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPBROADCASTD (BX), Y7
+	VPBLENDD     $0x30, Y9, Y10, Y10
+	VPADDW       Y6, Y12, Y6
+	VPUNPCKLDQ   Y8, Y2, Y9
+	VPUNPCKHDQ   Y8, Y2, Y2
+	VPCMPEQD     constant14<>+0(SB), Y14, Y8
+	VPBROADCASTD 40(BX), Y12
 	VPBLENDD     $0xc0, Y11, Y10, Y10
-	VMULPS       Y10, Y9, Y9
-	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      352(DI), Y10
-	VFNMADD231PS constant36<>+0(SB), Y10, Y6
-	VMULPS       Y8, Y6, Y6
-	VADDPS       Y2, Y6, Y6
-	VFMADD231PS  256(DI), Y6, Y0
+	VPUNPCKLDQ   Y6, Y3, Y11
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y2, Y9, Y2
+	VPANDN       Y14, Y8, Y6
+	VPBLENDD     $0x0c, Y12, Y7, Y7
+	VPADDW       Y3, Y11, Y3
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPSRLVD      constant94<>+0(SB), Y10, Y8
+	VPSLLD       $0x07, Y6, Y6
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD 80(BX), Y9
+	VPBROADCASTD 120(BX), Y10
+	VMOVUPS      320(DI), Y11
+	VPACKUSDW    Y6, Y6, Y6
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPBROADCASTQ 16(AX), Y12
+	VPBLENDD     $0x30, Y9, Y7, Y7
+	VPBROADCASTQ 96(AX), Y9
+	VPERMQ       $0xd8, Y6, Y6
+	VMOVUPS      320(DI), Y14
+	VPBLENDD     $0xc0, Y10, Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y8, Y10
+	VPBLENDD     $0xf0, Y9, Y12, Y12
+	VPBROADCASTQ 16(BX), Y9
+	VCVTDQ2PS    Y2, Y2
+	VPANDN       Y8, Y10, Y8
+	VPBROADCASTQ 96(BX), Y10
+	VCVTDQ2PS    Y3, Y3
+	VPSRLVD      constant97<>+0(SB), Y12, Y12
+	VPSLLD       $0x07, Y8, Y8
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPBROADCASTQ 56(AX), Y10
+	VPAND        Y12, Y4, Y12
+	VCVTPH2PS    X6, Y6
+	VPACKUSDW    Y8, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y9, Y9
+	VPSHUFB      Y12, Y5, Y12
+	VPERMQ       $0xd8, Y8, Y8
+	VPAND        Y9, Y4, Y9
+	VFNMADD231PS constant36<>+0(SB), Y11, Y2
+	VPBROADCASTQ 136(AX), Y11
+	VPMADDUBSW   32(DI), Y12, Y12
+	VFNMADD231PS constant36<>+0(SB), Y14, Y3
+	VPBROADCASTQ 56(BX), Y14
+	VPBLENDD     $0xf0, Y11, Y10, Y10
+	VPBROADCASTQ 136(BX), Y11
+	VPSHUFB      Y9, Y5, Y9
+	VPSRLVD      constant97<>+0(SB), Y10, Y10
+	VPBLENDD     $0xf0, Y11, Y14, Y14
+	VPBROADCASTQ 32(AX), Y11
+	VPMADDUBSW   32(DI), Y9, Y9
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPAND        Y10, Y4, Y10
+	VPSRLVD      constant97<>+0(SB), Y14, Y14
+	VCVTPH2PS    X8, Y8
+	VPSHUFB      Y10, Y5, Y10
+	VPAND        Y14, Y4, Y14
+	VPMADDUBSW   160(DI), Y10, Y10
+	VPSHUFB      Y14, Y5, Y14
+	VMULPS       Y13, Y6, Y6
+	VPBROADCASTQ 112(AX), Y13
+	VPBLENDD     $0xf0, Y13, Y11, Y11
+	VPBROADCASTQ 32(BX), Y13
+	VPMADDUBSW   160(DI), Y14, Y14
+	VPSRLVD      constant97<>+0(SB), Y11, Y11
+	VPAND        Y11, Y4, Y11
+	VMULPS       constant95<>+0(SB), Y8, Y8
+	VPSHUFB      Y11, Y5, Y11
+	VPMADDUBSW   96(DI), Y11, Y11
+	VMULPS       Y6, Y2, Y2
+	VPBROADCASTQ 112(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y13, Y13
+	VPBROADCASTQ 72(AX), Y6
+	VPSRLVD      constant97<>+0(SB), Y13, Y13
+	VPAND        Y13, Y4, Y13
+	VPSHUFB      Y13, Y5, Y13
+	VMULPS       Y7, Y8, Y8
+	VPBROADCASTQ 152(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPBROADCASTQ 72(BX), Y7
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPMADDUBSW   96(DI), Y13, Y13
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   224(DI), Y6, Y6
+	VMULPS       Y8, Y3, Y3
+	VPUNPCKLDQ   Y10, Y12, Y8
+	VPUNPCKHDQ   Y10, Y12, Y10
+	VPADDW       Y10, Y8, Y8
+	VPUNPCKLDQ   Y14, Y9, Y10
+	VPUNPCKHDQ   Y14, Y9, Y9
+	VPBROADCASTQ 152(BX), Y12
+	VPBROADCASTD 4(AX), Y14
+	VPADDW       Y9, Y10, Y9
+	VPBROADCASTD 44(AX), Y10
+	VPBLENDD     $0xf0, Y12, Y7, Y7
+	VPBLENDD     $0x0c, Y10, Y14, Y14
+	VPBROADCASTD 84(AX), Y10
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
+	VPBLENDD     $0x30, Y10, Y14, Y14
+	VPBROADCASTD 124(AX), Y10
+	VPAND        Y7, Y4, Y7
+	VPBLENDD     $0xc0, Y10, Y14, Y14
+	VPBROADCASTD (AX), Y10
+	VPSHUFB      Y7, Y5, Y7
+	VPSRLVD      constant96<>+0(SB), Y14, Y12
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPAND        constant14<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y6, Y11, Y12
+	VPUNPCKHDQ   Y6, Y11, Y6
+	VPBROADCASTD 40(AX), Y11
+	VPBLENDD     $0x0c, Y11, Y10, Y10
+	VPBROADCASTD 80(AX), Y11
+	VPBLENDD     $0x30, Y11, Y10, Y10
+	VPBROADCASTD 120(AX), Y11
 	ADDQ         $0x000000a0, AX
+	VPADDW       Y6, Y12, Y6
+	VPBLENDD     $0xc0, Y11, Y10, Y10
+	VPBROADCASTD 4(BX), Y12
+	VPUNPCKLDQ   Y7, Y13, Y11
+	VPUNPCKHDQ   Y7, Y13, Y7
+	VPBROADCASTD 44(BX), Y13
+	VPBLENDD     $0x0c, Y13, Y12, Y12
+	VPBROADCASTD 84(BX), Y13
+	VPBLENDD     $0x30, Y13, Y12, Y12
+	VPCMPEQD     constant14<>+0(SB), Y14, Y13
+	VPANDN       Y14, Y13, Y14
+	VPBROADCASTD 124(BX), Y13
+	VPSLLD       $0x07, Y14, Y14
+	VPBLENDD     $0xc0, Y13, Y12, Y12
+	VPUNPCKLDQ   Y6, Y8, Y13
+	VPUNPCKHDQ   Y6, Y8, Y6
+	VPBROADCASTD (BX), Y8
+	VPADDW       Y6, Y13, Y6
+	VPBROADCASTD 40(BX), Y13
+	VPADDW       Y7, Y11, Y7
+	VPBLENDD     $0x0c, Y13, Y8, Y8
+	VPBROADCASTD 80(BX), Y11
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPACKUSDW    Y14, Y14, Y13
+	VPSRLVD      constant96<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y7, Y9, Y12
+	VPUNPCKHDQ   Y7, Y9, Y7
+	VPBROADCASTD 120(BX), Y9
+	ADDQ         $0x000000a0, BX
+	VPBLENDD     $0x30, Y11, Y8, Y8
+	VPERMQ       $0xd8, Y13, Y11
+	VPAND        constant14<>+0(SB), Y14, Y13
+	VMOVUPS      352(DI), Y14
+	VPADDW       Y7, Y12, Y7
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VMOVUPS      352(DI), Y12
+	VPCMPEQD     constant14<>+0(SB), Y13, Y9
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VCVTDQ2PS    Y6, Y6
+	VPANDN       Y13, Y9, Y9
+	VPSLLD       $0x07, Y9, Y9
+	VCVTPH2PS    X11, Y11
+	VPACKUSDW    Y9, Y9, Y9
 	VCVTDQ2PS    Y7, Y7
-	VMOVUPS      352(DI), Y2
-	VFNMADD231PS constant36<>+0(SB), Y2, Y7
+	VPERMQ       $0xd8, Y9, Y9
+	VFNMADD231PS constant36<>+0(SB), Y14, Y6
+	VMULPS       constant95<>+0(SB), Y11, Y11
+	VFNMADD231PS constant36<>+0(SB), Y12, Y7
+	VCVTPH2PS    X9, Y9
+	VMULPS       Y10, Y11, Y11
+	VMULPS       constant95<>+0(SB), Y9, Y9
+	VMULPS       Y11, Y6, Y6
+	VMULPS       Y8, Y9, Y9
+	VADDPS       Y2, Y6, Y6
 	VMULPS       Y9, Y7, Y7
+	VFMADD231PS  256(DI), Y6, Y0
 	VADDPS       Y3, Y7, Y7
 	VFMADD231PS  256(DI), Y7, Y1
-	ADDQ         $0x000000a0, BX
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1173
+	JGE          loop1188
 
-end1174:
+end1189:
 	TESTQ        R8, R8
-	JZ           end1175
+	JZ           end1190
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -19425,28 +20033,28 @@ end1174:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1176
+	JLE          end1191
 	VPBROADCASTQ 88(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1176:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end1191:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1177
+	JLE          end1192
 	VPBROADCASTQ 48(AX), Y3
 
-end1177:
+end1192:
 	CMPQ         R8, $0x06
-	JLE          end1178
+	JLE          end1193
 	VPBROADCASTQ 128(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1178:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1193:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   128(DI), Y3, Y3
@@ -19455,33 +20063,33 @@ end1178:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1179
+	JLE          end1194
 	VPBROADCASTQ 24(AX), Y3
 
-end1179:
+end1194:
 	CMPQ         R8, $0x05
-	JLE          end1180
+	JLE          end1195
 	VPBROADCASTQ 104(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1180:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1195:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1181
+	JLE          end1196
 	VPBROADCASTQ 64(AX), Y6
 
-end1181:
+end1196:
 	CMPQ         R8, $0x07
-	JLE          end1182
+	JLE          end1197
 	VPBROADCASTQ 144(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1182:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1197:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   192(DI), Y6, Y6
@@ -19494,24 +20102,24 @@ end1182:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD 4(AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1183
+	JLE          end1198
 	VPBROADCASTD 44(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1183:
+end1198:
 	CMPQ         R8, $0x04
-	JLE          end1184
+	JLE          end1199
 	VPBROADCASTD 84(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1184:
+end1199:
 	CMPQ         R8, $0x06
-	JLE          end1185
+	JLE          end1200
 	VPBROADCASTD 124(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1185:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end1200:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -19519,26 +20127,26 @@ end1185:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1186
+	JLE          end1201
 	VPBROADCASTD 40(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1186:
+end1201:
 	CMPQ         R8, $0x04
-	JLE          end1187
+	JLE          end1202
 	VPBROADCASTD 80(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1187:
+end1202:
 	CMPQ         R8, $0x06
-	JLE          end1188
+	JLE          end1203
 	VPBROADCASTD 120(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1188:
+end1203:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -19547,28 +20155,28 @@ end1188:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1189
+	JLE          end1204
 	VPBROADCASTQ 96(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1189:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1204:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1190
+	JLE          end1205
 	VPBROADCASTQ 56(AX), Y6
 
-end1190:
+end1205:
 	CMPQ         R8, $0x06
-	JLE          end1191
+	JLE          end1206
 	VPBROADCASTQ 136(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1191:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1206:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   160(DI), Y6, Y6
@@ -19577,33 +20185,33 @@ end1191:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1192
+	JLE          end1207
 	VPBROADCASTQ 32(AX), Y6
 
-end1192:
+end1207:
 	CMPQ         R8, $0x05
-	JLE          end1193
+	JLE          end1208
 	VPBROADCASTQ 112(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1193:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1208:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1194
+	JLE          end1209
 	VPBROADCASTQ 72(AX), Y7
 
-end1194:
+end1209:
 	CMPQ         R8, $0x07
-	JLE          end1195
+	JLE          end1210
 	VPBROADCASTQ 152(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1195:
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
+end1210:
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
 	VPMADDUBSW   224(DI), Y7, Y7
@@ -19616,24 +20224,24 @@ end1195:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD 4(AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1196
+	JLE          end1211
 	VPBROADCASTD 44(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1196:
+end1211:
 	CMPQ         R8, $0x04
-	JLE          end1197
+	JLE          end1212
 	VPBROADCASTD 84(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1197:
+end1212:
 	CMPQ         R8, $0x06
-	JLE          end1198
+	JLE          end1213
 	VPBROADCASTD 124(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1198:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end1213:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -19641,26 +20249,26 @@ end1198:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (AX), Y7
 	CMPQ         R8, $0x02
-	JLE          end1199
+	JLE          end1214
 	VPBROADCASTD 40(AX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end1199:
+end1214:
 	CMPQ         R8, $0x04
-	JLE          end1200
+	JLE          end1215
 	VPBROADCASTD 80(AX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end1200:
+end1215:
 	CMPQ         R8, $0x06
-	JLE          end1201
+	JLE          end1216
 	VPBROADCASTD 120(AX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end1201:
+end1216:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -19680,28 +20288,28 @@ end1201:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1202
+	JLE          end1217
 	VPBROADCASTQ 88(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1202:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end1217:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1203
+	JLE          end1218
 	VPBROADCASTQ 48(BX), Y3
 
-end1203:
+end1218:
 	CMPQ         R8, $0x06
-	JLE          end1204
+	JLE          end1219
 	VPBROADCASTQ 128(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1204:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1219:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   128(DI), Y3, Y3
@@ -19710,33 +20318,33 @@ end1204:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1205
+	JLE          end1220
 	VPBROADCASTQ 24(BX), Y3
 
-end1205:
+end1220:
 	CMPQ         R8, $0x05
-	JLE          end1206
+	JLE          end1221
 	VPBROADCASTQ 104(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1206:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1221:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1207
+	JLE          end1222
 	VPBROADCASTQ 64(BX), Y6
 
-end1207:
+end1222:
 	CMPQ         R8, $0x07
-	JLE          end1208
+	JLE          end1223
 	VPBROADCASTQ 144(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1208:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1223:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   192(DI), Y6, Y6
@@ -19749,24 +20357,24 @@ end1208:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD 4(BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1209
+	JLE          end1224
 	VPBROADCASTD 44(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1209:
+end1224:
 	CMPQ         R8, $0x04
-	JLE          end1210
+	JLE          end1225
 	VPBROADCASTD 84(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1210:
+end1225:
 	CMPQ         R8, $0x06
-	JLE          end1211
+	JLE          end1226
 	VPBROADCASTD 124(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1211:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end1226:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -19774,26 +20382,26 @@ end1211:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1212
+	JLE          end1227
 	VPBROADCASTD 40(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1212:
+end1227:
 	CMPQ         R8, $0x04
-	JLE          end1213
+	JLE          end1228
 	VPBROADCASTD 80(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1213:
+end1228:
 	CMPQ         R8, $0x06
-	JLE          end1214
+	JLE          end1229
 	VPBROADCASTD 120(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1214:
+end1229:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -19802,28 +20410,28 @@ end1214:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1215
+	JLE          end1230
 	VPBROADCASTQ 96(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1215:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end1230:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1216
+	JLE          end1231
 	VPBROADCASTQ 56(BX), Y6
 
-end1216:
+end1231:
 	CMPQ         R8, $0x06
-	JLE          end1217
+	JLE          end1232
 	VPBROADCASTQ 136(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1217:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1232:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   160(DI), Y6, Y6
@@ -19832,33 +20440,33 @@ end1217:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1218
+	JLE          end1233
 	VPBROADCASTQ 32(BX), Y6
 
-end1218:
+end1233:
 	CMPQ         R8, $0x05
-	JLE          end1219
+	JLE          end1234
 	VPBROADCASTQ 112(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1219:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end1234:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1220
+	JLE          end1235
 	VPBROADCASTQ 72(BX), Y7
 
-end1220:
+end1235:
 	CMPQ         R8, $0x07
-	JLE          end1221
+	JLE          end1236
 	VPBROADCASTQ 152(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1221:
-	VPSRLVD      constant82<>+0(SB), Y7, Y7
+end1236:
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
 	VPMADDUBSW   224(DI), Y7, Y7
@@ -19871,24 +20479,24 @@ end1221:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD 4(BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1222
+	JLE          end1237
 	VPBROADCASTD 44(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1222:
+end1237:
 	CMPQ         R8, $0x04
-	JLE          end1223
+	JLE          end1238
 	VPBROADCASTD 84(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1223:
+end1238:
 	CMPQ         R8, $0x06
-	JLE          end1224
+	JLE          end1239
 	VPBROADCASTD 124(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1224:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end1239:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -19896,26 +20504,26 @@ end1224:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (BX), Y7
 	CMPQ         R8, $0x02
-	JLE          end1225
+	JLE          end1240
 	VPBROADCASTD 40(BX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end1225:
+end1240:
 	CMPQ         R8, $0x04
-	JLE          end1226
+	JLE          end1241
 	VPBROADCASTD 80(BX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end1226:
+end1241:
 	CMPQ         R8, $0x06
-	JLE          end1227
+	JLE          end1242
 	VPBROADCASTD 120(BX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end1227:
+end1242:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -19927,7 +20535,7 @@ end1227:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end1175:
+end1190:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -19944,30 +20552,30 @@ end1175:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1172
-	JMP          end1171
+	JNZ          loop1187
+	JMP          end1186
 
-constants1169:
+constants1184:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1170
+	JMP     start1185
 
-end1171:
+end1186:
 	VZEROUPPER
 	RET
 
 // func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackNVFP4SCALED(SB), NOSPLIT, $0-40
-	JMP constants1228
+	JMP constants1243
 
-start1229:
+start1244:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1231:
+loop1246:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -19977,24 +20585,24 @@ loop1231:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD 4(AX), Y0
 	CMPQ         CX, $0x02
-	JLE          end1232
+	JLE          end1247
 	VPBROADCASTD 44(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1232:
+end1247:
 	CMPQ         CX, $0x04
-	JLE          end1233
+	JLE          end1248
 	VPBROADCASTD 84(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1233:
+end1248:
 	CMPQ         CX, $0x06
-	JLE          end1234
+	JLE          end1249
 	VPBROADCASTD 124(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1234:
-	VPSRLVD      constant79<>+0(SB), Y0, Y0
+end1249:
+	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
 	VPANDN       Y0, Y1, Y0
@@ -20002,47 +20610,47 @@ end1234:
 	VPACKUSDW    Y0, Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
 	VCVTPH2PS    X0, Y0
-	VMULPS       constant80<>+0(SB), Y0, Y0
+	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         CX, $0x02
-	JLE          end1235
+	JLE          end1250
 	VPBROADCASTD 40(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1235:
+end1250:
 	CMPQ         CX, $0x04
-	JLE          end1236
+	JLE          end1251
 	VPBROADCASTD 80(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1236:
+end1251:
 	CMPQ         CX, $0x06
-	JLE          end1237
+	JLE          end1252
 	VPBROADCASTD 120(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1237:
+end1252:
 	VMULPS       Y1, Y0, Y0
 	VPBROADCASTD 4(AX), Y1
 	CMPQ         CX, $0x02
-	JLE          end1238
+	JLE          end1253
 	VPBROADCASTD 44(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1238:
+end1253:
 	CMPQ         CX, $0x04
-	JLE          end1239
+	JLE          end1254
 	VPBROADCASTD 84(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1239:
+end1254:
 	CMPQ         CX, $0x06
-	JLE          end1240
+	JLE          end1255
 	VPBROADCASTD 124(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1240:
-	VPSRLVD      constant81<>+0(SB), Y1, Y1
+end1255:
+	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
 	VPANDN       Y1, Y4, Y1
@@ -20050,26 +20658,26 @@ end1240:
 	VPACKUSDW    Y1, Y1, Y1
 	VPERMQ       $0xd8, Y1, Y1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant80<>+0(SB), Y1, Y1
+	VMULPS       constant95<>+0(SB), Y1, Y1
 	VPBROADCASTD (AX), Y4
 	CMPQ         CX, $0x02
-	JLE          end1241
+	JLE          end1256
 	VPBROADCASTD 40(AX), Y5
 	VPBLENDD     $0x0c, Y5, Y4, Y4
 
-end1241:
+end1256:
 	CMPQ         CX, $0x04
-	JLE          end1242
+	JLE          end1257
 	VPBROADCASTD 80(AX), Y5
 	VPBLENDD     $0x30, Y5, Y4, Y4
 
-end1242:
+end1257:
 	CMPQ         CX, $0x06
-	JLE          end1243
+	JLE          end1258
 	VPBROADCASTD 120(AX), Y5
 	VPBLENDD     $0xc0, Y5, Y4, Y4
 
-end1243:
+end1258:
 	VMULPS       Y4, Y1, Y1
 	VMOVDQU      X0, 8192(SI)
 	VEXTRACTI128 $0x01, Y0, 8704(SI)
@@ -20078,63 +20686,63 @@ end1243:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 8(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1244
+	JLE          end1259
 	VPBROADCASTQ 88(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1244:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1259:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, (SI)
 	VEXTRACTI128 $0x01, Y0, 4096(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1245
+	JLE          end1260
 	VPBROADCASTQ 48(AX), Y0
 
-end1245:
+end1260:
 	CMPQ         CX, $0x06
-	JLE          end1246
+	JLE          end1261
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1246:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1261:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 2048(SI)
 	VEXTRACTI128 $0x01, Y0, 6144(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1247
+	JLE          end1262
 	VPBROADCASTQ 24(AX), Y0
 
-end1247:
+end1262:
 	CMPQ         CX, $0x05
-	JLE          end1248
+	JLE          end1263
 	VPBROADCASTQ 104(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1248:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1263:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 1024(SI)
 	VEXTRACTI128 $0x01, Y0, 5120(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1249
+	JLE          end1264
 	VPBROADCASTQ 64(AX), Y0
 
-end1249:
+end1264:
 	CMPQ         CX, $0x07
-	JLE          end1250
+	JLE          end1265
 	VPBROADCASTQ 144(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1250:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1265:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 3072(SI)
@@ -20142,63 +20750,63 @@ end1250:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 16(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1251
+	JLE          end1266
 	VPBROADCASTQ 96(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1251:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1266:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 512(SI)
 	VEXTRACTI128 $0x01, Y0, 4608(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1252
+	JLE          end1267
 	VPBROADCASTQ 56(AX), Y0
 
-end1252:
+end1267:
 	CMPQ         CX, $0x06
-	JLE          end1253
+	JLE          end1268
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1253:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1268:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 2560(SI)
 	VEXTRACTI128 $0x01, Y0, 6656(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1254
+	JLE          end1269
 	VPBROADCASTQ 32(AX), Y0
 
-end1254:
+end1269:
 	CMPQ         CX, $0x05
-	JLE          end1255
+	JLE          end1270
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1255:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1270:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 1536(SI)
 	VEXTRACTI128 $0x01, Y0, 5632(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1256
+	JLE          end1271
 	VPBROADCASTQ 72(AX), Y0
 
-end1256:
+end1271:
 	CMPQ         CX, $0x07
-	JLE          end1257
+	JLE          end1272
 	VPBROADCASTQ 152(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1257:
-	VPSRLVD      constant82<>+0(SB), Y0, Y0
+end1272:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
 	VMOVDQU      X0, 3584(SI)
@@ -20206,31 +20814,31 @@ end1257:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1231
-	JMP          end1230
+	JNZ          loop1246
+	JMP          end1245
 
-constants1228:
+constants1243:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1229
+	JMP     start1244
 
-end1230:
+end1245:
 	VZEROUPPER
 	RET
 
 // func decodeF8E4M3(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeF8E4M3(SB), NOSPLIT, $448-24
-	JMP constants1258
+	JMP constants1273
 
-start1259:
+start1274:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1261:
+span1276:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -20239,102 +20847,102 @@ span1261:
 	PREFETCHT0     1152(AX)
 	PREFETCHT1     8384(AX)
 	PREFETCHT0     1216(AX)
-	VMOVUPS        constant83<>+0(SB), Y0
+	VMOVUPS        constant98<>+0(SB), Y0
 	VMOVUPS        Y0, 256(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 (AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1262
+	JLE            end1277
 	VINSERTI128    $0x01, 128(AX), Y0, Y0
 
-end1262:
+end1277:
 	VMOVDQU        X0, (BX)
 	VEXTRACTI128   $0x01, Y0, 128(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 16(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1263
+	JLE            end1278
 	VINSERTI128    $0x01, 144(AX), Y0, Y0
 
-end1263:
+end1278:
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1264
+	JLE            end1279
 	VBROADCASTI128 64(AX), Y0
 
-end1264:
+end1279:
 	CMPQ        DX, $0x06
-	JLE         end1265
+	JLE         end1280
 	VINSERTI128 $0x01, 192(AX), Y0, Y0
 
-end1265:
+end1280:
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1266
+	JLE            end1281
 	VBROADCASTI128 80(AX), Y0
 
-end1266:
+end1281:
 	CMPQ        DX, $0x06
-	JLE         end1267
+	JLE         end1282
 	VINSERTI128 $0x01, 208(AX), Y0, Y0
 
-end1267:
+end1282:
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1268
+	JLE            end1283
 	VBROADCASTI128 32(AX), Y0
 
-end1268:
+end1283:
 	CMPQ        DX, $0x05
-	JLE         end1269
+	JLE         end1284
 	VINSERTI128 $0x01, 160(AX), Y0, Y0
 
-end1269:
+end1284:
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1270
+	JLE            end1285
 	VBROADCASTI128 48(AX), Y0
 
-end1270:
+end1285:
 	CMPQ        DX, $0x05
-	JLE         end1271
+	JLE         end1286
 	VINSERTI128 $0x01, 176(AX), Y0, Y0
 
-end1271:
+end1286:
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1272
+	JLE            end1287
 	VBROADCASTI128 96(AX), Y0
 
-end1272:
+end1287:
 	CMPQ        DX, $0x07
-	JLE         end1273
+	JLE         end1288
 	VINSERTI128 $0x01, 224(AX), Y0, Y0
 
-end1273:
+end1288:
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1274
+	JLE            end1289
 	VBROADCASTI128 112(AX), Y0
 
-end1274:
+end1289:
 	CMPQ        DX, $0x07
-	JLE         end1275
+	JLE         end1290
 	VINSERTI128 $0x01, 240(AX), Y0, Y0
 
-end1275:
+end1290:
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -20342,76 +20950,76 @@ end1275:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1276:
+loop1291:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBW    (BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, (CX)
 	VPMOVSXBW    8(BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, 32(CX)
 	VPMOVSXBW    16(BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, 64(CX)
 	VPMOVSXBW    24(BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1276
+	JNZ          loop1291
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x08, DX
-	JG           span1261
-	JMP          end1260
+	JG           span1276
+	JMP          end1275
 
-constants1258:
-	JMP start1259
+constants1273:
+	JMP start1274
 
-end1260:
+end1275:
 	VZEROUPPER
 	RET
 
-DATA constant83<>+0(SB)/8, $0x3b0000003b000000
-DATA constant83<>+8(SB)/8, $0x3b0000003b000000
-DATA constant83<>+16(SB)/8, $0x3b0000003b000000
-DATA constant83<>+24(SB)/8, $0x3b0000003b000000
-GLOBL constant83<>(SB), RODATA|NOPTR, $32
+DATA constant98<>+0(SB)/8, $0x3b0000003b000000
+DATA constant98<>+8(SB)/8, $0x3b0000003b000000
+DATA constant98<>+16(SB)/8, $0x3b0000003b000000
+DATA constant98<>+24(SB)/8, $0x3b0000003b000000
+GLOBL constant98<>(SB), RODATA|NOPTR, $32
 
-DATA constant84<>+0(SB)/8, $0x4800000048000000
-DATA constant84<>+8(SB)/8, $0x4800000048000000
-DATA constant84<>+16(SB)/8, $0x4800000048000000
-DATA constant84<>+24(SB)/8, $0x4800000048000000
-GLOBL constant84<>(SB), RODATA|NOPTR, $32
+DATA constant99<>+0(SB)/8, $0x4800000048000000
+DATA constant99<>+8(SB)/8, $0x4800000048000000
+DATA constant99<>+16(SB)/8, $0x4800000048000000
+DATA constant99<>+24(SB)/8, $0x4800000048000000
+GLOBL constant99<>(SB), RODATA|NOPTR, $32
 
-DATA constant85<>+0(SB)/8, $0xbf80bf80bf80bf80
-DATA constant85<>+8(SB)/8, $0xbf80bf80bf80bf80
-DATA constant85<>+16(SB)/8, $0xbf80bf80bf80bf80
-DATA constant85<>+24(SB)/8, $0xbf80bf80bf80bf80
-GLOBL constant85<>(SB), RODATA|NOPTR, $32
+DATA constant100<>+0(SB)/8, $0xbf80bf80bf80bf80
+DATA constant100<>+8(SB)/8, $0xbf80bf80bf80bf80
+DATA constant100<>+16(SB)/8, $0xbf80bf80bf80bf80
+DATA constant100<>+24(SB)/8, $0xbf80bf80bf80bf80
+GLOBL constant100<>(SB), RODATA|NOPTR, $32
 
 // func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·streamF8E4M3AVX2(SB), NOSPLIT, $0-64
-	JMP constants1277
+	JMP constants1292
 
-start1278:
+start1293:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -20420,15 +21028,15 @@ start1278:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1280:
+loop1295:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1282
+	JL     end1297
 
-loop1281:
+loop1296:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -20437,27 +21045,6 @@ loop1281:
 	PREFETCHT0     1152(AX)
 	PREFETCHT1     8384(AX)
 	PREFETCHT0     1216(AX)
-	VBROADCASTI128 (AX), Y2
-	VINSERTI128    $0x01, 128(AX), Y2, Y2
-	VMOVUPS        (DI), Y3
-	VPSIGNB        Y2, Y3, Y3
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y7
-	VPMINUB        Y2, Y7, Y7
-	VPAND          constant88<>+0(SB), Y7, Y8
-	VPMADDUBSW     Y3, Y8, Y8
-	VPMADDUBSW     Y3, Y7, Y3
-	VPSUBW         Y8, Y3, Y3
-	VPSRLD         $0x03, Y2, Y2
-	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y5, Y7
-	VPSHUFB        Y2, Y6, Y2
-	VPUNPCKLBW     Y2, Y7, Y9
-	VPMADDWD       Y8, Y9, Y8
-	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y3, Y2, Y2
-	VPADDD         Y8, Y2, Y2
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -20466,365 +21053,322 @@ loop1281:
 	PREFETCHT0     1152(BX)
 	PREFETCHT1     8384(BX)
 	PREFETCHT0     1216(BX)
-	VBROADCASTI128 (BX), Y3
-	VINSERTI128    $0x01, 128(BX), Y3, Y3
-	VMOVUPS        (DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
-	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
-	VBROADCASTI128 16(AX), Y7
-	VINSERTI128    $0x01, 144(AX), Y7, Y7
-	VMOVUPS        32(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
-	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y5, Y9
-	VPSHUFB        Y7, Y6, Y7
-	VPUNPCKLBW     Y7, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y7, Y9, Y7
-	VPMADDWD       Y8, Y7, Y7
-	VPADDD         Y10, Y7, Y7
-	VPADDD         Y2, Y7, Y7
-	VBROADCASTI128 16(BX), Y2
-	VINSERTI128    $0x01, 144(BX), Y2, Y2
-	VMOVUPS        32(DI), Y8
-	VPSIGNB        Y2, Y8, Y8
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y9
-	VPMINUB        Y2, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y2, Y2
-	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y5, Y9
-	VPSHUFB        Y2, Y6, Y2
-	VPUNPCKLBW     Y2, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y2, Y9, Y2
-	VPMADDWD       Y8, Y2, Y2
-	VPADDD         Y10, Y2, Y2
-	VPADDD         Y3, Y2, Y2
-	VBROADCASTI128 64(AX), Y3
-	VINSERTI128    $0x01, 192(AX), Y3, Y3
-	VMOVUPS        128(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
-	VBROADCASTI128 64(BX), Y8
-	VINSERTI128    $0x01, 192(BX), Y8, Y8
-	VMOVUPS        128(DI), Y9
-	VPSIGNB        Y8, Y9, Y9
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y10
-	VPMINUB        Y8, Y10, Y10
-	VPAND          constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSUBW         Y11, Y9, Y9
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y10
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y10, Y12
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKHBW     Y8, Y10, Y8
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y11, Y8, Y8
-	VBROADCASTI128 80(AX), Y9
-	VINSERTI128    $0x01, 208(AX), Y9, Y9
-	VMOVUPS        160(DI), Y10
-	VPSIGNB        Y9, Y10, Y10
-	VPAND          constant86<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y4, Y11
-	VPMINUB        Y9, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y9, Y9
-	VPAND          constant20<>+0(SB), Y9, Y9
-	VPSHUFB        constant89<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y5, Y11
-	VPSHUFB        Y9, Y6, Y9
-	VPUNPCKLBW     Y9, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y9, Y11, Y9
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y12, Y9, Y9
-	VPADDD         Y3, Y9, Y9
-	VBROADCASTI128 80(BX), Y3
-	VINSERTI128    $0x01, 208(BX), Y3, Y3
-	VMOVUPS        160(DI), Y10
-	VPSIGNB        Y3, Y10, Y10
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y11
-	VPMINUB        Y3, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y11
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y3, Y11, Y3
-	VPMADDWD       Y10, Y3, Y3
-	VPADDD         Y12, Y3, Y3
-	VPADDD         Y8, Y3, Y3
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDD         Y7, Y8, Y7
-	VPUNPCKLDQ     Y3, Y2, Y8
-	VPUNPCKHDQ     Y3, Y2, Y2
-	VPADDD         Y2, Y8, Y2
-	VBROADCASTI128 32(AX), Y3
-	VINSERTI128    $0x01, 160(AX), Y3, Y3
-	VMOVUPS        64(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
-	VBROADCASTI128 32(BX), Y8
-	VINSERTI128    $0x01, 160(BX), Y8, Y8
-	VMOVUPS        64(DI), Y9
-	VPSIGNB        Y8, Y9, Y9
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y10
-	VPMINUB        Y8, Y10, Y10
-	VPAND          constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSUBW         Y11, Y9, Y9
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y10
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y10, Y12
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKHBW     Y8, Y10, Y8
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y11, Y8, Y8
-	VBROADCASTI128 48(AX), Y9
-	VINSERTI128    $0x01, 176(AX), Y9, Y9
-	VMOVUPS        96(DI), Y10
-	VPSIGNB        Y9, Y10, Y10
-	VPAND          constant86<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y4, Y11
-	VPMINUB        Y9, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y9, Y9
-	VPAND          constant20<>+0(SB), Y9, Y9
-	VPSHUFB        constant89<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y5, Y11
-	VPSHUFB        Y9, Y6, Y9
-	VPUNPCKLBW     Y9, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y9, Y11, Y9
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y12, Y9, Y9
-	VPADDD         Y3, Y9, Y9
-	VBROADCASTI128 48(BX), Y3
-	VINSERTI128    $0x01, 176(BX), Y3, Y3
-	VMOVUPS        96(DI), Y10
-	VPSIGNB        Y3, Y10, Y10
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y11
-	VPMINUB        Y3, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y11
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y3, Y11, Y3
-	VPMADDWD       Y10, Y3, Y3
-	VPADDD         Y12, Y3, Y3
-	VPADDD         Y8, Y3, Y3
-	VBROADCASTI128 96(AX), Y8
-	VINSERTI128    $0x01, 224(AX), Y8, Y8
-	VMOVUPS        192(DI), Y10
-	VPSIGNB        Y8, Y10, Y10
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y11
-	VPMINUB        Y8, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y11
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y8, Y11, Y8
-	VPMADDWD       Y10, Y8, Y8
-	VPADDD         Y12, Y8, Y8
-	VBROADCASTI128 96(BX), Y10
-	VINSERTI128    $0x01, 224(BX), Y10, Y10
-	VMOVUPS        192(DI), Y11
-	VPSIGNB        Y10, Y11, Y11
-	VPAND          constant86<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y4, Y12
-	VPMINUB        Y10, Y12, Y12
-	VPAND          constant88<>+0(SB), Y12, Y13
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VPSUBW         Y13, Y11, Y11
-	VPSRLD         $0x03, Y10, Y10
-	VPAND          constant20<>+0(SB), Y10, Y10
-	VPSHUFB        constant89<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y5, Y12
-	VPSHUFB        Y10, Y6, Y10
-	VPUNPCKLBW     Y10, Y12, Y14
-	VPMADDWD       Y13, Y14, Y13
-	VPUNPCKHBW     Y10, Y12, Y10
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y13, Y10, Y10
-	VBROADCASTI128 112(AX), Y11
-	VINSERTI128    $0x01, 240(AX), Y11, Y11
-	VMOVUPS        224(DI), Y12
-	VPSIGNB        Y11, Y12, Y12
-	VPAND          constant86<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y4, Y13
-	VPMINUB        Y11, Y13, Y13
-	VPAND          constant88<>+0(SB), Y13, Y14
-	VPMADDUBSW     Y12, Y14, Y14
-	VPMADDUBSW     Y12, Y13, Y12
-	VPSUBW         Y14, Y12, Y12
-	VPSRLD         $0x03, Y11, Y11
+	VBROADCASTI128 (AX), Y2
+	VBROADCASTI128 (BX), Y7
+	VBROADCASTI128 16(AX), Y8
+	VBROADCASTI128 16(BX), Y9
+	VBROADCASTI128 64(AX), Y10
+	VINSERTI128    $0x01, 128(AX), Y2, Y2
+	VINSERTI128    $0x01, 128(BX), Y7, Y7
+	VINSERTI128    $0x01, 144(AX), Y8, Y8
+	VINSERTI128    $0x01, 144(BX), Y9, Y9
+	VINSERTI128    $0x01, 192(AX), Y10, Y10
+	VPSRLD         $0x04, Y2, Y4
+	VPAND          constant101<>+0(SB), Y2, Y2
+	VPSRLD         $0x04, Y7, Y11
+	VPAND          constant101<>+0(SB), Y7, Y7
+	VPAND          constant20<>+0(SB), Y4, Y12
+	VPSHUFB        Y2, Y3, Y4
 	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        constant89<>+0(SB), Y11, Y11
+	VPSHUFB        constant103<>+0(SB), Y12, Y12
+	VPMINUB        Y2, Y4, Y2
+	VPSHUFB        constant103<>+0(SB), Y11, Y11
+	VPSHUFB        Y12, Y5, Y4
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDUBSW     (DI), Y2, Y13
+	VPMADDUBSW     384(DI), Y2, Y14
+	VPUNPCKLBW     Y12, Y4, Y2
+	VPUNPCKHBW     Y12, Y4, Y4
+	VPSHUFB        Y7, Y3, Y12
+	VPMINUB        Y7, Y12, Y7
+	VPSRLD         $0x04, Y8, Y12
+	VPAND          constant101<>+0(SB), Y8, Y8
+	VPAND          constant20<>+0(SB), Y12, Y12
+	VPSHUFB        constant103<>+0(SB), Y12, Y12
+	VPMADDWD       Y13, Y2, Y2
 	VPSHUFB        Y11, Y5, Y13
 	VPSHUFB        Y11, Y6, Y11
-	VPUNPCKLBW     Y11, Y13, Y15
-	VPMADDWD       Y14, Y15, Y14
+	VPMADDWD       Y14, Y4, Y4
+	VPUNPCKLBW     Y11, Y13, Y14
 	VPUNPCKHBW     Y11, Y13, Y11
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y14, Y11, Y11
-	VPADDD         Y8, Y11, Y11
-	VBROADCASTI128 112(BX), Y8
-	VINSERTI128    $0x01, 240(BX), Y8, Y8
-	VMOVUPS        224(DI), Y12
-	VPSIGNB        Y8, Y12, Y12
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y13
-	VPMINUB        Y8, Y13, Y13
-	VPAND          constant88<>+0(SB), Y13, Y14
-	VPMADDUBSW     Y12, Y14, Y14
-	VPMADDUBSW     Y12, Y13, Y12
-	VPSUBW         Y14, Y12, Y12
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y13
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y13, Y15
-	VPMADDWD       Y14, Y15, Y14
-	VPUNPCKHBW     Y8, Y13, Y8
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y14, Y8, Y8
-	VPADDD         Y10, Y8, Y8
-	VPUNPCKLDQ     Y11, Y9, Y10
-	VPUNPCKHDQ     Y11, Y9, Y9
-	VPADDD         Y9, Y10, Y9
-	VPUNPCKLDQ     Y8, Y3, Y10
-	VPUNPCKHDQ     Y8, Y3, Y3
-	VPADDD         Y3, Y10, Y3
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
+	VPSRLD         $0x04, Y9, Y13
+	VPAND          constant101<>+0(SB), Y9, Y9
+	VPAND          constant20<>+0(SB), Y13, Y13
+	VPSHUFB        constant103<>+0(SB), Y13, Y13
+	VPADDD         Y2, Y4, Y2
+	VPMADDUBSW     (DI), Y7, Y4
+	VPMADDUBSW     384(DI), Y7, Y7
+	VPMADDWD       Y4, Y14, Y4
+	VPSHUFB        Y8, Y3, Y14
+	VPMINUB        Y8, Y14, Y8
+	VPSHUFB        Y12, Y5, Y14
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDWD       Y7, Y11, Y7
+	VPUNPCKLBW     Y12, Y14, Y11
+	VPUNPCKHBW     Y12, Y14, Y12
+	VPSHUFB        Y9, Y3, Y14
+	VPMINUB        Y9, Y14, Y9
+	VPSRLD         $0x04, Y10, Y14
+	VPAND          constant101<>+0(SB), Y10, Y10
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPADDD         Y4, Y7, Y4
+	VPMADDUBSW     32(DI), Y8, Y7
+	VPMADDUBSW     416(DI), Y8, Y8
+	VPMADDWD       Y7, Y11, Y7
+	VPSHUFB        Y13, Y5, Y11
+	VPSHUFB        Y13, Y6, Y13
+	VPMADDWD       Y8, Y12, Y8
+	VPUNPCKLBW     Y13, Y11, Y12
+	VPUNPCKHBW     Y13, Y11, Y11
+	VPSHUFB        Y10, Y3, Y13
+	VPMINUB        Y10, Y13, Y10
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
 	VPADDD         Y7, Y8, Y7
-	VPUNPCKLDQ     Y3, Y2, Y8
-	VPUNPCKHDQ     Y3, Y2, Y2
-	VPADDD         Y2, Y8, Y2
-	VMOVUPS        constant83<>+0(SB), Y3
-	VMOVUPS        constant83<>+0(SB), Y8
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y3, Y7, Y7
-	VFMADD231PS    256(DI), Y7, Y0
+	VPUNPCKLBW     Y14, Y13, Y8
+	VPUNPCKHBW     Y14, Y13, Y14
+	VPMADDUBSW     32(DI), Y9, Y13
+	VPMADDUBSW     416(DI), Y9, Y9
+	VPMADDWD       Y13, Y12, Y12
+	VPMADDUBSW     128(DI), Y10, Y13
+	VPMADDUBSW     512(DI), Y10, Y10
+	VPMADDWD       Y9, Y11, Y9
+	VBROADCASTI128 64(BX), Y11
+	VINSERTI128    $0x01, 192(BX), Y11, Y11
+	VPMADDWD       Y13, Y8, Y8
+	VBROADCASTI128 80(AX), Y13
+	VINSERTI128    $0x01, 208(AX), Y13, Y13
+	VPMADDWD       Y10, Y14, Y10
+	VBROADCASTI128 80(BX), Y14
+	VINSERTI128    $0x01, 208(BX), Y14, Y14
+	VPADDD         Y2, Y7, Y7
+	VPAND          constant101<>+0(SB), Y11, Y2
+	VPSRLD         $0x04, Y11, Y11
+	VPAND          constant20<>+0(SB), Y11, Y11
+	VPSHUFB        constant103<>+0(SB), Y11, Y11
+	VPADDD         Y12, Y9, Y9
+	VPSHUFB        Y2, Y3, Y12
+	VPMINUB        Y2, Y12, Y2
+	VPSHUFB        Y11, Y5, Y12
+	VPSHUFB        Y11, Y6, Y11
+	VPADDD         Y8, Y10, Y8
+	VPMADDUBSW     128(DI), Y2, Y10
+	VPMADDUBSW     512(DI), Y2, Y2
+	VPADDD         Y4, Y9, Y9
+	VPUNPCKLBW     Y11, Y12, Y4
+	VPUNPCKHBW     Y11, Y12, Y11
+	VPSRLD         $0x04, Y13, Y12
+	VPAND          constant101<>+0(SB), Y13, Y13
+	VPAND          constant20<>+0(SB), Y12, Y12
+	VPSHUFB        constant103<>+0(SB), Y12, Y12
+	VPMADDWD       Y10, Y4, Y4
+	VPSHUFB        Y13, Y3, Y10
+	VPMINUB        Y13, Y10, Y10
+	VPSHUFB        Y12, Y5, Y13
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDWD       Y2, Y11, Y2
+	VPMADDUBSW     160(DI), Y10, Y11
+	VPMADDUBSW     544(DI), Y10, Y10
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLBW     Y12, Y13, Y4
+	VPUNPCKHBW     Y12, Y13, Y12
+	VPSRLD         $0x04, Y14, Y13
+	VPAND          constant101<>+0(SB), Y14, Y14
+	VPAND          constant20<>+0(SB), Y13, Y13
+	VPSHUFB        constant103<>+0(SB), Y13, Y13
+	VPMADDWD       Y11, Y4, Y4
+	VBROADCASTI128 32(AX), Y11
+	VINSERTI128    $0x01, 160(AX), Y11, Y11
+	VPMADDWD       Y10, Y12, Y10
+	VPSHUFB        Y14, Y3, Y12
+	VPMINUB        Y14, Y12, Y12
+	VPSHUFB        Y13, Y5, Y14
+	VPSHUFB        Y13, Y6, Y13
+	VPADDD         Y4, Y10, Y4
+	VPMADDUBSW     160(DI), Y12, Y10
+	VPMADDUBSW     544(DI), Y12, Y12
+	VPADDD         Y8, Y4, Y4
+	VPUNPCKLBW     Y13, Y14, Y8
+	VPUNPCKHBW     Y13, Y14, Y13
+	VPSRLD         $0x04, Y11, Y14
+	VPAND          constant101<>+0(SB), Y11, Y11
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPMADDWD       Y10, Y8, Y8
+	VBROADCASTI128 32(BX), Y10
+	VINSERTI128    $0x01, 160(BX), Y10, Y10
+	VPMADDWD       Y12, Y13, Y12
+	VPSHUFB        Y11, Y3, Y13
+	VPMINUB        Y11, Y13, Y11
+	VBROADCASTI128 48(AX), Y13
+	VINSERTI128    $0x01, 176(AX), Y13, Y13
+	VPADDD         Y8, Y12, Y8
+	VPSHUFB        Y14, Y5, Y12
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y2, Y8, Y8
+	VPUNPCKLDQ     Y4, Y7, Y2
+	VPUNPCKHDQ     Y4, Y7, Y4
+	VPSRLD         $0x04, Y10, Y7
+	VPAND          constant101<>+0(SB), Y10, Y10
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y8, Y9, Y4
+	VPUNPCKHDQ     Y8, Y9, Y8
+	VPUNPCKLBW     Y14, Y12, Y9
+	VPUNPCKHBW     Y14, Y12, Y12
+	VPSRLD         $0x04, Y13, Y14
+	VPAND          constant101<>+0(SB), Y13, Y13
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPADDD         Y8, Y4, Y4
+	VPMADDUBSW     64(DI), Y11, Y8
+	VPMADDUBSW     448(DI), Y11, Y11
+	VPMADDWD       Y8, Y9, Y8
+	VPSHUFB        Y10, Y3, Y9
+	VPMINUB        Y10, Y9, Y9
+	VPSHUFB        Y7, Y5, Y10
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKLBW     Y7, Y10, Y12
+	VPUNPCKHBW     Y7, Y10, Y7
+	VPSHUFB        Y13, Y3, Y10
+	VPMINUB        Y13, Y10, Y10
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y8, Y11, Y8
+	VPMADDUBSW     64(DI), Y9, Y11
+	VPMADDUBSW     448(DI), Y9, Y9
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKLBW     Y14, Y13, Y12
+	VPUNPCKHBW     Y14, Y13, Y14
+	VPMADDUBSW     96(DI), Y10, Y13
+	VPMADDUBSW     480(DI), Y10, Y10
+	VPMADDWD       Y9, Y7, Y7
+	VBROADCASTI128 48(BX), Y9
+	VINSERTI128    $0x01, 176(BX), Y9, Y9
+	VPMADDWD       Y13, Y12, Y12
+	VBROADCASTI128 96(AX), Y13
+	VINSERTI128    $0x01, 224(AX), Y13, Y13
+	VPMADDWD       Y10, Y14, Y10
+	VPAND          constant101<>+0(SB), Y9, Y14
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          constant20<>+0(SB), Y9, Y9
+	VPSHUFB        constant103<>+0(SB), Y9, Y9
+	VPADDD         Y11, Y7, Y7
+	VPSHUFB        Y14, Y3, Y11
+	VPMINUB        Y14, Y11, Y11
+	VPSHUFB        Y9, Y5, Y14
+	VPSHUFB        Y9, Y6, Y9
+	VPADDD         Y12, Y10, Y10
+	VPMADDUBSW     96(DI), Y11, Y12
+	VPMADDUBSW     480(DI), Y11, Y11
+	VPADDD         Y8, Y10, Y10
+	VPUNPCKLBW     Y9, Y14, Y8
+	VPUNPCKHBW     Y9, Y14, Y9
+	VPSRLD         $0x04, Y13, Y14
+	VPAND          constant101<>+0(SB), Y13, Y13
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPMADDWD       Y12, Y8, Y8
+	VBROADCASTI128 96(BX), Y12
+	VINSERTI128    $0x01, 224(BX), Y12, Y12
+	VPMADDWD       Y11, Y9, Y9
+	VPSHUFB        Y13, Y3, Y11
+	VPMINUB        Y13, Y11, Y11
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y8, Y9, Y8
+	VPMADDUBSW     192(DI), Y11, Y9
+	VPMADDUBSW     576(DI), Y11, Y11
+	VPADDD         Y7, Y8, Y8
+	VPUNPCKLBW     Y14, Y13, Y7
+	VPUNPCKHBW     Y14, Y13, Y13
+	VPSRLD         $0x04, Y12, Y14
+	VPAND          constant101<>+0(SB), Y12, Y12
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPMADDWD       Y9, Y7, Y7
+	VPSHUFB        Y12, Y3, Y9
+	VPMINUB        Y12, Y9, Y9
+	VPSHUFB        Y14, Y5, Y12
+	VPSHUFB        Y14, Y6, Y14
+	VPMADDWD       Y11, Y13, Y11
+	VPMADDUBSW     192(DI), Y9, Y13
+	VPMADDUBSW     576(DI), Y9, Y9
+	VPADDD         Y7, Y11, Y7
+	VPUNPCKLBW     Y14, Y12, Y11
+	VPUNPCKHBW     Y14, Y12, Y12
+	VBROADCASTI128 112(AX), Y14
+	VINSERTI128    $0x01, 240(AX), Y14, Y14
+	VPMADDWD       Y13, Y11, Y11
+	VPAND          constant101<>+0(SB), Y14, Y13
+	VPSRLD         $0x04, Y14, Y14
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPMADDWD       Y9, Y12, Y9
+	VPSHUFB        Y13, Y3, Y12
+	VPMINUB        Y13, Y12, Y12
+	VPSHUFB        constant103<>+0(SB), Y14, Y13
+	VPSHUFB        Y13, Y5, Y14
+	VPSHUFB        Y13, Y6, Y13
+	VPADDD         Y11, Y9, Y9
+	VPMADDUBSW     224(DI), Y12, Y11
+	VPUNPCKLBW     Y13, Y14, Y15
+	VPUNPCKHBW     Y13, Y14, Y13
+	VPMADDUBSW     608(DI), Y12, Y12
+	VPMADDWD       Y11, Y15, Y11
+	VBROADCASTI128 112(BX), Y14
+	VINSERTI128    $0x01, 240(BX), Y14, Y14
+	VPMADDWD       Y12, Y13, Y12
+	VPAND          constant101<>+0(SB), Y14, Y13
+	VPSRLD         $0x04, Y14, Y14
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPADDD         Y11, Y12, Y11
+	VPSHUFB        Y13, Y3, Y12
+	VPMINUB        Y13, Y12, Y12
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y7, Y11, Y11
+	VPMADDUBSW     224(DI), Y12, Y7
+	VPUNPCKLBW     Y14, Y13, Y15
+	VPUNPCKHBW     Y14, Y13, Y13
 	ADDQ           $0x00000100, AX
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y8, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y1
 	ADDQ           $0x00000100, BX
+	VPMADDUBSW     608(DI), Y12, Y12
+	VPMADDWD       Y7, Y15, Y7
+	VMOVUPS        constant98<>+0(SB), Y14
+	VPMADDWD       Y12, Y13, Y12
+	VMOVUPS        constant98<>+0(SB), Y13
+	VPADDD         Y7, Y12, Y7
+	VPUNPCKLDQ     Y11, Y10, Y12
+	VPUNPCKHDQ     Y11, Y10, Y10
+	VPADDD         Y10, Y12, Y10
+	VPUNPCKLDQ     Y10, Y2, Y11
+	VPUNPCKHDQ     Y10, Y2, Y2
+	VPADDD         Y9, Y7, Y7
+	VPADDD         Y2, Y11, Y9
+	VPUNPCKLDQ     Y7, Y8, Y2
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VCVTDQ2PS      Y9, Y9
+	VPADDD         Y7, Y2, Y2
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDD         Y2, Y7, Y2
+	VMULPS         Y14, Y9, Y9
+	VCVTDQ2PS      Y2, Y2
+	VFMADD231PS    256(DI), Y9, Y0
+	VMULPS         Y13, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y1
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1281
+	JGE            loop1296
 
-end1282:
+end1297:
 	TESTQ          R8, R8
-	JZ             end1283
+	JZ             end1298
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -20842,254 +21386,222 @@ end1282:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1284
+	JLE            end1299
 	VINSERTI128    $0x01, 128(AX), Y2, Y2
 
-end1284:
-	VMOVUPS        (DI), Y3
-	VPSIGNB        Y2, Y3, Y3
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y7
-	VPMINUB        Y2, Y7, Y7
-	VPAND          constant88<>+0(SB), Y7, Y8
-	VPMADDUBSW     Y3, Y8, Y8
-	VPMADDUBSW     Y3, Y7, Y3
-	VPSUBW         Y8, Y3, Y3
-	VPSRLD         $0x03, Y2, Y2
+end1299:
+	VPAND          constant101<>+0(SB), Y2, Y4
+	VPSHUFB        Y4, Y3, Y7
+	VPMINUB        Y4, Y7, Y4
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y7
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     (DI), Y4, Y8
 	VPUNPCKLBW     Y2, Y7, Y9
 	VPMADDWD       Y8, Y9, Y8
+	VPMADDUBSW     384(DI), Y4, Y4
 	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y3, Y2, Y2
+	VPMADDWD       Y4, Y2, Y2
 	VPADDD         Y8, Y2, Y2
-	VXORPS         Y3, Y3, Y3
-	VBROADCASTI128 16(AX), Y3
+	VXORPS         Y4, Y4, Y4
+	VBROADCASTI128 16(AX), Y4
 	CMPQ           R8, $0x04
-	JLE            end1285
-	VINSERTI128    $0x01, 144(AX), Y3, Y3
+	JLE            end1300
+	VINSERTI128    $0x01, 144(AX), Y4, Y4
 
-end1285:
-	VMOVUPS        32(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1300:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     32(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
-	VPADDD         Y2, Y3, Y3
+	VPMADDUBSW     416(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1286
+	JLE            end1301
 	VBROADCASTI128 64(AX), Y2
 
-end1286:
+end1301:
 	CMPQ        R8, $0x06
-	JLE         end1287
+	JLE         end1302
 	VINSERTI128 $0x01, 192(AX), Y2, Y2
 
-end1287:
-	VMOVUPS        128(DI), Y7
-	VPSIGNB        Y2, Y7, Y7
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y8
-	VPMINUB        Y2, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y2, Y2
+end1302:
+	VPAND          constant101<>+0(SB), Y2, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y8
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     128(DI), Y7, Y9
 	VPUNPCKLBW     Y2, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     512(DI), Y7, Y7
 	VPUNPCKHBW     Y2, Y8, Y2
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1288
+	JLE            end1303
 	VBROADCASTI128 80(AX), Y7
 
-end1288:
+end1303:
 	CMPQ        R8, $0x06
-	JLE         end1289
+	JLE         end1304
 	VINSERTI128 $0x01, 208(AX), Y7, Y7
 
-end1289:
-	VMOVUPS        160(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1304:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     160(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     544(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y2, Y7, Y7
-	VPUNPCKLDQ     Y7, Y3, Y2
-	VPUNPCKHDQ     Y7, Y3, Y3
-	VPADDD         Y3, Y2, Y2
-	VXORPS         Y3, Y3, Y3
+	VPUNPCKLDQ     Y7, Y4, Y2
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1290
-	VBROADCASTI128 32(AX), Y3
+	JLE            end1305
+	VBROADCASTI128 32(AX), Y4
 
-end1290:
+end1305:
 	CMPQ        R8, $0x05
-	JLE         end1291
-	VINSERTI128 $0x01, 160(AX), Y3, Y3
+	JLE         end1306
+	VINSERTI128 $0x01, 160(AX), Y4, Y4
 
-end1291:
-	VMOVUPS        64(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1306:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     64(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
+	VPMADDUBSW     448(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1292
+	JLE            end1307
 	VBROADCASTI128 48(AX), Y7
 
-end1292:
+end1307:
 	CMPQ        R8, $0x05
-	JLE         end1293
+	JLE         end1308
 	VINSERTI128 $0x01, 176(AX), Y7, Y7
 
-end1293:
-	VMOVUPS        96(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1308:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     96(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     480(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
-	VPADDD         Y3, Y7, Y7
-	VXORPS         Y3, Y3, Y3
+	VPADDD         Y4, Y7, Y7
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1294
-	VBROADCASTI128 96(AX), Y3
+	JLE            end1309
+	VBROADCASTI128 96(AX), Y4
 
-end1294:
+end1309:
 	CMPQ        R8, $0x07
-	JLE         end1295
-	VINSERTI128 $0x01, 224(AX), Y3, Y3
+	JLE         end1310
+	VINSERTI128 $0x01, 224(AX), Y4, Y4
 
-end1295:
-	VMOVUPS        192(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
+end1310:
+	VPAND          constant101<>+0(SB), Y4, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y9
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     192(DI), Y8, Y10
+	VPUNPCKLBW     Y4, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
+	VPMADDUBSW     576(DI), Y8, Y8
+	VPUNPCKHBW     Y4, Y9, Y4
+	VPMADDWD       Y8, Y4, Y4
+	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1296
+	JLE            end1311
 	VBROADCASTI128 112(AX), Y8
 
-end1296:
+end1311:
 	CMPQ        R8, $0x07
-	JLE         end1297
+	JLE         end1312
 	VINSERTI128 $0x01, 240(AX), Y8, Y8
 
-end1297:
-	VMOVUPS        224(DI), Y9
-	VPSIGNB        Y8, Y9, Y9
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y10
-	VPMINUB        Y8, Y10, Y10
-	VPAND          constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSUBW         Y11, Y9, Y9
-	VPSRLD         $0x03, Y8, Y8
+end1312:
+	VPAND          constant101<>+0(SB), Y8, Y9
+	VPSHUFB        Y9, Y3, Y10
+	VPMINUB        Y9, Y10, Y9
+	VPSRLD         $0x04, Y8, Y8
 	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
+	VPSHUFB        constant103<>+0(SB), Y8, Y8
 	VPSHUFB        Y8, Y5, Y10
 	VPSHUFB        Y8, Y6, Y8
+	VPMADDUBSW     224(DI), Y9, Y11
 	VPUNPCKLBW     Y8, Y10, Y12
 	VPMADDWD       Y11, Y12, Y11
+	VPMADDUBSW     608(DI), Y9, Y9
 	VPUNPCKHBW     Y8, Y10, Y8
 	VPMADDWD       Y9, Y8, Y8
 	VPADDD         Y11, Y8, Y8
-	VPADDD         Y3, Y8, Y8
-	VPUNPCKLDQ     Y8, Y7, Y3
+	VPADDD         Y4, Y8, Y8
+	VPUNPCKLDQ     Y8, Y7, Y4
 	VPUNPCKHDQ     Y8, Y7, Y7
-	VPADDD         Y7, Y3, Y3
-	VPUNPCKLDQ     Y3, Y2, Y7
-	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDD         Y7, Y4, Y4
+	VPUNPCKLDQ     Y4, Y2, Y7
+	VPUNPCKHDQ     Y4, Y2, Y2
 	VPADDD         Y2, Y7, Y2
-	VMOVUPS        constant83<>+0(SB), Y3
+	VMOVUPS        constant98<>+0(SB), Y4
 	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y3, Y2, Y2
+	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y3
-	VBLENDVPS      Y3, Y2, Y0, Y0
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
 	ADDQ           R9, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
@@ -21102,257 +21614,225 @@ end1297:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1298
+	JLE            end1313
 	VINSERTI128    $0x01, 128(BX), Y2, Y2
 
-end1298:
-	VMOVUPS        (DI), Y3
-	VPSIGNB        Y2, Y3, Y3
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y7
-	VPMINUB        Y2, Y7, Y7
-	VPAND          constant88<>+0(SB), Y7, Y8
-	VPMADDUBSW     Y3, Y8, Y8
-	VPMADDUBSW     Y3, Y7, Y3
-	VPSUBW         Y8, Y3, Y3
-	VPSRLD         $0x03, Y2, Y2
+end1313:
+	VPAND          constant101<>+0(SB), Y2, Y4
+	VPSHUFB        Y4, Y3, Y7
+	VPMINUB        Y4, Y7, Y4
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y7
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     (DI), Y4, Y8
 	VPUNPCKLBW     Y2, Y7, Y9
 	VPMADDWD       Y8, Y9, Y8
+	VPMADDUBSW     384(DI), Y4, Y4
 	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y3, Y2, Y2
+	VPMADDWD       Y4, Y2, Y2
 	VPADDD         Y8, Y2, Y2
-	VXORPS         Y3, Y3, Y3
-	VBROADCASTI128 16(BX), Y3
+	VXORPS         Y4, Y4, Y4
+	VBROADCASTI128 16(BX), Y4
 	CMPQ           R8, $0x04
-	JLE            end1299
-	VINSERTI128    $0x01, 144(BX), Y3, Y3
+	JLE            end1314
+	VINSERTI128    $0x01, 144(BX), Y4, Y4
 
-end1299:
-	VMOVUPS        32(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1314:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     32(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
-	VPADDD         Y2, Y3, Y3
+	VPMADDUBSW     416(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1300
+	JLE            end1315
 	VBROADCASTI128 64(BX), Y2
 
-end1300:
+end1315:
 	CMPQ        R8, $0x06
-	JLE         end1301
+	JLE         end1316
 	VINSERTI128 $0x01, 192(BX), Y2, Y2
 
-end1301:
-	VMOVUPS        128(DI), Y7
-	VPSIGNB        Y2, Y7, Y7
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y8
-	VPMINUB        Y2, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y2, Y2
+end1316:
+	VPAND          constant101<>+0(SB), Y2, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y8
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     128(DI), Y7, Y9
 	VPUNPCKLBW     Y2, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     512(DI), Y7, Y7
 	VPUNPCKHBW     Y2, Y8, Y2
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1302
+	JLE            end1317
 	VBROADCASTI128 80(BX), Y7
 
-end1302:
+end1317:
 	CMPQ        R8, $0x06
-	JLE         end1303
+	JLE         end1318
 	VINSERTI128 $0x01, 208(BX), Y7, Y7
 
-end1303:
-	VMOVUPS        160(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1318:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     160(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     544(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y2, Y7, Y7
-	VPUNPCKLDQ     Y7, Y3, Y2
-	VPUNPCKHDQ     Y7, Y3, Y3
-	VPADDD         Y3, Y2, Y2
-	VXORPS         Y3, Y3, Y3
+	VPUNPCKLDQ     Y7, Y4, Y2
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1304
-	VBROADCASTI128 32(BX), Y3
+	JLE            end1319
+	VBROADCASTI128 32(BX), Y4
 
-end1304:
+end1319:
 	CMPQ        R8, $0x05
-	JLE         end1305
-	VINSERTI128 $0x01, 160(BX), Y3, Y3
+	JLE         end1320
+	VINSERTI128 $0x01, 160(BX), Y4, Y4
 
-end1305:
-	VMOVUPS        64(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1320:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     64(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
+	VPMADDUBSW     448(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1306
+	JLE            end1321
 	VBROADCASTI128 48(BX), Y7
 
-end1306:
+end1321:
 	CMPQ        R8, $0x05
-	JLE         end1307
+	JLE         end1322
 	VINSERTI128 $0x01, 176(BX), Y7, Y7
 
-end1307:
-	VMOVUPS        96(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1322:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     96(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     480(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
-	VPADDD         Y3, Y7, Y7
-	VXORPS         Y3, Y3, Y3
+	VPADDD         Y4, Y7, Y7
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1308
-	VBROADCASTI128 96(BX), Y3
+	JLE            end1323
+	VBROADCASTI128 96(BX), Y4
 
-end1308:
+end1323:
 	CMPQ        R8, $0x07
-	JLE         end1309
-	VINSERTI128 $0x01, 224(BX), Y3, Y3
+	JLE         end1324
+	VINSERTI128 $0x01, 224(BX), Y4, Y4
 
-end1309:
-	VMOVUPS        192(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
+end1324:
+	VPAND          constant101<>+0(SB), Y4, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y9
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     192(DI), Y8, Y10
+	VPUNPCKLBW     Y4, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
+	VPMADDUBSW     576(DI), Y8, Y8
+	VPUNPCKHBW     Y4, Y9, Y4
+	VPMADDWD       Y8, Y4, Y4
+	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1310
+	JLE            end1325
 	VBROADCASTI128 112(BX), Y8
 
-end1310:
+end1325:
 	CMPQ        R8, $0x07
-	JLE         end1311
+	JLE         end1326
 	VINSERTI128 $0x01, 240(BX), Y8, Y8
 
-end1311:
-	VMOVUPS     224(DI), Y9
-	VPSIGNB     Y8, Y9, Y9
-	VPAND       constant86<>+0(SB), Y8, Y8
-	VPSHUFB     Y8, Y4, Y10
-	VPMINUB     Y8, Y10, Y10
-	VPAND       constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW  Y9, Y11, Y11
-	VPMADDUBSW  Y9, Y10, Y9
-	VPSUBW      Y11, Y9, Y9
-	VPSRLD      $0x03, Y8, Y8
+end1326:
+	VPAND       constant101<>+0(SB), Y8, Y9
+	VPSHUFB     Y9, Y3, Y10
+	VPMINUB     Y9, Y10, Y9
+	VPSRLD      $0x04, Y8, Y8
 	VPAND       constant20<>+0(SB), Y8, Y8
-	VPSHUFB     constant89<>+0(SB), Y8, Y8
+	VPSHUFB     constant103<>+0(SB), Y8, Y8
 	VPSHUFB     Y8, Y5, Y10
 	VPSHUFB     Y8, Y6, Y8
+	VPMADDUBSW  224(DI), Y9, Y11
 	VPUNPCKLBW  Y8, Y10, Y12
 	VPMADDWD    Y11, Y12, Y11
+	VPMADDUBSW  608(DI), Y9, Y9
 	VPUNPCKHBW  Y8, Y10, Y8
 	VPMADDWD    Y9, Y8, Y8
 	VPADDD      Y11, Y8, Y8
-	VPADDD      Y3, Y8, Y8
-	VPUNPCKLDQ  Y8, Y7, Y3
+	VPADDD      Y4, Y8, Y8
+	VPUNPCKLDQ  Y8, Y7, Y4
 	VPUNPCKHDQ  Y8, Y7, Y7
-	VPADDD      Y7, Y3, Y3
-	VPUNPCKLDQ  Y3, Y2, Y7
-	VPUNPCKHDQ  Y3, Y2, Y2
+	VPADDD      Y7, Y4, Y4
+	VPUNPCKLDQ  Y4, Y2, Y7
+	VPUNPCKHDQ  Y4, Y2, Y2
 	VPADDD      Y2, Y7, Y2
-	VMOVUPS     constant83<>+0(SB), Y3
+	VMOVUPS     constant98<>+0(SB), Y4
 	VCVTDQ2PS   Y2, Y2
-	VMULPS      Y3, Y2, Y2
+	VMULPS      Y4, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y3
-	VBLENDVPS   Y3, Y2, Y1, Y1
+	VMOVUPS     (R10), Y4
+	VBLENDVPS   Y4, Y2, Y1, Y1
 	ADDQ        R9, BX
 
-end1283:
+end1298:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -21369,68 +21849,704 @@ end1283:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1280
-	JMP          end1279
+	JNZ          loop1295
+	JMP          end1294
 
-constants1277:
-	VMOVUPS constant87<>+0(SB), Y4
-	VMOVUPS constant90<>+0(SB), Y5
-	VMOVUPS constant91<>+0(SB), Y6
-	JMP     start1278
+constants1292:
+	VMOVUPS constant102<>+0(SB), Y3
+	VMOVUPS constant104<>+0(SB), Y5
+	VMOVUPS constant105<>+0(SB), Y6
+	JMP     start1293
 
-end1279:
+end1294:
 	VZEROUPPER
 	RET
 
-DATA constant86<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant86<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant86<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant86<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
-GLOBL constant86<>(SB), RODATA|NOPTR, $32
+DATA constant101<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant101<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant101<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant101<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
+GLOBL constant101<>(SB), RODATA|NOPTR, $32
 
-DATA constant87<>+0(SB)/8, $0x0f0e0d0c0b0a0908
-DATA constant87<>+8(SB)/8, $0x0f0e0d0c0b0a0908
-DATA constant87<>+16(SB)/8, $0x0f0e0d0c0b0a0908
-DATA constant87<>+24(SB)/8, $0x0f0e0d0c0b0a0908
-GLOBL constant87<>(SB), RODATA|NOPTR, $32
+DATA constant102<>+0(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant102<>+8(SB)/8, $0x1e1c1a1816141210
+DATA constant102<>+16(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant102<>+24(SB)/8, $0x1e1c1a1816141210
+GLOBL constant102<>(SB), RODATA|NOPTR, $32
 
-DATA constant88<>+0(SB)/8, $0x00ff00ff00ff00ff
-DATA constant88<>+8(SB)/8, $0x00ff00ff00ff00ff
-DATA constant88<>+16(SB)/8, $0x00ff00ff00ff00ff
-DATA constant88<>+24(SB)/8, $0x00ff00ff00ff00ff
-GLOBL constant88<>(SB), RODATA|NOPTR, $32
+DATA constant103<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant103<>+8(SB)/8, $0x0f0d0b0907050301
+DATA constant103<>+16(SB)/8, $0x0e0c0a0806040200
+DATA constant103<>+24(SB)/8, $0x0f0d0b0907050301
+GLOBL constant103<>(SB), RODATA|NOPTR, $32
 
-DATA constant89<>+0(SB)/8, $0x0e0c0a0806040200
-DATA constant89<>+8(SB)/8, $0x0f0d0b0907050301
-DATA constant89<>+16(SB)/8, $0x0e0c0a0806040200
-DATA constant89<>+24(SB)/8, $0x0f0d0b0907050301
-GLOBL constant89<>(SB), RODATA|NOPTR, $32
+DATA constant104<>+0(SB)/8, $0x0000008020080201
+DATA constant104<>+8(SB)/8, $0x00000080e0f8feff
+DATA constant104<>+16(SB)/8, $0x0000008020080201
+DATA constant104<>+24(SB)/8, $0x00000080e0f8feff
+GLOBL constant104<>(SB), RODATA|NOPTR, $32
 
-DATA constant90<>+0(SB)/8, $0x4020100804020101
-DATA constant90<>+8(SB)/8, $0x0000000000000080
-DATA constant90<>+16(SB)/8, $0x4020100804020101
-DATA constant90<>+24(SB)/8, $0x0000000000000080
-GLOBL constant90<>(SB), RODATA|NOPTR, $32
+DATA constant105<>+0(SB)/8, $0x2008020000000000
+DATA constant105<>+8(SB)/8, $0xe0f8feffffffffff
+DATA constant105<>+16(SB)/8, $0x2008020000000000
+DATA constant105<>+24(SB)/8, $0xe0f8feffffffffff
+GLOBL constant105<>(SB), RODATA|NOPTR, $32
 
-DATA constant91<>+0(SB)/8, $0x0000000000000000
-DATA constant91<>+8(SB)/8, $0x4020100804020100
-DATA constant91<>+16(SB)/8, $0x0000000000000000
-DATA constant91<>+24(SB)/8, $0x4020100804020100
-GLOBL constant91<>(SB), RODATA|NOPTR, $32
+// func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2
+TEXT ·unpackF8E4M3(SB), NOSPLIT, $0-40
+	JMP constants1327
+
+start1328:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1330:
+	MOVQ           DX, SI
+	MOVQ           DX, DI
+	ANDQ           $0x03, SI
+	IMUL3Q         $0x00000080, SI, SI
+	ADDQ           panel+0(FP), SI
+	ANDQ           $-4, DI
+	LEAQ           (SI)(DI*4), SI
+	VMOVUPS        constant98<>+0(SB), Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 (AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end1331
+	VINSERTI128    $0x01, 128(AX), Y0, Y0
+
+end1331:
+	VMOVDQU        X0, (SI)
+	VEXTRACTI128   $0x01, Y0, 4096(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 16(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end1332
+	VINSERTI128    $0x01, 144(AX), Y0, Y0
+
+end1332:
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end1333
+	VBROADCASTI128 64(AX), Y0
+
+end1333:
+	CMPQ        CX, $0x06
+	JLE         end1334
+	VINSERTI128 $0x01, 192(AX), Y0, Y0
+
+end1334:
+	VMOVDQU        X0, 2048(SI)
+	VEXTRACTI128   $0x01, Y0, 6144(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end1335
+	VBROADCASTI128 80(AX), Y0
+
+end1335:
+	CMPQ        CX, $0x06
+	JLE         end1336
+	VINSERTI128 $0x01, 208(AX), Y0, Y0
+
+end1336:
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end1337
+	VBROADCASTI128 32(AX), Y0
+
+end1337:
+	CMPQ        CX, $0x05
+	JLE         end1338
+	VINSERTI128 $0x01, 160(AX), Y0, Y0
+
+end1338:
+	VMOVDQU        X0, 1024(SI)
+	VEXTRACTI128   $0x01, Y0, 5120(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end1339
+	VBROADCASTI128 48(AX), Y0
+
+end1339:
+	CMPQ        CX, $0x05
+	JLE         end1340
+	VINSERTI128 $0x01, 176(AX), Y0, Y0
+
+end1340:
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end1341
+	VBROADCASTI128 96(AX), Y0
+
+end1341:
+	CMPQ        CX, $0x07
+	JLE         end1342
+	VINSERTI128 $0x01, 224(AX), Y0, Y0
+
+end1342:
+	VMOVDQU        X0, 3072(SI)
+	VEXTRACTI128   $0x01, Y0, 7168(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end1343
+	VBROADCASTI128 112(AX), Y0
+
+end1343:
+	CMPQ        CX, $0x07
+	JLE         end1344
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end1344:
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1330
+	JMP          end1329
+
+constants1327:
+	JMP start1328
+
+end1329:
+	VZEROUPPER
+	RET
+
+// func panelWideAVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·panelWideAVX2(SB), $8320-56
+	MOVQ panel+24(FP), AX
+	MOVQ $0x00000002, CX
+
+loop1345:
+	VMOVUPS   8192(AX), Y0
+	VMOVUPS   8320(AX), Y1
+	VMOVUPS   8448(AX), Y2
+	VMOVUPS   8576(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8192(AX)
+	VMOVUPS   Y1, 8320(AX)
+	VMOVUPS   Y4, 8448(AX)
+	VMOVUPS   Y0, 8576(AX)
+	VMOVUPS   8224(AX), Y0
+	VMOVUPS   8352(AX), Y1
+	VMOVUPS   8480(AX), Y2
+	VMOVUPS   8608(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8224(AX)
+	VMOVUPS   Y1, 8352(AX)
+	VMOVUPS   Y4, 8480(AX)
+	VMOVUPS   Y0, 8608(AX)
+	VMOVUPS   8256(AX), Y0
+	VMOVUPS   8384(AX), Y1
+	VMOVUPS   8512(AX), Y2
+	VMOVUPS   8640(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8256(AX)
+	VMOVUPS   Y1, 8384(AX)
+	VMOVUPS   Y4, 8512(AX)
+	VMOVUPS   Y0, 8640(AX)
+	VMOVUPS   8288(AX), Y0
+	VMOVUPS   8416(AX), Y1
+	VMOVUPS   8544(AX), Y2
+	VMOVUPS   8672(AX), Y3
+	VUNPCKLPS Y1, Y0, Y4
+	VUNPCKHPS Y1, Y0, Y0
+	VUNPCKLPS Y3, Y2, Y1
+	VUNPCKHPS Y3, Y2, Y2
+	VUNPCKLPD Y1, Y4, Y3
+	VUNPCKHPD Y1, Y4, Y1
+	VUNPCKLPD Y2, Y0, Y4
+	VUNPCKHPD Y2, Y0, Y0
+	VMOVUPS   Y3, 8288(AX)
+	VMOVUPS   Y1, 8416(AX)
+	VMOVUPS   Y4, 8544(AX)
+	VMOVUPS   Y0, 8672(AX)
+	ADDQ      $0x00000200, AX
+	DECQ      CX
+	JNZ       loop1345
+	LEAQ      63(SP), AX
+	ANDQ      $-64, AX
+	LEAQ      4223(SP), CX
+	ANDQ      $-64, CX
+	MOVQ      ahead+40(FP), DX
+	MOVQ      $0x00000000, BX
+	MOVQ      sums+0(FP), SI
+	MOVQ      panel+24(FP), DI
+	MOVQ      panel+24(FP), R8
+	MOVQ      groups+32(FP), R9
+
+loop1346:
+	MOVQ $0x00000011, R10
+
+loop1347:
+	PREFETCHT1 (DX)
+	ADDQ       $0x00000040, DX
+	DECQ       R10
+	JNZ        loop1347
+	MOVQ       CX, R10
+	MOVQ       BX, R11
+	MOVQ       BX, R12
+	ANDQ       $0x0c, R11
+	SHLQ       $0x04, R11
+	ANDQ       $0x10, R12
+	ADDQ       R12, R11
+	ADDQ       x+8(FP), R11
+	MOVQ       tokens+16(FP), R12
+
+loop1348:
+	VBROADCASTI128 (R11), Y0
+	VINSERTI128    $0x01, 32(R11), Y0, Y0
+	VPSLLW         $0x08, Y0, Y1
+	VPSRAW         $0x08, Y1, Y1
+	VMOVDQA        Y1, (R10)
+	VPSRAW         $0x08, Y0, Y0
+	VMOVDQA        Y0, 32(R10)
+	ADDQ           $0x00000180, R11
+	ADDQ           $0x00000040, R10
+	DECQ           R12
+	JNZ            loop1348
+	MOVQ           AX, R10
+	MOVQ           $0x00000002, R11
+
+loop1349:
+	MOVQ $0x00000004, R12
+
+loop1350:
+	VMOVUPS    (DI), Y0
+	VMOVUPS    128(DI), Y1
+	VMOVUPS    256(DI), Y2
+	VMOVUPS    384(DI), Y3
+	VUNPCKLPS  Y1, Y0, Y4
+	VUNPCKHPS  Y1, Y0, Y0
+	VUNPCKLPS  Y3, Y2, Y1
+	VUNPCKHPS  Y3, Y2, Y2
+	VUNPCKLPD  Y1, Y4, Y3
+	VUNPCKHPD  Y1, Y4, Y1
+	VUNPCKLPD  Y2, Y0, Y4
+	VUNPCKHPD  Y2, Y0, Y0
+	VPAND      constant101<>+0(SB), Y3, Y2
+	VMOVUPS    constant102<>+0(SB), Y5
+	VPSHUFB    Y2, Y5, Y5
+	VPMINUB    Y2, Y5, Y2
+	VPSIGNB    Y3, Y2, Y2
+	VPSRLD     $0x04, Y3, Y5
+	VPAND      constant20<>+0(SB), Y5, Y5
+	VMOVUPS    constant106<>+0(SB), Y6
+	VPSHUFB    Y5, Y6, Y5
+	VPAND      constant107<>+0(SB), Y5, Y6
+	VPMADDUBSW Y2, Y6, Y6
+	VMOVDQA    Y6, (R10)
+	VPAND      constant109<>+0(SB), Y3, Y6
+	VPCMPGTW   constant108<>+0(SB), Y6, Y6
+	VPAND      constant111<>+0(SB), Y6, Y6
+	VPXOR      constant110<>+0(SB), Y6, Y6
+	VMOVDQA    Y6, 32(R10)
+	VPAND      constant81<>+0(SB), Y5, Y5
+	VPMADDUBSW Y2, Y5, Y2
+	VMOVDQA    Y2, 256(R10)
+	VPAND      constant113<>+0(SB), Y3, Y2
+	VPCMPGTW   constant112<>+0(SB), Y2, Y2
+	VPAND      constant111<>+0(SB), Y2, Y2
+	VPXOR      constant110<>+0(SB), Y2, Y2
+	VMOVDQA    Y2, 288(R10)
+	VPAND      constant101<>+0(SB), Y1, Y2
+	VMOVUPS    constant102<>+0(SB), Y3
+	VPSHUFB    Y2, Y3, Y3
+	VPMINUB    Y2, Y3, Y2
+	VPSIGNB    Y1, Y2, Y2
+	VPSRLD     $0x04, Y1, Y3
+	VPAND      constant20<>+0(SB), Y3, Y3
+	VMOVUPS    constant106<>+0(SB), Y5
+	VPSHUFB    Y3, Y5, Y3
+	VPAND      constant107<>+0(SB), Y3, Y5
+	VPMADDUBSW Y2, Y5, Y5
+	VMOVDQA    Y5, 512(R10)
+	VPAND      constant109<>+0(SB), Y1, Y5
+	VPCMPGTW   constant108<>+0(SB), Y5, Y5
+	VPAND      constant111<>+0(SB), Y5, Y5
+	VPXOR      constant110<>+0(SB), Y5, Y5
+	VMOVDQA    Y5, 544(R10)
+	VPAND      constant81<>+0(SB), Y3, Y3
+	VPMADDUBSW Y2, Y3, Y2
+	VMOVDQA    Y2, 768(R10)
+	VPAND      constant113<>+0(SB), Y1, Y1
+	VPCMPGTW   constant112<>+0(SB), Y1, Y1
+	VPAND      constant111<>+0(SB), Y1, Y1
+	VPXOR      constant110<>+0(SB), Y1, Y1
+	VMOVDQA    Y1, 800(R10)
+	VPAND      constant101<>+0(SB), Y4, Y1
+	VMOVUPS    constant102<>+0(SB), Y2
+	VPSHUFB    Y1, Y2, Y2
+	VPMINUB    Y1, Y2, Y1
+	VPSIGNB    Y4, Y1, Y1
+	VPSRLD     $0x04, Y4, Y2
+	VPAND      constant20<>+0(SB), Y2, Y2
+	VMOVUPS    constant106<>+0(SB), Y3
+	VPSHUFB    Y2, Y3, Y2
+	VPAND      constant107<>+0(SB), Y2, Y3
+	VPMADDUBSW Y1, Y3, Y3
+	VMOVDQA    Y3, 1024(R10)
+	VPAND      constant109<>+0(SB), Y4, Y3
+	VPCMPGTW   constant108<>+0(SB), Y3, Y3
+	VPAND      constant111<>+0(SB), Y3, Y3
+	VPXOR      constant110<>+0(SB), Y3, Y3
+	VMOVDQA    Y3, 1056(R10)
+	VPAND      constant81<>+0(SB), Y2, Y2
+	VPMADDUBSW Y1, Y2, Y1
+	VMOVDQA    Y1, 1280(R10)
+	VPAND      constant113<>+0(SB), Y4, Y1
+	VPCMPGTW   constant112<>+0(SB), Y1, Y1
+	VPAND      constant111<>+0(SB), Y1, Y1
+	VPXOR      constant110<>+0(SB), Y1, Y1
+	VMOVDQA    Y1, 1312(R10)
+	VPAND      constant101<>+0(SB), Y0, Y1
+	VMOVUPS    constant102<>+0(SB), Y2
+	VPSHUFB    Y1, Y2, Y2
+	VPMINUB    Y1, Y2, Y1
+	VPSIGNB    Y0, Y1, Y1
+	VPSRLD     $0x04, Y0, Y2
+	VPAND      constant20<>+0(SB), Y2, Y2
+	VMOVUPS    constant106<>+0(SB), Y3
+	VPSHUFB    Y2, Y3, Y2
+	VPAND      constant107<>+0(SB), Y2, Y3
+	VPMADDUBSW Y1, Y3, Y3
+	VMOVDQA    Y3, 1536(R10)
+	VPAND      constant109<>+0(SB), Y0, Y3
+	VPCMPGTW   constant108<>+0(SB), Y3, Y3
+	VPAND      constant111<>+0(SB), Y3, Y3
+	VPXOR      constant110<>+0(SB), Y3, Y3
+	VMOVDQA    Y3, 1568(R10)
+	VPAND      constant81<>+0(SB), Y2, Y2
+	VPMADDUBSW Y1, Y2, Y1
+	VMOVDQA    Y1, 1792(R10)
+	VPAND      constant113<>+0(SB), Y0, Y0
+	VPCMPGTW   constant112<>+0(SB), Y0, Y0
+	VPAND      constant111<>+0(SB), Y0, Y0
+	VPXOR      constant110<>+0(SB), Y0, Y0
+	VMOVDQA    Y0, 1824(R10)
+	ADDQ       $0x00000020, DI
+	ADDQ       $0x00000040, R10
+	DECQ       R12
+	JNZ        loop1350
+	ADDQ       $0x00000180, DI
+	ADDQ       $0x00000700, R10
+	DECQ       R11
+	JNZ        loop1349
+	MOVQ       CX, R10
+	MOVQ       x+8(FP), R11
+	ADDQ       BX, R11
+	MOVQ       tokens+16(FP), R12
+	CMPQ       R12, $0x00000002
+	JL         end1352
+
+loop1351:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   AX, R13
+	MOVQ   $0x00000008, R14
+
+loop1353:
+	VBROADCASTSS (R10), Y8
+	VBROADCASTSS 64(R10), Y9
+	VMOVUPS      (R13), Y10
+	VMOVUPS      32(R13), Y11
+	VMOVUPS      64(R13), Y13
+	VMOVUPS      96(R13), Y14
+	VPSHUFB      Y11, Y8, Y12
+	VPSHUFB      Y11, Y9, Y11
+	VPMADDWD     Y10, Y12, Y12
+	VPMADDWD     Y10, Y11, Y10
+	VPSHUFB      Y14, Y8, Y11
+	VPSHUFB      Y14, Y9, Y14
+	VPMADDWD     Y13, Y11, Y11
+	VPMADDWD     Y13, Y14, Y13
+	VMOVUPS      128(R13), Y14
+	VPADDD       Y12, Y0, Y0
+	VMOVUPS      160(R13), Y12
+	VPADDD       Y10, Y4, Y4
+	VMOVUPS      192(R13), Y10
+	VPADDD       Y11, Y1, Y1
+	VMOVUPS      224(R13), Y11
+	VPADDD       Y13, Y5, Y5
+	VPSHUFB      Y12, Y8, Y13
+	VPSHUFB      Y12, Y9, Y12
+	VPSHUFB      Y11, Y8, Y8
+	VPSHUFB      Y11, Y9, Y9
+	VPMADDWD     Y14, Y13, Y11
+	VPMADDWD     Y14, Y12, Y12
+	VBROADCASTSS 32(R10), Y13
+	VBROADCASTSS 96(R10), Y14
+	VPMADDWD     Y10, Y8, Y8
+	VPMADDWD     Y10, Y9, Y9
+	VMOVUPS      256(R13), Y10
+	VPADDD       Y11, Y2, Y2
+	VMOVUPS      288(R13), Y11
+	VPADDD       Y12, Y6, Y6
+	VMOVUPS      320(R13), Y12
+	VPADDD       Y8, Y3, Y3
+	VMOVUPS      352(R13), Y8
+	VPADDD       Y9, Y7, Y7
+	VPSHUFB      Y11, Y13, Y9
+	VPSHUFB      Y11, Y14, Y11
+	VPMADDWD     Y10, Y9, Y9
+	VPMADDWD     Y10, Y11, Y10
+	VPSHUFB      Y8, Y13, Y11
+	VPSHUFB      Y8, Y14, Y8
+	VPMADDWD     Y12, Y11, Y11
+	VPMADDWD     Y12, Y8, Y8
+	VMOVUPS      384(R13), Y12
+	VPADDD       Y9, Y0, Y0
+	VMOVUPS      416(R13), Y9
+	VPADDD       Y10, Y4, Y4
+	VMOVUPS      448(R13), Y10
+	VPADDD       Y11, Y1, Y1
+	VMOVUPS      480(R13), Y11
+	VPADDD       Y8, Y5, Y5
+	VPSHUFB      Y9, Y13, Y8
+	VPSHUFB      Y9, Y14, Y9
+	VPSHUFB      Y11, Y13, Y13
+	VPSHUFB      Y11, Y14, Y11
+	VPMADDWD     Y12, Y8, Y8
+	VPMADDWD     Y12, Y9, Y9
+	VPMADDWD     Y10, Y13, Y12
+	VPMADDWD     Y10, Y11, Y10
+	VPADDD       Y8, Y2, Y2
+	VPADDD       Y9, Y6, Y6
+	VPADDD       Y12, Y3, Y3
+	VPADDD       Y10, Y7, Y7
+	ADDQ         $0x00000200, R13
+	ADDQ         $0x00000004, R10
+	DECQ         R14
+	JNZ          loop1353
+	ADDQ         $0x00000060, R10
+	VBROADCASTSS 256(R11), Y8
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       8192(R8), Y0, Y0
+	VFMADD213PS  (SI), Y8, Y0
+	VMOVUPS      Y0, (SI)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       8224(R8), Y1, Y1
+	VFMADD213PS  32(SI), Y8, Y1
+	VMOVUPS      Y1, 32(SI)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       8256(R8), Y2, Y2
+	VFMADD213PS  64(SI), Y8, Y2
+	VMOVUPS      Y2, 64(SI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       8288(R8), Y3, Y3
+	VFMADD213PS  96(SI), Y8, Y3
+	VMOVUPS      Y3, 96(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000180, R11
+	VBROADCASTSS 256(R11), Y0
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       8192(R8), Y4, Y4
+	VFMADD213PS  (SI), Y0, Y4
+	VMOVUPS      Y4, (SI)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       8224(R8), Y5, Y5
+	VFMADD213PS  32(SI), Y0, Y5
+	VMOVUPS      Y5, 32(SI)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       8256(R8), Y6, Y6
+	VFMADD213PS  64(SI), Y0, Y6
+	VMOVUPS      Y6, 64(SI)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       8288(R8), Y7, Y7
+	VFMADD213PS  96(SI), Y0, Y7
+	VMOVUPS      Y7, 96(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000180, R11
+	SUBQ         $0x00000002, R12
+	CMPQ         R12, $0x00000002
+	JGE          loop1351
+
+end1352:
+	TESTQ  R12, R12
+	JZ     end1354
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   AX, R12
+	MOVQ   $0x00000008, R13
+
+loop1355:
+	VBROADCASTSS (R10), Y4
+	VMOVUPS      (R12), Y5
+	VMOVUPS      32(R12), Y6
+	VMOVUPS      64(R12), Y7
+	VMOVUPS      96(R12), Y8
+	VMOVUPS      128(R12), Y9
+	VMOVUPS      160(R12), Y10
+	VPSHUFB      Y6, Y4, Y6
+	VMOVUPS      192(R12), Y11
+	VPSHUFB      Y8, Y4, Y8
+	VMOVUPS      224(R12), Y12
+	VPSHUFB      Y10, Y4, Y10
+	VPMADDWD     Y5, Y6, Y5
+	VBROADCASTSS 32(R10), Y6
+	VPMADDWD     Y7, Y8, Y7
+	VPSHUFB      Y12, Y4, Y4
+	VPMADDWD     Y9, Y10, Y8
+	VMOVUPS      256(R12), Y9
+	VMOVUPS      288(R12), Y10
+	VMOVUPS      320(R12), Y12
+	VPMADDWD     Y11, Y4, Y4
+	VMOVUPS      352(R12), Y11
+	VMOVUPS      384(R12), Y13
+	VPSHUFB      Y10, Y6, Y10
+	VMOVUPS      416(R12), Y14
+	VPSHUFB      Y11, Y6, Y11
+	VPMADDWD     Y9, Y10, Y9
+	VMOVUPS      448(R12), Y10
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y5, Y0, Y0
+	VMOVUPS      480(R12), Y5
+	VPMADDWD     Y12, Y11, Y11
+	VPADDD       Y7, Y1, Y1
+	VPADDD       Y8, Y2, Y2
+	VPMADDWD     Y13, Y14, Y7
+	VPSHUFB      Y5, Y6, Y5
+	VPADDD       Y4, Y3, Y3
+	VPMADDWD     Y10, Y5, Y4
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y11, Y1, Y1
+	VPADDD       Y7, Y2, Y2
+	VPADDD       Y4, Y3, Y3
+	ADDQ         $0x00000200, R12
+	ADDQ         $0x00000004, R10
+	DECQ         R13
+	JNZ          loop1355
+	ADDQ         $0x00000020, R10
+	VBROADCASTSS 256(R11), Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       8192(R8), Y0, Y0
+	VFMADD213PS  (SI), Y4, Y0
+	VMOVUPS      Y0, (SI)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       8224(R8), Y1, Y1
+	VFMADD213PS  32(SI), Y4, Y1
+	VMOVUPS      Y1, 32(SI)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       8256(R8), Y2, Y2
+	VFMADD213PS  64(SI), Y4, Y2
+	VMOVUPS      Y2, 64(SI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       8288(R8), Y3, Y3
+	VFMADD213PS  96(SI), Y4, Y3
+	VMOVUPS      Y3, 96(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000180, R11
+
+end1354:
+	ADDQ $0x00000004, BX
+	ADDQ $0x00000080, R8
+	DECQ R9
+	JNZ  loop1346
+	VZEROUPPER
+	RET
+
+DATA constant106<>+0(SB)/8, $0x2008028020080201
+DATA constant106<>+8(SB)/8, $0x2008028020080201
+DATA constant106<>+16(SB)/8, $0x2008028020080201
+DATA constant106<>+24(SB)/8, $0x2008028020080201
+GLOBL constant106<>(SB), RODATA|NOPTR, $32
+
+DATA constant107<>+0(SB)/8, $0x00ff00ff00ff00ff
+DATA constant107<>+8(SB)/8, $0x00ff00ff00ff00ff
+DATA constant107<>+16(SB)/8, $0x00ff00ff00ff00ff
+DATA constant107<>+24(SB)/8, $0x00ff00ff00ff00ff
+GLOBL constant107<>(SB), RODATA|NOPTR, $32
+
+DATA constant108<>+0(SB)/8, $0x0040004000400040
+DATA constant108<>+8(SB)/8, $0x0040004000400040
+DATA constant108<>+16(SB)/8, $0x0040004000400040
+DATA constant108<>+24(SB)/8, $0x0040004000400040
+GLOBL constant108<>(SB), RODATA|NOPTR, $32
+
+DATA constant109<>+0(SB)/8, $0x0070007000700070
+DATA constant109<>+8(SB)/8, $0x0070007000700070
+DATA constant109<>+16(SB)/8, $0x0070007000700070
+DATA constant109<>+24(SB)/8, $0x0070007000700070
+GLOBL constant109<>(SB), RODATA|NOPTR, $32
+
+DATA constant110<>+0(SB)/8, $0x0302010003020100
+DATA constant110<>+8(SB)/8, $0x0302010003020100
+DATA constant110<>+16(SB)/8, $0x0302010003020100
+DATA constant110<>+24(SB)/8, $0x0302010003020100
+GLOBL constant110<>(SB), RODATA|NOPTR, $32
+
+DATA constant111<>+0(SB)/8, $0x0180018001800180
+DATA constant111<>+8(SB)/8, $0x0180018001800180
+DATA constant111<>+16(SB)/8, $0x0180018001800180
+DATA constant111<>+24(SB)/8, $0x0180018001800180
+GLOBL constant111<>(SB), RODATA|NOPTR, $32
+
+DATA constant112<>+0(SB)/8, $0x4000400040004000
+DATA constant112<>+8(SB)/8, $0x4000400040004000
+DATA constant112<>+16(SB)/8, $0x4000400040004000
+DATA constant112<>+24(SB)/8, $0x4000400040004000
+GLOBL constant112<>(SB), RODATA|NOPTR, $32
+
+DATA constant113<>+0(SB)/8, $0x7000700070007000
+DATA constant113<>+8(SB)/8, $0x7000700070007000
+DATA constant113<>+16(SB)/8, $0x7000700070007000
+DATA constant113<>+24(SB)/8, $0x7000700070007000
+GLOBL constant113<>(SB), RODATA|NOPTR, $32
 
 // func decodeF8BLOCK(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeF8BLOCK(SB), NOSPLIT, $448-24
-	JMP constants1312
+	JMP constants1356
 
-start1313:
+start1357:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1315:
+span1359:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -21443,107 +22559,107 @@ span1315:
 	PREFETCHT0   1280(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1316
+	JLE          end1360
 	VPBROADCASTD 132(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1316:
-	VMULPS         constant83<>+0(SB), Y0, Y0
+end1360:
+	VMULPS         constant98<>+0(SB), Y0, Y0
 	VMOVUPS        Y0, 256(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1317
+	JLE            end1361
 	VINSERTI128    $0x01, 136(AX), Y0, Y0
 
-end1317:
+end1361:
 	VMOVDQU        X0, (BX)
 	VEXTRACTI128   $0x01, Y0, 128(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 20(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1318
+	JLE            end1362
 	VINSERTI128    $0x01, 152(AX), Y0, Y0
 
-end1318:
+end1362:
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1319
+	JLE            end1363
 	VBROADCASTI128 68(AX), Y0
 
-end1319:
+end1363:
 	CMPQ        DX, $0x06
-	JLE         end1320
+	JLE         end1364
 	VINSERTI128 $0x01, 200(AX), Y0, Y0
 
-end1320:
+end1364:
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1321
+	JLE            end1365
 	VBROADCASTI128 84(AX), Y0
 
-end1321:
+end1365:
 	CMPQ        DX, $0x06
-	JLE         end1322
+	JLE         end1366
 	VINSERTI128 $0x01, 216(AX), Y0, Y0
 
-end1322:
+end1366:
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1323
+	JLE            end1367
 	VBROADCASTI128 36(AX), Y0
 
-end1323:
+end1367:
 	CMPQ        DX, $0x05
-	JLE         end1324
+	JLE         end1368
 	VINSERTI128 $0x01, 168(AX), Y0, Y0
 
-end1324:
+end1368:
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1325
+	JLE            end1369
 	VBROADCASTI128 52(AX), Y0
 
-end1325:
+end1369:
 	CMPQ        DX, $0x05
-	JLE         end1326
+	JLE         end1370
 	VINSERTI128 $0x01, 184(AX), Y0, Y0
 
-end1326:
+end1370:
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1327
+	JLE            end1371
 	VBROADCASTI128 100(AX), Y0
 
-end1327:
+end1371:
 	CMPQ        DX, $0x07
-	JLE         end1328
+	JLE         end1372
 	VINSERTI128 $0x01, 232(AX), Y0, Y0
 
-end1328:
+end1372:
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1329
+	JLE            end1373
 	VBROADCASTI128 116(AX), Y0
 
-end1329:
+end1373:
 	CMPQ        DX, $0x07
-	JLE         end1330
+	JLE         end1374
 	VINSERTI128 $0x01, 248(AX), Y0, Y0
 
-end1330:
+end1374:
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -21551,58 +22667,58 @@ end1330:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1331:
+loop1375:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBW    (BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, (CX)
 	VPMOVSXBW    8(BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, 32(CX)
 	VPMOVSXBW    16(BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, 64(CX)
 	VPMOVSXBW    24(BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
-	VPAND        constant85<>+0(SB), X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
 	VCVTPH2PS    X1, Y1
-	VMULPS       constant84<>+0(SB), Y1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
 	VMULPS       Y0, Y1, Y1
 	VMOVUPS      Y1, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1331
+	JNZ          loop1375
 	ADDQ         $0x00000108, AX
 	SUBQ         $0x08, DX
-	JG           span1315
-	JMP          end1314
+	JG           span1359
+	JMP          end1358
 
-constants1312:
-	JMP start1313
+constants1356:
+	JMP start1357
 
-end1314:
+end1358:
 	VZEROUPPER
 	RET
 
 // func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·streamF8BLOCKAVX2(SB), NOSPLIT, $0-64
-	JMP constants1332
+	JMP constants1376
 
-start1333:
+start1377:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -21611,15 +22727,15 @@ start1333:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1335:
+loop1379:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1337
+	JL     end1381
 
-loop1336:
+loop1380:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -21630,27 +22746,6 @@ loop1336:
 	PREFETCHT0     1216(AX)
 	PREFETCHT1     8448(AX)
 	PREFETCHT0     1280(AX)
-	VBROADCASTI128 4(AX), Y2
-	VINSERTI128    $0x01, 136(AX), Y2, Y2
-	VMOVUPS        (DI), Y3
-	VPSIGNB        Y2, Y3, Y3
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y7
-	VPMINUB        Y2, Y7, Y7
-	VPAND          constant88<>+0(SB), Y7, Y8
-	VPMADDUBSW     Y3, Y8, Y8
-	VPMADDUBSW     Y3, Y7, Y3
-	VPSUBW         Y8, Y3, Y3
-	VPSRLD         $0x03, Y2, Y2
-	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y5, Y7
-	VPSHUFB        Y2, Y6, Y2
-	VPUNPCKLBW     Y2, Y7, Y9
-	VPMADDWD       Y8, Y9, Y8
-	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y3, Y2, Y2
-	VPADDD         Y8, Y2, Y2
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -21661,371 +22756,328 @@ loop1336:
 	PREFETCHT0     1216(BX)
 	PREFETCHT1     8448(BX)
 	PREFETCHT0     1280(BX)
-	VBROADCASTI128 4(BX), Y3
-	VINSERTI128    $0x01, 136(BX), Y3, Y3
-	VMOVUPS        (DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
-	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
-	VBROADCASTI128 20(AX), Y7
-	VINSERTI128    $0x01, 152(AX), Y7, Y7
-	VMOVUPS        32(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
-	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y5, Y9
-	VPSHUFB        Y7, Y6, Y7
-	VPUNPCKLBW     Y7, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y7, Y9, Y7
-	VPMADDWD       Y8, Y7, Y7
-	VPADDD         Y10, Y7, Y7
-	VPADDD         Y2, Y7, Y7
-	VBROADCASTI128 20(BX), Y2
-	VINSERTI128    $0x01, 152(BX), Y2, Y2
-	VMOVUPS        32(DI), Y8
-	VPSIGNB        Y2, Y8, Y8
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y9
-	VPMINUB        Y2, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y2, Y2
-	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y5, Y9
-	VPSHUFB        Y2, Y6, Y2
-	VPUNPCKLBW     Y2, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y2, Y9, Y2
-	VPMADDWD       Y8, Y2, Y2
-	VPADDD         Y10, Y2, Y2
-	VPADDD         Y3, Y2, Y2
-	VBROADCASTI128 68(AX), Y3
-	VINSERTI128    $0x01, 200(AX), Y3, Y3
-	VMOVUPS        128(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
-	VBROADCASTI128 68(BX), Y8
-	VINSERTI128    $0x01, 200(BX), Y8, Y8
-	VMOVUPS        128(DI), Y9
-	VPSIGNB        Y8, Y9, Y9
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y10
-	VPMINUB        Y8, Y10, Y10
-	VPAND          constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSUBW         Y11, Y9, Y9
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y10
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y10, Y12
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKHBW     Y8, Y10, Y8
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y11, Y8, Y8
-	VBROADCASTI128 84(AX), Y9
-	VINSERTI128    $0x01, 216(AX), Y9, Y9
-	VMOVUPS        160(DI), Y10
-	VPSIGNB        Y9, Y10, Y10
-	VPAND          constant86<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y4, Y11
-	VPMINUB        Y9, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y9, Y9
-	VPAND          constant20<>+0(SB), Y9, Y9
-	VPSHUFB        constant89<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y5, Y11
-	VPSHUFB        Y9, Y6, Y9
-	VPUNPCKLBW     Y9, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y9, Y11, Y9
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y12, Y9, Y9
-	VPADDD         Y3, Y9, Y9
-	VBROADCASTI128 84(BX), Y3
-	VINSERTI128    $0x01, 216(BX), Y3, Y3
-	VMOVUPS        160(DI), Y10
-	VPSIGNB        Y3, Y10, Y10
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y11
-	VPMINUB        Y3, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y11
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y3, Y11, Y3
-	VPMADDWD       Y10, Y3, Y3
-	VPADDD         Y12, Y3, Y3
-	VPADDD         Y8, Y3, Y3
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDD         Y7, Y8, Y7
-	VPUNPCKLDQ     Y3, Y2, Y8
-	VPUNPCKHDQ     Y3, Y2, Y2
-	VPADDD         Y2, Y8, Y2
-	VBROADCASTI128 36(AX), Y3
-	VINSERTI128    $0x01, 168(AX), Y3, Y3
-	VMOVUPS        64(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
-	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
-	VBROADCASTI128 36(BX), Y8
-	VINSERTI128    $0x01, 168(BX), Y8, Y8
-	VMOVUPS        64(DI), Y9
-	VPSIGNB        Y8, Y9, Y9
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y10
-	VPMINUB        Y8, Y10, Y10
-	VPAND          constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VPSUBW         Y11, Y9, Y9
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y10
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y10, Y12
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKHBW     Y8, Y10, Y8
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y11, Y8, Y8
-	VBROADCASTI128 52(AX), Y9
-	VINSERTI128    $0x01, 184(AX), Y9, Y9
-	VMOVUPS        96(DI), Y10
-	VPSIGNB        Y9, Y10, Y10
-	VPAND          constant86<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y4, Y11
-	VPMINUB        Y9, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y9, Y9
-	VPAND          constant20<>+0(SB), Y9, Y9
-	VPSHUFB        constant89<>+0(SB), Y9, Y9
-	VPSHUFB        Y9, Y5, Y11
-	VPSHUFB        Y9, Y6, Y9
-	VPUNPCKLBW     Y9, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y9, Y11, Y9
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y12, Y9, Y9
-	VPADDD         Y3, Y9, Y9
-	VBROADCASTI128 52(BX), Y3
-	VINSERTI128    $0x01, 184(BX), Y3, Y3
-	VMOVUPS        96(DI), Y10
-	VPSIGNB        Y3, Y10, Y10
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y11
-	VPMINUB        Y3, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y11
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y3, Y11, Y3
-	VPMADDWD       Y10, Y3, Y3
-	VPADDD         Y12, Y3, Y3
-	VPADDD         Y8, Y3, Y3
-	VBROADCASTI128 100(AX), Y8
-	VINSERTI128    $0x01, 232(AX), Y8, Y8
-	VMOVUPS        192(DI), Y10
-	VPSIGNB        Y8, Y10, Y10
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y11
-	VPMINUB        Y8, Y11, Y11
-	VPAND          constant88<>+0(SB), Y11, Y12
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VPSUBW         Y12, Y10, Y10
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y11
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y11, Y13
-	VPMADDWD       Y12, Y13, Y12
-	VPUNPCKHBW     Y8, Y11, Y8
-	VPMADDWD       Y10, Y8, Y8
-	VPADDD         Y12, Y8, Y8
-	VBROADCASTI128 100(BX), Y10
-	VINSERTI128    $0x01, 232(BX), Y10, Y10
-	VMOVUPS        192(DI), Y11
-	VPSIGNB        Y10, Y11, Y11
-	VPAND          constant86<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y4, Y12
-	VPMINUB        Y10, Y12, Y12
-	VPAND          constant88<>+0(SB), Y12, Y13
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VPSUBW         Y13, Y11, Y11
-	VPSRLD         $0x03, Y10, Y10
-	VPAND          constant20<>+0(SB), Y10, Y10
-	VPSHUFB        constant89<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y5, Y12
-	VPSHUFB        Y10, Y6, Y10
-	VPUNPCKLBW     Y10, Y12, Y14
-	VPMADDWD       Y13, Y14, Y13
-	VPUNPCKHBW     Y10, Y12, Y10
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y13, Y10, Y10
-	VBROADCASTI128 116(AX), Y11
-	VINSERTI128    $0x01, 248(AX), Y11, Y11
-	VMOVUPS        224(DI), Y12
-	VPSIGNB        Y11, Y12, Y12
-	VPAND          constant86<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y4, Y13
-	VPMINUB        Y11, Y13, Y13
-	VPAND          constant88<>+0(SB), Y13, Y14
-	VPMADDUBSW     Y12, Y14, Y14
-	VPMADDUBSW     Y12, Y13, Y12
-	VPSUBW         Y14, Y12, Y12
-	VPSRLD         $0x03, Y11, Y11
+	VBROADCASTI128 4(AX), Y2
+	VBROADCASTI128 4(BX), Y7
+	VBROADCASTI128 20(AX), Y8
+	VBROADCASTI128 20(BX), Y9
+	VBROADCASTI128 68(AX), Y10
+	VINSERTI128    $0x01, 136(AX), Y2, Y2
+	VINSERTI128    $0x01, 136(BX), Y7, Y7
+	VINSERTI128    $0x01, 152(AX), Y8, Y8
+	VINSERTI128    $0x01, 152(BX), Y9, Y9
+	VINSERTI128    $0x01, 200(AX), Y10, Y10
+	VPSRLD         $0x04, Y2, Y4
+	VPAND          constant101<>+0(SB), Y2, Y2
+	VPSRLD         $0x04, Y7, Y11
+	VPAND          constant101<>+0(SB), Y7, Y7
+	VPAND          constant20<>+0(SB), Y4, Y12
+	VPSHUFB        Y2, Y3, Y4
 	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        constant89<>+0(SB), Y11, Y11
+	VPSHUFB        constant103<>+0(SB), Y12, Y12
+	VPMINUB        Y2, Y4, Y2
+	VPSHUFB        constant103<>+0(SB), Y11, Y11
+	VPSHUFB        Y12, Y5, Y4
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDUBSW     (DI), Y2, Y13
+	VPMADDUBSW     384(DI), Y2, Y14
+	VPUNPCKLBW     Y12, Y4, Y2
+	VPUNPCKHBW     Y12, Y4, Y4
+	VPSHUFB        Y7, Y3, Y12
+	VPMINUB        Y7, Y12, Y7
+	VPSRLD         $0x04, Y8, Y12
+	VPAND          constant101<>+0(SB), Y8, Y8
+	VPAND          constant20<>+0(SB), Y12, Y12
+	VPSHUFB        constant103<>+0(SB), Y12, Y12
+	VPMADDWD       Y13, Y2, Y2
 	VPSHUFB        Y11, Y5, Y13
 	VPSHUFB        Y11, Y6, Y11
-	VPUNPCKLBW     Y11, Y13, Y15
-	VPMADDWD       Y14, Y15, Y14
+	VPMADDWD       Y14, Y4, Y4
+	VPUNPCKLBW     Y11, Y13, Y14
 	VPUNPCKHBW     Y11, Y13, Y11
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y14, Y11, Y11
-	VPADDD         Y8, Y11, Y11
-	VBROADCASTI128 116(BX), Y8
-	VINSERTI128    $0x01, 248(BX), Y8, Y8
-	VMOVUPS        224(DI), Y12
-	VPSIGNB        Y8, Y12, Y12
-	VPAND          constant86<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y4, Y13
-	VPMINUB        Y8, Y13, Y13
-	VPAND          constant88<>+0(SB), Y13, Y14
-	VPMADDUBSW     Y12, Y14, Y14
-	VPMADDUBSW     Y12, Y13, Y12
-	VPSUBW         Y14, Y12, Y12
-	VPSRLD         $0x03, Y8, Y8
-	VPAND          constant20<>+0(SB), Y8, Y8
-	VPSHUFB        constant89<>+0(SB), Y8, Y8
-	VPSHUFB        Y8, Y5, Y13
-	VPSHUFB        Y8, Y6, Y8
-	VPUNPCKLBW     Y8, Y13, Y15
-	VPMADDWD       Y14, Y15, Y14
-	VPUNPCKHBW     Y8, Y13, Y8
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y14, Y8, Y8
-	VPADDD         Y10, Y8, Y8
-	VPUNPCKLDQ     Y11, Y9, Y10
-	VPUNPCKHDQ     Y11, Y9, Y9
-	VPADDD         Y9, Y10, Y9
-	VPUNPCKLDQ     Y8, Y3, Y10
-	VPUNPCKHDQ     Y8, Y3, Y3
-	VPADDD         Y3, Y10, Y3
-	VPUNPCKLDQ     Y9, Y7, Y8
-	VPUNPCKHDQ     Y9, Y7, Y7
+	VPSRLD         $0x04, Y9, Y13
+	VPAND          constant101<>+0(SB), Y9, Y9
+	VPAND          constant20<>+0(SB), Y13, Y13
+	VPSHUFB        constant103<>+0(SB), Y13, Y13
+	VPADDD         Y2, Y4, Y2
+	VPMADDUBSW     (DI), Y7, Y4
+	VPMADDUBSW     384(DI), Y7, Y7
+	VPMADDWD       Y4, Y14, Y4
+	VPSHUFB        Y8, Y3, Y14
+	VPMINUB        Y8, Y14, Y8
+	VPSHUFB        Y12, Y5, Y14
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDWD       Y7, Y11, Y7
+	VPUNPCKLBW     Y12, Y14, Y11
+	VPUNPCKHBW     Y12, Y14, Y12
+	VPSHUFB        Y9, Y3, Y14
+	VPMINUB        Y9, Y14, Y9
+	VPSRLD         $0x04, Y10, Y14
+	VPAND          constant101<>+0(SB), Y10, Y10
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPADDD         Y4, Y7, Y4
+	VPMADDUBSW     32(DI), Y8, Y7
+	VPMADDUBSW     416(DI), Y8, Y8
+	VPMADDWD       Y7, Y11, Y7
+	VPSHUFB        Y13, Y5, Y11
+	VPSHUFB        Y13, Y6, Y13
+	VPMADDWD       Y8, Y12, Y8
+	VPUNPCKLBW     Y13, Y11, Y12
+	VPUNPCKHBW     Y13, Y11, Y11
+	VPSHUFB        Y10, Y3, Y13
+	VPMINUB        Y10, Y13, Y10
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
 	VPADDD         Y7, Y8, Y7
-	VPUNPCKLDQ     Y3, Y2, Y8
-	VPUNPCKHDQ     Y3, Y2, Y2
-	VPADDD         Y2, Y8, Y2
-	VPBROADCASTD   (AX), Y3
-	VPBROADCASTD   132(AX), Y8
-	VPBLENDD       $0xf0, Y8, Y3, Y3
-	VMULPS         constant83<>+0(SB), Y3, Y3
-	VPBROADCASTD   (BX), Y8
-	VPBROADCASTD   132(BX), Y9
-	VPBLENDD       $0xf0, Y9, Y8, Y8
-	VMULPS         constant83<>+0(SB), Y8, Y8
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y3, Y7, Y7
-	VFMADD231PS    256(DI), Y7, Y0
+	VPUNPCKLBW     Y14, Y13, Y8
+	VPUNPCKHBW     Y14, Y13, Y14
+	VPMADDUBSW     32(DI), Y9, Y13
+	VPMADDUBSW     416(DI), Y9, Y9
+	VPMADDWD       Y13, Y12, Y12
+	VPMADDUBSW     128(DI), Y10, Y13
+	VPMADDUBSW     512(DI), Y10, Y10
+	VPMADDWD       Y9, Y11, Y9
+	VBROADCASTI128 68(BX), Y11
+	VINSERTI128    $0x01, 200(BX), Y11, Y11
+	VPMADDWD       Y13, Y8, Y8
+	VBROADCASTI128 84(AX), Y13
+	VINSERTI128    $0x01, 216(AX), Y13, Y13
+	VPMADDWD       Y10, Y14, Y10
+	VBROADCASTI128 84(BX), Y14
+	VINSERTI128    $0x01, 216(BX), Y14, Y14
+	VPADDD         Y2, Y7, Y7
+	VPAND          constant101<>+0(SB), Y11, Y2
+	VPSRLD         $0x04, Y11, Y11
+	VPAND          constant20<>+0(SB), Y11, Y11
+	VPSHUFB        constant103<>+0(SB), Y11, Y11
+	VPADDD         Y12, Y9, Y9
+	VPSHUFB        Y2, Y3, Y12
+	VPMINUB        Y2, Y12, Y2
+	VPSHUFB        Y11, Y5, Y12
+	VPSHUFB        Y11, Y6, Y11
+	VPADDD         Y8, Y10, Y8
+	VPMADDUBSW     128(DI), Y2, Y10
+	VPMADDUBSW     512(DI), Y2, Y2
+	VPADDD         Y4, Y9, Y9
+	VPUNPCKLBW     Y11, Y12, Y4
+	VPUNPCKHBW     Y11, Y12, Y11
+	VPSRLD         $0x04, Y13, Y12
+	VPAND          constant101<>+0(SB), Y13, Y13
+	VPAND          constant20<>+0(SB), Y12, Y12
+	VPSHUFB        constant103<>+0(SB), Y12, Y12
+	VPMADDWD       Y10, Y4, Y4
+	VPSHUFB        Y13, Y3, Y10
+	VPMINUB        Y13, Y10, Y10
+	VPSHUFB        Y12, Y5, Y13
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDWD       Y2, Y11, Y2
+	VPMADDUBSW     160(DI), Y10, Y11
+	VPMADDUBSW     544(DI), Y10, Y10
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLBW     Y12, Y13, Y4
+	VPUNPCKHBW     Y12, Y13, Y12
+	VPSRLD         $0x04, Y14, Y13
+	VPAND          constant101<>+0(SB), Y14, Y14
+	VPAND          constant20<>+0(SB), Y13, Y13
+	VPSHUFB        constant103<>+0(SB), Y13, Y13
+	VPMADDWD       Y11, Y4, Y4
+	VBROADCASTI128 36(AX), Y11
+	VINSERTI128    $0x01, 168(AX), Y11, Y11
+	VPMADDWD       Y10, Y12, Y10
+	VPSHUFB        Y14, Y3, Y12
+	VPMINUB        Y14, Y12, Y12
+	VPSHUFB        Y13, Y5, Y14
+	VPSHUFB        Y13, Y6, Y13
+	VPADDD         Y4, Y10, Y4
+	VPMADDUBSW     160(DI), Y12, Y10
+	VPMADDUBSW     544(DI), Y12, Y12
+	VPADDD         Y8, Y4, Y4
+	VPUNPCKLBW     Y13, Y14, Y8
+	VPUNPCKHBW     Y13, Y14, Y13
+	VPSRLD         $0x04, Y11, Y14
+	VPAND          constant101<>+0(SB), Y11, Y11
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPMADDWD       Y10, Y8, Y8
+	VBROADCASTI128 36(BX), Y10
+	VINSERTI128    $0x01, 168(BX), Y10, Y10
+	VPMADDWD       Y12, Y13, Y12
+	VPSHUFB        Y11, Y3, Y13
+	VPMINUB        Y11, Y13, Y11
+	VBROADCASTI128 52(AX), Y13
+	VINSERTI128    $0x01, 184(AX), Y13, Y13
+	VPADDD         Y8, Y12, Y8
+	VPSHUFB        Y14, Y5, Y12
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y2, Y8, Y8
+	VPUNPCKLDQ     Y4, Y7, Y2
+	VPUNPCKHDQ     Y4, Y7, Y4
+	VPSRLD         $0x04, Y10, Y7
+	VPAND          constant101<>+0(SB), Y10, Y10
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPADDD         Y4, Y2, Y2
+	VPUNPCKLDQ     Y8, Y9, Y4
+	VPUNPCKHDQ     Y8, Y9, Y8
+	VPUNPCKLBW     Y14, Y12, Y9
+	VPUNPCKHBW     Y14, Y12, Y12
+	VPSRLD         $0x04, Y13, Y14
+	VPAND          constant101<>+0(SB), Y13, Y13
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPADDD         Y8, Y4, Y4
+	VPMADDUBSW     64(DI), Y11, Y8
+	VPMADDUBSW     448(DI), Y11, Y11
+	VPMADDWD       Y8, Y9, Y8
+	VPSHUFB        Y10, Y3, Y9
+	VPMINUB        Y10, Y9, Y9
+	VPSHUFB        Y7, Y5, Y10
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKLBW     Y7, Y10, Y12
+	VPUNPCKHBW     Y7, Y10, Y7
+	VPSHUFB        Y13, Y3, Y10
+	VPMINUB        Y13, Y10, Y10
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y8, Y11, Y8
+	VPMADDUBSW     64(DI), Y9, Y11
+	VPMADDUBSW     448(DI), Y9, Y9
+	VPMADDWD       Y11, Y12, Y11
+	VPUNPCKLBW     Y14, Y13, Y12
+	VPUNPCKHBW     Y14, Y13, Y14
+	VPMADDUBSW     96(DI), Y10, Y13
+	VPMADDUBSW     480(DI), Y10, Y10
+	VPMADDWD       Y9, Y7, Y7
+	VBROADCASTI128 52(BX), Y9
+	VINSERTI128    $0x01, 184(BX), Y9, Y9
+	VPMADDWD       Y13, Y12, Y12
+	VBROADCASTI128 100(AX), Y13
+	VINSERTI128    $0x01, 232(AX), Y13, Y13
+	VPMADDWD       Y10, Y14, Y10
+	VPAND          constant101<>+0(SB), Y9, Y14
+	VPSRLD         $0x04, Y9, Y9
+	VPAND          constant20<>+0(SB), Y9, Y9
+	VPSHUFB        constant103<>+0(SB), Y9, Y9
+	VPADDD         Y11, Y7, Y7
+	VPSHUFB        Y14, Y3, Y11
+	VPMINUB        Y14, Y11, Y11
+	VPSHUFB        Y9, Y5, Y14
+	VPSHUFB        Y9, Y6, Y9
+	VPADDD         Y12, Y10, Y10
+	VPMADDUBSW     96(DI), Y11, Y12
+	VPMADDUBSW     480(DI), Y11, Y11
+	VPADDD         Y8, Y10, Y10
+	VPUNPCKLBW     Y9, Y14, Y8
+	VPUNPCKHBW     Y9, Y14, Y9
+	VPSRLD         $0x04, Y13, Y14
+	VPAND          constant101<>+0(SB), Y13, Y13
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPMADDWD       Y12, Y8, Y8
+	VBROADCASTI128 100(BX), Y12
+	VINSERTI128    $0x01, 232(BX), Y12, Y12
+	VPMADDWD       Y11, Y9, Y9
+	VPSHUFB        Y13, Y3, Y11
+	VPMINUB        Y13, Y11, Y11
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y8, Y9, Y8
+	VPMADDUBSW     192(DI), Y11, Y9
+	VPMADDUBSW     576(DI), Y11, Y11
+	VPADDD         Y7, Y8, Y8
+	VPUNPCKLBW     Y14, Y13, Y7
+	VPUNPCKHBW     Y14, Y13, Y13
+	VPSRLD         $0x04, Y12, Y14
+	VPAND          constant101<>+0(SB), Y12, Y12
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPMADDWD       Y9, Y7, Y7
+	VPSHUFB        Y12, Y3, Y9
+	VPMINUB        Y12, Y9, Y9
+	VPSHUFB        Y14, Y5, Y12
+	VPSHUFB        Y14, Y6, Y14
+	VPMADDWD       Y11, Y13, Y11
+	VPMADDUBSW     192(DI), Y9, Y13
+	VPMADDUBSW     576(DI), Y9, Y9
+	VPADDD         Y7, Y11, Y7
+	VPUNPCKLBW     Y14, Y12, Y11
+	VPUNPCKHBW     Y14, Y12, Y12
+	VBROADCASTI128 116(AX), Y14
+	VINSERTI128    $0x01, 248(AX), Y14, Y14
+	VPMADDWD       Y13, Y11, Y11
+	VPAND          constant101<>+0(SB), Y14, Y13
+	VPSRLD         $0x04, Y14, Y14
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPMADDWD       Y9, Y12, Y9
+	VPSHUFB        Y13, Y3, Y12
+	VPMINUB        Y13, Y12, Y12
+	VPSHUFB        constant103<>+0(SB), Y14, Y13
+	VPSHUFB        Y13, Y5, Y14
+	VPSHUFB        Y13, Y6, Y13
+	VPADDD         Y11, Y9, Y9
+	VPMADDUBSW     224(DI), Y12, Y11
+	VPUNPCKLBW     Y13, Y14, Y15
+	VPUNPCKHBW     Y13, Y14, Y13
+	VPMADDUBSW     608(DI), Y12, Y12
+	VPMADDWD       Y11, Y15, Y11
+	VBROADCASTI128 116(BX), Y14
+	VINSERTI128    $0x01, 248(BX), Y14, Y14
+	VPMADDWD       Y12, Y13, Y12
+	VPAND          constant101<>+0(SB), Y14, Y13
+	VPSRLD         $0x04, Y14, Y14
+	VPAND          constant20<>+0(SB), Y14, Y14
+	VPSHUFB        constant103<>+0(SB), Y14, Y14
+	VPADDD         Y11, Y12, Y11
+	VPSHUFB        Y13, Y3, Y12
+	VPMINUB        Y13, Y12, Y12
+	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y6, Y14
+	VPADDD         Y7, Y11, Y11
+	VPMADDUBSW     224(DI), Y12, Y7
+	VPUNPCKLBW     Y14, Y13, Y15
+	VPUNPCKHBW     Y14, Y13, Y13
+	VPMADDUBSW     608(DI), Y12, Y12
+	VPMADDWD       Y7, Y15, Y7
+	VPBROADCASTD   (AX), Y14
+	VPMADDWD       Y12, Y13, Y12
+	VPBROADCASTD   132(AX), Y13
 	ADDQ           $0x00000108, AX
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y8, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y1
+	VPBLENDD       $0xf0, Y13, Y14, Y14
+	VPBROADCASTD   (BX), Y13
+	VMULPS         constant98<>+0(SB), Y14, Y14
+	VPADDD         Y7, Y12, Y7
+	VPBROADCASTD   132(BX), Y12
 	ADDQ           $0x00000108, BX
+	VPBLENDD       $0xf0, Y12, Y13, Y13
+	VMULPS         constant98<>+0(SB), Y13, Y13
+	VPUNPCKLDQ     Y11, Y10, Y12
+	VPUNPCKHDQ     Y11, Y10, Y10
+	VPADDD         Y10, Y12, Y10
+	VPUNPCKLDQ     Y10, Y2, Y11
+	VPUNPCKHDQ     Y10, Y2, Y2
+	VPADDD         Y9, Y7, Y7
+	VPADDD         Y2, Y11, Y9
+	VPUNPCKLDQ     Y7, Y8, Y2
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VCVTDQ2PS      Y9, Y9
+	VPADDD         Y7, Y2, Y2
+	VPUNPCKLDQ     Y2, Y4, Y7
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPADDD         Y2, Y7, Y2
+	VMULPS         Y14, Y9, Y9
+	VCVTDQ2PS      Y2, Y2
+	VFMADD231PS    256(DI), Y9, Y0
+	VMULPS         Y13, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y1
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1336
+	JGE            loop1380
 
-end1337:
+end1381:
 	TESTQ          R8, R8
-	JZ             end1338
+	JZ             end1382
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -22045,261 +23097,229 @@ end1337:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1339
+	JLE            end1383
 	VINSERTI128    $0x01, 136(AX), Y2, Y2
 
-end1339:
-	VMOVUPS        (DI), Y3
-	VPSIGNB        Y2, Y3, Y3
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y7
-	VPMINUB        Y2, Y7, Y7
-	VPAND          constant88<>+0(SB), Y7, Y8
-	VPMADDUBSW     Y3, Y8, Y8
-	VPMADDUBSW     Y3, Y7, Y3
-	VPSUBW         Y8, Y3, Y3
-	VPSRLD         $0x03, Y2, Y2
+end1383:
+	VPAND          constant101<>+0(SB), Y2, Y4
+	VPSHUFB        Y4, Y3, Y7
+	VPMINUB        Y4, Y7, Y4
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y7
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     (DI), Y4, Y8
 	VPUNPCKLBW     Y2, Y7, Y9
 	VPMADDWD       Y8, Y9, Y8
+	VPMADDUBSW     384(DI), Y4, Y4
 	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y3, Y2, Y2
+	VPMADDWD       Y4, Y2, Y2
 	VPADDD         Y8, Y2, Y2
-	VXORPS         Y3, Y3, Y3
-	VBROADCASTI128 20(AX), Y3
+	VXORPS         Y4, Y4, Y4
+	VBROADCASTI128 20(AX), Y4
 	CMPQ           R8, $0x04
-	JLE            end1340
-	VINSERTI128    $0x01, 152(AX), Y3, Y3
+	JLE            end1384
+	VINSERTI128    $0x01, 152(AX), Y4, Y4
 
-end1340:
-	VMOVUPS        32(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1384:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     32(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
-	VPADDD         Y2, Y3, Y3
+	VPMADDUBSW     416(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1341
+	JLE            end1385
 	VBROADCASTI128 68(AX), Y2
 
-end1341:
+end1385:
 	CMPQ        R8, $0x06
-	JLE         end1342
+	JLE         end1386
 	VINSERTI128 $0x01, 200(AX), Y2, Y2
 
-end1342:
-	VMOVUPS        128(DI), Y7
-	VPSIGNB        Y2, Y7, Y7
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y8
-	VPMINUB        Y2, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y2, Y2
+end1386:
+	VPAND          constant101<>+0(SB), Y2, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y8
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     128(DI), Y7, Y9
 	VPUNPCKLBW     Y2, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     512(DI), Y7, Y7
 	VPUNPCKHBW     Y2, Y8, Y2
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1343
+	JLE            end1387
 	VBROADCASTI128 84(AX), Y7
 
-end1343:
+end1387:
 	CMPQ        R8, $0x06
-	JLE         end1344
+	JLE         end1388
 	VINSERTI128 $0x01, 216(AX), Y7, Y7
 
-end1344:
-	VMOVUPS        160(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1388:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     160(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     544(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y2, Y7, Y7
-	VPUNPCKLDQ     Y7, Y3, Y2
-	VPUNPCKHDQ     Y7, Y3, Y3
-	VPADDD         Y3, Y2, Y2
-	VXORPS         Y3, Y3, Y3
+	VPUNPCKLDQ     Y7, Y4, Y2
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1345
-	VBROADCASTI128 36(AX), Y3
+	JLE            end1389
+	VBROADCASTI128 36(AX), Y4
 
-end1345:
+end1389:
 	CMPQ        R8, $0x05
-	JLE         end1346
-	VINSERTI128 $0x01, 168(AX), Y3, Y3
+	JLE         end1390
+	VINSERTI128 $0x01, 168(AX), Y4, Y4
 
-end1346:
-	VMOVUPS        64(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1390:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     64(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
+	VPMADDUBSW     448(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1347
+	JLE            end1391
 	VBROADCASTI128 52(AX), Y7
 
-end1347:
+end1391:
 	CMPQ        R8, $0x05
-	JLE         end1348
+	JLE         end1392
 	VINSERTI128 $0x01, 184(AX), Y7, Y7
 
-end1348:
-	VMOVUPS        96(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1392:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     96(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     480(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
-	VPADDD         Y3, Y7, Y7
-	VXORPS         Y3, Y3, Y3
+	VPADDD         Y4, Y7, Y7
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1349
-	VBROADCASTI128 100(AX), Y3
+	JLE            end1393
+	VBROADCASTI128 100(AX), Y4
 
-end1349:
+end1393:
 	CMPQ        R8, $0x07
-	JLE         end1350
-	VINSERTI128 $0x01, 232(AX), Y3, Y3
+	JLE         end1394
+	VINSERTI128 $0x01, 232(AX), Y4, Y4
 
-end1350:
-	VMOVUPS        192(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
+end1394:
+	VPAND          constant101<>+0(SB), Y4, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y9
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     192(DI), Y8, Y10
+	VPUNPCKLBW     Y4, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
+	VPMADDUBSW     576(DI), Y8, Y8
+	VPUNPCKHBW     Y4, Y9, Y4
+	VPMADDWD       Y8, Y4, Y4
+	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1351
+	JLE            end1395
 	VBROADCASTI128 116(AX), Y8
 
-end1351:
+end1395:
 	CMPQ        R8, $0x07
-	JLE         end1352
+	JLE         end1396
 	VINSERTI128 $0x01, 248(AX), Y8, Y8
 
-end1352:
-	VMOVUPS      224(DI), Y9
-	VPSIGNB      Y8, Y9, Y9
-	VPAND        constant86<>+0(SB), Y8, Y8
-	VPSHUFB      Y8, Y4, Y10
-	VPMINUB      Y8, Y10, Y10
-	VPAND        constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW   Y9, Y11, Y11
-	VPMADDUBSW   Y9, Y10, Y9
-	VPSUBW       Y11, Y9, Y9
-	VPSRLD       $0x03, Y8, Y8
+end1396:
+	VPAND        constant101<>+0(SB), Y8, Y9
+	VPSHUFB      Y9, Y3, Y10
+	VPMINUB      Y9, Y10, Y9
+	VPSRLD       $0x04, Y8, Y8
 	VPAND        constant20<>+0(SB), Y8, Y8
-	VPSHUFB      constant89<>+0(SB), Y8, Y8
+	VPSHUFB      constant103<>+0(SB), Y8, Y8
 	VPSHUFB      Y8, Y5, Y10
 	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   224(DI), Y9, Y11
 	VPUNPCKLBW   Y8, Y10, Y12
 	VPMADDWD     Y11, Y12, Y11
+	VPMADDUBSW   608(DI), Y9, Y9
 	VPUNPCKHBW   Y8, Y10, Y8
 	VPMADDWD     Y9, Y8, Y8
 	VPADDD       Y11, Y8, Y8
-	VPADDD       Y3, Y8, Y8
-	VPUNPCKLDQ   Y8, Y7, Y3
+	VPADDD       Y4, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y4
 	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDD       Y7, Y3, Y3
-	VPUNPCKLDQ   Y3, Y2, Y7
-	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y7, Y4, Y4
+	VPUNPCKLDQ   Y4, Y2, Y7
+	VPUNPCKHDQ   Y4, Y2, Y2
 	VPADDD       Y2, Y7, Y2
-	VPBROADCASTD (AX), Y3
+	VPBROADCASTD (AX), Y4
 	CMPQ         R8, $0x04
-	JLE          end1353
+	JLE          end1397
 	VPBROADCASTD 132(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPBLENDD     $0xf0, Y7, Y4, Y4
 
-end1353:
-	VMULPS         constant83<>+0(SB), Y3, Y3
+end1397:
+	VMULPS         constant98<>+0(SB), Y4, Y4
 	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y3, Y2, Y2
+	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y3
-	VBLENDVPS      Y3, Y2, Y0, Y0
+	VMOVUPS        (R10), Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
 	ADDQ           R9, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
@@ -22314,264 +23334,232 @@ end1353:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1354
+	JLE            end1398
 	VINSERTI128    $0x01, 136(BX), Y2, Y2
 
-end1354:
-	VMOVUPS        (DI), Y3
-	VPSIGNB        Y2, Y3, Y3
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y7
-	VPMINUB        Y2, Y7, Y7
-	VPAND          constant88<>+0(SB), Y7, Y8
-	VPMADDUBSW     Y3, Y8, Y8
-	VPMADDUBSW     Y3, Y7, Y3
-	VPSUBW         Y8, Y3, Y3
-	VPSRLD         $0x03, Y2, Y2
+end1398:
+	VPAND          constant101<>+0(SB), Y2, Y4
+	VPSHUFB        Y4, Y3, Y7
+	VPMINUB        Y4, Y7, Y4
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y7
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     (DI), Y4, Y8
 	VPUNPCKLBW     Y2, Y7, Y9
 	VPMADDWD       Y8, Y9, Y8
+	VPMADDUBSW     384(DI), Y4, Y4
 	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y3, Y2, Y2
+	VPMADDWD       Y4, Y2, Y2
 	VPADDD         Y8, Y2, Y2
-	VXORPS         Y3, Y3, Y3
-	VBROADCASTI128 20(BX), Y3
+	VXORPS         Y4, Y4, Y4
+	VBROADCASTI128 20(BX), Y4
 	CMPQ           R8, $0x04
-	JLE            end1355
-	VINSERTI128    $0x01, 152(BX), Y3, Y3
+	JLE            end1399
+	VINSERTI128    $0x01, 152(BX), Y4, Y4
 
-end1355:
-	VMOVUPS        32(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1399:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     32(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
-	VPADDD         Y2, Y3, Y3
+	VPMADDUBSW     416(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1356
+	JLE            end1400
 	VBROADCASTI128 68(BX), Y2
 
-end1356:
+end1400:
 	CMPQ        R8, $0x06
-	JLE         end1357
+	JLE         end1401
 	VINSERTI128 $0x01, 200(BX), Y2, Y2
 
-end1357:
-	VMOVUPS        128(DI), Y7
-	VPSIGNB        Y2, Y7, Y7
-	VPAND          constant86<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y4, Y8
-	VPMINUB        Y2, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y2, Y2
+end1401:
+	VPAND          constant101<>+0(SB), Y2, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        constant89<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y8
 	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     128(DI), Y7, Y9
 	VPUNPCKLBW     Y2, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     512(DI), Y7, Y7
 	VPUNPCKHBW     Y2, Y8, Y2
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1358
+	JLE            end1402
 	VBROADCASTI128 84(BX), Y7
 
-end1358:
+end1402:
 	CMPQ        R8, $0x06
-	JLE         end1359
+	JLE         end1403
 	VINSERTI128 $0x01, 216(BX), Y7, Y7
 
-end1359:
-	VMOVUPS        160(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1403:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     160(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     544(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y2, Y7, Y7
-	VPUNPCKLDQ     Y7, Y3, Y2
-	VPUNPCKHDQ     Y7, Y3, Y3
-	VPADDD         Y3, Y2, Y2
-	VXORPS         Y3, Y3, Y3
+	VPUNPCKLDQ     Y7, Y4, Y2
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1360
-	VBROADCASTI128 36(BX), Y3
+	JLE            end1404
+	VBROADCASTI128 36(BX), Y4
 
-end1360:
+end1404:
 	CMPQ        R8, $0x05
-	JLE         end1361
-	VINSERTI128 $0x01, 168(BX), Y3, Y3
+	JLE         end1405
+	VINSERTI128 $0x01, 168(BX), Y4, Y4
 
-end1361:
-	VMOVUPS        64(DI), Y7
-	VPSIGNB        Y3, Y7, Y7
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y8
-	VPMINUB        Y3, Y8, Y8
-	VPAND          constant88<>+0(SB), Y8, Y9
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VPSUBW         Y9, Y7, Y7
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y8
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y8, Y10
+end1405:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     64(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
-	VPUNPCKHBW     Y3, Y8, Y3
-	VPMADDWD       Y7, Y3, Y3
-	VPADDD         Y9, Y3, Y3
+	VPMADDUBSW     448(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
-	JLE            end1362
+	JLE            end1406
 	VBROADCASTI128 52(BX), Y7
 
-end1362:
+end1406:
 	CMPQ        R8, $0x05
-	JLE         end1363
+	JLE         end1407
 	VINSERTI128 $0x01, 184(BX), Y7, Y7
 
-end1363:
-	VMOVUPS        96(DI), Y8
-	VPSIGNB        Y7, Y8, Y8
-	VPAND          constant86<>+0(SB), Y7, Y7
-	VPSHUFB        Y7, Y4, Y9
-	VPMINUB        Y7, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y7, Y7
+end1407:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant89<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
 	VPSHUFB        Y7, Y5, Y9
 	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     96(DI), Y8, Y10
 	VPUNPCKLBW     Y7, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     480(DI), Y8, Y8
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
-	VPADDD         Y3, Y7, Y7
-	VXORPS         Y3, Y3, Y3
+	VPADDD         Y4, Y7, Y7
+	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1364
-	VBROADCASTI128 100(BX), Y3
+	JLE            end1408
+	VBROADCASTI128 100(BX), Y4
 
-end1364:
+end1408:
 	CMPQ        R8, $0x07
-	JLE         end1365
-	VINSERTI128 $0x01, 232(BX), Y3, Y3
+	JLE         end1409
+	VINSERTI128 $0x01, 232(BX), Y4, Y4
 
-end1365:
-	VMOVUPS        192(DI), Y8
-	VPSIGNB        Y3, Y8, Y8
-	VPAND          constant86<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y4, Y9
-	VPMINUB        Y3, Y9, Y9
-	VPAND          constant88<>+0(SB), Y9, Y10
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VPSUBW         Y10, Y8, Y8
-	VPSRLD         $0x03, Y3, Y3
-	VPAND          constant20<>+0(SB), Y3, Y3
-	VPSHUFB        constant89<>+0(SB), Y3, Y3
-	VPSHUFB        Y3, Y5, Y9
-	VPSHUFB        Y3, Y6, Y3
-	VPUNPCKLBW     Y3, Y9, Y11
+end1409:
+	VPAND          constant101<>+0(SB), Y4, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y9
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     192(DI), Y8, Y10
+	VPUNPCKLBW     Y4, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
-	VPUNPCKHBW     Y3, Y9, Y3
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y10, Y3, Y3
+	VPMADDUBSW     576(DI), Y8, Y8
+	VPUNPCKHBW     Y4, Y9, Y4
+	VPMADDWD       Y8, Y4, Y4
+	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
-	JLE            end1366
+	JLE            end1410
 	VBROADCASTI128 116(BX), Y8
 
-end1366:
+end1410:
 	CMPQ        R8, $0x07
-	JLE         end1367
+	JLE         end1411
 	VINSERTI128 $0x01, 248(BX), Y8, Y8
 
-end1367:
-	VMOVUPS      224(DI), Y9
-	VPSIGNB      Y8, Y9, Y9
-	VPAND        constant86<>+0(SB), Y8, Y8
-	VPSHUFB      Y8, Y4, Y10
-	VPMINUB      Y8, Y10, Y10
-	VPAND        constant88<>+0(SB), Y10, Y11
-	VPMADDUBSW   Y9, Y11, Y11
-	VPMADDUBSW   Y9, Y10, Y9
-	VPSUBW       Y11, Y9, Y9
-	VPSRLD       $0x03, Y8, Y8
+end1411:
+	VPAND        constant101<>+0(SB), Y8, Y9
+	VPSHUFB      Y9, Y3, Y10
+	VPMINUB      Y9, Y10, Y9
+	VPSRLD       $0x04, Y8, Y8
 	VPAND        constant20<>+0(SB), Y8, Y8
-	VPSHUFB      constant89<>+0(SB), Y8, Y8
+	VPSHUFB      constant103<>+0(SB), Y8, Y8
 	VPSHUFB      Y8, Y5, Y10
 	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   224(DI), Y9, Y11
 	VPUNPCKLBW   Y8, Y10, Y12
 	VPMADDWD     Y11, Y12, Y11
+	VPMADDUBSW   608(DI), Y9, Y9
 	VPUNPCKHBW   Y8, Y10, Y8
 	VPMADDWD     Y9, Y8, Y8
 	VPADDD       Y11, Y8, Y8
-	VPADDD       Y3, Y8, Y8
-	VPUNPCKLDQ   Y8, Y7, Y3
+	VPADDD       Y4, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y4
 	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDD       Y7, Y3, Y3
-	VPUNPCKLDQ   Y3, Y2, Y7
-	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y7, Y4, Y4
+	VPUNPCKLDQ   Y4, Y2, Y7
+	VPUNPCKHDQ   Y4, Y2, Y2
 	VPADDD       Y2, Y7, Y2
-	VPBROADCASTD (BX), Y3
+	VPBROADCASTD (BX), Y4
 	CMPQ         R8, $0x04
-	JLE          end1368
+	JLE          end1412
 	VPBROADCASTD 132(BX), Y7
-	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPBLENDD     $0xf0, Y7, Y4, Y4
 
-end1368:
-	VMULPS      constant83<>+0(SB), Y3, Y3
+end1412:
+	VMULPS      constant98<>+0(SB), Y4, Y4
 	VCVTDQ2PS   Y2, Y2
-	VMULPS      Y3, Y2, Y2
+	VMULPS      Y4, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y3
-	VBLENDVPS   Y3, Y2, Y1, Y1
+	VMOVUPS     (R10), Y4
+	VBLENDVPS   Y4, Y2, Y1, Y1
 	ADDQ        R9, BX
 
-end1338:
+end1382:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -22588,63 +23576,201 @@ end1338:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1335
-	JMP          end1334
+	JNZ          loop1379
+	JMP          end1378
 
-constants1332:
-	VMOVUPS constant87<>+0(SB), Y4
-	VMOVUPS constant90<>+0(SB), Y5
-	VMOVUPS constant91<>+0(SB), Y6
-	JMP     start1333
+constants1376:
+	VMOVUPS constant102<>+0(SB), Y3
+	VMOVUPS constant104<>+0(SB), Y5
+	VMOVUPS constant105<>+0(SB), Y6
+	JMP     start1377
 
-end1334:
+end1378:
+	VZEROUPPER
+	RET
+
+// func unpackF8BLOCK(panel *byte, w *byte, stride int, rows int, groups int)
+// Requires: AVX, AVX2
+TEXT ·unpackF8BLOCK(SB), NOSPLIT, $0-40
+	JMP constants1413
+
+start1414:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1416:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	VPBROADCASTD (AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1417
+	VPBROADCASTD 132(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1417:
+	VMULPS         constant98<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 4(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end1418
+	VINSERTI128    $0x01, 136(AX), Y0, Y0
+
+end1418:
+	VMOVDQU        X0, (SI)
+	VEXTRACTI128   $0x01, Y0, 4096(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 20(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end1419
+	VINSERTI128    $0x01, 152(AX), Y0, Y0
+
+end1419:
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end1420
+	VBROADCASTI128 68(AX), Y0
+
+end1420:
+	CMPQ        CX, $0x06
+	JLE         end1421
+	VINSERTI128 $0x01, 200(AX), Y0, Y0
+
+end1421:
+	VMOVDQU        X0, 2048(SI)
+	VEXTRACTI128   $0x01, Y0, 6144(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end1422
+	VBROADCASTI128 84(AX), Y0
+
+end1422:
+	CMPQ        CX, $0x06
+	JLE         end1423
+	VINSERTI128 $0x01, 216(AX), Y0, Y0
+
+end1423:
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end1424
+	VBROADCASTI128 36(AX), Y0
+
+end1424:
+	CMPQ        CX, $0x05
+	JLE         end1425
+	VINSERTI128 $0x01, 168(AX), Y0, Y0
+
+end1425:
+	VMOVDQU        X0, 1024(SI)
+	VEXTRACTI128   $0x01, Y0, 5120(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end1426
+	VBROADCASTI128 52(AX), Y0
+
+end1426:
+	CMPQ        CX, $0x05
+	JLE         end1427
+	VINSERTI128 $0x01, 184(AX), Y0, Y0
+
+end1427:
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end1428
+	VBROADCASTI128 100(AX), Y0
+
+end1428:
+	CMPQ        CX, $0x07
+	JLE         end1429
+	VINSERTI128 $0x01, 232(AX), Y0, Y0
+
+end1429:
+	VMOVDQU        X0, 3072(SI)
+	VEXTRACTI128   $0x01, Y0, 7168(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end1430
+	VBROADCASTI128 116(AX), Y0
+
+end1430:
+	CMPQ        CX, $0x07
+	JLE         end1431
+	VINSERTI128 $0x01, 248(AX), Y0, Y0
+
+end1431:
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1416
+	JMP          end1415
+
+constants1413:
+	JMP start1414
+
+end1415:
 	VZEROUPPER
 	RET
 
 // func decodeIQ1S(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ1S(SB), NOSPLIT, $512-24
-	JMP constants1369
+	JMP constants1432
 
-start1370:
+start1433:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1372:
+span1435:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTW   (AX), X0
 	VPMOVZXWD      34(AX), Y1
 	VPSRLD         $0x0c, Y1, Y1
-	VPAND          constant92<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant94<>+0(SB), Y1, Y1
-	VADDPS         constant93<>+0(SB), Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVUPS        Y0, 256(BX)
 	VBROADCASTI128 34(AX), Y0
-	VPSHUFB        constant95<>+0(SB), Y0, Y1
-	VPMULLW        constant97<>+0(SB), Y1, Y1
-	VPAND          constant96<>+0(SB), Y1, Y1
+	VPSHUFB        constant117<>+0(SB), Y0, Y1
+	VPMULLW        constant119<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y3
 	VPOR           Y1, Y3, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant98<>+0(SB), Y0, Y0
-	VPMULLW        constant97<>+0(SB), Y0, Y0
-	VPAND          constant96<>+0(SB), Y0, Y0
+	VPSHUFB        constant120<>+0(SB), Y0, Y0
+	VPMULLW        constant119<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 480(SP)
 	VBROADCASTI128 34(AX), Y0
-	VMOVUPS        constant100<>+0(SB), Y1
-	VPSHUFB        constant101<>+0(SB), Y0, Y0
+	VMOVUPS        constant122<>+0(SB), Y1
+	VPSHUFB        constant123<>+0(SB), Y0, Y0
 	VPAND          Y1, Y0, Y0
 	VPCMPEQB       Y1, Y0, Y0
-	VPAND          constant99<>+0(SB), Y0, Y0
+	VPAND          constant121<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           480(SP), R8
 	MOVWLZX        R8, DI
@@ -22779,7 +23905,7 @@ span1372:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1373:
+loop1436:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -22800,474 +23926,460 @@ loop1373:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1373
+	JNZ          loop1436
 	ADDQ         $0x00000032, AX
 	SUBQ         $0x08, DX
-	JG           span1372
-	JMP          end1371
+	JG           span1435
+	JMP          end1434
 
-constants1369:
-	JMP start1370
+constants1432:
+	JMP start1433
 
-end1371:
+end1434:
 	VZEROUPPER
 	RET
 
-DATA constant92<>+0(SB)/8, $0x0000000700000007
-DATA constant92<>+8(SB)/8, $0x0000000700000007
-DATA constant92<>+16(SB)/8, $0x0000000700000007
-DATA constant92<>+24(SB)/8, $0x0000000700000007
-GLOBL constant92<>(SB), RODATA|NOPTR, $32
+DATA constant114<>+0(SB)/8, $0x3e0000003e000000
+DATA constant114<>+8(SB)/8, $0x3e0000003e000000
+DATA constant114<>+16(SB)/8, $0x3e0000003e000000
+DATA constant114<>+24(SB)/8, $0x3e0000003e000000
+GLOBL constant114<>(SB), RODATA|NOPTR, $32
 
-DATA constant93<>+0(SB)/8, $0x3e0000003e000000
-DATA constant93<>+8(SB)/8, $0x3e0000003e000000
-DATA constant93<>+16(SB)/8, $0x3e0000003e000000
-DATA constant93<>+24(SB)/8, $0x3e0000003e000000
-GLOBL constant93<>(SB), RODATA|NOPTR, $32
+DATA constant115<>+0(SB)/8, $0x3e8000003e800000
+DATA constant115<>+8(SB)/8, $0x3e8000003e800000
+DATA constant115<>+16(SB)/8, $0x3e8000003e800000
+DATA constant115<>+24(SB)/8, $0x3e8000003e800000
+GLOBL constant115<>(SB), RODATA|NOPTR, $32
 
-DATA constant94<>+0(SB)/8, $0x3e8000003e800000
-DATA constant94<>+8(SB)/8, $0x3e8000003e800000
-DATA constant94<>+16(SB)/8, $0x3e8000003e800000
-DATA constant94<>+24(SB)/8, $0x3e8000003e800000
-GLOBL constant94<>(SB), RODATA|NOPTR, $32
+DATA constant116<>+0(SB)/8, $0x0000000700000007
+DATA constant116<>+8(SB)/8, $0x0000000700000007
+DATA constant116<>+16(SB)/8, $0x0000000700000007
+DATA constant116<>+24(SB)/8, $0x0000000700000007
+GLOBL constant116<>(SB), RODATA|NOPTR, $32
 
-DATA constant95<>+0(SB)/8, $0x0201010001000100
-DATA constant95<>+8(SB)/8, $0x0403030203020302
-DATA constant95<>+16(SB)/8, $0x0605050405040504
-DATA constant95<>+24(SB)/8, $0x0807070607060706
-GLOBL constant95<>(SB), RODATA|NOPTR, $32
+DATA constant117<>+0(SB)/8, $0x0201010001000100
+DATA constant117<>+8(SB)/8, $0x0403030203020302
+DATA constant117<>+16(SB)/8, $0x0605050405040504
+DATA constant117<>+24(SB)/8, $0x0807070607060706
+GLOBL constant117<>(SB), RODATA|NOPTR, $32
 
-DATA constant96<>+0(SB)/8, $0x0700070007000700
-DATA constant96<>+8(SB)/8, $0x0700070007000700
-DATA constant96<>+16(SB)/8, $0x0700070007000700
-DATA constant96<>+24(SB)/8, $0x0700070007000700
-GLOBL constant96<>(SB), RODATA|NOPTR, $32
+DATA constant118<>+0(SB)/8, $0x0700070007000700
+DATA constant118<>+8(SB)/8, $0x0700070007000700
+DATA constant118<>+16(SB)/8, $0x0700070007000700
+DATA constant118<>+24(SB)/8, $0x0700070007000700
+GLOBL constant118<>(SB), RODATA|NOPTR, $32
 
-DATA constant97<>+0(SB)/8, $0x0080000400200100
-DATA constant97<>+8(SB)/8, $0x0080000400200100
-DATA constant97<>+16(SB)/8, $0x0080000400200100
-DATA constant97<>+24(SB)/8, $0x0080000400200100
-GLOBL constant97<>(SB), RODATA|NOPTR, $32
+DATA constant119<>+0(SB)/8, $0x0080000400200100
+DATA constant119<>+8(SB)/8, $0x0080000400200100
+DATA constant119<>+16(SB)/8, $0x0080000400200100
+DATA constant119<>+24(SB)/8, $0x0080000400200100
+GLOBL constant119<>(SB), RODATA|NOPTR, $32
 
-DATA constant98<>+0(SB)/8, $0x0a09090809080908
-DATA constant98<>+8(SB)/8, $0x0c0b0b0a0b0a0b0a
-DATA constant98<>+16(SB)/8, $0x0e0d0d0c0d0c0d0c
-DATA constant98<>+24(SB)/8, $0x100f0f0e0f0e0f0e
-GLOBL constant98<>(SB), RODATA|NOPTR, $32
+DATA constant120<>+0(SB)/8, $0x0a09090809080908
+DATA constant120<>+8(SB)/8, $0x0c0b0b0a0b0a0b0a
+DATA constant120<>+16(SB)/8, $0x0e0d0d0c0d0c0d0c
+DATA constant120<>+24(SB)/8, $0x100f0f0e0f0e0f0e
+GLOBL constant120<>(SB), RODATA|NOPTR, $32
 
-DATA constant99<>+0(SB)/8, $0xfefefefefefefefe
-DATA constant99<>+8(SB)/8, $0xfefefefefefefefe
-DATA constant99<>+16(SB)/8, $0xfefefefefefefefe
-DATA constant99<>+24(SB)/8, $0xfefefefefefefefe
-GLOBL constant99<>(SB), RODATA|NOPTR, $32
+DATA constant121<>+0(SB)/8, $0xfefefefefefefefe
+DATA constant121<>+8(SB)/8, $0xfefefefefefefefe
+DATA constant121<>+16(SB)/8, $0xfefefefefefefefe
+DATA constant121<>+24(SB)/8, $0xfefefefefefefefe
+GLOBL constant121<>(SB), RODATA|NOPTR, $32
 
-DATA constant100<>+0(SB)/8, $0x8080808080808080
-DATA constant100<>+8(SB)/8, $0x8080808080808080
-DATA constant100<>+16(SB)/8, $0x8080808080808080
-DATA constant100<>+24(SB)/8, $0x8080808080808080
-GLOBL constant100<>(SB), RODATA|NOPTR, $32
+DATA constant122<>+0(SB)/8, $0x8080808080808080
+DATA constant122<>+8(SB)/8, $0x8080808080808080
+DATA constant122<>+16(SB)/8, $0x8080808080808080
+DATA constant122<>+24(SB)/8, $0x8080808080808080
+GLOBL constant122<>(SB), RODATA|NOPTR, $32
 
-DATA constant101<>+0(SB)/8, $0x0303030301010101
-DATA constant101<>+8(SB)/8, $0x0707070705050505
-DATA constant101<>+16(SB)/8, $0x0b0b0b0b09090909
-DATA constant101<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
-GLOBL constant101<>(SB), RODATA|NOPTR, $32
+DATA constant123<>+0(SB)/8, $0x0303030301010101
+DATA constant123<>+8(SB)/8, $0x0707070705050505
+DATA constant123<>+16(SB)/8, $0x0b0b0b0b09090909
+DATA constant123<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
+GLOBL constant123<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ1SAVX2(SB), NOSPLIT, $128-64
-	JMP constants1374
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ1SAVX2(SB), $1040-64
+	JMP constants1437
 
-start1375:
+start1438:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -50(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq1Codebook+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1377:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1379
-
-loop1378:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	VBROADCASTI128 34(AX), Y2
-	VPSHUFB        constant95<>+0(SB), Y2, Y3
-	VPMULLW        constant97<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
+loop1440:
+	VBROADCASTI128 34(AX), Y0
+	VPSHUFB        constant117<>+0(SB), Y0, Y1
+	VPMULLW        constant119<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant98<>+0(SB), Y2, Y2
-	VPMULLW        constant97<>+0(SB), Y2, Y2
-	VPAND          constant96<>+0(SB), Y2, Y2
-	VPMOVZXBW      18(AX), Y3
-	VPOR           Y2, Y3, Y2
-	VMOVDQU        Y2, 32(SP)
-	VBROADCASTI128 34(AX), Y2
-	VMOVUPS        constant100<>+0(SB), Y3
-	VPSHUFB        constant101<>+0(SB), Y2, Y2
-	VPAND          Y3, Y2, Y2
-	VPCMPEQB       Y3, Y2, Y2
-	VPAND          constant99<>+0(SB), Y2, Y2
-	LEAQ           ·iq1Codebook+0(SB), R9
-	PREFETCHT1     8192(BX)
-	PREFETCHT0     1024(BX)
-	VBROADCASTI128 34(BX), Y3
-	VPSHUFB        constant95<>+0(SB), Y3, Y5
-	VPMULLW        constant97<>+0(SB), Y5, Y5
-	VPAND          constant96<>+0(SB), Y5, Y5
-	VPMOVZXBW      2(BX), Y6
-	VPOR           Y5, Y6, Y5
-	VMOVDQU        Y5, 64(SP)
-	VPSHUFB        constant98<>+0(SB), Y3, Y3
-	VPMULLW        constant97<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(BX), Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        Y3, 96(SP)
-	VBROADCASTI128 34(BX), Y3
-	VMOVUPS        constant100<>+0(SB), Y5
-	VPSHUFB        constant101<>+0(SB), Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPCMPEQB       Y5, Y3, Y3
-	VPAND          constant99<>+0(SB), Y3, Y3
-	LEAQ           ·iq1Codebook+0(SB), R10
-	MOVL           32(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X5
-	VMOVHPS        (R9)(R12*8), X5, X5
-	MOVL           (SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X5, Y4, Y5
-	VPSHUFB        constant25<>+0(SB), Y2, Y6
-	VPADDB         Y6, Y5, Y5
-	VPMADDUBSW     (DI), Y5, Y5
-	MOVL           96(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
-	MOVL           64(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
-	VPSHUFB        constant25<>+0(SB), Y3, Y7
-	VPADDB         Y7, Y6, Y6
-	VPMADDUBSW     (DI), Y6, Y6
-	MOVL           36(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X7
-	VMOVHPS        (R9)(R12*8), X7, X7
-	MOVL           4(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant29<>+0(SB), Y2, Y8
-	VPADDB         Y8, Y7, Y7
-	VPMADDUBSW     32(DI), Y7, Y7
-	VPADDW         Y5, Y7, Y5
-	MOVL           100(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X7
-	VMOVHPS        (R10)(R12*8), X7, X7
-	MOVL           68(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant29<>+0(SB), Y3, Y8
-	VPADDB         Y8, Y7, Y7
-	VPMADDUBSW     32(DI), Y7, Y7
-	VPADDW         Y6, Y7, Y6
-	MOVL           40(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X7
-	VMOVHPS        (R9)(R12*8), X7, X7
-	MOVL           8(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant71<>+0(SB), Y2, Y8
-	VPADDB         Y8, Y7, Y7
-	VPMADDUBSW     64(DI), Y7, Y7
-	MOVL           104(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X8
-	VMOVHPS        (R10)(R12*8), X8, X8
-	MOVL           72(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant71<>+0(SB), Y3, Y9
-	VPADDB         Y9, Y8, Y8
-	VPMADDUBSW     64(DI), Y8, Y8
-	MOVL           44(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           12(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant72<>+0(SB), Y2, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     96(DI), Y9, Y9
-	VPADDW         Y7, Y9, Y7
-	MOVL           108(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X9
-	VMOVHPS        (R10)(R12*8), X9, X9
-	MOVL           76(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant72<>+0(SB), Y3, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     96(DI), Y9, Y9
-	VPADDW         Y8, Y9, Y8
-	MOVL           48(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           16(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant69<>+0(SB), Y2, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     128(DI), Y9, Y9
-	MOVL           112(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           80(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant69<>+0(SB), Y3, Y11
-	VPADDB         Y11, Y10, Y10
-	VPMADDUBSW     128(DI), Y10, Y10
-	MOVL           52(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X11
-	VMOVHPS        (R9)(R12*8), X11, X11
-	MOVL           20(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant70<>+0(SB), Y2, Y12
-	VPADDB         Y12, Y11, Y11
-	VPMADDUBSW     160(DI), Y11, Y11
-	VPADDW         Y9, Y11, Y9
-	MOVL           116(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X11
-	VMOVHPS        (R10)(R12*8), X11, X11
-	MOVL           84(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant70<>+0(SB), Y3, Y12
-	VPADDB         Y12, Y11, Y11
-	VPMADDUBSW     160(DI), Y11, Y11
-	VPADDW         Y10, Y11, Y10
-	VPUNPCKLDQ     Y9, Y5, Y11
-	VPUNPCKHDQ     Y9, Y5, Y5
-	VPADDW         Y5, Y11, Y5
-	VPUNPCKLDQ     Y10, Y6, Y9
-	VPUNPCKHDQ     Y10, Y6, Y6
-	VPADDW         Y6, Y9, Y6
-	MOVL           56(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           24(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant73<>+0(SB), Y2, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     192(DI), Y9, Y9
-	MOVL           120(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           88(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y3, Y11
-	VPADDB         Y11, Y10, Y10
-	VPMADDUBSW     192(DI), Y10, Y10
-	MOVL           60(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X11
-	VMOVHPS        (R9)(R12*8), X11, X11
-	MOVL           28(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPADDB         Y2, Y11, Y2
-	VPMADDUBSW     224(DI), Y2, Y2
-	VPADDW         Y9, Y2, Y2
-	MOVL           124(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X9
-	VMOVHPS        (R10)(R11*8), X9, X9
-	MOVL           92(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X4
-	VMOVHPS        (R10)(R11*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPADDB         Y3, Y9, Y3
-	VPMADDUBSW     224(DI), Y3, Y3
-	VPADDW         Y10, Y3, Y3
-	VPUNPCKLDQ     Y2, Y7, Y9
-	VPUNPCKHDQ     Y2, Y7, Y2
-	VPADDW         Y2, Y9, Y2
-	VPUNPCKLDQ     Y3, Y8, Y7
-	VPUNPCKHDQ     Y3, Y8, Y3
-	VPADDW         Y3, Y7, Y3
-	VPMADDWD       constant22<>+0(SB), Y5, Y5
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y5, Y7
-	VPUNPCKHDQ     Y2, Y5, Y2
-	VPADDD         Y2, Y7, Y2
-	VPMADDWD       constant22<>+0(SB), Y6, Y5
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
-	VPUNPCKLDQ     Y3, Y5, Y6
-	VPUNPCKHDQ     Y3, Y5, Y3
-	VPADDD         Y3, Y6, Y3
-	VPBROADCASTW   (AX), X4
-	VPMOVZXWD      34(AX), Y5
-	VPSRLD         $0x0c, Y5, Y5
-	VPAND          constant92<>+0(SB), Y5, Y5
-	VCVTDQ2PS      Y5, Y5
-	VMULPS         constant94<>+0(SB), Y5, Y5
-	VADDPS         constant93<>+0(SB), Y5, Y5
-	VCVTPH2PS      X4, Y6
-	VMULPS         Y6, Y5, Y5
-	VPBROADCASTW   (BX), X4
-	VPMOVZXWD      34(BX), Y6
-	VPSRLD         $0x0c, Y6, Y6
-	VPAND          constant92<>+0(SB), Y6, Y6
-	VCVTDQ2PS      Y6, Y6
-	VMULPS         constant94<>+0(SB), Y6, Y6
-	VADDPS         constant93<>+0(SB), Y6, Y6
-	VCVTPH2PS      X4, Y7
-	VMULPS         Y7, Y6, Y6
-	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        288(DI), Y7
-	VFNMADD231PS   constant36<>+0(SB), Y7, Y2
-	VMULPS         Y5, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
+	VPOR           Y1, Y5, Y1
+	VMOVDQA        Y1, (SI)
+	VPSHUFB        constant120<>+0(SB), Y0, Y0
+	VPMULLW        constant119<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      18(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQA        Y0, 32(SI)
+	VPMOVSXWD      34(AX), Y0
+	VBLENDVPS      Y0, constant124<>+0(SB), Y2, Y0
+	VMOVDQA        Y0, 256(SI)
+	VPBROADCASTW   (AX), X0
+	VCVTPH2PS      X0, Y0
+	VPMOVZXWD      34(AX), Y1
+	VPSRLD         $0x0c, Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VFMADD132PS    constant115<>+0(SB), Y3, Y1
+	VMULPS         Y0, Y1, Y0
+	VMOVDQA        Y0, 512(SI)
 	ADDQ           $0x00000032, AX
-	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
-	VMULPS         Y6, Y3, Y3
-	VFMADD231PS    256(DI), Y3, Y1
-	ADDQ           $0x00000032, BX
-	ADDQ           xStride+16(FP), DI
-	SUBQ           $0x00000008, R8
-	CMPQ           R8, $0x00000008
-	JGE            loop1378
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1440
+	MOVQ           32(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R9*8), X0
+	VMOVHPS        (DX)(DI*8), X0, X0
+	MOVQ           (BX), R9
+	MOVL           R9, DI
+	MOVWLZX        DI, R10
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R10*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	VINSERTI128    $0x01, X0, Y4, Y0
+	VPMADDUBSW     (CX), Y0, Y0
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (DX)(DI*8), X1
+	VMOVHPS        (DX)(R8*8), X1, X1
+	SHRQ           $0x20, R9
+	MOVWLZX        R9, DI
+	SHRL           $0x10, R9
+	VMOVQ          (DX)(DI*8), X4
+	VMOVHPS        (DX)(R9*8), X4, X4
+	VINSERTI128    $0x01, X1, Y4, Y1
+	VPMADDUBSW     32(CX), Y1, Y1
+	VPADDW         Y0, Y1, Y0
+	MOVQ           40(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R9*8), X1
+	VMOVHPS        (DX)(DI*8), X1, X1
+	MOVQ           8(BX), R9
+	MOVL           R9, DI
+	MOVWLZX        DI, R10
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R10*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	VINSERTI128    $0x01, X1, Y4, Y1
+	VPMADDUBSW     64(CX), Y1, Y1
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (DX)(DI*8), X5
+	VMOVHPS        (DX)(R8*8), X5, X5
+	SHRQ           $0x20, R9
+	MOVWLZX        R9, DI
+	SHRL           $0x10, R9
+	VMOVQ          (DX)(DI*8), X4
+	VMOVHPS        (DX)(R9*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPMADDUBSW     96(CX), Y5, Y5
+	VPADDW         Y1, Y5, Y1
+	MOVQ           48(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R9*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVQ           16(BX), R9
+	MOVL           R9, DI
+	MOVWLZX        DI, R10
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R10*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPMADDUBSW     128(CX), Y5, Y5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (DX)(DI*8), X6
+	VMOVHPS        (DX)(R8*8), X6, X6
+	SHRQ           $0x20, R9
+	MOVWLZX        R9, DI
+	SHRL           $0x10, R9
+	VMOVQ          (DX)(DI*8), X4
+	VMOVHPS        (DX)(R9*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y7
+	VPMADDUBSW     160(CX), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VPUNPCKLDQ     Y5, Y0, Y7
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VPADDW         Y0, Y7, Y0
+	MOVQ           56(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R9*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVQ           24(BX), R9
+	MOVL           R9, DI
+	MOVWLZX        DI, R10
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R10*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VPMADDUBSW     192(CX), Y5, Y5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VMOVQ          (DX)(DI*8), X6
+	VMOVHPS        (DX)(R8*8), X6, X6
+	SHRQ           $0x20, R9
+	MOVWLZX        R9, DI
+	SHRL           $0x10, R9
+	VMOVQ          (DX)(DI*8), X4
+	VMOVHPS        (DX)(R9*8), X4, X4
+	VINSERTI128    $0x01, X6, Y4, Y7
+	VPMADDUBSW     224(CX), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VPUNPCKLDQ     Y5, Y1, Y7
+	VPUNPCKHDQ     Y5, Y1, Y1
+	VPADDW         Y1, Y7, Y1
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VPMADDWD       constant22<>+0(SB), Y1, Y1
+	VPUNPCKLDQ     Y1, Y0, Y5
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPADDD         Y0, Y5, Y0
 
-end1379:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1377
-	JMP          end1376
+loop1441:
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
 
-constants1374:
-	JMP start1375
+loop1442:
+	MOVQ           CX, R8
+	MOVQ           BX, R9
+	ADDB           $0x40, BL
+	ADDQ           xStride+16(FP), CX
+	CMPQ           DI, $0x01
+	CMOVQEQ        x+8(FP), CX
+	VCVTDQ2PS      Y0, Y0
+	PREFETCHT0     2048(AX)
+	MOVQ           32(BX), R11
+	MOVL           R11, R10
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	MOVQ           (BX), R14
+	MOVL           R14, R13
+	MOVWLZX        R13, R15
+	SHRL           $0x10, R13
+	SHRQ           $0x20, R11
+	SHRQ           $0x20, R14
+	VMOVUPS        288(R8), Y5
+	VBROADCASTI128 34(AX), Y7
+	VPMOVZXBW      2(AX), Y8
+	VPMOVZXBW      18(AX), Y9
+	VPMOVSXWD      34(AX), Y10
+	VFNMADD231PS   256(R9), Y5, Y0
+	VPSHUFB        constant117<>+0(SB), Y7, Y5
+	VPSHUFB        constant120<>+0(SB), Y7, Y7
+	VPBROADCASTW   (AX), X4
+	VPMULLW        constant119<>+0(SB), Y5, Y5
+	VPMULLW        constant119<>+0(SB), Y7, Y12
+	VCVTPH2PS      X4, Y13
+	VBLENDVPS      Y10, constant124<>+0(SB), Y2, Y10
+	VMULPS         512(R9), Y0, Y0
+	VMOVQ          (DX)(R12*8), X7
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VMOVQ          (DX)(R9*8), X11
+	MOVWLZX        R14, R9
+	SHRL           $0x10, R14
+	VMOVDQA        Y10, 256(SI)
+	VPMOVZXWD      34(AX), Y10
+	VPAND          constant118<>+0(SB), Y5, Y5
+	VMOVQ          (DX)(R15*8), X4
+	MOVQ           40(BX), R12
+	VMOVQ          (DX)(R9*8), X6
+	MOVL           R12, R9
+	SHRQ           $0x20, R12
+	VPAND          constant118<>+0(SB), Y12, Y12
+	VMOVHPS        (DX)(R10*8), X7, X7
+	MOVWLZX        R9, R10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R11*8), X11, X11
+	MOVQ           8(BX), R11
+	VPOR           Y5, Y8, Y5
+	VPOR           Y12, Y9, Y8
+	VMOVHPS        (DX)(R13*8), X4, X4
+	MOVL           R11, R13
+	SHRQ           $0x20, R11
+	VMOVDQA        Y5, (SI)
+	VPSRLD         $0x0c, Y10, Y5
+	VMOVDQA        Y8, 32(SI)
+	VINSERTI128    $0x01, X7, Y4, Y7
+	VFMADD231PS    256(R8), Y0, Y1
+	VMOVHPS        (DX)(R14*8), X6, X6
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VPMADDUBSW     (CX), Y7, Y0
+	VPAND          constant116<>+0(SB), Y5, Y5
+	VINSERTI128    $0x01, X11, Y6, Y7
+	VCVTDQ2PS      Y5, Y5
+	VPMADDUBSW     32(CX), Y7, Y7
+	VMOVQ          (DX)(R10*8), X8
+	MOVWLZX        R12, R10
+	SHRL           $0x10, R12
+	VMOVQ          (DX)(R10*8), X9
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VMOVHPS        (DX)(R9*8), X8, X8
+	MOVQ           48(BX), R9
+	VMOVHPS        (DX)(R12*8), X9, X9
+	MOVL           R9, R12
+	SHRQ           $0x20, R9
+	VMOVQ          (DX)(R8*8), X4
+	MOVWLZX        R12, R8
+	SHRL           $0x10, R12
+	VMOVQ          (DX)(R10*8), X6
+	MOVQ           16(BX), R10
+	VFMADD132PS    constant115<>+0(SB), Y3, Y5
+	VPADDW         Y0, Y7, Y0
+	VMOVHPS        (DX)(R13*8), X4, X4
+	MOVL           R10, R13
+	SHRQ           $0x20, R10
+	VMOVHPS        (DX)(R11*8), X6, X6
+	MOVWLZX        R13, R11
+	SHRL           $0x10, R13
+	VINSERTI128    $0x01, X8, Y4, Y7
+	VINSERTI128    $0x01, X9, Y6, Y8
+	VPMADDUBSW     64(CX), Y7, Y7
+	VPMADDUBSW     96(CX), Y8, Y8
+	VMULPS         Y13, Y5, Y10
+	VMOVQ          (DX)(R8*8), X5
+	MOVWLZX        R9, R8
+	SHRL           $0x10, R9
+	VMOVQ          (DX)(R8*8), X9
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VMOVHPS        (DX)(R12*8), X5, X5
+	MOVQ           56(BX), R12
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVL           R12, R9
+	SHRQ           $0x20, R12
+	VPADDW         Y7, Y8, Y7
+	VMOVQ          (DX)(R11*8), X4
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VMOVQ          (DX)(R8*8), X6
+	MOVQ           24(BX), R8
+	VMOVDQA        Y10, 512(SI)
+	VMOVHPS        (DX)(R13*8), X4, X4
+	MOVL           R8, R13
+	SHRQ           $0x20, R8
+	VMOVHPS        (DX)(R10*8), X6, X6
+	MOVWLZX        R13, R10
+	SHRL           $0x10, R13
+	VINSERTI128    $0x01, X5, Y4, Y5
+	VINSERTI128    $0x01, X9, Y6, Y8
+	VPMADDUBSW     128(CX), Y5, Y5
+	VPMADDUBSW     160(CX), Y8, Y8
+	VMOVQ          (DX)(R11*8), X9
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVQ          (DX)(R11*8), X10
+	MOVWLZX        R8, R11
+	SHRL           $0x10, R8
+	VMOVHPS        (DX)(R9*8), X9, X9
+	VMOVHPS        (DX)(R12*8), X10, X10
+	VMOVQ          (DX)(R10*8), X4
+	VMOVQ          (DX)(R11*8), X6
+	VPADDW         Y5, Y8, Y5
+	VMOVHPS        (DX)(R13*8), X4, X4
+	VMOVHPS        (DX)(R8*8), X6, X6
+	VPUNPCKLDQ     Y5, Y0, Y8
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VINSERTI128    $0x01, X9, Y4, Y5
+	VINSERTI128    $0x01, X10, Y6, Y9
+	VPADDW         Y0, Y8, Y0
+	VPMADDUBSW     192(CX), Y5, Y5
+	VPMADDUBSW     224(CX), Y9, Y8
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VPADDW         Y5, Y8, Y5
+	VPUNPCKLDQ     Y5, Y7, Y8
+	VPUNPCKHDQ     Y5, Y7, Y5
+	VPADDW         Y5, Y8, Y5
+	VPMADDWD       constant22<>+0(SB), Y5, Y5
+	VPUNPCKLDQ     Y5, Y0, Y7
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VPADDD         Y0, Y7, Y0
+	VMOVDQA        Y0, Y0
+	ADDQ           $0x00000032, AX
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1442
+	VEXTRACTF128   $0x01, Y1, X4
+	VADDPS         X1, X4, X4
+	VPSHUFD        $0x4e, X4, X1
+	VADDPS         X1, X4, X4
+	VPSHUFD        $0xb1, X4, X1
+	VADDPS         X1, X4, X4
+	MOVQ           out+0(FP), DI
+	VMOVSS         X4, (DI)
+	ADDQ           $0x04, out+0(FP)
+	DECQ           (SP)
+	JNZ            loop1441
+	JMP            end1439
 
-end1376:
+constants1437:
+	VMOVUPS constant36<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y3
+	JMP     start1438
+
+end1439:
 	VZEROUPPER
 	RET
+
+DATA constant124<>+0(SB)/8, $0x4160000041600000
+DATA constant124<>+8(SB)/8, $0x4160000041600000
+DATA constant124<>+16(SB)/8, $0x4160000041600000
+DATA constant124<>+24(SB)/8, $0x4160000041600000
+GLOBL constant124<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ1S(SB), NOSPLIT, $64-40
-	JMP constants1380
+	JMP constants1443
 
-start1381:
+start1444:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1383:
+loop1446:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -23278,33 +24390,33 @@ loop1383:
 	VPBROADCASTW   (AX), X0
 	VPMOVZXWD      34(AX), Y1
 	VPSRLD         $0x0c, Y1, Y1
-	VPAND          constant92<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant94<>+0(SB), Y1, Y1
-	VADDPS         constant93<>+0(SB), Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
 	VBROADCASTI128 34(AX), Y0
-	VPSHUFB        constant95<>+0(SB), Y0, Y1
-	VPMULLW        constant97<>+0(SB), Y1, Y1
-	VPAND          constant96<>+0(SB), Y1, Y1
+	VPSHUFB        constant117<>+0(SB), Y0, Y1
+	VPMULLW        constant119<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y3
 	VPOR           Y1, Y3, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant98<>+0(SB), Y0, Y0
-	VPMULLW        constant97<>+0(SB), Y0, Y0
-	VPAND          constant96<>+0(SB), Y0, Y0
+	VPSHUFB        constant120<>+0(SB), Y0, Y0
+	VPMULLW        constant119<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 32(SP)
 	VBROADCASTI128 34(AX), Y0
-	VMOVUPS        constant100<>+0(SB), Y1
-	VPSHUFB        constant101<>+0(SB), Y0, Y0
+	VMOVUPS        constant122<>+0(SB), Y1
+	VPSHUFB        constant123<>+0(SB), Y0, Y0
 	VPAND          Y1, Y0, Y0
 	VPCMPEQB       Y1, Y0, Y0
-	VPAND          constant99<>+0(SB), Y0, Y0
+	VPAND          constant121<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           32(SP), R8
 	MOVWLZX        R8, DI
@@ -23429,212 +24541,212 @@ loop1383:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1383
-	JMP            end1382
+	JNZ            loop1446
+	JMP            end1445
 
-constants1380:
-	JMP start1381
+constants1443:
+	JMP start1444
 
-end1382:
+end1445:
 	VZEROUPPER
 	RET
 
 // func decodeIQ1M(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ1M(SB), NOSPLIT, $512-24
-	JMP constants1384
+	JMP constants1447
 
-start1385:
+start1448:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1387:
+span1450:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
-	VPBROADCASTQ   48(AX), Y0
-	VPSHUFB        constant102<>+0(SB), Y0, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X1
-	VPBROADCASTW   X1, X1
-	VPSRLVD        constant103<>+0(SB), Y0, Y0
-	VPAND          constant92<>+0(SB), Y0, Y0
-	VCVTDQ2PS      Y0, Y0
-	VMULPS         constant94<>+0(SB), Y0, Y0
-	VADDPS         constant93<>+0(SB), Y0, Y0
-	VCVTPH2PS      X1, Y2
-	VMULPS         Y2, Y0, Y0
-	VPBROADCASTQ   48(AX), Y2
-	VPSHUFB        constant102<>+0(SB), Y2, Y2
+	VMOVQ          SI, X0
+	VPBROADCASTW   X0, X0
+	VPBROADCASTQ   48(AX), Y1
+	VPSHUFB        constant125<>+0(SB), Y1, Y1
+	VPSRLVD        constant126<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X1
-	VPBROADCASTW   X1, X1
-	VPSRLVD        constant104<>+0(SB), Y2, Y2
-	VPAND          constant92<>+0(SB), Y2, Y2
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         constant94<>+0(SB), Y2, Y2
-	VADDPS         constant93<>+0(SB), Y2, Y2
-	VCVTPH2PS      X1, Y3
-	VMULPS         Y3, Y2, Y2
+	VMOVQ          SI, X2
+	VPBROADCASTW   X2, X2
+	VPBROADCASTQ   48(AX), Y1
+	VPSHUFB        constant125<>+0(SB), Y1, Y1
+	VPSRLVD        constant127<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
+	VCVTPH2PS      X2, Y3
+	VMULPS         Y3, Y1, Y1
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y2, 288(BX)
+	VMOVUPS        Y1, 288(BX)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant105<>+0(SB), Y0, Y2
-	VPMULLW        constant106<>+0(SB), Y2, Y2
-	VPAND          constant96<>+0(SB), Y2, Y2
+	VPSHUFB        constant128<>+0(SB), Y0, Y1
+	VPMULLW        constant129<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
 	VPMOVZXBW      (AX), Y3
-	VPOR           Y2, Y3, Y2
-	VMOVDQU        Y2, 448(SP)
-	VPSHUFB        constant107<>+0(SB), Y0, Y0
-	VPMULLW        constant106<>+0(SB), Y0, Y0
-	VPAND          constant96<>+0(SB), Y0, Y0
-	VPMOVZXBW      16(AX), Y2
-	VPOR           Y0, Y2, Y0
+	VPOR           Y1, Y3, Y1
+	VMOVDQU        Y1, 448(SP)
+	VPSHUFB        constant130<>+0(SB), Y0, Y0
+	VPMULLW        constant129<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      16(AX), Y1
+	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 480(SP)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant108<>+0(SB), Y2
-	VPSHUFB        constant109<>+0(SB), Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPCMPEQB       Y2, Y0, Y0
-	VPAND          constant99<>+0(SB), Y0, Y0
+	VMOVUPS        constant131<>+0(SB), Y1
+	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VPAND          Y1, Y0, Y0
+	VPCMPEQB       Y1, Y0, Y0
+	VPAND          constant121<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           480(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           448(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, (BX)
-	VEXTRACTI128   $0x01, Y2, 128(BX)
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 128(BX)
 	MOVL           496(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           464(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 64(BX)
-	VEXTRACTI128   $0x01, Y2, 192(BX)
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 64(BX)
+	VEXTRACTI128   $0x01, Y1, 192(BX)
 	MOVL           488(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           456(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 32(BX)
-	VEXTRACTI128   $0x01, Y2, 160(BX)
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 32(BX)
+	VEXTRACTI128   $0x01, Y1, 160(BX)
 	MOVL           504(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           472(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 96(BX)
-	VEXTRACTI128   $0x01, Y2, 224(BX)
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 96(BX)
+	VEXTRACTI128   $0x01, Y1, 224(BX)
 	MOVL           484(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           452(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 16(BX)
-	VEXTRACTI128   $0x01, Y2, 144(BX)
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 16(BX)
+	VEXTRACTI128   $0x01, Y1, 144(BX)
 	MOVL           500(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           468(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 80(BX)
-	VEXTRACTI128   $0x01, Y2, 208(BX)
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 80(BX)
+	VEXTRACTI128   $0x01, Y1, 208(BX)
 	MOVL           492(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           460(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y3, Y1, Y1
+	VPSUBB         constant35<>+0(SB), Y1, Y1
+	VMOVDQU        X1, 48(BX)
+	VEXTRACTI128   $0x01, Y1, 176(BX)
+	MOVL           508(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X1
 	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
-	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VPSUBB         constant35<>+0(SB), Y2, Y2
-	VMOVDQU        X2, 48(BX)
-	VEXTRACTI128   $0x01, Y2, 176(BX)
-	MOVL           508(SP), R8
+	MOVL           476(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X2
 	VMOVHPS        (SI)(R8*8), X2, X2
-	MOVL           476(SP), R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y0, Y2, Y0
+	VPADDB         Y0, Y1, Y0
 	VPSUBB         constant35<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -23643,554 +24755,533 @@ span1387:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1388:
+loop1451:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VPMOVSXBD    (BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VMOVUPS      Y2, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VMOVUPS      Y2, 32(CX)
+	VPMOVSXBD    (BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
 	VBROADCASTSS 288(BX)(DI*1), Y0
-	VPMOVSXBD    16(BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VMOVUPS      Y2, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y2
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VMOVUPS      Y2, 96(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1388
+	JNZ          loop1451
 	ADDQ         $0x00000038, AX
 	SUBQ         $0x08, DX
-	JG           span1387
-	JMP          end1386
+	JG           span1450
+	JMP          end1449
 
-constants1384:
-	JMP start1385
+constants1447:
+	JMP start1448
 
-end1386:
+end1449:
 	VZEROUPPER
 	RET
 
-DATA constant102<>+0(SB)/8, $0x0100010001000100
-DATA constant102<>+8(SB)/8, $0x0302030203020302
-DATA constant102<>+16(SB)/8, $0x0504050405040504
-DATA constant102<>+24(SB)/8, $0x0706070607060706
-GLOBL constant102<>(SB), RODATA|NOPTR, $32
+DATA constant125<>+0(SB)/8, $0x0100010001000100
+DATA constant125<>+8(SB)/8, $0x0302030203020302
+DATA constant125<>+16(SB)/8, $0x0504050405040504
+DATA constant125<>+24(SB)/8, $0x0706070607060706
+GLOBL constant125<>(SB), RODATA|NOPTR, $32
 
-DATA constant103<>+0(SB)/8, $0x0000000600000000
-DATA constant103<>+8(SB)/8, $0x0000000600000000
-DATA constant103<>+16(SB)/8, $0x0000000600000000
-DATA constant103<>+24(SB)/8, $0x0000000600000000
-GLOBL constant103<>(SB), RODATA|NOPTR, $32
+DATA constant126<>+0(SB)/8, $0x0000000600000000
+DATA constant126<>+8(SB)/8, $0x0000000600000000
+DATA constant126<>+16(SB)/8, $0x0000000600000000
+DATA constant126<>+24(SB)/8, $0x0000000600000000
+GLOBL constant126<>(SB), RODATA|NOPTR, $32
 
-DATA constant104<>+0(SB)/8, $0x0000000900000003
-DATA constant104<>+8(SB)/8, $0x0000000900000003
-DATA constant104<>+16(SB)/8, $0x0000000900000003
-DATA constant104<>+24(SB)/8, $0x0000000900000003
-GLOBL constant104<>(SB), RODATA|NOPTR, $32
+DATA constant127<>+0(SB)/8, $0x0000000900000003
+DATA constant127<>+8(SB)/8, $0x0000000900000003
+DATA constant127<>+16(SB)/8, $0x0000000900000003
+DATA constant127<>+24(SB)/8, $0x0000000900000003
+GLOBL constant127<>(SB), RODATA|NOPTR, $32
 
-DATA constant105<>+0(SB)/8, $0x0201020101000100
-DATA constant105<>+8(SB)/8, $0x0403040303020302
-DATA constant105<>+16(SB)/8, $0x0605060505040504
-DATA constant105<>+24(SB)/8, $0x0807080707060706
-GLOBL constant105<>(SB), RODATA|NOPTR, $32
+DATA constant128<>+0(SB)/8, $0x0201020101000100
+DATA constant128<>+8(SB)/8, $0x0403040303020302
+DATA constant128<>+16(SB)/8, $0x0605060505040504
+DATA constant128<>+24(SB)/8, $0x0807080707060706
+GLOBL constant128<>(SB), RODATA|NOPTR, $32
 
-DATA constant106<>+0(SB)/8, $0x0010010000100100
-DATA constant106<>+8(SB)/8, $0x0010010000100100
-DATA constant106<>+16(SB)/8, $0x0010010000100100
-DATA constant106<>+24(SB)/8, $0x0010010000100100
-GLOBL constant106<>(SB), RODATA|NOPTR, $32
+DATA constant129<>+0(SB)/8, $0x0010010000100100
+DATA constant129<>+8(SB)/8, $0x0010010000100100
+DATA constant129<>+16(SB)/8, $0x0010010000100100
+DATA constant129<>+24(SB)/8, $0x0010010000100100
+GLOBL constant129<>(SB), RODATA|NOPTR, $32
 
-DATA constant107<>+0(SB)/8, $0x0a090a0909080908
-DATA constant107<>+8(SB)/8, $0x0c0b0c0b0b0a0b0a
-DATA constant107<>+16(SB)/8, $0x0e0d0e0d0d0c0d0c
-DATA constant107<>+24(SB)/8, $0x100f100f0f0e0f0e
-GLOBL constant107<>(SB), RODATA|NOPTR, $32
+DATA constant130<>+0(SB)/8, $0x0a090a0909080908
+DATA constant130<>+8(SB)/8, $0x0c0b0c0b0b0a0b0a
+DATA constant130<>+16(SB)/8, $0x0e0d0e0d0d0c0d0c
+DATA constant130<>+24(SB)/8, $0x100f100f0f0e0f0e
+GLOBL constant130<>(SB), RODATA|NOPTR, $32
 
-DATA constant108<>+0(SB)/8, $0x8008800880088008
-DATA constant108<>+8(SB)/8, $0x8008800880088008
-DATA constant108<>+16(SB)/8, $0x8008800880088008
-DATA constant108<>+24(SB)/8, $0x8008800880088008
-GLOBL constant108<>(SB), RODATA|NOPTR, $32
+DATA constant131<>+0(SB)/8, $0x8008800880088008
+DATA constant131<>+8(SB)/8, $0x8008800880088008
+DATA constant131<>+16(SB)/8, $0x8008800880088008
+DATA constant131<>+24(SB)/8, $0x8008800880088008
+GLOBL constant131<>(SB), RODATA|NOPTR, $32
 
-DATA constant109<>+0(SB)/8, $0x0303020201010000
-DATA constant109<>+8(SB)/8, $0x0707060605050404
-DATA constant109<>+16(SB)/8, $0x0b0b0a0a09090808
-DATA constant109<>+24(SB)/8, $0x0f0f0e0e0d0d0c0c
-GLOBL constant109<>(SB), RODATA|NOPTR, $32
+DATA constant132<>+0(SB)/8, $0x0303020201010000
+DATA constant132<>+8(SB)/8, $0x0707060605050404
+DATA constant132<>+16(SB)/8, $0x0b0b0a0a09090808
+DATA constant132<>+24(SB)/8, $0x0f0f0e0e0d0d0c0c
+GLOBL constant132<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ1MAVX2(SB), NOSPLIT, $128-64
-	JMP constants1389
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ1MAVX2(SB), $1040-64
+	JMP constants1452
 
-start1390:
+start1453:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -56(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq1Codebook+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1392:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1394
-
-loop1393:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	VBROADCASTI128 32(AX), Y2
-	VPSHUFB        constant105<>+0(SB), Y2, Y3
-	VPMULLW        constant106<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
-	VPMOVZXBW      (AX), Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant107<>+0(SB), Y2, Y2
-	VPMULLW        constant106<>+0(SB), Y2, Y2
-	VPAND          constant96<>+0(SB), Y2, Y2
-	VPMOVZXBW      16(AX), Y3
-	VPOR           Y2, Y3, Y2
-	VMOVDQU        Y2, 32(SP)
-	VBROADCASTI128 32(AX), Y2
-	VMOVUPS        constant108<>+0(SB), Y3
-	VPSHUFB        constant109<>+0(SB), Y2, Y2
-	VPAND          Y3, Y2, Y2
-	VPCMPEQB       Y3, Y2, Y2
-	VPAND          constant99<>+0(SB), Y2, Y2
-	LEAQ           ·iq1Codebook+0(SB), R9
-	PREFETCHT1     8192(BX)
-	PREFETCHT0     1024(BX)
-	VBROADCASTI128 32(BX), Y3
-	VPSHUFB        constant105<>+0(SB), Y3, Y5
-	VPMULLW        constant106<>+0(SB), Y5, Y5
-	VPAND          constant96<>+0(SB), Y5, Y5
-	VPMOVZXBW      (BX), Y6
-	VPOR           Y5, Y6, Y5
-	VMOVDQU        Y5, 64(SP)
-	VPSHUFB        constant107<>+0(SB), Y3, Y3
-	VPMULLW        constant106<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
-	VPMOVZXBW      16(BX), Y5
-	VPOR           Y3, Y5, Y3
-	VMOVDQU        Y3, 96(SP)
-	VBROADCASTI128 32(BX), Y3
-	VMOVUPS        constant108<>+0(SB), Y5
-	VPSHUFB        constant109<>+0(SB), Y3, Y3
-	VPAND          Y5, Y3, Y3
-	VPCMPEQB       Y5, Y3, Y3
-	VPAND          constant99<>+0(SB), Y3, Y3
-	LEAQ           ·iq1Codebook+0(SB), R10
-	MOVL           32(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X5
-	VMOVHPS        (R9)(R12*8), X5, X5
-	MOVL           (SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X5, Y4, Y5
-	VPSHUFB        constant25<>+0(SB), Y2, Y6
+loop1455:
+	VBROADCASTI128 32(AX), Y0
+	VPSHUFB        constant128<>+0(SB), Y0, Y1
+	VPMULLW        constant129<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
+	VPMOVZXBW      (AX), Y4
+	VPOR           Y1, Y4, Y1
+	VMOVDQA        Y1, (SI)
+	VPSHUFB        constant130<>+0(SB), Y0, Y0
+	VPMULLW        constant129<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      16(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQA        Y0, 32(SI)
+	VBROADCASTI128 32(AX), Y0
+	VMOVUPS        constant131<>+0(SB), Y1
+	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VPAND          Y1, Y0, Y0
+	VPCMPEQB       Y1, Y0, Y0
+	VPAND          constant121<>+0(SB), Y0, Y0
+	VMOVDQA        Y0, 256(SI)
+	MOVQ           $0xf000f000f000f000, R8
+	ANDQ           48(AX), R8
+	SHRQ           $0x0c, R8
+	MOVQ           $0x0000001001001001, R9
+	IMULQ          R9, R8
+	SHRQ           $0x24, R8
+	VMOVQ          R8, X0
+	VPBROADCASTW   X0, X0
+	VCVTPH2PS      X0, Y0
+	VPBROADCASTQ   48(AX), Y1
+	VPSHUFB        constant125<>+0(SB), Y1, Y1
+	VPSRLVD        constant126<>+0(SB), Y1, Y4
+	VPAND          constant116<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD132PS    constant115<>+0(SB), Y2, Y4
+	VMULPS         Y0, Y4, Y4
+	VMOVDQA        Y4, 512(SI)
+	VPSRLVD        constant127<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VFMADD132PS    constant115<>+0(SB), Y2, Y1
+	VMULPS         Y0, Y1, Y0
+	VMOVDQA        Y0, 544(SI)
+	ADDQ           $0x00000038, AX
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1455
+	VMOVUPS        256(BX), Y0
+	MOVL           32(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X1
+	VMOVHPS        (DX)(DI*8), X1, X1
+	MOVL           (BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X1, Y3, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y4
+	VPADDB         Y4, Y1, Y1
+	VPMADDUBSW     (CX), Y1, Y1
+	MOVL           48(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	MOVL           16(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X4, Y3, Y4
+	VPSHUFB        constant69<>+0(SB), Y0, Y5
+	VPADDB         Y5, Y4, Y4
+	VPMADDUBSW     128(CX), Y4, Y4
+	VPUNPCKLDQ     Y4, Y1, Y5
+	VPUNPCKHDQ     Y4, Y1, Y1
+	VPADDW         Y1, Y5, Y1
+	MOVL           40(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	MOVL           8(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X4, Y3, Y4
+	VPSHUFB        constant71<>+0(SB), Y0, Y5
+	VPADDB         Y5, Y4, Y4
+	VPMADDUBSW     64(CX), Y4, Y4
+	MOVL           56(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVL           24(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X5, Y3, Y5
+	VPSHUFB        constant73<>+0(SB), Y0, Y6
 	VPADDB         Y6, Y5, Y5
-	VPMADDUBSW     (DI), Y5, Y5
-	MOVL           96(SP), R12
-	MOVWLZX        R12, R11
+	VPMADDUBSW     192(CX), Y5, Y5
+	VPUNPCKLDQ     Y5, Y4, Y6
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDW         Y4, Y6, Y4
+	VPUNPCKLDQ     Y4, Y1, Y5
+	VPUNPCKHDQ     Y4, Y1, Y1
+	VPADDW         Y1, Y5, Y1
+	VPMADDWD       constant22<>+0(SB), Y1, Y1
+	MOVL           36(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
+	MOVL           4(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X4, Y3, Y4
+	VPSHUFB        constant29<>+0(SB), Y0, Y5
+	VPADDB         Y5, Y4, Y4
+	VPMADDUBSW     32(CX), Y4, Y4
+	MOVL           52(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVL           20(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X5, Y3, Y5
+	VPSHUFB        constant70<>+0(SB), Y0, Y6
+	VPADDB         Y6, Y5, Y5
+	VPMADDUBSW     160(CX), Y5, Y5
+	VPUNPCKLDQ     Y5, Y4, Y6
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDW         Y4, Y6, Y4
+	MOVL           44(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVL           12(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X5, Y3, Y5
+	VPSHUFB        constant72<>+0(SB), Y0, Y6
+	VPADDB         Y6, Y5, Y5
+	VPMADDUBSW     96(CX), Y5, Y5
+	MOVL           60(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	MOVL           28(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X6, Y3, Y6
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPADDB         Y0, Y6, Y0
+	VPMADDUBSW     224(CX), Y0, Y0
+	VPUNPCKLDQ     Y0, Y5, Y6
+	VPUNPCKHDQ     Y0, Y5, Y0
+	VPADDW         Y0, Y6, Y0
+	VPUNPCKLDQ     Y0, Y4, Y5
+	VPUNPCKHDQ     Y0, Y4, Y0
+	VPADDW         Y0, Y5, Y0
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+
+loop1456:
+	VXORPS Y4, Y4, Y4
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
+
+loop1457:
+	MOVQ           CX, R8
+	MOVQ           BX, R9
+	ADDB           $0x40, BL
+	ADDQ           xStride+16(FP), CX
+	CMPQ           DI, $0x01
+	CMOVQEQ        x+8(FP), CX
+	VCVTDQ2PS      Y1, Y1
+	VCVTDQ2PS      Y0, Y0
+	PREFETCHT0     2048(AX)
+	MOVL           32(BX), R10
+	MOVWLZX        R10, R11
+	SHRL           $0x10, R10
+	MOVL           (BX), R12
+	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X6
-	VMOVHPS        (R10)(R12*8), X6, X6
-	MOVL           64(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y6
-	VPSHUFB        constant25<>+0(SB), Y3, Y7
-	VPADDB         Y7, Y6, Y6
-	VPMADDUBSW     (DI), Y6, Y6
-	MOVL           48(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X7
-	VMOVHPS        (R9)(R12*8), X7, X7
-	MOVL           16(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant69<>+0(SB), Y2, Y8
-	VPADDB         Y8, Y7, Y7
-	VPMADDUBSW     128(DI), Y7, Y7
-	MOVL           112(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X8
-	VMOVHPS        (R10)(R12*8), X8, X8
-	MOVL           80(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant69<>+0(SB), Y3, Y9
-	VPADDB         Y9, Y8, Y8
-	VPMADDUBSW     128(DI), Y8, Y8
-	VPUNPCKLDQ     Y7, Y5, Y9
-	VPUNPCKHDQ     Y7, Y5, Y5
-	VPADDW         Y5, Y9, Y5
-	VPUNPCKLDQ     Y8, Y6, Y7
-	VPUNPCKHDQ     Y8, Y6, Y6
-	VPADDW         Y6, Y7, Y6
-	MOVL           40(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X7
-	VMOVHPS        (R9)(R12*8), X7, X7
-	MOVL           8(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant71<>+0(SB), Y2, Y8
-	VPADDB         Y8, Y7, Y7
-	VPMADDUBSW     64(DI), Y7, Y7
-	MOVL           104(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X8
-	VMOVHPS        (R10)(R12*8), X8, X8
-	MOVL           72(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant71<>+0(SB), Y3, Y9
-	VPADDB         Y9, Y8, Y8
-	VPMADDUBSW     64(DI), Y8, Y8
-	MOVL           56(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           24(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant73<>+0(SB), Y2, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     192(DI), Y9, Y9
-	MOVL           120(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           88(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant73<>+0(SB), Y3, Y11
-	VPADDB         Y11, Y10, Y10
-	VPMADDUBSW     192(DI), Y10, Y10
-	VPUNPCKLDQ     Y9, Y7, Y11
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDW         Y7, Y11, Y7
-	VPUNPCKLDQ     Y10, Y8, Y9
-	VPUNPCKHDQ     Y10, Y8, Y8
-	VPADDW         Y8, Y9, Y8
-	VPUNPCKLDQ     Y7, Y5, Y9
-	VPUNPCKHDQ     Y7, Y5, Y5
-	VPADDW         Y5, Y9, Y5
-	VPMADDWD       constant22<>+0(SB), Y5, Y5
-	VPUNPCKLDQ     Y8, Y6, Y7
-	VPUNPCKHDQ     Y8, Y6, Y6
-	VPADDW         Y6, Y7, Y6
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant102<>+0(SB), Y7, Y7
-	MOVQ           $0xf000f000f000f000, R11
-	ANDQ           48(AX), R11
-	SHRQ           $0x0c, R11
-	MOVQ           $0x0000001001001001, R12
-	IMULQ          R12, R11
-	SHRQ           $0x24, R11
-	VMOVQ          R11, X4
-	VPBROADCASTW   X4, X4
-	VPSRLVD        constant103<>+0(SB), Y7, Y7
-	VPAND          constant92<>+0(SB), Y7, Y7
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant94<>+0(SB), Y7, Y7
-	VADDPS         constant93<>+0(SB), Y7, Y7
-	VCVTPH2PS      X4, Y8
-	VMULPS         Y8, Y7, Y7
-	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant102<>+0(SB), Y8, Y8
-	MOVQ           $0xf000f000f000f000, R11
-	ANDQ           48(BX), R11
-	SHRQ           $0x0c, R11
-	MOVQ           $0x0000001001001001, R12
-	IMULQ          R12, R11
-	SHRQ           $0x24, R11
-	VMOVQ          R11, X4
-	VPBROADCASTW   X4, X4
-	VPSRLVD        constant103<>+0(SB), Y8, Y8
-	VPAND          constant92<>+0(SB), Y8, Y8
-	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant94<>+0(SB), Y8, Y8
-	VADDPS         constant93<>+0(SB), Y8, Y8
-	VCVTPH2PS      X4, Y9
-	VMULPS         Y9, Y8, Y8
-	VCVTDQ2PS      Y5, Y5
-	VMOVUPS        320(DI), Y9
-	VFNMADD231PS   constant36<>+0(SB), Y9, Y5
-	VMULPS         Y7, Y5, Y5
-	MOVL           36(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X7
-	VMOVHPS        (R9)(R12*8), X7, X7
-	MOVL           4(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant29<>+0(SB), Y2, Y9
-	VPADDB         Y9, Y7, Y7
-	VPMADDUBSW     32(DI), Y7, Y7
-	VCVTDQ2PS      Y6, Y6
-	VMOVUPS        320(DI), Y9
-	VFNMADD231PS   constant36<>+0(SB), Y9, Y6
-	VMULPS         Y8, Y6, Y6
-	MOVL           100(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X8
-	VMOVHPS        (R10)(R12*8), X8, X8
-	MOVL           68(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant29<>+0(SB), Y3, Y9
-	VPADDB         Y9, Y8, Y8
-	VPMADDUBSW     32(DI), Y8, Y8
-	MOVL           52(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           20(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant70<>+0(SB), Y2, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     160(DI), Y9, Y9
-	MOVL           116(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           84(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant70<>+0(SB), Y3, Y11
-	VPADDB         Y11, Y10, Y10
-	VPMADDUBSW     160(DI), Y10, Y10
-	VPUNPCKLDQ     Y9, Y7, Y11
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDW         Y7, Y11, Y7
-	VPUNPCKLDQ     Y10, Y8, Y9
-	VPUNPCKHDQ     Y10, Y8, Y8
-	VPADDW         Y8, Y9, Y8
-	MOVL           44(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           12(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant72<>+0(SB), Y2, Y10
-	VPADDB         Y10, Y9, Y9
-	VPMADDUBSW     96(DI), Y9, Y9
-	MOVL           108(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           76(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant72<>+0(SB), Y3, Y11
-	VPADDB         Y11, Y10, Y10
-	VPMADDUBSW     96(DI), Y10, Y10
-	MOVL           60(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X11
-	VMOVHPS        (R9)(R12*8), X11, X11
-	MOVL           28(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPADDB         Y2, Y11, Y2
-	VPMADDUBSW     224(DI), Y2, Y2
-	MOVL           124(SP), R11
+	MOVL           48(BX), R14
+	MOVWLZX        R14, R15
+	SHRL           $0x10, R14
+	VMOVUPS        320(R8), Y5
+	VMOVUPS        352(R8), Y6
+	VMOVUPS        256(BX), Y7
+	VBROADCASTI128 32(AX), Y8
+	VPMOVZXBW      (AX), Y9
+	VFNMADD231PS   constant36<>+0(SB), Y5, Y1
+	VFNMADD231PS   constant36<>+0(SB), Y6, Y0
+	VPSHUFB        constant25<>+0(SB), Y7, Y6
+	VPSHUFB        constant69<>+0(SB), Y7, Y11
+	VPSHUFB        constant71<>+0(SB), Y7, Y12
+	VPSHUFB        constant73<>+0(SB), Y7, Y13
+	VPSHUFB        constant29<>+0(SB), Y7, Y14
+	VPSHUFB        constant70<>+0(SB), Y7, Y15
+	VMOVQ          (DX)(R11*8), X5
+	MOVL           16(BX), R11
+	VMULPS         512(R9), Y1, Y1
+	VMULPS         544(R9), Y0, Y0
+	VMOVQ          (DX)(R13*8), X3
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X11
-	VMOVHPS        (R10)(R11*8), X11, X11
-	MOVL           92(SP), R11
+	VMOVHPS        (DX)(R10*8), X5, X5
+	MOVL           40(BX), R10
+	VMOVHPS        (DX)(R12*8), X3, X3
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VINSERTI128    $0x01, X5, Y3, Y5
+	VMOVQ          (DX)(R15*8), X10
+	MOVL           8(BX), R13
+	VMOVHPS        (DX)(R14*8), X10, X10
+	MOVWLZX        R13, R14
+	SHRL           $0x10, R13
+	VPADDB         Y6, Y5, Y5
+	VADDPS         Y1, Y0, Y0
+	VPMADDUBSW     (CX), Y5, Y1
+	VMOVQ          (DX)(R9*8), X3
+	MOVL           56(BX), R9
+	VMOVHPS        (DX)(R11*8), X3, X3
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VINSERTI128    $0x01, X10, Y3, Y5
+	VPSHUFB        constant72<>+0(SB), Y7, Y6
+	VPSHUFB        constant74<>+0(SB), Y7, Y7
+	VFMADD231PS    256(R8), Y0, Y4
+	VPADDB         Y11, Y5, Y0
+	VPMADDUBSW     128(CX), Y0, Y0
+	VPUNPCKLDQ     Y0, Y1, Y5
+	VPUNPCKHDQ     Y0, Y1, Y0
+	VMOVQ          (DX)(R12*8), X1
+	MOVL           24(BX), R8
+	VMOVHPS        (DX)(R10*8), X1, X1
+	MOVWLZX        R8, R10
+	SHRL           $0x10, R8
+	VPADDW         Y0, Y5, Y0
+	VMOVQ          (DX)(R14*8), X3
+	MOVL           36(BX), R12
+	VMOVHPS        (DX)(R13*8), X3, X3
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VINSERTI128    $0x01, X1, Y3, Y1
+	VMOVQ          (DX)(R11*8), X5
+	MOVL           4(BX), R11
+	VMOVHPS        (DX)(R9*8), X5, X5
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X4
-	VMOVHPS        (R10)(R11*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPADDB         Y3, Y11, Y3
-	VPMADDUBSW     224(DI), Y3, Y3
-	VPUNPCKLDQ     Y2, Y9, Y11
-	VPUNPCKHDQ     Y2, Y9, Y2
-	VPADDW         Y2, Y11, Y2
-	VPUNPCKLDQ     Y3, Y10, Y9
-	VPUNPCKHDQ     Y3, Y10, Y3
-	VPADDW         Y3, Y9, Y3
-	VPUNPCKLDQ     Y2, Y7, Y9
-	VPUNPCKHDQ     Y2, Y7, Y2
-	VPADDW         Y2, Y9, Y2
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y3, Y8, Y7
-	VPUNPCKHDQ     Y3, Y8, Y3
-	VPADDW         Y3, Y7, Y3
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
-	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant102<>+0(SB), Y7, Y7
+	VPADDB         Y12, Y1, Y1
+	VPMADDUBSW     64(CX), Y1, Y1
+	VMOVQ          (DX)(R10*8), X3
+	MOVL           52(BX), R10
+	VMOVHPS        (DX)(R8*8), X3, X3
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VINSERTI128    $0x01, X5, Y3, Y5
+	VPSHUFB        constant128<>+0(SB), Y8, Y10
+	VPSHUFB        constant130<>+0(SB), Y8, Y8
+	VPMULLW        constant129<>+0(SB), Y10, Y10
+	VPMULLW        constant129<>+0(SB), Y8, Y8
+	VPADDB         Y13, Y5, Y5
+	VPAND          constant118<>+0(SB), Y10, Y10
+	VPAND          constant118<>+0(SB), Y8, Y8
+	VPMADDUBSW     192(CX), Y5, Y5
+	VPOR           Y10, Y9, Y9
+	VPMOVZXBW      16(AX), Y10
+	VPOR           Y8, Y10, Y8
+	VBROADCASTI128 32(AX), Y10
+	VPSHUFB        constant132<>+0(SB), Y10, Y10
+	VMOVDQA        Y9, (SI)
+	VMOVQ          (DX)(R13*8), X9
+	MOVL           20(BX), R13
+	VMOVHPS        (DX)(R12*8), X9, X9
+	MOVWLZX        R13, R12
+	SHRL           $0x10, R13
+	VMOVDQA        Y8, 32(SI)
+	VMOVQ          (DX)(R9*8), X3
+	MOVL           44(BX), R9
+	VMOVHPS        (DX)(R11*8), X3, X3
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VINSERTI128    $0x01, X9, Y3, Y8
+	VMOVQ          (DX)(R8*8), X9
+	MOVL           12(BX), R8
+	VMOVHPS        (DX)(R10*8), X9, X9
+	MOVWLZX        R8, R10
+	SHRL           $0x10, R8
+	VPADDB         Y14, Y8, Y8
+	VMOVUPS        constant131<>+0(SB), Y11
+	VPAND          Y11, Y10, Y10
+	VPMADDUBSW     32(CX), Y8, Y8
+	VPCMPEQB       Y11, Y10, Y11
+	VPBROADCASTQ   48(AX), Y10
+	VPSHUFB        constant125<>+0(SB), Y10, Y12
+	VPUNPCKLDQ     Y5, Y1, Y10
+	VPUNPCKHDQ     Y5, Y1, Y1
+	VMOVQ          (DX)(R12*8), X3
+	MOVL           60(BX), R12
+	VPAND          constant121<>+0(SB), Y11, Y5
+	VPADDW         Y1, Y10, Y1
+	VMOVHPS        (DX)(R13*8), X3, X3
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VMOVDQA        Y5, 256(SI)
+	VPSRLVD        constant126<>+0(SB), Y12, Y5
+	VPSRLVD        constant127<>+0(SB), Y12, Y10
+	VPAND          constant116<>+0(SB), Y5, Y11
+	VPUNPCKLDQ     Y1, Y0, Y5
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VMOVQ          (DX)(R11*8), X1
+	MOVL           28(BX), R11
+	VPAND          constant116<>+0(SB), Y10, Y10
+	VINSERTI128    $0x01, X9, Y3, Y9
+	VMOVQ          (DX)(R10*8), X3
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VCVTDQ2PS      Y11, Y11
+	VPADDW         Y0, Y5, Y0
+	VCVTDQ2PS      Y10, Y5
+	VPADDB         Y15, Y9, Y9
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VMOVHPS        (DX)(R9*8), X1, X1
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(AX), R9
 	SHRQ           $0x0c, R9
-	MOVQ           $0x0000001001001001, R10
-	IMULQ          R10, R9
+	VPMADDUBSW     160(CX), Y9, Y9
+	VMOVHPS        (DX)(R8*8), X3, X3
+	MOVQ           $0x0000001001001001, R8
+	IMULQ          R8, R9
+	VMOVQ          (DX)(R13*8), X10
+	VINSERTI128    $0x01, X1, Y3, Y1
+	VFMADD132PS    constant115<>+0(SB), Y2, Y11
+	VFMADD132PS    constant115<>+0(SB), Y2, Y5
+	VMOVHPS        (DX)(R12*8), X10, X10
+	VPADDB         Y6, Y1, Y6
+	VMOVDQA        Y0, Y1
 	SHRQ           $0x24, R9
-	VMOVQ          R9, X4
-	VPBROADCASTW   X4, X4
-	VPSRLVD        constant104<>+0(SB), Y7, Y7
-	VPAND          constant92<>+0(SB), Y7, Y7
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant94<>+0(SB), Y7, Y7
-	VADDPS         constant93<>+0(SB), Y7, Y7
-	VCVTPH2PS      X4, Y8
-	VMULPS         Y8, Y7, Y7
-	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant102<>+0(SB), Y8, Y8
-	MOVQ           $0xf000f000f000f000, R9
-	ANDQ           48(BX), R9
-	SHRQ           $0x0c, R9
-	MOVQ           $0x0000001001001001, R10
-	IMULQ          R10, R9
-	SHRQ           $0x24, R9
-	VMOVQ          R9, X4
-	VPBROADCASTW   X4, X4
-	VPSRLVD        constant104<>+0(SB), Y8, Y8
-	VPAND          constant92<>+0(SB), Y8, Y8
-	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant94<>+0(SB), Y8, Y8
-	VADDPS         constant93<>+0(SB), Y8, Y8
-	VCVTPH2PS      X4, Y9
-	VMULPS         Y9, Y8, Y8
-	VCVTDQ2PS      Y2, Y2
-	VMOVUPS        352(DI), Y9
-	VFNMADD231PS   constant36<>+0(SB), Y9, Y2
-	VMULPS         Y7, Y2, Y2
-	VADDPS         Y5, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
+	VMOVQ          (DX)(R10*8), X3
+	VPMADDUBSW     96(CX), Y6, Y6
+	VPUNPCKLDQ     Y9, Y8, Y0
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VMOVQ          R9, X9
+	VMOVHPS        (DX)(R11*8), X3, X3
+	VPADDW         Y8, Y0, Y0
+	VPBROADCASTW   X9, X9
+	VINSERTI128    $0x01, X10, Y3, Y8
+	VCVTPH2PS      X9, Y9
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     224(CX), Y7, Y7
+	VMULPS         Y9, Y11, Y8
+	VMULPS         Y9, Y5, Y9
+	VPUNPCKLDQ     Y7, Y6, Y5
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPADDW         Y6, Y5, Y5
+	VPUNPCKLDQ     Y5, Y0, Y6
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VMOVDQA        Y8, 512(SI)
+	VMOVDQA        Y9, 544(SI)
+	VPADDW         Y0, Y6, Y0
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VMOVDQA        Y0, Y0
 	ADDQ           $0x00000038, AX
-	VCVTDQ2PS      Y3, Y3
-	VMOVUPS        352(DI), Y2
-	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
-	VMULPS         Y8, Y3, Y3
-	VADDPS         Y6, Y3, Y3
-	VFMADD231PS    256(DI), Y3, Y1
-	ADDQ           $0x00000038, BX
-	ADDQ           xStride+16(FP), DI
-	SUBQ           $0x00000008, R8
-	CMPQ           R8, $0x00000008
-	JGE            loop1393
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1457
+	VEXTRACTF128   $0x01, Y4, X3
+	VADDPS         X4, X3, X3
+	VPSHUFD        $0x4e, X3, X4
+	VADDPS         X4, X3, X3
+	VPSHUFD        $0xb1, X3, X4
+	VADDPS         X4, X3, X3
+	MOVQ           out+0(FP), DI
+	VMOVSS         X3, (DI)
+	ADDQ           $0x04, out+0(FP)
+	DECQ           (SP)
+	JNZ            loop1456
+	JMP            end1454
 
-end1394:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1392
-	JMP          end1391
+constants1452:
+	VMOVUPS constant114<>+0(SB), Y2
+	JMP     start1453
 
-constants1389:
-	JMP start1390
-
-end1391:
+end1454:
 	VZEROUPPER
 	RET
 
 // func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ1M(SB), NOSPLIT, $64-40
-	JMP constants1395
+	JMP constants1458
 
-start1396:
+start1459:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1398:
+loop1461:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -24198,210 +25289,210 @@ loop1398:
 	ADDQ           panel+0(FP), BX
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
-	VPBROADCASTQ   48(AX), Y0
-	VPSHUFB        constant102<>+0(SB), Y0, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X1
-	VPBROADCASTW   X1, X1
-	VPSRLVD        constant103<>+0(SB), Y0, Y0
-	VPAND          constant92<>+0(SB), Y0, Y0
-	VCVTDQ2PS      Y0, Y0
-	VMULPS         constant94<>+0(SB), Y0, Y0
-	VADDPS         constant93<>+0(SB), Y0, Y0
-	VCVTPH2PS      X1, Y2
-	VMULPS         Y2, Y0, Y0
-	VPBROADCASTQ   48(AX), Y2
-	VPSHUFB        constant102<>+0(SB), Y2, Y2
+	VMOVQ          SI, X0
+	VPBROADCASTW   X0, X0
+	VPBROADCASTQ   48(AX), Y1
+	VPSHUFB        constant125<>+0(SB), Y1, Y1
+	VPSRLVD        constant126<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
+	VCVTPH2PS      X0, Y0
+	VMULPS         Y0, Y1, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X1
-	VPBROADCASTW   X1, X1
-	VPSRLVD        constant104<>+0(SB), Y2, Y2
-	VPAND          constant92<>+0(SB), Y2, Y2
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         constant94<>+0(SB), Y2, Y2
-	VADDPS         constant93<>+0(SB), Y2, Y2
-	VCVTPH2PS      X1, Y3
-	VMULPS         Y3, Y2, Y2
+	VMOVQ          SI, X2
+	VPBROADCASTW   X2, X2
+	VPBROADCASTQ   48(AX), Y1
+	VPSHUFB        constant125<>+0(SB), Y1, Y1
+	VPSRLVD        constant127<>+0(SB), Y1, Y1
+	VPAND          constant116<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
+	VCVTPH2PS      X2, Y3
+	VMULPS         Y3, Y1, Y1
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
-	VMOVDQU        X2, 9216(BX)
-	VEXTRACTI128   $0x01, Y2, 9728(BX)
+	VMOVDQU        X1, 9216(BX)
+	VEXTRACTI128   $0x01, Y1, 9728(BX)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant105<>+0(SB), Y0, Y2
-	VPMULLW        constant106<>+0(SB), Y2, Y2
-	VPAND          constant96<>+0(SB), Y2, Y2
+	VPSHUFB        constant128<>+0(SB), Y0, Y1
+	VPMULLW        constant129<>+0(SB), Y1, Y1
+	VPAND          constant118<>+0(SB), Y1, Y1
 	VPMOVZXBW      (AX), Y3
-	VPOR           Y2, Y3, Y2
-	VMOVDQU        Y2, (SP)
-	VPSHUFB        constant107<>+0(SB), Y0, Y0
-	VPMULLW        constant106<>+0(SB), Y0, Y0
-	VPAND          constant96<>+0(SB), Y0, Y0
-	VPMOVZXBW      16(AX), Y2
-	VPOR           Y0, Y2, Y0
+	VPOR           Y1, Y3, Y1
+	VMOVDQU        Y1, (SP)
+	VPSHUFB        constant130<>+0(SB), Y0, Y0
+	VPMULLW        constant129<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      16(AX), Y1
+	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 32(SP)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant108<>+0(SB), Y2
-	VPSHUFB        constant109<>+0(SB), Y0, Y0
-	VPAND          Y2, Y0, Y0
-	VPCMPEQB       Y2, Y0, Y0
-	VPAND          constant99<>+0(SB), Y0, Y0
+	VMOVUPS        constant131<>+0(SB), Y1
+	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VPAND          Y1, Y0, Y0
+	VPCMPEQB       Y1, Y0, Y0
+	VPAND          constant121<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           32(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           (SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, (BX)
-	VEXTRACTI128   $0x01, Y2, 4096(BX)
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, (BX)
+	VEXTRACTI128   $0x01, Y1, 4096(BX)
 	MOVL           48(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           16(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, 2048(BX)
-	VEXTRACTI128   $0x01, Y2, 6144(BX)
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, 2048(BX)
+	VEXTRACTI128   $0x01, Y1, 6144(BX)
 	MOVL           40(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           8(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, 1024(BX)
-	VEXTRACTI128   $0x01, Y2, 5120(BX)
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, 1024(BX)
+	VEXTRACTI128   $0x01, Y1, 5120(BX)
 	MOVL           56(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           24(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, 3072(BX)
-	VEXTRACTI128   $0x01, Y2, 7168(BX)
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, 3072(BX)
+	VEXTRACTI128   $0x01, Y1, 7168(BX)
 	MOVL           36(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           4(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, 512(BX)
-	VEXTRACTI128   $0x01, Y2, 4608(BX)
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, 512(BX)
+	VEXTRACTI128   $0x01, Y1, 4608(BX)
 	MOVL           52(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           20(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, 2560(BX)
-	VEXTRACTI128   $0x01, Y2, 6656(BX)
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, 2560(BX)
+	VEXTRACTI128   $0x01, Y1, 6656(BX)
 	MOVL           44(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
 	MOVL           12(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
+	VINSERTI128    $0x01, X1, Y2, Y1
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y3, Y1, Y1
+	VMOVDQU        X1, 1536(BX)
+	VEXTRACTI128   $0x01, Y1, 5632(BX)
+	MOVL           60(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X1
 	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
-	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y2, Y2
-	VMOVDQU        X2, 1536(BX)
-	VEXTRACTI128   $0x01, Y2, 5632(BX)
-	MOVL           60(SP), R8
+	MOVL           28(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X2
 	VMOVHPS        (SI)(R8*8), X2, X2
-	MOVL           28(SP), R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
-	VINSERTI128    $0x01, X2, Y1, Y2
+	VINSERTI128    $0x01, X1, Y2, Y1
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y0, Y2, Y0
+	VPADDB         Y0, Y1, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1398
-	JMP            end1397
+	JNZ            loop1461
+	JMP            end1460
 
-constants1395:
-	JMP start1396
+constants1458:
+	JMP start1459
 
-end1397:
+end1460:
 	VZEROUPPER
 	RET
 
 // func decodeIQ2XXS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2XXS(SB), NOSPLIT, $448-24
-	JMP constants1399
+	JMP constants1462
 
-start1400:
+start1463:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1402:
+span1465:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -24413,8 +25504,8 @@ span1402:
 	VPSRLD       $0x1c, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant94<>+0(SB), Y1, Y1
-	VADDPS       constant93<>+0(SB), Y1, Y1
+	VMULPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, 256(BX)
@@ -24423,18 +25514,18 @@ span1402:
 	VPERMQ       $0xd8, Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y1
 	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant110<>+0(SB), Y6, Y6
+	VPAND        constant133<>+0(SB), Y6, Y6
 	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
-	VPAND        constant111<>+0(SB), Y1, Y1
+	VPAND        constant134<>+0(SB), Y1, Y1
 	VPADDD       Y6, Y1, Y1
 	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant112<>+0(SB), Y0, Y0
+	VPAND        constant135<>+0(SB), Y0, Y0
 	VPADDD       Y1, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant113<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XXSCodebook+0(SB), SI
@@ -24454,7 +25545,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVWLZX      36(AX), R8
@@ -24473,7 +25564,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVWLZX      42(AX), R8
@@ -24492,7 +25583,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVWLZX      44(AX), R8
@@ -24511,7 +25602,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVWLZX      50(AX), R8
@@ -24530,7 +25621,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVWLZX      52(AX), R8
@@ -24549,7 +25640,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVWLZX      58(AX), R8
@@ -24568,7 +25659,7 @@ span1402:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVWLZX      60(AX), R8
@@ -24587,7 +25678,7 @@ span1402:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant114<>+0(SB), Y0, Y0
+	VPSUBB       constant137<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -24595,7 +25686,7 @@ span1402:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1403:
+loop1466:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -24616,505 +25707,537 @@ loop1403:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1403
+	JNZ          loop1466
 	ADDQ         $0x00000042, AX
 	SUBQ         $0x08, DX
-	JG           span1402
-	JMP          end1401
+	JG           span1465
+	JMP          end1464
 
-constants1399:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1462:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1400
+	JMP     start1463
 
-end1401:
+end1464:
 	VZEROUPPER
 	RET
 
-DATA constant110<>+0(SB)/8, $0x00007f0000007f00
-DATA constant110<>+8(SB)/8, $0x00007f0000007f00
-DATA constant110<>+16(SB)/8, $0x00007f0000007f00
-DATA constant110<>+24(SB)/8, $0x00007f0000007f00
-GLOBL constant110<>(SB), RODATA|NOPTR, $32
+DATA constant133<>+0(SB)/8, $0x00007f0000007f00
+DATA constant133<>+8(SB)/8, $0x00007f0000007f00
+DATA constant133<>+16(SB)/8, $0x00007f0000007f00
+DATA constant133<>+24(SB)/8, $0x00007f0000007f00
+GLOBL constant133<>(SB), RODATA|NOPTR, $32
 
-DATA constant111<>+0(SB)/8, $0x007f0000007f0000
-DATA constant111<>+8(SB)/8, $0x007f0000007f0000
-DATA constant111<>+16(SB)/8, $0x007f0000007f0000
-DATA constant111<>+24(SB)/8, $0x007f0000007f0000
-GLOBL constant111<>(SB), RODATA|NOPTR, $32
+DATA constant134<>+0(SB)/8, $0x007f0000007f0000
+DATA constant134<>+8(SB)/8, $0x007f0000007f0000
+DATA constant134<>+16(SB)/8, $0x007f0000007f0000
+DATA constant134<>+24(SB)/8, $0x007f0000007f0000
+GLOBL constant134<>(SB), RODATA|NOPTR, $32
 
-DATA constant112<>+0(SB)/8, $0x7f0000007f000000
-DATA constant112<>+8(SB)/8, $0x7f0000007f000000
-DATA constant112<>+16(SB)/8, $0x7f0000007f000000
-DATA constant112<>+24(SB)/8, $0x7f0000007f000000
-GLOBL constant112<>(SB), RODATA|NOPTR, $32
+DATA constant135<>+0(SB)/8, $0x7f0000007f000000
+DATA constant135<>+8(SB)/8, $0x7f0000007f000000
+DATA constant135<>+16(SB)/8, $0x7f0000007f000000
+DATA constant135<>+24(SB)/8, $0x7f0000007f000000
+GLOBL constant135<>(SB), RODATA|NOPTR, $32
 
-DATA constant113<>+0(SB)/8, $0x8000008000808000
-DATA constant113<>+8(SB)/8, $0x0080800080000080
-DATA constant113<>+16(SB)/8, $0x8000008000808000
-DATA constant113<>+24(SB)/8, $0x0080800080000080
-GLOBL constant113<>(SB), RODATA|NOPTR, $32
+DATA constant136<>+0(SB)/8, $0x8000008000808000
+DATA constant136<>+8(SB)/8, $0x0080800080000080
+DATA constant136<>+16(SB)/8, $0x8000008000808000
+DATA constant136<>+24(SB)/8, $0x0080800080000080
+GLOBL constant136<>(SB), RODATA|NOPTR, $32
 
-DATA constant114<>+0(SB)/8, $0x4040404040404040
-DATA constant114<>+8(SB)/8, $0x4040404040404040
-DATA constant114<>+16(SB)/8, $0x4040404040404040
-DATA constant114<>+24(SB)/8, $0x4040404040404040
-GLOBL constant114<>(SB), RODATA|NOPTR, $32
+DATA constant137<>+0(SB)/8, $0x4040404040404040
+DATA constant137<>+8(SB)/8, $0x4040404040404040
+DATA constant137<>+16(SB)/8, $0x4040404040404040
+DATA constant137<>+24(SB)/8, $0x4040404040404040
+GLOBL constant137<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ2XXSAVX2(SB), NOSPLIT, $0-64
-	JMP constants1404
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ2XXSAVX2(SB), $1040-64
+	JMP constants1467
 
-start1405:
+start1468:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -66(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq2XXSCodebook+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1407:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1409
-
-loop1408:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMOVUPS      2(AX), Y2
-	VSHUFPS      $0xdd, 34(AX), Y2, Y2
-	VPERMQ       $0xd8, Y2, Y2
-	VPAND        constant14<>+0(SB), Y2, Y6
-	VPSLLD       $0x01, Y2, Y7
-	VPAND        constant110<>+0(SB), Y7, Y7
-	VPADDD       Y6, Y7, Y7
-	VPSLLD       $0x02, Y2, Y6
-	VPAND        constant111<>+0(SB), Y6, Y6
-	VPADDD       Y7, Y6, Y6
-	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant112<>+0(SB), Y2, Y2
-	VPADDD       Y6, Y2, Y2
-	VPSRLD       $0x04, Y2, Y6
-	VPXOR        Y2, Y6, Y6
-	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant113<>+0(SB), Y7
-	VPSHUFB      Y6, Y7, Y6
-	VPOR         Y2, Y6, Y2
-	LEAQ         ·iq2XXSCodebook+0(SB), R9
-	PREFETCHT1   8192(BX)
-	PREFETCHT0   1024(BX)
-	PREFETCHT1   8256(BX)
-	PREFETCHT0   1088(BX)
-	VMOVUPS      2(BX), Y6
-	VSHUFPS      $0xdd, 34(BX), Y6, Y6
-	VPERMQ       $0xd8, Y6, Y6
-	VPAND        constant14<>+0(SB), Y6, Y7
-	VPSLLD       $0x01, Y6, Y8
-	VPAND        constant110<>+0(SB), Y8, Y8
-	VPADDD       Y7, Y8, Y8
-	VPSLLD       $0x02, Y6, Y7
-	VPAND        constant111<>+0(SB), Y7, Y7
-	VPADDD       Y8, Y7, Y7
-	VPSLLD       $0x03, Y6, Y6
-	VPAND        constant112<>+0(SB), Y6, Y6
-	VPADDD       Y7, Y6, Y6
-	VPSRLD       $0x04, Y6, Y7
-	VPXOR        Y6, Y7, Y7
-	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y7, Y8, Y7
-	VPOR         Y6, Y7, Y6
-	LEAQ         ·iq2XXSCodebook+0(SB), R10
-	MOVWLZX      34(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X7
-	VMOVHPS      (R9)(R12*8), X7, X7
-	MOVWLZX      2(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y5, Y8, Y8
-	VPADDB       Y4, Y8, Y8
-	VMOVUPS      (DI), Y9
+loop1470:
+	VMOVUPS      2(AX), Y0
+	VPSHUFB      constant138<>+0(SB), Y0, Y0
+	VMOVDQA      Y0, (SI)
+	VMOVUPS      34(AX), Y0
+	VPSHUFB      constant138<>+0(SB), Y0, Y0
+	VMOVDQA      Y0, 32(SI)
+	VMOVUPS      2(AX), Y0
+	VSHUFPS      $0xdd, 34(AX), Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y5
+	VPSLLD       $0x01, Y0, Y6
+	VPAND        constant133<>+0(SB), Y6, Y6
+	VPADDD       Y5, Y6, Y6
+	VPSLLD       $0x02, Y0, Y5
+	VPAND        constant134<>+0(SB), Y5, Y5
+	VPADDD       Y6, Y5, Y5
+	VPSLLD       $0x03, Y0, Y6
+	VPAND        constant135<>+0(SB), Y6, Y6
+	VPADDD       Y5, Y6, Y6
+	VPSRLD       $0x04, Y6, Y5
+	VPXOR        Y6, Y5, Y5
+	VPAND        constant20<>+0(SB), Y5, Y5
+	VMOVUPS      constant136<>+0(SB), Y7
+	VPSHUFB      Y5, Y7, Y5
+	VPOR         Y6, Y5, Y5
+	VMOVDQA      Y5, 256(SI)
+	VPBROADCASTW (AX), X2
+	VCVTPH2PS    X2, Y5
+	VPSRLD       $0x1c, Y0, Y0
+	VPAND        constant37<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD132PS  constant115<>+0(SB), Y1, Y0
+	VMULPS       Y5, Y0, Y0
+	VMOVDQA      Y0, 512(SI)
+	ADDQ         $0x00000042, AX
+	CMPQ         AX, 8(SP)
+	CMOVQHI      8(SP), AX
+	ADDB         $0x40, SI
+	DECQ         DI
+	JNZ          loop1470
+	VMOVUPS      256(BX), Y0
+	MOVQ         32(BX), R8
+	MOVL         R8, DI
+	MOVWLZX      DI, R9
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R9*8), X5
+	VMOVHPS      (DX)(DI*8), X5, X5
+	MOVQ         (BX), R9
+	MOVL         R9, DI
+	MOVWLZX      DI, R10
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R10*8), X2
+	VMOVHPS      (DX)(DI*8), X2, X2
+	VINSERTI128  $0x01, X5, Y2, Y5
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
+	VPAND        Y4, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VMOVUPS      (CX), Y7
+	VPSIGNB      Y6, Y7, Y6
+	VPMADDUBSW   Y6, Y5, Y5
+	SHRQ         $0x20, R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (DX)(DI*8), X6
+	VMOVHPS      (DX)(R8*8), X6, X6
+	SHRQ         $0x20, R9
+	MOVWLZX      R9, DI
+	SHRL         $0x10, R9
+	VMOVQ        (DX)(DI*8), X2
+	VMOVHPS      (DX)(R9*8), X2, X2
+	VINSERTI128  $0x01, X6, Y2, Y6
+	VPSHUFB      constant29<>+0(SB), Y0, Y7
+	VPAND        Y4, Y7, Y7
+	VPADDB       Y3, Y7, Y7
+	VMOVUPS      32(CX), Y8
+	VPSIGNB      Y7, Y8, Y7
+	VPMADDUBSW   Y7, Y6, Y6
+	VPADDW       Y5, Y6, Y5
+	MOVQ         40(BX), R8
+	MOVL         R8, DI
+	MOVWLZX      DI, R9
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R9*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	MOVQ         8(BX), R9
+	MOVL         R9, DI
+	MOVWLZX      DI, R10
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R10*8), X2
+	VMOVHPS      (DX)(DI*8), X2, X2
+	VINSERTI128  $0x01, X6, Y2, Y6
+	VPSHUFB      constant71<>+0(SB), Y0, Y7
+	VPAND        Y4, Y7, Y7
+	VPADDB       Y3, Y7, Y7
+	VMOVUPS      64(CX), Y8
+	VPSIGNB      Y7, Y8, Y7
+	VPMADDUBSW   Y7, Y6, Y6
+	SHRQ         $0x20, R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (DX)(DI*8), X7
+	VMOVHPS      (DX)(R8*8), X7, X7
+	SHRQ         $0x20, R9
+	MOVWLZX      R9, DI
+	SHRL         $0x10, R9
+	VMOVQ        (DX)(DI*8), X2
+	VMOVHPS      (DX)(R9*8), X2, X2
+	VINSERTI128  $0x01, X7, Y2, Y7
+	VPSHUFB      constant72<>+0(SB), Y0, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y8, Y8
+	VMOVUPS      96(CX), Y9
 	VPSIGNB      Y8, Y9, Y8
 	VPMADDUBSW   Y8, Y7, Y7
-	MOVWLZX      34(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X8
-	VMOVHPS      (R10)(R12*8), X8, X8
-	MOVWLZX      2(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X8, Y3, Y8
-	VPSHUFB      constant25<>+0(SB), Y6, Y9
-	VPAND        Y5, Y9, Y9
-	VPADDB       Y4, Y9, Y9
-	VMOVUPS      (DI), Y10
+	VPADDW       Y6, Y7, Y6
+	MOVQ         48(BX), R8
+	MOVL         R8, DI
+	MOVWLZX      DI, R9
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R9*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	MOVQ         16(BX), R9
+	MOVL         R9, DI
+	MOVWLZX      DI, R10
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R10*8), X2
+	VMOVHPS      (DX)(DI*8), X2, X2
+	VINSERTI128  $0x01, X7, Y2, Y7
+	VPSHUFB      constant69<>+0(SB), Y0, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y8, Y8
+	VMOVUPS      128(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
+	SHRQ         $0x20, R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (DX)(DI*8), X8
+	VMOVHPS      (DX)(R8*8), X8, X8
+	SHRQ         $0x20, R9
+	MOVWLZX      R9, DI
+	SHRL         $0x10, R9
+	VMOVQ        (DX)(DI*8), X2
+	VMOVHPS      (DX)(R9*8), X2, X2
+	VINSERTI128  $0x01, X8, Y2, Y8
+	VPSHUFB      constant70<>+0(SB), Y0, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VMOVUPS      160(CX), Y10
 	VPSIGNB      Y9, Y10, Y9
 	VPMADDUBSW   Y9, Y8, Y8
-	MOVWLZX      36(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
-	MOVWLZX      4(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant29<>+0(SB), Y2, Y10
-	VPAND        Y5, Y10, Y10
-	VPADDB       Y4, Y10, Y10
-	VMOVUPS      32(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	VPADDW       Y7, Y9, Y7
-	MOVWLZX      36(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X9
-	VMOVHPS      (R10)(R12*8), X9, X9
-	MOVWLZX      4(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant29<>+0(SB), Y6, Y10
-	VPAND        Y5, Y10, Y10
-	VPADDB       Y4, Y10, Y10
-	VMOVUPS      32(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	VPADDW       Y8, Y9, Y8
-	MOVWLZX      42(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
-	MOVWLZX      10(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant71<>+0(SB), Y2, Y10
-	VPAND        Y5, Y10, Y10
-	VPADDB       Y4, Y10, Y10
-	VMOVUPS      64(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	MOVWLZX      42(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
-	MOVWLZX      10(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant71<>+0(SB), Y6, Y11
-	VPAND        Y5, Y11, Y11
-	VPADDB       Y4, Y11, Y11
-	VMOVUPS      64(DI), Y12
-	VPSIGNB      Y11, Y12, Y11
-	VPMADDUBSW   Y11, Y10, Y10
-	MOVWLZX      44(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X11
-	VMOVHPS      (R9)(R12*8), X11, X11
-	MOVWLZX      12(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant72<>+0(SB), Y2, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      96(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	VPADDW       Y9, Y11, Y9
-	MOVWLZX      44(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X11
-	VMOVHPS      (R10)(R12*8), X11, X11
-	MOVWLZX      12(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant72<>+0(SB), Y6, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      96(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	VPADDW       Y10, Y11, Y10
-	MOVWLZX      50(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X11
-	VMOVHPS      (R9)(R12*8), X11, X11
-	MOVWLZX      18(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant69<>+0(SB), Y2, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      128(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVWLZX      50(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
-	MOVWLZX      18(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant69<>+0(SB), Y6, Y13
-	VPAND        Y5, Y13, Y13
-	VPADDB       Y4, Y13, Y13
-	VMOVUPS      128(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	MOVWLZX      52(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X13
-	VMOVHPS      (R9)(R12*8), X13, X13
-	MOVWLZX      20(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant70<>+0(SB), Y2, Y14
-	VPAND        Y5, Y14, Y14
-	VPADDB       Y4, Y14, Y14
-	VMOVUPS      160(DI), Y15
-	VPSIGNB      Y14, Y15, Y14
-	VPMADDUBSW   Y14, Y13, Y13
-	VPADDW       Y11, Y13, Y11
-	MOVWLZX      52(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X13
-	VMOVHPS      (R10)(R12*8), X13, X13
-	MOVWLZX      20(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant70<>+0(SB), Y6, Y14
-	VPAND        Y5, Y14, Y14
-	VPADDB       Y4, Y14, Y14
-	VMOVUPS      160(DI), Y15
-	VPSIGNB      Y14, Y15, Y14
-	VPMADDUBSW   Y14, Y13, Y13
-	VPADDW       Y12, Y13, Y12
+	VPADDW       Y7, Y8, Y7
+	VPMADDWD     constant22<>+0(SB), Y5, Y5
 	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPMADDWD     constant22<>+0(SB), Y11, Y11
-	VPUNPCKLDQ   Y11, Y7, Y13
-	VPUNPCKHDQ   Y11, Y7, Y7
-	VPADDD       Y7, Y13, Y7
-	VPMADDWD     constant22<>+0(SB), Y8, Y8
-	VPMADDWD     constant22<>+0(SB), Y12, Y11
-	VPUNPCKLDQ   Y11, Y8, Y12
-	VPUNPCKHDQ   Y11, Y8, Y8
-	VPADDD       Y8, Y12, Y8
-	MOVWLZX      58(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X11
-	VMOVHPS      (R9)(R12*8), X11, X11
-	MOVWLZX      26(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant73<>+0(SB), Y2, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      192(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVWLZX      58(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
-	MOVWLZX      26(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant73<>+0(SB), Y6, Y13
-	VPAND        Y5, Y13, Y13
-	VPADDB       Y4, Y13, Y13
-	VMOVUPS      192(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	MOVWLZX      60(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X13
-	VMOVHPS      (R9)(R12*8), X13, X13
-	MOVWLZX      28(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y5, Y2, Y2
-	VPADDB       Y4, Y2, Y2
-	VMOVUPS      224(DI), Y14
-	VPSIGNB      Y2, Y14, Y2
-	VPMADDUBSW   Y2, Y13, Y2
-	VPADDW       Y11, Y2, Y2
-	MOVWLZX      60(BX), R11
-	MOVBLZX      R11, R9
-	SHRL         $0x08, R11
-	VMOVQ        (R10)(R9*8), X11
-	VMOVHPS      (R10)(R11*8), X11, X11
-	MOVWLZX      28(BX), R11
-	MOVBLZX      R11, R9
-	SHRL         $0x08, R11
-	VMOVQ        (R10)(R9*8), X3
-	VMOVHPS      (R10)(R11*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant74<>+0(SB), Y6, Y6
-	VPAND        Y5, Y6, Y6
-	VPADDB       Y4, Y6, Y6
-	VMOVUPS      224(DI), Y13
-	VPSIGNB      Y6, Y13, Y6
-	VPMADDUBSW   Y6, Y11, Y6
-	VPADDW       Y12, Y6, Y6
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ   Y2, Y9, Y11
-	VPUNPCKHDQ   Y2, Y9, Y2
-	VPADDD       Y2, Y11, Y2
-	VPMADDWD     constant22<>+0(SB), Y10, Y9
+	VPUNPCKLDQ   Y7, Y5, Y8
+	VPUNPCKHDQ   Y7, Y5, Y5
+	VPADDD       Y5, Y8, Y5
+	MOVQ         56(BX), R8
+	MOVL         R8, DI
+	MOVWLZX      DI, R9
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R9*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	MOVQ         24(BX), R9
+	MOVL         R9, DI
+	MOVWLZX      DI, R10
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R10*8), X2
+	VMOVHPS      (DX)(DI*8), X2, X2
+	VINSERTI128  $0x01, X7, Y2, Y7
+	VPSHUFB      constant73<>+0(SB), Y0, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y8, Y8
+	VMOVUPS      192(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
+	SHRQ         $0x20, R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (DX)(DI*8), X8
+	VMOVHPS      (DX)(R8*8), X8, X8
+	SHRQ         $0x20, R9
+	MOVWLZX      R9, DI
+	SHRL         $0x10, R9
+	VMOVQ        (DX)(DI*8), X2
+	VMOVHPS      (DX)(R9*8), X2, X2
+	VINSERTI128  $0x01, X8, Y2, Y8
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y4, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VMOVUPS      224(CX), Y9
+	VPSIGNB      Y0, Y9, Y0
+	VPMADDUBSW   Y0, Y8, Y0
+	VPADDW       Y7, Y0, Y0
 	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ   Y6, Y9, Y10
-	VPUNPCKHDQ   Y6, Y9, Y6
-	VPADDD       Y6, Y10, Y6
-	VPUNPCKLDQ   Y2, Y7, Y9
-	VPUNPCKHDQ   Y2, Y7, Y2
-	VPADDD       Y2, Y9, Y2
-	VPUNPCKLDQ   Y6, Y8, Y7
-	VPUNPCKHDQ   Y6, Y8, Y6
-	VPADDD       Y6, Y7, Y6
-	VPBROADCASTW (AX), X3
-	VMOVUPS      2(AX), Y7
-	VSHUFPS      $0xdd, 34(AX), Y7, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VPSRLD       $0x1c, Y7, Y7
-	VPAND        constant37<>+0(SB), Y7, Y7
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       constant94<>+0(SB), Y7, Y7
-	VADDPS       constant93<>+0(SB), Y7, Y7
-	VCVTPH2PS    X3, Y8
-	VMULPS       Y8, Y7, Y7
-	VPBROADCASTW (BX), X3
-	VMOVUPS      2(BX), Y8
-	VSHUFPS      $0xdd, 34(BX), Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y0, Y0
+	VPUNPCKLDQ   Y0, Y6, Y7
+	VPUNPCKHDQ   Y0, Y6, Y0
+	VPADDD       Y0, Y7, Y0
+	VPUNPCKLDQ   Y0, Y5, Y6
+	VPUNPCKHDQ   Y0, Y5, Y0
+	VPADDD       Y0, Y6, Y0
+
+loop1471:
+	VXORPS Y5, Y5, Y5
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
+
+loop1472:
+	MOVQ         CX, R8
+	MOVQ         BX, R9
+	ADDB         $0x40, BL
+	ADDQ         xStride+16(FP), CX
+	CMPQ         DI, $0x01
+	CMOVQEQ      x+8(FP), CX
+	VCVTDQ2PS    Y0, Y0
+	PREFETCHT0   2048(AX)
+	PREFETCHT0   2112(AX)
+	MOVQ         32(BX), R11
+	MOVL         R11, R10
+	MOVWLZX      R10, R12
+	SHRL         $0x10, R10
+	MOVQ         (BX), R14
+	MOVL         R14, R13
+	MOVWLZX      R13, R15
+	SHRL         $0x10, R13
+	SHRQ         $0x20, R11
+	SHRQ         $0x20, R14
+	VMULPS       512(R9), Y0, Y0
+	VMOVUPS      256(BX), Y6
+	VMOVUPS      (CX), Y8
+	VMOVUPS      32(CX), Y10
+	VMOVUPS      64(CX), Y12
+	VMOVUPS      96(CX), Y13
+	VPSHUFB      constant25<>+0(SB), Y6, Y7
+	VPSHUFB      constant29<>+0(SB), Y6, Y9
+	VPSHUFB      constant71<>+0(SB), Y6, Y11
+	VPAND        Y4, Y7, Y7
+	VPAND        Y4, Y9, Y9
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y3, Y7, Y7
+	VPADDB       Y3, Y9, Y9
+	VFMADD231PS  256(R8), Y0, Y5
+	VPADDB       Y3, Y11, Y0
+	VPSIGNB      Y7, Y8, Y7
+	VPSHUFB      constant72<>+0(SB), Y6, Y8
+	VPSIGNB      Y9, Y10, Y9
+	VPSHUFB      constant69<>+0(SB), Y6, Y10
+	VPAND        Y4, Y8, Y8
+	VPSIGNB      Y0, Y12, Y0
+	VMOVUPS      128(CX), Y11
+	VPAND        Y4, Y10, Y12
+	VMOVQ        (DX)(R12*8), X10
+	MOVWLZX      R11, R8
+	SHRL         $0x10, R11
+	VPADDB       Y3, Y8, Y8
+	VMOVQ        (DX)(R15*8), X2
+	MOVWLZX      R14, R9
+	SHRL         $0x10, R14
+	VPADDB       Y3, Y12, Y12
+	VMOVHPS      (DX)(R10*8), X10, X10
+	MOVQ         40(BX), R10
+	VPSIGNB      Y8, Y13, Y8
+	VPSIGNB      Y12, Y11, Y12
+	VMOVHPS      (DX)(R13*8), X2, X2
+	MOVL         R10, R12
+	SHRQ         $0x20, R10
+	VMOVQ        (DX)(R8*8), X11
+	MOVWLZX      R12, R8
+	SHRL         $0x10, R12
+	VINSERTI128  $0x01, X10, Y2, Y10
+	VMOVQ        (DX)(R9*8), X2
+	MOVQ         8(BX), R9
+	VMOVHPS      (DX)(R11*8), X11, X11
+	MOVL         R9, R11
+	SHRQ         $0x20, R9
+	VPMADDUBSW   Y7, Y10, Y7
+	VMOVHPS      (DX)(R14*8), X2, X2
+	MOVWLZX      R11, R13
+	SHRL         $0x10, R11
+	VPSHUFB      constant70<>+0(SB), Y6, Y10
+	VMOVUPS      160(CX), Y13
+	VINSERTI128  $0x01, X11, Y2, Y11
+	VPSHUFB      constant73<>+0(SB), Y6, Y14
+	VPSHUFB      constant74<>+0(SB), Y6, Y6
+	VPAND        Y4, Y10, Y10
+	VPMADDUBSW   Y9, Y11, Y9
+	VPAND        Y4, Y14, Y11
+	VPAND        Y4, Y6, Y6
+	VPADDB       Y3, Y10, Y10
+	VPADDB       Y3, Y11, Y11
+	VPADDB       Y3, Y6, Y6
+	VPSIGNB      Y10, Y13, Y13
+	VMOVUPS      192(CX), Y14
+	VMOVQ        (DX)(R8*8), X10
+	MOVWLZX      R10, R8
+	SHRL         $0x10, R10
+	VPSIGNB      Y11, Y14, Y11
+	VMOVUPS      224(CX), Y14
+	VMOVHPS      (DX)(R12*8), X10, X10
+	MOVWLZX      R9, R12
+	SHRL         $0x10, R9
+	VPSIGNB      Y6, Y14, Y14
+	VMOVQ        (DX)(R8*8), X6
+	MOVQ         48(BX), R8
+	VPADDW       Y7, Y9, Y7
+	VMOVQ        (DX)(R13*8), X2
+	MOVL         R8, R13
+	SHRQ         $0x20, R8
+	VMOVHPS      (DX)(R10*8), X6, X6
+	MOVWLZX      R13, R10
+	SHRL         $0x10, R13
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VMOVHPS      (DX)(R11*8), X2, X2
+	MOVQ         16(BX), R11
+	VINSERTI128  $0x01, X10, Y2, Y9
+	VMOVQ        (DX)(R12*8), X2
+	MOVL         R11, R12
+	SHRQ         $0x20, R11
+	VMOVHPS      (DX)(R9*8), X2, X2
+	MOVWLZX      R12, R9
+	SHRL         $0x10, R12
+	VPMADDUBSW   Y0, Y9, Y0
+	VMOVUPS      2(AX), Y9
+	VINSERTI128  $0x01, X6, Y2, Y6
+	VMOVUPS      34(AX), Y10
+	VPSHUFB      constant138<>+0(SB), Y9, Y9
+	VPSHUFB      constant138<>+0(SB), Y10, Y10
+	VPMADDUBSW   Y8, Y6, Y6
+	VMOVDQA      Y9, (SI)
+	VMOVUPS      2(AX), Y8
+	VSHUFPS      $0xdd, 34(AX), Y8, Y8
+	VMOVDQA      Y10, 32(SI)
+	VMOVUPS      constant136<>+0(SB), Y10
+	VMOVQ        (DX)(R10*8), X9
+	MOVWLZX      R8, R10
+	SHRL         $0x10, R8
 	VPERMQ       $0xd8, Y8, Y8
-	VPSRLD       $0x1c, Y8, Y8
-	VPAND        constant37<>+0(SB), Y8, Y8
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       constant94<>+0(SB), Y8, Y8
-	VADDPS       constant93<>+0(SB), Y8, Y8
-	VCVTPH2PS    X3, Y9
-	VMULPS       Y9, Y8, Y8
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y7, Y2, Y2
-	VFMADD231PS  256(DI), Y2, Y0
+	VMOVHPS      (DX)(R13*8), X9, X9
+	MOVWLZX      R11, R13
+	SHRL         $0x10, R11
+	VPADDW       Y0, Y6, Y0
+	VMOVQ        (DX)(R9*8), X2
+	MOVQ         56(BX), R9
+	VPMADDWD     constant22<>+0(SB), Y0, Y0
+	VMOVHPS      (DX)(R12*8), X2, X2
+	MOVL         R9, R12
+	SHRQ         $0x20, R9
+	VINSERTI128  $0x01, X9, Y2, Y6
+	VMOVQ        (DX)(R10*8), X9
+	MOVWLZX      R12, R10
+	SHRL         $0x10, R12
+	VMOVHPS      (DX)(R8*8), X9, X9
+	MOVQ         24(BX), R8
+	VPMADDUBSW   Y12, Y6, Y6
+	VMOVQ        (DX)(R13*8), X2
+	MOVL         R8, R13
+	SHRQ         $0x20, R8
+	VMOVHPS      (DX)(R11*8), X2, X2
+	MOVWLZX      R13, R11
+	SHRL         $0x10, R13
+	VINSERTI128  $0x01, X9, Y2, Y9
+	VPSLLD       $0x01, Y8, Y12
+	VPAND        constant133<>+0(SB), Y12, Y12
+	VPMADDUBSW   Y13, Y9, Y9
+	VPSLLD       $0x02, Y8, Y13
+	VPAND        constant134<>+0(SB), Y13, Y13
+	VPADDW       Y6, Y9, Y6
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ   Y6, Y7, Y9
+	VPUNPCKHDQ   Y6, Y7, Y6
+	VMOVQ        (DX)(R10*8), X7
+	MOVWLZX      R9, R10
+	SHRL         $0x10, R9
+	VMOVHPS      (DX)(R12*8), X7, X7
+	MOVWLZX      R8, R12
+	SHRL         $0x10, R8
+	VPADDD       Y6, Y9, Y6
+	VMOVQ        (DX)(R11*8), X2
+	VMOVHPS      (DX)(R13*8), X2, X2
+	VINSERTI128  $0x01, X7, Y2, Y7
+	VMOVQ        (DX)(R10*8), X9
+	VMOVHPS      (DX)(R9*8), X9, X9
+	VPMADDUBSW   Y11, Y7, Y7
+	VMOVQ        (DX)(R12*8), X2
+	VMOVHPS      (DX)(R8*8), X2, X2
+	VINSERTI128  $0x01, X9, Y2, Y9
+	VPSLLD       $0x03, Y8, Y11
+	VPAND        constant135<>+0(SB), Y11, Y11
+	VPMADDUBSW   Y14, Y9, Y9
+	VPSRLD       $0x1c, Y8, Y14
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPAND        constant37<>+0(SB), Y14, Y14
+	VPADDD       Y8, Y12, Y12
+	VPBROADCASTW (AX), X2
+	VCVTDQ2PS    Y14, Y14
+	VCVTPH2PS    X2, Y8
+	VPADDD       Y12, Y13, Y13
+	VPADDD       Y13, Y11, Y11
+	VPSRLD       $0x04, Y11, Y12
+	VFMADD132PS  constant115<>+0(SB), Y1, Y14
+	VPXOR        Y11, Y12, Y12
+	VPADDW       Y7, Y9, Y7
+	VPAND        constant20<>+0(SB), Y12, Y9
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPSHUFB      Y9, Y10, Y9
+	VPOR         Y11, Y9, Y9
+	VMULPS       Y8, Y14, Y8
+	VMOVDQA      Y9, 256(SI)
+	VPUNPCKLDQ   Y7, Y0, Y9
+	VPUNPCKHDQ   Y7, Y0, Y0
+	VPADDD       Y0, Y9, Y0
+	VMOVDQA      Y8, 512(SI)
+	VPUNPCKLDQ   Y0, Y6, Y7
+	VPUNPCKHDQ   Y0, Y6, Y0
+	VPADDD       Y0, Y7, Y0
+	VMOVDQA      Y0, Y0
 	ADDQ         $0x00000042, AX
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y8, Y6, Y6
-	VFMADD231PS  256(DI), Y6, Y1
-	ADDQ         $0x00000042, BX
-	ADDQ         xStride+16(FP), DI
-	SUBQ         $0x00000008, R8
-	CMPQ         R8, $0x00000008
-	JGE          loop1408
+	CMPQ         AX, 8(SP)
+	CMOVQHI      8(SP), AX
+	ADDB         $0x40, SI
+	DECQ         DI
+	JNZ          loop1472
+	VEXTRACTF128 $0x01, Y5, X2
+	VADDPS       X5, X2, X2
+	VPSHUFD      $0x4e, X2, X5
+	VADDPS       X5, X2, X2
+	VPSHUFD      $0xb1, X2, X5
+	VADDPS       X5, X2, X2
+	MOVQ         out+0(FP), DI
+	VMOVSS       X2, (DI)
+	ADDQ         $0x04, out+0(FP)
+	DECQ         (SP)
+	JNZ          loop1471
+	JMP          end1469
 
-end1409:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1407
-	JMP          end1406
+constants1467:
+	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant101<>+0(SB), Y3
+	VMOVUPS constant26<>+0(SB), Y4
+	JMP     start1468
 
-constants1404:
-	VMOVUPS constant86<>+0(SB), Y4
-	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start1405
-
-end1406:
+end1469:
 	VZEROUPPER
 	RET
+
+DATA constant138<>+0(SB)/8, $0xff03ff02ff01ff00
+DATA constant138<>+8(SB)/8, $0xff0bff0aff09ff08
+DATA constant138<>+16(SB)/8, $0xff03ff02ff01ff00
+DATA constant138<>+24(SB)/8, $0xff0bff0aff09ff08
+GLOBL constant138<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ2XXS(SB), NOSPLIT, $0-40
-	JMP constants1410
+	JMP constants1473
 
-start1411:
+start1474:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1413:
+loop1476:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -25129,8 +26252,8 @@ loop1413:
 	VPSRLD       $0x1c, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant94<>+0(SB), Y1, Y1
-	VADDPS       constant93<>+0(SB), Y1, Y1
+	VMULPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVDQU      X0, 8192(BX)
@@ -25140,18 +26263,18 @@ loop1413:
 	VPERMQ       $0xd8, Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y1
 	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant110<>+0(SB), Y6, Y6
+	VPAND        constant133<>+0(SB), Y6, Y6
 	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
-	VPAND        constant111<>+0(SB), Y1, Y1
+	VPAND        constant134<>+0(SB), Y1, Y1
 	VPADDD       Y6, Y1, Y1
 	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant112<>+0(SB), Y0, Y0
+	VPAND        constant135<>+0(SB), Y0, Y0
 	VPADDD       Y1, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant113<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XXSCodebook+0(SB), SI
@@ -25302,16 +26425,16 @@ loop1413:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1413
-	JMP          end1412
+	JNZ          loop1476
+	JMP          end1475
 
-constants1410:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1473:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1411
+	JMP     start1474
 
-end1412:
+end1475:
 	VZEROUPPER
 	RET
 
@@ -25321,7 +26444,7 @@ TEXT ·panel32Zero64Run1AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1414:
+loop1477:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -25388,7 +26511,7 @@ loop1414:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1414
+	JNZ       loop1477
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -25396,18 +26519,18 @@ loop1414:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1415:
+loop1478:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1416:
+loop1479:
 	MOVQ lines+48(FP), R10
 
-loop1417:
+loop1480:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1417
+	JNZ        loop1480
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -25446,7 +26569,7 @@ loop1417:
 	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop1418:
+loop1481:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VPMADDWD     Y9, Y10, Y10
@@ -25480,7 +26603,7 @@ loop1418:
 	VPADDD       Y10, Y11, Y11
 	VCVTDQ2PS    Y11, Y11
 	VBROADCASTSS 288(R12), Y10
-	VFNMADD231PS constant115<>+0(SB), Y10, Y11
+	VFNMADD231PS constant139<>+0(SB), Y10, Y11
 	VMULPS       Y6, Y11, Y11
 	VBROADCASTSS 256(R12), Y10
 	VFMADD213PS  (R10), Y10, Y11
@@ -25489,10 +26612,10 @@ loop1418:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1418
+	JNZ          loop1481
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1416
+	JNZ          loop1479
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -25500,29 +26623,29 @@ loop1418:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1415
+	JNZ          loop1478
 	VZEROUPPER
 	RET
 
-DATA constant115<>+0(SB)/8, $0x4280000042800000
-DATA constant115<>+8(SB)/8, $0x4280000042800000
-DATA constant115<>+16(SB)/8, $0x4280000042800000
-DATA constant115<>+24(SB)/8, $0x4280000042800000
-GLOBL constant115<>(SB), RODATA|NOPTR, $32
+DATA constant139<>+0(SB)/8, $0x4280000042800000
+DATA constant139<>+8(SB)/8, $0x4280000042800000
+DATA constant139<>+16(SB)/8, $0x4280000042800000
+DATA constant139<>+24(SB)/8, $0x4280000042800000
+GLOBL constant139<>(SB), RODATA|NOPTR, $32
 
 // func decodeIQ2XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2XS(SB), NOSPLIT, $512-24
-	JMP constants1419
+	JMP constants1482
 
-start1420:
+start1483:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1422:
+span1485:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -25531,8 +26654,8 @@ span1422:
 	VPMOVZXBD    66(AX), Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant94<>+0(SB), Y1, Y1
-	VADDPS       constant93<>+0(SB), Y1, Y1
+	VMULPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VPBROADCASTW (AX), X5
@@ -25540,17 +26663,17 @@ span1422:
 	VPSRLD       $0x04, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant94<>+0(SB), Y1, Y1
-	VADDPS       constant93<>+0(SB), Y1, Y1
+	VMULPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS    X5, Y6
 	VMULPS       Y6, Y1, Y1
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      Y1, 288(BX)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant116<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 448(SP)
 	VMOVUPS      34(AX), Y0
-	VPAND        constant116<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 480(SP)
 	VMOVUPS      34(AX), Y0
 	VPSRLW       $0x09, Y0, Y0
@@ -25561,7 +26684,7 @@ span1422:
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant113<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XSCodebook+0(SB), SI
@@ -25581,7 +26704,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVL         496(SP), R8
@@ -25600,7 +26723,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVL         488(SP), R8
@@ -25619,7 +26742,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVL         504(SP), R8
@@ -25638,7 +26761,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVL         484(SP), R8
@@ -25657,7 +26780,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVL         500(SP), R8
@@ -25676,7 +26799,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVL         492(SP), R8
@@ -25695,7 +26818,7 @@ span1422:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVL         508(SP), R8
@@ -25714,7 +26837,7 @@ span1422:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant114<>+0(SB), Y0, Y0
+	VPSUBB       constant137<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -25722,7 +26845,7 @@ span1422:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1423:
+loop1486:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -25744,507 +26867,499 @@ loop1423:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1423
+	JNZ          loop1486
 	ADDQ         $0x0000004a, AX
 	SUBQ         $0x08, DX
-	JG           span1422
-	JMP          end1421
+	JG           span1485
+	JMP          end1484
 
-constants1419:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1482:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1420
+	JMP     start1483
 
-end1421:
+end1484:
 	VZEROUPPER
 	RET
 
-DATA constant116<>+0(SB)/8, $0x01ff01ff01ff01ff
-DATA constant116<>+8(SB)/8, $0x01ff01ff01ff01ff
-DATA constant116<>+16(SB)/8, $0x01ff01ff01ff01ff
-DATA constant116<>+24(SB)/8, $0x01ff01ff01ff01ff
-GLOBL constant116<>(SB), RODATA|NOPTR, $32
+DATA constant140<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant140<>+8(SB)/8, $0x01ff01ff01ff01ff
+DATA constant140<>+16(SB)/8, $0x01ff01ff01ff01ff
+DATA constant140<>+24(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant140<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ2XSAVX2(SB), NOSPLIT, $128-64
-	JMP constants1424
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ2XSAVX2(SB), $1040-64
+	JMP constants1487
 
-start1425:
+start1488:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -74(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq2XSCodebook+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1427:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1429
-
-loop1428:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMOVUPS      2(AX), Y2
-	VPAND        constant116<>+0(SB), Y2, Y2
-	VMOVDQU      Y2, (SP)
-	VMOVUPS      34(AX), Y2
-	VPAND        constant116<>+0(SB), Y2, Y2
-	VMOVDQU      Y2, 32(SP)
-	VMOVUPS      34(AX), Y2
-	VPSRLW       $0x09, Y2, Y2
-	VMOVUPS      2(AX), Y6
-	VPSRLW       $0x09, Y6, Y6
-	VPACKUSWB    Y2, Y6, Y2
-	VPERMQ       $0xd8, Y2, Y2
-	VPSRLD       $0x04, Y2, Y6
-	VPXOR        Y2, Y6, Y6
-	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant113<>+0(SB), Y7
-	VPSHUFB      Y6, Y7, Y6
-	VPOR         Y2, Y6, Y2
-	LEAQ         ·iq2XSCodebook+0(SB), R9
-	PREFETCHT1   8192(BX)
-	PREFETCHT0   1024(BX)
-	PREFETCHT1   8256(BX)
-	PREFETCHT0   1088(BX)
-	VMOVUPS      2(BX), Y6
-	VPAND        constant116<>+0(SB), Y6, Y6
-	VMOVDQU      Y6, 64(SP)
-	VMOVUPS      34(BX), Y6
-	VPAND        constant116<>+0(SB), Y6, Y6
-	VMOVDQU      Y6, 96(SP)
-	VMOVUPS      34(BX), Y6
-	VPSRLW       $0x09, Y6, Y6
-	VMOVUPS      2(BX), Y7
-	VPSRLW       $0x09, Y7, Y7
-	VPACKUSWB    Y6, Y7, Y6
-	VPERMQ       $0xd8, Y6, Y6
-	VPSRLD       $0x04, Y6, Y7
-	VPXOR        Y6, Y7, Y7
-	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y7, Y8, Y7
-	VPOR         Y6, Y7, Y6
-	LEAQ         ·iq2XSCodebook+0(SB), R10
-	MOVL         32(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X7
-	VMOVHPS      (R9)(R12*8), X7, X7
-	MOVL         (SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y5, Y8, Y8
-	VPADDB       Y4, Y8, Y8
-	VMOVUPS      (DI), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
-	MOVL         96(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X8
-	VMOVHPS      (R10)(R12*8), X8, X8
-	MOVL         64(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X8, Y3, Y8
-	VPSHUFB      constant25<>+0(SB), Y6, Y9
-	VPAND        Y5, Y9, Y9
-	VPADDB       Y4, Y9, Y9
-	VMOVUPS      (DI), Y10
-	VPSIGNB      Y9, Y10, Y9
-	VPMADDUBSW   Y9, Y8, Y8
-	MOVL         48(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
-	MOVL         16(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant69<>+0(SB), Y2, Y10
-	VPAND        Y5, Y10, Y10
-	VPADDB       Y4, Y10, Y10
-	VMOVUPS      128(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	MOVL         112(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
-	MOVL         80(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant69<>+0(SB), Y6, Y11
-	VPAND        Y5, Y11, Y11
-	VPADDB       Y4, Y11, Y11
-	VMOVUPS      128(DI), Y12
-	VPSIGNB      Y11, Y12, Y11
-	VPMADDUBSW   Y11, Y10, Y10
-	VPUNPCKLDQ   Y9, Y7, Y11
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDW       Y7, Y11, Y7
-	VPUNPCKLDQ   Y10, Y8, Y9
-	VPUNPCKHDQ   Y10, Y8, Y8
-	VPADDW       Y8, Y9, Y8
-	MOVL         40(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
-	MOVL         8(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant71<>+0(SB), Y2, Y10
-	VPAND        Y5, Y10, Y10
-	VPADDB       Y4, Y10, Y10
-	VMOVUPS      64(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	MOVL         104(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
-	MOVL         72(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant71<>+0(SB), Y6, Y11
-	VPAND        Y5, Y11, Y11
-	VPADDB       Y4, Y11, Y11
-	VMOVUPS      64(DI), Y12
-	VPSIGNB      Y11, Y12, Y11
-	VPMADDUBSW   Y11, Y10, Y10
-	MOVL         56(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X11
-	VMOVHPS      (R9)(R12*8), X11, X11
-	MOVL         24(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant73<>+0(SB), Y2, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      192(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVL         120(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
-	MOVL         88(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant73<>+0(SB), Y6, Y13
-	VPAND        Y5, Y13, Y13
-	VPADDB       Y4, Y13, Y13
-	VMOVUPS      192(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	VPUNPCKLDQ   Y11, Y9, Y13
-	VPUNPCKHDQ   Y11, Y9, Y9
-	VPADDW       Y9, Y13, Y9
-	VPUNPCKLDQ   Y12, Y10, Y11
-	VPUNPCKHDQ   Y12, Y10, Y10
-	VPADDW       Y10, Y11, Y10
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPUNPCKLDQ   Y9, Y7, Y11
-	VPUNPCKHDQ   Y9, Y7, Y7
-	VPADDD       Y7, Y11, Y7
-	VPMADDWD     constant22<>+0(SB), Y8, Y8
-	VPMADDWD     constant22<>+0(SB), Y10, Y9
-	VPUNPCKLDQ   Y9, Y8, Y10
-	VPUNPCKHDQ   Y9, Y8, Y8
-	VPADDD       Y8, Y10, Y8
-	VPBROADCASTW (AX), X3
-	VPMOVZXBD    66(AX), Y9
-	VPAND        constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant94<>+0(SB), Y9, Y9
-	VADDPS       constant93<>+0(SB), Y9, Y9
-	VCVTPH2PS    X3, Y10
-	VMULPS       Y10, Y9, Y9
-	VPBROADCASTW (BX), X3
-	VPMOVZXBD    66(BX), Y10
-	VPAND        constant37<>+0(SB), Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VMULPS       constant94<>+0(SB), Y10, Y10
-	VADDPS       constant93<>+0(SB), Y10, Y10
-	VCVTPH2PS    X3, Y11
-	VMULPS       Y11, Y10, Y10
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y9, Y7, Y7
-	MOVL         36(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X9
-	VMOVHPS      (R9)(R12*8), X9, X9
-	MOVL         4(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VPSHUFB      constant29<>+0(SB), Y2, Y11
-	VPAND        Y5, Y11, Y11
-	VPADDB       Y4, Y11, Y11
-	VMOVUPS      32(DI), Y12
-	VPSIGNB      Y11, Y12, Y11
-	VPMADDUBSW   Y11, Y9, Y9
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y10, Y8, Y8
-	MOVL         100(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X10
-	VMOVHPS      (R10)(R12*8), X10, X10
-	MOVL         68(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X10, Y3, Y10
-	VPSHUFB      constant29<>+0(SB), Y6, Y11
-	VPAND        Y5, Y11, Y11
-	VPADDB       Y4, Y11, Y11
-	VMOVUPS      32(DI), Y12
-	VPSIGNB      Y11, Y12, Y11
-	VPMADDUBSW   Y11, Y10, Y10
-	MOVL         52(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X11
-	VMOVHPS      (R9)(R12*8), X11, X11
-	MOVL         20(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant70<>+0(SB), Y2, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      160(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVL         116(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
-	MOVL         84(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant70<>+0(SB), Y6, Y13
-	VPAND        Y5, Y13, Y13
-	VPADDB       Y4, Y13, Y13
-	VMOVUPS      160(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	VPUNPCKLDQ   Y11, Y9, Y13
-	VPUNPCKHDQ   Y11, Y9, Y9
-	VPADDW       Y9, Y13, Y9
-	VPUNPCKLDQ   Y12, Y10, Y11
-	VPUNPCKHDQ   Y12, Y10, Y10
-	VPADDW       Y10, Y11, Y10
-	MOVL         44(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X11
-	VMOVHPS      (R9)(R12*8), X11, X11
-	MOVL         12(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VPSHUFB      constant72<>+0(SB), Y2, Y12
-	VPAND        Y5, Y12, Y12
-	VPADDB       Y4, Y12, Y12
-	VMOVUPS      96(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVL         108(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X12
-	VMOVHPS      (R10)(R12*8), X12, X12
-	MOVL         76(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R10)(R11*8), X3
-	VMOVHPS      (R10)(R12*8), X3, X3
-	VINSERTI128  $0x01, X12, Y3, Y12
-	VPSHUFB      constant72<>+0(SB), Y6, Y13
-	VPAND        Y5, Y13, Y13
-	VPADDB       Y4, Y13, Y13
-	VMOVUPS      96(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	MOVL         60(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X13
-	VMOVHPS      (R9)(R12*8), X13, X13
-	MOVL         28(SP), R12
-	MOVWLZX      R12, R11
-	SHRL         $0x10, R12
-	VMOVQ        (R9)(R11*8), X3
-	VMOVHPS      (R9)(R12*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y5, Y2, Y2
-	VPADDB       Y4, Y2, Y2
-	VMOVUPS      224(DI), Y14
-	VPSIGNB      Y2, Y14, Y2
-	VPMADDUBSW   Y2, Y13, Y2
-	MOVL         124(SP), R11
-	MOVWLZX      R11, R9
-	SHRL         $0x10, R11
-	VMOVQ        (R10)(R9*8), X13
-	VMOVHPS      (R10)(R11*8), X13, X13
-	MOVL         92(SP), R11
-	MOVWLZX      R11, R9
-	SHRL         $0x10, R11
-	VMOVQ        (R10)(R9*8), X3
-	VMOVHPS      (R10)(R11*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y13
-	VPSHUFB      constant74<>+0(SB), Y6, Y6
+loop1490:
+	VMOVUPS      2(AX), Y0
+	VPAND        constant140<>+0(SB), Y0, Y1
+	VMOVDQA      Y1, (SI)
+	VMOVUPS      34(AX), Y1
+	VPAND        constant140<>+0(SB), Y1, Y6
+	VMOVDQA      Y6, 32(SI)
+	VPSRLW       $0x09, Y1, Y1
+	VPSRLW       $0x09, Y0, Y0
+	VPACKUSWB    Y1, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPSRLD       $0x04, Y0, Y1
+	VPXOR        Y0, Y1, Y1
+	VPAND        constant20<>+0(SB), Y1, Y1
+	VMOVUPS      constant136<>+0(SB), Y6
+	VPSHUFB      Y1, Y6, Y1
+	VPOR         Y0, Y1, Y0
+	VMOVDQA      Y0, 256(SI)
+	VPBROADCASTW (AX), X0
+	VCVTPH2PS    X0, Y0
+	VPMOVZXBD    66(AX), Y1
+	VPAND        constant37<>+0(SB), Y1, Y6
+	VCVTDQ2PS    Y6, Y6
+	VFMADD132PS  constant115<>+0(SB), Y2, Y6
+	VMULPS       Y0, Y6, Y6
+	VMOVDQA      Y6, 512(SI)
+	VPSRLD       $0x04, Y1, Y1
+	VPAND        constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD132PS  constant115<>+0(SB), Y2, Y1
+	VMULPS       Y0, Y1, Y0
+	VMOVDQA      Y0, 544(SI)
+	ADDQ         $0x0000004a, AX
+	CMPQ         AX, 8(SP)
+	CMOVQHI      8(SP), AX
+	ADDB         $0x40, SI
+	DECQ         DI
+	JNZ          loop1490
+	VMOVUPS      256(BX), Y0
+	MOVL         32(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X1
+	VMOVHPS      (DX)(DI*8), X1, X1
+	MOVL         (BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X1, Y3, Y1
+	VPSHUFB      constant25<>+0(SB), Y0, Y6
 	VPAND        Y5, Y6, Y6
 	VPADDB       Y4, Y6, Y6
-	VMOVUPS      224(DI), Y14
-	VPSIGNB      Y6, Y14, Y6
-	VPMADDUBSW   Y6, Y13, Y6
-	VPUNPCKLDQ   Y2, Y11, Y13
-	VPUNPCKHDQ   Y2, Y11, Y2
-	VPADDW       Y2, Y13, Y2
-	VPUNPCKLDQ   Y6, Y12, Y11
-	VPUNPCKHDQ   Y6, Y12, Y6
-	VPADDW       Y6, Y11, Y6
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ   Y2, Y9, Y11
-	VPUNPCKHDQ   Y2, Y9, Y2
-	VPADDD       Y2, Y11, Y2
-	VPMADDWD     constant22<>+0(SB), Y10, Y9
+	VMOVUPS      (CX), Y7
+	VPSIGNB      Y6, Y7, Y6
+	VPMADDUBSW   Y6, Y1, Y1
+	MOVL         48(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	MOVL         16(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X6, Y3, Y6
+	VPSHUFB      constant69<>+0(SB), Y0, Y7
+	VPAND        Y5, Y7, Y7
+	VPADDB       Y4, Y7, Y7
+	VMOVUPS      128(CX), Y8
+	VPSIGNB      Y7, Y8, Y7
+	VPMADDUBSW   Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y1, Y7
+	VPUNPCKHDQ   Y6, Y1, Y1
+	VPADDW       Y1, Y7, Y1
+	MOVL         40(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	MOVL         8(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X6, Y3, Y6
+	VPSHUFB      constant71<>+0(SB), Y0, Y7
+	VPAND        Y5, Y7, Y7
+	VPADDB       Y4, Y7, Y7
+	VMOVUPS      64(CX), Y8
+	VPSIGNB      Y7, Y8, Y7
+	VPMADDUBSW   Y7, Y6, Y6
+	MOVL         56(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	MOVL         24(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant73<>+0(SB), Y0, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      192(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPMADDWD     constant22<>+0(SB), Y1, Y1
 	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ   Y6, Y9, Y10
-	VPUNPCKHDQ   Y6, Y9, Y6
-	VPADDD       Y6, Y10, Y6
+	VPUNPCKLDQ   Y6, Y1, Y7
+	VPUNPCKHDQ   Y6, Y1, Y1
+	VPADDD       Y1, Y7, Y1
+	MOVL         36(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	MOVL         4(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X6, Y3, Y6
+	VPSHUFB      constant29<>+0(SB), Y0, Y7
+	VPAND        Y5, Y7, Y7
+	VPADDB       Y4, Y7, Y7
+	VMOVUPS      32(CX), Y8
+	VPSIGNB      Y7, Y8, Y7
+	VPMADDUBSW   Y7, Y6, Y6
+	MOVL         52(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	MOVL         20(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant70<>+0(SB), Y0, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      160(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	MOVL         44(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	MOVL         12(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X7, Y3, Y7
+	VPSHUFB      constant72<>+0(SB), Y0, Y8
+	VPAND        Y5, Y8, Y8
+	VPADDB       Y4, Y8, Y8
+	VMOVUPS      96(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y7, Y7
+	MOVL         60(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X8
+	VMOVHPS      (DX)(DI*8), X8, X8
+	MOVL         28(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X3
+	VMOVHPS      (DX)(DI*8), X3, X3
+	VINSERTI128  $0x01, X8, Y3, Y8
+	VPSHUFB      constant74<>+0(SB), Y0, Y0
+	VPAND        Y5, Y0, Y0
+	VPADDB       Y4, Y0, Y0
+	VMOVUPS      224(CX), Y9
+	VPSIGNB      Y0, Y9, Y0
+	VPMADDUBSW   Y0, Y8, Y0
+	VPUNPCKLDQ   Y0, Y7, Y8
+	VPUNPCKHDQ   Y0, Y7, Y0
+	VPADDW       Y0, Y8, Y0
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPMADDWD     constant22<>+0(SB), Y0, Y0
+	VPUNPCKLDQ   Y0, Y6, Y7
+	VPUNPCKHDQ   Y0, Y6, Y0
+	VPADDD       Y0, Y7, Y0
+
+loop1491:
+	VXORPS Y6, Y6, Y6
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
+
+loop1492:
+	MOVQ         CX, R8
+	MOVQ         BX, R9
+	ADDB         $0x40, BL
+	ADDQ         xStride+16(FP), CX
+	CMPQ         DI, $0x01
+	CMOVQEQ      x+8(FP), CX
+	VCVTDQ2PS    Y1, Y1
+	VCVTDQ2PS    Y0, Y0
+	PREFETCHT0   2048(AX)
+	PREFETCHT0   2112(AX)
+	MOVL         32(BX), R10
+	MOVWLZX      R10, R11
+	SHRL         $0x10, R10
+	MOVL         (BX), R12
+	MOVWLZX      R12, R13
+	SHRL         $0x10, R12
+	MOVL         48(BX), R14
+	MOVWLZX      R14, R15
+	SHRL         $0x10, R14
+	VMULPS       512(R9), Y1, Y1
+	VMULPS       544(R9), Y0, Y0
+	VMOVUPS      256(BX), Y7
+	VMOVUPS      (CX), Y9
+	VMOVUPS      128(CX), Y11
+	VMOVUPS      64(CX), Y12
+	VMOVUPS      192(CX), Y13
+	VPSHUFB      constant25<>+0(SB), Y7, Y8
+	VPSHUFB      constant69<>+0(SB), Y7, Y10
+	VPAND        Y5, Y8, Y8
+	VPAND        Y5, Y10, Y10
+	VPADDB       Y4, Y8, Y8
+	VPADDB       Y4, Y10, Y10
+	VADDPS       Y1, Y0, Y0
+	VMOVQ        (DX)(R11*8), X1
+	MOVL         16(BX), R9
+	VPSIGNB      Y8, Y9, Y8
+	VPSHUFB      constant71<>+0(SB), Y7, Y9
+	VPAND        Y5, Y9, Y9
+	VPSIGNB      Y10, Y11, Y10
+	VPSHUFB      constant73<>+0(SB), Y7, Y11
+	VMOVQ        (DX)(R13*8), X3
+	MOVWLZX      R9, R11
+	SHRL         $0x10, R9
+	VPAND        Y5, Y11, Y11
+	VMOVHPS      (DX)(R10*8), X1, X1
+	MOVL         40(BX), R10
+	VPADDB       Y4, Y9, Y9
+	VMOVHPS      (DX)(R12*8), X3, X3
+	MOVWLZX      R10, R12
+	SHRL         $0x10, R10
+	VPADDB       Y4, Y11, Y11
+	VPSIGNB      Y9, Y12, Y12
+	VMOVQ        (DX)(R15*8), X9
+	MOVL         8(BX), R13
+	VINSERTI128  $0x01, X1, Y3, Y1
+	VPSIGNB      Y11, Y13, Y11
+	VFMADD231PS  256(R8), Y0, Y6
+	VPSHUFB      constant29<>+0(SB), Y7, Y0
+	VMOVHPS      (DX)(R14*8), X9, X9
+	MOVWLZX      R13, R8
+	SHRL         $0x10, R13
+	VPMADDUBSW   Y8, Y1, Y1
+	VMOVUPS      32(CX), Y8
+	VPAND        Y5, Y0, Y0
+	VMOVQ        (DX)(R11*8), X3
+	MOVL         56(BX), R11
+	VPADDB       Y4, Y0, Y0
+	VMOVHPS      (DX)(R9*8), X3, X3
+	MOVWLZX      R11, R9
+	SHRL         $0x10, R11
+	VPSIGNB      Y0, Y8, Y0
+	VPSHUFB      constant70<>+0(SB), Y7, Y8
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VMOVUPS      160(CX), Y13
+	VPAND        Y5, Y8, Y8
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDB       Y4, Y8, Y8
+	VPSIGNB      Y8, Y13, Y13
+	VMOVQ        (DX)(R12*8), X10
+	MOVL         24(BX), R12
+	VMOVHPS      (DX)(R10*8), X10, X10
+	MOVWLZX      R12, R10
+	SHRL         $0x10, R12
+	VPUNPCKLDQ   Y9, Y1, Y8
+	VPUNPCKHDQ   Y9, Y1, Y1
+	VMOVQ        (DX)(R8*8), X3
+	MOVL         36(BX), R8
+	VMOVHPS      (DX)(R13*8), X3, X3
+	MOVWLZX      R8, R13
+	SHRL         $0x10, R8
+	VINSERTI128  $0x01, X10, Y3, Y9
+	VPSHUFB      constant72<>+0(SB), Y7, Y10
+	VPSHUFB      constant74<>+0(SB), Y7, Y7
+	VPAND        Y5, Y10, Y10
+	VPAND        Y5, Y7, Y7
+	VPMADDUBSW   Y12, Y9, Y9
+	VMOVQ        (DX)(R9*8), X12
+	MOVL         4(BX), R9
+	VMOVHPS      (DX)(R11*8), X12, X12
+	MOVWLZX      R9, R11
+	SHRL         $0x10, R9
+	VPADDB       Y4, Y10, Y10
+	VPADDW       Y1, Y8, Y1
+	VPADDB       Y4, Y7, Y7
+	VPMADDWD     constant22<>+0(SB), Y1, Y1
+	VMOVQ        (DX)(R10*8), X3
+	MOVL         52(BX), R10
+	VMOVHPS      (DX)(R12*8), X3, X3
+	MOVWLZX      R10, R12
+	SHRL         $0x10, R10
+	VINSERTI128  $0x01, X12, Y3, Y8
+	VMOVUPS      96(CX), Y12
+	VPSIGNB      Y10, Y12, Y10
+	VMOVUPS      224(CX), Y12
+	VPSIGNB      Y7, Y12, Y7
+	VMOVUPS      2(AX), Y12
+	VPMADDUBSW   Y11, Y8, Y8
+	VPUNPCKLDQ   Y8, Y9, Y11
+	VPUNPCKHDQ   Y8, Y9, Y8
+	VMOVQ        (DX)(R13*8), X9
+	MOVL         20(BX), R13
+	VMOVHPS      (DX)(R8*8), X9, X9
+	MOVWLZX      R13, R8
+	SHRL         $0x10, R13
+	VPADDW       Y8, Y11, Y8
+	VPMADDWD     constant22<>+0(SB), Y8, Y8
+	VPUNPCKLDQ   Y8, Y1, Y11
+	VPUNPCKHDQ   Y8, Y1, Y1
+	VPSRLW       $0x09, Y12, Y8
+	VPAND        constant140<>+0(SB), Y12, Y12
+	VMOVDQA      Y12, (SI)
+	VMOVQ        (DX)(R11*8), X3
+	MOVL         44(BX), R11
+	VMOVHPS      (DX)(R9*8), X3, X3
+	MOVWLZX      R11, R9
+	SHRL         $0x10, R11
+	VINSERTI128  $0x01, X9, Y3, Y9
+	VMOVQ        (DX)(R12*8), X12
+	MOVL         12(BX), R12
+	VMOVHPS      (DX)(R10*8), X12, X12
+	MOVWLZX      R12, R10
+	SHRL         $0x10, R12
+	VPMADDUBSW   Y0, Y9, Y0
+	VMOVUPS      34(AX), Y9
+	VPADDD       Y1, Y11, Y1
+	VMOVQ        (DX)(R8*8), X3
+	MOVL         60(BX), R8
+	VMOVHPS      (DX)(R13*8), X3, X3
+	MOVWLZX      R8, R13
+	SHRL         $0x10, R8
+	VINSERTI128  $0x01, X12, Y3, Y11
+	VPSRLW       $0x09, Y9, Y12
+	VPAND        constant140<>+0(SB), Y9, Y9
+	VPACKUSWB    Y12, Y8, Y8
+	VMOVUPS      constant136<>+0(SB), Y12
+	VMOVDQA      Y9, 32(SI)
 	VPBROADCASTW (AX), X3
-	VPMOVZXBD    66(AX), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VPAND        constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant94<>+0(SB), Y9, Y9
-	VADDPS       constant93<>+0(SB), Y9, Y9
-	VCVTPH2PS    X3, Y10
-	VMULPS       Y10, Y9, Y9
-	VPBROADCASTW (BX), X3
-	VPMOVZXBD    66(BX), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VPAND        constant37<>+0(SB), Y10, Y10
-	VCVTDQ2PS    Y10, Y10
-	VMULPS       constant94<>+0(SB), Y10, Y10
-	VADDPS       constant93<>+0(SB), Y10, Y10
-	VCVTPH2PS    X3, Y11
-	VMULPS       Y11, Y10, Y10
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y9, Y2, Y2
-	VADDPS       Y7, Y2, Y2
-	VFMADD231PS  256(DI), Y2, Y0
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X3, Y9
+	VPMADDUBSW   Y13, Y11, Y11
+	VMOVDQA      Y1, Y1
+	VPMOVZXBD    66(AX), Y14
+	VPUNPCKLDQ   Y11, Y0, Y13
+	VPUNPCKHDQ   Y11, Y0, Y0
+	VMOVQ        (DX)(R9*8), X11
+	MOVL         28(BX), R9
+	VMOVHPS      (DX)(R11*8), X11, X11
+	MOVWLZX      R9, R11
+	SHRL         $0x10, R9
+	VPADDW       Y0, Y13, Y0
+	VMOVQ        (DX)(R10*8), X3
+	VMOVHPS      (DX)(R12*8), X3, X3
+	VINSERTI128  $0x01, X11, Y3, Y11
+	VMOVQ        (DX)(R13*8), X13
+	VMOVHPS      (DX)(R8*8), X13, X13
+	VPMADDUBSW   Y10, Y11, Y10
+	VPMADDWD     constant22<>+0(SB), Y0, Y0
+	VMOVQ        (DX)(R11*8), X3
+	VMOVHPS      (DX)(R9*8), X3, X3
+	VINSERTI128  $0x01, X13, Y3, Y11
+	VPSRLD       $0x04, Y8, Y13
+	VPXOR        Y8, Y13, Y13
+	VPAND        constant20<>+0(SB), Y13, Y13
+	VPSHUFB      Y13, Y12, Y12
+	VPSRLD       $0x04, Y14, Y13
+	VPAND        constant37<>+0(SB), Y14, Y14
+	VPAND        constant37<>+0(SB), Y13, Y13
+	VCVTDQ2PS    Y14, Y14
+	VCVTDQ2PS    Y13, Y13
+	VPOR         Y8, Y12, Y8
+	VMOVDQA      Y8, 256(SI)
+	VFMADD132PS  constant115<>+0(SB), Y2, Y14
+	VFMADD132PS  constant115<>+0(SB), Y2, Y13
+	VPMADDUBSW   Y7, Y11, Y7
+	VMULPS       Y9, Y14, Y8
+	VMULPS       Y9, Y13, Y11
+	VPUNPCKLDQ   Y7, Y10, Y9
+	VPUNPCKHDQ   Y7, Y10, Y7
+	VPADDW       Y7, Y9, Y7
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VMOVDQA      Y8, 512(SI)
+	VMOVDQA      Y11, 544(SI)
+	VPUNPCKLDQ   Y7, Y0, Y8
+	VPUNPCKHDQ   Y7, Y0, Y0
+	VPADDD       Y0, Y8, Y0
+	VMOVDQA      Y0, Y0
 	ADDQ         $0x0000004a, AX
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y10, Y6, Y6
-	VADDPS       Y8, Y6, Y6
-	VFMADD231PS  256(DI), Y6, Y1
-	ADDQ         $0x0000004a, BX
-	ADDQ         xStride+16(FP), DI
-	SUBQ         $0x00000008, R8
-	CMPQ         R8, $0x00000008
-	JGE          loop1428
+	CMPQ         AX, 8(SP)
+	CMOVQHI      8(SP), AX
+	ADDB         $0x40, SI
+	DECQ         DI
+	JNZ          loop1492
+	VEXTRACTF128 $0x01, Y6, X3
+	VADDPS       X6, X3, X3
+	VPSHUFD      $0x4e, X3, X6
+	VADDPS       X6, X3, X3
+	VPSHUFD      $0xb1, X3, X6
+	VADDPS       X6, X3, X3
+	MOVQ         out+0(FP), DI
+	VMOVSS       X3, (DI)
+	ADDQ         $0x04, out+0(FP)
+	DECQ         (SP)
+	JNZ          loop1491
+	JMP          end1489
 
-end1429:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1427
-	JMP          end1426
-
-constants1424:
-	VMOVUPS constant86<>+0(SB), Y4
+constants1487:
+	VMOVUPS constant114<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start1425
+	JMP     start1488
 
-end1426:
+end1489:
 	VZEROUPPER
 	RET
 
 // func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ2XS(SB), NOSPLIT, $64-40
-	JMP constants1430
+	JMP constants1493
 
-start1431:
+start1494:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1433:
+loop1496:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -26256,8 +27371,8 @@ loop1433:
 	VPMOVZXBD    66(AX), Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant94<>+0(SB), Y1, Y1
-	VADDPS       constant93<>+0(SB), Y1, Y1
+	VMULPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VPBROADCASTW (AX), X5
@@ -26265,8 +27380,8 @@ loop1433:
 	VPSRLD       $0x04, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant94<>+0(SB), Y1, Y1
-	VADDPS       constant93<>+0(SB), Y1, Y1
+	VMULPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS    X5, Y6
 	VMULPS       Y6, Y1, Y1
 	VMOVDQU      X0, 8192(BX)
@@ -26274,10 +27389,10 @@ loop1433:
 	VMOVDQU      X1, 9216(BX)
 	VEXTRACTI128 $0x01, Y1, 9728(BX)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant116<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, (SP)
 	VMOVUPS      34(AX), Y0
-	VPAND        constant116<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 32(SP)
 	VMOVUPS      34(AX), Y0
 	VPSRLW       $0x09, Y0, Y0
@@ -26288,7 +27403,7 @@ loop1433:
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant113<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XSCodebook+0(SB), SI
@@ -26439,16 +27554,16 @@ loop1433:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1433
-	JMP          end1432
+	JNZ          loop1496
+	JMP          end1495
 
-constants1430:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1493:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1431
+	JMP     start1494
 
-end1432:
+end1495:
 	VZEROUPPER
 	RET
 
@@ -26458,7 +27573,7 @@ TEXT ·panel16Zero64Run1AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1434:
+loop1497:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -26525,7 +27640,7 @@ loop1434:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1434
+	JNZ       loop1497
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -26533,18 +27648,18 @@ loop1434:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1435:
+loop1498:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1436:
+loop1499:
 	MOVQ lines+48(FP), R10
 
-loop1437:
+loop1500:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1437
+	JNZ        loop1500
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -26584,7 +27699,7 @@ loop1437:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop1438:
+loop1501:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VPMADDWD     Y10, Y11, Y11
@@ -26602,7 +27717,7 @@ loop1438:
 	VPADDD       Y11, Y12, Y12
 	VCVTDQ2PS    Y12, Y12
 	VBROADCASTSS 320(R12), Y11
-	VFNMADD231PS constant115<>+0(SB), Y11, Y12
+	VFNMADD231PS constant139<>+0(SB), Y11, Y12
 	VMULPS       Y6, Y12, Y12
 	VBROADCASTSS 32(R11), Y11
 	VPMADDUBSW   Y11, Y7, Y11
@@ -26621,7 +27736,7 @@ loop1438:
 	VPADDD       Y11, Y13, Y13
 	VCVTDQ2PS    Y13, Y13
 	VBROADCASTSS 352(R12), Y11
-	VFNMADD231PS constant115<>+0(SB), Y11, Y13
+	VFNMADD231PS constant139<>+0(SB), Y11, Y13
 	VMULPS       Y9, Y13, Y13
 	VADDPS       Y12, Y13, Y13
 	VBROADCASTSS 256(R12), Y11
@@ -26631,10 +27746,10 @@ loop1438:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1438
+	JNZ          loop1501
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1436
+	JNZ          loop1499
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -26642,23 +27757,23 @@ loop1438:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1435
+	JNZ          loop1498
 	VZEROUPPER
 	RET
 
 // func decodeIQ2S(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ2S(SB), NOSPLIT, $512-24
-	JMP constants1439
+	JMP constants1502
 
-start1440:
+start1503:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1442:
+span1505:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -26667,8 +27782,8 @@ span1442:
 	VPMOVZXBD      74(AX), Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant94<>+0(SB), Y1, Y1
-	VADDPS         constant93<>+0(SB), Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VPBROADCASTW   (AX), X5
@@ -26676,22 +27791,22 @@ span1442:
 	VPSRLD         $0x04, Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant94<>+0(SB), Y1, Y1
-	VADDPS         constant93<>+0(SB), Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS      X5, Y6
 	VMULPS         Y6, Y1, Y1
 	VMOVUPS        Y0, 256(BX)
 	VMOVUPS        Y1, 288(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant117<>+0(SB), Y0, Y1
-	VPMULLW        constant119<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
+	VPSHUFB        constant141<>+0(SB), Y0, Y1
+	VPMULLW        constant142<>+0(SB), Y1, Y1
+	VPAND          constant85<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant120<>+0(SB), Y0, Y0
-	VPMULLW        constant119<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant143<>+0(SB), Y0, Y0
+	VPMULLW        constant142<>+0(SB), Y0, Y0
+	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 480(SP)
@@ -26713,7 +27828,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
 	MOVL           496(SP), R8
@@ -26732,7 +27847,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
 	MOVL           488(SP), R8
@@ -26751,7 +27866,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 32(BX)
 	VEXTRACTI128   $0x01, Y1, 160(BX)
 	MOVL           504(SP), R8
@@ -26770,7 +27885,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 96(BX)
 	VEXTRACTI128   $0x01, Y1, 224(BX)
 	MOVL           484(SP), R8
@@ -26789,7 +27904,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
 	MOVL           500(SP), R8
@@ -26808,7 +27923,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
 	MOVL           492(SP), R8
@@ -26827,7 +27942,7 @@ span1442:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant114<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 48(BX)
 	VEXTRACTI128   $0x01, Y1, 176(BX)
 	MOVL           508(SP), R8
@@ -26846,7 +27961,7 @@ span1442:
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
 	VPADDB         Y2, Y0, Y0
-	VPSUBB         constant114<>+0(SB), Y0, Y0
+	VPSUBB         constant137<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
 	MOVQ           $0x00000008, SI
@@ -26854,7 +27969,7 @@ span1442:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1443:
+loop1506:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -26876,517 +27991,507 @@ loop1443:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1443
+	JNZ          loop1506
 	ADDQ         $0x00000052, AX
 	SUBQ         $0x08, DX
-	JG           span1442
-	JMP          end1441
+	JG           span1505
+	JMP          end1504
 
-constants1439:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1502:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1440
+	JMP     start1503
 
-end1441:
+end1504:
 	VZEROUPPER
 	RET
 
-DATA constant117<>+0(SB)/8, $0x0100010001000100
-DATA constant117<>+8(SB)/8, $0x0201020102010201
-DATA constant117<>+16(SB)/8, $0x0302030203020302
-DATA constant117<>+24(SB)/8, $0x0403040304030403
-GLOBL constant117<>(SB), RODATA|NOPTR, $32
+DATA constant141<>+0(SB)/8, $0x0100010001000100
+DATA constant141<>+8(SB)/8, $0x0201020102010201
+DATA constant141<>+16(SB)/8, $0x0302030203020302
+DATA constant141<>+24(SB)/8, $0x0403040304030403
+GLOBL constant141<>(SB), RODATA|NOPTR, $32
 
-DATA constant118<>+0(SB)/8, $0x0300030003000300
-DATA constant118<>+8(SB)/8, $0x0300030003000300
-DATA constant118<>+16(SB)/8, $0x0300030003000300
-DATA constant118<>+24(SB)/8, $0x0300030003000300
-GLOBL constant118<>(SB), RODATA|NOPTR, $32
+DATA constant142<>+0(SB)/8, $0x0004001000400100
+DATA constant142<>+8(SB)/8, $0x0004001000400100
+DATA constant142<>+16(SB)/8, $0x0004001000400100
+DATA constant142<>+24(SB)/8, $0x0004001000400100
+GLOBL constant142<>(SB), RODATA|NOPTR, $32
 
-DATA constant119<>+0(SB)/8, $0x0004001000400100
-DATA constant119<>+8(SB)/8, $0x0004001000400100
-DATA constant119<>+16(SB)/8, $0x0004001000400100
-DATA constant119<>+24(SB)/8, $0x0004001000400100
-GLOBL constant119<>(SB), RODATA|NOPTR, $32
-
-DATA constant120<>+0(SB)/8, $0x0504050405040504
-DATA constant120<>+8(SB)/8, $0x0605060506050605
-DATA constant120<>+16(SB)/8, $0x0706070607060706
-DATA constant120<>+24(SB)/8, $0x0807080708070807
-GLOBL constant120<>(SB), RODATA|NOPTR, $32
+DATA constant143<>+0(SB)/8, $0x0504050405040504
+DATA constant143<>+8(SB)/8, $0x0605060506050605
+DATA constant143<>+16(SB)/8, $0x0706070607060706
+DATA constant143<>+24(SB)/8, $0x0807080708070807
+GLOBL constant143<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ2SAVX2(SB), NOSPLIT, $128-64
-	JMP constants1444
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ2SAVX2(SB), $1040-64
+	JMP constants1507
 
-start1445:
+start1508:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -82(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq2SCodebook+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1447:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1449
-
-loop1448:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant117<>+0(SB), Y2, Y3
-	VPMULLW        constant119<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
-	VPMOVZXBW      2(AX), Y7
-	VPOR           Y3, Y7, Y3
-	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant120<>+0(SB), Y2, Y2
-	VPMULLW        constant119<>+0(SB), Y2, Y2
-	VPAND          constant118<>+0(SB), Y2, Y2
-	VPMOVZXBW      18(AX), Y3
-	VPOR           Y2, Y3, Y2
-	VMOVDQU        Y2, 32(SP)
-	VMOVUPS        34(AX), Y2
-	LEAQ           ·iq2SCodebook+0(SB), R9
-	PREFETCHT1     8192(BX)
-	PREFETCHT0     1024(BX)
-	PREFETCHT1     8256(BX)
-	PREFETCHT0     1088(BX)
-	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant117<>+0(SB), Y3, Y7
-	VPMULLW        constant119<>+0(SB), Y7, Y7
-	VPAND          constant118<>+0(SB), Y7, Y7
-	VPMOVZXBW      2(BX), Y8
-	VPOR           Y7, Y8, Y7
-	VMOVDQU        Y7, 64(SP)
-	VPSHUFB        constant120<>+0(SB), Y3, Y3
-	VPMULLW        constant119<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(BX), Y7
-	VPOR           Y3, Y7, Y3
-	VMOVDQU        Y3, 96(SP)
-	VMOVUPS        34(BX), Y3
-	LEAQ           ·iq2SCodebook+0(SB), R10
-	MOVL           32(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X7
-	VMOVHPS        (R9)(R12*8), X7, X7
-	MOVL           (SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant25<>+0(SB), Y2, Y8
-	VPAND          Y6, Y8, Y8
-	VPADDB         Y5, Y8, Y8
-	VMOVUPS        (DI), Y9
+loop1510:
+	VBROADCASTI128 66(AX), Y0
+	VPSHUFB        constant141<>+0(SB), Y0, Y1
+	VPMULLW        constant142<>+0(SB), Y1, Y1
+	VPAND          constant85<>+0(SB), Y1, Y1
+	VPMOVZXBW      2(AX), Y6
+	VPOR           Y1, Y6, Y1
+	VMOVDQA        Y1, (SI)
+	VPSHUFB        constant143<>+0(SB), Y0, Y0
+	VPMULLW        constant142<>+0(SB), Y0, Y0
+	VPAND          constant85<>+0(SB), Y0, Y0
+	VPMOVZXBW      18(AX), Y1
+	VPOR           Y0, Y1, Y0
+	VMOVDQA        Y0, 32(SI)
+	VMOVUPS        34(AX), Y0
+	VMOVDQA        Y0, 256(SI)
+	VPBROADCASTW   (AX), X0
+	VCVTPH2PS      X0, Y0
+	VPMOVZXBD      74(AX), Y1
+	VPAND          constant37<>+0(SB), Y1, Y6
+	VCVTDQ2PS      Y6, Y6
+	VFMADD132PS    constant115<>+0(SB), Y2, Y6
+	VMULPS         Y0, Y6, Y6
+	VMOVDQA        Y6, 512(SI)
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          constant37<>+0(SB), Y1, Y1
+	VCVTDQ2PS      Y1, Y1
+	VFMADD132PS    constant115<>+0(SB), Y2, Y1
+	VMULPS         Y0, Y1, Y0
+	VMOVDQA        Y0, 544(SI)
+	ADDQ           $0x00000052, AX
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1510
+	VMOVUPS        256(BX), Y0
+	MOVL           32(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X1
+	VMOVHPS        (DX)(DI*8), X1, X1
+	MOVL           (BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X1, Y3, Y1
+	VPSHUFB        constant25<>+0(SB), Y0, Y6
+	VPAND          Y5, Y6, Y6
+	VPADDB         Y4, Y6, Y6
+	VMOVUPS        (CX), Y7
+	VPSIGNB        Y6, Y7, Y6
+	VPMADDUBSW     Y6, Y1, Y1
+	MOVL           48(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	MOVL           16(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X6, Y3, Y6
+	VPSHUFB        constant69<>+0(SB), Y0, Y7
+	VPAND          Y5, Y7, Y7
+	VPADDB         Y4, Y7, Y7
+	VMOVUPS        128(CX), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VPUNPCKLDQ     Y6, Y1, Y7
+	VPUNPCKHDQ     Y6, Y1, Y1
+	VPADDW         Y1, Y7, Y1
+	MOVL           40(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	MOVL           8(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X6, Y3, Y6
+	VPSHUFB        constant71<>+0(SB), Y0, Y7
+	VPAND          Y5, Y7, Y7
+	VPADDB         Y4, Y7, Y7
+	VMOVUPS        64(CX), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	MOVL           56(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	MOVL           24(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X7, Y3, Y7
+	VPSHUFB        constant73<>+0(SB), Y0, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y4, Y8, Y8
+	VMOVUPS        192(CX), Y9
 	VPSIGNB        Y8, Y9, Y8
 	VPMADDUBSW     Y8, Y7, Y7
-	MOVL           96(SP), R12
-	MOVWLZX        R12, R11
+	VPUNPCKLDQ     Y7, Y6, Y8
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPADDW         Y6, Y8, Y6
+	VPMADDWD       constant22<>+0(SB), Y1, Y1
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ     Y6, Y1, Y7
+	VPUNPCKHDQ     Y6, Y1, Y1
+	VPADDD         Y1, Y7, Y1
+	MOVL           36(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	MOVL           4(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X6, Y3, Y6
+	VPSHUFB        constant29<>+0(SB), Y0, Y7
+	VPAND          Y5, Y7, Y7
+	VPADDB         Y4, Y7, Y7
+	VMOVUPS        32(CX), Y8
+	VPSIGNB        Y7, Y8, Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	MOVL           52(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	MOVL           20(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X7, Y3, Y7
+	VPSHUFB        constant70<>+0(SB), Y0, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y4, Y8, Y8
+	VMOVUPS        160(CX), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y7, Y7
+	VPUNPCKLDQ     Y7, Y6, Y8
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPADDW         Y6, Y8, Y6
+	MOVL           44(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	MOVL           12(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X7, Y3, Y7
+	VPSHUFB        constant72<>+0(SB), Y0, Y8
+	VPAND          Y5, Y8, Y8
+	VPADDB         Y4, Y8, Y8
+	VMOVUPS        96(CX), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y7, Y7
+	MOVL           60(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X8
+	VMOVHPS        (DX)(DI*8), X8, X8
+	MOVL           28(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X3
+	VMOVHPS        (DX)(DI*8), X3, X3
+	VINSERTI128    $0x01, X8, Y3, Y8
+	VPSHUFB        constant74<>+0(SB), Y0, Y0
+	VPAND          Y5, Y0, Y0
+	VPADDB         Y4, Y0, Y0
+	VMOVUPS        224(CX), Y9
+	VPSIGNB        Y0, Y9, Y0
+	VPMADDUBSW     Y0, Y8, Y0
+	VPUNPCKLDQ     Y0, Y7, Y8
+	VPUNPCKHDQ     Y0, Y7, Y0
+	VPADDW         Y0, Y8, Y0
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VPUNPCKLDQ     Y0, Y6, Y7
+	VPUNPCKHDQ     Y0, Y6, Y0
+	VPADDD         Y0, Y7, Y0
+
+loop1511:
+	VXORPS Y6, Y6, Y6
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
+
+loop1512:
+	MOVQ           CX, R8
+	MOVQ           BX, R9
+	ADDB           $0x40, BL
+	ADDQ           xStride+16(FP), CX
+	CMPQ           DI, $0x01
+	CMOVQEQ        x+8(FP), CX
+	VCVTDQ2PS      Y1, Y1
+	VCVTDQ2PS      Y0, Y0
+	PREFETCHT0     2048(AX)
+	PREFETCHT0     2112(AX)
+	MOVL           32(BX), R10
+	MOVWLZX        R10, R11
+	SHRL           $0x10, R10
+	MOVL           (BX), R12
+	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X8
-	VMOVHPS        (R10)(R12*8), X8, X8
-	MOVL           64(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant25<>+0(SB), Y3, Y9
-	VPAND          Y6, Y9, Y9
-	VPADDB         Y5, Y9, Y9
-	VMOVUPS        (DI), Y10
-	VPSIGNB        Y9, Y10, Y9
-	VPMADDUBSW     Y9, Y8, Y8
-	MOVL           48(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           16(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant69<>+0(SB), Y2, Y10
-	VPAND          Y6, Y10, Y10
-	VPADDB         Y5, Y10, Y10
-	VMOVUPS        128(DI), Y11
+	MOVL           48(BX), R14
+	MOVWLZX        R14, R15
+	SHRL           $0x10, R14
+	VMULPS         512(R9), Y1, Y1
+	VMULPS         544(R9), Y0, Y0
+	VMOVUPS        256(BX), Y7
+	VMOVUPS        (CX), Y9
+	VMOVUPS        128(CX), Y11
+	VMOVUPS        64(CX), Y12
+	VMOVUPS        192(CX), Y13
+	VPSHUFB        constant25<>+0(SB), Y7, Y8
+	VPSHUFB        constant69<>+0(SB), Y7, Y10
+	VPAND          Y5, Y8, Y8
+	VPAND          Y5, Y10, Y10
+	VPADDB         Y4, Y8, Y8
+	VPADDB         Y4, Y10, Y10
+	VADDPS         Y1, Y0, Y0
+	VMOVQ          (DX)(R11*8), X1
+	MOVL           16(BX), R9
+	VPSIGNB        Y8, Y9, Y8
+	VPSHUFB        constant71<>+0(SB), Y7, Y9
+	VPAND          Y5, Y9, Y9
 	VPSIGNB        Y10, Y11, Y10
+	VPSHUFB        constant73<>+0(SB), Y7, Y11
+	VMOVQ          (DX)(R13*8), X3
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VPAND          Y5, Y11, Y11
+	VMOVHPS        (DX)(R10*8), X1, X1
+	MOVL           40(BX), R10
+	VPADDB         Y4, Y9, Y9
+	VMOVHPS        (DX)(R12*8), X3, X3
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VPADDB         Y4, Y11, Y11
+	VPSIGNB        Y9, Y12, Y12
+	VMOVQ          (DX)(R15*8), X9
+	MOVL           8(BX), R13
+	VINSERTI128    $0x01, X1, Y3, Y1
+	VPSIGNB        Y11, Y13, Y11
+	VFMADD231PS    256(R8), Y0, Y6
+	VPSHUFB        constant29<>+0(SB), Y7, Y0
+	VMOVHPS        (DX)(R14*8), X9, X9
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VPMADDUBSW     Y8, Y1, Y1
+	VMOVUPS        32(CX), Y8
+	VPAND          Y5, Y0, Y0
+	VMOVQ          (DX)(R11*8), X3
+	MOVL           56(BX), R11
+	VPADDB         Y4, Y0, Y0
+	VMOVHPS        (DX)(R9*8), X3, X3
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPSIGNB        Y0, Y8, Y0
+	VPSHUFB        constant70<>+0(SB), Y7, Y8
+	VINSERTI128    $0x01, X9, Y3, Y9
+	VMOVUPS        160(CX), Y13
+	VPAND          Y5, Y8, Y8
 	VPMADDUBSW     Y10, Y9, Y9
-	MOVL           112(SP), R12
-	MOVWLZX        R12, R11
+	VPADDB         Y4, Y8, Y8
+	VPSIGNB        Y8, Y13, Y13
+	VMOVQ          (DX)(R12*8), X10
+	MOVL           24(BX), R12
+	VMOVHPS        (DX)(R10*8), X10, X10
+	MOVWLZX        R12, R10
 	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           80(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant69<>+0(SB), Y3, Y11
-	VPAND          Y6, Y11, Y11
-	VPADDB         Y5, Y11, Y11
-	VMOVUPS        128(DI), Y12
-	VPSIGNB        Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPUNPCKLDQ     Y9, Y7, Y11
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDW         Y7, Y11, Y7
-	VPUNPCKLDQ     Y10, Y8, Y9
-	VPUNPCKHDQ     Y10, Y8, Y8
-	VPADDW         Y8, Y9, Y8
-	MOVL           40(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           8(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant71<>+0(SB), Y2, Y10
-	VPAND          Y6, Y10, Y10
-	VPADDB         Y5, Y10, Y10
-	VMOVUPS        64(DI), Y11
-	VPSIGNB        Y10, Y11, Y10
-	VPMADDUBSW     Y10, Y9, Y9
-	MOVL           104(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           72(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant71<>+0(SB), Y3, Y11
-	VPAND          Y6, Y11, Y11
-	VPADDB         Y5, Y11, Y11
-	VMOVUPS        64(DI), Y12
-	VPSIGNB        Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	MOVL           56(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X11
-	VMOVHPS        (R9)(R12*8), X11, X11
-	MOVL           24(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant73<>+0(SB), Y2, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        192(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	MOVL           120(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X12
-	VMOVHPS        (R10)(R12*8), X12, X12
-	MOVL           88(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant73<>+0(SB), Y3, Y13
-	VPAND          Y6, Y13, Y13
-	VPADDB         Y5, Y13, Y13
-	VMOVUPS        192(DI), Y14
-	VPSIGNB        Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPUNPCKLDQ     Y11, Y9, Y13
-	VPUNPCKHDQ     Y11, Y9, Y9
-	VPADDW         Y9, Y13, Y9
-	VPUNPCKLDQ     Y12, Y10, Y11
-	VPUNPCKHDQ     Y12, Y10, Y10
-	VPADDW         Y10, Y11, Y10
-	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPUNPCKLDQ     Y9, Y7, Y11
-	VPUNPCKHDQ     Y9, Y7, Y7
-	VPADDD         Y7, Y11, Y7
+	VPUNPCKLDQ     Y9, Y1, Y8
+	VPUNPCKHDQ     Y9, Y1, Y1
+	VMOVQ          (DX)(R8*8), X3
+	MOVL           36(BX), R8
+	VMOVHPS        (DX)(R13*8), X3, X3
+	MOVWLZX        R8, R13
+	SHRL           $0x10, R8
+	VINSERTI128    $0x01, X10, Y3, Y9
+	VPSHUFB        constant72<>+0(SB), Y7, Y10
+	VPSHUFB        constant74<>+0(SB), Y7, Y7
+	VPAND          Y5, Y10, Y10
+	VPAND          Y5, Y7, Y7
+	VPMADDUBSW     Y12, Y9, Y9
+	VMOVQ          (DX)(R9*8), X12
+	MOVL           4(BX), R9
+	VMOVHPS        (DX)(R11*8), X12, X12
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VPADDB         Y4, Y10, Y10
+	VPADDW         Y1, Y8, Y1
+	VPADDB         Y4, Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y1, Y1
+	VMOVQ          (DX)(R10*8), X3
+	MOVL           52(BX), R10
+	VMOVHPS        (DX)(R12*8), X3, X3
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VINSERTI128    $0x01, X12, Y3, Y8
+	VMOVUPS        96(CX), Y12
+	VPSIGNB        Y10, Y12, Y10
+	VMOVUPS        224(CX), Y12
+	VPSIGNB        Y7, Y12, Y7
+	VBROADCASTI128 66(AX), Y12
+	VPMADDUBSW     Y11, Y8, Y8
+	VPUNPCKLDQ     Y8, Y9, Y11
+	VPUNPCKHDQ     Y8, Y9, Y8
+	VMOVQ          (DX)(R13*8), X9
+	MOVL           20(BX), R13
+	VMOVHPS        (DX)(R8*8), X9, X9
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VPADDW         Y8, Y11, Y8
 	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPMADDWD       constant22<>+0(SB), Y10, Y9
-	VPUNPCKLDQ     Y9, Y8, Y10
-	VPUNPCKHDQ     Y9, Y8, Y8
-	VPADDD         Y8, Y10, Y8
-	VPBROADCASTW   (AX), X4
-	VPMOVZXBD      74(AX), Y9
-	VPAND          constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant94<>+0(SB), Y9, Y9
-	VADDPS         constant93<>+0(SB), Y9, Y9
-	VCVTPH2PS      X4, Y10
-	VMULPS         Y10, Y9, Y9
-	VPBROADCASTW   (BX), X4
-	VPMOVZXBD      74(BX), Y10
-	VPAND          constant37<>+0(SB), Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VMULPS         constant94<>+0(SB), Y10, Y10
-	VADDPS         constant93<>+0(SB), Y10, Y10
-	VCVTPH2PS      X4, Y11
-	VMULPS         Y11, Y10, Y10
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y9, Y7, Y7
-	MOVL           36(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X9
-	VMOVHPS        (R9)(R12*8), X9, X9
-	MOVL           4(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant29<>+0(SB), Y2, Y11
-	VPAND          Y6, Y11, Y11
-	VPADDB         Y5, Y11, Y11
-	VMOVUPS        32(DI), Y12
-	VPSIGNB        Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y9, Y9
-	VCVTDQ2PS      Y8, Y8
-	VMULPS         Y10, Y8, Y8
-	MOVL           100(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X10
-	VMOVHPS        (R10)(R12*8), X10, X10
-	MOVL           68(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant29<>+0(SB), Y3, Y11
-	VPAND          Y6, Y11, Y11
-	VPADDB         Y5, Y11, Y11
-	VMOVUPS        32(DI), Y12
-	VPSIGNB        Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	MOVL           52(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X11
-	VMOVHPS        (R9)(R12*8), X11, X11
-	MOVL           20(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant70<>+0(SB), Y2, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        160(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	MOVL           116(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X12
-	VMOVHPS        (R10)(R12*8), X12, X12
-	MOVL           84(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant70<>+0(SB), Y3, Y13
-	VPAND          Y6, Y13, Y13
-	VPADDB         Y5, Y13, Y13
-	VMOVUPS        160(DI), Y14
-	VPSIGNB        Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPUNPCKLDQ     Y11, Y9, Y13
-	VPUNPCKHDQ     Y11, Y9, Y9
-	VPADDW         Y9, Y13, Y9
-	VPUNPCKLDQ     Y12, Y10, Y11
-	VPUNPCKHDQ     Y12, Y10, Y10
-	VPADDW         Y10, Y11, Y10
-	MOVL           44(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X11
-	VMOVHPS        (R9)(R12*8), X11, X11
-	MOVL           12(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant72<>+0(SB), Y2, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        96(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	MOVL           108(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X12
-	VMOVHPS        (R10)(R12*8), X12, X12
-	MOVL           76(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R10)(R11*8), X4
-	VMOVHPS        (R10)(R12*8), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant72<>+0(SB), Y3, Y13
-	VPAND          Y6, Y13, Y13
-	VPADDB         Y5, Y13, Y13
-	VMOVUPS        96(DI), Y14
-	VPSIGNB        Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	MOVL           60(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X13
-	VMOVHPS        (R9)(R12*8), X13, X13
-	MOVL           28(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVQ          (R9)(R11*8), X4
-	VMOVHPS        (R9)(R12*8), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPAND          Y6, Y2, Y2
-	VPADDB         Y5, Y2, Y2
-	VMOVUPS        224(DI), Y14
-	VPSIGNB        Y2, Y14, Y2
-	VPMADDUBSW     Y2, Y13, Y2
-	MOVL           124(SP), R11
+	VPUNPCKLDQ     Y8, Y1, Y11
+	VPUNPCKHDQ     Y8, Y1, Y1
+	VMOVQ          (DX)(R11*8), X3
+	MOVL           44(BX), R11
+	VMOVHPS        (DX)(R9*8), X3, X3
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X13
-	VMOVHPS        (R10)(R11*8), X13, X13
-	MOVL           92(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VMOVQ          (R10)(R9*8), X4
-	VMOVHPS        (R10)(R11*8), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPAND          Y6, Y3, Y3
-	VPADDB         Y5, Y3, Y3
-	VMOVUPS        224(DI), Y14
-	VPSIGNB        Y3, Y14, Y3
-	VPMADDUBSW     Y3, Y13, Y3
-	VPUNPCKLDQ     Y2, Y11, Y13
-	VPUNPCKHDQ     Y2, Y11, Y2
-	VPADDW         Y2, Y13, Y2
-	VPUNPCKLDQ     Y3, Y12, Y11
-	VPUNPCKHDQ     Y3, Y12, Y3
-	VPADDW         Y3, Y11, Y3
-	VPMADDWD       constant22<>+0(SB), Y9, Y9
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y9, Y11
-	VPUNPCKHDQ     Y2, Y9, Y2
-	VPADDD         Y2, Y11, Y2
-	VPMADDWD       constant22<>+0(SB), Y10, Y9
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
-	VPUNPCKLDQ     Y3, Y9, Y10
-	VPUNPCKHDQ     Y3, Y9, Y3
-	VPADDD         Y3, Y10, Y3
-	VPBROADCASTW   (AX), X4
-	VPMOVZXBD      74(AX), Y9
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          constant37<>+0(SB), Y9, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant94<>+0(SB), Y9, Y9
-	VADDPS         constant93<>+0(SB), Y9, Y9
-	VCVTPH2PS      X4, Y10
-	VMULPS         Y10, Y9, Y9
-	VPBROADCASTW   (BX), X4
-	VPMOVZXBD      74(BX), Y10
-	VPSRLD         $0x04, Y10, Y10
-	VPAND          constant37<>+0(SB), Y10, Y10
+	VINSERTI128    $0x01, X9, Y3, Y8
+	VPSHUFB        constant141<>+0(SB), Y12, Y9
+	VPSHUFB        constant143<>+0(SB), Y12, Y12
+	VPMULLW        constant142<>+0(SB), Y9, Y9
+	VPMULLW        constant142<>+0(SB), Y12, Y12
+	VPMADDUBSW     Y0, Y8, Y0
+	VMOVQ          (DX)(R12*8), X8
+	MOVL           12(BX), R12
+	VMOVHPS        (DX)(R10*8), X8, X8
+	MOVWLZX        R12, R10
+	SHRL           $0x10, R12
+	VPAND          constant85<>+0(SB), Y9, Y9
+	VPAND          constant85<>+0(SB), Y12, Y12
+	VPADDD         Y1, Y11, Y1
+	VMOVQ          (DX)(R8*8), X3
+	MOVL           60(BX), R8
+	VMOVHPS        (DX)(R13*8), X3, X3
+	MOVWLZX        R8, R13
+	SHRL           $0x10, R8
+	VINSERTI128    $0x01, X8, Y3, Y8
+	VPMOVZXBW      2(AX), Y11
+	VPMADDUBSW     Y13, Y8, Y8
+	VPOR           Y9, Y11, Y9
+	VPMOVZXBW      18(AX), Y11
+	VPOR           Y12, Y11, Y12
+	VMOVUPS        34(AX), Y11
+	VMOVDQA        Y11, 256(SI)
+	VMOVQ          (DX)(R9*8), X11
+	MOVL           28(BX), R9
+	VMOVHPS        (DX)(R11*8), X11, X11
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VMOVDQA        Y9, (SI)
+	VPBROADCASTW   (AX), X3
+	VCVTPH2PS      X3, Y9
+	VMOVDQA        Y12, 32(SI)
+	VPMOVZXBD      74(AX), Y12
+	VMOVDQA        Y1, Y1
+	VMOVQ          (DX)(R10*8), X3
+	VMOVHPS        (DX)(R12*8), X3, X3
+	VINSERTI128    $0x01, X11, Y3, Y13
+	VMOVQ          (DX)(R13*8), X14
+	VPUNPCKLDQ     Y8, Y0, Y11
+	VPUNPCKHDQ     Y8, Y0, Y0
+	VMOVHPS        (DX)(R8*8), X14, X14
+	VPMADDUBSW     Y10, Y13, Y8
+	VPAND          constant37<>+0(SB), Y12, Y10
+	VPSRLD         $0x04, Y12, Y12
+	VPADDW         Y0, Y11, Y0
+	VMOVQ          (DX)(R11*8), X3
 	VCVTDQ2PS      Y10, Y10
-	VMULPS         constant94<>+0(SB), Y10, Y10
-	VADDPS         constant93<>+0(SB), Y10, Y10
-	VCVTPH2PS      X4, Y11
-	VMULPS         Y11, Y10, Y10
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y9, Y2, Y2
-	VADDPS         Y7, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
+	VPAND          constant37<>+0(SB), Y12, Y11
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VMOVHPS        (DX)(R9*8), X3, X3
+	VCVTDQ2PS      Y11, Y11
+	VINSERTI128    $0x01, X14, Y3, Y12
+	VPMADDUBSW     Y7, Y12, Y7
+	VFMADD132PS    constant115<>+0(SB), Y2, Y10
+	VFMADD132PS    constant115<>+0(SB), Y2, Y11
+	VPUNPCKLDQ     Y7, Y8, Y12
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VMULPS         Y9, Y10, Y8
+	VPADDW         Y7, Y12, Y7
+	VMULPS         Y9, Y11, Y9
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VMOVDQA        Y8, 512(SI)
+	VMOVDQA        Y9, 544(SI)
+	VPUNPCKLDQ     Y7, Y0, Y8
+	VPUNPCKHDQ     Y7, Y0, Y0
+	VPADDD         Y0, Y8, Y0
+	VMOVDQA        Y0, Y0
 	ADDQ           $0x00000052, AX
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y10, Y3, Y3
-	VADDPS         Y8, Y3, Y3
-	VFMADD231PS    256(DI), Y3, Y1
-	ADDQ           $0x00000052, BX
-	ADDQ           xStride+16(FP), DI
-	SUBQ           $0x00000008, R8
-	CMPQ           R8, $0x00000008
-	JGE            loop1448
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1512
+	VEXTRACTF128   $0x01, Y6, X3
+	VADDPS         X6, X3, X3
+	VPSHUFD        $0x4e, X3, X6
+	VADDPS         X6, X3, X3
+	VPSHUFD        $0xb1, X3, X6
+	VADDPS         X6, X3, X3
+	MOVQ           out+0(FP), DI
+	VMOVSS         X3, (DI)
+	ADDQ           $0x04, out+0(FP)
+	DECQ           (SP)
+	JNZ            loop1511
+	JMP            end1509
 
-end1449:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1447
-	JMP          end1446
+constants1507:
+	VMOVUPS constant114<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y5
+	JMP     start1508
 
-constants1444:
-	VMOVUPS constant86<>+0(SB), Y5
-	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start1445
-
-end1446:
+end1509:
 	VZEROUPPER
 	RET
 
 // func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ2S(SB), NOSPLIT, $64-40
-	JMP constants1450
+	JMP constants1513
 
-start1451:
+start1514:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1453:
+loop1516:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -27398,8 +28503,8 @@ loop1453:
 	VPMOVZXBD      74(AX), Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant94<>+0(SB), Y1, Y1
-	VADDPS         constant93<>+0(SB), Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VPBROADCASTW   (AX), X5
@@ -27407,8 +28512,8 @@ loop1453:
 	VPSRLD         $0x04, Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant94<>+0(SB), Y1, Y1
-	VADDPS         constant93<>+0(SB), Y1, Y1
+	VMULPS         constant115<>+0(SB), Y1, Y1
+	VADDPS         constant114<>+0(SB), Y1, Y1
 	VCVTPH2PS      X5, Y6
 	VMULPS         Y6, Y1, Y1
 	VMOVDQU        X0, 8192(BX)
@@ -27416,15 +28521,15 @@ loop1453:
 	VMOVDQU        X1, 9216(BX)
 	VEXTRACTI128   $0x01, Y1, 9728(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant117<>+0(SB), Y0, Y1
-	VPMULLW        constant119<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
+	VPSHUFB        constant141<>+0(SB), Y0, Y1
+	VPMULLW        constant142<>+0(SB), Y1, Y1
+	VPAND          constant85<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant120<>+0(SB), Y0, Y0
-	VPMULLW        constant119<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant143<>+0(SB), Y0, Y0
+	VPMULLW        constant142<>+0(SB), Y0, Y0
+	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 32(SP)
@@ -27577,32 +28682,32 @@ loop1453:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1453
-	JMP            end1452
+	JNZ            loop1516
+	JMP            end1515
 
-constants1450:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1513:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1451
+	JMP     start1514
 
-end1452:
+end1515:
 	VZEROUPPER
 	RET
 
 // func decodeIQ3XXS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ3XXS(SB), NOSPLIT, $448-24
-	JMP constants1454
+	JMP constants1517
 
-start1455:
+start1518:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1457:
+span1520:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -27613,25 +28718,25 @@ span1457:
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       constant13<>+0(SB), Y1, Y1
-	VADDPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      66(AX), Y0
 	VPAND        constant14<>+0(SB), Y0, Y1
 	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant110<>+0(SB), Y6, Y6
+	VPAND        constant133<>+0(SB), Y6, Y6
 	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
-	VPAND        constant111<>+0(SB), Y1, Y1
+	VPAND        constant134<>+0(SB), Y1, Y1
 	VPADDD       Y6, Y1, Y1
 	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant112<>+0(SB), Y0, Y0
+	VPAND        constant135<>+0(SB), Y0, Y0
 	VPADDD       Y1, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant113<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq3XXSCodebook+0(SB), SI
@@ -27661,7 +28766,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVWLZX      38(AX), R8
@@ -27690,7 +28795,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVWLZX      42(AX), R8
@@ -27719,7 +28824,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVWLZX      46(AX), R8
@@ -27748,7 +28853,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVWLZX      50(AX), R8
@@ -27777,7 +28882,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVWLZX      54(AX), R8
@@ -27806,7 +28911,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVWLZX      58(AX), R8
@@ -27835,7 +28940,7 @@ span1457:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant114<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVWLZX      62(AX), R8
@@ -27864,7 +28969,7 @@ span1457:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant114<>+0(SB), Y0, Y0
+	VPSUBB       constant137<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -27872,7 +28977,7 @@ span1457:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1458:
+loop1521:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -27893,627 +28998,618 @@ loop1458:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1458
+	JNZ          loop1521
 	ADDQ         $0x00000062, AX
 	SUBQ         $0x08, DX
-	JG           span1457
-	JMP          end1456
+	JG           span1520
+	JMP          end1519
 
-constants1454:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1517:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1455
+	JMP     start1518
 
-end1456:
+end1519:
 	VZEROUPPER
 	RET
 
 // func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ3XXSAVX2(SB), NOSPLIT, $0-64
-	JMP constants1459
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ3XXSAVX2(SB), $1040-64
+	JMP constants1522
 
-start1460:
+start1523:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -98(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq3XXSSigned+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1462:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
+loop1525:
+	VMOVUPS        66(AX), Y0
+	VPAND          constant14<>+0(SB), Y0, Y1
+	VPSLLD         $0x01, Y0, Y2
+	VPAND          constant133<>+0(SB), Y2, Y2
+	VPADDD         Y1, Y2, Y2
+	VPSLLD         $0x02, Y0, Y1
+	VPAND          constant134<>+0(SB), Y1, Y1
+	VPADDD         Y2, Y1, Y1
+	VPSLLD         $0x03, Y0, Y2
+	VPAND          constant135<>+0(SB), Y2, Y2
+	VPADDD         Y1, Y2, Y2
+	VPSRLD         $0x04, Y2, Y1
+	VPXOR          Y2, Y1, Y1
+	VPAND          constant20<>+0(SB), Y1, Y1
+	VMOVUPS        constant136<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y1
+	VPOR           Y2, Y1, Y1
+	VPAND          Y1, Y3, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VPAND          Y1, Y3, Y1
+	VPUNPCKLBW     Y1, Y2, Y6
+	VBROADCASTI128 2(AX), Y7
+	VINSERTI128    $0x01, 34(AX), Y7, Y7
+	VPUNPCKLBW     Y6, Y7, Y8
+	VPUNPCKHBW     Y6, Y7, Y6
+	VPUNPCKHBW     Y1, Y2, Y1
+	VBROADCASTI128 18(AX), Y2
+	VINSERTI128    $0x01, 50(AX), Y2, Y2
+	VPUNPCKLBW     Y1, Y2, Y7
+	VPUNPCKHBW     Y1, Y2, Y1
+	VMOVDQA        Y8, (SI)
+	VMOVDQA        Y6, 32(SI)
+	VMOVDQA        Y7, 256(SI)
+	VMOVDQA        Y1, 288(SI)
+	VPBROADCASTW   (AX), X1
+	VCVTPH2PS      X1, Y1
+	VPSRLD         $0x1c, Y0, Y0
+	VPAND          constant37<>+0(SB), Y0, Y0
+	VCVTDQ2PS      Y0, Y0
+	VFMADD132PS    constant2<>+0(SB), Y4, Y0
+	VMULPS         Y1, Y0, Y0
+	VMOVDQA        Y0, 512(SI)
+	ADDQ           $0x00000062, AX
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1525
+	MOVQ           16(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X0
+	VPINSRD        $0x01, (DX)(DI*4), X0, X0
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X0, X0
+	VPINSRD        $0x03, (DX)(R8*4), X0, X0
+	MOVQ           (BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X0, Y5, Y0
+	VPMADDUBSW     (CX), Y0, Y0
+	MOVQ           24(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X1
+	VPINSRD        $0x01, (DX)(DI*4), X1, X1
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X1, X1
+	VPINSRD        $0x03, (DX)(R8*4), X1, X1
+	MOVQ           8(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPMADDUBSW     32(CX), Y1, Y1
+	VPADDW         Y0, Y1, Y0
+	MOVQ           48(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X1
+	VPINSRD        $0x01, (DX)(DI*4), X1, X1
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X1, X1
+	VPINSRD        $0x03, (DX)(R8*4), X1, X1
+	MOVQ           32(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X1, Y5, Y1
+	VPMADDUBSW     64(CX), Y1, Y1
+	MOVQ           56(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X2
+	VPINSRD        $0x01, (DX)(DI*4), X2, X2
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X2, X2
+	VPINSRD        $0x03, (DX)(R8*4), X2, X2
+	MOVQ           40(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X2, Y5, Y2
+	VPMADDUBSW     96(CX), Y2, Y2
+	VPADDW         Y1, Y2, Y1
+	MOVQ           272(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X2
+	VPINSRD        $0x01, (DX)(DI*4), X2, X2
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X2, X2
+	VPINSRD        $0x03, (DX)(R8*4), X2, X2
+	MOVQ           256(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X2, Y5, Y2
+	VPMADDUBSW     128(CX), Y2, Y2
+	MOVQ           280(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	MOVQ           264(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y6
+	VPMADDUBSW     160(CX), Y6, Y6
+	VPADDW         Y2, Y6, Y2
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y0, Y6
+	VPUNPCKHDQ     Y2, Y0, Y0
+	VPADDD         Y0, Y6, Y0
+	MOVQ           304(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X2
+	VPINSRD        $0x01, (DX)(DI*4), X2, X2
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X2, X2
+	VPINSRD        $0x03, (DX)(R8*4), X2, X2
+	MOVQ           288(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X2, Y5, Y2
+	VPMADDUBSW     192(CX), Y2, Y2
+	MOVQ           312(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	MOVQ           296(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y6
+	VPMADDUBSW     224(CX), Y6, Y6
+	VPADDW         Y2, Y6, Y2
+	VPMADDWD       constant22<>+0(SB), Y1, Y1
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPUNPCKLDQ     Y2, Y1, Y6
+	VPUNPCKHDQ     Y2, Y1, Y1
+	VPADDD         Y1, Y6, Y1
+	VPUNPCKLDQ     Y1, Y0, Y2
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPADDD         Y0, Y2, Y0
+
+loop1526:
 	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1464
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
 
-loop1463:
-	PREFETCHT1   8192(AX)
-	PREFETCHT0   1024(AX)
-	PREFETCHT1   8256(AX)
-	PREFETCHT0   1088(AX)
-	VMOVUPS      66(AX), Y2
-	VPAND        constant14<>+0(SB), Y2, Y3
-	VPSLLD       $0x01, Y2, Y4
-	VPAND        constant110<>+0(SB), Y4, Y4
-	VPADDD       Y3, Y4, Y4
-	VPSLLD       $0x02, Y2, Y3
-	VPAND        constant111<>+0(SB), Y3, Y3
-	VPADDD       Y4, Y3, Y3
-	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant112<>+0(SB), Y2, Y2
-	VPADDD       Y3, Y2, Y2
-	VPSRLD       $0x04, Y2, Y3
-	VPXOR        Y2, Y3, Y3
-	VPAND        constant20<>+0(SB), Y3, Y3
-	VMOVUPS      constant113<>+0(SB), Y4
-	VPSHUFB      Y3, Y4, Y3
-	VPOR         Y2, Y3, Y2
-	LEAQ         ·iq3XXSCodebook+0(SB), R9
-	PREFETCHT1   8192(BX)
-	PREFETCHT0   1024(BX)
-	PREFETCHT1   8256(BX)
-	PREFETCHT0   1088(BX)
-	VMOVUPS      66(BX), Y3
-	VPAND        constant14<>+0(SB), Y3, Y4
-	VPSLLD       $0x01, Y3, Y8
-	VPAND        constant110<>+0(SB), Y8, Y8
-	VPADDD       Y4, Y8, Y8
-	VPSLLD       $0x02, Y3, Y4
-	VPAND        constant111<>+0(SB), Y4, Y4
-	VPADDD       Y8, Y4, Y4
-	VPSLLD       $0x03, Y3, Y3
-	VPAND        constant112<>+0(SB), Y3, Y3
-	VPADDD       Y4, Y3, Y3
-	VPSRLD       $0x04, Y3, Y4
-	VPXOR        Y3, Y4, Y4
-	VPAND        constant20<>+0(SB), Y4, Y4
-	VMOVUPS      constant113<>+0(SB), Y8
-	VPSHUFB      Y4, Y8, Y4
-	VPOR         Y3, Y4, Y3
-	LEAQ         ·iq3XXSCodebook+0(SB), R10
-	MOVWLZX      34(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X4
-	VPINSRD      $0x01, (R9)(R12*4), X4, X4
-	MOVWLZX      36(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X4, X4
-	VPINSRD      $0x03, (R9)(R12*4), X4, X4
-	MOVWLZX      2(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      4(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X4, Y5, Y4
-	VPSHUFB      constant25<>+0(SB), Y2, Y8
-	VPAND        Y7, Y8, Y8
-	VPADDB       Y6, Y8, Y8
-	VMOVUPS      (DI), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y4, Y4
-	MOVWLZX      34(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X8
-	VPINSRD      $0x01, (R10)(R12*4), X8, X8
-	MOVWLZX      36(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X8, X8
-	VPINSRD      $0x03, (R10)(R12*4), X8, X8
-	MOVWLZX      2(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      4(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X8, Y5, Y8
-	VPSHUFB      constant25<>+0(SB), Y3, Y9
-	VPAND        Y7, Y9, Y9
-	VPADDB       Y6, Y9, Y9
-	VMOVUPS      (DI), Y10
-	VPSIGNB      Y9, Y10, Y9
-	VPMADDUBSW   Y9, Y8, Y8
-	MOVWLZX      38(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
-	MOVWLZX      40(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
-	MOVWLZX      6(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      8(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant29<>+0(SB), Y2, Y10
-	VPAND        Y7, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VMOVUPS      32(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	VPADDW       Y4, Y9, Y4
-	MOVWLZX      38(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X9
-	VPINSRD      $0x01, (R10)(R12*4), X9, X9
-	MOVWLZX      40(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X9, X9
-	VPINSRD      $0x03, (R10)(R12*4), X9, X9
-	MOVWLZX      6(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      8(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant29<>+0(SB), Y3, Y10
-	VPAND        Y7, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VMOVUPS      32(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	VPADDW       Y8, Y9, Y8
-	MOVWLZX      42(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X9
-	VPINSRD      $0x01, (R9)(R12*4), X9, X9
-	MOVWLZX      44(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X9, X9
-	VPINSRD      $0x03, (R9)(R12*4), X9, X9
-	MOVWLZX      10(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      12(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X9, Y5, Y9
-	VPSHUFB      constant71<>+0(SB), Y2, Y10
-	VPAND        Y7, Y10, Y10
-	VPADDB       Y6, Y10, Y10
-	VMOVUPS      64(DI), Y11
-	VPSIGNB      Y10, Y11, Y10
-	VPMADDUBSW   Y10, Y9, Y9
-	MOVWLZX      42(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X10
-	VPINSRD      $0x01, (R10)(R12*4), X10, X10
-	MOVWLZX      44(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X10, X10
-	VPINSRD      $0x03, (R10)(R12*4), X10, X10
-	MOVWLZX      10(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      12(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X10, Y5, Y10
-	VPSHUFB      constant71<>+0(SB), Y3, Y11
-	VPAND        Y7, Y11, Y11
-	VPADDB       Y6, Y11, Y11
-	VMOVUPS      64(DI), Y12
-	VPSIGNB      Y11, Y12, Y11
-	VPMADDUBSW   Y11, Y10, Y10
-	MOVWLZX      46(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X11
-	VPINSRD      $0x01, (R9)(R12*4), X11, X11
-	MOVWLZX      48(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X11, X11
-	VPINSRD      $0x03, (R9)(R12*4), X11, X11
-	MOVWLZX      14(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      16(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X11, Y5, Y11
-	VPSHUFB      constant72<>+0(SB), Y2, Y12
-	VPAND        Y7, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VMOVUPS      96(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	VPADDW       Y9, Y11, Y9
-	MOVWLZX      46(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X11
-	VPINSRD      $0x01, (R10)(R12*4), X11, X11
-	MOVWLZX      48(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X11, X11
-	VPINSRD      $0x03, (R10)(R12*4), X11, X11
-	MOVWLZX      14(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      16(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X11, Y5, Y11
-	VPSHUFB      constant72<>+0(SB), Y3, Y12
-	VPAND        Y7, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VMOVUPS      96(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	VPADDW       Y10, Y11, Y10
-	MOVWLZX      50(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X11
-	VPINSRD      $0x01, (R9)(R12*4), X11, X11
-	MOVWLZX      52(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X11, X11
-	VPINSRD      $0x03, (R9)(R12*4), X11, X11
-	MOVWLZX      18(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      20(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X11, Y5, Y11
-	VPSHUFB      constant69<>+0(SB), Y2, Y12
-	VPAND        Y7, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VMOVUPS      128(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVWLZX      50(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X12
-	VPINSRD      $0x01, (R10)(R12*4), X12, X12
-	MOVWLZX      52(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X12, X12
-	VPINSRD      $0x03, (R10)(R12*4), X12, X12
-	MOVWLZX      18(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      20(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant69<>+0(SB), Y3, Y13
-	VPAND        Y7, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VMOVUPS      128(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	MOVWLZX      54(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X13
-	VPINSRD      $0x01, (R9)(R12*4), X13, X13
-	MOVWLZX      56(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X13, X13
-	VPINSRD      $0x03, (R9)(R12*4), X13, X13
-	MOVWLZX      22(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      24(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X13, Y5, Y13
-	VPSHUFB      constant70<>+0(SB), Y2, Y14
-	VPAND        Y7, Y14, Y14
-	VPADDB       Y6, Y14, Y14
-	VMOVUPS      160(DI), Y15
-	VPSIGNB      Y14, Y15, Y14
-	VPMADDUBSW   Y14, Y13, Y13
-	VPADDW       Y11, Y13, Y11
-	MOVWLZX      54(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X13
-	VPINSRD      $0x01, (R10)(R12*4), X13, X13
-	MOVWLZX      56(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X13, X13
-	VPINSRD      $0x03, (R10)(R12*4), X13, X13
-	MOVWLZX      22(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      24(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X13, Y5, Y13
-	VPSHUFB      constant70<>+0(SB), Y3, Y14
-	VPAND        Y7, Y14, Y14
-	VPADDB       Y6, Y14, Y14
-	VMOVUPS      160(DI), Y15
-	VPSIGNB      Y14, Y15, Y14
-	VPMADDUBSW   Y14, Y13, Y13
-	VPADDW       Y12, Y13, Y12
-	VPMADDWD     constant22<>+0(SB), Y4, Y4
-	VPMADDWD     constant22<>+0(SB), Y11, Y11
-	VPUNPCKLDQ   Y11, Y4, Y13
-	VPUNPCKHDQ   Y11, Y4, Y4
-	VPADDD       Y4, Y13, Y4
-	VPMADDWD     constant22<>+0(SB), Y8, Y8
-	VPMADDWD     constant22<>+0(SB), Y12, Y11
-	VPUNPCKLDQ   Y11, Y8, Y12
-	VPUNPCKHDQ   Y11, Y8, Y8
-	VPADDD       Y8, Y12, Y8
-	MOVWLZX      58(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X11
-	VPINSRD      $0x01, (R9)(R12*4), X11, X11
-	MOVWLZX      60(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X11, X11
-	VPINSRD      $0x03, (R9)(R12*4), X11, X11
-	MOVWLZX      26(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      28(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X11, Y5, Y11
-	VPSHUFB      constant73<>+0(SB), Y2, Y12
-	VPAND        Y7, Y12, Y12
-	VPADDB       Y6, Y12, Y12
-	VMOVUPS      192(DI), Y13
-	VPSIGNB      Y12, Y13, Y12
-	VPMADDUBSW   Y12, Y11, Y11
-	MOVWLZX      58(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X12
-	VPINSRD      $0x01, (R10)(R12*4), X12, X12
-	MOVWLZX      60(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X12, X12
-	VPINSRD      $0x03, (R10)(R12*4), X12, X12
-	MOVWLZX      26(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R10)(R11*4), X5
-	VPINSRD      $0x01, (R10)(R12*4), X5, X5
-	MOVWLZX      28(BX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R10)(R11*4), X5, X5
-	VPINSRD      $0x03, (R10)(R12*4), X5, X5
-	VINSERTI128  $0x01, X12, Y5, Y12
-	VPSHUFB      constant73<>+0(SB), Y3, Y13
-	VPAND        Y7, Y13, Y13
-	VPADDB       Y6, Y13, Y13
-	VMOVUPS      192(DI), Y14
-	VPSIGNB      Y13, Y14, Y13
-	VPMADDUBSW   Y13, Y12, Y12
-	MOVWLZX      62(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X13
-	VPINSRD      $0x01, (R9)(R12*4), X13, X13
-	MOVWLZX      64(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X13, X13
-	VPINSRD      $0x03, (R9)(R12*4), X13, X13
-	MOVWLZX      30(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VMOVD        (R9)(R11*4), X5
-	VPINSRD      $0x01, (R9)(R12*4), X5, X5
-	MOVWLZX      32(AX), R12
-	MOVBLZX      R12, R11
-	SHRL         $0x08, R12
-	VPINSRD      $0x02, (R9)(R11*4), X5, X5
-	VPINSRD      $0x03, (R9)(R12*4), X5, X5
-	VINSERTI128  $0x01, X13, Y5, Y13
-	VPSHUFB      constant74<>+0(SB), Y2, Y2
-	VPAND        Y7, Y2, Y2
-	VPADDB       Y6, Y2, Y2
-	VMOVUPS      224(DI), Y14
-	VPSIGNB      Y2, Y14, Y2
-	VPMADDUBSW   Y2, Y13, Y2
-	VPADDW       Y11, Y2, Y2
-	MOVWLZX      62(BX), R11
-	MOVBLZX      R11, R9
-	SHRL         $0x08, R11
-	VMOVD        (R10)(R9*4), X11
-	VPINSRD      $0x01, (R10)(R11*4), X11, X11
-	MOVWLZX      64(BX), R11
-	MOVBLZX      R11, R9
-	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R10)(R9*4), X11, X11
-	VPINSRD      $0x03, (R10)(R11*4), X11, X11
-	MOVWLZX      30(BX), R11
-	MOVBLZX      R11, R9
-	SHRL         $0x08, R11
-	VMOVD        (R10)(R9*4), X5
-	VPINSRD      $0x01, (R10)(R11*4), X5, X5
-	MOVWLZX      32(BX), R11
-	MOVBLZX      R11, R9
-	SHRL         $0x08, R11
-	VPINSRD      $0x02, (R10)(R9*4), X5, X5
-	VPINSRD      $0x03, (R10)(R11*4), X5, X5
-	VINSERTI128  $0x01, X11, Y5, Y11
-	VPSHUFB      constant74<>+0(SB), Y3, Y3
-	VPAND        Y7, Y3, Y3
-	VPADDB       Y6, Y3, Y3
-	VMOVUPS      224(DI), Y13
-	VPSIGNB      Y3, Y13, Y3
-	VPMADDUBSW   Y3, Y11, Y3
-	VPADDW       Y12, Y3, Y3
-	VPMADDWD     constant22<>+0(SB), Y9, Y9
-	VPMADDWD     constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ   Y2, Y9, Y11
-	VPUNPCKHDQ   Y2, Y9, Y2
-	VPADDD       Y2, Y11, Y2
-	VPMADDWD     constant22<>+0(SB), Y10, Y9
-	VPMADDWD     constant22<>+0(SB), Y3, Y3
-	VPUNPCKLDQ   Y3, Y9, Y10
-	VPUNPCKHDQ   Y3, Y9, Y3
-	VPADDD       Y3, Y10, Y3
-	VPUNPCKLDQ   Y2, Y4, Y9
-	VPUNPCKHDQ   Y2, Y4, Y2
-	VPADDD       Y2, Y9, Y2
-	VPUNPCKLDQ   Y3, Y8, Y4
-	VPUNPCKHDQ   Y3, Y8, Y3
-	VPADDD       Y3, Y4, Y3
-	VPBROADCASTW (AX), X5
-	VMOVUPS      66(AX), Y4
-	VPSRLD       $0x1c, Y4, Y4
-	VPAND        constant37<>+0(SB), Y4, Y4
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       constant13<>+0(SB), Y4, Y4
-	VADDPS       constant94<>+0(SB), Y4, Y4
-	VCVTPH2PS    X5, Y8
-	VMULPS       Y8, Y4, Y4
-	VPBROADCASTW (BX), X5
-	VMOVUPS      66(BX), Y8
-	VPSRLD       $0x1c, Y8, Y8
-	VPAND        constant37<>+0(SB), Y8, Y8
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       constant13<>+0(SB), Y8, Y8
-	VADDPS       constant94<>+0(SB), Y8, Y8
-	VCVTPH2PS    X5, Y9
-	VMULPS       Y9, Y8, Y8
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y4, Y2, Y2
-	VFMADD231PS  256(DI), Y2, Y0
-	ADDQ         $0x00000062, AX
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VFMADD231PS  256(DI), Y3, Y1
-	ADDQ         $0x00000062, BX
-	ADDQ         xStride+16(FP), DI
-	SUBQ         $0x00000008, R8
-	CMPQ         R8, $0x00000008
-	JGE          loop1463
+loop1527:
+	MOVQ           CX, R8
+	MOVQ           BX, R9
+	ADDB           $0x40, BL
+	ADDQ           xStride+16(FP), CX
+	CMPQ           DI, $0x01
+	CMOVQEQ        x+8(FP), CX
+	VCVTDQ2PS      Y0, Y0
+	PREFETCHT0     2048(AX)
+	PREFETCHT0     2112(AX)
+	MOVQ           16(BX), R11
+	MOVL           R11, R10
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	SHRQ           $0x20, R11
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	MOVQ           (BX), R15
+	MOVL           R15, R14
+	SHRQ           $0x20, R15
+	VMOVUPS        288(R8), Y2
+	VMOVUPS        66(AX), Y6
+	VMOVUPS        constant136<>+0(SB), Y7
+	VBROADCASTI128 2(AX), Y8
+	VBROADCASTI128 18(AX), Y9
+	VFNMADD231PS   constant144<>+0(SB), Y2, Y0
+	VPAND          constant14<>+0(SB), Y6, Y2
+	VPSLLD         $0x01, Y6, Y10
+	VINSERTI128    $0x01, 34(AX), Y8, Y8
+	VINSERTI128    $0x01, 50(AX), Y9, Y9
+	VPAND          constant133<>+0(SB), Y10, Y10
+	VPADDD         Y2, Y10, Y10
+	VPSLLD         $0x02, Y6, Y2
+	VPAND          constant134<>+0(SB), Y2, Y2
+	VPADDD         Y10, Y2, Y2
+	VPSLLD         $0x03, Y6, Y10
+	VPSRLD         $0x1c, Y6, Y6
+	VPAND          constant135<>+0(SB), Y10, Y10
+	VPAND          constant37<>+0(SB), Y6, Y6
+	VMULPS         512(R9), Y0, Y0
+	VCVTDQ2PS      Y6, Y11
+	VMOVD          (DX)(R12*4), X6
+	MOVWLZX        R14, R9
+	SHRL           $0x10, R14
+	VPADDD         Y2, Y10, Y10
+	VPBROADCASTW   (AX), X2
+	VPINSRD        $0x01, (DX)(R10*4), X6, X6
+	MOVWLZX        R15, R10
+	SHRL           $0x10, R15
+	VCVTPH2PS      X2, Y2
+	VMOVD          (DX)(R9*4), X5
+	MOVQ           24(BX), R9
+	VPINSRD        $0x02, (DX)(R13*4), X6, X6
+	MOVL           R9, R12
+	SHRQ           $0x20, R9
+	VPINSRD        $0x01, (DX)(R14*4), X5, X5
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VFMADD231PS    256(R8), Y0, Y1
+	VPINSRD        $0x03, (DX)(R11*4), X6, X6
+	MOVWLZX        R9, R8
+	SHRL           $0x10, R9
+	VFMADD132PS    constant2<>+0(SB), Y4, Y11
+	VPINSRD        $0x02, (DX)(R10*4), X5, X5
+	MOVQ           8(BX), R10
+	VPINSRD        $0x03, (DX)(R15*4), X5, X5
+	MOVL           R10, R11
+	SHRQ           $0x20, R10
+	VINSERTI128    $0x01, X6, Y5, Y0
+	VPMADDUBSW     (CX), Y0, Y0
+	VMULPS         Y2, Y11, Y6
+	VPSRLD         $0x04, Y10, Y2
+	VPXOR          Y10, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y7, Y2
+	VPOR           Y10, Y2, Y7
+	VMOVD          (DX)(R13*4), X2
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	VPAND          Y7, Y3, Y10
+	VPSRLD         $0x04, Y7, Y7
+	VPINSRD        $0x01, (DX)(R12*4), X2, X2
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VPAND          Y7, Y3, Y7
+	VPINSRD        $0x02, (DX)(R8*4), X2, X2
+	MOVQ           48(BX), R8
+	VMOVDQA        Y6, 512(SI)
+	VPUNPCKLBW     Y7, Y10, Y6
+	VPUNPCKHBW     Y7, Y10, Y10
+	VMOVD          (DX)(R13*4), X5
+	MOVL           R8, R13
+	SHRQ           $0x20, R8
+	VPINSRD        $0x03, (DX)(R9*4), X2, X2
+	MOVWLZX        R13, R9
+	SHRL           $0x10, R13
+	VPUNPCKLBW     Y6, Y8, Y7
+	VPUNPCKHBW     Y6, Y8, Y6
+	VPUNPCKLBW     Y10, Y9, Y8
+	VPUNPCKHBW     Y10, Y9, Y9
+	VPINSRD        $0x01, (DX)(R11*4), X5, X5
+	MOVWLZX        R8, R11
+	SHRL           $0x10, R8
+	VMOVDQA        Y7, (SI)
+	VMOVDQA        Y6, 32(SI)
+	VMOVDQA        Y8, 256(SI)
+	VMOVDQA        Y9, 288(SI)
+	VPINSRD        $0x02, (DX)(R12*4), X5, X5
+	MOVQ           32(BX), R12
+	VPINSRD        $0x03, (DX)(R10*4), X5, X5
+	MOVL           R12, R10
+	SHRQ           $0x20, R12
+	VINSERTI128    $0x01, X2, Y5, Y2
+	VMOVD          (DX)(R9*4), X6
+	MOVWLZX        R10, R9
+	SHRL           $0x10, R10
+	VPMADDUBSW     32(CX), Y2, Y2
+	VPINSRD        $0x01, (DX)(R13*4), X6, X6
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (DX)(R11*4), X6, X6
+	MOVQ           56(BX), R11
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	MOVL           R11, R8
+	SHRQ           $0x20, R11
+	VPADDW         Y0, Y2, Y0
+	VMOVD          (DX)(R9*4), X5
+	MOVWLZX        R8, R9
+	SHRL           $0x10, R8
+	VPMADDWD       constant22<>+0(SB), Y0, Y2
+	VPINSRD        $0x01, (DX)(R10*4), X5, X5
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (DX)(R13*4), X5, X5
+	MOVQ           40(BX), R13
+	VMOVD          (DX)(R9*4), X0
+	MOVL           R13, R9
+	SHRQ           $0x20, R13
+	VPINSRD        $0x03, (DX)(R12*4), X5, X5
+	MOVWLZX        R9, R12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R8*4), X0, X0
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VINSERTI128    $0x01, X6, Y5, Y6
+	VPINSRD        $0x02, (DX)(R10*4), X0, X0
+	MOVQ           272(BX), R10
+	VPMADDUBSW     64(CX), Y6, Y6
+	VMOVD          (DX)(R12*4), X5
+	MOVL           R10, R12
+	SHRQ           $0x20, R10
+	VPINSRD        $0x03, (DX)(R11*4), X0, X0
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x01, (DX)(R9*4), X5, X5
+	MOVWLZX        R10, R9
+	SHRL           $0x10, R10
+	VPINSRD        $0x02, (DX)(R8*4), X5, X5
+	MOVQ           256(BX), R8
+	VMOVD          (DX)(R11*4), X7
+	MOVL           R8, R11
+	SHRQ           $0x20, R8
+	VPINSRD        $0x03, (DX)(R13*4), X5, X5
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	VPINSRD        $0x01, (DX)(R12*4), X7, X7
+	MOVWLZX        R8, R12
+	SHRL           $0x10, R8
+	VINSERTI128    $0x01, X0, Y5, Y0
+	VPINSRD        $0x02, (DX)(R9*4), X7, X7
+	MOVQ           280(BX), R9
+	VMOVD          (DX)(R13*4), X5
+	MOVL           R9, R13
+	SHRQ           $0x20, R9
+	VPMADDUBSW     96(CX), Y0, Y0
+	VPINSRD        $0x03, (DX)(R10*4), X7, X7
+	MOVWLZX        R13, R10
+	SHRL           $0x10, R13
+	VPINSRD        $0x01, (DX)(R11*4), X5, X5
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VPINSRD        $0x02, (DX)(R12*4), X5, X5
+	MOVQ           264(BX), R12
+	VMOVD          (DX)(R10*4), X8
+	MOVL           R12, R10
+	SHRQ           $0x20, R12
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VPINSRD        $0x01, (DX)(R13*4), X8, X8
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VPADDW         Y6, Y0, Y0
+	VINSERTI128    $0x01, X7, Y5, Y6
+	VPINSRD        $0x02, (DX)(R11*4), X8, X8
+	MOVQ           304(BX), R11
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VMOVD          (DX)(R8*4), X5
+	MOVL           R11, R8
+	SHRQ           $0x20, R11
+	VPMADDUBSW     128(CX), Y6, Y6
+	VPINSRD        $0x03, (DX)(R9*4), X8, X8
+	MOVWLZX        R8, R9
+	SHRL           $0x10, R8
+	VPINSRD        $0x01, (DX)(R10*4), X5, X5
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (DX)(R13*4), X5, X5
+	MOVQ           288(BX), R13
+	VMOVD          (DX)(R9*4), X7
+	MOVL           R13, R9
+	SHRQ           $0x20, R13
+	VPINSRD        $0x03, (DX)(R12*4), X5, X5
+	MOVWLZX        R9, R12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R8*4), X7, X7
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VINSERTI128    $0x01, X8, Y5, Y8
+	VPINSRD        $0x02, (DX)(R10*4), X7, X7
+	MOVQ           312(BX), R10
+	VPMADDUBSW     160(CX), Y8, Y8
+	VMOVD          (DX)(R12*4), X5
+	MOVL           R10, R12
+	SHRQ           $0x20, R10
+	VPINSRD        $0x03, (DX)(R11*4), X7, X7
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x01, (DX)(R9*4), X5, X5
+	MOVWLZX        R10, R9
+	SHRL           $0x10, R10
+	VPINSRD        $0x02, (DX)(R8*4), X5, X5
+	MOVQ           296(BX), R8
+	VMOVD          (DX)(R11*4), X9
+	MOVL           R8, R11
+	SHRQ           $0x20, R8
+	VPINSRD        $0x03, (DX)(R13*4), X5, X5
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	VPADDW         Y6, Y8, Y6
+	VPINSRD        $0x01, (DX)(R12*4), X9, X9
+	MOVWLZX        R8, R12
+	SHRL           $0x10, R8
+	VINSERTI128    $0x01, X7, Y5, Y7
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPINSRD        $0x02, (DX)(R9*4), X9, X9
+	VMOVD          (DX)(R13*4), X5
+	VPMADDUBSW     192(CX), Y7, Y8
+	VPINSRD        $0x03, (DX)(R10*4), X9, X9
+	VPINSRD        $0x01, (DX)(R11*4), X5, X5
+	VPINSRD        $0x02, (DX)(R12*4), X5, X5
+	VPUNPCKLDQ     Y6, Y2, Y7
+	VPUNPCKHDQ     Y6, Y2, Y2
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VPADDD         Y2, Y7, Y2
+	VINSERTI128    $0x01, X9, Y5, Y6
+	VPMADDUBSW     224(CX), Y6, Y6
+	VPADDW         Y8, Y6, Y6
+	VPMADDWD       constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ     Y6, Y0, Y7
+	VPUNPCKHDQ     Y6, Y0, Y0
+	VPADDD         Y0, Y7, Y0
+	VPUNPCKLDQ     Y0, Y2, Y6
+	VPUNPCKHDQ     Y0, Y2, Y0
+	VPADDD         Y0, Y6, Y0
+	VMOVDQA        Y0, Y0
+	ADDQ           $0x00000062, AX
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1527
+	VEXTRACTF128   $0x01, Y1, X2
+	VADDPS         X1, X2, X2
+	VPSHUFD        $0x4e, X2, X1
+	VADDPS         X1, X2, X2
+	VPSHUFD        $0xb1, X2, X1
+	VADDPS         X1, X2, X2
+	MOVQ           out+0(FP), DI
+	VMOVSS         X2, (DI)
+	ADDQ           $0x04, out+0(FP)
+	DECQ           (SP)
+	JNZ            loop1526
+	JMP            end1524
 
-end1464:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1462
-	JMP          end1461
+constants1522:
+	VMOVUPS constant20<>+0(SB), Y3
+	VMOVUPS constant13<>+0(SB), Y4
+	JMP     start1523
 
-constants1459:
-	VMOVUPS constant86<>+0(SB), Y6
-	VMOVUPS constant26<>+0(SB), Y7
-	JMP     start1460
-
-end1461:
+end1524:
 	VZEROUPPER
 	RET
+
+DATA constant144<>+0(SB)/8, $0x41f8000041f80000
+DATA constant144<>+8(SB)/8, $0x41f8000041f80000
+DATA constant144<>+16(SB)/8, $0x41f8000041f80000
+DATA constant144<>+24(SB)/8, $0x41f8000041f80000
+GLOBL constant144<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ3XXS(SB), NOSPLIT, $0-40
-	JMP constants1465
+	JMP constants1528
 
-start1466:
+start1529:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1468:
+loop1531:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -28527,7 +29623,7 @@ loop1468:
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       constant13<>+0(SB), Y1, Y1
-	VADDPS       constant94<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVDQU      X0, 8192(BX)
@@ -28535,18 +29631,18 @@ loop1468:
 	VMOVUPS      66(AX), Y0
 	VPAND        constant14<>+0(SB), Y0, Y1
 	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant110<>+0(SB), Y6, Y6
+	VPAND        constant133<>+0(SB), Y6, Y6
 	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
-	VPAND        constant111<>+0(SB), Y1, Y1
+	VPAND        constant134<>+0(SB), Y1, Y1
 	VPADDD       Y6, Y1, Y1
 	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant112<>+0(SB), Y0, Y0
+	VPAND        constant135<>+0(SB), Y0, Y0
 	VPADDD       Y1, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant113<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq3XXSCodebook+0(SB), SI
@@ -28777,32 +29873,32 @@ loop1468:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1468
-	JMP          end1467
+	JNZ          loop1531
+	JMP          end1530
 
-constants1465:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+constants1528:
+	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1466
+	JMP     start1529
 
-end1467:
+end1530:
 	VZEROUPPER
 	RET
 
 // func decodeIQ3S(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeIQ3S(SB), NOSPLIT, $576-24
-	JMP constants1469
+	JMP constants1532
 
-start1470:
+start1533:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1472:
+span1535:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -28812,33 +29908,33 @@ span1472:
 	VPSRLVD        constant64<>+0(SB), Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant121<>+0(SB), Y1, Y1
+	VMULPS         constant145<>+0(SB), Y1, Y1
 	VADDPS         constant2<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVUPS        Y0, 256(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant122<>+0(SB), Y0, Y1
-	VPMULLW        constant124<>+0(SB), Y1, Y1
-	VPAND          constant123<>+0(SB), Y1, Y1
+	VPSHUFB        constant146<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant125<>+0(SB), Y0, Y1
-	VPMULLW        constant124<>+0(SB), Y1, Y1
-	VPAND          constant123<>+0(SB), Y1, Y1
+	VPSHUFB        constant149<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      18(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 480(SP)
-	VPSHUFB        constant126<>+0(SB), Y0, Y1
-	VPMULLW        constant124<>+0(SB), Y1, Y1
-	VPAND          constant123<>+0(SB), Y1, Y1
+	VPSHUFB        constant150<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      34(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 512(SP)
-	VPSHUFB        constant127<>+0(SB), Y0, Y0
-	VPMULLW        constant124<>+0(SB), Y0, Y0
-	VPAND          constant123<>+0(SB), Y0, Y0
+	VPSHUFB        constant151<>+0(SB), Y0, Y0
+	VPMULLW        constant148<>+0(SB), Y0, Y0
+	VPAND          constant147<>+0(SB), Y0, Y0
 	VPMOVZXBW      50(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 544(SP)
@@ -29081,7 +30177,7 @@ span1472:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1473:
+loop1536:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -29102,681 +30198,692 @@ loop1473:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1473
+	JNZ          loop1536
 	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span1472
-	JMP          end1471
+	JG           span1535
+	JMP          end1534
 
-constants1469:
+constants1532:
 	VMOVUPS constant28<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1470
+	JMP     start1533
 
-end1471:
+end1534:
 	VZEROUPPER
 	RET
 
-DATA constant121<>+0(SB)/8, $0x4000000040000000
-DATA constant121<>+8(SB)/8, $0x4000000040000000
-DATA constant121<>+16(SB)/8, $0x4000000040000000
-DATA constant121<>+24(SB)/8, $0x4000000040000000
-GLOBL constant121<>(SB), RODATA|NOPTR, $32
+DATA constant145<>+0(SB)/8, $0x4000000040000000
+DATA constant145<>+8(SB)/8, $0x4000000040000000
+DATA constant145<>+16(SB)/8, $0x4000000040000000
+DATA constant145<>+24(SB)/8, $0x4000000040000000
+GLOBL constant145<>(SB), RODATA|NOPTR, $32
 
-DATA constant122<>+0(SB)/8, $0x0100010001000100
-DATA constant122<>+8(SB)/8, $0x0100010001000100
-DATA constant122<>+16(SB)/8, $0x0201020102010201
-DATA constant122<>+24(SB)/8, $0x0201020102010201
-GLOBL constant122<>(SB), RODATA|NOPTR, $32
+DATA constant146<>+0(SB)/8, $0x0100010001000100
+DATA constant146<>+8(SB)/8, $0x0100010001000100
+DATA constant146<>+16(SB)/8, $0x0201020102010201
+DATA constant146<>+24(SB)/8, $0x0201020102010201
+GLOBL constant146<>(SB), RODATA|NOPTR, $32
 
-DATA constant123<>+0(SB)/8, $0x0100010001000100
-DATA constant123<>+8(SB)/8, $0x0100010001000100
-DATA constant123<>+16(SB)/8, $0x0100010001000100
-DATA constant123<>+24(SB)/8, $0x0100010001000100
-GLOBL constant123<>(SB), RODATA|NOPTR, $32
+DATA constant147<>+0(SB)/8, $0x0100010001000100
+DATA constant147<>+8(SB)/8, $0x0100010001000100
+DATA constant147<>+16(SB)/8, $0x0100010001000100
+DATA constant147<>+24(SB)/8, $0x0100010001000100
+GLOBL constant147<>(SB), RODATA|NOPTR, $32
 
-DATA constant124<>+0(SB)/8, $0x0020004000800100
-DATA constant124<>+8(SB)/8, $0x0002000400080010
-DATA constant124<>+16(SB)/8, $0x0020004000800100
-DATA constant124<>+24(SB)/8, $0x0002000400080010
-GLOBL constant124<>(SB), RODATA|NOPTR, $32
+DATA constant148<>+0(SB)/8, $0x0020004000800100
+DATA constant148<>+8(SB)/8, $0x0002000400080010
+DATA constant148<>+16(SB)/8, $0x0020004000800100
+DATA constant148<>+24(SB)/8, $0x0002000400080010
+GLOBL constant148<>(SB), RODATA|NOPTR, $32
 
-DATA constant125<>+0(SB)/8, $0x0302030203020302
-DATA constant125<>+8(SB)/8, $0x0302030203020302
-DATA constant125<>+16(SB)/8, $0x0403040304030403
-DATA constant125<>+24(SB)/8, $0x0403040304030403
-GLOBL constant125<>(SB), RODATA|NOPTR, $32
+DATA constant149<>+0(SB)/8, $0x0302030203020302
+DATA constant149<>+8(SB)/8, $0x0302030203020302
+DATA constant149<>+16(SB)/8, $0x0403040304030403
+DATA constant149<>+24(SB)/8, $0x0403040304030403
+GLOBL constant149<>(SB), RODATA|NOPTR, $32
 
-DATA constant126<>+0(SB)/8, $0x0504050405040504
-DATA constant126<>+8(SB)/8, $0x0504050405040504
-DATA constant126<>+16(SB)/8, $0x0605060506050605
-DATA constant126<>+24(SB)/8, $0x0605060506050605
-GLOBL constant126<>(SB), RODATA|NOPTR, $32
+DATA constant150<>+0(SB)/8, $0x0504050405040504
+DATA constant150<>+8(SB)/8, $0x0504050405040504
+DATA constant150<>+16(SB)/8, $0x0605060506050605
+DATA constant150<>+24(SB)/8, $0x0605060506050605
+GLOBL constant150<>(SB), RODATA|NOPTR, $32
 
-DATA constant127<>+0(SB)/8, $0x0706070607060706
-DATA constant127<>+8(SB)/8, $0x0706070607060706
-DATA constant127<>+16(SB)/8, $0x0807080708070807
-DATA constant127<>+24(SB)/8, $0x0807080708070807
-GLOBL constant127<>(SB), RODATA|NOPTR, $32
+DATA constant151<>+0(SB)/8, $0x0706070607060706
+DATA constant151<>+8(SB)/8, $0x0706070607060706
+DATA constant151<>+16(SB)/8, $0x0807080708070807
+DATA constant151<>+24(SB)/8, $0x0807080708070807
+GLOBL constant151<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ3SAVX2(SB), NOSPLIT, $256-64
-	JMP constants1474
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·streamIQ3SAVX2(SB), $1040-64
+	JMP constants1537
 
-start1475:
+start1538:
 	MOVQ  w+24(FP), AX
-	MOVQ  out+0(FP), CX
-	MOVQ  apart+48(FP), DX
-	MOVQ  wStride+32(FP), BX
-	IMULQ DX, BX
-	ADDQ  AX, BX
-	MOVQ  rows+40(FP), SI
+	MOVQ  rows+40(FP), CX
+	ADDQ  apart+48(FP), CX
+	MOVQ  CX, (SP)
+	IMULQ wStride+32(FP), CX
+	LEAQ  -110(AX)(CX*1), CX
+	MOVQ  CX, 8(SP)
+	MOVQ  x+8(FP), CX
+	LEAQ  271(SP), BX
+	ANDQ  $-256, BX
+	LEAQ  ·iq3SSigned+0(SB), DX
+	MOVQ  BX, SI
+	MOVQ  $0x00000003, DI
 
-loop1477:
-	MOVQ   x+8(FP), DI
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   groups+56(FP), R8
-	CMPQ   R8, $0x00000008
-	JL     end1479
-
-loop1478:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant122<>+0(SB), Y2, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      2(AX), Y7
-	VPOR           Y3, Y7, Y3
-	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant125<>+0(SB), Y2, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      18(AX), Y7
-	VPOR           Y3, Y7, Y3
-	VMOVDQU        Y3, 32(SP)
-	VPSHUFB        constant126<>+0(SB), Y2, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      34(AX), Y7
-	VPOR           Y3, Y7, Y3
-	VMOVDQU        Y3, 64(SP)
-	VPSHUFB        constant127<>+0(SB), Y2, Y2
-	VPMULLW        constant124<>+0(SB), Y2, Y2
-	VPAND          constant123<>+0(SB), Y2, Y2
-	VPMOVZXBW      50(AX), Y3
-	VPOR           Y2, Y3, Y2
-	VMOVDQU        Y2, 96(SP)
-	VMOVUPS        74(AX), Y2
-	LEAQ           ·iq3SCodebook+0(SB), R9
-	PREFETCHT1     8192(BX)
-	PREFETCHT0     1024(BX)
-	PREFETCHT1     8256(BX)
-	PREFETCHT0     1088(BX)
-	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant122<>+0(SB), Y3, Y7
-	VPMULLW        constant124<>+0(SB), Y7, Y7
-	VPAND          constant123<>+0(SB), Y7, Y7
-	VPMOVZXBW      2(BX), Y8
-	VPOR           Y7, Y8, Y7
-	VMOVDQU        Y7, 128(SP)
-	VPSHUFB        constant125<>+0(SB), Y3, Y7
-	VPMULLW        constant124<>+0(SB), Y7, Y7
-	VPAND          constant123<>+0(SB), Y7, Y7
-	VPMOVZXBW      18(BX), Y8
-	VPOR           Y7, Y8, Y7
-	VMOVDQU        Y7, 160(SP)
-	VPSHUFB        constant126<>+0(SB), Y3, Y7
-	VPMULLW        constant124<>+0(SB), Y7, Y7
-	VPAND          constant123<>+0(SB), Y7, Y7
-	VPMOVZXBW      34(BX), Y8
-	VPOR           Y7, Y8, Y7
-	VMOVDQU        Y7, 192(SP)
-	VPSHUFB        constant127<>+0(SB), Y3, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
-	VPMOVZXBW      50(BX), Y7
-	VPOR           Y3, Y7, Y3
-	VMOVDQU        Y3, 224(SP)
-	VMOVUPS        74(BX), Y3
-	LEAQ           ·iq3SCodebook+0(SB), R10
-	MOVL           64(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X7
-	VPINSRD        $0x01, (R9)(R12*4), X7, X7
-	MOVL           68(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X7, X7
-	VPINSRD        $0x03, (R9)(R12*4), X7, X7
-	MOVL           (SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           4(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VPSHUFB        constant25<>+0(SB), Y2, Y8
-	VPAND          Y6, Y8, Y8
-	VPADDB         Y5, Y8, Y8
-	VMOVUPS        (DI), Y9
-	VPSIGNB        Y8, Y9, Y8
-	VPMADDUBSW     Y8, Y7, Y7
-	MOVL           192(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X8
-	VPINSRD        $0x01, (R10)(R12*4), X8, X8
-	MOVL           196(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X8, X8
-	VPINSRD        $0x03, (R10)(R12*4), X8, X8
-	MOVL           128(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           132(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X8, Y4, Y8
-	VPSHUFB        constant25<>+0(SB), Y3, Y9
-	VPAND          Y6, Y9, Y9
-	VPADDB         Y5, Y9, Y9
-	VMOVUPS        (DI), Y10
-	VPSIGNB        Y9, Y10, Y9
-	VPMADDUBSW     Y9, Y8, Y8
-	MOVL           72(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
-	MOVL           76(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
-	MOVL           8(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           12(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant29<>+0(SB), Y2, Y10
-	VPAND          Y6, Y10, Y10
-	VPADDB         Y5, Y10, Y10
-	VMOVUPS        32(DI), Y11
-	VPSIGNB        Y10, Y11, Y10
-	VPMADDUBSW     Y10, Y9, Y9
-	VPADDW         Y7, Y9, Y7
-	MOVL           200(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X9
-	VPINSRD        $0x01, (R10)(R12*4), X9, X9
-	MOVL           204(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X9, X9
-	VPINSRD        $0x03, (R10)(R12*4), X9, X9
-	MOVL           136(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           140(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant29<>+0(SB), Y3, Y10
-	VPAND          Y6, Y10, Y10
-	VPADDB         Y5, Y10, Y10
-	VMOVUPS        32(DI), Y11
-	VPSIGNB        Y10, Y11, Y10
-	VPMADDUBSW     Y10, Y9, Y9
-	VPADDW         Y8, Y9, Y8
-	MOVL           80(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X9
-	VPINSRD        $0x01, (R9)(R12*4), X9, X9
-	MOVL           84(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X9, X9
-	VPINSRD        $0x03, (R9)(R12*4), X9, X9
-	MOVL           16(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           20(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X9, Y4, Y9
-	VPSHUFB        constant71<>+0(SB), Y2, Y10
-	VPAND          Y6, Y10, Y10
-	VPADDB         Y5, Y10, Y10
-	VMOVUPS        64(DI), Y11
-	VPSIGNB        Y10, Y11, Y10
-	VPMADDUBSW     Y10, Y9, Y9
-	MOVL           208(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X10
-	VPINSRD        $0x01, (R10)(R12*4), X10, X10
-	MOVL           212(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X10, X10
-	VPINSRD        $0x03, (R10)(R12*4), X10, X10
-	MOVL           144(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           148(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X10, Y4, Y10
-	VPSHUFB        constant71<>+0(SB), Y3, Y11
-	VPAND          Y6, Y11, Y11
-	VPADDB         Y5, Y11, Y11
-	VMOVUPS        64(DI), Y12
-	VPSIGNB        Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	MOVL           88(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X11
-	VPINSRD        $0x01, (R9)(R12*4), X11, X11
-	MOVL           92(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X11, X11
-	VPINSRD        $0x03, (R9)(R12*4), X11, X11
-	MOVL           24(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           28(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant72<>+0(SB), Y2, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        96(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPADDW         Y9, Y11, Y9
-	MOVL           216(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X11
-	VPINSRD        $0x01, (R10)(R12*4), X11, X11
-	MOVL           220(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X11, X11
-	VPINSRD        $0x03, (R10)(R12*4), X11, X11
-	MOVL           152(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           156(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant72<>+0(SB), Y3, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        96(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPADDW         Y10, Y11, Y10
-	MOVL           96(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X11
-	VPINSRD        $0x01, (R9)(R12*4), X11, X11
-	MOVL           100(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X11, X11
-	VPINSRD        $0x03, (R9)(R12*4), X11, X11
-	MOVL           32(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           36(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant69<>+0(SB), Y2, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        128(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	MOVL           224(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X12
-	VPINSRD        $0x01, (R10)(R12*4), X12, X12
-	MOVL           228(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X12, X12
-	VPINSRD        $0x03, (R10)(R12*4), X12, X12
-	MOVL           160(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           164(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant69<>+0(SB), Y3, Y13
-	VPAND          Y6, Y13, Y13
-	VPADDB         Y5, Y13, Y13
-	VMOVUPS        128(DI), Y14
-	VPSIGNB        Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	MOVL           104(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X13
-	VPINSRD        $0x01, (R9)(R12*4), X13, X13
-	MOVL           108(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X13, X13
-	VPINSRD        $0x03, (R9)(R12*4), X13, X13
-	MOVL           40(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           44(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant70<>+0(SB), Y2, Y14
-	VPAND          Y6, Y14, Y14
-	VPADDB         Y5, Y14, Y14
-	VMOVUPS        160(DI), Y15
-	VPSIGNB        Y14, Y15, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPADDW         Y11, Y13, Y11
-	MOVL           232(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X13
-	VPINSRD        $0x01, (R10)(R12*4), X13, X13
-	MOVL           236(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X13, X13
-	VPINSRD        $0x03, (R10)(R12*4), X13, X13
-	MOVL           168(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           172(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant70<>+0(SB), Y3, Y14
-	VPAND          Y6, Y14, Y14
-	VPADDB         Y5, Y14, Y14
-	VMOVUPS        160(DI), Y15
-	VPSIGNB        Y14, Y15, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPADDW         Y12, Y13, Y12
-	VPUNPCKLDQ     Y11, Y7, Y13
-	VPUNPCKHDQ     Y11, Y7, Y7
-	VPADDW         Y7, Y13, Y7
-	VPUNPCKLDQ     Y12, Y8, Y11
-	VPUNPCKHDQ     Y12, Y8, Y8
-	VPADDW         Y8, Y11, Y8
-	MOVL           112(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X11
-	VPINSRD        $0x01, (R9)(R12*4), X11, X11
-	MOVL           116(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X11, X11
-	VPINSRD        $0x03, (R9)(R12*4), X11, X11
-	MOVL           48(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           52(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant73<>+0(SB), Y2, Y12
-	VPAND          Y6, Y12, Y12
-	VPADDB         Y5, Y12, Y12
-	VMOVUPS        192(DI), Y13
-	VPSIGNB        Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	MOVL           240(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X12
-	VPINSRD        $0x01, (R10)(R12*4), X12, X12
-	MOVL           244(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X12, X12
-	VPINSRD        $0x03, (R10)(R12*4), X12, X12
-	MOVL           176(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R10)(R11*4), X4
-	VPINSRD        $0x01, (R10)(R12*4), X4, X4
-	MOVL           180(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R10)(R11*4), X4, X4
-	VPINSRD        $0x03, (R10)(R12*4), X4, X4
-	VINSERTI128    $0x01, X12, Y4, Y12
-	VPSHUFB        constant73<>+0(SB), Y3, Y13
-	VPAND          Y6, Y13, Y13
-	VPADDB         Y5, Y13, Y13
-	VMOVUPS        192(DI), Y14
-	VPSIGNB        Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	MOVL           120(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X13
-	VPINSRD        $0x01, (R9)(R12*4), X13, X13
-	MOVL           124(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X13, X13
-	VPINSRD        $0x03, (R9)(R12*4), X13, X13
-	MOVL           56(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VMOVD          (R9)(R11*4), X4
-	VPINSRD        $0x01, (R9)(R12*4), X4, X4
-	MOVL           60(SP), R12
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x02, (R9)(R11*4), X4, X4
-	VPINSRD        $0x03, (R9)(R12*4), X4, X4
-	VINSERTI128    $0x01, X13, Y4, Y13
-	VPSHUFB        constant74<>+0(SB), Y2, Y2
-	VPAND          Y6, Y2, Y2
-	VPADDB         Y5, Y2, Y2
-	VMOVUPS        224(DI), Y14
-	VPSIGNB        Y2, Y14, Y2
-	VPMADDUBSW     Y2, Y13, Y2
-	VPADDW         Y11, Y2, Y2
-	MOVL           248(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VMOVD          (R10)(R9*4), X11
-	VPINSRD        $0x01, (R10)(R11*4), X11, X11
-	MOVL           252(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R10)(R9*4), X11, X11
-	VPINSRD        $0x03, (R10)(R11*4), X11, X11
-	MOVL           184(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VMOVD          (R10)(R9*4), X4
-	VPINSRD        $0x01, (R10)(R11*4), X4, X4
-	MOVL           188(SP), R11
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (R10)(R9*4), X4, X4
-	VPINSRD        $0x03, (R10)(R11*4), X4, X4
-	VINSERTI128    $0x01, X11, Y4, Y11
-	VPSHUFB        constant74<>+0(SB), Y3, Y3
-	VPAND          Y6, Y3, Y3
-	VPADDB         Y5, Y3, Y3
-	VMOVUPS        224(DI), Y13
-	VPSIGNB        Y3, Y13, Y3
-	VPMADDUBSW     Y3, Y11, Y3
-	VPADDW         Y12, Y3, Y3
-	VPUNPCKLDQ     Y2, Y9, Y11
-	VPUNPCKHDQ     Y2, Y9, Y2
-	VPADDW         Y2, Y11, Y2
-	VPUNPCKLDQ     Y3, Y10, Y9
-	VPUNPCKHDQ     Y3, Y10, Y3
-	VPADDW         Y3, Y9, Y3
-	VPUNPCKLDQ     Y2, Y7, Y9
-	VPUNPCKHDQ     Y2, Y7, Y2
-	VPADDW         Y2, Y9, Y2
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y3, Y8, Y7
-	VPUNPCKHDQ     Y3, Y8, Y3
-	VPADDW         Y3, Y7, Y3
-	VPMADDWD       constant22<>+0(SB), Y3, Y3
-	VPBROADCASTW   (AX), X4
-	VPBROADCASTD   106(AX), Y7
-	VPSRLVD        constant64<>+0(SB), Y7, Y7
-	VPAND          constant37<>+0(SB), Y7, Y7
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant121<>+0(SB), Y7, Y7
-	VADDPS         constant2<>+0(SB), Y7, Y7
-	VCVTPH2PS      X4, Y8
-	VMULPS         Y8, Y7, Y7
-	VPBROADCASTW   (BX), X4
-	VPBROADCASTD   106(BX), Y8
-	VPSRLVD        constant64<>+0(SB), Y8, Y8
-	VPAND          constant37<>+0(SB), Y8, Y8
-	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant121<>+0(SB), Y8, Y8
-	VADDPS         constant2<>+0(SB), Y8, Y8
-	VCVTPH2PS      X4, Y9
-	VMULPS         Y9, Y8, Y8
+loop1540:
+	VMOVUPS        74(AX), Y0
+	VPAND          Y0, Y1, Y2
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPUNPCKLBW     Y0, Y2, Y7
+	VPBROADCASTQ   66(AX), Y8
+	VPSHUFB        constant152<>+0(SB), Y8, Y9
+	VPAND          Y4, Y9, Y9
+	VPCMPEQB       Y4, Y9, Y9
+	VPAND          Y3, Y9, Y9
+	VPOR           Y7, Y9, Y7
+	VBROADCASTI128 2(AX), Y9
+	VINSERTI128    $0x01, 34(AX), Y9, Y9
+	VPUNPCKLBW     Y7, Y9, Y10
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPUNPCKHBW     Y0, Y2, Y0
+	VPSHUFB        constant153<>+0(SB), Y8, Y2
+	VPAND          Y4, Y2, Y2
+	VPCMPEQB       Y4, Y2, Y2
+	VPAND          Y3, Y2, Y2
+	VPOR           Y0, Y2, Y0
+	VBROADCASTI128 18(AX), Y2
+	VINSERTI128    $0x01, 50(AX), Y2, Y2
+	VPUNPCKLBW     Y0, Y2, Y8
+	VPUNPCKHBW     Y0, Y2, Y0
+	VMOVDQA        Y10, (SI)
+	VMOVDQA        Y7, 32(SI)
+	VMOVDQA        Y8, 256(SI)
+	VMOVDQA        Y0, 288(SI)
+	VPBROADCASTW   (AX), X0
+	VCVTPH2PS      X0, Y0
+	VPBROADCASTD   106(AX), Y2
+	VPSRLVD        constant64<>+0(SB), Y2, Y2
+	VPAND          constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y7, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y0
+	VFMADD132PS    constant51<>+0(SB), Y5, Y2
+	VMULPS         Y0, Y2, Y0
+	VMOVDQA        Y0, 512(SI)
 	ADDQ           $0x0000006e, AX
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y8, Y3, Y3
-	VFMADD231PS    256(DI), Y3, Y1
-	ADDQ           $0x0000006e, BX
-	ADDQ           xStride+16(FP), DI
-	SUBQ           $0x00000008, R8
-	CMPQ           R8, $0x00000008
-	JGE            loop1478
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1540
+	MOVQ           16(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X0
+	VPINSRW        $0x01, (DX)(DI*2), X0, X0
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X0, X0
+	VPINSRW        $0x03, (DX)(R8*2), X0, X0
+	MOVQ           24(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X0, X0
+	VPINSRW        $0x05, (DX)(DI*2), X0, X0
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X0, X0
+	VPINSRW        $0x07, (DX)(R8*2), X0, X0
+	MOVQ           (BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X6
+	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X6, X6
+	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	MOVQ           8(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X6, X6
+	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X6, X6
+	VPINSRW        $0x07, (DX)(R8*2), X6, X6
+	VINSERTI128    $0x01, X0, Y6, Y0
+	VPSRLD         $0x04, Y0, Y2
+	VPUNPCKLWD     Y2, Y0, Y7
+	VPAND          Y7, Y1, Y7
+	VPMADDUBSW     (CX), Y7, Y7
+	VPUNPCKHWD     Y2, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPMADDUBSW     32(CX), Y0, Y0
+	VPADDW         Y7, Y0, Y0
+	MOVQ           48(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X2
+	VPINSRW        $0x01, (DX)(DI*2), X2, X2
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X2, X2
+	VPINSRW        $0x03, (DX)(R8*2), X2, X2
+	MOVQ           56(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X2, X2
+	VPINSRW        $0x05, (DX)(DI*2), X2, X2
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X2, X2
+	VPINSRW        $0x07, (DX)(R8*2), X2, X2
+	MOVQ           32(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X6
+	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X6, X6
+	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	MOVQ           40(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X6, X6
+	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X6, X6
+	VPINSRW        $0x07, (DX)(R8*2), X6, X6
+	VINSERTI128    $0x01, X2, Y6, Y2
+	VPSRLD         $0x04, Y2, Y7
+	VPUNPCKLWD     Y7, Y2, Y8
+	VPAND          Y8, Y1, Y8
+	VPMADDUBSW     64(CX), Y8, Y8
+	VPUNPCKHWD     Y7, Y2, Y2
+	VPAND          Y2, Y1, Y2
+	VPMADDUBSW     96(CX), Y2, Y2
+	VPADDW         Y8, Y2, Y2
+	MOVQ           272(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X7
+	VPINSRW        $0x01, (DX)(DI*2), X7, X7
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X7, X7
+	VPINSRW        $0x03, (DX)(R8*2), X7, X7
+	MOVQ           280(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	VPINSRW        $0x05, (DX)(DI*2), X7, X7
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X7, X7
+	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	MOVQ           256(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X6
+	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X6, X6
+	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	MOVQ           264(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X6, X6
+	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X6, X6
+	VPINSRW        $0x07, (DX)(R8*2), X6, X6
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPSRLD         $0x04, Y7, Y8
+	VPUNPCKLWD     Y8, Y7, Y9
+	VPAND          Y9, Y1, Y9
+	VPMADDUBSW     128(CX), Y9, Y9
+	VPUNPCKHWD     Y8, Y7, Y7
+	VPAND          Y7, Y1, Y7
+	VPMADDUBSW     160(CX), Y7, Y7
+	VPADDW         Y9, Y7, Y7
+	VPUNPCKLDQ     Y7, Y0, Y8
+	VPUNPCKHDQ     Y7, Y0, Y0
+	VPADDW         Y0, Y8, Y0
+	MOVQ           304(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X7
+	VPINSRW        $0x01, (DX)(DI*2), X7, X7
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X7, X7
+	VPINSRW        $0x03, (DX)(R8*2), X7, X7
+	MOVQ           312(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	VPINSRW        $0x05, (DX)(DI*2), X7, X7
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X7, X7
+	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	MOVQ           288(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X6
+	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X6, X6
+	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	MOVQ           296(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X6, X6
+	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X6, X6
+	VPINSRW        $0x07, (DX)(R8*2), X6, X6
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPSRLD         $0x04, Y7, Y8
+	VPUNPCKLWD     Y8, Y7, Y9
+	VPAND          Y9, Y1, Y9
+	VPMADDUBSW     192(CX), Y9, Y9
+	VPUNPCKHWD     Y8, Y7, Y7
+	VPAND          Y7, Y1, Y7
+	VPMADDUBSW     224(CX), Y7, Y7
+	VPADDW         Y9, Y7, Y7
+	VPUNPCKLDQ     Y7, Y2, Y8
+	VPUNPCKHDQ     Y7, Y2, Y2
+	VPADDW         Y2, Y8, Y2
+	VPUNPCKLDQ     Y2, Y0, Y7
+	VPUNPCKHDQ     Y2, Y0, Y0
+	VPADDW         Y0, Y7, Y0
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
 
-end1479:
-	VEXTRACTF128 $0x01, Y0, X2
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0x4e, X2, X0
-	VADDPS       X0, X2, X2
-	VPSHUFD      $0xb1, X2, X0
-	VADDPS       X0, X2, X2
-	VMOVSS       X2, (CX)
-	VEXTRACTF128 $0x01, Y1, X0
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0x4e, X0, X1
-	VADDPS       X1, X0, X0
-	VPSHUFD      $0xb1, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (CX)(DX*4)
-	ADDQ         $0x00000004, CX
-	DECQ         SI
-	JNZ          loop1477
-	JMP          end1476
+loop1541:
+	VXORPS Y2, Y2, Y2
+	MOVQ   groups+56(FP), DI
+	SHRQ   $0x03, DI
 
-constants1474:
-	VMOVUPS constant86<>+0(SB), Y5
-	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start1475
+loop1542:
+	MOVQ           CX, R8
+	MOVQ           BX, R9
+	ADDB           $0x40, BL
+	ADDQ           xStride+16(FP), CX
+	CMPQ           DI, $0x01
+	CMOVQEQ        x+8(FP), CX
+	VCVTDQ2PS      Y0, Y0
+	PREFETCHT0     2048(AX)
+	PREFETCHT0     2112(AX)
+	MOVQ           16(BX), R11
+	MOVL           R11, R10
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	SHRQ           $0x20, R11
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	MOVQ           24(BX), R15
+	MOVL           R15, R14
+	SHRQ           $0x20, R15
+	VMOVUPS        288(R8), Y7
+	VMOVUPS        74(AX), Y8
+	VPBROADCASTQ   66(AX), Y9
+	VBROADCASTI128 2(AX), Y10
+	VBROADCASTI128 18(AX), Y11
+	VFNMADD231PS   constant154<>+0(SB), Y7, Y0
+	VINSERTI128    $0x01, 34(AX), Y10, Y10
+	VINSERTI128    $0x01, 50(AX), Y11, Y11
+	VMULPS         512(R9), Y0, Y0
+	VMOVD          (DX)(R12*2), X7
+	MOVWLZX        R14, R9
+	SHRL           $0x10, R14
+	VPINSRW        $0x01, (DX)(R10*2), X7, X7
+	MOVWLZX        R15, R10
+	SHRL           $0x10, R15
+	VPINSRW        $0x02, (DX)(R13*2), X7, X7
+	MOVQ           (BX), R12
+	VFMADD231PS    256(R8), Y0, Y2
+	VPINSRW        $0x03, (DX)(R11*2), X7, X7
+	MOVL           R12, R8
+	SHRQ           $0x20, R12
+	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	MOVWLZX        R8, R9
+	SHRL           $0x10, R8
+	VPINSRW        $0x05, (DX)(R14*2), X7, X7
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VMOVD          (DX)(R9*2), X6
+	MOVQ           8(BX), R9
+	VPINSRW        $0x06, (DX)(R10*2), X7, X7
+	MOVL           R9, R10
+	SHRQ           $0x20, R9
+	VPINSRW        $0x01, (DX)(R8*2), X6, X6
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VPINSRW        $0x07, (DX)(R15*2), X7, X7
+	MOVWLZX        R9, R13
+	SHRL           $0x10, R9
+	VPINSRW        $0x02, (DX)(R11*2), X6, X6
+	MOVQ           48(BX), R11
+	VPINSRW        $0x03, (DX)(R12*2), X6, X6
+	MOVL           R11, R12
+	SHRQ           $0x20, R11
+	VPINSRW        $0x04, (DX)(R8*2), X6, X6
+	MOVWLZX        R12, R8
+	SHRL           $0x10, R12
+	VMOVD          (DX)(R8*2), X0
+	MOVWLZX        R11, R8
+	SHRL           $0x10, R11
+	VPINSRW        $0x05, (DX)(R10*2), X6, X6
+	MOVQ           56(BX), R10
+	VPINSRW        $0x01, (DX)(R12*2), X0, X0
+	MOVL           R10, R12
+	SHRQ           $0x20, R10
+	VPINSRW        $0x06, (DX)(R13*2), X6, X6
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VPINSRW        $0x02, (DX)(R8*2), X0, X0
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VPINSRW        $0x07, (DX)(R9*2), X6, X6
+	MOVQ           32(BX), R9
+	VPINSRW        $0x03, (DX)(R11*2), X0, X0
+	MOVL           R9, R11
+	SHRQ           $0x20, R9
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPINSRW        $0x04, (DX)(R13*2), X0, X0
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	VMOVD          (DX)(R13*2), X6
+	MOVWLZX        R9, R13
+	SHRL           $0x10, R9
+	VPSRLD         $0x04, Y7, Y12
+	VPINSRW        $0x05, (DX)(R12*2), X0, X0
+	MOVQ           40(BX), R12
+	VPINSRW        $0x01, (DX)(R11*2), X6, X6
+	MOVL           R12, R11
+	SHRQ           $0x20, R12
+	VPUNPCKLWD     Y12, Y7, Y13
+	VPUNPCKHWD     Y12, Y7, Y7
+	VPINSRW        $0x06, (DX)(R8*2), X0, X0
+	MOVWLZX        R11, R8
+	SHRL           $0x10, R11
+	VPINSRW        $0x02, (DX)(R13*2), X6, X6
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VPAND          Y13, Y1, Y12
+	VPAND          Y7, Y1, Y7
+	VPINSRW        $0x07, (DX)(R10*2), X0, X0
+	MOVQ           272(BX), R10
+	VPINSRW        $0x03, (DX)(R9*2), X6, X6
+	MOVL           R10, R9
+	SHRQ           $0x20, R10
+	VPMADDUBSW     (CX), Y12, Y12
+	VPMADDUBSW     32(CX), Y7, Y7
+	VPINSRW        $0x04, (DX)(R8*2), X6, X6
+	MOVWLZX        R9, R8
+	SHRL           $0x10, R9
+	VPINSRW        $0x05, (DX)(R11*2), X6, X6
+	MOVWLZX        R10, R11
+	SHRL           $0x10, R10
+	VMOVD          (DX)(R8*2), X13
+	MOVQ           280(BX), R8
+	VPINSRW        $0x06, (DX)(R13*2), X6, X6
+	MOVL           R8, R13
+	SHRQ           $0x20, R8
+	VPADDW         Y12, Y7, Y7
+	VPINSRW        $0x01, (DX)(R9*2), X13, X13
+	MOVWLZX        R13, R9
+	SHRL           $0x10, R13
+	VPINSRW        $0x07, (DX)(R12*2), X6, X6
+	MOVWLZX        R8, R12
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(R11*2), X13, X13
+	MOVQ           256(BX), R11
+	VINSERTI128    $0x01, X0, Y6, Y0
+	VPINSRW        $0x03, (DX)(R10*2), X13, X13
+	MOVL           R11, R10
+	SHRQ           $0x20, R11
+	VPSRLD         $0x04, Y0, Y12
+	VPINSRW        $0x04, (DX)(R9*2), X13, X13
+	MOVWLZX        R10, R9
+	SHRL           $0x10, R10
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y0
+	VMOVD          (DX)(R9*2), X6
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPINSRW        $0x05, (DX)(R13*2), X13, X13
+	MOVQ           264(BX), R13
+	VPAND          Y14, Y1, Y12
+	VPAND          Y0, Y1, Y0
+	VPINSRW        $0x01, (DX)(R10*2), X6, X6
+	MOVL           R13, R10
+	SHRQ           $0x20, R13
+	VPINSRW        $0x06, (DX)(R12*2), X13, X13
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VPMADDUBSW     64(CX), Y12, Y12
+	VPMADDUBSW     96(CX), Y0, Y0
+	VPINSRW        $0x02, (DX)(R9*2), X6, X6
+	MOVWLZX        R13, R9
+	SHRL           $0x10, R13
+	VPINSRW        $0x07, (DX)(R8*2), X13, X13
+	MOVQ           304(BX), R8
+	VPINSRW        $0x03, (DX)(R11*2), X6, X6
+	MOVL           R8, R11
+	SHRQ           $0x20, R8
+	VPINSRW        $0x04, (DX)(R12*2), X6, X6
+	MOVWLZX        R11, R12
+	SHRL           $0x10, R11
+	VPADDW         Y12, Y0, Y0
+	VPINSRW        $0x05, (DX)(R10*2), X6, X6
+	MOVWLZX        R8, R10
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(R9*2), X6, X6
+	MOVQ           312(BX), R9
+	VPINSRW        $0x07, (DX)(R13*2), X6, X6
+	MOVL           R9, R13
+	SHRQ           $0x20, R9
+	VINSERTI128    $0x01, X13, Y6, Y12
+	VPSRLD         $0x04, Y12, Y13
+	VPUNPCKLWD     Y13, Y12, Y14
+	VPUNPCKHWD     Y13, Y12, Y12
+	VMOVD          (DX)(R12*2), X13
+	MOVWLZX        R13, R12
+	SHRL           $0x10, R13
+	VPINSRW        $0x01, (DX)(R11*2), X13, X13
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VPINSRW        $0x02, (DX)(R10*2), X13, X13
+	MOVQ           288(BX), R10
+	VPINSRW        $0x03, (DX)(R8*2), X13, X13
+	MOVL           R10, R8
+	SHRQ           $0x20, R10
+	VPINSRW        $0x04, (DX)(R12*2), X13, X13
+	MOVWLZX        R8, R12
+	SHRL           $0x10, R8
+	VPINSRW        $0x05, (DX)(R13*2), X13, X13
+	MOVWLZX        R10, R13
+	SHRL           $0x10, R10
+	VPAND          Y14, Y1, Y14
+	VPAND          Y12, Y1, Y12
+	VPINSRW        $0x06, (DX)(R11*2), X13, X13
+	MOVQ           296(BX), R11
+	VPMADDUBSW     128(CX), Y14, Y14
+	VPMADDUBSW     160(CX), Y12, Y12
+	VPINSRW        $0x07, (DX)(R9*2), X13, X13
+	MOVL           R11, R9
+	SHRQ           $0x20, R11
+	VPADDW         Y14, Y12, Y12
+	VPUNPCKLDQ     Y12, Y7, Y14
+	VPUNPCKHDQ     Y12, Y7, Y7
+	VMOVD          (DX)(R12*2), X6
+	MOVWLZX        R9, R12
+	SHRL           $0x10, R9
+	VPINSRW        $0x01, (DX)(R8*2), X6, X6
+	MOVWLZX        R11, R8
+	SHRL           $0x10, R11
+	VPINSRW        $0x02, (DX)(R13*2), X6, X6
+	VPINSRW        $0x03, (DX)(R10*2), X6, X6
+	VPINSRW        $0x04, (DX)(R12*2), X6, X6
+	VPINSRW        $0x05, (DX)(R9*2), X6, X6
+	VPINSRW        $0x06, (DX)(R8*2), X6, X6
+	VPADDW         Y7, Y14, Y7
+	VPINSRW        $0x07, (DX)(R11*2), X6, X6
+	VINSERTI128    $0x01, X13, Y6, Y12
+	VPSRLD         $0x04, Y12, Y13
+	VPUNPCKLWD     Y13, Y12, Y14
+	VPUNPCKHWD     Y13, Y12, Y12
+	VPAND          Y8, Y1, Y13
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y1, Y8
+	VPAND          Y14, Y1, Y14
+	VPAND          Y12, Y1, Y12
+	VPMADDUBSW     192(CX), Y14, Y14
+	VPMADDUBSW     224(CX), Y12, Y12
+	VPADDW         Y14, Y12, Y12
+	VPUNPCKLDQ     Y12, Y0, Y14
+	VPUNPCKHDQ     Y12, Y0, Y0
+	VPUNPCKLBW     Y8, Y13, Y12
+	VPUNPCKHBW     Y8, Y13, Y13
+	VPSHUFB        constant152<>+0(SB), Y9, Y8
+	VPSHUFB        constant153<>+0(SB), Y9, Y9
+	VPAND          Y4, Y8, Y8
+	VPAND          Y4, Y9, Y9
+	VPCMPEQB       Y4, Y8, Y8
+	VPCMPEQB       Y4, Y9, Y9
+	VPAND          Y3, Y8, Y8
+	VPAND          Y3, Y9, Y9
+	VPOR           Y12, Y8, Y8
+	VPBROADCASTW   (AX), X6
+	VCVTPH2PS      X6, Y12
+	VPOR           Y13, Y9, Y9
+	VPBROADCASTD   106(AX), Y13
+	VPSRLVD        constant64<>+0(SB), Y13, Y13
+	VPAND          constant37<>+0(SB), Y13, Y13
+	VCVTDQ2PS      Y13, Y13
+	VFMADD132PS    constant51<>+0(SB), Y5, Y13
+	VMULPS         Y12, Y13, Y13
+	VPUNPCKLBW     Y8, Y10, Y12
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPUNPCKLBW     Y9, Y11, Y10
+	VPUNPCKHBW     Y9, Y11, Y9
+	VMOVDQA        Y12, (SI)
+	VMOVDQA        Y8, 32(SI)
+	VMOVDQA        Y10, 256(SI)
+	VMOVDQA        Y9, 288(SI)
+	VPADDW         Y0, Y14, Y0
+	VPUNPCKLDQ     Y0, Y7, Y8
+	VPUNPCKHDQ     Y0, Y7, Y0
+	VMOVDQA        Y13, 512(SI)
+	VPADDW         Y0, Y8, Y0
+	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VMOVDQA        Y0, Y0
+	ADDQ           $0x0000006e, AX
+	CMPQ           AX, 8(SP)
+	CMOVQHI        8(SP), AX
+	ADDB           $0x40, SI
+	DECQ           DI
+	JNZ            loop1542
+	VEXTRACTF128   $0x01, Y2, X6
+	VADDPS         X2, X6, X6
+	VPSHUFD        $0x4e, X6, X2
+	VADDPS         X2, X6, X6
+	VPSHUFD        $0xb1, X6, X2
+	VADDPS         X2, X6, X6
+	MOVQ           out+0(FP), DI
+	VMOVSS         X6, (DI)
+	ADDQ           $0x04, out+0(FP)
+	DECQ           (SP)
+	JNZ            loop1541
+	JMP            end1539
 
-end1476:
+constants1537:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant28<>+0(SB), Y3
+	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant145<>+0(SB), Y5
+	JMP     start1538
+
+end1539:
 	VZEROUPPER
 	RET
+
+DATA constant152<>+0(SB)/8, $0x0000000000000000
+DATA constant152<>+8(SB)/8, $0x0101010101010101
+DATA constant152<>+16(SB)/8, $0x0404040404040404
+DATA constant152<>+24(SB)/8, $0x0505050505050505
+GLOBL constant152<>(SB), RODATA|NOPTR, $32
+
+DATA constant153<>+0(SB)/8, $0x0202020202020202
+DATA constant153<>+8(SB)/8, $0x0303030303030303
+DATA constant153<>+16(SB)/8, $0x0606060606060606
+DATA constant153<>+24(SB)/8, $0x0707070707070707
+GLOBL constant153<>(SB), RODATA|NOPTR, $32
+
+DATA constant154<>+0(SB)/8, $0x40f0000040f00000
+DATA constant154<>+8(SB)/8, $0x40f0000040f00000
+DATA constant154<>+16(SB)/8, $0x40f0000040f00000
+DATA constant154<>+24(SB)/8, $0x40f0000040f00000
+GLOBL constant154<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
 TEXT ·unpackIQ3S(SB), NOSPLIT, $128-40
-	JMP constants1480
+	JMP constants1543
 
-start1481:
+start1544:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1483:
+loop1546:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -29789,34 +30896,34 @@ loop1483:
 	VPSRLVD        constant64<>+0(SB), Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant121<>+0(SB), Y1, Y1
+	VMULPS         constant145<>+0(SB), Y1, Y1
 	VADDPS         constant2<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant122<>+0(SB), Y0, Y1
-	VPMULLW        constant124<>+0(SB), Y1, Y1
-	VPAND          constant123<>+0(SB), Y1, Y1
+	VPSHUFB        constant146<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant125<>+0(SB), Y0, Y1
-	VPMULLW        constant124<>+0(SB), Y1, Y1
-	VPAND          constant123<>+0(SB), Y1, Y1
+	VPSHUFB        constant149<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      18(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 32(SP)
-	VPSHUFB        constant126<>+0(SB), Y0, Y1
-	VPMULLW        constant124<>+0(SB), Y1, Y1
-	VPAND          constant123<>+0(SB), Y1, Y1
+	VPSHUFB        constant150<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      34(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 64(SP)
-	VPSHUFB        constant127<>+0(SB), Y0, Y0
-	VPMULLW        constant124<>+0(SB), Y0, Y0
-	VPAND          constant123<>+0(SB), Y0, Y0
+	VPSHUFB        constant151<>+0(SB), Y0, Y0
+	VPMULLW        constant148<>+0(SB), Y0, Y0
+	VPAND          constant147<>+0(SB), Y0, Y0
 	VPMOVZXBW      50(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 96(SP)
@@ -30049,16 +31156,16 @@ loop1483:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1483
-	JMP            end1482
+	JNZ            loop1546
+	JMP            end1545
 
-constants1480:
+constants1543:
 	VMOVUPS constant28<>+0(SB), Y2
-	VMOVUPS constant86<>+0(SB), Y3
+	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1481
+	JMP     start1544
 
-end1482:
+end1545:
 	VZEROUPPER
 	RET
 
@@ -30071,7 +31178,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1484:
+loop1547:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -30088,9 +31195,9 @@ loop1484:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1486
+	JL     end1549
 
-loop1485:
+loop1548:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -30111,11 +31218,11 @@ loop1485:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1485
+	JGE         loop1548
 
-end1486:
+end1549:
 	TESTQ       R11, R11
-	JZ          end1487
+	JZ          end1550
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -30138,7 +31245,7 @@ end1486:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end1487:
+end1550:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -30157,7 +31264,7 @@ end1487:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1484
+	JNZ           loop1547
 	VZEROUPPER
 	RET
 
@@ -30170,7 +31277,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1488:
+loop1551:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -30191,9 +31298,9 @@ loop1488:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end1490
+	JL     end1553
 
-loop1489:
+loop1552:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -30219,11 +31326,11 @@ loop1489:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop1489
+	JGE         loop1552
 
-end1490:
+end1553:
 	TESTQ       R12, R12
-	JZ          end1491
+	JZ          end1554
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -30251,7 +31358,7 @@ end1490:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end1491:
+end1554:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -30285,7 +31392,7 @@ end1491:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1488
+	JNZ           loop1551
 	VZEROUPPER
 	RET
 
@@ -30298,7 +31405,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1492:
+loop1555:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -30323,9 +31430,9 @@ loop1492:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end1494
+	JL     end1557
 
-loop1493:
+loop1556:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -30356,11 +31463,11 @@ loop1493:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop1493
+	JGE         loop1556
 
-end1494:
+end1557:
 	TESTQ       R12, R12
-	JZ          end1495
+	JZ          end1558
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -30393,7 +31500,7 @@ end1494:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end1495:
+end1558:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -30442,7 +31549,7 @@ end1495:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1492
+	JNZ           loop1555
 	VZEROUPPER
 	RET
 
@@ -30455,7 +31562,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1496:
+loop1559:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -30486,9 +31593,9 @@ loop1496:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1498
+	JL     end1561
 
-loop1497:
+loop1560:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -30525,11 +31632,11 @@ loop1497:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1497
+	JGE         loop1560
 
-end1498:
+end1561:
 	TESTQ       R13, R13
-	JZ          end1499
+	JZ          end1562
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -30568,7 +31675,7 @@ end1498:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1499:
+end1562:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -30632,7 +31739,7 @@ end1499:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1496
+	JNZ           loop1559
 	VZEROUPPER
 	RET
 
@@ -30645,7 +31752,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1500:
+loop1563:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -30680,9 +31787,9 @@ loop1500:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1502
+	JL     end1565
 
-loop1501:
+loop1564:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -30724,11 +31831,11 @@ loop1501:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1501
+	JGE         loop1564
 
-end1502:
+end1565:
 	TESTQ       R13, R13
-	JZ          end1503
+	JZ          end1566
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -30772,7 +31879,7 @@ end1502:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1503:
+end1566:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -30851,7 +31958,7 @@ end1503:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1500
+	JNZ           loop1563
 	VZEROUPPER
 	RET
 
@@ -30864,7 +31971,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1504:
+loop1567:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -30903,9 +32010,9 @@ loop1504:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1506
+	JL     end1569
 
-loop1505:
+loop1568:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -30952,11 +32059,11 @@ loop1505:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1505
+	JGE         loop1568
 
-end1506:
+end1569:
 	TESTQ       R13, R13
-	JZ          end1507
+	JZ          end1570
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -31005,7 +32112,7 @@ end1506:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1507:
+end1570:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -31099,7 +32206,7 @@ end1507:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1504
+	JNZ           loop1567
 	VZEROUPPER
 	RET
 
@@ -31112,7 +32219,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1508:
+loop1571:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -31121,9 +32228,9 @@ loop1508:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end1510
+	JL     end1573
 
-loop1509:
+loop1572:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -31133,11 +32240,11 @@ loop1509:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop1509
+	JGE         loop1572
 
-end1510:
+end1573:
 	TESTQ       R9, R9
-	JZ          end1511
+	JZ          end1574
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -31149,7 +32256,7 @@ end1510:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end1511:
+end1574:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -31165,7 +32272,7 @@ end1511:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop1508
+	JNZ           loop1571
 	VZEROUPPER
 	RET
 
@@ -31178,7 +32285,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1512:
+loop1575:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -31188,9 +32295,9 @@ loop1512:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end1514
+	JL     end1577
 
-loop1513:
+loop1576:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -31202,11 +32309,11 @@ loop1513:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop1513
+	JGE         loop1576
 
-end1514:
+end1577:
 	TESTQ       R10, R10
-	JZ          end1515
+	JZ          end1578
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -31220,7 +32327,7 @@ end1514:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end1515:
+end1578:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -31248,7 +32355,7 @@ end1515:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1512
+	JNZ           loop1575
 	VZEROUPPER
 	RET
 
@@ -31261,7 +32368,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1516:
+loop1579:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -31272,9 +32379,9 @@ loop1516:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end1518
+	JL     end1581
 
-loop1517:
+loop1580:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -31288,11 +32395,11 @@ loop1517:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop1517
+	JGE         loop1580
 
-end1518:
+end1581:
 	TESTQ       R10, R10
-	JZ          end1519
+	JZ          end1582
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -31308,7 +32415,7 @@ end1518:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end1519:
+end1582:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -31348,7 +32455,7 @@ end1519:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1516
+	JNZ           loop1579
 	VZEROUPPER
 	RET
 
@@ -31361,7 +32468,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1520:
+loop1583:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -31375,9 +32482,9 @@ loop1520:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1522
+	JL     end1585
 
-loop1521:
+loop1584:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -31394,11 +32501,11 @@ loop1521:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1521
+	JGE         loop1584
 
-end1522:
+end1585:
 	TESTQ       R11, R11
-	JZ          end1523
+	JZ          end1586
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -31417,7 +32524,7 @@ end1522:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1523:
+end1586:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -31469,7 +32576,7 @@ end1523:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1520
+	JNZ           loop1583
 	VZEROUPPER
 	RET
 
@@ -31482,7 +32589,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1524:
+loop1587:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -31497,9 +32604,9 @@ loop1524:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1526
+	JL     end1589
 
-loop1525:
+loop1588:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -31518,11 +32625,11 @@ loop1525:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1525
+	JGE         loop1588
 
-end1526:
+end1589:
 	TESTQ       R11, R11
-	JZ          end1527
+	JZ          end1590
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -31543,7 +32650,7 @@ end1526:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1527:
+end1590:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -31607,7 +32714,7 @@ end1527:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1524
+	JNZ           loop1587
 	VZEROUPPER
 	RET
 
@@ -31620,7 +32727,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1528:
+loop1591:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -31636,9 +32743,9 @@ loop1528:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1530
+	JL     end1593
 
-loop1529:
+loop1592:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -31659,11 +32766,11 @@ loop1529:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1529
+	JGE         loop1592
 
-end1530:
+end1593:
 	TESTQ       R11, R11
-	JZ          end1531
+	JZ          end1594
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -31686,7 +32793,7 @@ end1530:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1531:
+end1594:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -31762,7 +32869,7 @@ end1531:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1528
+	JNZ           loop1591
 	VZEROUPPER
 	RET
 
@@ -31773,16 +32880,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1533
+	JL   end1596
 
-loop1532:
+loop1595:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1534
+	JZ           end1597
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31796,7 +32903,7 @@ loop1532:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end1534:
+end1597:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -31805,7 +32912,7 @@ end1534:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1535:
+loop1598:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -31822,7 +32929,7 @@ loop1535:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1535
+	JNZ          loop1598
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31833,17 +32940,17 @@ loop1535:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1532
+	JGE          loop1595
 
-end1533:
+end1596:
 	CMPQ DX, $0x00000010
-	JL   end1537
+	JL   end1600
 
-loop1536:
+loop1599:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1538
+	JZ           end1601
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31851,7 +32958,7 @@ loop1536:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end1538:
+end1601:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -31860,7 +32967,7 @@ end1538:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1539:
+loop1602:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -31868,7 +32975,7 @@ loop1539:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1539
+	JNZ          loop1602
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -31876,18 +32983,18 @@ loop1539:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1536
+	JGE          loop1599
 
-end1537:
+end1600:
 	TESTQ        DX, DX
-	JZ           end1540
+	JZ           end1603
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1541
+	JZ           end1604
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -31895,7 +33002,7 @@ end1537:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end1541:
+end1604:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -31904,7 +33011,7 @@ end1541:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop1542:
+loop1605:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -31912,14 +33019,14 @@ loop1542:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop1542
+	JNZ          loop1605
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1540:
+end1603:
 	VZEROUPPER
 	RET
 
@@ -31930,9 +33037,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1544
+	JL   end1607
 
-loop1543:
+loop1606:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -31943,7 +33050,7 @@ loop1543:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1545
+	JZ           end1608
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -31966,7 +33073,7 @@ loop1543:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end1545:
+end1608:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -31975,7 +33082,7 @@ end1545:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1546:
+loop1609:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -31997,7 +33104,7 @@ loop1546:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1546
+	JNZ          loop1609
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32013,18 +33120,18 @@ loop1546:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1543
+	JGE          loop1606
 
-end1544:
+end1607:
 	CMPQ DX, $0x00000010
-	JL   end1548
+	JL   end1611
 
-loop1547:
+loop1610:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1549
+	JZ           end1612
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32035,7 +33142,7 @@ loop1547:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end1549:
+end1612:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -32044,7 +33151,7 @@ end1549:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1550:
+loop1613:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -32054,7 +33161,7 @@ loop1550:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1550
+	JNZ          loop1613
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32064,11 +33171,11 @@ loop1550:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1547
+	JGE          loop1610
 
-end1548:
+end1611:
 	TESTQ        DX, DX
-	JZ           end1551
+	JZ           end1614
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -32076,7 +33183,7 @@ end1548:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1552
+	JZ           end1615
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -32087,7 +33194,7 @@ end1548:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end1552:
+end1615:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -32096,7 +33203,7 @@ end1552:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1553:
+loop1616:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -32106,7 +33213,7 @@ loop1553:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1553
+	JNZ          loop1616
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -32115,7 +33222,7 @@ loop1553:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1551:
+end1614:
 	VZEROUPPER
 	RET
 
@@ -32126,9 +33233,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1555
+	JL   end1618
 
-loop1554:
+loop1617:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -32143,7 +33250,7 @@ loop1554:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1556
+	JZ           end1619
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32175,7 +33282,7 @@ loop1554:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end1556:
+end1619:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -32184,7 +33291,7 @@ end1556:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1557:
+loop1620:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -32211,7 +33318,7 @@ loop1557:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1557
+	JNZ          loop1620
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32232,19 +33339,19 @@ loop1557:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1554
+	JGE          loop1617
 
-end1555:
+end1618:
 	CMPQ DX, $0x00000010
-	JL   end1559
+	JL   end1622
 
-loop1558:
+loop1621:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1560
+	JZ           end1623
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32258,7 +33365,7 @@ loop1558:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end1560:
+end1623:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -32267,7 +33374,7 @@ end1560:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1561:
+loop1624:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -32279,7 +33386,7 @@ loop1561:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1561
+	JNZ          loop1624
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32291,11 +33398,11 @@ loop1561:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1558
+	JGE          loop1621
 
-end1559:
+end1622:
 	TESTQ        DX, DX
-	JZ           end1562
+	JZ           end1625
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -32304,7 +33411,7 @@ end1559:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1563
+	JZ           end1626
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -32318,7 +33425,7 @@ end1559:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end1563:
+end1626:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -32327,7 +33434,7 @@ end1563:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1564:
+loop1627:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -32339,7 +33446,7 @@ loop1564:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1564
+	JNZ          loop1627
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -32350,7 +33457,7 @@ loop1564:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1562:
+end1625:
 	VZEROUPPER
 	RET
 
@@ -32361,9 +33468,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1566
+	JL   end1629
 
-loop1565:
+loop1628:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -32382,7 +33489,7 @@ loop1565:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1567
+	JZ           end1630
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32423,7 +33530,7 @@ loop1565:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end1567:
+end1630:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -32434,7 +33541,7 @@ end1567:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1568:
+loop1631:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -32467,7 +33574,7 @@ loop1568:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1568
+	JNZ          loop1631
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32493,20 +33600,20 @@ loop1568:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1565
+	JGE          loop1628
 
-end1566:
+end1629:
 	CMPQ DX, $0x00000010
-	JL   end1570
+	JL   end1633
 
-loop1569:
+loop1632:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1571
+	JZ           end1634
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32523,7 +33630,7 @@ loop1569:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end1571:
+end1634:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -32534,7 +33641,7 @@ end1571:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1572:
+loop1635:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -32549,7 +33656,7 @@ loop1572:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1572
+	JNZ          loop1635
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32563,11 +33670,11 @@ loop1572:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1569
+	JGE          loop1632
 
-end1570:
+end1633:
 	TESTQ        DX, DX
-	JZ           end1573
+	JZ           end1636
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -32577,7 +33684,7 @@ end1570:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1574
+	JZ           end1637
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -32594,7 +33701,7 @@ end1570:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end1574:
+end1637:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -32605,7 +33712,7 @@ end1574:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1575:
+loop1638:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -32620,7 +33727,7 @@ loop1575:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1575
+	JNZ          loop1638
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -32633,7 +33740,7 @@ loop1575:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1573:
+end1636:
 	VZEROUPPER
 	RET
 
@@ -32644,9 +33751,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1577
+	JL   end1640
 
-loop1576:
+loop1639:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -32669,7 +33776,7 @@ loop1576:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1578
+	JZ           end1641
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32719,7 +33826,7 @@ loop1576:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end1578:
+end1641:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -32730,7 +33837,7 @@ end1578:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1579:
+loop1642:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -32768,7 +33875,7 @@ loop1579:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1579
+	JNZ          loop1642
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32799,13 +33906,13 @@ loop1579:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1576
+	JGE          loop1639
 
-end1577:
+end1640:
 	CMPQ DX, $0x00000010
-	JL   end1581
+	JL   end1644
 
-loop1580:
+loop1643:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -32813,7 +33920,7 @@ loop1580:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1582
+	JZ           end1645
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32833,7 +33940,7 @@ loop1580:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end1582:
+end1645:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -32844,7 +33951,7 @@ end1582:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1583:
+loop1646:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -32861,7 +33968,7 @@ loop1583:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1583
+	JNZ          loop1646
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32877,11 +33984,11 @@ loop1583:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1580
+	JGE          loop1643
 
-end1581:
+end1644:
 	TESTQ        DX, DX
-	JZ           end1584
+	JZ           end1647
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -32892,7 +33999,7 @@ end1581:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1585
+	JZ           end1648
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -32912,7 +34019,7 @@ end1581:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end1585:
+end1648:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -32923,7 +34030,7 @@ end1585:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1586:
+loop1649:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -32940,7 +34047,7 @@ loop1586:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1586
+	JNZ          loop1649
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -32955,7 +34062,7 @@ loop1586:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1584:
+end1647:
 	VZEROUPPER
 	RET
 
@@ -32966,9 +34073,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1588
+	JL   end1651
 
-loop1587:
+loop1650:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -32995,7 +34102,7 @@ loop1587:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1589
+	JZ           end1652
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33054,7 +34161,7 @@ loop1587:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end1589:
+end1652:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -33065,7 +34172,7 @@ end1589:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1590:
+loop1653:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -33108,7 +34215,7 @@ loop1590:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1590
+	JNZ          loop1653
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33144,13 +34251,13 @@ loop1590:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1587
+	JGE          loop1650
 
-end1588:
+end1651:
 	CMPQ DX, $0x00000010
-	JL   end1592
+	JL   end1655
 
-loop1591:
+loop1654:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33159,7 +34266,7 @@ loop1591:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1593
+	JZ           end1656
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33182,7 +34289,7 @@ loop1591:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end1593:
+end1656:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -33193,7 +34300,7 @@ end1593:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1594:
+loop1657:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -33212,7 +34319,7 @@ loop1594:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1594
+	JNZ          loop1657
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33230,11 +34337,11 @@ loop1594:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1591
+	JGE          loop1654
 
-end1592:
+end1655:
 	TESTQ        DX, DX
-	JZ           end1595
+	JZ           end1658
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -33246,7 +34353,7 @@ end1592:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1596
+	JZ           end1659
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -33269,7 +34376,7 @@ end1592:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end1596:
+end1659:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -33280,7 +34387,7 @@ end1596:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1597:
+loop1660:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -33299,7 +34406,7 @@ loop1597:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1597
+	JNZ          loop1660
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -33316,7 +34423,7 @@ loop1597:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1595:
+end1658:
 	VZEROUPPER
 	RET
 
@@ -33326,9 +34433,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end1599
+	JL   end1662
 
-loop1598:
+loop1661:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33352,7 +34459,7 @@ loop1598:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1600:
+loop1663:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -33383,7 +34490,7 @@ loop1600:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1600
+	JNZ          loop1663
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -33399,13 +34506,13 @@ loop1600:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop1598
+	JGE          loop1661
 
-end1599:
+end1662:
 	CMPQ CX, $0x00000010
-	JL   end1602
+	JL   end1665
 
-loop1601:
+loop1664:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33420,7 +34527,7 @@ loop1601:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1603:
+loop1666:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -33433,7 +34540,7 @@ loop1603:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1603
+	JNZ          loop1666
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -33443,11 +34550,11 @@ loop1603:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop1601
+	JGE          loop1664
 
-end1602:
+end1665:
 	TESTQ        CX, CX
-	JZ           end1604
+	JZ           end1667
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -33465,7 +34572,7 @@ end1602:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop1605:
+loop1668:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -33478,7 +34585,7 @@ loop1605:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop1605
+	JNZ          loop1668
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -33487,7 +34594,7 @@ loop1605:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end1604:
+end1667:
 	VZEROUPPER
 	RET
 
@@ -33500,7 +34607,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1606:
+loop1669:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -33517,9 +34624,9 @@ loop1606:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1608
+	JL     end1671
 
-loop1607:
+loop1670:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -33540,9 +34647,9 @@ loop1607:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1607
+	JGE         loop1670
 
-end1608:
+end1671:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -33561,7 +34668,7 @@ end1608:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1606
+	JNZ           loop1669
 	VZEROUPPER
 	RET
 
@@ -33574,7 +34681,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1609:
+loop1672:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -33591,9 +34698,9 @@ loop1609:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1611
+	JL     end1674
 
-loop1610:
+loop1673:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -33618,9 +34725,9 @@ loop1610:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1610
+	JGE         loop1673
 
-end1611:
+end1674:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -33639,16 +34746,16 @@ end1611:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1609
+	JNZ           loop1672
 	VZEROUPPER
 	RET
 
 // func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-64
-	JMP constants1612
+	JMP constants1675
 
-start1613:
+start1676:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -33657,15 +34764,15 @@ start1613:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1615:
+loop1678:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1617
+	JL     end1680
 
-loop1616:
+loop1679:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -33793,11 +34900,11 @@ loop1616:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1616
+	JGE            loop1679
 
-end1617:
+end1680:
 	TESTQ          R8, R8
-	JZ             end1618
+	JZ             end1681
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -33813,10 +34920,10 @@ end1617:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1619
+	JLE            end1682
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1619:
+end1682:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -33825,15 +34932,15 @@ end1619:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1620
+	JLE            end1683
 	VBROADCASTI128 38(AX), Y2
 
-end1620:
+end1683:
 	CMPQ        R8, $0x06
-	JLE         end1621
+	JLE         end1684
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1621:
+end1684:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -33845,15 +34952,15 @@ end1621:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1622
+	JLE            end1685
 	VBROADCASTI128 20(AX), Y4
 
-end1622:
+end1685:
 	CMPQ        R8, $0x05
-	JLE         end1623
+	JLE         end1686
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1623:
+end1686:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -33862,15 +34969,15 @@ end1623:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1624
+	JLE            end1687
 	VBROADCASTI128 56(AX), Y4
 
-end1624:
+end1687:
 	CMPQ        R8, $0x07
-	JLE         end1625
+	JLE         end1688
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1625:
+end1688:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -33885,40 +34992,40 @@ end1625:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1626
+	JLE        end1689
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1626:
+end1689:
 	CMPQ     R8, $0x02
-	JLE      end1627
+	JLE      end1690
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1627:
+end1690:
 	CMPQ     R8, $0x03
-	JLE      end1628
+	JLE      end1691
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1628:
+end1691:
 	CMPQ     R8, $0x04
-	JLE      end1629
+	JLE      end1692
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1629:
+end1692:
 	CMPQ     R8, $0x05
-	JLE      end1630
+	JLE      end1693
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1630:
+end1693:
 	CMPQ     R8, $0x06
-	JLE      end1631
+	JLE      end1694
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1631:
+end1694:
 	CMPQ     R8, $0x07
-	JLE      end1632
+	JLE      end1695
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1632:
+end1695:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -33937,10 +35044,10 @@ end1632:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1633
+	JLE            end1696
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1633:
+end1696:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -33949,15 +35056,15 @@ end1633:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1634
+	JLE            end1697
 	VBROADCASTI128 38(BX), Y2
 
-end1634:
+end1697:
 	CMPQ        R8, $0x06
-	JLE         end1635
+	JLE         end1698
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1635:
+end1698:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -33969,15 +35076,15 @@ end1635:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1636
+	JLE            end1699
 	VBROADCASTI128 20(BX), Y4
 
-end1636:
+end1699:
 	CMPQ        R8, $0x05
-	JLE         end1637
+	JLE         end1700
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1637:
+end1700:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -33986,15 +35093,15 @@ end1637:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1638
+	JLE            end1701
 	VBROADCASTI128 56(BX), Y4
 
-end1638:
+end1701:
 	CMPQ        R8, $0x07
-	JLE         end1639
+	JLE         end1702
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1639:
+end1702:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -34009,40 +35116,40 @@ end1639:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1640
+	JLE        end1703
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1640:
+end1703:
 	CMPQ     R8, $0x02
-	JLE      end1641
+	JLE      end1704
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1641:
+end1704:
 	CMPQ     R8, $0x03
-	JLE      end1642
+	JLE      end1705
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1642:
+end1705:
 	CMPQ     R8, $0x04
-	JLE      end1643
+	JLE      end1706
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1643:
+end1706:
 	CMPQ     R8, $0x05
-	JLE      end1644
+	JLE      end1707
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1644:
+end1707:
 	CMPQ     R8, $0x06
-	JLE      end1645
+	JLE      end1708
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1645:
+end1708:
 	CMPQ     R8, $0x07
-	JLE      end1646
+	JLE      end1709
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1646:
+end1709:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -34053,7 +35160,7 @@ end1646:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1618:
+end1681:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -34070,14 +35177,14 @@ end1618:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1615
-	JMP          end1614
+	JNZ          loop1678
+	JMP          end1677
 
-constants1612:
+constants1675:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1613
+	JMP     start1676
 
-end1614:
+end1677:
 	VZEROUPPER
 	RET
 
@@ -34087,7 +35194,7 @@ TEXT ·panel32Zero8AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1647:
+loop1710:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -34122,7 +35229,7 @@ loop1647:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1647
+	JNZ       loop1710
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -34130,18 +35237,18 @@ loop1647:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1648:
+loop1711:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1649:
+loop1712:
 	MOVQ lines+48(FP), R10
 
-loop1650:
+loop1713:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1650
+	JNZ          loop1713
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -34206,7 +35313,7 @@ loop1650:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1651:
+loop1714:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -34253,10 +35360,10 @@ loop1651:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1651
+	JNZ          loop1714
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1649
+	JNZ          loop1712
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -34264,16 +35371,16 @@ loop1651:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1648
+	JNZ          loop1711
 	VZEROUPPER
 	RET
 
 // func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-64
-	JMP constants1652
+	JMP constants1715
 
-start1653:
+start1716:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -34282,15 +35389,15 @@ start1653:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1655:
+loop1718:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1657
+	JL     end1720
 
-loop1656:
+loop1719:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -34438,11 +35545,11 @@ loop1656:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1656
+	JGE            loop1719
 
-end1657:
+end1720:
 	TESTQ          R8, R8
-	JZ             end1658
+	JZ             end1721
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -34458,10 +35565,10 @@ end1657:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1659
+	JLE            end1722
 	VINSERTI128    $0x01, 84(AX), Y2, Y2
 
-end1659:
+end1722:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -34470,15 +35577,15 @@ end1659:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1660
+	JLE            end1723
 	VBROADCASTI128 44(AX), Y2
 
-end1660:
+end1723:
 	CMPQ        R8, $0x06
-	JLE         end1661
+	JLE         end1724
 	VINSERTI128 $0x01, 124(AX), Y2, Y2
 
-end1661:
+end1724:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -34490,15 +35597,15 @@ end1661:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1662
+	JLE            end1725
 	VBROADCASTI128 24(AX), Y4
 
-end1662:
+end1725:
 	CMPQ        R8, $0x05
-	JLE         end1663
+	JLE         end1726
 	VINSERTI128 $0x01, 104(AX), Y4, Y4
 
-end1663:
+end1726:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -34507,15 +35614,15 @@ end1663:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1664
+	JLE            end1727
 	VBROADCASTI128 64(AX), Y4
 
-end1664:
+end1727:
 	CMPQ        R8, $0x07
-	JLE         end1665
+	JLE         end1728
 	VINSERTI128 $0x01, 144(AX), Y4, Y4
 
-end1665:
+end1728:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -34530,77 +35637,77 @@ end1665:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1666
+	JLE        end1729
 	VPBLENDW   $0x02, 18(AX), X4, X4
 
-end1666:
+end1729:
 	CMPQ     R8, $0x02
-	JLE      end1667
+	JLE      end1730
 	VPBLENDW $0x04, 36(AX), X4, X4
 
-end1667:
+end1730:
 	CMPQ     R8, $0x03
-	JLE      end1668
+	JLE      end1731
 	VPBLENDW $0x08, 54(AX), X4, X4
 
-end1668:
+end1731:
 	CMPQ     R8, $0x04
-	JLE      end1669
+	JLE      end1732
 	VPBLENDW $0x10, 72(AX), X4, X4
 
-end1669:
+end1732:
 	CMPQ     R8, $0x05
-	JLE      end1670
+	JLE      end1733
 	VPBLENDW $0x20, 90(AX), X4, X4
 
-end1670:
+end1733:
 	CMPQ     R8, $0x06
-	JLE      end1671
+	JLE      end1734
 	VPBLENDW $0x40, 108(AX), X4, X4
 
-end1671:
+end1734:
 	CMPQ     R8, $0x07
-	JLE      end1672
+	JLE      end1735
 	VPBLENDW $0x80, 126(AX), X4, X4
 
-end1672:
+end1735:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1673
+	JLE       end1736
 	VPBLENDW  $0x02, 20(AX), X5, X5
 
-end1673:
+end1736:
 	CMPQ     R8, $0x02
-	JLE      end1674
+	JLE      end1737
 	VPBLENDW $0x04, 38(AX), X5, X5
 
-end1674:
+end1737:
 	CMPQ     R8, $0x03
-	JLE      end1675
+	JLE      end1738
 	VPBLENDW $0x08, 56(AX), X5, X5
 
-end1675:
+end1738:
 	CMPQ     R8, $0x04
-	JLE      end1676
+	JLE      end1739
 	VPBLENDW $0x10, 74(AX), X5, X5
 
-end1676:
+end1739:
 	CMPQ     R8, $0x05
-	JLE      end1677
+	JLE      end1740
 	VPBLENDW $0x20, 92(AX), X5, X5
 
-end1677:
+end1740:
 	CMPQ     R8, $0x06
-	JLE      end1678
+	JLE      end1741
 	VPBLENDW $0x40, 110(AX), X5, X5
 
-end1678:
+end1741:
 	CMPQ     R8, $0x07
-	JLE      end1679
+	JLE      end1742
 	VPBLENDW $0x80, 128(AX), X5, X5
 
-end1679:
+end1742:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -34620,10 +35727,10 @@ end1679:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1680
+	JLE            end1743
 	VINSERTI128    $0x01, 84(BX), Y2, Y2
 
-end1680:
+end1743:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -34632,15 +35739,15 @@ end1680:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1681
+	JLE            end1744
 	VBROADCASTI128 44(BX), Y2
 
-end1681:
+end1744:
 	CMPQ        R8, $0x06
-	JLE         end1682
+	JLE         end1745
 	VINSERTI128 $0x01, 124(BX), Y2, Y2
 
-end1682:
+end1745:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -34652,15 +35759,15 @@ end1682:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1683
+	JLE            end1746
 	VBROADCASTI128 24(BX), Y4
 
-end1683:
+end1746:
 	CMPQ        R8, $0x05
-	JLE         end1684
+	JLE         end1747
 	VINSERTI128 $0x01, 104(BX), Y4, Y4
 
-end1684:
+end1747:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -34669,15 +35776,15 @@ end1684:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1685
+	JLE            end1748
 	VBROADCASTI128 64(BX), Y4
 
-end1685:
+end1748:
 	CMPQ        R8, $0x07
-	JLE         end1686
+	JLE         end1749
 	VINSERTI128 $0x01, 144(BX), Y4, Y4
 
-end1686:
+end1749:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -34692,77 +35799,77 @@ end1686:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1687
+	JLE        end1750
 	VPBLENDW   $0x02, 18(BX), X4, X4
 
-end1687:
+end1750:
 	CMPQ     R8, $0x02
-	JLE      end1688
+	JLE      end1751
 	VPBLENDW $0x04, 36(BX), X4, X4
 
-end1688:
+end1751:
 	CMPQ     R8, $0x03
-	JLE      end1689
+	JLE      end1752
 	VPBLENDW $0x08, 54(BX), X4, X4
 
-end1689:
+end1752:
 	CMPQ     R8, $0x04
-	JLE      end1690
+	JLE      end1753
 	VPBLENDW $0x10, 72(BX), X4, X4
 
-end1690:
+end1753:
 	CMPQ     R8, $0x05
-	JLE      end1691
+	JLE      end1754
 	VPBLENDW $0x20, 90(BX), X4, X4
 
-end1691:
+end1754:
 	CMPQ     R8, $0x06
-	JLE      end1692
+	JLE      end1755
 	VPBLENDW $0x40, 108(BX), X4, X4
 
-end1692:
+end1755:
 	CMPQ     R8, $0x07
-	JLE      end1693
+	JLE      end1756
 	VPBLENDW $0x80, 126(BX), X4, X4
 
-end1693:
+end1756:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1694
+	JLE       end1757
 	VPBLENDW  $0x02, 20(BX), X5, X5
 
-end1694:
+end1757:
 	CMPQ     R8, $0x02
-	JLE      end1695
+	JLE      end1758
 	VPBLENDW $0x04, 38(BX), X5, X5
 
-end1695:
+end1758:
 	CMPQ     R8, $0x03
-	JLE      end1696
+	JLE      end1759
 	VPBLENDW $0x08, 56(BX), X5, X5
 
-end1696:
+end1759:
 	CMPQ     R8, $0x04
-	JLE      end1697
+	JLE      end1760
 	VPBLENDW $0x10, 74(BX), X5, X5
 
-end1697:
+end1760:
 	CMPQ     R8, $0x05
-	JLE      end1698
+	JLE      end1761
 	VPBLENDW $0x20, 92(BX), X5, X5
 
-end1698:
+end1761:
 	CMPQ     R8, $0x06
-	JLE      end1699
+	JLE      end1762
 	VPBLENDW $0x40, 110(BX), X5, X5
 
-end1699:
+end1762:
 	CMPQ     R8, $0x07
-	JLE      end1700
+	JLE      end1763
 	VPBLENDW $0x80, 128(BX), X5, X5
 
-end1700:
+end1763:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -34774,7 +35881,7 @@ end1700:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1658:
+end1721:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -34791,14 +35898,14 @@ end1658:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1655
-	JMP          end1654
+	JNZ          loop1718
+	JMP          end1717
 
-constants1652:
+constants1715:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1653
+	JMP     start1716
 
-end1654:
+end1717:
 	VZEROUPPER
 	RET
 
@@ -34808,7 +35915,7 @@ TEXT ·panel32MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1701:
+loop1764:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -34843,7 +35950,7 @@ loop1701:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1701
+	JNZ       loop1764
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -34851,18 +35958,18 @@ loop1701:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1702:
+loop1765:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1703:
+loop1766:
 	MOVQ lines+48(FP), R10
 
-loop1704:
+loop1767:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1704
+	JNZ        loop1767
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -34927,7 +36034,7 @@ loop1704:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1705:
+loop1768:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -34974,10 +36081,10 @@ loop1705:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1705
+	JNZ          loop1768
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1703
+	JNZ          loop1766
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -34985,16 +36092,16 @@ loop1705:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1702
+	JNZ          loop1765
 	VZEROUPPER
 	RET
 
 // func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-64
-	JMP constants1706
+	JMP constants1769
 
-start1707:
+start1770:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -35003,15 +36110,15 @@ start1707:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1709:
+loop1772:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1711
+	JL     end1774
 
-loop1710:
+loop1773:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -35235,11 +36342,11 @@ loop1710:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1710
+	JGE            loop1773
 
-end1711:
+end1774:
 	TESTQ          R8, R8
-	JZ             end1712
+	JZ             end1775
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -35255,18 +36362,18 @@ end1711:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1713
+	JLE            end1776
 	VINSERTI128    $0x01, 94(AX), Y2, Y2
 
-end1713:
+end1776:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1714
+	JLE            end1777
 	VINSERTI128    $0x01, 90(AX), Y5, Y5
 
-end1714:
+end1777:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -35284,27 +36391,27 @@ end1714:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1715
+	JLE            end1778
 	VBROADCASTI128 50(AX), Y2
 
-end1715:
+end1778:
 	CMPQ        R8, $0x06
-	JLE         end1716
+	JLE         end1779
 	VINSERTI128 $0x01, 138(AX), Y2, Y2
 
-end1716:
+end1779:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1717
+	JLE            end1780
 	VBROADCASTI128 46(AX), Y5
 
-end1717:
+end1780:
 	CMPQ        R8, $0x06
-	JLE         end1718
+	JLE         end1781
 	VINSERTI128 $0x01, 134(AX), Y5, Y5
 
-end1718:
+end1781:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -35325,27 +36432,27 @@ end1718:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1719
+	JLE            end1782
 	VBROADCASTI128 28(AX), Y4
 
-end1719:
+end1782:
 	CMPQ        R8, $0x05
-	JLE         end1720
+	JLE         end1783
 	VINSERTI128 $0x01, 116(AX), Y4, Y4
 
-end1720:
+end1783:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1721
+	JLE            end1784
 	VBROADCASTI128 24(AX), Y6
 
-end1721:
+end1784:
 	CMPQ        R8, $0x05
-	JLE         end1722
+	JLE         end1785
 	VINSERTI128 $0x01, 112(AX), Y6, Y6
 
-end1722:
+end1785:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -35363,27 +36470,27 @@ end1722:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1723
+	JLE            end1786
 	VBROADCASTI128 72(AX), Y4
 
-end1723:
+end1786:
 	CMPQ        R8, $0x07
-	JLE         end1724
+	JLE         end1787
 	VINSERTI128 $0x01, 160(AX), Y4, Y4
 
-end1724:
+end1787:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1725
+	JLE            end1788
 	VBROADCASTI128 68(AX), Y6
 
-end1725:
+end1788:
 	CMPQ        R8, $0x07
-	JLE         end1726
+	JLE         end1789
 	VINSERTI128 $0x01, 156(AX), Y6, Y6
 
-end1726:
+end1789:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -35407,40 +36514,40 @@ end1726:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1727
+	JLE        end1790
 	VPBLENDW   $0x02, 20(AX), X4, X4
 
-end1727:
+end1790:
 	CMPQ     R8, $0x02
-	JLE      end1728
+	JLE      end1791
 	VPBLENDW $0x04, 40(AX), X4, X4
 
-end1728:
+end1791:
 	CMPQ     R8, $0x03
-	JLE      end1729
+	JLE      end1792
 	VPBLENDW $0x08, 60(AX), X4, X4
 
-end1729:
+end1792:
 	CMPQ     R8, $0x04
-	JLE      end1730
+	JLE      end1793
 	VPBLENDW $0x10, 80(AX), X4, X4
 
-end1730:
+end1793:
 	CMPQ     R8, $0x05
-	JLE      end1731
+	JLE      end1794
 	VPBLENDW $0x20, 100(AX), X4, X4
 
-end1731:
+end1794:
 	CMPQ     R8, $0x06
-	JLE      end1732
+	JLE      end1795
 	VPBLENDW $0x40, 120(AX), X4, X4
 
-end1732:
+end1795:
 	CMPQ     R8, $0x07
-	JLE      end1733
+	JLE      end1796
 	VPBLENDW $0x80, 140(AX), X4, X4
 
-end1733:
+end1796:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -35459,18 +36566,18 @@ end1733:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1734
+	JLE            end1797
 	VINSERTI128    $0x01, 94(BX), Y2, Y2
 
-end1734:
+end1797:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1735
+	JLE            end1798
 	VINSERTI128    $0x01, 90(BX), Y5, Y5
 
-end1735:
+end1798:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -35488,27 +36595,27 @@ end1735:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1736
+	JLE            end1799
 	VBROADCASTI128 50(BX), Y2
 
-end1736:
+end1799:
 	CMPQ        R8, $0x06
-	JLE         end1737
+	JLE         end1800
 	VINSERTI128 $0x01, 138(BX), Y2, Y2
 
-end1737:
+end1800:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1738
+	JLE            end1801
 	VBROADCASTI128 46(BX), Y5
 
-end1738:
+end1801:
 	CMPQ        R8, $0x06
-	JLE         end1739
+	JLE         end1802
 	VINSERTI128 $0x01, 134(BX), Y5, Y5
 
-end1739:
+end1802:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -35529,27 +36636,27 @@ end1739:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1740
+	JLE            end1803
 	VBROADCASTI128 28(BX), Y4
 
-end1740:
+end1803:
 	CMPQ        R8, $0x05
-	JLE         end1741
+	JLE         end1804
 	VINSERTI128 $0x01, 116(BX), Y4, Y4
 
-end1741:
+end1804:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1742
+	JLE            end1805
 	VBROADCASTI128 24(BX), Y6
 
-end1742:
+end1805:
 	CMPQ        R8, $0x05
-	JLE         end1743
+	JLE         end1806
 	VINSERTI128 $0x01, 112(BX), Y6, Y6
 
-end1743:
+end1806:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -35567,27 +36674,27 @@ end1743:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1744
+	JLE            end1807
 	VBROADCASTI128 72(BX), Y4
 
-end1744:
+end1807:
 	CMPQ        R8, $0x07
-	JLE         end1745
+	JLE         end1808
 	VINSERTI128 $0x01, 160(BX), Y4, Y4
 
-end1745:
+end1808:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1746
+	JLE            end1809
 	VBROADCASTI128 68(BX), Y6
 
-end1746:
+end1809:
 	CMPQ        R8, $0x07
-	JLE         end1747
+	JLE         end1810
 	VINSERTI128 $0x01, 156(BX), Y6, Y6
 
-end1747:
+end1810:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -35611,40 +36718,40 @@ end1747:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1748
+	JLE        end1811
 	VPBLENDW   $0x02, 20(BX), X4, X4
 
-end1748:
+end1811:
 	CMPQ     R8, $0x02
-	JLE      end1749
+	JLE      end1812
 	VPBLENDW $0x04, 40(BX), X4, X4
 
-end1749:
+end1812:
 	CMPQ     R8, $0x03
-	JLE      end1750
+	JLE      end1813
 	VPBLENDW $0x08, 60(BX), X4, X4
 
-end1750:
+end1813:
 	CMPQ     R8, $0x04
-	JLE      end1751
+	JLE      end1814
 	VPBLENDW $0x10, 80(BX), X4, X4
 
-end1751:
+end1814:
 	CMPQ     R8, $0x05
-	JLE      end1752
+	JLE      end1815
 	VPBLENDW $0x20, 100(BX), X4, X4
 
-end1752:
+end1815:
 	CMPQ     R8, $0x06
-	JLE      end1753
+	JLE      end1816
 	VPBLENDW $0x40, 120(BX), X4, X4
 
-end1753:
+end1816:
 	CMPQ     R8, $0x07
-	JLE      end1754
+	JLE      end1817
 	VPBLENDW $0x80, 140(BX), X4, X4
 
-end1754:
+end1817:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -35655,7 +36762,7 @@ end1754:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1712:
+end1775:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -35672,14 +36779,14 @@ end1712:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1709
-	JMP          end1708
+	JNZ          loop1772
+	JMP          end1771
 
-constants1706:
+constants1769:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1707
+	JMP     start1770
 
-end1708:
+end1771:
 	VZEROUPPER
 	RET
 
@@ -35689,7 +36796,7 @@ TEXT ·panel32Zero16AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1755:
+loop1818:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -35724,7 +36831,7 @@ loop1755:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1755
+	JNZ       loop1818
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -35732,18 +36839,18 @@ loop1755:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1756:
+loop1819:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1757:
+loop1820:
 	MOVQ lines+48(FP), R10
 
-loop1758:
+loop1821:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1758
+	JNZ          loop1821
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -35808,7 +36915,7 @@ loop1758:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1759:
+loop1822:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -35855,10 +36962,10 @@ loop1759:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1759
+	JNZ          loop1822
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1757
+	JNZ          loop1820
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -35866,16 +36973,16 @@ loop1759:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1756
+	JNZ          loop1819
 	VZEROUPPER
 	RET
 
 // func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-64
-	JMP constants1760
+	JMP constants1823
 
-start1761:
+start1824:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -35884,15 +36991,15 @@ start1761:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1763:
+loop1826:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1765
+	JL     end1828
 
-loop1764:
+loop1827:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -36136,11 +37243,11 @@ loop1764:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1764
+	JGE            loop1827
 
-end1765:
+end1828:
 	TESTQ          R8, R8
-	JZ             end1766
+	JZ             end1829
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -36156,18 +37263,18 @@ end1765:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1767
+	JLE            end1830
 	VINSERTI128    $0x01, 104(AX), Y2, Y2
 
-end1767:
+end1830:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1768
+	JLE            end1831
 	VINSERTI128    $0x01, 100(AX), Y5, Y5
 
-end1768:
+end1831:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -36185,27 +37292,27 @@ end1768:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1769
+	JLE            end1832
 	VBROADCASTI128 56(AX), Y2
 
-end1769:
+end1832:
 	CMPQ        R8, $0x06
-	JLE         end1770
+	JLE         end1833
 	VINSERTI128 $0x01, 152(AX), Y2, Y2
 
-end1770:
+end1833:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1771
+	JLE            end1834
 	VBROADCASTI128 52(AX), Y5
 
-end1771:
+end1834:
 	CMPQ        R8, $0x06
-	JLE         end1772
+	JLE         end1835
 	VINSERTI128 $0x01, 148(AX), Y5, Y5
 
-end1772:
+end1835:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36226,27 +37333,27 @@ end1772:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1773
+	JLE            end1836
 	VBROADCASTI128 32(AX), Y4
 
-end1773:
+end1836:
 	CMPQ        R8, $0x05
-	JLE         end1774
+	JLE         end1837
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1774:
+end1837:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1775
+	JLE            end1838
 	VBROADCASTI128 28(AX), Y6
 
-end1775:
+end1838:
 	CMPQ        R8, $0x05
-	JLE         end1776
+	JLE         end1839
 	VINSERTI128 $0x01, 124(AX), Y6, Y6
 
-end1776:
+end1839:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36264,27 +37371,27 @@ end1776:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1777
+	JLE            end1840
 	VBROADCASTI128 80(AX), Y4
 
-end1777:
+end1840:
 	CMPQ        R8, $0x07
-	JLE         end1778
+	JLE         end1841
 	VINSERTI128 $0x01, 176(AX), Y4, Y4
 
-end1778:
+end1841:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1779
+	JLE            end1842
 	VBROADCASTI128 76(AX), Y6
 
-end1779:
+end1842:
 	CMPQ        R8, $0x07
-	JLE         end1780
+	JLE         end1843
 	VINSERTI128 $0x01, 172(AX), Y6, Y6
 
-end1780:
+end1843:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -36308,77 +37415,77 @@ end1780:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1781
+	JLE        end1844
 	VPBLENDW   $0x02, 22(AX), X4, X4
 
-end1781:
+end1844:
 	CMPQ     R8, $0x02
-	JLE      end1782
+	JLE      end1845
 	VPBLENDW $0x04, 44(AX), X4, X4
 
-end1782:
+end1845:
 	CMPQ     R8, $0x03
-	JLE      end1783
+	JLE      end1846
 	VPBLENDW $0x08, 66(AX), X4, X4
 
-end1783:
+end1846:
 	CMPQ     R8, $0x04
-	JLE      end1784
+	JLE      end1847
 	VPBLENDW $0x10, 88(AX), X4, X4
 
-end1784:
+end1847:
 	CMPQ     R8, $0x05
-	JLE      end1785
+	JLE      end1848
 	VPBLENDW $0x20, 110(AX), X4, X4
 
-end1785:
+end1848:
 	CMPQ     R8, $0x06
-	JLE      end1786
+	JLE      end1849
 	VPBLENDW $0x40, 132(AX), X4, X4
 
-end1786:
+end1849:
 	CMPQ     R8, $0x07
-	JLE      end1787
+	JLE      end1850
 	VPBLENDW $0x80, 154(AX), X4, X4
 
-end1787:
+end1850:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1788
+	JLE       end1851
 	VPBLENDW  $0x02, 24(AX), X5, X5
 
-end1788:
+end1851:
 	CMPQ     R8, $0x02
-	JLE      end1789
+	JLE      end1852
 	VPBLENDW $0x04, 46(AX), X5, X5
 
-end1789:
+end1852:
 	CMPQ     R8, $0x03
-	JLE      end1790
+	JLE      end1853
 	VPBLENDW $0x08, 68(AX), X5, X5
 
-end1790:
+end1853:
 	CMPQ     R8, $0x04
-	JLE      end1791
+	JLE      end1854
 	VPBLENDW $0x10, 90(AX), X5, X5
 
-end1791:
+end1854:
 	CMPQ     R8, $0x05
-	JLE      end1792
+	JLE      end1855
 	VPBLENDW $0x20, 112(AX), X5, X5
 
-end1792:
+end1855:
 	CMPQ     R8, $0x06
-	JLE      end1793
+	JLE      end1856
 	VPBLENDW $0x40, 134(AX), X5, X5
 
-end1793:
+end1856:
 	CMPQ     R8, $0x07
-	JLE      end1794
+	JLE      end1857
 	VPBLENDW $0x80, 156(AX), X5, X5
 
-end1794:
+end1857:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -36398,18 +37505,18 @@ end1794:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1795
+	JLE            end1858
 	VINSERTI128    $0x01, 104(BX), Y2, Y2
 
-end1795:
+end1858:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1796
+	JLE            end1859
 	VINSERTI128    $0x01, 100(BX), Y5, Y5
 
-end1796:
+end1859:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -36427,27 +37534,27 @@ end1796:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1797
+	JLE            end1860
 	VBROADCASTI128 56(BX), Y2
 
-end1797:
+end1860:
 	CMPQ        R8, $0x06
-	JLE         end1798
+	JLE         end1861
 	VINSERTI128 $0x01, 152(BX), Y2, Y2
 
-end1798:
+end1861:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1799
+	JLE            end1862
 	VBROADCASTI128 52(BX), Y5
 
-end1799:
+end1862:
 	CMPQ        R8, $0x06
-	JLE         end1800
+	JLE         end1863
 	VINSERTI128 $0x01, 148(BX), Y5, Y5
 
-end1800:
+end1863:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36468,27 +37575,27 @@ end1800:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1801
+	JLE            end1864
 	VBROADCASTI128 32(BX), Y4
 
-end1801:
+end1864:
 	CMPQ        R8, $0x05
-	JLE         end1802
+	JLE         end1865
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1802:
+end1865:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1803
+	JLE            end1866
 	VBROADCASTI128 28(BX), Y6
 
-end1803:
+end1866:
 	CMPQ        R8, $0x05
-	JLE         end1804
+	JLE         end1867
 	VINSERTI128 $0x01, 124(BX), Y6, Y6
 
-end1804:
+end1867:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36506,27 +37613,27 @@ end1804:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1805
+	JLE            end1868
 	VBROADCASTI128 80(BX), Y4
 
-end1805:
+end1868:
 	CMPQ        R8, $0x07
-	JLE         end1806
+	JLE         end1869
 	VINSERTI128 $0x01, 176(BX), Y4, Y4
 
-end1806:
+end1869:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1807
+	JLE            end1870
 	VBROADCASTI128 76(BX), Y6
 
-end1807:
+end1870:
 	CMPQ        R8, $0x07
-	JLE         end1808
+	JLE         end1871
 	VINSERTI128 $0x01, 172(BX), Y6, Y6
 
-end1808:
+end1871:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -36550,77 +37657,77 @@ end1808:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1809
+	JLE        end1872
 	VPBLENDW   $0x02, 22(BX), X4, X4
 
-end1809:
+end1872:
 	CMPQ     R8, $0x02
-	JLE      end1810
+	JLE      end1873
 	VPBLENDW $0x04, 44(BX), X4, X4
 
-end1810:
+end1873:
 	CMPQ     R8, $0x03
-	JLE      end1811
+	JLE      end1874
 	VPBLENDW $0x08, 66(BX), X4, X4
 
-end1811:
+end1874:
 	CMPQ     R8, $0x04
-	JLE      end1812
+	JLE      end1875
 	VPBLENDW $0x10, 88(BX), X4, X4
 
-end1812:
+end1875:
 	CMPQ     R8, $0x05
-	JLE      end1813
+	JLE      end1876
 	VPBLENDW $0x20, 110(BX), X4, X4
 
-end1813:
+end1876:
 	CMPQ     R8, $0x06
-	JLE      end1814
+	JLE      end1877
 	VPBLENDW $0x40, 132(BX), X4, X4
 
-end1814:
+end1877:
 	CMPQ     R8, $0x07
-	JLE      end1815
+	JLE      end1878
 	VPBLENDW $0x80, 154(BX), X4, X4
 
-end1815:
+end1878:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1816
+	JLE       end1879
 	VPBLENDW  $0x02, 24(BX), X5, X5
 
-end1816:
+end1879:
 	CMPQ     R8, $0x02
-	JLE      end1817
+	JLE      end1880
 	VPBLENDW $0x04, 46(BX), X5, X5
 
-end1817:
+end1880:
 	CMPQ     R8, $0x03
-	JLE      end1818
+	JLE      end1881
 	VPBLENDW $0x08, 68(BX), X5, X5
 
-end1818:
+end1881:
 	CMPQ     R8, $0x04
-	JLE      end1819
+	JLE      end1882
 	VPBLENDW $0x10, 90(BX), X5, X5
 
-end1819:
+end1882:
 	CMPQ     R8, $0x05
-	JLE      end1820
+	JLE      end1883
 	VPBLENDW $0x20, 112(BX), X5, X5
 
-end1820:
+end1883:
 	CMPQ     R8, $0x06
-	JLE      end1821
+	JLE      end1884
 	VPBLENDW $0x40, 134(BX), X5, X5
 
-end1821:
+end1884:
 	CMPQ     R8, $0x07
-	JLE      end1822
+	JLE      end1885
 	VPBLENDW $0x80, 156(BX), X5, X5
 
-end1822:
+end1885:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -36632,7 +37739,7 @@ end1822:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1766:
+end1829:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -36649,23 +37756,23 @@ end1766:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1763
-	JMP          end1762
+	JNZ          loop1826
+	JMP          end1825
 
-constants1760:
+constants1823:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1761
+	JMP     start1824
 
-end1762:
+end1825:
 	VZEROUPPER
 	RET
 
 // func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-64
-	JMP constants1823
+	JMP constants1886
 
-start1824:
+start1887:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -36674,15 +37781,15 @@ start1824:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1826:
+loop1889:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1828
+	JL     end1891
 
-loop1827:
+loop1890:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -36813,24 +37920,24 @@ loop1827:
 	VCVTPH2PS      X6, Y6
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y7
-	VFNMADD231PS   constant80<>+0(SB), Y7, Y2
+	VFNMADD231PS   constant95<>+0(SB), Y7, Y2
 	VMULPS         Y5, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000110, AX
 	VCVTDQ2PS      Y4, Y4
 	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant80<>+0(SB), Y2, Y4
+	VFNMADD231PS   constant95<>+0(SB), Y2, Y4
 	VMULPS         Y6, Y4, Y4
 	VFMADD231PS    256(DI), Y4, Y1
 	ADDQ           $0x00000110, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1827
+	JGE            loop1890
 
-end1828:
+end1891:
 	TESTQ          R8, R8
-	JZ             end1829
+	JZ             end1892
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -36850,47 +37957,47 @@ end1828:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1830
+	JLE            end1893
 	VINSERTI128    $0x01, 138(AX), Y2, Y2
 
-end1830:
+end1893:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1831
+	JLE            end1894
 	VINSERTI128    $0x01, 154(AX), Y2, Y2
 
-end1831:
+end1894:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1832
+	JLE            end1895
 	VBROADCASTI128 70(AX), Y2
 
-end1832:
+end1895:
 	CMPQ        R8, $0x06
-	JLE         end1833
+	JLE         end1896
 	VINSERTI128 $0x01, 206(AX), Y2, Y2
 
-end1833:
+end1896:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1834
+	JLE            end1897
 	VBROADCASTI128 86(AX), Y2
 
-end1834:
+end1897:
 	CMPQ        R8, $0x06
-	JLE         end1835
+	JLE         end1898
 	VINSERTI128 $0x01, 222(AX), Y2, Y2
 
-end1835:
+end1898:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -36898,56 +38005,56 @@ end1835:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1836
+	JLE            end1899
 	VBROADCASTI128 36(AX), Y4
 
-end1836:
+end1899:
 	CMPQ        R8, $0x05
-	JLE         end1837
+	JLE         end1900
 	VINSERTI128 $0x01, 172(AX), Y4, Y4
 
-end1837:
+end1900:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1838
+	JLE            end1901
 	VBROADCASTI128 52(AX), Y4
 
-end1838:
+end1901:
 	CMPQ        R8, $0x05
-	JLE         end1839
+	JLE         end1902
 	VINSERTI128 $0x01, 188(AX), Y4, Y4
 
-end1839:
+end1902:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1840
+	JLE            end1903
 	VBROADCASTI128 104(AX), Y4
 
-end1840:
+end1903:
 	CMPQ        R8, $0x07
-	JLE         end1841
+	JLE         end1904
 	VINSERTI128 $0x01, 240(AX), Y4, Y4
 
-end1841:
+end1904:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1842
+	JLE            end1905
 	VBROADCASTI128 120(AX), Y4
 
-end1842:
+end1905:
 	CMPQ        R8, $0x07
-	JLE         end1843
+	JLE         end1906
 	VINSERTI128 $0x01, 256(AX), Y4, Y4
 
-end1843:
+end1906:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -36958,44 +38065,44 @@ end1843:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1844
+	JLE        end1907
 	VPBLENDW   $0x02, 32(AX), X4, X4
 
-end1844:
+end1907:
 	CMPQ     R8, $0x02
-	JLE      end1845
+	JLE      end1908
 	VPBLENDW $0x04, 64(AX), X4, X4
 
-end1845:
+end1908:
 	CMPQ     R8, $0x03
-	JLE      end1846
+	JLE      end1909
 	VPBLENDW $0x08, 96(AX), X4, X4
 
-end1846:
+end1909:
 	CMPQ     R8, $0x04
-	JLE      end1847
+	JLE      end1910
 	VPBLENDW $0x10, 128(AX), X4, X4
 
-end1847:
+end1910:
 	CMPQ     R8, $0x05
-	JLE      end1848
+	JLE      end1911
 	VPBLENDW $0x20, 160(AX), X4, X4
 
-end1848:
+end1911:
 	CMPQ     R8, $0x06
-	JLE      end1849
+	JLE      end1912
 	VPBLENDW $0x40, 192(AX), X4, X4
 
-end1849:
+end1912:
 	CMPQ     R8, $0x07
-	JLE      end1850
+	JLE      end1913
 	VPBLENDW $0x80, 224(AX), X4, X4
 
-end1850:
+end1913:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
-	VFNMADD231PS   constant80<>+0(SB), Y5, Y2
+	VFNMADD231PS   constant95<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
 	VMOVUPS        (R10), Y4
@@ -37014,47 +38121,47 @@ end1850:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1851
+	JLE            end1914
 	VINSERTI128    $0x01, 138(BX), Y2, Y2
 
-end1851:
+end1914:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1852
+	JLE            end1915
 	VINSERTI128    $0x01, 154(BX), Y2, Y2
 
-end1852:
+end1915:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1853
+	JLE            end1916
 	VBROADCASTI128 70(BX), Y2
 
-end1853:
+end1916:
 	CMPQ        R8, $0x06
-	JLE         end1854
+	JLE         end1917
 	VINSERTI128 $0x01, 206(BX), Y2, Y2
 
-end1854:
+end1917:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1855
+	JLE            end1918
 	VBROADCASTI128 86(BX), Y2
 
-end1855:
+end1918:
 	CMPQ        R8, $0x06
-	JLE         end1856
+	JLE         end1919
 	VINSERTI128 $0x01, 222(BX), Y2, Y2
 
-end1856:
+end1919:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -37062,56 +38169,56 @@ end1856:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1857
+	JLE            end1920
 	VBROADCASTI128 36(BX), Y4
 
-end1857:
+end1920:
 	CMPQ        R8, $0x05
-	JLE         end1858
+	JLE         end1921
 	VINSERTI128 $0x01, 172(BX), Y4, Y4
 
-end1858:
+end1921:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1859
+	JLE            end1922
 	VBROADCASTI128 52(BX), Y4
 
-end1859:
+end1922:
 	CMPQ        R8, $0x05
-	JLE         end1860
+	JLE         end1923
 	VINSERTI128 $0x01, 188(BX), Y4, Y4
 
-end1860:
+end1923:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1861
+	JLE            end1924
 	VBROADCASTI128 104(BX), Y4
 
-end1861:
+end1924:
 	CMPQ        R8, $0x07
-	JLE         end1862
+	JLE         end1925
 	VINSERTI128 $0x01, 240(BX), Y4, Y4
 
-end1862:
+end1925:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1863
+	JLE            end1926
 	VBROADCASTI128 120(BX), Y4
 
-end1863:
+end1926:
 	CMPQ        R8, $0x07
-	JLE         end1864
+	JLE         end1927
 	VINSERTI128 $0x01, 256(BX), Y4, Y4
 
-end1864:
+end1927:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -37122,51 +38229,51 @@ end1864:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1865
+	JLE        end1928
 	VPBLENDW   $0x02, 32(BX), X4, X4
 
-end1865:
+end1928:
 	CMPQ     R8, $0x02
-	JLE      end1866
+	JLE      end1929
 	VPBLENDW $0x04, 64(BX), X4, X4
 
-end1866:
+end1929:
 	CMPQ     R8, $0x03
-	JLE      end1867
+	JLE      end1930
 	VPBLENDW $0x08, 96(BX), X4, X4
 
-end1867:
+end1930:
 	CMPQ     R8, $0x04
-	JLE      end1868
+	JLE      end1931
 	VPBLENDW $0x10, 128(BX), X4, X4
 
-end1868:
+end1931:
 	CMPQ     R8, $0x05
-	JLE      end1869
+	JLE      end1932
 	VPBLENDW $0x20, 160(BX), X4, X4
 
-end1869:
+end1932:
 	CMPQ     R8, $0x06
-	JLE      end1870
+	JLE      end1933
 	VPBLENDW $0x40, 192(BX), X4, X4
 
-end1870:
+end1933:
 	CMPQ     R8, $0x07
-	JLE      end1871
+	JLE      end1934
 	VPBLENDW $0x80, 224(BX), X4, X4
 
-end1871:
+end1934:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
-	VFNMADD231PS constant80<>+0(SB), Y5, Y2
+	VFNMADD231PS constant95<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
 	VMOVUPS      (R10), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1829:
+end1892:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -37183,14 +38290,14 @@ end1829:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1826
-	JMP          end1825
+	JNZ          loop1889
+	JMP          end1888
 
-constants1823:
-	VMOVUPS constant100<>+0(SB), Y3
-	JMP     start1824
+constants1886:
+	VMOVUPS constant122<>+0(SB), Y3
+	JMP     start1887
 
-end1825:
+end1888:
 	VZEROUPPER
 	RET
 
@@ -37200,7 +38307,7 @@ TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1872:
+loop1935:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -37235,7 +38342,7 @@ loop1872:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1872
+	JNZ       loop1935
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -37243,18 +38350,18 @@ loop1872:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1873:
+loop1936:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1874:
+loop1937:
 	MOVQ lines+48(FP), R10
 
-loop1875:
+loop1938:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1875
+	JNZ          loop1938
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -37279,9 +38386,9 @@ loop1875:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant80<>+0(SB), Z6
+	VBROADCASTSS constant95<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
-	VBROADCASTSS constant100<>+0(SB), Z10
+	VBROADCASTSS constant122<>+0(SB), Z10
 	VXORPS       Z10, Z3, Z3
 	VXORPS       Z10, Z1, Z1
 	VXORPS       Z10, Z4, Z4
@@ -37314,9 +38421,9 @@ loop1875:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant80<>+0(SB), Z16
+	VBROADCASTSS constant95<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
-	VBROADCASTSS constant100<>+0(SB), Z20
+	VBROADCASTSS constant122<>+0(SB), Z20
 	VXORPS       Z20, Z13, Z13
 	VXORPS       Z20, Z11, Z11
 	VXORPS       Z20, Z14, Z14
@@ -37337,7 +38444,7 @@ loop1875:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1876:
+loop1939:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -37384,10 +38491,10 @@ loop1876:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1876
+	JNZ          loop1939
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1874
+	JNZ          loop1937
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -37395,16 +38502,16 @@ loop1876:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1873
+	JNZ          loop1936
 	VZEROUPPER
 	RET
 
 // func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-64
-	JMP constants1877
+	JMP constants1940
 
-start1878:
+start1941:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -37413,15 +38520,15 @@ start1878:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1880:
+loop1943:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1882
+	JL     end1945
 
-loop1881:
+loop1944:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -37568,24 +38675,24 @@ loop1881:
 	VCVTPH2PS      X8, Y8
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y9
-	VFNMADD231PS   constant80<>+0(SB), Y9, Y2
+	VFNMADD231PS   constant95<>+0(SB), Y9, Y2
 	VMULPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000090, AX
 	VCVTDQ2PS      Y4, Y4
 	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant80<>+0(SB), Y2, Y4
+	VFNMADD231PS   constant95<>+0(SB), Y2, Y4
 	VMULPS         Y8, Y4, Y4
 	VFMADD231PS    256(DI), Y4, Y1
 	ADDQ           $0x00000090, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1881
+	JGE            loop1944
 
-end1882:
+end1945:
 	TESTQ          R8, R8
-	JZ             end1883
+	JZ             end1946
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -37601,10 +38708,10 @@ end1882:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1884
+	JLE            end1947
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1884:
+end1947:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -37617,15 +38724,15 @@ end1884:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1885
+	JLE            end1948
 	VBROADCASTI128 38(AX), Y2
 
-end1885:
+end1948:
 	CMPQ        R8, $0x06
-	JLE         end1886
+	JLE         end1949
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1886:
+end1949:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -37641,15 +38748,15 @@ end1886:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1887
+	JLE            end1950
 	VBROADCASTI128 20(AX), Y4
 
-end1887:
+end1950:
 	CMPQ        R8, $0x05
-	JLE         end1888
+	JLE         end1951
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1888:
+end1951:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -37662,15 +38769,15 @@ end1888:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1889
+	JLE            end1952
 	VBROADCASTI128 56(AX), Y4
 
-end1889:
+end1952:
 	CMPQ        R8, $0x07
-	JLE         end1890
+	JLE         end1953
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1890:
+end1953:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -37689,44 +38796,44 @@ end1890:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1891
+	JLE        end1954
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1891:
+end1954:
 	CMPQ     R8, $0x02
-	JLE      end1892
+	JLE      end1955
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1892:
+end1955:
 	CMPQ     R8, $0x03
-	JLE      end1893
+	JLE      end1956
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1893:
+end1956:
 	CMPQ     R8, $0x04
-	JLE      end1894
+	JLE      end1957
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1894:
+end1957:
 	CMPQ     R8, $0x05
-	JLE      end1895
+	JLE      end1958
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1895:
+end1958:
 	CMPQ     R8, $0x06
-	JLE      end1896
+	JLE      end1959
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1896:
+end1959:
 	CMPQ     R8, $0x07
-	JLE      end1897
+	JLE      end1960
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1897:
+end1960:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y7
-	VFNMADD231PS   constant80<>+0(SB), Y7, Y2
+	VFNMADD231PS   constant95<>+0(SB), Y7, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
 	VMOVUPS        (R10), Y4
@@ -37741,10 +38848,10 @@ end1897:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1898
+	JLE            end1961
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1898:
+end1961:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -37757,15 +38864,15 @@ end1898:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1899
+	JLE            end1962
 	VBROADCASTI128 38(BX), Y2
 
-end1899:
+end1962:
 	CMPQ        R8, $0x06
-	JLE         end1900
+	JLE         end1963
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1900:
+end1963:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -37781,15 +38888,15 @@ end1900:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1901
+	JLE            end1964
 	VBROADCASTI128 20(BX), Y4
 
-end1901:
+end1964:
 	CMPQ        R8, $0x05
-	JLE         end1902
+	JLE         end1965
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1902:
+end1965:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -37802,15 +38909,15 @@ end1902:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1903
+	JLE            end1966
 	VBROADCASTI128 56(BX), Y4
 
-end1903:
+end1966:
 	CMPQ        R8, $0x07
-	JLE         end1904
+	JLE         end1967
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1904:
+end1967:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -37829,51 +38936,51 @@ end1904:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1905
+	JLE        end1968
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1905:
+end1968:
 	CMPQ     R8, $0x02
-	JLE      end1906
+	JLE      end1969
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1906:
+end1969:
 	CMPQ     R8, $0x03
-	JLE      end1907
+	JLE      end1970
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1907:
+end1970:
 	CMPQ     R8, $0x04
-	JLE      end1908
+	JLE      end1971
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1908:
+end1971:
 	CMPQ     R8, $0x05
-	JLE      end1909
+	JLE      end1972
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1909:
+end1972:
 	CMPQ     R8, $0x06
-	JLE      end1910
+	JLE      end1973
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1910:
+end1973:
 	CMPQ     R8, $0x07
-	JLE      end1911
+	JLE      end1974
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1911:
+end1974:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y7
-	VFNMADD231PS constant80<>+0(SB), Y7, Y2
+	VFNMADD231PS constant95<>+0(SB), Y7, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
 	VMOVUPS      (R10), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1883:
+end1946:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -37890,25 +38997,25 @@ end1883:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1880
-	JMP          end1879
+	JNZ          loop1943
+	JMP          end1942
 
-constants1877:
+constants1940:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant100<>+0(SB), Y6
-	JMP     start1878
+	VMOVUPS constant122<>+0(SB), Y6
+	JMP     start1941
 
-end1879:
+end1942:
 	VZEROUPPER
 	RET
 
 // func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
 TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants1912
+	JMP constants1975
 
-start1913:
+start1976:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -37917,15 +39024,15 @@ start1913:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1915:
+loop1978:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1917
+	JL     end1980
 
-loop1916:
+loop1979:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38081,11 +39188,11 @@ loop1916:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1916
+	JGE            loop1979
 
-end1917:
+end1980:
 	TESTQ          R8, R8
-	JZ             end1918
+	JZ             end1981
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -38101,10 +39208,10 @@ end1917:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1919
+	JLE            end1982
 	VINSERTI128    $0x01, 69(AX), Y2, Y2
 
-end1919:
+end1982:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -38115,15 +39222,15 @@ end1919:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1920
+	JLE            end1983
 	VBROADCASTI128 35(AX), Y2
 
-end1920:
+end1983:
 	CMPQ        R8, $0x06
-	JLE         end1921
+	JLE         end1984
 	VINSERTI128 $0x01, 103(AX), Y2, Y2
 
-end1921:
+end1984:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -38137,15 +39244,15 @@ end1921:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1922
+	JLE            end1985
 	VBROADCASTI128 18(AX), Y4
 
-end1922:
+end1985:
 	CMPQ        R8, $0x05
-	JLE         end1923
+	JLE         end1986
 	VINSERTI128 $0x01, 86(AX), Y4, Y4
 
-end1923:
+end1986:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -38156,15 +39263,15 @@ end1923:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1924
+	JLE            end1987
 	VBROADCASTI128 52(AX), Y4
 
-end1924:
+end1987:
 	CMPQ        R8, $0x07
-	JLE         end1925
+	JLE         end1988
 	VINSERTI128 $0x01, 120(AX), Y4, Y4
 
-end1925:
+end1988:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -38181,40 +39288,40 @@ end1925:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1926
+	JLE        end1989
 	VPBLENDW   $0x02, 15(AX), X4, X4
 
-end1926:
+end1989:
 	CMPQ     R8, $0x02
-	JLE      end1927
+	JLE      end1990
 	VPBLENDW $0x04, 30(AX), X4, X4
 
-end1927:
+end1990:
 	CMPQ     R8, $0x03
-	JLE      end1928
+	JLE      end1991
 	VPBLENDW $0x08, 45(AX), X4, X4
 
-end1928:
+end1991:
 	CMPQ     R8, $0x04
-	JLE      end1929
+	JLE      end1992
 	VPBLENDW $0x10, 60(AX), X4, X4
 
-end1929:
+end1992:
 	CMPQ     R8, $0x05
-	JLE      end1930
+	JLE      end1993
 	VPBLENDW $0x20, 75(AX), X4, X4
 
-end1930:
+end1993:
 	CMPQ     R8, $0x06
-	JLE      end1931
+	JLE      end1994
 	VPBLENDW $0x40, 90(AX), X4, X4
 
-end1931:
+end1994:
 	CMPQ     R8, $0x07
-	JLE      end1932
+	JLE      end1995
 	VPBLENDW $0x80, 105(AX), X4, X4
 
-end1932:
+end1995:
 	VPMOVZXWD      X4, Y4
 	VPAND          constant32<>+0(SB), Y4, Y4
 	VPSUBD         constant33<>+0(SB), Y4, Y6
@@ -38239,10 +39346,10 @@ end1932:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1933
+	JLE            end1996
 	VINSERTI128    $0x01, 69(BX), Y2, Y2
 
-end1933:
+end1996:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -38253,15 +39360,15 @@ end1933:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1934
+	JLE            end1997
 	VBROADCASTI128 35(BX), Y2
 
-end1934:
+end1997:
 	CMPQ        R8, $0x06
-	JLE         end1935
+	JLE         end1998
 	VINSERTI128 $0x01, 103(BX), Y2, Y2
 
-end1935:
+end1998:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -38275,15 +39382,15 @@ end1935:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1936
+	JLE            end1999
 	VBROADCASTI128 18(BX), Y4
 
-end1936:
+end1999:
 	CMPQ        R8, $0x05
-	JLE         end1937
+	JLE         end2000
 	VINSERTI128 $0x01, 86(BX), Y4, Y4
 
-end1937:
+end2000:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -38294,15 +39401,15 @@ end1937:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1938
+	JLE            end2001
 	VBROADCASTI128 52(BX), Y4
 
-end1938:
+end2001:
 	CMPQ        R8, $0x07
-	JLE         end1939
+	JLE         end2002
 	VINSERTI128 $0x01, 120(BX), Y4, Y4
 
-end1939:
+end2002:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -38319,40 +39426,40 @@ end1939:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1940
+	JLE        end2003
 	VPBLENDW   $0x02, 15(BX), X4, X4
 
-end1940:
+end2003:
 	CMPQ     R8, $0x02
-	JLE      end1941
+	JLE      end2004
 	VPBLENDW $0x04, 30(BX), X4, X4
 
-end1941:
+end2004:
 	CMPQ     R8, $0x03
-	JLE      end1942
+	JLE      end2005
 	VPBLENDW $0x08, 45(BX), X4, X4
 
-end1942:
+end2005:
 	CMPQ     R8, $0x04
-	JLE      end1943
+	JLE      end2006
 	VPBLENDW $0x10, 60(BX), X4, X4
 
-end1943:
+end2006:
 	CMPQ     R8, $0x05
-	JLE      end1944
+	JLE      end2007
 	VPBLENDW $0x20, 75(BX), X4, X4
 
-end1944:
+end2007:
 	CMPQ     R8, $0x06
-	JLE      end1945
+	JLE      end2008
 	VPBLENDW $0x40, 90(BX), X4, X4
 
-end1945:
+end2008:
 	CMPQ     R8, $0x07
-	JLE      end1946
+	JLE      end2009
 	VPBLENDW $0x80, 105(BX), X4, X4
 
-end1946:
+end2009:
 	VPMOVZXWD    X4, Y4
 	VPAND        constant32<>+0(SB), Y4, Y4
 	VPSUBD       constant33<>+0(SB), Y4, Y6
@@ -38369,7 +39476,7 @@ end1946:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end1918:
+end1981:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38386,15 +39493,15 @@ end1918:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1915
-	JMP          end1914
+	JNZ          loop1978
+	JMP          end1977
 
-constants1912:
+constants1975:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1913
+	JMP     start1976
 
-end1914:
+end1977:
 	VZEROUPPER
 	RET
 
@@ -38404,7 +39511,7 @@ TEXT ·panel32Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1947:
+loop2010:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -38439,7 +39546,7 @@ loop1947:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1947
+	JNZ       loop2010
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -38447,18 +39554,18 @@ loop1947:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1948:
+loop2011:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1949:
+loop2012:
 	MOVQ lines+48(FP), R10
 
-loop1950:
+loop2013:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1950
+	JNZ          loop2013
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -38523,7 +39630,7 @@ loop1950:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1951:
+loop2014:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -38570,10 +39677,10 @@ loop1951:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1951
+	JNZ          loop2014
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1949
+	JNZ          loop2012
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -38581,16 +39688,16 @@ loop1951:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1948
+	JNZ          loop2011
 	VZEROUPPER
 	RET
 
 // func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1952
+	JMP constants2015
 
-start1953:
+start2016:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -38599,15 +39706,15 @@ start1953:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1955:
+loop2018:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1957
+	JL     end2020
 
-loop1956:
+loop2019:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38795,9 +39902,9 @@ loop1956:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1956
+	JGE            loop2019
 
-end1957:
+end2020:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38814,14 +39921,14 @@ end1957:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1955
-	JMP          end1954
+	JNZ          loop2018
+	JMP          end2017
 
-constants1952:
+constants2015:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1953
+	JMP     start2016
 
-end1954:
+end2017:
 	VZEROUPPER
 	RET
 
@@ -38831,7 +39938,7 @@ TEXT ·panel16MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop1958:
+loop2021:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -38866,7 +39973,7 @@ loop1958:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1958
+	JNZ       loop2021
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -38874,18 +39981,18 @@ loop1958:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1959:
+loop2022:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1960:
+loop2023:
 	MOVQ lines+48(FP), R10
 
-loop1961:
+loop2024:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1961
+	JNZ        loop2024
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -38954,7 +40061,7 @@ loop1961:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1962:
+loop2025:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
 	VBROADCASTSS (R11), Z26
@@ -39008,10 +40115,10 @@ loop1962:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1962
+	JNZ          loop2025
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1960
+	JNZ          loop2023
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -39019,16 +40126,16 @@ loop1962:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1959
+	JNZ          loop2022
 	VZEROUPPER
 	RET
 
 // func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1963
+	JMP constants2026
 
-start1964:
+start2027:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39037,15 +40144,15 @@ start1964:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1966:
+loop2029:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1968
+	JL     end2031
 
-loop1967:
+loop2030:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39319,9 +40426,9 @@ loop1967:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1967
+	JGE            loop2030
 
-end1968:
+end2031:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -39338,14 +40445,14 @@ end1968:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1966
-	JMP          end1965
+	JNZ          loop2029
+	JMP          end2028
 
-constants1963:
+constants2026:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1964
+	JMP     start2027
 
-end1965:
+end2028:
 	VZEROUPPER
 	RET
 
@@ -39355,7 +40462,7 @@ TEXT ·panel16Zero4AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1969:
+loop2032:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -39390,7 +40497,7 @@ loop1969:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1969
+	JNZ       loop2032
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -39398,18 +40505,18 @@ loop1969:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1970:
+loop2033:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1971:
+loop2034:
 	MOVQ lines+48(FP), R10
 
-loop1972:
+loop2035:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1972
+	JNZ          loop2035
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -39476,7 +40583,7 @@ loop1972:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1973:
+loop2036:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -39530,10 +40637,10 @@ loop1973:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1973
+	JNZ          loop2036
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1971
+	JNZ          loop2034
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -39541,16 +40648,16 @@ loop1973:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1970
+	JNZ          loop2033
 	VZEROUPPER
 	RET
 
 // func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1974
+	JMP constants2037
 
-start1975:
+start2038:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39559,15 +40666,15 @@ start1975:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1977:
+loop2040:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1979
+	JL     end2042
 
-loop1978:
+loop2041:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39711,9 +40818,9 @@ loop1978:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1978
+	JGE            loop2041
 
-end1979:
+end2042:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -39730,23 +40837,23 @@ end1979:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1977
-	JMP          end1976
+	JNZ          loop2040
+	JMP          end2039
 
-constants1974:
+constants2037:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1975
+	JMP     start2038
 
-end1976:
+end2039:
 	VZEROUPPER
 	RET
 
 // func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1980
+	JMP constants2043
 
-start1981:
+start2044:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39755,15 +40862,15 @@ start1981:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1983:
+loop2046:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1985
+	JL     end2048
 
-loop1984:
+loop2047:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39987,9 +41094,9 @@ loop1984:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1984
+	JGE            loop2047
 
-end1985:
+end2048:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40006,23 +41113,23 @@ end1985:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1983
-	JMP          end1982
+	JNZ          loop2046
+	JMP          end2045
 
-constants1980:
+constants2043:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1981
+	JMP     start2044
 
-end1982:
+end2045:
 	VZEROUPPER
 	RET
 
 // func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-64
-	JMP constants1986
+	JMP constants2049
 
-start1987:
+start2050:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40031,15 +41138,15 @@ start1987:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1989:
+loop2052:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1991
+	JL     end2054
 
-loop1990:
+loop2053:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -40253,9 +41360,9 @@ loop1990:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1990
+	JGE            loop2053
 
-end1991:
+end2054:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40272,15 +41379,15 @@ end1991:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1989
-	JMP          end1988
+	JNZ          loop2052
+	JMP          end2051
 
-constants1986:
+constants2049:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant61<>+0(SB), Y7
-	JMP     start1987
+	JMP     start2050
 
-end1988:
+end2051:
 	VZEROUPPER
 	RET
 
@@ -40290,7 +41397,7 @@ TEXT ·panel16Zero32AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1992:
+loop2055:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -40325,7 +41432,7 @@ loop1992:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1992
+	JNZ       loop2055
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -40333,18 +41440,18 @@ loop1992:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1993:
+loop2056:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1994:
+loop2057:
 	MOVQ lines+48(FP), R10
 
-loop1995:
+loop2058:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1995
+	JNZ          loop2058
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -40411,7 +41518,7 @@ loop1995:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1996:
+loop2059:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -40465,10 +41572,10 @@ loop1996:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1996
+	JNZ          loop2059
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1994
+	JNZ          loop2057
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -40476,16 +41583,16 @@ loop1996:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1993
+	JNZ          loop2056
 	VZEROUPPER
 	RET
 
 // func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-64
-	JMP constants1997
+	JMP constants2060
 
-start1998:
+start2061:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40494,15 +41601,15 @@ start1998:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2000:
+loop2063:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2002
+	JL     end2065
 
-loop2001:
+loop2064:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -40657,22 +41764,22 @@ loop2001:
 	VMULPS         Y9, Y8, Y8
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y9
-	VFNMADD231PS   constant80<>+0(SB), Y9, Y2
+	VFNMADD231PS   constant95<>+0(SB), Y9, Y2
 	VMULPS         Y7, Y2, Y2
 	VFMADD231PS    256(DI), Y2, Y0
 	ADDQ           $0x00000088, AX
 	VCVTDQ2PS      Y4, Y4
 	VMOVUPS        288(DI), Y2
-	VFNMADD231PS   constant80<>+0(SB), Y2, Y4
+	VFNMADD231PS   constant95<>+0(SB), Y2, Y4
 	VMULPS         Y8, Y4, Y4
 	VFMADD231PS    256(DI), Y4, Y1
 	ADDQ           $0x00000088, BX
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2001
+	JGE            loop2064
 
-end2002:
+end2065:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40689,25 +41796,25 @@ end2002:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2000
-	JMP          end1999
+	JNZ          loop2063
+	JMP          end2062
 
-constants1997:
+constants2060:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant100<>+0(SB), Y6
-	JMP     start1998
+	VMOVUPS constant122<>+0(SB), Y6
+	JMP     start2061
 
-end1999:
+end2062:
 	VZEROUPPER
 	RET
 
 // func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ10AVX512(SB), NOSPLIT, $0-64
-	JMP constants2003
+	JMP constants2066
 
-start2004:
+start2067:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40716,15 +41823,15 @@ start2004:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2006:
+loop2069:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2008
+	JL     end2071
 
-loop2007:
+loop2070:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 2(AX), Y3
@@ -40868,11 +41975,11 @@ loop2007:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2007
+	JGE            loop2070
 
-end2008:
+end2071:
 	TESTQ          R8, R8
-	JZ             end2009
+	JZ             end2072
 	MOVQ           R8, R9
 	NEGQ           R9
 	LEAQ           constant0<>+0(SB), R10
@@ -40884,10 +41991,10 @@ end2008:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(AX), Y3
 	CMPQ           R8, $0x04
-	JLE            end2010
+	JLE            end2073
 	VINSERTI128    $0x01, 20(AX), Y3, Y3
 
-end2010:
+end2073:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -40943,11 +42050,11 @@ end2010:
 	VPADDD       Y3, Y6, Y3
 	VPBROADCASTD (AX), Y5
 	CMPQ         R8, $0x04
-	JLE          end2011
+	JLE          end2074
 	VPBROADCASTD 18(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end2011:
+end2074:
 	VPAND          constant66<>+0(SB), Y5, Y5
 	VPACKUSDW      Y5, Y5, Y5
 	VPERMQ         $0xd8, Y5, Y5
@@ -40965,10 +42072,10 @@ end2011:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(BX), Y3
 	CMPQ           R8, $0x04
-	JLE            end2012
+	JLE            end2075
 	VINSERTI128    $0x01, 20(BX), Y3, Y3
 
-end2012:
+end2075:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -41024,11 +42131,11 @@ end2012:
 	VPADDD       Y3, Y6, Y3
 	VPBROADCASTD (BX), Y5
 	CMPQ         R8, $0x04
-	JLE          end2013
+	JLE          end2076
 	VPBROADCASTD 18(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end2013:
+end2076:
 	VPAND        constant66<>+0(SB), Y5, Y5
 	VPACKUSDW    Y5, Y5, Y5
 	VPERMQ       $0xd8, Y5, Y5
@@ -41042,7 +42149,7 @@ end2013:
 	VBLENDVPS    Y5, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end2009:
+end2072:
 	VEXTRACTF128 $0x01, Y0, X3
 	VADDPS       X0, X3, X3
 	VPSHUFD      $0x4e, X3, X0
@@ -41059,15 +42166,15 @@ end2009:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2006
-	JMP          end2005
+	JNZ          loop2069
+	JMP          end2068
 
-constants2003:
+constants2066:
 	VMOVUPS constant67<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start2004
+	JMP     start2067
 
-end2005:
+end2068:
 	VZEROUPPER
 	RET
 
@@ -41077,7 +42184,7 @@ TEXT ·panel32Zero1AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop2014:
+loop2077:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -41112,7 +42219,7 @@ loop2014:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2014
+	JNZ       loop2077
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -41120,18 +42227,18 @@ loop2014:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2015:
+loop2078:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2016:
+loop2079:
 	MOVQ lines+48(FP), R10
 
-loop2017:
+loop2080:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2017
+	JNZ          loop2080
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -41196,7 +42303,7 @@ loop2017:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2018:
+loop2081:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -41243,10 +42350,10 @@ loop2018:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2018
+	JNZ          loop2081
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2016
+	JNZ          loop2079
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -41254,16 +42361,16 @@ loop2018:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2015
+	JNZ          loop2078
 	VZEROUPPER
 	RET
 
 // func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamQ20AVX512(SB), NOSPLIT, $0-64
-	JMP constants2019
+	JMP constants2082
 
-start2020:
+start2083:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -41272,15 +42379,15 @@ start2020:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2022:
+loop2085:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2024
+	JL     end2087
 
-loop2023:
+loop2086:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -41512,11 +42619,11 @@ loop2023:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2023
+	JGE          loop2086
 
-end2024:
+end2087:
 	TESTQ        R8, R8
-	JZ           end2025
+	JZ           end2088
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -41530,11 +42637,11 @@ end2024:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2026
+	JLE          end2089
 	VPBROADCASTQ 38(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2026:
+end2089:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -41546,11 +42653,11 @@ end2026:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2027
+	JLE          end2090
 	VPBROADCASTQ 38(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2027:
+end2090:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -41560,16 +42667,16 @@ end2027:
 	VPDPBUSD     32(DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2028
+	JLE          end2091
 	VPBROADCASTQ 20(AX), Y2
 
-end2028:
+end2091:
 	CMPQ         R8, $0x06
-	JLE          end2029
+	JLE          end2092
 	VPBROADCASTQ 56(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2029:
+end2092:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -41580,16 +42687,16 @@ end2029:
 	VPDPBUSD     128(DI), Y2, Y7
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2030
+	JLE          end2093
 	VPBROADCASTQ 20(AX), Y2
 
-end2030:
+end2093:
 	CMPQ         R8, $0x06
-	JLE          end2031
+	JLE          end2094
 	VPBROADCASTQ 56(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
 
-end2031:
+end2094:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y8
@@ -41602,16 +42709,16 @@ end2031:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2032
+	JLE          end2095
 	VPBROADCASTQ 10(AX), Y3
 
-end2032:
+end2095:
 	CMPQ         R8, $0x05
-	JLE          end2033
+	JLE          end2096
 	VPBROADCASTQ 46(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2033:
+end2096:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -41622,16 +42729,16 @@ end2033:
 	VPDPBUSD     64(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2034
+	JLE          end2097
 	VPBROADCASTQ 10(AX), Y3
 
-end2034:
+end2097:
 	CMPQ         R8, $0x05
-	JLE          end2035
+	JLE          end2098
 	VPBROADCASTQ 46(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2035:
+end2098:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -41641,16 +42748,16 @@ end2035:
 	VPDPBUSD     96(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2036
+	JLE          end2099
 	VPBROADCASTQ 28(AX), Y3
 
-end2036:
+end2099:
 	CMPQ         R8, $0x07
-	JLE          end2037
+	JLE          end2100
 	VPBROADCASTQ 64(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2037:
+end2100:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -41661,16 +42768,16 @@ end2037:
 	VPDPBUSD     192(DI), Y3, Y8
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2038
+	JLE          end2101
 	VPBROADCASTQ 28(AX), Y3
 
-end2038:
+end2101:
 	CMPQ         R8, $0x07
-	JLE          end2039
+	JLE          end2102
 	VPBROADCASTQ 64(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y3, Y3
 
-end2039:
+end2102:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y9
@@ -41686,23 +42793,23 @@ end2039:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2040
+	JLE          end2103
 	VPBROADCASTD 18(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end2040:
+end2103:
 	CMPQ         R8, $0x04
-	JLE          end2041
+	JLE          end2104
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end2041:
+end2104:
 	CMPQ         R8, $0x06
-	JLE          end2042
+	JLE          end2105
 	VPBROADCASTD 54(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end2042:
+end2105:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -41722,11 +42829,11 @@ end2042:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2043
+	JLE          end2106
 	VPBROADCASTQ 38(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2043:
+end2106:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -41738,11 +42845,11 @@ end2043:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2044
+	JLE          end2107
 	VPBROADCASTQ 38(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2044:
+end2107:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -41752,16 +42859,16 @@ end2044:
 	VPDPBUSD     32(DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2045
+	JLE          end2108
 	VPBROADCASTQ 20(BX), Y2
 
-end2045:
+end2108:
 	CMPQ         R8, $0x06
-	JLE          end2046
+	JLE          end2109
 	VPBROADCASTQ 56(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2046:
+end2109:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -41772,16 +42879,16 @@ end2046:
 	VPDPBUSD     128(DI), Y2, Y7
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2047
+	JLE          end2110
 	VPBROADCASTQ 20(BX), Y2
 
-end2047:
+end2110:
 	CMPQ         R8, $0x06
-	JLE          end2048
+	JLE          end2111
 	VPBROADCASTQ 56(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
 
-end2048:
+end2111:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y8
@@ -41794,16 +42901,16 @@ end2048:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2049
+	JLE          end2112
 	VPBROADCASTQ 10(BX), Y3
 
-end2049:
+end2112:
 	CMPQ         R8, $0x05
-	JLE          end2050
+	JLE          end2113
 	VPBROADCASTQ 46(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2050:
+end2113:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -41814,16 +42921,16 @@ end2050:
 	VPDPBUSD     64(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2051
+	JLE          end2114
 	VPBROADCASTQ 10(BX), Y3
 
-end2051:
+end2114:
 	CMPQ         R8, $0x05
-	JLE          end2052
+	JLE          end2115
 	VPBROADCASTQ 46(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2052:
+end2115:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -41833,16 +42940,16 @@ end2052:
 	VPDPBUSD     96(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2053
+	JLE          end2116
 	VPBROADCASTQ 28(BX), Y3
 
-end2053:
+end2116:
 	CMPQ         R8, $0x07
-	JLE          end2054
+	JLE          end2117
 	VPBROADCASTQ 64(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2054:
+end2117:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -41853,16 +42960,16 @@ end2054:
 	VPDPBUSD     192(DI), Y3, Y8
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2055
+	JLE          end2118
 	VPBROADCASTQ 28(BX), Y3
 
-end2055:
+end2118:
 	CMPQ         R8, $0x07
-	JLE          end2056
+	JLE          end2119
 	VPBROADCASTQ 64(BX), Y9
 	VPBLENDD     $0xf0, Y9, Y3, Y3
 
-end2056:
+end2119:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y9
@@ -41878,23 +42985,23 @@ end2056:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2057
+	JLE          end2120
 	VPBROADCASTD 18(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end2057:
+end2120:
 	CMPQ         R8, $0x04
-	JLE          end2058
+	JLE          end2121
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end2058:
+end2121:
 	CMPQ         R8, $0x06
-	JLE          end2059
+	JLE          end2122
 	VPBROADCASTD 54(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end2059:
+end2122:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -41908,7 +43015,7 @@ end2059:
 	VBLENDVPS    Y3, Y2, Y1, Y1
 	ADDQ         R9, BX
 
-end2025:
+end2088:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -41925,25 +43032,25 @@ end2025:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2022
-	JMP          end2021
+	JNZ          loop2085
+	JMP          end2084
 
-constants2019:
+constants2082:
 	VMOVUPS constant76<>+0(SB), Y4
 	VMOVUPS constant20<>+0(SB), Y5
 	VMOVUPS constant77<>+0(SB), Y6
-	JMP     start2020
+	JMP     start2083
 
-end2021:
+end2084:
 	VZEROUPPER
 	RET
 
 // func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamTQ20AVX512(SB), NOSPLIT, $0-64
-	JMP constants2060
+	JMP constants2123
 
-start2061:
+start2124:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -41952,15 +43059,15 @@ start2061:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2063:
+loop2126:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2065
+	JL     end2128
 
-loop2064:
+loop2127:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -42066,9 +43173,9 @@ loop2064:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2064
+	JGE            loop2127
 
-end2065:
+end2128:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -42085,23 +43192,23 @@ end2065:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2063
-	JMP          end2062
+	JNZ          loop2126
+	JMP          end2125
 
-constants2060:
+constants2123:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start2061
+	JMP     start2124
 
-end2062:
+end2125:
 	VZEROUPPER
 	RET
 
 // func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamNVFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants2066
+	JMP constants2129
 
-start2067:
+start2130:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -42110,15 +43217,15 @@ start2067:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2069:
+loop2132:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2071
+	JL     end2134
 
-loop2070:
+loop2133:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -42128,7 +43235,7 @@ loop2070:
 	VPBROADCASTQ 4(AX), Y2
 	VPBROADCASTQ 76(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y3, Y3, Y3
@@ -42142,7 +43249,7 @@ loop2070:
 	VPBROADCASTQ 4(BX), Y2
 	VPBROADCASTQ 76(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y6, Y6, Y6
@@ -42150,7 +43257,7 @@ loop2070:
 	VPBROADCASTQ 40(AX), Y2
 	VPBROADCASTQ 112(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y7, Y7, Y7
@@ -42158,7 +43265,7 @@ loop2070:
 	VPBROADCASTQ 40(BX), Y2
 	VPBROADCASTQ 112(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y8, Y8, Y8
@@ -42172,7 +43279,7 @@ loop2070:
 	VPBROADCASTQ 20(AX), Y6
 	VPBROADCASTQ 92(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
@@ -42180,7 +43287,7 @@ loop2070:
 	VPBROADCASTQ 20(BX), Y6
 	VPBROADCASTQ 92(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -42188,7 +43295,7 @@ loop2070:
 	VPBROADCASTQ 56(AX), Y6
 	VPBROADCASTQ 128(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y9, Y9, Y9
@@ -42196,7 +43303,7 @@ loop2070:
 	VPBROADCASTQ 56(BX), Y6
 	VPBROADCASTQ 128(BX), Y10
 	VPBLENDD     $0xf0, Y10, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y10, Y10, Y10
@@ -42220,7 +43327,7 @@ loop2070:
 	VPBLENDD     $0x30, Y7, Y6, Y6
 	VPBROADCASTD 108(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
-	VPSRLVD      constant79<>+0(SB), Y6, Y6
+	VPSRLVD      constant94<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -42228,7 +43335,7 @@ loop2070:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (BX), Y7
 	VPBROADCASTD 36(BX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
@@ -42236,7 +43343,7 @@ loop2070:
 	VPBLENDD     $0x30, Y8, Y7, Y7
 	VPBROADCASTD 108(BX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
-	VPSRLVD      constant79<>+0(SB), Y7, Y7
+	VPSRLVD      constant94<>+0(SB), Y7, Y7
 	VPAND        constant14<>+0(SB), Y7, Y7
 	VPCMPEQD     constant14<>+0(SB), Y7, Y8
 	VPANDN       Y7, Y8, Y7
@@ -42244,7 +43351,7 @@ loop2070:
 	VPACKUSDW    Y7, Y7, Y7
 	VPERMQ       $0xd8, Y7, Y7
 	VCVTPH2PS    X7, Y7
-	VMULPS       constant80<>+0(SB), Y7, Y7
+	VMULPS       constant95<>+0(SB), Y7, Y7
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y8
 	VFNMADD231PS constant36<>+0(SB), Y8, Y2
@@ -42252,7 +43359,7 @@ loop2070:
 	VPBROADCASTQ 12(AX), Y6
 	VPBROADCASTQ 84(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -42264,7 +43371,7 @@ loop2070:
 	VPBROADCASTQ 12(BX), Y6
 	VPBROADCASTQ 84(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
@@ -42272,7 +43379,7 @@ loop2070:
 	VPBROADCASTQ 48(AX), Y6
 	VPBROADCASTQ 120(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y9, Y9, Y9
@@ -42280,7 +43387,7 @@ loop2070:
 	VPBROADCASTQ 48(BX), Y6
 	VPBROADCASTQ 120(BX), Y10
 	VPBLENDD     $0xf0, Y10, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y10, Y10, Y10
@@ -42294,7 +43401,7 @@ loop2070:
 	VPBROADCASTQ 28(AX), Y8
 	VPBROADCASTQ 100(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y9, Y9, Y9
@@ -42302,7 +43409,7 @@ loop2070:
 	VPBROADCASTQ 28(BX), Y8
 	VPBROADCASTQ 100(BX), Y10
 	VPBLENDD     $0xf0, Y10, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y10, Y10, Y10
@@ -42310,7 +43417,7 @@ loop2070:
 	VPBROADCASTQ 64(AX), Y8
 	VPBROADCASTQ 136(AX), Y11
 	VPBLENDD     $0xf0, Y11, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y11, Y11, Y11
@@ -42318,7 +43425,7 @@ loop2070:
 	VPBROADCASTQ 64(BX), Y8
 	VPBROADCASTQ 136(BX), Y12
 	VPBLENDD     $0xf0, Y12, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y12, Y12, Y12
@@ -42342,7 +43449,7 @@ loop2070:
 	VPBLENDD     $0x30, Y9, Y8, Y8
 	VPBROADCASTD 108(AX), Y9
 	VPBLENDD     $0xc0, Y9, Y8, Y8
-	VPSRLVD      constant81<>+0(SB), Y8, Y8
+	VPSRLVD      constant96<>+0(SB), Y8, Y8
 	VPAND        constant14<>+0(SB), Y8, Y8
 	VPCMPEQD     constant14<>+0(SB), Y8, Y9
 	VPANDN       Y8, Y9, Y8
@@ -42350,7 +43457,7 @@ loop2070:
 	VPACKUSDW    Y8, Y8, Y8
 	VPERMQ       $0xd8, Y8, Y8
 	VCVTPH2PS    X8, Y8
-	VMULPS       constant80<>+0(SB), Y8, Y8
+	VMULPS       constant95<>+0(SB), Y8, Y8
 	VPBROADCASTD (BX), Y9
 	VPBROADCASTD 36(BX), Y10
 	VPBLENDD     $0x0c, Y10, Y9, Y9
@@ -42358,7 +43465,7 @@ loop2070:
 	VPBLENDD     $0x30, Y10, Y9, Y9
 	VPBROADCASTD 108(BX), Y10
 	VPBLENDD     $0xc0, Y10, Y9, Y9
-	VPSRLVD      constant81<>+0(SB), Y9, Y9
+	VPSRLVD      constant96<>+0(SB), Y9, Y9
 	VPAND        constant14<>+0(SB), Y9, Y9
 	VPCMPEQD     constant14<>+0(SB), Y9, Y10
 	VPANDN       Y9, Y10, Y9
@@ -42366,7 +43473,7 @@ loop2070:
 	VPACKUSDW    Y9, Y9, Y9
 	VPERMQ       $0xd8, Y9, Y9
 	VCVTPH2PS    X9, Y9
-	VMULPS       constant80<>+0(SB), Y9, Y9
+	VMULPS       constant95<>+0(SB), Y9, Y9
 	VCVTDQ2PS    Y6, Y6
 	VMOVUPS      352(DI), Y10
 	VFNMADD231PS constant36<>+0(SB), Y10, Y6
@@ -42384,11 +43491,11 @@ loop2070:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2070
+	JGE          loop2133
 
-end2071:
+end2134:
 	TESTQ        R8, R8
-	JZ           end2072
+	JZ           end2135
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -42404,29 +43511,29 @@ end2071:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2073
+	JLE          end2136
 	VPBROADCASTQ 76(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2073:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2136:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y3, Y3, Y3
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2074
+	JLE          end2137
 	VPBROADCASTQ 40(AX), Y2
 
-end2074:
+end2137:
 	CMPQ         R8, $0x06
-	JLE          end2075
+	JLE          end2138
 	VPBROADCASTQ 112(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2075:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2138:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y6, Y6, Y6
@@ -42436,34 +43543,34 @@ end2075:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2076
+	JLE          end2139
 	VPBROADCASTQ 20(AX), Y3
 
-end2076:
+end2139:
 	CMPQ         R8, $0x05
-	JLE          end2077
+	JLE          end2140
 	VPBROADCASTQ 92(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2077:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2140:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2078
+	JLE          end2141
 	VPBROADCASTQ 56(AX), Y3
 
-end2078:
+end2141:
 	CMPQ         R8, $0x07
-	JLE          end2079
+	JLE          end2142
 	VPBROADCASTQ 128(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2079:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2142:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -42476,24 +43583,24 @@ end2079:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2080
+	JLE          end2143
 	VPBROADCASTD 36(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2080:
+end2143:
 	CMPQ         R8, $0x04
-	JLE          end2081
+	JLE          end2144
 	VPBROADCASTD 72(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2081:
+end2144:
 	CMPQ         R8, $0x06
-	JLE          end2082
+	JLE          end2145
 	VPBROADCASTD 108(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2082:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end2145:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -42501,7 +43608,7 @@ end2082:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
 	VFNMADD231PS constant36<>+0(SB), Y6, Y2
@@ -42509,29 +43616,29 @@ end2082:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2083
+	JLE          end2146
 	VPBROADCASTQ 84(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2083:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2146:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2084
+	JLE          end2147
 	VPBROADCASTQ 48(AX), Y3
 
-end2084:
+end2147:
 	CMPQ         R8, $0x06
-	JLE          end2085
+	JLE          end2148
 	VPBROADCASTQ 120(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2085:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2148:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -42541,34 +43648,34 @@ end2085:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2086
+	JLE          end2149
 	VPBROADCASTQ 28(AX), Y6
 
-end2086:
+end2149:
 	CMPQ         R8, $0x05
-	JLE          end2087
+	JLE          end2150
 	VPBROADCASTQ 100(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2087:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2150:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2088
+	JLE          end2151
 	VPBROADCASTQ 64(AX), Y6
 
-end2088:
+end2151:
 	CMPQ         R8, $0x07
-	JLE          end2089
+	JLE          end2152
 	VPBROADCASTQ 136(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2089:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2152:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -42581,24 +43688,24 @@ end2089:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2090
+	JLE          end2153
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2090:
+end2153:
 	CMPQ         R8, $0x04
-	JLE          end2091
+	JLE          end2154
 	VPBROADCASTD 72(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2091:
+end2154:
 	CMPQ         R8, $0x06
-	JLE          end2092
+	JLE          end2155
 	VPBROADCASTD 108(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2092:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end2155:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -42606,7 +43713,7 @@ end2092:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
 	VFNMADD231PS constant36<>+0(SB), Y7, Y3
@@ -42625,29 +43732,29 @@ end2092:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2093
+	JLE          end2156
 	VPBROADCASTQ 76(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2093:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2156:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y3, Y3, Y3
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2094
+	JLE          end2157
 	VPBROADCASTQ 40(BX), Y2
 
-end2094:
+end2157:
 	CMPQ         R8, $0x06
-	JLE          end2095
+	JLE          end2158
 	VPBROADCASTQ 112(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2095:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2158:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y6, Y6, Y6
@@ -42657,34 +43764,34 @@ end2095:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2096
+	JLE          end2159
 	VPBROADCASTQ 20(BX), Y3
 
-end2096:
+end2159:
 	CMPQ         R8, $0x05
-	JLE          end2097
+	JLE          end2160
 	VPBROADCASTQ 92(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2097:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2160:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2098
+	JLE          end2161
 	VPBROADCASTQ 56(BX), Y3
 
-end2098:
+end2161:
 	CMPQ         R8, $0x07
-	JLE          end2099
+	JLE          end2162
 	VPBROADCASTQ 128(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2099:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2162:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -42697,24 +43804,24 @@ end2099:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2100
+	JLE          end2163
 	VPBROADCASTD 36(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2100:
+end2163:
 	CMPQ         R8, $0x04
-	JLE          end2101
+	JLE          end2164
 	VPBROADCASTD 72(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2101:
+end2164:
 	CMPQ         R8, $0x06
-	JLE          end2102
+	JLE          end2165
 	VPBROADCASTD 108(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2102:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end2165:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -42722,7 +43829,7 @@ end2102:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
 	VFNMADD231PS constant36<>+0(SB), Y6, Y2
@@ -42730,29 +43837,29 @@ end2102:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2103
+	JLE          end2166
 	VPBROADCASTQ 84(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2103:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2166:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2104
+	JLE          end2167
 	VPBROADCASTQ 48(BX), Y3
 
-end2104:
+end2167:
 	CMPQ         R8, $0x06
-	JLE          end2105
+	JLE          end2168
 	VPBROADCASTQ 120(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2105:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2168:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -42762,34 +43869,34 @@ end2105:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2106
+	JLE          end2169
 	VPBROADCASTQ 28(BX), Y6
 
-end2106:
+end2169:
 	CMPQ         R8, $0x05
-	JLE          end2107
+	JLE          end2170
 	VPBROADCASTQ 100(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2107:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2170:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2108
+	JLE          end2171
 	VPBROADCASTQ 64(BX), Y6
 
-end2108:
+end2171:
 	CMPQ         R8, $0x07
-	JLE          end2109
+	JLE          end2172
 	VPBROADCASTQ 136(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2109:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2172:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -42802,24 +43909,24 @@ end2109:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2110
+	JLE          end2173
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2110:
+end2173:
 	CMPQ         R8, $0x04
-	JLE          end2111
+	JLE          end2174
 	VPBROADCASTD 72(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2111:
+end2174:
 	CMPQ         R8, $0x06
-	JLE          end2112
+	JLE          end2175
 	VPBROADCASTD 108(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2112:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end2175:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -42827,7 +43934,7 @@ end2112:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
 	VFNMADD231PS constant36<>+0(SB), Y7, Y3
@@ -42838,7 +43945,7 @@ end2112:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end2072:
+end2135:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -42855,15 +43962,15 @@ end2072:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2069
-	JMP          end2068
+	JNZ          loop2132
+	JMP          end2131
 
-constants2066:
+constants2129:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start2067
+	JMP     start2130
 
-end2068:
+end2131:
 	VZEROUPPER
 	RET
 
@@ -42873,7 +43980,7 @@ TEXT ·panel16Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2113:
+loop2176:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -42908,7 +44015,7 @@ loop2113:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2113
+	JNZ       loop2176
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -42916,18 +44023,18 @@ loop2113:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2114:
+loop2177:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2115:
+loop2178:
 	MOVQ lines+48(FP), R10
 
-loop2116:
+loop2179:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2116
+	JNZ          loop2179
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -42994,7 +44101,7 @@ loop2116:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2117:
+loop2180:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -43048,10 +44155,10 @@ loop2117:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2117
+	JNZ          loop2180
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2115
+	JNZ          loop2178
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -43059,16 +44166,16 @@ loop2117:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2114
+	JNZ          loop2177
 	VZEROUPPER
 	RET
 
 // func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamNVFP4SCALEDAVX512(SB), NOSPLIT, $0-64
-	JMP constants2118
+	JMP constants2181
 
-start2119:
+start2182:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -43077,15 +44184,15 @@ start2119:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2121:
+loop2184:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2123
+	JL     end2186
 
-loop2122:
+loop2185:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -43095,7 +44202,7 @@ loop2122:
 	VPBROADCASTQ 8(AX), Y2
 	VPBROADCASTQ 88(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y3, Y3, Y3
@@ -43109,7 +44216,7 @@ loop2122:
 	VPBROADCASTQ 8(BX), Y2
 	VPBROADCASTQ 88(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y6, Y6, Y6
@@ -43117,7 +44224,7 @@ loop2122:
 	VPBROADCASTQ 48(AX), Y2
 	VPBROADCASTQ 128(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y7, Y7, Y7
@@ -43125,7 +44232,7 @@ loop2122:
 	VPBROADCASTQ 48(BX), Y2
 	VPBROADCASTQ 128(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y8, Y8, Y8
@@ -43139,7 +44246,7 @@ loop2122:
 	VPBROADCASTQ 24(AX), Y6
 	VPBROADCASTQ 104(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
@@ -43147,7 +44254,7 @@ loop2122:
 	VPBROADCASTQ 24(BX), Y6
 	VPBROADCASTQ 104(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -43155,7 +44262,7 @@ loop2122:
 	VPBROADCASTQ 64(AX), Y6
 	VPBROADCASTQ 144(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y9, Y9, Y9
@@ -43163,7 +44270,7 @@ loop2122:
 	VPBROADCASTQ 64(BX), Y6
 	VPBROADCASTQ 144(BX), Y10
 	VPBLENDD     $0xf0, Y10, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y10, Y10, Y10
@@ -43187,7 +44294,7 @@ loop2122:
 	VPBLENDD     $0x30, Y7, Y6, Y6
 	VPBROADCASTD 124(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
-	VPSRLVD      constant79<>+0(SB), Y6, Y6
+	VPSRLVD      constant94<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -43195,7 +44302,7 @@ loop2122:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (AX), Y7
 	VPBROADCASTD 40(AX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
@@ -43211,7 +44318,7 @@ loop2122:
 	VPBLENDD     $0x30, Y8, Y7, Y7
 	VPBROADCASTD 124(BX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
-	VPSRLVD      constant79<>+0(SB), Y7, Y7
+	VPSRLVD      constant94<>+0(SB), Y7, Y7
 	VPAND        constant14<>+0(SB), Y7, Y7
 	VPCMPEQD     constant14<>+0(SB), Y7, Y8
 	VPANDN       Y7, Y8, Y7
@@ -43219,7 +44326,7 @@ loop2122:
 	VPACKUSDW    Y7, Y7, Y7
 	VPERMQ       $0xd8, Y7, Y7
 	VCVTPH2PS    X7, Y7
-	VMULPS       constant80<>+0(SB), Y7, Y7
+	VMULPS       constant95<>+0(SB), Y7, Y7
 	VPBROADCASTD (BX), Y8
 	VPBROADCASTD 40(BX), Y9
 	VPBLENDD     $0x0c, Y9, Y8, Y8
@@ -43235,7 +44342,7 @@ loop2122:
 	VPBROADCASTQ 16(AX), Y6
 	VPBROADCASTQ 96(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -43247,7 +44354,7 @@ loop2122:
 	VPBROADCASTQ 16(BX), Y6
 	VPBROADCASTQ 96(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
@@ -43255,7 +44362,7 @@ loop2122:
 	VPBROADCASTQ 56(AX), Y6
 	VPBROADCASTQ 136(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y9, Y9, Y9
@@ -43263,7 +44370,7 @@ loop2122:
 	VPBROADCASTQ 56(BX), Y6
 	VPBROADCASTQ 136(BX), Y10
 	VPBLENDD     $0xf0, Y10, Y6, Y6
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y10, Y10, Y10
@@ -43277,7 +44384,7 @@ loop2122:
 	VPBROADCASTQ 32(AX), Y8
 	VPBROADCASTQ 112(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y9, Y9, Y9
@@ -43285,7 +44392,7 @@ loop2122:
 	VPBROADCASTQ 32(BX), Y8
 	VPBROADCASTQ 112(BX), Y10
 	VPBLENDD     $0xf0, Y10, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y10, Y10, Y10
@@ -43293,7 +44400,7 @@ loop2122:
 	VPBROADCASTQ 72(AX), Y8
 	VPBROADCASTQ 152(AX), Y11
 	VPBLENDD     $0xf0, Y11, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y11, Y11, Y11
@@ -43301,7 +44408,7 @@ loop2122:
 	VPBROADCASTQ 72(BX), Y8
 	VPBROADCASTQ 152(BX), Y12
 	VPBLENDD     $0xf0, Y12, Y8, Y8
-	VPSRLVD      constant82<>+0(SB), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
 	VPAND        Y8, Y4, Y8
 	VPSHUFB      Y8, Y5, Y8
 	VXORPS       Y12, Y12, Y12
@@ -43325,7 +44432,7 @@ loop2122:
 	VPBLENDD     $0x30, Y9, Y8, Y8
 	VPBROADCASTD 124(AX), Y9
 	VPBLENDD     $0xc0, Y9, Y8, Y8
-	VPSRLVD      constant81<>+0(SB), Y8, Y8
+	VPSRLVD      constant96<>+0(SB), Y8, Y8
 	VPAND        constant14<>+0(SB), Y8, Y8
 	VPCMPEQD     constant14<>+0(SB), Y8, Y9
 	VPANDN       Y8, Y9, Y8
@@ -43333,7 +44440,7 @@ loop2122:
 	VPACKUSDW    Y8, Y8, Y8
 	VPERMQ       $0xd8, Y8, Y8
 	VCVTPH2PS    X8, Y8
-	VMULPS       constant80<>+0(SB), Y8, Y8
+	VMULPS       constant95<>+0(SB), Y8, Y8
 	VPBROADCASTD (AX), Y9
 	VPBROADCASTD 40(AX), Y10
 	VPBLENDD     $0x0c, Y10, Y9, Y9
@@ -43349,7 +44456,7 @@ loop2122:
 	VPBLENDD     $0x30, Y10, Y9, Y9
 	VPBROADCASTD 124(BX), Y10
 	VPBLENDD     $0xc0, Y10, Y9, Y9
-	VPSRLVD      constant81<>+0(SB), Y9, Y9
+	VPSRLVD      constant96<>+0(SB), Y9, Y9
 	VPAND        constant14<>+0(SB), Y9, Y9
 	VPCMPEQD     constant14<>+0(SB), Y9, Y10
 	VPANDN       Y9, Y10, Y9
@@ -43357,7 +44464,7 @@ loop2122:
 	VPACKUSDW    Y9, Y9, Y9
 	VPERMQ       $0xd8, Y9, Y9
 	VCVTPH2PS    X9, Y9
-	VMULPS       constant80<>+0(SB), Y9, Y9
+	VMULPS       constant95<>+0(SB), Y9, Y9
 	VPBROADCASTD (BX), Y10
 	VPBROADCASTD 40(BX), Y11
 	VPBLENDD     $0x0c, Y11, Y10, Y10
@@ -43383,11 +44490,11 @@ loop2122:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2122
+	JGE          loop2185
 
-end2123:
+end2186:
 	TESTQ        R8, R8
-	JZ           end2124
+	JZ           end2187
 	MOVQ         R8, R9
 	NEGQ         R9
 	LEAQ         constant0<>+0(SB), R10
@@ -43403,29 +44510,29 @@ end2123:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2125
+	JLE          end2188
 	VPBROADCASTQ 88(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2125:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2188:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y3, Y3, Y3
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2126
+	JLE          end2189
 	VPBROADCASTQ 48(AX), Y2
 
-end2126:
+end2189:
 	CMPQ         R8, $0x06
-	JLE          end2127
+	JLE          end2190
 	VPBROADCASTQ 128(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2127:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2190:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y6, Y6, Y6
@@ -43435,34 +44542,34 @@ end2127:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2128
+	JLE          end2191
 	VPBROADCASTQ 24(AX), Y3
 
-end2128:
+end2191:
 	CMPQ         R8, $0x05
-	JLE          end2129
+	JLE          end2192
 	VPBROADCASTQ 104(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2129:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2192:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2130
+	JLE          end2193
 	VPBROADCASTQ 64(AX), Y3
 
-end2130:
+end2193:
 	CMPQ         R8, $0x07
-	JLE          end2131
+	JLE          end2194
 	VPBROADCASTQ 144(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2131:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2194:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -43475,24 +44582,24 @@ end2131:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD 4(AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2132
+	JLE          end2195
 	VPBROADCASTD 44(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2132:
+end2195:
 	CMPQ         R8, $0x04
-	JLE          end2133
+	JLE          end2196
 	VPBROADCASTD 84(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2133:
+end2196:
 	CMPQ         R8, $0x06
-	JLE          end2134
+	JLE          end2197
 	VPBROADCASTD 124(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2134:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end2197:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -43500,26 +44607,26 @@ end2134:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2135
+	JLE          end2198
 	VPBROADCASTD 40(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2135:
+end2198:
 	CMPQ         R8, $0x04
-	JLE          end2136
+	JLE          end2199
 	VPBROADCASTD 80(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2136:
+end2199:
 	CMPQ         R8, $0x06
-	JLE          end2137
+	JLE          end2200
 	VPBROADCASTD 120(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2137:
+end2200:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -43528,29 +44635,29 @@ end2137:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2138
+	JLE          end2201
 	VPBROADCASTQ 96(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2138:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2201:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2139
+	JLE          end2202
 	VPBROADCASTQ 56(AX), Y3
 
-end2139:
+end2202:
 	CMPQ         R8, $0x06
-	JLE          end2140
+	JLE          end2203
 	VPBROADCASTQ 136(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2140:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2203:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -43560,34 +44667,34 @@ end2140:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2141
+	JLE          end2204
 	VPBROADCASTQ 32(AX), Y6
 
-end2141:
+end2204:
 	CMPQ         R8, $0x05
-	JLE          end2142
+	JLE          end2205
 	VPBROADCASTQ 112(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2142:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2205:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2143
+	JLE          end2206
 	VPBROADCASTQ 72(AX), Y6
 
-end2143:
+end2206:
 	CMPQ         R8, $0x07
-	JLE          end2144
+	JLE          end2207
 	VPBROADCASTQ 152(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2144:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2207:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -43600,24 +44707,24 @@ end2144:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD 4(AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2145
+	JLE          end2208
 	VPBROADCASTD 44(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2145:
+end2208:
 	CMPQ         R8, $0x04
-	JLE          end2146
+	JLE          end2209
 	VPBROADCASTD 84(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2146:
+end2209:
 	CMPQ         R8, $0x06
-	JLE          end2147
+	JLE          end2210
 	VPBROADCASTD 124(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2147:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end2210:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -43625,26 +44732,26 @@ end2147:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (AX), Y7
 	CMPQ         R8, $0x02
-	JLE          end2148
+	JLE          end2211
 	VPBROADCASTD 40(AX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end2148:
+end2211:
 	CMPQ         R8, $0x04
-	JLE          end2149
+	JLE          end2212
 	VPBROADCASTD 80(AX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end2149:
+end2212:
 	CMPQ         R8, $0x06
-	JLE          end2150
+	JLE          end2213
 	VPBROADCASTD 120(AX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end2150:
+end2213:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -43664,29 +44771,29 @@ end2150:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2151
+	JLE          end2214
 	VPBROADCASTQ 88(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2151:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2214:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y3, Y3, Y3
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2152
+	JLE          end2215
 	VPBROADCASTQ 48(BX), Y2
 
-end2152:
+end2215:
 	CMPQ         R8, $0x06
-	JLE          end2153
+	JLE          end2216
 	VPBROADCASTQ 128(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2153:
-	VPSRLVD      constant82<>+0(SB), Y2, Y2
+end2216:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VXORPS       Y6, Y6, Y6
@@ -43696,34 +44803,34 @@ end2153:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2154
+	JLE          end2217
 	VPBROADCASTQ 24(BX), Y3
 
-end2154:
+end2217:
 	CMPQ         R8, $0x05
-	JLE          end2155
+	JLE          end2218
 	VPBROADCASTQ 104(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2155:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2218:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2156
+	JLE          end2219
 	VPBROADCASTQ 64(BX), Y3
 
-end2156:
+end2219:
 	CMPQ         R8, $0x07
-	JLE          end2157
+	JLE          end2220
 	VPBROADCASTQ 144(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2157:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2220:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -43736,24 +44843,24 @@ end2157:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD 4(BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2158
+	JLE          end2221
 	VPBROADCASTD 44(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2158:
+end2221:
 	CMPQ         R8, $0x04
-	JLE          end2159
+	JLE          end2222
 	VPBROADCASTD 84(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2159:
+end2222:
 	CMPQ         R8, $0x06
-	JLE          end2160
+	JLE          end2223
 	VPBROADCASTD 124(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2160:
-	VPSRLVD      constant79<>+0(SB), Y3, Y3
+end2223:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
 	VPANDN       Y3, Y6, Y3
@@ -43761,26 +44868,26 @@ end2160:
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
 	VCVTPH2PS    X3, Y3
-	VMULPS       constant80<>+0(SB), Y3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2161
+	JLE          end2224
 	VPBROADCASTD 40(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2161:
+end2224:
 	CMPQ         R8, $0x04
-	JLE          end2162
+	JLE          end2225
 	VPBROADCASTD 80(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2162:
+end2225:
 	CMPQ         R8, $0x06
-	JLE          end2163
+	JLE          end2226
 	VPBROADCASTD 120(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2163:
+end2226:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -43789,29 +44896,29 @@ end2163:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2164
+	JLE          end2227
 	VPBROADCASTQ 96(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2164:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2227:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y6, Y6, Y6
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2165
+	JLE          end2228
 	VPBROADCASTQ 56(BX), Y3
 
-end2165:
+end2228:
 	CMPQ         R8, $0x06
-	JLE          end2166
+	JLE          end2229
 	VPBROADCASTQ 136(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2166:
-	VPSRLVD      constant82<>+0(SB), Y3, Y3
+end2229:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VXORPS       Y7, Y7, Y7
@@ -43821,34 +44928,34 @@ end2166:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2167
+	JLE          end2230
 	VPBROADCASTQ 32(BX), Y6
 
-end2167:
+end2230:
 	CMPQ         R8, $0x05
-	JLE          end2168
+	JLE          end2231
 	VPBROADCASTQ 112(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2168:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2231:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y7, Y7, Y7
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2169
+	JLE          end2232
 	VPBROADCASTQ 72(BX), Y6
 
-end2169:
+end2232:
 	CMPQ         R8, $0x07
-	JLE          end2170
+	JLE          end2233
 	VPBROADCASTQ 152(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2170:
-	VPSRLVD      constant82<>+0(SB), Y6, Y6
+end2233:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VXORPS       Y8, Y8, Y8
@@ -43861,24 +44968,24 @@ end2170:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD 4(BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2171
+	JLE          end2234
 	VPBROADCASTD 44(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2171:
+end2234:
 	CMPQ         R8, $0x04
-	JLE          end2172
+	JLE          end2235
 	VPBROADCASTD 84(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2172:
+end2235:
 	CMPQ         R8, $0x06
-	JLE          end2173
+	JLE          end2236
 	VPBROADCASTD 124(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2173:
-	VPSRLVD      constant81<>+0(SB), Y6, Y6
+end2236:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
 	VPANDN       Y6, Y7, Y6
@@ -43886,26 +44993,26 @@ end2173:
 	VPACKUSDW    Y6, Y6, Y6
 	VPERMQ       $0xd8, Y6, Y6
 	VCVTPH2PS    X6, Y6
-	VMULPS       constant80<>+0(SB), Y6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (BX), Y7
 	CMPQ         R8, $0x02
-	JLE          end2174
+	JLE          end2237
 	VPBROADCASTD 40(BX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end2174:
+end2237:
 	CMPQ         R8, $0x04
-	JLE          end2175
+	JLE          end2238
 	VPBROADCASTD 80(BX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end2175:
+end2238:
 	CMPQ         R8, $0x06
-	JLE          end2176
+	JLE          end2239
 	VPBROADCASTD 120(BX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end2176:
+end2239:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -43917,7 +45024,7 @@ end2176:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R9, BX
 
-end2124:
+end2187:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -43934,24 +45041,24 @@ end2124:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2121
-	JMP          end2120
+	JNZ          loop2184
+	JMP          end2183
 
-constants2118:
+constants2181:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start2119
+	JMP     start2182
 
-end2120:
+end2183:
 	VZEROUPPER
 	RET
 
 // func streamIQ1SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ1SAVX512(SB), NOSPLIT, $128-64
-	JMP constants2177
+	JMP constants2240
 
-start2178:
+start2241:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -43960,58 +45067,58 @@ start2178:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2180:
+loop2243:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2182
+	JL     end2245
 
-loop2181:
+loop2244:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 34(AX), Y2
-	VPSHUFB        constant95<>+0(SB), Y2, Y3
-	VPMULLW        constant97<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
+	VPSHUFB        constant117<>+0(SB), Y2, Y3
+	VPMULLW        constant119<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant98<>+0(SB), Y2, Y2
-	VPMULLW        constant97<>+0(SB), Y2, Y2
-	VPAND          constant96<>+0(SB), Y2, Y2
+	VPSHUFB        constant120<>+0(SB), Y2, Y2
+	VPMULLW        constant119<>+0(SB), Y2, Y2
+	VPAND          constant118<>+0(SB), Y2, Y2
 	VPMOVZXBW      18(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 32(SP)
 	VBROADCASTI128 34(AX), Y2
-	VMOVUPS        constant100<>+0(SB), Y3
-	VPSHUFB        constant101<>+0(SB), Y2, Y2
+	VMOVUPS        constant122<>+0(SB), Y3
+	VPSHUFB        constant123<>+0(SB), Y2, Y2
 	VPAND          Y3, Y2, Y2
 	VPCMPEQB       Y3, Y2, Y2
-	VPAND          constant99<>+0(SB), Y2, Y2
+	VPAND          constant121<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VBROADCASTI128 34(BX), Y3
-	VPSHUFB        constant95<>+0(SB), Y3, Y5
-	VPMULLW        constant97<>+0(SB), Y5, Y5
-	VPAND          constant96<>+0(SB), Y5, Y5
+	VPSHUFB        constant117<>+0(SB), Y3, Y5
+	VPMULLW        constant119<>+0(SB), Y5, Y5
+	VPAND          constant118<>+0(SB), Y5, Y5
 	VPMOVZXBW      2(BX), Y6
 	VPOR           Y5, Y6, Y5
 	VMOVDQU        Y5, 64(SP)
-	VPSHUFB        constant98<>+0(SB), Y3, Y3
-	VPMULLW        constant97<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
+	VPSHUFB        constant120<>+0(SB), Y3, Y3
+	VPMULLW        constant119<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(BX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, 96(SP)
 	VBROADCASTI128 34(BX), Y3
-	VMOVUPS        constant100<>+0(SB), Y5
-	VPSHUFB        constant101<>+0(SB), Y3, Y3
+	VMOVUPS        constant122<>+0(SB), Y5
+	VPSHUFB        constant123<>+0(SB), Y3, Y3
 	VPAND          Y5, Y3, Y3
 	VPCMPEQB       Y5, Y3, Y3
-	VPAND          constant99<>+0(SB), Y3, Y3
+	VPAND          constant121<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
 	MOVL           32(SP), R12
 	MOVWLZX        R12, R11
@@ -44266,19 +45373,19 @@ loop2181:
 	VPBROADCASTW   (AX), X4
 	VPMOVZXWD      34(AX), Y5
 	VPSRLD         $0x0c, Y5, Y5
-	VPAND          constant92<>+0(SB), Y5, Y5
+	VPAND          constant116<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
-	VMULPS         constant94<>+0(SB), Y5, Y5
-	VADDPS         constant93<>+0(SB), Y5, Y5
+	VMULPS         constant115<>+0(SB), Y5, Y5
+	VADDPS         constant114<>+0(SB), Y5, Y5
 	VCVTPH2PS      X4, Y6
 	VMULPS         Y6, Y5, Y5
 	VPBROADCASTW   (BX), X4
 	VPMOVZXWD      34(BX), Y6
 	VPSRLD         $0x0c, Y6, Y6
-	VPAND          constant92<>+0(SB), Y6, Y6
+	VPAND          constant116<>+0(SB), Y6, Y6
 	VCVTDQ2PS      Y6, Y6
-	VMULPS         constant94<>+0(SB), Y6, Y6
-	VADDPS         constant93<>+0(SB), Y6, Y6
+	VMULPS         constant115<>+0(SB), Y6, Y6
+	VADDPS         constant114<>+0(SB), Y6, Y6
 	VCVTPH2PS      X4, Y7
 	VMULPS         Y7, Y6, Y6
 	VCVTDQ2PS      Y2, Y2
@@ -44296,9 +45403,9 @@ loop2181:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2181
+	JGE            loop2244
 
-end2182:
+end2245:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -44315,22 +45422,22 @@ end2182:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2180
-	JMP          end2179
+	JNZ          loop2243
+	JMP          end2242
 
-constants2177:
-	JMP start2178
+constants2240:
+	JMP start2241
 
-end2179:
+end2242:
 	VZEROUPPER
 	RET
 
 // func streamIQ1MAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ1MAVX512(SB), NOSPLIT, $128-64
-	JMP constants2183
+	JMP constants2246
 
-start2184:
+start2247:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -44339,58 +45446,58 @@ start2184:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2186:
+loop2249:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2188
+	JL     end2251
 
-loop2187:
+loop2250:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 32(AX), Y2
-	VPSHUFB        constant105<>+0(SB), Y2, Y3
-	VPMULLW        constant106<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
+	VPSHUFB        constant128<>+0(SB), Y2, Y3
+	VPMULLW        constant129<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
 	VPMOVZXBW      (AX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant107<>+0(SB), Y2, Y2
-	VPMULLW        constant106<>+0(SB), Y2, Y2
-	VPAND          constant96<>+0(SB), Y2, Y2
+	VPSHUFB        constant130<>+0(SB), Y2, Y2
+	VPMULLW        constant129<>+0(SB), Y2, Y2
+	VPAND          constant118<>+0(SB), Y2, Y2
 	VPMOVZXBW      16(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 32(SP)
 	VBROADCASTI128 32(AX), Y2
-	VMOVUPS        constant108<>+0(SB), Y3
-	VPSHUFB        constant109<>+0(SB), Y2, Y2
+	VMOVUPS        constant131<>+0(SB), Y3
+	VPSHUFB        constant132<>+0(SB), Y2, Y2
 	VPAND          Y3, Y2, Y2
 	VPCMPEQB       Y3, Y2, Y2
-	VPAND          constant99<>+0(SB), Y2, Y2
+	VPAND          constant121<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VBROADCASTI128 32(BX), Y3
-	VPSHUFB        constant105<>+0(SB), Y3, Y5
-	VPMULLW        constant106<>+0(SB), Y5, Y5
-	VPAND          constant96<>+0(SB), Y5, Y5
+	VPSHUFB        constant128<>+0(SB), Y3, Y5
+	VPMULLW        constant129<>+0(SB), Y5, Y5
+	VPAND          constant118<>+0(SB), Y5, Y5
 	VPMOVZXBW      (BX), Y6
 	VPOR           Y5, Y6, Y5
 	VMOVDQU        Y5, 64(SP)
-	VPSHUFB        constant107<>+0(SB), Y3, Y3
-	VPMULLW        constant106<>+0(SB), Y3, Y3
-	VPAND          constant96<>+0(SB), Y3, Y3
+	VPSHUFB        constant130<>+0(SB), Y3, Y3
+	VPMULLW        constant129<>+0(SB), Y3, Y3
+	VPAND          constant118<>+0(SB), Y3, Y3
 	VPMOVZXBW      16(BX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, 96(SP)
 	VBROADCASTI128 32(BX), Y3
-	VMOVUPS        constant108<>+0(SB), Y5
-	VPSHUFB        constant109<>+0(SB), Y3, Y3
+	VMOVUPS        constant131<>+0(SB), Y5
+	VPSHUFB        constant132<>+0(SB), Y3, Y3
 	VPAND          Y5, Y3, Y3
 	VPCMPEQB       Y5, Y3, Y3
-	VPAND          constant99<>+0(SB), Y3, Y3
+	VPAND          constant121<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
 	MOVL           32(SP), R12
 	MOVWLZX        R12, R11
@@ -44530,8 +45637,6 @@ loop2187:
 	VPUNPCKLDQ     Y8, Y6, Y7
 	VPUNPCKHDQ     Y8, Y6, Y6
 	VPADDD         Y6, Y7, Y6
-	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant102<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R11
 	ANDQ           48(AX), R11
 	SHRQ           $0x0c, R11
@@ -44540,15 +45645,15 @@ loop2187:
 	SHRQ           $0x24, R11
 	VMOVQ          R11, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant103<>+0(SB), Y7, Y7
-	VPAND          constant92<>+0(SB), Y7, Y7
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant125<>+0(SB), Y7, Y7
+	VPSRLVD        constant126<>+0(SB), Y7, Y7
+	VPAND          constant116<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant94<>+0(SB), Y7, Y7
-	VADDPS         constant93<>+0(SB), Y7, Y7
+	VMULPS         constant115<>+0(SB), Y7, Y7
+	VADDPS         constant114<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
-	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant102<>+0(SB), Y8, Y8
 	MOVQ           $0xf000f000f000f000, R11
 	ANDQ           48(BX), R11
 	SHRQ           $0x0c, R11
@@ -44557,11 +45662,13 @@ loop2187:
 	SHRQ           $0x24, R11
 	VMOVQ          R11, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant103<>+0(SB), Y8, Y8
-	VPAND          constant92<>+0(SB), Y8, Y8
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant125<>+0(SB), Y8, Y8
+	VPSRLVD        constant126<>+0(SB), Y8, Y8
+	VPAND          constant116<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant94<>+0(SB), Y8, Y8
-	VADDPS         constant93<>+0(SB), Y8, Y8
+	VMULPS         constant115<>+0(SB), Y8, Y8
+	VADDPS         constant114<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
 	VCVTDQ2PS      Y5, Y5
@@ -44710,8 +45817,6 @@ loop2187:
 	VPUNPCKLDQ     Y3, Y8, Y7
 	VPUNPCKHDQ     Y3, Y8, Y3
 	VPADDD         Y3, Y7, Y3
-	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant102<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(AX), R9
 	SHRQ           $0x0c, R9
@@ -44720,15 +45825,15 @@ loop2187:
 	SHRQ           $0x24, R9
 	VMOVQ          R9, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant104<>+0(SB), Y7, Y7
-	VPAND          constant92<>+0(SB), Y7, Y7
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant125<>+0(SB), Y7, Y7
+	VPSRLVD        constant127<>+0(SB), Y7, Y7
+	VPAND          constant116<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant94<>+0(SB), Y7, Y7
-	VADDPS         constant93<>+0(SB), Y7, Y7
+	VMULPS         constant115<>+0(SB), Y7, Y7
+	VADDPS         constant114<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
-	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant102<>+0(SB), Y8, Y8
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(BX), R9
 	SHRQ           $0x0c, R9
@@ -44737,11 +45842,13 @@ loop2187:
 	SHRQ           $0x24, R9
 	VMOVQ          R9, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant104<>+0(SB), Y8, Y8
-	VPAND          constant92<>+0(SB), Y8, Y8
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant125<>+0(SB), Y8, Y8
+	VPSRLVD        constant127<>+0(SB), Y8, Y8
+	VPAND          constant116<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant94<>+0(SB), Y8, Y8
-	VADDPS         constant93<>+0(SB), Y8, Y8
+	VMULPS         constant115<>+0(SB), Y8, Y8
+	VADDPS         constant114<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
 	VCVTDQ2PS      Y2, Y2
@@ -44761,9 +45868,9 @@ loop2187:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2187
+	JGE            loop2250
 
-end2188:
+end2251:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -44780,22 +45887,22 @@ end2188:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2186
-	JMP          end2185
+	JNZ          loop2249
+	JMP          end2248
 
-constants2183:
-	JMP start2184
+constants2246:
+	JMP start2247
 
-end2185:
+end2248:
 	VZEROUPPER
 	RET
 
 // func streamIQ2XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ2XXSAVX512(SB), NOSPLIT, $0-64
-	JMP constants2189
+	JMP constants2252
 
-start2190:
+start2253:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -44804,15 +45911,15 @@ start2190:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2192:
+loop2255:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2194
+	JL     end2257
 
-loop2193:
+loop2256:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -44822,18 +45929,18 @@ loop2193:
 	VPERMQ       $0xd8, Y2, Y2
 	VPAND        constant14<>+0(SB), Y2, Y6
 	VPSLLD       $0x01, Y2, Y7
-	VPAND        constant110<>+0(SB), Y7, Y7
+	VPAND        constant133<>+0(SB), Y7, Y7
 	VPADDD       Y6, Y7, Y7
 	VPSLLD       $0x02, Y2, Y6
-	VPAND        constant111<>+0(SB), Y6, Y6
+	VPAND        constant134<>+0(SB), Y6, Y6
 	VPADDD       Y7, Y6, Y6
 	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant112<>+0(SB), Y2, Y2
+	VPAND        constant135<>+0(SB), Y2, Y2
 	VPADDD       Y6, Y2, Y2
 	VPSRLD       $0x04, Y2, Y6
 	VPXOR        Y2, Y6, Y6
 	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant113<>+0(SB), Y7
+	VMOVUPS      constant136<>+0(SB), Y7
 	VPSHUFB      Y6, Y7, Y6
 	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XXSCodebook+0(SB), R9
@@ -44846,18 +45953,18 @@ loop2193:
 	VPERMQ       $0xd8, Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y7
 	VPSLLD       $0x01, Y6, Y8
-	VPAND        constant110<>+0(SB), Y8, Y8
+	VPAND        constant133<>+0(SB), Y8, Y8
 	VPADDD       Y7, Y8, Y8
 	VPSLLD       $0x02, Y6, Y7
-	VPAND        constant111<>+0(SB), Y7, Y7
+	VPAND        constant134<>+0(SB), Y7, Y7
 	VPADDD       Y8, Y7, Y7
 	VPSLLD       $0x03, Y6, Y6
-	VPAND        constant112<>+0(SB), Y6, Y6
+	VPAND        constant135<>+0(SB), Y6, Y6
 	VPADDD       Y7, Y6, Y6
 	VPSRLD       $0x04, Y6, Y7
 	VPXOR        Y6, Y7, Y7
 	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
+	VMOVUPS      constant136<>+0(SB), Y8
 	VPSHUFB      Y7, Y8, Y7
 	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XXSCodebook+0(SB), R10
@@ -45166,8 +46273,8 @@ loop2193:
 	VPSRLD       $0x1c, Y7, Y7
 	VPAND        constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS    Y7, Y7
-	VMULPS       constant94<>+0(SB), Y7, Y7
-	VADDPS       constant93<>+0(SB), Y7, Y7
+	VMULPS       constant115<>+0(SB), Y7, Y7
+	VADDPS       constant114<>+0(SB), Y7, Y7
 	VCVTPH2PS    X3, Y8
 	VMULPS       Y8, Y7, Y7
 	VPBROADCASTW (BX), X3
@@ -45177,8 +46284,8 @@ loop2193:
 	VPSRLD       $0x1c, Y8, Y8
 	VPAND        constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS    Y8, Y8
-	VMULPS       constant94<>+0(SB), Y8, Y8
-	VADDPS       constant93<>+0(SB), Y8, Y8
+	VMULPS       constant115<>+0(SB), Y8, Y8
+	VADDPS       constant114<>+0(SB), Y8, Y8
 	VCVTPH2PS    X3, Y9
 	VMULPS       Y9, Y8, Y8
 	VCVTDQ2PS    Y2, Y2
@@ -45192,9 +46299,9 @@ loop2193:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2193
+	JGE          loop2256
 
-end2194:
+end2257:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -45211,15 +46318,15 @@ end2194:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2192
-	JMP          end2191
+	JNZ          loop2255
+	JMP          end2254
 
-constants2189:
-	VMOVUPS constant86<>+0(SB), Y4
+constants2252:
+	VMOVUPS constant101<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start2190
+	JMP     start2253
 
-end2191:
+end2254:
 	VZEROUPPER
 	RET
 
@@ -45229,7 +46336,7 @@ TEXT ·panel32Zero64AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop2195:
+loop2258:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -45264,7 +46371,7 @@ loop2195:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2195
+	JNZ       loop2258
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -45272,18 +46379,18 @@ loop2195:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2196:
+loop2259:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2197:
+loop2260:
 	MOVQ lines+48(FP), R10
 
-loop2198:
+loop2261:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2198
+	JNZ          loop2261
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -45308,7 +46415,7 @@ loop2198:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant115<>+0(SB), Z6
+	VBROADCASTSS constant139<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      64(DX)(R8*1), Z10
 	VMOVUPS      192(DX)(R8*1), Z11
@@ -45334,7 +46441,7 @@ loop2198:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant115<>+0(SB), Z16
+	VBROADCASTSS constant139<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
 	MOVQ         CX, R11
 	MOVQ         CX, R10
@@ -45348,7 +46455,7 @@ loop2198:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2199:
+loop2262:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -45395,10 +46502,10 @@ loop2199:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2199
+	JNZ          loop2262
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2197
+	JNZ          loop2260
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -45406,16 +46513,16 @@ loop2199:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2196
+	JNZ          loop2259
 	VZEROUPPER
 	RET
 
 // func streamIQ2XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ2XSAVX512(SB), NOSPLIT, $128-64
-	JMP constants2200
+	JMP constants2263
 
-start2201:
+start2264:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -45424,24 +46531,24 @@ start2201:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2203:
+loop2266:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2205
+	JL     end2268
 
-loop2204:
+loop2267:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	VMOVUPS      2(AX), Y2
-	VPAND        constant116<>+0(SB), Y2, Y2
+	VPAND        constant140<>+0(SB), Y2, Y2
 	VMOVDQU      Y2, (SP)
 	VMOVUPS      34(AX), Y2
-	VPAND        constant116<>+0(SB), Y2, Y2
+	VPAND        constant140<>+0(SB), Y2, Y2
 	VMOVDQU      Y2, 32(SP)
 	VMOVUPS      34(AX), Y2
 	VPSRLW       $0x09, Y2, Y2
@@ -45452,7 +46559,7 @@ loop2204:
 	VPSRLD       $0x04, Y2, Y6
 	VPXOR        Y2, Y6, Y6
 	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant113<>+0(SB), Y7
+	VMOVUPS      constant136<>+0(SB), Y7
 	VPSHUFB      Y6, Y7, Y6
 	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XSCodebook+0(SB), R9
@@ -45461,10 +46568,10 @@ loop2204:
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
 	VMOVUPS      2(BX), Y6
-	VPAND        constant116<>+0(SB), Y6, Y6
+	VPAND        constant140<>+0(SB), Y6, Y6
 	VMOVDQU      Y6, 64(SP)
 	VMOVUPS      34(BX), Y6
-	VPAND        constant116<>+0(SB), Y6, Y6
+	VPAND        constant140<>+0(SB), Y6, Y6
 	VMOVDQU      Y6, 96(SP)
 	VMOVUPS      34(BX), Y6
 	VPSRLW       $0x09, Y6, Y6
@@ -45475,7 +46582,7 @@ loop2204:
 	VPSRLD       $0x04, Y6, Y7
 	VPXOR        Y6, Y7, Y7
 	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant113<>+0(SB), Y8
+	VMOVUPS      constant136<>+0(SB), Y8
 	VPSHUFB      Y7, Y8, Y7
 	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XSCodebook+0(SB), R10
@@ -45645,16 +46752,16 @@ loop2204:
 	VPMOVZXBD    66(AX), Y9
 	VPAND        constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant94<>+0(SB), Y9, Y9
-	VADDPS       constant93<>+0(SB), Y9, Y9
+	VMULPS       constant115<>+0(SB), Y9, Y9
+	VADDPS       constant114<>+0(SB), Y9, Y9
 	VCVTPH2PS    X3, Y10
 	VMULPS       Y10, Y9, Y9
 	VPBROADCASTW (BX), X3
 	VPMOVZXBD    66(BX), Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
-	VMULPS       constant94<>+0(SB), Y10, Y10
-	VADDPS       constant93<>+0(SB), Y10, Y10
+	VMULPS       constant115<>+0(SB), Y10, Y10
+	VADDPS       constant114<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
 	VCVTDQ2PS    Y7, Y7
@@ -45828,8 +46935,8 @@ loop2204:
 	VPSRLD       $0x04, Y9, Y9
 	VPAND        constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant94<>+0(SB), Y9, Y9
-	VADDPS       constant93<>+0(SB), Y9, Y9
+	VMULPS       constant115<>+0(SB), Y9, Y9
+	VADDPS       constant114<>+0(SB), Y9, Y9
 	VCVTPH2PS    X3, Y10
 	VMULPS       Y10, Y9, Y9
 	VPBROADCASTW (BX), X3
@@ -45837,8 +46944,8 @@ loop2204:
 	VPSRLD       $0x04, Y10, Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
-	VMULPS       constant94<>+0(SB), Y10, Y10
-	VADDPS       constant93<>+0(SB), Y10, Y10
+	VMULPS       constant115<>+0(SB), Y10, Y10
+	VADDPS       constant114<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
 	VCVTDQ2PS    Y2, Y2
@@ -45854,9 +46961,9 @@ loop2204:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2204
+	JGE          loop2267
 
-end2205:
+end2268:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -45873,15 +46980,15 @@ end2205:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2203
-	JMP          end2202
+	JNZ          loop2266
+	JMP          end2265
 
-constants2200:
-	VMOVUPS constant86<>+0(SB), Y4
+constants2263:
+	VMOVUPS constant101<>+0(SB), Y4
 	VMOVUPS constant26<>+0(SB), Y5
-	JMP     start2201
+	JMP     start2264
 
-end2202:
+end2265:
 	VZEROUPPER
 	RET
 
@@ -45891,7 +46998,7 @@ TEXT ·panel16Zero64AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2206:
+loop2269:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -45926,7 +47033,7 @@ loop2206:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2206
+	JNZ       loop2269
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -45934,18 +47041,18 @@ loop2206:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2207:
+loop2270:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2208:
+loop2271:
 	MOVQ lines+48(FP), R10
 
-loop2209:
+loop2272:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2209
+	JNZ          loop2272
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -45970,7 +47077,7 @@ loop2209:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant115<>+0(SB), Z6
+	VBROADCASTSS constant139<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      9216(BX)(R8*1), Z10
 	VMOVUPS      64(DX)(R8*1), Z11
@@ -45997,7 +47104,7 @@ loop2209:
 	VUNPCKHPD    Z16, Z19, Z16
 	VUNPCKLPD    Z17, Z13, Z19
 	VUNPCKHPD    Z17, Z13, Z13
-	VBROADCASTSS constant115<>+0(SB), Z17
+	VBROADCASTSS constant139<>+0(SB), Z17
 	VMOVUPS      8256(BX)(R8*1), Z20
 	VMOVUPS      9280(BX)(R8*1), Z21
 	MOVQ         CX, R11
@@ -46012,7 +47119,7 @@ loop2209:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2210:
+loop2273:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -46066,10 +47173,10 @@ loop2210:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2210
+	JNZ          loop2273
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2208
+	JNZ          loop2271
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -46077,16 +47184,16 @@ loop2210:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2207
+	JNZ          loop2270
 	VZEROUPPER
 	RET
 
 // func streamIQ2SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ2SAVX512(SB), NOSPLIT, $128-64
-	JMP constants2211
+	JMP constants2274
 
-start2212:
+start2275:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -46095,29 +47202,29 @@ start2212:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2214:
+loop2277:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2216
+	JL     end2279
 
-loop2215:
+loop2278:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant117<>+0(SB), Y2, Y3
-	VPMULLW        constant119<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
+	VPSHUFB        constant141<>+0(SB), Y2, Y3
+	VPMULLW        constant142<>+0(SB), Y3, Y3
+	VPAND          constant85<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant120<>+0(SB), Y2, Y2
-	VPMULLW        constant119<>+0(SB), Y2, Y2
-	VPAND          constant118<>+0(SB), Y2, Y2
+	VPSHUFB        constant143<>+0(SB), Y2, Y2
+	VPMULLW        constant142<>+0(SB), Y2, Y2
+	VPAND          constant85<>+0(SB), Y2, Y2
 	VPMOVZXBW      18(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 32(SP)
@@ -46128,15 +47235,15 @@ loop2215:
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant117<>+0(SB), Y3, Y7
-	VPMULLW        constant119<>+0(SB), Y7, Y7
-	VPAND          constant118<>+0(SB), Y7, Y7
+	VPSHUFB        constant141<>+0(SB), Y3, Y7
+	VPMULLW        constant142<>+0(SB), Y7, Y7
+	VPAND          constant85<>+0(SB), Y7, Y7
 	VPMOVZXBW      2(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 64(SP)
-	VPSHUFB        constant120<>+0(SB), Y3, Y3
-	VPMULLW        constant119<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
+	VPSHUFB        constant143<>+0(SB), Y3, Y3
+	VPMULLW        constant142<>+0(SB), Y3, Y3
+	VPAND          constant85<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(BX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 96(SP)
@@ -46308,16 +47415,16 @@ loop2215:
 	VPMOVZXBD      74(AX), Y9
 	VPAND          constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant94<>+0(SB), Y9, Y9
-	VADDPS         constant93<>+0(SB), Y9, Y9
+	VMULPS         constant115<>+0(SB), Y9, Y9
+	VADDPS         constant114<>+0(SB), Y9, Y9
 	VCVTPH2PS      X4, Y10
 	VMULPS         Y10, Y9, Y9
 	VPBROADCASTW   (BX), X4
 	VPMOVZXBD      74(BX), Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
-	VMULPS         constant94<>+0(SB), Y10, Y10
-	VADDPS         constant93<>+0(SB), Y10, Y10
+	VMULPS         constant115<>+0(SB), Y10, Y10
+	VADDPS         constant114<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
 	VCVTDQ2PS      Y7, Y7
@@ -46491,8 +47598,8 @@ loop2215:
 	VPSRLD         $0x04, Y9, Y9
 	VPAND          constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant94<>+0(SB), Y9, Y9
-	VADDPS         constant93<>+0(SB), Y9, Y9
+	VMULPS         constant115<>+0(SB), Y9, Y9
+	VADDPS         constant114<>+0(SB), Y9, Y9
 	VCVTPH2PS      X4, Y10
 	VMULPS         Y10, Y9, Y9
 	VPBROADCASTW   (BX), X4
@@ -46500,8 +47607,8 @@ loop2215:
 	VPSRLD         $0x04, Y10, Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
-	VMULPS         constant94<>+0(SB), Y10, Y10
-	VADDPS         constant93<>+0(SB), Y10, Y10
+	VMULPS         constant115<>+0(SB), Y10, Y10
+	VADDPS         constant114<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
 	VCVTDQ2PS      Y2, Y2
@@ -46517,9 +47624,9 @@ loop2215:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2215
+	JGE            loop2278
 
-end2216:
+end2279:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -46536,24 +47643,24 @@ end2216:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2214
-	JMP          end2213
+	JNZ          loop2277
+	JMP          end2276
 
-constants2211:
-	VMOVUPS constant86<>+0(SB), Y5
+constants2274:
+	VMOVUPS constant101<>+0(SB), Y5
 	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start2212
+	JMP     start2275
 
-end2213:
+end2276:
 	VZEROUPPER
 	RET
 
 // func streamIQ3XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ3XXSAVX512(SB), NOSPLIT, $0-64
-	JMP constants2217
+	JMP constants2280
 
-start2218:
+start2281:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -46562,15 +47669,15 @@ start2218:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2220:
+loop2283:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2222
+	JL     end2285
 
-loop2221:
+loop2284:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -46578,18 +47685,18 @@ loop2221:
 	VMOVUPS      66(AX), Y2
 	VPAND        constant14<>+0(SB), Y2, Y3
 	VPSLLD       $0x01, Y2, Y4
-	VPAND        constant110<>+0(SB), Y4, Y4
+	VPAND        constant133<>+0(SB), Y4, Y4
 	VPADDD       Y3, Y4, Y4
 	VPSLLD       $0x02, Y2, Y3
-	VPAND        constant111<>+0(SB), Y3, Y3
+	VPAND        constant134<>+0(SB), Y3, Y3
 	VPADDD       Y4, Y3, Y3
 	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant112<>+0(SB), Y2, Y2
+	VPAND        constant135<>+0(SB), Y2, Y2
 	VPADDD       Y3, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
 	VPXOR        Y2, Y3, Y3
 	VPAND        constant20<>+0(SB), Y3, Y3
-	VMOVUPS      constant113<>+0(SB), Y4
+	VMOVUPS      constant136<>+0(SB), Y4
 	VPSHUFB      Y3, Y4, Y3
 	VPOR         Y2, Y3, Y2
 	LEAQ         ·iq3XXSCodebook+0(SB), R9
@@ -46600,18 +47707,18 @@ loop2221:
 	VMOVUPS      66(BX), Y3
 	VPAND        constant14<>+0(SB), Y3, Y4
 	VPSLLD       $0x01, Y3, Y8
-	VPAND        constant110<>+0(SB), Y8, Y8
+	VPAND        constant133<>+0(SB), Y8, Y8
 	VPADDD       Y4, Y8, Y8
 	VPSLLD       $0x02, Y3, Y4
-	VPAND        constant111<>+0(SB), Y4, Y4
+	VPAND        constant134<>+0(SB), Y4, Y4
 	VPADDD       Y8, Y4, Y4
 	VPSLLD       $0x03, Y3, Y3
-	VPAND        constant112<>+0(SB), Y3, Y3
+	VPAND        constant135<>+0(SB), Y3, Y3
 	VPADDD       Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y4
 	VPXOR        Y3, Y4, Y4
 	VPAND        constant20<>+0(SB), Y4, Y4
-	VMOVUPS      constant113<>+0(SB), Y8
+	VMOVUPS      constant136<>+0(SB), Y8
 	VPSHUFB      Y4, Y8, Y4
 	VPOR         Y3, Y4, Y3
 	LEAQ         ·iq3XXSCodebook+0(SB), R10
@@ -47079,7 +48186,7 @@ loop2221:
 	VPAND        constant37<>+0(SB), Y4, Y4
 	VCVTDQ2PS    Y4, Y4
 	VMULPS       constant13<>+0(SB), Y4, Y4
-	VADDPS       constant94<>+0(SB), Y4, Y4
+	VADDPS       constant115<>+0(SB), Y4, Y4
 	VCVTPH2PS    X5, Y8
 	VMULPS       Y8, Y4, Y4
 	VPBROADCASTW (BX), X5
@@ -47088,7 +48195,7 @@ loop2221:
 	VPAND        constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS    Y8, Y8
 	VMULPS       constant13<>+0(SB), Y8, Y8
-	VADDPS       constant94<>+0(SB), Y8, Y8
+	VADDPS       constant115<>+0(SB), Y8, Y8
 	VCVTPH2PS    X5, Y9
 	VMULPS       Y9, Y8, Y8
 	VCVTDQ2PS    Y2, Y2
@@ -47102,9 +48209,9 @@ loop2221:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2221
+	JGE          loop2284
 
-end2222:
+end2285:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -47121,24 +48228,24 @@ end2222:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2220
-	JMP          end2219
+	JNZ          loop2283
+	JMP          end2282
 
-constants2217:
-	VMOVUPS constant86<>+0(SB), Y6
+constants2280:
+	VMOVUPS constant101<>+0(SB), Y6
 	VMOVUPS constant26<>+0(SB), Y7
-	JMP     start2218
+	JMP     start2281
 
-end2219:
+end2282:
 	VZEROUPPER
 	RET
 
 // func streamIQ3SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
 TEXT ·streamIQ3SAVX512(SB), NOSPLIT, $256-64
-	JMP constants2223
+	JMP constants2286
 
-start2224:
+start2287:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -47147,41 +48254,41 @@ start2224:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2226:
+loop2289:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2228
+	JL     end2291
 
-loop2227:
+loop2290:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant122<>+0(SB), Y2, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
+	VPSHUFB        constant146<>+0(SB), Y2, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant125<>+0(SB), Y2, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
+	VPSHUFB        constant149<>+0(SB), Y2, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 32(SP)
-	VPSHUFB        constant126<>+0(SB), Y2, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
+	VPSHUFB        constant150<>+0(SB), Y2, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      34(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 64(SP)
-	VPSHUFB        constant127<>+0(SB), Y2, Y2
-	VPMULLW        constant124<>+0(SB), Y2, Y2
-	VPAND          constant123<>+0(SB), Y2, Y2
+	VPSHUFB        constant151<>+0(SB), Y2, Y2
+	VPMULLW        constant148<>+0(SB), Y2, Y2
+	VPAND          constant147<>+0(SB), Y2, Y2
 	VPMOVZXBW      50(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 96(SP)
@@ -47192,27 +48299,27 @@ loop2227:
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant122<>+0(SB), Y3, Y7
-	VPMULLW        constant124<>+0(SB), Y7, Y7
-	VPAND          constant123<>+0(SB), Y7, Y7
+	VPSHUFB        constant146<>+0(SB), Y3, Y7
+	VPMULLW        constant148<>+0(SB), Y7, Y7
+	VPAND          constant147<>+0(SB), Y7, Y7
 	VPMOVZXBW      2(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 128(SP)
-	VPSHUFB        constant125<>+0(SB), Y3, Y7
-	VPMULLW        constant124<>+0(SB), Y7, Y7
-	VPAND          constant123<>+0(SB), Y7, Y7
+	VPSHUFB        constant149<>+0(SB), Y3, Y7
+	VPMULLW        constant148<>+0(SB), Y7, Y7
+	VPAND          constant147<>+0(SB), Y7, Y7
 	VPMOVZXBW      18(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 160(SP)
-	VPSHUFB        constant126<>+0(SB), Y3, Y7
-	VPMULLW        constant124<>+0(SB), Y7, Y7
-	VPAND          constant123<>+0(SB), Y7, Y7
+	VPSHUFB        constant150<>+0(SB), Y3, Y7
+	VPMULLW        constant148<>+0(SB), Y7, Y7
+	VPAND          constant147<>+0(SB), Y7, Y7
 	VPMOVZXBW      34(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 192(SP)
-	VPSHUFB        constant127<>+0(SB), Y3, Y3
-	VPMULLW        constant124<>+0(SB), Y3, Y3
-	VPAND          constant123<>+0(SB), Y3, Y3
+	VPSHUFB        constant151<>+0(SB), Y3, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      50(BX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 224(SP)
@@ -47681,7 +48788,7 @@ loop2227:
 	VPSRLVD        constant64<>+0(SB), Y7, Y7
 	VPAND          constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant121<>+0(SB), Y7, Y7
+	VMULPS         constant145<>+0(SB), Y7, Y7
 	VADDPS         constant2<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
@@ -47690,7 +48797,7 @@ loop2227:
 	VPSRLVD        constant64<>+0(SB), Y8, Y8
 	VPAND          constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant121<>+0(SB), Y8, Y8
+	VMULPS         constant145<>+0(SB), Y8, Y8
 	VADDPS         constant2<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
@@ -47705,9 +48812,9 @@ loop2227:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2227
+	JGE            loop2290
 
-end2228:
+end2291:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -47724,14 +48831,14 @@ end2228:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2226
-	JMP          end2225
+	JNZ          loop2289
+	JMP          end2288
 
-constants2223:
-	VMOVUPS constant86<>+0(SB), Y5
+constants2286:
+	VMOVUPS constant101<>+0(SB), Y5
 	VMOVUPS constant26<>+0(SB), Y6
-	JMP     start2224
+	JMP     start2287
 
-end2225:
+end2288:
 	VZEROUPPER
 	RET

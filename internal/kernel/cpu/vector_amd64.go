@@ -43,7 +43,7 @@ type format struct {
 	// For floats of 16 bits: one token by tiles of four rows, whose length is a multiple of 16.
 	dots dotsFunc
 
-	// For quantised types. The last two are optional.
+	// For quantised types: all three, or none.
 	stream  func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
 	product func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
@@ -181,26 +181,48 @@ func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
 	switch {
 	case f.stream == nil:
 		multiplyGroups(out, x, w, p, batch.gather)
-	case x.tokens <= streamedTokens:
-		f.streamEach(out, x, w)
+	case x.tokens <= streamedTokens && (!quant.Wide(w.kind) || w.cols <= separableValues):
+		f.streamEach(out, x, w, p)
 	default:
 		for lo := 0; lo < w.rows; lo += panelRows {
-			if out, w := out.colRange(lo, lo+panelRows), w.rowRange(lo, min(lo+panelRows, w.rows)); f.unpack != nil {
-				v.panels(out, x, w, p)
-			} else {
-				f.streamEach(out, x, w)
-			}
+			v.panels(out.colRange(lo, lo+panelRows), x, w.rowRange(lo, min(lo+panelRows, w.rows)), p)
 		}
 	}
 }
 
-// streamEach takes one token after another past the weights. An odd row in the middle is computed twice.
-func (f *format) streamEach(out grid, x batch, w matrix) {
+// streamEach takes one token after another past the weights. An odd row in the middle may be computed twice.
+func (f *format) streamEach(out grid, x batch, w matrix, p *panel) {
 	spans, weights := x.spans[:ceilDiv(w.cols, spanValues)*x.tokens], start(w.data, w.rows*w.stride)
 	for t := range x.tokens {
-		f.stream(start(out.row(t), w.rows), spans[t].start(), x.tokens*sizeOf[span](),
+		own, stride := spans[t:], x.tokens
+		if quant.Wide(w.kind) {
+			own, stride = p.separate(own, stride), 2
+		}
+		f.stream(start(out.row(t), w.rows), own[0].start(), stride*sizeOf[span](),
 			weights, w.stride, ceilDiv(w.rows, 2), w.rows/2, w.cols/groupValues)
 	}
+}
+
+// separatedSpans fit where a panel has its sums, and so a row of separableValues can be separated.
+const (
+	separatedSpans  = unsafe.Sizeof(panel{}.sums) / unsafe.Sizeof(span{})
+	separableValues = int(separatedSpans / 2 * spanValues)
+)
+
+// separate returns every stride-th span twice, as the streams of FP8 want them: first with its
+// scales and the values in even places, and then with those in odd places.
+func (p *panel) separate(spans []span, stride int) []span {
+	const even = 0x00ff00ff00ff00ff
+	words := func(s *span) *[spanValues / 8]uint64 { return (*[spanValues / 8]uint64)(unsafe.Pointer(&s.values)) }
+	pairs := (*[separatedSpans]span)(unsafe.Pointer(&p.sums))[:2*ceilDiv(len(spans), stride)]
+	for i := 0; i < len(pairs); i += 2 {
+		from, evens, odds := &spans[i/2*stride], words(&pairs[i]), words(&pairs[i+1])
+		for j, v := range words(from) {
+			evens[j], odds[j] = v&even, v&^even
+		}
+		pairs[i].scales = from.scales
+	}
+	return pairs
 }
 
 // gather copies a token's group g from where the assembly keeps it to room.

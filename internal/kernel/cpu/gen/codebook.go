@@ -12,10 +12,19 @@ type coding struct {
 	book   string // package cpu's variable
 	values int    // in an entry
 
-	entries func(s span) entries
+	// numbers returns the means to work out those of the span's entries, as 16 words from the first on.
+	numbers func(s span) func(first int) vec
+	entries func(s span) entries // if they are whole bytes, and can be read where they lie
+
 	// marks returns a byte for each eight levels: their signs or, if they are nudged, what to add to them.
 	marks   func(s span) vec
 	largest int // of the levels, if they have signs; zero if they are nudged
+
+	// A scale is 2f+1 units times the block's, for a factor f of so many bits.
+	scale      func(s span) vec        // the block's, as eight halves
+	factors    func(s span, h int) vec // in the low bits of each group's lane
+	factorBits int
+	unit       float32
 }
 
 // entries returns the numbers of a span's entries n and n+1. It takes them apart in registers, since
@@ -31,18 +40,20 @@ type lookups struct {
 
 // coded completes a format that has the given coding.
 func coded(c coding, f format) format {
-	f.levels, f.coding = c.levels, &c
+	f.levels, f.scales, f.coding = c.levels, c.scales, &c
 	return f
 }
 
 // prepared returns the span with its lookups, if it needs any.
 func (s span) prepared() span {
 	if c := s.coding; c != nil && s.lookups == nil {
-		s.lookups = &lookups{GP64(), c.entries(s), c.marks(s)}
-		LEAQ(NewDataAddr(Symbol{Name: "·" + c.book}, 0), s.lookups.book)
+		s.lookups = &lookups{GP64(), c.entriesOf(s), c.marks(s)}
+		LEAQ(c.symbol(), s.lookups.book)
 	}
 	return s
 }
+
+func (c coding) symbol() Mem { return NewDataAddr(Symbol{Name: "·" + c.book}, 0) }
 
 // sizes returns the levels as the codebook has them.
 func (c coding) sizes(s span, g, h int) vec {
@@ -110,26 +121,35 @@ func byteEntries(offset, run, period int) func(s span) entries {
 	}
 }
 
-// computedEntries works out all the numbers, 16 words at a time, and keeps them on the stack.
-func computedEntries(count int, sixteen func(first int) vec) entries {
+// entriesOf reads the numbers where they lie, or else works them all out and keeps them on the stack.
+func (c coding) entriesOf(s span) entries {
+	if c.entries != nil {
+		return c.entries(s)
+	}
+	count, sixteen := 256/c.values, c.numbers(s)
 	room := AllocLocal(2 * count)
 	for first := 0; first < count; first += 16 {
 		VMOVDQU(sixteen(first), room.Offset(2*first))
 	}
 	return func(n int) (scalar, scalar) {
-		first, second := GP64(), GP64()
-		MOVL(room.Offset(2*n), second.As32())
-		MOVWLZX(second.As16(), first.As32())
-		SHRL(U8(16), second.As32())
-		return first, second
+		first, both := GP64(), GP64()
+		MOVL(room.Offset(2*n), both.As32())
+		return splitWords(first, both)
 	}
 }
 
-// toppedEntries are a byte each from low on. Entry n has more bits, from bit(n) of the 16 bytes at high.
-func toppedEntries(count, low, high, more int, bit func(n int) int) func(s span) entries {
-	return func(s span) entries {
+// splitWords moves the low word of both to first, and the next word down in its place.
+func splitWords(first, both scalar) (scalar, scalar) {
+	MOVWLZX(both.As16(), first.As32())
+	SHRL(U8(16), both.As32())
+	return first, both
+}
+
+// toppedNumbers are a byte each from low on. Entry n has more bits, from bit(n) of the 16 bytes at high.
+func toppedNumbers(low, high, more int, bit func(n int) int) func(s span) func(first int) vec {
+	return func(s span) func(first int) vec {
 		tops := s.twice(high)
-		return computedEntries(count, func(first int) vec {
+		return func(first int) vec {
 			var shifts []uint16
 			for i := range 16 {
 				shifts = append(shifts, 256>>(bit(first+i)%8))
@@ -137,7 +157,7 @@ func toppedEntries(count, low, high, more int, bit func(n int) int) func(s span)
 			top := op3(VPSHUFB, bytesOf(func(i int) int { return bit(first+i/2)/8 + i%2 }), tops)
 			top = op3(VPAND, pattern(uint16(1<<more-1)<<8), op3(VPMULLW, pattern(shifts...), top))
 			return op3(VPOR, top, op2(VPMOVZXBW, s.at(low+first)))
-		})
+		}
 	}
 }
 
@@ -167,17 +187,22 @@ func nudges(offset int, bit func(n int) int) func(s span) vec {
 	}
 }
 
-// oddTimes returns the scales that are 2f+1 units times the halves, for the f in the low bits of each lane.
-func oddTimes(halves vec, unit float32, factors vec, bits int) scaling {
-	odd := op2(VCVTDQ2PS, op3(VPAND, pattern(int32(1)<<bits-1), factors))
-	odd = op3(VADDPS, float(unit), op3(VMULPS, float(2*unit), odd))
+func (c coding) factorsOf(s span, h int) vec {
+	return op3(VPAND, pattern(int32(1)<<c.factorBits-1), c.factors(s, h))
+}
+
+func (c coding) scales(s span, h int) scaling {
+	halves := c.scale(s)
+	odd := op3(VADDPS, float(c.unit), op3(VMULPS, float(2*c.unit), op2(VCVTDQ2PS, c.factorsOf(s, h))))
 	return scaling{scales: op3(VMULPS, op2(VCVTPH2PS, halves), odd)}
 }
 
-// runFactors returns the scales of IQ2 that have a nibble for each run at offset.
-func runFactors(offset int) func(s span, h int) scaling {
-	return func(s span, h int) scaling {
-		return oddTimes(s.half(0), 1.0/8, shifted(op2(VPMOVZXBD, s.at(offset)), -4*h), 4)
+func leadingScale(s span) vec { return s.half(0) }
+
+// runFactors returns the factors of IQ2 that are a nibble for each run at offset.
+func runFactors(offset int) func(s span, h int) vec {
+	return func(s span, h int) vec {
+		return shifted(s.once(offset, func() vec { return op2(VPMOVZXBD, s.at(offset)) }), -4*h)
 	}
 }
 
@@ -186,9 +211,11 @@ func inOrder(v vec) vec { return op3(VPERMQ, U8(0b11_01_10_00), v) }
 
 // secondWords returns the signs and the factor of each group of IQ2_XXS.
 func secondWords(s span) vec {
-	v := load(s.at(2))
-	VSHUFPS(U8(0b11_01_11_01), s.at(34), v, v)
-	return inOrder(v)
+	return s.once(2, func() vec {
+		v := load(s.at(2))
+		VSHUFPS(U8(0b11_01_11_01), s.at(34), v, v)
+		return inOrder(v)
+	})
 }
 
 // scatteredScale returns the scale of IQ1_M, whose nibbles top four words. A product gathers them.
@@ -206,64 +233,59 @@ func scatteredScale(s span) vec {
 var codedFormats = []format{
 	coded(coding{
 		book: "iq1Codebook", values: 8,
-		entries: toppedEntries(32, 2, 34, 3, func(n int) int { return n/4*16 + n%4*3 }),
+		numbers: toppedNumbers(2, 34, 3, func(n int) int { return n/4*16 + n%4*3 }),
 		marks:   nudges(34, func(n int) int { return n/4*16 + 15 }),
-	}, format{
-		name: "IQ1_S", bytes: 50, top: 24, zero: 12,
-		scales: func(s span, _ int) scaling {
-			return oddTimes(s.half(0), 1.0/8, shifted(op2(VPMOVZXWD, s.at(34)), -12), 3)
-		},
-	}),
+		scale:   leadingScale, unit: 1.0 / 8, factorBits: 3,
+		factors: func(s span, _ int) vec { return shifted(op2(VPMOVZXWD, s.at(34)), -12) },
+	}, format{name: "IQ1_S", bytes: 50, top: 24, zero: 12}),
 	coded(coding{
 		book: "iq1Codebook", values: 8,
-		entries: toppedEntries(32, 0, 32, 3, func(n int) int { return 4 * n }),
+		numbers: toppedNumbers(0, 32, 3, func(n int) int { return 4 * n }),
 		marks:   nudges(32, func(n int) int { return 4*n + 3 }),
-	}, format{
-		name: "IQ1_M", bytes: 56, split: true, top: 24, zero: 12,
-		scales: func(s span, h int) scaling {
-			words := op3(VPSHUFB, bytesOf(func(i int) int { return i/8*2 + i%2 }), op2(VPBROADCASTQ, s.at(48)))
-			return oddTimes(scatteredScale(s), 1.0/8, op3(VPSRLVD, lanesOf(func(g int) int { return g%2*6 + 3*h }), words), 3)
+		scale:   scatteredScale, unit: 1.0 / 8, factorBits: 3,
+		factors: func(s span, h int) vec {
+			words := s.once(48, func() vec {
+				return op3(VPSHUFB, bytesOf(func(i int) int { return i/8*2 + i%2 }), op2(VPBROADCASTQ, s.at(48)))
+			})
+			return op3(VPSRLVD, lanesOf(func(g int) int { return g%2*6 + 3*h }), words)
 		},
-	}),
+	}, format{name: "IQ1_M", bytes: 56, split: true, top: 24, zero: 12}),
 	coded(coding{
 		book: "iq2XXSCodebook", values: 8, largest: 43, entries: byteEntries(2, 4, 8),
+		numbers: func(s span) func(first int) vec {
+			firstFours := byNibble(func(i int) int { return i/8*8 + i%8/2 | -(i % 2) })
+			return func(first int) vec { return op3(VPSHUFB, firstFours, load(s.at(2+2*first))) }
+		},
 		marks: func(s span) vec { return evenSigns(sevens(secondWords(s))) },
-	}, format{
-		name: "IQ2_XXS", bytes: 66, top: 126, zero: 64,
-		scales: func(s span, _ int) scaling { return oddTimes(s.half(0), 1.0/8, shifted(secondWords(s), -28), 4) },
-	}),
+		scale: leadingScale, unit: 1.0 / 8, factorBits: 4,
+		factors: func(s span, _ int) vec { return shifted(secondWords(s), -28) },
+	}, format{name: "IQ2_XXS", bytes: 66, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq2XSCodebook", values: 8, largest: 43,
-		entries: func(s span) entries {
-			return computedEntries(32, func(first int) vec { return op3(VPAND, pattern[uint16](511), load(s.at(2+2*first))) })
+		numbers: func(s span) func(first int) vec {
+			return func(first int) vec { return op3(VPAND, pattern[uint16](511), s.bytesAt(2+2*first)) }
 		},
 		marks: func(s span) vec {
-			tops := func(offset int) vec { return op3(VPSRLW, U8(9), load(s.at(offset))) }
+			tops := func(offset int) vec { return op3(VPSRLW, U8(9), s.bytesAt(offset)) }
 			return evenSigns(inOrder(op3(VPACKUSWB, tops(34), tops(2))))
 		},
-	}, format{
-		name: "IQ2_XS", bytes: 74, split: true, top: 126, zero: 64, scales: runFactors(66),
-	}),
+		scale: leadingScale, unit: 1.0 / 8, factorBits: 4, factors: runFactors(66),
+	}, format{name: "IQ2_XS", bytes: 74, split: true, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq2SCodebook", values: 8, largest: 43, marks: storedSigns(34),
-		entries: toppedEntries(32, 2, 66, 2, func(n int) int { return 2 * n }),
-	}, format{
-		name: "IQ2_S", bytes: 82, split: true, top: 126, zero: 64, scales: runFactors(74),
-	}),
+		numbers: toppedNumbers(2, 66, 2, func(n int) int { return 2 * n }),
+		scale:   leadingScale, unit: 1.0 / 8, factorBits: 4, factors: runFactors(74),
+	}, format{name: "IQ2_S", bytes: 82, split: true, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq3XXSCodebook", values: 4, largest: 62, entries: byteEntries(2, 8, 8),
-		marks: func(s span) vec { return evenSigns(sevens(load(s.at(66)))) },
-	}, format{
-		name: "IQ3_XXS", bytes: 98, top: 126, zero: 64,
-		scales: func(s span, _ int) scaling { return oddTimes(s.half(0), 1.0/4, shifted(load(s.at(66)), -28), 4) },
-	}),
+		marks: func(s span) vec { return evenSigns(sevens(s.bytesAt(66))) },
+		scale: leadingScale, unit: 1.0 / 4, factorBits: 4,
+		factors: func(s span, _ int) vec { return shifted(s.bytesAt(66), -28) },
+	}, format{name: "IQ3_XXS", bytes: 98, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq3SCodebook", values: 4, largest: 15, marks: storedSigns(74),
-		entries: toppedEntries(64, 2, 66, 1, func(n int) int { return n }),
-	}, format{
-		name: "IQ3_S", bytes: 110, top: 31, zero: 16,
-		scales: func(s span, _ int) scaling {
-			return oddTimes(s.half(0), 1, s.spread(106, func(g int) int { return 4 * g }), 4)
-		},
-	}),
+		numbers: toppedNumbers(2, 66, 1, func(n int) int { return n }),
+		scale:   leadingScale, unit: 1, factorBits: 4,
+		factors: func(s span, _ int) vec { return s.spread(106, func(g int) int { return 4 * g }) },
+	}, format{name: "IQ3_S", bytes: 110, top: 31, zero: 16}),
 }

@@ -66,12 +66,22 @@ func counter(n int) scalar { return clone(U32(n)) }
 func advance(p scalar, bytes int) { ADDQ(U32(bytes), p) }
 
 // local returns room on the stack that starts on a cache line.
-func local(bytes int) Mem {
+func local(bytes int) Mem { return at(aligned(bytes, 64)) }
+
+// aligned returns the address, a multiple of the given power of two, of room on the stack.
+func aligned(bytes, multiple int) scalar {
 	p := GP64()
-	LEAQ(AllocLocal(bytes+64).Offset(63), p)
-	ANDQ(I8(-64), p)
-	return at(p)
+	LEAQ(AllocLocal(bytes+multiple).Offset(multiple-1), p)
+	if multiple <= 128 {
+		ANDQ(I8(-multiple), p)
+	} else {
+		ANDQ(I32(-multiple), p)
+	}
+	return p
 }
+
+// allowLargeFrame has the kernel check for room on the stack, which those with small frames need not.
+func allowLargeFrame() { Attributes(0) }
 
 var labels int
 
@@ -94,7 +104,7 @@ func while(left scalar, step int, body func()) {
 }
 
 // repeat runs body n > 0 times, and leaves n zero.
-func repeat(n scalar, body func()) {
+func repeat(n Op, body func()) {
 	top := label("loop")
 	Label(top)
 	body()
@@ -169,6 +179,9 @@ func bytesOf(f func(i int) int) Mem {
 	}
 	return constant(data)
 }
+
+// byNibble is bytesOf with the same 16 bytes twice, as VPSHUFB wants them.
+func byNibble(f func(i int) int) Mem { return bytesOf(func(i int) int { return f(i % 16) }) }
 
 // hoist emits body, in which held returns a register that was loaded with a constant beforehand.
 // Since only body knows the constants, the loads come after it, and a jump runs them first.

@@ -20,6 +20,8 @@ type format struct {
 	wide     bool // its levels are as wide.go describes
 	split    bool // each half of a group has its own scale and minimum
 	minimums bool // it stores some; otherwise they are zero
+	onlyAVX2 bool // processors with AVX-512 use AVX2's stream
+	reorder  bool // AVX2's stream gains from being scheduled
 
 	// levels returns half h of group g < 4, and beside it the same half of group g+4. The levels are
 	// a byte each, from 0 to top, or if that is zero, signed.
@@ -60,11 +62,11 @@ var formats = []format{
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 2+16*h) },
 	},
 	{
-		name: "IQ4_NL", bytes: 8 * 18, block: 1, scales: blockScales,
+		name: "IQ4_NL", bytes: 8 * 18, block: 1, reorder: true, scales: blockScales,
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 2), h), nonlinear) },
 	},
 	{
-		name: "MXFP4", bytes: 8 * 17, block: 1, top: 24, zero: 12, scales: exponentScales,
+		name: "MXFP4", bytes: 8 * 17, block: 1, top: 24, zero: 12, reorder: true, scales: exponentScales,
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 1), h), fp4) },
 	},
 	{
@@ -110,7 +112,7 @@ var formats = []format{
 		},
 	},
 	{
-		name: "IQ4_XS", bytes: 136,
+		name: "IQ4_XS", bytes: 136, reorder: true,
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.pair(8+16*g, 64), h), nonlinear) },
 		scales: func(s span, _ int) scaling {
 			low, high := s.spread(4, func(g int) int { return 4 * g }), s.spread(2, func(g int) int { return 2 * g })
@@ -132,6 +134,10 @@ var formats = []format{
 		},
 	},
 	{
+		name: "TQ1_0", bytes: 54, top: 2, zero: 1, onlyAVX2: true, reorder: true, levels: ternaryDigits,
+		scales: func(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, s.half(52))} },
+	},
+	{
 		name: "TQ2_0", bytes: 66, top: 3, zero: 1,
 		levels: func(s span, g, h int) vec { return s.field(s.pair(16*h, 32), 2*g, 2, 0) },
 		scales: func(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, s.half(64))} },
@@ -139,12 +145,12 @@ var formats = []format{
 	nvfp4("NVFP4", 0),
 	nvfp4("NVFP4_SCALED", 4),
 	{
-		name: "F8_E4M3", bytes: 256, block: 1, wide: true,
+		name: "F8_E4M3", bytes: 256, block: 1, wide: true, onlyAVX2: true, reorder: true,
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 16*h) },
 		scales: func(span, int) scaling { return scaling{scales: load(float(0x1p-9))} },
 	},
 	{
-		name: "F8_BLOCK", bytes: 2 * 132, block: 4, wide: true,
+		name: "F8_BLOCK", bytes: 2 * 132, block: 4, wide: true, onlyAVX2: true, reorder: true,
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 4+32*g+16*h) },
 		scales: func(s span, _ int) scaling { return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads(0))} },
 	},
@@ -193,7 +199,7 @@ func headScales(s span, _ int) scaling {
 // nvfp4 describes NVFP4, whose blocks may start with a factor of so many bytes.
 func nvfp4(name string, factor int) format {
 	return format{
-		name: name, bytes: 4 * (factor + 36), block: 2, split: true, top: 24, zero: 12,
+		name: name, bytes: 4 * (factor + 36), block: 2, split: true, top: 24, zero: 12, reorder: true,
 		levels: func(s span, g, h int) vec {
 			lowThenHigh := op3(VPSRLVD, pattern[int32](0, 0, 4, 4), s.eights(g, factor+4+g%2*16+8*h))
 			return s.lookUp(s.nibbles(lowThenHigh, 0), fp4)
@@ -208,6 +214,30 @@ func nvfp4(name string, factor int) format {
 			return scaling{scales: scales}
 		},
 	}
+}
+
+// ternaryDigits returns the levels of TQ1_0. A byte is a fraction of 256: times a power of three it
+// loses its first digits, and times three more it carries out the next. Words do that for every other byte.
+func ternaryDigits(s span, g, h int) vec {
+	var bytes vec
+	digit := func(int) int { return 2*(g-1) + h } // which of its bytes' digits word i of group g+4 wants
+	switch {
+	case g == 0:
+		bytes, digit = s.twice(16*h), func(int) int { return 4 }
+	case g == 3 && h == 1:
+		bytes, digit = s.twice(16), func(i int) int { return i / 2 }
+		VPBLENDD(U8(0xf0), op2(VPBROADCASTD, s.at(48)), bytes, bytes)
+	default:
+		bytes = s.pair(16*h, 32-16*h)
+	}
+	carry := func(words vec, shift int) vec {
+		powers := make([]uint16, 16)
+		for i := range 8 {
+			powers[i], powers[8+i] = uint16(math.Pow(3, float64(g)))<<shift, uint16(math.Pow(3, float64(digit(i))))<<shift
+		}
+		return op3(VPMULHUW, s.held(pattern[uint16](3)), op3(VPMULLW, pattern(powers...), words))
+	}
+	return op3(VPOR, carry(bytes, 8), shifted(carry(op3(VPAND, s.held(pattern[uint16](0xff00)), bytes), 0), 8))
 }
 
 // fromHalves widens the half-precision float that each lane holds, with nothing above it.

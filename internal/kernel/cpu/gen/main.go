@@ -15,6 +15,9 @@ import (
 	"strings"
 
 	"github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/ir"
+	"github.com/mmcloughlin/avo/pass"
+	"github.com/mmcloughlin/avo/reg"
 )
 
 var tablePath = flag.String("tables", "", "where to write the tables")
@@ -39,15 +42,12 @@ func main() {
 			fmt.Fprintf(&tables, "quant.%s: {decode: %s, dots: %s},\n", t.name, t.decode(), set.dots(t, 1, 4))
 		}
 		for _, f := range slices.Concat(formats, codedFormats) {
-			if f.wide { // AVX-512 has nothing to add
-				fmt.Fprintf(&tables, "quant.%s: {decode: %s, stream: %s},\n", f.name, f.decode(), avx2.stream(f))
-				continue
-			}
 			fmt.Fprintf(&tables, "quant.%s: {decode: %s, stream: %s, unpack: %s, product: %s},\n",
-				f.name, f.decode(), set.stream(f), f.unpack(), set.panel(f))
+				f.name, f.decode(), set.streamFor(f), f.unpack(), set.panelFor(f))
 		}
 		tables.WriteString("},\n}\n")
 	}
+	pass.Compile = pass.Concat(pass.FunctionPass(schedule), pass.Compile, pass.FunctionPass(checkRegisters))
 	build.Generate()
 
 	source, err := gofmt.Source([]byte(tables.String()))
@@ -57,6 +57,37 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+// streamFor emits the format's stream, for processors with the instruction set.
+func (s isa) streamFor(f format) string {
+	switch {
+	case f.coding != nil && s == avx2:
+		return newLookahead(f).stream()
+	case f.onlyAVX2:
+		return avx2.stream(f)
+	}
+	return s.stream(f)
+}
+
+// panelFor is streamFor for the product by a panel.
+func (s isa) panelFor(f format) string {
+	if f.wide {
+		return f.widePanel()
+	}
+	return s.panel(f)
+}
+
+// checkRegisters refuses an AVX2 kernel that has more than 16 vector registers, as avo gives it unasked.
+func checkRegisters(f *ir.Function) error {
+	for _, i := range f.Instructions() {
+		for _, r := range i.Registers() {
+			if r.Kind() == reg.KindVector && r.ID().Index() >= 16 && !strings.HasSuffix(f.Name, avx512.name) {
+				return fmt.Errorf("%s needs more registers than AVX2 has", f.Name)
+			}
+		}
+	}
+	return nil
 }
 
 // upTo lists the kernels that emit makes for 1 to n.

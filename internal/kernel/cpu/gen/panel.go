@@ -85,11 +85,14 @@ func (s isa) panel(f format) string {
 	if s == avx2 {
 		name += fmt.Sprint("Run", k.run)
 	}
-	signature := "func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)"
-	doc := "adds the products of one span of the tokens with the panel to the sums.\n" +
-		"// For each group and each pass over the tokens, it prefetches more lines from ahead."
-	return function(name+s.name, signature, doc, k.emit)
+	return function(name+s.name, panelSignature, panelDoc, k.emit)
 }
+
+const (
+	panelSignature = "func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)"
+	panelDoc       = "adds the products of one span of the tokens with the panel to the sums.\n" +
+		"// For each group and each pass over the tokens, it prefetches more lines from ahead."
+)
 
 type panelKernel struct {
 	isa

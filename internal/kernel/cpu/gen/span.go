@@ -85,12 +85,20 @@ func (s span) allScales() []scaling {
 	return parts
 }
 
-// once returns the bytes at offset, and calls load for them only the first time.
+// once returns the bytes at offset, and calls load for them only the first time, if the span keeps any.
 func (s span) once(offset int, load func() vec) vec {
+	if s.loaded == nil {
+		return load()
+	}
 	if s.loaded[offset] == nil {
 		s.loaded[offset] = load()
 	}
 	return s.loaded[offset]
+}
+
+// bytesAt returns the 32 bytes at offset.
+func (s span) bytesAt(offset int) vec {
+	return s.once(offset, func() vec { return load(s.at(offset)) })
 }
 
 // pair returns the 16 bytes at offset, and beside them the 16 that lie apart bytes on.

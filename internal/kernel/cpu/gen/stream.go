@@ -6,6 +6,11 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
+const (
+	streamSignature = "func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)"
+	streamDoc       = "sets out to the dot products of x with rows of w, and with as many that lie apart rows on."
+)
+
 // stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. A lane
 // stands for a group of the span, so that one register holds a row's eight sums. Registers of 512
 // bits gain next to nothing, and AVX-512 only lends it VNNI and a few shorter forms.
@@ -13,12 +18,10 @@ import (
 // It reads two rows at once, from far apart. That gives the processor two chains of instructions to
 // choose from, and memory delivers two streams faster than one.
 func (s isa) stream(f format) string {
-	signature := "func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)"
-	doc := "sets out to the dot products of x with rows of w, and with as many that lie apart rows on."
 	if f.signsApart() {
 		f = f.unsigned()
 	}
-	return f.reader("stream"+f.name+s.name, signature, doc, func(w span) {
+	return f.reader("stream"+f.name+s.name, streamSignature, streamDoc, func(w span) {
 		w.evex = s == avx512
 		rows, out, apart := [2]span{w, w}, arg("out"), arg("apart")
 		rows[1].start = arg("wStride")
@@ -41,12 +44,19 @@ type streamer struct {
 // sums returns the eight sums of each row, and moves past the rows.
 func (k streamer) sums(rows [2]span) []vec {
 	sums, groups, f := avx2.zeros(1, len(rows))[0], arg("groups"), rows[0].format
-	while(groups, 8, func() {
+	both := func() {
 		inTurns(len(rows), func(i int, yield func()) {
 			readAhead(rows[i].start, f.bytes)
 			VFMADD231PS(at(k.x).Offset(xScales), k.terms(rows[i], yield), sums[i])
 			advance(rows[i].start, f.bytes)
 		})
+	}
+	while(groups, 8, func() {
+		if k.isa == avx2 && f.reorder {
+			scheduled(both)
+		} else {
+			both()
+		}
 		ADDQ(slot("xStride"), k.x)
 	})
 	if f.small() {
@@ -68,27 +78,11 @@ func (k streamer) sums(rows [2]span) []vec {
 
 // terms returns the term of each group of the span. It yields between steps.
 func (k streamer) terms(w span, yield func()) (terms vec) {
-	var partials [4]partial
 	if w.coding != nil {
 		w = w.prepared()
 		yield()
 	}
-	w.eachLevels(func(g, h int, levels vec) {
-		x := Op(at(k.x).Offset(64*g + 32*h))
-		if w.signsApart() {
-			x = op3(VPSIGNB, w.signs(g, h), op2(VMOVUPS, x))
-		}
-		partials[g] = k.addProducts(w, partials[g], levels, x)
-		yield()
-		if g < 2 || h == 0 && !w.split {
-			return
-		}
-		partials[g-2] = merge(partials[g-2], partials[g])
-		yield()
-		if g < 3 {
-			return
-		}
-		products, part := merge(partials[0], partials[1]).widened().sums, h%w.parts()
+	k.products(w, yield, func(part int, products vec) {
 		yield()
 		scaling := w.scales(w, part)
 		yield()
@@ -97,9 +91,28 @@ func (k streamer) terms(w span, yield func()) (terms vec) {
 			weigh.zero = float(float32(zero))
 		}
 		inputs := func() vec { return load(at(k.x).Offset(w.xSums(part))) }
-		terms, partials = accumulate(VADDPS, terms, weigh.term(products, inputs)), [4]partial{}
+		terms = accumulate(VADDPS, terms, weigh.term(products, inputs))
 	})
 	return terms
+}
+
+// products calls done with each group's sum of levels times activations, for each part of the scales.
+// It yields between steps.
+func (k streamer) products(w span, yield func(), done func(part int, products vec)) {
+	var partials [4]partial
+	w.eachLevels(func(g, h int, levels vec) {
+		partials[g] = k.addProducts(w, partials[g], levels, g, h)
+		yield()
+		if g < 2 || h == 0 && !w.split {
+			return
+		}
+		partials[g-2] = merge(partials[g-2], partials[g])
+		yield()
+		if g == 3 {
+			done(h%w.parts(), merge(partials[0], partials[1]).widened().sums)
+			partials = [4]partial{}
+		}
+	})
 }
 
 // A partial is integers that add up to the products of group g, beside those for group g+4.
@@ -108,10 +121,15 @@ type partial struct {
 	headroom int // if they are of 16 bits, how many can be added without overflow; 0 if of 32
 }
 
-// addProducts adds levels times the activations at x to a partial that may not have been started.
-func (k streamer) addProducts(w span, p partial, levels vec, x Op) partial {
+// addProducts adds the levels for g and h, times their activations, to a partial that may not have been started.
+func (k streamer) addProducts(w span, p partial, levels vec, g, h int) partial {
+	values := at(k.x).Offset(64*g + 32*h)
 	if w.wide {
-		return partial{sums: accumulate(VPADDD, p.sums, w.wideProducts(levels, x))}
+		return partial{sums: accumulate(VPADDD, p.sums, w.wideProducts(levels, values))}
+	}
+	x := Op(values)
+	if w.signsApart() {
+		x = op3(VPSIGNB, w.signs(g, h), op2(VMOVUPS, x))
 	}
 	if k.isa == avx512 {
 		if k.shifts(w.format) {

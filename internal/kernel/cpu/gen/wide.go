@@ -7,24 +7,31 @@ import (
 )
 
 // The levels of a wide format are E4M3 floats times 512, which are integers of 18 bits. Its function
-// levels returns their codes. It has no panels, so every token goes through its stream.
+// levels returns their codes. A level is a factor of five bits, which mostly follows from the code's low
+// nibble, times a power of two, which follows from the high one.
 
-// wideProducts returns 32-bit sums of the codes' levels times the activations at x. A level is a
-// significand of four bits times a power of two, and each of those is multiplied in in its turn.
-func (s span) wideProducts(codes vec, x Op) vec {
-	table := func(f func(i int) int) vec { return s.held(bytesOf(func(i int) int { return f(i % 16) })) }
-	signed, size := op3(VPSIGNB, codes, op2(VMOVUPS, x)), op3(VPAND, pattern[uint8](127), codes)
+// wideFactors returns each code's factor. That of a code below 16, subnormal or not, is the code itself.
+func wideFactors(codes vec, held func(Mem) vec) vec {
+	size := op3(VPAND, pattern[uint8](127), codes)
+	return op3(VPMINUB, size, op3(VPSHUFB, size, held(byNibble(func(i int) int { return (8 + i%8) << (i / 8) }))))
+}
 
-	// The leading one makes a significand larger than its code only if the code is subnormal, and has none.
-	significands := op3(VPMINUB, size, op3(VPSHUFB, size, table(func(i int) int { return 8 | i })))
-	even := op3(VPMADDUBSW, signed, op3(VPAND, pattern[uint16](255), significands))
-	odd := op3(VPSUBW, even, op3(VPMADDUBSW, signed, significands))
+// widePower returns the power, with its sign, for a high nibble.
+func widePower(nibble int) int { return (1 - nibble/8*2) << max(nibble%8*2-1, 0) }
 
-	evenFirst := bytesOf(func(i int) int { return i%8*2 + i%16/8 })
-	exponents := op3(VPSHUFB, evenFirst, op3(VPAND, pattern[uint8](15), shifted(size, -3)))
-	low := op3(VPSHUFB, exponents, table(func(e int) int { return 1 << max(e-1, 0) }))
-	high := op3(VPSHUFB, exponents, table(func(e int) int { return 1 << max(e-1, 0) >> 8 }))
-	return op3(VPADDD, op3(VPMADDWD, even, op3(VPUNPCKLBW, high, low)), op3(VPMADDWD, odd, op3(VPUNPCKHBW, high, low)))
+func highNibbles(codes vec) vec { return op3(VPAND, pattern[uint8](15), shifted(codes, -4)) }
+
+// wideProducts returns 32-bit sums of the codes' levels times the activations. Those at x have zero in
+// every odd place, and those one span on in every even place, so that each product gets 16 bits to
+// itself before its power is multiplied in.
+func (s span) wideProducts(codes vec, x Mem) vec {
+	factors := wideFactors(codes, s.held)
+	evenFirst := op3(VPSHUFB, byNibble(func(i int) int { return i%8*2 + i/8 }), highNibbles(codes))
+	low := op3(VPSHUFB, evenFirst, s.held(byNibble(widePower)))
+	high := op3(VPSHUFB, evenFirst, s.held(byNibble(func(i int) int { return widePower(i) >> 8 })))
+	even := op3(VPMADDWD, op3(VPMADDUBSW, x, factors), op3(VPUNPCKLBW, high, low))
+	odd := op3(VPMADDWD, op3(VPMADDUBSW, x.Offset(xBytes), factors), op3(VPUNPCKHBW, high, low))
+	return op3(VPADDD, even, odd)
 }
 
 // wideLevels returns the levels of eight codes as floats, by way of the halves that have their fields.
