@@ -24566,187 +24566,187 @@ start1448:
 span1450:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
+	VPBROADCASTQ   48(AX), Y0
+	VPSHUFB        constant125<>+0(SB), Y0, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X0
-	VPBROADCASTW   X0, X0
-	VPBROADCASTQ   48(AX), Y1
-	VPSHUFB        constant125<>+0(SB), Y1, Y1
-	VPSRLVD        constant126<>+0(SB), Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
-	VCVTPH2PS      X0, Y0
-	VMULPS         Y0, Y1, Y0
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant126<>+0(SB), Y0, Y0
+	VPAND          constant116<>+0(SB), Y0, Y0
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         constant115<>+0(SB), Y0, Y0
+	VADDPS         constant114<>+0(SB), Y0, Y0
+	VCVTPH2PS      X1, Y2
+	VMULPS         Y2, Y0, Y0
+	VPBROADCASTQ   48(AX), Y2
+	VPSHUFB        constant125<>+0(SB), Y2, Y2
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X2
-	VPBROADCASTW   X2, X2
-	VPBROADCASTQ   48(AX), Y1
-	VPSHUFB        constant125<>+0(SB), Y1, Y1
-	VPSRLVD        constant127<>+0(SB), Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
-	VCVTPH2PS      X2, Y3
-	VMULPS         Y3, Y1, Y1
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant127<>+0(SB), Y2, Y2
+	VPAND          constant116<>+0(SB), Y2, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         constant115<>+0(SB), Y2, Y2
+	VADDPS         constant114<>+0(SB), Y2, Y2
+	VCVTPH2PS      X1, Y3
+	VMULPS         Y3, Y2, Y2
 	VMOVUPS        Y0, 256(BX)
-	VMOVUPS        Y1, 288(BX)
+	VMOVUPS        Y2, 288(BX)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant128<>+0(SB), Y0, Y1
-	VPMULLW        constant129<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
+	VPSHUFB        constant128<>+0(SB), Y0, Y2
+	VPMULLW        constant129<>+0(SB), Y2, Y2
+	VPAND          constant118<>+0(SB), Y2, Y2
 	VPMOVZXBW      (AX), Y3
-	VPOR           Y1, Y3, Y1
-	VMOVDQU        Y1, 448(SP)
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, 448(SP)
 	VPSHUFB        constant130<>+0(SB), Y0, Y0
 	VPMULLW        constant129<>+0(SB), Y0, Y0
 	VPAND          constant118<>+0(SB), Y0, Y0
-	VPMOVZXBW      16(AX), Y1
-	VPOR           Y0, Y1, Y0
+	VPMOVZXBW      16(AX), Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        Y0, 480(SP)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant131<>+0(SB), Y1
+	VMOVUPS        constant131<>+0(SB), Y2
 	VPSHUFB        constant132<>+0(SB), Y0, Y0
-	VPAND          Y1, Y0, Y0
-	VPCMPEQB       Y1, Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPCMPEQB       Y2, Y0, Y0
 	VPAND          constant121<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           480(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           448(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, (BX)
-	VEXTRACTI128   $0x01, Y1, 128(BX)
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 128(BX)
 	MOVL           496(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           464(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, 64(BX)
-	VEXTRACTI128   $0x01, Y1, 192(BX)
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 64(BX)
+	VEXTRACTI128   $0x01, Y2, 192(BX)
 	MOVL           488(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           456(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, 32(BX)
-	VEXTRACTI128   $0x01, Y1, 160(BX)
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 32(BX)
+	VEXTRACTI128   $0x01, Y2, 160(BX)
 	MOVL           504(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           472(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, 96(BX)
-	VEXTRACTI128   $0x01, Y1, 224(BX)
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 96(BX)
+	VEXTRACTI128   $0x01, Y2, 224(BX)
 	MOVL           484(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           452(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, 16(BX)
-	VEXTRACTI128   $0x01, Y1, 144(BX)
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 16(BX)
+	VEXTRACTI128   $0x01, Y2, 144(BX)
 	MOVL           500(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           468(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, 80(BX)
-	VEXTRACTI128   $0x01, Y1, 208(BX)
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 80(BX)
+	VEXTRACTI128   $0x01, Y2, 208(BX)
 	MOVL           492(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           460(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y3, Y2, Y2
+	VPSUBB         constant35<>+0(SB), Y2, Y2
+	VMOVDQU        X2, 48(BX)
+	VEXTRACTI128   $0x01, Y2, 176(BX)
+	MOVL           508(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X2
 	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
-	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VPSUBB         constant35<>+0(SB), Y1, Y1
-	VMOVDQU        X1, 48(BX)
-	VEXTRACTI128   $0x01, Y1, 176(BX)
-	MOVL           508(SP), R8
+	MOVL           476(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X1
 	VMOVHPS        (SI)(R8*8), X1, X1
-	MOVL           476(SP), R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y0, Y1, Y0
+	VPADDB         Y0, Y2, Y0
 	VPSUBB         constant35<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
@@ -24757,23 +24757,23 @@ span1450:
 
 loop1451:
 	VBROADCASTSS 256(BX)(DI*1), Y0
-	VPMOVSXBD    (BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (CX)
-	VPMOVSXBD    8(BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBD    (BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VPMOVSXBD    8(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 32(CX)
 	VBROADCASTSS 288(BX)(DI*1), Y0
-	VPMOVSXBD    16(BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, 64(CX)
-	VPMOVSXBD    24(BX)(DI*8), Y1
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, 96(CX)
+	VPMOVSXBD    16(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VPMOVSXBD    24(BX)(DI*8), Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VMOVUPS      Y2, 96(CX)
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
@@ -25289,182 +25289,182 @@ loop1461:
 	ADDQ           panel+0(FP), BX
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
+	VPBROADCASTQ   48(AX), Y0
+	VPSHUFB        constant125<>+0(SB), Y0, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X0
-	VPBROADCASTW   X0, X0
-	VPBROADCASTQ   48(AX), Y1
-	VPSHUFB        constant125<>+0(SB), Y1, Y1
-	VPSRLVD        constant126<>+0(SB), Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
-	VCVTPH2PS      X0, Y0
-	VMULPS         Y0, Y1, Y0
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant126<>+0(SB), Y0, Y0
+	VPAND          constant116<>+0(SB), Y0, Y0
+	VCVTDQ2PS      Y0, Y0
+	VMULPS         constant115<>+0(SB), Y0, Y0
+	VADDPS         constant114<>+0(SB), Y0, Y0
+	VCVTPH2PS      X1, Y2
+	VMULPS         Y2, Y0, Y0
+	VPBROADCASTQ   48(AX), Y2
+	VPSHUFB        constant125<>+0(SB), Y2, Y2
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
 	MOVQ           $0x0000001001001001, DI
 	IMULQ          DI, SI
 	SHRQ           $0x24, SI
-	VMOVQ          SI, X2
-	VPBROADCASTW   X2, X2
-	VPBROADCASTQ   48(AX), Y1
-	VPSHUFB        constant125<>+0(SB), Y1, Y1
-	VPSRLVD        constant127<>+0(SB), Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
-	VCVTPH2PS      X2, Y3
-	VMULPS         Y3, Y1, Y1
+	VMOVQ          SI, X1
+	VPBROADCASTW   X1, X1
+	VPSRLVD        constant127<>+0(SB), Y2, Y2
+	VPAND          constant116<>+0(SB), Y2, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         constant115<>+0(SB), Y2, Y2
+	VADDPS         constant114<>+0(SB), Y2, Y2
+	VCVTPH2PS      X1, Y3
+	VMULPS         Y3, Y2, Y2
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
-	VMOVDQU        X1, 9216(BX)
-	VEXTRACTI128   $0x01, Y1, 9728(BX)
+	VMOVDQU        X2, 9216(BX)
+	VEXTRACTI128   $0x01, Y2, 9728(BX)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant128<>+0(SB), Y0, Y1
-	VPMULLW        constant129<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
+	VPSHUFB        constant128<>+0(SB), Y0, Y2
+	VPMULLW        constant129<>+0(SB), Y2, Y2
+	VPAND          constant118<>+0(SB), Y2, Y2
 	VPMOVZXBW      (AX), Y3
-	VPOR           Y1, Y3, Y1
-	VMOVDQU        Y1, (SP)
+	VPOR           Y2, Y3, Y2
+	VMOVDQU        Y2, (SP)
 	VPSHUFB        constant130<>+0(SB), Y0, Y0
 	VPMULLW        constant129<>+0(SB), Y0, Y0
 	VPAND          constant118<>+0(SB), Y0, Y0
-	VPMOVZXBW      16(AX), Y1
-	VPOR           Y0, Y1, Y0
+	VPMOVZXBW      16(AX), Y2
+	VPOR           Y0, Y2, Y0
 	VMOVDQU        Y0, 32(SP)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant131<>+0(SB), Y1
+	VMOVUPS        constant131<>+0(SB), Y2
 	VPSHUFB        constant132<>+0(SB), Y0, Y0
-	VPAND          Y1, Y0, Y0
-	VPCMPEQB       Y1, Y0, Y0
+	VPAND          Y2, Y0, Y0
+	VPCMPEQB       Y2, Y0, Y0
 	VPAND          constant121<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           32(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           (SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant25<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, (BX)
-	VEXTRACTI128   $0x01, Y1, 4096(BX)
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, (BX)
+	VEXTRACTI128   $0x01, Y2, 4096(BX)
 	MOVL           48(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           16(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant69<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, 2048(BX)
-	VEXTRACTI128   $0x01, Y1, 6144(BX)
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, 2048(BX)
+	VEXTRACTI128   $0x01, Y2, 6144(BX)
 	MOVL           40(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           8(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant71<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, 1024(BX)
-	VEXTRACTI128   $0x01, Y1, 5120(BX)
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, 1024(BX)
+	VEXTRACTI128   $0x01, Y2, 5120(BX)
 	MOVL           56(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           24(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant73<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, 3072(BX)
-	VEXTRACTI128   $0x01, Y1, 7168(BX)
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, 3072(BX)
+	VEXTRACTI128   $0x01, Y2, 7168(BX)
 	MOVL           36(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           4(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant29<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, 512(BX)
-	VEXTRACTI128   $0x01, Y1, 4608(BX)
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, 512(BX)
+	VEXTRACTI128   $0x01, Y2, 4608(BX)
 	MOVL           52(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           20(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant70<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, 2560(BX)
-	VEXTRACTI128   $0x01, Y1, 6656(BX)
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, 2560(BX)
+	VEXTRACTI128   $0x01, Y2, 6656(BX)
 	MOVL           44(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X1
-	VMOVHPS        (SI)(R8*8), X1, X1
+	VMOVQ          (SI)(DI*8), X2
+	VMOVHPS        (SI)(R8*8), X2, X2
 	MOVL           12(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
+	VMOVQ          (SI)(DI*8), X1
+	VMOVHPS        (SI)(R8*8), X1, X1
+	VINSERTI128    $0x01, X2, Y1, Y2
+	VPSHUFB        constant72<>+0(SB), Y0, Y3
+	VPADDB         Y3, Y2, Y2
+	VMOVDQU        X2, 1536(BX)
+	VEXTRACTI128   $0x01, Y2, 5632(BX)
+	MOVL           60(SP), R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X2
 	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
-	VPSHUFB        constant72<>+0(SB), Y0, Y3
-	VPADDB         Y3, Y1, Y1
-	VMOVDQU        X1, 1536(BX)
-	VEXTRACTI128   $0x01, Y1, 5632(BX)
-	MOVL           60(SP), R8
+	MOVL           28(SP), R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
 	VMOVQ          (SI)(DI*8), X1
 	VMOVHPS        (SI)(R8*8), X1, X1
-	MOVL           28(SP), R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VMOVQ          (SI)(DI*8), X2
-	VMOVHPS        (SI)(R8*8), X2, X2
-	VINSERTI128    $0x01, X1, Y2, Y1
+	VINSERTI128    $0x01, X2, Y1, Y2
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y0, Y1, Y0
+	VPADDB         Y0, Y2, Y0
 	VMOVDQU        X0, 3584(BX)
 	VEXTRACTI128   $0x01, Y0, 7680(BX)
 	ADDQ           stride+16(FP), AX
@@ -45637,6 +45637,8 @@ loop2250:
 	VPUNPCKLDQ     Y8, Y6, Y7
 	VPUNPCKHDQ     Y8, Y6, Y6
 	VPADDD         Y6, Y7, Y6
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant125<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R11
 	ANDQ           48(AX), R11
 	SHRQ           $0x0c, R11
@@ -45645,8 +45647,6 @@ loop2250:
 	SHRQ           $0x24, R11
 	VMOVQ          R11, X4
 	VPBROADCASTW   X4, X4
-	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant125<>+0(SB), Y7, Y7
 	VPSRLVD        constant126<>+0(SB), Y7, Y7
 	VPAND          constant116<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
@@ -45654,6 +45654,8 @@ loop2250:
 	VADDPS         constant114<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant125<>+0(SB), Y8, Y8
 	MOVQ           $0xf000f000f000f000, R11
 	ANDQ           48(BX), R11
 	SHRQ           $0x0c, R11
@@ -45662,8 +45664,6 @@ loop2250:
 	SHRQ           $0x24, R11
 	VMOVQ          R11, X4
 	VPBROADCASTW   X4, X4
-	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant125<>+0(SB), Y8, Y8
 	VPSRLVD        constant126<>+0(SB), Y8, Y8
 	VPAND          constant116<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
@@ -45817,6 +45817,8 @@ loop2250:
 	VPUNPCKLDQ     Y3, Y8, Y7
 	VPUNPCKHDQ     Y3, Y8, Y3
 	VPADDD         Y3, Y7, Y3
+	VPBROADCASTQ   48(AX), Y7
+	VPSHUFB        constant125<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(AX), R9
 	SHRQ           $0x0c, R9
@@ -45825,8 +45827,6 @@ loop2250:
 	SHRQ           $0x24, R9
 	VMOVQ          R9, X4
 	VPBROADCASTW   X4, X4
-	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant125<>+0(SB), Y7, Y7
 	VPSRLVD        constant127<>+0(SB), Y7, Y7
 	VPAND          constant116<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
@@ -45834,6 +45834,8 @@ loop2250:
 	VADDPS         constant114<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
+	VPBROADCASTQ   48(BX), Y8
+	VPSHUFB        constant125<>+0(SB), Y8, Y8
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(BX), R9
 	SHRQ           $0x0c, R9
@@ -45842,8 +45844,6 @@ loop2250:
 	SHRQ           $0x24, R9
 	VMOVQ          R9, X4
 	VPBROADCASTW   X4, X4
-	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant125<>+0(SB), Y8, Y8
 	VPSRLVD        constant127<>+0(SB), Y8, Y8
 	VPAND          constant116<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8

@@ -2,6 +2,8 @@ package main
 
 //nolint:revive // avo reads as assembly only with dot imports
 import (
+	"sync"
+
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 )
@@ -21,8 +23,8 @@ type coding struct {
 	largest int // of the levels, if they have signs; zero if they are nudged
 
 	// A scale is 2f+1 units times the block's, for a factor f of so many bits.
-	scale      func(s span) vec        // the block's, as eight halves
-	factors    func(s span, h int) vec // in the low bits of each group's lane
+	scale      func(s span) vec             // the block's, as eight halves
+	factors    func(s span) func(h int) vec // in the low bits of each group's lane
 	factorBits int
 	unit       float32
 }
@@ -187,23 +189,30 @@ func nudges(offset int, bit func(n int) int) func(s span) vec {
 	}
 }
 
-func (c coding) factorsOf(s span, h int) vec {
-	return op3(VPAND, pattern(int32(1)<<c.factorBits-1), c.factors(s, h))
+// floatFactors takes the factors from the low bits of v's lanes.
+func (c coding) floatFactors(v vec) vec {
+	return op2(VCVTDQ2PS, op3(VPAND, pattern(int32(1)<<c.factorBits-1), v))
 }
 
 func (c coding) scales(s span, h int) scaling {
-	halves := c.scale(s)
-	odd := op3(VADDPS, float(c.unit), op3(VMULPS, float(2*c.unit), op2(VCVTDQ2PS, c.factorsOf(s, h))))
+	factors, halves := c.factors(s), c.scale(s)
+	odd := op3(VADDPS, float(c.unit), op3(VMULPS, float(2*c.unit), c.floatFactors(factors(h))))
 	return scaling{scales: op3(VMULPS, op2(VCVTPH2PS, halves), odd)}
 }
 
 func leadingScale(s span) vec { return s.half(0) }
 
 // runFactors returns the factors of IQ2 that are a nibble for each run at offset.
-func runFactors(offset int) func(s span, h int) vec {
-	return func(s span, h int) vec {
-		return shifted(s.once(offset, func() vec { return op2(VPMOVZXBD, s.at(offset)) }), -4*h)
+func runFactors(offset int) func(s span) func(h int) vec {
+	return func(s span) func(h int) vec {
+		bytes := sync.OnceValue(func() vec { return op2(VPMOVZXBD, s.at(offset)) })
+		return func(h int) vec { return shifted(bytes(), -4*h) }
 	}
+}
+
+// groupFactors returns the factors of a format that has one for each group.
+func groupFactors(factors func(s span) vec) func(s span) func(h int) vec {
+	return func(s span) func(int) vec { return func(int) vec { return factors(s) } }
 }
 
 // inOrder undoes what working within 128-bit lanes does to the 64-bit parts of two registers.
@@ -236,18 +245,16 @@ var codedFormats = []format{
 		numbers: toppedNumbers(2, 34, 3, func(n int) int { return n/4*16 + n%4*3 }),
 		marks:   nudges(34, func(n int) int { return n/4*16 + 15 }),
 		scale:   leadingScale, unit: 1.0 / 8, factorBits: 3,
-		factors: func(s span, _ int) vec { return shifted(op2(VPMOVZXWD, s.at(34)), -12) },
+		factors: groupFactors(func(s span) vec { return shifted(op2(VPMOVZXWD, s.at(34)), -12) }),
 	}, format{name: "IQ1_S", bytes: 50, top: 24, zero: 12}),
 	coded(coding{
 		book: "iq1Codebook", values: 8,
 		numbers: toppedNumbers(0, 32, 3, func(n int) int { return 4 * n }),
 		marks:   nudges(32, func(n int) int { return 4*n + 3 }),
 		scale:   scatteredScale, unit: 1.0 / 8, factorBits: 3,
-		factors: func(s span, h int) vec {
-			words := s.once(48, func() vec {
-				return op3(VPSHUFB, bytesOf(func(i int) int { return i/8*2 + i%2 }), op2(VPBROADCASTQ, s.at(48)))
-			})
-			return op3(VPSRLVD, lanesOf(func(g int) int { return g%2*6 + 3*h }), words)
+		factors: func(s span) func(h int) vec {
+			words := op3(VPSHUFB, bytesOf(func(i int) int { return i/8*2 + i%2 }), op2(VPBROADCASTQ, s.at(48)))
+			return func(h int) vec { return op3(VPSRLVD, lanesOf(func(g int) int { return g%2*6 + 3*h }), words) }
 		},
 	}, format{name: "IQ1_M", bytes: 56, split: true, top: 24, zero: 12}),
 	coded(coding{
@@ -258,7 +265,7 @@ var codedFormats = []format{
 		},
 		marks: func(s span) vec { return evenSigns(sevens(secondWords(s))) },
 		scale: leadingScale, unit: 1.0 / 8, factorBits: 4,
-		factors: func(s span, _ int) vec { return shifted(secondWords(s), -28) },
+		factors: groupFactors(func(s span) vec { return shifted(secondWords(s), -28) }),
 	}, format{name: "IQ2_XXS", bytes: 66, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq2XSCodebook", values: 8, largest: 43,
@@ -280,12 +287,12 @@ var codedFormats = []format{
 		book: "iq3XXSCodebook", values: 4, largest: 62, entries: byteEntries(2, 8, 8),
 		marks: func(s span) vec { return evenSigns(sevens(s.bytesAt(66))) },
 		scale: leadingScale, unit: 1.0 / 4, factorBits: 4,
-		factors: func(s span, _ int) vec { return shifted(s.bytesAt(66), -28) },
+		factors: groupFactors(func(s span) vec { return shifted(s.bytesAt(66), -28) }),
 	}, format{name: "IQ3_XXS", bytes: 98, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq3SCodebook", values: 4, largest: 15, marks: storedSigns(74),
 		numbers: toppedNumbers(2, 66, 1, func(n int) int { return n }),
 		scale:   leadingScale, unit: 1, factorBits: 4,
-		factors: func(s span, _ int) vec { return s.spread(106, func(g int) int { return 4 * g }) },
+		factors: groupFactors(func(s span) vec { return s.spread(106, func(g int) int { return 4 * g }) }),
 	}, format{name: "IQ3_S", bytes: 110, top: 31, zero: 16}),
 }

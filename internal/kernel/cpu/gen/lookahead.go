@@ -156,9 +156,9 @@ func (k lookahead) prepare(w span, slot scalar) {
 	} else if k.zeroLevels != nil {
 		VMOVDQA(k.zeroLevels(w), cell(slot, marksCell))
 	}
-	scale := op2(VCVTPH2PS, c.scale(w))
+	scale, factors := op2(VCVTPH2PS, c.scale(w)), c.factors(w)
 	for h := range k.parts() {
-		odd := op2(VCVTDQ2PS, c.factorsOf(w, h))
+		odd := c.floatFactors(factors(h))
 		VFMADD132PS(float(2*c.unit), w.held(float(c.unit)), odd)
 		VMOVDQA(op3(VMULPS, scale, odd), cell(slot, scalesCell+h))
 	}
