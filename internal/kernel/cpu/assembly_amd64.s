@@ -21037,22 +21037,14 @@ loop1295:
 	JL     end1297
 
 loop1296:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	PREFETCHT1     8320(AX)
-	PREFETCHT0     1152(AX)
-	PREFETCHT1     8384(AX)
-	PREFETCHT0     1216(AX)
-	PREFETCHT1     8192(BX)
-	PREFETCHT0     1024(BX)
-	PREFETCHT1     8256(BX)
-	PREFETCHT0     1088(BX)
-	PREFETCHT1     8320(BX)
-	PREFETCHT0     1152(BX)
-	PREFETCHT1     8384(BX)
-	PREFETCHT0     1216(BX)
+	PREFETCHT0     2048(AX)
+	PREFETCHT0     2112(AX)
+	PREFETCHT0     2176(AX)
+	PREFETCHT0     2240(AX)
+	PREFETCHT0     2048(BX)
+	PREFETCHT0     2112(BX)
+	PREFETCHT0     2176(BX)
+	PREFETCHT0     2240(BX)
 	VBROADCASTI128 (AX), Y2
 	VBROADCASTI128 (BX), Y7
 	VBROADCASTI128 16(AX), Y8
@@ -22736,26 +22728,16 @@ loop1379:
 	JL     end1381
 
 loop1380:
-	PREFETCHT1     8192(AX)
-	PREFETCHT0     1024(AX)
-	PREFETCHT1     8256(AX)
-	PREFETCHT0     1088(AX)
-	PREFETCHT1     8320(AX)
-	PREFETCHT0     1152(AX)
-	PREFETCHT1     8384(AX)
-	PREFETCHT0     1216(AX)
-	PREFETCHT1     8448(AX)
-	PREFETCHT0     1280(AX)
-	PREFETCHT1     8192(BX)
-	PREFETCHT0     1024(BX)
-	PREFETCHT1     8256(BX)
-	PREFETCHT0     1088(BX)
-	PREFETCHT1     8320(BX)
-	PREFETCHT0     1152(BX)
-	PREFETCHT1     8384(BX)
-	PREFETCHT0     1216(BX)
-	PREFETCHT1     8448(BX)
-	PREFETCHT0     1280(BX)
+	PREFETCHT0     2048(AX)
+	PREFETCHT0     2112(AX)
+	PREFETCHT0     2176(AX)
+	PREFETCHT0     2240(AX)
+	PREFETCHT0     2304(AX)
+	PREFETCHT0     2048(BX)
+	PREFETCHT0     2112(BX)
+	PREFETCHT0     2176(BX)
+	PREFETCHT0     2240(BX)
+	PREFETCHT0     2304(BX)
 	VBROADCASTI128 4(AX), Y2
 	VBROADCASTI128 4(BX), Y7
 	VBROADCASTI128 20(AX), Y8
@@ -22766,71 +22748,71 @@ loop1380:
 	VINSERTI128    $0x01, 152(AX), Y8, Y8
 	VINSERTI128    $0x01, 152(BX), Y9, Y9
 	VINSERTI128    $0x01, 200(AX), Y10, Y10
-	VPSRLD         $0x04, Y2, Y4
-	VPAND          constant101<>+0(SB), Y2, Y2
+	VPAND          constant101<>+0(SB), Y2, Y3
+	VPSRLD         $0x04, Y2, Y2
 	VPSRLD         $0x04, Y7, Y11
-	VPAND          constant101<>+0(SB), Y7, Y7
-	VPAND          constant20<>+0(SB), Y4, Y12
-	VPSHUFB        Y2, Y3, Y4
+	VPAND          constant101<>+0(SB), Y7, Y12
+	VPSHUFB        Y3, Y4, Y7
+	VPAND          constant20<>+0(SB), Y2, Y2
 	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMINUB        Y2, Y4, Y2
+	VPMINUB        Y3, Y7, Y3
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        constant103<>+0(SB), Y11, Y11
-	VPSHUFB        Y12, Y5, Y4
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDUBSW     (DI), Y2, Y13
-	VPMADDUBSW     384(DI), Y2, Y14
-	VPUNPCKLBW     Y12, Y4, Y2
-	VPUNPCKHBW     Y12, Y4, Y4
-	VPSHUFB        Y7, Y3, Y12
-	VPMINUB        Y7, Y12, Y7
+	VPMADDUBSW     (DI), Y3, Y7
+	VPMADDUBSW     384(DI), Y3, Y13
+	VPSHUFB        Y2, Y5, Y3
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y2, Y3, Y14
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPSHUFB        Y12, Y4, Y3
+	VPMINUB        Y12, Y3, Y3
 	VPSRLD         $0x04, Y8, Y12
 	VPAND          constant101<>+0(SB), Y8, Y8
 	VPAND          constant20<>+0(SB), Y12, Y12
 	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMADDWD       Y13, Y2, Y2
-	VPSHUFB        Y11, Y5, Y13
+	VPMADDWD       Y7, Y14, Y7
+	VPSHUFB        Y11, Y5, Y14
 	VPSHUFB        Y11, Y6, Y11
-	VPMADDWD       Y14, Y4, Y4
-	VPUNPCKLBW     Y11, Y13, Y14
-	VPUNPCKHBW     Y11, Y13, Y11
-	VPSRLD         $0x04, Y9, Y13
+	VPMADDWD       Y13, Y2, Y2
+	VPUNPCKLBW     Y11, Y14, Y13
+	VPUNPCKHBW     Y11, Y14, Y11
+	VPSRLD         $0x04, Y9, Y14
 	VPAND          constant101<>+0(SB), Y9, Y9
-	VPAND          constant20<>+0(SB), Y13, Y13
-	VPSHUFB        constant103<>+0(SB), Y13, Y13
-	VPADDD         Y2, Y4, Y2
-	VPMADDUBSW     (DI), Y7, Y4
-	VPMADDUBSW     384(DI), Y7, Y7
-	VPMADDWD       Y4, Y14, Y4
-	VPSHUFB        Y8, Y3, Y14
-	VPMINUB        Y8, Y14, Y8
-	VPSHUFB        Y12, Y5, Y14
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDWD       Y7, Y11, Y7
-	VPUNPCKLBW     Y12, Y14, Y11
-	VPUNPCKHBW     Y12, Y14, Y12
-	VPSHUFB        Y9, Y3, Y14
-	VPMINUB        Y9, Y14, Y9
-	VPSRLD         $0x04, Y10, Y14
-	VPAND          constant101<>+0(SB), Y10, Y10
 	VPAND          constant20<>+0(SB), Y14, Y14
 	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y4, Y7, Y4
+	VPADDD         Y7, Y2, Y2
+	VPMADDUBSW     (DI), Y3, Y7
+	VPMADDUBSW     384(DI), Y3, Y3
+	VPMADDWD       Y7, Y13, Y7
+	VPSHUFB        Y8, Y4, Y13
+	VPMINUB        Y8, Y13, Y8
+	VPSHUFB        Y12, Y5, Y13
+	VPSHUFB        Y12, Y6, Y12
+	VPMADDWD       Y3, Y11, Y3
+	VPUNPCKLBW     Y12, Y13, Y11
+	VPUNPCKHBW     Y12, Y13, Y12
+	VPSHUFB        Y9, Y4, Y13
+	VPMINUB        Y9, Y13, Y9
+	VPSRLD         $0x04, Y10, Y13
+	VPAND          constant101<>+0(SB), Y10, Y10
+	VPAND          constant20<>+0(SB), Y13, Y13
+	VPSHUFB        constant103<>+0(SB), Y13, Y13
+	VPADDD         Y7, Y3, Y3
 	VPMADDUBSW     32(DI), Y8, Y7
 	VPMADDUBSW     416(DI), Y8, Y8
 	VPMADDWD       Y7, Y11, Y7
-	VPSHUFB        Y13, Y5, Y11
-	VPSHUFB        Y13, Y6, Y13
-	VPMADDWD       Y8, Y12, Y8
-	VPUNPCKLBW     Y13, Y11, Y12
-	VPUNPCKHBW     Y13, Y11, Y11
-	VPSHUFB        Y10, Y3, Y13
-	VPMINUB        Y10, Y13, Y10
-	VPSHUFB        Y14, Y5, Y13
+	VPSHUFB        Y14, Y5, Y11
 	VPSHUFB        Y14, Y6, Y14
+	VPMADDWD       Y8, Y12, Y8
+	VPUNPCKLBW     Y14, Y11, Y12
+	VPUNPCKHBW     Y14, Y11, Y11
+	VPSHUFB        Y10, Y4, Y14
+	VPMINUB        Y10, Y14, Y10
+	VPSHUFB        Y13, Y5, Y14
+	VPSHUFB        Y13, Y6, Y13
 	VPADDD         Y7, Y8, Y7
-	VPUNPCKLBW     Y14, Y13, Y8
-	VPUNPCKHBW     Y14, Y13, Y14
+	VPUNPCKLBW     Y13, Y14, Y8
+	VPUNPCKHBW     Y13, Y14, Y14
 	VPMADDUBSW     32(DI), Y9, Y13
 	VPMADDUBSW     416(DI), Y9, Y9
 	VPMADDWD       Y13, Y12, Y12
@@ -22851,47 +22833,47 @@ loop1380:
 	VPAND          constant20<>+0(SB), Y11, Y11
 	VPSHUFB        constant103<>+0(SB), Y11, Y11
 	VPADDD         Y12, Y9, Y9
-	VPSHUFB        Y2, Y3, Y12
+	VPSHUFB        Y2, Y4, Y12
 	VPMINUB        Y2, Y12, Y2
 	VPSHUFB        Y11, Y5, Y12
 	VPSHUFB        Y11, Y6, Y11
 	VPADDD         Y8, Y10, Y8
 	VPMADDUBSW     128(DI), Y2, Y10
 	VPMADDUBSW     512(DI), Y2, Y2
-	VPADDD         Y4, Y9, Y9
-	VPUNPCKLBW     Y11, Y12, Y4
+	VPADDD         Y3, Y9, Y9
+	VPUNPCKLBW     Y11, Y12, Y3
 	VPUNPCKHBW     Y11, Y12, Y11
 	VPSRLD         $0x04, Y13, Y12
 	VPAND          constant101<>+0(SB), Y13, Y13
 	VPAND          constant20<>+0(SB), Y12, Y12
 	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMADDWD       Y10, Y4, Y4
-	VPSHUFB        Y13, Y3, Y10
+	VPMADDWD       Y10, Y3, Y3
+	VPSHUFB        Y13, Y4, Y10
 	VPMINUB        Y13, Y10, Y10
 	VPSHUFB        Y12, Y5, Y13
 	VPSHUFB        Y12, Y6, Y12
 	VPMADDWD       Y2, Y11, Y2
 	VPMADDUBSW     160(DI), Y10, Y11
 	VPMADDUBSW     544(DI), Y10, Y10
-	VPADDD         Y4, Y2, Y2
-	VPUNPCKLBW     Y12, Y13, Y4
+	VPADDD         Y3, Y2, Y2
+	VPUNPCKLBW     Y12, Y13, Y3
 	VPUNPCKHBW     Y12, Y13, Y12
 	VPSRLD         $0x04, Y14, Y13
 	VPAND          constant101<>+0(SB), Y14, Y14
 	VPAND          constant20<>+0(SB), Y13, Y13
 	VPSHUFB        constant103<>+0(SB), Y13, Y13
-	VPMADDWD       Y11, Y4, Y4
+	VPMADDWD       Y11, Y3, Y3
 	VBROADCASTI128 36(AX), Y11
 	VINSERTI128    $0x01, 168(AX), Y11, Y11
 	VPMADDWD       Y10, Y12, Y10
-	VPSHUFB        Y14, Y3, Y12
+	VPSHUFB        Y14, Y4, Y12
 	VPMINUB        Y14, Y12, Y12
 	VPSHUFB        Y13, Y5, Y14
 	VPSHUFB        Y13, Y6, Y13
-	VPADDD         Y4, Y10, Y4
+	VPADDD         Y3, Y10, Y3
 	VPMADDUBSW     160(DI), Y12, Y10
 	VPMADDUBSW     544(DI), Y12, Y12
-	VPADDD         Y8, Y4, Y4
+	VPADDD         Y8, Y3, Y3
 	VPUNPCKLBW     Y13, Y14, Y8
 	VPUNPCKHBW     Y13, Y14, Y13
 	VPSRLD         $0x04, Y11, Y14
@@ -22902,7 +22884,7 @@ loop1380:
 	VBROADCASTI128 36(BX), Y10
 	VINSERTI128    $0x01, 168(BX), Y10, Y10
 	VPMADDWD       Y12, Y13, Y12
-	VPSHUFB        Y11, Y3, Y13
+	VPSHUFB        Y11, Y4, Y13
 	VPMINUB        Y11, Y13, Y11
 	VBROADCASTI128 52(AX), Y13
 	VINSERTI128    $0x01, 184(AX), Y13, Y13
@@ -22910,14 +22892,14 @@ loop1380:
 	VPSHUFB        Y14, Y5, Y12
 	VPSHUFB        Y14, Y6, Y14
 	VPADDD         Y2, Y8, Y8
-	VPUNPCKLDQ     Y4, Y7, Y2
-	VPUNPCKHDQ     Y4, Y7, Y4
+	VPUNPCKLDQ     Y3, Y7, Y2
+	VPUNPCKHDQ     Y3, Y7, Y3
 	VPSRLD         $0x04, Y10, Y7
 	VPAND          constant101<>+0(SB), Y10, Y10
 	VPAND          constant20<>+0(SB), Y7, Y7
 	VPSHUFB        constant103<>+0(SB), Y7, Y7
-	VPADDD         Y4, Y2, Y2
-	VPUNPCKLDQ     Y8, Y9, Y4
+	VPADDD         Y3, Y2, Y2
+	VPUNPCKLDQ     Y8, Y9, Y3
 	VPUNPCKHDQ     Y8, Y9, Y8
 	VPUNPCKLBW     Y14, Y12, Y9
 	VPUNPCKHBW     Y14, Y12, Y12
@@ -22925,18 +22907,18 @@ loop1380:
 	VPAND          constant101<>+0(SB), Y13, Y13
 	VPAND          constant20<>+0(SB), Y14, Y14
 	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y8, Y4, Y4
+	VPADDD         Y8, Y3, Y3
 	VPMADDUBSW     64(DI), Y11, Y8
 	VPMADDUBSW     448(DI), Y11, Y11
 	VPMADDWD       Y8, Y9, Y8
-	VPSHUFB        Y10, Y3, Y9
+	VPSHUFB        Y10, Y4, Y9
 	VPMINUB        Y10, Y9, Y9
 	VPSHUFB        Y7, Y5, Y10
 	VPSHUFB        Y7, Y6, Y7
 	VPMADDWD       Y11, Y12, Y11
 	VPUNPCKLBW     Y7, Y10, Y12
 	VPUNPCKHBW     Y7, Y10, Y7
-	VPSHUFB        Y13, Y3, Y10
+	VPSHUFB        Y13, Y4, Y10
 	VPMINUB        Y13, Y10, Y10
 	VPSHUFB        Y14, Y5, Y13
 	VPSHUFB        Y14, Y6, Y14
@@ -22960,7 +22942,7 @@ loop1380:
 	VPAND          constant20<>+0(SB), Y9, Y9
 	VPSHUFB        constant103<>+0(SB), Y9, Y9
 	VPADDD         Y11, Y7, Y7
-	VPSHUFB        Y14, Y3, Y11
+	VPSHUFB        Y14, Y4, Y11
 	VPMINUB        Y14, Y11, Y11
 	VPSHUFB        Y9, Y5, Y14
 	VPSHUFB        Y9, Y6, Y9
@@ -22978,7 +22960,7 @@ loop1380:
 	VBROADCASTI128 100(BX), Y12
 	VINSERTI128    $0x01, 232(BX), Y12, Y12
 	VPMADDWD       Y11, Y9, Y9
-	VPSHUFB        Y13, Y3, Y11
+	VPSHUFB        Y13, Y4, Y11
 	VPMINUB        Y13, Y11, Y11
 	VPSHUFB        Y14, Y5, Y13
 	VPSHUFB        Y14, Y6, Y14
@@ -22993,7 +22975,7 @@ loop1380:
 	VPAND          constant20<>+0(SB), Y14, Y14
 	VPSHUFB        constant103<>+0(SB), Y14, Y14
 	VPMADDWD       Y9, Y7, Y7
-	VPSHUFB        Y12, Y3, Y9
+	VPSHUFB        Y12, Y4, Y9
 	VPMINUB        Y12, Y9, Y9
 	VPSHUFB        Y14, Y5, Y12
 	VPSHUFB        Y14, Y6, Y14
@@ -23010,7 +22992,7 @@ loop1380:
 	VPSRLD         $0x04, Y14, Y14
 	VPAND          constant20<>+0(SB), Y14, Y14
 	VPMADDWD       Y9, Y12, Y9
-	VPSHUFB        Y13, Y3, Y12
+	VPSHUFB        Y13, Y4, Y12
 	VPMINUB        Y13, Y12, Y12
 	VPSHUFB        constant103<>+0(SB), Y14, Y13
 	VPSHUFB        Y13, Y5, Y14
@@ -23029,7 +23011,7 @@ loop1380:
 	VPAND          constant20<>+0(SB), Y14, Y14
 	VPSHUFB        constant103<>+0(SB), Y14, Y14
 	VPADDD         Y11, Y12, Y11
-	VPSHUFB        Y13, Y3, Y12
+	VPSHUFB        Y13, Y4, Y12
 	VPMINUB        Y13, Y12, Y12
 	VPSHUFB        Y14, Y5, Y13
 	VPSHUFB        Y14, Y6, Y14
@@ -23062,8 +23044,8 @@ loop1380:
 	VPUNPCKHDQ     Y7, Y8, Y7
 	VCVTDQ2PS      Y9, Y9
 	VPADDD         Y7, Y2, Y2
-	VPUNPCKLDQ     Y2, Y4, Y7
-	VPUNPCKHDQ     Y2, Y4, Y2
+	VPUNPCKLDQ     Y2, Y3, Y7
+	VPUNPCKHDQ     Y2, Y3, Y2
 	VPADDD         Y2, Y7, Y2
 	VMULPS         Y14, Y9, Y9
 	VCVTDQ2PS      Y2, Y2
@@ -23101,44 +23083,44 @@ end1381:
 	VINSERTI128    $0x01, 136(AX), Y2, Y2
 
 end1383:
-	VPAND          constant101<>+0(SB), Y2, Y4
-	VPSHUFB        Y4, Y3, Y7
-	VPMINUB        Y4, Y7, Y4
+	VPAND          constant101<>+0(SB), Y2, Y3
+	VPSHUFB        Y3, Y4, Y7
+	VPMINUB        Y3, Y7, Y3
 	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
 	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y7
 	VPSHUFB        Y2, Y6, Y2
-	VPMADDUBSW     (DI), Y4, Y8
+	VPMADDUBSW     (DI), Y3, Y8
 	VPUNPCKLBW     Y2, Y7, Y9
 	VPMADDWD       Y8, Y9, Y8
-	VPMADDUBSW     384(DI), Y4, Y4
+	VPMADDUBSW     384(DI), Y3, Y3
 	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y4, Y2, Y2
+	VPMADDWD       Y3, Y2, Y2
 	VPADDD         Y8, Y2, Y2
-	VXORPS         Y4, Y4, Y4
-	VBROADCASTI128 20(AX), Y4
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 20(AX), Y3
 	CMPQ           R8, $0x04
 	JLE            end1384
-	VINSERTI128    $0x01, 152(AX), Y4, Y4
+	VINSERTI128    $0x01, 152(AX), Y3, Y3
 
 end1384:
-	VPAND          constant101<>+0(SB), Y4, Y7
-	VPSHUFB        Y7, Y3, Y8
+	VPAND          constant101<>+0(SB), Y3, Y7
+	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          constant20<>+0(SB), Y4, Y4
-	VPSHUFB        constant103<>+0(SB), Y4, Y4
-	VPSHUFB        Y4, Y5, Y8
-	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant103<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
 	VPMADDUBSW     32(DI), Y7, Y9
-	VPUNPCKLBW     Y4, Y8, Y10
+	VPUNPCKLBW     Y3, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
 	VPMADDUBSW     416(DI), Y7, Y7
-	VPUNPCKHBW     Y4, Y8, Y4
-	VPMADDWD       Y7, Y4, Y4
-	VPADDD         Y9, Y4, Y4
-	VPADDD         Y2, Y4, Y4
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
 	JLE            end1385
@@ -23151,7 +23133,7 @@ end1385:
 
 end1386:
 	VPAND          constant101<>+0(SB), Y2, Y7
-	VPSHUFB        Y7, Y3, Y8
+	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
 	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
@@ -23177,7 +23159,7 @@ end1387:
 
 end1388:
 	VPAND          constant101<>+0(SB), Y7, Y8
-	VPSHUFB        Y8, Y3, Y9
+	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
 	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
@@ -23192,35 +23174,35 @@ end1388:
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y2, Y7, Y7
-	VPUNPCKLDQ     Y7, Y4, Y2
-	VPUNPCKHDQ     Y7, Y4, Y4
-	VPADDD         Y4, Y2, Y2
-	VXORPS         Y4, Y4, Y4
+	VPUNPCKLDQ     Y7, Y3, Y2
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x01
 	JLE            end1389
-	VBROADCASTI128 36(AX), Y4
+	VBROADCASTI128 36(AX), Y3
 
 end1389:
 	CMPQ        R8, $0x05
 	JLE         end1390
-	VINSERTI128 $0x01, 168(AX), Y4, Y4
+	VINSERTI128 $0x01, 168(AX), Y3, Y3
 
 end1390:
-	VPAND          constant101<>+0(SB), Y4, Y7
-	VPSHUFB        Y7, Y3, Y8
+	VPAND          constant101<>+0(SB), Y3, Y7
+	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          constant20<>+0(SB), Y4, Y4
-	VPSHUFB        constant103<>+0(SB), Y4, Y4
-	VPSHUFB        Y4, Y5, Y8
-	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant103<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
 	VPMADDUBSW     64(DI), Y7, Y9
-	VPUNPCKLBW     Y4, Y8, Y10
+	VPUNPCKLBW     Y3, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
 	VPMADDUBSW     448(DI), Y7, Y7
-	VPUNPCKHBW     Y4, Y8, Y4
-	VPMADDWD       Y7, Y4, Y4
-	VPADDD         Y9, Y4, Y4
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
 	JLE            end1391
@@ -23233,7 +23215,7 @@ end1391:
 
 end1392:
 	VPAND          constant101<>+0(SB), Y7, Y8
-	VPSHUFB        Y8, Y3, Y9
+	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
 	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
@@ -23247,33 +23229,33 @@ end1392:
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
-	VPADDD         Y4, Y7, Y7
-	VXORPS         Y4, Y4, Y4
+	VPADDD         Y3, Y7, Y7
+	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x03
 	JLE            end1393
-	VBROADCASTI128 100(AX), Y4
+	VBROADCASTI128 100(AX), Y3
 
 end1393:
 	CMPQ        R8, $0x07
 	JLE         end1394
-	VINSERTI128 $0x01, 232(AX), Y4, Y4
+	VINSERTI128 $0x01, 232(AX), Y3, Y3
 
 end1394:
-	VPAND          constant101<>+0(SB), Y4, Y8
-	VPSHUFB        Y8, Y3, Y9
+	VPAND          constant101<>+0(SB), Y3, Y8
+	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          constant20<>+0(SB), Y4, Y4
-	VPSHUFB        constant103<>+0(SB), Y4, Y4
-	VPSHUFB        Y4, Y5, Y9
-	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant103<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
 	VPMADDUBSW     192(DI), Y8, Y10
-	VPUNPCKLBW     Y4, Y9, Y11
+	VPUNPCKLBW     Y3, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
 	VPMADDUBSW     576(DI), Y8, Y8
-	VPUNPCKHBW     Y4, Y9, Y4
-	VPMADDWD       Y8, Y4, Y4
-	VPADDD         Y10, Y4, Y4
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
 	JLE            end1395
@@ -23286,7 +23268,7 @@ end1395:
 
 end1396:
 	VPAND        constant101<>+0(SB), Y8, Y9
-	VPSHUFB      Y9, Y3, Y10
+	VPSHUFB      Y9, Y4, Y10
 	VPMINUB      Y9, Y10, Y9
 	VPSRLD       $0x04, Y8, Y8
 	VPAND        constant20<>+0(SB), Y8, Y8
@@ -23300,26 +23282,26 @@ end1396:
 	VPUNPCKHBW   Y8, Y10, Y8
 	VPMADDWD     Y9, Y8, Y8
 	VPADDD       Y11, Y8, Y8
-	VPADDD       Y4, Y8, Y8
-	VPUNPCKLDQ   Y8, Y7, Y4
+	VPADDD       Y3, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
 	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDD       Y7, Y4, Y4
-	VPUNPCKLDQ   Y4, Y2, Y7
-	VPUNPCKHDQ   Y4, Y2, Y2
+	VPADDD       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
 	VPADDD       Y2, Y7, Y2
-	VPBROADCASTD (AX), Y4
+	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x04
 	JLE          end1397
 	VPBROADCASTD 132(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y4, Y4
+	VPBLENDD     $0xf0, Y7, Y3, Y3
 
 end1397:
-	VMULPS         constant98<>+0(SB), Y4, Y4
+	VMULPS         constant98<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y4, Y2, Y2
+	VMULPS         Y3, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
-	VBLENDVPS      Y4, Y2, Y0, Y0
+	VMOVUPS        (R10), Y3
+	VBLENDVPS      Y3, Y2, Y0, Y0
 	ADDQ           R9, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
@@ -23338,44 +23320,44 @@ end1397:
 	VINSERTI128    $0x01, 136(BX), Y2, Y2
 
 end1398:
-	VPAND          constant101<>+0(SB), Y2, Y4
-	VPSHUFB        Y4, Y3, Y7
-	VPMINUB        Y4, Y7, Y4
+	VPAND          constant101<>+0(SB), Y2, Y3
+	VPSHUFB        Y3, Y4, Y7
+	VPMINUB        Y3, Y7, Y3
 	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
 	VPSHUFB        constant103<>+0(SB), Y2, Y2
 	VPSHUFB        Y2, Y5, Y7
 	VPSHUFB        Y2, Y6, Y2
-	VPMADDUBSW     (DI), Y4, Y8
+	VPMADDUBSW     (DI), Y3, Y8
 	VPUNPCKLBW     Y2, Y7, Y9
 	VPMADDWD       Y8, Y9, Y8
-	VPMADDUBSW     384(DI), Y4, Y4
+	VPMADDUBSW     384(DI), Y3, Y3
 	VPUNPCKHBW     Y2, Y7, Y2
-	VPMADDWD       Y4, Y2, Y2
+	VPMADDWD       Y3, Y2, Y2
 	VPADDD         Y8, Y2, Y2
-	VXORPS         Y4, Y4, Y4
-	VBROADCASTI128 20(BX), Y4
+	VXORPS         Y3, Y3, Y3
+	VBROADCASTI128 20(BX), Y3
 	CMPQ           R8, $0x04
 	JLE            end1399
-	VINSERTI128    $0x01, 152(BX), Y4, Y4
+	VINSERTI128    $0x01, 152(BX), Y3, Y3
 
 end1399:
-	VPAND          constant101<>+0(SB), Y4, Y7
-	VPSHUFB        Y7, Y3, Y8
+	VPAND          constant101<>+0(SB), Y3, Y7
+	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          constant20<>+0(SB), Y4, Y4
-	VPSHUFB        constant103<>+0(SB), Y4, Y4
-	VPSHUFB        Y4, Y5, Y8
-	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant103<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
 	VPMADDUBSW     32(DI), Y7, Y9
-	VPUNPCKLBW     Y4, Y8, Y10
+	VPUNPCKLBW     Y3, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
 	VPMADDUBSW     416(DI), Y7, Y7
-	VPUNPCKHBW     Y4, Y8, Y4
-	VPMADDWD       Y7, Y4, Y4
-	VPADDD         Y9, Y4, Y4
-	VPADDD         Y2, Y4, Y4
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
+	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
 	JLE            end1400
@@ -23388,7 +23370,7 @@ end1400:
 
 end1401:
 	VPAND          constant101<>+0(SB), Y2, Y7
-	VPSHUFB        Y7, Y3, Y8
+	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
 	VPSRLD         $0x04, Y2, Y2
 	VPAND          constant20<>+0(SB), Y2, Y2
@@ -23414,7 +23396,7 @@ end1402:
 
 end1403:
 	VPAND          constant101<>+0(SB), Y7, Y8
-	VPSHUFB        Y8, Y3, Y9
+	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
 	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
@@ -23429,35 +23411,35 @@ end1403:
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y2, Y7, Y7
-	VPUNPCKLDQ     Y7, Y4, Y2
-	VPUNPCKHDQ     Y7, Y4, Y4
-	VPADDD         Y4, Y2, Y2
-	VXORPS         Y4, Y4, Y4
+	VPUNPCKLDQ     Y7, Y3, Y2
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x01
 	JLE            end1404
-	VBROADCASTI128 36(BX), Y4
+	VBROADCASTI128 36(BX), Y3
 
 end1404:
 	CMPQ        R8, $0x05
 	JLE         end1405
-	VINSERTI128 $0x01, 168(BX), Y4, Y4
+	VINSERTI128 $0x01, 168(BX), Y3, Y3
 
 end1405:
-	VPAND          constant101<>+0(SB), Y4, Y7
-	VPSHUFB        Y7, Y3, Y8
+	VPAND          constant101<>+0(SB), Y3, Y7
+	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          constant20<>+0(SB), Y4, Y4
-	VPSHUFB        constant103<>+0(SB), Y4, Y4
-	VPSHUFB        Y4, Y5, Y8
-	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant103<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y8
+	VPSHUFB        Y3, Y6, Y3
 	VPMADDUBSW     64(DI), Y7, Y9
-	VPUNPCKLBW     Y4, Y8, Y10
+	VPUNPCKLBW     Y3, Y8, Y10
 	VPMADDWD       Y9, Y10, Y9
 	VPMADDUBSW     448(DI), Y7, Y7
-	VPUNPCKHBW     Y4, Y8, Y4
-	VPMADDWD       Y7, Y4, Y4
-	VPADDD         Y9, Y4, Y4
+	VPUNPCKHBW     Y3, Y8, Y3
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x01
 	JLE            end1406
@@ -23470,7 +23452,7 @@ end1406:
 
 end1407:
 	VPAND          constant101<>+0(SB), Y7, Y8
-	VPSHUFB        Y8, Y3, Y9
+	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
 	VPSRLD         $0x04, Y7, Y7
 	VPAND          constant20<>+0(SB), Y7, Y7
@@ -23484,33 +23466,33 @@ end1407:
 	VPUNPCKHBW     Y7, Y9, Y7
 	VPMADDWD       Y8, Y7, Y7
 	VPADDD         Y10, Y7, Y7
-	VPADDD         Y4, Y7, Y7
-	VXORPS         Y4, Y4, Y4
+	VPADDD         Y3, Y7, Y7
+	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x03
 	JLE            end1408
-	VBROADCASTI128 100(BX), Y4
+	VBROADCASTI128 100(BX), Y3
 
 end1408:
 	CMPQ        R8, $0x07
 	JLE         end1409
-	VINSERTI128 $0x01, 232(BX), Y4, Y4
+	VINSERTI128 $0x01, 232(BX), Y3, Y3
 
 end1409:
-	VPAND          constant101<>+0(SB), Y4, Y8
-	VPSHUFB        Y8, Y3, Y9
+	VPAND          constant101<>+0(SB), Y3, Y8
+	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
-	VPSRLD         $0x04, Y4, Y4
-	VPAND          constant20<>+0(SB), Y4, Y4
-	VPSHUFB        constant103<>+0(SB), Y4, Y4
-	VPSHUFB        Y4, Y5, Y9
-	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VPAND          constant20<>+0(SB), Y3, Y3
+	VPSHUFB        constant103<>+0(SB), Y3, Y3
+	VPSHUFB        Y3, Y5, Y9
+	VPSHUFB        Y3, Y6, Y3
 	VPMADDUBSW     192(DI), Y8, Y10
-	VPUNPCKLBW     Y4, Y9, Y11
+	VPUNPCKLBW     Y3, Y9, Y11
 	VPMADDWD       Y10, Y11, Y10
 	VPMADDUBSW     576(DI), Y8, Y8
-	VPUNPCKHBW     Y4, Y9, Y4
-	VPMADDWD       Y8, Y4, Y4
-	VPADDD         Y10, Y4, Y4
+	VPUNPCKHBW     Y3, Y9, Y3
+	VPMADDWD       Y8, Y3, Y3
+	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x03
 	JLE            end1410
@@ -23523,7 +23505,7 @@ end1410:
 
 end1411:
 	VPAND        constant101<>+0(SB), Y8, Y9
-	VPSHUFB      Y9, Y3, Y10
+	VPSHUFB      Y9, Y4, Y10
 	VPMINUB      Y9, Y10, Y9
 	VPSRLD       $0x04, Y8, Y8
 	VPAND        constant20<>+0(SB), Y8, Y8
@@ -23537,26 +23519,26 @@ end1411:
 	VPUNPCKHBW   Y8, Y10, Y8
 	VPMADDWD     Y9, Y8, Y8
 	VPADDD       Y11, Y8, Y8
-	VPADDD       Y4, Y8, Y8
-	VPUNPCKLDQ   Y8, Y7, Y4
+	VPADDD       Y3, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y3
 	VPUNPCKHDQ   Y8, Y7, Y7
-	VPADDD       Y7, Y4, Y4
-	VPUNPCKLDQ   Y4, Y2, Y7
-	VPUNPCKHDQ   Y4, Y2, Y2
+	VPADDD       Y7, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y7
+	VPUNPCKHDQ   Y3, Y2, Y2
 	VPADDD       Y2, Y7, Y2
-	VPBROADCASTD (BX), Y4
+	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x04
 	JLE          end1412
 	VPBROADCASTD 132(BX), Y7
-	VPBLENDD     $0xf0, Y7, Y4, Y4
+	VPBLENDD     $0xf0, Y7, Y3, Y3
 
 end1412:
-	VMULPS      constant98<>+0(SB), Y4, Y4
+	VMULPS      constant98<>+0(SB), Y3, Y3
 	VCVTDQ2PS   Y2, Y2
-	VMULPS      Y4, Y2, Y2
+	VMULPS      Y3, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y4
-	VBLENDVPS   Y4, Y2, Y1, Y1
+	VMOVUPS     (R10), Y3
+	VBLENDVPS   Y3, Y2, Y1, Y1
 	ADDQ        R9, BX
 
 end1382:
@@ -23580,7 +23562,7 @@ end1382:
 	JMP          end1378
 
 constants1376:
-	VMOVUPS constant102<>+0(SB), Y3
+	VMOVUPS constant102<>+0(SB), Y4
 	VMOVUPS constant104<>+0(SB), Y5
 	VMOVUPS constant105<>+0(SB), Y6
 	JMP     start1377
@@ -24020,31 +24002,31 @@ start1438:
 	MOVQ  $0x00000003, DI
 
 loop1440:
+	VPBROADCASTW   (AX), X0
+	VCVTPH2PS      X0, Y0
+	VPMOVZXWD      34(AX), Y4
+	VPSRLD         $0x0c, Y4, Y4
+	VPAND          constant116<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD132PS    constant115<>+0(SB), Y1, Y4
+	VMULPS         Y0, Y4, Y0
+	VMOVDQA        Y0, 512(SI)
 	VBROADCASTI128 34(AX), Y0
-	VPSHUFB        constant117<>+0(SB), Y0, Y1
-	VPMULLW        constant119<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
-	VPMOVZXBW      2(AX), Y5
-	VPOR           Y1, Y5, Y1
-	VMOVDQA        Y1, (SI)
+	VPSHUFB        constant117<>+0(SB), Y0, Y4
+	VPMULLW        constant119<>+0(SB), Y4, Y4
+	VPAND          constant118<>+0(SB), Y4, Y4
+	VPMOVZXBW      2(AX), Y7
+	VPOR           Y4, Y7, Y4
+	VMOVDQA        Y4, (SI)
 	VPSHUFB        constant120<>+0(SB), Y0, Y0
 	VPMULLW        constant119<>+0(SB), Y0, Y0
 	VPAND          constant118<>+0(SB), Y0, Y0
-	VPMOVZXBW      18(AX), Y1
-	VPOR           Y0, Y1, Y0
+	VPMOVZXBW      18(AX), Y4
+	VPOR           Y0, Y4, Y0
 	VMOVDQA        Y0, 32(SI)
 	VPMOVSXWD      34(AX), Y0
 	VBLENDVPS      Y0, constant124<>+0(SB), Y2, Y0
 	VMOVDQA        Y0, 256(SI)
-	VPBROADCASTW   (AX), X0
-	VCVTPH2PS      X0, Y0
-	VPMOVZXWD      34(AX), Y1
-	VPSRLD         $0x0c, Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VFMADD132PS    constant115<>+0(SB), Y3, Y1
-	VMULPS         Y0, Y1, Y0
-	VMOVDQA        Y0, 512(SI)
 	ADDQ           $0x00000032, AX
 	CMPQ           AX, 8(SP)
 	CMOVQHI        8(SP), AX
@@ -24061,64 +24043,64 @@ loop1440:
 	MOVL           R9, DI
 	MOVWLZX        DI, R10
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R10*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	VINSERTI128    $0x01, X0, Y4, Y0
+	VMOVQ          (DX)(R10*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	VINSERTI128    $0x01, X0, Y5, Y0
 	VPMADDUBSW     (CX), Y0, Y0
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (DX)(DI*8), X1
-	VMOVHPS        (DX)(R8*8), X1, X1
+	VMOVQ          (DX)(DI*8), X4
+	VMOVHPS        (DX)(R8*8), X4, X4
 	SHRQ           $0x20, R9
 	MOVWLZX        R9, DI
 	SHRL           $0x10, R9
-	VMOVQ          (DX)(DI*8), X4
-	VMOVHPS        (DX)(R9*8), X4, X4
-	VINSERTI128    $0x01, X1, Y4, Y1
-	VPMADDUBSW     32(CX), Y1, Y1
-	VPADDW         Y0, Y1, Y0
+	VMOVQ          (DX)(DI*8), X5
+	VMOVHPS        (DX)(R9*8), X5, X5
+	VINSERTI128    $0x01, X4, Y5, Y4
+	VPMADDUBSW     32(CX), Y4, Y4
+	VPADDW         Y0, Y4, Y0
 	MOVQ           40(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R9*8), X1
-	VMOVHPS        (DX)(DI*8), X1, X1
+	VMOVQ          (DX)(R9*8), X4
+	VMOVHPS        (DX)(DI*8), X4, X4
 	MOVQ           8(BX), R9
 	MOVL           R9, DI
 	MOVWLZX        DI, R10
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R10*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	VINSERTI128    $0x01, X1, Y4, Y1
-	VPMADDUBSW     64(CX), Y1, Y1
+	VMOVQ          (DX)(R10*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	VINSERTI128    $0x01, X4, Y5, Y4
+	VPMADDUBSW     64(CX), Y4, Y4
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VMOVQ          (DX)(DI*8), X5
-	VMOVHPS        (DX)(R8*8), X5, X5
+	VMOVQ          (DX)(DI*8), X6
+	VMOVHPS        (DX)(R8*8), X6, X6
 	SHRQ           $0x20, R9
 	MOVWLZX        R9, DI
 	SHRL           $0x10, R9
-	VMOVQ          (DX)(DI*8), X4
-	VMOVHPS        (DX)(R9*8), X4, X4
-	VINSERTI128    $0x01, X5, Y4, Y5
-	VPMADDUBSW     96(CX), Y5, Y5
-	VPADDW         Y1, Y5, Y1
+	VMOVQ          (DX)(DI*8), X5
+	VMOVHPS        (DX)(R9*8), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y7
+	VPMADDUBSW     96(CX), Y7, Y7
+	VPADDW         Y4, Y7, Y4
 	MOVQ           48(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R9*8), X5
-	VMOVHPS        (DX)(DI*8), X5, X5
+	VMOVQ          (DX)(R9*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
 	MOVQ           16(BX), R9
 	MOVL           R9, DI
 	MOVWLZX        DI, R10
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R10*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	VINSERTI128    $0x01, X5, Y4, Y5
-	VPMADDUBSW     128(CX), Y5, Y5
+	VMOVQ          (DX)(R10*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y7
+	VPMADDUBSW     128(CX), Y7, Y7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
@@ -24127,28 +24109,28 @@ loop1440:
 	SHRQ           $0x20, R9
 	MOVWLZX        R9, DI
 	SHRL           $0x10, R9
-	VMOVQ          (DX)(DI*8), X4
-	VMOVHPS        (DX)(R9*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y7
-	VPMADDUBSW     160(CX), Y7, Y7
-	VPADDW         Y5, Y7, Y5
-	VPUNPCKLDQ     Y5, Y0, Y7
-	VPUNPCKHDQ     Y5, Y0, Y0
-	VPADDW         Y0, Y7, Y0
+	VMOVQ          (DX)(DI*8), X5
+	VMOVHPS        (DX)(R9*8), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y8
+	VPMADDUBSW     160(CX), Y8, Y8
+	VPADDW         Y7, Y8, Y7
+	VPUNPCKLDQ     Y7, Y0, Y8
+	VPUNPCKHDQ     Y7, Y0, Y0
+	VPADDW         Y0, Y8, Y0
 	MOVQ           56(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R9*8), X5
-	VMOVHPS        (DX)(DI*8), X5, X5
+	VMOVQ          (DX)(R9*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
 	MOVQ           24(BX), R9
 	MOVL           R9, DI
 	MOVWLZX        DI, R10
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R10*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	VINSERTI128    $0x01, X5, Y4, Y5
-	VPMADDUBSW     192(CX), Y5, Y5
+	VMOVQ          (DX)(R10*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y7
+	VPMADDUBSW     192(CX), Y7, Y7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
@@ -24157,22 +24139,22 @@ loop1440:
 	SHRQ           $0x20, R9
 	MOVWLZX        R9, DI
 	SHRL           $0x10, R9
-	VMOVQ          (DX)(DI*8), X4
-	VMOVHPS        (DX)(R9*8), X4, X4
-	VINSERTI128    $0x01, X6, Y4, Y7
-	VPMADDUBSW     224(CX), Y7, Y7
-	VPADDW         Y5, Y7, Y5
-	VPUNPCKLDQ     Y5, Y1, Y7
-	VPUNPCKHDQ     Y5, Y1, Y1
-	VPADDW         Y1, Y7, Y1
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VPMADDWD       constant22<>+0(SB), Y1, Y1
-	VPUNPCKLDQ     Y1, Y0, Y5
-	VPUNPCKHDQ     Y1, Y0, Y0
-	VPADDD         Y0, Y5, Y0
+	VMOVQ          (DX)(DI*8), X5
+	VMOVHPS        (DX)(R9*8), X5, X5
+	VINSERTI128    $0x01, X6, Y5, Y8
+	VPMADDUBSW     224(CX), Y8, Y8
+	VPADDW         Y7, Y8, Y7
+	VPUNPCKLDQ     Y7, Y4, Y8
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDW         Y4, Y8, Y4
+	VPMADDWD       Y3, Y0, Y0
+	VPMADDWD       Y3, Y4, Y4
+	VPUNPCKLDQ     Y4, Y0, Y7
+	VPUNPCKHDQ     Y4, Y0, Y0
+	VPADDD         Y0, Y7, Y0
 
 loop1441:
-	VXORPS Y1, Y1, Y1
+	VXORPS Y4, Y4, Y4
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
@@ -24184,7 +24166,7 @@ loop1442:
 	CMPQ           DI, $0x01
 	CMOVQEQ        x+8(FP), CX
 	VCVTDQ2PS      Y0, Y0
-	PREFETCHT0     2048(AX)
+	PREFETCHT0     1024(AX)
 	MOVQ           32(BX), R11
 	MOVL           R11, R10
 	MOVWLZX        R10, R12
@@ -24195,144 +24177,144 @@ loop1442:
 	SHRL           $0x10, R13
 	SHRQ           $0x20, R11
 	SHRQ           $0x20, R14
-	VMOVUPS        288(R8), Y5
-	VBROADCASTI128 34(AX), Y7
-	VPMOVZXBW      2(AX), Y8
-	VPMOVZXBW      18(AX), Y9
-	VPMOVSXWD      34(AX), Y10
-	VFNMADD231PS   256(R9), Y5, Y0
-	VPSHUFB        constant117<>+0(SB), Y7, Y5
-	VPSHUFB        constant120<>+0(SB), Y7, Y7
-	VPBROADCASTW   (AX), X4
-	VPMULLW        constant119<>+0(SB), Y5, Y5
-	VPMULLW        constant119<>+0(SB), Y7, Y12
-	VCVTPH2PS      X4, Y13
-	VBLENDVPS      Y10, constant124<>+0(SB), Y2, Y10
+	VMOVUPS        288(R8), Y7
+	VPBROADCASTW   (AX), X5
+	VPMOVZXWD      34(AX), Y8
+	VBROADCASTI128 34(AX), Y9
+	VPMOVZXBW      2(AX), Y10
+	VFNMADD231PS   256(R9), Y7, Y0
+	VCVTPH2PS      X5, Y7
+	VPMOVZXBW      18(AX), Y11
+	VPSRLD         $0x0c, Y8, Y8
 	VMULPS         512(R9), Y0, Y0
-	VMOVQ          (DX)(R12*8), X7
+	VPAND          constant116<>+0(SB), Y8, Y13
+	VMOVQ          (DX)(R12*8), X8
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVQ          (DX)(R9*8), X11
+	VMOVQ          (DX)(R9*8), X12
 	MOVWLZX        R14, R9
 	SHRL           $0x10, R14
-	VMOVDQA        Y10, 256(SI)
-	VPMOVZXWD      34(AX), Y10
-	VPAND          constant118<>+0(SB), Y5, Y5
-	VMOVQ          (DX)(R15*8), X4
+	VMOVQ          (DX)(R15*8), X5
 	MOVQ           40(BX), R12
 	VMOVQ          (DX)(R9*8), X6
 	MOVL           R12, R9
 	SHRQ           $0x20, R12
-	VPAND          constant118<>+0(SB), Y12, Y12
-	VMOVHPS        (DX)(R10*8), X7, X7
+	VCVTDQ2PS      Y13, Y13
+	VMOVHPS        (DX)(R10*8), X8, X8
 	MOVWLZX        R9, R10
 	SHRL           $0x10, R9
-	VMOVHPS        (DX)(R11*8), X11, X11
+	VMOVHPS        (DX)(R11*8), X12, X12
 	MOVQ           8(BX), R11
-	VPOR           Y5, Y8, Y5
-	VPOR           Y12, Y9, Y8
-	VMOVHPS        (DX)(R13*8), X4, X4
+	VMOVHPS        (DX)(R13*8), X5, X5
 	MOVL           R11, R13
 	SHRQ           $0x20, R11
-	VMOVDQA        Y5, (SI)
-	VPSRLD         $0x0c, Y10, Y5
-	VMOVDQA        Y8, 32(SI)
-	VINSERTI128    $0x01, X7, Y4, Y7
-	VFMADD231PS    256(R8), Y0, Y1
 	VMOVHPS        (DX)(R14*8), X6, X6
-	MOVWLZX        R13, R8
+	MOVWLZX        R13, R14
 	SHRL           $0x10, R13
-	VPMADDUBSW     (CX), Y7, Y0
-	VPAND          constant116<>+0(SB), Y5, Y5
-	VINSERTI128    $0x01, X11, Y6, Y7
-	VCVTDQ2PS      Y5, Y5
-	VPMADDUBSW     32(CX), Y7, Y7
-	VMOVQ          (DX)(R10*8), X8
-	MOVWLZX        R12, R10
-	SHRL           $0x10, R12
-	VMOVQ          (DX)(R10*8), X9
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VMOVHPS        (DX)(R9*8), X8, X8
-	MOVQ           48(BX), R9
-	VMOVHPS        (DX)(R12*8), X9, X9
-	MOVL           R9, R12
-	SHRQ           $0x20, R9
-	VMOVQ          (DX)(R8*8), X4
+	VINSERTI128    $0x01, X8, Y5, Y8
+	VINSERTI128    $0x01, X12, Y6, Y12
+	VFMADD231PS    256(R8), Y0, Y4
+	VPMADDUBSW     (CX), Y8, Y0
+	VPMADDUBSW     32(CX), Y12, Y8
+	VFMADD132PS    constant115<>+0(SB), Y1, Y13
+	VMOVQ          (DX)(R10*8), X12
 	MOVWLZX        R12, R8
 	SHRL           $0x10, R12
-	VMOVQ          (DX)(R10*8), X6
-	MOVQ           16(BX), R10
-	VFMADD132PS    constant115<>+0(SB), Y3, Y5
-	VPADDW         Y0, Y7, Y0
-	VMOVHPS        (DX)(R13*8), X4, X4
-	MOVL           R10, R13
-	SHRQ           $0x20, R10
+	VMOVQ          (DX)(R8*8), X14
+	MOVWLZX        R11, R8
+	SHRL           $0x10, R11
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVQ           48(BX), R9
+	VMOVHPS        (DX)(R12*8), X14, X14
+	MOVL           R9, R10
+	SHRQ           $0x20, R9
+	VPADDW         Y0, Y8, Y0
+	VMOVQ          (DX)(R14*8), X5
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VMOVQ          (DX)(R8*8), X6
+	MOVQ           16(BX), R8
+	VMULPS         Y7, Y13, Y7
+	VPSHUFB        constant117<>+0(SB), Y9, Y8
+	VPSHUFB        constant120<>+0(SB), Y9, Y9
+	VPMULLW        constant119<>+0(SB), Y8, Y8
+	VPMULLW        constant119<>+0(SB), Y9, Y9
+	VMOVHPS        (DX)(R13*8), X5, X5
+	MOVL           R8, R13
+	SHRQ           $0x20, R8
 	VMOVHPS        (DX)(R11*8), X6, X6
 	MOVWLZX        R13, R11
 	SHRL           $0x10, R13
-	VINSERTI128    $0x01, X8, Y4, Y7
-	VINSERTI128    $0x01, X9, Y6, Y8
-	VPMADDUBSW     64(CX), Y7, Y7
-	VPMADDUBSW     96(CX), Y8, Y8
-	VMULPS         Y13, Y5, Y10
-	VMOVQ          (DX)(R8*8), X5
-	MOVWLZX        R9, R8
+	VINSERTI128    $0x01, X12, Y5, Y12
+	VINSERTI128    $0x01, X14, Y6, Y13
+	VPMADDUBSW     64(CX), Y12, Y12
+	VPMADDUBSW     96(CX), Y13, Y13
+	VPAND          constant118<>+0(SB), Y8, Y8
+	VPAND          constant118<>+0(SB), Y9, Y15
+	VMOVQ          (DX)(R12*8), X9
+	MOVWLZX        R9, R12
 	SHRL           $0x10, R9
-	VMOVQ          (DX)(R8*8), X9
-	MOVWLZX        R10, R8
-	SHRL           $0x10, R10
-	VMOVHPS        (DX)(R12*8), X5, X5
-	MOVQ           56(BX), R12
-	VMOVHPS        (DX)(R9*8), X9, X9
-	MOVL           R12, R9
-	SHRQ           $0x20, R12
-	VPADDW         Y7, Y8, Y7
-	VMOVQ          (DX)(R11*8), X4
+	VMOVQ          (DX)(R12*8), X14
+	MOVWLZX        R8, R12
+	SHRL           $0x10, R8
+	VMOVDQA        Y7, 512(SI)
+	VPMOVSXWD      34(AX), Y7
+	VPOR           Y8, Y10, Y8
+	VPOR           Y15, Y11, Y10
+	VMOVHPS        (DX)(R10*8), X9, X9
+	MOVQ           56(BX), R10
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           R10, R9
+	SHRQ           $0x20, R10
+	VMOVDQA        Y8, (SI)
+	VMOVQ          (DX)(R11*8), X5
 	MOVWLZX        R9, R11
 	SHRL           $0x10, R9
-	VMOVQ          (DX)(R8*8), X6
-	MOVQ           24(BX), R8
-	VMOVDQA        Y10, 512(SI)
-	VMOVHPS        (DX)(R13*8), X4, X4
-	MOVL           R8, R13
-	SHRQ           $0x20, R8
-	VMOVHPS        (DX)(R10*8), X6, X6
-	MOVWLZX        R13, R10
+	VMOVDQA        Y10, 32(SI)
+	VMOVQ          (DX)(R12*8), X6
+	MOVQ           24(BX), R12
+	VPADDW         Y12, Y13, Y8
+	VMOVHPS        (DX)(R13*8), X5, X5
+	MOVL           R12, R13
+	SHRQ           $0x20, R12
+	VMOVHPS        (DX)(R8*8), X6, X6
+	MOVWLZX        R13, R8
 	SHRL           $0x10, R13
-	VINSERTI128    $0x01, X5, Y4, Y5
-	VINSERTI128    $0x01, X9, Y6, Y8
-	VPMADDUBSW     128(CX), Y5, Y5
-	VPMADDUBSW     160(CX), Y8, Y8
-	VMOVQ          (DX)(R11*8), X9
+	VINSERTI128    $0x01, X9, Y5, Y9
+	VBLENDVPS      Y7, constant124<>+0(SB), Y2, Y7
+	VINSERTI128    $0x01, X14, Y6, Y10
+	VPMADDUBSW     128(CX), Y9, Y9
+	VMOVDQA        Y7, 256(SI)
+	VPMADDUBSW     160(CX), Y10, Y7
+	VMOVQ          (DX)(R11*8), X10
+	MOVWLZX        R10, R11
+	SHRL           $0x10, R10
+	VMOVQ          (DX)(R11*8), X11
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVQ          (DX)(R11*8), X10
-	MOVWLZX        R8, R11
-	SHRL           $0x10, R8
-	VMOVHPS        (DX)(R9*8), X9, X9
-	VMOVHPS        (DX)(R12*8), X10, X10
-	VMOVQ          (DX)(R10*8), X4
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VMOVHPS        (DX)(R10*8), X11, X11
+	VPADDW         Y9, Y7, Y7
+	VMOVQ          (DX)(R8*8), X5
 	VMOVQ          (DX)(R11*8), X6
-	VPADDW         Y5, Y8, Y5
-	VMOVHPS        (DX)(R13*8), X4, X4
-	VMOVHPS        (DX)(R8*8), X6, X6
-	VPUNPCKLDQ     Y5, Y0, Y8
-	VPUNPCKHDQ     Y5, Y0, Y0
-	VINSERTI128    $0x01, X9, Y4, Y5
-	VINSERTI128    $0x01, X10, Y6, Y9
-	VPADDW         Y0, Y8, Y0
-	VPMADDUBSW     192(CX), Y5, Y5
-	VPMADDUBSW     224(CX), Y9, Y8
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VPADDW         Y5, Y8, Y5
-	VPUNPCKLDQ     Y5, Y7, Y8
-	VPUNPCKHDQ     Y5, Y7, Y5
-	VPADDW         Y5, Y8, Y5
-	VPMADDWD       constant22<>+0(SB), Y5, Y5
-	VPUNPCKLDQ     Y5, Y0, Y7
-	VPUNPCKHDQ     Y5, Y0, Y0
-	VPADDD         Y0, Y7, Y0
+	VPUNPCKLDQ     Y7, Y0, Y9
+	VPUNPCKHDQ     Y7, Y0, Y0
+	VMOVHPS        (DX)(R13*8), X5, X5
+	VMOVHPS        (DX)(R12*8), X6, X6
+	VPADDW         Y0, Y9, Y0
+	VINSERTI128    $0x01, X10, Y5, Y7
+	VINSERTI128    $0x01, X11, Y6, Y9
+	VPMADDWD       Y3, Y0, Y0
+	VPMADDUBSW     192(CX), Y7, Y7
+	VPMADDUBSW     224(CX), Y9, Y9
+	VPADDW         Y7, Y9, Y7
+	VPUNPCKLDQ     Y7, Y8, Y9
+	VPUNPCKHDQ     Y7, Y8, Y7
+	VPADDW         Y7, Y9, Y7
+	VPMADDWD       Y3, Y7, Y7
+	VPUNPCKLDQ     Y7, Y0, Y8
+	VPUNPCKHDQ     Y7, Y0, Y0
+	VPADDD         Y0, Y8, Y0
 	VMOVDQA        Y0, Y0
 	ADDQ           $0x00000032, AX
 	CMPQ           AX, 8(SP)
@@ -24340,22 +24322,23 @@ loop1442:
 	ADDB           $0x40, SI
 	DECQ           DI
 	JNZ            loop1442
-	VEXTRACTF128   $0x01, Y1, X4
-	VADDPS         X1, X4, X4
-	VPSHUFD        $0x4e, X4, X1
-	VADDPS         X1, X4, X4
-	VPSHUFD        $0xb1, X4, X1
-	VADDPS         X1, X4, X4
+	VEXTRACTF128   $0x01, Y4, X5
+	VADDPS         X4, X5, X5
+	VPSHUFD        $0x4e, X5, X4
+	VADDPS         X4, X5, X5
+	VPSHUFD        $0xb1, X5, X4
+	VADDPS         X4, X5, X5
 	MOVQ           out+0(FP), DI
-	VMOVSS         X4, (DI)
+	VMOVSS         X5, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
 	JNZ            loop1441
 	JMP            end1439
 
 constants1437:
+	VMOVUPS constant114<>+0(SB), Y1
 	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant114<>+0(SB), Y3
+	VMOVUPS constant22<>+0(SB), Y3
 	JMP     start1438
 
 end1439:
@@ -24859,26 +24842,6 @@ start1453:
 	MOVQ  $0x00000003, DI
 
 loop1455:
-	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant128<>+0(SB), Y0, Y1
-	VPMULLW        constant129<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
-	VPMOVZXBW      (AX), Y4
-	VPOR           Y1, Y4, Y1
-	VMOVDQA        Y1, (SI)
-	VPSHUFB        constant130<>+0(SB), Y0, Y0
-	VPMULLW        constant129<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
-	VPMOVZXBW      16(AX), Y1
-	VPOR           Y0, Y1, Y0
-	VMOVDQA        Y0, 32(SI)
-	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant131<>+0(SB), Y1
-	VPSHUFB        constant132<>+0(SB), Y0, Y0
-	VPAND          Y1, Y0, Y0
-	VPCMPEQB       Y1, Y0, Y0
-	VPAND          constant121<>+0(SB), Y0, Y0
-	VMOVDQA        Y0, 256(SI)
 	MOVQ           $0xf000f000f000f000, R8
 	ANDQ           48(AX), R8
 	SHRQ           $0x0c, R8
@@ -24888,162 +24851,185 @@ loop1455:
 	VMOVQ          R8, X0
 	VPBROADCASTW   X0, X0
 	VCVTPH2PS      X0, Y0
-	VPBROADCASTQ   48(AX), Y1
-	VPSHUFB        constant125<>+0(SB), Y1, Y1
-	VPSRLVD        constant126<>+0(SB), Y1, Y4
-	VPAND          constant116<>+0(SB), Y4, Y4
-	VCVTDQ2PS      Y4, Y4
-	VFMADD132PS    constant115<>+0(SB), Y2, Y4
-	VMULPS         Y0, Y4, Y4
-	VMOVDQA        Y4, 512(SI)
-	VPSRLVD        constant127<>+0(SB), Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VFMADD132PS    constant115<>+0(SB), Y2, Y1
-	VMULPS         Y0, Y1, Y0
+	VPBROADCASTQ   48(AX), Y5
+	VPSHUFB        constant125<>+0(SB), Y5, Y5
+	VPSRLVD        constant126<>+0(SB), Y5, Y7
+	VPAND          constant116<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VFMADD132PS    constant115<>+0(SB), Y1, Y7
+	VMULPS         Y0, Y7, Y7
+	VMOVDQA        Y7, 512(SI)
+	VPSRLVD        constant127<>+0(SB), Y5, Y5
+	VPAND          constant116<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VFMADD132PS    constant115<>+0(SB), Y1, Y5
+	VMULPS         Y0, Y5, Y0
 	VMOVDQA        Y0, 544(SI)
+	VBROADCASTI128 32(AX), Y0
+	VPSHUFB        constant128<>+0(SB), Y0, Y5
+	VPMULLW        constant129<>+0(SB), Y5, Y5
+	VPAND          constant118<>+0(SB), Y5, Y5
+	VPMOVZXBW      (AX), Y7
+	VPOR           Y5, Y7, Y5
+	VMOVDQA        Y5, (SI)
+	VPSHUFB        constant130<>+0(SB), Y0, Y0
+	VPMULLW        constant129<>+0(SB), Y0, Y0
+	VPAND          constant118<>+0(SB), Y0, Y0
+	VPMOVZXBW      16(AX), Y5
+	VPOR           Y0, Y5, Y0
+	VMOVDQA        Y0, 32(SI)
+	VBROADCASTI128 32(AX), Y0
+	VMOVUPS        constant131<>+0(SB), Y5
+	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VPAND          Y5, Y0, Y0
+	VPCMPEQB       Y5, Y0, Y0
+	VPAND          constant121<>+0(SB), Y0, Y0
+	VMOVDQA        Y0, 256(SI)
 	ADDQ           $0x00000038, AX
 	CMPQ           AX, 8(SP)
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
 	JNZ            loop1455
-	VMOVUPS        256(BX), Y0
 	MOVL           32(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X1
-	VMOVHPS        (DX)(DI*8), X1, X1
+	VMOVQ          (DX)(R8*8), X0
+	VMOVHPS        (DX)(DI*8), X0, X0
 	MOVL           (BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X1, Y3, Y1
-	VPSHUFB        constant25<>+0(SB), Y0, Y4
-	VPADDB         Y4, Y1, Y1
-	VPMADDUBSW     (CX), Y1, Y1
-	MOVL           48(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	MOVL           16(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X4, Y3, Y4
-	VPSHUFB        constant69<>+0(SB), Y0, Y5
-	VPADDB         Y5, Y4, Y4
-	VPMADDUBSW     128(CX), Y4, Y4
-	VPUNPCKLDQ     Y4, Y1, Y5
-	VPUNPCKHDQ     Y4, Y1, Y1
-	VPADDW         Y1, Y5, Y1
-	MOVL           40(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	MOVL           8(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X4, Y3, Y4
-	VPSHUFB        constant71<>+0(SB), Y0, Y5
-	VPADDB         Y5, Y4, Y4
-	VPMADDUBSW     64(CX), Y4, Y4
-	MOVL           56(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X5
-	VMOVHPS        (DX)(DI*8), X5, X5
-	MOVL           24(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X5, Y3, Y5
-	VPSHUFB        constant73<>+0(SB), Y0, Y6
-	VPADDB         Y6, Y5, Y5
-	VPMADDUBSW     192(CX), Y5, Y5
-	VPUNPCKLDQ     Y5, Y4, Y6
-	VPUNPCKHDQ     Y5, Y4, Y4
-	VPADDW         Y4, Y6, Y4
-	VPUNPCKLDQ     Y4, Y1, Y5
-	VPUNPCKHDQ     Y4, Y1, Y1
-	VPADDW         Y1, Y5, Y1
-	VPMADDWD       constant22<>+0(SB), Y1, Y1
-	MOVL           36(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X4
-	VMOVHPS        (DX)(DI*8), X4, X4
-	MOVL           4(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X4, Y3, Y4
-	VPSHUFB        constant29<>+0(SB), Y0, Y5
-	VPADDB         Y5, Y4, Y4
-	VPMADDUBSW     32(CX), Y4, Y4
-	MOVL           52(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X5
-	VMOVHPS        (DX)(DI*8), X5, X5
-	MOVL           20(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X5, Y3, Y5
-	VPSHUFB        constant70<>+0(SB), Y0, Y6
-	VPADDB         Y6, Y5, Y5
-	VPMADDUBSW     160(CX), Y5, Y5
-	VPUNPCKLDQ     Y5, Y4, Y6
-	VPUNPCKHDQ     Y5, Y4, Y4
-	VPADDW         Y4, Y6, Y4
-	MOVL           44(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X5
-	VMOVHPS        (DX)(DI*8), X5, X5
-	MOVL           12(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X5, Y3, Y5
-	VPSHUFB        constant72<>+0(SB), Y0, Y6
-	VPADDB         Y6, Y5, Y5
-	VPMADDUBSW     96(CX), Y5, Y5
-	MOVL           60(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
 	VMOVQ          (DX)(R8*8), X6
 	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X0, Y6, Y0
+	VMOVUPS        256(BX), Y5
+	VPSHUFB        Y3, Y5, Y7
+	VPADDB         Y7, Y0, Y0
+	VPMADDUBSW     (CX), Y0, Y0
+	MOVL           48(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	MOVL           16(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPSHUFB        Y4, Y5, Y5
+	VPADDB         Y5, Y7, Y5
+	VPMADDUBSW     128(CX), Y5, Y5
+	VPUNPCKLDQ     Y5, Y0, Y7
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VPADDW         Y0, Y7, Y0
+	MOVL           40(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVL           8(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VMOVUPS        260(BX), Y7
+	VPSHUFB        Y3, Y7, Y8
+	VPADDB         Y8, Y5, Y5
+	VPMADDUBSW     64(CX), Y5, Y5
+	MOVL           56(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X8
+	VMOVHPS        (DX)(DI*8), X8, X8
+	MOVL           24(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X8, Y6, Y8
+	VPSHUFB        Y4, Y7, Y7
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     192(CX), Y7, Y7
+	VPUNPCKLDQ     Y7, Y5, Y8
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y8, Y5
+	VPUNPCKLDQ     Y5, Y0, Y7
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VPADDW         Y0, Y7, Y0
+	VPMADDWD       Y2, Y0, Y0
+	MOVL           36(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
+	MOVL           4(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VMOVUPS        258(BX), Y7
+	VPSHUFB        Y3, Y7, Y8
+	VPADDB         Y8, Y5, Y5
+	VPMADDUBSW     32(CX), Y5, Y5
+	MOVL           52(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X8
+	VMOVHPS        (DX)(DI*8), X8, X8
+	MOVL           20(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X8, Y6, Y8
+	VPSHUFB        Y4, Y7, Y7
+	VPADDB         Y7, Y8, Y7
+	VPMADDUBSW     160(CX), Y7, Y7
+	VPUNPCKLDQ     Y7, Y5, Y8
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y8, Y5
+	MOVL           44(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	MOVL           12(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VMOVUPS        262(BX), Y8
+	VPSHUFB        Y3, Y8, Y9
+	VPADDB         Y9, Y7, Y7
+	VPMADDUBSW     96(CX), Y7, Y7
+	MOVL           60(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X9
+	VMOVHPS        (DX)(DI*8), X9, X9
 	MOVL           28(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X6, Y3, Y6
-	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPADDB         Y0, Y6, Y0
-	VPMADDUBSW     224(CX), Y0, Y0
-	VPUNPCKLDQ     Y0, Y5, Y6
-	VPUNPCKHDQ     Y0, Y5, Y0
-	VPADDW         Y0, Y6, Y0
-	VPUNPCKLDQ     Y0, Y4, Y5
-	VPUNPCKHDQ     Y0, Y4, Y0
-	VPADDW         Y0, Y5, Y0
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VMOVQ          (DX)(R8*8), X6
+	VMOVHPS        (DX)(DI*8), X6, X6
+	VINSERTI128    $0x01, X9, Y6, Y9
+	VPSHUFB        Y4, Y8, Y8
+	VPADDB         Y8, Y9, Y8
+	VPMADDUBSW     224(CX), Y8, Y8
+	VPUNPCKLDQ     Y8, Y7, Y9
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPADDW         Y7, Y9, Y7
+	VPUNPCKLDQ     Y7, Y5, Y8
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDW         Y5, Y8, Y5
+	VPMADDWD       Y2, Y5, Y5
 
 loop1456:
-	VXORPS Y4, Y4, Y4
+	VXORPS Y7, Y7, Y7
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
@@ -25054,9 +25040,9 @@ loop1457:
 	ADDQ           xStride+16(FP), CX
 	CMPQ           DI, $0x01
 	CMOVQEQ        x+8(FP), CX
-	VCVTDQ2PS      Y1, Y1
 	VCVTDQ2PS      Y0, Y0
-	PREFETCHT0     2048(AX)
+	VCVTDQ2PS      Y5, Y5
+	PREFETCHT0     1024(AX)
 	MOVL           32(BX), R10
 	MOVWLZX        R10, R11
 	SHRL           $0x10, R10
@@ -25066,204 +25052,210 @@ loop1457:
 	MOVL           48(BX), R14
 	MOVWLZX        R14, R15
 	SHRL           $0x10, R14
-	VMOVUPS        320(R8), Y5
-	VMOVUPS        352(R8), Y6
-	VMOVUPS        256(BX), Y7
-	VBROADCASTI128 32(AX), Y8
-	VPMOVZXBW      (AX), Y9
-	VFNMADD231PS   constant36<>+0(SB), Y5, Y1
-	VFNMADD231PS   constant36<>+0(SB), Y6, Y0
-	VPSHUFB        constant25<>+0(SB), Y7, Y6
-	VPSHUFB        constant69<>+0(SB), Y7, Y11
-	VPSHUFB        constant71<>+0(SB), Y7, Y12
-	VPSHUFB        constant73<>+0(SB), Y7, Y13
-	VPSHUFB        constant29<>+0(SB), Y7, Y14
-	VPSHUFB        constant70<>+0(SB), Y7, Y15
-	VMOVQ          (DX)(R11*8), X5
+	VMOVUPS        320(R8), Y8
+	VMOVUPS        352(R8), Y9
+	VMOVUPS        256(BX), Y10
+	VMOVUPS        260(BX), Y11
+	VMOVUPS        258(BX), Y12
+	VFNMADD231PS   constant36<>+0(SB), Y8, Y0
+	VFNMADD231PS   constant36<>+0(SB), Y9, Y5
+	VPSHUFB        Y3, Y10, Y8
+	VPSHUFB        Y4, Y10, Y9
+	VPSHUFB        Y3, Y11, Y10
+	VPSHUFB        Y4, Y11, Y11
+	VPSHUFB        Y3, Y12, Y13
+	VPSHUFB        Y4, Y12, Y15
+	VMOVQ          (DX)(R11*8), X12
 	MOVL           16(BX), R11
-	VMULPS         512(R9), Y1, Y1
-	VMULPS         544(R9), Y0, Y0
-	VMOVQ          (DX)(R13*8), X3
+	VMULPS         512(R9), Y0, Y0
+	VMULPS         544(R9), Y5, Y5
+	VMOVQ          (DX)(R13*8), X6
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VMOVHPS        (DX)(R10*8), X5, X5
+	VMOVHPS        (DX)(R10*8), X12, X12
 	MOVL           40(BX), R10
-	VMOVHPS        (DX)(R12*8), X3, X3
+	VMOVHPS        (DX)(R12*8), X6, X6
 	MOVWLZX        R10, R12
 	SHRL           $0x10, R10
-	VINSERTI128    $0x01, X5, Y3, Y5
-	VMOVQ          (DX)(R15*8), X10
+	VINSERTI128    $0x01, X12, Y6, Y12
+	VMOVQ          (DX)(R15*8), X14
 	MOVL           8(BX), R13
-	VMOVHPS        (DX)(R14*8), X10, X10
+	VMOVHPS        (DX)(R14*8), X14, X14
 	MOVWLZX        R13, R14
 	SHRL           $0x10, R13
-	VPADDB         Y6, Y5, Y5
-	VADDPS         Y1, Y0, Y0
-	VPMADDUBSW     (CX), Y5, Y1
-	VMOVQ          (DX)(R9*8), X3
+	VPADDB         Y8, Y12, Y8
+	VADDPS         Y0, Y5, Y5
+	VPMADDUBSW     (CX), Y8, Y0
+	VMOVQ          (DX)(R9*8), X6
 	MOVL           56(BX), R9
-	VMOVHPS        (DX)(R11*8), X3, X3
+	VMOVHPS        (DX)(R11*8), X6, X6
 	MOVWLZX        R9, R11
 	SHRL           $0x10, R9
-	VINSERTI128    $0x01, X10, Y3, Y5
-	VPSHUFB        constant72<>+0(SB), Y7, Y6
-	VPSHUFB        constant74<>+0(SB), Y7, Y7
-	VFMADD231PS    256(R8), Y0, Y4
-	VPADDB         Y11, Y5, Y0
-	VPMADDUBSW     128(CX), Y0, Y0
-	VPUNPCKLDQ     Y0, Y1, Y5
-	VPUNPCKHDQ     Y0, Y1, Y0
-	VMOVQ          (DX)(R12*8), X1
+	VINSERTI128    $0x01, X14, Y6, Y8
+	VMOVUPS        262(BX), Y12
+	VFMADD231PS    256(R8), Y5, Y7
+	VPADDB         Y9, Y8, Y5
+	VPMADDUBSW     128(CX), Y5, Y5
+	VPUNPCKLDQ     Y5, Y0, Y8
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VMOVQ          (DX)(R12*8), X5
 	MOVL           24(BX), R8
-	VMOVHPS        (DX)(R10*8), X1, X1
+	VMOVHPS        (DX)(R10*8), X5, X5
 	MOVWLZX        R8, R10
 	SHRL           $0x10, R8
-	VPADDW         Y0, Y5, Y0
-	VMOVQ          (DX)(R14*8), X3
+	VPADDW         Y0, Y8, Y0
+	VMOVQ          (DX)(R14*8), X6
 	MOVL           36(BX), R12
-	VMOVHPS        (DX)(R13*8), X3, X3
+	VMOVHPS        (DX)(R13*8), X6, X6
 	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VINSERTI128    $0x01, X1, Y3, Y1
-	VMOVQ          (DX)(R11*8), X5
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VMOVQ          (DX)(R11*8), X8
 	MOVL           4(BX), R11
-	VMOVHPS        (DX)(R9*8), X5, X5
+	VMOVHPS        (DX)(R9*8), X8, X8
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VPADDB         Y12, Y1, Y1
-	VPMADDUBSW     64(CX), Y1, Y1
-	VMOVQ          (DX)(R10*8), X3
+	VPADDB         Y10, Y5, Y5
+	VMOVQ          (DX)(R10*8), X6
 	MOVL           52(BX), R10
-	VMOVHPS        (DX)(R8*8), X3, X3
+	VPMADDUBSW     64(CX), Y5, Y5
+	VMOVHPS        (DX)(R8*8), X6, X6
 	MOVWLZX        R10, R8
 	SHRL           $0x10, R10
-	VINSERTI128    $0x01, X5, Y3, Y5
-	VPSHUFB        constant128<>+0(SB), Y8, Y10
-	VPSHUFB        constant130<>+0(SB), Y8, Y8
-	VPMULLW        constant129<>+0(SB), Y10, Y10
-	VPMULLW        constant129<>+0(SB), Y8, Y8
-	VPADDB         Y13, Y5, Y5
-	VPAND          constant118<>+0(SB), Y10, Y10
-	VPAND          constant118<>+0(SB), Y8, Y8
-	VPMADDUBSW     192(CX), Y5, Y5
-	VPOR           Y10, Y9, Y9
-	VPMOVZXBW      16(AX), Y10
-	VPOR           Y8, Y10, Y8
-	VBROADCASTI128 32(AX), Y10
-	VPSHUFB        constant132<>+0(SB), Y10, Y10
-	VMOVDQA        Y9, (SI)
-	VMOVQ          (DX)(R13*8), X9
+	VINSERTI128    $0x01, X8, Y6, Y8
+	VPSHUFB        Y3, Y12, Y9
+	VPSHUFB        Y4, Y12, Y10
+	VPADDB         Y11, Y8, Y8
+	VPMADDUBSW     192(CX), Y8, Y8
+	VPUNPCKLDQ     Y8, Y5, Y11
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPBROADCASTQ   48(AX), Y8
+	VPSHUFB        constant125<>+0(SB), Y8, Y8
+	VPADDW         Y5, Y11, Y5
+	VPUNPCKLDQ     Y5, Y0, Y11
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VMOVQ          (DX)(R13*8), X5
 	MOVL           20(BX), R13
-	VMOVHPS        (DX)(R12*8), X9, X9
+	VMOVHPS        (DX)(R12*8), X5, X5
 	MOVWLZX        R13, R12
 	SHRL           $0x10, R13
-	VMOVDQA        Y8, 32(SI)
-	VMOVQ          (DX)(R9*8), X3
+	VPADDW         Y0, Y11, Y0
+	VMOVQ          (DX)(R9*8), X6
 	MOVL           44(BX), R9
-	VMOVHPS        (DX)(R11*8), X3, X3
+	VMOVHPS        (DX)(R11*8), X6, X6
 	MOVWLZX        R9, R11
 	SHRL           $0x10, R9
-	VINSERTI128    $0x01, X9, Y3, Y8
-	VMOVQ          (DX)(R8*8), X9
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VMOVQ          (DX)(R8*8), X11
 	MOVL           12(BX), R8
-	VMOVHPS        (DX)(R10*8), X9, X9
+	VMOVHPS        (DX)(R10*8), X11, X11
 	MOVWLZX        R8, R10
 	SHRL           $0x10, R8
-	VPADDB         Y14, Y8, Y8
-	VMOVUPS        constant131<>+0(SB), Y11
-	VPAND          Y11, Y10, Y10
-	VPMADDUBSW     32(CX), Y8, Y8
-	VPCMPEQB       Y11, Y10, Y11
-	VPBROADCASTQ   48(AX), Y10
-	VPSHUFB        constant125<>+0(SB), Y10, Y12
-	VPUNPCKLDQ     Y5, Y1, Y10
-	VPUNPCKHDQ     Y5, Y1, Y1
-	VMOVQ          (DX)(R12*8), X3
+	VPADDB         Y13, Y5, Y5
+	VPMADDUBSW     32(CX), Y5, Y5
+	VMOVQ          (DX)(R12*8), X6
 	MOVL           60(BX), R12
-	VPAND          constant121<>+0(SB), Y11, Y5
-	VPADDW         Y1, Y10, Y1
-	VMOVHPS        (DX)(R13*8), X3, X3
+	VMOVHPS        (DX)(R13*8), X6, X6
 	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VMOVDQA        Y5, 256(SI)
-	VPSRLVD        constant126<>+0(SB), Y12, Y5
-	VPSRLVD        constant127<>+0(SB), Y12, Y10
-	VPAND          constant116<>+0(SB), Y5, Y11
-	VPUNPCKLDQ     Y1, Y0, Y5
-	VPUNPCKHDQ     Y1, Y0, Y0
-	VMOVQ          (DX)(R11*8), X1
+	VINSERTI128    $0x01, X11, Y6, Y11
+	VPSRLVD        constant126<>+0(SB), Y8, Y12
+	VPSRLVD        constant127<>+0(SB), Y8, Y8
+	VPAND          constant116<>+0(SB), Y12, Y12
+	VPAND          constant116<>+0(SB), Y8, Y8
+	VCVTDQ2PS      Y12, Y12
+	VCVTDQ2PS      Y8, Y8
+	VPADDB         Y15, Y11, Y11
+	VPMADDUBSW     160(CX), Y11, Y11
+	VFMADD132PS    constant115<>+0(SB), Y1, Y12
+	VPMADDWD       Y2, Y0, Y0
+	VFMADD132PS    constant115<>+0(SB), Y1, Y8
+	VPUNPCKLDQ     Y11, Y5, Y13
+	VPUNPCKHDQ     Y11, Y5, Y5
+	VMOVQ          (DX)(R11*8), X11
 	MOVL           28(BX), R11
-	VPAND          constant116<>+0(SB), Y10, Y10
-	VINSERTI128    $0x01, X9, Y3, Y9
-	VMOVQ          (DX)(R10*8), X3
-	MOVWLZX        R11, R10
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
-	VCVTDQ2PS      Y11, Y11
-	VPADDW         Y0, Y5, Y0
-	VCVTDQ2PS      Y10, Y5
-	VPADDB         Y15, Y9, Y9
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VMOVHPS        (DX)(R9*8), X1, X1
-	MOVQ           $0xf000f000f000f000, R9
-	ANDQ           48(AX), R9
-	SHRQ           $0x0c, R9
-	VPMADDUBSW     160(CX), Y9, Y9
-	VMOVHPS        (DX)(R8*8), X3, X3
-	MOVQ           $0x0000001001001001, R8
-	IMULQ          R8, R9
-	VMOVQ          (DX)(R13*8), X10
-	VINSERTI128    $0x01, X1, Y3, Y1
-	VFMADD132PS    constant115<>+0(SB), Y2, Y11
-	VFMADD132PS    constant115<>+0(SB), Y2, Y5
-	VMOVHPS        (DX)(R12*8), X10, X10
-	VPADDB         Y6, Y1, Y6
-	VMOVDQA        Y0, Y1
-	SHRQ           $0x24, R9
-	VMOVQ          (DX)(R10*8), X3
-	VPMADDUBSW     96(CX), Y6, Y6
-	VPUNPCKLDQ     Y9, Y8, Y0
-	VPUNPCKHDQ     Y9, Y8, Y8
-	VMOVQ          R9, X9
-	VMOVHPS        (DX)(R11*8), X3, X3
-	VPADDW         Y8, Y0, Y0
-	VPBROADCASTW   X9, X9
-	VINSERTI128    $0x01, X10, Y3, Y8
-	VCVTPH2PS      X9, Y9
-	VPADDB         Y7, Y8, Y7
-	VPMADDUBSW     224(CX), Y7, Y7
-	VMULPS         Y9, Y11, Y8
-	VMULPS         Y9, Y5, Y9
-	VPUNPCKLDQ     Y7, Y6, Y5
-	VPUNPCKHDQ     Y7, Y6, Y6
-	VPADDW         Y6, Y5, Y5
-	VPUNPCKLDQ     Y5, Y0, Y6
-	VPUNPCKHDQ     Y5, Y0, Y0
-	VMOVDQA        Y8, 512(SI)
-	VMOVDQA        Y9, 544(SI)
-	VPADDW         Y0, Y6, Y0
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
 	VMOVDQA        Y0, Y0
+	VMOVQ          (DX)(R10*8), X6
+	MOVQ           $0xf000f000f000f000, R10
+	ANDQ           48(AX), R10
+	SHRQ           $0x0c, R10
+	VMOVHPS        (DX)(R8*8), X6, X6
+	MOVQ           $0x0000001001001001, R8
+	IMULQ          R8, R10
+	VINSERTI128    $0x01, X11, Y6, Y11
+	VMOVQ          (DX)(R13*8), X14
+	VMOVHPS        (DX)(R12*8), X14, X14
+	VPADDB         Y9, Y11, Y9
+	VBROADCASTI128 32(AX), Y11
+	SHRQ           $0x24, R10
+	VPMADDUBSW     96(CX), Y9, Y9
+	VPADDW         Y5, Y13, Y5
+	VMOVQ          (DX)(R9*8), X6
+	VMOVHPS        (DX)(R11*8), X6, X6
+	VINSERTI128    $0x01, X14, Y6, Y13
+	VPSHUFB        constant128<>+0(SB), Y11, Y14
+	VPSHUFB        constant130<>+0(SB), Y11, Y11
+	VPMULLW        constant129<>+0(SB), Y14, Y14
+	VPMULLW        constant129<>+0(SB), Y11, Y11
+	VPADDB         Y10, Y13, Y10
+	VPAND          constant118<>+0(SB), Y14, Y13
+	VPAND          constant118<>+0(SB), Y11, Y11
+	VPMADDUBSW     224(CX), Y10, Y10
+	VPUNPCKLDQ     Y10, Y9, Y14
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VMOVQ          R10, X6
+	VPBROADCASTW   X6, X6
+	VCVTPH2PS      X6, Y10
+	VMULPS         Y10, Y12, Y12
+	VMULPS         Y10, Y8, Y8
+	VPMOVZXBW      (AX), Y10
+	VPOR           Y13, Y10, Y10
+	VPMOVZXBW      16(AX), Y13
+	VPOR           Y11, Y13, Y11
+	VBROADCASTI128 32(AX), Y13
+	VPSHUFB        constant132<>+0(SB), Y13, Y13
+	VMOVDQA        Y10, (SI)
+	VMOVUPS        constant131<>+0(SB), Y10
+	VPAND          Y10, Y13, Y13
+	VPCMPEQB       Y10, Y13, Y10
+	VPAND          constant121<>+0(SB), Y10, Y10
+	VMOVDQA        Y11, 32(SI)
+	VMOVDQA        Y10, 256(SI)
+	VPADDW         Y9, Y14, Y9
+	VMOVDQA        Y12, 512(SI)
+	VMOVDQA        Y8, 544(SI)
+	VPUNPCKLDQ     Y9, Y5, Y8
+	VPUNPCKHDQ     Y9, Y5, Y5
+	VPADDW         Y5, Y8, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VMOVDQA        Y5, Y5
 	ADDQ           $0x00000038, AX
 	CMPQ           AX, 8(SP)
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
 	JNZ            loop1457
-	VEXTRACTF128   $0x01, Y4, X3
-	VADDPS         X4, X3, X3
-	VPSHUFD        $0x4e, X3, X4
-	VADDPS         X4, X3, X3
-	VPSHUFD        $0xb1, X3, X4
-	VADDPS         X4, X3, X3
+	VEXTRACTF128   $0x01, Y7, X6
+	VADDPS         X7, X6, X6
+	VPSHUFD        $0x4e, X6, X7
+	VADDPS         X7, X6, X6
+	VPSHUFD        $0xb1, X6, X7
+	VADDPS         X7, X6, X6
 	MOVQ           out+0(FP), DI
-	VMOVSS         X3, (DI)
+	VMOVSS         X6, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
 	JNZ            loop1456
 	JMP            end1454
 
 constants1452:
-	VMOVUPS constant114<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant25<>+0(SB), Y3
+	VMOVUPS constant69<>+0(SB), Y4
 	JMP     start1453
 
 end1454:
@@ -25774,40 +25766,40 @@ start1468:
 	MOVQ  $0x00000003, DI
 
 loop1470:
+	VPBROADCASTW (AX), X0
+	VCVTPH2PS    X0, Y0
+	VMOVUPS      2(AX), Y5
+	VSHUFPS      $0xdd, 34(AX), Y5, Y5
+	VPERMQ       $0xd8, Y5, Y5
+	VPSRLD       $0x1c, Y5, Y7
+	VPAND        constant37<>+0(SB), Y7, Y7
+	VCVTDQ2PS    Y7, Y7
+	VFMADD132PS  constant115<>+0(SB), Y1, Y7
+	VMULPS       Y0, Y7, Y0
+	VMOVDQA      Y0, 512(SI)
 	VMOVUPS      2(AX), Y0
 	VPSHUFB      constant138<>+0(SB), Y0, Y0
 	VMOVDQA      Y0, (SI)
 	VMOVUPS      34(AX), Y0
 	VPSHUFB      constant138<>+0(SB), Y0, Y0
 	VMOVDQA      Y0, 32(SI)
-	VMOVUPS      2(AX), Y0
-	VSHUFPS      $0xdd, 34(AX), Y0, Y0
-	VPERMQ       $0xd8, Y0, Y0
-	VPAND        constant14<>+0(SB), Y0, Y5
-	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant133<>+0(SB), Y6, Y6
-	VPADDD       Y5, Y6, Y6
-	VPSLLD       $0x02, Y0, Y5
-	VPAND        constant134<>+0(SB), Y5, Y5
-	VPADDD       Y6, Y5, Y5
-	VPSLLD       $0x03, Y0, Y6
-	VPAND        constant135<>+0(SB), Y6, Y6
-	VPADDD       Y5, Y6, Y6
-	VPSRLD       $0x04, Y6, Y5
-	VPXOR        Y6, Y5, Y5
-	VPAND        constant20<>+0(SB), Y5, Y5
+	VPAND        constant14<>+0(SB), Y5, Y0
+	VPSLLD       $0x01, Y5, Y7
+	VPAND        constant133<>+0(SB), Y7, Y7
+	VPADDD       Y0, Y7, Y7
+	VPSLLD       $0x02, Y5, Y0
+	VPAND        constant134<>+0(SB), Y0, Y0
+	VPADDD       Y7, Y0, Y0
+	VPSLLD       $0x03, Y5, Y5
+	VPAND        constant135<>+0(SB), Y5, Y5
+	VPADDD       Y0, Y5, Y5
+	VPSRLD       $0x04, Y5, Y0
+	VPXOR        Y5, Y0, Y0
+	VPAND        constant20<>+0(SB), Y0, Y0
 	VMOVUPS      constant136<>+0(SB), Y7
-	VPSHUFB      Y5, Y7, Y5
-	VPOR         Y6, Y5, Y5
-	VMOVDQA      Y5, 256(SI)
-	VPBROADCASTW (AX), X2
-	VCVTPH2PS    X2, Y5
-	VPSRLD       $0x1c, Y0, Y0
-	VPAND        constant37<>+0(SB), Y0, Y0
-	VCVTDQ2PS    Y0, Y0
-	VFMADD132PS  constant115<>+0(SB), Y1, Y0
-	VMULPS       Y5, Y0, Y0
-	VMOVDQA      Y0, 512(SI)
+	VPSHUFB      Y0, Y7, Y0
+	VPOR         Y5, Y0, Y0
+	VMOVDQA      Y0, 256(SI)
 	ADDQ         $0x00000042, AX
 	CMPQ         AX, 8(SP)
 	CMOVQHI      8(SP), AX
@@ -25825,52 +25817,15 @@ loop1470:
 	MOVL         R9, DI
 	MOVWLZX      DI, R10
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R10*8), X2
-	VMOVHPS      (DX)(DI*8), X2, X2
-	VINSERTI128  $0x01, X5, Y2, Y5
-	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y4, Y6, Y6
-	VPADDB       Y3, Y6, Y6
-	VMOVUPS      (CX), Y7
-	VPSIGNB      Y6, Y7, Y6
-	VPMADDUBSW   Y6, Y5, Y5
-	SHRQ         $0x20, R8
-	MOVWLZX      R8, DI
-	SHRL         $0x10, R8
-	VMOVQ        (DX)(DI*8), X6
-	VMOVHPS      (DX)(R8*8), X6, X6
-	SHRQ         $0x20, R9
-	MOVWLZX      R9, DI
-	SHRL         $0x10, R9
-	VMOVQ        (DX)(DI*8), X2
-	VMOVHPS      (DX)(R9*8), X2, X2
-	VINSERTI128  $0x01, X6, Y2, Y6
-	VPSHUFB      constant29<>+0(SB), Y0, Y7
-	VPAND        Y4, Y7, Y7
-	VPADDB       Y3, Y7, Y7
-	VMOVUPS      32(CX), Y8
-	VPSIGNB      Y7, Y8, Y7
-	VPMADDUBSW   Y7, Y6, Y6
-	VPADDW       Y5, Y6, Y5
-	MOVQ         40(BX), R8
-	MOVL         R8, DI
-	MOVWLZX      DI, R9
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R9*8), X6
+	VMOVQ        (DX)(R10*8), X6
 	VMOVHPS      (DX)(DI*8), X6, X6
-	MOVQ         8(BX), R9
-	MOVL         R9, DI
-	MOVWLZX      DI, R10
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R10*8), X2
-	VMOVHPS      (DX)(DI*8), X2, X2
-	VINSERTI128  $0x01, X6, Y2, Y6
-	VPSHUFB      constant71<>+0(SB), Y0, Y7
+	VINSERTI128  $0x01, X5, Y6, Y5
+	VPSHUFB      constant25<>+0(SB), Y0, Y7
 	VPAND        Y4, Y7, Y7
 	VPADDB       Y3, Y7, Y7
-	VMOVUPS      64(CX), Y8
-	VPSIGNB      Y7, Y8, Y7
-	VPMADDUBSW   Y7, Y6, Y6
+	VMOVUPS      (CX), Y9
+	VPSIGNB      Y7, Y9, Y7
+	VPMADDUBSW   Y7, Y5, Y5
 	SHRQ         $0x20, R8
 	MOVWLZX      R8, DI
 	SHRL         $0x10, R8
@@ -25879,35 +25834,72 @@ loop1470:
 	SHRQ         $0x20, R9
 	MOVWLZX      R9, DI
 	SHRL         $0x10, R9
-	VMOVQ        (DX)(DI*8), X2
-	VMOVHPS      (DX)(R9*8), X2, X2
-	VINSERTI128  $0x01, X7, Y2, Y7
-	VPSHUFB      constant72<>+0(SB), Y0, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y3, Y8, Y8
-	VMOVUPS      96(CX), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
-	VPADDW       Y6, Y7, Y6
+	VMOVQ        (DX)(DI*8), X6
+	VMOVHPS      (DX)(R9*8), X6, X6
+	VINSERTI128  $0x01, X7, Y6, Y7
+	VPSHUFB      constant29<>+0(SB), Y0, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VMOVUPS      32(CX), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y7, Y7
+	VPADDW       Y5, Y7, Y5
+	MOVQ         40(BX), R8
+	MOVL         R8, DI
+	MOVWLZX      DI, R9
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R9*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	MOVQ         8(BX), R9
+	MOVL         R9, DI
+	MOVWLZX      DI, R10
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R10*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	VINSERTI128  $0x01, X7, Y6, Y7
+	VPSHUFB      constant71<>+0(SB), Y0, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VMOVUPS      64(CX), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y7, Y7
+	SHRQ         $0x20, R8
+	MOVWLZX      R8, DI
+	SHRL         $0x10, R8
+	VMOVQ        (DX)(DI*8), X8
+	VMOVHPS      (DX)(R8*8), X8, X8
+	SHRQ         $0x20, R9
+	MOVWLZX      R9, DI
+	SHRL         $0x10, R9
+	VMOVQ        (DX)(DI*8), X6
+	VMOVHPS      (DX)(R9*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y9
+	VPSHUFB      constant72<>+0(SB), Y0, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y3, Y10, Y10
+	VMOVUPS      96(CX), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y7, Y9, Y7
 	MOVQ         48(BX), R8
 	MOVL         R8, DI
 	MOVWLZX      DI, R9
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R9*8), X7
-	VMOVHPS      (DX)(DI*8), X7, X7
+	VMOVQ        (DX)(R9*8), X8
+	VMOVHPS      (DX)(DI*8), X8, X8
 	MOVQ         16(BX), R9
 	MOVL         R9, DI
 	MOVWLZX      DI, R10
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R10*8), X2
-	VMOVHPS      (DX)(DI*8), X2, X2
-	VINSERTI128  $0x01, X7, Y2, Y7
-	VPSHUFB      constant69<>+0(SB), Y0, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y3, Y8, Y8
-	VMOVUPS      128(CX), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
+	VMOVQ        (DX)(R10*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y9
+	VPSHUFB      constant69<>+0(SB), Y0, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y3, Y10, Y10
+	VMOVUPS      128(CX), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
 	SHRQ         $0x20, R8
 	MOVWLZX      R8, DI
 	SHRL         $0x10, R8
@@ -25916,40 +25908,40 @@ loop1470:
 	SHRQ         $0x20, R9
 	MOVWLZX      R9, DI
 	SHRL         $0x10, R9
-	VMOVQ        (DX)(DI*8), X2
-	VMOVHPS      (DX)(R9*8), X2, X2
-	VINSERTI128  $0x01, X8, Y2, Y8
-	VPSHUFB      constant70<>+0(SB), Y0, Y9
-	VPAND        Y4, Y9, Y9
-	VPADDB       Y3, Y9, Y9
-	VMOVUPS      160(CX), Y10
-	VPSIGNB      Y9, Y10, Y9
-	VPMADDUBSW   Y9, Y8, Y8
-	VPADDW       Y7, Y8, Y7
-	VPMADDWD     constant22<>+0(SB), Y5, Y5
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPUNPCKLDQ   Y7, Y5, Y8
-	VPUNPCKHDQ   Y7, Y5, Y5
-	VPADDD       Y5, Y8, Y5
+	VMOVQ        (DX)(DI*8), X6
+	VMOVHPS      (DX)(R9*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y10
+	VPSHUFB      constant70<>+0(SB), Y0, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y3, Y11, Y11
+	VMOVUPS      160(CX), Y12
+	VPSIGNB      Y11, Y12, Y11
+	VPMADDUBSW   Y11, Y10, Y10
+	VPADDW       Y9, Y10, Y9
+	VPMADDWD     Y2, Y5, Y5
+	VPMADDWD     Y2, Y9, Y9
+	VPUNPCKLDQ   Y9, Y5, Y10
+	VPUNPCKHDQ   Y9, Y5, Y5
+	VPADDD       Y5, Y10, Y5
 	MOVQ         56(BX), R8
 	MOVL         R8, DI
 	MOVWLZX      DI, R9
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R9*8), X7
-	VMOVHPS      (DX)(DI*8), X7, X7
+	VMOVQ        (DX)(R9*8), X8
+	VMOVHPS      (DX)(DI*8), X8, X8
 	MOVQ         24(BX), R9
 	MOVL         R9, DI
 	MOVWLZX      DI, R10
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R10*8), X2
-	VMOVHPS      (DX)(DI*8), X2, X2
-	VINSERTI128  $0x01, X7, Y2, Y7
-	VPSHUFB      constant73<>+0(SB), Y0, Y8
-	VPAND        Y4, Y8, Y8
-	VPADDB       Y3, Y8, Y8
-	VMOVUPS      192(CX), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
+	VMOVQ        (DX)(R10*8), X6
+	VMOVHPS      (DX)(DI*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y9
+	VPSHUFB      constant73<>+0(SB), Y0, Y10
+	VPAND        Y4, Y10, Y10
+	VPADDB       Y3, Y10, Y10
+	VMOVUPS      192(CX), Y11
+	VPSIGNB      Y10, Y11, Y10
+	VPMADDUBSW   Y10, Y9, Y9
 	SHRQ         $0x20, R8
 	MOVWLZX      R8, DI
 	SHRL         $0x10, R8
@@ -25958,24 +25950,24 @@ loop1470:
 	SHRQ         $0x20, R9
 	MOVWLZX      R9, DI
 	SHRL         $0x10, R9
-	VMOVQ        (DX)(DI*8), X2
-	VMOVHPS      (DX)(R9*8), X2, X2
-	VINSERTI128  $0x01, X8, Y2, Y8
+	VMOVQ        (DX)(DI*8), X6
+	VMOVHPS      (DX)(R9*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y10
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
 	VPAND        Y4, Y0, Y0
 	VPADDB       Y3, Y0, Y0
-	VMOVUPS      224(CX), Y9
-	VPSIGNB      Y0, Y9, Y0
-	VPMADDUBSW   Y0, Y8, Y0
-	VPADDW       Y7, Y0, Y0
-	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPMADDWD     constant22<>+0(SB), Y0, Y0
-	VPUNPCKLDQ   Y0, Y6, Y7
-	VPUNPCKHDQ   Y0, Y6, Y0
-	VPADDD       Y0, Y7, Y0
-	VPUNPCKLDQ   Y0, Y5, Y6
+	VMOVUPS      224(CX), Y11
+	VPSIGNB      Y0, Y11, Y0
+	VPMADDUBSW   Y0, Y10, Y0
+	VPADDW       Y9, Y0, Y0
+	VPMADDWD     Y2, Y7, Y7
+	VPMADDWD     Y2, Y0, Y0
+	VPUNPCKLDQ   Y0, Y7, Y9
+	VPUNPCKHDQ   Y0, Y7, Y0
+	VPADDD       Y0, Y9, Y0
+	VPUNPCKLDQ   Y0, Y5, Y7
 	VPUNPCKHDQ   Y0, Y5, Y0
-	VPADDD       Y0, Y6, Y0
+	VPADDD       Y0, Y7, Y0
 
 loop1471:
 	VXORPS Y5, Y5, Y5
@@ -25990,8 +25982,8 @@ loop1472:
 	CMPQ         DI, $0x01
 	CMOVQEQ      x+8(FP), CX
 	VCVTDQ2PS    Y0, Y0
-	PREFETCHT0   2048(AX)
-	PREFETCHT0   2112(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT0   1088(AX)
 	MOVQ         32(BX), R11
 	MOVL         R11, R10
 	MOVWLZX      R10, R12
@@ -26003,193 +25995,193 @@ loop1472:
 	SHRQ         $0x20, R11
 	SHRQ         $0x20, R14
 	VMULPS       512(R9), Y0, Y0
-	VMOVUPS      256(BX), Y6
-	VMOVUPS      (CX), Y8
-	VMOVUPS      32(CX), Y10
-	VMOVUPS      64(CX), Y12
-	VMOVUPS      96(CX), Y13
-	VPSHUFB      constant25<>+0(SB), Y6, Y7
-	VPSHUFB      constant29<>+0(SB), Y6, Y9
-	VPSHUFB      constant71<>+0(SB), Y6, Y11
-	VPAND        Y4, Y7, Y7
+	VMOVUPS      256(BX), Y7
+	VMOVUPS      (CX), Y10
+	VMOVUPS      32(CX), Y12
+	VMOVUPS      64(CX), Y13
+	VMOVUPS      96(CX), Y14
+	VPSHUFB      constant25<>+0(SB), Y7, Y9
+	VPSHUFB      constant29<>+0(SB), Y7, Y11
 	VPAND        Y4, Y9, Y9
 	VPAND        Y4, Y11, Y11
-	VPADDB       Y3, Y7, Y7
 	VPADDB       Y3, Y9, Y9
+	VPADDB       Y3, Y11, Y11
 	VFMADD231PS  256(R8), Y0, Y5
-	VPADDB       Y3, Y11, Y0
-	VPSIGNB      Y7, Y8, Y7
-	VPSHUFB      constant72<>+0(SB), Y6, Y8
-	VPSIGNB      Y9, Y10, Y9
-	VPSHUFB      constant69<>+0(SB), Y6, Y10
-	VPAND        Y4, Y8, Y8
-	VPSIGNB      Y0, Y12, Y0
-	VMOVUPS      128(CX), Y11
-	VPAND        Y4, Y10, Y12
-	VMOVQ        (DX)(R12*8), X10
+	VPSIGNB      Y9, Y10, Y0
+	VPSHUFB      constant71<>+0(SB), Y7, Y9
+	VPAND        Y4, Y9, Y9
+	VPSIGNB      Y11, Y12, Y10
+	VPSHUFB      constant72<>+0(SB), Y7, Y11
+	VPAND        Y4, Y11, Y11
+	VPADDB       Y3, Y9, Y12
+	VMOVQ        (DX)(R12*8), X9
 	MOVWLZX      R11, R8
 	SHRL         $0x10, R11
-	VPADDB       Y3, Y8, Y8
-	VMOVQ        (DX)(R15*8), X2
+	VPADDB       Y3, Y11, Y11
+	VMOVQ        (DX)(R15*8), X6
 	MOVWLZX      R14, R9
 	SHRL         $0x10, R14
-	VPADDB       Y3, Y12, Y12
-	VMOVHPS      (DX)(R10*8), X10, X10
-	MOVQ         40(BX), R10
-	VPSIGNB      Y8, Y13, Y8
-	VPSIGNB      Y12, Y11, Y12
-	VMOVHPS      (DX)(R13*8), X2, X2
-	MOVL         R10, R12
-	SHRQ         $0x20, R10
-	VMOVQ        (DX)(R8*8), X11
-	MOVWLZX      R12, R8
-	SHRL         $0x10, R12
-	VINSERTI128  $0x01, X10, Y2, Y10
-	VMOVQ        (DX)(R9*8), X2
-	MOVQ         8(BX), R9
-	VMOVHPS      (DX)(R11*8), X11, X11
-	MOVL         R9, R11
-	SHRQ         $0x20, R9
-	VPMADDUBSW   Y7, Y10, Y7
-	VMOVHPS      (DX)(R14*8), X2, X2
-	MOVWLZX      R11, R13
-	SHRL         $0x10, R11
-	VPSHUFB      constant70<>+0(SB), Y6, Y10
-	VMOVUPS      160(CX), Y13
-	VINSERTI128  $0x01, X11, Y2, Y11
-	VPSHUFB      constant73<>+0(SB), Y6, Y14
-	VPSHUFB      constant74<>+0(SB), Y6, Y6
-	VPAND        Y4, Y10, Y10
-	VPMADDUBSW   Y9, Y11, Y9
-	VPAND        Y4, Y14, Y11
-	VPAND        Y4, Y6, Y6
-	VPADDB       Y3, Y10, Y10
-	VPADDB       Y3, Y11, Y11
-	VPADDB       Y3, Y6, Y6
-	VPSIGNB      Y10, Y13, Y13
-	VMOVUPS      192(CX), Y14
-	VMOVQ        (DX)(R8*8), X10
-	MOVWLZX      R10, R8
-	SHRL         $0x10, R10
+	VPSIGNB      Y12, Y13, Y13
+	VMOVQ        (DX)(R8*8), X12
+	MOVQ         40(BX), R8
+	VMOVHPS      (DX)(R10*8), X9, X9
+	MOVL         R8, R10
+	SHRQ         $0x20, R8
 	VPSIGNB      Y11, Y14, Y11
-	VMOVUPS      224(CX), Y14
-	VMOVHPS      (DX)(R12*8), X10, X10
-	MOVWLZX      R9, R12
-	SHRL         $0x10, R9
-	VPSIGNB      Y6, Y14, Y14
-	VMOVQ        (DX)(R8*8), X6
-	MOVQ         48(BX), R8
-	VPADDW       Y7, Y9, Y7
-	VMOVQ        (DX)(R13*8), X2
-	MOVL         R8, R13
-	SHRQ         $0x20, R8
-	VMOVHPS      (DX)(R10*8), X6, X6
-	MOVWLZX      R13, R10
-	SHRL         $0x10, R13
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VMOVHPS      (DX)(R11*8), X2, X2
-	MOVQ         16(BX), R11
-	VINSERTI128  $0x01, X10, Y2, Y9
-	VMOVQ        (DX)(R12*8), X2
-	MOVL         R11, R12
+	VMOVHPS      (DX)(R13*8), X6, X6
+	MOVWLZX      R10, R12
+	SHRL         $0x10, R10
+	VMOVHPS      (DX)(R11*8), X12, X12
+	MOVQ         8(BX), R11
+	VMOVQ        (DX)(R9*8), X8
+	MOVL         R11, R9
 	SHRQ         $0x20, R11
-	VMOVHPS      (DX)(R9*8), X2, X2
-	MOVWLZX      R12, R9
-	SHRL         $0x10, R12
-	VPMADDUBSW   Y0, Y9, Y0
-	VMOVUPS      2(AX), Y9
-	VINSERTI128  $0x01, X6, Y2, Y6
-	VMOVUPS      34(AX), Y10
-	VPSHUFB      constant138<>+0(SB), Y9, Y9
-	VPSHUFB      constant138<>+0(SB), Y10, Y10
-	VPMADDUBSW   Y8, Y6, Y6
-	VMOVDQA      Y9, (SI)
-	VMOVUPS      2(AX), Y8
-	VSHUFPS      $0xdd, 34(AX), Y8, Y8
-	VMOVDQA      Y10, 32(SI)
-	VMOVUPS      constant136<>+0(SB), Y10
-	VMOVQ        (DX)(R10*8), X9
-	MOVWLZX      R8, R10
-	SHRL         $0x10, R8
-	VPERMQ       $0xd8, Y8, Y8
-	VMOVHPS      (DX)(R13*8), X9, X9
-	MOVWLZX      R11, R13
-	SHRL         $0x10, R11
-	VPADDW       Y0, Y6, Y0
-	VMOVQ        (DX)(R9*8), X2
-	MOVQ         56(BX), R9
-	VPMADDWD     constant22<>+0(SB), Y0, Y0
-	VMOVHPS      (DX)(R12*8), X2, X2
-	MOVL         R9, R12
-	SHRQ         $0x20, R9
-	VINSERTI128  $0x01, X9, Y2, Y6
-	VMOVQ        (DX)(R10*8), X9
-	MOVWLZX      R12, R10
-	SHRL         $0x10, R12
-	VMOVHPS      (DX)(R8*8), X9, X9
-	MOVQ         24(BX), R8
-	VPMADDUBSW   Y12, Y6, Y6
-	VMOVQ        (DX)(R13*8), X2
-	MOVL         R8, R13
-	SHRQ         $0x20, R8
-	VMOVHPS      (DX)(R11*8), X2, X2
-	MOVWLZX      R13, R11
-	SHRL         $0x10, R13
-	VINSERTI128  $0x01, X9, Y2, Y9
-	VPSLLD       $0x01, Y8, Y12
-	VPAND        constant133<>+0(SB), Y12, Y12
-	VPMADDUBSW   Y13, Y9, Y9
-	VPSLLD       $0x02, Y8, Y13
-	VPAND        constant134<>+0(SB), Y13, Y13
-	VPADDW       Y6, Y9, Y6
-	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ   Y6, Y7, Y9
-	VPUNPCKHDQ   Y6, Y7, Y6
-	VMOVQ        (DX)(R10*8), X7
-	MOVWLZX      R9, R10
+	VINSERTI128  $0x01, X9, Y6, Y9
+	VPSHUFB      constant69<>+0(SB), Y7, Y14
+	VMOVHPS      (DX)(R14*8), X8, X8
+	MOVWLZX      R9, R13
 	SHRL         $0x10, R9
-	VMOVHPS      (DX)(R12*8), X7, X7
+	VPMADDUBSW   Y0, Y9, Y0
+	VMOVUPS      128(CX), Y9
+	VPAND        Y4, Y14, Y14
+	VINSERTI128  $0x01, X12, Y8, Y12
+	VPSHUFB      constant70<>+0(SB), Y7, Y15
+	VPADDB       Y3, Y14, Y14
+	VPMADDUBSW   Y10, Y12, Y10
+	VPAND        Y4, Y15, Y12
+	VPSIGNB      Y14, Y9, Y9
+	VMOVUPS      160(CX), Y14
+	VPADDB       Y3, Y12, Y12
+	VMOVQ        (DX)(R12*8), X8
 	MOVWLZX      R8, R12
 	SHRL         $0x10, R8
-	VPADDD       Y6, Y9, Y6
-	VMOVQ        (DX)(R11*8), X2
-	VMOVHPS      (DX)(R13*8), X2, X2
-	VINSERTI128  $0x01, X7, Y2, Y7
-	VMOVQ        (DX)(R10*8), X9
-	VMOVHPS      (DX)(R9*8), X9, X9
-	VPMADDUBSW   Y11, Y7, Y7
-	VMOVQ        (DX)(R12*8), X2
-	VMOVHPS      (DX)(R8*8), X2, X2
-	VINSERTI128  $0x01, X9, Y2, Y9
-	VPSLLD       $0x03, Y8, Y11
-	VPAND        constant135<>+0(SB), Y11, Y11
-	VPMADDUBSW   Y14, Y9, Y9
-	VPSRLD       $0x1c, Y8, Y14
-	VPAND        constant14<>+0(SB), Y8, Y8
+	VPSIGNB      Y12, Y14, Y12
+	VPSHUFB      constant73<>+0(SB), Y7, Y14
+	VPSHUFB      constant74<>+0(SB), Y7, Y7
+	VPAND        Y4, Y14, Y14
+	VPAND        Y4, Y7, Y7
+	VMOVHPS      (DX)(R10*8), X8, X8
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VPADDW       Y0, Y10, Y0
+	VPADDB       Y3, Y14, Y10
+	VPADDB       Y3, Y7, Y7
+	VMOVQ        (DX)(R13*8), X6
+	MOVQ         48(BX), R13
+	VPMADDWD     Y2, Y0, Y14
+	VMOVHPS      (DX)(R9*8), X6, X6
+	MOVL         R13, R9
+	SHRQ         $0x20, R13
+	VINSERTI128  $0x01, X8, Y6, Y0
+	VMOVQ        (DX)(R12*8), X8
+	MOVWLZX      R9, R12
+	SHRL         $0x10, R9
+	VMOVHPS      (DX)(R8*8), X8, X8
+	MOVQ         16(BX), R8
+	VPMADDUBSW   Y13, Y0, Y0
+	VMOVQ        (DX)(R10*8), X6
+	MOVL         R8, R10
+	SHRQ         $0x20, R8
+	VMOVHPS      (DX)(R11*8), X6, X6
+	MOVWLZX      R10, R11
+	SHRL         $0x10, R10
+	VINSERTI128  $0x01, X8, Y6, Y13
+	VMOVUPS      192(CX), Y15
+	VPSIGNB      Y10, Y15, Y10
+	VMOVUPS      224(CX), Y15
+	VPSIGNB      Y7, Y15, Y7
+	VPBROADCASTW (AX), X6
+	VPMADDUBSW   Y11, Y13, Y11
+	VCVTPH2PS    X6, Y13
+	VMOVQ        (DX)(R12*8), X8
+	MOVWLZX      R13, R12
+	SHRL         $0x10, R13
+	VMOVHPS      (DX)(R9*8), X8, X8
+	MOVWLZX      R8, R9
+	SHRL         $0x10, R8
+	VPADDW       Y0, Y11, Y0
+	VMOVQ        (DX)(R11*8), X6
+	MOVQ         56(BX), R11
+	VPMADDWD     Y2, Y0, Y11
+	VMOVHPS      (DX)(R10*8), X6, X6
+	MOVL         R11, R10
+	SHRQ         $0x20, R11
+	VINSERTI128  $0x01, X8, Y6, Y0
+	VMOVQ        (DX)(R12*8), X8
+	MOVWLZX      R10, R12
+	SHRL         $0x10, R10
+	VMOVHPS      (DX)(R13*8), X8, X8
+	MOVQ         24(BX), R13
+	VPMADDUBSW   Y9, Y0, Y0
+	VMOVQ        (DX)(R9*8), X6
+	MOVL         R13, R9
+	SHRQ         $0x20, R13
+	VMOVHPS      (DX)(R8*8), X6, X6
+	MOVWLZX      R9, R8
+	SHRL         $0x10, R9
+	VINSERTI128  $0x01, X8, Y6, Y9
+	VMOVUPS      2(AX), Y15
+	VSHUFPS      $0xdd, 34(AX), Y15, Y15
+	VPMADDUBSW   Y12, Y9, Y9
+	VMOVUPS      2(AX), Y12
+	VPSHUFB      constant138<>+0(SB), Y12, Y12
+	VPERMQ       $0xd8, Y15, Y15
+	VMOVDQA      Y12, (SI)
+	VMOVUPS      34(AX), Y12
+	VPSHUFB      constant138<>+0(SB), Y12, Y12
+	VMOVDQA      Y12, 32(SI)
+	VMOVUPS      constant136<>+0(SB), Y12
+	VPADDW       Y0, Y9, Y0
+	VPMADDWD     Y2, Y0, Y0
+	VPUNPCKLDQ   Y0, Y14, Y9
+	VPUNPCKHDQ   Y0, Y14, Y0
+	VMOVQ        (DX)(R12*8), X8
+	MOVWLZX      R11, R12
+	SHRL         $0x10, R11
+	VMOVHPS      (DX)(R10*8), X8, X8
+	MOVWLZX      R13, R10
+	SHRL         $0x10, R13
+	VPADDD       Y0, Y9, Y0
+	VMOVQ        (DX)(R8*8), X6
+	VMOVHPS      (DX)(R9*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y9
+	VMOVQ        (DX)(R12*8), X8
+	VMOVHPS      (DX)(R11*8), X8, X8
+	VPMADDUBSW   Y10, Y9, Y9
+	VMOVQ        (DX)(R10*8), X6
+	VMOVHPS      (DX)(R13*8), X6, X6
+	VINSERTI128  $0x01, X8, Y6, Y10
+	VPSRLD       $0x1c, Y15, Y14
 	VPAND        constant37<>+0(SB), Y14, Y14
-	VPADDD       Y8, Y12, Y12
-	VPBROADCASTW (AX), X2
 	VCVTDQ2PS    Y14, Y14
-	VCVTPH2PS    X2, Y8
-	VPADDD       Y12, Y13, Y13
-	VPADDD       Y13, Y11, Y11
-	VPSRLD       $0x04, Y11, Y12
+	VPMADDUBSW   Y7, Y10, Y7
+	VPSLLD       $0x01, Y15, Y10
+	VPAND        constant133<>+0(SB), Y10, Y10
 	VFMADD132PS  constant115<>+0(SB), Y1, Y14
-	VPXOR        Y11, Y12, Y12
-	VPADDW       Y7, Y9, Y7
-	VPAND        constant20<>+0(SB), Y12, Y9
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VPSHUFB      Y9, Y10, Y9
-	VPOR         Y11, Y9, Y9
-	VMULPS       Y8, Y14, Y8
-	VMOVDQA      Y9, 256(SI)
+	VPADDW       Y9, Y7, Y7
+	VPMADDWD     Y2, Y7, Y7
+	VMULPS       Y13, Y14, Y13
+	VPSLLD       $0x02, Y15, Y9
+	VPAND        constant134<>+0(SB), Y9, Y14
+	VPUNPCKLDQ   Y7, Y11, Y9
+	VPUNPCKHDQ   Y7, Y11, Y7
+	VPSLLD       $0x03, Y15, Y11
+	VPAND        constant14<>+0(SB), Y15, Y15
+	VPAND        constant135<>+0(SB), Y11, Y11
+	VPADDD       Y15, Y10, Y10
+	VPADDD       Y10, Y14, Y14
+	VPADDD       Y14, Y11, Y11
+	VPSRLD       $0x04, Y11, Y10
+	VPXOR        Y11, Y10, Y10
+	VPAND        constant20<>+0(SB), Y10, Y10
+	VPSHUFB      Y10, Y12, Y10
+	VPOR         Y11, Y10, Y10
+	VPADDD       Y7, Y9, Y7
+	VMOVDQA      Y13, 512(SI)
+	VMOVDQA      Y10, 256(SI)
 	VPUNPCKLDQ   Y7, Y0, Y9
 	VPUNPCKHDQ   Y7, Y0, Y0
 	VPADDD       Y0, Y9, Y0
-	VMOVDQA      Y8, 512(SI)
-	VPUNPCKLDQ   Y0, Y6, Y7
-	VPUNPCKHDQ   Y0, Y6, Y0
-	VPADDD       Y0, Y7, Y0
 	VMOVDQA      Y0, Y0
 	ADDQ         $0x00000042, AX
 	CMPQ         AX, 8(SP)
@@ -26197,14 +26189,14 @@ loop1472:
 	ADDB         $0x40, SI
 	DECQ         DI
 	JNZ          loop1472
-	VEXTRACTF128 $0x01, Y5, X2
-	VADDPS       X5, X2, X2
-	VPSHUFD      $0x4e, X2, X5
-	VADDPS       X5, X2, X2
-	VPSHUFD      $0xb1, X2, X5
-	VADDPS       X5, X2, X2
+	VEXTRACTF128 $0x01, Y5, X6
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0x4e, X6, X5
+	VADDPS       X5, X6, X6
+	VPSHUFD      $0xb1, X6, X5
+	VADDPS       X5, X6, X6
 	MOVQ         out+0(FP), DI
-	VMOVSS       X2, (DI)
+	VMOVSS       X6, (DI)
 	ADDQ         $0x04, out+0(FP)
 	DECQ         (SP)
 	JNZ          loop1471
@@ -26212,6 +26204,7 @@ loop1472:
 
 constants1467:
 	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1468
@@ -26910,37 +26903,37 @@ start1488:
 	MOVQ  $0x00000003, DI
 
 loop1490:
-	VMOVUPS      2(AX), Y0
-	VPAND        constant140<>+0(SB), Y0, Y1
-	VMOVDQA      Y1, (SI)
-	VMOVUPS      34(AX), Y1
-	VPAND        constant140<>+0(SB), Y1, Y6
-	VMOVDQA      Y6, 32(SI)
-	VPSRLW       $0x09, Y1, Y1
-	VPSRLW       $0x09, Y0, Y0
-	VPACKUSWB    Y1, Y0, Y0
-	VPERMQ       $0xd8, Y0, Y0
-	VPSRLD       $0x04, Y0, Y1
-	VPXOR        Y0, Y1, Y1
-	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
-	VPSHUFB      Y1, Y6, Y1
-	VPOR         Y0, Y1, Y0
-	VMOVDQA      Y0, 256(SI)
 	VPBROADCASTW (AX), X0
 	VCVTPH2PS    X0, Y0
-	VPMOVZXBD    66(AX), Y1
-	VPAND        constant37<>+0(SB), Y1, Y6
+	VPMOVZXBD    66(AX), Y5
+	VPAND        constant37<>+0(SB), Y5, Y6
 	VCVTDQ2PS    Y6, Y6
-	VFMADD132PS  constant115<>+0(SB), Y2, Y6
+	VFMADD132PS  constant115<>+0(SB), Y1, Y6
 	VMULPS       Y0, Y6, Y6
 	VMOVDQA      Y6, 512(SI)
-	VPSRLD       $0x04, Y1, Y1
-	VPAND        constant37<>+0(SB), Y1, Y1
-	VCVTDQ2PS    Y1, Y1
-	VFMADD132PS  constant115<>+0(SB), Y2, Y1
-	VMULPS       Y0, Y1, Y0
+	VPSRLD       $0x04, Y5, Y5
+	VPAND        constant37<>+0(SB), Y5, Y5
+	VCVTDQ2PS    Y5, Y5
+	VFMADD132PS  constant115<>+0(SB), Y1, Y5
+	VMULPS       Y0, Y5, Y0
 	VMOVDQA      Y0, 544(SI)
+	VMOVUPS      2(AX), Y0
+	VPAND        constant140<>+0(SB), Y0, Y5
+	VMOVDQA      Y5, (SI)
+	VMOVUPS      34(AX), Y5
+	VPAND        constant140<>+0(SB), Y5, Y6
+	VMOVDQA      Y6, 32(SI)
+	VPSRLW       $0x09, Y5, Y5
+	VPSRLW       $0x09, Y0, Y0
+	VPACKUSWB    Y5, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VPSRLD       $0x04, Y0, Y5
+	VPXOR        Y0, Y5, Y5
+	VPAND        constant20<>+0(SB), Y5, Y5
+	VMOVUPS      constant136<>+0(SB), Y6
+	VPSHUFB      Y5, Y6, Y5
+	VPOR         Y0, Y5, Y0
+	VMOVDQA      Y0, 256(SI)
 	ADDQ         $0x0000004a, AX
 	CMPQ         AX, 8(SP)
 	CMOVQHI      8(SP), AX
@@ -26951,20 +26944,20 @@ loop1490:
 	MOVL         32(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X1
-	VMOVHPS      (DX)(DI*8), X1, X1
+	VMOVQ        (DX)(R8*8), X5
+	VMOVHPS      (DX)(DI*8), X5, X5
 	MOVL         (BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X1, Y3, Y1
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X5, Y7, Y5
 	VPSHUFB      constant25<>+0(SB), Y0, Y6
-	VPAND        Y5, Y6, Y6
-	VPADDB       Y4, Y6, Y6
-	VMOVUPS      (CX), Y7
-	VPSIGNB      Y6, Y7, Y6
-	VPMADDUBSW   Y6, Y1, Y1
+	VPAND        Y4, Y6, Y6
+	VPADDB       Y3, Y6, Y6
+	VMOVUPS      (CX), Y8
+	VPSIGNB      Y6, Y8, Y6
+	VPMADDUBSW   Y6, Y5, Y5
 	MOVL         48(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
@@ -26973,18 +26966,18 @@ loop1490:
 	MOVL         16(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X6, Y3, Y6
-	VPSHUFB      constant69<>+0(SB), Y0, Y7
-	VPAND        Y5, Y7, Y7
-	VPADDB       Y4, Y7, Y7
-	VMOVUPS      128(CX), Y8
-	VPSIGNB      Y7, Y8, Y7
-	VPMADDUBSW   Y7, Y6, Y6
-	VPUNPCKLDQ   Y6, Y1, Y7
-	VPUNPCKHDQ   Y6, Y1, Y1
-	VPADDW       Y1, Y7, Y1
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X6, Y7, Y6
+	VPSHUFB      constant69<>+0(SB), Y0, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y8, Y8
+	VMOVUPS      128(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPUNPCKLDQ   Y6, Y5, Y8
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDW       Y5, Y8, Y5
 	MOVL         40(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
@@ -26993,40 +26986,40 @@ loop1490:
 	MOVL         8(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X6, Y3, Y6
-	VPSHUFB      constant71<>+0(SB), Y0, Y7
-	VPAND        Y5, Y7, Y7
-	VPADDB       Y4, Y7, Y7
-	VMOVUPS      64(CX), Y8
-	VPSIGNB      Y7, Y8, Y7
-	VPMADDUBSW   Y7, Y6, Y6
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X6, Y7, Y6
+	VPSHUFB      constant71<>+0(SB), Y0, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y8, Y8
+	VMOVUPS      64(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y6, Y6
 	MOVL         56(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X8
+	VMOVHPS      (DX)(DI*8), X8, X8
+	MOVL         24(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
 	VMOVQ        (DX)(R8*8), X7
 	VMOVHPS      (DX)(DI*8), X7, X7
-	MOVL         24(BX), DI
-	MOVWLZX      DI, R8
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant73<>+0(SB), Y0, Y8
-	VPAND        Y5, Y8, Y8
-	VPADDB       Y4, Y8, Y8
-	VMOVUPS      192(CX), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
-	VPUNPCKLDQ   Y7, Y6, Y8
-	VPUNPCKHDQ   Y7, Y6, Y6
-	VPADDW       Y6, Y8, Y6
-	VPMADDWD     constant22<>+0(SB), Y1, Y1
-	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ   Y6, Y1, Y7
-	VPUNPCKHDQ   Y6, Y1, Y1
-	VPADDD       Y1, Y7, Y1
+	VINSERTI128  $0x01, X8, Y7, Y8
+	VPSHUFB      constant73<>+0(SB), Y0, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VMOVUPS      192(CX), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y8, Y8
+	VPUNPCKLDQ   Y8, Y6, Y9
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y9, Y6
+	VPMADDWD     Y2, Y5, Y5
+	VPMADDWD     Y2, Y6, Y6
+	VPUNPCKLDQ   Y6, Y5, Y8
+	VPUNPCKHDQ   Y6, Y5, Y5
+	VPADDD       Y5, Y8, Y5
 	MOVL         36(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
@@ -27035,77 +27028,77 @@ loop1490:
 	MOVL         4(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X6, Y3, Y6
-	VPSHUFB      constant29<>+0(SB), Y0, Y7
-	VPAND        Y5, Y7, Y7
-	VPADDB       Y4, Y7, Y7
-	VMOVUPS      32(CX), Y8
-	VPSIGNB      Y7, Y8, Y7
-	VPMADDUBSW   Y7, Y6, Y6
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X6, Y7, Y6
+	VPSHUFB      constant29<>+0(SB), Y0, Y8
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y8, Y8
+	VMOVUPS      32(CX), Y9
+	VPSIGNB      Y8, Y9, Y8
+	VPMADDUBSW   Y8, Y6, Y6
 	MOVL         52(BX), DI
-	MOVWLZX      DI, R8
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X7
-	VMOVHPS      (DX)(DI*8), X7, X7
-	MOVL         20(BX), DI
-	MOVWLZX      DI, R8
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant70<>+0(SB), Y0, Y8
-	VPAND        Y5, Y8, Y8
-	VPADDB       Y4, Y8, Y8
-	VMOVUPS      160(CX), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
-	VPUNPCKLDQ   Y7, Y6, Y8
-	VPUNPCKHDQ   Y7, Y6, Y6
-	VPADDW       Y6, Y8, Y6
-	MOVL         44(BX), DI
-	MOVWLZX      DI, R8
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X7
-	VMOVHPS      (DX)(DI*8), X7, X7
-	MOVL         12(BX), DI
-	MOVWLZX      DI, R8
-	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X7, Y3, Y7
-	VPSHUFB      constant72<>+0(SB), Y0, Y8
-	VPAND        Y5, Y8, Y8
-	VPADDB       Y4, Y8, Y8
-	VMOVUPS      96(CX), Y9
-	VPSIGNB      Y8, Y9, Y8
-	VPMADDUBSW   Y8, Y7, Y7
-	MOVL         60(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
 	VMOVQ        (DX)(R8*8), X8
 	VMOVHPS      (DX)(DI*8), X8, X8
+	MOVL         20(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X8, Y7, Y8
+	VPSHUFB      constant70<>+0(SB), Y0, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VMOVUPS      160(CX), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y8, Y8
+	VPUNPCKLDQ   Y8, Y6, Y9
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDW       Y6, Y9, Y6
+	MOVL         44(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X8
+	VMOVHPS      (DX)(DI*8), X8, X8
+	MOVL         12(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X8, Y7, Y8
+	VPSHUFB      constant72<>+0(SB), Y0, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VMOVUPS      96(CX), Y10
+	VPSIGNB      Y9, Y10, Y9
+	VPMADDUBSW   Y9, Y8, Y8
+	MOVL         60(BX), DI
+	MOVWLZX      DI, R8
+	SHRL         $0x10, DI
+	VMOVQ        (DX)(R8*8), X9
+	VMOVHPS      (DX)(DI*8), X9, X9
 	MOVL         28(BX), DI
 	MOVWLZX      DI, R8
 	SHRL         $0x10, DI
-	VMOVQ        (DX)(R8*8), X3
-	VMOVHPS      (DX)(DI*8), X3, X3
-	VINSERTI128  $0x01, X8, Y3, Y8
+	VMOVQ        (DX)(R8*8), X7
+	VMOVHPS      (DX)(DI*8), X7, X7
+	VINSERTI128  $0x01, X9, Y7, Y9
 	VPSHUFB      constant74<>+0(SB), Y0, Y0
-	VPAND        Y5, Y0, Y0
-	VPADDB       Y4, Y0, Y0
-	VMOVUPS      224(CX), Y9
-	VPSIGNB      Y0, Y9, Y0
-	VPMADDUBSW   Y0, Y8, Y0
-	VPUNPCKLDQ   Y0, Y7, Y8
-	VPUNPCKHDQ   Y0, Y7, Y0
-	VPADDW       Y0, Y8, Y0
-	VPMADDWD     constant22<>+0(SB), Y6, Y6
-	VPMADDWD     constant22<>+0(SB), Y0, Y0
-	VPUNPCKLDQ   Y0, Y6, Y7
+	VPAND        Y4, Y0, Y0
+	VPADDB       Y3, Y0, Y0
+	VMOVUPS      224(CX), Y10
+	VPSIGNB      Y0, Y10, Y0
+	VPMADDUBSW   Y0, Y9, Y0
+	VPUNPCKLDQ   Y0, Y8, Y9
+	VPUNPCKHDQ   Y0, Y8, Y0
+	VPADDW       Y0, Y9, Y0
+	VPMADDWD     Y2, Y6, Y6
+	VPMADDWD     Y2, Y0, Y0
+	VPUNPCKLDQ   Y0, Y6, Y8
 	VPUNPCKHDQ   Y0, Y6, Y0
-	VPADDD       Y0, Y7, Y0
+	VPADDD       Y0, Y8, Y0
 
 loop1491:
 	VXORPS Y6, Y6, Y6
@@ -27119,10 +27112,10 @@ loop1492:
 	ADDQ         xStride+16(FP), CX
 	CMPQ         DI, $0x01
 	CMOVQEQ      x+8(FP), CX
-	VCVTDQ2PS    Y1, Y1
+	VCVTDQ2PS    Y5, Y5
 	VCVTDQ2PS    Y0, Y0
-	PREFETCHT0   2048(AX)
-	PREFETCHT0   2112(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT0   1088(AX)
 	MOVL         32(BX), R10
 	MOVWLZX      R10, R11
 	SHRL         $0x10, R10
@@ -27132,192 +27125,192 @@ loop1492:
 	MOVL         48(BX), R14
 	MOVWLZX      R14, R15
 	SHRL         $0x10, R14
-	VMULPS       512(R9), Y1, Y1
+	VMULPS       512(R9), Y5, Y5
 	VMULPS       544(R9), Y0, Y0
-	VMOVUPS      256(BX), Y7
-	VMOVUPS      (CX), Y9
+	VMOVUPS      256(BX), Y8
+	VMOVUPS      (CX), Y10
 	VMOVUPS      128(CX), Y11
 	VMOVUPS      64(CX), Y12
 	VMOVUPS      192(CX), Y13
-	VPSHUFB      constant25<>+0(SB), Y7, Y8
-	VPSHUFB      constant69<>+0(SB), Y7, Y10
-	VPAND        Y5, Y8, Y8
-	VPAND        Y5, Y10, Y10
-	VPADDB       Y4, Y8, Y8
-	VPADDB       Y4, Y10, Y10
-	VADDPS       Y1, Y0, Y0
-	VMOVQ        (DX)(R11*8), X1
+	VPSHUFB      constant25<>+0(SB), Y8, Y9
+	VPAND        Y4, Y9, Y9
+	VPADDB       Y3, Y9, Y9
+	VADDPS       Y5, Y0, Y0
+	VMOVQ        (DX)(R11*8), X5
 	MOVL         16(BX), R9
-	VPSIGNB      Y8, Y9, Y8
-	VPSHUFB      constant71<>+0(SB), Y7, Y9
-	VPAND        Y5, Y9, Y9
-	VPSIGNB      Y10, Y11, Y10
-	VPSHUFB      constant73<>+0(SB), Y7, Y11
-	VMOVQ        (DX)(R13*8), X3
+	VPSIGNB      Y9, Y10, Y9
+	VPSHUFB      constant69<>+0(SB), Y8, Y10
+	VPAND        Y4, Y10, Y10
+	VMOVQ        (DX)(R13*8), X7
 	MOVWLZX      R9, R11
 	SHRL         $0x10, R9
-	VPAND        Y5, Y11, Y11
-	VMOVHPS      (DX)(R10*8), X1, X1
+	VPADDB       Y3, Y10, Y10
+	VMOVHPS      (DX)(R10*8), X5, X5
 	MOVL         40(BX), R10
-	VPADDB       Y4, Y9, Y9
-	VMOVHPS      (DX)(R12*8), X3, X3
+	VMOVHPS      (DX)(R12*8), X7, X7
 	MOVWLZX      R10, R12
 	SHRL         $0x10, R10
-	VPADDB       Y4, Y11, Y11
-	VPSIGNB      Y9, Y12, Y12
-	VMOVQ        (DX)(R15*8), X9
+	VPSIGNB      Y10, Y11, Y10
+	VPSHUFB      constant71<>+0(SB), Y8, Y11
+	VPAND        Y4, Y11, Y11
+	VINSERTI128  $0x01, X5, Y7, Y5
+	VMOVQ        (DX)(R15*8), X14
 	MOVL         8(BX), R13
-	VINSERTI128  $0x01, X1, Y3, Y1
-	VPSIGNB      Y11, Y13, Y11
-	VFMADD231PS  256(R8), Y0, Y6
-	VPSHUFB      constant29<>+0(SB), Y7, Y0
-	VMOVHPS      (DX)(R14*8), X9, X9
-	MOVWLZX      R13, R8
+	VMOVHPS      (DX)(R14*8), X14, X14
+	MOVWLZX      R13, R14
 	SHRL         $0x10, R13
-	VPMADDUBSW   Y8, Y1, Y1
-	VMOVUPS      32(CX), Y8
-	VPAND        Y5, Y0, Y0
-	VMOVQ        (DX)(R11*8), X3
-	MOVL         56(BX), R11
-	VPADDB       Y4, Y0, Y0
-	VMOVHPS      (DX)(R9*8), X3, X3
-	MOVWLZX      R11, R9
-	SHRL         $0x10, R11
-	VPSIGNB      Y0, Y8, Y0
-	VPSHUFB      constant70<>+0(SB), Y7, Y8
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VMOVUPS      160(CX), Y13
-	VPAND        Y5, Y8, Y8
-	VPMADDUBSW   Y10, Y9, Y9
-	VPADDB       Y4, Y8, Y8
-	VPSIGNB      Y8, Y13, Y13
-	VMOVQ        (DX)(R12*8), X10
-	MOVL         24(BX), R12
-	VMOVHPS      (DX)(R10*8), X10, X10
-	MOVWLZX      R12, R10
-	SHRL         $0x10, R12
-	VPUNPCKLDQ   Y9, Y1, Y8
-	VPUNPCKHDQ   Y9, Y1, Y1
-	VMOVQ        (DX)(R8*8), X3
-	MOVL         36(BX), R8
-	VMOVHPS      (DX)(R13*8), X3, X3
-	MOVWLZX      R8, R13
+	VFMADD231PS  256(R8), Y0, Y6
+	VPADDB       Y3, Y11, Y0
+	VPMADDUBSW   Y9, Y5, Y5
+	VPSIGNB      Y0, Y12, Y0
+	VPSHUFB      constant73<>+0(SB), Y8, Y9
+	VMOVQ        (DX)(R11*8), X7
+	MOVL         56(BX), R8
+	VPAND        Y4, Y9, Y9
+	VMOVHPS      (DX)(R9*8), X7, X7
+	MOVWLZX      R8, R9
 	SHRL         $0x10, R8
-	VINSERTI128  $0x01, X10, Y3, Y9
-	VPSHUFB      constant72<>+0(SB), Y7, Y10
-	VPSHUFB      constant74<>+0(SB), Y7, Y7
-	VPAND        Y5, Y10, Y10
-	VPAND        Y5, Y7, Y7
-	VPMADDUBSW   Y12, Y9, Y9
-	VMOVQ        (DX)(R9*8), X12
+	VPADDB       Y3, Y9, Y9
+	VINSERTI128  $0x01, X14, Y7, Y11
+	VPSHUFB      constant29<>+0(SB), Y8, Y12
+	VPAND        Y4, Y12, Y12
+	VPSIGNB      Y9, Y13, Y9
+	VMOVUPS      32(CX), Y13
+	VPADDB       Y3, Y12, Y12
+	VPMADDUBSW   Y10, Y11, Y10
+	VPSIGNB      Y12, Y13, Y13
+	VMOVQ        (DX)(R12*8), X12
+	MOVL         24(BX), R11
+	VMOVHPS      (DX)(R10*8), X12, X12
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VPUNPCKLDQ   Y10, Y5, Y11
+	VPUNPCKHDQ   Y10, Y5, Y5
+	VMOVQ        (DX)(R14*8), X7
+	MOVL         36(BX), R12
+	VMOVHPS      (DX)(R13*8), X7, X7
+	MOVWLZX      R12, R13
+	SHRL         $0x10, R12
+	VINSERTI128  $0x01, X12, Y7, Y10
+	VPSHUFB      constant70<>+0(SB), Y8, Y12
+	VPAND        Y4, Y12, Y12
+	VPMADDUBSW   Y0, Y10, Y0
+	VMOVQ        (DX)(R9*8), X10
 	MOVL         4(BX), R9
-	VMOVHPS      (DX)(R11*8), X12, X12
-	MOVWLZX      R9, R11
+	VMOVHPS      (DX)(R8*8), X10, X10
+	MOVWLZX      R9, R8
 	SHRL         $0x10, R9
-	VPADDB       Y4, Y10, Y10
-	VPADDW       Y1, Y8, Y1
-	VPADDB       Y4, Y7, Y7
-	VPMADDWD     constant22<>+0(SB), Y1, Y1
-	VMOVQ        (DX)(R10*8), X3
+	VPADDB       Y3, Y12, Y12
+	VPADDW       Y5, Y11, Y5
+	VPMADDWD     Y2, Y5, Y5
+	VMOVQ        (DX)(R10*8), X7
 	MOVL         52(BX), R10
-	VMOVHPS      (DX)(R12*8), X3, X3
-	MOVWLZX      R10, R12
+	VMOVHPS      (DX)(R11*8), X7, X7
+	MOVWLZX      R10, R11
 	SHRL         $0x10, R10
-	VINSERTI128  $0x01, X12, Y3, Y8
-	VMOVUPS      96(CX), Y12
-	VPSIGNB      Y10, Y12, Y10
-	VMOVUPS      224(CX), Y12
-	VPSIGNB      Y7, Y12, Y7
-	VMOVUPS      2(AX), Y12
-	VPMADDUBSW   Y11, Y8, Y8
-	VPUNPCKLDQ   Y8, Y9, Y11
-	VPUNPCKHDQ   Y8, Y9, Y8
+	VINSERTI128  $0x01, X10, Y7, Y10
+	VMOVUPS      160(CX), Y11
+	VPSIGNB      Y12, Y11, Y11
+	VPSHUFB      constant72<>+0(SB), Y8, Y12
+	VPSHUFB      constant74<>+0(SB), Y8, Y8
+	VPAND        Y4, Y12, Y12
+	VPAND        Y4, Y8, Y8
+	VPADDB       Y3, Y12, Y12
+	VPADDB       Y3, Y8, Y8
+	VPMADDUBSW   Y9, Y10, Y9
+	VPUNPCKLDQ   Y9, Y0, Y10
+	VPUNPCKHDQ   Y9, Y0, Y0
 	VMOVQ        (DX)(R13*8), X9
 	MOVL         20(BX), R13
-	VMOVHPS      (DX)(R8*8), X9, X9
-	MOVWLZX      R13, R8
+	VMOVHPS      (DX)(R12*8), X9, X9
+	MOVWLZX      R13, R12
 	SHRL         $0x10, R13
-	VPADDW       Y8, Y11, Y8
-	VPMADDWD     constant22<>+0(SB), Y8, Y8
-	VPUNPCKLDQ   Y8, Y1, Y11
-	VPUNPCKHDQ   Y8, Y1, Y1
-	VPSRLW       $0x09, Y12, Y8
-	VPAND        constant140<>+0(SB), Y12, Y12
-	VMOVDQA      Y12, (SI)
-	VMOVQ        (DX)(R11*8), X3
-	MOVL         44(BX), R11
-	VMOVHPS      (DX)(R9*8), X3, X3
-	MOVWLZX      R11, R9
-	SHRL         $0x10, R11
-	VINSERTI128  $0x01, X9, Y3, Y9
-	VMOVQ        (DX)(R12*8), X12
-	MOVL         12(BX), R12
-	VMOVHPS      (DX)(R10*8), X12, X12
-	MOVWLZX      R12, R10
-	SHRL         $0x10, R12
-	VPMADDUBSW   Y0, Y9, Y0
-	VMOVUPS      34(AX), Y9
-	VPADDD       Y1, Y11, Y1
-	VMOVQ        (DX)(R8*8), X3
-	MOVL         60(BX), R8
-	VMOVHPS      (DX)(R13*8), X3, X3
-	MOVWLZX      R8, R13
+	VPADDW       Y0, Y10, Y0
+	VPMADDWD     Y2, Y0, Y0
+	VPUNPCKLDQ   Y0, Y5, Y10
+	VPUNPCKHDQ   Y0, Y5, Y0
+	VMOVQ        (DX)(R8*8), X7
+	MOVL         44(BX), R8
+	VMOVHPS      (DX)(R9*8), X7, X7
+	MOVWLZX      R8, R9
 	SHRL         $0x10, R8
-	VINSERTI128  $0x01, X12, Y3, Y11
-	VPSRLW       $0x09, Y9, Y12
-	VPAND        constant140<>+0(SB), Y9, Y9
-	VPACKUSWB    Y12, Y8, Y8
-	VMOVUPS      constant136<>+0(SB), Y12
-	VMOVDQA      Y9, 32(SI)
-	VPBROADCASTW (AX), X3
-	VPERMQ       $0xd8, Y8, Y8
-	VCVTPH2PS    X3, Y9
-	VPMADDUBSW   Y13, Y11, Y11
-	VMOVDQA      Y1, Y1
-	VPMOVZXBD    66(AX), Y14
-	VPUNPCKLDQ   Y11, Y0, Y13
-	VPUNPCKHDQ   Y11, Y0, Y0
-	VMOVQ        (DX)(R9*8), X11
+	VINSERTI128  $0x01, X9, Y7, Y5
+	VMOVQ        (DX)(R11*8), X9
+	MOVL         12(BX), R11
+	VMOVHPS      (DX)(R10*8), X9, X9
+	MOVWLZX      R11, R10
+	SHRL         $0x10, R11
+	VPMADDUBSW   Y13, Y5, Y13
+	VMOVUPS      96(CX), Y5
+	VPSIGNB      Y12, Y5, Y12
+	VMOVUPS      224(CX), Y5
+	VPSIGNB      Y8, Y5, Y8
+	VPBROADCASTW (AX), X5
+	VCVTPH2PS    X5, Y14
+	VPADDD       Y0, Y10, Y0
+	VMOVQ        (DX)(R12*8), X7
+	MOVL         60(BX), R12
+	VMOVHPS      (DX)(R13*8), X7, X7
+	MOVWLZX      R12, R13
+	SHRL         $0x10, R12
+	VINSERTI128  $0x01, X9, Y7, Y5
+	VPMOVZXBD    66(AX), Y9
+	VPMADDUBSW   Y11, Y5, Y10
+	VMOVDQA      Y0, Y5
+	VMOVUPS      2(AX), Y11
+	VPUNPCKLDQ   Y10, Y13, Y0
+	VPUNPCKHDQ   Y10, Y13, Y10
+	VMOVQ        (DX)(R9*8), X13
 	MOVL         28(BX), R9
-	VMOVHPS      (DX)(R11*8), X11, X11
-	MOVWLZX      R9, R11
-	SHRL         $0x10, R9
-	VPADDW       Y0, Y13, Y0
-	VMOVQ        (DX)(R10*8), X3
-	VMOVHPS      (DX)(R12*8), X3, X3
-	VINSERTI128  $0x01, X11, Y3, Y11
-	VMOVQ        (DX)(R13*8), X13
 	VMOVHPS      (DX)(R8*8), X13, X13
-	VPMADDUBSW   Y10, Y11, Y10
-	VPMADDWD     constant22<>+0(SB), Y0, Y0
-	VMOVQ        (DX)(R11*8), X3
-	VMOVHPS      (DX)(R9*8), X3, X3
-	VINSERTI128  $0x01, X13, Y3, Y11
-	VPSRLD       $0x04, Y8, Y13
-	VPXOR        Y8, Y13, Y13
-	VPAND        constant20<>+0(SB), Y13, Y13
-	VPSHUFB      Y13, Y12, Y12
-	VPSRLD       $0x04, Y14, Y13
-	VPAND        constant37<>+0(SB), Y14, Y14
-	VPAND        constant37<>+0(SB), Y13, Y13
-	VCVTDQ2PS    Y14, Y14
-	VCVTDQ2PS    Y13, Y13
-	VPOR         Y8, Y12, Y8
-	VMOVDQA      Y8, 256(SI)
-	VFMADD132PS  constant115<>+0(SB), Y2, Y14
-	VFMADD132PS  constant115<>+0(SB), Y2, Y13
-	VPMADDUBSW   Y7, Y11, Y7
-	VMULPS       Y9, Y14, Y8
-	VMULPS       Y9, Y13, Y11
-	VPUNPCKLDQ   Y7, Y10, Y9
-	VPUNPCKHDQ   Y7, Y10, Y7
-	VPADDW       Y7, Y9, Y7
-	VPMADDWD     constant22<>+0(SB), Y7, Y7
-	VMOVDQA      Y8, 512(SI)
-	VMOVDQA      Y11, 544(SI)
-	VPUNPCKLDQ   Y7, Y0, Y8
-	VPUNPCKHDQ   Y7, Y0, Y0
-	VPADDD       Y0, Y8, Y0
+	MOVWLZX      R9, R8
+	SHRL         $0x10, R9
+	VPADDW       Y10, Y0, Y0
+	VMOVQ        (DX)(R10*8), X7
+	VMOVHPS      (DX)(R11*8), X7, X7
+	VINSERTI128  $0x01, X13, Y7, Y10
+	VMOVQ        (DX)(R13*8), X13
+	VPMADDUBSW   Y12, Y10, Y10
+	VMOVHPS      (DX)(R12*8), X13, X13
+	VMOVQ        (DX)(R8*8), X7
+	VPMADDWD     Y2, Y0, Y0
+	VMOVHPS      (DX)(R9*8), X7, X7
+	VINSERTI128  $0x01, X13, Y7, Y12
+	VPSRLW       $0x09, Y11, Y13
+	VPAND        constant140<>+0(SB), Y11, Y11
+	VMOVDQA      Y11, (SI)
+	VPSRLD       $0x04, Y9, Y11
+	VPAND        constant37<>+0(SB), Y9, Y9
+	VPAND        constant37<>+0(SB), Y11, Y11
+	VCVTDQ2PS    Y9, Y9
+	VCVTDQ2PS    Y11, Y11
+	VFMADD132PS  constant115<>+0(SB), Y1, Y9
+	VFMADD132PS  constant115<>+0(SB), Y1, Y11
+	VPMADDUBSW   Y8, Y12, Y8
+	VMULPS       Y14, Y9, Y9
+	VMULPS       Y14, Y11, Y12
+	VMOVUPS      34(AX), Y14
+	VPUNPCKLDQ   Y8, Y10, Y11
+	VPUNPCKHDQ   Y8, Y10, Y8
+	VMOVUPS      constant136<>+0(SB), Y10
+	VPADDW       Y8, Y11, Y8
+	VPMADDWD     Y2, Y8, Y8
+	VMOVDQA      Y9, 512(SI)
+	VPSRLW       $0x09, Y14, Y9
+	VPAND        constant140<>+0(SB), Y14, Y11
+	VPACKUSWB    Y9, Y13, Y9
+	VMOVDQA      Y11, 32(SI)
+	VPERMQ       $0xd8, Y9, Y9
+	VPSRLD       $0x04, Y9, Y11
+	VPXOR        Y9, Y11, Y11
+	VPAND        constant20<>+0(SB), Y11, Y11
+	VPSHUFB      Y11, Y10, Y10
+	VMOVDQA      Y12, 544(SI)
+	VPOR         Y9, Y10, Y9
+	VMOVDQA      Y9, 256(SI)
+	VPUNPCKLDQ   Y8, Y0, Y9
+	VPUNPCKHDQ   Y8, Y0, Y0
+	VPADDD       Y0, Y9, Y0
 	VMOVDQA      Y0, Y0
 	ADDQ         $0x0000004a, AX
 	CMPQ         AX, 8(SP)
@@ -27325,23 +27318,24 @@ loop1492:
 	ADDB         $0x40, SI
 	DECQ         DI
 	JNZ          loop1492
-	VEXTRACTF128 $0x01, Y6, X3
-	VADDPS       X6, X3, X3
-	VPSHUFD      $0x4e, X3, X6
-	VADDPS       X6, X3, X3
-	VPSHUFD      $0xb1, X3, X6
-	VADDPS       X6, X3, X3
+	VEXTRACTF128 $0x01, Y6, X7
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0x4e, X7, X6
+	VADDPS       X6, X7, X7
+	VPSHUFD      $0xb1, X7, X6
+	VADDPS       X6, X7, X7
 	MOVQ         out+0(FP), DI
-	VMOVSS       X3, (DI)
+	VMOVSS       X7, (DI)
 	ADDQ         $0x04, out+0(FP)
 	DECQ         (SP)
 	JNZ          loop1491
 	JMP          end1489
 
 constants1487:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant101<>+0(SB), Y4
-	VMOVUPS constant26<>+0(SB), Y5
+	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1488
 
 end1489:
@@ -28046,35 +28040,35 @@ start1508:
 	MOVQ  $0x00000003, DI
 
 loop1510:
+	VPBROADCASTW   (AX), X0
+	VCVTPH2PS      X0, Y0
+	VPMOVZXBD      74(AX), Y5
+	VPAND          constant37<>+0(SB), Y5, Y6
+	VCVTDQ2PS      Y6, Y6
+	VFMADD132PS    constant115<>+0(SB), Y1, Y6
+	VMULPS         Y0, Y6, Y6
+	VMOVDQA        Y6, 512(SI)
+	VPSRLD         $0x04, Y5, Y5
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VFMADD132PS    constant115<>+0(SB), Y1, Y5
+	VMULPS         Y0, Y5, Y0
+	VMOVDQA        Y0, 544(SI)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant141<>+0(SB), Y0, Y1
-	VPMULLW        constant142<>+0(SB), Y1, Y1
-	VPAND          constant85<>+0(SB), Y1, Y1
+	VPSHUFB        constant141<>+0(SB), Y0, Y5
+	VPMULLW        constant142<>+0(SB), Y5, Y5
+	VPAND          constant85<>+0(SB), Y5, Y5
 	VPMOVZXBW      2(AX), Y6
-	VPOR           Y1, Y6, Y1
-	VMOVDQA        Y1, (SI)
+	VPOR           Y5, Y6, Y5
+	VMOVDQA        Y5, (SI)
 	VPSHUFB        constant143<>+0(SB), Y0, Y0
 	VPMULLW        constant142<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
-	VPMOVZXBW      18(AX), Y1
-	VPOR           Y0, Y1, Y0
+	VPMOVZXBW      18(AX), Y5
+	VPOR           Y0, Y5, Y0
 	VMOVDQA        Y0, 32(SI)
 	VMOVUPS        34(AX), Y0
 	VMOVDQA        Y0, 256(SI)
-	VPBROADCASTW   (AX), X0
-	VCVTPH2PS      X0, Y0
-	VPMOVZXBD      74(AX), Y1
-	VPAND          constant37<>+0(SB), Y1, Y6
-	VCVTDQ2PS      Y6, Y6
-	VFMADD132PS    constant115<>+0(SB), Y2, Y6
-	VMULPS         Y0, Y6, Y6
-	VMOVDQA        Y6, 512(SI)
-	VPSRLD         $0x04, Y1, Y1
-	VPAND          constant37<>+0(SB), Y1, Y1
-	VCVTDQ2PS      Y1, Y1
-	VFMADD132PS    constant115<>+0(SB), Y2, Y1
-	VMULPS         Y0, Y1, Y0
-	VMOVDQA        Y0, 544(SI)
 	ADDQ           $0x00000052, AX
 	CMPQ           AX, 8(SP)
 	CMOVQHI        8(SP), AX
@@ -28085,20 +28079,20 @@ loop1510:
 	MOVL           32(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X1
-	VMOVHPS        (DX)(DI*8), X1, X1
+	VMOVQ          (DX)(R8*8), X5
+	VMOVHPS        (DX)(DI*8), X5, X5
 	MOVL           (BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X1, Y3, Y1
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X5, Y7, Y5
 	VPSHUFB        constant25<>+0(SB), Y0, Y6
-	VPAND          Y5, Y6, Y6
-	VPADDB         Y4, Y6, Y6
-	VMOVUPS        (CX), Y7
-	VPSIGNB        Y6, Y7, Y6
-	VPMADDUBSW     Y6, Y1, Y1
+	VPAND          Y4, Y6, Y6
+	VPADDB         Y3, Y6, Y6
+	VMOVUPS        (CX), Y8
+	VPSIGNB        Y6, Y8, Y6
+	VPMADDUBSW     Y6, Y5, Y5
 	MOVL           48(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
@@ -28107,18 +28101,18 @@ loop1510:
 	MOVL           16(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X6, Y3, Y6
-	VPSHUFB        constant69<>+0(SB), Y0, Y7
-	VPAND          Y5, Y7, Y7
-	VPADDB         Y4, Y7, Y7
-	VMOVUPS        128(CX), Y8
-	VPSIGNB        Y7, Y8, Y7
-	VPMADDUBSW     Y7, Y6, Y6
-	VPUNPCKLDQ     Y6, Y1, Y7
-	VPUNPCKHDQ     Y6, Y1, Y1
-	VPADDW         Y1, Y7, Y1
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X6, Y7, Y6
+	VPSHUFB        constant69<>+0(SB), Y0, Y8
+	VPAND          Y4, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VMOVUPS        128(CX), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPUNPCKLDQ     Y6, Y5, Y8
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDW         Y5, Y8, Y5
 	MOVL           40(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
@@ -28127,40 +28121,40 @@ loop1510:
 	MOVL           8(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X6, Y3, Y6
-	VPSHUFB        constant71<>+0(SB), Y0, Y7
-	VPAND          Y5, Y7, Y7
-	VPADDB         Y4, Y7, Y7
-	VMOVUPS        64(CX), Y8
-	VPSIGNB        Y7, Y8, Y7
-	VPMADDUBSW     Y7, Y6, Y6
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X6, Y7, Y6
+	VPSHUFB        constant71<>+0(SB), Y0, Y8
+	VPAND          Y4, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VMOVUPS        64(CX), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y6, Y6
 	MOVL           56(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X8
+	VMOVHPS        (DX)(DI*8), X8, X8
+	MOVL           24(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
 	VMOVQ          (DX)(R8*8), X7
 	VMOVHPS        (DX)(DI*8), X7, X7
-	MOVL           24(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X7, Y3, Y7
-	VPSHUFB        constant73<>+0(SB), Y0, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y4, Y8, Y8
-	VMOVUPS        192(CX), Y9
-	VPSIGNB        Y8, Y9, Y8
-	VPMADDUBSW     Y8, Y7, Y7
-	VPUNPCKLDQ     Y7, Y6, Y8
-	VPUNPCKHDQ     Y7, Y6, Y6
-	VPADDW         Y6, Y8, Y6
-	VPMADDWD       constant22<>+0(SB), Y1, Y1
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ     Y6, Y1, Y7
-	VPUNPCKHDQ     Y6, Y1, Y1
-	VPADDD         Y1, Y7, Y1
+	VINSERTI128    $0x01, X8, Y7, Y8
+	VPSHUFB        constant73<>+0(SB), Y0, Y9
+	VPAND          Y4, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VMOVUPS        192(CX), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPUNPCKLDQ     Y8, Y6, Y9
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y6
+	VPMADDWD       Y2, Y5, Y5
+	VPMADDWD       Y2, Y6, Y6
+	VPUNPCKLDQ     Y6, Y5, Y8
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPADDD         Y5, Y8, Y5
 	MOVL           36(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
@@ -28169,77 +28163,77 @@ loop1510:
 	MOVL           4(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X6, Y3, Y6
-	VPSHUFB        constant29<>+0(SB), Y0, Y7
-	VPAND          Y5, Y7, Y7
-	VPADDB         Y4, Y7, Y7
-	VMOVUPS        32(CX), Y8
-	VPSIGNB        Y7, Y8, Y7
-	VPMADDUBSW     Y7, Y6, Y6
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X6, Y7, Y6
+	VPSHUFB        constant29<>+0(SB), Y0, Y8
+	VPAND          Y4, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VMOVUPS        32(CX), Y9
+	VPSIGNB        Y8, Y9, Y8
+	VPMADDUBSW     Y8, Y6, Y6
 	MOVL           52(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X7
-	VMOVHPS        (DX)(DI*8), X7, X7
-	MOVL           20(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X7, Y3, Y7
-	VPSHUFB        constant70<>+0(SB), Y0, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y4, Y8, Y8
-	VMOVUPS        160(CX), Y9
-	VPSIGNB        Y8, Y9, Y8
-	VPMADDUBSW     Y8, Y7, Y7
-	VPUNPCKLDQ     Y7, Y6, Y8
-	VPUNPCKHDQ     Y7, Y6, Y6
-	VPADDW         Y6, Y8, Y6
-	MOVL           44(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X7
-	VMOVHPS        (DX)(DI*8), X7, X7
-	MOVL           12(BX), DI
-	MOVWLZX        DI, R8
-	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X7, Y3, Y7
-	VPSHUFB        constant72<>+0(SB), Y0, Y8
-	VPAND          Y5, Y8, Y8
-	VPADDB         Y4, Y8, Y8
-	VMOVUPS        96(CX), Y9
-	VPSIGNB        Y8, Y9, Y8
-	VPMADDUBSW     Y8, Y7, Y7
-	MOVL           60(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
 	VMOVQ          (DX)(R8*8), X8
 	VMOVHPS        (DX)(DI*8), X8, X8
+	MOVL           20(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X8, Y7, Y8
+	VPSHUFB        constant70<>+0(SB), Y0, Y9
+	VPAND          Y4, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VMOVUPS        160(CX), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPUNPCKLDQ     Y8, Y6, Y9
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y6
+	MOVL           44(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X8
+	VMOVHPS        (DX)(DI*8), X8, X8
+	MOVL           12(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X8, Y7, Y8
+	VPSHUFB        constant72<>+0(SB), Y0, Y9
+	VPAND          Y4, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VMOVUPS        96(CX), Y10
+	VPSIGNB        Y9, Y10, Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	MOVL           60(BX), DI
+	MOVWLZX        DI, R8
+	SHRL           $0x10, DI
+	VMOVQ          (DX)(R8*8), X9
+	VMOVHPS        (DX)(DI*8), X9, X9
 	MOVL           28(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
-	VMOVQ          (DX)(R8*8), X3
-	VMOVHPS        (DX)(DI*8), X3, X3
-	VINSERTI128    $0x01, X8, Y3, Y8
+	VMOVQ          (DX)(R8*8), X7
+	VMOVHPS        (DX)(DI*8), X7, X7
+	VINSERTI128    $0x01, X9, Y7, Y9
 	VPSHUFB        constant74<>+0(SB), Y0, Y0
-	VPAND          Y5, Y0, Y0
-	VPADDB         Y4, Y0, Y0
-	VMOVUPS        224(CX), Y9
-	VPSIGNB        Y0, Y9, Y0
-	VPMADDUBSW     Y0, Y8, Y0
-	VPUNPCKLDQ     Y0, Y7, Y8
-	VPUNPCKHDQ     Y0, Y7, Y0
-	VPADDW         Y0, Y8, Y0
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VPUNPCKLDQ     Y0, Y6, Y7
+	VPAND          Y4, Y0, Y0
+	VPADDB         Y3, Y0, Y0
+	VMOVUPS        224(CX), Y10
+	VPSIGNB        Y0, Y10, Y0
+	VPMADDUBSW     Y0, Y9, Y0
+	VPUNPCKLDQ     Y0, Y8, Y9
+	VPUNPCKHDQ     Y0, Y8, Y0
+	VPADDW         Y0, Y9, Y0
+	VPMADDWD       Y2, Y6, Y6
+	VPMADDWD       Y2, Y0, Y0
+	VPUNPCKLDQ     Y0, Y6, Y8
 	VPUNPCKHDQ     Y0, Y6, Y0
-	VPADDD         Y0, Y7, Y0
+	VPADDD         Y0, Y8, Y0
 
 loop1511:
 	VXORPS Y6, Y6, Y6
@@ -28253,10 +28247,10 @@ loop1512:
 	ADDQ           xStride+16(FP), CX
 	CMPQ           DI, $0x01
 	CMOVQEQ        x+8(FP), CX
-	VCVTDQ2PS      Y1, Y1
+	VCVTDQ2PS      Y5, Y5
 	VCVTDQ2PS      Y0, Y0
-	PREFETCHT0     2048(AX)
-	PREFETCHT0     2112(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT0     1088(AX)
 	MOVL           32(BX), R10
 	MOVWLZX        R10, R11
 	SHRL           $0x10, R10
@@ -28266,190 +28260,190 @@ loop1512:
 	MOVL           48(BX), R14
 	MOVWLZX        R14, R15
 	SHRL           $0x10, R14
-	VMULPS         512(R9), Y1, Y1
+	VMULPS         512(R9), Y5, Y5
 	VMULPS         544(R9), Y0, Y0
-	VMOVUPS        256(BX), Y7
-	VMOVUPS        (CX), Y9
+	VMOVUPS        256(BX), Y8
+	VMOVUPS        (CX), Y10
 	VMOVUPS        128(CX), Y11
 	VMOVUPS        64(CX), Y12
 	VMOVUPS        192(CX), Y13
-	VPSHUFB        constant25<>+0(SB), Y7, Y8
-	VPSHUFB        constant69<>+0(SB), Y7, Y10
-	VPAND          Y5, Y8, Y8
-	VPAND          Y5, Y10, Y10
-	VPADDB         Y4, Y8, Y8
-	VPADDB         Y4, Y10, Y10
-	VADDPS         Y1, Y0, Y0
-	VMOVQ          (DX)(R11*8), X1
+	VPSHUFB        constant25<>+0(SB), Y8, Y9
+	VPAND          Y4, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VADDPS         Y5, Y0, Y0
+	VMOVQ          (DX)(R11*8), X5
 	MOVL           16(BX), R9
-	VPSIGNB        Y8, Y9, Y8
-	VPSHUFB        constant71<>+0(SB), Y7, Y9
-	VPAND          Y5, Y9, Y9
-	VPSIGNB        Y10, Y11, Y10
-	VPSHUFB        constant73<>+0(SB), Y7, Y11
-	VMOVQ          (DX)(R13*8), X3
+	VPSIGNB        Y9, Y10, Y9
+	VPSHUFB        constant69<>+0(SB), Y8, Y10
+	VPAND          Y4, Y10, Y10
+	VMOVQ          (DX)(R13*8), X7
 	MOVWLZX        R9, R11
 	SHRL           $0x10, R9
-	VPAND          Y5, Y11, Y11
-	VMOVHPS        (DX)(R10*8), X1, X1
+	VPADDB         Y3, Y10, Y10
+	VMOVHPS        (DX)(R10*8), X5, X5
 	MOVL           40(BX), R10
-	VPADDB         Y4, Y9, Y9
-	VMOVHPS        (DX)(R12*8), X3, X3
+	VMOVHPS        (DX)(R12*8), X7, X7
 	MOVWLZX        R10, R12
 	SHRL           $0x10, R10
-	VPADDB         Y4, Y11, Y11
-	VPSIGNB        Y9, Y12, Y12
-	VMOVQ          (DX)(R15*8), X9
+	VPSIGNB        Y10, Y11, Y10
+	VPSHUFB        constant71<>+0(SB), Y8, Y11
+	VPAND          Y4, Y11, Y11
+	VINSERTI128    $0x01, X5, Y7, Y5
+	VMOVQ          (DX)(R15*8), X14
 	MOVL           8(BX), R13
-	VINSERTI128    $0x01, X1, Y3, Y1
-	VPSIGNB        Y11, Y13, Y11
-	VFMADD231PS    256(R8), Y0, Y6
-	VPSHUFB        constant29<>+0(SB), Y7, Y0
-	VMOVHPS        (DX)(R14*8), X9, X9
-	MOVWLZX        R13, R8
+	VMOVHPS        (DX)(R14*8), X14, X14
+	MOVWLZX        R13, R14
 	SHRL           $0x10, R13
-	VPMADDUBSW     Y8, Y1, Y1
-	VMOVUPS        32(CX), Y8
-	VPAND          Y5, Y0, Y0
-	VMOVQ          (DX)(R11*8), X3
-	MOVL           56(BX), R11
-	VPADDB         Y4, Y0, Y0
-	VMOVHPS        (DX)(R9*8), X3, X3
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VPSIGNB        Y0, Y8, Y0
-	VPSHUFB        constant70<>+0(SB), Y7, Y8
-	VINSERTI128    $0x01, X9, Y3, Y9
-	VMOVUPS        160(CX), Y13
-	VPAND          Y5, Y8, Y8
-	VPMADDUBSW     Y10, Y9, Y9
-	VPADDB         Y4, Y8, Y8
-	VPSIGNB        Y8, Y13, Y13
-	VMOVQ          (DX)(R12*8), X10
-	MOVL           24(BX), R12
-	VMOVHPS        (DX)(R10*8), X10, X10
-	MOVWLZX        R12, R10
-	SHRL           $0x10, R12
-	VPUNPCKLDQ     Y9, Y1, Y8
-	VPUNPCKHDQ     Y9, Y1, Y1
-	VMOVQ          (DX)(R8*8), X3
-	MOVL           36(BX), R8
-	VMOVHPS        (DX)(R13*8), X3, X3
-	MOVWLZX        R8, R13
+	VFMADD231PS    256(R8), Y0, Y6
+	VPADDB         Y3, Y11, Y0
+	VPMADDUBSW     Y9, Y5, Y5
+	VPSIGNB        Y0, Y12, Y0
+	VPSHUFB        constant73<>+0(SB), Y8, Y9
+	VMOVQ          (DX)(R11*8), X7
+	MOVL           56(BX), R8
+	VPAND          Y4, Y9, Y9
+	VMOVHPS        (DX)(R9*8), X7, X7
+	MOVWLZX        R8, R9
 	SHRL           $0x10, R8
-	VINSERTI128    $0x01, X10, Y3, Y9
-	VPSHUFB        constant72<>+0(SB), Y7, Y10
-	VPSHUFB        constant74<>+0(SB), Y7, Y7
-	VPAND          Y5, Y10, Y10
-	VPAND          Y5, Y7, Y7
-	VPMADDUBSW     Y12, Y9, Y9
-	VMOVQ          (DX)(R9*8), X12
+	VPADDB         Y3, Y9, Y9
+	VINSERTI128    $0x01, X14, Y7, Y11
+	VPSHUFB        constant29<>+0(SB), Y8, Y12
+	VPAND          Y4, Y12, Y12
+	VPSIGNB        Y9, Y13, Y9
+	VMOVUPS        32(CX), Y13
+	VPADDB         Y3, Y12, Y12
+	VPMADDUBSW     Y10, Y11, Y10
+	VPSIGNB        Y12, Y13, Y13
+	VMOVQ          (DX)(R12*8), X12
+	MOVL           24(BX), R11
+	VMOVHPS        (DX)(R10*8), X12, X12
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPUNPCKLDQ     Y10, Y5, Y11
+	VPUNPCKHDQ     Y10, Y5, Y5
+	VMOVQ          (DX)(R14*8), X7
+	MOVL           36(BX), R12
+	VMOVHPS        (DX)(R13*8), X7, X7
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VINSERTI128    $0x01, X12, Y7, Y10
+	VPSHUFB        constant70<>+0(SB), Y8, Y12
+	VPAND          Y4, Y12, Y12
+	VPMADDUBSW     Y0, Y10, Y0
+	VMOVQ          (DX)(R9*8), X10
 	MOVL           4(BX), R9
-	VMOVHPS        (DX)(R11*8), X12, X12
-	MOVWLZX        R9, R11
+	VMOVHPS        (DX)(R8*8), X10, X10
+	MOVWLZX        R9, R8
 	SHRL           $0x10, R9
-	VPADDB         Y4, Y10, Y10
-	VPADDW         Y1, Y8, Y1
-	VPADDB         Y4, Y7, Y7
-	VPMADDWD       constant22<>+0(SB), Y1, Y1
-	VMOVQ          (DX)(R10*8), X3
+	VPADDB         Y3, Y12, Y12
+	VPADDW         Y5, Y11, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VMOVQ          (DX)(R10*8), X7
 	MOVL           52(BX), R10
-	VMOVHPS        (DX)(R12*8), X3, X3
-	MOVWLZX        R10, R12
+	VMOVHPS        (DX)(R11*8), X7, X7
+	MOVWLZX        R10, R11
 	SHRL           $0x10, R10
-	VINSERTI128    $0x01, X12, Y3, Y8
-	VMOVUPS        96(CX), Y12
-	VPSIGNB        Y10, Y12, Y10
-	VMOVUPS        224(CX), Y12
-	VPSIGNB        Y7, Y12, Y7
-	VBROADCASTI128 66(AX), Y12
-	VPMADDUBSW     Y11, Y8, Y8
-	VPUNPCKLDQ     Y8, Y9, Y11
-	VPUNPCKHDQ     Y8, Y9, Y8
+	VINSERTI128    $0x01, X10, Y7, Y10
+	VMOVUPS        160(CX), Y11
+	VPSIGNB        Y12, Y11, Y11
+	VPSHUFB        constant72<>+0(SB), Y8, Y12
+	VPSHUFB        constant74<>+0(SB), Y8, Y8
+	VPAND          Y4, Y12, Y12
+	VPAND          Y4, Y8, Y8
+	VPADDB         Y3, Y12, Y12
+	VPADDB         Y3, Y8, Y8
+	VPMADDUBSW     Y9, Y10, Y9
+	VPUNPCKLDQ     Y9, Y0, Y10
+	VPUNPCKHDQ     Y9, Y0, Y0
 	VMOVQ          (DX)(R13*8), X9
 	MOVL           20(BX), R13
-	VMOVHPS        (DX)(R8*8), X9, X9
-	MOVWLZX        R13, R8
+	VMOVHPS        (DX)(R12*8), X9, X9
+	MOVWLZX        R13, R12
 	SHRL           $0x10, R13
-	VPADDW         Y8, Y11, Y8
-	VPMADDWD       constant22<>+0(SB), Y8, Y8
-	VPUNPCKLDQ     Y8, Y1, Y11
-	VPUNPCKHDQ     Y8, Y1, Y1
-	VMOVQ          (DX)(R11*8), X3
-	MOVL           44(BX), R11
-	VMOVHPS        (DX)(R9*8), X3, X3
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VINSERTI128    $0x01, X9, Y3, Y8
-	VPSHUFB        constant141<>+0(SB), Y12, Y9
-	VPSHUFB        constant143<>+0(SB), Y12, Y12
-	VPMULLW        constant142<>+0(SB), Y9, Y9
-	VPMULLW        constant142<>+0(SB), Y12, Y12
-	VPMADDUBSW     Y0, Y8, Y0
-	VMOVQ          (DX)(R12*8), X8
-	MOVL           12(BX), R12
-	VMOVHPS        (DX)(R10*8), X8, X8
-	MOVWLZX        R12, R10
-	SHRL           $0x10, R12
-	VPAND          constant85<>+0(SB), Y9, Y9
-	VPAND          constant85<>+0(SB), Y12, Y12
-	VPADDD         Y1, Y11, Y1
-	VMOVQ          (DX)(R8*8), X3
-	MOVL           60(BX), R8
-	VMOVHPS        (DX)(R13*8), X3, X3
-	MOVWLZX        R8, R13
+	VPADDW         Y0, Y10, Y0
+	VPMADDWD       Y2, Y0, Y0
+	VPUNPCKLDQ     Y0, Y5, Y10
+	VPUNPCKHDQ     Y0, Y5, Y0
+	VMOVQ          (DX)(R8*8), X7
+	MOVL           44(BX), R8
+	VMOVHPS        (DX)(R9*8), X7, X7
+	MOVWLZX        R8, R9
 	SHRL           $0x10, R8
-	VINSERTI128    $0x01, X8, Y3, Y8
-	VPMOVZXBW      2(AX), Y11
-	VPMADDUBSW     Y13, Y8, Y8
-	VPOR           Y9, Y11, Y9
-	VPMOVZXBW      18(AX), Y11
-	VPOR           Y12, Y11, Y12
-	VMOVUPS        34(AX), Y11
-	VMOVDQA        Y11, 256(SI)
-	VMOVQ          (DX)(R9*8), X11
+	VINSERTI128    $0x01, X9, Y7, Y5
+	VMOVQ          (DX)(R11*8), X9
+	MOVL           12(BX), R11
+	VMOVHPS        (DX)(R10*8), X9, X9
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPMADDUBSW     Y13, Y5, Y13
+	VMOVUPS        96(CX), Y5
+	VPSIGNB        Y12, Y5, Y12
+	VMOVUPS        224(CX), Y5
+	VPSIGNB        Y8, Y5, Y8
+	VPBROADCASTW   (AX), X5
+	VCVTPH2PS      X5, Y14
+	VPADDD         Y0, Y10, Y0
+	VMOVQ          (DX)(R12*8), X7
+	MOVL           60(BX), R12
+	VMOVHPS        (DX)(R13*8), X7, X7
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VINSERTI128    $0x01, X9, Y7, Y5
+	VPMOVZXBD      74(AX), Y9
+	VPMADDUBSW     Y11, Y5, Y10
+	VMOVDQA        Y0, Y5
+	VBROADCASTI128 66(AX), Y11
+	VPUNPCKLDQ     Y10, Y13, Y0
+	VPUNPCKHDQ     Y10, Y13, Y10
+	VMOVQ          (DX)(R9*8), X13
 	MOVL           28(BX), R9
-	VMOVHPS        (DX)(R11*8), X11, X11
-	MOVWLZX        R9, R11
+	VMOVHPS        (DX)(R8*8), X13, X13
+	MOVWLZX        R9, R8
 	SHRL           $0x10, R9
-	VMOVDQA        Y9, (SI)
-	VPBROADCASTW   (AX), X3
-	VCVTPH2PS      X3, Y9
-	VMOVDQA        Y12, 32(SI)
-	VPMOVZXBD      74(AX), Y12
-	VMOVDQA        Y1, Y1
-	VMOVQ          (DX)(R10*8), X3
-	VMOVHPS        (DX)(R12*8), X3, X3
-	VINSERTI128    $0x01, X11, Y3, Y13
-	VMOVQ          (DX)(R13*8), X14
-	VPUNPCKLDQ     Y8, Y0, Y11
+	VPADDW         Y10, Y0, Y0
+	VMOVQ          (DX)(R10*8), X7
+	VMOVHPS        (DX)(R11*8), X7, X7
+	VINSERTI128    $0x01, X13, Y7, Y10
+	VMOVQ          (DX)(R13*8), X13
+	VPMADDUBSW     Y12, Y10, Y10
+	VMOVHPS        (DX)(R12*8), X13, X13
+	VMOVQ          (DX)(R8*8), X7
+	VPMADDWD       Y2, Y0, Y0
+	VMOVHPS        (DX)(R9*8), X7, X7
+	VINSERTI128    $0x01, X13, Y7, Y12
+	VPSRLD         $0x04, Y9, Y13
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y13, Y13
+	VCVTDQ2PS      Y9, Y9
+	VCVTDQ2PS      Y13, Y13
+	VFMADD132PS    constant115<>+0(SB), Y1, Y9
+	VFMADD132PS    constant115<>+0(SB), Y1, Y13
+	VPMADDUBSW     Y8, Y12, Y8
+	VMULPS         Y14, Y9, Y9
+	VMULPS         Y14, Y13, Y12
+	VPSHUFB        constant141<>+0(SB), Y11, Y13
+	VPSHUFB        constant143<>+0(SB), Y11, Y11
+	VPMULLW        constant142<>+0(SB), Y13, Y13
+	VPMULLW        constant142<>+0(SB), Y11, Y11
+	VPAND          constant85<>+0(SB), Y13, Y13
+	VPAND          constant85<>+0(SB), Y11, Y14
+	VPUNPCKLDQ     Y8, Y10, Y11
+	VPUNPCKHDQ     Y8, Y10, Y8
+	VPMOVZXBW      2(AX), Y10
+	VPOR           Y13, Y10, Y10
+	VPMOVZXBW      18(AX), Y13
+	VPOR           Y14, Y13, Y13
+	VMOVUPS        34(AX), Y14
+	VMOVDQA        Y14, 256(SI)
+	VMOVDQA        Y10, (SI)
+	VMOVDQA        Y13, 32(SI)
+	VPADDW         Y8, Y11, Y8
+	VPMADDWD       Y2, Y8, Y8
+	VMOVDQA        Y9, 512(SI)
+	VMOVDQA        Y12, 544(SI)
+	VPUNPCKLDQ     Y8, Y0, Y9
 	VPUNPCKHDQ     Y8, Y0, Y0
-	VMOVHPS        (DX)(R8*8), X14, X14
-	VPMADDUBSW     Y10, Y13, Y8
-	VPAND          constant37<>+0(SB), Y12, Y10
-	VPSRLD         $0x04, Y12, Y12
-	VPADDW         Y0, Y11, Y0
-	VMOVQ          (DX)(R11*8), X3
-	VCVTDQ2PS      Y10, Y10
-	VPAND          constant37<>+0(SB), Y12, Y11
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VMOVHPS        (DX)(R9*8), X3, X3
-	VCVTDQ2PS      Y11, Y11
-	VINSERTI128    $0x01, X14, Y3, Y12
-	VPMADDUBSW     Y7, Y12, Y7
-	VFMADD132PS    constant115<>+0(SB), Y2, Y10
-	VFMADD132PS    constant115<>+0(SB), Y2, Y11
-	VPUNPCKLDQ     Y7, Y8, Y12
-	VPUNPCKHDQ     Y7, Y8, Y7
-	VMULPS         Y9, Y10, Y8
-	VPADDW         Y7, Y12, Y7
-	VMULPS         Y9, Y11, Y9
-	VPMADDWD       constant22<>+0(SB), Y7, Y7
-	VMOVDQA        Y8, 512(SI)
-	VMOVDQA        Y9, 544(SI)
-	VPUNPCKLDQ     Y7, Y0, Y8
-	VPUNPCKHDQ     Y7, Y0, Y0
-	VPADDD         Y0, Y8, Y0
+	VPADDD         Y0, Y9, Y0
 	VMOVDQA        Y0, Y0
 	ADDQ           $0x00000052, AX
 	CMPQ           AX, 8(SP)
@@ -28457,23 +28451,24 @@ loop1512:
 	ADDB           $0x40, SI
 	DECQ           DI
 	JNZ            loop1512
-	VEXTRACTF128   $0x01, Y6, X3
-	VADDPS         X6, X3, X3
-	VPSHUFD        $0x4e, X3, X6
-	VADDPS         X6, X3, X3
-	VPSHUFD        $0xb1, X3, X6
-	VADDPS         X6, X3, X3
+	VEXTRACTF128   $0x01, Y6, X7
+	VADDPS         X6, X7, X7
+	VPSHUFD        $0x4e, X7, X6
+	VADDPS         X6, X7, X7
+	VPSHUFD        $0xb1, X7, X6
+	VADDPS         X6, X7, X7
 	MOVQ           out+0(FP), DI
-	VMOVSS         X3, (DI)
+	VMOVSS         X7, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
 	JNZ            loop1511
 	JMP            end1509
 
 constants1507:
-	VMOVUPS constant114<>+0(SB), Y2
-	VMOVUPS constant101<>+0(SB), Y4
-	VMOVUPS constant26<>+0(SB), Y5
+	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y2
+	VMOVUPS constant101<>+0(SB), Y3
+	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1508
 
 end1509:
@@ -29035,48 +29030,48 @@ start1523:
 	MOVQ  $0x00000003, DI
 
 loop1525:
-	VMOVUPS        66(AX), Y0
-	VPAND          constant14<>+0(SB), Y0, Y1
-	VPSLLD         $0x01, Y0, Y2
-	VPAND          constant133<>+0(SB), Y2, Y2
-	VPADDD         Y1, Y2, Y2
-	VPSLLD         $0x02, Y0, Y1
-	VPAND          constant134<>+0(SB), Y1, Y1
-	VPADDD         Y2, Y1, Y1
-	VPSLLD         $0x03, Y0, Y2
-	VPAND          constant135<>+0(SB), Y2, Y2
-	VPADDD         Y1, Y2, Y2
-	VPSRLD         $0x04, Y2, Y1
-	VPXOR          Y2, Y1, Y1
-	VPAND          constant20<>+0(SB), Y1, Y1
-	VMOVUPS        constant136<>+0(SB), Y6
-	VPSHUFB        Y1, Y6, Y1
-	VPOR           Y2, Y1, Y1
-	VPAND          Y1, Y3, Y2
-	VPSRLD         $0x04, Y1, Y1
-	VPAND          Y1, Y3, Y1
-	VPUNPCKLBW     Y1, Y2, Y6
+	VPBROADCASTW   (AX), X0
+	VCVTPH2PS      X0, Y0
+	VMOVUPS        66(AX), Y4
+	VPSRLD         $0x1c, Y4, Y5
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VFMADD132PS    constant2<>+0(SB), Y1, Y5
+	VMULPS         Y0, Y5, Y0
+	VMOVDQA        Y0, 512(SI)
+	VPAND          constant14<>+0(SB), Y4, Y0
+	VPSLLD         $0x01, Y4, Y5
+	VPAND          constant133<>+0(SB), Y5, Y5
+	VPADDD         Y0, Y5, Y5
+	VPSLLD         $0x02, Y4, Y0
+	VPAND          constant134<>+0(SB), Y0, Y0
+	VPADDD         Y5, Y0, Y0
+	VPSLLD         $0x03, Y4, Y4
+	VPAND          constant135<>+0(SB), Y4, Y4
+	VPADDD         Y0, Y4, Y4
+	VPSRLD         $0x04, Y4, Y0
+	VPXOR          Y4, Y0, Y0
+	VPAND          constant20<>+0(SB), Y0, Y0
+	VMOVUPS        constant136<>+0(SB), Y5
+	VPSHUFB        Y0, Y5, Y0
+	VPOR           Y4, Y0, Y0
+	VPAND          Y0, Y2, Y4
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VPUNPCKLBW     Y0, Y4, Y5
 	VBROADCASTI128 2(AX), Y7
 	VINSERTI128    $0x01, 34(AX), Y7, Y7
-	VPUNPCKLBW     Y6, Y7, Y8
-	VPUNPCKHBW     Y6, Y7, Y6
-	VPUNPCKHBW     Y1, Y2, Y1
-	VBROADCASTI128 18(AX), Y2
-	VINSERTI128    $0x01, 50(AX), Y2, Y2
-	VPUNPCKLBW     Y1, Y2, Y7
-	VPUNPCKHBW     Y1, Y2, Y1
+	VPUNPCKLBW     Y5, Y7, Y8
+	VPUNPCKHBW     Y5, Y7, Y5
+	VPUNPCKHBW     Y0, Y4, Y0
+	VBROADCASTI128 18(AX), Y4
+	VINSERTI128    $0x01, 50(AX), Y4, Y4
+	VPUNPCKLBW     Y0, Y4, Y7
+	VPUNPCKHBW     Y0, Y4, Y0
 	VMOVDQA        Y8, (SI)
-	VMOVDQA        Y6, 32(SI)
+	VMOVDQA        Y5, 32(SI)
 	VMOVDQA        Y7, 256(SI)
-	VMOVDQA        Y1, 288(SI)
-	VPBROADCASTW   (AX), X1
-	VCVTPH2PS      X1, Y1
-	VPSRLD         $0x1c, Y0, Y0
-	VPAND          constant37<>+0(SB), Y0, Y0
-	VCVTDQ2PS      Y0, Y0
-	VFMADD132PS    constant2<>+0(SB), Y4, Y0
-	VMULPS         Y1, Y0, Y0
-	VMOVDQA        Y0, 512(SI)
+	VMOVDQA        Y0, 288(SI)
 	ADDQ           $0x00000062, AX
 	CMPQ           AX, 8(SP)
 	CMOVQHI        8(SP), AX
@@ -29098,158 +29093,147 @@ loop1525:
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X0, Y5, Y0
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X0, Y6, Y0
 	VPMADDUBSW     (CX), Y0, Y0
 	MOVQ           24(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X1
-	VPINSRD        $0x01, (DX)(DI*4), X1, X1
+	VMOVD          (DX)(R9*4), X4
+	VPINSRD        $0x01, (DX)(DI*4), X4, X4
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X1, X1
-	VPINSRD        $0x03, (DX)(R8*4), X1, X1
+	VPINSRD        $0x02, (DX)(DI*4), X4, X4
+	VPINSRD        $0x03, (DX)(R8*4), X4, X4
 	MOVQ           8(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X1, Y5, Y1
-	VPMADDUBSW     32(CX), Y1, Y1
-	VPADDW         Y0, Y1, Y0
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X4, Y6, Y4
+	VPMADDUBSW     32(CX), Y4, Y4
+	VPADDW         Y0, Y4, Y0
 	MOVQ           48(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X1
-	VPINSRD        $0x01, (DX)(DI*4), X1, X1
+	VMOVD          (DX)(R9*4), X4
+	VPINSRD        $0x01, (DX)(DI*4), X4, X4
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X1, X1
-	VPINSRD        $0x03, (DX)(R8*4), X1, X1
+	VPINSRD        $0x02, (DX)(DI*4), X4, X4
+	VPINSRD        $0x03, (DX)(R8*4), X4, X4
 	MOVQ           32(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X1, Y5, Y1
-	VPMADDUBSW     64(CX), Y1, Y1
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X4, Y6, Y4
+	VPMADDUBSW     64(CX), Y4, Y4
 	MOVQ           56(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X2
-	VPINSRD        $0x01, (DX)(DI*4), X2, X2
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X2, X2
-	VPINSRD        $0x03, (DX)(R8*4), X2, X2
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
 	MOVQ           40(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X2, Y5, Y2
-	VPMADDUBSW     96(CX), Y2, Y2
-	VPADDW         Y1, Y2, Y1
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VPMADDUBSW     96(CX), Y5, Y5
+	VPADDW         Y4, Y5, Y4
 	MOVQ           272(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X2
-	VPINSRD        $0x01, (DX)(DI*4), X2, X2
+	VMOVD          (DX)(R9*4), X5
+	VPINSRD        $0x01, (DX)(DI*4), X5, X5
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X2, X2
-	VPINSRD        $0x03, (DX)(R8*4), X2, X2
+	VPINSRD        $0x02, (DX)(DI*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
 	MOVQ           256(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X2, Y5, Y2
-	VPMADDUBSW     128(CX), Y2, Y2
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VPMADDUBSW     128(CX), Y5, Y5
 	MOVQ           280(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X6
-	VPINSRD        $0x01, (DX)(DI*4), X6, X6
+	VMOVD          (DX)(R9*4), X7
+	VPINSRD        $0x01, (DX)(DI*4), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X6, X6
-	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VPINSRD        $0x02, (DX)(DI*4), X7, X7
+	VPINSRD        $0x03, (DX)(R8*4), X7, X7
 	MOVQ           264(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X6, Y5, Y6
-	VPMADDUBSW     160(CX), Y6, Y6
-	VPADDW         Y2, Y6, Y2
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y0, Y6
-	VPUNPCKHDQ     Y2, Y0, Y0
-	VPADDD         Y0, Y6, Y0
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPMADDUBSW     160(CX), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       Y3, Y0, Y0
+	VPMADDWD       Y3, Y5, Y5
+	VPUNPCKLDQ     Y5, Y0, Y7
+	VPUNPCKHDQ     Y5, Y0, Y0
+	VPADDD         Y0, Y7, Y0
 	MOVQ           304(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X2
-	VPINSRD        $0x01, (DX)(DI*4), X2, X2
-	SHRQ           $0x20, R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X2, X2
-	VPINSRD        $0x03, (DX)(R8*4), X2, X2
-	MOVQ           288(BX), R8
-	MOVL           R8, DI
-	MOVWLZX        DI, R9
-	SHRL           $0x10, DI
 	VMOVD          (DX)(R9*4), X5
 	VPINSRD        $0x01, (DX)(DI*4), X5, X5
 	SHRQ           $0x20, R8
@@ -29257,9 +29241,7 @@ loop1525:
 	SHRL           $0x10, R8
 	VPINSRD        $0x02, (DX)(DI*4), X5, X5
 	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X2, Y5, Y2
-	VPMADDUBSW     192(CX), Y2, Y2
-	MOVQ           312(BX), R8
+	MOVQ           288(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
@@ -29270,31 +29252,44 @@ loop1525:
 	SHRL           $0x10, R8
 	VPINSRD        $0x02, (DX)(DI*4), X6, X6
 	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VPMADDUBSW     192(CX), Y5, Y5
+	MOVQ           312(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*4), X7
+	VPINSRD        $0x01, (DX)(DI*4), X7, X7
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRD        $0x02, (DX)(DI*4), X7, X7
+	VPINSRD        $0x03, (DX)(R8*4), X7, X7
 	MOVQ           296(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*4), X5
-	VPINSRD        $0x01, (DX)(DI*4), X5, X5
+	VMOVD          (DX)(R9*4), X6
+	VPINSRD        $0x01, (DX)(DI*4), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(DI*4), X5, X5
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VINSERTI128    $0x01, X6, Y5, Y6
-	VPMADDUBSW     224(CX), Y6, Y6
-	VPADDW         Y2, Y6, Y2
-	VPMADDWD       constant22<>+0(SB), Y1, Y1
-	VPMADDWD       constant22<>+0(SB), Y2, Y2
-	VPUNPCKLDQ     Y2, Y1, Y6
-	VPUNPCKHDQ     Y2, Y1, Y1
-	VPADDD         Y1, Y6, Y1
-	VPUNPCKLDQ     Y1, Y0, Y2
-	VPUNPCKHDQ     Y1, Y0, Y0
-	VPADDD         Y0, Y2, Y0
+	VPINSRD        $0x02, (DX)(DI*4), X6, X6
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPMADDUBSW     224(CX), Y7, Y7
+	VPADDW         Y5, Y7, Y5
+	VPMADDWD       Y3, Y4, Y4
+	VPMADDWD       Y3, Y5, Y5
+	VPUNPCKLDQ     Y5, Y4, Y7
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPADDD         Y4, Y7, Y4
+	VPUNPCKLDQ     Y4, Y0, Y5
+	VPUNPCKHDQ     Y4, Y0, Y0
+	VPADDD         Y0, Y5, Y0
 
 loop1526:
-	VXORPS Y1, Y1, Y1
+	VXORPS Y4, Y4, Y4
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
@@ -29306,8 +29301,8 @@ loop1527:
 	CMPQ           DI, $0x01
 	CMOVQEQ        x+8(FP), CX
 	VCVTDQ2PS      Y0, Y0
-	PREFETCHT0     2048(AX)
-	PREFETCHT0     2112(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT0     1088(AX)
 	MOVQ           16(BX), R11
 	MOVL           R11, R10
 	MOVWLZX        R10, R12
@@ -29318,251 +29313,251 @@ loop1527:
 	MOVQ           (BX), R15
 	MOVL           R15, R14
 	SHRQ           $0x20, R15
-	VMOVUPS        288(R8), Y2
-	VMOVUPS        66(AX), Y6
-	VMOVUPS        constant136<>+0(SB), Y7
-	VBROADCASTI128 2(AX), Y8
-	VBROADCASTI128 18(AX), Y9
-	VFNMADD231PS   constant144<>+0(SB), Y2, Y0
-	VPAND          constant14<>+0(SB), Y6, Y2
-	VPSLLD         $0x01, Y6, Y10
-	VINSERTI128    $0x01, 34(AX), Y8, Y8
-	VINSERTI128    $0x01, 50(AX), Y9, Y9
-	VPAND          constant133<>+0(SB), Y10, Y10
-	VPADDD         Y2, Y10, Y10
-	VPSLLD         $0x02, Y6, Y2
-	VPAND          constant134<>+0(SB), Y2, Y2
-	VPADDD         Y10, Y2, Y2
-	VPSLLD         $0x03, Y6, Y10
-	VPSRLD         $0x1c, Y6, Y6
-	VPAND          constant135<>+0(SB), Y10, Y10
-	VPAND          constant37<>+0(SB), Y6, Y6
+	VMOVUPS        288(R8), Y5
+	VPBROADCASTW   (AX), X6
+	VMOVUPS        66(AX), Y7
+	VMOVUPS        constant136<>+0(SB), Y8
+	VBROADCASTI128 2(AX), Y9
+	VFNMADD231PS   constant144<>+0(SB), Y5, Y0
+	VCVTPH2PS      X6, Y10
+	VPSRLD         $0x1c, Y7, Y5
+	VINSERTI128    $0x01, 34(AX), Y9, Y9
+	VPAND          constant37<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y11
 	VMULPS         512(R9), Y0, Y0
-	VCVTDQ2PS      Y6, Y11
-	VMOVD          (DX)(R12*4), X6
+	VMOVD          (DX)(R12*4), X5
 	MOVWLZX        R14, R9
 	SHRL           $0x10, R14
-	VPADDD         Y2, Y10, Y10
-	VPBROADCASTW   (AX), X2
-	VPINSRD        $0x01, (DX)(R10*4), X6, X6
+	VPINSRD        $0x01, (DX)(R10*4), X5, X5
 	MOVWLZX        R15, R10
 	SHRL           $0x10, R15
-	VCVTPH2PS      X2, Y2
-	VMOVD          (DX)(R9*4), X5
+	VMOVD          (DX)(R9*4), X6
 	MOVQ           24(BX), R9
-	VPINSRD        $0x02, (DX)(R13*4), X6, X6
+	VFMADD132PS    constant2<>+0(SB), Y1, Y11
+	VPINSRD        $0x02, (DX)(R13*4), X5, X5
 	MOVL           R9, R12
 	SHRQ           $0x20, R9
-	VPINSRD        $0x01, (DX)(R14*4), X5, X5
+	VPINSRD        $0x01, (DX)(R14*4), X6, X6
 	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VFMADD231PS    256(R8), Y0, Y1
-	VPINSRD        $0x03, (DX)(R11*4), X6, X6
+	VFMADD231PS    256(R8), Y0, Y4
+	VPINSRD        $0x03, (DX)(R11*4), X5, X5
 	MOVWLZX        R9, R8
 	SHRL           $0x10, R9
-	VFMADD132PS    constant2<>+0(SB), Y4, Y11
-	VPINSRD        $0x02, (DX)(R10*4), X5, X5
+	VPINSRD        $0x02, (DX)(R10*4), X6, X6
 	MOVQ           8(BX), R10
-	VPINSRD        $0x03, (DX)(R15*4), X5, X5
+	VPINSRD        $0x03, (DX)(R15*4), X6, X6
 	MOVL           R10, R11
 	SHRQ           $0x20, R10
-	VINSERTI128    $0x01, X6, Y5, Y0
-	VPMADDUBSW     (CX), Y0, Y0
-	VMULPS         Y2, Y11, Y6
-	VPSRLD         $0x04, Y10, Y2
-	VPXOR          Y10, Y2, Y2
-	VPAND          constant20<>+0(SB), Y2, Y2
-	VPSHUFB        Y2, Y7, Y2
-	VPOR           Y10, Y2, Y7
-	VMOVD          (DX)(R13*4), X2
+	VINSERTI128    $0x01, X5, Y6, Y0
+	VMULPS         Y10, Y11, Y10
+	VPSLLD         $0x01, Y7, Y5
+	VPAND          constant133<>+0(SB), Y5, Y11
+	VMOVD          (DX)(R13*4), X5
 	MOVWLZX        R11, R13
 	SHRL           $0x10, R11
-	VPAND          Y7, Y3, Y10
-	VPSRLD         $0x04, Y7, Y7
-	VPINSRD        $0x01, (DX)(R12*4), X2, X2
+	VPMADDUBSW     (CX), Y0, Y0
+	VPINSRD        $0x01, (DX)(R12*4), X5, X5
 	MOVWLZX        R10, R12
 	SHRL           $0x10, R10
-	VPAND          Y7, Y3, Y7
-	VPINSRD        $0x02, (DX)(R8*4), X2, X2
+	VPINSRD        $0x02, (DX)(R8*4), X5, X5
 	MOVQ           48(BX), R8
-	VMOVDQA        Y6, 512(SI)
-	VPUNPCKLBW     Y7, Y10, Y6
-	VPUNPCKHBW     Y7, Y10, Y10
-	VMOVD          (DX)(R13*4), X5
+	VMOVD          (DX)(R13*4), X6
 	MOVL           R8, R13
 	SHRQ           $0x20, R8
-	VPINSRD        $0x03, (DX)(R9*4), X2, X2
+	VPINSRD        $0x03, (DX)(R9*4), X5, X5
 	MOVWLZX        R13, R9
 	SHRL           $0x10, R13
-	VPUNPCKLBW     Y6, Y8, Y7
-	VPUNPCKHBW     Y6, Y8, Y6
-	VPUNPCKLBW     Y10, Y9, Y8
-	VPUNPCKHBW     Y10, Y9, Y9
-	VPINSRD        $0x01, (DX)(R11*4), X5, X5
+	VMOVDQA        Y10, 512(SI)
+	VPSLLD         $0x02, Y7, Y10
+	VPAND          constant134<>+0(SB), Y10, Y12
+	VPINSRD        $0x01, (DX)(R11*4), X6, X6
 	MOVWLZX        R8, R11
 	SHRL           $0x10, R8
-	VMOVDQA        Y7, (SI)
-	VMOVDQA        Y6, 32(SI)
-	VMOVDQA        Y8, 256(SI)
-	VMOVDQA        Y9, 288(SI)
-	VPINSRD        $0x02, (DX)(R12*4), X5, X5
+	VPINSRD        $0x02, (DX)(R12*4), X6, X6
 	MOVQ           32(BX), R12
-	VPINSRD        $0x03, (DX)(R10*4), X5, X5
+	VPINSRD        $0x03, (DX)(R10*4), X6, X6
 	MOVL           R12, R10
 	SHRQ           $0x20, R12
-	VINSERTI128    $0x01, X2, Y5, Y2
-	VMOVD          (DX)(R9*4), X6
+	VMOVD          (DX)(R9*4), X10
 	MOVWLZX        R10, R9
 	SHRL           $0x10, R10
-	VPMADDUBSW     32(CX), Y2, Y2
-	VPINSRD        $0x01, (DX)(R13*4), X6, X6
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VPINSRD        $0x01, (DX)(R13*4), X10, X10
 	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VPINSRD        $0x02, (DX)(R11*4), X6, X6
+	VPMADDUBSW     32(CX), Y5, Y5
+	VPINSRD        $0x02, (DX)(R11*4), X10, X10
 	MOVQ           56(BX), R11
-	VPINSRD        $0x03, (DX)(R8*4), X6, X6
-	MOVL           R11, R8
+	VMOVD          (DX)(R9*4), X6
+	MOVL           R11, R9
 	SHRQ           $0x20, R11
-	VPADDW         Y0, Y2, Y0
-	VMOVD          (DX)(R9*4), X5
-	MOVWLZX        R8, R9
-	SHRL           $0x10, R8
-	VPMADDWD       constant22<>+0(SB), Y0, Y2
-	VPINSRD        $0x01, (DX)(R10*4), X5, X5
+	VPINSRD        $0x03, (DX)(R8*4), X10, X10
+	MOVWLZX        R9, R8
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R10*4), X6, X6
 	MOVWLZX        R11, R10
 	SHRL           $0x10, R11
-	VPINSRD        $0x02, (DX)(R13*4), X5, X5
+	VPINSRD        $0x02, (DX)(R13*4), X6, X6
 	MOVQ           40(BX), R13
-	VMOVD          (DX)(R9*4), X0
-	MOVL           R13, R9
+	VPADDW         Y0, Y5, Y0
+	VMOVD          (DX)(R8*4), X5
+	MOVL           R13, R8
 	SHRQ           $0x20, R13
-	VPINSRD        $0x03, (DX)(R12*4), X5, X5
-	MOVWLZX        R9, R12
-	SHRL           $0x10, R9
-	VPINSRD        $0x01, (DX)(R8*4), X0, X0
-	MOVWLZX        R13, R8
-	SHRL           $0x10, R13
-	VINSERTI128    $0x01, X6, Y5, Y6
-	VPINSRD        $0x02, (DX)(R10*4), X0, X0
-	MOVQ           272(BX), R10
-	VPMADDUBSW     64(CX), Y6, Y6
-	VMOVD          (DX)(R12*4), X5
-	MOVL           R10, R12
-	SHRQ           $0x20, R10
-	VPINSRD        $0x03, (DX)(R11*4), X0, X0
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x01, (DX)(R9*4), X5, X5
-	MOVWLZX        R10, R9
-	SHRL           $0x10, R10
-	VPINSRD        $0x02, (DX)(R8*4), X5, X5
-	MOVQ           256(BX), R8
-	VMOVD          (DX)(R11*4), X7
-	MOVL           R8, R11
-	SHRQ           $0x20, R8
-	VPINSRD        $0x03, (DX)(R13*4), X5, X5
-	MOVWLZX        R11, R13
-	SHRL           $0x10, R11
-	VPINSRD        $0x01, (DX)(R12*4), X7, X7
+	VPINSRD        $0x03, (DX)(R12*4), X6, X6
 	MOVWLZX        R8, R12
 	SHRL           $0x10, R8
-	VINSERTI128    $0x01, X0, Y5, Y0
-	VPINSRD        $0x02, (DX)(R9*4), X7, X7
-	MOVQ           280(BX), R9
-	VMOVD          (DX)(R13*4), X5
-	MOVL           R9, R13
-	SHRQ           $0x20, R9
-	VPMADDUBSW     96(CX), Y0, Y0
-	VPINSRD        $0x03, (DX)(R10*4), X7, X7
-	MOVWLZX        R13, R10
+	VPMADDWD       Y3, Y0, Y0
+	VPINSRD        $0x01, (DX)(R9*4), X5, X5
+	MOVWLZX        R13, R9
 	SHRL           $0x10, R13
-	VPINSRD        $0x01, (DX)(R11*4), X5, X5
-	MOVWLZX        R9, R11
-	SHRL           $0x10, R9
-	VPINSRD        $0x02, (DX)(R12*4), X5, X5
-	MOVQ           264(BX), R12
-	VMOVD          (DX)(R10*4), X8
-	MOVL           R12, R10
-	SHRQ           $0x20, R12
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	VINSERTI128    $0x01, X10, Y6, Y10
+	VPINSRD        $0x02, (DX)(R10*4), X5, X5
+	MOVQ           272(BX), R10
+	VMOVD          (DX)(R12*4), X6
+	MOVL           R10, R12
+	SHRQ           $0x20, R10
+	VPMADDUBSW     64(CX), Y10, Y10
+	VPINSRD        $0x03, (DX)(R11*4), X5, X5
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x01, (DX)(R8*4), X6, X6
 	MOVWLZX        R10, R8
 	SHRL           $0x10, R10
-	VPINSRD        $0x01, (DX)(R13*4), X8, X8
-	MOVWLZX        R12, R13
-	SHRL           $0x10, R12
-	VPADDW         Y6, Y0, Y0
-	VINSERTI128    $0x01, X7, Y5, Y6
-	VPINSRD        $0x02, (DX)(R11*4), X8, X8
-	MOVQ           304(BX), R11
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
-	VMOVD          (DX)(R8*4), X5
-	MOVL           R11, R8
-	SHRQ           $0x20, R11
-	VPMADDUBSW     128(CX), Y6, Y6
-	VPINSRD        $0x03, (DX)(R9*4), X8, X8
-	MOVWLZX        R8, R9
-	SHRL           $0x10, R8
-	VPINSRD        $0x01, (DX)(R10*4), X5, X5
-	MOVWLZX        R11, R10
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (DX)(R13*4), X5, X5
-	MOVQ           288(BX), R13
-	VMOVD          (DX)(R9*4), X7
-	MOVL           R13, R9
-	SHRQ           $0x20, R13
-	VPINSRD        $0x03, (DX)(R12*4), X5, X5
-	MOVWLZX        R9, R12
-	SHRL           $0x10, R9
-	VPINSRD        $0x01, (DX)(R8*4), X7, X7
-	MOVWLZX        R13, R8
-	SHRL           $0x10, R13
-	VINSERTI128    $0x01, X8, Y5, Y8
-	VPINSRD        $0x02, (DX)(R10*4), X7, X7
-	MOVQ           312(BX), R10
-	VPMADDUBSW     160(CX), Y8, Y8
-	VMOVD          (DX)(R12*4), X5
-	MOVL           R10, R12
-	SHRQ           $0x20, R10
-	VPINSRD        $0x03, (DX)(R11*4), X7, X7
-	MOVWLZX        R12, R11
-	SHRL           $0x10, R12
-	VPINSRD        $0x01, (DX)(R9*4), X5, X5
-	MOVWLZX        R10, R9
-	SHRL           $0x10, R10
-	VPINSRD        $0x02, (DX)(R8*4), X5, X5
-	MOVQ           296(BX), R8
-	VMOVD          (DX)(R11*4), X9
-	MOVL           R8, R11
-	SHRQ           $0x20, R8
-	VPINSRD        $0x03, (DX)(R13*4), X5, X5
+	VPINSRD        $0x02, (DX)(R9*4), X6, X6
+	MOVQ           256(BX), R9
+	VMOVD          (DX)(R11*4), X13
+	MOVL           R9, R11
+	SHRQ           $0x20, R9
+	VPINSRD        $0x03, (DX)(R13*4), X6, X6
 	MOVWLZX        R11, R13
 	SHRL           $0x10, R11
-	VPADDW         Y6, Y8, Y6
-	VPINSRD        $0x01, (DX)(R12*4), X9, X9
-	MOVWLZX        R8, R12
+	VPINSRD        $0x01, (DX)(R12*4), X13, X13
+	MOVWLZX        R9, R12
+	SHRL           $0x10, R9
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VPINSRD        $0x02, (DX)(R8*4), X13, X13
+	MOVQ           280(BX), R8
+	VPMADDUBSW     96(CX), Y5, Y5
+	VMOVD          (DX)(R13*4), X6
+	MOVL           R8, R13
+	SHRQ           $0x20, R8
+	VPINSRD        $0x03, (DX)(R10*4), X13, X13
+	MOVWLZX        R13, R10
+	SHRL           $0x10, R13
+	VPINSRD        $0x01, (DX)(R11*4), X6, X6
+	MOVWLZX        R8, R11
 	SHRL           $0x10, R8
-	VINSERTI128    $0x01, X7, Y5, Y7
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPINSRD        $0x02, (DX)(R9*4), X9, X9
-	VMOVD          (DX)(R13*4), X5
-	VPMADDUBSW     192(CX), Y7, Y8
-	VPINSRD        $0x03, (DX)(R10*4), X9, X9
-	VPINSRD        $0x01, (DX)(R11*4), X5, X5
-	VPINSRD        $0x02, (DX)(R12*4), X5, X5
-	VPUNPCKLDQ     Y6, Y2, Y7
-	VPUNPCKHDQ     Y6, Y2, Y2
-	VPINSRD        $0x03, (DX)(R8*4), X5, X5
-	VPADDD         Y2, Y7, Y2
-	VINSERTI128    $0x01, X9, Y5, Y6
-	VPMADDUBSW     224(CX), Y6, Y6
-	VPADDW         Y8, Y6, Y6
-	VPMADDWD       constant22<>+0(SB), Y6, Y6
-	VPUNPCKLDQ     Y6, Y0, Y7
-	VPUNPCKHDQ     Y6, Y0, Y0
+	VPINSRD        $0x02, (DX)(R12*4), X6, X6
+	MOVQ           264(BX), R12
+	VPINSRD        $0x03, (DX)(R9*4), X6, X6
+	MOVL           R12, R9
+	SHRQ           $0x20, R12
+	VPADDW         Y10, Y5, Y5
+	VMOVD          (DX)(R10*4), X10
+	MOVWLZX        R9, R10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R13*4), X10, X10
+	MOVWLZX        R12, R13
+	SHRL           $0x10, R12
+	VINSERTI128    $0x01, X13, Y6, Y13
+	VPMADDWD       Y3, Y5, Y5
+	VPINSRD        $0x02, (DX)(R11*4), X10, X10
+	MOVQ           304(BX), R11
+	VMOVD          (DX)(R10*4), X6
+	MOVL           R11, R10
+	SHRQ           $0x20, R11
+	VPMADDUBSW     128(CX), Y13, Y13
+	VPINSRD        $0x03, (DX)(R8*4), X10, X10
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VPINSRD        $0x01, (DX)(R9*4), X6, X6
+	MOVWLZX        R11, R9
+	SHRL           $0x10, R11
+	VPINSRD        $0x02, (DX)(R13*4), X6, X6
+	MOVQ           288(BX), R13
+	VPINSRD        $0x03, (DX)(R12*4), X6, X6
+	MOVL           R13, R12
+	SHRQ           $0x20, R13
+	VINSERTI128    $0x01, X10, Y6, Y10
+	VMOVD          (DX)(R8*4), X14
+	MOVWLZX        R12, R8
+	SHRL           $0x10, R12
+	VPINSRD        $0x01, (DX)(R10*4), X14, X14
+	MOVWLZX        R13, R10
+	SHRL           $0x10, R13
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVQ           312(BX), R9
+	VPMADDUBSW     160(CX), Y10, Y10
+	VPINSRD        $0x03, (DX)(R11*4), X14, X14
+	MOVL           R9, R11
+	SHRQ           $0x20, R9
+	VPADDW         Y13, Y10, Y10
+	VPMADDWD       Y3, Y10, Y10
+	VPUNPCKLDQ     Y10, Y0, Y13
+	VPUNPCKHDQ     Y10, Y0, Y0
+	VMOVD          (DX)(R8*4), X6
+	MOVWLZX        R11, R8
+	SHRL           $0x10, R11
+	VPINSRD        $0x01, (DX)(R12*4), X6, X6
+	MOVWLZX        R9, R12
+	SHRL           $0x10, R9
+	VPINSRD        $0x02, (DX)(R10*4), X6, X6
+	MOVQ           296(BX), R10
+	VPINSRD        $0x03, (DX)(R13*4), X6, X6
+	MOVL           R10, R13
+	SHRQ           $0x20, R10
+	VINSERTI128    $0x01, X14, Y6, Y10
+	VMOVD          (DX)(R8*4), X14
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VPINSRD        $0x01, (DX)(R11*4), X14, X14
+	MOVWLZX        R10, R11
+	SHRL           $0x10, R10
+	VPINSRD        $0x02, (DX)(R12*4), X14, X14
+	VPMADDUBSW     192(CX), Y10, Y10
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VPADDD         Y0, Y13, Y0
+	VMOVD          (DX)(R8*4), X6
+	VPINSRD        $0x01, (DX)(R13*4), X6, X6
+	VPINSRD        $0x02, (DX)(R11*4), X6, X6
+	VPINSRD        $0x03, (DX)(R10*4), X6, X6
+	VINSERTI128    $0x01, X14, Y6, Y13
+	VPSLLD         $0x03, Y7, Y14
+	VPAND          constant14<>+0(SB), Y7, Y7
+	VPAND          constant135<>+0(SB), Y14, Y14
+	VPADDD         Y7, Y11, Y11
+	VBROADCASTI128 18(AX), Y7
+	VINSERTI128    $0x01, 50(AX), Y7, Y7
+	VPADDD         Y11, Y12, Y12
+	VPADDD         Y12, Y14, Y14
+	VPSRLD         $0x04, Y14, Y11
+	VPXOR          Y14, Y11, Y11
+	VPAND          constant20<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y8, Y8
+	VPMADDUBSW     224(CX), Y13, Y11
+	VPOR           Y14, Y8, Y8
+	VPAND          Y8, Y2, Y12
+	VPSRLD         $0x04, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPUNPCKLBW     Y8, Y12, Y13
+	VPUNPCKHBW     Y8, Y12, Y8
+	VPADDW         Y10, Y11, Y10
+	VPUNPCKLBW     Y13, Y9, Y11
+	VPUNPCKHBW     Y13, Y9, Y9
+	VPUNPCKLBW     Y8, Y7, Y12
+	VPUNPCKHBW     Y8, Y7, Y7
+	VPMADDWD       Y3, Y10, Y8
+	VMOVDQA        Y11, (SI)
+	VMOVDQA        Y9, 32(SI)
+	VMOVDQA        Y12, 256(SI)
+	VMOVDQA        Y7, 288(SI)
+	VPUNPCKLDQ     Y8, Y5, Y7
+	VPUNPCKHDQ     Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y5
+	VPUNPCKLDQ     Y5, Y0, Y7
+	VPUNPCKHDQ     Y5, Y0, Y0
 	VPADDD         Y0, Y7, Y0
-	VPUNPCKLDQ     Y0, Y2, Y6
-	VPUNPCKHDQ     Y0, Y2, Y0
-	VPADDD         Y0, Y6, Y0
 	VMOVDQA        Y0, Y0
 	ADDQ           $0x00000062, AX
 	CMPQ           AX, 8(SP)
@@ -29570,22 +29565,23 @@ loop1527:
 	ADDB           $0x40, SI
 	DECQ           DI
 	JNZ            loop1527
-	VEXTRACTF128   $0x01, Y1, X2
-	VADDPS         X1, X2, X2
-	VPSHUFD        $0x4e, X2, X1
-	VADDPS         X1, X2, X2
-	VPSHUFD        $0xb1, X2, X1
-	VADDPS         X1, X2, X2
+	VEXTRACTF128   $0x01, Y4, X5
+	VADDPS         X4, X5, X5
+	VPSHUFD        $0x4e, X5, X4
+	VADDPS         X4, X5, X5
+	VPSHUFD        $0xb1, X5, X4
+	VADDPS         X4, X5, X5
 	MOVQ           out+0(FP), DI
-	VMOVSS         X2, (DI)
+	VMOVSS         X5, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
 	JNZ            loop1526
 	JMP            end1524
 
 constants1522:
-	VMOVUPS constant20<>+0(SB), Y3
-	VMOVUPS constant13<>+0(SB), Y4
+	VMOVUPS constant13<>+0(SB), Y1
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant22<>+0(SB), Y3
 	JMP     start1523
 
 end1524:
@@ -30277,44 +30273,44 @@ start1538:
 	MOVQ  $0x00000003, DI
 
 loop1540:
-	VMOVUPS        74(AX), Y0
-	VPAND          Y0, Y1, Y2
-	VPSRLD         $0x04, Y0, Y0
-	VPAND          Y0, Y1, Y0
-	VPUNPCKLBW     Y0, Y2, Y7
-	VPBROADCASTQ   66(AX), Y8
-	VPSHUFB        constant152<>+0(SB), Y8, Y9
-	VPAND          Y4, Y9, Y9
-	VPCMPEQB       Y4, Y9, Y9
-	VPAND          Y3, Y9, Y9
-	VPOR           Y7, Y9, Y7
-	VBROADCASTI128 2(AX), Y9
-	VINSERTI128    $0x01, 34(AX), Y9, Y9
-	VPUNPCKLBW     Y7, Y9, Y10
-	VPUNPCKHBW     Y7, Y9, Y7
-	VPUNPCKHBW     Y0, Y2, Y0
-	VPSHUFB        constant153<>+0(SB), Y8, Y2
-	VPAND          Y4, Y2, Y2
-	VPCMPEQB       Y4, Y2, Y2
-	VPAND          Y3, Y2, Y2
-	VPOR           Y0, Y2, Y0
-	VBROADCASTI128 18(AX), Y2
-	VINSERTI128    $0x01, 50(AX), Y2, Y2
-	VPUNPCKLBW     Y0, Y2, Y8
-	VPUNPCKHBW     Y0, Y2, Y0
-	VMOVDQA        Y10, (SI)
-	VMOVDQA        Y7, 32(SI)
-	VMOVDQA        Y8, 256(SI)
-	VMOVDQA        Y0, 288(SI)
 	VPBROADCASTW   (AX), X0
 	VCVTPH2PS      X0, Y0
-	VPBROADCASTD   106(AX), Y2
-	VPSRLVD        constant64<>+0(SB), Y2, Y2
-	VPAND          constant37<>+0(SB), Y2, Y2
-	VCVTDQ2PS      Y2, Y2
-	VFMADD132PS    constant51<>+0(SB), Y5, Y2
-	VMULPS         Y0, Y2, Y0
+	VPBROADCASTD   106(AX), Y6
+	VPSRLVD        constant64<>+0(SB), Y6, Y6
+	VPAND          constant37<>+0(SB), Y6, Y6
+	VCVTDQ2PS      Y6, Y6
+	VFMADD132PS    constant51<>+0(SB), Y1, Y6
+	VMULPS         Y0, Y6, Y0
 	VMOVDQA        Y0, 512(SI)
+	VMOVUPS        74(AX), Y0
+	VPAND          Y0, Y2, Y6
+	VPSRLD         $0x04, Y0, Y0
+	VPAND          Y0, Y2, Y0
+	VPUNPCKLBW     Y0, Y6, Y8
+	VPBROADCASTQ   66(AX), Y9
+	VPSHUFB        constant152<>+0(SB), Y9, Y10
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y3, Y10, Y10
+	VPOR           Y8, Y10, Y8
+	VBROADCASTI128 2(AX), Y10
+	VINSERTI128    $0x01, 34(AX), Y10, Y10
+	VPUNPCKLBW     Y8, Y10, Y11
+	VPUNPCKHBW     Y8, Y10, Y8
+	VPUNPCKHBW     Y0, Y6, Y0
+	VPSHUFB        constant153<>+0(SB), Y9, Y6
+	VPAND          Y4, Y6, Y6
+	VPCMPEQB       Y4, Y6, Y6
+	VPAND          Y3, Y6, Y6
+	VPOR           Y0, Y6, Y0
+	VBROADCASTI128 18(AX), Y6
+	VINSERTI128    $0x01, 50(AX), Y6, Y6
+	VPUNPCKLBW     Y0, Y6, Y9
+	VPUNPCKHBW     Y0, Y6, Y0
+	VMOVDQA        Y11, (SI)
+	VMOVDQA        Y8, 32(SI)
+	VMOVDQA        Y9, 256(SI)
+	VMOVDQA        Y0, 288(SI)
 	ADDQ           $0x0000006e, AX
 	CMPQ           AX, 8(SP)
 	CMOVQHI        8(SP), AX
@@ -30347,143 +30343,109 @@ loop1540:
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*2), X6
-	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	VMOVD          (DX)(R9*2), X7
+	VPINSRW        $0x01, (DX)(DI*2), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(DI*2), X6, X6
-	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	VPINSRW        $0x02, (DX)(DI*2), X7, X7
+	VPINSRW        $0x03, (DX)(R8*2), X7, X7
 	MOVQ           8(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VPINSRW        $0x04, (DX)(R9*2), X6, X6
-	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	VPINSRW        $0x05, (DX)(DI*2), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(DI*2), X6, X6
-	VPINSRW        $0x07, (DX)(R8*2), X6, X6
-	VINSERTI128    $0x01, X0, Y6, Y0
-	VPSRLD         $0x04, Y0, Y2
-	VPUNPCKLWD     Y2, Y0, Y7
-	VPAND          Y7, Y1, Y7
-	VPMADDUBSW     (CX), Y7, Y7
-	VPUNPCKHWD     Y2, Y0, Y0
-	VPAND          Y0, Y1, Y0
+	VPINSRW        $0x06, (DX)(DI*2), X7, X7
+	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	VINSERTI128    $0x01, X0, Y7, Y0
+	VPSRLD         $0x04, Y0, Y6
+	VPUNPCKLWD     Y6, Y0, Y8
+	VPAND          Y8, Y2, Y8
+	VPMADDUBSW     (CX), Y8, Y8
+	VPUNPCKHWD     Y6, Y0, Y0
+	VPAND          Y0, Y2, Y0
 	VPMADDUBSW     32(CX), Y0, Y0
-	VPADDW         Y7, Y0, Y0
+	VPADDW         Y8, Y0, Y0
 	MOVQ           48(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*2), X2
-	VPINSRW        $0x01, (DX)(DI*2), X2, X2
+	VMOVD          (DX)(R9*2), X6
+	VPINSRW        $0x01, (DX)(DI*2), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(DI*2), X2, X2
-	VPINSRW        $0x03, (DX)(R8*2), X2, X2
+	VPINSRW        $0x02, (DX)(DI*2), X6, X6
+	VPINSRW        $0x03, (DX)(R8*2), X6, X6
 	MOVQ           56(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VPINSRW        $0x04, (DX)(R9*2), X2, X2
-	VPINSRW        $0x05, (DX)(DI*2), X2, X2
+	VPINSRW        $0x04, (DX)(R9*2), X6, X6
+	VPINSRW        $0x05, (DX)(DI*2), X6, X6
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(DI*2), X2, X2
-	VPINSRW        $0x07, (DX)(R8*2), X2, X2
+	VPINSRW        $0x06, (DX)(DI*2), X6, X6
+	VPINSRW        $0x07, (DX)(R8*2), X6, X6
 	MOVQ           32(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*2), X6
-	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	VMOVD          (DX)(R9*2), X7
+	VPINSRW        $0x01, (DX)(DI*2), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(DI*2), X6, X6
-	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	VPINSRW        $0x02, (DX)(DI*2), X7, X7
+	VPINSRW        $0x03, (DX)(R8*2), X7, X7
 	MOVQ           40(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VPINSRW        $0x04, (DX)(R9*2), X6, X6
-	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	VPINSRW        $0x05, (DX)(DI*2), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(DI*2), X6, X6
-	VPINSRW        $0x07, (DX)(R8*2), X6, X6
-	VINSERTI128    $0x01, X2, Y6, Y2
-	VPSRLD         $0x04, Y2, Y7
-	VPUNPCKLWD     Y7, Y2, Y8
-	VPAND          Y8, Y1, Y8
-	VPMADDUBSW     64(CX), Y8, Y8
-	VPUNPCKHWD     Y7, Y2, Y2
-	VPAND          Y2, Y1, Y2
-	VPMADDUBSW     96(CX), Y2, Y2
-	VPADDW         Y8, Y2, Y2
+	VPINSRW        $0x06, (DX)(DI*2), X7, X7
+	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	VINSERTI128    $0x01, X6, Y7, Y6
+	VPSRLD         $0x04, Y6, Y8
+	VPUNPCKLWD     Y8, Y6, Y9
+	VPAND          Y9, Y2, Y9
+	VPMADDUBSW     64(CX), Y9, Y9
+	VPUNPCKHWD     Y8, Y6, Y6
+	VPAND          Y6, Y2, Y6
+	VPMADDUBSW     96(CX), Y6, Y6
+	VPADDW         Y9, Y6, Y6
 	MOVQ           272(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*2), X7
-	VPINSRW        $0x01, (DX)(DI*2), X7, X7
+	VMOVD          (DX)(R9*2), X8
+	VPINSRW        $0x01, (DX)(DI*2), X8, X8
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(DI*2), X7, X7
-	VPINSRW        $0x03, (DX)(R8*2), X7, X7
+	VPINSRW        $0x02, (DX)(DI*2), X8, X8
+	VPINSRW        $0x03, (DX)(R8*2), X8, X8
 	MOVQ           280(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VPINSRW        $0x04, (DX)(R9*2), X7, X7
-	VPINSRW        $0x05, (DX)(DI*2), X7, X7
+	VPINSRW        $0x04, (DX)(R9*2), X8, X8
+	VPINSRW        $0x05, (DX)(DI*2), X8, X8
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(DI*2), X7, X7
-	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	VPINSRW        $0x06, (DX)(DI*2), X8, X8
+	VPINSRW        $0x07, (DX)(R8*2), X8, X8
 	MOVQ           256(BX), R8
-	MOVL           R8, DI
-	MOVWLZX        DI, R9
-	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*2), X6
-	VPINSRW        $0x01, (DX)(DI*2), X6, X6
-	SHRQ           $0x20, R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(DI*2), X6, X6
-	VPINSRW        $0x03, (DX)(R8*2), X6, X6
-	MOVQ           264(BX), R8
-	MOVL           R8, DI
-	MOVWLZX        DI, R9
-	SHRL           $0x10, DI
-	VPINSRW        $0x04, (DX)(R9*2), X6, X6
-	VPINSRW        $0x05, (DX)(DI*2), X6, X6
-	SHRQ           $0x20, R8
-	MOVWLZX        R8, DI
-	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(DI*2), X6, X6
-	VPINSRW        $0x07, (DX)(R8*2), X6, X6
-	VINSERTI128    $0x01, X7, Y6, Y7
-	VPSRLD         $0x04, Y7, Y8
-	VPUNPCKLWD     Y8, Y7, Y9
-	VPAND          Y9, Y1, Y9
-	VPMADDUBSW     128(CX), Y9, Y9
-	VPUNPCKHWD     Y8, Y7, Y7
-	VPAND          Y7, Y1, Y7
-	VPMADDUBSW     160(CX), Y7, Y7
-	VPADDW         Y9, Y7, Y7
-	VPUNPCKLDQ     Y7, Y0, Y8
-	VPUNPCKHDQ     Y7, Y0, Y0
-	VPADDW         Y0, Y8, Y0
-	MOVQ           304(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
@@ -30494,7 +30456,7 @@ loop1540:
 	SHRL           $0x10, R8
 	VPINSRW        $0x02, (DX)(DI*2), X7, X7
 	VPINSRW        $0x03, (DX)(R8*2), X7, X7
-	MOVQ           312(BX), R8
+	MOVQ           264(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
@@ -30505,47 +30467,81 @@ loop1540:
 	SHRL           $0x10, R8
 	VPINSRW        $0x06, (DX)(DI*2), X7, X7
 	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	VINSERTI128    $0x01, X8, Y7, Y8
+	VPSRLD         $0x04, Y8, Y9
+	VPUNPCKLWD     Y9, Y8, Y10
+	VPAND          Y10, Y2, Y10
+	VPMADDUBSW     128(CX), Y10, Y10
+	VPUNPCKHWD     Y9, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPMADDUBSW     160(CX), Y8, Y8
+	VPADDW         Y10, Y8, Y8
+	VPUNPCKLDQ     Y8, Y0, Y9
+	VPUNPCKHDQ     Y8, Y0, Y0
+	VPADDW         Y0, Y9, Y0
+	MOVQ           304(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VMOVD          (DX)(R9*2), X8
+	VPINSRW        $0x01, (DX)(DI*2), X8, X8
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x02, (DX)(DI*2), X8, X8
+	VPINSRW        $0x03, (DX)(R8*2), X8, X8
+	MOVQ           312(BX), R8
+	MOVL           R8, DI
+	MOVWLZX        DI, R9
+	SHRL           $0x10, DI
+	VPINSRW        $0x04, (DX)(R9*2), X8, X8
+	VPINSRW        $0x05, (DX)(DI*2), X8, X8
+	SHRQ           $0x20, R8
+	MOVWLZX        R8, DI
+	SHRL           $0x10, R8
+	VPINSRW        $0x06, (DX)(DI*2), X8, X8
+	VPINSRW        $0x07, (DX)(R8*2), X8, X8
 	MOVQ           288(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VMOVD          (DX)(R9*2), X6
-	VPINSRW        $0x01, (DX)(DI*2), X6, X6
+	VMOVD          (DX)(R9*2), X7
+	VPINSRW        $0x01, (DX)(DI*2), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(DI*2), X6, X6
-	VPINSRW        $0x03, (DX)(R8*2), X6, X6
+	VPINSRW        $0x02, (DX)(DI*2), X7, X7
+	VPINSRW        $0x03, (DX)(R8*2), X7, X7
 	MOVQ           296(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
 	SHRL           $0x10, DI
-	VPINSRW        $0x04, (DX)(R9*2), X6, X6
-	VPINSRW        $0x05, (DX)(DI*2), X6, X6
+	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	VPINSRW        $0x05, (DX)(DI*2), X7, X7
 	SHRQ           $0x20, R8
 	MOVWLZX        R8, DI
 	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(DI*2), X6, X6
-	VPINSRW        $0x07, (DX)(R8*2), X6, X6
-	VINSERTI128    $0x01, X7, Y6, Y7
-	VPSRLD         $0x04, Y7, Y8
-	VPUNPCKLWD     Y8, Y7, Y9
-	VPAND          Y9, Y1, Y9
-	VPMADDUBSW     192(CX), Y9, Y9
-	VPUNPCKHWD     Y8, Y7, Y7
-	VPAND          Y7, Y1, Y7
-	VPMADDUBSW     224(CX), Y7, Y7
-	VPADDW         Y9, Y7, Y7
-	VPUNPCKLDQ     Y7, Y2, Y8
-	VPUNPCKHDQ     Y7, Y2, Y2
-	VPADDW         Y2, Y8, Y2
-	VPUNPCKLDQ     Y2, Y0, Y7
-	VPUNPCKHDQ     Y2, Y0, Y0
-	VPADDW         Y0, Y7, Y0
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VPINSRW        $0x06, (DX)(DI*2), X7, X7
+	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	VINSERTI128    $0x01, X8, Y7, Y8
+	VPSRLD         $0x04, Y8, Y9
+	VPUNPCKLWD     Y9, Y8, Y10
+	VPAND          Y10, Y2, Y10
+	VPMADDUBSW     192(CX), Y10, Y10
+	VPUNPCKHWD     Y9, Y8, Y8
+	VPAND          Y8, Y2, Y8
+	VPMADDUBSW     224(CX), Y8, Y8
+	VPADDW         Y10, Y8, Y8
+	VPUNPCKLDQ     Y8, Y6, Y9
+	VPUNPCKHDQ     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y6
+	VPUNPCKLDQ     Y6, Y0, Y8
+	VPUNPCKHDQ     Y6, Y0, Y0
+	VPADDW         Y0, Y8, Y0
+	VPMADDWD       Y5, Y0, Y0
 
 loop1541:
-	VXORPS Y2, Y2, Y2
+	VXORPS Y6, Y6, Y6
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
@@ -30557,8 +30553,8 @@ loop1542:
 	CMPQ           DI, $0x01
 	CMOVQEQ        x+8(FP), CX
 	VCVTDQ2PS      Y0, Y0
-	PREFETCHT0     2048(AX)
-	PREFETCHT0     2112(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT0     1088(AX)
 	MOVQ           16(BX), R11
 	MOVL           R11, R10
 	MOVWLZX        R10, R12
@@ -30569,260 +30565,260 @@ loop1542:
 	MOVQ           24(BX), R15
 	MOVL           R15, R14
 	SHRQ           $0x20, R15
-	VMOVUPS        288(R8), Y7
-	VMOVUPS        74(AX), Y8
-	VPBROADCASTQ   66(AX), Y9
-	VBROADCASTI128 2(AX), Y10
-	VBROADCASTI128 18(AX), Y11
-	VFNMADD231PS   constant154<>+0(SB), Y7, Y0
-	VINSERTI128    $0x01, 34(AX), Y10, Y10
-	VINSERTI128    $0x01, 50(AX), Y11, Y11
+	VMOVUPS        288(R8), Y8
+	VPBROADCASTW   (AX), X7
+	VPBROADCASTD   106(AX), Y9
+	VMOVUPS        74(AX), Y10
+	VFNMADD231PS   constant154<>+0(SB), Y8, Y0
+	VCVTPH2PS      X7, Y8
+	VPSRLVD        constant64<>+0(SB), Y9, Y9
+	VPAND          constant37<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y11
 	VMULPS         512(R9), Y0, Y0
-	VMOVD          (DX)(R12*2), X7
+	VMOVD          (DX)(R12*2), X9
 	MOVWLZX        R14, R9
 	SHRL           $0x10, R14
-	VPINSRW        $0x01, (DX)(R10*2), X7, X7
+	VPINSRW        $0x01, (DX)(R10*2), X9, X9
 	MOVWLZX        R15, R10
 	SHRL           $0x10, R15
-	VPINSRW        $0x02, (DX)(R13*2), X7, X7
+	VFMADD132PS    constant51<>+0(SB), Y1, Y11
+	VPINSRW        $0x02, (DX)(R13*2), X9, X9
 	MOVQ           (BX), R12
-	VFMADD231PS    256(R8), Y0, Y2
-	VPINSRW        $0x03, (DX)(R11*2), X7, X7
+	VFMADD231PS    256(R8), Y0, Y6
+	VPINSRW        $0x03, (DX)(R11*2), X9, X9
 	MOVL           R12, R8
 	SHRQ           $0x20, R12
-	VPINSRW        $0x04, (DX)(R9*2), X7, X7
+	VPINSRW        $0x04, (DX)(R9*2), X9, X9
 	MOVWLZX        R8, R9
 	SHRL           $0x10, R8
-	VPINSRW        $0x05, (DX)(R14*2), X7, X7
+	VPINSRW        $0x05, (DX)(R14*2), X9, X9
 	MOVWLZX        R12, R11
 	SHRL           $0x10, R12
-	VMOVD          (DX)(R9*2), X6
+	VMULPS         Y8, Y11, Y0
+	VPAND          Y10, Y2, Y8
+	VPSRLD         $0x04, Y10, Y10
+	VPAND          Y10, Y2, Y10
+	VMOVD          (DX)(R9*2), X7
 	MOVQ           8(BX), R9
-	VPINSRW        $0x06, (DX)(R10*2), X7, X7
+	VPINSRW        $0x06, (DX)(R10*2), X9, X9
 	MOVL           R9, R10
 	SHRQ           $0x20, R9
-	VPINSRW        $0x01, (DX)(R8*2), X6, X6
+	VPINSRW        $0x01, (DX)(R8*2), X7, X7
 	MOVWLZX        R10, R8
 	SHRL           $0x10, R10
-	VPINSRW        $0x07, (DX)(R15*2), X7, X7
+	VPINSRW        $0x07, (DX)(R15*2), X9, X9
 	MOVWLZX        R9, R13
 	SHRL           $0x10, R9
-	VPINSRW        $0x02, (DX)(R11*2), X6, X6
+	VPINSRW        $0x02, (DX)(R11*2), X7, X7
 	MOVQ           48(BX), R11
-	VPINSRW        $0x03, (DX)(R12*2), X6, X6
+	VPINSRW        $0x03, (DX)(R12*2), X7, X7
 	MOVL           R11, R12
 	SHRQ           $0x20, R11
-	VPINSRW        $0x04, (DX)(R8*2), X6, X6
+	VMOVDQA        Y0, 512(SI)
+	VPUNPCKLBW     Y10, Y8, Y0
+	VPUNPCKHBW     Y10, Y8, Y11
+	VPBROADCASTQ   66(AX), Y10
+	VPINSRW        $0x04, (DX)(R8*2), X7, X7
 	MOVWLZX        R12, R8
 	SHRL           $0x10, R12
-	VMOVD          (DX)(R8*2), X0
-	MOVWLZX        R11, R8
+	VPINSRW        $0x05, (DX)(R10*2), X7, X7
+	MOVWLZX        R11, R10
 	SHRL           $0x10, R11
-	VPINSRW        $0x05, (DX)(R10*2), X6, X6
-	MOVQ           56(BX), R10
-	VPINSRW        $0x01, (DX)(R12*2), X0, X0
-	MOVL           R10, R12
-	SHRQ           $0x20, R10
-	VPINSRW        $0x06, (DX)(R13*2), X6, X6
-	MOVWLZX        R12, R13
-	SHRL           $0x10, R12
-	VPINSRW        $0x02, (DX)(R8*2), X0, X0
-	MOVWLZX        R10, R8
-	SHRL           $0x10, R10
-	VPINSRW        $0x07, (DX)(R9*2), X6, X6
-	MOVQ           32(BX), R9
-	VPINSRW        $0x03, (DX)(R11*2), X0, X0
-	MOVL           R9, R11
-	SHRQ           $0x20, R9
-	VINSERTI128    $0x01, X7, Y6, Y7
-	VPINSRW        $0x04, (DX)(R13*2), X0, X0
-	MOVWLZX        R11, R13
-	SHRL           $0x10, R11
-	VMOVD          (DX)(R13*2), X6
-	MOVWLZX        R9, R13
-	SHRL           $0x10, R9
-	VPSRLD         $0x04, Y7, Y12
-	VPINSRW        $0x05, (DX)(R12*2), X0, X0
-	MOVQ           40(BX), R12
-	VPINSRW        $0x01, (DX)(R11*2), X6, X6
-	MOVL           R12, R11
-	SHRQ           $0x20, R12
-	VPUNPCKLWD     Y12, Y7, Y13
-	VPUNPCKHWD     Y12, Y7, Y7
-	VPINSRW        $0x06, (DX)(R8*2), X0, X0
-	MOVWLZX        R11, R8
-	SHRL           $0x10, R11
-	VPINSRW        $0x02, (DX)(R13*2), X6, X6
-	MOVWLZX        R12, R13
-	SHRL           $0x10, R12
-	VPAND          Y13, Y1, Y12
-	VPAND          Y7, Y1, Y7
-	VPINSRW        $0x07, (DX)(R10*2), X0, X0
-	MOVQ           272(BX), R10
-	VPINSRW        $0x03, (DX)(R9*2), X6, X6
-	MOVL           R10, R9
-	SHRQ           $0x20, R10
-	VPMADDUBSW     (CX), Y12, Y12
-	VPMADDUBSW     32(CX), Y7, Y7
-	VPINSRW        $0x04, (DX)(R8*2), X6, X6
-	MOVWLZX        R9, R8
-	SHRL           $0x10, R9
-	VPINSRW        $0x05, (DX)(R11*2), X6, X6
-	MOVWLZX        R10, R11
-	SHRL           $0x10, R10
-	VMOVD          (DX)(R8*2), X13
-	MOVQ           280(BX), R8
-	VPINSRW        $0x06, (DX)(R13*2), X6, X6
+	VMOVD          (DX)(R8*2), X8
+	MOVQ           56(BX), R8
+	VPINSRW        $0x06, (DX)(R13*2), X7, X7
 	MOVL           R8, R13
 	SHRQ           $0x20, R8
-	VPADDW         Y12, Y7, Y7
-	VPINSRW        $0x01, (DX)(R9*2), X13, X13
-	MOVWLZX        R13, R9
+	VPINSRW        $0x01, (DX)(R12*2), X8, X8
+	MOVWLZX        R13, R12
 	SHRL           $0x10, R13
-	VPINSRW        $0x07, (DX)(R12*2), X6, X6
-	MOVWLZX        R8, R12
+	VPINSRW        $0x07, (DX)(R9*2), X7, X7
+	MOVWLZX        R8, R9
 	SHRL           $0x10, R8
-	VPINSRW        $0x02, (DX)(R11*2), X13, X13
-	MOVQ           256(BX), R11
-	VINSERTI128    $0x01, X0, Y6, Y0
-	VPINSRW        $0x03, (DX)(R10*2), X13, X13
-	MOVL           R11, R10
-	SHRQ           $0x20, R11
-	VPSRLD         $0x04, Y0, Y12
-	VPINSRW        $0x04, (DX)(R9*2), X13, X13
-	MOVWLZX        R10, R9
-	SHRL           $0x10, R10
-	VPUNPCKLWD     Y12, Y0, Y14
-	VPUNPCKHWD     Y12, Y0, Y0
-	VMOVD          (DX)(R9*2), X6
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VPINSRW        $0x05, (DX)(R13*2), X13, X13
-	MOVQ           264(BX), R13
-	VPAND          Y14, Y1, Y12
-	VPAND          Y0, Y1, Y0
-	VPINSRW        $0x01, (DX)(R10*2), X6, X6
-	MOVL           R13, R10
-	SHRQ           $0x20, R13
-	VPINSRW        $0x06, (DX)(R12*2), X13, X13
-	MOVWLZX        R10, R12
-	SHRL           $0x10, R10
-	VPMADDUBSW     64(CX), Y12, Y12
-	VPMADDUBSW     96(CX), Y0, Y0
-	VPINSRW        $0x02, (DX)(R9*2), X6, X6
-	MOVWLZX        R13, R9
-	SHRL           $0x10, R13
-	VPINSRW        $0x07, (DX)(R8*2), X13, X13
-	MOVQ           304(BX), R8
-	VPINSRW        $0x03, (DX)(R11*2), X6, X6
-	MOVL           R8, R11
-	SHRQ           $0x20, R8
-	VPINSRW        $0x04, (DX)(R12*2), X6, X6
+	VPINSRW        $0x02, (DX)(R10*2), X8, X8
+	MOVQ           32(BX), R10
+	VINSERTI128    $0x01, X9, Y7, Y9
+	VPINSRW        $0x03, (DX)(R11*2), X8, X8
+	MOVL           R10, R11
+	SHRQ           $0x20, R10
+	VPSRLD         $0x04, Y9, Y12
+	VPINSRW        $0x04, (DX)(R12*2), X8, X8
 	MOVWLZX        R11, R12
 	SHRL           $0x10, R11
-	VPADDW         Y12, Y0, Y0
-	VPINSRW        $0x05, (DX)(R10*2), X6, X6
+	VPUNPCKLWD     Y12, Y9, Y13
+	VPUNPCKHWD     Y12, Y9, Y9
+	VPINSRW        $0x05, (DX)(R13*2), X8, X8
+	MOVWLZX        R10, R13
+	SHRL           $0x10, R10
+	VMOVD          (DX)(R12*2), X7
+	MOVQ           40(BX), R12
+	VPAND          Y13, Y2, Y12
+	VPAND          Y9, Y2, Y9
+	VPINSRW        $0x06, (DX)(R9*2), X8, X8
+	MOVL           R12, R9
+	SHRQ           $0x20, R12
+	VPINSRW        $0x01, (DX)(R11*2), X7, X7
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VPMADDUBSW     (CX), Y12, Y12
+	VPMADDUBSW     32(CX), Y9, Y9
+	VPINSRW        $0x07, (DX)(R8*2), X8, X8
+	MOVWLZX        R12, R8
+	SHRL           $0x10, R12
+	VPINSRW        $0x02, (DX)(R13*2), X7, X7
+	MOVQ           272(BX), R13
+	VPINSRW        $0x03, (DX)(R10*2), X7, X7
+	MOVL           R13, R10
+	SHRQ           $0x20, R13
+	VPINSRW        $0x04, (DX)(R11*2), X7, X7
+	MOVWLZX        R10, R11
+	SHRL           $0x10, R10
+	VPADDW         Y12, Y9, Y9
+	VPINSRW        $0x05, (DX)(R9*2), X7, X7
+	MOVWLZX        R13, R9
+	SHRL           $0x10, R13
+	VMOVD          (DX)(R11*2), X12
+	MOVQ           280(BX), R11
+	VPINSRW        $0x06, (DX)(R8*2), X7, X7
+	MOVL           R11, R8
+	SHRQ           $0x20, R11
+	VPINSRW        $0x01, (DX)(R10*2), X12, X12
 	MOVWLZX        R8, R10
 	SHRL           $0x10, R8
-	VPINSRW        $0x06, (DX)(R9*2), X6, X6
-	MOVQ           312(BX), R9
-	VPINSRW        $0x07, (DX)(R13*2), X6, X6
+	VPINSRW        $0x07, (DX)(R12*2), X7, X7
+	MOVWLZX        R11, R12
+	SHRL           $0x10, R11
+	VPINSRW        $0x02, (DX)(R9*2), X12, X12
+	MOVQ           256(BX), R9
+	VINSERTI128    $0x01, X8, Y7, Y8
+	VPINSRW        $0x03, (DX)(R13*2), X12, X12
 	MOVL           R9, R13
 	SHRQ           $0x20, R9
-	VINSERTI128    $0x01, X13, Y6, Y12
+	VPSRLD         $0x04, Y8, Y13
+	VPINSRW        $0x04, (DX)(R10*2), X12, X12
+	MOVWLZX        R13, R10
+	SHRL           $0x10, R13
+	VPUNPCKLWD     Y13, Y8, Y14
+	VPUNPCKHWD     Y13, Y8, Y8
+	VMOVD          (DX)(R10*2), X7
+	MOVWLZX        R9, R10
+	SHRL           $0x10, R9
+	VPINSRW        $0x05, (DX)(R8*2), X12, X12
+	MOVQ           264(BX), R8
+	VPAND          Y14, Y2, Y13
+	VPAND          Y8, Y2, Y8
+	VPINSRW        $0x01, (DX)(R13*2), X7, X7
+	MOVL           R8, R13
+	SHRQ           $0x20, R8
+	VPINSRW        $0x06, (DX)(R12*2), X12, X12
+	MOVWLZX        R13, R12
+	SHRL           $0x10, R13
+	VPMADDUBSW     64(CX), Y13, Y13
+	VPMADDUBSW     96(CX), Y8, Y8
+	VPINSRW        $0x02, (DX)(R10*2), X7, X7
+	MOVWLZX        R8, R10
+	SHRL           $0x10, R8
+	VPINSRW        $0x07, (DX)(R11*2), X12, X12
+	MOVQ           304(BX), R11
+	VPINSRW        $0x03, (DX)(R9*2), X7, X7
+	MOVL           R11, R9
+	SHRQ           $0x20, R11
+	VPINSRW        $0x04, (DX)(R12*2), X7, X7
+	MOVWLZX        R9, R12
+	SHRL           $0x10, R9
+	VPADDW         Y13, Y8, Y8
+	VPINSRW        $0x05, (DX)(R13*2), X7, X7
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	VPINSRW        $0x06, (DX)(R10*2), X7, X7
+	MOVQ           312(BX), R10
+	VPINSRW        $0x07, (DX)(R8*2), X7, X7
+	MOVL           R10, R8
+	SHRQ           $0x20, R10
+	VINSERTI128    $0x01, X12, Y7, Y12
 	VPSRLD         $0x04, Y12, Y13
 	VPUNPCKLWD     Y13, Y12, Y14
 	VPUNPCKHWD     Y13, Y12, Y12
 	VMOVD          (DX)(R12*2), X13
-	MOVWLZX        R13, R12
-	SHRL           $0x10, R13
-	VPINSRW        $0x01, (DX)(R11*2), X13, X13
-	MOVWLZX        R9, R11
-	SHRL           $0x10, R9
-	VPINSRW        $0x02, (DX)(R10*2), X13, X13
-	MOVQ           288(BX), R10
-	VPINSRW        $0x03, (DX)(R8*2), X13, X13
-	MOVL           R10, R8
-	SHRQ           $0x20, R10
-	VPINSRW        $0x04, (DX)(R12*2), X13, X13
 	MOVWLZX        R8, R12
 	SHRL           $0x10, R8
-	VPINSRW        $0x05, (DX)(R13*2), X13, X13
-	MOVWLZX        R10, R13
+	VPINSRW        $0x01, (DX)(R9*2), X13, X13
+	MOVWLZX        R10, R9
 	SHRL           $0x10, R10
-	VPAND          Y14, Y1, Y14
-	VPAND          Y12, Y1, Y12
-	VPINSRW        $0x06, (DX)(R11*2), X13, X13
-	MOVQ           296(BX), R11
+	VPINSRW        $0x02, (DX)(R13*2), X13, X13
+	MOVQ           288(BX), R13
+	VPINSRW        $0x03, (DX)(R11*2), X13, X13
+	MOVL           R13, R11
+	SHRQ           $0x20, R13
+	VPINSRW        $0x04, (DX)(R12*2), X13, X13
+	MOVWLZX        R11, R12
+	SHRL           $0x10, R11
+	VPAND          Y14, Y2, Y14
+	VPAND          Y12, Y2, Y12
+	VPINSRW        $0x05, (DX)(R8*2), X13, X13
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
 	VPMADDUBSW     128(CX), Y14, Y14
 	VPMADDUBSW     160(CX), Y12, Y12
-	VPINSRW        $0x07, (DX)(R9*2), X13, X13
-	MOVL           R11, R9
-	SHRQ           $0x20, R11
+	VPINSRW        $0x06, (DX)(R9*2), X13, X13
+	MOVQ           296(BX), R9
+	VPINSRW        $0x07, (DX)(R10*2), X13, X13
+	MOVL           R9, R10
+	SHRQ           $0x20, R9
 	VPADDW         Y14, Y12, Y12
-	VPUNPCKLDQ     Y12, Y7, Y14
-	VPUNPCKHDQ     Y12, Y7, Y7
-	VMOVD          (DX)(R12*2), X6
-	MOVWLZX        R9, R12
+	VPUNPCKLDQ     Y12, Y9, Y14
+	VPUNPCKHDQ     Y12, Y9, Y9
+	VMOVD          (DX)(R12*2), X7
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VPINSRW        $0x01, (DX)(R11*2), X7, X7
+	MOVWLZX        R9, R11
 	SHRL           $0x10, R9
-	VPINSRW        $0x01, (DX)(R8*2), X6, X6
-	MOVWLZX        R11, R8
-	SHRL           $0x10, R11
-	VPINSRW        $0x02, (DX)(R13*2), X6, X6
-	VPINSRW        $0x03, (DX)(R10*2), X6, X6
-	VPINSRW        $0x04, (DX)(R12*2), X6, X6
-	VPINSRW        $0x05, (DX)(R9*2), X6, X6
-	VPINSRW        $0x06, (DX)(R8*2), X6, X6
-	VPADDW         Y7, Y14, Y7
-	VPINSRW        $0x07, (DX)(R11*2), X6, X6
-	VINSERTI128    $0x01, X13, Y6, Y12
+	VPINSRW        $0x02, (DX)(R8*2), X7, X7
+	VPINSRW        $0x03, (DX)(R13*2), X7, X7
+	VPINSRW        $0x04, (DX)(R12*2), X7, X7
+	VPINSRW        $0x05, (DX)(R10*2), X7, X7
+	VPINSRW        $0x06, (DX)(R11*2), X7, X7
+	VPADDW         Y9, Y14, Y9
+	VPINSRW        $0x07, (DX)(R9*2), X7, X7
+	VINSERTI128    $0x01, X13, Y7, Y12
 	VPSRLD         $0x04, Y12, Y13
 	VPUNPCKLWD     Y13, Y12, Y14
 	VPUNPCKHWD     Y13, Y12, Y12
-	VPAND          Y8, Y1, Y13
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y1, Y8
-	VPAND          Y14, Y1, Y14
-	VPAND          Y12, Y1, Y12
+	VPSHUFB        constant152<>+0(SB), Y10, Y13
+	VPSHUFB        constant153<>+0(SB), Y10, Y10
+	VPAND          Y4, Y13, Y13
+	VPAND          Y4, Y10, Y10
+	VPCMPEQB       Y4, Y13, Y13
+	VPCMPEQB       Y4, Y10, Y10
+	VPAND          Y3, Y13, Y13
+	VPAND          Y3, Y10, Y10
+	VPOR           Y0, Y13, Y0
+	VBROADCASTI128 2(AX), Y13
+	VINSERTI128    $0x01, 34(AX), Y13, Y13
+	VPOR           Y11, Y10, Y10
+	VBROADCASTI128 18(AX), Y11
+	VINSERTI128    $0x01, 50(AX), Y11, Y11
+	VPAND          Y14, Y2, Y14
+	VPAND          Y12, Y2, Y12
 	VPMADDUBSW     192(CX), Y14, Y14
 	VPMADDUBSW     224(CX), Y12, Y12
 	VPADDW         Y14, Y12, Y12
-	VPUNPCKLDQ     Y12, Y0, Y14
-	VPUNPCKHDQ     Y12, Y0, Y0
-	VPUNPCKLBW     Y8, Y13, Y12
-	VPUNPCKHBW     Y8, Y13, Y13
-	VPSHUFB        constant152<>+0(SB), Y9, Y8
-	VPSHUFB        constant153<>+0(SB), Y9, Y9
-	VPAND          Y4, Y8, Y8
-	VPAND          Y4, Y9, Y9
-	VPCMPEQB       Y4, Y8, Y8
-	VPCMPEQB       Y4, Y9, Y9
-	VPAND          Y3, Y8, Y8
-	VPAND          Y3, Y9, Y9
-	VPOR           Y12, Y8, Y8
-	VPBROADCASTW   (AX), X6
-	VCVTPH2PS      X6, Y12
-	VPOR           Y13, Y9, Y9
-	VPBROADCASTD   106(AX), Y13
-	VPSRLVD        constant64<>+0(SB), Y13, Y13
-	VPAND          constant37<>+0(SB), Y13, Y13
-	VCVTDQ2PS      Y13, Y13
-	VFMADD132PS    constant51<>+0(SB), Y5, Y13
-	VMULPS         Y12, Y13, Y13
-	VPUNPCKLBW     Y8, Y10, Y12
-	VPUNPCKHBW     Y8, Y10, Y8
-	VPUNPCKLBW     Y9, Y11, Y10
-	VPUNPCKHBW     Y9, Y11, Y9
+	VPUNPCKLDQ     Y12, Y8, Y14
+	VPUNPCKHDQ     Y12, Y8, Y8
+	VPUNPCKLBW     Y0, Y13, Y12
+	VPUNPCKHBW     Y0, Y13, Y0
+	VPUNPCKLBW     Y10, Y11, Y13
+	VPUNPCKHBW     Y10, Y11, Y10
 	VMOVDQA        Y12, (SI)
-	VMOVDQA        Y8, 32(SI)
-	VMOVDQA        Y10, 256(SI)
-	VMOVDQA        Y9, 288(SI)
-	VPADDW         Y0, Y14, Y0
-	VPUNPCKLDQ     Y0, Y7, Y8
-	VPUNPCKHDQ     Y0, Y7, Y0
-	VMOVDQA        Y13, 512(SI)
+	VMOVDQA        Y0, 32(SI)
+	VMOVDQA        Y13, 256(SI)
+	VMOVDQA        Y10, 288(SI)
+	VPADDW         Y8, Y14, Y0
+	VPUNPCKLDQ     Y0, Y9, Y8
+	VPUNPCKHDQ     Y0, Y9, Y0
 	VPADDW         Y0, Y8, Y0
-	VPMADDWD       constant22<>+0(SB), Y0, Y0
+	VPMADDWD       Y5, Y0, Y0
 	VMOVDQA        Y0, Y0
 	ADDQ           $0x0000006e, AX
 	CMPQ           AX, 8(SP)
@@ -30830,24 +30826,25 @@ loop1542:
 	ADDB           $0x40, SI
 	DECQ           DI
 	JNZ            loop1542
-	VEXTRACTF128   $0x01, Y2, X6
-	VADDPS         X2, X6, X6
-	VPSHUFD        $0x4e, X6, X2
-	VADDPS         X2, X6, X6
-	VPSHUFD        $0xb1, X6, X2
-	VADDPS         X2, X6, X6
+	VEXTRACTF128   $0x01, Y6, X7
+	VADDPS         X6, X7, X7
+	VPSHUFD        $0x4e, X7, X6
+	VADDPS         X6, X7, X7
+	VPSHUFD        $0xb1, X7, X6
+	VADDPS         X6, X7, X7
 	MOVQ           out+0(FP), DI
-	VMOVSS         X6, (DI)
+	VMOVSS         X7, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
 	JNZ            loop1541
 	JMP            end1539
 
 constants1537:
-	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant145<>+0(SB), Y1
+	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant28<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	VMOVUPS constant145<>+0(SB), Y5
+	VMOVUPS constant22<>+0(SB), Y5
 	JMP     start1538
 
 end1539:

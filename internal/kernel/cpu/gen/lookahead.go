@@ -14,6 +14,9 @@ import (
 //
 // Preparing runs two spans ahead, since a scalar load from a vector store is slow until that store has
 // left the core. Rows follow each other in memory, so the stages run on from one to the next.
+//
+// What bounds these kernels is vector loads, of which every entry takes one. Gathers are slower still,
+// and fewer scalar instructions for the numbers gain nothing.
 
 // A lookahead is a format as that stream reads it.
 type lookahead struct {
@@ -122,9 +125,7 @@ func (k lookahead) stream() string {
 				CMOVQEQ(slot("x"), x)
 				scheduled(func() {
 					k.weigh(sum, products, oldSlot, oldX)
-					for line := 0; line < k.bytes; line += 64 {
-						PREFETCHT0(w.at(2048 + line))
-					}
+					readNear(w.start, k.bytes, 1024)
 					for h, v := range k.multiply(w, book, read, x) {
 						VMOVDQA(v, products[h])
 					}
@@ -141,6 +142,12 @@ func (k lookahead) stream() string {
 func (k lookahead) prepare(w span, slot scalar) {
 	c := k.coding
 	w.loaded = map[int]vec{}
+	scale, factors := op2(VCVTPH2PS, c.scale(w)), c.factors(w)
+	for h := range k.parts() {
+		odd := c.floatFactors(factors(h))
+		VFMADD132PS(float(2*c.unit), w.held(float(c.unit)), odd)
+		VMOVDQA(op3(VMULPS, scale, odd), cell(slot, scalesCell+h))
+	}
 	if k.signedNumbers != nil {
 		for i, v := range k.signedNumbers(w) {
 			VMOVDQA(v, cell(slot, i))
@@ -156,26 +163,23 @@ func (k lookahead) prepare(w span, slot scalar) {
 	} else if k.zeroLevels != nil {
 		VMOVDQA(k.zeroLevels(w), cell(slot, marksCell))
 	}
-	scale, factors := op2(VCVTPH2PS, c.scale(w)), c.factors(w)
-	for h := range k.parts() {
-		odd := c.floatFactors(factors(h))
-		VFMADD132PS(float(2*c.unit), w.held(float(c.unit)), odd)
-		VMOVDQA(op3(VMULPS, scale, odd), cell(slot, scalesCell+h))
-	}
 }
 
 // multiply returns the integer sums of the span in a slot, for each part of its scales.
 func (k lookahead) multiply(w span, book, slot, x scalar) (products []vec) {
 	w.lookups = &lookups{book: book, entries: k.entries(slot)}
 	switch {
-	case k.coding.marks != nil:
+	case k.signsApart():
 		w.lookups.marks = load(cell(slot, marksCell))
+	case k.coding.marks != nil:
+		w.levels = nudgedLevels(cell(slot, marksCell))
 	case k.packed:
 		w.levels = packedLevels
 	default:
 		w.levels = k.coding.sizes
 	}
-	streamer{avx2, x}.products(w, func() {}, func(_ int, sums vec) { products = append(products, sums) })
+	s := streamer{avx2, x, w.held(pattern[uint16](1))}
+	s.products(w, func() {}, func(_ int, sums vec) { products = append(products, sums) })
 	return products
 }
 
@@ -199,6 +203,16 @@ func (k lookahead) entries(slot scalar) entries {
 			SHRQ(U8(32), both)
 		}
 		return splitWords(GP64(), both)
+	}
+}
+
+// nudgedLevels adds the marks at the given place to the entries. Loading those for groups g and g+2
+// together lets two shuffles serve the whole span.
+func nudgedLevels(marks Mem) func(s span, g, h int) vec {
+	return func(s span, g, h int) vec {
+		sizes, offset := s.coding.sizes(s, g, h), g%2*4+2*h
+		own := s.once(offset, func() vec { return load(marks.Offset(offset)) })
+		return op3(VPADDB, op3(VPSHUFB, s.held(byNibble(func(i int) int { return g/2*8 + i/8 })), own), sizes)
 	}
 }
 

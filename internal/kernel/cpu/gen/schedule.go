@@ -12,8 +12,8 @@ import (
 )
 
 // A processor looks only so far ahead, and an instruction that waits for its operands holds up the
-// retirement of all that follow. In a long loop body that costs up to a quarter of the speed. So such
-// bodies are written in their natural order, and then put in one where operands are ready in time.
+// retirement of all that follow. In a long loop body that costs speed. So such bodies are written in
+// their natural order, and then put in one where operands are ready in time.
 
 const scheduleMark = "Scheduled."
 
@@ -25,7 +25,8 @@ const (
 	vectors, scalars = 15, 13 // registers for a body, which leaves avo's allocator one of each to spare
 )
 
-// scheduled emits body for schedule to reorder. It must not branch, use flags, or load what it stores.
+// scheduled emits body for schedule to reorder. It must not branch, use flags, or both load and
+// store one place.
 func scheduled(body func()) {
 	build.Comment(scheduleMark)
 	body()

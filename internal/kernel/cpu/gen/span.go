@@ -77,6 +77,13 @@ func readAhead(p scalar, bytes int) {
 	}
 }
 
+// readNear is readAhead in one stage, for kernels that are short of loads and do not wait for memory.
+func readNear(p scalar, bytes, distance int) {
+	for line := 0; line < bytes; line += 64 {
+		PREFETCHT0(at(p).Offset(distance + line))
+	}
+}
+
 func (s span) allScales() []scaling {
 	parts := make([]scaling, s.parts())
 	for h := range parts {

@@ -28,7 +28,7 @@ func (s isa) stream(f format) string {
 		IMULQ(apart, rows[1].start)
 		ADDQ(w.start, rows[1].start)
 		repeat(arg("rows"), func() {
-			sums := streamer{s, arg("x")}.sums(rows)
+			sums := streamer{s, arg("x"), pattern[uint16](1)}.sums(rows)
 			VMOVSS(reduce(VADDPS, sums[0]), at(out))
 			VMOVSS(reduce(VADDPS, sums[1]), at(out).Idx(apart, 4))
 			advance(out, 4)
@@ -38,7 +38,8 @@ func (s isa) stream(f format) string {
 
 type streamer struct {
 	isa
-	x scalar
+	x    scalar
+	ones Op // words
 }
 
 // sums returns the eight sums of each row, and moves past the rows.
@@ -46,7 +47,11 @@ func (k streamer) sums(rows [2]span) []vec {
 	sums, groups, f := avx2.zeros(1, len(rows))[0], arg("groups"), rows[0].format
 	both := func() {
 		inTurns(len(rows), func(i int, yield func()) {
-			readAhead(rows[i].start, f.bytes)
+			if f.wide {
+				readNear(rows[i].start, f.bytes, 2048)
+			} else {
+				readAhead(rows[i].start, f.bytes)
+			}
 			VFMADD231PS(at(k.x).Offset(xScales), k.terms(rows[i], yield), sums[i])
 			advance(rows[i].start, f.bytes)
 		})
@@ -106,10 +111,10 @@ func (k streamer) products(w span, yield func(), done func(part int, products ve
 		if g < 2 || h == 0 && !w.split {
 			return
 		}
-		partials[g-2] = merge(partials[g-2], partials[g])
+		partials[g-2] = k.merge(partials[g-2], partials[g])
 		yield()
 		if g == 3 {
-			done(h%w.parts(), merge(partials[0], partials[1]).widened().sums)
+			done(h%w.parts(), k.widened(k.merge(partials[0], partials[1])).sums)
 			partials = [4]partial{}
 		}
 	})
@@ -148,22 +153,22 @@ func (k streamer) addProducts(w span, p partial, levels vec, g, h int) partial {
 	if p.sums == nil {
 		return products
 	}
-	return products.withRoom().plus(p.withRoom().sums)
+	return k.withRoom(products).plus(k.withRoom(p).sums)
 }
 
 // withRoom returns p in a form in which two like it can be added.
-func (p partial) withRoom() partial {
+func (k streamer) withRoom(p partial) partial {
 	if p.headroom == 1 {
-		return p.widened()
+		return k.widened(p)
 	}
 	return p
 }
 
-func (p partial) widened() partial {
+func (k streamer) widened(p partial) partial {
 	if p.headroom == 0 {
 		return p
 	}
-	return partial{sums: op3(VPMADDWD, pattern[uint16](1), p.sums)}
+	return partial{sums: op3(VPMADDWD, k.ones, p.sums)}
 }
 
 // plus adds sums of the same form as p's.
@@ -176,7 +181,7 @@ func (p partial) plus(sums vec) partial {
 
 // merge interleaves the 32-bit lanes of two partials, and halves the number that each has by adding.
 // Merging groups 0 and 2, groups 1 and 3, and then the results, leaves each group in its own lane.
-func merge(a, b partial) partial {
-	a, b = a.withRoom(), b.withRoom()
+func (k streamer) merge(a, b partial) partial {
+	a, b = k.withRoom(a), k.withRoom(b)
 	return partial{op3(VPUNPCKLDQ, b.sums, a.sums), a.headroom}.plus(op3(VPUNPCKHDQ, b.sums, a.sums))
 }
