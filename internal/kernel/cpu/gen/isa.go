@@ -94,14 +94,6 @@ func (a access) load(m Mem) vec {
 	return v
 }
 
-// operand is load for an instruction that can read memory itself.
-func (a access) operand(m Mem) Op {
-	if a.mask == nil {
-		return m
-	}
-	return a.load(m)
-}
-
 func (a access) store(v vec, m Mem) {
 	switch {
 	case a.mask == nil:
