@@ -179,6 +179,11 @@ func walk(ckpt *checkpoint.Checkpoint, adapters lora.Adapters) (*builder, error)
 
 func (m *Model) describe(f footprint, tokens int) Description {
 	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens, KVBytes: m.kvBytes(f, tokens)}
+	for _, a := range m.adapters {
+		if a.Experts == 1 { // the others stream
+			d.DenseBytes += 4 * (a.Values(moe.AdapterA) + a.Values(moe.AdapterB))
+		}
+	}
 	for _, l := range m.layers {
 		if l.Experts > 0 {
 			d.DenseBytes += l.Router.Weight.Size() + 4*(len(l.Router.Bias)+len(l.Router.SelectionBias)+len(l.Router.ExpertScales))
