@@ -25504,20 +25504,16 @@ span1465:
 	VMOVUPS      2(AX), Y0
 	VSHUFPS      $0xdd, 34(AX), Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
-	VPAND        constant14<>+0(SB), Y0, Y1
-	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant133<>+0(SB), Y6, Y6
-	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
+	VPBLENDW     $0xaa, Y1, Y0, Y1
+	VPAND        constant133<>+0(SB), Y1, Y0
+	VPADDW       Y1, Y1, Y1
 	VPAND        constant134<>+0(SB), Y1, Y1
-	VPADDD       Y6, Y1, Y1
-	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant135<>+0(SB), Y0, Y0
-	VPADDD       Y1, Y0, Y0
+	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XXSCodebook+0(SB), SI
@@ -25537,7 +25533,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVWLZX      36(AX), R8
@@ -25556,7 +25552,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVWLZX      42(AX), R8
@@ -25575,7 +25571,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVWLZX      44(AX), R8
@@ -25594,7 +25590,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVWLZX      50(AX), R8
@@ -25613,7 +25609,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVWLZX      52(AX), R8
@@ -25632,7 +25628,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVWLZX      58(AX), R8
@@ -25651,7 +25647,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVWLZX      60(AX), R8
@@ -25670,7 +25666,7 @@ span1465:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant137<>+0(SB), Y0, Y0
+	VPSUBB       constant136<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -25706,7 +25702,7 @@ loop1466:
 	JMP          end1464
 
 constants1462:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1463
@@ -25715,35 +25711,29 @@ end1464:
 	VZEROUPPER
 	RET
 
-DATA constant133<>+0(SB)/8, $0x00007f0000007f00
-DATA constant133<>+8(SB)/8, $0x00007f0000007f00
-DATA constant133<>+16(SB)/8, $0x00007f0000007f00
-DATA constant133<>+24(SB)/8, $0x00007f0000007f00
+DATA constant133<>+0(SB)/8, $0x007f007f007f007f
+DATA constant133<>+8(SB)/8, $0x007f007f007f007f
+DATA constant133<>+16(SB)/8, $0x007f007f007f007f
+DATA constant133<>+24(SB)/8, $0x007f007f007f007f
 GLOBL constant133<>(SB), RODATA|NOPTR, $32
 
-DATA constant134<>+0(SB)/8, $0x007f0000007f0000
-DATA constant134<>+8(SB)/8, $0x007f0000007f0000
-DATA constant134<>+16(SB)/8, $0x007f0000007f0000
-DATA constant134<>+24(SB)/8, $0x007f0000007f0000
+DATA constant134<>+0(SB)/8, $0x7f007f007f007f00
+DATA constant134<>+8(SB)/8, $0x7f007f007f007f00
+DATA constant134<>+16(SB)/8, $0x7f007f007f007f00
+DATA constant134<>+24(SB)/8, $0x7f007f007f007f00
 GLOBL constant134<>(SB), RODATA|NOPTR, $32
 
-DATA constant135<>+0(SB)/8, $0x7f0000007f000000
-DATA constant135<>+8(SB)/8, $0x7f0000007f000000
-DATA constant135<>+16(SB)/8, $0x7f0000007f000000
-DATA constant135<>+24(SB)/8, $0x7f0000007f000000
+DATA constant135<>+0(SB)/8, $0x8000008000808000
+DATA constant135<>+8(SB)/8, $0x0080800080000080
+DATA constant135<>+16(SB)/8, $0x8000008000808000
+DATA constant135<>+24(SB)/8, $0x0080800080000080
 GLOBL constant135<>(SB), RODATA|NOPTR, $32
 
-DATA constant136<>+0(SB)/8, $0x8000008000808000
-DATA constant136<>+8(SB)/8, $0x0080800080000080
-DATA constant136<>+16(SB)/8, $0x8000008000808000
-DATA constant136<>+24(SB)/8, $0x0080800080000080
+DATA constant136<>+0(SB)/8, $0x4040404040404040
+DATA constant136<>+8(SB)/8, $0x4040404040404040
+DATA constant136<>+16(SB)/8, $0x4040404040404040
+DATA constant136<>+24(SB)/8, $0x4040404040404040
 GLOBL constant136<>(SB), RODATA|NOPTR, $32
-
-DATA constant137<>+0(SB)/8, $0x4040404040404040
-DATA constant137<>+8(SB)/8, $0x4040404040404040
-DATA constant137<>+16(SB)/8, $0x4040404040404040
-DATA constant137<>+24(SB)/8, $0x4040404040404040
-GLOBL constant137<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -25778,27 +25768,23 @@ loop1470:
 	VMULPS       Y0, Y7, Y0
 	VMOVDQA      Y0, 512(SI)
 	VMOVUPS      2(AX), Y0
-	VPSHUFB      constant138<>+0(SB), Y0, Y0
+	VPSHUFB      constant137<>+0(SB), Y0, Y0
 	VMOVDQA      Y0, (SI)
 	VMOVUPS      34(AX), Y0
-	VPSHUFB      constant138<>+0(SB), Y0, Y0
+	VPSHUFB      constant137<>+0(SB), Y0, Y0
 	VMOVDQA      Y0, 32(SI)
-	VPAND        constant14<>+0(SB), Y5, Y0
-	VPSLLD       $0x01, Y5, Y7
-	VPAND        constant133<>+0(SB), Y7, Y7
-	VPADDD       Y0, Y7, Y7
 	VPSLLD       $0x02, Y5, Y0
+	VPBLENDW     $0xaa, Y0, Y5, Y0
+	VPAND        constant133<>+0(SB), Y0, Y5
+	VPADDW       Y0, Y0, Y0
 	VPAND        constant134<>+0(SB), Y0, Y0
-	VPADDD       Y7, Y0, Y0
-	VPSLLD       $0x03, Y5, Y5
-	VPAND        constant135<>+0(SB), Y5, Y5
-	VPADDD       Y0, Y5, Y5
-	VPSRLD       $0x04, Y5, Y0
-	VPXOR        Y5, Y0, Y0
-	VPAND        constant20<>+0(SB), Y0, Y0
-	VMOVUPS      constant136<>+0(SB), Y7
-	VPSHUFB      Y0, Y7, Y0
 	VPOR         Y5, Y0, Y0
+	VPSRLD       $0x04, Y0, Y5
+	VPXOR        Y0, Y5, Y5
+	VPAND        constant20<>+0(SB), Y5, Y5
+	VMOVUPS      constant135<>+0(SB), Y7
+	VPSHUFB      Y5, Y7, Y5
+	VPOR         Y0, Y5, Y0
 	VMOVDQA      Y0, 256(SI)
 	ADDQ         $0x00000042, AX
 	CMPQ         AX, 8(SP)
@@ -26124,13 +26110,13 @@ loop1472:
 	VSHUFPS      $0xdd, 34(AX), Y15, Y15
 	VPMADDUBSW   Y12, Y9, Y9
 	VMOVUPS      2(AX), Y12
-	VPSHUFB      constant138<>+0(SB), Y12, Y12
+	VPSHUFB      constant137<>+0(SB), Y12, Y12
 	VPERMQ       $0xd8, Y15, Y15
 	VMOVDQA      Y12, (SI)
 	VMOVUPS      34(AX), Y12
-	VPSHUFB      constant138<>+0(SB), Y12, Y12
+	VPSHUFB      constant137<>+0(SB), Y12, Y12
 	VMOVDQA      Y12, 32(SI)
-	VMOVUPS      constant136<>+0(SB), Y12
+	VMOVUPS      constant135<>+0(SB), Y12
 	VPADDW       Y0, Y9, Y0
 	VPMADDWD     Y2, Y0, Y0
 	VPUNPCKLDQ   Y0, Y14, Y9
@@ -26155,30 +26141,26 @@ loop1472:
 	VPAND        constant37<>+0(SB), Y14, Y14
 	VCVTDQ2PS    Y14, Y14
 	VPMADDUBSW   Y7, Y10, Y7
-	VPSLLD       $0x01, Y15, Y10
-	VPAND        constant133<>+0(SB), Y10, Y10
+	VPSLLD       $0x02, Y15, Y10
+	VPBLENDW     $0xaa, Y10, Y15, Y10
+	VPAND        constant133<>+0(SB), Y10, Y15
+	VPADDW       Y10, Y10, Y10
+	VPAND        constant134<>+0(SB), Y10, Y10
+	VPOR         Y15, Y10, Y10
+	VPSRLD       $0x04, Y10, Y15
 	VFMADD132PS  constant115<>+0(SB), Y1, Y14
+	VPXOR        Y10, Y15, Y15
 	VPADDW       Y9, Y7, Y7
+	VPAND        constant20<>+0(SB), Y15, Y9
 	VPMADDWD     Y2, Y7, Y7
-	VMULPS       Y13, Y14, Y13
-	VPSLLD       $0x02, Y15, Y9
-	VPAND        constant134<>+0(SB), Y9, Y14
+	VPSHUFB      Y9, Y12, Y9
+	VMULPS       Y13, Y14, Y12
+	VPOR         Y10, Y9, Y9
+	VMOVDQA      Y9, 256(SI)
 	VPUNPCKLDQ   Y7, Y11, Y9
 	VPUNPCKHDQ   Y7, Y11, Y7
-	VPSLLD       $0x03, Y15, Y11
-	VPAND        constant14<>+0(SB), Y15, Y15
-	VPAND        constant135<>+0(SB), Y11, Y11
-	VPADDD       Y15, Y10, Y10
-	VPADDD       Y10, Y14, Y14
-	VPADDD       Y14, Y11, Y11
-	VPSRLD       $0x04, Y11, Y10
-	VPXOR        Y11, Y10, Y10
-	VPAND        constant20<>+0(SB), Y10, Y10
-	VPSHUFB      Y10, Y12, Y10
-	VPOR         Y11, Y10, Y10
 	VPADDD       Y7, Y9, Y7
-	VMOVDQA      Y13, 512(SI)
-	VMOVDQA      Y10, 256(SI)
+	VMOVDQA      Y12, 512(SI)
 	VPUNPCKLDQ   Y7, Y0, Y9
 	VPUNPCKHDQ   Y7, Y0, Y0
 	VPADDD       Y0, Y9, Y0
@@ -26213,11 +26195,11 @@ end1469:
 	VZEROUPPER
 	RET
 
-DATA constant138<>+0(SB)/8, $0xff03ff02ff01ff00
-DATA constant138<>+8(SB)/8, $0xff0bff0aff09ff08
-DATA constant138<>+16(SB)/8, $0xff03ff02ff01ff00
-DATA constant138<>+24(SB)/8, $0xff0bff0aff09ff08
-GLOBL constant138<>(SB), RODATA|NOPTR, $32
+DATA constant137<>+0(SB)/8, $0xff03ff02ff01ff00
+DATA constant137<>+8(SB)/8, $0xff0bff0aff09ff08
+DATA constant137<>+16(SB)/8, $0xff03ff02ff01ff00
+DATA constant137<>+24(SB)/8, $0xff0bff0aff09ff08
+GLOBL constant137<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -26254,20 +26236,16 @@ loop1476:
 	VMOVUPS      2(AX), Y0
 	VSHUFPS      $0xdd, 34(AX), Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
-	VPAND        constant14<>+0(SB), Y0, Y1
-	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant133<>+0(SB), Y6, Y6
-	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
+	VPBLENDW     $0xaa, Y1, Y0, Y1
+	VPAND        constant133<>+0(SB), Y1, Y0
+	VPADDW       Y1, Y1, Y1
 	VPAND        constant134<>+0(SB), Y1, Y1
-	VPADDD       Y6, Y1, Y1
-	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant135<>+0(SB), Y0, Y0
-	VPADDD       Y1, Y0, Y0
+	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XXSCodebook+0(SB), SI
@@ -26422,7 +26400,7 @@ loop1476:
 	JMP          end1475
 
 constants1473:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1474
@@ -26596,7 +26574,7 @@ loop1481:
 	VPADDD       Y10, Y11, Y11
 	VCVTDQ2PS    Y11, Y11
 	VBROADCASTSS 288(R12), Y10
-	VFNMADD231PS constant139<>+0(SB), Y10, Y11
+	VFNMADD231PS constant138<>+0(SB), Y10, Y11
 	VMULPS       Y6, Y11, Y11
 	VBROADCASTSS 256(R12), Y10
 	VFMADD213PS  (R10), Y10, Y11
@@ -26620,11 +26598,11 @@ loop1481:
 	VZEROUPPER
 	RET
 
-DATA constant139<>+0(SB)/8, $0x4280000042800000
-DATA constant139<>+8(SB)/8, $0x4280000042800000
-DATA constant139<>+16(SB)/8, $0x4280000042800000
-DATA constant139<>+24(SB)/8, $0x4280000042800000
-GLOBL constant139<>(SB), RODATA|NOPTR, $32
+DATA constant138<>+0(SB)/8, $0x4280000042800000
+DATA constant138<>+8(SB)/8, $0x4280000042800000
+DATA constant138<>+16(SB)/8, $0x4280000042800000
+DATA constant138<>+24(SB)/8, $0x4280000042800000
+GLOBL constant138<>(SB), RODATA|NOPTR, $32
 
 // func decodeIQ2XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
@@ -26663,10 +26641,10 @@ span1485:
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      Y1, 288(BX)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant140<>+0(SB), Y0, Y0
+	VPAND        constant139<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 448(SP)
 	VMOVUPS      34(AX), Y0
-	VPAND        constant140<>+0(SB), Y0, Y0
+	VPAND        constant139<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 480(SP)
 	VMOVUPS      34(AX), Y0
 	VPSRLW       $0x09, Y0, Y0
@@ -26677,7 +26655,7 @@ span1485:
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XSCodebook+0(SB), SI
@@ -26697,7 +26675,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVL         496(SP), R8
@@ -26716,7 +26694,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVL         488(SP), R8
@@ -26735,7 +26713,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVL         504(SP), R8
@@ -26754,7 +26732,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVL         484(SP), R8
@@ -26773,7 +26751,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVL         500(SP), R8
@@ -26792,7 +26770,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVL         492(SP), R8
@@ -26811,7 +26789,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVL         508(SP), R8
@@ -26830,7 +26808,7 @@ span1485:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant137<>+0(SB), Y0, Y0
+	VPSUBB       constant136<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -26867,7 +26845,7 @@ loop1486:
 	JMP          end1484
 
 constants1482:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1483
@@ -26876,11 +26854,11 @@ end1484:
 	VZEROUPPER
 	RET
 
-DATA constant140<>+0(SB)/8, $0x01ff01ff01ff01ff
-DATA constant140<>+8(SB)/8, $0x01ff01ff01ff01ff
-DATA constant140<>+16(SB)/8, $0x01ff01ff01ff01ff
-DATA constant140<>+24(SB)/8, $0x01ff01ff01ff01ff
-GLOBL constant140<>(SB), RODATA|NOPTR, $32
+DATA constant139<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant139<>+8(SB)/8, $0x01ff01ff01ff01ff
+DATA constant139<>+16(SB)/8, $0x01ff01ff01ff01ff
+DATA constant139<>+24(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant139<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -26918,10 +26896,10 @@ loop1490:
 	VMULPS       Y0, Y5, Y0
 	VMOVDQA      Y0, 544(SI)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant140<>+0(SB), Y0, Y5
+	VPAND        constant139<>+0(SB), Y0, Y5
 	VMOVDQA      Y5, (SI)
 	VMOVUPS      34(AX), Y5
-	VPAND        constant140<>+0(SB), Y5, Y6
+	VPAND        constant139<>+0(SB), Y5, Y6
 	VMOVDQA      Y6, 32(SI)
 	VPSRLW       $0x09, Y5, Y5
 	VPSRLW       $0x09, Y0, Y0
@@ -26930,7 +26908,7 @@ loop1490:
 	VPSRLD       $0x04, Y0, Y5
 	VPXOR        Y0, Y5, Y5
 	VPAND        constant20<>+0(SB), Y5, Y5
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y5, Y6, Y5
 	VPOR         Y0, Y5, Y0
 	VMOVDQA      Y0, 256(SI)
@@ -27277,7 +27255,7 @@ loop1492:
 	VMOVHPS      (DX)(R9*8), X7, X7
 	VINSERTI128  $0x01, X13, Y7, Y12
 	VPSRLW       $0x09, Y11, Y13
-	VPAND        constant140<>+0(SB), Y11, Y11
+	VPAND        constant139<>+0(SB), Y11, Y11
 	VMOVDQA      Y11, (SI)
 	VPSRLD       $0x04, Y9, Y11
 	VPAND        constant37<>+0(SB), Y9, Y9
@@ -27292,12 +27270,12 @@ loop1492:
 	VMOVUPS      34(AX), Y14
 	VPUNPCKLDQ   Y8, Y10, Y11
 	VPUNPCKHDQ   Y8, Y10, Y8
-	VMOVUPS      constant136<>+0(SB), Y10
+	VMOVUPS      constant135<>+0(SB), Y10
 	VPADDW       Y8, Y11, Y8
 	VPMADDWD     Y2, Y8, Y8
 	VMOVDQA      Y9, 512(SI)
 	VPSRLW       $0x09, Y14, Y9
-	VPAND        constant140<>+0(SB), Y14, Y11
+	VPAND        constant139<>+0(SB), Y14, Y11
 	VPACKUSWB    Y9, Y13, Y9
 	VMOVDQA      Y11, 32(SI)
 	VPERMQ       $0xd8, Y9, Y9
@@ -27383,10 +27361,10 @@ loop1496:
 	VMOVDQU      X1, 9216(BX)
 	VEXTRACTI128 $0x01, Y1, 9728(BX)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant140<>+0(SB), Y0, Y0
+	VPAND        constant139<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, (SP)
 	VMOVUPS      34(AX), Y0
-	VPAND        constant140<>+0(SB), Y0, Y0
+	VPAND        constant139<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 32(SP)
 	VMOVUPS      34(AX), Y0
 	VPSRLW       $0x09, Y0, Y0
@@ -27397,7 +27375,7 @@ loop1496:
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XSCodebook+0(SB), SI
@@ -27552,7 +27530,7 @@ loop1496:
 	JMP          end1495
 
 constants1493:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1494
@@ -27711,7 +27689,7 @@ loop1501:
 	VPADDD       Y11, Y12, Y12
 	VCVTDQ2PS    Y12, Y12
 	VBROADCASTSS 320(R12), Y11
-	VFNMADD231PS constant139<>+0(SB), Y11, Y12
+	VFNMADD231PS constant138<>+0(SB), Y11, Y12
 	VMULPS       Y6, Y12, Y12
 	VBROADCASTSS 32(R11), Y11
 	VPMADDUBSW   Y11, Y7, Y11
@@ -27730,7 +27708,7 @@ loop1501:
 	VPADDD       Y11, Y13, Y13
 	VCVTDQ2PS    Y13, Y13
 	VBROADCASTSS 352(R12), Y11
-	VFNMADD231PS constant139<>+0(SB), Y11, Y13
+	VFNMADD231PS constant138<>+0(SB), Y11, Y13
 	VMULPS       Y9, Y13, Y13
 	VADDPS       Y12, Y13, Y13
 	VBROADCASTSS 256(R12), Y11
@@ -27792,14 +27770,14 @@ span1505:
 	VMOVUPS        Y0, 256(BX)
 	VMOVUPS        Y1, 288(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant141<>+0(SB), Y0, Y1
-	VPMULLW        constant142<>+0(SB), Y1, Y1
+	VPSHUFB        constant140<>+0(SB), Y0, Y1
+	VPMULLW        constant141<>+0(SB), Y1, Y1
 	VPAND          constant85<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant143<>+0(SB), Y0, Y0
-	VPMULLW        constant142<>+0(SB), Y0, Y0
+	VPSHUFB        constant142<>+0(SB), Y0, Y0
+	VPMULLW        constant141<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
@@ -27822,7 +27800,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
 	MOVL           496(SP), R8
@@ -27841,7 +27819,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
 	MOVL           488(SP), R8
@@ -27860,7 +27838,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 32(BX)
 	VEXTRACTI128   $0x01, Y1, 160(BX)
 	MOVL           504(SP), R8
@@ -27879,7 +27857,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 96(BX)
 	VEXTRACTI128   $0x01, Y1, 224(BX)
 	MOVL           484(SP), R8
@@ -27898,7 +27876,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
 	MOVL           500(SP), R8
@@ -27917,7 +27895,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
 	MOVL           492(SP), R8
@@ -27936,7 +27914,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant137<>+0(SB), Y1, Y1
+	VPSUBB         constant136<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 48(BX)
 	VEXTRACTI128   $0x01, Y1, 176(BX)
 	MOVL           508(SP), R8
@@ -27955,7 +27933,7 @@ span1505:
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
 	VPADDB         Y2, Y0, Y0
-	VPSUBB         constant137<>+0(SB), Y0, Y0
+	VPSUBB         constant136<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
 	MOVQ           $0x00000008, SI
@@ -27992,7 +27970,7 @@ loop1506:
 	JMP          end1504
 
 constants1502:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1503
@@ -28001,23 +27979,23 @@ end1504:
 	VZEROUPPER
 	RET
 
-DATA constant141<>+0(SB)/8, $0x0100010001000100
-DATA constant141<>+8(SB)/8, $0x0201020102010201
-DATA constant141<>+16(SB)/8, $0x0302030203020302
-DATA constant141<>+24(SB)/8, $0x0403040304030403
+DATA constant140<>+0(SB)/8, $0x0100010001000100
+DATA constant140<>+8(SB)/8, $0x0201020102010201
+DATA constant140<>+16(SB)/8, $0x0302030203020302
+DATA constant140<>+24(SB)/8, $0x0403040304030403
+GLOBL constant140<>(SB), RODATA|NOPTR, $32
+
+DATA constant141<>+0(SB)/8, $0x0004001000400100
+DATA constant141<>+8(SB)/8, $0x0004001000400100
+DATA constant141<>+16(SB)/8, $0x0004001000400100
+DATA constant141<>+24(SB)/8, $0x0004001000400100
 GLOBL constant141<>(SB), RODATA|NOPTR, $32
 
-DATA constant142<>+0(SB)/8, $0x0004001000400100
-DATA constant142<>+8(SB)/8, $0x0004001000400100
-DATA constant142<>+16(SB)/8, $0x0004001000400100
-DATA constant142<>+24(SB)/8, $0x0004001000400100
+DATA constant142<>+0(SB)/8, $0x0504050405040504
+DATA constant142<>+8(SB)/8, $0x0605060506050605
+DATA constant142<>+16(SB)/8, $0x0706070607060706
+DATA constant142<>+24(SB)/8, $0x0807080708070807
 GLOBL constant142<>(SB), RODATA|NOPTR, $32
-
-DATA constant143<>+0(SB)/8, $0x0504050405040504
-DATA constant143<>+8(SB)/8, $0x0605060506050605
-DATA constant143<>+16(SB)/8, $0x0706070607060706
-DATA constant143<>+24(SB)/8, $0x0807080708070807
-GLOBL constant143<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -28055,14 +28033,14 @@ loop1510:
 	VMULPS         Y0, Y5, Y0
 	VMOVDQA        Y0, 544(SI)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant141<>+0(SB), Y0, Y5
-	VPMULLW        constant142<>+0(SB), Y5, Y5
+	VPSHUFB        constant140<>+0(SB), Y0, Y5
+	VPMULLW        constant141<>+0(SB), Y5, Y5
 	VPAND          constant85<>+0(SB), Y5, Y5
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y5, Y6, Y5
 	VMOVDQA        Y5, (SI)
-	VPSHUFB        constant143<>+0(SB), Y0, Y0
-	VPMULLW        constant142<>+0(SB), Y0, Y0
+	VPSHUFB        constant142<>+0(SB), Y0, Y0
+	VPMULLW        constant141<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y5
 	VPOR           Y0, Y5, Y0
@@ -28421,10 +28399,10 @@ loop1512:
 	VPMADDUBSW     Y8, Y12, Y8
 	VMULPS         Y14, Y9, Y9
 	VMULPS         Y14, Y13, Y12
-	VPSHUFB        constant141<>+0(SB), Y11, Y13
-	VPSHUFB        constant143<>+0(SB), Y11, Y11
-	VPMULLW        constant142<>+0(SB), Y13, Y13
-	VPMULLW        constant142<>+0(SB), Y11, Y11
+	VPSHUFB        constant140<>+0(SB), Y11, Y13
+	VPSHUFB        constant142<>+0(SB), Y11, Y11
+	VPMULLW        constant141<>+0(SB), Y13, Y13
+	VPMULLW        constant141<>+0(SB), Y11, Y11
 	VPAND          constant85<>+0(SB), Y13, Y13
 	VPAND          constant85<>+0(SB), Y11, Y14
 	VPUNPCKLDQ     Y8, Y10, Y11
@@ -28516,14 +28494,14 @@ loop1516:
 	VMOVDQU        X1, 9216(BX)
 	VEXTRACTI128   $0x01, Y1, 9728(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant141<>+0(SB), Y0, Y1
-	VPMULLW        constant142<>+0(SB), Y1, Y1
+	VPSHUFB        constant140<>+0(SB), Y0, Y1
+	VPMULLW        constant141<>+0(SB), Y1, Y1
 	VPAND          constant85<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant143<>+0(SB), Y0, Y0
-	VPMULLW        constant142<>+0(SB), Y0, Y0
+	VPSHUFB        constant142<>+0(SB), Y0, Y0
+	VPMULLW        constant141<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
@@ -28681,7 +28659,7 @@ loop1516:
 	JMP            end1515
 
 constants1513:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1514
@@ -28718,20 +28696,16 @@ span1520:
 	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      66(AX), Y0
-	VPAND        constant14<>+0(SB), Y0, Y1
-	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant133<>+0(SB), Y6, Y6
-	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
+	VPBLENDW     $0xaa, Y1, Y0, Y1
+	VPAND        constant133<>+0(SB), Y1, Y0
+	VPADDW       Y1, Y1, Y1
 	VPAND        constant134<>+0(SB), Y1, Y1
-	VPADDD       Y6, Y1, Y1
-	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant135<>+0(SB), Y0, Y0
-	VPADDD       Y1, Y0, Y0
+	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq3XXSCodebook+0(SB), SI
@@ -28761,7 +28735,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVWLZX      38(AX), R8
@@ -28790,7 +28764,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVWLZX      42(AX), R8
@@ -28819,7 +28793,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVWLZX      46(AX), R8
@@ -28848,7 +28822,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVWLZX      50(AX), R8
@@ -28877,7 +28851,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVWLZX      54(AX), R8
@@ -28906,7 +28880,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVWLZX      58(AX), R8
@@ -28935,7 +28909,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant137<>+0(SB), Y1, Y1
+	VPSUBB       constant136<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVWLZX      62(AX), R8
@@ -28964,7 +28938,7 @@ span1520:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant137<>+0(SB), Y0, Y0
+	VPSUBB       constant136<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -29000,7 +28974,7 @@ loop1521:
 	JMP          end1519
 
 constants1517:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1518
@@ -29039,22 +29013,18 @@ loop1525:
 	VFMADD132PS    constant2<>+0(SB), Y1, Y5
 	VMULPS         Y0, Y5, Y0
 	VMOVDQA        Y0, 512(SI)
-	VPAND          constant14<>+0(SB), Y4, Y0
-	VPSLLD         $0x01, Y4, Y5
-	VPAND          constant133<>+0(SB), Y5, Y5
-	VPADDD         Y0, Y5, Y5
 	VPSLLD         $0x02, Y4, Y0
+	VPBLENDW       $0xaa, Y0, Y4, Y0
+	VPAND          constant133<>+0(SB), Y0, Y4
+	VPADDW         Y0, Y0, Y0
 	VPAND          constant134<>+0(SB), Y0, Y0
-	VPADDD         Y5, Y0, Y0
-	VPSLLD         $0x03, Y4, Y4
-	VPAND          constant135<>+0(SB), Y4, Y4
-	VPADDD         Y0, Y4, Y4
-	VPSRLD         $0x04, Y4, Y0
-	VPXOR          Y4, Y0, Y0
-	VPAND          constant20<>+0(SB), Y0, Y0
-	VMOVUPS        constant136<>+0(SB), Y5
-	VPSHUFB        Y0, Y5, Y0
 	VPOR           Y4, Y0, Y0
+	VPSRLD         $0x04, Y0, Y4
+	VPXOR          Y0, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VMOVUPS        constant135<>+0(SB), Y5
+	VPSHUFB        Y4, Y5, Y4
+	VPOR           Y0, Y4, Y0
 	VPAND          Y0, Y2, Y4
 	VPSRLD         $0x04, Y0, Y0
 	VPAND          Y0, Y2, Y0
@@ -29316,9 +29286,9 @@ loop1527:
 	VMOVUPS        288(R8), Y5
 	VPBROADCASTW   (AX), X6
 	VMOVUPS        66(AX), Y7
-	VMOVUPS        constant136<>+0(SB), Y8
+	VMOVUPS        constant135<>+0(SB), Y8
 	VBROADCASTI128 2(AX), Y9
-	VFNMADD231PS   constant144<>+0(SB), Y5, Y0
+	VFNMADD231PS   constant143<>+0(SB), Y5, Y0
 	VCVTPH2PS      X6, Y10
 	VPSRLD         $0x1c, Y7, Y5
 	VINSERTI128    $0x01, 34(AX), Y9, Y9
@@ -29350,211 +29320,207 @@ loop1527:
 	MOVL           R10, R11
 	SHRQ           $0x20, R10
 	VINSERTI128    $0x01, X5, Y6, Y0
-	VMULPS         Y10, Y11, Y10
-	VPSLLD         $0x01, Y7, Y5
-	VPAND          constant133<>+0(SB), Y5, Y11
-	VMOVD          (DX)(R13*4), X5
+	VMULPS         Y10, Y11, Y5
+	VPSLLD         $0x02, Y7, Y10
+	VPBLENDW       $0xaa, Y10, Y7, Y10
+	VPADDW         Y10, Y10, Y7
+	VPAND          constant133<>+0(SB), Y10, Y10
+	VPAND          constant134<>+0(SB), Y7, Y7
+	VPOR           Y10, Y7, Y10
+	VBROADCASTI128 18(AX), Y11
+	VINSERTI128    $0x01, 50(AX), Y11, Y11
+	VMOVD          (DX)(R13*4), X7
 	MOVWLZX        R11, R13
 	SHRL           $0x10, R11
 	VPMADDUBSW     (CX), Y0, Y0
-	VPINSRD        $0x01, (DX)(R12*4), X5, X5
+	VPINSRD        $0x01, (DX)(R12*4), X7, X7
 	MOVWLZX        R10, R12
 	SHRL           $0x10, R10
-	VPINSRD        $0x02, (DX)(R8*4), X5, X5
+	VPINSRD        $0x02, (DX)(R8*4), X7, X7
 	MOVQ           48(BX), R8
 	VMOVD          (DX)(R13*4), X6
 	MOVL           R8, R13
 	SHRQ           $0x20, R8
-	VPINSRD        $0x03, (DX)(R9*4), X5, X5
+	VPINSRD        $0x03, (DX)(R9*4), X7, X7
 	MOVWLZX        R13, R9
 	SHRL           $0x10, R13
-	VMOVDQA        Y10, 512(SI)
-	VPSLLD         $0x02, Y7, Y10
-	VPAND          constant134<>+0(SB), Y10, Y12
+	VMOVDQA        Y5, 512(SI)
+	VPSRLD         $0x04, Y10, Y5
+	VPXOR          Y10, Y5, Y5
+	VPAND          constant20<>+0(SB), Y5, Y5
+	VPSHUFB        Y5, Y8, Y5
 	VPINSRD        $0x01, (DX)(R11*4), X6, X6
 	MOVWLZX        R8, R11
 	SHRL           $0x10, R8
+	VPOR           Y10, Y5, Y5
 	VPINSRD        $0x02, (DX)(R12*4), X6, X6
 	MOVQ           32(BX), R12
+	VPAND          Y5, Y2, Y8
+	VPSRLD         $0x04, Y5, Y5
 	VPINSRD        $0x03, (DX)(R10*4), X6, X6
 	MOVL           R12, R10
 	SHRQ           $0x20, R12
-	VMOVD          (DX)(R9*4), X10
+	VPAND          Y5, Y2, Y5
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPUNPCKLBW     Y5, Y8, Y10
+	VPUNPCKHBW     Y5, Y8, Y8
+	VMOVD          (DX)(R9*4), X5
 	MOVWLZX        R10, R9
 	SHRL           $0x10, R10
-	VINSERTI128    $0x01, X5, Y6, Y5
-	VPINSRD        $0x01, (DX)(R13*4), X10, X10
+	VPMADDUBSW     32(CX), Y7, Y7
+	VPUNPCKLBW     Y10, Y9, Y12
+	VPUNPCKHBW     Y10, Y9, Y9
+	VPUNPCKLBW     Y8, Y11, Y10
+	VPUNPCKHBW     Y8, Y11, Y8
+	VPINSRD        $0x01, (DX)(R13*4), X5, X5
 	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
-	VPMADDUBSW     32(CX), Y5, Y5
-	VPINSRD        $0x02, (DX)(R11*4), X10, X10
+	VMOVDQA        Y12, (SI)
+	VMOVDQA        Y9, 32(SI)
+	VMOVDQA        Y10, 256(SI)
+	VMOVDQA        Y8, 288(SI)
+	VPINSRD        $0x02, (DX)(R11*4), X5, X5
 	MOVQ           56(BX), R11
-	VMOVD          (DX)(R9*4), X6
-	MOVL           R11, R9
+	VPINSRD        $0x03, (DX)(R8*4), X5, X5
+	MOVL           R11, R8
 	SHRQ           $0x20, R11
-	VPINSRD        $0x03, (DX)(R8*4), X10, X10
-	MOVWLZX        R9, R8
+	VMOVD          (DX)(R9*4), X6
+	MOVWLZX        R8, R9
+	SHRL           $0x10, R8
+	VPADDW         Y0, Y7, Y0
+	VPINSRD        $0x01, (DX)(R10*4), X6, X6
+	MOVWLZX        R11, R10
+	SHRL           $0x10, R11
+	VPMADDWD       Y3, Y0, Y0
+	VPINSRD        $0x02, (DX)(R13*4), X6, X6
+	MOVQ           40(BX), R13
+	VPINSRD        $0x03, (DX)(R12*4), X6, X6
+	MOVL           R13, R12
+	SHRQ           $0x20, R13
+	VINSERTI128    $0x01, X5, Y6, Y5
+	VPMADDUBSW     64(CX), Y5, Y5
+	VMOVD          (DX)(R9*4), X7
+	MOVWLZX        R12, R9
+	SHRL           $0x10, R12
+	VPINSRD        $0x01, (DX)(R8*4), X7, X7
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VPINSRD        $0x02, (DX)(R10*4), X7, X7
+	MOVQ           272(BX), R10
+	VMOVD          (DX)(R9*4), X6
+	MOVL           R10, R9
+	SHRQ           $0x20, R10
+	VPINSRD        $0x03, (DX)(R11*4), X7, X7
+	MOVWLZX        R9, R11
 	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R12*4), X6, X6
+	MOVWLZX        R10, R12
+	SHRL           $0x10, R10
+	VPINSRD        $0x02, (DX)(R8*4), X6, X6
+	MOVQ           256(BX), R8
+	VMOVD          (DX)(R11*4), X8
+	MOVL           R8, R11
+	SHRQ           $0x20, R8
+	VPINSRD        $0x03, (DX)(R13*4), X6, X6
+	MOVWLZX        R11, R13
+	SHRL           $0x10, R11
+	VPINSRD        $0x01, (DX)(R9*4), X8, X8
+	MOVWLZX        R8, R9
+	SHRL           $0x10, R8
+	VINSERTI128    $0x01, X7, Y6, Y7
+	VPINSRD        $0x02, (DX)(R12*4), X8, X8
+	MOVQ           280(BX), R12
+	VMOVD          (DX)(R13*4), X6
+	MOVL           R12, R13
+	SHRQ           $0x20, R12
+	VPMADDUBSW     96(CX), Y7, Y7
+	VPINSRD        $0x03, (DX)(R10*4), X8, X8
+	MOVWLZX        R13, R10
+	SHRL           $0x10, R13
+	VPINSRD        $0x01, (DX)(R11*4), X6, X6
+	MOVWLZX        R12, R11
+	SHRL           $0x10, R12
+	VPINSRD        $0x02, (DX)(R9*4), X6, X6
+	MOVQ           264(BX), R9
+	VMOVD          (DX)(R10*4), X9
+	MOVL           R9, R10
+	SHRQ           $0x20, R9
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	MOVWLZX        R10, R8
+	SHRL           $0x10, R10
+	VPINSRD        $0x01, (DX)(R13*4), X9, X9
+	MOVWLZX        R9, R13
+	SHRL           $0x10, R9
+	VPADDW         Y5, Y7, Y5
+	VINSERTI128    $0x01, X8, Y6, Y7
+	VPINSRD        $0x02, (DX)(R11*4), X9, X9
+	MOVQ           304(BX), R11
+	VPMADDWD       Y3, Y5, Y5
+	VMOVD          (DX)(R8*4), X6
+	MOVL           R11, R8
+	SHRQ           $0x20, R11
+	VPMADDUBSW     128(CX), Y7, Y7
+	VPINSRD        $0x03, (DX)(R12*4), X9, X9
+	MOVWLZX        R8, R12
+	SHRL           $0x10, R8
 	VPINSRD        $0x01, (DX)(R10*4), X6, X6
 	MOVWLZX        R11, R10
 	SHRL           $0x10, R11
 	VPINSRD        $0x02, (DX)(R13*4), X6, X6
-	MOVQ           40(BX), R13
-	VPADDW         Y0, Y5, Y0
-	VMOVD          (DX)(R8*4), X5
-	MOVL           R13, R8
+	MOVQ           288(BX), R13
+	VMOVD          (DX)(R12*4), X8
+	MOVL           R13, R12
 	SHRQ           $0x20, R13
-	VPINSRD        $0x03, (DX)(R12*4), X6, X6
-	MOVWLZX        R8, R12
-	SHRL           $0x10, R8
-	VPMADDWD       Y3, Y0, Y0
-	VPINSRD        $0x01, (DX)(R9*4), X5, X5
-	MOVWLZX        R13, R9
-	SHRL           $0x10, R13
-	VINSERTI128    $0x01, X10, Y6, Y10
-	VPINSRD        $0x02, (DX)(R10*4), X5, X5
-	MOVQ           272(BX), R10
-	VMOVD          (DX)(R12*4), X6
-	MOVL           R10, R12
-	SHRQ           $0x20, R10
-	VPMADDUBSW     64(CX), Y10, Y10
-	VPINSRD        $0x03, (DX)(R11*4), X5, X5
-	MOVWLZX        R12, R11
+	VPINSRD        $0x03, (DX)(R9*4), X6, X6
+	MOVWLZX        R12, R9
 	SHRL           $0x10, R12
-	VPINSRD        $0x01, (DX)(R8*4), X6, X6
-	MOVWLZX        R10, R8
+	VPINSRD        $0x01, (DX)(R8*4), X8, X8
+	MOVWLZX        R13, R8
+	SHRL           $0x10, R13
+	VINSERTI128    $0x01, X9, Y6, Y9
+	VPINSRD        $0x02, (DX)(R10*4), X8, X8
+	MOVQ           312(BX), R10
+	VPMADDUBSW     160(CX), Y9, Y9
+	VMOVD          (DX)(R9*4), X6
+	MOVL           R10, R9
+	SHRQ           $0x20, R10
+	VPINSRD        $0x03, (DX)(R11*4), X8, X8
+	MOVWLZX        R9, R11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R12*4), X6, X6
+	MOVWLZX        R10, R12
 	SHRL           $0x10, R10
-	VPINSRD        $0x02, (DX)(R9*4), X6, X6
-	MOVQ           256(BX), R9
-	VMOVD          (DX)(R11*4), X13
-	MOVL           R9, R11
-	SHRQ           $0x20, R9
+	VPINSRD        $0x02, (DX)(R8*4), X6, X6
+	MOVQ           296(BX), R8
+	VMOVD          (DX)(R11*4), X10
+	MOVL           R8, R11
+	SHRQ           $0x20, R8
 	VPINSRD        $0x03, (DX)(R13*4), X6, X6
 	MOVWLZX        R11, R13
 	SHRL           $0x10, R11
-	VPINSRD        $0x01, (DX)(R12*4), X13, X13
-	MOVWLZX        R9, R12
-	SHRL           $0x10, R9
-	VINSERTI128    $0x01, X5, Y6, Y5
-	VPINSRD        $0x02, (DX)(R8*4), X13, X13
-	MOVQ           280(BX), R8
-	VPMADDUBSW     96(CX), Y5, Y5
-	VMOVD          (DX)(R13*4), X6
-	MOVL           R8, R13
-	SHRQ           $0x20, R8
-	VPINSRD        $0x03, (DX)(R10*4), X13, X13
-	MOVWLZX        R13, R10
-	SHRL           $0x10, R13
-	VPINSRD        $0x01, (DX)(R11*4), X6, X6
-	MOVWLZX        R8, R11
+	VPADDW         Y7, Y9, Y7
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVWLZX        R8, R9
 	SHRL           $0x10, R8
-	VPINSRD        $0x02, (DX)(R12*4), X6, X6
-	MOVQ           264(BX), R12
-	VPINSRD        $0x03, (DX)(R9*4), X6, X6
-	MOVL           R12, R9
-	SHRQ           $0x20, R12
-	VPADDW         Y10, Y5, Y5
-	VMOVD          (DX)(R10*4), X10
-	MOVWLZX        R9, R10
-	SHRL           $0x10, R9
-	VPINSRD        $0x01, (DX)(R13*4), X10, X10
-	MOVWLZX        R12, R13
-	SHRL           $0x10, R12
-	VINSERTI128    $0x01, X13, Y6, Y13
-	VPMADDWD       Y3, Y5, Y5
-	VPINSRD        $0x02, (DX)(R11*4), X10, X10
-	MOVQ           304(BX), R11
-	VMOVD          (DX)(R10*4), X6
-	MOVL           R11, R10
-	SHRQ           $0x20, R11
-	VPMADDUBSW     128(CX), Y13, Y13
-	VPINSRD        $0x03, (DX)(R8*4), X10, X10
-	MOVWLZX        R10, R8
-	SHRL           $0x10, R10
-	VPINSRD        $0x01, (DX)(R9*4), X6, X6
-	MOVWLZX        R11, R9
-	SHRL           $0x10, R11
-	VPINSRD        $0x02, (DX)(R13*4), X6, X6
-	MOVQ           288(BX), R13
-	VPINSRD        $0x03, (DX)(R12*4), X6, X6
-	MOVL           R13, R12
-	SHRQ           $0x20, R13
-	VINSERTI128    $0x01, X10, Y6, Y10
-	VMOVD          (DX)(R8*4), X14
-	MOVWLZX        R12, R8
-	SHRL           $0x10, R12
-	VPINSRD        $0x01, (DX)(R10*4), X14, X14
-	MOVWLZX        R13, R10
-	SHRL           $0x10, R13
-	VPINSRD        $0x02, (DX)(R9*4), X14, X14
-	MOVQ           312(BX), R9
-	VPMADDUBSW     160(CX), Y10, Y10
-	VPINSRD        $0x03, (DX)(R11*4), X14, X14
-	MOVL           R9, R11
-	SHRQ           $0x20, R9
-	VPADDW         Y13, Y10, Y10
-	VPMADDWD       Y3, Y10, Y10
-	VPUNPCKLDQ     Y10, Y0, Y13
-	VPUNPCKHDQ     Y10, Y0, Y0
-	VMOVD          (DX)(R8*4), X6
-	MOVWLZX        R11, R8
-	SHRL           $0x10, R11
-	VPINSRD        $0x01, (DX)(R12*4), X6, X6
-	MOVWLZX        R9, R12
-	SHRL           $0x10, R9
-	VPINSRD        $0x02, (DX)(R10*4), X6, X6
-	MOVQ           296(BX), R10
-	VPINSRD        $0x03, (DX)(R13*4), X6, X6
-	MOVL           R10, R13
-	SHRQ           $0x20, R10
-	VINSERTI128    $0x01, X14, Y6, Y10
-	VMOVD          (DX)(R8*4), X14
-	MOVWLZX        R13, R8
-	SHRL           $0x10, R13
-	VPINSRD        $0x01, (DX)(R11*4), X14, X14
-	MOVWLZX        R10, R11
-	SHRL           $0x10, R10
-	VPINSRD        $0x02, (DX)(R12*4), X14, X14
-	VPMADDUBSW     192(CX), Y10, Y10
-	VPINSRD        $0x03, (DX)(R9*4), X14, X14
-	VPADDD         Y0, Y13, Y0
-	VMOVD          (DX)(R8*4), X6
-	VPINSRD        $0x01, (DX)(R13*4), X6, X6
-	VPINSRD        $0x02, (DX)(R11*4), X6, X6
-	VPINSRD        $0x03, (DX)(R10*4), X6, X6
-	VINSERTI128    $0x01, X14, Y6, Y13
-	VPSLLD         $0x03, Y7, Y14
-	VPAND          constant14<>+0(SB), Y7, Y7
-	VPAND          constant135<>+0(SB), Y14, Y14
-	VPADDD         Y7, Y11, Y11
-	VBROADCASTI128 18(AX), Y7
-	VINSERTI128    $0x01, 50(AX), Y7, Y7
-	VPADDD         Y11, Y12, Y12
-	VPADDD         Y12, Y14, Y14
-	VPSRLD         $0x04, Y14, Y11
-	VPXOR          Y14, Y11, Y11
-	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y8, Y8
-	VPMADDUBSW     224(CX), Y13, Y11
-	VPOR           Y14, Y8, Y8
-	VPAND          Y8, Y2, Y12
-	VPSRLD         $0x04, Y8, Y8
-	VPAND          Y8, Y2, Y8
-	VPUNPCKLBW     Y8, Y12, Y13
-	VPUNPCKHBW     Y8, Y12, Y8
-	VPADDW         Y10, Y11, Y10
-	VPUNPCKLBW     Y13, Y9, Y11
-	VPUNPCKHBW     Y13, Y9, Y9
-	VPUNPCKLBW     Y8, Y7, Y12
-	VPUNPCKHBW     Y8, Y7, Y7
-	VPMADDWD       Y3, Y10, Y8
-	VMOVDQA        Y11, (SI)
-	VMOVDQA        Y9, 32(SI)
-	VMOVDQA        Y12, 256(SI)
-	VMOVDQA        Y7, 288(SI)
-	VPUNPCKLDQ     Y8, Y5, Y7
-	VPUNPCKHDQ     Y8, Y5, Y5
-	VPADDD         Y5, Y7, Y5
+	VINSERTI128    $0x01, X8, Y6, Y8
+	VPMADDWD       Y3, Y7, Y7
+	VPINSRD        $0x02, (DX)(R12*4), X10, X10
+	VMOVD          (DX)(R13*4), X6
+	VPMADDUBSW     192(CX), Y8, Y9
+	VPINSRD        $0x03, (DX)(R10*4), X10, X10
+	VPINSRD        $0x01, (DX)(R11*4), X6, X6
+	VPINSRD        $0x02, (DX)(R9*4), X6, X6
+	VPUNPCKLDQ     Y7, Y0, Y8
+	VPUNPCKHDQ     Y7, Y0, Y0
+	VPINSRD        $0x03, (DX)(R8*4), X6, X6
+	VPADDD         Y0, Y8, Y0
+	VINSERTI128    $0x01, X10, Y6, Y7
+	VPMADDUBSW     224(CX), Y7, Y7
+	VPADDW         Y9, Y7, Y7
+	VPMADDWD       Y3, Y7, Y7
+	VPUNPCKLDQ     Y7, Y5, Y8
+	VPUNPCKHDQ     Y7, Y5, Y5
+	VPADDD         Y5, Y8, Y5
 	VPUNPCKLDQ     Y5, Y0, Y7
 	VPUNPCKHDQ     Y5, Y0, Y0
 	VPADDD         Y0, Y7, Y0
@@ -29588,11 +29554,11 @@ end1524:
 	VZEROUPPER
 	RET
 
-DATA constant144<>+0(SB)/8, $0x41f8000041f80000
-DATA constant144<>+8(SB)/8, $0x41f8000041f80000
-DATA constant144<>+16(SB)/8, $0x41f8000041f80000
-DATA constant144<>+24(SB)/8, $0x41f8000041f80000
-GLOBL constant144<>(SB), RODATA|NOPTR, $32
+DATA constant143<>+0(SB)/8, $0x41f8000041f80000
+DATA constant143<>+8(SB)/8, $0x41f8000041f80000
+DATA constant143<>+16(SB)/8, $0x41f8000041f80000
+DATA constant143<>+24(SB)/8, $0x41f8000041f80000
+GLOBL constant143<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -29625,20 +29591,16 @@ loop1531:
 	VMOVDQU      X0, 8192(BX)
 	VEXTRACTI128 $0x01, Y0, 8704(BX)
 	VMOVUPS      66(AX), Y0
-	VPAND        constant14<>+0(SB), Y0, Y1
-	VPSLLD       $0x01, Y0, Y6
-	VPAND        constant133<>+0(SB), Y6, Y6
-	VPADDD       Y1, Y6, Y6
 	VPSLLD       $0x02, Y0, Y1
+	VPBLENDW     $0xaa, Y1, Y0, Y1
+	VPAND        constant133<>+0(SB), Y1, Y0
+	VPADDW       Y1, Y1, Y1
 	VPAND        constant134<>+0(SB), Y1, Y1
-	VPADDD       Y6, Y1, Y1
-	VPSLLD       $0x03, Y0, Y0
-	VPAND        constant135<>+0(SB), Y0, Y0
-	VPADDD       Y1, Y0, Y0
+	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant136<>+0(SB), Y6
+	VMOVUPS      constant135<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq3XXSCodebook+0(SB), SI
@@ -29873,7 +29835,7 @@ loop1531:
 	JMP          end1530
 
 constants1528:
-	VMOVUPS constant137<>+0(SB), Y2
+	VMOVUPS constant136<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1529
@@ -29904,33 +29866,33 @@ span1535:
 	VPSRLVD        constant64<>+0(SB), Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant145<>+0(SB), Y1, Y1
+	VMULPS         constant144<>+0(SB), Y1, Y1
 	VADDPS         constant2<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVUPS        Y0, 256(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant146<>+0(SB), Y0, Y1
-	VPMULLW        constant148<>+0(SB), Y1, Y1
-	VPAND          constant147<>+0(SB), Y1, Y1
+	VPSHUFB        constant145<>+0(SB), Y0, Y1
+	VPMULLW        constant147<>+0(SB), Y1, Y1
+	VPAND          constant146<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant149<>+0(SB), Y0, Y1
-	VPMULLW        constant148<>+0(SB), Y1, Y1
-	VPAND          constant147<>+0(SB), Y1, Y1
+	VPSHUFB        constant148<>+0(SB), Y0, Y1
+	VPMULLW        constant147<>+0(SB), Y1, Y1
+	VPAND          constant146<>+0(SB), Y1, Y1
 	VPMOVZXBW      18(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 480(SP)
-	VPSHUFB        constant150<>+0(SB), Y0, Y1
-	VPMULLW        constant148<>+0(SB), Y1, Y1
-	VPAND          constant147<>+0(SB), Y1, Y1
+	VPSHUFB        constant149<>+0(SB), Y0, Y1
+	VPMULLW        constant147<>+0(SB), Y1, Y1
+	VPAND          constant146<>+0(SB), Y1, Y1
 	VPMOVZXBW      34(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 512(SP)
-	VPSHUFB        constant151<>+0(SB), Y0, Y0
-	VPMULLW        constant148<>+0(SB), Y0, Y0
-	VPAND          constant147<>+0(SB), Y0, Y0
+	VPSHUFB        constant150<>+0(SB), Y0, Y0
+	VPMULLW        constant147<>+0(SB), Y0, Y0
+	VPAND          constant146<>+0(SB), Y0, Y0
 	VPMOVZXBW      50(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 544(SP)
@@ -30210,47 +30172,47 @@ end1534:
 	VZEROUPPER
 	RET
 
-DATA constant145<>+0(SB)/8, $0x4000000040000000
-DATA constant145<>+8(SB)/8, $0x4000000040000000
-DATA constant145<>+16(SB)/8, $0x4000000040000000
-DATA constant145<>+24(SB)/8, $0x4000000040000000
+DATA constant144<>+0(SB)/8, $0x4000000040000000
+DATA constant144<>+8(SB)/8, $0x4000000040000000
+DATA constant144<>+16(SB)/8, $0x4000000040000000
+DATA constant144<>+24(SB)/8, $0x4000000040000000
+GLOBL constant144<>(SB), RODATA|NOPTR, $32
+
+DATA constant145<>+0(SB)/8, $0x0100010001000100
+DATA constant145<>+8(SB)/8, $0x0100010001000100
+DATA constant145<>+16(SB)/8, $0x0201020102010201
+DATA constant145<>+24(SB)/8, $0x0201020102010201
 GLOBL constant145<>(SB), RODATA|NOPTR, $32
 
 DATA constant146<>+0(SB)/8, $0x0100010001000100
 DATA constant146<>+8(SB)/8, $0x0100010001000100
-DATA constant146<>+16(SB)/8, $0x0201020102010201
-DATA constant146<>+24(SB)/8, $0x0201020102010201
+DATA constant146<>+16(SB)/8, $0x0100010001000100
+DATA constant146<>+24(SB)/8, $0x0100010001000100
 GLOBL constant146<>(SB), RODATA|NOPTR, $32
 
-DATA constant147<>+0(SB)/8, $0x0100010001000100
-DATA constant147<>+8(SB)/8, $0x0100010001000100
-DATA constant147<>+16(SB)/8, $0x0100010001000100
-DATA constant147<>+24(SB)/8, $0x0100010001000100
+DATA constant147<>+0(SB)/8, $0x0020004000800100
+DATA constant147<>+8(SB)/8, $0x0002000400080010
+DATA constant147<>+16(SB)/8, $0x0020004000800100
+DATA constant147<>+24(SB)/8, $0x0002000400080010
 GLOBL constant147<>(SB), RODATA|NOPTR, $32
 
-DATA constant148<>+0(SB)/8, $0x0020004000800100
-DATA constant148<>+8(SB)/8, $0x0002000400080010
-DATA constant148<>+16(SB)/8, $0x0020004000800100
-DATA constant148<>+24(SB)/8, $0x0002000400080010
+DATA constant148<>+0(SB)/8, $0x0302030203020302
+DATA constant148<>+8(SB)/8, $0x0302030203020302
+DATA constant148<>+16(SB)/8, $0x0403040304030403
+DATA constant148<>+24(SB)/8, $0x0403040304030403
 GLOBL constant148<>(SB), RODATA|NOPTR, $32
 
-DATA constant149<>+0(SB)/8, $0x0302030203020302
-DATA constant149<>+8(SB)/8, $0x0302030203020302
-DATA constant149<>+16(SB)/8, $0x0403040304030403
-DATA constant149<>+24(SB)/8, $0x0403040304030403
+DATA constant149<>+0(SB)/8, $0x0504050405040504
+DATA constant149<>+8(SB)/8, $0x0504050405040504
+DATA constant149<>+16(SB)/8, $0x0605060506050605
+DATA constant149<>+24(SB)/8, $0x0605060506050605
 GLOBL constant149<>(SB), RODATA|NOPTR, $32
 
-DATA constant150<>+0(SB)/8, $0x0504050405040504
-DATA constant150<>+8(SB)/8, $0x0504050405040504
-DATA constant150<>+16(SB)/8, $0x0605060506050605
-DATA constant150<>+24(SB)/8, $0x0605060506050605
+DATA constant150<>+0(SB)/8, $0x0706070607060706
+DATA constant150<>+8(SB)/8, $0x0706070607060706
+DATA constant150<>+16(SB)/8, $0x0807080708070807
+DATA constant150<>+24(SB)/8, $0x0807080708070807
 GLOBL constant150<>(SB), RODATA|NOPTR, $32
-
-DATA constant151<>+0(SB)/8, $0x0706070607060706
-DATA constant151<>+8(SB)/8, $0x0706070607060706
-DATA constant151<>+16(SB)/8, $0x0807080708070807
-DATA constant151<>+24(SB)/8, $0x0807080708070807
-GLOBL constant151<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -30288,7 +30250,7 @@ loop1540:
 	VPAND          Y0, Y2, Y0
 	VPUNPCKLBW     Y0, Y6, Y8
 	VPBROADCASTQ   66(AX), Y9
-	VPSHUFB        constant152<>+0(SB), Y9, Y10
+	VPSHUFB        constant151<>+0(SB), Y9, Y10
 	VPAND          Y4, Y10, Y10
 	VPCMPEQB       Y4, Y10, Y10
 	VPAND          Y3, Y10, Y10
@@ -30298,7 +30260,7 @@ loop1540:
 	VPUNPCKLBW     Y8, Y10, Y11
 	VPUNPCKHBW     Y8, Y10, Y8
 	VPUNPCKHBW     Y0, Y6, Y0
-	VPSHUFB        constant153<>+0(SB), Y9, Y6
+	VPSHUFB        constant152<>+0(SB), Y9, Y6
 	VPAND          Y4, Y6, Y6
 	VPCMPEQB       Y4, Y6, Y6
 	VPAND          Y3, Y6, Y6
@@ -30569,7 +30531,7 @@ loop1542:
 	VPBROADCASTW   (AX), X7
 	VPBROADCASTD   106(AX), Y9
 	VMOVUPS        74(AX), Y10
-	VFNMADD231PS   constant154<>+0(SB), Y8, Y0
+	VFNMADD231PS   constant153<>+0(SB), Y8, Y0
 	VCVTPH2PS      X7, Y8
 	VPSRLVD        constant64<>+0(SB), Y9, Y9
 	VPAND          constant37<>+0(SB), Y9, Y9
@@ -30785,8 +30747,8 @@ loop1542:
 	VPSRLD         $0x04, Y12, Y13
 	VPUNPCKLWD     Y13, Y12, Y14
 	VPUNPCKHWD     Y13, Y12, Y12
-	VPSHUFB        constant152<>+0(SB), Y10, Y13
-	VPSHUFB        constant153<>+0(SB), Y10, Y10
+	VPSHUFB        constant151<>+0(SB), Y10, Y13
+	VPSHUFB        constant152<>+0(SB), Y10, Y10
 	VPAND          Y4, Y13, Y13
 	VPAND          Y4, Y10, Y10
 	VPCMPEQB       Y4, Y13, Y13
@@ -30840,7 +30802,7 @@ loop1542:
 	JMP            end1539
 
 constants1537:
-	VMOVUPS constant145<>+0(SB), Y1
+	VMOVUPS constant144<>+0(SB), Y1
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant28<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
@@ -30851,23 +30813,23 @@ end1539:
 	VZEROUPPER
 	RET
 
-DATA constant152<>+0(SB)/8, $0x0000000000000000
-DATA constant152<>+8(SB)/8, $0x0101010101010101
-DATA constant152<>+16(SB)/8, $0x0404040404040404
-DATA constant152<>+24(SB)/8, $0x0505050505050505
+DATA constant151<>+0(SB)/8, $0x0000000000000000
+DATA constant151<>+8(SB)/8, $0x0101010101010101
+DATA constant151<>+16(SB)/8, $0x0404040404040404
+DATA constant151<>+24(SB)/8, $0x0505050505050505
+GLOBL constant151<>(SB), RODATA|NOPTR, $32
+
+DATA constant152<>+0(SB)/8, $0x0202020202020202
+DATA constant152<>+8(SB)/8, $0x0303030303030303
+DATA constant152<>+16(SB)/8, $0x0606060606060606
+DATA constant152<>+24(SB)/8, $0x0707070707070707
 GLOBL constant152<>(SB), RODATA|NOPTR, $32
 
-DATA constant153<>+0(SB)/8, $0x0202020202020202
-DATA constant153<>+8(SB)/8, $0x0303030303030303
-DATA constant153<>+16(SB)/8, $0x0606060606060606
-DATA constant153<>+24(SB)/8, $0x0707070707070707
+DATA constant153<>+0(SB)/8, $0x40f0000040f00000
+DATA constant153<>+8(SB)/8, $0x40f0000040f00000
+DATA constant153<>+16(SB)/8, $0x40f0000040f00000
+DATA constant153<>+24(SB)/8, $0x40f0000040f00000
 GLOBL constant153<>(SB), RODATA|NOPTR, $32
-
-DATA constant154<>+0(SB)/8, $0x40f0000040f00000
-DATA constant154<>+8(SB)/8, $0x40f0000040f00000
-DATA constant154<>+16(SB)/8, $0x40f0000040f00000
-DATA constant154<>+24(SB)/8, $0x40f0000040f00000
-GLOBL constant154<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -30893,34 +30855,34 @@ loop1546:
 	VPSRLVD        constant64<>+0(SB), Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant145<>+0(SB), Y1, Y1
+	VMULPS         constant144<>+0(SB), Y1, Y1
 	VADDPS         constant2<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant146<>+0(SB), Y0, Y1
-	VPMULLW        constant148<>+0(SB), Y1, Y1
-	VPAND          constant147<>+0(SB), Y1, Y1
+	VPSHUFB        constant145<>+0(SB), Y0, Y1
+	VPMULLW        constant147<>+0(SB), Y1, Y1
+	VPAND          constant146<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant149<>+0(SB), Y0, Y1
-	VPMULLW        constant148<>+0(SB), Y1, Y1
-	VPAND          constant147<>+0(SB), Y1, Y1
+	VPSHUFB        constant148<>+0(SB), Y0, Y1
+	VPMULLW        constant147<>+0(SB), Y1, Y1
+	VPAND          constant146<>+0(SB), Y1, Y1
 	VPMOVZXBW      18(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 32(SP)
-	VPSHUFB        constant150<>+0(SB), Y0, Y1
-	VPMULLW        constant148<>+0(SB), Y1, Y1
-	VPAND          constant147<>+0(SB), Y1, Y1
+	VPSHUFB        constant149<>+0(SB), Y0, Y1
+	VPMULLW        constant147<>+0(SB), Y1, Y1
+	VPAND          constant146<>+0(SB), Y1, Y1
 	VPMOVZXBW      34(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 64(SP)
-	VPSHUFB        constant151<>+0(SB), Y0, Y0
-	VPMULLW        constant148<>+0(SB), Y0, Y0
-	VPAND          constant147<>+0(SB), Y0, Y0
+	VPSHUFB        constant150<>+0(SB), Y0, Y0
+	VPMULLW        constant147<>+0(SB), Y0, Y0
+	VPAND          constant146<>+0(SB), Y0, Y0
 	VPMOVZXBW      50(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 96(SP)
@@ -45926,18 +45888,18 @@ loop2256:
 	VPERMQ       $0xd8, Y2, Y2
 	VPAND        constant14<>+0(SB), Y2, Y6
 	VPSLLD       $0x01, Y2, Y7
-	VPAND        constant133<>+0(SB), Y7, Y7
+	VPAND        constant154<>+0(SB), Y7, Y7
 	VPADDD       Y6, Y7, Y7
 	VPSLLD       $0x02, Y2, Y6
-	VPAND        constant134<>+0(SB), Y6, Y6
+	VPAND        constant155<>+0(SB), Y6, Y6
 	VPADDD       Y7, Y6, Y6
 	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant135<>+0(SB), Y2, Y2
+	VPAND        constant156<>+0(SB), Y2, Y2
 	VPADDD       Y6, Y2, Y2
 	VPSRLD       $0x04, Y2, Y6
 	VPXOR        Y2, Y6, Y6
 	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant136<>+0(SB), Y7
+	VMOVUPS      constant135<>+0(SB), Y7
 	VPSHUFB      Y6, Y7, Y6
 	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XXSCodebook+0(SB), R9
@@ -45950,18 +45912,18 @@ loop2256:
 	VPERMQ       $0xd8, Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y7
 	VPSLLD       $0x01, Y6, Y8
-	VPAND        constant133<>+0(SB), Y8, Y8
+	VPAND        constant154<>+0(SB), Y8, Y8
 	VPADDD       Y7, Y8, Y8
 	VPSLLD       $0x02, Y6, Y7
-	VPAND        constant134<>+0(SB), Y7, Y7
+	VPAND        constant155<>+0(SB), Y7, Y7
 	VPADDD       Y8, Y7, Y7
 	VPSLLD       $0x03, Y6, Y6
-	VPAND        constant135<>+0(SB), Y6, Y6
+	VPAND        constant156<>+0(SB), Y6, Y6
 	VPADDD       Y7, Y6, Y6
 	VPSRLD       $0x04, Y6, Y7
 	VPXOR        Y6, Y7, Y7
 	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant136<>+0(SB), Y8
+	VMOVUPS      constant135<>+0(SB), Y8
 	VPSHUFB      Y7, Y8, Y7
 	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XXSCodebook+0(SB), R10
@@ -46327,6 +46289,24 @@ end2254:
 	VZEROUPPER
 	RET
 
+DATA constant154<>+0(SB)/8, $0x00007f0000007f00
+DATA constant154<>+8(SB)/8, $0x00007f0000007f00
+DATA constant154<>+16(SB)/8, $0x00007f0000007f00
+DATA constant154<>+24(SB)/8, $0x00007f0000007f00
+GLOBL constant154<>(SB), RODATA|NOPTR, $32
+
+DATA constant155<>+0(SB)/8, $0x007f0000007f0000
+DATA constant155<>+8(SB)/8, $0x007f0000007f0000
+DATA constant155<>+16(SB)/8, $0x007f0000007f0000
+DATA constant155<>+24(SB)/8, $0x007f0000007f0000
+GLOBL constant155<>(SB), RODATA|NOPTR, $32
+
+DATA constant156<>+0(SB)/8, $0x7f0000007f000000
+DATA constant156<>+8(SB)/8, $0x7f0000007f000000
+DATA constant156<>+16(SB)/8, $0x7f0000007f000000
+DATA constant156<>+24(SB)/8, $0x7f0000007f000000
+GLOBL constant156<>(SB), RODATA|NOPTR, $32
+
 // func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·panel32Zero64AVX512(SB), NOSPLIT, $0-56
@@ -46412,7 +46392,7 @@ loop2261:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant139<>+0(SB), Z6
+	VBROADCASTSS constant138<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      64(DX)(R8*1), Z10
 	VMOVUPS      192(DX)(R8*1), Z11
@@ -46438,7 +46418,7 @@ loop2261:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant139<>+0(SB), Z16
+	VBROADCASTSS constant138<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
 	MOVQ         CX, R11
 	MOVQ         CX, R10
@@ -46542,10 +46522,10 @@ loop2267:
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	VMOVUPS      2(AX), Y2
-	VPAND        constant140<>+0(SB), Y2, Y2
+	VPAND        constant139<>+0(SB), Y2, Y2
 	VMOVDQU      Y2, (SP)
 	VMOVUPS      34(AX), Y2
-	VPAND        constant140<>+0(SB), Y2, Y2
+	VPAND        constant139<>+0(SB), Y2, Y2
 	VMOVDQU      Y2, 32(SP)
 	VMOVUPS      34(AX), Y2
 	VPSRLW       $0x09, Y2, Y2
@@ -46556,7 +46536,7 @@ loop2267:
 	VPSRLD       $0x04, Y2, Y6
 	VPXOR        Y2, Y6, Y6
 	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant136<>+0(SB), Y7
+	VMOVUPS      constant135<>+0(SB), Y7
 	VPSHUFB      Y6, Y7, Y6
 	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XSCodebook+0(SB), R9
@@ -46565,10 +46545,10 @@ loop2267:
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
 	VMOVUPS      2(BX), Y6
-	VPAND        constant140<>+0(SB), Y6, Y6
+	VPAND        constant139<>+0(SB), Y6, Y6
 	VMOVDQU      Y6, 64(SP)
 	VMOVUPS      34(BX), Y6
-	VPAND        constant140<>+0(SB), Y6, Y6
+	VPAND        constant139<>+0(SB), Y6, Y6
 	VMOVDQU      Y6, 96(SP)
 	VMOVUPS      34(BX), Y6
 	VPSRLW       $0x09, Y6, Y6
@@ -46579,7 +46559,7 @@ loop2267:
 	VPSRLD       $0x04, Y6, Y7
 	VPXOR        Y6, Y7, Y7
 	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant136<>+0(SB), Y8
+	VMOVUPS      constant135<>+0(SB), Y8
 	VPSHUFB      Y7, Y8, Y7
 	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XSCodebook+0(SB), R10
@@ -47074,7 +47054,7 @@ loop2272:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant139<>+0(SB), Z6
+	VBROADCASTSS constant138<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      9216(BX)(R8*1), Z10
 	VMOVUPS      64(DX)(R8*1), Z11
@@ -47101,7 +47081,7 @@ loop2272:
 	VUNPCKHPD    Z16, Z19, Z16
 	VUNPCKLPD    Z17, Z13, Z19
 	VUNPCKHPD    Z17, Z13, Z13
-	VBROADCASTSS constant139<>+0(SB), Z17
+	VBROADCASTSS constant138<>+0(SB), Z17
 	VMOVUPS      8256(BX)(R8*1), Z20
 	VMOVUPS      9280(BX)(R8*1), Z21
 	MOVQ         CX, R11
@@ -47213,14 +47193,14 @@ loop2278:
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant141<>+0(SB), Y2, Y3
-	VPMULLW        constant142<>+0(SB), Y3, Y3
+	VPSHUFB        constant140<>+0(SB), Y2, Y3
+	VPMULLW        constant141<>+0(SB), Y3, Y3
 	VPAND          constant85<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant143<>+0(SB), Y2, Y2
-	VPMULLW        constant142<>+0(SB), Y2, Y2
+	VPSHUFB        constant142<>+0(SB), Y2, Y2
+	VPMULLW        constant141<>+0(SB), Y2, Y2
 	VPAND          constant85<>+0(SB), Y2, Y2
 	VPMOVZXBW      18(AX), Y3
 	VPOR           Y2, Y3, Y2
@@ -47232,14 +47212,14 @@ loop2278:
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant141<>+0(SB), Y3, Y7
-	VPMULLW        constant142<>+0(SB), Y7, Y7
+	VPSHUFB        constant140<>+0(SB), Y3, Y7
+	VPMULLW        constant141<>+0(SB), Y7, Y7
 	VPAND          constant85<>+0(SB), Y7, Y7
 	VPMOVZXBW      2(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 64(SP)
-	VPSHUFB        constant143<>+0(SB), Y3, Y3
-	VPMULLW        constant142<>+0(SB), Y3, Y3
+	VPSHUFB        constant142<>+0(SB), Y3, Y3
+	VPMULLW        constant141<>+0(SB), Y3, Y3
 	VPAND          constant85<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(BX), Y7
 	VPOR           Y3, Y7, Y3
@@ -47682,18 +47662,18 @@ loop2284:
 	VMOVUPS      66(AX), Y2
 	VPAND        constant14<>+0(SB), Y2, Y3
 	VPSLLD       $0x01, Y2, Y4
-	VPAND        constant133<>+0(SB), Y4, Y4
+	VPAND        constant154<>+0(SB), Y4, Y4
 	VPADDD       Y3, Y4, Y4
 	VPSLLD       $0x02, Y2, Y3
-	VPAND        constant134<>+0(SB), Y3, Y3
+	VPAND        constant155<>+0(SB), Y3, Y3
 	VPADDD       Y4, Y3, Y3
 	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant135<>+0(SB), Y2, Y2
+	VPAND        constant156<>+0(SB), Y2, Y2
 	VPADDD       Y3, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
 	VPXOR        Y2, Y3, Y3
 	VPAND        constant20<>+0(SB), Y3, Y3
-	VMOVUPS      constant136<>+0(SB), Y4
+	VMOVUPS      constant135<>+0(SB), Y4
 	VPSHUFB      Y3, Y4, Y3
 	VPOR         Y2, Y3, Y2
 	LEAQ         ·iq3XXSCodebook+0(SB), R9
@@ -47704,18 +47684,18 @@ loop2284:
 	VMOVUPS      66(BX), Y3
 	VPAND        constant14<>+0(SB), Y3, Y4
 	VPSLLD       $0x01, Y3, Y8
-	VPAND        constant133<>+0(SB), Y8, Y8
+	VPAND        constant154<>+0(SB), Y8, Y8
 	VPADDD       Y4, Y8, Y8
 	VPSLLD       $0x02, Y3, Y4
-	VPAND        constant134<>+0(SB), Y4, Y4
+	VPAND        constant155<>+0(SB), Y4, Y4
 	VPADDD       Y8, Y4, Y4
 	VPSLLD       $0x03, Y3, Y3
-	VPAND        constant135<>+0(SB), Y3, Y3
+	VPAND        constant156<>+0(SB), Y3, Y3
 	VPADDD       Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y4
 	VPXOR        Y3, Y4, Y4
 	VPAND        constant20<>+0(SB), Y4, Y4
-	VMOVUPS      constant136<>+0(SB), Y8
+	VMOVUPS      constant135<>+0(SB), Y8
 	VPSHUFB      Y4, Y8, Y4
 	VPOR         Y3, Y4, Y3
 	LEAQ         ·iq3XXSCodebook+0(SB), R10
@@ -48265,27 +48245,27 @@ loop2290:
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant146<>+0(SB), Y2, Y3
-	VPMULLW        constant148<>+0(SB), Y3, Y3
-	VPAND          constant147<>+0(SB), Y3, Y3
+	VPSHUFB        constant145<>+0(SB), Y2, Y3
+	VPMULLW        constant147<>+0(SB), Y3, Y3
+	VPAND          constant146<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant149<>+0(SB), Y2, Y3
-	VPMULLW        constant148<>+0(SB), Y3, Y3
-	VPAND          constant147<>+0(SB), Y3, Y3
+	VPSHUFB        constant148<>+0(SB), Y2, Y3
+	VPMULLW        constant147<>+0(SB), Y3, Y3
+	VPAND          constant146<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 32(SP)
-	VPSHUFB        constant150<>+0(SB), Y2, Y3
-	VPMULLW        constant148<>+0(SB), Y3, Y3
-	VPAND          constant147<>+0(SB), Y3, Y3
+	VPSHUFB        constant149<>+0(SB), Y2, Y3
+	VPMULLW        constant147<>+0(SB), Y3, Y3
+	VPAND          constant146<>+0(SB), Y3, Y3
 	VPMOVZXBW      34(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 64(SP)
-	VPSHUFB        constant151<>+0(SB), Y2, Y2
-	VPMULLW        constant148<>+0(SB), Y2, Y2
-	VPAND          constant147<>+0(SB), Y2, Y2
+	VPSHUFB        constant150<>+0(SB), Y2, Y2
+	VPMULLW        constant147<>+0(SB), Y2, Y2
+	VPAND          constant146<>+0(SB), Y2, Y2
 	VPMOVZXBW      50(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 96(SP)
@@ -48296,27 +48276,27 @@ loop2290:
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant146<>+0(SB), Y3, Y7
-	VPMULLW        constant148<>+0(SB), Y7, Y7
-	VPAND          constant147<>+0(SB), Y7, Y7
+	VPSHUFB        constant145<>+0(SB), Y3, Y7
+	VPMULLW        constant147<>+0(SB), Y7, Y7
+	VPAND          constant146<>+0(SB), Y7, Y7
 	VPMOVZXBW      2(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 128(SP)
-	VPSHUFB        constant149<>+0(SB), Y3, Y7
-	VPMULLW        constant148<>+0(SB), Y7, Y7
-	VPAND          constant147<>+0(SB), Y7, Y7
+	VPSHUFB        constant148<>+0(SB), Y3, Y7
+	VPMULLW        constant147<>+0(SB), Y7, Y7
+	VPAND          constant146<>+0(SB), Y7, Y7
 	VPMOVZXBW      18(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 160(SP)
-	VPSHUFB        constant150<>+0(SB), Y3, Y7
-	VPMULLW        constant148<>+0(SB), Y7, Y7
-	VPAND          constant147<>+0(SB), Y7, Y7
+	VPSHUFB        constant149<>+0(SB), Y3, Y7
+	VPMULLW        constant147<>+0(SB), Y7, Y7
+	VPAND          constant146<>+0(SB), Y7, Y7
 	VPMOVZXBW      34(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 192(SP)
-	VPSHUFB        constant151<>+0(SB), Y3, Y3
-	VPMULLW        constant148<>+0(SB), Y3, Y3
-	VPAND          constant147<>+0(SB), Y3, Y3
+	VPSHUFB        constant150<>+0(SB), Y3, Y3
+	VPMULLW        constant147<>+0(SB), Y3, Y3
+	VPAND          constant146<>+0(SB), Y3, Y3
 	VPMOVZXBW      50(BX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 224(SP)
@@ -48785,7 +48765,7 @@ loop2290:
 	VPSRLVD        constant64<>+0(SB), Y7, Y7
 	VPAND          constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant145<>+0(SB), Y7, Y7
+	VMULPS         constant144<>+0(SB), Y7, Y7
 	VADDPS         constant2<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
@@ -48794,7 +48774,7 @@ loop2290:
 	VPSRLVD        constant64<>+0(SB), Y8, Y8
 	VPAND          constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant145<>+0(SB), Y8, Y8
+	VMULPS         constant144<>+0(SB), Y8, Y8
 	VADDPS         constant2<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
