@@ -1,8 +1,6 @@
 package ops
 
 import (
-	"cmp"
-
 	"github.com/pkg/errors"
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -47,39 +45,19 @@ func Choose(index Index, seq Sequences) (Choice, error) {
 // LatentAttention is [LatentAttention] over the chosen positions. In a model whose keys are only their latent
 // vectors, q and k are both nil.
 func (c Choice) LatentAttention(qLatent, q, latent, k *gorgonia.Node, scale float32) (*gorgonia.Node, error) {
-	const name = "Choice.LatentAttention"
-	inputs := gorgonia.Nodes{qLatent, latent, c.groups}
-	if q != nil || k != nil {
-		inputs = append(inputs, q, k)
+	keys := q != nil || k != nil
+	if !keys {
+		q, k = qLatent, latent
 	}
-	if err := checkSequence(c.seq, inputs...); err != nil {
-		return nil, errors.Wrap(err, name)
-	}
-	a := kernel.Attention{KVHeads: 1, Latent: latent.Shape()[1], Scale: scale, Selection: c.selection}
-	err := checkHead(a.Latent, kernel.MaxHeadDim)
-	if k != nil {
-		a.HeadDim = k.Shape()[1]
-		err = cmp.Or(err, checkHead(a.HeadDim, kernel.MaxLatentKey))
-	}
+	inputs := gorgonia.Nodes{q, k, latent, qLatent, c.groups}
+	o, a, err := latentOp("Choice.LatentAttention", c.seq, kernel.Attention{Scale: scale, Selection: c.selection}, inputs, keys)
 	if err != nil {
-		return nil, errors.Wrap(err, name)
-	}
-	a.Heads = qLatent.Shape()[1] / a.Latent
-	o := attentionOp(name, c.seq, a)
-	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
-		err := cmp.Or(checkRuns("qLatent", in[0], a.Latent), checkBeside("latent", in[1], in[0], a.Latent),
-			checkBeside("the choice", in[2], in[0], a.Selection.Best))
-		if k != nil {
-			err = cmp.Or(err, checkBeside("q", in[3], in[0], a.Heads*a.HeadDim), checkBeside("k", in[4], in[0], a.HeadDim))
-		}
-		return in[0], err
+		return nil, err
 	}
 	o.forward = func(l exec.List, in []value, out value) {
-		a, qk := a, in[3:]
-		if a.Selection.Groups = l.Ptr(in[2].buf); k == nil {
-			qk = in[:2] // of which the kernel reads no column
-		}
-		o.attend(l, a, []value{qk[0], qk[1], in[1], in[0]}, out)
+		a := a
+		a.Selection.Groups = l.Ptr(in[4].buf)
+		o.attend(l, a, in, out)
 	}
 	return applyToFloats(o, inputs...)
 }

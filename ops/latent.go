@@ -17,21 +17,45 @@ import (
 // its result is the weighted sum of the latent vectors. Put a [HeadLinear] on either side to have
 // DeepSeek's attention.
 func LatentAttention(qLatent, q, latent, k *gorgonia.Node, seq Sequences, scale float32) (*gorgonia.Node, error) {
-	if err := checkSequence(seq, qLatent, q, latent, k); err != nil {
-		return nil, errors.Wrap(err, "LatentAttention")
+	inputs := gorgonia.Nodes{q, k, latent, qLatent}
+	o, a, err := latentOp("LatentAttention", seq, kernel.Attention{Scale: scale}, inputs, true)
+	if err != nil {
+		return nil, err
 	}
-	a := kernel.Attention{KVHeads: 1, HeadDim: k.Shape()[1], Latent: latent.Shape()[1], Scale: scale}
-	if err := cmp.Or(checkHead(a.HeadDim, kernel.MaxLatentKey), checkHead(a.Latent, kernel.MaxHeadDim)); err != nil {
-		return nil, errors.Wrap(err, "LatentAttention")
-	}
-	a.Heads = q.Shape()[1] / a.HeadDim
-	o := attentionOp("LatentAttention", seq, a)
 	o.backward = o.attendBack(a)
-	o.shape = func(in []tensor.Shape) (tensor.Shape, error) {
-		return in[3], cmp.Or(checkRuns("q", in[0], a.HeadDim), checkBeside("k", in[1], in[0], a.HeadDim),
-			checkBeside("latent", in[2], in[0], a.Latent), checkBeside("qLatent", in[3], in[0], a.Heads*a.Latent))
+	return applyToFloats(o, inputs...)
+}
+
+// latentOp completes a, and returns it with its op. The inputs are q, k, latent, qLatent and any choice. Without
+// keys the first two may be any matrices, as the kernel reads none of their columns.
+func latentOp(name string, seq Sequences, a kernel.Attention, inputs gorgonia.Nodes, keys bool) (*op, kernel.Attention, error) {
+	if err := checkSequence(seq, inputs...); err != nil {
+		return nil, a, errors.Wrap(err, name)
 	}
-	return applyToFloats(o, q, k, latent, qLatent)
+	a.KVHeads, a.Latent = 1, inputs[2].Shape()[1]
+	err := checkHead(a.Latent, kernel.MaxHeadDim)
+	if keys {
+		a.HeadDim = inputs[1].Shape()[1]
+		err = cmp.Or(err, checkHead(a.HeadDim, kernel.MaxLatentKey))
+	}
+	if err != nil {
+		return nil, a, errors.Wrap(err, name)
+	}
+	a.Heads = inputs[3].Shape()[1] / a.Latent
+	o := attentionOp(name, seq, a)
+	o.shape = func(in []tensor.Shape) (tensor.Shape, error) { return in[3], checkLatent(in, a) }
+	return o, a, nil
+}
+
+func checkLatent(in []tensor.Shape, a kernel.Attention) error {
+	err := cmp.Or(checkRuns("qLatent", in[3], a.Latent), checkBeside("latent", in[2], in[3], a.Latent))
+	if a.HeadDim > 0 {
+		err = cmp.Or(err, checkBeside("q", in[0], in[3], a.Heads*a.HeadDim), checkBeside("k", in[1], in[3], a.HeadDim))
+	}
+	if a.Selection.Best > 0 {
+		err = cmp.Or(err, checkBeside("the choice", in[4], in[3], a.Selection.Best))
+	}
+	return err
 }
 
 // HeadLinear is [Linear] with a matrix for each head of x. The weight holds those one after another, has

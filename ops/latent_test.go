@@ -13,7 +13,7 @@ func TestLatentOpsNameTheShapeThatIsWrong(t *testing.T) {
 	rt, g := guarded(t), gorgonia.NewGraph()
 	x := func(width int) *gorgonia.Node { return must(ops.Upload(input(g, "x", random(1, 3, width)), rt)) }
 	for phrase, widths := range map[string][4]int{
-		"up to 64": {64, 144, 32, 72}, "up to 512": {1040, 16, 520, 8}, "q has shape": {64, 20, 32, 8}, "qLatent has shape": {32, 16, 32, 8},
+		"up to 64": {64, 144, 32, 72}, "up to 512": {1040, 16, 520, 8}, "q has shape": {64, 20, 32, 8}, "qLatent has shape": {72, 16, 32, 8},
 	} {
 		_, err := ops.LatentAttention(x(widths[0]), x(widths[1]), x(widths[2]), x(widths[3]), rt.NewBatch(), 1)
 		wantError(t, err, phrase)
