@@ -58,6 +58,8 @@ type Model struct {
 	nGrams  map[int]*checkpoint.NGrams // by layer
 	graphs  graphPool
 
+	attentionWidth int // the widest place that the survey found
+
 	adapters      lora.Adapters
 	layerAdapters []moe.LayerAdapters
 }
@@ -174,6 +176,7 @@ func walk(ckpt *checkpoint.Checkpoint, adapters lora.Adapters) (*builder, error)
 	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
 		return nil, errors.Wrap(err, ckpt.Path())
 	}
+	m.attentionWidth = b.widest
 	return b, b.adaptLayers()
 }
 

@@ -74,3 +74,17 @@ func TestOtherSizesAndOptionsMatchTransformers(t *testing.T) {
 		})
 	}
 }
+
+func TestWideAttentionShortensTheChunk(t *testing.T) {
+	const hidden, headDim = 64, 64
+	for heads, want := range map[int]int{256: 4096, 512: 2048} {
+		v := variant.Hub(t, "qwen3_moe")
+		v.Config["num_hidden_layers"], v.Config["num_attention_heads"] = 1, heads
+		for name, shape := range map[string][]int{"q": {heads * headDim, hidden}, "o": {hidden, heads * headDim}} {
+			v.Tensors["model.layers.0.self_attn."+name+"_proj.weight"] = variant.Floats(make([]float32, heads*headDim*hidden), shape...)
+		}
+		if got := load(t, v.Save(), onCPU).ChunkTokens(); got != want {
+			t.Errorf("%d heads have chunks of %d tokens, want %d", heads, got, want)
+		}
+	}
+}

@@ -149,12 +149,13 @@ func (m *Model) AllLogitsTokens() int { return m.chunkTokens(true) }
 
 func (m *Model) chunkTokens(allLogits bool) int {
 	const maxTokens, maxBytes = 4096, 512 << 20
-	values := 1 // that a token needs at the widest point
+	values := 1 // that a token needs at most
 	if allLogits {
 		values = 2 * m.Vocabulary()
 	}
 	for _, l := range m.layers {
-		width := l.Router.TopK * (l.Hidden + l.FFN.Width)
+		// Attention's values lie in the heap and the experts' in a workspace, so neither reuses the other's memory.
+		width := m.attentionWidth + l.Router.TopK*(l.Hidden+l.FFN.Width)
 		if l.Shared != nil {
 			width += l.Hidden + l.Shared.FFN.Width
 		}
