@@ -28,9 +28,11 @@ var (
 	topGroupCount = key{"topk_group", "expert_group_used_count"}
 )
 
-// glm4Lite is GLM-4.7-Flash, whose GGUFs are deepSeek3's.
+const ollamaGLM4Lite = "glm4moelite"
+
+// glm4Lite is GLM-4.7-Flash, whose GGUFs from llama.cpp are deepSeek3's.
 var glm4Lite = family{
-	name: "glm4_moe_lite",
+	name: "glm4_moe_lite", archs: []string{ollamaGLM4Lite},
 	defaults: `{"vocab_size": 154880, "hidden_size": 2048, "num_hidden_layers": 47, "max_position_embeddings": 202752,
 		"num_attention_heads": 20, "rms_norm_eps": 1e-5, "rope_theta": 10000,
 		"kv_lora_rank": 512, "q_lora_rank": 768, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,

@@ -31,7 +31,10 @@ var gemma4 = family{
 		"post_feedforward_layernorm_1.": "post_ffw_norm_1.", "post_feedforward_layernorm_2.": "post_ffw_norm_2.",
 		"router.proj.": "ffn_gate_inp.", "router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": expertScales,
 	},
-	ggufNames:    renaming{"post_attention_norm.": "post_attention_norm.", "ffn_down_exps.scale": expertScales},
+	ggufNames: renaming{
+		"post_attention_norm.": "post_attention_norm.", "ffn_down_exps.scale": expertScales,
+		"ffn_gate_inp.per_expert_scale": expertScales, // Ollama's
+	},
 	decoderParts: []string{"pre_", "post_", "layer_output_scale.", "ffn_gate_inp.", "ffn_gate.", "ffn_up.", "ffn_down."},
 	layers: func(s *settings, t *table) []blueprint {
 		b := softmaxLayer(s, expertWidth, true)

@@ -130,6 +130,14 @@ func TestTheHubCachesLinksAreFollowed(t *testing.T) {
 	sameLayers(t, repository, "mixtral")
 }
 
+func TestAnIndexMayBeAsLargeAsThatOfTheLargestModel(t *testing.T) {
+	dir := copyHub(t, "mixtral")
+	rewrite(t, filepath.Join(dir, "model.safetensors.index.json"), func(index []byte) []byte {
+		return append(index, bytes.Repeat([]byte{' '}, 27<<20)...)
+	})
+	open(t, dir)
+}
+
 func TestAnIndexCannotPointOutsideItsFolder(t *testing.T) {
 	const shard = "model-00002-of-00002.safetensors"
 	for _, absolute := range []bool{false, true} {

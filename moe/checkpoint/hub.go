@@ -24,7 +24,7 @@ const (
 	adapterFile = "adapter_config.json"
 
 	maxConfigBytes = 2 << 20
-	maxIndexBytes  = 24 << 20
+	maxIndexBytes  = 64 << 20 // Qwen3.8-2.4T in FP8 has some 290,000 tensors, and so about 26 MiB
 )
 
 var hubTypes = map[safetensors.DType]quant.Type{

@@ -44,7 +44,8 @@ func latentAttention(s *settings, t *table, d *Decoder) {
 // latentHeads reads the sizes of heads whose keys have so many values that rotate.
 func latentHeads(s *settings, t *table, rotary int) (Attention, Latent) {
 	keyLength, valueLength := key{"qk_nope_head_dim", "attention.key_length_mla"}, key{"v_head_dim", "attention.value_length_mla"}
-	if !s.has(keyLength) && t.has("blk.0.attn_kv_b.weight") { // a GGUF from before llama.cpp cached the latent vector
+	// A GGUF from before llama.cpp cached the latent vector lacks those keys, and Ollama gives them the cache's sizes.
+	if !s.has(keyLength) && t.has("blk.0.attn_kv_b.weight") || s.arch == ollamaGLM4Lite {
 		keyLength.gguf, valueLength.gguf = "attention.key_length", "attention.value_length"
 	}
 	a := Attention{Heads: s.size(headCount), KVHeads: 1, HeadDim: rotary, Windows: make([]int, s.layers())}

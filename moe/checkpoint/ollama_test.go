@@ -45,17 +45,39 @@ func TestOllamasQwen3SaysWhetherItNormalises(t *testing.T) {
 	}
 }
 
+func TestOllamasGemmaIsTheSameModel(t *testing.T) {
+	m := renamed(variant.GGUF(t, "gemma4"), "ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")
+	delete(m.Metadata, "gemma4.expert_feed_forward_length")
+	for _, name := range []string{"v.blk.0.attn_q.weight", "a.blk.0.attn_q.weight", "mm.input_projection.weight"} {
+		m.Tensors[name] = variant.Floats([]float32{1}, 1)
+	}
+	sameLogits(t, m.Save(), "gemma4/model.gguf")
+}
+
+func TestOllamasGLM47FlashHasItsHeadsSizesInOtherKeys(t *testing.T) {
+	m := variant.GGUF(t, "deepseek_v3")
+	for key, size := range map[string]int{"key_length": 48, "value_length": 32, "key_length_mla": 576, "value_length_mla": 512} {
+		m.Metadata["deepseek2.attention."+key] = gguf.Uint(size)
+	}
+	renameArchitecture(m, "deepseek2", "glm4moelite")
+	sameLogits(t, m.Save(), "deepseek_v3/model.gguf")
+}
+
+func renameArchitecture(m *variant.Model, from, to string) {
+	for key, v := range maps.Clone(m.Metadata) {
+		delete(m.Metadata, key)
+		m.Metadata[strings.Replace(key, from, to, 1)] = v
+	}
+	m.Metadata["general.architecture"] = gguf.String(to)
+}
+
 // ollamaGPTOSS returns gpt-oss with Ollama's names and keys, and queries, keys and values in one matrix.
 func ollamaGPTOSS(t *testing.T) *variant.Model {
 	m := renamed(variant.GGUF(t, "gpt_oss"), "attn_output", "attn_out", "attn_sinks.weight", "attn_sinks", "post_attention_norm", "ffn_norm")
 	for _, key := range []string{"expert_feed_forward_length", "rope.scaling.type", "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"} {
 		delete(m.Metadata, "gpt-oss."+key)
 	}
-	for key, v := range maps.Clone(m.Metadata) {
-		delete(m.Metadata, key)
-		m.Metadata[strings.Replace(key, "gpt-oss", "gptoss", 1)] = v
-	}
-	m.Metadata["general.architecture"] = gguf.String("gptoss")
+	renameArchitecture(m, "gpt-oss", "gptoss")
 	for i := range 2 {
 		for _, suffix := range []string{"weight", "bias"} {
 			name := func(module string) string { return fmt.Sprintf("blk.%d.attn_%s.%s", i, module, suffix) }

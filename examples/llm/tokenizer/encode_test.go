@@ -65,6 +65,21 @@ func TestGemmasGGUFEncodesAsItsFolderDoesAndAlwaysStartsWithBOS(t *testing.T) {
 	}
 }
 
+func TestOllamasGemmaMergesByItsListThoughItSaysLlama(t *testing.T) {
+	m := variant.GGUF(t, "gemma4")
+	want := must(Open(m.Save()))
+	scores := make([]float32, len(must(m.Metadata.Strings(ggml+"tokens"))))
+	for id := range scores {
+		scores[id] = float32(id)
+	}
+	m.Metadata[ggml+"model"], m.Metadata[ggml+"pre"], m.Metadata[ggml+"scores"] = gguf.String("llama"), gguf.String("gemma4"), gguf.List(scores, gguf.Float)
+	delete(m.Metadata, ggml+"add_space_prefix")
+	got := must(Open(m.Save()))
+	for _, text := range loadFixtures(t).Texts {
+		checkIDs(t, got, []string{text}, [][]int{must(want.Encode(text))})
+	}
+}
+
 func TestKimisFolderMergesByRank(t *testing.T) {
 	var ranks strings.Builder
 	for id, token := range []string{"a", "b", "c", " ", "\xe8", "\xaa", "\x9e", "bc", "ab", "\xe8\xaa", "語", "a語", "cab c", " cba"} {

@@ -60,6 +60,9 @@ func parseMetadata(m gguf.Metadata) (*spec, error) {
 	if err != nil {
 		return nil, err
 	}
+	if name, _ := m.String(ggml + "pre"); model == "llama" && name == "gemma4" {
+		model = name // as Ollama writes it, with scores that are only the ids
+	}
 	var s spec
 	var named scheme
 	switch model {
