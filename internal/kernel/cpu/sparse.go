@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"math"
+
 	"github.com/sluice/sluice/internal/kernel"
 )
 
@@ -54,11 +56,7 @@ func (l launch) selectRow(op *kernel.Select, s *kernel.Span, row int, scores []f
 			if weights != nil {
 				weight = weights[token*op.Heads+h]
 			}
-			for i, dot := range dots.row(h)[:n] {
-				if dot > 0 {
-					scores[group+i] += weight * dot
-				}
-			}
+			addPositive(scores[group:][:n], dots.row(h), weight)
 		}
 		group += n
 	}
@@ -71,6 +69,19 @@ func (l launch) selectRow(op *kernel.Select, s *kernel.Span, row int, scores []f
 		} else if bits == least && ties > 0 {
 			out, ties = append(out, int32(group)), ties-1
 		}
+	}
+}
+
+// addPositive adds weight times each dot that is above zero to its score. It decides on the bits, which takes
+// no branch: half of those would be mispredicted.
+func addPositive(scores, dots []float32, weight float32) {
+	const infinity = 0x7f800000
+	for i, dot := range dots[:len(scores)] {
+		term := math.Float32bits(weight * dot)
+		if math.Float32bits(dot)-1 >= infinity {
+			term = 0
+		}
+		scores[i] += math.Float32frombits(term)
 	}
 }
 
