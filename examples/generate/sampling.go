@@ -26,7 +26,7 @@ func (o *overrides) define(f *flag.FlagSet) {
 	f.Func("top-k", fmt.Sprintf("choose among the `k` likeliest tokens; 0 or -1 for all"+orElse, d.TopK),
 		override(o, cli.ParseCount, func(c *sample.Config, v int) { c.TopK = v }))
 	f.Func("top-p", fmt.Sprintf("choose among the fewest tokens with this `share` of the probability; 1 for all"+orElse, d.TopP),
-		override(o, parseNumber, func(c *sample.Config, v float64) { c.TopP = v }))
+		override(o, parseNumber, (*sample.Config).SetTopP))
 	f.Func("min-p", fmt.Sprintf("choose among the tokens with this `share` of the likeliest one's probability"+orElse, d.MinP),
 		override(o, parseNumber, func(c *sample.Config, v float64) { c.MinP = v }))
 	f.Func("repeat-penalty", fmt.Sprintf("`factor` against recent tokens; 1 for none"+orElse, d.RepeatPenalty),

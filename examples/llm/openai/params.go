@@ -66,7 +66,9 @@ func (h *Handler) readSampling(o *object) *sample.Config {
 		return found
 	}
 	number("temperature", &c.Temperature, 0, 100)
-	number("top_p", &c.TopP, 0, 1)
+	if number("top_p", &c.TopP, 0, 1) {
+		c.SetTopP(c.TopP)
+	}
 	number("min_p", &c.MinP, 0, 1)
 	number("presence_penalty", &c.PresencePenalty, -2, 2)
 	number("frequency_penalty", &c.FrequencyPenalty, -2, 2)

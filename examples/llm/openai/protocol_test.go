@@ -55,6 +55,9 @@ func TestACompletionIsTheEnginesHoweverItIsAskedFor(t *testing.T) {
 	if a := s.post(texts, `{"prompt": "abc", "max_tokens": 0}`); a.Usage.Completion != 0 {
 		t.Errorf("no tokens gave %+v", a)
 	}
+	if a, b := s.post(texts, `{"prompt": "abc", "temperature": 5, "top_p": 0}`), s.post(texts, `{"prompt": "abc", "temperature": 0}`); a.Choices[0].Text != b.Choices[0].Text {
+		t.Errorf("a top-p of 0 gave %+v, want the greedy %+v", a, b)
+	}
 	unseeded := func() string {
 		return s.post(texts, `{"prompt": "abc", "temperature": 5, "logit_bias": {"319": -100}}`).Choices[0].Text
 	}

@@ -1,12 +1,13 @@
 package sample
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/pkg/errors"
 )
 
-// Config says how to choose. Its zero value is greedy, so start from [Default] or [Declared] to sample.
+// Config says how to choose. Its zero value is greedy, and any other field that is zero changes nothing.
 type Config struct {
 	Bias map[int]float64 // is added to the logits of some tokens; -Inf rules one out
 
@@ -18,7 +19,7 @@ type Config struct {
 
 	Temperature float64 // divides the logits; 0 takes the highest
 	TopK        int     // keeps the k likeliest tokens; 0 or less keeps all
-	TopP        float64 // keeps the fewest tokens that hold this share of the probability; 0 keeps one, 1 all
+	TopP        float64 // keeps the fewest tokens that hold this share of the probability; 0 and 1 keep all
 	MinP        float64 // keeps the tokens that have this share of the likeliest one's probability
 	Seed        uint64  // the same seed and logits give the same choices
 }
@@ -26,6 +27,12 @@ type Config struct {
 // Default returns the settings for a model that declares none.
 func Default() Config {
 	return Config{RepeatPenalty: 1, RepeatLastN: 64, Temperature: 0.8, TopK: 40, TopP: 0.95}
+}
+
+// SetTopP takes a top-p as flags, files and protocols give it, where 0 keeps only the likeliest token.
+func (c *Config) SetTopP(p float64) {
+	const least = 1e-10 // under one in All
+	c.TopP = cmp.Or(p, least)
 }
 
 // Check returns an error that names a setting that is out of range.
@@ -55,7 +62,7 @@ func (c Config) Check() error {
 // keeps returns how many tokens are left once they are ranked, or All.
 func (c Config) keeps() int {
 	switch {
-	case c.Temperature == 0 || c.TopP == 0:
+	case c.Temperature == 0:
 		return 1
 	case c.TopK <= 0:
 		return All

@@ -28,6 +28,7 @@ func Declared(path string) (c Config, ignored []string, err error) {
 	}
 	c = Default()
 	ignored, err = read(path, &c)
+	c.SetTopP(c.TopP)
 	return c, ignored, err
 }
 

@@ -40,15 +40,17 @@ func ggufWith(t *testing.T, settings gguf.Metadata) string {
 }
 
 func TestBothFormatsDeclareTheSameSettings(t *testing.T) {
-	greedy, narrow := Default(), Default()
+	greedy, narrow, likeliest := Default(), Default(), Default()
+	likeliest.SetTopP(0)
 	greedy.Temperature, narrow.TopK = 0, 5
 	for want, paths := range map[*Config][]string{
 		new(Default()): {
 			t.TempDir(), ggufWith(t, nil), ggufWith(t, gguf.Metadata{"mirostat": gguf.Int(0), "mirostat_tau": gguf.Float(5)}),
 			folderWith(t, `{"do_sample": true, "top_k": null, "typical_p": 1.0, "suppress_tokens": null, "repetition_penalty": 1}`),
 		},
-		&greedy: {folderWith(t, `{"do_sample": false, "temperature": 0.7}`), ggufWith(t, gguf.Metadata{"temp": gguf.Int(0)})},
-		&narrow: {folderWith(t, "\ufeff{\"top_k\": 5.0}\r\n"), ggufWith(t, gguf.Metadata{"top_k": gguf.Uint(5)})},
+		&likeliest: {folderWith(t, `{"top_p": 0}`), ggufWith(t, gguf.Metadata{"top_p": gguf.Float(0)})},
+		&greedy:    {folderWith(t, `{"do_sample": false, "temperature": 0.7}`), ggufWith(t, gguf.Metadata{"temp": gguf.Int(0)})},
+		&narrow:    {folderWith(t, "\ufeff{\"top_k\": 5.0}\r\n"), ggufWith(t, gguf.Metadata{"top_k": gguf.Uint(5)})},
 		{RepeatPenalty: 1.05, RepeatLastN: -1, PresencePenalty: 1.5, FrequencyPenalty: 0.2, Temperature: 0.6, TopK: -1, TopP: 0.8, MinP: 0.1}: {
 			folderWith(t, `{"repetition_penalty": 1.05, "presence_penalty": 1.5, "frequency_penalty": 0.2, "temperature": 0.6, "top_k": -1, "top_p": 0.8, "min_p": 0.1}`),
 			ggufWith(t, gguf.Metadata{

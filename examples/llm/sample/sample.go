@@ -114,7 +114,7 @@ func (s *Sampler) draw(kept []candidate) int32 {
 		return best.id
 	}
 	total := weigh(kept, best.value, s.config.Temperature)
-	if p := s.config.TopP; p < 1 {
+	if p := s.config.TopP; p > 0 && p < 1 {
 		kept, total = topP(kept, total, p)
 	}
 	if p := s.config.MinP; p > 0 {

@@ -47,10 +47,12 @@ func normal(n int, spread float64) []float32 {
 var negativeInfinity = float32(math.Inf(-1))
 
 func TestEveryWayOfBeingGreedyTakesTheFirstHighestLogit(t *testing.T) {
+	none := Config{Temperature: 5}
+	none.SetTopP(0)
 	for at := range 35 {
 		logits := normal(37, 1)
 		logits[at], logits[36], logits[35] = 9, 9, negativeInfinity
-		for _, c := range []Config{{}, {TopP: 1}, {Temperature: 5, TopK: 1, TopP: 1}, {Temperature: 5, TopP: 1e-9}, {Temperature: 5, TopP: 0}} {
+		for _, c := range []Config{{}, {TopP: 1}, {Temperature: 5, TopK: 1, TopP: 1}, {Temperature: 5, TopP: 1e-9}, none} {
 			if got := draw(t, c, logits, 1)[0]; got != at {
 				t.Errorf("%+v chose %d, want %d", c, got, at)
 			}
@@ -65,7 +67,7 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 	}
 	for c, want := range map[*Config][]float64{
 		{Temperature: 1, TopP: 1}:                      {0, 0.1, 0.4, 0.2, 0.3},
-		{Temperature: 0.5, TopP: 1}:                    {0, 1. / 30, 16. / 30, 4. / 30, 9. / 30},
+		{Temperature: 0.5}:                             {0, 1. / 30, 16. / 30, 4. / 30, 9. / 30},
 		{Temperature: 1e-320, TopP: 1}:                 {0, 0, 1, 0, 0},
 		{Temperature: 1e300, TopP: 1}:                  {0, 0.25, 0.25, 0.25, 0.25},
 		{Temperature: 1, TopK: 2, TopP: 1}:             {0, 0, 4. / 7, 0, 3. / 7},
@@ -177,7 +179,6 @@ func TestLogprobsAreTheLogarithmOfTheSoftmax(t *testing.T) {
 func TestAChoiceNeedsFewLogits(t *testing.T) {
 	for c, want := range map[*Config]int{
 		{}:                                    1,
-		{Temperature: 1, TopK: 40}:            1,
 		new(Default()):                        40,
 		{Temperature: 1, TopP: 0.9}:           All,
 		{RepeatPenalty: 1.1, RepeatLastN: -1}: 1 + 3,
