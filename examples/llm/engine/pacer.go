@@ -8,7 +8,8 @@ const leastRows = 4
 // A pacer learns from the steps how many rows of prompts one may take while others wait for a token.
 //
 // A step's time grows less than in proportion to its rows, which share the experts that they load. So
-// scaling the rows by the time to spare approaches the target from below.
+// scaling the rows by the time to spare approaches the target from below. Scaling down a step that was
+// too long gives too many, so that can only lower them.
 type pacer struct {
 	target time.Duration
 	decode time.Duration // of a step with no prompt, on average
@@ -36,7 +37,7 @@ func (p *pacer) record(promptRows, depth int, took time.Duration) {
 	}
 	target := max(p.target, 2*p.decode) // where decoding is that slow, prompts get half of the time
 	fitting := int(min(float64(promptRows)*float64(target)/float64(max(took, 1)), 1<<20))
-	if took > target || fitting > p.rows {
+	if took > target && fitting < p.rows || took <= target && fitting > p.rows {
 		p.rows, p.depth = max(fitting, leastRows), depth
 	}
 }

@@ -163,6 +163,24 @@ func TestThePacerFindsTheRowsThatFitThePause(t *testing.T) {
 	}
 }
 
+func TestAPromptThatWasReadAloneLengthensNoLaterPause(t *testing.T) {
+	const pause = 250 * time.Millisecond
+	cost := func(rows int) time.Duration { // a few hundred rows load every expert
+		return time.Duration(min(5000+1000*rows, 300_000)+50*rows) * time.Microsecond
+	}
+	p := newPacer(pause)
+	p.record(4096, 4096, cost(4096))
+	for range 12 {
+		if cost(p.rows) > pause {
+			t.Errorf("%d rows take %v", p.rows, cost(p.rows))
+		}
+		p.record(p.rows, 100, cost(p.rows))
+	}
+	if cost(p.rows) < pause/2 {
+		t.Errorf("it settled on %d rows, which take %v", p.rows, cost(p.rows))
+	}
+}
+
 func TestAStuckCallerHoldsUpNoOther(t *testing.T) {
 	for _, inHook := range []bool{false, true} {
 		e := rig{opts: Options{Batch: 1}, likeAGPU: true, tune: func(s *scheduler) { s.patience = time.Millisecond }}.open(t)
