@@ -22,7 +22,7 @@ func (h *Handler) chat(x *exchange, o *object) (err error) {
 	o.only("verbosity", `"medium"`)
 	o.only("service_tier", `"auto"`, `"default"`)
 	o.only("store", "false")
-	o.ignore("metadata", "safety_identifier", "prompt_cache_key")
+	o.ignore("metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
 	if err := cmp.Or(o.end(), h.checkModel(c.model)); err != nil {
 		return err
 	}

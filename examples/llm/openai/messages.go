@@ -40,8 +40,20 @@ func readMessage(o *object) (m chat.Message) {
 	take(o, "reasoning_content", &m.Reasoning)
 	take(o, "tool_call_id", &m.ToolCallID)
 	o.each("tool_calls", func(o *object) { m.ToolCalls = append(m.ToolCalls, readToolCall(o)) })
-	o.ignore("annotations", "parsed") // clients send replies back with these
+	skipNotes(o)
 	return m
+}
+
+// skipNotes drops what is left of a message, where clients keep notes of their own, but refuses the fields
+// that other servers would show the model.
+func skipNotes(o *object) {
+	o.only("audio", "null")
+	o.only("function_call", "null")
+	o.only("refusal", `""`)
+	o.only("images", "[]")
+	o.only("prefix", "false")
+	o.only("partial", "false")
+	o.ignoreRest()
 }
 
 func readTextParts(o *object) string {
@@ -50,6 +62,7 @@ func readTextParts(o *object) string {
 		var text string
 		o.only("type", `"text"`)
 		require(o, "text", &text)
+		o.ignoreRest() // such as hints for a cache
 		parts = append(parts, text)
 	})
 	return strings.Join(parts, "\n")
@@ -57,7 +70,6 @@ func readTextParts(o *object) string {
 
 func readToolCall(o *object) (c chat.ToolCall) {
 	o.only("type", `"function"`)
-	o.ignore("index")
 	take(o, "id", &c.ID)
 	o.need(o.child("function", func(o *object) {
 		var arguments string
@@ -66,12 +78,15 @@ func readToolCall(o *object) (c chat.ToolCall) {
 		o.ignore("parsed_arguments")
 		c.Arguments = json.RawMessage(arguments)
 	}), "function", "it is required")
+	o.ignoreRest()
 	return c
 }
 
 func readTool(o *object) (f chat.Function) {
 	o.only("type", `"function"`)
+	o.ignore("cache_control")
 	o.need(o.child("function", func(o *object) {
+		o.only("type", `"function"`) // some clients repeat it
 		require(o, "name", &f.Name)
 		take(o, "description", &f.Description)
 		f.Parameters = o.raw("parameters")

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/http"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -54,9 +55,15 @@ func (o *object) raw(name string) json.RawMessage {
 	return value
 }
 
+// wholeNumber matches one as Python writes a float.
+var wholeNumber = regexp.MustCompile(`^(-?\d+)\.0+$`)
+
 // take reads a field, and reports whether it was there and of the right type.
 func take[T any](o *object, name string, into *T) bool {
 	value := o.raw(name)
+	if whole := wholeNumber.FindSubmatch(value); whole != nil {
+		value = whole[1]
+	}
 	if value != nil && json.Unmarshal(value, into) != nil {
 		o.refuse(name, "invalid_type", "want %s", describe(reflect.TypeFor[T]()))
 		return false
@@ -105,6 +112,9 @@ func (o *object) ignore(names ...string) {
 		delete(o.fields, name)
 	}
 }
+
+// ignoreRest takes all the fields that are left.
+func (o *object) ignoreRest() { clear(o.fields) }
 
 // child passes read a field that is an object, and reports whether it was there.
 func (o *object) child(name string, read func(*object)) bool {

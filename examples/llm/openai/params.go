@@ -79,8 +79,10 @@ func (h *Handler) readSampling(o *object) *sample.Config {
 	take(o, "repeat_last_n", &c.RepeatLastN)
 	take(o, "top_k", &c.TopK)
 
-	seed := rand.Int64()
-	take(o, "seed", &seed)
+	var seed int64
+	if !take(o, "seed", &seed) || seed == -1 {
+		seed = rand.Int64()
+	}
 	c.Seed, c.Bias = uint64(seed), h.readBias(o)
 	return &c
 }

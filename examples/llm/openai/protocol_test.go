@@ -58,11 +58,11 @@ func TestACompletionIsTheEnginesHoweverItIsAskedFor(t *testing.T) {
 	if a, b := s.post(texts, `{"prompt": "abc", "temperature": 5, "top_p": 0}`), s.post(texts, `{"prompt": "abc", "temperature": 0}`); a.Choices[0].Text != b.Choices[0].Text {
 		t.Errorf("a top-p of 0 gave %+v, want the greedy %+v", a, b)
 	}
-	unseeded := func() string {
-		return s.post(texts, `{"prompt": "abc", "temperature": 5, "logit_bias": {"319": -100}}`).Choices[0].Text
-	}
-	if first := unseeded(); first == unseeded() {
-		t.Errorf("with no seed, %q came twice", first)
+	for _, seed := range []string{"null", "-1"} {
+		body := `{"prompt": "abc", "temperature": 5, "logit_bias": {"319": -100}, "seed": ` + seed + "}"
+		if first := s.post(texts, body).Choices[0].Text; first == s.post(texts, body).Choices[0].Text {
+			t.Errorf("with the seed %s, %q came twice", seed, first)
+		}
 	}
 }
 
@@ -120,6 +120,20 @@ func TestAConversationReachesTheTemplateWholeAndAsText(t *testing.T) {
 	}
 	if n := tokens("<|start|>") - tokens(""); n != len("<|start|>") {
 		t.Errorf("a user's <|start|> became %d tokens", n)
+	}
+}
+
+func TestWhatClientsAddOfTheirOwnChangesNothing(t *testing.T) {
+	s := open(t, Options{})
+	const request = `{"seed": 1, "max_tokens": 3%s, "tools": [{"function": {"name": "f"%s}%s}], "messages": [
+		{"role": "user", "content": [{"type": "text", "text": "a"%[3]s}]%s},
+		{"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}%s}]%s}]}`
+	want := s.post(chats, fmt.Sprintf(request, "", "", "", "", "", ""))
+	got := s.post(chats, fmt.Sprintf(request, `.0, "prompt_cache_retention": "24h"`, `, "type": "function"`, `, "cache_control": {"type": "ephemeral"}`,
+		`, "id": 7, "opts": {"visible": false}`, `, "index": 0, "extra_content": {}`,
+		`, "refusal": "", "audio": null, "images": [], "annotations": [], "provider_specific_fields": {"refusal": null}`))
+	if got.Usage.Total != want.Usage.Total || *got.Choices[0].Message.Content != *want.Choices[0].Message.Content {
+		t.Errorf("got %+v, want %+v", got, want)
 	}
 }
 
@@ -181,6 +195,8 @@ func TestAParameterThatCannotBeHonouredIsA400ThatNamesIt(t *testing.T) {
 		"messages[0].role":            `"messages": [null]`,
 		"messages[0].content":         `"messages": [{"role": "user"}]`,
 		"messages[0].content[0].type": `"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]`,
+		"messages[0].images":          `"messages": [{"role": "user", "content": "a", "images": ["b"]}]`,
+		"messages[0].function_call":   `"messages": [{"role": "assistant", "function_call": {"name": "f"}}]`,
 		"stream_options.more":         hi + `, "stream_options": {"more": 1}`,
 		"tools[0].type":               hi + `, "tools": [{"type": "custom"}]`,
 		"tools[0].function.strict":    hi + `, "tools": [{"function": {"name": "f", "strict": true}}]`,
