@@ -1,23 +1,29 @@
 package openai
 
 import (
-	"bytes"
 	"io"
 	"net/http"
 	"os"
-	"unicode/utf8"
 
 	"github.com/pkg/errors"
 )
 
-// bufferedBodies is how many bodies of the largest size may be arriving at once.
-const bufferedBodies = 64
+const (
+	// bufferedBodies is how many bodies of the largest size may be arriving at once.
+	bufferedBodies = 64
+	// Making a prompt can take a hundred times a body's memory, and a core from the engine. So only
+	// largeBodies of over smallBody bytes are made into prompts at once.
+	largeBodies, smallBody = 2, 32 << 10
+)
+
+// A preparer makes a request's parameters into a prompt, and returns the function that answers it.
+type preparer func(*exchange, *object) (answer func() error, err error)
 
 var errBusy = failuref(http.StatusTooManyRequests, "rate_limit_exceeded", "the server has as many requests as it takes: try again shortly")
 
-// admitted gives serve the parameters of a request that there is room for. It has a place only once its
-// body is whole, so that slow senders keep nobody out.
-func (h *Handler) admitted(serve func(*exchange, *object) error) func(*exchange) error {
+// admitted serves a request that there is room for. It has a place only once its body is whole, so that
+// slow senders keep nobody out.
+func (h *Handler) admitted(prepare preparer) func(*exchange) error {
 	return func(x *exchange) error {
 		if len(h.places) == cap(h.places) {
 			return errBusy
@@ -32,15 +38,28 @@ func (h *Handler) admitted(serve func(*exchange, *object) error) func(*exchange)
 		default:
 			return errBusy
 		}
-		if !utf8.Valid(body) { // decoding would change the text in silence
-			return failuref(http.StatusBadRequest, "invalid_json", "the body is not UTF-8")
-		}
-		params, err := parseBody(bytes.TrimPrefix(body, []byte("\ufeff")))
+		answer, err := h.prepareInTurn(x, body, prepare)
 		if err != nil {
 			return err
 		}
-		return serve(x, params)
+		return answer()
 	}
+}
+
+func (h *Handler) prepareInTurn(x *exchange, body []byte, prepare preparer) (answer func() error, err error) {
+	if len(body) > smallBody {
+		select {
+		case h.preparing <- struct{}{}:
+			defer func() { <-h.preparing }()
+		case <-x.Context().Done():
+			return nil, x.Context().Err()
+		}
+	}
+	params, err := parseBody(body)
+	if err != nil {
+		return nil, err
+	}
+	return prepare(x, params)
 }
 
 func (h *Handler) readBody(x *exchange) ([]byte, error) {

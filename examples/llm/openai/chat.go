@@ -10,7 +10,7 @@ import (
 	"github.com/sluice/sluice/examples/llm/chat"
 )
 
-func (h *Handler) chat(x *exchange, o *object) (err error) {
+func (h *Handler) chat(x *exchange, o *object) (answer func() error, err error) {
 	c, conversation := h.readCall(o), readConversation(o)
 	c.readLimit(o, "max_completion_tokens")
 	take(o, "logprobs", &c.settings.Logprobs)
@@ -24,22 +24,23 @@ func (h *Handler) chat(x *exchange, o *object) (err error) {
 	o.only("store", "false")
 	o.ignore("metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
 	if err := cmp.Or(o.end(), h.checkModel(c.model)); err != nil {
-		return err
+		return nil, err
 	}
 	_, noText := h.engine.Files().Tokenizer()
 	switch c.prompt, err = h.engine.Files().Render(x.Context(), conversation); {
 	case noText != nil, errors.Is(err, chat.ErrNoTemplate):
-		return badParam("messages", "unsupported_parameter", "%v; use /v1/completions", err)
+		return nil, badParam("messages", "unsupported_parameter", "%v; use /v1/completions", err)
 	case errors.Is(err, chat.ErrInvalid):
-		return badParam(h.culprit(x.Context(), conversation), "invalid_value", "%v", err)
+		return nil, badParam(h.culprit(x.Context(), conversation), "invalid_value", "%v", err)
 	case err != nil:
-		return err
+		return nil, err
 	}
 	if err := h.check(c, "messages"); err != nil {
-		return err
+		return nil, err
 	}
 	w := &chatWriter{h: h, call: c}
-	return respond(h, x, c, format[chatChoice]{"chatcmpl-", "chat.completion", "chat.completion.chunk", w.choice})
+	f := format[chatChoice]{"chatcmpl-", "chat.completion", "chat.completion.chunk", w.choice}
+	return func() error { return respond(h, x, c, f) }, nil
 }
 
 // culprit names the parameter that makes the template refuse a conversation.

@@ -14,7 +14,7 @@ import (
 // defaultCompletionTokens is the protocol's limit for a text completion that sets none.
 const defaultCompletionTokens = 16
 
-func (h *Handler) complete(x *exchange, o *object) (err error) {
+func (h *Handler) complete(x *exchange, o *object) (answer func() error, err error) {
 	c := h.readCall(o)
 	c.settings.MaxTokens = cmp.Or(c.settings.MaxTokens, defaultCompletionTokens)
 	c.settings.Logprobs = c.readTopLogprobs(o, "logprobs")
@@ -27,21 +27,22 @@ func (h *Handler) complete(x *exchange, o *object) (err error) {
 	o.only("best_of", "1")
 	o.only("suffix", `""`)
 	if err := cmp.Or(o.end(), h.checkModel(c.model)); err != nil {
-		return err
+		return nil, err
 	}
 	if c.prompt.IDs = ids; ids == nil {
 		if c.prompt, err = h.engine.Files().Encode(text); err != nil {
-			return badParam("prompt", "invalid_value", "%v", err)
+			return nil, badParam("prompt", "invalid_value", "%v", err)
 		}
 	}
 	if err := h.check(c, "prompt"); err != nil {
-		return err
+		return nil, err
 	}
 	w := &textWriter{h: h, logprobs: c.settings.Logprobs}
 	if echo {
 		w.echo = text + h.decode(ids)
 	}
-	return respond(h, x, c, format[textChoice]{"cmpl-", "text_completion", "text_completion", w.choice})
+	f := format[textChoice]{"cmpl-", "text_completion", "text_completion", w.choice}
+	return func() error { return respond(h, x, c, f) }, nil
 }
 
 // readPrompt takes a text or ids, either of which may be the only item of an array.

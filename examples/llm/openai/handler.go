@@ -41,9 +41,10 @@ type Handler struct {
 	routes   map[string]route
 	metrics  *metrics
 
-	maxBody  int64
-	buffered atomic.Int64  // bytes of the bodies that are arriving
-	places   chan struct{} // has a value for each request that runs or waits
+	maxBody   int64
+	buffered  atomic.Int64  // bytes of the bodies that are arriving
+	places    chan struct{} // has a value for each request that runs or waits
+	preparing chan struct{} // and for each large body that is being made into a prompt
 }
 
 type route struct {
@@ -61,8 +62,9 @@ func NewHandler(e *engine.Engine, opts Options) *Handler {
 	opts.Timeout, opts.Logger = cmp.Or(opts.Timeout, 30*time.Second), cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	h := &Handler{
 		engine: e, opts: opts, started: time.Now(), metrics: newMetrics(e),
-		maxBody: 1<<20 + 64*int64(e.Context()), // far more than a prompt that fits takes
-		places:  make(chan struct{}, cmp.Or(opts.MaxRequests, engine.DefaultBatch+DefaultQueue)),
+		maxBody:   1<<20 + 64*int64(e.Context()), // far more than a prompt that fits takes
+		places:    make(chan struct{}, cmp.Or(opts.MaxRequests, engine.DefaultBatch+DefaultQueue)),
+		preparing: make(chan struct{}, largeBodies),
 	}
 	h.sampling, _ = e.Files().Sampling()
 	h.routes = map[string]route{

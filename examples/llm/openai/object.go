@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/pkg/errors"
 )
@@ -23,9 +24,12 @@ type object struct {
 }
 
 func parseBody(body []byte) (*object, error) {
+	if !utf8.Valid(body) { // decoding would change the text in silence
+		return nil, failuref(http.StatusBadRequest, "invalid_json", "the body is not UTF-8")
+	}
 	o := &object{first: new(error)}
 	var syntax *json.SyntaxError
-	if err := json.Unmarshal(body, &o.fields); errors.As(err, &syntax) {
+	if err := json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &o.fields); errors.As(err, &syntax) {
 		return nil, failuref(http.StatusBadRequest, "invalid_json", "the body is not JSON: %v, at byte %d", err, syntax.Offset)
 	} else if err != nil {
 		return nil, failuref(http.StatusBadRequest, "invalid_json", "the body is not a JSON object")

@@ -3,6 +3,7 @@ package openai
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"log/slog"
@@ -75,6 +76,24 @@ func TestALargeBodyIsRefusedBeforeItArrives(t *testing.T) {
 	refused(t, must(http.ReadResponse(bufio.NewReader(endless), nil)), http.StatusRequestEntityTooLarge, "limit")
 	s.buffered.Add(bufferedBodies * s.maxBody)
 	refused(t, s.do(texts, long), http.StatusTooManyRequests, "try again")
+}
+
+func TestLargeBodiesTakeTurnsAndHoldUpNoSmallOne(t *testing.T) {
+	s := open(t, Options{})
+	large := `{"prompt": "a", "max_tokens": 1}` + strings.Repeat(" ", smallBody)
+	for range largeBodies {
+		s.preparing <- struct{}{}
+	}
+	s.post(texts, strings.TrimSpace(large))
+	left, leave := context.WithCancel(t.Context())
+	leave()
+	recorder := httptest.NewRecorder()
+	s.ServeHTTP(recorder, httptest.NewRequestWithContext(left, http.MethodPost, "http://localhost"+texts, strings.NewReader("?"+large)))
+	refused(t, recorder.Result(), statusClientLeft, "left") // and not as bad JSON, since it was never parsed
+
+	<-s.preparing
+	s.do(texts, long+strings.Repeat(" ", smallBody)) // has no turn while it is answered
+	s.post(texts, large)
 }
 
 func TestAFullQueueIsA429UntilAClientLeaves(t *testing.T) {
