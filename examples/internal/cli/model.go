@@ -68,7 +68,7 @@ func (f *Flags) Open(ctx context.Context, con Console) (_ *Model, err error) {
 func (c Console) resolve(ctx context.Context, model string) (string, error) {
 	bar := c.NewProgress("downloading")
 	defer bar.Clear()
-	path, err := hub.Resolve(ctx, model, hub.Options{Log: c.Err, Progress: func(_ string, done, total int64) { bar.Update(int(done), int(total)) }})
+	path, err := hub.Resolve(ctx, model, hub.Options{Log: c.Err, Progress: func(done, total int64) { bar.Update(int(done), int(total)) }})
 	if err != nil && ctx.Err() != nil {
 		return "", errors.New("interrupted while downloading, which the next run resumes")
 	}

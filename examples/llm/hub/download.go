@@ -25,26 +25,40 @@ import (
 // maxFileBytes is far above any file, and keeps the sum of their sizes from overflowing.
 const maxFileBytes = 1 << 44
 
+// A lack is what has to be downloaded.
+type lack struct {
+	names []string
+	bytes int64 // of those files
+	have  int64 // of those, the bytes that an earlier download left
+}
+
+func (l lack) String() string {
+	if l.have > 0 {
+		return humanize.IBytes(uint64(l.bytes-l.have)) + " more of " + humanize.IBytes(uint64(l.bytes))
+	}
+	return humanize.IBytes(uint64(l.bytes))
+}
+
 // download puts the missing files of a selection in their snapshot.
 func (r *resolver) download(ctx context.Context, commit string, s selection, missing []file, read reader) error {
-	d := Download{Model: r.repo, Host: r.client.endpoint.Host, Folder: r.cache.dir}
+	var l lack
 	for _, f := range missing {
 		if sizeOf(r.cache.blob(f)) != f.Size { // another revision may have brought it
-			d.Files, d.Bytes = append(d.Files, f.Name), d.Bytes+min(f.Size, maxFileBytes)
-			d.Have += min(max(sizeOf(r.cache.partial(f)), 0), f.Size)
+			l.names, l.bytes = append(l.names, f.Name), l.bytes+min(f.Size, maxFileBytes)
+			l.have += min(max(sizeOf(r.cache.partial(f)), 0), f.Size)
 		}
 	}
-	if len(d.Files) > 0 {
-		if err := r.admit(d, s, missing, read); err != nil {
+	if len(l.names) > 0 {
+		if err := r.admit(l, s, missing, read); err != nil {
 			return err
 		}
 	}
 	var before int64
 	for _, f := range missing {
-		counts := slices.Contains(d.Files, f.Name)
+		counts := slices.Contains(l.names, f.Name)
 		err := r.fetch(ctx, commit, f, func(done int64) {
 			if counts && r.Progress != nil {
-				r.Progress(f.Name, before+done, d.Bytes)
+				r.Progress(before+done, l.bytes)
 			}
 		})
 		if err != nil {
@@ -57,21 +71,17 @@ func (r *resolver) download(ctx context.Context, commit string, s selection, mis
 }
 
 // admit refuses a download that would be in vain, and announces any other.
-func (r *resolver) admit(d Download, s selection, missing []file, read reader) error {
+func (r *resolver) admit(l lack, s selection, missing []file, read reader) error {
 	if s.entry == "" {
 		if err := checkConfig(s.files[0], read); err != nil {
 			return err
 		}
 	}
-	if err := checkRoom(r.cache.dir, uint64(d.Bytes-d.Have)); err != nil {
+	if err := checkRoom(r.cache.dir, uint64(l.bytes-l.have)); err != nil {
 		return err
 	}
-	if r.Announce == nil {
-		r.logf("%v", d)
-	} else if err := r.Announce(d); err != nil {
-		return err
-	}
-	if first := missing[0]; first.Name == s.entry && first.Size > headerBytes && d.Have == 0 {
+	r.logf("downloading %s (%v) from %s into %s", r.repo, l, r.client.endpoint.Host, r.cache.dir)
+	if first := missing[0]; first.Name == s.entry && first.Size > headerBytes && l.have == 0 {
 		return checkHeader(first, read)
 	}
 	return nil

@@ -13,7 +13,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/dustin/go-humanize"
 	"github.com/pkg/errors"
 )
 
@@ -28,30 +27,10 @@ var (
 
 // Options say how to tell the user of a download. None is used for a path, or for a model that is in the cache.
 type Options struct {
-	// Announce is called once before a download, which an error stops. If nil, a line goes to Log.
-	Announce func(Download) error
-	// Progress is called as file arrives. The bytes are those of the whole download.
-	Progress func(file string, done, total int64)
-	// Log gets a line for each retry or wait. If nil, it is standard error.
+	// Progress is told how many bytes of the whole download have arrived.
+	Progress func(done, total int64)
+	// Log gets a line before a download, and one for each retry or wait. If nil, it is standard error.
 	Log io.Writer
-}
-
-// A Download is what the cache lacks of a model.
-type Download struct {
-	Model  string // OWNER/NAME
-	Host   string
-	Folder string
-	Files  []string
-	Bytes  int64 // of Files
-	Have   int64 // of those, the bytes that an earlier download left
-}
-
-func (d Download) String() string {
-	size := humanize.IBytes(uint64(d.Bytes))
-	if d.Have > 0 {
-		size = humanize.IBytes(uint64(d.Bytes-d.Have)) + " more of " + size
-	}
-	return fmt.Sprintf("downloading %s (%s) from %s into %s", d.Model, size, d.Host, d.Folder)
 }
 
 // Resolve returns a path from which model can be opened. A path that exists is returned as it is.

@@ -56,20 +56,20 @@ func TestOnlyTheFilesThatAreReadAreDownloaded(t *testing.T) {
 		maps.Copy(files, map[string]string{"README.md": "a", "consolidated.safetensors": "b", "original/model.safetensors": "c", "model-Q8_0.gguf": "d"})
 		s := newServer(t, files)
 		s.api = api
-		var announced Download
 		var last [2]int64
 		path := must(resolve(t.Context(), repo, Options{
-			Announce: func(d Download) error { announced = d; return nil },
-			Progress: func(_ string, done, total int64) {
-				if announced.Bytes == 0 || done < last[0] {
-					t.Errorf("%d bytes came after %d, with %v announced", done, last[0], announced)
+			Log: &s.log,
+			Progress: func(done, total int64) {
+				if s.log.Len() == 0 || done < last[0] {
+					t.Errorf("%d bytes came after %d, with %q announced", done, last[0], &s.log)
 				}
 				last = [2]int64{done, total}
 			},
 		}, s.patience()))
-		if announced.Bytes != size || last != [2]int64{size, size} {
-			t.Errorf("announced %d bytes and ended at %d, want %d", announced.Bytes, last, size)
+		if !strings.Contains(s.log.String(), lack{bytes: size}.String()) || last != [2]int64{size, size} {
+			t.Errorf("announced %q and ended at %d, want %d", &s.log, last, size)
 		}
+		s.log.Reset()
 		s.asked("")
 		dir := filepath.Join(os.Getenv("HF_HOME"), "hub", "models--owner--model")
 		if again := s.check(t, repo, want...); again != path || path != filepath.Join(dir, "snapshots", s.commit) || len(s.asked("")) > 0 || s.log.Len() > 0 {
@@ -121,9 +121,6 @@ func TestWhatCannotBeHadIsAClearError(t *testing.T) {
 	})
 	_, err = s.resolve(t, repo)
 	refused(t, err, ErrGated, s.hub.URL+"/"+repo, "HF_TOKEN")
-	declined := errors.New("declined")
-	_, err = resolve(t.Context(), repo, Options{Announce: func(Download) error { return declined }}, s.patience())
-	refused(t, err, declined)
 	s.on("/api", 1, func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprintf(w, `{"sha": %q, "siblings": [{"rfilename": "m.gguf", "size": %d, "blobId": %[1]q}]}`, s.commit, int64(1)<<62)
 	})
@@ -205,7 +202,7 @@ func TestADownloadGoesOnFromWhereItStopped(t *testing.T) {
 		s.on("/cdn", 1, func(w http.ResponseWriter, r *http.Request) { sendHalf(w); <-r.Context().Done() })
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
-		_, err := resolve(ctx, repo, Options{Log: io.Discard, Progress: func(_ string, done, total int64) {
+		_, err := resolve(ctx, repo, Options{Log: io.Discard, Progress: func(done, total int64) {
 			if total-done == int64(len(weights)/2) {
 				cancel()
 			}
