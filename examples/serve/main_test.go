@@ -2,8 +2,11 @@ package main
 
 import (
 	"bufio"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"os"
@@ -11,6 +14,7 @@ import (
 	"regexp"
 	"runtime"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -18,6 +22,7 @@ import (
 	"github.com/sluice/sluice/device/devicetest"
 	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/examples/internal/cli"
+	"github.com/sluice/sluice/examples/llm/sample"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/ops"
 )
@@ -47,9 +52,22 @@ func awaitURL(t *testing.T, log io.Reader) string {
 	return ""
 }
 
+// start runs a server until the test ends, or it fails.
+func start(t *testing.T, args []string, extra ...ops.Option) (url string, wait func() error) {
+	log, logged := io.Pipe()
+	ended := make(chan error, 1)
+	go func() {
+		defer logged.Close()
+		ended <- run(t.Context(), append(args, "-listen", "127.0.0.1:0"), cli.Console{Err: logged}, extra...)
+	}()
+	wait = sync.OnceValue(func() error { return <-ended })
+	t.Cleanup(func() { _ = wait() })
+	return awaitURL(t, log), wait
+}
+
 func complete(t *testing.T, url, key, params string) *http.Response {
 	t.Helper()
-	r, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url+"/completions", strings.NewReader(`{"prompt": "func main() {", `+params+"}"))
+	r, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url+"/completions", strings.NewReader("{"+params+"}"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -74,10 +92,10 @@ func TestItServesGopherMoEAndDrainsAtSIGTERM(t *testing.T) {
 		t.Fatal(err)
 	}
 	url := awaitURL(t, log)
-	if got := complete(t, url, "wrong", `"n": 1`); got.StatusCode != http.StatusUnauthorized {
+	if got := complete(t, url, "wrong", `"prompt": "a"`); got.StatusCode != http.StatusUnauthorized {
 		t.Errorf("a wrong key gave %s", got.Status)
 	}
-	stream := complete(t, url, "secret", `"model": "gopher-moe", "stream": true, "max_tokens": 50, "seed": 1`)
+	stream := complete(t, url, "secret", `"prompt": "func main() {", "model": "gopher-moe", "stream": true, "max_tokens": 50, "seed": 1`)
 	errSignal := cmd.Process.Signal(syscall.SIGTERM)
 	events, errRead := io.ReadAll(stream.Body)
 	if err := errors.Join(errSignal, errRead, cmd.Wait()); err != nil || !strings.HasSuffix(string(events), "data: [DONE]\n\n") {
@@ -88,19 +106,33 @@ func TestItServesGopherMoEAndDrainsAtSIGTERM(t *testing.T) {
 func TestALostDeviceEndsItWithAnError(t *testing.T) {
 	t.Setenv(keyVariable, "")
 	dev := devicetest.Watch(t, host.New())
-	log, logged := io.Pipe()
-	ended := make(chan error, 1)
-	go func() {
-		defer logged.Close()
-		ended <- run(t.Context(), []string{"-listen", "127.0.0.1:0"}, cli.Console{Err: logged}, ops.Device(dev))
-	}()
-	url := awaitURL(t, log)
+	url, wait := start(t, nil, ops.Device(dev))
 	dev.PoisonAt(0)
-	if got := complete(t, url, "", `"n": 1`); got.StatusCode != http.StatusServiceUnavailable {
+	if got := complete(t, url, "", `"prompt": "a"`); got.StatusCode != http.StatusServiceUnavailable {
 		t.Errorf("the request gave %s", got.Status)
 	}
-	if err := <-ended; !errors.Is(err, device.ErrContextPoisoned) {
+	if err := wait(); !errors.Is(err, device.ErrContextPoisoned) {
 		t.Errorf("it ended with %v", err)
+	}
+}
+
+func TestAnAdapterGivesPEFTsProbabilities(t *testing.T) {
+	t.Setenv(keyVariable, "")
+	want := reference.Open(t, reference.Path(t, "lora", "qwen3_moe", "expected.safetensors"))
+	ids, logits := want.Ints("ids"), want.Floats("logits")
+	_, best := sample.Logprobs(logits[len(logits)-len(logits)/len(ids):], 0, 1)
+	url, _ := start(t, []string{"-device", "cpu", "-model", reference.Path(t, "models", "qwen3_moe", "model.gguf"), "-lora", reference.Path(t, "lora", "qwen3_moe", "adapter")})
+	var got struct {
+		Choices [1]struct {
+			Logprobs struct {
+				Tokens [1]float64 `json:"token_logprobs"`
+			}
+		}
+	}
+	prompt := strings.ReplaceAll(fmt.Sprint(ids), " ", ",")
+	err := json.NewDecoder(complete(t, url, "", `"temperature": 0, "max_tokens": 1, "logprobs": 0, "prompt": `+prompt).Body).Decode(&got)
+	if logprob := got.Choices[0].Logprobs.Tokens[0]; err != nil || !(math.Abs(logprob-best[0].Logprob) <= 1e-2) {
+		t.Errorf("got %v, %v; want %v", logprob, err, best[0].Logprob)
 	}
 }
 
