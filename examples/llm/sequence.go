@@ -41,28 +41,17 @@ func (s *Sequence) Fork() (*Sequence, error) {
 	return &Sequence{model: s.model, cache: cache, ids: s.IDs()}, nil
 }
 
-// An AppendOption changes how [Sequence.Append] reads, or what it reports.
+// An AppendOption changes what [Sequence.Append] reports.
 type AppendOption func(*appendOptions)
 
 type appendOptions struct {
-	prompt    bool
 	allLogits func(rows []float32) error
-	progress  func(done, total int)
 }
-
-// AsPrompt says that a lone id is part of a prompt, as several always are: see [ops.Span].
-func AsPrompt() AppendOption { return func(o *appendOptions) { o.prompt = true } }
 
 // AllLogits passes f the logits of every new position, in order and some rows at a time. The rows
 // last until f returns. An error from f fails the Append.
 func AllLogits(f func(rows []float32) error) AppendOption {
 	return func(o *appendOptions) { o.allLogits = f }
-}
-
-// Progress tells f how many of the ids have been read. A chunk of them goes through the layers
-// together, and counts in proportion to how far it has come.
-func Progress(f func(done, total int)) AppendOption {
-	return func(o *appendOptions) { o.progress = f }
 }
 
 // Append reads ids, and returns the logits for the token after them. They last until the next call,
@@ -121,21 +110,16 @@ func (s *Sequence) read(ctx context.Context, ids []int, chunk int, o appendOptio
 	entries, done := make([]Entry, 1), 0
 	for part := range slices.Chunk(ids, chunk) {
 		e := &entries[0]
-		*e = Entry{Sequence: s, IDs: part, Prompt: o.prompt || len(ids) > 1}
+		*e = Entry{Sequence: s, IDs: part, Prompt: len(ids) > 1}
 		if o.allLogits != nil {
 			e.AllLogits(o.allLogits)
 		} else if done+len(part) < len(ids) {
 			e.NoLogits()
 		}
-		if before := done; o.progress != nil {
-			e.Progress = func(n int) { o.progress(before+n, len(ids)) }
-		}
 		if s.model.Step(ctx, entries); e.Err != nil {
 			return nil, e.Err
 		}
-		if done += len(part); o.progress != nil {
-			o.progress(done, len(ids))
-		}
+		done += len(part)
 	}
 	return entries[0].Logits, nil
 }

@@ -93,14 +93,7 @@ func TestALongPromptGoesInChunksAndCanBeAbandonedBetweenThem(t *testing.T) {
 	next(t, s, 7)
 	next(t, twin, 7)
 
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	afterOneChunk := llm.Progress(func(done, _ int) {
-		if done == 4096 {
-			cancel()
-		}
-	})
-	if _, err := s.Append(ctx, ids, afterOneChunk); !errors.Is(err, context.Canceled) || len(s.IDs()) != 1 {
+	if _, err := s.Append(untilLonger{t.Context(), s, 1}, ids); !errors.Is(err, context.Canceled) || len(s.IDs()) != 1 {
 		t.Fatalf("a cancelled prompt gives %v, and leaves %d ids", err, len(s.IDs()))
 	}
 	got := next(t, s, ids...)
@@ -110,13 +103,30 @@ func TestALongPromptGoesInChunksAndCanBeAbandonedBetweenThem(t *testing.T) {
 	}
 }
 
+// untilLonger is a context that is cancelled once a sequence has more than so many tokens.
+type untilLonger struct {
+	context.Context
+	seq    *llm.Sequence
+	tokens int
+}
+
+func (c untilLonger) Err() error {
+	if c.seq.Len() > c.tokens {
+		return context.Canceled
+	}
+	return nil
+}
+
 func TestProgressAdvancesWithinAChunk(t *testing.T) {
-	s := sequence(t, load(t, ggufOf(t, "olmoe"), onCPU, resident))
+	m := load(t, ggufOf(t, "olmoe"), onCPU, resident)
+	s := sequence(t, m)
 	var steps []int
-	_, err := s.Append(t.Context(), make([]int, 200), llm.Progress(func(done, total int) { steps = append(steps, 100*done/total) }))
-	check(t, err)
+	entries := []llm.Entry{{Sequence: s, IDs: make([]int, 200), Progress: func(done int) { steps = append(steps, done/2) }}}
+	m.Step(t.Context(), entries)
+	check(t, entries[0].Err)
+	told := len(steps)
 	next(t, s, 1) // which must report nothing
-	if !slices.IsSorted(steps) || slices.Index(steps, 100) != len(steps)-1 || len(slices.Compact(slices.Clone(steps))) < 10 {
+	if !slices.IsSorted(steps) || len(steps) != told || slices.Max(steps) >= 100 || len(slices.Compact(slices.Clone(steps))) < 10 {
 		t.Errorf("the percentages are %v", steps)
 	}
 }

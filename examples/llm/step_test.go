@@ -30,11 +30,13 @@ func newScript(t *testing.T, m *llm.Model, rng *rand.Rand, longest int) *script 
 		s.ids = append(s.ids, rng.IntN(m.Vocabulary()))
 	}
 	seq := sequence(t, m)
-	_, err := seq.Append(t.Context(), s.ids[:s.prompt], llm.AsPrompt(), llm.AllLogits(func(rows []float32) error {
+	prompt := []llm.Entry{{Sequence: seq, IDs: s.ids[:s.prompt], Prompt: true}}
+	prompt[0].AllLogits(func(rows []float32) error {
 		s.logits = slices.AppendSeq(s.logits, slices.Chunk(slices.Clone(rows), m.Vocabulary()))
 		return nil
-	}))
-	check(t, err)
+	})
+	m.Step(t.Context(), prompt)
+	check(t, prompt[0].Err)
 	for _, id := range s.ids[s.prompt:] {
 		s.logits = append(s.logits, next(t, seq, id))
 	}
