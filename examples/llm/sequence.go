@@ -133,13 +133,12 @@ func (m *Model) AllLogitsTokens() int { return m.chunkTokens(true) }
 
 func (m *Model) chunkTokens(allLogits bool) int {
 	const maxTokens, maxBytes = 4096, 512 << 20
-	values := 1 // that a token needs at most
+	values := max(m.attentionWidth, 1) // that a token needs at the widest point
 	if allLogits {
-		values = 2 * m.Vocabulary()
+		values = max(values, 2*m.Vocabulary())
 	}
 	for _, l := range m.layers {
-		// Attention's values lie in the heap and the experts' in a workspace, so neither reuses the other's memory.
-		width := m.attentionWidth + l.Router.TopK*(l.Hidden+l.FFN.Width)
+		width := l.Router.TopK * (l.Hidden + l.FFN.Width)
 		if l.Shared != nil {
 			width += l.Hidden + l.Shared.FFN.Width
 		}

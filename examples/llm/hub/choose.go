@@ -41,7 +41,7 @@ const (
 	configName    = "config.json"
 	weightsName   = "model.safetensors"
 	indexName     = "model.safetensors.index.json"
-	maxIndexBytes = 24 << 20
+	maxIndexBytes = 64 << 20
 )
 
 // companions are the files beside safetensors that are read if they are there.
