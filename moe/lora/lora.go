@@ -75,6 +75,10 @@ const fusedName = "gate_up_proj"
 
 func endsWith(name, end string) bool { return strings.HasSuffix("."+name, "."+end) }
 
+func endsWithAny(name string, ends []string) bool {
+	return slices.ContainsFunc(ends, func(end string) bool { return endsWith(name, end) })
+}
+
 // module returns the target's name within its layer.
 func (t Target) module() string { return strings.SplitN(t.Name, ".", 3)[2] }
 

@@ -152,6 +152,34 @@ func TestExpertsThatWereModulesBecomeOneAdapter(t *testing.T) {
 	}
 }
 
+func TestAParameterIsKnownByItsShapeAndItsOwnName(t *testing.T) {
+	base, f := baseOf(t, "qwen3_moe"), folder{tensors: map[string]tensor{}}
+	f.config = map[string]any{
+		"peft_type": "LORA", "r": 1, "lora_alpha": 2, "alpha_pattern": map[string]int{"q_proj": 3, "q_proj.weight": 5, "gate_up_proj": 7},
+		"target_modules": []string{"down_proj"}, "target_parameters": []string{"q_proj.weight", "experts.gate_up_proj"},
+	}
+	targets := must(base.Select("layers.0.self_attn.q_proj", "layers.0.mlp.experts.gate_up_proj"))
+	for i, stem := range []string{"self_attn.q_proj", "mlp.experts"} {
+		n, inputs, outputs := targets[i].Experts, targets[i].Inputs, targets[i].Outputs
+		f.tensors[layer0+stem+".lora_A.weight"] = tensor{[]int{n, inputs}, make([]float32, n*inputs)}
+		f.tensors[layer0+stem+".lora_B.weight"] = tensor{[]int{outputs, n}, make([]float32, outputs*n)}
+	}
+	adapters := open(t, f.save(t), base)
+	if query, experts := adapters[targets[0].Name].Scale, adapters[targets[1].Name].Scale; query != 5 || experts != 7 {
+		t.Errorf("the scales are %v and %v, want 5 and 7", query, experts)
+	}
+}
+
+func TestGLMTakesAnAdapterFromAGGUFThatCallsItDeepSeek(t *testing.T) {
+	base, dir := baseOf(t, "deepseek_v3"), t.TempDir()
+	adapters := lora.New(must(base.Select("o_proj")), 1, 1, 0)
+	check(lora.Save(dir, "run", base, adapters))
+	base.Family, base.Name = "glm4_moe_lite", "zai-org/GLM-4.7-Flash"
+	if got := open(t, dir, base); len(got) != len(adapters) {
+		t.Errorf("%d of %d adapters were read", len(got), len(adapters))
+	}
+}
+
 func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 	base, a := baseOf(t, "qwen3_moe"), layer0+"self_attn.q_proj.lora_A.weight"
 	set := func(key string, value any) func(folder) { return func(f folder) { f.config[key] = value } }

@@ -9,7 +9,7 @@ import (
 	"github.com/pkg/errors"
 )
 
-const peftRoot = "base_model.model."
+const peftRoot, innerWrapper = "base_model.model.", ".base_layer"
 
 var (
 	// factorName has the root, the name from the layer on, PEFT's wrappers, and the factor.
@@ -47,7 +47,7 @@ func (t Target) tensorStem(adapters Adapters) string {
 	}
 	owner := t.Name[:strings.LastIndexByte(t.Name, '.')]
 	if _, both := adapters[owner+".down_proj"]; both && endsWith(t.Name, fusedName) {
-		return owner + ".base_layer"
+		return owner + innerWrapper
 	}
 	return owner
 }
@@ -56,6 +56,7 @@ func (t Target) tensorStem(adapters Adapters) string {
 var brands = map[string][]string{
 	"qwen": {"qwen"}, "gpt_oss": {"gptoss"}, "glm": {"glm"}, "mixtral": {"mixtral"}, "olmoe": {"olmoe"}, "granite": {"granite"},
 	"gemma": {"gemma"}, "minimax": {"minimax"}, "deepseek": {"deepseek", "kimi", "moonlight", "glm"},
+	"glm4_moe_lite": {"deepseek"}, // which its GGUFs from llama.cpp say that they are
 }
 
 // checkBrand refuses an adapter whose base is named after other families only. Shapes cannot always tell.

@@ -21,6 +21,7 @@ import (
 type Folder struct {
 	Adapters Adapters
 	Dropout  float64 // that they were trained with
+	Root     string  // of their names: a [Base] with it saves them for the class that they were made on
 
 	// The adapters of routed experts may not fit in memory, and PEFT's layout scatters each over a whole
 	// tensor. So they lie in an unnamed temporary file, an expert at a time.
@@ -92,15 +93,15 @@ func (r reader) read() error {
 	apart := takeExpertsApart(pairs)
 	for _, t := range r.base.Targets {
 		name := respell(t.Name)
-		switch p := pairs[name]; {
-		case p != nil && t.Kind == Router && slices.ContainsFunc(r.config.Parameters, func(end string) bool { return endsWith(p.name+".weight", end) }):
-			p.name += ".weight"
-			fallthrough
-		case p != nil:
-			err = r.readWhole(t, p)
+		if t.Kind == Routed {
+			unwrap(pairs, t)
+		}
+		switch {
+		case pairs[name] != nil:
+			err = r.readWhole(t, pairs[name])
 		case apart[name] != nil:
 			err = r.readApart(t, apart[name])
-		case t.Kind == Attention && slices.ContainsFunc(r.config.everywhere, func(end string) bool { return endsWith(r.base.Root+t.Name, end) }):
+		case t.Kind == Attention && endsWithAny(r.base.Root+t.Name, r.config.everywhere):
 			err = errors.Errorf("it is for another model: its target_modules name %s, for which it has no tensors", t.Name)
 		}
 		if err != nil {
@@ -125,7 +126,7 @@ func (r reader) read() error {
 	return nil
 }
 
-// pairs returns the file's modules by their respelled names.
+// pairs returns the file's modules and parameters by their respelled names.
 func (r reader) pairs() (map[string]*pair, error) {
 	pairs := map[string]*pair{}
 	for _, t := range r.file.Tensors {
@@ -137,14 +138,18 @@ func (r reader) pairs() (map[string]*pair, error) {
 		}
 		root, name := parts[1], parts[2]
 		if endsWith(name, "experts") {
-			name += "." + r.parameter(root+name, parts[3] != "")
+			name += parts[3]
 		}
-		if pairs[respell(name)] == nil {
-			pairs[respell(name)] = &pair{name: root + name}
+		p := pairs[respell(name)]
+		if p == nil {
+			if p = (&pair{name: root + name}); endsWithAny(p.name+".weight", r.config.Parameters) {
+				p.name += ".weight"
+			}
+			pairs[respell(name)], r.Root = p, root
 		}
-		factor := &pairs[respell(name)].a
+		factor := &p.a
 		if parts[4] == "B" {
-			factor = &pairs[respell(name)].b
+			factor = &p.b
 		}
 		if factor.Name != "" {
 			return nil, errors.Errorf("tensors %q and %q are for the same matrix", factor.Name, t.Name)
@@ -154,13 +159,18 @@ func (r reader) pairs() (map[string]*pair, error) {
 	return pairs, nil
 }
 
-// parameter returns which of its experts' parameters a wrapper is for: see [Target.tensorStem].
-func (r reader) parameter(owner string, inner bool) string {
-	named := func(end string) bool { return endsWith(owner+".down_proj", end) }
-	if !inner && slices.ContainsFunc(slices.Concat(r.config.Parameters, r.config.everywhere), named) {
-		return "down_proj"
+// unwrap gives a pair of the experts' owner the name of their parameter t, if it has that one's shape. The
+// two parameters never have the same, and PEFT's names do not say which is meant: see [Target.tensorStem].
+func unwrap(pairs map[string]*pair, t Target) {
+	name := respell(t.Name)
+	dot := strings.LastIndexByte(name, '.')
+	for _, wrapper := range []string{name[:dot], name[:dot] + innerWrapper} {
+		if p := pairs[wrapper]; p != nil && len(p.a.Shape) == 2 && len(p.b.Shape) == 2 && p.a.Shape[1] == t.Inputs && p.b.Shape[0] == t.Outputs {
+			p.name, pairs[name] = strings.TrimSuffix(p.name, innerWrapper)+name[dot:], p
+			delete(pairs, wrapper)
+			return
+		}
 	}
-	return fusedName
 }
 
 // factors reads a pair for some experts' matrices of a shape.
