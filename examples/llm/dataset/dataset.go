@@ -59,7 +59,7 @@ func (r Reader) Read(ctx context.Context, path string) (set Set, err error) {
 		err = errors.New("it is empty")
 	case extension == ".csv" || extension == ".tsv":
 		err = errors.New("a table cannot be trained on as it is: write its rows as JSON Lines")
-	case slices.Contains([]string{".jsonl", ".ndjson", ".json"}, extension) || startsWithRecord(text):
+	case slices.Contains([]string{".jsonl", ".ndjson", ".json"}, extension) || recordStart.Match(text):
 		set.Examples, err = r.records(ctx, text)
 	default:
 		set.Plain = true

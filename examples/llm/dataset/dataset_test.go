@@ -26,7 +26,7 @@ func must[T any](v T, err error) T {
 }
 
 const template = `{{ strftime_now("%B %-d") }}{% for m in messages %}<|open|>{{ m.role }}
-{{ m.content }}<|close|>
+{{ m.reasoning_content }}{{ m.content }}<|close|>
 {% endfor %}{% if add_generation_prompt %}<|open|>assistant
 {% endif %}`
 
@@ -99,6 +99,16 @@ func TestEachFormCountsWhatTheModelWouldWrite(t *testing.T) {
 	}
 }
 
+func TestReasoningCountsOnceUnderAnyOfItsNames(t *testing.T) {
+	r, tok := newReader(t)
+	for _, keys := range []string{`"reasoning_content": "Hm. "`, `"reasoning": "Hm. "`, `"thinking": "Hm. "`, `"thinking": "Hm. ", "reasoning_content": "Hm. "`} {
+		set := must(read(t, r, "data.jsonl", `{"messages": [`+question+`, {"role": "assistant", "content": "So.", `+keys+`}]}`))
+		if got := tok.Decode(counted(set.Examples[0])); got != "Hm. So.<|close|>" {
+			t.Errorf("with %s it counts %q", keys, got)
+		}
+	}
+}
+
 func TestAFileReadsTheSameHoweverItWasSaved(t *testing.T) {
 	r, _ := newReader(t)
 	want, lines := must(read(t, r, "data.jsonl", records)).Digest(), strings.Split(strings.TrimSpace(records), "\n")
@@ -107,6 +117,7 @@ func TestAFileReadsTheSameHoweverItWasSaved(t *testing.T) {
 		"joined.jsonl": "\ufeff" + strings.Join(lines, "\n\ufeff"),
 		"wide.jsonl":   must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(records)),
 		"blank.txt":    "\n" + strings.Join(lines, " \n\n"),
+		"array":        "[" + strings.Join(lines, ",") + "]",
 		"array.json":   "[\n" + strings.ReplaceAll(strings.Join(lines, ",\n"), `{"`, "{\n  \"") + "\n]\n",
 	} {
 		if set, err := read(t, r, name, contents); err != nil || set.Digest() != want {

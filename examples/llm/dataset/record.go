@@ -2,8 +2,10 @@ package dataset
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"io"
+	"regexp"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -55,8 +57,6 @@ type message struct {
 	Role       chat.Role `json:"role"`
 	Content    *content  `json:"content"`
 	Name       string    `json:"name"`
-	Reasoning  string    `json:"reasoning_content"`
-	Thinking   string    `json:"thinking"`
 	ToolCallID string    `json:"tool_call_id"`
 	ToolCalls  []struct {
 		ID       string `json:"id"`
@@ -66,6 +66,11 @@ type message struct {
 		} `json:"function"`
 	} `json:"tool_calls"`
 	Weight *float64 `json:"weight"`
+
+	// Servers and templates have three names for one text.
+	ReasoningContent string `json:"reasoning_content"`
+	Reasoning        string `json:"reasoning"`
+	Thinking         string `json:"thinking"`
 }
 
 type tool struct {
@@ -105,7 +110,7 @@ func (r *record) request(messages []message) (chat.Request, error) {
 		if m.Content == nil && m.ToolCalls == nil {
 			return request, errors.Errorf(`message %d has no "content"`, i+1)
 		}
-		converted := chat.Message{Role: m.Role, Name: m.Name, Reasoning: m.Reasoning + m.Thinking, ToolCallID: m.ToolCallID}
+		converted := chat.Message{Role: m.Role, Name: m.Name, Reasoning: cmp.Or(m.ReasoningContent, m.Reasoning, m.Thinking), ToolCallID: m.ToolCallID}
 		if m.Content != nil {
 			converted.Content = string(*m.Content)
 		}
@@ -121,10 +126,8 @@ func (r *record) request(messages []message) (chat.Request, error) {
 	return request, nil
 }
 
-// startsWithRecord tells JSON Lines from plain text, where a file's name does not.
-func startsWithRecord(text []byte) bool {
-	return bytes.HasPrefix(bytes.Join(bytes.Fields(text[:min(len(text), 4096)]), nil), []byte(`{"`))
-}
+// recordStart tells JSON from plain text, where a file's name does not.
+var recordStart = regexp.MustCompile(`^\s*(\[\s*)?\{\s*"`)
 
 // parse reads objects that follow one another, or that are one array.
 func parse(text []byte) (records []record, err error) {
