@@ -8,12 +8,16 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/sluice/sluice/examples/internal/cli"
+	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/internal/testing/reference"
+	"github.com/sluice/sluice/moe/checkpoint"
+	"github.com/sluice/sluice/moe/lora"
 )
 
 func must[T any](v T, err error) T {
@@ -131,9 +135,52 @@ func TestARunThatDivergesLeavesItsLastSave(t *testing.T) {
 	flags := []string{"-model", model(t, "mixtral"), "-data", counting(t, 0), "-save", dir, "-clip", "0", "-optimizer", "sgd"}
 	succeed(t, append(flags, "-steps", "1")...)
 	want := must(os.ReadFile(filepath.Join(dir, "adapter_model.safetensors")))
-	reference.Refused(t, attempt(t.Context(), io.Discard, append(flags, "-resume", dir, "-rate", "1e30", "-steps", "40")...), "diverged", "-rate")
-	if !bytes.Equal(must(os.ReadFile(filepath.Join(dir, "adapter_model.safetensors"))), want) {
-		t.Error("the save was replaced")
+	for _, end := range [][]string{{"-steps", "40"}, {"-steps", "2"}, {"-epochs", "4"}, {"-steps", "40", "-every", "1"}} {
+		reference.Refused(t, attempt(t.Context(), io.Discard, slices.Concat(flags, end, []string{"-resume", dir, "-rate", "1e30"})...), "diverged", "-rate")
+		if !bytes.Equal(must(os.ReadFile(filepath.Join(dir, "adapter_model.safetensors"))), want) {
+			t.Fatalf("with %q the save was replaced", end)
+		}
+	}
+}
+
+func TestAResumedRunKeepsItsContextAndEvaluatesAgain(t *testing.T) {
+	dir, text := t.TempDir(), filepath.Join(t.TempDir(), "notes.txt")
+	if err := os.WriteFile(text, []byte("A text that is longer than its context."), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	flags := []string{"-model", "../internal/cli/gopher-moe.gguf", "-data", text, "-save", dir}
+	succeed(t, append(flags, "-ctx", "4", "-steps", "0", "-eval", dataFile(t, []int{1, 2}))...)
+	first := must(readCurve(dir, 0))[0].heldOut
+	out := succeed(t, append(flags, "-resume", dir, "-eval", dataFile(t, []int{3, 4}))...)
+	if strings.Count(out, "held-out loss") != 1 || must(readCurve(dir, 0))[0].heldOut == first {
+		t.Errorf("it printed %q, and the held-out loss was %v before", out, first)
+	}
+}
+
+func TestAnAdapterKeepsTheNamesOfTheClassThatItWasMadeOn(t *testing.T) {
+	ckpt := must(checkpoint.Open(model(t, "qwen3_5_moe")))
+	defer ckpt.Close()
+	base, start, dir := must(llm.AdapterBase(ckpt)), t.TempDir(), t.TempDir()
+	base.Root = "model." // as AutoModelForCausalLM has it
+	if err := lora.Save(start, "PEFT", base, lora.New(must(base.Select("q_proj")), 1, 1, 0)); err != nil {
+		t.Fatal(err)
+	}
+	for _, from := range [][]string{{"-lora", start}, {"-resume", dir}} {
+		succeed(t, append(from, "-model", ckpt.Path(), "-data", counting(t, 0), "-save", dir, "-steps", "0")...)
+		if bytes.Contains(must(os.ReadFile(filepath.Join(dir, "adapter_model.safetensors"))), []byte("language_model")) {
+			t.Errorf("with %s the tensors were renamed", from[0])
+		}
+	}
+}
+
+func TestAFolderThatTakesNoFilesIsRefusedBeforeAnyStep(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("it needs /proc, in which not even root can make a file")
+	}
+	var out strings.Builder
+	reference.Refused(t, attempt(t.Context(), &out, "-model", model(t, "olmoe"), "-data", counting(t, 0), "-save", "/proc/self"), "-save", "cannot be written to")
+	if strings.Contains(out.String(), "step") {
+		t.Errorf("it printed %q", &out)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 type progress struct {
 	Run         string            `json:"run"`
 	Fingerprint string            `json:"model"`
+	Root        string            `json:"root"` // of the adapter's names
 	Data        string            `json:"data"` // a digest
 	Settings    map[string]string `json:"flags"`
 	Started     time.Time         `json:"started"` // which a chat template may print
@@ -28,7 +29,7 @@ type progress struct {
 // A resumed run takes these flags from its save, unless they are given. The fixed ones cannot change.
 var (
 	fixedFlags = []string{"rank", "alpha", "targets", "optimizer", "tokens", "seed"}
-	keptFlags  = slices.Concat(fixedFlags, []string{"rate", "warmup", "clip", "exact", "every"})
+	keptFlags  = slices.Concat(fixedFlags, []string{"rate", "warmup", "clip", "exact", "every", "ctx"})
 )
 
 // fingerprint tells models apart by a tensor that is the same in any format or quantisation.

@@ -14,12 +14,14 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/examples/internal/cli"
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/dataset"
 	"github.com/sluice/sluice/examples/llm/engine"
+	"github.com/sluice/sluice/internal/sys/disk"
 	"github.com/sluice/sluice/moe/lora"
 	"github.com/sluice/sluice/moe/train"
 	"github.com/sluice/sluice/ops"
@@ -41,6 +43,8 @@ type session struct {
 	rt                *ops.Runtime
 	trainer           *llm.Trainer
 	curve             curve
+	evaluated         bool          // since the last step
+	learned           []llm.Example // at the last step
 
 	owned []io.Closer // in the order in which they were opened
 }
@@ -52,7 +56,19 @@ func (s *session) prepare(ctx context.Context) error {
 			return err
 		}
 	}
-	return errors.Wrap(os.MkdirAll(s.save, 0o777), "-save")
+	return errors.Wrap(makeWritable(s.save), "-save")
+}
+
+// makeWritable makes a folder if need be, and proves that it takes files.
+func makeWritable(dir string) error {
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return errors.WithStack(err)
+	}
+	probe, err := disk.CreateScratch(dir)
+	if err != nil {
+		return errors.Wrapf(err, "%s cannot be written to", dir)
+	}
+	return errors.WithStack(probe.Close())
 }
 
 func (s *session) openModel(ctx context.Context) (err error) {
@@ -87,13 +103,13 @@ func (s *session) openStore(context.Context) error {
 			return errors.Wrap(err, "-targets")
 		}
 		adapters = lora.New(targets, s.rank, s.alpha, s.seed)
-	} else if adapters = start.Adapters; start.Dropout > 0 {
+	} else if adapters, s.base.Root = start.Adapters, start.Root; start.Dropout > 0 {
 		s.Complain(errors.Errorf("training without the adapter's lora_dropout of %v, which Sluice lacks", start.Dropout))
 	}
 	if s.store, err = train.NewAdapters(s.work, s.newOptimizer(), adapters); err == nil {
 		s.own(s.store)
 	}
-	s.progress = progress{Run: rand.Text(), Fingerprint: model, Started: time.Now()}
+	s.progress = progress{Run: rand.Text(), Fingerprint: model, Root: s.base.Root, Started: time.Now()}
 	return err
 }
 
@@ -110,6 +126,7 @@ func (s *session) resumeStore(model string) (err error) {
 	if s.Fingerprint != model {
 		return errors.Errorf("the run in %s is for another model than %s", s.resume, s.Model)
 	}
+	s.base.Root = s.Root
 	s.curve, err = readCurve(s.resume, s.store.Steps())
 	return err
 }
@@ -150,11 +167,12 @@ func (s *session) read(ctx context.Context, r dataset.Reader, purpose, path stri
 	if err != nil {
 		return set, err
 	}
-	kind, size := "examples", dataset.Measure(set.Examples)
+	n, size := len(set.Examples), dataset.Measure(set.Examples)
+	kind := english.PluralWord(n, "example", "")
 	if set.Plain {
-		kind = "pieces of plain text"
+		kind = english.PluralWord(n, "piece", "") + " of plain text"
 	}
-	_, err = fmt.Fprintf(s.Out, "%s %s %s: %s tokens, of which %s count.\n", purpose, comma(len(set.Examples)), kind, comma(size.Tokens), comma(size.Counted))
+	_, err = fmt.Fprintf(s.Out, "%s %s %s: %s tokens, of which %s count.\n", purpose, comma(n), kind, comma(size.Tokens), comma(size.Counted))
 	return set, err
 }
 

@@ -20,6 +20,7 @@ import (
 const (
 	maxRefusals = 5                // of steps in a row, after which it is the model that is at fault, and not its batches
 	saveAfter   = 10 * time.Minute // however few steps that is
+	trialTokens = 8
 )
 
 var errDiverged = errors.New("the adapter has diverged, and is not saved: lower -rate")
@@ -35,7 +36,7 @@ func (s *session) train(ctx context.Context) error {
 	if err != nil && s.store.Steps() == first || errors.Is(err, errDiverged) {
 		return err
 	}
-	if saveErr := s.saveRun(); saveErr != nil {
+	if saveErr := s.saveRun(ctx); saveErr != nil {
 		return cmp.Or(err, saveErr)
 	}
 	_, printErr := fmt.Fprintf(s.Out, "Step %d is saved in %s.\n", s.store.Steps(), s.save)
@@ -110,6 +111,7 @@ func (s *session) step(ctx context.Context, batch []llm.Example, last int) error
 		s.store.Discard()
 		return err
 	}
+	s.learned, s.evaluated = batch, false
 	size, took := dataset.Measure(batch), time.Since(start)
 	s.curve = append(s.curve, point{step: step, epoch: s.Epoch + 1, counted: size.Counted, rate: s.rateAt(step), loss: loss, heldOut: math.NaN()})
 	fmt.Fprintf(s.Out, "step %*d/%d  loss %.4f  %.0f tok/s  %v left\n", len(fmt.Sprint(last)), step, last, loss,
@@ -123,13 +125,13 @@ func (s *session) report(ctx context.Context, evaluate bool) error {
 			return err
 		}
 	}
-	return s.saveRun()
+	return s.saveRun(ctx)
 }
 
-// evaluate gives the present step its held-out loss, unless it has one.
+// evaluate gives the present step its held-out loss, once.
 func (s *session) evaluate(ctx context.Context) error {
 	step := s.store.Steps()
-	if s.eval == "" || !math.IsNaN(s.curve.at(step).heldOut) {
+	if s.eval == "" || s.evaluated {
 		return nil
 	}
 	bar, sum, counted := s.NewProgress("evaluating"), 0.0, 0
@@ -143,23 +145,40 @@ func (s *session) evaluate(ctx context.Context) error {
 		n := dataset.Measure(batch).Counted
 		sum, counted = sum+loss*float64(n), counted+n
 	}
-	if bar.Clear(); math.IsNaN(sum) || math.IsInf(sum, 0) {
+	if bar.Clear(); !finite(sum) {
 		return errors.Wrapf(errDiverged, "the held-out loss is %v", sum)
 	}
-	s.curve.at(step).heldOut = sum / float64(counted)
+	s.curve.at(step).heldOut, s.evaluated = sum/float64(counted), true
 	fmt.Fprintf(s.Out, "step %d  held-out loss %.4f\n", step, s.curve.at(step).heldOut)
 	return nil
 }
 
+func finite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }
+
+// checkSound tries the last step's result on a few of its tokens: weights that are finite may yet be so
+// large that the model is not. An interruption waits for it, as for the save.
+func (s *session) checkSound(ctx context.Context) error {
+	if s.learned == nil {
+		return nil
+	}
+	ids := s.learned[0].IDs
+	loss, err := s.trainer.Loss(context.WithoutCancel(ctx), []llm.Example{{IDs: ids[:min(len(ids), trialTokens)]}}, nil)
+	if err == nil && !finite(loss) {
+		return errors.Wrapf(errDiverged, "after step %d the loss is %v", s.store.Steps(), loss)
+	}
+	return nil // a model that cannot run, as when its disk has gone, is no reason to lose the steps
+}
+
 // saveRun replaces one file after another, each whole. The store alone is what a run resumes from.
-func (s *session) saveRun() error {
+func (s *session) saveRun(ctx context.Context) error {
 	s.Settings = s.kept()
 	s.store.SetNote(s.note())
 	for _, stage := range []func() error{
+		func() error { return s.checkSound(ctx) },
 		func() error { return lora.CheckFolder(s.save, s.Run) },
 		func() error { return s.store.Save(filepath.Join(s.save, stateFolder)) },
-		func() error { return lora.Save(s.save, s.Run, s.base, s.store.Adapters()) },
 		func() error { return s.curve.write(s.save) },
+		func() error { return lora.Save(s.save, s.Run, s.base, s.store.Adapters()) },
 	} {
 		if err := stage(); err != nil {
 			return err
