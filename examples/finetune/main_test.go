@@ -173,6 +173,19 @@ func TestAnAdapterKeepsTheNamesOfTheClassThatItWasMadeOn(t *testing.T) {
 	}
 }
 
+func TestASecondRunInAFolderIsRefusedBeforeAnyStep(t *testing.T) {
+	flags := []string{"-model", model(t, "olmoe"), "-data", counting(t, 0), "-save", t.TempDir(), "-steps", "1"}
+	var second error
+	if err := attempt(t.Context(), onWrite(func(text string) {
+		if strings.HasPrefix(text, "step 1/") {
+			second = attempt(t.Context(), io.Discard, flags...)
+		}
+	}), flags...); err != nil {
+		t.Fatal(err)
+	}
+	reference.Refused(t, second, "another run is using")
+}
+
 func TestAFolderThatTakesNoFilesIsRefusedBeforeAnyStep(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("it needs /proc, in which not even root can make a file")

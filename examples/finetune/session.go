@@ -8,7 +8,6 @@ import (
 	"io"
 	"io/fs"
 	"math"
-	"os"
 	"path/filepath"
 	"strings"
 	"time"
@@ -21,14 +20,10 @@ import (
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/dataset"
 	"github.com/sluice/sluice/examples/llm/engine"
-	"github.com/sluice/sluice/internal/sys/disk"
 	"github.com/sluice/sluice/moe/lora"
 	"github.com/sluice/sluice/moe/train"
 	"github.com/sluice/sluice/ops"
 )
-
-// stateFolder, within a save, holds the store that a run resumes from.
-const stateFolder = "training"
 
 // A session is one run of the command on a language model.
 type session struct {
@@ -49,26 +44,15 @@ type session struct {
 	owned []io.Closer // in the order in which they were opened
 }
 
-// prepare goes in the order of cost, so that a mistake shows before any weight is read.
+// prepare goes in the order of cost, so that a mistake shows before any weight is read. It checks the folder
+// again once that is its own.
 func (s *session) prepare(ctx context.Context) error {
-	for _, stage := range []func(context.Context) error{s.openModel, s.openStore, s.checkFolder, s.readData, s.load} {
+	for _, stage := range []func(context.Context) error{s.openModel, s.openStore, s.checkFolder, s.readData, s.load, s.claimFolder, s.checkFolder} {
 		if err := stage(ctx); err != nil {
 			return err
 		}
 	}
-	return errors.Wrap(makeWritable(s.save), "-save")
-}
-
-// makeWritable makes a folder if need be, and proves that it takes files.
-func makeWritable(dir string) error {
-	if err := os.MkdirAll(dir, 0o777); err != nil {
-		return errors.WithStack(err)
-	}
-	probe, err := disk.CreateScratch(dir)
-	if err != nil {
-		return errors.Wrapf(err, "%s cannot be written to", dir)
-	}
-	return errors.WithStack(probe.Close())
+	return nil
 }
 
 func (s *session) openModel(ctx context.Context) (err error) {
@@ -129,18 +113,6 @@ func (s *session) resumeStore(model string) (err error) {
 	s.base.Root = s.Root
 	s.curve, err = readCurve(s.resume, s.store.Steps())
 	return err
-}
-
-// checkFolder finds now what would have the first save refused.
-func (s *session) checkFolder(context.Context) error {
-	to, err := os.Stat(filepath.Join(s.save, stateFolder, "model.safetensors"))
-	if err == nil {
-		from, err := os.Stat(filepath.Join(s.resume, stateFolder, "model.safetensors"))
-		if s.resume == "" || err != nil || !os.SameFile(from, to) {
-			return errors.Errorf("%s holds a run already: go on with it with -resume, remove it, or save elsewhere", s.save)
-		}
-	}
-	return errors.Wrap(lora.CheckFolder(s.save, s.Run), "-save")
 }
 
 func (s *session) readData(ctx context.Context) error {

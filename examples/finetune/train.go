@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"path/filepath"
 	"time"
 
 	"github.com/pkg/errors"
@@ -13,14 +12,12 @@ import (
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/dataset"
 	"github.com/sluice/sluice/moe"
-	"github.com/sluice/sluice/moe/lora"
 	"github.com/sluice/sluice/moe/train"
 )
 
 const (
 	maxRefusals = 5                // of steps in a row, after which it is the model that is at fault, and not its batches
 	saveAfter   = 10 * time.Minute // however few steps that is
-	trialTokens = 8
 )
 
 var errDiverged = errors.New("the adapter has diverged, and is not saved: lower -rate")
@@ -154,35 +151,3 @@ func (s *session) evaluate(ctx context.Context) error {
 }
 
 func finite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }
-
-// checkSound tries the last step's result on a few of its tokens: weights that are finite may yet be so
-// large that the model is not. An interruption waits for it, as for the save.
-func (s *session) checkSound(ctx context.Context) error {
-	if s.learned == nil {
-		return nil
-	}
-	ids := s.learned[0].IDs
-	loss, err := s.trainer.Loss(context.WithoutCancel(ctx), []llm.Example{{IDs: ids[:min(len(ids), trialTokens)]}}, nil)
-	if err == nil && !finite(loss) {
-		return errors.Wrapf(errDiverged, "after step %d the loss is %v", s.store.Steps(), loss)
-	}
-	return nil // a model that cannot run, as when its disk has gone, is no reason to lose the steps
-}
-
-// saveRun replaces one file after another, each whole. The store alone is what a run resumes from.
-func (s *session) saveRun(ctx context.Context) error {
-	s.Settings = s.kept()
-	s.store.SetNote(s.note())
-	for _, stage := range []func() error{
-		func() error { return s.checkSound(ctx) },
-		func() error { return lora.CheckFolder(s.save, s.Run) },
-		func() error { return s.store.Save(filepath.Join(s.save, stateFolder)) },
-		func() error { return s.curve.write(s.save) },
-		func() error { return lora.Save(s.save, s.Run, s.base, s.store.Adapters()) },
-	} {
-		if err := stage(); err != nil {
-			return err
-		}
-	}
-	return nil
-}
