@@ -17,6 +17,7 @@ import (
 	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/internal/testing/reference"
+	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/moe/lora"
@@ -162,6 +163,32 @@ func TestNoBudgetChangesABitOfTraining(t *testing.T) {
 		delayed := devicetest.Watch(t, devicetest.Delay(devicetest.Discrete(host.New()), 1))
 		if !sameBits(trained(ops.Device(delayed), oneSlot, ops.HostMemory(0)), trained(onCPU, resident)) {
 			t.Errorf("%s: one slot on a device that delays gives other bits", family)
+		}
+	}
+}
+
+// fuse stores some matrices of a layer as one.
+func fuse(m *variant.Model, layer, whole string, parts ...string) {
+	fused := m.Take(layer + parts[0] + ".weight")
+	for _, name := range parts[1:] {
+		x := m.Take(layer + name + ".weight")
+		fused.Data, fused.Shape[0] = slices.Concat(fused.Data, x.Data), fused.Shape[0]+x.Shape[0]
+	}
+	m.Tensors[layer+whole+".weight"] = fused
+}
+
+func TestAnAdapterLearnsTheSameHoweverAGGUFJoinsItsMatrices(t *testing.T) {
+	qwen35, next := variant.GGUF(t, "qwen3_5_moe"), variant.GGUF(t, "qwen3_next")
+	fuse(qwen35, "blk.0.", "attn_qkv_gate", "attn_qkv", "attn_gate")
+	fuse(qwen35, "blk.1.", "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+	fuse(qwen35, "blk.3.", "attn_qkv", "attn_q", "attn_k", "attn_v")
+	next.Take("blk.0.attn_qkv.weight")
+	next.Take("blk.0.attn_gate.weight")
+	next.Tensors["blk.0.ssm_in.weight"] = variant.Hub(t, "qwen3_next").Take("model.layers.0.linear_attn.in_proj_qkvz.weight")
+	for family, m := range map[string]*variant.Model{"qwen3_5_moe": qwen35, "qwen3_next": next, "deepseek_v3": olderDeepSeek(t)} {
+		joined, usual := newPupil(t, m.Save(), reference.Path(t, "lora", family+"-all", "adapter"), onCPU), fullyAdapted(t, family, onCPU)
+		if joined.step(t, lesson(5)...) != usual.step(t, lesson(5)...) || !sameBits(joined.values(), usual.values()) {
+			t.Errorf("%s: the step differs", family)
 		}
 	}
 }

@@ -117,11 +117,16 @@ func (f fresh) ReadExpert(expert int, part moe.Part, offset int, dst []byte) err
 	if clear(dst); part == moe.AdapterB {
 		return nil
 	}
-	random, values := rand.New(rand.NewPCG(f.seed, uint64(expert))), make([]byte, 0, offset+len(dst)+4)
-	for len(values) < offset+len(dst) {
-		values = binary.LittleEndian.AppendUint32(values, math.Float32bits(float32(f.bound*(2*random.Float64()-1))))
+	const block = 256 << 10 // the bytes that one seed gives, so that no read has to draw all before it
+	for len(dst) > 0 {
+		skipped := offset % block
+		random, values := rand.New(rand.NewPCG(f.seed+uint64(offset/block), uint64(expert))), []byte{}
+		for len(values) < min(skipped+len(dst), block) {
+			values = binary.LittleEndian.AppendUint32(values, math.Float32bits(float32(f.bound*(2*random.Float64()-1))))
+		}
+		n := copy(dst, values[skipped:])
+		dst, offset = dst[n:], offset+n
 	}
-	copy(dst, values[offset:])
 	return nil
 }
 
