@@ -25,8 +25,8 @@ import (
 	"github.com/sluice/sluice/examples/llm/tokenizer"
 )
 
-// MaxBytes is the largest file, whose examples are all held in memory.
-const MaxBytes = 512 << 20
+// maxBytes is the largest file, whose examples are all held in memory.
+const maxBytes = 512 << 20
 
 // Text is how a model spells things, as an engine.Files tells it. A file of ids needs neither method.
 type Text interface {
@@ -74,14 +74,14 @@ func readText(path string) ([]byte, error) {
 		return nil, errors.Unwrap(err) // which the caller names
 	}
 	defer f.Close()
-	tooLarge := errors.Errorf("it is over the limit of %d MiB", MaxBytes>>20)
-	if info, err := f.Stat(); err == nil && info.Size() > MaxBytes {
+	tooLarge := errors.Errorf("it is over the limit of %d MiB", maxBytes>>20)
+	if info, err := f.Stat(); err == nil && info.Size() > maxBytes {
 		return nil, tooLarge
 	}
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), MaxBytes+1))
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), maxBytes+1))
 	if err != nil {
 		return nil, errors.WithStack(err)
-	} else if len(text) > MaxBytes {
+	} else if len(text) > maxBytes {
 		return nil, tooLarge
 	}
 	number := 0
