@@ -43,11 +43,16 @@ func (h *Handler) chat(x *exchange, o *object) (answer func() error, err error) 
 	return func() error { return respond(h, x, c, f) }, nil
 }
 
-// culprit names the parameter that makes the template refuse a conversation.
+// culprit names the parameter that makes the template refuse a conversation, whose options it uses up.
 func (h *Handler) culprit(ctx context.Context, r chat.Request) string {
 	renders := func() bool {
 		_, err := h.engine.Files().Render(ctx, r)
 		return err == nil
+	}
+	if r.Options[effortVariable] != nil {
+		if delete(r.Options, effortVariable); renders() {
+			return effortVariable
+		}
 	}
 	if len(r.Options) > 0 {
 		if r.Options = nil; renders() {

@@ -8,6 +8,9 @@ import (
 	"github.com/sluice/sluice/examples/llm/chat"
 )
 
+// effortVariable is both a parameter and the variable of a template that it sets.
+const effortVariable = "reasoning_effort"
+
 // readConversation takes the parameters that the chat template reads.
 func readConversation(o *object) (r chat.Request) {
 	o.each("messages", func(o *object) { r.Messages = append(r.Messages, readMessage(o)) })
@@ -17,8 +20,8 @@ func readConversation(o *object) (r chat.Request) {
 		r.Tools = nil
 	}
 	r.Options = map[string]json.RawMessage{}
-	if effort := o.only("reasoning_effort", `"none"`, `"minimal"`, `"low"`, `"medium"`, `"high"`, `"xhigh"`, `"max"`); effort != "" {
-		r.Options["reasoning_effort"] = json.RawMessage(effort)
+	if effort := o.only(effortVariable, `"none"`, `"minimal"`, `"low"`, `"medium"`, `"high"`, `"xhigh"`, `"max"`); effort != "" {
+		r.Options[effortVariable] = json.RawMessage(effort)
 		r.Options["enable_thinking"] = json.RawMessage(strconv.FormatBool(effort != `"none"`))
 	}
 	take(o, "chat_template_kwargs", &r.Options)

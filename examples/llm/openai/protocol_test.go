@@ -209,6 +209,19 @@ func TestAParameterThatCannotBeHonouredIsA400ThatNamesIt(t *testing.T) {
 	}
 }
 
+func TestWhatATemplateRefusesIsNamed(t *testing.T) {
+	const template = `{% if reasoning_effort == "max" or mood == "bad" %}{{ raise_exception("not that") }}{% endif %}
+		{%- for m in messages %}<|start|>{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}<|start|>`
+	path := scripted.Model(t)
+	if err := os.WriteFile(filepath.Join(path, "chat_template.jinja"), []byte(template), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	s := openWith(t, path, Options{}, time.Minute)
+	for _, bad := range []string{`"reasoning_effort": "max"`, `"chat_template_kwargs": {"mood": "bad"}, "reasoning_effort": "low"`, tools} {
+		refused(t, s.do(chats, "{"+hi+", "+bad+"}"), http.StatusBadRequest, strings.Split(bad, `"`)[1]+": ")
+	}
+}
+
 func TestTheOtherRoutes(t *testing.T) {
 	s := open(t, Options{})
 	s.post(texts, `{"prompt": "a", "max_tokens": 1}`)
