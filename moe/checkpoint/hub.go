@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -24,7 +23,6 @@ const (
 	adapterFile = "adapter_config.json"
 
 	maxConfigBytes = 2 << 20
-	maxIndexBytes  = 64 << 20 // Qwen3.8-2.4T in FP8 has some 290,000 tensors, and so about 26 MiB
 )
 
 var hubTypes = map[safetensors.DType]quant.Type{
@@ -153,13 +151,11 @@ func noWeights(dir string) error {
 }
 
 func readIndex(path string) (shards []string, homes map[string]string, err error) {
-	var index struct {
-		Homes map[string]string `json:"weight_map"`
-	}
-	if err := textfile.ReadJSON(path, maxIndexBytes, &index); err != nil {
+	var index safetensors.Index
+	if err := textfile.ReadJSON(path, safetensors.MaxIndexBytes, &index); err != nil {
 		return nil, nil, err
 	}
-	shards = slices.Compact(slices.Sorted(maps.Values(index.Homes)))
+	shards = index.Shards()
 	if len(shards) < 1 || len(shards) > maxFiles {
 		return nil, nil, errors.Errorf("%s names %d shards, but must name from 1 to %d", path, len(shards), maxFiles)
 	}

@@ -13,6 +13,8 @@ import (
 	"strings"
 
 	"github.com/pkg/errors"
+
+	"github.com/sluice/sluice/internal/format/safetensors"
 )
 
 // A listing is one revision of a model.
@@ -38,10 +40,9 @@ type selection struct {
 type reader func(f file, limit int64) ([]byte, error)
 
 const (
-	configName    = "config.json"
-	weightsName   = "model.safetensors"
-	indexName     = "model.safetensors.index.json"
-	maxIndexBytes = 64 << 20
+	configName  = "config.json"
+	weightsName = "model.safetensors"
+	indexName   = "model.safetensors.index.json"
 )
 
 // companions are the files beside safetensors that are read if they are there.
@@ -82,17 +83,17 @@ func choose(files []file, quant string, read reader) (s selection, err error) {
 }
 
 func appendShards(names []string, index file, read reader) ([]string, error) {
-	data, err := read(index, maxIndexBytes)
+	data, err := read(index, safetensors.MaxIndexBytes)
 	if err != nil {
 		return nil, err
 	}
-	var homes struct {
-		Of map[string]string `json:"weight_map"`
-	}
-	if err := json.Unmarshal(data, &homes); err != nil || len(homes.Of) == 0 {
+	var listed safetensors.Index
+	if err := json.Unmarshal(data, &listed); err != nil {
+		return nil, errors.Wrap(err, index.Name)
+	} else if len(listed.Homes) == 0 {
 		return nil, errors.Errorf("%s names no weights", index.Name)
 	}
-	return append(append(names, index.Name), slices.Compact(slices.Sorted(maps.Values(homes.Of)))...), nil
+	return append(append(names, index.Name), listed.Shards()...), nil
 }
 
 var (
