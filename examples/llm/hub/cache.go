@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -153,7 +154,8 @@ func (c cache) link(commit string, f file) error {
 		return err
 	}
 	return replace(path, func(temporary string) error {
-		if os.Symlink(target, temporary) == nil || os.Link(c.blob(f), temporary) == nil { // Windows lets few users make the first
+		// Windows lets few users make symbolic links.
+		if runtime.GOOS != "windows" && os.Symlink(target, temporary) == nil || os.Link(c.blob(f), temporary) == nil {
 			return nil
 		}
 		return os.Rename(c.blob(f), temporary)

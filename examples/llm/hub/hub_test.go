@@ -37,7 +37,7 @@ func TestAPathIsNeverLookedUp(t *testing.T) {
 	if path, err := s.resolve(t, "models/here"); path != "models/here" || err != nil {
 		t.Errorf("got %q, %v", path, err)
 	}
-	for _, path := range []string{"", "qwen", "models/qwen", "models/here:Q4_0", "other/qwen.GGUF", "./x/y", "../y", "/x/y", "x/y/z", "x/y/", "~/y", "x/..", "x/a--b"} {
+	for _, path := range []string{"", "qwen", "models/qwen", "models/here:Q4_0", "other/qwen.GGUF", "./x/y", "../y", "/x/y", "x/y/z", "x/y/", "~/y", "x/../y", "x/a--b"} {
 		_, err := s.resolve(t, path)
 		refused(t, err, fs.ErrNotExist, path)
 	}
