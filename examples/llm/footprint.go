@@ -54,10 +54,11 @@ func (k KVSize) Forgets() bool {
 // kvBytes returns what a sequence of so many tokens keeps.
 func (m *Model) kvBytes(f footprint, tokens int) int {
 	n := 3 * 4 * f.state // before a run, after it, and in the snapshot
+	chunk := m.ChunkTokens()
 	for _, c := range f.attentions {
 		held := tokens
 		if c.window > 0 { // a chunk, and with spare pages the windows before it and in the snapshot
-			held = min(held, m.ChunkTokens()+2*(c.window+256))
+			held = min(held, chunk+2*(c.window+256))
 		}
 		n += m.rt.KVBytes(held, c.width/2) + ops.IndexBytes(held, c.index.HeadDim, c.index.GroupSize)
 		n += m.rt.GroupBytes(held, c.groupWidth, c.index.GroupSize)
