@@ -88,7 +88,7 @@ func (o *op) attend(l exec.List, prompts kernel.Attention, in []value, out value
 // attendBack returns the backward pass of attend.
 func (o *op) attendBack(a kernel.Attention) func(*exec.Queue, []value, value, []value) {
 	return func(q *exec.Queue, in []value, grad value, out []value) {
-		back := &kernel.AttentionBack{Attention: a, Grad: q.Ptr(grad.buf)}
+		back := &kernel.AttentionBack{Attention: a, Grad: q.Ptr(grad.buf), Exact: o.rt.core.Exact()}
 		back.Batch, back.Tokens = o.whole(q, kv.Store{}), in[0].tokens()
 		back.Q, back.K, back.V = q.Ptr(in[0].buf), q.Ptr(in[1].buf), q.Ptr(in[2].buf)
 		back.QGrad, back.KGrad, back.VGrad = q.Ptr(out[0].buf), q.Ptr(out[1].buf), q.Ptr(out[2].buf)

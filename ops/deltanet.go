@@ -58,7 +58,7 @@ func DeltaNet(qkv, decay, beta *gorgonia.Node, seq Sequences, cfg DeltaNetConfig
 	}
 	o.backward = func(q *exec.Queue, in []value, grad value, out []value) {
 		o.convolveBack(q, conv, in[0], out[0], func(mixed, mixedGrad value) {
-			back := &kernel.DeltaRuleBack{DeltaRule: rule, Grad: q.Ptr(grad.buf)}
+			back := &kernel.DeltaRuleBack{DeltaRule: rule, Grad: q.Ptr(grad.buf), Tokens: grad.tokens()}
 			back.Batch, back.QKV, back.Decay, back.Beta = o.whole(q, kv.Store{}), q.Ptr(mixed.buf), q.Ptr(in[1].buf), q.Ptr(in[2].buf)
 			back.QKVGrad, back.DecayGrad, back.BetaGrad = q.Ptr(mixedGrad.buf), q.Ptr(out[1].buf), q.Ptr(out[2].buf)
 			q.Push(back)

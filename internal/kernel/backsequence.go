@@ -11,6 +11,7 @@ type AttentionBack struct {
 	Grad          device.Ptr // shaped as Out
 	QGrad, KGrad  device.Ptr
 	VGrad, QVGrad device.Ptr // the second only if the attention is latent
+	Exact         bool       // or else a GPU may round the factors of products to float16's precision
 }
 
 // CausalConvBack computes the gradient of the input of a convolution that is Linear. X is the gradient of its
@@ -22,4 +23,5 @@ type DeltaRuleBack struct {
 	DeltaRule                               // whose Out is not read
 	Grad                         device.Ptr // shaped as Out
 	QKVGrad, DecayGrad, BetaGrad device.Ptr
+	Tokens                       int
 }

@@ -40,7 +40,7 @@ func (l *lowering) lowerSequence(i int) bool {
 		launch(l, l.modules.named("pointwise"), "activate_values", threadEach(op.N),
 			&activateParams{op.Gate, op.Up, op.Out, int64(op.N), activationOf(op.Activation)})
 	default:
-		return l.lowerStreams(op) || l.lowerCompressed(op) || l.lowerGradient(op)
+		return l.lowerStreams(op) || l.lowerCompressed(op) || l.lowerGradient(op) || l.lowerBackward(op)
 	}
 	return true
 }

@@ -128,3 +128,29 @@ func BenchmarkAttendWide(b *testing.B) {
 		}
 	}
 }
+
+func BenchmarkAttentionBack(b *testing.B) {
+	batches := [][]kerneltest.Sequence{{{Rows: 4096}}, slices.Repeat([]kerneltest.Sequence{{Rows: 128}}, 32)}
+	for _, exact := range []bool{false, true} {
+		b.Run(fmt.Sprint("exact=", exact), func(b *testing.B) {
+			eachHeadShape(b, batches, func(b *testing.B, r *kerneltest.Rig, a kernel.Attention, batch []kerneltest.Sequence) {
+				r.Time(b, r.AttentionBack(kernel.AttentionBack{Attention: a, Exact: exact}, batch...))
+			})
+		})
+	}
+}
+
+// The shapes are those of GLM-4.7-Flash and the global layers of Gemma 4.
+func BenchmarkAttentionBackWide(b *testing.B) {
+	for _, a := range []kernel.Attention{{Heads: 20, KVHeads: 1, HeadDim: 64, Latent: 512}, {Heads: 16, KVHeads: 2, HeadDim: 512}} {
+		b.Run(fmt.Sprintf("%dx%d+%d", a.Heads, a.HeadDim, a.Latent), func(b *testing.B) {
+			r := openRig(b)
+			r.Time(b, r.AttentionBack(kernel.AttentionBack{Attention: a}, kerneltest.Sequence{Rows: 4096}))
+		})
+	}
+}
+
+func BenchmarkDeltaRuleBack(b *testing.B) {
+	r := openRig(b)
+	r.Time(b, r.DeltaRuleBack(kernel.DeltaRule{KeyHeads: 16, ValueHeads: 32, KeyDim: 128, ValueDim: 128}, kerneltest.Sequence{Rows: 4096}))
+}

@@ -38,6 +38,8 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"MatMulBack", matMulBack}, {"Outer", outer}, {"ActivateBack", activateBack},
 		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
 		{"RouteBack", routeBack},
+		{"HeadMatMulBack", headMatMulBack}, {"HeadOuter", headOuter}, {"LimitBack", limitBack}, {"CrossEntropy", crossEntropy},
+		{"AttentionBack", attentionBack}, {"CausalConvBack", causalConvBack}, {"DeltaRuleBack", deltaRuleBack},
 		{"Layer", layers}, {"Waves", waves}, {"Invariance", invariance},
 	} {
 		t.Run(group.name, func(t *testing.T) { group.cases(s.parallel(t)) })

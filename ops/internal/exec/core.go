@@ -88,6 +88,9 @@ func New(cfg Config) *Core {
 // Info describes the device.
 func (c *Core) Info() device.Info { return c.info }
 
+// Exact reports whether activations stay in float32.
+func (c *Core) Exact() bool { return c.cfg.Exact }
+
 // enter counts the caller as work in flight, until it calls c.active.Done.
 func (c *Core) enter() error {
 	c.mu.Lock()
