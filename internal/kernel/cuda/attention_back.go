@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"fmt"
+
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 )
@@ -28,7 +30,11 @@ func (l *lowering) attentionBack(op *kernel.AttentionBack) {
 	if parts > 1 {
 		p.kParts, p.vParts = l.scratch(4*keys*parts*op.HeadDim), l.scratch(4*keys*parts*op.ValueDim())
 	}
-	l.attendBackInFloats(op.Batch, p)
+	if op.Exact || isWide(&op.Attention) {
+		l.attendBackInFloats(op.Batch, p)
+	} else {
+		l.attendBackInHalves(op.Batch, p)
+	}
 	if parts > 1 {
 		l.addParts(p.kParts, op.KGrad, keys, parts, op.HeadDim)
 		l.addParts(p.vParts, op.VGrad, keys, parts, op.ValueDim())
@@ -58,6 +64,37 @@ func (l *lowering) attendBackInFloats(batch kernel.Batch, p attentionBackParams)
 		pass("softmax_statistics", p.heads)
 		pass("query_gradients", p.heads)
 		pass("key_value_gradients", p.kvHeads*p.parts)
+	}
+}
+
+// halvesParams is HalvesParams in attention_back_halves.cuh.
+type halvesParams struct {
+	back          attentionBackParams
+	q, grad, k, v device.Ptr
+	blockRows     int32
+}
+
+func (l *lowering) attendBackInHalves(batch kernel.Batch, back attentionBackParams) {
+	const warps, tile = 4, 32 // tile is TILE
+	size := headSizes[min(int(back.dim-1)/64, len(headSizes)-1)]
+	m := l.modules.named(fmt.Sprint("attention_back", size.dim))
+	common := tile * (8 + 2*size.rowBytes()) // HalvesShared
+	blockRows := min(warps, (l.info.MaxShared-common)/(2*size.warpRows*size.rowBytes())) * size.warpRows
+
+	halves := func(heads int32) device.Ptr { return l.scratch(2 * int(heads) * int(back.tokens) * size.dim) }
+	p := halvesParams{back, halves(back.heads), halves(back.heads), halves(back.kvHeads), halves(back.kvHeads), int32(blockRows)}
+	launch(l, m, "round_inputs", warpEach(int(back.tokens)*int(back.heads+back.kvHeads)), &p)
+	for b := range pieces(batch, maxGridRows) {
+		p.back.spans = b.Spans
+		pass := func(name string, heads int32, ownArrays int) {
+			grid := [3]int{ceilDiv(b.Rows, blockRows) * int(heads), b.Count}
+			launch(l, m, name, shape{grid: grid, threads: 32 * warps, shared: common + ownArrays*blockRows*size.rowBytes()}, &p)
+			l.spread()
+		}
+		pass("softmax_statistics", back.heads, 2)
+		pass("query_gradients", back.heads, 2)
+		pass("key_gradients", back.kvHeads*back.parts, 2)
+		pass("value_gradients", back.kvHeads*back.parts, 1)
 	}
 }
 
