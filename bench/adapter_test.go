@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/moe/lora"
@@ -51,28 +50,30 @@ func BenchmarkDecodeAdapted(b *testing.B) {
 	}
 }
 
-// BenchmarkTrainAdapters takes steps of AdamW at 25%, on examples of 1,024 random ids that all count.
+// BenchmarkTrainAdapters takes steps of AdamW at 12.5%, on examples of 1,024 random ids that all count.
 func BenchmarkTrainAdapters(b *testing.B) {
-	if dev.Info().Kind != device.CPU {
-		b.Skip("a GPU cannot train adapters yet")
-	}
 	for _, with := range []string{"attention", "attention+experts"} {
 		b.Run("with="+with, func(b *testing.B) {
 			store, err := train.NewAdapters(*trainDir, train.AdamW{Rate: 1e-5, ClipNorm: 1}, newAdapters(b, with))
 			check(b, err)
 			b.Cleanup(func() { check(b, store.Close()) })
-			s := openReplayAs(b, llm.Options{Context: 1024, TrainTokens: *stepTokensFlag, Adapters: store.Adapters()}, ops.ExpertShare(0.25))
+			s := openReplayAs(b, llm.Options{Context: 1024, TrainTokens: *stepTokensFlag, Adapters: store.Adapters()}, ops.ExpertShare(0.125))
 			trainer, err := s.model.NewTrainer()
 			check(b, err)
 			defer trainer.Close()
-			rng, before := rand.New(rand.NewPCG(1, 0)), s.rt.Stats().Cache
-			for b.Loop() {
+			rng := rand.New(rand.NewPCG(1, 0))
+			step := func() {
 				var examples []llm.Example
 				for ids := range slices.Chunk(s.randomPrompt(rng, *stepTokensFlag), 1024) {
 					examples = append(examples, llm.Example{IDs: ids})
 				}
 				_, err := trainer.Backward(b.Context(), examples, nil)
 				check(b, err, store.Step())
+			}
+			step() // which compiles the backward pass, and first touches the working file
+			before := s.rt.Stats().Cache
+			for b.Loop() {
+				step()
 			}
 			var t tally
 			t.add(s, b.N**stepTokensFlag, before)

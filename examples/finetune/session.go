@@ -151,9 +151,6 @@ func (s *session) read(ctx context.Context, r dataset.Reader, purpose, path stri
 func comma(n int) string { return humanize.Comma(int64(n)) }
 
 func (s *session) load(ctx context.Context) (err error) {
-	if strings.EqualFold(s.Device, "auto") {
-		s.Device = "cpu" // a GPU cannot train adapters yet
-	}
 	if s.rt, err = s.ckpt.NewRuntime(s.Console); err != nil {
 		return err
 	}

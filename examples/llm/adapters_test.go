@@ -116,23 +116,29 @@ func minus(a, b []float32) []float32 {
 }
 
 func TestTheLossAndEveryGradientMatchPEFT(t *testing.T) {
-	eachAdapter(t, func(t *testing.T, _, path, adapter string, want *reference.File) {
-		p := newPupil(t, path, adapter, onCPU, ops.Exact(), ops.ExpertShare(0.25))
-		before := p.saved(t)
-		if loss, wanted := p.step(t, llm.Example{IDs: want.Ints("ids")}), float64(want.Floats("loss")[0]); !(math.Abs(loss/wanted-1) <= 1e-3) {
-			t.Errorf("the loss is %v, want %v", loss, wanted)
+	devicetest.Each(t, func(t *testing.T, dev device.Device) {
+		tolerance, opts := 3e-2, []ops.Option{ops.Device(dev), ops.ExpertShare(0.25)}
+		if dev.Info().Kind == device.CPU {
+			tolerance, opts = 1e-3, append(opts, ops.Exact())
 		}
-		after, worst := p.saved(t), 0.0
-		if len(after.Tensors) != len(want.Tensors)-3 {
-			t.Errorf("%d tensors are saved, and PEFT has %d", len(after.Tensors), len(want.Tensors)-3)
-		}
-		for _, tensor := range after.Tensors {
-			diff := reference.Error(minus(before.Floats(tensor.Name), after.Floats(tensor.Name)), want.Floats("grad."+tensor.Name))
-			if worst = max(worst, diff); !(diff <= 1e-3) {
-				t.Errorf("the gradient of %s is off by %.3g", tensor.Name, diff)
+		eachAdapter(t, func(t *testing.T, _, path, adapter string, want *reference.File) {
+			p := newPupil(t, path, adapter, opts...)
+			before := p.saved(t)
+			if loss, wanted := p.step(t, llm.Example{IDs: want.Ints("ids")}), float64(want.Floats("loss")[0]); !(math.Abs(loss/wanted-1) <= tolerance) {
+				t.Errorf("the loss is %v, want %v", loss, wanted)
 			}
-		}
-		t.Logf("worst gradient %.2g", worst)
+			after, worst := p.saved(t), 0.0
+			if len(after.Tensors) != len(want.Tensors)-3 {
+				t.Errorf("%d tensors are saved, and PEFT has %d", len(after.Tensors), len(want.Tensors)-3)
+			}
+			for _, tensor := range after.Tensors {
+				diff := reference.Error(minus(before.Floats(tensor.Name), after.Floats(tensor.Name)), want.Floats("grad."+tensor.Name))
+				if worst = max(worst, diff); !(diff <= tolerance) {
+					t.Errorf("the gradient of %s is off by %.3g", tensor.Name, diff)
+				}
+			}
+			t.Logf("worst gradient %.2g", worst)
+		})
 	})
 }
 
@@ -153,18 +159,62 @@ func fullyAdapted(t *testing.T, family string, opts ...ops.Option) pupil {
 }
 
 func TestNoBudgetChangesABitOfTraining(t *testing.T) {
-	for _, family := range []string{"qwen3_5_moe", "gpt_oss", "deepseek_v3"} {
-		trained := func(opts ...ops.Option) []float32 {
-			p := fullyAdapted(t, family, opts...)
-			p.step(t, lesson(20, 3)...)
-			p.step(t, lesson(2)...)
-			return p.values()
+	devicetest.Each(t, func(t *testing.T, dev device.Device) {
+		for _, family := range []string{"qwen3_5_moe", "gpt_oss", "deepseek_v3"} {
+			trained := func(opts ...ops.Option) []float32 {
+				p := fullyAdapted(t, family, append(opts, ops.Device(dev))...)
+				p.step(t, lesson(20, 3)...)
+				p.step(t, lesson(2)...)
+				return p.values()
+			}
+			if !sameBits(trained(oneSlot, ops.HostMemory(0)), trained(resident)) {
+				t.Errorf("%s: one slot gives other bits", family)
+			}
 		}
-		delayed := devicetest.Watch(t, devicetest.Delay(devicetest.Discrete(host.New()), 1))
-		if !sameBits(trained(ops.Device(delayed), oneSlot, ops.HostMemory(0)), trained(onCPU, resident)) {
-			t.Errorf("%s: one slot on a device that delays gives other bits", family)
-		}
+	})
+}
+
+// tunedGopher returns a folder with an adapter on all of gopher-moe, whose weights are quantised, and some of its text.
+func tunedGopher(t *testing.T) (dir string, e llm.Example) {
+	rt, ckpt := start(t, reference.Gopher(t), onCPU)
+	base := must(llm.AdapterBase(ckpt))
+	store := must(train.NewAdapters(t.TempDir(), train.AdamW{Rate: 4e-2}, lora.New(must(base.Select("all")), 4, 8, 0)))
+	t.Cleanup(func() { check(t, store.Close()) })
+	m := must(llm.Load(rt, ckpt, llm.Options{Adapters: store.Adapters()}))
+	e.IDs = reference.Expected(t, "gopher-moe").Ints("ids")[:24]
+	pupil{Trainer: must(m.NewTrainer()), store: store}.step(t, lesson(24)...)
+	dir = t.TempDir()
+	check(t, lora.Save(dir, "test", base, store.Adapters()))
+	return dir, e
+}
+
+func TestAdaptersOnQuantisedWeightsKeepCloseToExactOnes(t *testing.T) {
+	adapter, e := tunedGopher(t)
+	logits := func(t *testing.T, opts ...ops.Option) (*llm.Model, []float32) {
+		rt, ckpt := start(t, reference.Gopher(t), opts...)
+		_, adapters := openAdapter(t, ckpt, adapter)
+		m := must(llm.Load(rt, ckpt, llm.Options{Adapters: adapters}))
+		return m, stepwise(t, sequence(t, m), e.IDs)
 	}
+	gradient := func(t *testing.T, opts ...ops.Option) []float32 {
+		p := newPupil(t, reference.Gopher(t), adapter, opts...)
+		before := p.values()
+		p.step(t, e)
+		return minus(before, p.values())
+	}
+	m, want := logits(t, onCPU, ops.Exact())
+	if diff := reference.Error(whole(t, load(t, reference.Gopher(t), onCPU), e.IDs), want); !(diff > 0.1) {
+		t.Fatalf("the adapter moves the logits by only %.3g", diff)
+	}
+	devicetest.Each(t, func(t *testing.T, dev device.Device) {
+		_, got := logits(t, ops.Device(dev))
+		if mustMatch(t, got, want, m.Vocabulary(), "", false); dev.Info().Kind == device.CPU {
+			return // whose forward pass rounds to 8 bits
+		}
+		if diff := reference.Error(gradient(t, ops.Device(dev)), gradient(t, onCPU, ops.Exact())); !(diff <= 3e-2) {
+			t.Errorf("on tensor cores the gradient is off by %.3g", diff)
+		}
+	})
 }
 
 // fuse stores some matrices of a layer as one.

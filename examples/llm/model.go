@@ -144,7 +144,7 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 	rt.ReserveScratch(m.scratchBytes(b.footprint, min(description.Context, m.ChunkTokens())))
 	if opts.TrainTokens > 0 {
 		rt.ReserveScratch(m.trainingBytes(b.footprint, max(description.Context, min(opts.TrainTokens, m.ChunkTokens()))))
-		err = m.checkTrainer()
+		err = m.checkTrainable()
 	}
 	return m, description, err
 }

@@ -8,7 +8,6 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
-	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/ops"
 )
 
@@ -50,17 +49,10 @@ type Trainer struct {
 
 // NewTrainer returns a trainer. See [Options].TrainTokens for its memory.
 func (m *Model) NewTrainer() (*Trainer, error) {
-	if err := m.checkTrainer(); err != nil {
+	if err := m.checkTrainable(); err != nil {
 		return nil, err
 	}
 	return &Trainer{model: m}, nil
-}
-
-func (m *Model) checkTrainer() error {
-	if m.rt.Info().Kind != device.CPU {
-		return errors.New("a GPU has no kernels yet for the loss or the gradient of attention: train on the CPU")
-	}
-	return m.checkTrainable()
 }
 
 // Loss returns the mean cross-entropy of the examples' tokens that count. No example sees another.

@@ -2,16 +2,17 @@ package kernel
 
 import "github.com/sluice/sluice/device"
 
-// The operations here make up backward passes. All of them compute in float32.
+// The operations here make up backward passes. They compute in float32, unless they say otherwise.
 
 // MatMulBack computes Out = Grad·W, the gradient of a [MatMul]'s input, or with Accumulate adds
-// that to Out.
+// that to Out. Without Exact, a GPU may round both sides to 16 bits for anything but F32 weights.
 type MatMulBack struct {
 	W          Matrix
 	Grad       device.Ptr // (Tokens, Rows)
 	Out        device.Ptr // (Tokens, Cols)
 	Tokens     int
 	Accumulate bool
+	Exact      bool
 }
 
 // Outer computes Out = Gradᵀ·X, the gradient of a [MatMul]'s weights.

@@ -35,6 +35,10 @@ type MatMul struct {
 	Decode bool
 }
 
+// AddProduct is a [MatMul] that adds its result to Out. W is the second factor of an adapter: F32, with few
+// columns, and no bias.
+type AddProduct struct{ MatMul }
+
 // HeadMatMul multiplies each head of X by a matrix of its own, in float32: Out[t,h] = X[t,h]·W[h]ᵀ.
 // W holds those matrices one after another, and has at most MaxHeadDim columns.
 type HeadMatMul struct {

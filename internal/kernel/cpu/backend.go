@@ -55,6 +55,10 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 	switch op := op.(type) {
 	case *kernel.MatMul:
 		b.matMulSpace(&s, op)
+	case *kernel.AddProduct:
+		b.matMulSpace(&s, &op.MatMul)
+	case *kernel.Grouped:
+		return b.Scratch(op.Split())
 	case *kernel.HeadMatMul:
 		b.headSpace(&s, op)
 	case *kernel.Experts:
@@ -123,7 +127,13 @@ func (l launch) run(op kernel.Op, s *scratch) {
 	case *kernel.Embed:
 		l.embed(op)
 	case *kernel.MatMul:
-		l.matMul(op, l.matMulSpace(s, op))
+		l.matMul(op, l.matMulSpace(s, op), false)
+	case *kernel.AddProduct:
+		l.matMul(&op.MatMul, l.matMulSpace(s, &op.MatMul), true)
+	case *kernel.Grouped:
+		for _, part := range op.Split() {
+			l.run(part, &scratch{memory: s.memory})
+		}
 	case *kernel.HeadMatMul:
 		l.headMatMul(op, l.headSpace(s, op))
 	case *kernel.RMSNorm:

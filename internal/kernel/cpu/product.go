@@ -195,13 +195,13 @@ func (b *backend) matMulSpace(s *scratch, op *kernel.MatMul) matMulSpace {
 	}
 }
 
-func (l launch) matMul(op *kernel.MatMul, space matMulSpace) {
+func (l launch) matMul(op *kernel.MatMul, space matMulSpace, add bool) {
 	w := l.matrix(op.W, op.Bias)
 	x, out := l.grid(op.X, op.Tokens, w.cols), l.grid(op.Out, op.Tokens, w.rows)
 	rounds := ceilDiv(op.Tokens, stagedTokens)
 	for i := range rounds {
 		lo, hi := share(i, rounds, op.Tokens)
-		m := stagedMatMul{space, out.rowRange(lo, hi), x.rowRange(lo, hi), w, ceilDiv(hi-lo, batchTokens)}
+		m := stagedMatMul{space, out.rowRange(lo, hi), x.rowRange(lo, hi), w, ceilDiv(hi-lo, batchTokens), add}
 		each(l, m, m.batches, m.in.rows*w.cols/4, launch.stageBatch)
 		eachBand(l, m, m.batches, m.in.rows, w.rows, w.cols, launch.multiplyBand)
 	}
@@ -213,6 +213,7 @@ type stagedMatMul struct {
 	out, in grid
 	w       matrix
 	batches int
+	add     bool // to out
 }
 
 func (l launch) stageBatch(m stagedMatMul, i, _ int) {
@@ -226,6 +227,10 @@ func (launch) multiplyBand(m stagedMatMul, b band, worker int) {
 	first, end := share(b.batch, m.batches, m.in.rows)
 	results := m.multiply(m.results.of(worker), m.x.batch(first, end-first), m.w.rowRange(b.lo, b.hi), worker)
 	for t := range results.rows {
-		copy(m.out.row(first + t)[b.lo:], results.row(t))
+		if out := m.out.row(first + t)[b.lo:b.hi]; m.add {
+			m.mix(single(out), 1, factors{data: one}, single(results.row(t)))
+		} else {
+			copy(out, results.row(t))
+		}
 	}
 }

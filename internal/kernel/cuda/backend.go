@@ -61,7 +61,7 @@ func (b *backend) Scratch(ops []kernel.Op) (peak int) {
 // usesScratch rules out most of a token's operations at a glance.
 func (b *backend) usesScratch(op kernel.Op) bool {
 	switch op := op.(type) {
-	case *kernel.Combine, *kernel.Binary, *kernel.RMSNorm, *kernel.Rope, *kernel.Route:
+	case *kernel.Combine, *kernel.Binary, *kernel.RMSNorm, *kernel.Rope, *kernel.Route, *kernel.AddProduct:
 		return false
 	case *kernel.MatMul:
 		return !b.vectorised(op)

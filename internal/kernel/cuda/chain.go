@@ -181,7 +181,7 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 	}
 	switch e {
 	case tilesHalves, tilesFloats:
-		l.denseTiles(e, first.X, first.Tokens, first.W.Cols, p.used())
+		l.tiles(e, l.operand(e, first.X, first.Tokens, first.W.Cols), p.used(), sameRows, batch{tokens: first.Tokens})
 	case vectorFloats:
 		l.findRoute(c, &p, at)
 		fallthrough

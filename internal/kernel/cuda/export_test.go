@@ -12,7 +12,7 @@ func ServingAll(b kernel.Backend) kernel.Backend {
 	for _, t := range quant.Types() {
 		all |= setOf(t)
 	}
-	for _, name := range []engine{vectorBytes, vectorFloats, tilesHalves, tilesFloats, "embed", "heads", "heads_back"} {
+	for _, name := range []engine{vectorBytes, vectorFloats, tilesHalves, tilesFloats, tilesBack, "embed", "heads", "heads_back"} {
 		b.(*backend).modules.serving(string(name), basicTypes)
 		b.(*backend).modules.serving(string(name), all&^basicTypes)
 	}

@@ -45,6 +45,8 @@ func (s *access) describe(op kernel.Op) {
 		weights := extent{o.W.Data, o.W.Data.Add(o.W.Rows * quant.Size(o.W.Type, o.W.Cols))}
 		s.reads = [4]extent{floats(o.X, o.Tokens*o.W.Cols), weights, floats(o.Bias, o.W.Rows)}
 		s.writes[0] = floats(o.Out, o.Tokens*o.W.Rows)
+	case *kernel.AddProduct:
+		s.describe(&o.MatMul)
 	case *kernel.RMSNorm:
 		s.reads = [4]extent{floats(o.X, o.Rows*o.Width), floats(o.Weight, o.Width)}
 		s.writes[0] = floats(o.Out, o.Rows*o.Width)

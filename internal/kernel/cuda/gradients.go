@@ -9,11 +9,7 @@ import (
 func (l *lowering) lowerGradient(op kernel.Op) bool {
 	switch op := op.(type) {
 	case *kernel.Outer:
-		const tileRows, tileCols, threads = 64, 128, 128
-		tiles := ceilDiv(op.Rows, tileRows) * ceilDiv(op.Cols, tileCols)
-		launchGradient(l, "outer", shape{grid: [3]int{tiles}, threads: threads},
-			&outerParams{op.Grad, op.X, op.Out, int32(op.Tokens), int32(op.Rows), int32(op.Cols)})
-		l.spread()
+		l.outer(op)
 	case *kernel.ActivateBack:
 		launchGradient(l, "activate_back", threadEach(op.N),
 			&activateBackParams{op.Gate, op.Up, op.Grad, op.GateGrad, op.UpGrad, int64(op.N), activationOf(op.Activation)})
@@ -47,11 +43,6 @@ func launchGradient[P any](l *lowering, name string, s shape, params *P) {
 
 func (l *lowering) moveRows(p *moveParams) {
 	launchGradient(l, "move_rows", shape{grid: [3]int{int(p.rows)}, threads: min(roundUp(int(p.width), 32), 512)}, p)
-}
-
-type outerParams struct {
-	grad, x, out       device.Ptr
-	tokens, rows, cols int32
 }
 
 type activateBackParams struct {

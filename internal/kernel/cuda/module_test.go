@@ -8,7 +8,7 @@ import (
 )
 
 func TestOnlyTheTypesThatNeedItGetAModulesSecondBuild(t *testing.T) {
-	for _, name := range []engine{vectorBytes, vectorFloats, tilesHalves, tilesFloats, "embed"} {
+	for _, name := range []engine{vectorBytes, vectorFloats, tilesHalves, tilesFloats, tilesBack, "embed"} {
 		for types, second := range map[typeSet]bool{basicTypes: false, setOf(quant.Q4_K) | setOf(quant.IQ3_S): true} {
 			ptx, err := source(string(name), 90, types)
 			if err != nil {

@@ -14,6 +14,7 @@ const (
 	vectorBytes  engine = "vector_bytes"
 	vectorFloats engine = "vector_floats"
 	tilesHalves  engine = "tiles_halves"
+	tilesBack    engine = "tiles_back"
 	tilesFloats  engine = "tiles_floats"
 )
 
@@ -34,7 +35,7 @@ func tileEngine(t quant.Type, exact bool) engine {
 // The rest of this file mirrors product.cuh, which explains it.
 
 const (
-	maxMatrices = 4
+	maxMatrices = 8
 	tileTokens  = 64
 	vectorJobs  = 32 // in a launch
 	tileJobs    = 128

@@ -69,17 +69,17 @@ func (l *lowering) tiles(e engine, x operand, matrices []matrix, to rowMap, b ba
 		for ; n < len(matrices) && matrices[n].format == matrices[0].format; n++ {
 			p.place(e, n, matrices[n], int(matrices[n].rows))
 		}
-		l.launchTiles(e, &p, b)
+		l.launchTiles(e, &p, b, 1)
 		matrices = matrices[n:]
 	}
 }
 
 // tileShape returns how many outputs a block of the engine computes for a token, and its threads.
 func tileShape(e engine) (outputs, threads int) {
-	if e == tilesHalves {
-		return 128, 128
+	if e == tilesFloats {
+		return 64, 256
 	}
-	return 64, 256
+	return 128, 128
 }
 
 // place makes m the i-th matrix.
@@ -90,29 +90,57 @@ func (p *tileParams) place(e engine, i int, m matrix, outputs int) {
 	p.blocks += m.blocks
 }
 
-func (l *lowering) launchTiles(e engine, p *tileParams, b batch) {
+func (l *lowering) launchTiles(e engine, p *tileParams, b batch, parts int) {
 	copy(p.jobs[:], b.jobs)
 	_, threads := tileShape(e)
-	s := shape{grid: [3]int{b.tiles() * int(p.blocks)}, threads: threads}
+	s := shape{grid: [3]int{b.tiles() * int(p.blocks), parts}, threads: threads}
 	launch(l, l.modules.serving(string(e), setOf(p.matrices[0].format)), string(e), s, p)
 }
 
-// denseTiles multiplies x by matrices that all take engine e.
-func (l *lowering) denseTiles(e engine, x device.Ptr, tokens, cols int, matrices []matrix) {
-	in, b := floatOperand(x, cols, sameRows), batch{tokens: tokens}
-	if e == tilesHalves {
-		halves := l.halfOperand(tokens, cols, sameRows)
-		l.stage(&stageParams{}, in, halves, b)
-		in = halves
+// operand returns x as engine e takes it.
+func (l *lowering) operand(e engine, x device.Ptr, tokens, cols int) operand {
+	floats := floatOperand(x, cols, sameRows)
+	if e == tilesFloats {
+		return floats
 	}
-	l.tiles(e, in, matrices, sameRows, b)
+	halves := l.halfOperand(tokens, cols, sameRows)
+	l.stage(&stageParams{}, floats, halves, batch{tokens: tokens})
+	return halves
 }
 
-func (l *lowering) matMulBack(op *kernel.MatMulBack) {
-	p := tileParams{
-		x: op.Grad, cols: int32(op.W.Cols), stride: int32(op.W.Rows),
-		back: 1, accumulate: flag(op.Accumulate), work: denseWork(op.Tokens),
+// tiledProduct multiplies by one matrix, or by that of each of g's groups.
+func (l *lowering) tiledProduct(op *kernel.MatMul, accumulate bool, g *kernel.Grouped) {
+	e := tileEngine(op.W.Type, op.Exact)
+	x := l.operand(e, op.X, op.Tokens, op.W.Cols)
+	p := tileParams{x: x.values, scales: x.scales, cols: int32(x.cols), stride: int32(x.stride), accumulate: flag(accumulate)}
+	p.place(e, 0, denseMatrix(op.W, op.Bias, op.Out), op.W.Rows)
+	for b := range batches(op.Tokens, g) {
+		p.work = denseWork(b.tokens)
+		l.launchTiles(e, &p, b, 1)
 	}
-	p.place(tilesFloats, 0, denseMatrix(op.W, 0, op.Out), op.W.Cols)
-	l.launchTiles(tilesFloats, &p, batch{tokens: op.Tokens})
+}
+
+// partRows is how many of a tall matrix's rows a block sums, unless the matrix has groups. The head of a model has
+// few columns for its rows, so it would leave most of the GPU idle.
+const partRows = 8192
+
+// matMulBack is tiledProduct for a gradient.
+func (l *lowering) matMulBack(op *kernel.MatMulBack, g *kernel.Grouped) {
+	e, w, parts := tileEngine(op.W.Type, op.Exact), op.W, 1
+	x, out, accumulate := l.operand(e, op.Grad, op.Tokens, w.Rows), op.Out, op.Accumulate
+	if e == tilesHalves {
+		if e = tilesBack; g == nil && w.Rows >= 2*partRows {
+			parts, accumulate = w.Rows/partRows, false
+			out = l.scratch(4 * parts * op.Tokens * w.Cols)
+		}
+	}
+	p := tileParams{x: x.values, scales: x.scales, cols: int32(w.Cols), stride: int32(x.stride), back: 1, accumulate: flag(accumulate)}
+	p.place(e, 0, denseMatrix(w, 0, out), w.Cols)
+	for b := range batches(op.Tokens, g) {
+		p.work = denseWork(b.tokens)
+		l.launchTiles(e, &p, b, parts)
+	}
+	if parts > 1 {
+		l.sumParts(out, op.Out, parts, op.Tokens*w.Cols, op.Accumulate)
+	}
 }

@@ -6,8 +6,8 @@ import (
 	"github.com/sluice/sluice/internal/kernel"
 )
 
-// weightModules returns the modules that weights of these types need. Those that only Exact or a
-// backward pass would add are left to their first launch.
+// weightModules returns the modules that weights of these types need. Those that only Exact, an adapter
+// or a backward pass would add are left to their first launch.
 func (b *backend) weightModules(types []quant.Type) []*device.Module {
 	modules := []*device.Module{b.modules.named("rows")}
 	var all typeSet
@@ -42,7 +42,11 @@ func (l *lowering) lowerWeights(i int) bool {
 	case *kernel.Embed:
 		l.embed(op)
 	case *kernel.MatMulBack:
-		l.matMulBack(op)
+		l.matMulBack(op, nil)
+	case *kernel.AddProduct:
+		l.addProducts(i, op)
+	case *kernel.Grouped:
+		return l.grouped(op)
 	default:
 		return false
 	}

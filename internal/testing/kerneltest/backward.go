@@ -9,22 +9,34 @@ import (
 )
 
 func matMulBack(s suite) {
+	check := func(rank rank, t quant.Type, tokens, rows, cols int, exact bool) {
+		s.check(rank, fmt.Sprint(t, "/", shape(tokens, rows, cols), flag(exact, "exact")), func(r *Rig) {
+			const tiny = 1e-12 // as gradients can be, and halves cannot
+			tol := productTolerance(exact, t)
+			tol.rms = min(tol.rms, halved.rms) // nothing is rounded to 8 bits
+			set := kernel.MatMulBack{
+				W: r.Matrix(t, rows, cols), Grad: r.Normal(tokens*rows, tiny*unitInput(rows)),
+				Out: r.output(tokens, cols, tol.above(tiny)), Tokens: tokens, Exact: exact,
+			}
+			add := set
+			add.Out, add.Accumulate = r.update(r.normals(tokens*cols, tiny), cols, tol.above(tiny)), true
+			r.Run(&set, &add)
+		})
+	}
 	for _, t := range quant.Types() {
 		for i, c := range [][2]int{{33, 37}, {1, 130}, {2, 1}, {7, 64}, {200, 37}} {
-			tokens, rows, cols := c[0], c[1], widths(t)[i%len(widths(t))]
-			s.check(i == 0, fmt.Sprint(t, "/", shape(tokens, rows, cols)), func(r *Rig) {
-				tol := summed.above(1)
-				set := kernel.MatMulBack{W: r.Matrix(t, rows, cols), Grad: r.Normal(tokens*rows, unitInput(rows)), Out: r.output(tokens, cols, tol), Tokens: tokens}
-				add := set
-				add.Out, add.Accumulate = r.update(r.normals(tokens*cols, 1), cols, tol), true
-				r.Run(&set, &add)
-			})
+			check(i == 0, t, c[0], c[1], widths(t)[i%len(widths(t))], true)
+			if i < 2 || swept(t) {
+				check(i == 0, t, c[0], c[1], widths(t)[i%len(widths(t))], false)
+			}
 		}
 	}
+	check(essential, quant.Q8_0, 3, 25_001, 32, false) // a head
+	check(thorough, quant.Q6_K, 70, 16_384, 256, false)
 }
 
 func outer(s suite) {
-	for i, c := range [][3]int{{33, 37, 67}, {7, 130, 0}, {1, 1, 1}, {2, 1, 2880}, {200, 260, 132}, {7, 640, 3}, {3000, 37, 0}, {64, 768, 2048}} {
+	for i, c := range [][3]int{{33, 37, 67}, {7, 130, 0}, {1, 1, 1}, {2, 1, 2880}, {200, 260, 132}, {7, 640, 3}, {3000, 37, 0}, {64, 768, 2048}, {1000, 16, 300}} {
 		tokens, rows, cols, bias := c[0], c[1], max(c[2], 1), c[2] == 0
 		s.check(i < 2, shape(tokens, rows, cols)+flag(bias, "bias"), func(r *Rig) {
 			r.Run(&kernel.Outer{

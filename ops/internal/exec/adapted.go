@@ -5,13 +5,10 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/moe"
 )
-
-// An adapter comes between an expert's products, so adapted experts do without the kernels that fuse those.
 
 // ffnAdapters are optional, each of them.
 type ffnAdapters struct{ gate, up, down *adapter }
@@ -26,13 +23,13 @@ func AdaptLayer(r *Run, l *Layer, a moe.LayerAdapters) *Layer {
 	}
 	adapted := *l
 	adapted.adapters = adaptFFN(r, "the routed experts'", a.Routed, &l.ffn, l.Routing.Experts)
-	adapted.router.adapter = loadAdapter(r, "the router", a.Router, 1, l.router.Rows, l.router.Cols)
+	adapted.router.adapter = loadAdapter(r, "the router", a.Router, 1, l.router)
 	var s shared
 	if l.shared != nil {
 		s, adapted.shared = *l.shared, &s
 	}
 	s.adapters = adaptFFN(r, "the shared expert's", a.Shared, &s.ffn, 1)
-	s.gate.adapter = loadAdapter(r, "the gate on the shared expert", a.SharedGate, 1, s.gate.Rows, s.gate.Cols)
+	s.gate.adapter = loadAdapter(r, "the gate on the shared expert", a.SharedGate, 1, s.gate)
 	return &adapted
 }
 
@@ -41,7 +38,8 @@ func adaptFFN(r *Run, whose string, a moe.FFNAdapters, ffn *kernel.FFN, experts 
 		if a.View.Heads > 0 {
 			r.Fail(errors.Errorf("%s %s matrix has no heads, but its adapter does", whose, matrix))
 		}
-		return loadAdapter(r, whose+" "+matrix+" matrix", a, experts, p.Rows, p.Cols)
+		w, _ := p.At(0)
+		return loadAdapter(r, whose+" "+matrix+" matrix", a, experts, Weight{Matrix: w, exact: r.core.cfg.Exact})
 	}
 	return ffnAdapters{load("gate", a.Gate, ffn.Gate), load("up", a.Up, ffn.Up), load("down", a.Down, ffn.Down)}
 }
@@ -62,61 +60,24 @@ func (l *Layer) Learns() bool {
 // NeedsHost reports whether only a [Queue] can take the layer, because its routed experts have adapters.
 func (l *Layer) NeedsHost() bool { return l.adapters.present() }
 
-// An expert is one network on the device, as separate weights.
-type expert struct {
-	*kernel.FFN
-	gate, up, down Weight
-}
-
-func newExpert(ffn *kernel.FFN, adapters ffnAdapters, e memory.Placed, exact bool) expert {
-	weight := func(p kernel.Projection, a *adapter) Weight {
-		w, bias := p.At(e.Addr)
-		return Weight{Matrix: w, Bias: bias, exact: exact, adapter: a, expert: e.Expert}
-	}
-	return expert{ffn, weight(ffn.Gate, adapters.gate), weight(ffn.Up, adapters.up), weight(ffn.Down, adapters.down)}
-}
-
-// expand lists the values on either side of the activation, and returns that operation.
-func (e expert) expand(l List, x, gate, up, hidden device.Ptr, rows Rows) *kernel.Activate {
-	act := &kernel.Activate{Activation: e.Activation, Gate: up, Out: hidden, N: rows.Len() * e.Up.Rows}
-	if Linear(l, e.up, x, up, rows); e.Gated {
-		act.Gate, act.Up = gate, up
-		Linear(l, e.gate, x, gate, rows)
-	}
-	l.Push(act)
-	return act
-}
-
-func (e expert) forward(l List, x, out device.Ptr, rows Rows) {
-	n := rows.Len() * e.Up.Rows
-	act := e.expand(l, x, l.floats(n), l.floats(n), l.floats(n), rows)
-	Linear(l, e.down, act.Out, out, rows)
-}
-
-// serveAdapted is serve for experts that have adapters.
+// serveAdapted is serve for experts that have adapters, which come between their products.
 func (p *pass) serveAdapted(q *Queue) {
-	if p.pairs == 0 {
-		p.pairs = q.floats(p.pairCount())
-	}
 	if !p.begin(q.Run) {
 		return
 	}
-	l := p.layer
+	l, batches := p.layer, newBatcher(p)
 	p.waves(q.Run, func(placed []memory.Placed) {
-		for _, e := range placed {
-			for _, decode := range []bool{false, true} {
-				key := sortKey(e.Expert, decode)
-				index, n := p.pairs.Add(4*int(p.starts[key])), int(p.starts[key+1]-p.starts[key])
-				if n == 0 {
-					continue
-				}
-				q.briefly(func() {
-					x, y := q.floats(n*l.Hidden), q.floats(n*l.Hidden)
-					q.Push(&kernel.Gather{X: p.x, Index: index, Out: x, Rows: n, Width: l.Hidden, Divisor: l.Routing.TopK})
-					newExpert(&l.ffn, l.adapters, e, l.exact).forward(q, x, y, Uniform(n, decode))
-					q.Push(&kernel.Scatter{X: y, Index: index, Out: p.results, Rows: n, Width: l.Hidden})
-				})
+		for _, decode := range []bool{false, true} {
+			ofKind := func(expert int) (first, n int) {
+				key := sortKey(expert, decode)
+				return int(p.starts[key]), int(p.starts[key+1] - p.starts[key])
 			}
+			batches.each(q, placed, ofKind, func(b batch) {
+				x, y := q.floats(b.rows*l.Hidden), q.floats(b.rows*l.Hidden)
+				q.Push(&kernel.Gather{X: p.x, Index: b.pairs, Out: x, Rows: b.rows, Width: l.Hidden, Divisor: l.Routing.TopK})
+				l.network(q, b, l.exact).forward(q, x, y, Uniform(b.rows, decode))
+				q.Push(&kernel.Scatter{X: y, Index: b.pairs, Out: p.results, Rows: b.rows, Width: l.Hidden})
+			})
 		}
 	}, nil)
 }

@@ -4,6 +4,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/moe"
 )
@@ -11,134 +12,147 @@ import (
 // An adapter adds two thin products to a weight's: x·firstᵀ·secondᵀ.
 //
 // That of a lone matrix stays on the device if it cannot change. Any other is read from its source at each
-// use, and its gradients go straight back there, so the device holds one expert's at a time.
+// use, and its gradients go straight back there, so the device holds only those of one [batch].
 type adapter struct {
 	moe.Adapter
 	first, second factor
 	trained       *trainable // optional
 }
 
-// A factor is a float32 matrix whose values are taken from one of an adapter's parts.
-type factor struct {
-	part       moe.Part
-	rows, cols int
-	places     []int32 // of its values, in the part
-	scale      float32
-	resident   device.Ptr // optional
-}
-
-func newFactor(part moe.Part, rows, cols int, scale float64, place func(row, col int) int) factor {
-	f := factor{part: part, rows: rows, cols: cols, scale: float32(scale), places: make([]int32, rows*cols)}
-	for i := range f.places {
-		f.places[i] = int32(place(i/cols, i%cols))
-	}
-	return f
-}
-
-// loadAdapter returns nil for the zero adapter. It fails the run unless a fits so many matrices of a shape.
-func loadAdapter(r *Run, what string, a moe.Adapter, experts, rows, cols int) *adapter {
+// loadAdapter returns nil for the zero adapter. It fails the run unless a fits so many matrices of w's shape.
+func loadAdapter(r *Run, what string, a moe.Adapter, experts int, w Weight) *adapter {
 	if a.Source == nil && a.Rank == 0 || !r.ok(errors.Wrap(a.Validate(), what)) {
 		return nil
 	}
-	if fitsRows, fitsCols := a.Shape(); fitsRows != rows || fitsCols != cols || a.Experts != experts {
-		r.Fail(errors.Errorf("%s is %d×%d×%d, but its adapter is for %d×%d×%d", what, experts, rows, cols, a.Experts, fitsRows, fitsCols))
+	if rows, cols := a.Shape(); rows != w.Rows || cols != w.Cols || a.Experts != experts {
+		r.Fail(errors.Errorf("%s is %d×%d×%d, but its adapter is for %d×%d×%d", what, experts, w.Rows, w.Cols, a.Experts, rows, cols))
 		return nil
 	}
 	r.core.experts.expect(moe.F32)
 	loaded := &adapter{Adapter: a, trained: trainableOf(a.Source)}
 	loaded.first, loaded.second = factorsOf(a)
 	if _, changes := a.Source.(moe.VersionedSource); !changes && experts == 1 {
-		for _, f := range []*factor{&loaded.first, &loaded.second} {
-			f.resident = keepFloats(r, loaded.read(r, f, 0))
-		}
+		loaded.keep(r, !w.exact && quant.BlockValues(w.Type) > 1 && a.View.Heads == 0)
 	}
 	return loaded
 }
 
-// factorsOf lays an adapter out for its view. Each head has a copy of A.
-func factorsOf(a moe.Adapter) (first, second factor) {
-	pick := func(all []int, i int) int {
-		if len(all) == 0 {
-			return i
+// keep makes the factors resident. Beside a weight whose input is rounded to 8 bits, so is the first factor: one
+// kernel then multiplies by both.
+func (a *adapter) keep(r *Run, rounded bool) {
+	first, second := make([]float32, len(a.first.places)), make([]float32, len(a.second.places))
+	if !r.ok(a.first.read(&a.Adapter, 0, first)) || !r.ok(a.second.read(&a.Adapter, 0, second)) {
+		return
+	}
+	kind, data := moe.F32, Bytes(first)
+	if rounded {
+		balance(first, second, a.Rank)
+		kind, data = quant.Q8_0, quant.EncodeQ8(first)
+		r.core.experts.expect(kind)
+	}
+	a.first.resident = kernel.Matrix{Type: kind, Rows: a.first.rows, Cols: a.first.cols, Data: keep(r, len(data))}
+	r.Upload(a.first.resident.Data, data)
+	a.second.resident = kernel.Matrix{Type: moe.F32, Rows: a.second.rows, Cols: a.second.cols, Data: keepFloats(r, second)}
+}
+
+func (a *adapter) learns() bool { return a != nil && a.trained != nil }
+
+// bytes returns what one expert's factors take on the device.
+func (a *adapter) bytes() int {
+	if a == nil {
+		return 0
+	}
+	return a.first.stride() + a.second.stride()
+}
+
+// A change is an adapter on the device, for a lone matrix or for the experts of a batch.
+type change struct {
+	adapter       *adapter
+	experts       []int
+	first, second Weight
+}
+
+// place returns the change for some experts, whose rows are the groups. It is good until the next Settle.
+func (a *adapter) place(l List, experts []int, groups []kernel.Group) *change {
+	weight := func(f *factor) Weight {
+		w := Weight{Matrix: f.resident, Heads: a.View.Heads}
+		if w.Data == 0 {
+			w.Matrix = kernel.Matrix{Type: moe.F32, Rows: f.rows, Cols: f.cols, Data: a.upload(l, f, experts)}
+			w.groups = inSlots(groups, w.Data, f.stride())
 		}
-		return all[i]
+		w.exact = w.Type == moe.F32
+		return w
 	}
-	inA := func(rank, col int) int { return rank*a.Inputs + pick(a.View.Columns, col) }
-	inB := func(row, rank int) int { return pick(a.View.Rows, row)*a.Rank + rank }
-	heads := max(a.View.Heads, 1)
-	rows, cols := a.Shape()
-	if a.View.Transposed {
-		return newFactor(moe.AdapterB, heads*a.Rank, cols, a.Scale, func(row, col int) int { return inB(row/a.Rank*cols+col, row%a.Rank) }),
-			newFactor(moe.AdapterA, rows, a.Rank, 1, func(row, col int) int { return inA(col, row%(rows/heads)) })
-	}
-	return newFactor(moe.AdapterA, heads*a.Rank, cols, 1, func(row, col int) int { return inA(row%a.Rank, col) }),
-		newFactor(moe.AdapterB, rows, a.Rank, a.Scale, inB)
+	return &change{a, experts, weight(&a.first), weight(&a.second)}
 }
 
-func (a *adapter) read(r *Run, f *factor, expert int) []float32 {
-	if r.hold(a.trained); r.err != nil {
-		return nil
-	}
-	part, err := a.Read(expert, f.part)
-	if !r.ok(err) {
-		return nil
-	}
-	values := make([]float32, len(f.places))
-	for i, at := range f.places {
-		values[i] = f.scale * part[at]
-	}
-	return values
+func (a *adapter) upload(l List, f *factor, experts []int) device.Ptr {
+	return l.input(len(experts)*f.stride(), func(r *Run, dst []byte) {
+		if r.hold(a.trained); r.err == nil {
+			r.Fail(inParallel(len(experts), func(i int) error {
+				return f.read(&a.Adapter, experts[i], Values[float32](dst[i*f.stride():]))
+			}))
+		}
+	})
 }
 
-// weight returns one expert's factor on the device, until the next Settle.
-func (a *adapter) weight(l List, f *factor, expert int) Weight {
-	data := f.resident
-	if data == 0 {
-		data = l.input(4*len(f.places), func(r *Run, _ device.Ptr) []byte { return Bytes(a.read(r, f, expert)) })
+// inSlots returns the groups with other slots, which lie one after another.
+func inSlots(groups []kernel.Group, first device.Ptr, stride int) (moved []kernel.Group) {
+	for i, g := range groups {
+		g.Slot = first.Add(i * stride)
+		moved = append(moved, g)
 	}
-	return Weight{Matrix: kernel.Matrix{Type: moe.F32, Rows: f.rows, Cols: f.cols, Data: data}, Heads: a.View.Heads, exact: true}
+	return moved
 }
 
-// add lists the adding of an expert's change to out.
-func (a *adapter) add(l List, expert int, x, out device.Ptr, rows Rows) {
-	n := rows.Len() * a.second.rows
-	low, change := l.floats(rows.Len()*a.first.rows), l.floats(n)
-	Linear(l, a.weight(l, &a.first, expert), x, low, rows)
-	Linear(l, a.weight(l, &a.second, expert), low, change, rows)
-	l.Push(&kernel.Binary{Kind: kernel.Add, A: out, B: change, Out: out, N: n})
+// add lists the adding of the change to out.
+func (c *change) add(l List, x, out device.Ptr, rows Rows) {
+	low, w := l.floats(rows.Len()*c.first.Rows), c.second
+	if Linear(l, c.first, x, low, rows); w.Heads == 0 {
+		for _, r := range rows {
+			l.Push(w.grouped(&kernel.AddProduct{MatMul: *w.product(low, out, r)}))
+		}
+		return
+	}
+	n := rows.Len() * w.Rows
+	term := l.floats(n)
+	Linear(l, w, low, term, rows)
+	l.Push(&kernel.Binary{Kind: kernel.Add, A: out, B: term, Out: out, N: n})
 }
 
 // back adds the change's part to xGrad, and hands a trainable source its gradients.
-func (a *adapter) back(q *Queue, expert int, x, grad, xGrad device.Ptr, tokens int) {
-	first, lowGrad := a.weight(q, &a.first, expert), q.floats(tokens*a.first.rows)
-	LinearBack(q, a.weight(q, &a.second, expert), 0, grad, lowGrad, tokens, false)
-	LinearBack(q, first, 0, lowGrad, xGrad, tokens, true)
+func (c *change) back(q *Queue, x, grad, xGrad device.Ptr, tokens int) {
+	a, lowGrad := c.adapter, q.floats(tokens*c.first.Rows)
+	LinearBack(q, c.second, 0, grad, lowGrad, tokens, false)
+	LinearBack(q, c.first, 0, lowGrad, xGrad, tokens, true)
 	if a.trained == nil {
 		return
 	}
 	q.beginBackward(a.trained)
-	low := q.floats(tokens * a.first.rows)
-	Linear(q, first, x, low, Uniform(tokens, false))
-	a.learn(q, &a.first, expert, lowGrad, x, tokens)
-	a.learn(q, &a.second, expert, grad, low, tokens)
+	low := q.floats(tokens * c.first.Rows)
+	Linear(q, c.first, x, low, Uniform(tokens, false))
+	c.learn(q, &a.first, lowGrad, x, tokens)
+	c.learn(q, &a.second, grad, low, tokens)
 }
 
 // learn adds a factor's gradient, gradᵀ·x, to that of its part.
-func (a *adapter) learn(q *Queue, f *factor, expert int, grad, x device.Ptr, tokens int) {
-	product, values := q.floats(len(f.places)), make([]float32, len(f.places))
+func (c *change) learn(q *Queue, f *factor, grad, x device.Ptr, tokens int) {
+	a, stride := c.adapter, f.stride()/4
+	n := len(c.experts) * stride
+	products := Weight{Matrix: kernel.Matrix{Data: q.floats(n)}}
 	if heads := a.View.Heads; heads > 0 {
-		q.Push(&kernel.HeadOuter{Grad: grad, X: x, Out: product, Tokens: tokens, Heads: heads, Rows: f.rows, Cols: f.cols})
+		q.Push(&kernel.HeadOuter{Grad: grad, X: x, Out: products.Data, Tokens: tokens, Heads: heads, Rows: f.rows, Cols: f.cols})
 	} else {
-		q.Push(&kernel.Outer{Grad: grad, X: x, Out: product, Tokens: tokens, Rows: f.rows, Cols: f.cols})
+		products.groups = inSlots(c.first.groups, products.Data, f.stride())
+		q.Push(products.grouped(&kernel.Outer{Grad: grad, X: x, Out: products.Data, Tokens: tokens, Rows: f.rows, Cols: f.cols}))
 	}
-	if q.Download(Bytes(values), product); q.err != nil {
-		return
-	}
-	part := make([]float32, a.Values(f.part))
-	for i, at := range f.places {
-		part[at] += f.scale * values[i]
-	}
-	q.Fail(errors.Wrap(a.trained.AddGradient(expert, f.part, 0, part), "the gradient of an adapter"))
+	const ahead = 16 // gradients that may be under way
+	back := q.readback(ahead*n, n)
+	back.makeRoom(n)
+	values := back.fetch(products.Data, n)
+	back.onArrival(func() error {
+		return errors.Wrap(inParallel(len(c.experts), func(i int) error {
+			return a.trained.AddGradient(c.experts[i], f.part, 0, f.partGradient(&a.Adapter, values[i*stride:]))
+		}), "the gradient of an adapter")
+	})
 }
-
-func (a *adapter) learns() bool { return a != nil && a.trained != nil }

@@ -6,9 +6,6 @@ import (
 	"github.com/sluice/sluice/memory"
 )
 
-// fewPairs is the most for which the kernels that decode are faster than those for prompts.
-const fewPairs = 8
-
 // Gradients says where [MoEBack] puts its results.
 type Gradients struct {
 	X device.Ptr
@@ -17,7 +14,7 @@ type Gradients struct {
 }
 
 // MoEBack propagates grad, the gradient of a layer's output, to its inputs, and to its experts if
-// they are trainable. It recomputes each expert in turn, so its memory does not depend on how many
+// they are trainable. It recomputes them a batch at a time, so its memory does not depend on how many
 // there are.
 func MoEBack(r *Queue, l *Layer, x, grad device.Ptr, rows Rows, c Choice, out Gradients) {
 	tokens := rows.Len()
@@ -32,16 +29,13 @@ func MoEBack(r *Queue, l *Layer, x, grad device.Ptr, rows Rows, c Choice, out Gr
 
 	pairs := tokens * l.Routing.TopK
 	s := newPass(r, l, x, rows, c)
-	if s.pairs == 0 {
-		s.pairs = r.floats(pairs)
-	}
 	r.beginBackward(l.trained)
 	b := backward{run: r, ffn: &l.ffn, topK: l.Routing.TopK, x: x, grad: grad, weights: s.weights}
 	b.xGrads, b.weightGrads = r.floats(pairs*l.Hidden), out.Choice
 	if c.IDs == nil {
 		b.weightGrads = r.floats(pairs)
 	}
-	ids := r.floats(pairs) // training's transfers reuse the staging memory that they are in
+	ids := r.floats(pairs) // uploads reuse the staging memory that they are in
 	r.Copy(ids, s.ids.Ptr, 4*pairs)
 	b.routed(s)
 	combine.Results = b.xGrads
@@ -70,48 +64,47 @@ func (b *backward) routed(s *pass) {
 		return
 	}
 	s.sort(r.Run, chosen)
-	most := 0
-	for _, e := range s.experts {
-		_, n := s.pairsOf(e)
-		most = max(most, n)
-	}
-	b.allocate(most)
+	batches := newBatcher(s)
+	b.allocate(batches.rows)
 	var t *trainer
 	if l.trained != nil {
 		t = newTrainer(r, s)
-		defer t.close()
 	}
 	s.waves(r.Run, func(placed []memory.Placed) {
-		for _, e := range placed {
-			first, n := s.pairsOf(e.Expert)
-			r.briefly(func() { b.expert(newExpert(&l.ffn, l.adapters, e, true), s.pairs.Add(4*first), n) })
-			if t != nil {
-				t.expert(b, e.Expert, n)
+		batches.each(r, placed, s.pairsOf, func(some batch) {
+			b.pass(l.network(r, some, r.recomputesExactly()), some.pairs, some.rows)
+			for i := 0; t != nil && i < len(some.groups); i++ {
+				t.expert(b, some.experts[i], Range{First: some.groups[i].First, Count: some.groups[i].Count})
 			}
-		}
+		})
 	}, nil)
 }
+
+// recomputesExactly reports whether a backward pass recomputes experts without rounding. A GPU rounds to 16 bits,
+// which a gradient can bear, but the CPU would round to 8.
+func (r *Run) recomputesExactly() bool { return r.core.cfg.Exact || r.core.info.Kind == device.CPU }
 
 // sharedBack returns the shared expert's part of the input's gradient.
 func sharedBack(r *Queue, s *shared, x, grad device.Ptr, rows Rows) device.Ptr {
 	tokens := rows.Len()
 	b := backward{run: r, ffn: &s.ffn, topK: 1, x: x, grad: grad}
 	b.allocate(tokens)
+	e := s.network(r, r.recomputesExactly())
 	if s.gate.Data == 0 {
-		b.expert(s.expert(true), 0, tokens)
+		b.pass(e, 0, tokens)
 		return b.dx
 	}
 	sigmoid := kernel.Activation{Function: kernel.Sigmoid}
 	logits, logitGrads := project(r, s.gate, x, rows), r.floats(tokens)
 	b.weights = r.floats(tokens)
 	r.Push(&kernel.Activate{Activation: sigmoid, Gate: logits, Out: b.weights, N: tokens})
-	b.expert(s.expert(true), 0, tokens)
+	b.pass(e, 0, tokens)
 	r.Push(&kernel.ActivateBack{Activation: sigmoid, Gate: logits, Grad: b.dWeight, GateGrad: logitGrads, N: tokens})
 	LinearBack(r, s.gate, x, logitGrads, b.dx, tokens, true)
 	return b.dx
 }
 
-// backward takes one expert after another through a backward pass.
+// backward takes one batch after another through a backward pass.
 type backward struct {
 	run  *Queue
 	ffn  *kernel.FFN
@@ -121,12 +114,12 @@ type backward struct {
 	weights             device.Ptr // for each pair; optional: ones
 	xGrads, weightGrads device.Ptr // the results, for each pair
 
-	// The current expert's values and gradients, a row for each of its pairs.
+	// The current batch's values and gradients, a row for each of its pairs.
 	in, gate, up, hidden, y, unweighted  device.Ptr
 	dx, dGate, dUp, dHidden, dy, dWeight device.Ptr
 }
 
-// allocate makes room for an expert with the given number of pairs.
+// allocate makes room for a batch with the given number of pairs.
 func (b *backward) allocate(pairs int) {
 	for _, p := range []*device.Ptr{&b.in, &b.y, &b.unweighted, &b.dx, &b.dy} {
 		*p = b.run.floats(pairs * b.ffn.Up.Cols)
@@ -137,10 +130,10 @@ func (b *backward) allocate(pairs int) {
 	b.dWeight = b.run.floats(pairs)
 }
 
-// expert lists the pass through e, for the n pairs listed at index. Without an index it takes all pairs
+// pass lists the pass through e, for the n pairs listed at index. Without an index it takes all pairs
 // in order, and leaves the results in dx and dWeight.
-func (b *backward) expert(e expert, index device.Ptr, n int) {
-	r, width, rows := b.run, b.ffn.Up.Cols, Uniform(n, n <= fewPairs)
+func (b *backward) pass(e network, index device.Ptr, n int) {
+	r, width, rows := b.run, b.ffn.Up.Cols, Uniform(n, false)
 	gather := func(x, factors, out device.Ptr) {
 		r.Push(&kernel.Gather{X: x, Index: index, Factors: factors, Out: out, Rows: n, Width: width, Divisor: b.topK})
 	}

@@ -218,7 +218,7 @@ func (c *Core) Close() error {
 	}
 	c.sharer.close()
 	err = cmp.Or(err, c.resources.each(func(r *resources) error {
-		return cmp.Or(r.plans.free(), r.plans.pinned.close(), r.staging.close())
+		return cmp.Or(r.plans.free(), r.plans.pinned.close(), r.staging.close(), r.returns.close())
 	}))
 	return cmp.Or(err, c.heap.Close(), c.pinned.Close(), c.cfg.Recorder.close())
 }

@@ -42,16 +42,13 @@ func (e Entropy) Back(q *Queue, factor float32, out device.Ptr) {
 
 // eachChunk lists the logits of some rows at a time. It calls f with them, those rows of X, and their numbers.
 func (e Entropy) eachChunk(q *Queue, f func(op *kernel.CrossEntropy, x, index device.Ptr)) {
-	upload := func(values []int32) device.Ptr {
-		return q.input(4*len(values), func(*Run, device.Ptr) []byte { return Bytes(values) })
-	}
 	chunk := max(logitBytes/(4*e.Head.Rows), 1)
 	for first := 0; first < len(e.Rows) && q.ok(q.ctx.Err()); first += chunk {
 		n := min(chunk, len(e.Rows)-first)
 		q.briefly(func() {
-			x, index := q.floats(n*e.Head.Cols), upload(e.Rows[first:][:n])
+			x, index := q.floats(n*e.Head.Cols), q.ints(e.Rows[first:][:n])
 			op := &kernel.CrossEntropy{
-				Logits: q.floats(n * e.Head.Rows), Targets: upload(e.Targets[first:][:n]), Losses: q.floats(n), Rows: n, Width: e.Head.Rows, Cap: e.Cap,
+				Logits: q.floats(n * e.Head.Rows), Targets: q.ints(e.Targets[first:][:n]), Losses: q.floats(n), Rows: n, Width: e.Head.Rows, Cap: e.Cap,
 			}
 			q.Push(&kernel.Gather{X: e.X, Index: index, Out: x, Rows: n, Width: e.Head.Cols, Divisor: 1})
 			Linear(q, e.Head, x, op.Logits, Uniform(n, false))

@@ -37,10 +37,6 @@ type shared struct {
 	adapters ffnAdapters
 }
 
-func (s *shared) expert(exact bool) expert {
-	return newExpert(&s.ffn, s.adapters, memory.Placed{Addr: s.slot}, exact)
-}
-
 // LoadLayer loads the dense parts of a valid layer. If the run succeeds, the layer can be used.
 func LoadLayer(r *Run, m moe.Layer) *Layer {
 	l := &Layer{Hidden: m.Hidden, exact: r.core.cfg.Exact}
@@ -61,7 +57,7 @@ func LoadLayer(r *Run, m moe.Layer) *Layer {
 		r.Fail(errors.New("trainable experts must be float32"))
 	}
 	if m.Router.Weight.Data != nil {
-		l.router = LoadWeight(r, m.Router.Weight, m.Router.Bias)
+		l.router = loadExact(r, m.Router.Weight, m.Router.Bias)
 	}
 	l.selectionBias, l.expertScales = keepFloats(r, m.Router.SelectionBias), keepFloats(r, m.Router.ExpertScales)
 	r.Fail(r.core.cfg.Recorder.accepts(l))
@@ -85,7 +81,7 @@ func loadShared(r *Run, m *moe.Shared, hidden int) *shared {
 		})
 	}
 	if m.Gate.Data != nil {
-		s.gate = LoadWeight(r, m.Gate, nil)
+		s.gate = loadExact(r, m.Gate, nil)
 	}
 	return s
 }

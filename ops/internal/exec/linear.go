@@ -11,14 +11,11 @@ func Linear(l List, w Weight, x, out device.Ptr, rows Rows) {
 		l.Push(&kernel.HeadMatMul{W: w.Matrix, X: x, Out: out, Tokens: rows.Len(), Heads: w.Heads})
 	} else {
 		for _, r := range rows {
-			l.Push(&kernel.MatMul{
-				W: w.Matrix, Bias: w.Bias, X: r.start(x, w.Cols), Out: r.start(out, w.Rows),
-				Tokens: r.Count, Exact: w.exact, Decode: r.Decode,
-			})
+			l.Push(w.grouped(w.product(x, out, r)))
 		}
 	}
-	if w.adapter != nil {
-		w.adapter.add(l, w.expert, x, out, rows)
+	if c := w.changed(l); c != nil {
+		c.add(l, x, out, rows)
 	}
 }
 
@@ -27,17 +24,39 @@ func LinearBack(q *Queue, w Weight, x, grad, out device.Ptr, tokens int, add boo
 	if w.Heads > 0 {
 		q.Push(&kernel.HeadMatMulBack{W: w.Matrix, Grad: grad, Out: out, Tokens: tokens, Heads: w.Heads, Accumulate: add})
 	} else {
-		q.Push(&kernel.MatMulBack{W: w.Matrix, Grad: grad, Out: out, Tokens: tokens, Accumulate: add})
+		q.Push(w.grouped(&kernel.MatMulBack{W: w.Matrix, Grad: grad, Out: out, Tokens: tokens, Accumulate: add, Exact: w.exact}))
 	}
-	if w.adapter != nil {
-		w.adapter.back(q, w.expert, x, grad, out, tokens)
+	if c := w.changed(q); c != nil {
+		c.back(q, x, grad, out, tokens)
 	}
 }
 
-// project returns x·wᵀ + bias in scratch memory, computed without rounding.
+func (w Weight) product(x, out device.Ptr, r Range) *kernel.MatMul {
+	return &kernel.MatMul{
+		W: w.Matrix, Bias: w.Bias, X: r.start(x, w.Cols), Out: r.start(out, w.Rows),
+		Tokens: r.Count, Exact: w.exact, Decode: r.Decode,
+	}
+}
+
+// grouped makes an operation on w one on each of its groups, if it has any.
+func (w Weight) grouped(op kernel.Op) kernel.Op {
+	if w.groups == nil {
+		return op
+	}
+	return &kernel.Grouped{Op: op, Groups: w.groups}
+}
+
+// changed returns w's adapter on the device, or nil if it has none.
+func (w Weight) changed(l List) *change {
+	if w.adapter == nil {
+		return w.change
+	}
+	return w.adapter.place(l, lone, nil)
+}
+
+// project returns x·wᵀ + bias in scratch memory.
 func project(l List, w Weight, x device.Ptr, rows Rows) device.Ptr {
 	out := l.floats(rows.Len() * w.Rows)
-	w.exact = true
 	Linear(l, w, x, out, rows)
 	return out
 }

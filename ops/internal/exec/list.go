@@ -29,8 +29,8 @@ type List interface {
 
 	// floats returns room for n float32 or int32 values, until the next Settle.
 	floats(n int) device.Ptr
-	// input is Input for bytes that last until the next Settle.
-	input(n int, get func(r *Run, at device.Ptr) []byte) device.Ptr
+	// input returns n bytes that last until the next Settle, and that each run has fill write.
+	input(n int, fill func(r *Run, dst []byte)) device.Ptr
 	// stageIDs gives a new pass the memory for its ids, and await appends it.
 	stageIDs(*pass)
 	await(*pass)
@@ -105,7 +105,7 @@ func MoE(l List, layer *Layer, x, out device.Ptr, rows Rows, c Choice) {
 func (s *shared) list(l List, x device.Ptr, rows Rows, exact bool, combine *kernel.Combine) {
 	combine.Shared = l.floats(rows.Len() * combine.Width)
 	if s.adapters.present() {
-		s.expert(exact).forward(l, x, combine.Shared, rows)
+		s.network(l, exact).forward(l, x, combine.Shared, rows)
 	} else {
 		for _, r := range rows {
 			l.Push(&kernel.Experts{

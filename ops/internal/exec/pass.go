@@ -235,8 +235,12 @@ func (p *pass) waves(r *Run, compute func([]memory.Placed), then func()) {
 		}
 	}
 	// A prompt that needed nearly all of this layer will need nearly all of the next.
-	if r.err == nil && req.Bulk && 10*len(p.experts) >= 9*p.layer.Routing.Experts && p.results != 0 {
-		cache.Prefetch(p.layer.index + 1)
+	if r.err == nil && req.Bulk && 10*len(p.experts) >= 9*p.layer.Routing.Experts {
+		next := p.layer.index + 1
+		if p.results == 0 { // a backward pass
+			next = p.layer.index - 1
+		}
+		cache.Prefetch(next)
 	}
 }
 

@@ -105,8 +105,12 @@ func (p *planner) Input(n int, get func(*Run, device.Ptr) []byte) *Buffer {
 	return b.Retain()
 }
 
-func (p *planner) input(n int, get func(*Run, device.Ptr) []byte) device.Ptr {
-	return p.Ptr(p.Input(n, get))
+func (p *planner) input(n int, fill func(*Run, []byte)) device.Ptr {
+	data := make([]byte, n)
+	return p.Ptr(p.Input(n, func(r *Run, _ device.Ptr) []byte {
+		fill(r, data)
+		return data
+	}))
 }
 
 func (p *planner) Output(b *Buffer, n int, room func() []byte) {

@@ -21,6 +21,8 @@ type Queue struct {
 	used     []memory.Handle // held in place for ops
 	borrowed []memory.Workspace
 	taken    int // bytes, since the last flush
+
+	back *readback // optional
 }
 
 // NewQueue returns a queue for r. Its End stands in for that of r.
@@ -29,6 +31,7 @@ func NewQueue(r *Run) *Queue { return &Queue{Run: r} }
 // End launches what is left, and ends the run.
 func (q *Queue) End() error {
 	q.Flush()
+	q.closeReadback()
 	return q.Run.End()
 }
 
@@ -90,12 +93,18 @@ func (q *Queue) floats(n int) device.Ptr {
 	return w.Ptr()
 }
 
-func (q *Queue) input(n int, get func(*Run, device.Ptr) []byte) device.Ptr {
-	at := q.floats((n + 3) / 4)
-	if q.err == nil {
-		q.Upload(at, get(q.Run, at))
+func (q *Queue) input(n int, fill func(*Run, []byte)) device.Ptr {
+	at := q.floats(n / 4)
+	if staged := q.stage(n); q.err == nil {
+		fill(q.Run, staged.Bytes)
+		q.Transfer(at, staged.Ptr, n)
 	}
 	return at
+}
+
+// ints returns the values on the device, until the next Settle.
+func (q *Queue) ints(values []int32) device.Ptr {
+	return q.input(4*len(values), func(_ *Run, dst []byte) { copy(dst, Bytes(values)) })
 }
 
 // briefly launches what f lists, and takes back the scratch memory that it took. So a loop within an op

@@ -3,8 +3,6 @@ package exec
 import (
 	"math/bits"
 
-	"github.com/pkg/errors"
-
 	"github.com/sluice/sluice/device"
 )
 
@@ -14,8 +12,6 @@ const chunkValues = 2 << 20
 // A readback brings a stream of values from the device to the host without stopping the run. Its two
 // chunks take turns: copies fill one while a goroutine unpacks the other. Deliveries keep their
 // order.
-//
-// It holds the run's staging memory, so nothing else may stage until it is closed.
 type readback struct {
 	run      *Queue
 	capacity int // of a chunk, in values
@@ -31,17 +27,35 @@ type chunk struct {
 	deliveries []func() error
 }
 
-// newReadback returns a readback for about total values, of which whole must fit in one chunk.
-func newReadback(r *Queue, total, whole int) *readback {
-	// Powers of two keep the staging memory from growing a little at each step.
+// readback returns the queue's readback, made fit for about total values, of which whole must go in one chunk.
+// All is delivered by the end of the run.
+func (q *Queue) readback(total, whole int) *readback {
+	// Powers of two keep the memory from growing a little at each step.
 	capacity := 1 << bits.Len(uint(max(min(total, chunkValues), whole, 1)-1))
+	if q.back == nil || q.back.capacity < capacity {
+		q.closeReadback()
+		q.back = newReadback(q, capacity)
+	}
+	return q.back
+}
+
+func (q *Queue) closeReadback() {
+	if q.back != nil {
+		q.back.close()
+		q.back = nil
+	}
+}
+
+func newReadback(r *Queue, capacity int) *readback {
 	c := &readback{run: r, capacity: capacity, filling: &chunk{}, sent: &chunk{}}
-	staged := r.stage(2 * 4 * capacity)
+	if r.err == nil {
+		r.Fail(r.returns.fit(2 * 4 * capacity))
+	}
 	for i, p := range []*chunk{c.filling, c.sent} {
 		if r.err != nil {
 			break
 		}
-		p.memory = cut(staged, 4*i*capacity, 4*capacity)
+		p.memory = cut(r.returns.Pinned, 4*i*capacity, 4*capacity)
 		if event, err := r.core.dev.NewEvent(); r.ok(err) {
 			p.landed = event
 		}
@@ -81,7 +95,7 @@ func (c *readback) send() {
 		return
 	}
 	unpacked := make(chan error, 1)
-	go func() { unpacked <- p.unpack() }()
+	go func() { unpacked <- guarded(p.unpack) }()
 	c.filling, c.sent, c.unpacked = c.sent, p, unpacked
 }
 
@@ -92,12 +106,7 @@ func (c *readback) wait() {
 	}
 }
 
-func (p *chunk) unpack() (err error) {
-	defer func() {
-		if cause := recover(); cause != nil { // a user's source, on a goroutine that nobody else guards
-			err = errors.Errorf("panic: %v", cause)
-		}
-	}()
+func (p *chunk) unpack() error {
 	if err := p.landed.Sync(); err != nil {
 		return err
 	}

@@ -18,6 +18,7 @@ type resources struct {
 	owner    uint64 // of the last run that had them
 	staging  pinnedRoom
 	staged   int        // how much of staging is in use, until the stream is next idle
+	returns  pinnedRoom // a readback's chunks
 	counters device.Ptr // see kernel.Workspace
 	plans    planCache
 	launches []device.Kernel // kept for their memory
@@ -57,7 +58,7 @@ func (p *resourcePool) take(s device.Stream, owner uint64) (*resources, error) {
 }
 
 func (p *resourcePool) create(s device.Stream, owner uint64) (*resources, error) {
-	r := &resources{owner: owner, staging: pinnedRoom{pool: p}, plans: planCache{pinned: pinnedRoom{pool: p}}}
+	r := &resources{owner: owner, staging: pinnedRoom{pool: p}, returns: pinnedRoom{pool: p}, plans: planCache{pinned: pinnedRoom{pool: p}}}
 	counters, err := dedicated(p.core.heap, kernel.CounterBytes)
 	if err == nil {
 		err = r.staging.fit(stagingBytes)

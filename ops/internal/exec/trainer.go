@@ -21,7 +21,7 @@ type trainer struct {
 	product device.Ptr // room for one matrix's gradient, made when first needed
 }
 
-// newTrainer returns a trainer, which the caller must close, for a pass whose pairs are sorted.
+// newTrainer returns a trainer for a pass whose pairs are sorted.
 func newTrainer(r *Queue, s *pass) *trainer {
 	ffn := &s.layer.ffn
 	rows, cols := ffn.Up.Rows, ffn.Up.Cols
@@ -33,7 +33,7 @@ func newTrainer(r *Queue, s *pass) *trainer {
 			total += rows * cols
 		}
 	}
-	return &trainer{readback: newReadback(r, 3*total, whole), source: s.layer.trained, ffn: ffn}
+	return &trainer{readback: r.readback(3*total, whole), source: s.layer.trained, ffn: ffn}
 }
 
 // factored depends on shapes and routing alone, since the two ways round differently.
@@ -41,17 +41,18 @@ func factored(tokens, rows, cols int) bool {
 	return tokens <= factorTokens && tokens*(rows+cols) <= rows*cols
 }
 
-// expert sends off the gradients of the expert that b has just passed, with n pairs.
-func (t *trainer) expert(b *backward, expert, n int) {
+// expert sends off the gradients of an expert, which has these rows of the batch that b has just passed.
+func (t *trainer) expert(b *backward, expert int, rows Range) {
+	n := rows.Count
 	projection := func(p kernel.Projection, matrix, bias moe.Part, grad, x device.Ptr) {
-		op := kernel.Outer{Grad: grad, X: x, Tokens: n, Rows: p.Rows, Cols: p.Cols}
+		op := kernel.Outer{Grad: rows.start(grad, p.Rows), X: rows.start(x, p.Cols), Tokens: n, Rows: p.Rows, Cols: p.Cols}
 		if factored(n, p.Rows, p.Cols) {
 			t.sendFactors(expert, matrix, op)
 		} else {
 			t.sendProduct(expert, matrix, op)
 		}
 		if p.BiasOffset >= 0 {
-			t.sendProduct(expert, bias, kernel.Outer{Grad: grad, Tokens: n, Rows: p.Rows, Cols: 1})
+			t.sendProduct(expert, bias, kernel.Outer{Grad: op.Grad, Tokens: n, Rows: p.Rows, Cols: 1})
 		}
 	}
 	if t.ffn.Gated {

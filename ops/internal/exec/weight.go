@@ -18,7 +18,10 @@ type Weight struct {
 	exact bool
 
 	adapter *adapter // optional
-	expert  int      // which of the adapter's it is
+
+	// Only the weights of a [network] have these.
+	groups []kernel.Group // if not nil, Matrix is the first's, and a product's rows are all of one kind
+	change *change        // optional
 }
 
 // Adapt returns w with an adapter.
@@ -26,7 +29,7 @@ func Adapt(r *Run, w Weight, a moe.Adapter) Weight {
 	if w.adapter != nil {
 		r.Fail(errors.New("the weight has an adapter already"))
 	}
-	w.adapter = loadAdapter(r, "the weight", a, 1, w.Rows, w.Cols)
+	w.adapter = loadAdapter(r, "the weight", a, 1, w)
 	return w
 }
 
@@ -48,6 +51,13 @@ func LoadWeight(r *Run, m moe.Matrix, bias []float32) Weight {
 	})
 	r.core.experts.expect(m.Type)
 	return Weight{Matrix: kernel.Matrix{Type: m.Type, Rows: m.Rows, Cols: m.Cols, Data: data}, Bias: keepFloats(r, bias), exact: r.core.cfg.Exact}
+}
+
+// loadExact is LoadWeight for a matrix whose products are never rounded, because choices hang on them.
+func loadExact(r *Run, m moe.Matrix, bias []float32) Weight {
+	w := LoadWeight(r, m, bias)
+	w.exact = true
+	return w
 }
 
 // keep returns n bytes that last as long as the Core, unless this run fails.

@@ -4,7 +4,7 @@
 
 #include "bytes.cuh"
 
-constexpr int MAX_MATRICES = 4;
+constexpr int MAX_MATRICES = 8;  // a delta net has four inputs, and each may have an adapter
 constexpr int TILE_TOKENS = 64;  // the most pairs in a job
 
 // A job is some consecutive pairs of one expert: pairs[first], and so on. Between an expert's

@@ -1,4 +1,4 @@
-// The tiled products in float32: for F32 weights, for Exact, and for MatMulBack.
+// The tiled products in float32: for F32 weights and for Exact, forward and back.
 #include "formats.cuh"
 #include "product.cuh"
 
