@@ -58,7 +58,7 @@ type Model struct {
 	nGrams  map[int]*checkpoint.NGrams // by layer
 	graphs  graphPool
 
-	attentionWidth int // the widest place that the survey found
+	surveyed footprint
 
 	adapters      lora.Adapters
 	layerAdapters []moe.LayerAdapters
@@ -139,11 +139,11 @@ func survey(rt *ops.Runtime, ckpt *checkpoint.Checkpoint, opts Options) (*Model,
 	}
 	m := b.Model
 	m.rt = rt
-	description := m.describe(b.footprint, min(cmp.Or(opts.Context, defaultContext), m.Context()))
+	description := m.describe(min(cmp.Or(opts.Context, defaultContext), m.Context()))
 	rt.Reserve(description.KVBytes)
-	rt.ReserveScratch(m.scratchBytes(b.footprint, min(description.Context, m.ChunkTokens())))
+	rt.ReserveScratch(m.scratchBytes(min(description.Context, m.ChunkTokens())))
 	if opts.TrainTokens > 0 {
-		rt.ReserveScratch(m.trainingBytes(b.footprint, max(description.Context, min(opts.TrainTokens, m.ChunkTokens()))))
+		rt.ReserveScratch(m.trainingBytes(max(description.Context, min(opts.TrainTokens, m.ChunkTokens()))))
 		err = m.checkTrainable()
 	}
 	return m, description, err
@@ -176,12 +176,12 @@ func walk(ckpt *checkpoint.Checkpoint, adapters lora.Adapters) (*builder, error)
 	if err := cmp.Or(m.weights.err, m.weights.checkAllWanted()); err != nil {
 		return nil, errors.Wrap(err, ckpt.Path())
 	}
-	m.attentionWidth = b.widest
+	m.surveyed = b.footprint
 	return b, b.adaptLayers()
 }
 
-func (m *Model) describe(f footprint, tokens int) Description {
-	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens, KVBytes: m.kvBytes(f, tokens)}
+func (m *Model) describe(tokens int) Description {
+	d := Description{Layers: m.layers, DenseBytes: m.weights.bytes, Context: tokens, KVBytes: m.kvBytes(tokens)}
 	for _, a := range m.adapters {
 		if a.Experts == 1 { // the others stream
 			d.DenseBytes += 4 * (a.Values(moe.AdapterA) + a.Values(moe.AdapterB))

@@ -133,7 +133,7 @@ func (m *Model) AllLogitsTokens() int { return m.chunkTokens(true) }
 
 func (m *Model) chunkTokens(allLogits bool) int {
 	const maxTokens, maxBytes = 4096, 512 << 20
-	values := max(m.attentionWidth, 1) // that a token needs at the widest point
+	values := max(m.surveyed.widest, 1) // that a token needs at the widest point
 	if allLogits {
 		values = max(values, 2*m.Vocabulary())
 	}

@@ -43,8 +43,8 @@ func (e Example) rows() int {
 // A Trainer takes examples through a model, whose adapters learn from them if they are those of a
 // train.Store. It is for one goroutine at a time.
 type Trainer struct {
-	model             *Model
-	learner, examiner *lossGraph
+	model  *Model
+	graphs map[bool]*lossGraph // by whether they learn
 }
 
 // NewTrainer returns a trainer. See [Options].TrainTokens for its memory.
@@ -52,21 +52,21 @@ func (m *Model) NewTrainer() (*Trainer, error) {
 	if err := m.checkTrainable(); err != nil {
 		return nil, err
 	}
-	return &Trainer{model: m}, nil
+	return &Trainer{m, map[bool]*lossGraph{}}, nil
 }
 
 // Loss returns the mean cross-entropy of the examples' tokens that count. No example sees another.
 // Progress, if it is not nil, is told how far the work has come.
 func (t *Trainer) Loss(ctx context.Context, examples []Example, progress func(done, total int)) (float64, error) {
-	return t.run(ctx, &t.examiner, examples, progress)
+	return t.run(ctx, false, examples, progress)
 }
 
 // Backward is Loss, and also adds its gradient to the adapters'. After an error, have their store Discard.
 func (t *Trainer) Backward(ctx context.Context, examples []Example, progress func(done, total int)) (float64, error) {
-	return t.run(ctx, &t.learner, examples, progress)
+	return t.run(ctx, true, examples, progress)
 }
 
-func (t *Trainer) run(ctx context.Context, graph **lossGraph, examples []Example, progress func(done, total int)) (loss float64, err error) {
+func (t *Trainer) run(ctx context.Context, learn bool, examples []Example, progress func(done, total int)) (loss float64, err error) {
 	targets, rows := 0, 0
 	for i, e := range examples {
 		if e.Counted != nil && len(e.Counted) != len(e.IDs) || len(e.IDs) > t.model.Context() {
@@ -77,15 +77,17 @@ func (t *Trainer) run(ctx context.Context, graph **lossGraph, examples []Example
 	if targets == 0 {
 		return 0, errors.New("no token of the examples counts")
 	}
-	if *graph == nil {
-		if *graph, err = newLossGraph(t.model, graph == &t.learner); err != nil {
+	g, done := t.graphs[learn], 0
+	if g == nil {
+		if g, err = newLossGraph(t.model, learn); err != nil {
 			return 0, err
 		}
+		t.graphs[learn] = g
 	}
-	g, done := *graph, 0
+	mostExamples := max(packedBytes/t.model.exampleBytes(), 1)
 	defer g.machine.OnProgress(nil)
 	for len(examples) > 0 {
-		taken, n := g.set(examples, t.model.ChunkTokens())
+		taken, n := g.set(examples[:min(len(examples), mostExamples)], t.model.ChunkTokens())
 		if examples = examples[taken:]; n == 0 {
 			continue
 		}
@@ -102,10 +104,8 @@ func (t *Trainer) run(ctx context.Context, graph **lossGraph, examples []Example
 
 // Close releases the trainer's graphs.
 func (t *Trainer) Close() (err error) {
-	for _, g := range []*lossGraph{t.learner, t.examiner} {
-		if g != nil {
-			err = cmp.Or(err, g.machine.Close())
-		}
+	for _, g := range t.graphs {
+		err = cmp.Or(err, g.machine.Close())
 	}
 	return err
 }
@@ -178,10 +178,4 @@ func (g *lossGraph) set(examples []Example, most int) (taken, rows int) {
 		g.packing.Set(lengths...)
 	}
 	return taken, len(ids)
-}
-
-// trainingBytes returns the most that a backward pass over so many tokens holds at once: the input of every
-// layer, one layer's values and their gradients, and the logits of a [ops.CrossEntropy].
-func (m *Model) trainingBytes(f footprint, tokens int) int {
-	return 4*tokens*m.config.Hidden*len(m.layers) + 3*m.scratchBytes(f, tokens) + min(8*tokens*m.Vocabulary(), 64<<20)
 }
