@@ -10,7 +10,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -71,14 +70,16 @@ func BenchmarkServePause(b *testing.B) {
 		var reader errgroup.Group
 		var last time.Time
 		tokens, done := 0, make(chan struct{})
-		err := s.stream(ctx, []int{0}, s.engine.Context(), func(int) {
+		err := s.stream(ctx, []int{0}, s.engine.Context(), func() {
 			if tokens++; tokens > warmTokens {
 				longest = max(longest, time.Since(last))
 			} else if tokens == warmTokens {
 				reader.Go(func() error {
 					defer close(done)
 					start := time.Now()
-					return s.stream(b.Context(), prompt, 1, func(int) { read.add(promptTokens, time.Since(start)) })
+					err := s.stream(b.Context(), prompt, 1, func() {})
+					read.add(promptTokens, time.Since(start))
+					return err
 				})
 			}
 			select {
@@ -106,7 +107,7 @@ type rate struct {
 func (r *rate) add(tokens int, took time.Duration) { r.tokens, r.time = r.tokens+tokens, r.time+took }
 func (r *rate) perSecond() float64                 { return float64(r.tokens) / r.time.Seconds() }
 
-// A server has the replay model behind HTTP. That has no tokenizer, so its text is the numbers of its tokens.
+// A server has the replay model behind HTTP.
 type server struct {
 	*httptest.Server
 	engine *engine.Engine
@@ -133,14 +134,15 @@ func (s *server) streamTogether(b *testing.B, clients, stride int) (tokens int, 
 	var mu sync.Mutex
 	var start time.Time
 	var all errgroup.Group
-	replies, begun := make([][]int, clients), 0
-	for i := range replies {
+	begun := 0
+	for i := range clients {
 		all.Go(func() error {
-			return s.stream(b.Context(), []int{i * stride}, *tokensFlag, func(id int) {
+			first := true
+			return s.stream(b.Context(), []int{i * stride}, *tokensFlag, func() {
 				mu.Lock()
 				defer mu.Unlock()
-				if replies[i] = append(replies[i], id); len(replies[i]) == 1 {
-					begun, start = begun+1, time.Now()
+				if first {
+					first, begun, start = false, begun+1, time.Now()
 				} else if begun == clients {
 					tokens, took = tokens+1, time.Since(start)
 				}
@@ -148,18 +150,12 @@ func (s *server) streamTogether(b *testing.B, clients, stride int) (tokens int, 
 		})
 	}
 	check(b, all.Wait())
-	for i, reply := range replies {
-		id := i * stride
-		for _, next := range reply {
-			traceEnds(b, id, next)
-			id = next
-		}
-	}
 	return tokens, took
 }
 
-// stream passes got each token of a greedy completion, as it arrives.
-func (s *server) stream(ctx context.Context, prompt []int, tokens int, got func(id int)) error {
+// stream calls got as each piece of a greedy completion arrives. That is one token, unless it takes several to
+// make a character.
+func (s *server) stream(ctx context.Context, prompt []int, tokens int, got func()) error {
 	ids := strings.ReplaceAll(fmt.Sprint(prompt), " ", ",")
 	body := fmt.Sprintf(`{"prompt": %s, "max_tokens": %d, "temperature": 0, "stream": true}`, ids, tokens)
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.URL+"/v1/completions", strings.NewReader(body))
@@ -180,10 +176,8 @@ func (s *server) stream(ctx context.Context, prompt []int, tokens int, got func(
 			return nil
 		case json.Unmarshal(data, &event) != nil || len(event.Choices) != 1:
 			return errors.Errorf("the server sent %s", data)
-		default:
-			if id, err := strconv.Atoi(strings.TrimSpace(event.Choices[0].Text)); err == nil {
-				got(id)
-			}
+		case event.Choices[0].Text != "":
+			got()
 		}
 	}
 	return cmp.Or(lines.Err(), errors.New("the stream broke off"))
