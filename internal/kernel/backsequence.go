@@ -3,7 +3,8 @@ package kernel
 import "github.com/sluice/sluice/device"
 
 // The operations here are the backward passes of those in sequence.go. Their spans have no past, and
-// together hold every row. They read neither pages nor states, and compute in float32.
+// together hold every row. They read neither pages nor states, and compute in float32 unless a field
+// says otherwise. A span's bits do not depend on the other spans.
 
 // AttentionBack computes the gradients of the inputs of an attention that is not sparse.
 type AttentionBack struct {

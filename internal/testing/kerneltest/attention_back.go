@@ -79,6 +79,14 @@ func attentionBack(s suite) {
 		c.checkBack(s, i == 0)
 	}
 	sizedGradients(s)
+	s.check(thorough, "zero_gradients", func(r *Rig) {
+		const heads, dim, counted = 2, 16, 20
+		op := attentionCase{sequences: packed(40, 90), heads: heads, kvHeads: 1, headDim: dim}.back(r, false, backTolerance(false))
+		grad := make([]float32, op.Tokens*heads*dim)
+		copy(grad[50*heads*dim:], r.normals(counted*heads*dim, 1))
+		op.Grad = r.Floats(grad)
+		r.Run(op)
+	})
 	for _, h := range []head{{24, 0}, {136, 0}, {8, 24}} {
 		c := attentionCase{sequences: packed(30, 1, 140), heads: 4, kvHeads: 2, window: 100, sinks: true}.sized(h)
 		c.eachPrecision(func(name string, exact bool) {
