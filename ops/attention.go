@@ -18,6 +18,7 @@ type AttentionConfig struct {
 	HeadDim int     // a multiple of 8, up to 512
 	Window  int     // if positive, a token sees only this many positions, its own included
 	Scale   float32 // of the logits; zero means 1/√HeadDim
+	SoftCap float32 // if positive, a scaled logit x becomes SoftCap·tanh(x/SoftCap). A GPU then takes slower kernels
 	Sinks   *Weight // optional: for each head a logit that has a share of the softmax but no value
 }
 
@@ -41,7 +42,10 @@ func Attention(q, k, v *gorgonia.Node, seq Sequences, cfg AttentionConfig) (*gor
 func (cfg AttentionConfig) kernel(q, k *gorgonia.Node, rt *Runtime) (a kernel.Attention, err error) {
 	a = kernel.Attention{
 		Heads: q.Shape()[1] / cfg.HeadDim, KVHeads: k.Shape()[1] / cfg.HeadDim, HeadDim: cfg.HeadDim,
-		Window: max(cfg.Window, 0), Scale: cmp.Or(cfg.Scale, float32(1/math.Sqrt(float64(cfg.HeadDim)))),
+		Window: max(cfg.Window, 0), Scale: cmp.Or(cfg.Scale, float32(1/math.Sqrt(float64(cfg.HeadDim)))), Cap: cfg.SoftCap,
+	}
+	if !(cfg.SoftCap >= 0 && cfg.SoftCap <= 1e30) {
+		return a, errors.Errorf("the soft cap is %v, but must be from 0 to 1e30", cfg.SoftCap)
 	}
 	if cfg.Sinks != nil {
 		a.Sinks, err = cfg.Sinks.sized("Sinks", rt, a.Heads)
@@ -78,6 +82,10 @@ func (o *op) attend(l exec.List, prompts kernel.Attention, in []value, out value
 	decoded := prompts
 	decoded.Decode = true
 	decoded.Batch, prompts.Batch = step.Paged(place)
+	if _, packed := o.sequences.(*Packing); packed && o.rt.core.Exact() && prompts.Selection.Best == 0 {
+		l.Push(&kernel.ExactAttention{Attention: prompts})
+		return
+	}
 	for _, a := range []*kernel.Attention{&decoded, &prompts} {
 		if a.Batch.Count > 0 {
 			l.Push(a)

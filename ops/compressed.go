@@ -99,6 +99,8 @@ func (g Groups) kernels(q, rows *gorgonia.Node, seq Sequences, cfg AttentionConf
 	switch {
 	case cfg.Window < 1 || cfg.Window > math.MaxInt32:
 		return a, s, errors.Errorf("the window is %d, but must be from 1 to %d", cfg.Window, math.MaxInt32)
+	case cfg.SoftCap != 0:
+		return a, s, errors.New("it cannot cap its logits")
 	case g.Size < 0 || g.Size > maxSeen || (g.Size == 0) != (g.Rows == nil):
 		return a, s, errors.Errorf("groups need both rows and a size from 1 to %d, not %d", maxSeen, g.Size)
 	case g.Index != nil && g.Index.GroupSize != g.Size:

@@ -106,6 +106,7 @@ func TestSequenceOpsHaveTheGradientsOfTheirDifferences(t *testing.T) {
 	}{
 		"grouped heads":  {attention(ops.AttentionConfig{HeadDim: 8, Scale: 3}), []int{48, 16, 16}},
 		"window, sinks":  {attention(ops.AttentionConfig{HeadDim: 8, Scale: 3, Window: 5, Sinks: vectorOf(rt, random(7, 2))}), []int{16, 8, 8}},
+		"capped logits":  {attention(ops.AttentionConfig{HeadDim: 8, Scale: 3, SoftCap: 0.5, Window: 70, Sinks: vectorOf(rt, random(7, 2))}), []int{16, 8, 8}},
 		"a long window":  {attention(ops.AttentionConfig{HeadDim: 8, Scale: 3, Window: 70}), []int{8, 8, 8}},
 		"latent":         {func(x nodes) (*gorgonia.Node, error) { return ops.LatentAttention(x[0], x[1], x[2], x[3], packing, 2) }, []int{32, 16, 16, 8}},
 		"delta net":      {deltaNet(false), []int{96, 4, 4}},
@@ -116,6 +117,18 @@ func TestSequenceOpsHaveTheGradientsOfTheirDifferences(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { wantSlopes(t, rt, c.f, rows, c.widths...) })
 	}
+}
+
+func TestAttentionCapsItsLogitsSoftly(t *testing.T) {
+	const limit = 2
+	rt, keys := guarded(t), dense(slices.Concat(slices.Repeat([]float32{1}, 8), make([]float32, 8)), 2, 8)
+	packing := rt.NewPacking()
+	packing.Set(2)
+	y, _ := differentiate(t, rt, func(x nodes) (*gorgonia.Node, error) {
+		return ops.Attention(x[0], x[1], x[1], packing, ops.AttentionConfig{HeadDim: 8, Scale: 0.5, SoftCap: limit})
+	}, []*tensor.Dense{dense(slices.Repeat([]float32{1}, 16), 2, 8), keys}, false)
+	first := float32(1 / (1 + math.Exp(-limit*math.Tanh(4.0/limit)))) // the second token's weight for the first
+	wantClose(t, "the result", y[8:], slices.Repeat([]float32{first}, 8), 1e-6)
 }
 
 func TestClampPassesOnTheGradientWithinItsLimit(t *testing.T) {

@@ -54,11 +54,17 @@ func openAdapter(t *testing.T, ckpt *checkpoint.Checkpoint, path string) (lora.B
 func TestAnAdaptedModelMatchesPEFT(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
 		eachAdapter(t, func(t *testing.T, family, path, adapter string, want *reference.File) {
-			rt, ckpt := start(t, path, ops.Device(dev), ops.Exact(), ops.ExpertShare(0.25))
-			_, adapters := openAdapter(t, ckpt, adapter)
-			m, ids, logits := must(llm.Load(rt, ckpt, llm.Options{Adapters: adapters})), want.Ints("ids"), want.Floats("logits")
+			adapted := func(where ops.Option) *llm.Model {
+				rt, ckpt := start(t, path, where, ops.Exact(), ops.ExpertShare(0.25))
+				_, adapters := openAdapter(t, ckpt, adapter)
+				return must(llm.Load(rt, ckpt, llm.Options{Adapters: adapters}))
+			}
+			m, ids, logits, cpu := adapted(ops.Device(dev)), want.Ints("ids"), want.Floats("logits"), dev.Info().Kind == device.CPU
+			if !cpu && len(logits) == m.Vocabulary() { // a median takes more rows than the last, and the CPU matches that
+				logits = whole(t, adapted(onCPU), ids)
+			}
 			for _, got := range [][]float32{whole(t, m, ids), stepwise(t, sequence(t, m), ids)} {
-				mustMatch(t, got[len(got)-len(logits):], logits, m.Vocabulary(), family, dev.Info().Kind == device.CPU)
+				mustMatch(t, got[len(got)-len(logits):], logits, m.Vocabulary(), family, cpu)
 			}
 		})
 	})
@@ -117,29 +123,34 @@ func minus(a, b []float32) []float32 {
 
 func TestTheLossAndEveryGradientMatchPEFT(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
-		tolerance, opts := 3e-2, []ops.Option{ops.Device(dev), ops.ExpertShare(0.25)}
-		if dev.Info().Kind == device.CPU {
-			tolerance, opts = 1e-3, append(opts, ops.Exact())
-		}
 		eachAdapter(t, func(t *testing.T, _, path, adapter string, want *reference.File) {
-			p := newPupil(t, path, adapter, opts...)
-			before := p.saved(t)
-			if loss, wanted := p.step(t, llm.Example{IDs: want.Ints("ids")}), float64(want.Floats("loss")[0]); !(math.Abs(loss/wanted-1) <= tolerance) {
-				t.Errorf("the loss is %v, want %v", loss, wanted)
+			opts := []ops.Option{ops.Device(dev), ops.ExpertShare(0.25)}
+			newPupil(t, path, adapter, append(opts, ops.Exact())...).mustLearn(t, want, 1e-3)
+			// Adapters on everything include some of a few values, whose sums cancel too much for float16.
+			if dev.Info().Kind != device.CPU && !strings.HasSuffix(filepath.Dir(adapter), "-all") {
+				newPupil(t, path, adapter, opts...).mustLearn(t, want, 3e-2)
 			}
-			after, worst := p.saved(t), 0.0
-			if len(after.Tensors) != len(want.Tensors)-3 {
-				t.Errorf("%d tensors are saved, and PEFT has %d", len(after.Tensors), len(want.Tensors)-3)
-			}
-			for _, tensor := range after.Tensors {
-				diff := reference.Error(minus(before.Floats(tensor.Name), after.Floats(tensor.Name)), want.Floats("grad."+tensor.Name))
-				if worst = max(worst, diff); !(diff <= tolerance) {
-					t.Errorf("the gradient of %s is off by %.3g", tensor.Name, diff)
-				}
-			}
-			t.Logf("worst gradient %.2g", worst)
 		})
 	})
+}
+
+// mustLearn takes a step, and compares its loss and its gradients with PEFT's.
+func (p pupil) mustLearn(t *testing.T, want *reference.File, tolerance float64) {
+	before := p.saved(t)
+	if loss, wanted := p.step(t, llm.Example{IDs: want.Ints("ids")}), float64(want.Floats("loss")[0]); !(math.Abs(loss/wanted-1) <= tolerance) {
+		t.Errorf("the loss is %v, want %v", loss, wanted)
+	}
+	after, worst := p.saved(t), 0.0
+	if len(after.Tensors) != len(want.Tensors)-3 {
+		t.Errorf("%d tensors are saved, and PEFT has %d", len(after.Tensors), len(want.Tensors)-3)
+	}
+	for _, tensor := range after.Tensors {
+		diff := reference.Error(minus(before.Floats(tensor.Name), after.Floats(tensor.Name)), want.Floats("grad."+tensor.Name))
+		if worst = max(worst, diff); !(diff <= tolerance) {
+			t.Errorf("the gradient of %s is off by %.3g", tensor.Name, diff)
+		}
+	}
+	t.Logf("worst gradient %.2g", worst)
 }
 
 // lesson returns examples that cross pages, windows and the tiles of the kernels.

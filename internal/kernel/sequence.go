@@ -77,11 +77,16 @@ type Attention struct {
 	Latent                  int // if positive, the attention is latent, with values of this width
 	Window                  int // if positive, a token sees only this many positions, its own included
 	Scale                   float32
-	Decode                  bool // and so each span has one row
+	Cap                     float32 // if positive, a logit x other than the sink's becomes Cap·tanh(x/Cap)
+	Decode                  bool    // and so each span has one row
 }
 
 // ValueDim returns the width of one head's value.
 func (a *Attention) ValueDim() int { return cmp.Or(a.Latent, a.HeadDim) }
+
+// ExactAttention is an [Attention] in float32 throughout. It is not sparse, its spans have no past, and it may
+// leave their pages unwritten.
+type ExactAttention struct{ Attention }
 
 // CausalConv convolves each channel of each span over time and, unless Linear, applies SiLU:
 // Out[t,c] = SiLU(Σⱼ Weight[c,j] · x[t − Past + j·(Gap+1), c]). A span's state has, from Offset on, the

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/llm"
 	"github.com/sluice/sluice/examples/llm/sample"
 	"github.com/sluice/sluice/internal/testing/reference"
@@ -28,6 +29,7 @@ func must[T any](value T, err error) T {
 type rig struct {
 	family   string // by default qwen3_moe
 	opts     Options
+	device   device.Device // by default the CPU
 	runtime  []ops.Option
 	likeAGPU bool                          // decoded rows are taken to have other bits than a prompt's
 	tune     func(*scheduler)              // before it starts
@@ -44,7 +46,11 @@ func (r rig) open(t *testing.T) *Engine {
 		path = reference.Path(t, "models", r.family, "model.gguf")
 	}
 	ckpt := must(checkpoint.Open(path))
-	rt := must(ops.NewRuntime(append([]ops.Option{ops.DeviceName("cpu")}, r.runtime...)...))
+	where := ops.DeviceName("cpu")
+	if r.device != nil {
+		where = ops.Device(r.device)
+	}
+	rt := must(ops.NewRuntime(append([]ops.Option{where}, r.runtime...)...))
 	files, s := must(Inspect(ckpt)), must(load(t.Context(), rt, ckpt, r.opts))
 	files.ends, s.sameBits = nil, !r.likeAGPU
 	s.stepper = func(ctx context.Context, entries []llm.Entry) {

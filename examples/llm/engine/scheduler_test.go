@@ -52,6 +52,20 @@ func TestEveryFamilyRepliesInACrowdAsItDoesAlone(t *testing.T) {
 	}
 }
 
+func TestNeitherACrowdNorTheCacheChangesAReplyOnAnyDevice(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev device.Device) {
+		for _, family := range []string{"gopher-moe", "qwen3_5_moe", "gpt_oss"} {
+			e := rig{
+				family: family, device: dev, runtime: []ops.Option{ops.ExpertShare(0.25)}, likeAGPU: dev.Info().Kind != device.CPU,
+				opts: Options{Batch: 3}, before: together(4),
+			}.open(t)
+			if crowd(t, e, 4, 4); await(e, idle).CachedTokens == 0 {
+				t.Errorf("%s: nothing was cached", family)
+			}
+		}
+	})
+}
+
 func TestRequestsShareTheirSteps(t *testing.T) {
 	e := rig{before: together(8)}.open(t)
 	var all sync.WaitGroup

@@ -210,6 +210,7 @@ func (a *attender) absorb(lo, hi int, keys, values grid) {
 	}
 	for i := lo; i < hi; i++ {
 		logits := scores.row(i - lo)
+		softCap(logits, a.op.Cap)
 		if peak := a.largest(logits); peak > a.peaks[i] {
 			shrink := exp(a.peaks[i] - peak)
 			a.scaleBy(a.sums.row(i), shrink)
@@ -224,5 +225,12 @@ func (a *attender) end(out grid) {
 	for i := range a.queries.rows {
 		a.scaleBy(a.sums.row(i), 1/a.totals[i])
 		copy(out.row(a.row(i)), a.sums.row(i))
+	}
+}
+
+// softCap does nothing unless the limit is positive.
+func softCap(logits []float32, limit float32) {
+	for i := 0; limit > 0 && i < len(logits); i++ {
+		logits[i] = limit * tanh(logits[i]/limit)
 	}
 }

@@ -17,7 +17,7 @@ const (
 
 type attentionBackSpace struct {
 	weights, slopes perWorker // of a tile's queries, by key: the softmax, and the gradient of its logits
-	latent          perWorker
+	latent, capped  perWorker // the second has the slope of the soft cap at each logit
 	// For each token and head: the logarithm of the softmax's denominator, and the mean that it gives
 	// the gradients of its weights.
 	logTotals, means grid
@@ -30,7 +30,7 @@ func (b *backend) attentionBackSpace(s *scratch, op *kernel.AttentionBack) atten
 	}
 	return attentionBackSpace{
 		weights: b.takePerWorker(s, tileQueries, keys), slopes: b.takePerWorker(s, tileQueries, keys), latent: b.takePerWorker(s, tileQueries, tileKeys),
-		logTotals: takeGrid(s, op.Heads, op.Tokens), means: takeGrid(s, op.Heads, op.Tokens),
+		capped: b.takePerWorker(s, tileQueries, keys), logTotals: takeGrid(s, op.Heads, op.Tokens), means: takeGrid(s, op.Heads, op.Tokens),
 	}
 }
 
@@ -61,13 +61,13 @@ func (l launch) tileOf(b kernel.Batch, task, heads, rows int) (span *kernel.Span
 // A headBack is one head's arrays, with a row for each token of a span.
 type headBack struct {
 	*backend
-	op                      *kernel.AttentionBack
-	q, k, v, qv, grad       grid
-	qGrad, kGrad, vGrad     grid
-	qvGrad                  grid
-	sink                    float32
-	logTotals, means        []float32
-	weights, slopes, latent grid
+	op                              *kernel.AttentionBack
+	q, k, v, qv, grad               grid
+	qGrad, kGrad, vGrad             grid
+	qvGrad                          grid
+	sink                            float32
+	logTotals, means                []float32
+	weights, slopes, latent, capped grid
 }
 
 func (l launch) headBack(op *kernel.AttentionBack, space attentionBackSpace, span *kernel.Span, head, worker int) *headBack {
@@ -81,7 +81,7 @@ func (l launch) headBack(op *kernel.AttentionBack, space attentionBackSpace, spa
 		k: ofKey(op.K, op.HeadDim), kGrad: ofKey(op.KGrad, op.HeadDim),
 		v: ofKey(op.V, op.ValueDim()), vGrad: ofKey(op.VGrad, op.ValueDim()),
 		logTotals: space.logTotals.row(head)[span.First:], means: space.means.row(head)[span.First:],
-		weights: space.weights.of(worker), slopes: space.slopes.of(worker), latent: space.latent.of(worker),
+		weights: space.weights.of(worker), slopes: space.slopes.of(worker), latent: space.latent.of(worker), capped: space.capped.of(worker),
 	}
 	if op.Latent > 0 {
 		h.qv, h.qvGrad = ofQuery(op.QV, op.Latent), ofQuery(op.QVGrad, op.Latent)
@@ -118,7 +118,12 @@ func (h *headBack) products(lo, hi, from, to int) (logits, grads grid) {
 		}
 	}
 	for i := range logits.rows {
-		h.scaleBy(logits.row(i), h.op.Scale)
+		row, limit := logits.row(i), h.op.Cap
+		h.scaleBy(row, h.op.Scale)
+		softCap(row, limit)
+		for j := 0; limit > 0 && j < len(row); j++ {
+			h.capped.row(i)[j] = 1 - row[j]/limit*(row[j]/limit)
+		}
 	}
 	return logits, grads
 }
@@ -139,6 +144,15 @@ func (h *headBack) throughSoftmax(grads, weights []float32, mean float32) {
 	}
 }
 
+// throughCap takes those of a tile's logits on through any soft cap.
+func (h *headBack) throughCap(slopes grid) {
+	for i := 0; h.op.Cap > 0 && i < slopes.rows; i++ {
+		for j := range slopes.row(i) {
+			slopes.row(i)[j] *= h.capped.row(i)[j]
+		}
+	}
+}
+
 func (h *headBack) queries(lo, hi int) {
 	from := h.earliest(lo)
 	logits, slopes := h.products(lo, hi, from, hi)
@@ -150,6 +164,7 @@ func (h *headBack) queries(lo, hi int) {
 		h.logTotals[t], h.means[t] = peak+float32(math.Log(float64(total))), h.dot(weights, grads)
 		h.throughSoftmax(grads, weights, h.means[t])
 	}
+	h.throughCap(slopes)
 	for first := from; first < hi; first += tileKeys {
 		end, keep := min(first+tileKeys, hi), keepIf(first > from)
 		part := slopes.colRange(first-from, end-from).factors()
@@ -171,6 +186,7 @@ func (h *headBack) keys(from, to int, add bool) {
 				h.throughSoftmax(grads, weights, h.means[t])
 			}
 		}
+		h.throughCap(slopes)
 		h.mix(kGrad, keep, slopes.transposed(), h.q.rowRange(lo, hi))
 		if h.mix(vGrad, keep, logits.transposed(), h.grad.rowRange(lo, hi)); h.op.Latent > 0 {
 			h.mix(vGrad, 1, slopes.transposed(), h.qv.rowRange(lo, hi))

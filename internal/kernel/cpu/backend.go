@@ -77,6 +77,8 @@ func (b *backend) scratchBytes(op kernel.Op) int {
 		b.entropySpace(&s, op)
 	case *kernel.Attention:
 		b.attentionSpace(&s, op)
+	case *kernel.ExactAttention:
+		b.attentionSpace(&s, &op.Attention)
 	case *kernel.Select:
 		b.selectSpace(&s, op)
 	case *kernel.MixStreams:
@@ -160,6 +162,8 @@ func (l launch) run(op kernel.Op, s *scratch) {
 		l.rope(op)
 	case *kernel.Attention:
 		l.attention(op, l.attentionSpace(s, op))
+	case *kernel.ExactAttention:
+		l.attention(&op.Attention, l.attentionSpace(s, &op.Attention))
 	case *kernel.Select:
 		l.selectGroups(op, l.selectSpace(s, op))
 	case *kernel.StreamNorm:

@@ -13,25 +13,39 @@ type attentionBackParams struct {
 	qGrad, qvGrad, kParts, vParts, statistics device.Ptr
 	tokens, heads, kvHeads, parts             int32
 	dim, valueDim, window                     int32
-	scale                                     float32
+	scale, cap                                float32
+}
+
+// wholeAttention returns the parameters that both directions have.
+func (l *lowering) wholeAttention(op *kernel.Attention) attentionBackParams {
+	p := attentionBackParams{
+		q: op.Q, k: op.K, v: op.V, sinks: op.Sinks, statistics: l.scratch(8 * op.Tokens * op.Heads),
+		tokens: int32(op.Tokens), heads: int32(op.Heads), kvHeads: int32(op.KVHeads),
+		dim: int32(op.HeadDim), valueDim: int32(op.ValueDim()), window: attentionOf(op).window, scale: op.Scale, cap: op.Cap,
+	}
+	if op.Latent > 0 {
+		p.qv = op.QV
+	}
+	return p
+}
+
+func (l *lowering) exactAttention(op *kernel.Attention) {
+	p := l.wholeAttention(op)
+	p.qvGrad = op.Out
+	l.passInFloats("softmax_statistics", op.Batch, p, p.heads)
+	l.passInFloats("weighted_values", op.Batch, p, p.heads)
 }
 
 func (l *lowering) attentionBack(op *kernel.AttentionBack) {
-	parts, keys := groupParts(op), op.Tokens*op.KVHeads
-	p := attentionBackParams{
-		q: op.Q, k: op.K, v: op.V, grad: op.Grad, sinks: op.Sinks,
-		qGrad: op.QGrad, kParts: op.KGrad, vParts: op.VGrad, statistics: l.scratch(8 * op.Tokens * op.Heads),
-		tokens: int32(op.Tokens), heads: int32(op.Heads), kvHeads: int32(op.KVHeads), parts: int32(parts),
-		dim: int32(op.HeadDim), valueDim: int32(op.ValueDim()), window: attentionOf(&op.Attention).window, scale: op.Scale,
-	}
-	if op.Latent > 0 {
-		p.qv, p.qvGrad = op.QV, op.QVGrad
-	}
+	parts, keys, p := groupParts(op), op.Tokens*op.KVHeads, l.wholeAttention(&op.Attention)
+	p.grad, p.qGrad, p.qvGrad, p.kParts, p.vParts, p.parts = op.Grad, op.QGrad, op.QVGrad, op.KGrad, op.VGrad, int32(parts)
 	if parts > 1 {
 		p.kParts, p.vParts = l.scratch(4*keys*parts*op.HeadDim), l.scratch(4*keys*parts*op.ValueDim())
 	}
 	if op.Exact || isWide(&op.Attention) {
-		l.attendBackInFloats(op.Batch, p)
+		l.passInFloats("softmax_statistics", op.Batch, p, p.heads)
+		l.passInFloats("query_gradients", op.Batch, p, p.heads)
+		l.passInFloats("key_value_gradients", op.Batch, p, p.kvHeads*p.parts)
 	} else {
 		l.attendBackInHalves(op.Batch, p)
 	}
@@ -53,17 +67,12 @@ func groupParts(op *kernel.AttentionBack) int {
 	return parts
 }
 
-func (l *lowering) attendBackInFloats(batch kernel.Batch, p attentionBackParams) {
+func (l *lowering) passInFloats(name string, batch kernel.Batch, p attentionBackParams, heads int32) {
 	for b := range pieces(batch, maxGridRows) {
 		p.spans = b.Spans
-		pass := func(name string, heads int32) {
-			s := shape{grid: [3]int{ceilDiv(b.Rows, squareSide) * int(heads), b.Count}, threads: squareThreads}
-			launch(l, l.modules.named("attention_back_floats"), name, s, &p)
-			l.spread()
-		}
-		pass("softmax_statistics", p.heads)
-		pass("query_gradients", p.heads)
-		pass("key_value_gradients", p.kvHeads*p.parts)
+		s := shape{grid: [3]int{ceilDiv(b.Rows, squareSide) * int(heads), b.Count}, threads: squareThreads}
+		launch(l, l.modules.named("attention_back_floats"), name, s, &p)
+		l.spread()
 	}
 }
 

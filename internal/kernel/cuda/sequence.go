@@ -19,6 +19,8 @@ func (l *lowering) lowerSequence(i int) bool {
 		l.rope(i, op)
 	case *kernel.Attention:
 		l.attention(i, op)
+	case *kernel.ExactAttention:
+		l.exactAttention(&op.Attention)
 	case *kernel.Select:
 		l.selectGroups(op)
 	case *kernel.CausalConv:

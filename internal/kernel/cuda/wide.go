@@ -19,11 +19,12 @@ type wideParams struct {
 	q, qv, k, v, partials, selected device.Ptr
 	valueDim, spans, mostSplits     int32
 	groupSize, best                 int32
+	cap                             float32
 }
 
 // isWide reports whether op takes the kernels of attend_wide.cuh.
 func isWide(op *kernel.Attention) bool {
-	return op.Latent > 0 || op.Selection.Best > 0 || op.HeadDim > headSizes[len(headSizes)-1].dim
+	return op.Latent > 0 || op.Selection.Best > 0 || op.Cap > 0 || op.HeadDim > headSizes[len(headSizes)-1].dim
 }
 
 func (l *lowering) attendWide(op *kernel.Attention) {
@@ -42,7 +43,7 @@ func (l *lowering) attendWide(op *kernel.Attention) {
 	}
 	p := wideParams{
 		attention: attentionOf(op), q: op.Q, qv: op.QV, k: op.K, v: op.V, valueDim: int32(op.ValueDim()),
-		selected: sparse.Groups, groupSize: int32(sparse.GroupSize), best: int32(sparse.Best),
+		selected: sparse.Groups, groupSize: int32(sparse.GroupSize), best: int32(sparse.Best), cap: op.Cap,
 	}
 	m, splits, most := l.modules.named(name), 1, maxGridRows
 	if op.Decode {

@@ -41,16 +41,17 @@ type attentionCase struct {
 	sequences                               []Sequence
 	heads, kvHeads, headDim, latent, window int
 	selection                               kernel.Selection
+	cap                                     float32
 	sinks, decode                           bool
 }
 
 func (c attentionCase) String() string {
 	return fmt.Sprint(mode(c.decode), "/", c.headDim, flag(c.latent > 0, fmt.Sprint("latent", c.latent)), "/", shape(c.heads, c.kvHeads), batchName(c.sequences),
-		flag(c.window > 0, fmt.Sprint("window", c.window)), flag(c.sinks, "sinks"))
+		flag(c.window > 0, fmt.Sprint("window", c.window)), flag(c.sinks, "sinks"), flag(c.cap > 0, "capped"))
 }
 
 func (c attentionCase) op(r *Rig) *kernel.Attention {
-	sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Window: c.window, Decode: c.decode}
+	sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Window: c.window, Cap: c.cap, Decode: c.decode}
 	op := r.Attention(sizes, c.sequences...)
 	op.Sinks = r.optional(c.sinks, c.heads, 3)
 	if c.selection.Best > 0 {
@@ -120,6 +121,10 @@ func attention(s suite) {
 	for _, h := range []head{{8, 0}, {40, 0}, {80, 0}, {96, 0}, {136, 0}, {248, 0}, {264, 0}, {400, 0}, {8, 8}, {40, 136}, {16, 392}} {
 		attentionCase{sequences: Decoding(290, 7), heads: 4, kvHeads: 2, decode: true}.sized(h).check(s, h.dim == 40)
 		attentionCase{sequences: prompt(290, 33), heads: 4, kvHeads: 2}.sized(h).check(s, h.dim == 40)
+	}
+	for _, dim := range []int{64, 8, 256} {
+		attentionCase{sequences: Decoding(290, 7), heads: 4, kvHeads: 2, headDim: dim, cap: 1.5, sinks: true, decode: true}.check(s, dim == 64)
+		attentionCase{sequences: prompt(90, 33), heads: 4, kvHeads: 2, headDim: dim, cap: 1.5, window: 70}.check(s, dim == 64)
 	}
 	for _, c := range []attentionCase{
 		{sequences: Decoding(4095, 2000), heads: 32, kvHeads: 4, headDim: 128, decode: true},

@@ -37,7 +37,7 @@ func (r *Rig) attentionBack(op kernel.AttentionBack, sequences []Sequence, tol t
 }
 
 func (c attentionCase) back(r *Rig, exact bool, tol tolerance) *kernel.AttentionBack {
-	sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Window: c.window}
+	sizes := kernel.Attention{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.headDim, Latent: c.latent, Window: c.window, Cap: c.cap}
 	op := r.attentionBack(kernel.AttentionBack{Attention: sizes, Exact: exact}, c.sequences, tol)
 	op.Sinks = r.optional(c.sinks, c.heads, 3)
 	op.Scale *= 2
@@ -46,7 +46,7 @@ func (c attentionCase) back(r *Rig, exact bool, tol tolerance) *kernel.Attention
 
 // eachPrecision calls f for float32, and unless no backend tells them apart, for what is faster.
 func (c attentionCase) eachPrecision(f func(name string, exact bool)) {
-	if f(c.String()+",exact", true); c.latent == 0 && c.headDim <= 256 {
+	if f(c.String()+",exact", true); c.latent == 0 && c.cap == 0 && c.headDim <= 256 {
 		f(c.String(), false)
 	}
 }
@@ -55,6 +55,23 @@ func (c attentionCase) checkBack(s suite, rank rank) {
 	c.eachPrecision(func(name string, exact bool) {
 		s.check(rank, name, func(r *Rig) { r.Run(c.back(r, exact, backTolerance(exact))) })
 	})
+}
+
+func exactAttention(s suite) {
+	for i, c := range []attentionCase{
+		{sequences: packed(3, 70), heads: 4, kvHeads: 2, headDim: 40, window: 30, cap: 1.5, sinks: true},
+		{sequences: packed(133, 1), heads: 2, kvHeads: 1, headDim: 512},
+		{sequences: packed(35), heads: 3, kvHeads: 1, headDim: 64, latent: 136},
+	} {
+		s.check(i == 0, c.String(), func(r *Rig) {
+			op := c.op(r)
+			for _, b := range r.buffers {
+				b.result = nil // neither the pages count, nor the result whose tolerance is for halves
+			}
+			op.Out = r.output(op.Tokens*op.Heads, op.ValueDim(), summed)
+			r.Run(&kernel.ExactAttention{Attention: *op})
+		})
+	}
 }
 
 func attentionBack(s suite) {
@@ -74,6 +91,7 @@ func attentionBack(s suite) {
 		{sequences: packed(slices.Repeat([]int{5, 1, 9}, 30)...), heads: 4, kvHeads: 2, headDim: 16},
 		{sequences: packed(70), heads: 2, kvHeads: 1, headDim: 16, window: 1, sinks: true},
 		{sequences: packed(500, 130), heads: 2, kvHeads: 1, headDim: 16, window: 128, sinks: true},
+		{sequences: packed(70, 3), heads: 4, kvHeads: 2, headDim: 64, window: 30, cap: 1.5, sinks: true},
 		{sequences: packed(1100), heads: 1, kvHeads: 1, headDim: 8},
 	} {
 		c.checkBack(s, i == 0)

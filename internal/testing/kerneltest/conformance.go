@@ -40,7 +40,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"RMSNormBack", rmsNormBack}, {"Gather", gather}, {"Scatter", scatter}, {"RowDot", rowDot},
 		{"RouteBack", routeBack},
 		{"HeadMatMulBack", headMatMulBack}, {"HeadOuter", headOuter}, {"LimitBack", limitBack}, {"CrossEntropy", crossEntropy},
-		{"AttentionBack", attentionBack}, {"CausalConvBack", causalConvBack}, {"DeltaRuleBack", deltaRuleBack},
+		{"ExactAttention", exactAttention}, {"AttentionBack", attentionBack}, {"CausalConvBack", causalConvBack}, {"DeltaRuleBack", deltaRuleBack},
 		{"Layer", layers}, {"Waves", waves}, {"Invariance", invariance},
 	} {
 		t.Run(group.name, func(t *testing.T) { group.cases(s.parallel(t)) })

@@ -1,4 +1,4 @@
-// Attention that is wide, latent or sparse: append_wide, attend_wide and, when decoding, merge_wide.
+// Attention that is wide, latent, sparse or capped: append_wide, attend_wide and, when decoding, merge_wide.
 // The including file says which, with LATENT and SPARSE, and how many STRIPS make up a value.
 //
 // A block takes 16 rows through the tiles of 16 positions. Each of its warps has a strip of D columns:
@@ -23,6 +23,7 @@ struct WideParams {
   int value_dim;
   int spans, most_splits;
   int group_size, best;
+  float cap;
 };
 
 using WideSoftmax = Softmax<1, WIDE_TILE>;
@@ -194,6 +195,14 @@ struct NarrowKeys {
   }
 };
 
+DEVICE void cap_scores(WideSoftmax& softmax, float cap) {
+#pragma unroll
+  for (int i = 0; i < WIDE_TILE / 2; i++) {
+    float& s = softmax.scores[0][i / 4][i % 4];
+    s = cap * tanhf(s / cap);
+  }
+}
+
 DEVICE void store_strip(const WideParams& t, const WideShare& share, const WideSoftmax& softmax) {
   const Attention& p = t.attention;
   const int left = threadIdx.x / WARP * D;
@@ -269,6 +278,7 @@ KERNEL __launch_bounds__(STRIPS* WARP, 3) attend_wide(const __grid_constant__ Wi
     __syncwarp();
     fetch_keys(first + WIDE_TILE);
     add_strips(softmax, s.logits[turn]);
+    if (t.cap > 0) cap_scores(softmax, t.cap * LOG2_E);
     softmax.mask(0, positions[0] - first, p.window);
     softmax.mask(1, positions[1] - first, p.window);
     softmax.weigh();

@@ -23,7 +23,7 @@ struct AttentionBack {
   Statistics* statistics;    // (heads, tokens)
   int tokens, heads, kv_heads, parts, dim, value_dim;
   int window;  // no window is one that holds every position
-  float scale;
+  float scale, cap;  // only the kernels in float32 take a cap
 
   DEVICE int kv_head(int head) const { return head / (heads / kv_heads); }
   DEVICE int part_heads() const { return heads / (kv_heads * parts); }

@@ -1,4 +1,4 @@
-// AttentionBack in float32, for heads of any size. A block's sums lie in its part of the result.
+// AttentionBack and ExactAttention in float32, for heads of any size. A block's sums lie in its part of the result.
 #include "attention_back.cuh"
 #include "square.cuh"
 
@@ -21,11 +21,18 @@ struct Head {
   DEVICE Square logits(int query, int key) const {
     Square s = product(q(query), k(key).transposed());
     if (p.qv) s.add_product(qv(query), v(key).transposed());
-    s.each([&](int i, int j) { s.at[i][j] = p.sees(query + s.row(i), key + s.col(j)) ? s.at[i][j] * p.scale : -INFINITY; });
+    s.each([&](int i, int j) {
+      const float x = s.at[i][j] * p.scale;
+      s.at[i][j] = !p.sees(query + s.row(i), key + s.col(j)) ? -INFINITY : p.cap > 0 ? p.cap * tanhf(x / p.cap) : x;
+    });
     return s;
   }
 
-  DEVICE Square weight_grads(int query, int key) const { return product(grad(query), v(key).transposed()); }
+  // The slope of the soft cap, where it has made this logit.
+  DEVICE float cap_slope(float logit) const { return p.cap > 0 ? fmaxf(1 - logit / p.cap * (logit / p.cap), 0) : 1; }
+
+  // A forward pass has no gradient.
+  DEVICE Square weight_grads(int query, int key) const { return p.grad ? product(grad(query), v(key).transposed()) : Square{}; }
 
   // Makes the same square's weights, and the gradients of its dot products.
   DEVICE void through_softmax(int query, int key, SharedSquare& weights, SharedSquare& slopes) const {
@@ -34,7 +41,7 @@ struct Head {
       const Statistics of_row = statistics(min(query + s.row(i), span.rows - 1));
       const float weight = expf(s.at[i][j] - of_row.log_total);
       weights.at[s.row(i)][s.col(j)] = weight;
-      slopes.at[s.row(i)][s.col(j)] = p.scale * weight * (grads.at[i][j] - of_row.mean);
+      slopes.at[s.row(i)][s.col(j)] = p.scale * weight * (grads.at[i][j] - of_row.mean) * cap_slope(s.at[i][j]);
     });
     __syncthreads();
   }
@@ -67,6 +74,20 @@ KERNEL __launch_bounds__(THREADS, 2) softmax_statistics(const __grid_constant__ 
     const float top = warp_max<SPREAD>(peak[i]), fade = expf(peak[i] - top);
     const float sum = warp_sum<SPREAD>(total[i] * fade) + expf(sink - top), mean = warp_sum<SPREAD>(along[i] * fade) / sum;
     if (const int query = s.first + Square::row(i); query < s.end && Square::col(0) == 0) h.statistics(query) = {top + logf(sum), mean};
+  }
+}
+
+// The forward pass, whose result goes to qv_grad.
+KERNEL __launch_bounds__(THREADS, 2) weighted_values(const __grid_constant__ AttentionBack p) {
+  __shared__ SharedSquare weights, slopes;
+  begin_kernel();
+  const Share s = share_of_queries(p, SIDE);
+  if (s.empty()) return;
+  const Head h{p, s.span, s.head};
+#pragma unroll 1
+  for (int key = s.from; key < s.to; key += SIDE) {
+    h.through_softmax(s.first, key, weights, slopes);
+    multiply_into(h.of_query(p.qv_grad, p.value_dim).from(s.first, 0), weights.view(), h.v(key), key > s.from);
   }
 }
 
