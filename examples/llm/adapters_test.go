@@ -60,7 +60,7 @@ func TestAnAdaptedModelMatchesPEFT(t *testing.T) {
 				return must(llm.Load(rt, ckpt, llm.Options{Adapters: adapters}))
 			}
 			m, ids, logits, cpu := adapted(ops.Device(dev)), want.Ints("ids"), want.Floats("logits"), dev.Info().Kind == device.CPU
-			if !cpu && len(logits) == m.Vocabulary() { // a median takes more rows than the last, and the CPU matches that
+			if !cpu && len(logits) < len(ids)*m.Vocabulary() { // a median takes all rows, and the CPU matches those that are kept
 				logits = whole(t, adapted(onCPU), ids)
 			}
 			for _, got := range [][]float32{whole(t, m, ids), stepwise(t, sequence(t, m), ids)} {
