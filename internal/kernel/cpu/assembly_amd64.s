@@ -21037,326 +21037,318 @@ loop1295:
 	JL     end1297
 
 loop1296:
-	PREFETCHT0     2048(AX)
-	PREFETCHT0     2112(AX)
-	PREFETCHT0     2176(AX)
-	PREFETCHT0     2240(AX)
-	PREFETCHT0     2048(BX)
-	PREFETCHT0     2112(BX)
-	PREFETCHT0     2176(BX)
-	PREFETCHT0     2240(BX)
-	VBROADCASTI128 (AX), Y2
-	VBROADCASTI128 (BX), Y7
-	VBROADCASTI128 16(AX), Y8
-	VBROADCASTI128 16(BX), Y9
-	VBROADCASTI128 64(AX), Y10
-	VINSERTI128    $0x01, 128(AX), Y2, Y2
-	VINSERTI128    $0x01, 128(BX), Y7, Y7
-	VINSERTI128    $0x01, 144(AX), Y8, Y8
-	VINSERTI128    $0x01, 144(BX), Y9, Y9
-	VINSERTI128    $0x01, 192(AX), Y10, Y10
-	VPSRLD         $0x04, Y2, Y4
-	VPAND          constant101<>+0(SB), Y2, Y2
-	VPSRLD         $0x04, Y7, Y11
-	VPAND          constant101<>+0(SB), Y7, Y7
-	VPAND          constant20<>+0(SB), Y4, Y12
-	VPSHUFB        Y2, Y3, Y4
-	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMINUB        Y2, Y4, Y2
-	VPSHUFB        constant103<>+0(SB), Y11, Y11
-	VPSHUFB        Y12, Y5, Y4
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDUBSW     (DI), Y2, Y13
-	VPMADDUBSW     384(DI), Y2, Y14
-	VPUNPCKLBW     Y12, Y4, Y2
-	VPUNPCKHBW     Y12, Y4, Y4
-	VPSHUFB        Y7, Y3, Y12
-	VPMINUB        Y7, Y12, Y7
-	VPSRLD         $0x04, Y8, Y12
-	VPAND          constant101<>+0(SB), Y8, Y8
-	VPAND          constant20<>+0(SB), Y12, Y12
-	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMADDWD       Y13, Y2, Y2
-	VPSHUFB        Y11, Y5, Y13
-	VPSHUFB        Y11, Y6, Y11
-	VPMADDWD       Y14, Y4, Y4
-	VPUNPCKLBW     Y11, Y13, Y14
-	VPUNPCKHBW     Y11, Y13, Y11
-	VPSRLD         $0x04, Y9, Y13
-	VPAND          constant101<>+0(SB), Y9, Y9
-	VPAND          constant20<>+0(SB), Y13, Y13
-	VPSHUFB        constant103<>+0(SB), Y13, Y13
-	VPADDD         Y2, Y4, Y2
-	VPMADDUBSW     (DI), Y7, Y4
-	VPMADDUBSW     384(DI), Y7, Y7
-	VPMADDWD       Y4, Y14, Y4
-	VPSHUFB        Y8, Y3, Y14
-	VPMINUB        Y8, Y14, Y8
-	VPSHUFB        Y12, Y5, Y14
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDWD       Y7, Y11, Y7
-	VPUNPCKLBW     Y12, Y14, Y11
-	VPUNPCKHBW     Y12, Y14, Y12
-	VPSHUFB        Y9, Y3, Y14
-	VPMINUB        Y9, Y14, Y9
-	VPSRLD         $0x04, Y10, Y14
-	VPAND          constant101<>+0(SB), Y10, Y10
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y4, Y7, Y4
-	VPMADDUBSW     32(DI), Y8, Y7
-	VPMADDUBSW     416(DI), Y8, Y8
-	VPMADDWD       Y7, Y11, Y7
-	VPSHUFB        Y13, Y5, Y11
-	VPSHUFB        Y13, Y6, Y13
-	VPMADDWD       Y8, Y12, Y8
-	VPUNPCKLBW     Y13, Y11, Y12
-	VPUNPCKHBW     Y13, Y11, Y11
-	VPSHUFB        Y10, Y3, Y13
-	VPMINUB        Y10, Y13, Y10
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y7, Y8, Y7
-	VPUNPCKLBW     Y14, Y13, Y8
-	VPUNPCKHBW     Y14, Y13, Y14
-	VPMADDUBSW     32(DI), Y9, Y13
-	VPMADDUBSW     416(DI), Y9, Y9
-	VPMADDWD       Y13, Y12, Y12
-	VPMADDUBSW     128(DI), Y10, Y13
-	VPMADDUBSW     512(DI), Y10, Y10
-	VPMADDWD       Y9, Y11, Y9
-	VBROADCASTI128 64(BX), Y11
-	VINSERTI128    $0x01, 192(BX), Y11, Y11
-	VPMADDWD       Y13, Y8, Y8
-	VBROADCASTI128 80(AX), Y13
-	VINSERTI128    $0x01, 208(AX), Y13, Y13
-	VPMADDWD       Y10, Y14, Y10
-	VBROADCASTI128 80(BX), Y14
-	VINSERTI128    $0x01, 208(BX), Y14, Y14
-	VPADDD         Y2, Y7, Y7
-	VPAND          constant101<>+0(SB), Y11, Y2
-	VPSRLD         $0x04, Y11, Y11
-	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        constant103<>+0(SB), Y11, Y11
-	VPADDD         Y12, Y9, Y9
-	VPSHUFB        Y2, Y3, Y12
-	VPMINUB        Y2, Y12, Y2
-	VPSHUFB        Y11, Y5, Y12
-	VPSHUFB        Y11, Y6, Y11
-	VPADDD         Y8, Y10, Y8
-	VPMADDUBSW     128(DI), Y2, Y10
-	VPMADDUBSW     512(DI), Y2, Y2
-	VPADDD         Y4, Y9, Y9
-	VPUNPCKLBW     Y11, Y12, Y4
-	VPUNPCKHBW     Y11, Y12, Y11
-	VPSRLD         $0x04, Y13, Y12
-	VPAND          constant101<>+0(SB), Y13, Y13
-	VPAND          constant20<>+0(SB), Y12, Y12
-	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMADDWD       Y10, Y4, Y4
-	VPSHUFB        Y13, Y3, Y10
-	VPMINUB        Y13, Y10, Y10
-	VPSHUFB        Y12, Y5, Y13
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDWD       Y2, Y11, Y2
-	VPMADDUBSW     160(DI), Y10, Y11
-	VPMADDUBSW     544(DI), Y10, Y10
-	VPADDD         Y4, Y2, Y2
-	VPUNPCKLBW     Y12, Y13, Y4
-	VPUNPCKHBW     Y12, Y13, Y12
-	VPSRLD         $0x04, Y14, Y13
-	VPAND          constant101<>+0(SB), Y14, Y14
-	VPAND          constant20<>+0(SB), Y13, Y13
-	VPSHUFB        constant103<>+0(SB), Y13, Y13
-	VPMADDWD       Y11, Y4, Y4
-	VBROADCASTI128 32(AX), Y11
-	VINSERTI128    $0x01, 160(AX), Y11, Y11
-	VPMADDWD       Y10, Y12, Y10
-	VPSHUFB        Y14, Y3, Y12
-	VPMINUB        Y14, Y12, Y12
-	VPSHUFB        Y13, Y5, Y14
-	VPSHUFB        Y13, Y6, Y13
-	VPADDD         Y4, Y10, Y4
-	VPMADDUBSW     160(DI), Y12, Y10
-	VPMADDUBSW     544(DI), Y12, Y12
-	VPADDD         Y8, Y4, Y4
-	VPUNPCKLBW     Y13, Y14, Y8
-	VPUNPCKHBW     Y13, Y14, Y13
-	VPSRLD         $0x04, Y11, Y14
-	VPAND          constant101<>+0(SB), Y11, Y11
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPMADDWD       Y10, Y8, Y8
-	VBROADCASTI128 32(BX), Y10
-	VINSERTI128    $0x01, 160(BX), Y10, Y10
-	VPMADDWD       Y12, Y13, Y12
-	VPSHUFB        Y11, Y3, Y13
-	VPMINUB        Y11, Y13, Y11
-	VBROADCASTI128 48(AX), Y13
-	VINSERTI128    $0x01, 176(AX), Y13, Y13
-	VPADDD         Y8, Y12, Y8
-	VPSHUFB        Y14, Y5, Y12
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y2, Y8, Y8
-	VPUNPCKLDQ     Y4, Y7, Y2
-	VPUNPCKHDQ     Y4, Y7, Y4
-	VPSRLD         $0x04, Y10, Y7
-	VPAND          constant101<>+0(SB), Y10, Y10
-	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant103<>+0(SB), Y7, Y7
-	VPADDD         Y4, Y2, Y2
-	VPUNPCKLDQ     Y8, Y9, Y4
-	VPUNPCKHDQ     Y8, Y9, Y8
-	VPUNPCKLBW     Y14, Y12, Y9
-	VPUNPCKHBW     Y14, Y12, Y12
-	VPSRLD         $0x04, Y13, Y14
-	VPAND          constant101<>+0(SB), Y13, Y13
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y8, Y4, Y4
-	VPMADDUBSW     64(DI), Y11, Y8
-	VPMADDUBSW     448(DI), Y11, Y11
-	VPMADDWD       Y8, Y9, Y8
-	VPSHUFB        Y10, Y3, Y9
-	VPMINUB        Y10, Y9, Y9
-	VPSHUFB        Y7, Y5, Y10
-	VPSHUFB        Y7, Y6, Y7
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKLBW     Y7, Y10, Y12
-	VPUNPCKHBW     Y7, Y10, Y7
-	VPSHUFB        Y13, Y3, Y10
-	VPMINUB        Y13, Y10, Y10
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y8, Y11, Y8
-	VPMADDUBSW     64(DI), Y9, Y11
-	VPMADDUBSW     448(DI), Y9, Y9
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKLBW     Y14, Y13, Y12
-	VPUNPCKHBW     Y14, Y13, Y14
-	VPMADDUBSW     96(DI), Y10, Y13
-	VPMADDUBSW     480(DI), Y10, Y10
-	VPMADDWD       Y9, Y7, Y7
-	VBROADCASTI128 48(BX), Y9
-	VINSERTI128    $0x01, 176(BX), Y9, Y9
-	VPMADDWD       Y13, Y12, Y12
-	VBROADCASTI128 96(AX), Y13
-	VINSERTI128    $0x01, 224(AX), Y13, Y13
-	VPMADDWD       Y10, Y14, Y10
-	VPAND          constant101<>+0(SB), Y9, Y14
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          constant20<>+0(SB), Y9, Y9
-	VPSHUFB        constant103<>+0(SB), Y9, Y9
-	VPADDD         Y11, Y7, Y7
-	VPSHUFB        Y14, Y3, Y11
-	VPMINUB        Y14, Y11, Y11
-	VPSHUFB        Y9, Y5, Y14
-	VPSHUFB        Y9, Y6, Y9
-	VPADDD         Y12, Y10, Y10
-	VPMADDUBSW     96(DI), Y11, Y12
-	VPMADDUBSW     480(DI), Y11, Y11
-	VPADDD         Y8, Y10, Y10
-	VPUNPCKLBW     Y9, Y14, Y8
-	VPUNPCKHBW     Y9, Y14, Y9
-	VPSRLD         $0x04, Y13, Y14
-	VPAND          constant101<>+0(SB), Y13, Y13
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPMADDWD       Y12, Y8, Y8
-	VBROADCASTI128 96(BX), Y12
-	VINSERTI128    $0x01, 224(BX), Y12, Y12
-	VPMADDWD       Y11, Y9, Y9
-	VPSHUFB        Y13, Y3, Y11
-	VPMINUB        Y13, Y11, Y11
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y8, Y9, Y8
-	VPMADDUBSW     192(DI), Y11, Y9
-	VPMADDUBSW     576(DI), Y11, Y11
-	VPADDD         Y7, Y8, Y8
-	VPUNPCKLBW     Y14, Y13, Y7
-	VPUNPCKHBW     Y14, Y13, Y13
-	VPSRLD         $0x04, Y12, Y14
-	VPAND          constant101<>+0(SB), Y12, Y12
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPMADDWD       Y9, Y7, Y7
-	VPSHUFB        Y12, Y3, Y9
-	VPMINUB        Y12, Y9, Y9
-	VPSHUFB        Y14, Y5, Y12
-	VPSHUFB        Y14, Y6, Y14
-	VPMADDWD       Y11, Y13, Y11
-	VPMADDUBSW     192(DI), Y9, Y13
-	VPMADDUBSW     576(DI), Y9, Y9
-	VPADDD         Y7, Y11, Y7
-	VPUNPCKLBW     Y14, Y12, Y11
-	VPUNPCKHBW     Y14, Y12, Y12
-	VBROADCASTI128 112(AX), Y14
-	VINSERTI128    $0x01, 240(AX), Y14, Y14
-	VPMADDWD       Y13, Y11, Y11
-	VPAND          constant101<>+0(SB), Y14, Y13
-	VPSRLD         $0x04, Y14, Y14
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPMADDWD       Y9, Y12, Y9
-	VPSHUFB        Y13, Y3, Y12
-	VPMINUB        Y13, Y12, Y12
-	VPSHUFB        constant103<>+0(SB), Y14, Y13
-	VPSHUFB        Y13, Y5, Y14
-	VPSHUFB        Y13, Y6, Y13
-	VPADDD         Y11, Y9, Y9
-	VPMADDUBSW     224(DI), Y12, Y11
-	VPUNPCKLBW     Y13, Y14, Y15
-	VPUNPCKHBW     Y13, Y14, Y13
-	VPMADDUBSW     608(DI), Y12, Y12
-	VPMADDWD       Y11, Y15, Y11
-	VBROADCASTI128 112(BX), Y14
-	VINSERTI128    $0x01, 240(BX), Y14, Y14
-	VPMADDWD       Y12, Y13, Y12
-	VPAND          constant101<>+0(SB), Y14, Y13
-	VPSRLD         $0x04, Y14, Y14
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y11, Y12, Y11
-	VPSHUFB        Y13, Y3, Y12
-	VPMINUB        Y13, Y12, Y12
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y7, Y11, Y11
-	VPMADDUBSW     224(DI), Y12, Y7
-	VPUNPCKLBW     Y14, Y13, Y15
-	VPUNPCKHBW     Y14, Y13, Y13
-	ADDQ           $0x00000100, AX
-	ADDQ           $0x00000100, BX
-	VPMADDUBSW     608(DI), Y12, Y12
-	VPMADDWD       Y7, Y15, Y7
-	VMOVUPS        constant98<>+0(SB), Y14
-	VPMADDWD       Y12, Y13, Y12
-	VMOVUPS        constant98<>+0(SB), Y13
-	VPADDD         Y7, Y12, Y7
-	VPUNPCKLDQ     Y11, Y10, Y12
-	VPUNPCKHDQ     Y11, Y10, Y10
-	VPADDD         Y10, Y12, Y10
-	VPUNPCKLDQ     Y10, Y2, Y11
-	VPUNPCKHDQ     Y10, Y2, Y2
-	VPADDD         Y9, Y7, Y7
-	VPADDD         Y2, Y11, Y9
-	VPUNPCKLDQ     Y7, Y8, Y2
-	VPUNPCKHDQ     Y7, Y8, Y7
-	VCVTDQ2PS      Y9, Y9
-	VPADDD         Y7, Y2, Y2
-	VPUNPCKLDQ     Y2, Y4, Y7
-	VPUNPCKHDQ     Y2, Y4, Y2
-	VPADDD         Y2, Y7, Y2
-	VMULPS         Y14, Y9, Y9
-	VCVTDQ2PS      Y2, Y2
-	VFMADD231PS    256(DI), Y9, Y0
-	VMULPS         Y13, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y1
-	ADDQ           xStride+16(FP), DI
-	SUBQ           $0x00000008, R8
-	CMPQ           R8, $0x00000008
-	JGE            loop1296
+	PREFETCHT0  2048(AX)
+	PREFETCHT0  2112(AX)
+	PREFETCHT0  2176(AX)
+	PREFETCHT0  2240(AX)
+	PREFETCHT0  2048(BX)
+	PREFETCHT0  2112(BX)
+	PREFETCHT0  2176(BX)
+	PREFETCHT0  2240(BX)
+	VMOVUPS     (AX), Y2
+	VMOVUPS     (BX), Y7
+	VMOVUPS     16(AX), Y4
+	VMOVUPS     16(BX), Y10
+	VMOVUPS     128(AX), Y11
+	VPBLENDD    $0xf0, 32(AX), Y2, Y2
+	VPBLENDD    $0xf0, 32(BX), Y7, Y7
+	VPAND       constant101<>+0(SB), Y4, Y8
+	VPSRLD      $0x04, Y4, Y9
+	VPBLENDD    $0xf0, 160(AX), Y11, Y11
+	VPSRLD      $0x04, Y2, Y4
+	VPAND       constant101<>+0(SB), Y2, Y2
+	VPAND       constant20<>+0(SB), Y9, Y9
+	VPAND       constant20<>+0(SB), Y4, Y12
+	VPSHUFB     Y2, Y3, Y4
+	VPSHUFB     constant103<>+0(SB), Y9, Y9
+	VPSHUFB     constant103<>+0(SB), Y12, Y12
+	VPMINUB     Y2, Y4, Y2
+	VPSHUFB     Y12, Y5, Y4
+	VPSHUFB     Y12, Y6, Y12
+	VPMADDUBSW  (DI), Y2, Y13
+	VPMADDUBSW  384(DI), Y2, Y14
+	VPUNPCKLBW  Y12, Y4, Y2
+	VPUNPCKHBW  Y12, Y4, Y4
+	VPSRLD      $0x04, Y7, Y12
+	VPAND       constant101<>+0(SB), Y7, Y7
+	VPAND       constant20<>+0(SB), Y12, Y12
+	VPSHUFB     constant103<>+0(SB), Y12, Y12
+	VPMADDWD    Y13, Y2, Y2
+	VPSHUFB     Y7, Y3, Y13
+	VPMINUB     Y7, Y13, Y7
+	VPSHUFB     Y12, Y5, Y13
+	VPSHUFB     Y12, Y6, Y12
+	VPMADDWD    Y14, Y4, Y4
+	VPMADDUBSW  (DI), Y7, Y14
+	VPMADDUBSW  384(DI), Y7, Y7
+	VPADDD      Y2, Y4, Y2
+	VPUNPCKLBW  Y12, Y13, Y4
+	VPUNPCKHBW  Y12, Y13, Y12
+	VPSHUFB     Y8, Y3, Y13
+	VPMINUB     Y8, Y13, Y8
+	VPSHUFB     Y9, Y5, Y13
+	VPSHUFB     Y9, Y6, Y9
+	VPMADDWD    Y14, Y4, Y4
+	VPUNPCKLBW  Y9, Y13, Y14
+	VPUNPCKHBW  Y9, Y13, Y9
+	VPSRLD      $0x04, Y10, Y13
+	VPAND       constant101<>+0(SB), Y10, Y10
+	VPAND       constant20<>+0(SB), Y13, Y13
+	VPSHUFB     constant103<>+0(SB), Y13, Y13
+	VPMADDWD    Y7, Y12, Y7
+	VPSRLD      $0x04, Y11, Y12
+	VPAND       constant101<>+0(SB), Y11, Y11
+	VPAND       constant20<>+0(SB), Y12, Y12
+	VPSHUFB     constant103<>+0(SB), Y12, Y12
+	VPADDD      Y4, Y7, Y4
+	VPMADDUBSW  32(DI), Y8, Y7
+	VPMADDUBSW  416(DI), Y8, Y8
+	VPMADDWD    Y7, Y14, Y7
+	VPSHUFB     Y10, Y3, Y14
+	VPMINUB     Y10, Y14, Y10
+	VPSHUFB     Y11, Y3, Y14
+	VPMINUB     Y11, Y14, Y14
+	VPSHUFB     Y13, Y5, Y11
+	VPSHUFB     Y13, Y6, Y13
+	VPMADDWD    Y8, Y9, Y8
+	VPSHUFB     Y12, Y5, Y9
+	VPSHUFB     Y12, Y6, Y12
+	VPADDD      Y7, Y8, Y7
+	VPUNPCKLBW  Y13, Y11, Y8
+	VPUNPCKHBW  Y13, Y11, Y11
+	VPUNPCKLBW  Y12, Y9, Y13
+	VPUNPCKHBW  Y12, Y9, Y12
+	VPMADDUBSW  32(DI), Y10, Y9
+	VPMADDUBSW  416(DI), Y10, Y10
+	VPMADDWD    Y9, Y8, Y8
+	VPMADDUBSW  128(DI), Y14, Y9
+	VPMADDUBSW  512(DI), Y14, Y14
+	VPMADDWD    Y10, Y11, Y10
+	VMOVUPS     128(BX), Y11
+	VPBLENDD    $0xf0, 160(BX), Y11, Y11
+	VPMADDWD    Y9, Y13, Y9
+	VMOVUPS     144(AX), Y13
+	VPMADDWD    Y14, Y12, Y12
+	VMOVUPS     144(BX), Y14
+	VPADDD      Y2, Y7, Y7
+	VPAND       constant101<>+0(SB), Y11, Y2
+	VPSRLD      $0x04, Y11, Y11
+	VPAND       constant20<>+0(SB), Y11, Y11
+	VPSHUFB     constant103<>+0(SB), Y11, Y11
+	VPADDD      Y8, Y10, Y8
+	VPSHUFB     Y2, Y3, Y10
+	VPMINUB     Y2, Y10, Y2
+	VPSHUFB     Y11, Y5, Y10
+	VPSHUFB     Y11, Y6, Y11
+	VPADDD      Y9, Y12, Y9
+	VPMADDUBSW  128(DI), Y2, Y12
+	VPMADDUBSW  512(DI), Y2, Y2
+	VPADDD      Y4, Y8, Y8
+	VPUNPCKLBW  Y11, Y10, Y4
+	VPUNPCKHBW  Y11, Y10, Y10
+	VPSRLD      $0x04, Y13, Y11
+	VPAND       constant101<>+0(SB), Y13, Y13
+	VPAND       constant20<>+0(SB), Y11, Y11
+	VPSHUFB     constant103<>+0(SB), Y11, Y11
+	VPMADDWD    Y12, Y4, Y4
+	VPSHUFB     Y13, Y3, Y12
+	VPMINUB     Y13, Y12, Y12
+	VPSHUFB     Y11, Y5, Y13
+	VPSHUFB     Y11, Y6, Y11
+	VPMADDWD    Y2, Y10, Y2
+	VPMADDUBSW  160(DI), Y12, Y10
+	VPMADDUBSW  544(DI), Y12, Y12
+	VPADDD      Y4, Y2, Y2
+	VPUNPCKLBW  Y11, Y13, Y4
+	VPUNPCKHBW  Y11, Y13, Y11
+	VPSRLD      $0x04, Y14, Y13
+	VPAND       constant101<>+0(SB), Y14, Y14
+	VPAND       constant20<>+0(SB), Y13, Y13
+	VPSHUFB     constant103<>+0(SB), Y13, Y13
+	VPMADDWD    Y10, Y4, Y4
+	VMOVUPS     64(AX), Y10
+	VPBLENDD    $0xf0, 96(AX), Y10, Y10
+	VPMADDWD    Y12, Y11, Y11
+	VPSHUFB     Y14, Y3, Y12
+	VPMINUB     Y14, Y12, Y12
+	VPSHUFB     Y13, Y5, Y14
+	VPSHUFB     Y13, Y6, Y13
+	VPADDD      Y4, Y11, Y4
+	VPMADDUBSW  160(DI), Y12, Y11
+	VPMADDUBSW  544(DI), Y12, Y12
+	VPADDD      Y9, Y4, Y4
+	VPUNPCKLBW  Y13, Y14, Y9
+	VPUNPCKHBW  Y13, Y14, Y13
+	VPSRLD      $0x04, Y10, Y14
+	VPAND       constant101<>+0(SB), Y10, Y10
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPMADDWD    Y11, Y9, Y9
+	VMOVUPS     64(BX), Y11
+	VPBLENDD    $0xf0, 96(BX), Y11, Y11
+	VPMADDWD    Y12, Y13, Y12
+	VPSHUFB     Y10, Y3, Y13
+	VPMINUB     Y10, Y13, Y10
+	VMOVUPS     80(AX), Y13
+	VPADDD      Y9, Y12, Y9
+	VMOVUPS     80(BX), Y12
+	VPADDD      Y2, Y9, Y9
+	VPUNPCKLDQ  Y4, Y7, Y2
+	VPUNPCKHDQ  Y4, Y7, Y4
+	VPSHUFB     Y14, Y5, Y7
+	VPSHUFB     Y14, Y6, Y14
+	VPADDD      Y4, Y2, Y2
+	VPUNPCKLDQ  Y9, Y8, Y4
+	VPUNPCKHDQ  Y9, Y8, Y8
+	VPUNPCKLBW  Y14, Y7, Y9
+	VPUNPCKHBW  Y14, Y7, Y7
+	VPSRLD      $0x04, Y11, Y14
+	VPAND       constant101<>+0(SB), Y11, Y11
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPADDD      Y8, Y4, Y4
+	VPMADDUBSW  64(DI), Y10, Y8
+	VPMADDUBSW  448(DI), Y10, Y10
+	VPMADDWD    Y8, Y9, Y8
+	VPSHUFB     Y11, Y3, Y9
+	VPMINUB     Y11, Y9, Y9
+	VPSHUFB     Y14, Y5, Y11
+	VPSHUFB     Y14, Y6, Y14
+	VPMADDWD    Y10, Y7, Y7
+	VPMADDUBSW  64(DI), Y9, Y10
+	VPMADDUBSW  448(DI), Y9, Y9
+	VPADDD      Y8, Y7, Y7
+	VPUNPCKLBW  Y14, Y11, Y8
+	VPUNPCKHBW  Y14, Y11, Y11
+	VPSRLD      $0x04, Y13, Y14
+	VPAND       constant101<>+0(SB), Y13, Y13
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPMADDWD    Y10, Y8, Y8
+	VPSHUFB     Y13, Y3, Y10
+	VPMINUB     Y13, Y10, Y10
+	VPSHUFB     Y14, Y5, Y13
+	VPSHUFB     Y14, Y6, Y14
+	VPMADDWD    Y9, Y11, Y9
+	VPMADDUBSW  96(DI), Y10, Y11
+	VPMADDUBSW  480(DI), Y10, Y10
+	VPADDD      Y8, Y9, Y8
+	VPUNPCKLBW  Y14, Y13, Y9
+	VPUNPCKHBW  Y14, Y13, Y13
+	VPSRLD      $0x04, Y12, Y14
+	VPAND       constant101<>+0(SB), Y12, Y12
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPMADDWD    Y11, Y9, Y9
+	VMOVUPS     192(AX), Y11
+	VPBLENDD    $0xf0, 224(AX), Y11, Y11
+	VPMADDWD    Y10, Y13, Y10
+	VPSHUFB     Y12, Y3, Y13
+	VPMINUB     Y12, Y13, Y12
+	VPSHUFB     Y14, Y5, Y13
+	VPSHUFB     Y14, Y6, Y14
+	VPADDD      Y9, Y10, Y9
+	VPMADDUBSW  96(DI), Y12, Y10
+	VPMADDUBSW  480(DI), Y12, Y12
+	VPADDD      Y7, Y9, Y9
+	VPUNPCKLBW  Y14, Y13, Y7
+	VPUNPCKHBW  Y14, Y13, Y13
+	VPSRLD      $0x04, Y11, Y14
+	VPAND       constant101<>+0(SB), Y11, Y11
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPMADDWD    Y10, Y7, Y7
+	VMOVUPS     192(BX), Y10
+	VPBLENDD    $0xf0, 224(BX), Y10, Y10
+	VPMADDWD    Y12, Y13, Y12
+	VPSHUFB     Y11, Y3, Y13
+	VPMINUB     Y11, Y13, Y11
+	VPSHUFB     Y14, Y5, Y13
+	VPSHUFB     Y14, Y6, Y14
+	VPADDD      Y7, Y12, Y7
+	VPMADDUBSW  192(DI), Y11, Y12
+	VPMADDUBSW  576(DI), Y11, Y11
+	VPADDD      Y8, Y7, Y7
+	VPUNPCKLBW  Y14, Y13, Y8
+	VPUNPCKHBW  Y14, Y13, Y13
+	VPSRLD      $0x04, Y10, Y14
+	VPAND       constant101<>+0(SB), Y10, Y10
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPMADDWD    Y12, Y8, Y8
+	VPSHUFB     Y10, Y3, Y12
+	VPMINUB     Y10, Y12, Y10
+	VPSHUFB     Y14, Y5, Y12
+	VPSHUFB     Y14, Y6, Y14
+	VPMADDWD    Y11, Y13, Y11
+	VPMADDUBSW  192(DI), Y10, Y13
+	VPMADDUBSW  576(DI), Y10, Y10
+	VPADDD      Y8, Y11, Y8
+	VPUNPCKLBW  Y14, Y12, Y11
+	VPUNPCKHBW  Y14, Y12, Y12
+	VMOVUPS     208(AX), Y14
+	VPMADDWD    Y13, Y11, Y11
+	VPAND       constant101<>+0(SB), Y14, Y13
+	VPSRLD      $0x04, Y14, Y14
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPMADDWD    Y10, Y12, Y10
+	VPSHUFB     Y13, Y3, Y12
+	VPMINUB     Y13, Y12, Y12
+	VPSHUFB     Y14, Y5, Y13
+	VPSHUFB     Y14, Y6, Y14
+	VPADDD      Y11, Y10, Y10
+	VPMADDUBSW  224(DI), Y12, Y11
+	VPUNPCKLBW  Y14, Y13, Y15
+	VPUNPCKHBW  Y14, Y13, Y13
+	VPMADDUBSW  608(DI), Y12, Y12
+	VPMADDWD    Y11, Y15, Y11
+	VMOVUPS     208(BX), Y14
+	VPMADDWD    Y12, Y13, Y12
+	VPAND       constant101<>+0(SB), Y14, Y13
+	VPSRLD      $0x04, Y14, Y14
+	VPAND       constant20<>+0(SB), Y14, Y14
+	VPSHUFB     constant103<>+0(SB), Y14, Y14
+	VPADDD      Y11, Y12, Y11
+	VPSHUFB     Y13, Y3, Y12
+	VPMINUB     Y13, Y12, Y12
+	VPSHUFB     Y14, Y5, Y13
+	VPSHUFB     Y14, Y6, Y14
+	VPADDD      Y8, Y11, Y11
+	VPMADDUBSW  224(DI), Y12, Y8
+	VPUNPCKLBW  Y14, Y13, Y15
+	VPUNPCKHBW  Y14, Y13, Y13
+	ADDQ        $0x00000100, AX
+	ADDQ        $0x00000100, BX
+	VPMADDUBSW  608(DI), Y12, Y12
+	VPMADDWD    Y8, Y15, Y8
+	VMOVUPS     constant98<>+0(SB), Y14
+	VPMADDWD    Y12, Y13, Y12
+	VMOVUPS     constant98<>+0(SB), Y13
+	VPADDD      Y8, Y12, Y8
+	VPUNPCKLDQ  Y11, Y9, Y12
+	VPUNPCKHDQ  Y11, Y9, Y9
+	VPADDD      Y9, Y12, Y9
+	VPUNPCKLDQ  Y9, Y2, Y11
+	VPUNPCKHDQ  Y9, Y2, Y2
+	VPADDD      Y10, Y8, Y8
+	VPADDD      Y2, Y11, Y9
+	VPUNPCKLDQ  Y8, Y7, Y2
+	VPUNPCKHDQ  Y8, Y7, Y7
+	VCVTDQ2PS   Y9, Y9
+	VPADDD      Y7, Y2, Y2
+	VPUNPCKLDQ  Y2, Y4, Y7
+	VPUNPCKHDQ  Y2, Y4, Y2
+	VPADDD      Y2, Y7, Y2
+	VCVTDQ2PS   Y2, Y2
+	VMULPS      Y14, Y9, Y9
+	VMULPS      Y13, Y2, Y2
+	VFMADD231PS 256(DI), Y9, Y0
+	VFMADD231PS 256(DI), Y2, Y1
+	ADDQ        xStride+16(FP), DI
+	SUBQ        $0x00000008, R8
+	CMPQ        R8, $0x00000008
+	JGE         loop1296
 
 end1297:
 	TESTQ          R8, R8
@@ -21377,9 +21369,9 @@ end1297:
 	PREFETCHT0     1216(AX)
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (AX), Y2
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1299
-	VINSERTI128    $0x01, 128(AX), Y2, Y2
+	VINSERTI128    $0x01, 48(AX), Y2, Y2
 
 end1299:
 	VPAND          constant101<>+0(SB), Y2, Y4
@@ -21399,9 +21391,9 @@ end1299:
 	VPADDD         Y8, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VBROADCASTI128 16(AX), Y4
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1300
-	VINSERTI128    $0x01, 144(AX), Y4, Y4
+	VINSERTI128    $0x01, 32(AX), Y4, Y4
 
 end1300:
 	VPAND          constant101<>+0(SB), Y4, Y7
@@ -21421,14 +21413,14 @@ end1300:
 	VPADDD         Y9, Y4, Y4
 	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1301
-	VBROADCASTI128 64(AX), Y2
+	VBROADCASTI128 128(AX), Y2
 
 end1301:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1302
-	VINSERTI128 $0x01, 192(AX), Y2, Y2
+	VINSERTI128 $0x01, 176(AX), Y2, Y2
 
 end1302:
 	VPAND          constant101<>+0(SB), Y2, Y7
@@ -21447,14 +21439,14 @@ end1302:
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1303
-	VBROADCASTI128 80(AX), Y7
+	VBROADCASTI128 144(AX), Y7
 
 end1303:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1304
-	VINSERTI128 $0x01, 208(AX), Y7, Y7
+	VINSERTI128 $0x01, 160(AX), Y7, Y7
 
 end1304:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -21477,14 +21469,14 @@ end1304:
 	VPUNPCKHDQ     Y7, Y4, Y4
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1305
-	VBROADCASTI128 32(AX), Y4
+	VBROADCASTI128 64(AX), Y4
 
 end1305:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1306
-	VINSERTI128 $0x01, 160(AX), Y4, Y4
+	VINSERTI128 $0x01, 112(AX), Y4, Y4
 
 end1306:
 	VPAND          constant101<>+0(SB), Y4, Y7
@@ -21503,14 +21495,14 @@ end1306:
 	VPMADDWD       Y7, Y4, Y4
 	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1307
-	VBROADCASTI128 48(AX), Y7
+	VBROADCASTI128 80(AX), Y7
 
 end1307:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1308
-	VINSERTI128 $0x01, 176(AX), Y7, Y7
+	VINSERTI128 $0x01, 96(AX), Y7, Y7
 
 end1308:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -21530,14 +21522,14 @@ end1308:
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y4, Y7, Y7
 	VXORPS         Y4, Y4, Y4
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1309
-	VBROADCASTI128 96(AX), Y4
+	VBROADCASTI128 192(AX), Y4
 
 end1309:
 	CMPQ        R8, $0x07
 	JLE         end1310
-	VINSERTI128 $0x01, 224(AX), Y4, Y4
+	VINSERTI128 $0x01, 240(AX), Y4, Y4
 
 end1310:
 	VPAND          constant101<>+0(SB), Y4, Y8
@@ -21556,14 +21548,14 @@ end1310:
 	VPMADDWD       Y8, Y4, Y4
 	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1311
-	VBROADCASTI128 112(AX), Y8
+	VBROADCASTI128 208(AX), Y8
 
 end1311:
 	CMPQ        R8, $0x07
 	JLE         end1312
-	VINSERTI128 $0x01, 240(AX), Y8, Y8
+	VINSERTI128 $0x01, 224(AX), Y8, Y8
 
 end1312:
 	VPAND          constant101<>+0(SB), Y8, Y9
@@ -21593,6 +21585,8 @@ end1312:
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
 	VMOVUPS        (R10), Y4
+	VMOVUPS        constant106<>+0(SB), Y7
+	VPERMPS        Y4, Y7, Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
 	ADDQ           R9, AX
 	PREFETCHT1     8192(BX)
@@ -21605,9 +21599,9 @@ end1312:
 	PREFETCHT0     1216(BX)
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (BX), Y2
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1313
-	VINSERTI128    $0x01, 128(BX), Y2, Y2
+	VINSERTI128    $0x01, 48(BX), Y2, Y2
 
 end1313:
 	VPAND          constant101<>+0(SB), Y2, Y4
@@ -21627,9 +21621,9 @@ end1313:
 	VPADDD         Y8, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VBROADCASTI128 16(BX), Y4
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1314
-	VINSERTI128    $0x01, 144(BX), Y4, Y4
+	VINSERTI128    $0x01, 32(BX), Y4, Y4
 
 end1314:
 	VPAND          constant101<>+0(SB), Y4, Y7
@@ -21649,14 +21643,14 @@ end1314:
 	VPADDD         Y9, Y4, Y4
 	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1315
-	VBROADCASTI128 64(BX), Y2
+	VBROADCASTI128 128(BX), Y2
 
 end1315:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1316
-	VINSERTI128 $0x01, 192(BX), Y2, Y2
+	VINSERTI128 $0x01, 176(BX), Y2, Y2
 
 end1316:
 	VPAND          constant101<>+0(SB), Y2, Y7
@@ -21675,14 +21669,14 @@ end1316:
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1317
-	VBROADCASTI128 80(BX), Y7
+	VBROADCASTI128 144(BX), Y7
 
 end1317:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1318
-	VINSERTI128 $0x01, 208(BX), Y7, Y7
+	VINSERTI128 $0x01, 160(BX), Y7, Y7
 
 end1318:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -21705,14 +21699,14 @@ end1318:
 	VPUNPCKHDQ     Y7, Y4, Y4
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1319
-	VBROADCASTI128 32(BX), Y4
+	VBROADCASTI128 64(BX), Y4
 
 end1319:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1320
-	VINSERTI128 $0x01, 160(BX), Y4, Y4
+	VINSERTI128 $0x01, 112(BX), Y4, Y4
 
 end1320:
 	VPAND          constant101<>+0(SB), Y4, Y7
@@ -21731,14 +21725,14 @@ end1320:
 	VPMADDWD       Y7, Y4, Y4
 	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1321
-	VBROADCASTI128 48(BX), Y7
+	VBROADCASTI128 80(BX), Y7
 
 end1321:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1322
-	VINSERTI128 $0x01, 176(BX), Y7, Y7
+	VINSERTI128 $0x01, 96(BX), Y7, Y7
 
 end1322:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -21758,14 +21752,14 @@ end1322:
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y4, Y7, Y7
 	VXORPS         Y4, Y4, Y4
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1323
-	VBROADCASTI128 96(BX), Y4
+	VBROADCASTI128 192(BX), Y4
 
 end1323:
 	CMPQ        R8, $0x07
 	JLE         end1324
-	VINSERTI128 $0x01, 224(BX), Y4, Y4
+	VINSERTI128 $0x01, 240(BX), Y4, Y4
 
 end1324:
 	VPAND          constant101<>+0(SB), Y4, Y8
@@ -21784,14 +21778,14 @@ end1324:
 	VPMADDWD       Y8, Y4, Y4
 	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1325
-	VBROADCASTI128 112(BX), Y8
+	VBROADCASTI128 208(BX), Y8
 
 end1325:
 	CMPQ        R8, $0x07
 	JLE         end1326
-	VINSERTI128 $0x01, 240(BX), Y8, Y8
+	VINSERTI128 $0x01, 224(BX), Y8, Y8
 
 end1326:
 	VPAND       constant101<>+0(SB), Y8, Y9
@@ -21821,10 +21815,16 @@ end1326:
 	VMULPS      Y4, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
 	VMOVUPS     (R10), Y4
+	VMOVUPS     constant106<>+0(SB), Y7
+	VPERMPS     Y4, Y7, Y4
 	VBLENDVPS   Y4, Y2, Y1, Y1
 	ADDQ        R9, BX
 
 end1298:
+	VMOVUPS      constant19<>+0(SB), Y2
+	VPERMPS      Y0, Y2, Y0
+	VMOVUPS      constant19<>+0(SB), Y2
+	VPERMPS      Y1, Y2, Y1
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -21883,6 +21883,12 @@ DATA constant105<>+8(SB)/8, $0xe0f8feffffffffff
 DATA constant105<>+16(SB)/8, $0x2008020000000000
 DATA constant105<>+24(SB)/8, $0xe0f8feffffffffff
 GLOBL constant105<>(SB), RODATA|NOPTR, $32
+
+DATA constant106<>+0(SB)/8, $0x0000000200000000
+DATA constant106<>+8(SB)/8, $0x0000000600000004
+DATA constant106<>+16(SB)/8, $0x0000000300000001
+DATA constant106<>+24(SB)/8, $0x0000000700000005
+GLOBL constant106<>(SB), RODATA|NOPTR, $32
 
 // func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2
@@ -22156,23 +22162,23 @@ loop1350:
 	VPSIGNB    Y3, Y2, Y2
 	VPSRLD     $0x04, Y3, Y5
 	VPAND      constant20<>+0(SB), Y5, Y5
-	VMOVUPS    constant106<>+0(SB), Y6
+	VMOVUPS    constant107<>+0(SB), Y6
 	VPSHUFB    Y5, Y6, Y5
-	VPAND      constant107<>+0(SB), Y5, Y6
+	VPAND      constant108<>+0(SB), Y5, Y6
 	VPMADDUBSW Y2, Y6, Y6
 	VMOVDQA    Y6, (R10)
-	VPAND      constant109<>+0(SB), Y3, Y6
-	VPCMPGTW   constant108<>+0(SB), Y6, Y6
-	VPAND      constant111<>+0(SB), Y6, Y6
-	VPXOR      constant110<>+0(SB), Y6, Y6
+	VPAND      constant110<>+0(SB), Y3, Y6
+	VPCMPGTW   constant109<>+0(SB), Y6, Y6
+	VPAND      constant112<>+0(SB), Y6, Y6
+	VPXOR      constant111<>+0(SB), Y6, Y6
 	VMOVDQA    Y6, 32(R10)
 	VPAND      constant81<>+0(SB), Y5, Y5
 	VPMADDUBSW Y2, Y5, Y2
 	VMOVDQA    Y2, 256(R10)
-	VPAND      constant113<>+0(SB), Y3, Y2
-	VPCMPGTW   constant112<>+0(SB), Y2, Y2
-	VPAND      constant111<>+0(SB), Y2, Y2
-	VPXOR      constant110<>+0(SB), Y2, Y2
+	VPAND      constant114<>+0(SB), Y3, Y2
+	VPCMPGTW   constant113<>+0(SB), Y2, Y2
+	VPAND      constant112<>+0(SB), Y2, Y2
+	VPXOR      constant111<>+0(SB), Y2, Y2
 	VMOVDQA    Y2, 288(R10)
 	VPAND      constant101<>+0(SB), Y1, Y2
 	VMOVUPS    constant102<>+0(SB), Y3
@@ -22181,23 +22187,23 @@ loop1350:
 	VPSIGNB    Y1, Y2, Y2
 	VPSRLD     $0x04, Y1, Y3
 	VPAND      constant20<>+0(SB), Y3, Y3
-	VMOVUPS    constant106<>+0(SB), Y5
+	VMOVUPS    constant107<>+0(SB), Y5
 	VPSHUFB    Y3, Y5, Y3
-	VPAND      constant107<>+0(SB), Y3, Y5
+	VPAND      constant108<>+0(SB), Y3, Y5
 	VPMADDUBSW Y2, Y5, Y5
 	VMOVDQA    Y5, 512(R10)
-	VPAND      constant109<>+0(SB), Y1, Y5
-	VPCMPGTW   constant108<>+0(SB), Y5, Y5
-	VPAND      constant111<>+0(SB), Y5, Y5
-	VPXOR      constant110<>+0(SB), Y5, Y5
+	VPAND      constant110<>+0(SB), Y1, Y5
+	VPCMPGTW   constant109<>+0(SB), Y5, Y5
+	VPAND      constant112<>+0(SB), Y5, Y5
+	VPXOR      constant111<>+0(SB), Y5, Y5
 	VMOVDQA    Y5, 544(R10)
 	VPAND      constant81<>+0(SB), Y3, Y3
 	VPMADDUBSW Y2, Y3, Y2
 	VMOVDQA    Y2, 768(R10)
-	VPAND      constant113<>+0(SB), Y1, Y1
-	VPCMPGTW   constant112<>+0(SB), Y1, Y1
-	VPAND      constant111<>+0(SB), Y1, Y1
-	VPXOR      constant110<>+0(SB), Y1, Y1
+	VPAND      constant114<>+0(SB), Y1, Y1
+	VPCMPGTW   constant113<>+0(SB), Y1, Y1
+	VPAND      constant112<>+0(SB), Y1, Y1
+	VPXOR      constant111<>+0(SB), Y1, Y1
 	VMOVDQA    Y1, 800(R10)
 	VPAND      constant101<>+0(SB), Y4, Y1
 	VMOVUPS    constant102<>+0(SB), Y2
@@ -22206,23 +22212,23 @@ loop1350:
 	VPSIGNB    Y4, Y1, Y1
 	VPSRLD     $0x04, Y4, Y2
 	VPAND      constant20<>+0(SB), Y2, Y2
-	VMOVUPS    constant106<>+0(SB), Y3
+	VMOVUPS    constant107<>+0(SB), Y3
 	VPSHUFB    Y2, Y3, Y2
-	VPAND      constant107<>+0(SB), Y2, Y3
+	VPAND      constant108<>+0(SB), Y2, Y3
 	VPMADDUBSW Y1, Y3, Y3
 	VMOVDQA    Y3, 1024(R10)
-	VPAND      constant109<>+0(SB), Y4, Y3
-	VPCMPGTW   constant108<>+0(SB), Y3, Y3
-	VPAND      constant111<>+0(SB), Y3, Y3
-	VPXOR      constant110<>+0(SB), Y3, Y3
+	VPAND      constant110<>+0(SB), Y4, Y3
+	VPCMPGTW   constant109<>+0(SB), Y3, Y3
+	VPAND      constant112<>+0(SB), Y3, Y3
+	VPXOR      constant111<>+0(SB), Y3, Y3
 	VMOVDQA    Y3, 1056(R10)
 	VPAND      constant81<>+0(SB), Y2, Y2
 	VPMADDUBSW Y1, Y2, Y1
 	VMOVDQA    Y1, 1280(R10)
-	VPAND      constant113<>+0(SB), Y4, Y1
-	VPCMPGTW   constant112<>+0(SB), Y1, Y1
-	VPAND      constant111<>+0(SB), Y1, Y1
-	VPXOR      constant110<>+0(SB), Y1, Y1
+	VPAND      constant114<>+0(SB), Y4, Y1
+	VPCMPGTW   constant113<>+0(SB), Y1, Y1
+	VPAND      constant112<>+0(SB), Y1, Y1
+	VPXOR      constant111<>+0(SB), Y1, Y1
 	VMOVDQA    Y1, 1312(R10)
 	VPAND      constant101<>+0(SB), Y0, Y1
 	VMOVUPS    constant102<>+0(SB), Y2
@@ -22231,23 +22237,23 @@ loop1350:
 	VPSIGNB    Y0, Y1, Y1
 	VPSRLD     $0x04, Y0, Y2
 	VPAND      constant20<>+0(SB), Y2, Y2
-	VMOVUPS    constant106<>+0(SB), Y3
+	VMOVUPS    constant107<>+0(SB), Y3
 	VPSHUFB    Y2, Y3, Y2
-	VPAND      constant107<>+0(SB), Y2, Y3
+	VPAND      constant108<>+0(SB), Y2, Y3
 	VPMADDUBSW Y1, Y3, Y3
 	VMOVDQA    Y3, 1536(R10)
-	VPAND      constant109<>+0(SB), Y0, Y3
-	VPCMPGTW   constant108<>+0(SB), Y3, Y3
-	VPAND      constant111<>+0(SB), Y3, Y3
-	VPXOR      constant110<>+0(SB), Y3, Y3
+	VPAND      constant110<>+0(SB), Y0, Y3
+	VPCMPGTW   constant109<>+0(SB), Y3, Y3
+	VPAND      constant112<>+0(SB), Y3, Y3
+	VPXOR      constant111<>+0(SB), Y3, Y3
 	VMOVDQA    Y3, 1568(R10)
 	VPAND      constant81<>+0(SB), Y2, Y2
 	VPMADDUBSW Y1, Y2, Y1
 	VMOVDQA    Y1, 1792(R10)
-	VPAND      constant113<>+0(SB), Y0, Y0
-	VPCMPGTW   constant112<>+0(SB), Y0, Y0
-	VPAND      constant111<>+0(SB), Y0, Y0
-	VPXOR      constant110<>+0(SB), Y0, Y0
+	VPAND      constant114<>+0(SB), Y0, Y0
+	VPCMPGTW   constant113<>+0(SB), Y0, Y0
+	VPAND      constant112<>+0(SB), Y0, Y0
+	VPXOR      constant111<>+0(SB), Y0, Y0
 	VMOVDQA    Y0, 1824(R10)
 	ADDQ       $0x00000020, DI
 	ADDQ       $0x00000040, R10
@@ -22478,53 +22484,53 @@ end1354:
 	VZEROUPPER
 	RET
 
-DATA constant106<>+0(SB)/8, $0x2008028020080201
-DATA constant106<>+8(SB)/8, $0x2008028020080201
-DATA constant106<>+16(SB)/8, $0x2008028020080201
-DATA constant106<>+24(SB)/8, $0x2008028020080201
-GLOBL constant106<>(SB), RODATA|NOPTR, $32
-
-DATA constant107<>+0(SB)/8, $0x00ff00ff00ff00ff
-DATA constant107<>+8(SB)/8, $0x00ff00ff00ff00ff
-DATA constant107<>+16(SB)/8, $0x00ff00ff00ff00ff
-DATA constant107<>+24(SB)/8, $0x00ff00ff00ff00ff
+DATA constant107<>+0(SB)/8, $0x2008028020080201
+DATA constant107<>+8(SB)/8, $0x2008028020080201
+DATA constant107<>+16(SB)/8, $0x2008028020080201
+DATA constant107<>+24(SB)/8, $0x2008028020080201
 GLOBL constant107<>(SB), RODATA|NOPTR, $32
 
-DATA constant108<>+0(SB)/8, $0x0040004000400040
-DATA constant108<>+8(SB)/8, $0x0040004000400040
-DATA constant108<>+16(SB)/8, $0x0040004000400040
-DATA constant108<>+24(SB)/8, $0x0040004000400040
+DATA constant108<>+0(SB)/8, $0x00ff00ff00ff00ff
+DATA constant108<>+8(SB)/8, $0x00ff00ff00ff00ff
+DATA constant108<>+16(SB)/8, $0x00ff00ff00ff00ff
+DATA constant108<>+24(SB)/8, $0x00ff00ff00ff00ff
 GLOBL constant108<>(SB), RODATA|NOPTR, $32
 
-DATA constant109<>+0(SB)/8, $0x0070007000700070
-DATA constant109<>+8(SB)/8, $0x0070007000700070
-DATA constant109<>+16(SB)/8, $0x0070007000700070
-DATA constant109<>+24(SB)/8, $0x0070007000700070
+DATA constant109<>+0(SB)/8, $0x0040004000400040
+DATA constant109<>+8(SB)/8, $0x0040004000400040
+DATA constant109<>+16(SB)/8, $0x0040004000400040
+DATA constant109<>+24(SB)/8, $0x0040004000400040
 GLOBL constant109<>(SB), RODATA|NOPTR, $32
 
-DATA constant110<>+0(SB)/8, $0x0302010003020100
-DATA constant110<>+8(SB)/8, $0x0302010003020100
-DATA constant110<>+16(SB)/8, $0x0302010003020100
-DATA constant110<>+24(SB)/8, $0x0302010003020100
+DATA constant110<>+0(SB)/8, $0x0070007000700070
+DATA constant110<>+8(SB)/8, $0x0070007000700070
+DATA constant110<>+16(SB)/8, $0x0070007000700070
+DATA constant110<>+24(SB)/8, $0x0070007000700070
 GLOBL constant110<>(SB), RODATA|NOPTR, $32
 
-DATA constant111<>+0(SB)/8, $0x0180018001800180
-DATA constant111<>+8(SB)/8, $0x0180018001800180
-DATA constant111<>+16(SB)/8, $0x0180018001800180
-DATA constant111<>+24(SB)/8, $0x0180018001800180
+DATA constant111<>+0(SB)/8, $0x0302010003020100
+DATA constant111<>+8(SB)/8, $0x0302010003020100
+DATA constant111<>+16(SB)/8, $0x0302010003020100
+DATA constant111<>+24(SB)/8, $0x0302010003020100
 GLOBL constant111<>(SB), RODATA|NOPTR, $32
 
-DATA constant112<>+0(SB)/8, $0x4000400040004000
-DATA constant112<>+8(SB)/8, $0x4000400040004000
-DATA constant112<>+16(SB)/8, $0x4000400040004000
-DATA constant112<>+24(SB)/8, $0x4000400040004000
+DATA constant112<>+0(SB)/8, $0x0180018001800180
+DATA constant112<>+8(SB)/8, $0x0180018001800180
+DATA constant112<>+16(SB)/8, $0x0180018001800180
+DATA constant112<>+24(SB)/8, $0x0180018001800180
 GLOBL constant112<>(SB), RODATA|NOPTR, $32
 
-DATA constant113<>+0(SB)/8, $0x7000700070007000
-DATA constant113<>+8(SB)/8, $0x7000700070007000
-DATA constant113<>+16(SB)/8, $0x7000700070007000
-DATA constant113<>+24(SB)/8, $0x7000700070007000
+DATA constant113<>+0(SB)/8, $0x4000400040004000
+DATA constant113<>+8(SB)/8, $0x4000400040004000
+DATA constant113<>+16(SB)/8, $0x4000400040004000
+DATA constant113<>+24(SB)/8, $0x4000400040004000
 GLOBL constant113<>(SB), RODATA|NOPTR, $32
+
+DATA constant114<>+0(SB)/8, $0x7000700070007000
+DATA constant114<>+8(SB)/8, $0x7000700070007000
+DATA constant114<>+16(SB)/8, $0x7000700070007000
+DATA constant114<>+24(SB)/8, $0x7000700070007000
+GLOBL constant114<>(SB), RODATA|NOPTR, $32
 
 // func decodeF8BLOCK(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
@@ -22728,334 +22734,326 @@ loop1379:
 	JL     end1381
 
 loop1380:
-	PREFETCHT0     2048(AX)
-	PREFETCHT0     2112(AX)
-	PREFETCHT0     2176(AX)
-	PREFETCHT0     2240(AX)
-	PREFETCHT0     2304(AX)
-	PREFETCHT0     2048(BX)
-	PREFETCHT0     2112(BX)
-	PREFETCHT0     2176(BX)
-	PREFETCHT0     2240(BX)
-	PREFETCHT0     2304(BX)
-	VBROADCASTI128 4(AX), Y2
-	VBROADCASTI128 4(BX), Y7
-	VBROADCASTI128 20(AX), Y8
-	VBROADCASTI128 20(BX), Y9
-	VBROADCASTI128 68(AX), Y10
-	VINSERTI128    $0x01, 136(AX), Y2, Y2
-	VINSERTI128    $0x01, 136(BX), Y7, Y7
-	VINSERTI128    $0x01, 152(AX), Y8, Y8
-	VINSERTI128    $0x01, 152(BX), Y9, Y9
-	VINSERTI128    $0x01, 200(AX), Y10, Y10
-	VPAND          constant101<>+0(SB), Y2, Y3
-	VPSRLD         $0x04, Y2, Y2
-	VPSRLD         $0x04, Y7, Y11
-	VPAND          constant101<>+0(SB), Y7, Y12
-	VPSHUFB        Y3, Y4, Y7
-	VPAND          constant20<>+0(SB), Y2, Y2
-	VPAND          constant20<>+0(SB), Y11, Y11
-	VPMINUB        Y3, Y7, Y3
-	VPSHUFB        constant103<>+0(SB), Y2, Y2
-	VPSHUFB        constant103<>+0(SB), Y11, Y11
-	VPMADDUBSW     (DI), Y3, Y7
-	VPMADDUBSW     384(DI), Y3, Y13
-	VPSHUFB        Y2, Y5, Y3
-	VPSHUFB        Y2, Y6, Y2
-	VPUNPCKLBW     Y2, Y3, Y14
-	VPUNPCKHBW     Y2, Y3, Y2
-	VPSHUFB        Y12, Y4, Y3
-	VPMINUB        Y12, Y3, Y3
-	VPSRLD         $0x04, Y8, Y12
-	VPAND          constant101<>+0(SB), Y8, Y8
-	VPAND          constant20<>+0(SB), Y12, Y12
-	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMADDWD       Y7, Y14, Y7
-	VPSHUFB        Y11, Y5, Y14
-	VPSHUFB        Y11, Y6, Y11
-	VPMADDWD       Y13, Y2, Y2
-	VPUNPCKLBW     Y11, Y14, Y13
-	VPUNPCKHBW     Y11, Y14, Y11
-	VPSRLD         $0x04, Y9, Y14
-	VPAND          constant101<>+0(SB), Y9, Y9
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y7, Y2, Y2
-	VPMADDUBSW     (DI), Y3, Y7
-	VPMADDUBSW     384(DI), Y3, Y3
-	VPMADDWD       Y7, Y13, Y7
-	VPSHUFB        Y8, Y4, Y13
-	VPMINUB        Y8, Y13, Y8
-	VPSHUFB        Y12, Y5, Y13
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDWD       Y3, Y11, Y3
-	VPUNPCKLBW     Y12, Y13, Y11
-	VPUNPCKHBW     Y12, Y13, Y12
-	VPSHUFB        Y9, Y4, Y13
-	VPMINUB        Y9, Y13, Y9
-	VPSRLD         $0x04, Y10, Y13
-	VPAND          constant101<>+0(SB), Y10, Y10
-	VPAND          constant20<>+0(SB), Y13, Y13
-	VPSHUFB        constant103<>+0(SB), Y13, Y13
-	VPADDD         Y7, Y3, Y3
-	VPMADDUBSW     32(DI), Y8, Y7
-	VPMADDUBSW     416(DI), Y8, Y8
-	VPMADDWD       Y7, Y11, Y7
-	VPSHUFB        Y14, Y5, Y11
-	VPSHUFB        Y14, Y6, Y14
-	VPMADDWD       Y8, Y12, Y8
-	VPUNPCKLBW     Y14, Y11, Y12
-	VPUNPCKHBW     Y14, Y11, Y11
-	VPSHUFB        Y10, Y4, Y14
-	VPMINUB        Y10, Y14, Y10
-	VPSHUFB        Y13, Y5, Y14
-	VPSHUFB        Y13, Y6, Y13
-	VPADDD         Y7, Y8, Y7
-	VPUNPCKLBW     Y13, Y14, Y8
-	VPUNPCKHBW     Y13, Y14, Y14
-	VPMADDUBSW     32(DI), Y9, Y13
-	VPMADDUBSW     416(DI), Y9, Y9
-	VPMADDWD       Y13, Y12, Y12
-	VPMADDUBSW     128(DI), Y10, Y13
-	VPMADDUBSW     512(DI), Y10, Y10
-	VPMADDWD       Y9, Y11, Y9
-	VBROADCASTI128 68(BX), Y11
-	VINSERTI128    $0x01, 200(BX), Y11, Y11
-	VPMADDWD       Y13, Y8, Y8
-	VBROADCASTI128 84(AX), Y13
-	VINSERTI128    $0x01, 216(AX), Y13, Y13
-	VPMADDWD       Y10, Y14, Y10
-	VBROADCASTI128 84(BX), Y14
-	VINSERTI128    $0x01, 216(BX), Y14, Y14
-	VPADDD         Y2, Y7, Y7
-	VPAND          constant101<>+0(SB), Y11, Y2
-	VPSRLD         $0x04, Y11, Y11
-	VPAND          constant20<>+0(SB), Y11, Y11
-	VPSHUFB        constant103<>+0(SB), Y11, Y11
-	VPADDD         Y12, Y9, Y9
-	VPSHUFB        Y2, Y4, Y12
-	VPMINUB        Y2, Y12, Y2
-	VPSHUFB        Y11, Y5, Y12
-	VPSHUFB        Y11, Y6, Y11
-	VPADDD         Y8, Y10, Y8
-	VPMADDUBSW     128(DI), Y2, Y10
-	VPMADDUBSW     512(DI), Y2, Y2
-	VPADDD         Y3, Y9, Y9
-	VPUNPCKLBW     Y11, Y12, Y3
-	VPUNPCKHBW     Y11, Y12, Y11
-	VPSRLD         $0x04, Y13, Y12
-	VPAND          constant101<>+0(SB), Y13, Y13
-	VPAND          constant20<>+0(SB), Y12, Y12
-	VPSHUFB        constant103<>+0(SB), Y12, Y12
-	VPMADDWD       Y10, Y3, Y3
-	VPSHUFB        Y13, Y4, Y10
-	VPMINUB        Y13, Y10, Y10
-	VPSHUFB        Y12, Y5, Y13
-	VPSHUFB        Y12, Y6, Y12
-	VPMADDWD       Y2, Y11, Y2
-	VPMADDUBSW     160(DI), Y10, Y11
-	VPMADDUBSW     544(DI), Y10, Y10
-	VPADDD         Y3, Y2, Y2
-	VPUNPCKLBW     Y12, Y13, Y3
-	VPUNPCKHBW     Y12, Y13, Y12
-	VPSRLD         $0x04, Y14, Y13
-	VPAND          constant101<>+0(SB), Y14, Y14
-	VPAND          constant20<>+0(SB), Y13, Y13
-	VPSHUFB        constant103<>+0(SB), Y13, Y13
-	VPMADDWD       Y11, Y3, Y3
-	VBROADCASTI128 36(AX), Y11
-	VINSERTI128    $0x01, 168(AX), Y11, Y11
-	VPMADDWD       Y10, Y12, Y10
-	VPSHUFB        Y14, Y4, Y12
-	VPMINUB        Y14, Y12, Y12
-	VPSHUFB        Y13, Y5, Y14
-	VPSHUFB        Y13, Y6, Y13
-	VPADDD         Y3, Y10, Y3
-	VPMADDUBSW     160(DI), Y12, Y10
-	VPMADDUBSW     544(DI), Y12, Y12
-	VPADDD         Y8, Y3, Y3
-	VPUNPCKLBW     Y13, Y14, Y8
-	VPUNPCKHBW     Y13, Y14, Y13
-	VPSRLD         $0x04, Y11, Y14
-	VPAND          constant101<>+0(SB), Y11, Y11
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPMADDWD       Y10, Y8, Y8
-	VBROADCASTI128 36(BX), Y10
-	VINSERTI128    $0x01, 168(BX), Y10, Y10
-	VPMADDWD       Y12, Y13, Y12
-	VPSHUFB        Y11, Y4, Y13
-	VPMINUB        Y11, Y13, Y11
-	VBROADCASTI128 52(AX), Y13
-	VINSERTI128    $0x01, 184(AX), Y13, Y13
-	VPADDD         Y8, Y12, Y8
-	VPSHUFB        Y14, Y5, Y12
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y2, Y8, Y8
-	VPUNPCKLDQ     Y3, Y7, Y2
-	VPUNPCKHDQ     Y3, Y7, Y3
-	VPSRLD         $0x04, Y10, Y7
-	VPAND          constant101<>+0(SB), Y10, Y10
-	VPAND          constant20<>+0(SB), Y7, Y7
-	VPSHUFB        constant103<>+0(SB), Y7, Y7
-	VPADDD         Y3, Y2, Y2
-	VPUNPCKLDQ     Y8, Y9, Y3
-	VPUNPCKHDQ     Y8, Y9, Y8
-	VPUNPCKLBW     Y14, Y12, Y9
-	VPUNPCKHBW     Y14, Y12, Y12
-	VPSRLD         $0x04, Y13, Y14
-	VPAND          constant101<>+0(SB), Y13, Y13
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y8, Y3, Y3
-	VPMADDUBSW     64(DI), Y11, Y8
-	VPMADDUBSW     448(DI), Y11, Y11
-	VPMADDWD       Y8, Y9, Y8
-	VPSHUFB        Y10, Y4, Y9
-	VPMINUB        Y10, Y9, Y9
-	VPSHUFB        Y7, Y5, Y10
-	VPSHUFB        Y7, Y6, Y7
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKLBW     Y7, Y10, Y12
-	VPUNPCKHBW     Y7, Y10, Y7
-	VPSHUFB        Y13, Y4, Y10
-	VPMINUB        Y13, Y10, Y10
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y8, Y11, Y8
-	VPMADDUBSW     64(DI), Y9, Y11
-	VPMADDUBSW     448(DI), Y9, Y9
-	VPMADDWD       Y11, Y12, Y11
-	VPUNPCKLBW     Y14, Y13, Y12
-	VPUNPCKHBW     Y14, Y13, Y14
-	VPMADDUBSW     96(DI), Y10, Y13
-	VPMADDUBSW     480(DI), Y10, Y10
-	VPMADDWD       Y9, Y7, Y7
-	VBROADCASTI128 52(BX), Y9
-	VINSERTI128    $0x01, 184(BX), Y9, Y9
-	VPMADDWD       Y13, Y12, Y12
-	VBROADCASTI128 100(AX), Y13
-	VINSERTI128    $0x01, 232(AX), Y13, Y13
-	VPMADDWD       Y10, Y14, Y10
-	VPAND          constant101<>+0(SB), Y9, Y14
-	VPSRLD         $0x04, Y9, Y9
-	VPAND          constant20<>+0(SB), Y9, Y9
-	VPSHUFB        constant103<>+0(SB), Y9, Y9
-	VPADDD         Y11, Y7, Y7
-	VPSHUFB        Y14, Y4, Y11
-	VPMINUB        Y14, Y11, Y11
-	VPSHUFB        Y9, Y5, Y14
-	VPSHUFB        Y9, Y6, Y9
-	VPADDD         Y12, Y10, Y10
-	VPMADDUBSW     96(DI), Y11, Y12
-	VPMADDUBSW     480(DI), Y11, Y11
-	VPADDD         Y8, Y10, Y10
-	VPUNPCKLBW     Y9, Y14, Y8
-	VPUNPCKHBW     Y9, Y14, Y9
-	VPSRLD         $0x04, Y13, Y14
-	VPAND          constant101<>+0(SB), Y13, Y13
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPMADDWD       Y12, Y8, Y8
-	VBROADCASTI128 100(BX), Y12
-	VINSERTI128    $0x01, 232(BX), Y12, Y12
-	VPMADDWD       Y11, Y9, Y9
-	VPSHUFB        Y13, Y4, Y11
-	VPMINUB        Y13, Y11, Y11
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y8, Y9, Y8
-	VPMADDUBSW     192(DI), Y11, Y9
-	VPMADDUBSW     576(DI), Y11, Y11
-	VPADDD         Y7, Y8, Y8
-	VPUNPCKLBW     Y14, Y13, Y7
-	VPUNPCKHBW     Y14, Y13, Y13
-	VPSRLD         $0x04, Y12, Y14
-	VPAND          constant101<>+0(SB), Y12, Y12
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPMADDWD       Y9, Y7, Y7
-	VPSHUFB        Y12, Y4, Y9
-	VPMINUB        Y12, Y9, Y9
-	VPSHUFB        Y14, Y5, Y12
-	VPSHUFB        Y14, Y6, Y14
-	VPMADDWD       Y11, Y13, Y11
-	VPMADDUBSW     192(DI), Y9, Y13
-	VPMADDUBSW     576(DI), Y9, Y9
-	VPADDD         Y7, Y11, Y7
-	VPUNPCKLBW     Y14, Y12, Y11
-	VPUNPCKHBW     Y14, Y12, Y12
-	VBROADCASTI128 116(AX), Y14
-	VINSERTI128    $0x01, 248(AX), Y14, Y14
-	VPMADDWD       Y13, Y11, Y11
-	VPAND          constant101<>+0(SB), Y14, Y13
-	VPSRLD         $0x04, Y14, Y14
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPMADDWD       Y9, Y12, Y9
-	VPSHUFB        Y13, Y4, Y12
-	VPMINUB        Y13, Y12, Y12
-	VPSHUFB        constant103<>+0(SB), Y14, Y13
-	VPSHUFB        Y13, Y5, Y14
-	VPSHUFB        Y13, Y6, Y13
-	VPADDD         Y11, Y9, Y9
-	VPMADDUBSW     224(DI), Y12, Y11
-	VPUNPCKLBW     Y13, Y14, Y15
-	VPUNPCKHBW     Y13, Y14, Y13
-	VPMADDUBSW     608(DI), Y12, Y12
-	VPMADDWD       Y11, Y15, Y11
-	VBROADCASTI128 116(BX), Y14
-	VINSERTI128    $0x01, 248(BX), Y14, Y14
-	VPMADDWD       Y12, Y13, Y12
-	VPAND          constant101<>+0(SB), Y14, Y13
-	VPSRLD         $0x04, Y14, Y14
-	VPAND          constant20<>+0(SB), Y14, Y14
-	VPSHUFB        constant103<>+0(SB), Y14, Y14
-	VPADDD         Y11, Y12, Y11
-	VPSHUFB        Y13, Y4, Y12
-	VPMINUB        Y13, Y12, Y12
-	VPSHUFB        Y14, Y5, Y13
-	VPSHUFB        Y14, Y6, Y14
-	VPADDD         Y7, Y11, Y11
-	VPMADDUBSW     224(DI), Y12, Y7
-	VPUNPCKLBW     Y14, Y13, Y15
-	VPUNPCKHBW     Y14, Y13, Y13
-	VPMADDUBSW     608(DI), Y12, Y12
-	VPMADDWD       Y7, Y15, Y7
-	VPBROADCASTD   (AX), Y14
-	VPMADDWD       Y12, Y13, Y12
-	VPBROADCASTD   132(AX), Y13
-	ADDQ           $0x00000108, AX
-	VPBLENDD       $0xf0, Y13, Y14, Y14
-	VPBROADCASTD   (BX), Y13
-	VMULPS         constant98<>+0(SB), Y14, Y14
-	VPADDD         Y7, Y12, Y7
-	VPBROADCASTD   132(BX), Y12
-	ADDQ           $0x00000108, BX
-	VPBLENDD       $0xf0, Y12, Y13, Y13
-	VMULPS         constant98<>+0(SB), Y13, Y13
-	VPUNPCKLDQ     Y11, Y10, Y12
-	VPUNPCKHDQ     Y11, Y10, Y10
-	VPADDD         Y10, Y12, Y10
-	VPUNPCKLDQ     Y10, Y2, Y11
-	VPUNPCKHDQ     Y10, Y2, Y2
-	VPADDD         Y9, Y7, Y7
-	VPADDD         Y2, Y11, Y9
-	VPUNPCKLDQ     Y7, Y8, Y2
-	VPUNPCKHDQ     Y7, Y8, Y7
-	VCVTDQ2PS      Y9, Y9
-	VPADDD         Y7, Y2, Y2
-	VPUNPCKLDQ     Y2, Y3, Y7
-	VPUNPCKHDQ     Y2, Y3, Y2
-	VPADDD         Y2, Y7, Y2
-	VMULPS         Y14, Y9, Y9
-	VCVTDQ2PS      Y2, Y2
-	VFMADD231PS    256(DI), Y9, Y0
-	VMULPS         Y13, Y2, Y2
-	VFMADD231PS    256(DI), Y2, Y1
-	ADDQ           xStride+16(FP), DI
-	SUBQ           $0x00000008, R8
-	CMPQ           R8, $0x00000008
-	JGE            loop1380
+	PREFETCHT0   2048(AX)
+	PREFETCHT0   2112(AX)
+	PREFETCHT0   2176(AX)
+	PREFETCHT0   2240(AX)
+	PREFETCHT0   2304(AX)
+	PREFETCHT0   2048(BX)
+	PREFETCHT0   2112(BX)
+	PREFETCHT0   2176(BX)
+	PREFETCHT0   2240(BX)
+	PREFETCHT0   2304(BX)
+	VMOVUPS      4(AX), Y2
+	VMOVUPS      4(BX), Y7
+	VMOVUPS      20(AX), Y3
+	VMOVUPS      20(BX), Y10
+	VMOVUPS      136(AX), Y11
+	VPBLENDD     $0xf0, 36(AX), Y2, Y2
+	VPBLENDD     $0xf0, 36(BX), Y7, Y7
+	VPAND        constant101<>+0(SB), Y3, Y8
+	VPSRLD       $0x04, Y3, Y9
+	VPBLENDD     $0xf0, 168(AX), Y11, Y11
+	VPAND        constant101<>+0(SB), Y2, Y3
+	VPSRLD       $0x04, Y2, Y2
+	VPAND        constant20<>+0(SB), Y9, Y12
+	VPSHUFB      Y3, Y4, Y9
+	VPAND        constant20<>+0(SB), Y2, Y2
+	VPSHUFB      constant103<>+0(SB), Y12, Y12
+	VPMINUB      Y3, Y9, Y3
+	VPSHUFB      constant103<>+0(SB), Y2, Y2
+	VPSHUFB      Y2, Y5, Y9
+	VPSHUFB      Y2, Y6, Y2
+	VPMADDUBSW   (DI), Y3, Y13
+	VPMADDUBSW   384(DI), Y3, Y14
+	VPUNPCKLBW   Y2, Y9, Y3
+	VPUNPCKHBW   Y2, Y9, Y2
+	VPSRLD       $0x04, Y7, Y9
+	VPAND        constant101<>+0(SB), Y7, Y7
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VPSHUFB      constant103<>+0(SB), Y9, Y9
+	VPMADDWD     Y13, Y3, Y3
+	VPSHUFB      Y7, Y4, Y13
+	VPMINUB      Y7, Y13, Y7
+	VPSHUFB      Y9, Y5, Y13
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDWD     Y14, Y2, Y2
+	VPMADDUBSW   (DI), Y7, Y14
+	VPMADDUBSW   384(DI), Y7, Y7
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLBW   Y9, Y13, Y3
+	VPUNPCKHBW   Y9, Y13, Y9
+	VPSHUFB      Y8, Y4, Y13
+	VPMINUB      Y8, Y13, Y8
+	VPSHUFB      Y12, Y5, Y13
+	VPSHUFB      Y12, Y6, Y12
+	VPMADDWD     Y14, Y3, Y3
+	VPUNPCKLBW   Y12, Y13, Y14
+	VPUNPCKHBW   Y12, Y13, Y12
+	VPSRLD       $0x04, Y10, Y13
+	VPAND        constant101<>+0(SB), Y10, Y10
+	VPAND        constant20<>+0(SB), Y13, Y13
+	VPSHUFB      constant103<>+0(SB), Y13, Y13
+	VPMADDWD     Y7, Y9, Y7
+	VPSRLD       $0x04, Y11, Y9
+	VPAND        constant101<>+0(SB), Y11, Y11
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VPSHUFB      constant103<>+0(SB), Y9, Y9
+	VPADDD       Y3, Y7, Y3
+	VPMADDUBSW   32(DI), Y8, Y7
+	VPMADDUBSW   416(DI), Y8, Y8
+	VPMADDWD     Y7, Y14, Y7
+	VPSHUFB      Y10, Y4, Y14
+	VPMINUB      Y10, Y14, Y10
+	VPSHUFB      Y11, Y4, Y14
+	VPMINUB      Y11, Y14, Y14
+	VPSHUFB      Y13, Y5, Y11
+	VPSHUFB      Y13, Y6, Y13
+	VPMADDWD     Y8, Y12, Y8
+	VPSHUFB      Y9, Y5, Y12
+	VPSHUFB      Y9, Y6, Y9
+	VPADDD       Y7, Y8, Y7
+	VPUNPCKLBW   Y13, Y11, Y8
+	VPUNPCKHBW   Y13, Y11, Y11
+	VPUNPCKLBW   Y9, Y12, Y13
+	VPUNPCKHBW   Y9, Y12, Y12
+	VPMADDUBSW   32(DI), Y10, Y9
+	VPMADDUBSW   416(DI), Y10, Y10
+	VPMADDWD     Y9, Y8, Y8
+	VPMADDUBSW   128(DI), Y14, Y9
+	VPMADDUBSW   512(DI), Y14, Y14
+	VPMADDWD     Y10, Y11, Y10
+	VMOVUPS      136(BX), Y11
+	VPBLENDD     $0xf0, 168(BX), Y11, Y11
+	VPMADDWD     Y9, Y13, Y9
+	VMOVUPS      152(AX), Y13
+	VPMADDWD     Y14, Y12, Y12
+	VMOVUPS      152(BX), Y14
+	VPADDD       Y2, Y7, Y7
+	VPAND        constant101<>+0(SB), Y11, Y2
+	VPSRLD       $0x04, Y11, Y11
+	VPAND        constant20<>+0(SB), Y11, Y11
+	VPSHUFB      constant103<>+0(SB), Y11, Y11
+	VPADDD       Y8, Y10, Y8
+	VPSHUFB      Y2, Y4, Y10
+	VPMINUB      Y2, Y10, Y2
+	VPSHUFB      Y11, Y5, Y10
+	VPSHUFB      Y11, Y6, Y11
+	VPADDD       Y9, Y12, Y9
+	VPMADDUBSW   128(DI), Y2, Y12
+	VPMADDUBSW   512(DI), Y2, Y2
+	VPADDD       Y3, Y8, Y8
+	VPUNPCKLBW   Y11, Y10, Y3
+	VPUNPCKHBW   Y11, Y10, Y10
+	VPSRLD       $0x04, Y13, Y11
+	VPAND        constant101<>+0(SB), Y13, Y13
+	VPAND        constant20<>+0(SB), Y11, Y11
+	VPSHUFB      constant103<>+0(SB), Y11, Y11
+	VPMADDWD     Y12, Y3, Y3
+	VPSHUFB      Y13, Y4, Y12
+	VPMINUB      Y13, Y12, Y12
+	VPSHUFB      Y11, Y5, Y13
+	VPSHUFB      Y11, Y6, Y11
+	VPMADDWD     Y2, Y10, Y2
+	VPMADDUBSW   160(DI), Y12, Y10
+	VPMADDUBSW   544(DI), Y12, Y12
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLBW   Y11, Y13, Y3
+	VPUNPCKHBW   Y11, Y13, Y11
+	VPSRLD       $0x04, Y14, Y13
+	VPAND        constant101<>+0(SB), Y14, Y14
+	VPAND        constant20<>+0(SB), Y13, Y13
+	VPSHUFB      constant103<>+0(SB), Y13, Y13
+	VPMADDWD     Y10, Y3, Y3
+	VMOVUPS      68(AX), Y10
+	VPBLENDD     $0xf0, 100(AX), Y10, Y10
+	VPMADDWD     Y12, Y11, Y11
+	VPSHUFB      Y14, Y4, Y12
+	VPMINUB      Y14, Y12, Y12
+	VPSHUFB      Y13, Y5, Y14
+	VPSHUFB      Y13, Y6, Y13
+	VPADDD       Y3, Y11, Y3
+	VPMADDUBSW   160(DI), Y12, Y11
+	VPMADDUBSW   544(DI), Y12, Y12
+	VPADDD       Y9, Y3, Y3
+	VPUNPCKLBW   Y13, Y14, Y9
+	VPUNPCKHBW   Y13, Y14, Y13
+	VPSRLD       $0x04, Y10, Y14
+	VPAND        constant101<>+0(SB), Y10, Y10
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y11, Y9, Y9
+	VMOVUPS      68(BX), Y11
+	VPBLENDD     $0xf0, 100(BX), Y11, Y11
+	VPMADDWD     Y12, Y13, Y12
+	VPSHUFB      Y10, Y4, Y13
+	VPMINUB      Y10, Y13, Y10
+	VMOVUPS      84(AX), Y13
+	VPADDD       Y9, Y12, Y9
+	VMOVUPS      84(BX), Y12
+	VPADDD       Y2, Y9, Y9
+	VPUNPCKLDQ   Y3, Y7, Y2
+	VPUNPCKHDQ   Y3, Y7, Y3
+	VPSHUFB      Y14, Y5, Y7
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLDQ   Y9, Y8, Y3
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPUNPCKLBW   Y14, Y7, Y9
+	VPUNPCKHBW   Y14, Y7, Y7
+	VPSRLD       $0x04, Y11, Y14
+	VPAND        constant101<>+0(SB), Y11, Y11
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPADDD       Y8, Y3, Y3
+	VPMADDUBSW   64(DI), Y10, Y8
+	VPMADDUBSW   448(DI), Y10, Y10
+	VPMADDWD     Y8, Y9, Y8
+	VPSHUFB      Y11, Y4, Y9
+	VPMINUB      Y11, Y9, Y9
+	VPSHUFB      Y14, Y5, Y11
+	VPSHUFB      Y14, Y6, Y14
+	VPMADDWD     Y10, Y7, Y7
+	VPMADDUBSW   64(DI), Y9, Y10
+	VPMADDUBSW   448(DI), Y9, Y9
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLBW   Y14, Y11, Y8
+	VPUNPCKHBW   Y14, Y11, Y11
+	VPSRLD       $0x04, Y13, Y14
+	VPAND        constant101<>+0(SB), Y13, Y13
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y10, Y8, Y8
+	VPSHUFB      Y13, Y4, Y10
+	VPMINUB      Y13, Y10, Y10
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPMADDWD     Y9, Y11, Y9
+	VPMADDUBSW   96(DI), Y10, Y11
+	VPMADDUBSW   480(DI), Y10, Y10
+	VPADDD       Y8, Y9, Y8
+	VPUNPCKLBW   Y14, Y13, Y9
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPSRLD       $0x04, Y12, Y14
+	VPAND        constant101<>+0(SB), Y12, Y12
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y11, Y9, Y9
+	VMOVUPS      200(AX), Y11
+	VPBLENDD     $0xf0, 232(AX), Y11, Y11
+	VPMADDWD     Y10, Y13, Y10
+	VPSHUFB      Y12, Y4, Y13
+	VPMINUB      Y12, Y13, Y12
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y9, Y10, Y9
+	VPMADDUBSW   96(DI), Y12, Y10
+	VPMADDUBSW   480(DI), Y12, Y12
+	VPADDD       Y7, Y9, Y9
+	VPUNPCKLBW   Y14, Y13, Y7
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPSRLD       $0x04, Y11, Y14
+	VPAND        constant101<>+0(SB), Y11, Y11
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y10, Y7, Y7
+	VMOVUPS      200(BX), Y10
+	VPBLENDD     $0xf0, 232(BX), Y10, Y10
+	VPMADDWD     Y12, Y13, Y12
+	VPSHUFB      Y11, Y4, Y13
+	VPMINUB      Y11, Y13, Y11
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y7, Y12, Y7
+	VPMADDUBSW   192(DI), Y11, Y12
+	VPMADDUBSW   576(DI), Y11, Y11
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLBW   Y14, Y13, Y8
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPSRLD       $0x04, Y10, Y14
+	VPAND        constant101<>+0(SB), Y10, Y10
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y12, Y8, Y8
+	VPSHUFB      Y10, Y4, Y12
+	VPMINUB      Y10, Y12, Y10
+	VPSHUFB      Y14, Y5, Y12
+	VPSHUFB      Y14, Y6, Y14
+	VPMADDWD     Y11, Y13, Y11
+	VPMADDUBSW   192(DI), Y10, Y13
+	VPMADDUBSW   576(DI), Y10, Y10
+	VPADDD       Y8, Y11, Y8
+	VPUNPCKLBW   Y14, Y12, Y11
+	VPUNPCKHBW   Y14, Y12, Y12
+	VMOVUPS      216(AX), Y14
+	VPMADDWD     Y13, Y11, Y11
+	VPAND        constant101<>+0(SB), Y14, Y13
+	VPSRLD       $0x04, Y14, Y14
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y10, Y12, Y10
+	VPSHUFB      Y13, Y4, Y12
+	VPMINUB      Y13, Y12, Y12
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y11, Y10, Y10
+	VPMADDUBSW   224(DI), Y12, Y11
+	VPUNPCKLBW   Y14, Y13, Y15
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPMADDUBSW   608(DI), Y12, Y12
+	VPMADDWD     Y11, Y15, Y11
+	VMOVUPS      216(BX), Y14
+	VPMADDWD     Y12, Y13, Y12
+	VPAND        constant101<>+0(SB), Y14, Y13
+	VPSRLD       $0x04, Y14, Y14
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPADDD       Y11, Y12, Y11
+	VPSHUFB      Y13, Y4, Y12
+	VPMINUB      Y13, Y12, Y12
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y8, Y11, Y11
+	VPMADDUBSW   224(DI), Y12, Y8
+	VPUNPCKLBW   Y14, Y13, Y15
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPMADDUBSW   608(DI), Y12, Y12
+	VPMADDWD     Y8, Y15, Y8
+	VPBROADCASTD (AX), Y14
+	VPMADDWD     Y12, Y13, Y12
+	VPBROADCASTD 132(AX), Y13
+	ADDQ         $0x00000108, AX
+	VPBLENDD     $0xcc, Y13, Y14, Y14
+	VPBROADCASTD (BX), Y13
+	VMULPS       constant98<>+0(SB), Y14, Y14
+	VPADDD       Y8, Y12, Y8
+	VPBROADCASTD 132(BX), Y12
+	ADDQ         $0x00000108, BX
+	VPBLENDD     $0xcc, Y12, Y13, Y13
+	VMULPS       constant98<>+0(SB), Y13, Y13
+	VPUNPCKLDQ   Y11, Y9, Y12
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y12, Y9
+	VPUNPCKLDQ   Y9, Y2, Y11
+	VPUNPCKHDQ   Y9, Y2, Y2
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y2, Y11, Y9
+	VPUNPCKLDQ   Y8, Y7, Y2
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VCVTDQ2PS    Y9, Y9
+	VPADDD       Y7, Y2, Y2
+	VPUNPCKLDQ   Y2, Y3, Y7
+	VPUNPCKHDQ   Y2, Y3, Y2
+	VPADDD       Y2, Y7, Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y14, Y9, Y9
+	VMULPS       Y13, Y2, Y2
+	VFMADD231PS  256(DI), Y9, Y0
+	VFMADD231PS  256(DI), Y2, Y1
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R8
+	CMPQ         R8, $0x00000008
+	JGE          loop1380
 
 end1381:
 	TESTQ          R8, R8
@@ -23078,9 +23076,9 @@ end1381:
 	PREFETCHT0     1280(AX)
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1383
-	VINSERTI128    $0x01, 136(AX), Y2, Y2
+	VINSERTI128    $0x01, 52(AX), Y2, Y2
 
 end1383:
 	VPAND          constant101<>+0(SB), Y2, Y3
@@ -23100,9 +23098,9 @@ end1383:
 	VPADDD         Y8, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 20(AX), Y3
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1384
-	VINSERTI128    $0x01, 152(AX), Y3, Y3
+	VINSERTI128    $0x01, 36(AX), Y3, Y3
 
 end1384:
 	VPAND          constant101<>+0(SB), Y3, Y7
@@ -23122,14 +23120,14 @@ end1384:
 	VPADDD         Y9, Y3, Y3
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1385
-	VBROADCASTI128 68(AX), Y2
+	VBROADCASTI128 136(AX), Y2
 
 end1385:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1386
-	VINSERTI128 $0x01, 200(AX), Y2, Y2
+	VINSERTI128 $0x01, 184(AX), Y2, Y2
 
 end1386:
 	VPAND          constant101<>+0(SB), Y2, Y7
@@ -23148,14 +23146,14 @@ end1386:
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1387
-	VBROADCASTI128 84(AX), Y7
+	VBROADCASTI128 152(AX), Y7
 
 end1387:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1388
-	VINSERTI128 $0x01, 216(AX), Y7, Y7
+	VINSERTI128 $0x01, 168(AX), Y7, Y7
 
 end1388:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -23178,14 +23176,14 @@ end1388:
 	VPUNPCKHDQ     Y7, Y3, Y3
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1389
-	VBROADCASTI128 36(AX), Y3
+	VBROADCASTI128 68(AX), Y3
 
 end1389:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1390
-	VINSERTI128 $0x01, 168(AX), Y3, Y3
+	VINSERTI128 $0x01, 116(AX), Y3, Y3
 
 end1390:
 	VPAND          constant101<>+0(SB), Y3, Y7
@@ -23204,14 +23202,14 @@ end1390:
 	VPMADDWD       Y7, Y3, Y3
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1391
-	VBROADCASTI128 52(AX), Y7
+	VBROADCASTI128 84(AX), Y7
 
 end1391:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1392
-	VINSERTI128 $0x01, 184(AX), Y7, Y7
+	VINSERTI128 $0x01, 100(AX), Y7, Y7
 
 end1392:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -23231,14 +23229,14 @@ end1392:
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1393
-	VBROADCASTI128 100(AX), Y3
+	VBROADCASTI128 200(AX), Y3
 
 end1393:
 	CMPQ        R8, $0x07
 	JLE         end1394
-	VINSERTI128 $0x01, 232(AX), Y3, Y3
+	VINSERTI128 $0x01, 248(AX), Y3, Y3
 
 end1394:
 	VPAND          constant101<>+0(SB), Y3, Y8
@@ -23257,14 +23255,14 @@ end1394:
 	VPMADDWD       Y8, Y3, Y3
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1395
-	VBROADCASTI128 116(AX), Y8
+	VBROADCASTI128 216(AX), Y8
 
 end1395:
 	CMPQ        R8, $0x07
 	JLE         end1396
-	VINSERTI128 $0x01, 248(AX), Y8, Y8
+	VINSERTI128 $0x01, 232(AX), Y8, Y8
 
 end1396:
 	VPAND        constant101<>+0(SB), Y8, Y9
@@ -23293,7 +23291,7 @@ end1396:
 	CMPQ         R8, $0x04
 	JLE          end1397
 	VPBROADCASTD 132(AX), Y7
-	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPBLENDD     $0xcc, Y7, Y3, Y3
 
 end1397:
 	VMULPS         constant98<>+0(SB), Y3, Y3
@@ -23301,6 +23299,8 @@ end1397:
 	VMULPS         Y3, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
 	VMOVUPS        (R10), Y3
+	VMOVUPS        constant106<>+0(SB), Y7
+	VPERMPS        Y3, Y7, Y3
 	VBLENDVPS      Y3, Y2, Y0, Y0
 	ADDQ           R9, AX
 	PREFETCHT1     8192(BX)
@@ -23315,9 +23315,9 @@ end1397:
 	PREFETCHT0     1280(BX)
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1398
-	VINSERTI128    $0x01, 136(BX), Y2, Y2
+	VINSERTI128    $0x01, 52(BX), Y2, Y2
 
 end1398:
 	VPAND          constant101<>+0(SB), Y2, Y3
@@ -23337,9 +23337,9 @@ end1398:
 	VPADDD         Y8, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 20(BX), Y3
-	CMPQ           R8, $0x04
+	CMPQ           R8, $0x01
 	JLE            end1399
-	VINSERTI128    $0x01, 152(BX), Y3, Y3
+	VINSERTI128    $0x01, 36(BX), Y3, Y3
 
 end1399:
 	VPAND          constant101<>+0(SB), Y3, Y7
@@ -23359,14 +23359,14 @@ end1399:
 	VPADDD         Y9, Y3, Y3
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1400
-	VBROADCASTI128 68(BX), Y2
+	VBROADCASTI128 136(BX), Y2
 
 end1400:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1401
-	VINSERTI128 $0x01, 200(BX), Y2, Y2
+	VINSERTI128 $0x01, 184(BX), Y2, Y2
 
 end1401:
 	VPAND          constant101<>+0(SB), Y2, Y7
@@ -23385,14 +23385,14 @@ end1401:
 	VPMADDWD       Y7, Y2, Y2
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x02
+	CMPQ           R8, $0x04
 	JLE            end1402
-	VBROADCASTI128 84(BX), Y7
+	VBROADCASTI128 152(BX), Y7
 
 end1402:
-	CMPQ        R8, $0x06
+	CMPQ        R8, $0x05
 	JLE         end1403
-	VINSERTI128 $0x01, 216(BX), Y7, Y7
+	VINSERTI128 $0x01, 168(BX), Y7, Y7
 
 end1403:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -23415,14 +23415,14 @@ end1403:
 	VPUNPCKHDQ     Y7, Y3, Y3
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1404
-	VBROADCASTI128 36(BX), Y3
+	VBROADCASTI128 68(BX), Y3
 
 end1404:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1405
-	VINSERTI128 $0x01, 168(BX), Y3, Y3
+	VINSERTI128 $0x01, 116(BX), Y3, Y3
 
 end1405:
 	VPAND          constant101<>+0(SB), Y3, Y7
@@ -23441,14 +23441,14 @@ end1405:
 	VPMADDWD       Y7, Y3, Y3
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
-	CMPQ           R8, $0x01
+	CMPQ           R8, $0x02
 	JLE            end1406
-	VBROADCASTI128 52(BX), Y7
+	VBROADCASTI128 84(BX), Y7
 
 end1406:
-	CMPQ        R8, $0x05
+	CMPQ        R8, $0x03
 	JLE         end1407
-	VINSERTI128 $0x01, 184(BX), Y7, Y7
+	VINSERTI128 $0x01, 100(BX), Y7, Y7
 
 end1407:
 	VPAND          constant101<>+0(SB), Y7, Y8
@@ -23468,14 +23468,14 @@ end1407:
 	VPADDD         Y10, Y7, Y7
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1408
-	VBROADCASTI128 100(BX), Y3
+	VBROADCASTI128 200(BX), Y3
 
 end1408:
 	CMPQ        R8, $0x07
 	JLE         end1409
-	VINSERTI128 $0x01, 232(BX), Y3, Y3
+	VINSERTI128 $0x01, 248(BX), Y3, Y3
 
 end1409:
 	VPAND          constant101<>+0(SB), Y3, Y8
@@ -23494,14 +23494,14 @@ end1409:
 	VPMADDWD       Y8, Y3, Y3
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
-	CMPQ           R8, $0x03
+	CMPQ           R8, $0x06
 	JLE            end1410
-	VBROADCASTI128 116(BX), Y8
+	VBROADCASTI128 216(BX), Y8
 
 end1410:
 	CMPQ        R8, $0x07
 	JLE         end1411
-	VINSERTI128 $0x01, 248(BX), Y8, Y8
+	VINSERTI128 $0x01, 232(BX), Y8, Y8
 
 end1411:
 	VPAND        constant101<>+0(SB), Y8, Y9
@@ -23530,7 +23530,7 @@ end1411:
 	CMPQ         R8, $0x04
 	JLE          end1412
 	VPBROADCASTD 132(BX), Y7
-	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPBLENDD     $0xcc, Y7, Y3, Y3
 
 end1412:
 	VMULPS      constant98<>+0(SB), Y3, Y3
@@ -23538,10 +23538,16 @@ end1412:
 	VMULPS      Y3, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
 	VMOVUPS     (R10), Y3
+	VMOVUPS     constant106<>+0(SB), Y7
+	VPERMPS     Y3, Y7, Y3
 	VBLENDVPS   Y3, Y2, Y1, Y1
 	ADDQ        R9, BX
 
 end1382:
+	VMOVUPS      constant19<>+0(SB), Y2
+	VPERMPS      Y0, Y2, Y0
+	VMOVUPS      constant19<>+0(SB), Y2
+	VPERMPS      Y1, Y2, Y1
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -23727,32 +23733,32 @@ span1435:
 	VPBROADCASTW   (AX), X0
 	VPMOVZXWD      34(AX), Y1
 	VPSRLD         $0x0c, Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
+	VPAND          constant117<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
+	VMULPS         constant116<>+0(SB), Y1, Y1
+	VADDPS         constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVUPS        Y0, 256(BX)
 	VBROADCASTI128 34(AX), Y0
-	VPSHUFB        constant117<>+0(SB), Y0, Y1
-	VPMULLW        constant119<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
+	VPSHUFB        constant118<>+0(SB), Y0, Y1
+	VPMULLW        constant120<>+0(SB), Y1, Y1
+	VPAND          constant119<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y3
 	VPOR           Y1, Y3, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant120<>+0(SB), Y0, Y0
-	VPMULLW        constant119<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant121<>+0(SB), Y0, Y0
+	VPMULLW        constant120<>+0(SB), Y0, Y0
+	VPAND          constant119<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 480(SP)
 	VBROADCASTI128 34(AX), Y0
-	VMOVUPS        constant122<>+0(SB), Y1
-	VPSHUFB        constant123<>+0(SB), Y0, Y0
+	VMOVUPS        constant123<>+0(SB), Y1
+	VPSHUFB        constant124<>+0(SB), Y0, Y0
 	VPAND          Y1, Y0, Y0
 	VPCMPEQB       Y1, Y0, Y0
-	VPAND          constant121<>+0(SB), Y0, Y0
+	VPAND          constant122<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           480(SP), R8
 	MOVWLZX        R8, DI
@@ -23921,65 +23927,65 @@ end1434:
 	VZEROUPPER
 	RET
 
-DATA constant114<>+0(SB)/8, $0x3e0000003e000000
-DATA constant114<>+8(SB)/8, $0x3e0000003e000000
-DATA constant114<>+16(SB)/8, $0x3e0000003e000000
-DATA constant114<>+24(SB)/8, $0x3e0000003e000000
-GLOBL constant114<>(SB), RODATA|NOPTR, $32
-
-DATA constant115<>+0(SB)/8, $0x3e8000003e800000
-DATA constant115<>+8(SB)/8, $0x3e8000003e800000
-DATA constant115<>+16(SB)/8, $0x3e8000003e800000
-DATA constant115<>+24(SB)/8, $0x3e8000003e800000
+DATA constant115<>+0(SB)/8, $0x3e0000003e000000
+DATA constant115<>+8(SB)/8, $0x3e0000003e000000
+DATA constant115<>+16(SB)/8, $0x3e0000003e000000
+DATA constant115<>+24(SB)/8, $0x3e0000003e000000
 GLOBL constant115<>(SB), RODATA|NOPTR, $32
 
-DATA constant116<>+0(SB)/8, $0x0000000700000007
-DATA constant116<>+8(SB)/8, $0x0000000700000007
-DATA constant116<>+16(SB)/8, $0x0000000700000007
-DATA constant116<>+24(SB)/8, $0x0000000700000007
+DATA constant116<>+0(SB)/8, $0x3e8000003e800000
+DATA constant116<>+8(SB)/8, $0x3e8000003e800000
+DATA constant116<>+16(SB)/8, $0x3e8000003e800000
+DATA constant116<>+24(SB)/8, $0x3e8000003e800000
 GLOBL constant116<>(SB), RODATA|NOPTR, $32
 
-DATA constant117<>+0(SB)/8, $0x0201010001000100
-DATA constant117<>+8(SB)/8, $0x0403030203020302
-DATA constant117<>+16(SB)/8, $0x0605050405040504
-DATA constant117<>+24(SB)/8, $0x0807070607060706
+DATA constant117<>+0(SB)/8, $0x0000000700000007
+DATA constant117<>+8(SB)/8, $0x0000000700000007
+DATA constant117<>+16(SB)/8, $0x0000000700000007
+DATA constant117<>+24(SB)/8, $0x0000000700000007
 GLOBL constant117<>(SB), RODATA|NOPTR, $32
 
-DATA constant118<>+0(SB)/8, $0x0700070007000700
-DATA constant118<>+8(SB)/8, $0x0700070007000700
-DATA constant118<>+16(SB)/8, $0x0700070007000700
-DATA constant118<>+24(SB)/8, $0x0700070007000700
+DATA constant118<>+0(SB)/8, $0x0201010001000100
+DATA constant118<>+8(SB)/8, $0x0403030203020302
+DATA constant118<>+16(SB)/8, $0x0605050405040504
+DATA constant118<>+24(SB)/8, $0x0807070607060706
 GLOBL constant118<>(SB), RODATA|NOPTR, $32
 
-DATA constant119<>+0(SB)/8, $0x0080000400200100
-DATA constant119<>+8(SB)/8, $0x0080000400200100
-DATA constant119<>+16(SB)/8, $0x0080000400200100
-DATA constant119<>+24(SB)/8, $0x0080000400200100
+DATA constant119<>+0(SB)/8, $0x0700070007000700
+DATA constant119<>+8(SB)/8, $0x0700070007000700
+DATA constant119<>+16(SB)/8, $0x0700070007000700
+DATA constant119<>+24(SB)/8, $0x0700070007000700
 GLOBL constant119<>(SB), RODATA|NOPTR, $32
 
-DATA constant120<>+0(SB)/8, $0x0a09090809080908
-DATA constant120<>+8(SB)/8, $0x0c0b0b0a0b0a0b0a
-DATA constant120<>+16(SB)/8, $0x0e0d0d0c0d0c0d0c
-DATA constant120<>+24(SB)/8, $0x100f0f0e0f0e0f0e
+DATA constant120<>+0(SB)/8, $0x0080000400200100
+DATA constant120<>+8(SB)/8, $0x0080000400200100
+DATA constant120<>+16(SB)/8, $0x0080000400200100
+DATA constant120<>+24(SB)/8, $0x0080000400200100
 GLOBL constant120<>(SB), RODATA|NOPTR, $32
 
-DATA constant121<>+0(SB)/8, $0xfefefefefefefefe
-DATA constant121<>+8(SB)/8, $0xfefefefefefefefe
-DATA constant121<>+16(SB)/8, $0xfefefefefefefefe
-DATA constant121<>+24(SB)/8, $0xfefefefefefefefe
+DATA constant121<>+0(SB)/8, $0x0a09090809080908
+DATA constant121<>+8(SB)/8, $0x0c0b0b0a0b0a0b0a
+DATA constant121<>+16(SB)/8, $0x0e0d0d0c0d0c0d0c
+DATA constant121<>+24(SB)/8, $0x100f0f0e0f0e0f0e
 GLOBL constant121<>(SB), RODATA|NOPTR, $32
 
-DATA constant122<>+0(SB)/8, $0x8080808080808080
-DATA constant122<>+8(SB)/8, $0x8080808080808080
-DATA constant122<>+16(SB)/8, $0x8080808080808080
-DATA constant122<>+24(SB)/8, $0x8080808080808080
+DATA constant122<>+0(SB)/8, $0xfefefefefefefefe
+DATA constant122<>+8(SB)/8, $0xfefefefefefefefe
+DATA constant122<>+16(SB)/8, $0xfefefefefefefefe
+DATA constant122<>+24(SB)/8, $0xfefefefefefefefe
 GLOBL constant122<>(SB), RODATA|NOPTR, $32
 
-DATA constant123<>+0(SB)/8, $0x0303030301010101
-DATA constant123<>+8(SB)/8, $0x0707070705050505
-DATA constant123<>+16(SB)/8, $0x0b0b0b0b09090909
-DATA constant123<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
+DATA constant123<>+0(SB)/8, $0x8080808080808080
+DATA constant123<>+8(SB)/8, $0x8080808080808080
+DATA constant123<>+16(SB)/8, $0x8080808080808080
+DATA constant123<>+24(SB)/8, $0x8080808080808080
 GLOBL constant123<>(SB), RODATA|NOPTR, $32
+
+DATA constant124<>+0(SB)/8, $0x0303030301010101
+DATA constant124<>+8(SB)/8, $0x0707070705050505
+DATA constant124<>+16(SB)/8, $0x0b0b0b0b09090909
+DATA constant124<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
+GLOBL constant124<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -24006,26 +24012,26 @@ loop1440:
 	VCVTPH2PS      X0, Y0
 	VPMOVZXWD      34(AX), Y4
 	VPSRLD         $0x0c, Y4, Y4
-	VPAND          constant116<>+0(SB), Y4, Y4
+	VPAND          constant117<>+0(SB), Y4, Y4
 	VCVTDQ2PS      Y4, Y4
-	VFMADD132PS    constant115<>+0(SB), Y1, Y4
+	VFMADD132PS    constant116<>+0(SB), Y1, Y4
 	VMULPS         Y0, Y4, Y0
 	VMOVDQA        Y0, 512(SI)
 	VBROADCASTI128 34(AX), Y0
-	VPSHUFB        constant117<>+0(SB), Y0, Y4
-	VPMULLW        constant119<>+0(SB), Y4, Y4
-	VPAND          constant118<>+0(SB), Y4, Y4
+	VPSHUFB        constant118<>+0(SB), Y0, Y4
+	VPMULLW        constant120<>+0(SB), Y4, Y4
+	VPAND          constant119<>+0(SB), Y4, Y4
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y4, Y7, Y4
 	VMOVDQA        Y4, (SI)
-	VPSHUFB        constant120<>+0(SB), Y0, Y0
-	VPMULLW        constant119<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant121<>+0(SB), Y0, Y0
+	VPMULLW        constant120<>+0(SB), Y0, Y0
+	VPAND          constant119<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y4
 	VPOR           Y0, Y4, Y0
 	VMOVDQA        Y0, 32(SI)
 	VPMOVSXWD      34(AX), Y0
-	VBLENDVPS      Y0, constant124<>+0(SB), Y2, Y0
+	VBLENDVPS      Y0, constant125<>+0(SB), Y2, Y0
 	VMOVDQA        Y0, 256(SI)
 	ADDQ           $0x00000032, AX
 	CMPQ           AX, 8(SP)
@@ -24187,7 +24193,7 @@ loop1442:
 	VPMOVZXBW      18(AX), Y11
 	VPSRLD         $0x0c, Y8, Y8
 	VMULPS         512(R9), Y0, Y0
-	VPAND          constant116<>+0(SB), Y8, Y13
+	VPAND          constant117<>+0(SB), Y8, Y13
 	VMOVQ          (DX)(R12*8), X8
 	MOVWLZX        R11, R9
 	SHRL           $0x10, R11
@@ -24216,7 +24222,7 @@ loop1442:
 	VFMADD231PS    256(R8), Y0, Y4
 	VPMADDUBSW     (CX), Y8, Y0
 	VPMADDUBSW     32(CX), Y12, Y8
-	VFMADD132PS    constant115<>+0(SB), Y1, Y13
+	VFMADD132PS    constant116<>+0(SB), Y1, Y13
 	VMOVQ          (DX)(R10*8), X12
 	MOVWLZX        R12, R8
 	SHRL           $0x10, R12
@@ -24235,10 +24241,10 @@ loop1442:
 	VMOVQ          (DX)(R8*8), X6
 	MOVQ           16(BX), R8
 	VMULPS         Y7, Y13, Y7
-	VPSHUFB        constant117<>+0(SB), Y9, Y8
-	VPSHUFB        constant120<>+0(SB), Y9, Y9
-	VPMULLW        constant119<>+0(SB), Y8, Y8
-	VPMULLW        constant119<>+0(SB), Y9, Y9
+	VPSHUFB        constant118<>+0(SB), Y9, Y8
+	VPSHUFB        constant121<>+0(SB), Y9, Y9
+	VPMULLW        constant120<>+0(SB), Y8, Y8
+	VPMULLW        constant120<>+0(SB), Y9, Y9
 	VMOVHPS        (DX)(R13*8), X5, X5
 	MOVL           R8, R13
 	SHRQ           $0x20, R8
@@ -24249,8 +24255,8 @@ loop1442:
 	VINSERTI128    $0x01, X14, Y6, Y13
 	VPMADDUBSW     64(CX), Y12, Y12
 	VPMADDUBSW     96(CX), Y13, Y13
-	VPAND          constant118<>+0(SB), Y8, Y8
-	VPAND          constant118<>+0(SB), Y9, Y15
+	VPAND          constant119<>+0(SB), Y8, Y8
+	VPAND          constant119<>+0(SB), Y9, Y15
 	VMOVQ          (DX)(R12*8), X9
 	MOVWLZX        R9, R12
 	SHRL           $0x10, R9
@@ -24281,7 +24287,7 @@ loop1442:
 	MOVWLZX        R13, R8
 	SHRL           $0x10, R13
 	VINSERTI128    $0x01, X9, Y5, Y9
-	VBLENDVPS      Y7, constant124<>+0(SB), Y2, Y7
+	VBLENDVPS      Y7, constant125<>+0(SB), Y2, Y7
 	VINSERTI128    $0x01, X14, Y6, Y10
 	VPMADDUBSW     128(CX), Y9, Y9
 	VMOVDQA        Y7, 256(SI)
@@ -24336,7 +24342,7 @@ loop1442:
 	JMP            end1439
 
 constants1437:
-	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant36<>+0(SB), Y2
 	VMOVUPS constant22<>+0(SB), Y3
 	JMP     start1438
@@ -24345,11 +24351,11 @@ end1439:
 	VZEROUPPER
 	RET
 
-DATA constant124<>+0(SB)/8, $0x4160000041600000
-DATA constant124<>+8(SB)/8, $0x4160000041600000
-DATA constant124<>+16(SB)/8, $0x4160000041600000
-DATA constant124<>+24(SB)/8, $0x4160000041600000
-GLOBL constant124<>(SB), RODATA|NOPTR, $32
+DATA constant125<>+0(SB)/8, $0x4160000041600000
+DATA constant125<>+8(SB)/8, $0x4160000041600000
+DATA constant125<>+16(SB)/8, $0x4160000041600000
+DATA constant125<>+24(SB)/8, $0x4160000041600000
+GLOBL constant125<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -24373,33 +24379,33 @@ loop1446:
 	VPBROADCASTW   (AX), X0
 	VPMOVZXWD      34(AX), Y1
 	VPSRLD         $0x0c, Y1, Y1
-	VPAND          constant116<>+0(SB), Y1, Y1
+	VPAND          constant117<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
+	VMULPS         constant116<>+0(SB), Y1, Y1
+	VADDPS         constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
 	VBROADCASTI128 34(AX), Y0
-	VPSHUFB        constant117<>+0(SB), Y0, Y1
-	VPMULLW        constant119<>+0(SB), Y1, Y1
-	VPAND          constant118<>+0(SB), Y1, Y1
+	VPSHUFB        constant118<>+0(SB), Y0, Y1
+	VPMULLW        constant120<>+0(SB), Y1, Y1
+	VPAND          constant119<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y3
 	VPOR           Y1, Y3, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant120<>+0(SB), Y0, Y0
-	VPMULLW        constant119<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant121<>+0(SB), Y0, Y0
+	VPMULLW        constant120<>+0(SB), Y0, Y0
+	VPAND          constant119<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 32(SP)
 	VBROADCASTI128 34(AX), Y0
-	VMOVUPS        constant122<>+0(SB), Y1
-	VPSHUFB        constant123<>+0(SB), Y0, Y0
+	VMOVUPS        constant123<>+0(SB), Y1
+	VPSHUFB        constant124<>+0(SB), Y0, Y0
 	VPAND          Y1, Y0, Y0
 	VPCMPEQB       Y1, Y0, Y0
-	VPAND          constant121<>+0(SB), Y0, Y0
+	VPAND          constant122<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           32(SP), R8
 	MOVWLZX        R8, DI
@@ -24550,7 +24556,7 @@ span1450:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTQ   48(AX), Y0
-	VPSHUFB        constant125<>+0(SB), Y0, Y0
+	VPSHUFB        constant126<>+0(SB), Y0, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
@@ -24559,15 +24565,15 @@ span1450:
 	SHRQ           $0x24, SI
 	VMOVQ          SI, X1
 	VPBROADCASTW   X1, X1
-	VPSRLVD        constant126<>+0(SB), Y0, Y0
-	VPAND          constant116<>+0(SB), Y0, Y0
+	VPSRLVD        constant127<>+0(SB), Y0, Y0
+	VPAND          constant117<>+0(SB), Y0, Y0
 	VCVTDQ2PS      Y0, Y0
-	VMULPS         constant115<>+0(SB), Y0, Y0
-	VADDPS         constant114<>+0(SB), Y0, Y0
+	VMULPS         constant116<>+0(SB), Y0, Y0
+	VADDPS         constant115<>+0(SB), Y0, Y0
 	VCVTPH2PS      X1, Y2
 	VMULPS         Y2, Y0, Y0
 	VPBROADCASTQ   48(AX), Y2
-	VPSHUFB        constant125<>+0(SB), Y2, Y2
+	VPSHUFB        constant126<>+0(SB), Y2, Y2
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
@@ -24576,34 +24582,34 @@ span1450:
 	SHRQ           $0x24, SI
 	VMOVQ          SI, X1
 	VPBROADCASTW   X1, X1
-	VPSRLVD        constant127<>+0(SB), Y2, Y2
-	VPAND          constant116<>+0(SB), Y2, Y2
+	VPSRLVD        constant128<>+0(SB), Y2, Y2
+	VPAND          constant117<>+0(SB), Y2, Y2
 	VCVTDQ2PS      Y2, Y2
-	VMULPS         constant115<>+0(SB), Y2, Y2
-	VADDPS         constant114<>+0(SB), Y2, Y2
+	VMULPS         constant116<>+0(SB), Y2, Y2
+	VADDPS         constant115<>+0(SB), Y2, Y2
 	VCVTPH2PS      X1, Y3
 	VMULPS         Y3, Y2, Y2
 	VMOVUPS        Y0, 256(BX)
 	VMOVUPS        Y2, 288(BX)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant128<>+0(SB), Y0, Y2
-	VPMULLW        constant129<>+0(SB), Y2, Y2
-	VPAND          constant118<>+0(SB), Y2, Y2
+	VPSHUFB        constant129<>+0(SB), Y0, Y2
+	VPMULLW        constant130<>+0(SB), Y2, Y2
+	VPAND          constant119<>+0(SB), Y2, Y2
 	VPMOVZXBW      (AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 448(SP)
-	VPSHUFB        constant130<>+0(SB), Y0, Y0
-	VPMULLW        constant129<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant131<>+0(SB), Y0, Y0
+	VPMULLW        constant130<>+0(SB), Y0, Y0
+	VPAND          constant119<>+0(SB), Y0, Y0
 	VPMOVZXBW      16(AX), Y2
 	VPOR           Y0, Y2, Y0
 	VMOVDQU        Y0, 480(SP)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant131<>+0(SB), Y2
-	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VMOVUPS        constant132<>+0(SB), Y2
+	VPSHUFB        constant133<>+0(SB), Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPCMPEQB       Y2, Y0, Y0
-	VPAND          constant121<>+0(SB), Y0, Y0
+	VPAND          constant122<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           480(SP), R8
 	MOVWLZX        R8, DI
@@ -24773,53 +24779,53 @@ end1449:
 	VZEROUPPER
 	RET
 
-DATA constant125<>+0(SB)/8, $0x0100010001000100
-DATA constant125<>+8(SB)/8, $0x0302030203020302
-DATA constant125<>+16(SB)/8, $0x0504050405040504
-DATA constant125<>+24(SB)/8, $0x0706070607060706
-GLOBL constant125<>(SB), RODATA|NOPTR, $32
-
-DATA constant126<>+0(SB)/8, $0x0000000600000000
-DATA constant126<>+8(SB)/8, $0x0000000600000000
-DATA constant126<>+16(SB)/8, $0x0000000600000000
-DATA constant126<>+24(SB)/8, $0x0000000600000000
+DATA constant126<>+0(SB)/8, $0x0100010001000100
+DATA constant126<>+8(SB)/8, $0x0302030203020302
+DATA constant126<>+16(SB)/8, $0x0504050405040504
+DATA constant126<>+24(SB)/8, $0x0706070607060706
 GLOBL constant126<>(SB), RODATA|NOPTR, $32
 
-DATA constant127<>+0(SB)/8, $0x0000000900000003
-DATA constant127<>+8(SB)/8, $0x0000000900000003
-DATA constant127<>+16(SB)/8, $0x0000000900000003
-DATA constant127<>+24(SB)/8, $0x0000000900000003
+DATA constant127<>+0(SB)/8, $0x0000000600000000
+DATA constant127<>+8(SB)/8, $0x0000000600000000
+DATA constant127<>+16(SB)/8, $0x0000000600000000
+DATA constant127<>+24(SB)/8, $0x0000000600000000
 GLOBL constant127<>(SB), RODATA|NOPTR, $32
 
-DATA constant128<>+0(SB)/8, $0x0201020101000100
-DATA constant128<>+8(SB)/8, $0x0403040303020302
-DATA constant128<>+16(SB)/8, $0x0605060505040504
-DATA constant128<>+24(SB)/8, $0x0807080707060706
+DATA constant128<>+0(SB)/8, $0x0000000900000003
+DATA constant128<>+8(SB)/8, $0x0000000900000003
+DATA constant128<>+16(SB)/8, $0x0000000900000003
+DATA constant128<>+24(SB)/8, $0x0000000900000003
 GLOBL constant128<>(SB), RODATA|NOPTR, $32
 
-DATA constant129<>+0(SB)/8, $0x0010010000100100
-DATA constant129<>+8(SB)/8, $0x0010010000100100
-DATA constant129<>+16(SB)/8, $0x0010010000100100
-DATA constant129<>+24(SB)/8, $0x0010010000100100
+DATA constant129<>+0(SB)/8, $0x0201020101000100
+DATA constant129<>+8(SB)/8, $0x0403040303020302
+DATA constant129<>+16(SB)/8, $0x0605060505040504
+DATA constant129<>+24(SB)/8, $0x0807080707060706
 GLOBL constant129<>(SB), RODATA|NOPTR, $32
 
-DATA constant130<>+0(SB)/8, $0x0a090a0909080908
-DATA constant130<>+8(SB)/8, $0x0c0b0c0b0b0a0b0a
-DATA constant130<>+16(SB)/8, $0x0e0d0e0d0d0c0d0c
-DATA constant130<>+24(SB)/8, $0x100f100f0f0e0f0e
+DATA constant130<>+0(SB)/8, $0x0010010000100100
+DATA constant130<>+8(SB)/8, $0x0010010000100100
+DATA constant130<>+16(SB)/8, $0x0010010000100100
+DATA constant130<>+24(SB)/8, $0x0010010000100100
 GLOBL constant130<>(SB), RODATA|NOPTR, $32
 
-DATA constant131<>+0(SB)/8, $0x8008800880088008
-DATA constant131<>+8(SB)/8, $0x8008800880088008
-DATA constant131<>+16(SB)/8, $0x8008800880088008
-DATA constant131<>+24(SB)/8, $0x8008800880088008
+DATA constant131<>+0(SB)/8, $0x0a090a0909080908
+DATA constant131<>+8(SB)/8, $0x0c0b0c0b0b0a0b0a
+DATA constant131<>+16(SB)/8, $0x0e0d0e0d0d0c0d0c
+DATA constant131<>+24(SB)/8, $0x100f100f0f0e0f0e
 GLOBL constant131<>(SB), RODATA|NOPTR, $32
 
-DATA constant132<>+0(SB)/8, $0x0303020201010000
-DATA constant132<>+8(SB)/8, $0x0707060605050404
-DATA constant132<>+16(SB)/8, $0x0b0b0a0a09090808
-DATA constant132<>+24(SB)/8, $0x0f0f0e0e0d0d0c0c
+DATA constant132<>+0(SB)/8, $0x8008800880088008
+DATA constant132<>+8(SB)/8, $0x8008800880088008
+DATA constant132<>+16(SB)/8, $0x8008800880088008
+DATA constant132<>+24(SB)/8, $0x8008800880088008
 GLOBL constant132<>(SB), RODATA|NOPTR, $32
+
+DATA constant133<>+0(SB)/8, $0x0303020201010000
+DATA constant133<>+8(SB)/8, $0x0707060605050404
+DATA constant133<>+16(SB)/8, $0x0b0b0a0a09090808
+DATA constant133<>+24(SB)/8, $0x0f0f0e0e0d0d0c0c
+GLOBL constant133<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -24852,38 +24858,38 @@ loop1455:
 	VPBROADCASTW   X0, X0
 	VCVTPH2PS      X0, Y0
 	VPBROADCASTQ   48(AX), Y5
-	VPSHUFB        constant125<>+0(SB), Y5, Y5
-	VPSRLVD        constant126<>+0(SB), Y5, Y7
-	VPAND          constant116<>+0(SB), Y7, Y7
+	VPSHUFB        constant126<>+0(SB), Y5, Y5
+	VPSRLVD        constant127<>+0(SB), Y5, Y7
+	VPAND          constant117<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VFMADD132PS    constant115<>+0(SB), Y1, Y7
+	VFMADD132PS    constant116<>+0(SB), Y1, Y7
 	VMULPS         Y0, Y7, Y7
 	VMOVDQA        Y7, 512(SI)
-	VPSRLVD        constant127<>+0(SB), Y5, Y5
-	VPAND          constant116<>+0(SB), Y5, Y5
+	VPSRLVD        constant128<>+0(SB), Y5, Y5
+	VPAND          constant117<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
-	VFMADD132PS    constant115<>+0(SB), Y1, Y5
+	VFMADD132PS    constant116<>+0(SB), Y1, Y5
 	VMULPS         Y0, Y5, Y0
 	VMOVDQA        Y0, 544(SI)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant128<>+0(SB), Y0, Y5
-	VPMULLW        constant129<>+0(SB), Y5, Y5
-	VPAND          constant118<>+0(SB), Y5, Y5
+	VPSHUFB        constant129<>+0(SB), Y0, Y5
+	VPMULLW        constant130<>+0(SB), Y5, Y5
+	VPAND          constant119<>+0(SB), Y5, Y5
 	VPMOVZXBW      (AX), Y7
 	VPOR           Y5, Y7, Y5
 	VMOVDQA        Y5, (SI)
-	VPSHUFB        constant130<>+0(SB), Y0, Y0
-	VPMULLW        constant129<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant131<>+0(SB), Y0, Y0
+	VPMULLW        constant130<>+0(SB), Y0, Y0
+	VPAND          constant119<>+0(SB), Y0, Y0
 	VPMOVZXBW      16(AX), Y5
 	VPOR           Y0, Y5, Y0
 	VMOVDQA        Y0, 32(SI)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant131<>+0(SB), Y5
-	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VMOVUPS        constant132<>+0(SB), Y5
+	VPSHUFB        constant133<>+0(SB), Y0, Y0
 	VPAND          Y5, Y0, Y0
 	VPCMPEQB       Y5, Y0, Y0
-	VPAND          constant121<>+0(SB), Y0, Y0
+	VPAND          constant122<>+0(SB), Y0, Y0
 	VMOVDQA        Y0, 256(SI)
 	ADDQ           $0x00000038, AX
 	CMPQ           AX, 8(SP)
@@ -25130,7 +25136,7 @@ loop1457:
 	VPUNPCKLDQ     Y8, Y5, Y11
 	VPUNPCKHDQ     Y8, Y5, Y5
 	VPBROADCASTQ   48(AX), Y8
-	VPSHUFB        constant125<>+0(SB), Y8, Y8
+	VPSHUFB        constant126<>+0(SB), Y8, Y8
 	VPADDW         Y5, Y11, Y5
 	VPUNPCKLDQ     Y5, Y0, Y11
 	VPUNPCKHDQ     Y5, Y0, Y0
@@ -25159,17 +25165,17 @@ loop1457:
 	MOVWLZX        R12, R13
 	SHRL           $0x10, R12
 	VINSERTI128    $0x01, X11, Y6, Y11
-	VPSRLVD        constant126<>+0(SB), Y8, Y12
-	VPSRLVD        constant127<>+0(SB), Y8, Y8
-	VPAND          constant116<>+0(SB), Y12, Y12
-	VPAND          constant116<>+0(SB), Y8, Y8
+	VPSRLVD        constant127<>+0(SB), Y8, Y12
+	VPSRLVD        constant128<>+0(SB), Y8, Y8
+	VPAND          constant117<>+0(SB), Y12, Y12
+	VPAND          constant117<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y12, Y12
 	VCVTDQ2PS      Y8, Y8
 	VPADDB         Y15, Y11, Y11
 	VPMADDUBSW     160(CX), Y11, Y11
-	VFMADD132PS    constant115<>+0(SB), Y1, Y12
+	VFMADD132PS    constant116<>+0(SB), Y1, Y12
 	VPMADDWD       Y2, Y0, Y0
-	VFMADD132PS    constant115<>+0(SB), Y1, Y8
+	VFMADD132PS    constant116<>+0(SB), Y1, Y8
 	VPUNPCKLDQ     Y11, Y5, Y13
 	VPUNPCKHDQ     Y11, Y5, Y5
 	VMOVQ          (DX)(R11*8), X11
@@ -25196,13 +25202,13 @@ loop1457:
 	VMOVQ          (DX)(R9*8), X6
 	VMOVHPS        (DX)(R11*8), X6, X6
 	VINSERTI128    $0x01, X14, Y6, Y13
-	VPSHUFB        constant128<>+0(SB), Y11, Y14
-	VPSHUFB        constant130<>+0(SB), Y11, Y11
-	VPMULLW        constant129<>+0(SB), Y14, Y14
-	VPMULLW        constant129<>+0(SB), Y11, Y11
+	VPSHUFB        constant129<>+0(SB), Y11, Y14
+	VPSHUFB        constant131<>+0(SB), Y11, Y11
+	VPMULLW        constant130<>+0(SB), Y14, Y14
+	VPMULLW        constant130<>+0(SB), Y11, Y11
 	VPADDB         Y10, Y13, Y10
-	VPAND          constant118<>+0(SB), Y14, Y13
-	VPAND          constant118<>+0(SB), Y11, Y11
+	VPAND          constant119<>+0(SB), Y14, Y13
+	VPAND          constant119<>+0(SB), Y11, Y11
 	VPMADDUBSW     224(CX), Y10, Y10
 	VPUNPCKLDQ     Y10, Y9, Y14
 	VPUNPCKHDQ     Y10, Y9, Y9
@@ -25216,12 +25222,12 @@ loop1457:
 	VPMOVZXBW      16(AX), Y13
 	VPOR           Y11, Y13, Y11
 	VBROADCASTI128 32(AX), Y13
-	VPSHUFB        constant132<>+0(SB), Y13, Y13
+	VPSHUFB        constant133<>+0(SB), Y13, Y13
 	VMOVDQA        Y10, (SI)
-	VMOVUPS        constant131<>+0(SB), Y10
+	VMOVUPS        constant132<>+0(SB), Y10
 	VPAND          Y10, Y13, Y13
 	VPCMPEQB       Y10, Y13, Y10
-	VPAND          constant121<>+0(SB), Y10, Y10
+	VPAND          constant122<>+0(SB), Y10, Y10
 	VMOVDQA        Y11, 32(SI)
 	VMOVDQA        Y10, 256(SI)
 	VPADDW         Y9, Y14, Y9
@@ -25252,7 +25258,7 @@ loop1457:
 	JMP            end1454
 
 constants1452:
-	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant25<>+0(SB), Y3
 	VMOVUPS constant69<>+0(SB), Y4
@@ -25282,7 +25288,7 @@ loop1461:
 	ANDQ           $-4, SI
 	LEAQ           (BX)(SI*4), BX
 	VPBROADCASTQ   48(AX), Y0
-	VPSHUFB        constant125<>+0(SB), Y0, Y0
+	VPSHUFB        constant126<>+0(SB), Y0, Y0
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
@@ -25291,15 +25297,15 @@ loop1461:
 	SHRQ           $0x24, SI
 	VMOVQ          SI, X1
 	VPBROADCASTW   X1, X1
-	VPSRLVD        constant126<>+0(SB), Y0, Y0
-	VPAND          constant116<>+0(SB), Y0, Y0
+	VPSRLVD        constant127<>+0(SB), Y0, Y0
+	VPAND          constant117<>+0(SB), Y0, Y0
 	VCVTDQ2PS      Y0, Y0
-	VMULPS         constant115<>+0(SB), Y0, Y0
-	VADDPS         constant114<>+0(SB), Y0, Y0
+	VMULPS         constant116<>+0(SB), Y0, Y0
+	VADDPS         constant115<>+0(SB), Y0, Y0
 	VCVTPH2PS      X1, Y2
 	VMULPS         Y2, Y0, Y0
 	VPBROADCASTQ   48(AX), Y2
-	VPSHUFB        constant125<>+0(SB), Y2, Y2
+	VPSHUFB        constant126<>+0(SB), Y2, Y2
 	MOVQ           $0xf000f000f000f000, SI
 	ANDQ           48(AX), SI
 	SHRQ           $0x0c, SI
@@ -25308,11 +25314,11 @@ loop1461:
 	SHRQ           $0x24, SI
 	VMOVQ          SI, X1
 	VPBROADCASTW   X1, X1
-	VPSRLVD        constant127<>+0(SB), Y2, Y2
-	VPAND          constant116<>+0(SB), Y2, Y2
+	VPSRLVD        constant128<>+0(SB), Y2, Y2
+	VPAND          constant117<>+0(SB), Y2, Y2
 	VCVTDQ2PS      Y2, Y2
-	VMULPS         constant115<>+0(SB), Y2, Y2
-	VADDPS         constant114<>+0(SB), Y2, Y2
+	VMULPS         constant116<>+0(SB), Y2, Y2
+	VADDPS         constant115<>+0(SB), Y2, Y2
 	VCVTPH2PS      X1, Y3
 	VMULPS         Y3, Y2, Y2
 	VMOVDQU        X0, 8192(BX)
@@ -25320,24 +25326,24 @@ loop1461:
 	VMOVDQU        X2, 9216(BX)
 	VEXTRACTI128   $0x01, Y2, 9728(BX)
 	VBROADCASTI128 32(AX), Y0
-	VPSHUFB        constant128<>+0(SB), Y0, Y2
-	VPMULLW        constant129<>+0(SB), Y2, Y2
-	VPAND          constant118<>+0(SB), Y2, Y2
+	VPSHUFB        constant129<>+0(SB), Y0, Y2
+	VPMULLW        constant130<>+0(SB), Y2, Y2
+	VPAND          constant119<>+0(SB), Y2, Y2
 	VPMOVZXBW      (AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, (SP)
-	VPSHUFB        constant130<>+0(SB), Y0, Y0
-	VPMULLW        constant129<>+0(SB), Y0, Y0
-	VPAND          constant118<>+0(SB), Y0, Y0
+	VPSHUFB        constant131<>+0(SB), Y0, Y0
+	VPMULLW        constant130<>+0(SB), Y0, Y0
+	VPAND          constant119<>+0(SB), Y0, Y0
 	VPMOVZXBW      16(AX), Y2
 	VPOR           Y0, Y2, Y0
 	VMOVDQU        Y0, 32(SP)
 	VBROADCASTI128 32(AX), Y0
-	VMOVUPS        constant131<>+0(SB), Y2
-	VPSHUFB        constant132<>+0(SB), Y0, Y0
+	VMOVUPS        constant132<>+0(SB), Y2
+	VPSHUFB        constant133<>+0(SB), Y0, Y0
 	VPAND          Y2, Y0, Y0
 	VPCMPEQB       Y2, Y0, Y0
-	VPAND          constant121<>+0(SB), Y0, Y0
+	VPAND          constant122<>+0(SB), Y0, Y0
 	LEAQ           ·iq1Codebook+0(SB), SI
 	MOVL           32(SP), R8
 	MOVWLZX        R8, DI
@@ -25496,8 +25502,8 @@ span1465:
 	VPSRLD       $0x1c, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant115<>+0(SB), Y1, Y1
-	VADDPS       constant114<>+0(SB), Y1, Y1
+	VMULPS       constant116<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, 256(BX)
@@ -25506,14 +25512,14 @@ span1465:
 	VPERMQ       $0xd8, Y0, Y0
 	VPSLLD       $0x02, Y0, Y1
 	VPBLENDW     $0xaa, Y1, Y0, Y1
-	VPAND        constant133<>+0(SB), Y1, Y0
+	VPAND        constant134<>+0(SB), Y1, Y0
 	VPADDW       Y1, Y1, Y1
-	VPAND        constant134<>+0(SB), Y1, Y1
+	VPAND        constant135<>+0(SB), Y1, Y1
 	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XXSCodebook+0(SB), SI
@@ -25533,7 +25539,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVWLZX      36(AX), R8
@@ -25552,7 +25558,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVWLZX      42(AX), R8
@@ -25571,7 +25577,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVWLZX      44(AX), R8
@@ -25590,7 +25596,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVWLZX      50(AX), R8
@@ -25609,7 +25615,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVWLZX      52(AX), R8
@@ -25628,7 +25634,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVWLZX      58(AX), R8
@@ -25647,7 +25653,7 @@ span1465:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVWLZX      60(AX), R8
@@ -25666,7 +25672,7 @@ span1465:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant136<>+0(SB), Y0, Y0
+	VPSUBB       constant137<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -25702,7 +25708,7 @@ loop1466:
 	JMP          end1464
 
 constants1462:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1463
@@ -25711,29 +25717,29 @@ end1464:
 	VZEROUPPER
 	RET
 
-DATA constant133<>+0(SB)/8, $0x007f007f007f007f
-DATA constant133<>+8(SB)/8, $0x007f007f007f007f
-DATA constant133<>+16(SB)/8, $0x007f007f007f007f
-DATA constant133<>+24(SB)/8, $0x007f007f007f007f
-GLOBL constant133<>(SB), RODATA|NOPTR, $32
-
-DATA constant134<>+0(SB)/8, $0x7f007f007f007f00
-DATA constant134<>+8(SB)/8, $0x7f007f007f007f00
-DATA constant134<>+16(SB)/8, $0x7f007f007f007f00
-DATA constant134<>+24(SB)/8, $0x7f007f007f007f00
+DATA constant134<>+0(SB)/8, $0x007f007f007f007f
+DATA constant134<>+8(SB)/8, $0x007f007f007f007f
+DATA constant134<>+16(SB)/8, $0x007f007f007f007f
+DATA constant134<>+24(SB)/8, $0x007f007f007f007f
 GLOBL constant134<>(SB), RODATA|NOPTR, $32
 
-DATA constant135<>+0(SB)/8, $0x8000008000808000
-DATA constant135<>+8(SB)/8, $0x0080800080000080
-DATA constant135<>+16(SB)/8, $0x8000008000808000
-DATA constant135<>+24(SB)/8, $0x0080800080000080
+DATA constant135<>+0(SB)/8, $0x7f007f007f007f00
+DATA constant135<>+8(SB)/8, $0x7f007f007f007f00
+DATA constant135<>+16(SB)/8, $0x7f007f007f007f00
+DATA constant135<>+24(SB)/8, $0x7f007f007f007f00
 GLOBL constant135<>(SB), RODATA|NOPTR, $32
 
-DATA constant136<>+0(SB)/8, $0x4040404040404040
-DATA constant136<>+8(SB)/8, $0x4040404040404040
-DATA constant136<>+16(SB)/8, $0x4040404040404040
-DATA constant136<>+24(SB)/8, $0x4040404040404040
+DATA constant136<>+0(SB)/8, $0x8000008000808000
+DATA constant136<>+8(SB)/8, $0x0080800080000080
+DATA constant136<>+16(SB)/8, $0x8000008000808000
+DATA constant136<>+24(SB)/8, $0x0080800080000080
 GLOBL constant136<>(SB), RODATA|NOPTR, $32
+
+DATA constant137<>+0(SB)/8, $0x4040404040404040
+DATA constant137<>+8(SB)/8, $0x4040404040404040
+DATA constant137<>+16(SB)/8, $0x4040404040404040
+DATA constant137<>+24(SB)/8, $0x4040404040404040
+GLOBL constant137<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -25764,25 +25770,25 @@ loop1470:
 	VPSRLD       $0x1c, Y5, Y7
 	VPAND        constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS    Y7, Y7
-	VFMADD132PS  constant115<>+0(SB), Y1, Y7
+	VFMADD132PS  constant116<>+0(SB), Y1, Y7
 	VMULPS       Y0, Y7, Y0
 	VMOVDQA      Y0, 512(SI)
 	VMOVUPS      2(AX), Y0
-	VPSHUFB      constant137<>+0(SB), Y0, Y0
+	VPSHUFB      constant138<>+0(SB), Y0, Y0
 	VMOVDQA      Y0, (SI)
 	VMOVUPS      34(AX), Y0
-	VPSHUFB      constant137<>+0(SB), Y0, Y0
+	VPSHUFB      constant138<>+0(SB), Y0, Y0
 	VMOVDQA      Y0, 32(SI)
 	VPSLLD       $0x02, Y5, Y0
 	VPBLENDW     $0xaa, Y0, Y5, Y0
-	VPAND        constant133<>+0(SB), Y0, Y5
+	VPAND        constant134<>+0(SB), Y0, Y5
 	VPADDW       Y0, Y0, Y0
-	VPAND        constant134<>+0(SB), Y0, Y0
+	VPAND        constant135<>+0(SB), Y0, Y0
 	VPOR         Y5, Y0, Y0
 	VPSRLD       $0x04, Y0, Y5
 	VPXOR        Y0, Y5, Y5
 	VPAND        constant20<>+0(SB), Y5, Y5
-	VMOVUPS      constant135<>+0(SB), Y7
+	VMOVUPS      constant136<>+0(SB), Y7
 	VPSHUFB      Y5, Y7, Y5
 	VPOR         Y0, Y5, Y0
 	VMOVDQA      Y0, 256(SI)
@@ -26110,13 +26116,13 @@ loop1472:
 	VSHUFPS      $0xdd, 34(AX), Y15, Y15
 	VPMADDUBSW   Y12, Y9, Y9
 	VMOVUPS      2(AX), Y12
-	VPSHUFB      constant137<>+0(SB), Y12, Y12
+	VPSHUFB      constant138<>+0(SB), Y12, Y12
 	VPERMQ       $0xd8, Y15, Y15
 	VMOVDQA      Y12, (SI)
 	VMOVUPS      34(AX), Y12
-	VPSHUFB      constant137<>+0(SB), Y12, Y12
+	VPSHUFB      constant138<>+0(SB), Y12, Y12
 	VMOVDQA      Y12, 32(SI)
-	VMOVUPS      constant135<>+0(SB), Y12
+	VMOVUPS      constant136<>+0(SB), Y12
 	VPADDW       Y0, Y9, Y0
 	VPMADDWD     Y2, Y0, Y0
 	VPUNPCKLDQ   Y0, Y14, Y9
@@ -26143,12 +26149,12 @@ loop1472:
 	VPMADDUBSW   Y7, Y10, Y7
 	VPSLLD       $0x02, Y15, Y10
 	VPBLENDW     $0xaa, Y10, Y15, Y10
-	VPAND        constant133<>+0(SB), Y10, Y15
+	VPAND        constant134<>+0(SB), Y10, Y15
 	VPADDW       Y10, Y10, Y10
-	VPAND        constant134<>+0(SB), Y10, Y10
+	VPAND        constant135<>+0(SB), Y10, Y10
 	VPOR         Y15, Y10, Y10
 	VPSRLD       $0x04, Y10, Y15
-	VFMADD132PS  constant115<>+0(SB), Y1, Y14
+	VFMADD132PS  constant116<>+0(SB), Y1, Y14
 	VPXOR        Y10, Y15, Y15
 	VPADDW       Y9, Y7, Y7
 	VPAND        constant20<>+0(SB), Y15, Y9
@@ -26185,7 +26191,7 @@ loop1472:
 	JMP          end1469
 
 constants1467:
-	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
@@ -26195,11 +26201,11 @@ end1469:
 	VZEROUPPER
 	RET
 
-DATA constant137<>+0(SB)/8, $0xff03ff02ff01ff00
-DATA constant137<>+8(SB)/8, $0xff0bff0aff09ff08
-DATA constant137<>+16(SB)/8, $0xff03ff02ff01ff00
-DATA constant137<>+24(SB)/8, $0xff0bff0aff09ff08
-GLOBL constant137<>(SB), RODATA|NOPTR, $32
+DATA constant138<>+0(SB)/8, $0xff03ff02ff01ff00
+DATA constant138<>+8(SB)/8, $0xff0bff0aff09ff08
+DATA constant138<>+16(SB)/8, $0xff03ff02ff01ff00
+DATA constant138<>+24(SB)/8, $0xff0bff0aff09ff08
+GLOBL constant138<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -26227,8 +26233,8 @@ loop1476:
 	VPSRLD       $0x1c, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant115<>+0(SB), Y1, Y1
-	VADDPS       constant114<>+0(SB), Y1, Y1
+	VMULPS       constant116<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVDQU      X0, 8192(BX)
@@ -26238,14 +26244,14 @@ loop1476:
 	VPERMQ       $0xd8, Y0, Y0
 	VPSLLD       $0x02, Y0, Y1
 	VPBLENDW     $0xaa, Y1, Y0, Y1
-	VPAND        constant133<>+0(SB), Y1, Y0
+	VPAND        constant134<>+0(SB), Y1, Y0
 	VPADDW       Y1, Y1, Y1
-	VPAND        constant134<>+0(SB), Y1, Y1
+	VPAND        constant135<>+0(SB), Y1, Y1
 	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XXSCodebook+0(SB), SI
@@ -26400,7 +26406,7 @@ loop1476:
 	JMP          end1475
 
 constants1473:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1474
@@ -26574,7 +26580,7 @@ loop1481:
 	VPADDD       Y10, Y11, Y11
 	VCVTDQ2PS    Y11, Y11
 	VBROADCASTSS 288(R12), Y10
-	VFNMADD231PS constant138<>+0(SB), Y10, Y11
+	VFNMADD231PS constant139<>+0(SB), Y10, Y11
 	VMULPS       Y6, Y11, Y11
 	VBROADCASTSS 256(R12), Y10
 	VFMADD213PS  (R10), Y10, Y11
@@ -26598,11 +26604,11 @@ loop1481:
 	VZEROUPPER
 	RET
 
-DATA constant138<>+0(SB)/8, $0x4280000042800000
-DATA constant138<>+8(SB)/8, $0x4280000042800000
-DATA constant138<>+16(SB)/8, $0x4280000042800000
-DATA constant138<>+24(SB)/8, $0x4280000042800000
-GLOBL constant138<>(SB), RODATA|NOPTR, $32
+DATA constant139<>+0(SB)/8, $0x4280000042800000
+DATA constant139<>+8(SB)/8, $0x4280000042800000
+DATA constant139<>+16(SB)/8, $0x4280000042800000
+DATA constant139<>+24(SB)/8, $0x4280000042800000
+GLOBL constant139<>(SB), RODATA|NOPTR, $32
 
 // func decodeIQ2XS(dst *float32, w *byte, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
@@ -26625,8 +26631,8 @@ span1485:
 	VPMOVZXBD    66(AX), Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant115<>+0(SB), Y1, Y1
-	VADDPS       constant114<>+0(SB), Y1, Y1
+	VMULPS       constant116<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VPBROADCASTW (AX), X5
@@ -26634,17 +26640,17 @@ span1485:
 	VPSRLD       $0x04, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant115<>+0(SB), Y1, Y1
-	VADDPS       constant114<>+0(SB), Y1, Y1
+	VMULPS       constant116<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X5, Y6
 	VMULPS       Y6, Y1, Y1
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      Y1, 288(BX)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant139<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 448(SP)
 	VMOVUPS      34(AX), Y0
-	VPAND        constant139<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 480(SP)
 	VMOVUPS      34(AX), Y0
 	VPSRLW       $0x09, Y0, Y0
@@ -26655,7 +26661,7 @@ span1485:
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XSCodebook+0(SB), SI
@@ -26675,7 +26681,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVL         496(SP), R8
@@ -26694,7 +26700,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVL         488(SP), R8
@@ -26713,7 +26719,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVL         504(SP), R8
@@ -26732,7 +26738,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVL         484(SP), R8
@@ -26751,7 +26757,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVL         500(SP), R8
@@ -26770,7 +26776,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVL         492(SP), R8
@@ -26789,7 +26795,7 @@ span1485:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVL         508(SP), R8
@@ -26808,7 +26814,7 @@ span1485:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant136<>+0(SB), Y0, Y0
+	VPSUBB       constant137<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -26845,7 +26851,7 @@ loop1486:
 	JMP          end1484
 
 constants1482:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1483
@@ -26854,11 +26860,11 @@ end1484:
 	VZEROUPPER
 	RET
 
-DATA constant139<>+0(SB)/8, $0x01ff01ff01ff01ff
-DATA constant139<>+8(SB)/8, $0x01ff01ff01ff01ff
-DATA constant139<>+16(SB)/8, $0x01ff01ff01ff01ff
-DATA constant139<>+24(SB)/8, $0x01ff01ff01ff01ff
-GLOBL constant139<>(SB), RODATA|NOPTR, $32
+DATA constant140<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant140<>+8(SB)/8, $0x01ff01ff01ff01ff
+DATA constant140<>+16(SB)/8, $0x01ff01ff01ff01ff
+DATA constant140<>+24(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant140<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -26886,20 +26892,20 @@ loop1490:
 	VPMOVZXBD    66(AX), Y5
 	VPAND        constant37<>+0(SB), Y5, Y6
 	VCVTDQ2PS    Y6, Y6
-	VFMADD132PS  constant115<>+0(SB), Y1, Y6
+	VFMADD132PS  constant116<>+0(SB), Y1, Y6
 	VMULPS       Y0, Y6, Y6
 	VMOVDQA      Y6, 512(SI)
 	VPSRLD       $0x04, Y5, Y5
 	VPAND        constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS    Y5, Y5
-	VFMADD132PS  constant115<>+0(SB), Y1, Y5
+	VFMADD132PS  constant116<>+0(SB), Y1, Y5
 	VMULPS       Y0, Y5, Y0
 	VMOVDQA      Y0, 544(SI)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant139<>+0(SB), Y0, Y5
+	VPAND        constant140<>+0(SB), Y0, Y5
 	VMOVDQA      Y5, (SI)
 	VMOVUPS      34(AX), Y5
-	VPAND        constant139<>+0(SB), Y5, Y6
+	VPAND        constant140<>+0(SB), Y5, Y6
 	VMOVDQA      Y6, 32(SI)
 	VPSRLW       $0x09, Y5, Y5
 	VPSRLW       $0x09, Y0, Y0
@@ -26908,7 +26914,7 @@ loop1490:
 	VPSRLD       $0x04, Y0, Y5
 	VPXOR        Y0, Y5, Y5
 	VPAND        constant20<>+0(SB), Y5, Y5
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y5, Y6, Y5
 	VPOR         Y0, Y5, Y0
 	VMOVDQA      Y0, 256(SI)
@@ -27255,27 +27261,27 @@ loop1492:
 	VMOVHPS      (DX)(R9*8), X7, X7
 	VINSERTI128  $0x01, X13, Y7, Y12
 	VPSRLW       $0x09, Y11, Y13
-	VPAND        constant139<>+0(SB), Y11, Y11
+	VPAND        constant140<>+0(SB), Y11, Y11
 	VMOVDQA      Y11, (SI)
 	VPSRLD       $0x04, Y9, Y11
 	VPAND        constant37<>+0(SB), Y9, Y9
 	VPAND        constant37<>+0(SB), Y11, Y11
 	VCVTDQ2PS    Y9, Y9
 	VCVTDQ2PS    Y11, Y11
-	VFMADD132PS  constant115<>+0(SB), Y1, Y9
-	VFMADD132PS  constant115<>+0(SB), Y1, Y11
+	VFMADD132PS  constant116<>+0(SB), Y1, Y9
+	VFMADD132PS  constant116<>+0(SB), Y1, Y11
 	VPMADDUBSW   Y8, Y12, Y8
 	VMULPS       Y14, Y9, Y9
 	VMULPS       Y14, Y11, Y12
 	VMOVUPS      34(AX), Y14
 	VPUNPCKLDQ   Y8, Y10, Y11
 	VPUNPCKHDQ   Y8, Y10, Y8
-	VMOVUPS      constant135<>+0(SB), Y10
+	VMOVUPS      constant136<>+0(SB), Y10
 	VPADDW       Y8, Y11, Y8
 	VPMADDWD     Y2, Y8, Y8
 	VMOVDQA      Y9, 512(SI)
 	VPSRLW       $0x09, Y14, Y9
-	VPAND        constant139<>+0(SB), Y14, Y11
+	VPAND        constant140<>+0(SB), Y14, Y11
 	VPACKUSWB    Y9, Y13, Y9
 	VMOVDQA      Y11, 32(SI)
 	VPERMQ       $0xd8, Y9, Y9
@@ -27310,7 +27316,7 @@ loop1492:
 	JMP          end1489
 
 constants1487:
-	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
@@ -27343,8 +27349,8 @@ loop1496:
 	VPMOVZXBD    66(AX), Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant115<>+0(SB), Y1, Y1
-	VADDPS       constant114<>+0(SB), Y1, Y1
+	VMULPS       constant116<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VPBROADCASTW (AX), X5
@@ -27352,8 +27358,8 @@ loop1496:
 	VPSRLD       $0x04, Y1, Y1
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VMULPS       constant115<>+0(SB), Y1, Y1
-	VADDPS       constant114<>+0(SB), Y1, Y1
+	VMULPS       constant116<>+0(SB), Y1, Y1
+	VADDPS       constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS    X5, Y6
 	VMULPS       Y6, Y1, Y1
 	VMOVDQU      X0, 8192(BX)
@@ -27361,10 +27367,10 @@ loop1496:
 	VMOVDQU      X1, 9216(BX)
 	VEXTRACTI128 $0x01, Y1, 9728(BX)
 	VMOVUPS      2(AX), Y0
-	VPAND        constant139<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, (SP)
 	VMOVUPS      34(AX), Y0
-	VPAND        constant139<>+0(SB), Y0, Y0
+	VPAND        constant140<>+0(SB), Y0, Y0
 	VMOVDQU      Y0, 32(SP)
 	VMOVUPS      34(AX), Y0
 	VPSRLW       $0x09, Y0, Y0
@@ -27375,7 +27381,7 @@ loop1496:
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq2XSCodebook+0(SB), SI
@@ -27530,7 +27536,7 @@ loop1496:
 	JMP          end1495
 
 constants1493:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1494
@@ -27689,7 +27695,7 @@ loop1501:
 	VPADDD       Y11, Y12, Y12
 	VCVTDQ2PS    Y12, Y12
 	VBROADCASTSS 320(R12), Y11
-	VFNMADD231PS constant138<>+0(SB), Y11, Y12
+	VFNMADD231PS constant139<>+0(SB), Y11, Y12
 	VMULPS       Y6, Y12, Y12
 	VBROADCASTSS 32(R11), Y11
 	VPMADDUBSW   Y11, Y7, Y11
@@ -27708,7 +27714,7 @@ loop1501:
 	VPADDD       Y11, Y13, Y13
 	VCVTDQ2PS    Y13, Y13
 	VBROADCASTSS 352(R12), Y11
-	VFNMADD231PS constant138<>+0(SB), Y11, Y13
+	VFNMADD231PS constant139<>+0(SB), Y11, Y13
 	VMULPS       Y9, Y13, Y13
 	VADDPS       Y12, Y13, Y13
 	VBROADCASTSS 256(R12), Y11
@@ -27754,8 +27760,8 @@ span1505:
 	VPMOVZXBD      74(AX), Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
+	VMULPS         constant116<>+0(SB), Y1, Y1
+	VADDPS         constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VPBROADCASTW   (AX), X5
@@ -27763,21 +27769,21 @@ span1505:
 	VPSRLD         $0x04, Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
+	VMULPS         constant116<>+0(SB), Y1, Y1
+	VADDPS         constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS      X5, Y6
 	VMULPS         Y6, Y1, Y1
 	VMOVUPS        Y0, 256(BX)
 	VMOVUPS        Y1, 288(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant140<>+0(SB), Y0, Y1
-	VPMULLW        constant141<>+0(SB), Y1, Y1
+	VPSHUFB        constant141<>+0(SB), Y0, Y1
+	VPMULLW        constant142<>+0(SB), Y1, Y1
 	VPAND          constant85<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant142<>+0(SB), Y0, Y0
-	VPMULLW        constant141<>+0(SB), Y0, Y0
+	VPSHUFB        constant143<>+0(SB), Y0, Y0
+	VPMULLW        constant142<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
@@ -27800,7 +27806,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, (BX)
 	VEXTRACTI128   $0x01, Y1, 128(BX)
 	MOVL           496(SP), R8
@@ -27819,7 +27825,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 64(BX)
 	VEXTRACTI128   $0x01, Y1, 192(BX)
 	MOVL           488(SP), R8
@@ -27838,7 +27844,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 32(BX)
 	VEXTRACTI128   $0x01, Y1, 160(BX)
 	MOVL           504(SP), R8
@@ -27857,7 +27863,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 96(BX)
 	VEXTRACTI128   $0x01, Y1, 224(BX)
 	MOVL           484(SP), R8
@@ -27876,7 +27882,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 16(BX)
 	VEXTRACTI128   $0x01, Y1, 144(BX)
 	MOVL           500(SP), R8
@@ -27895,7 +27901,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 80(BX)
 	VEXTRACTI128   $0x01, Y1, 208(BX)
 	MOVL           492(SP), R8
@@ -27914,7 +27920,7 @@ span1505:
 	VPADDB         Y3, Y6, Y6
 	VPSIGNB        Y6, Y1, Y1
 	VPADDB         Y2, Y1, Y1
-	VPSUBB         constant136<>+0(SB), Y1, Y1
+	VPSUBB         constant137<>+0(SB), Y1, Y1
 	VMOVDQU        X1, 48(BX)
 	VEXTRACTI128   $0x01, Y1, 176(BX)
 	MOVL           508(SP), R8
@@ -27933,7 +27939,7 @@ span1505:
 	VPADDB         Y3, Y0, Y0
 	VPSIGNB        Y0, Y1, Y0
 	VPADDB         Y2, Y0, Y0
-	VPSUBB         constant136<>+0(SB), Y0, Y0
+	VPSUBB         constant137<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 112(BX)
 	VEXTRACTI128   $0x01, Y0, 240(BX)
 	MOVQ           $0x00000008, SI
@@ -27970,7 +27976,7 @@ loop1506:
 	JMP          end1504
 
 constants1502:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1503
@@ -27979,23 +27985,23 @@ end1504:
 	VZEROUPPER
 	RET
 
-DATA constant140<>+0(SB)/8, $0x0100010001000100
-DATA constant140<>+8(SB)/8, $0x0201020102010201
-DATA constant140<>+16(SB)/8, $0x0302030203020302
-DATA constant140<>+24(SB)/8, $0x0403040304030403
-GLOBL constant140<>(SB), RODATA|NOPTR, $32
-
-DATA constant141<>+0(SB)/8, $0x0004001000400100
-DATA constant141<>+8(SB)/8, $0x0004001000400100
-DATA constant141<>+16(SB)/8, $0x0004001000400100
-DATA constant141<>+24(SB)/8, $0x0004001000400100
+DATA constant141<>+0(SB)/8, $0x0100010001000100
+DATA constant141<>+8(SB)/8, $0x0201020102010201
+DATA constant141<>+16(SB)/8, $0x0302030203020302
+DATA constant141<>+24(SB)/8, $0x0403040304030403
 GLOBL constant141<>(SB), RODATA|NOPTR, $32
 
-DATA constant142<>+0(SB)/8, $0x0504050405040504
-DATA constant142<>+8(SB)/8, $0x0605060506050605
-DATA constant142<>+16(SB)/8, $0x0706070607060706
-DATA constant142<>+24(SB)/8, $0x0807080708070807
+DATA constant142<>+0(SB)/8, $0x0004001000400100
+DATA constant142<>+8(SB)/8, $0x0004001000400100
+DATA constant142<>+16(SB)/8, $0x0004001000400100
+DATA constant142<>+24(SB)/8, $0x0004001000400100
 GLOBL constant142<>(SB), RODATA|NOPTR, $32
+
+DATA constant143<>+0(SB)/8, $0x0504050405040504
+DATA constant143<>+8(SB)/8, $0x0605060506050605
+DATA constant143<>+16(SB)/8, $0x0706070607060706
+DATA constant143<>+24(SB)/8, $0x0807080708070807
+GLOBL constant143<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -28023,24 +28029,24 @@ loop1510:
 	VPMOVZXBD      74(AX), Y5
 	VPAND          constant37<>+0(SB), Y5, Y6
 	VCVTDQ2PS      Y6, Y6
-	VFMADD132PS    constant115<>+0(SB), Y1, Y6
+	VFMADD132PS    constant116<>+0(SB), Y1, Y6
 	VMULPS         Y0, Y6, Y6
 	VMOVDQA        Y6, 512(SI)
 	VPSRLD         $0x04, Y5, Y5
 	VPAND          constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
-	VFMADD132PS    constant115<>+0(SB), Y1, Y5
+	VFMADD132PS    constant116<>+0(SB), Y1, Y5
 	VMULPS         Y0, Y5, Y0
 	VMOVDQA        Y0, 544(SI)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant140<>+0(SB), Y0, Y5
-	VPMULLW        constant141<>+0(SB), Y5, Y5
+	VPSHUFB        constant141<>+0(SB), Y0, Y5
+	VPMULLW        constant142<>+0(SB), Y5, Y5
 	VPAND          constant85<>+0(SB), Y5, Y5
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y5, Y6, Y5
 	VMOVDQA        Y5, (SI)
-	VPSHUFB        constant142<>+0(SB), Y0, Y0
-	VPMULLW        constant141<>+0(SB), Y0, Y0
+	VPSHUFB        constant143<>+0(SB), Y0, Y0
+	VPMULLW        constant142<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y5
 	VPOR           Y0, Y5, Y0
@@ -28394,15 +28400,15 @@ loop1512:
 	VPAND          constant37<>+0(SB), Y13, Y13
 	VCVTDQ2PS      Y9, Y9
 	VCVTDQ2PS      Y13, Y13
-	VFMADD132PS    constant115<>+0(SB), Y1, Y9
-	VFMADD132PS    constant115<>+0(SB), Y1, Y13
+	VFMADD132PS    constant116<>+0(SB), Y1, Y9
+	VFMADD132PS    constant116<>+0(SB), Y1, Y13
 	VPMADDUBSW     Y8, Y12, Y8
 	VMULPS         Y14, Y9, Y9
 	VMULPS         Y14, Y13, Y12
-	VPSHUFB        constant140<>+0(SB), Y11, Y13
-	VPSHUFB        constant142<>+0(SB), Y11, Y11
-	VPMULLW        constant141<>+0(SB), Y13, Y13
-	VPMULLW        constant141<>+0(SB), Y11, Y11
+	VPSHUFB        constant141<>+0(SB), Y11, Y13
+	VPSHUFB        constant143<>+0(SB), Y11, Y11
+	VPMULLW        constant142<>+0(SB), Y13, Y13
+	VPMULLW        constant142<>+0(SB), Y11, Y11
 	VPAND          constant85<>+0(SB), Y13, Y13
 	VPAND          constant85<>+0(SB), Y11, Y14
 	VPUNPCKLDQ     Y8, Y10, Y11
@@ -28443,7 +28449,7 @@ loop1512:
 	JMP            end1509
 
 constants1507:
-	VMOVUPS constant114<>+0(SB), Y1
+	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
@@ -28476,8 +28482,8 @@ loop1516:
 	VPMOVZXBD      74(AX), Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
+	VMULPS         constant116<>+0(SB), Y1, Y1
+	VADDPS         constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VPBROADCASTW   (AX), X5
@@ -28485,8 +28491,8 @@ loop1516:
 	VPSRLD         $0x04, Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant115<>+0(SB), Y1, Y1
-	VADDPS         constant114<>+0(SB), Y1, Y1
+	VMULPS         constant116<>+0(SB), Y1, Y1
+	VADDPS         constant115<>+0(SB), Y1, Y1
 	VCVTPH2PS      X5, Y6
 	VMULPS         Y6, Y1, Y1
 	VMOVDQU        X0, 8192(BX)
@@ -28494,14 +28500,14 @@ loop1516:
 	VMOVDQU        X1, 9216(BX)
 	VEXTRACTI128   $0x01, Y1, 9728(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant140<>+0(SB), Y0, Y1
-	VPMULLW        constant141<>+0(SB), Y1, Y1
+	VPSHUFB        constant141<>+0(SB), Y0, Y1
+	VPMULLW        constant142<>+0(SB), Y1, Y1
 	VPAND          constant85<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant142<>+0(SB), Y0, Y0
-	VPMULLW        constant141<>+0(SB), Y0, Y0
+	VPSHUFB        constant143<>+0(SB), Y0, Y0
+	VPMULLW        constant142<>+0(SB), Y0, Y0
 	VPAND          constant85<>+0(SB), Y0, Y0
 	VPMOVZXBW      18(AX), Y1
 	VPOR           Y0, Y1, Y0
@@ -28659,7 +28665,7 @@ loop1516:
 	JMP            end1515
 
 constants1513:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1514
@@ -28691,21 +28697,21 @@ span1520:
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       constant13<>+0(SB), Y1, Y1
-	VADDPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant116<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      66(AX), Y0
 	VPSLLD       $0x02, Y0, Y1
 	VPBLENDW     $0xaa, Y1, Y0, Y1
-	VPAND        constant133<>+0(SB), Y1, Y0
+	VPAND        constant134<>+0(SB), Y1, Y0
 	VPADDW       Y1, Y1, Y1
-	VPAND        constant134<>+0(SB), Y1, Y1
+	VPAND        constant135<>+0(SB), Y1, Y1
 	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq3XXSCodebook+0(SB), SI
@@ -28735,7 +28741,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, (BX)
 	VEXTRACTI128 $0x01, Y1, 128(BX)
 	MOVWLZX      38(AX), R8
@@ -28764,7 +28770,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 16(BX)
 	VEXTRACTI128 $0x01, Y1, 144(BX)
 	MOVWLZX      42(AX), R8
@@ -28793,7 +28799,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 32(BX)
 	VEXTRACTI128 $0x01, Y1, 160(BX)
 	MOVWLZX      46(AX), R8
@@ -28822,7 +28828,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 48(BX)
 	VEXTRACTI128 $0x01, Y1, 176(BX)
 	MOVWLZX      50(AX), R8
@@ -28851,7 +28857,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 64(BX)
 	VEXTRACTI128 $0x01, Y1, 192(BX)
 	MOVWLZX      54(AX), R8
@@ -28880,7 +28886,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 80(BX)
 	VEXTRACTI128 $0x01, Y1, 208(BX)
 	MOVWLZX      58(AX), R8
@@ -28909,7 +28915,7 @@ span1520:
 	VPADDB       Y3, Y6, Y6
 	VPSIGNB      Y6, Y1, Y1
 	VPADDB       Y2, Y1, Y1
-	VPSUBB       constant136<>+0(SB), Y1, Y1
+	VPSUBB       constant137<>+0(SB), Y1, Y1
 	VMOVDQU      X1, 96(BX)
 	VEXTRACTI128 $0x01, Y1, 224(BX)
 	MOVWLZX      62(AX), R8
@@ -28938,7 +28944,7 @@ span1520:
 	VPADDB       Y3, Y0, Y0
 	VPSIGNB      Y0, Y1, Y0
 	VPADDB       Y2, Y0, Y0
-	VPSUBB       constant136<>+0(SB), Y0, Y0
+	VPSUBB       constant137<>+0(SB), Y0, Y0
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -28974,7 +28980,7 @@ loop1521:
 	JMP          end1519
 
 constants1517:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1518
@@ -29015,14 +29021,14 @@ loop1525:
 	VMOVDQA        Y0, 512(SI)
 	VPSLLD         $0x02, Y4, Y0
 	VPBLENDW       $0xaa, Y0, Y4, Y0
-	VPAND          constant133<>+0(SB), Y0, Y4
+	VPAND          constant134<>+0(SB), Y0, Y4
 	VPADDW         Y0, Y0, Y0
-	VPAND          constant134<>+0(SB), Y0, Y0
+	VPAND          constant135<>+0(SB), Y0, Y0
 	VPOR           Y4, Y0, Y0
 	VPSRLD         $0x04, Y0, Y4
 	VPXOR          Y0, Y4, Y4
 	VPAND          constant20<>+0(SB), Y4, Y4
-	VMOVUPS        constant135<>+0(SB), Y5
+	VMOVUPS        constant136<>+0(SB), Y5
 	VPSHUFB        Y4, Y5, Y4
 	VPOR           Y0, Y4, Y0
 	VPAND          Y0, Y2, Y4
@@ -29286,9 +29292,9 @@ loop1527:
 	VMOVUPS        288(R8), Y5
 	VPBROADCASTW   (AX), X6
 	VMOVUPS        66(AX), Y7
-	VMOVUPS        constant135<>+0(SB), Y8
+	VMOVUPS        constant136<>+0(SB), Y8
 	VBROADCASTI128 2(AX), Y9
-	VFNMADD231PS   constant143<>+0(SB), Y5, Y0
+	VFNMADD231PS   constant144<>+0(SB), Y5, Y0
 	VCVTPH2PS      X6, Y10
 	VPSRLD         $0x1c, Y7, Y5
 	VINSERTI128    $0x01, 34(AX), Y9, Y9
@@ -29324,8 +29330,8 @@ loop1527:
 	VPSLLD         $0x02, Y7, Y10
 	VPBLENDW       $0xaa, Y10, Y7, Y10
 	VPADDW         Y10, Y10, Y7
-	VPAND          constant133<>+0(SB), Y10, Y10
-	VPAND          constant134<>+0(SB), Y7, Y7
+	VPAND          constant134<>+0(SB), Y10, Y10
+	VPAND          constant135<>+0(SB), Y7, Y7
 	VPOR           Y10, Y7, Y10
 	VBROADCASTI128 18(AX), Y11
 	VINSERTI128    $0x01, 50(AX), Y11, Y11
@@ -29554,11 +29560,11 @@ end1524:
 	VZEROUPPER
 	RET
 
-DATA constant143<>+0(SB)/8, $0x41f8000041f80000
-DATA constant143<>+8(SB)/8, $0x41f8000041f80000
-DATA constant143<>+16(SB)/8, $0x41f8000041f80000
-DATA constant143<>+24(SB)/8, $0x41f8000041f80000
-GLOBL constant143<>(SB), RODATA|NOPTR, $32
+DATA constant144<>+0(SB)/8, $0x41f8000041f80000
+DATA constant144<>+8(SB)/8, $0x41f8000041f80000
+DATA constant144<>+16(SB)/8, $0x41f8000041f80000
+DATA constant144<>+24(SB)/8, $0x41f8000041f80000
+GLOBL constant144<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -29585,7 +29591,7 @@ loop1531:
 	VPAND        constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       constant13<>+0(SB), Y1, Y1
-	VADDPS       constant115<>+0(SB), Y1, Y1
+	VADDPS       constant116<>+0(SB), Y1, Y1
 	VCVTPH2PS    X0, Y0
 	VMULPS       Y0, Y1, Y0
 	VMOVDQU      X0, 8192(BX)
@@ -29593,14 +29599,14 @@ loop1531:
 	VMOVUPS      66(AX), Y0
 	VPSLLD       $0x02, Y0, Y1
 	VPBLENDW     $0xaa, Y1, Y0, Y1
-	VPAND        constant133<>+0(SB), Y1, Y0
+	VPAND        constant134<>+0(SB), Y1, Y0
 	VPADDW       Y1, Y1, Y1
-	VPAND        constant134<>+0(SB), Y1, Y1
+	VPAND        constant135<>+0(SB), Y1, Y1
 	VPOR         Y0, Y1, Y0
 	VPSRLD       $0x04, Y0, Y1
 	VPXOR        Y0, Y1, Y1
 	VPAND        constant20<>+0(SB), Y1, Y1
-	VMOVUPS      constant135<>+0(SB), Y6
+	VMOVUPS      constant136<>+0(SB), Y6
 	VPSHUFB      Y1, Y6, Y1
 	VPOR         Y0, Y1, Y0
 	LEAQ         ·iq3XXSCodebook+0(SB), SI
@@ -29835,7 +29841,7 @@ loop1531:
 	JMP          end1530
 
 constants1528:
-	VMOVUPS constant136<>+0(SB), Y2
+	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	JMP     start1529
@@ -29866,33 +29872,33 @@ span1535:
 	VPSRLVD        constant64<>+0(SB), Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant144<>+0(SB), Y1, Y1
+	VMULPS         constant145<>+0(SB), Y1, Y1
 	VADDPS         constant2<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVUPS        Y0, 256(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant145<>+0(SB), Y0, Y1
-	VPMULLW        constant147<>+0(SB), Y1, Y1
-	VPAND          constant146<>+0(SB), Y1, Y1
+	VPSHUFB        constant146<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 448(SP)
-	VPSHUFB        constant148<>+0(SB), Y0, Y1
-	VPMULLW        constant147<>+0(SB), Y1, Y1
-	VPAND          constant146<>+0(SB), Y1, Y1
+	VPSHUFB        constant149<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      18(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 480(SP)
-	VPSHUFB        constant149<>+0(SB), Y0, Y1
-	VPMULLW        constant147<>+0(SB), Y1, Y1
-	VPAND          constant146<>+0(SB), Y1, Y1
+	VPSHUFB        constant150<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      34(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 512(SP)
-	VPSHUFB        constant150<>+0(SB), Y0, Y0
-	VPMULLW        constant147<>+0(SB), Y0, Y0
-	VPAND          constant146<>+0(SB), Y0, Y0
+	VPSHUFB        constant151<>+0(SB), Y0, Y0
+	VPMULLW        constant148<>+0(SB), Y0, Y0
+	VPAND          constant147<>+0(SB), Y0, Y0
 	VPMOVZXBW      50(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 544(SP)
@@ -30172,47 +30178,47 @@ end1534:
 	VZEROUPPER
 	RET
 
-DATA constant144<>+0(SB)/8, $0x4000000040000000
-DATA constant144<>+8(SB)/8, $0x4000000040000000
-DATA constant144<>+16(SB)/8, $0x4000000040000000
-DATA constant144<>+24(SB)/8, $0x4000000040000000
-GLOBL constant144<>(SB), RODATA|NOPTR, $32
-
-DATA constant145<>+0(SB)/8, $0x0100010001000100
-DATA constant145<>+8(SB)/8, $0x0100010001000100
-DATA constant145<>+16(SB)/8, $0x0201020102010201
-DATA constant145<>+24(SB)/8, $0x0201020102010201
+DATA constant145<>+0(SB)/8, $0x4000000040000000
+DATA constant145<>+8(SB)/8, $0x4000000040000000
+DATA constant145<>+16(SB)/8, $0x4000000040000000
+DATA constant145<>+24(SB)/8, $0x4000000040000000
 GLOBL constant145<>(SB), RODATA|NOPTR, $32
 
 DATA constant146<>+0(SB)/8, $0x0100010001000100
 DATA constant146<>+8(SB)/8, $0x0100010001000100
-DATA constant146<>+16(SB)/8, $0x0100010001000100
-DATA constant146<>+24(SB)/8, $0x0100010001000100
+DATA constant146<>+16(SB)/8, $0x0201020102010201
+DATA constant146<>+24(SB)/8, $0x0201020102010201
 GLOBL constant146<>(SB), RODATA|NOPTR, $32
 
-DATA constant147<>+0(SB)/8, $0x0020004000800100
-DATA constant147<>+8(SB)/8, $0x0002000400080010
-DATA constant147<>+16(SB)/8, $0x0020004000800100
-DATA constant147<>+24(SB)/8, $0x0002000400080010
+DATA constant147<>+0(SB)/8, $0x0100010001000100
+DATA constant147<>+8(SB)/8, $0x0100010001000100
+DATA constant147<>+16(SB)/8, $0x0100010001000100
+DATA constant147<>+24(SB)/8, $0x0100010001000100
 GLOBL constant147<>(SB), RODATA|NOPTR, $32
 
-DATA constant148<>+0(SB)/8, $0x0302030203020302
-DATA constant148<>+8(SB)/8, $0x0302030203020302
-DATA constant148<>+16(SB)/8, $0x0403040304030403
-DATA constant148<>+24(SB)/8, $0x0403040304030403
+DATA constant148<>+0(SB)/8, $0x0020004000800100
+DATA constant148<>+8(SB)/8, $0x0002000400080010
+DATA constant148<>+16(SB)/8, $0x0020004000800100
+DATA constant148<>+24(SB)/8, $0x0002000400080010
 GLOBL constant148<>(SB), RODATA|NOPTR, $32
 
-DATA constant149<>+0(SB)/8, $0x0504050405040504
-DATA constant149<>+8(SB)/8, $0x0504050405040504
-DATA constant149<>+16(SB)/8, $0x0605060506050605
-DATA constant149<>+24(SB)/8, $0x0605060506050605
+DATA constant149<>+0(SB)/8, $0x0302030203020302
+DATA constant149<>+8(SB)/8, $0x0302030203020302
+DATA constant149<>+16(SB)/8, $0x0403040304030403
+DATA constant149<>+24(SB)/8, $0x0403040304030403
 GLOBL constant149<>(SB), RODATA|NOPTR, $32
 
-DATA constant150<>+0(SB)/8, $0x0706070607060706
-DATA constant150<>+8(SB)/8, $0x0706070607060706
-DATA constant150<>+16(SB)/8, $0x0807080708070807
-DATA constant150<>+24(SB)/8, $0x0807080708070807
+DATA constant150<>+0(SB)/8, $0x0504050405040504
+DATA constant150<>+8(SB)/8, $0x0504050405040504
+DATA constant150<>+16(SB)/8, $0x0605060506050605
+DATA constant150<>+24(SB)/8, $0x0605060506050605
 GLOBL constant150<>(SB), RODATA|NOPTR, $32
+
+DATA constant151<>+0(SB)/8, $0x0706070607060706
+DATA constant151<>+8(SB)/8, $0x0706070607060706
+DATA constant151<>+16(SB)/8, $0x0807080708070807
+DATA constant151<>+24(SB)/8, $0x0807080708070807
+GLOBL constant151<>(SB), RODATA|NOPTR, $32
 
 // func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -30250,7 +30256,7 @@ loop1540:
 	VPAND          Y0, Y2, Y0
 	VPUNPCKLBW     Y0, Y6, Y8
 	VPBROADCASTQ   66(AX), Y9
-	VPSHUFB        constant151<>+0(SB), Y9, Y10
+	VPSHUFB        constant152<>+0(SB), Y9, Y10
 	VPAND          Y4, Y10, Y10
 	VPCMPEQB       Y4, Y10, Y10
 	VPAND          Y3, Y10, Y10
@@ -30260,7 +30266,7 @@ loop1540:
 	VPUNPCKLBW     Y8, Y10, Y11
 	VPUNPCKHBW     Y8, Y10, Y8
 	VPUNPCKHBW     Y0, Y6, Y0
-	VPSHUFB        constant152<>+0(SB), Y9, Y6
+	VPSHUFB        constant153<>+0(SB), Y9, Y6
 	VPAND          Y4, Y6, Y6
 	VPCMPEQB       Y4, Y6, Y6
 	VPAND          Y3, Y6, Y6
@@ -30531,7 +30537,7 @@ loop1542:
 	VPBROADCASTW   (AX), X7
 	VPBROADCASTD   106(AX), Y9
 	VMOVUPS        74(AX), Y10
-	VFNMADD231PS   constant153<>+0(SB), Y8, Y0
+	VFNMADD231PS   constant154<>+0(SB), Y8, Y0
 	VCVTPH2PS      X7, Y8
 	VPSRLVD        constant64<>+0(SB), Y9, Y9
 	VPAND          constant37<>+0(SB), Y9, Y9
@@ -30747,8 +30753,8 @@ loop1542:
 	VPSRLD         $0x04, Y12, Y13
 	VPUNPCKLWD     Y13, Y12, Y14
 	VPUNPCKHWD     Y13, Y12, Y12
-	VPSHUFB        constant151<>+0(SB), Y10, Y13
-	VPSHUFB        constant152<>+0(SB), Y10, Y10
+	VPSHUFB        constant152<>+0(SB), Y10, Y13
+	VPSHUFB        constant153<>+0(SB), Y10, Y10
 	VPAND          Y4, Y13, Y13
 	VPAND          Y4, Y10, Y10
 	VPCMPEQB       Y4, Y13, Y13
@@ -30802,7 +30808,7 @@ loop1542:
 	JMP            end1539
 
 constants1537:
-	VMOVUPS constant144<>+0(SB), Y1
+	VMOVUPS constant145<>+0(SB), Y1
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant28<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
@@ -30813,23 +30819,23 @@ end1539:
 	VZEROUPPER
 	RET
 
-DATA constant151<>+0(SB)/8, $0x0000000000000000
-DATA constant151<>+8(SB)/8, $0x0101010101010101
-DATA constant151<>+16(SB)/8, $0x0404040404040404
-DATA constant151<>+24(SB)/8, $0x0505050505050505
-GLOBL constant151<>(SB), RODATA|NOPTR, $32
-
-DATA constant152<>+0(SB)/8, $0x0202020202020202
-DATA constant152<>+8(SB)/8, $0x0303030303030303
-DATA constant152<>+16(SB)/8, $0x0606060606060606
-DATA constant152<>+24(SB)/8, $0x0707070707070707
+DATA constant152<>+0(SB)/8, $0x0000000000000000
+DATA constant152<>+8(SB)/8, $0x0101010101010101
+DATA constant152<>+16(SB)/8, $0x0404040404040404
+DATA constant152<>+24(SB)/8, $0x0505050505050505
 GLOBL constant152<>(SB), RODATA|NOPTR, $32
 
-DATA constant153<>+0(SB)/8, $0x40f0000040f00000
-DATA constant153<>+8(SB)/8, $0x40f0000040f00000
-DATA constant153<>+16(SB)/8, $0x40f0000040f00000
-DATA constant153<>+24(SB)/8, $0x40f0000040f00000
+DATA constant153<>+0(SB)/8, $0x0202020202020202
+DATA constant153<>+8(SB)/8, $0x0303030303030303
+DATA constant153<>+16(SB)/8, $0x0606060606060606
+DATA constant153<>+24(SB)/8, $0x0707070707070707
 GLOBL constant153<>(SB), RODATA|NOPTR, $32
+
+DATA constant154<>+0(SB)/8, $0x40f0000040f00000
+DATA constant154<>+8(SB)/8, $0x40f0000040f00000
+DATA constant154<>+16(SB)/8, $0x40f0000040f00000
+DATA constant154<>+24(SB)/8, $0x40f0000040f00000
+GLOBL constant154<>(SB), RODATA|NOPTR, $32
 
 // func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
 // Requires: AVX, AVX2, F16C
@@ -30855,34 +30861,34 @@ loop1546:
 	VPSRLVD        constant64<>+0(SB), Y1, Y1
 	VPAND          constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS      Y1, Y1
-	VMULPS         constant144<>+0(SB), Y1, Y1
+	VMULPS         constant145<>+0(SB), Y1, Y1
 	VADDPS         constant2<>+0(SB), Y1, Y1
 	VCVTPH2PS      X0, Y0
 	VMULPS         Y0, Y1, Y0
 	VMOVDQU        X0, 8192(BX)
 	VEXTRACTI128   $0x01, Y0, 8704(BX)
 	VBROADCASTI128 66(AX), Y0
-	VPSHUFB        constant145<>+0(SB), Y0, Y1
-	VPMULLW        constant147<>+0(SB), Y1, Y1
-	VPAND          constant146<>+0(SB), Y1, Y1
+	VPSHUFB        constant146<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      2(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, (SP)
-	VPSHUFB        constant148<>+0(SB), Y0, Y1
-	VPMULLW        constant147<>+0(SB), Y1, Y1
-	VPAND          constant146<>+0(SB), Y1, Y1
+	VPSHUFB        constant149<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      18(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 32(SP)
-	VPSHUFB        constant149<>+0(SB), Y0, Y1
-	VPMULLW        constant147<>+0(SB), Y1, Y1
-	VPAND          constant146<>+0(SB), Y1, Y1
+	VPSHUFB        constant150<>+0(SB), Y0, Y1
+	VPMULLW        constant148<>+0(SB), Y1, Y1
+	VPAND          constant147<>+0(SB), Y1, Y1
 	VPMOVZXBW      34(AX), Y6
 	VPOR           Y1, Y6, Y1
 	VMOVDQU        Y1, 64(SP)
-	VPSHUFB        constant150<>+0(SB), Y0, Y0
-	VPMULLW        constant147<>+0(SB), Y0, Y0
-	VPAND          constant146<>+0(SB), Y0, Y0
+	VPSHUFB        constant151<>+0(SB), Y0, Y0
+	VPMULLW        constant148<>+0(SB), Y0, Y0
+	VPAND          constant147<>+0(SB), Y0, Y0
 	VPMOVZXBW      50(AX), Y1
 	VPOR           Y0, Y1, Y0
 	VMOVDQU        Y0, 96(SP)
@@ -38253,7 +38259,7 @@ end1892:
 	JMP          end1888
 
 constants1886:
-	VMOVUPS constant122<>+0(SB), Y3
+	VMOVUPS constant123<>+0(SB), Y3
 	JMP     start1887
 
 end1888:
@@ -38347,7 +38353,7 @@ loop1938:
 	VUNPCKHPD    Z6, Z2, Z2
 	VBROADCASTSS constant95<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
-	VBROADCASTSS constant122<>+0(SB), Z10
+	VBROADCASTSS constant123<>+0(SB), Z10
 	VXORPS       Z10, Z3, Z3
 	VXORPS       Z10, Z1, Z1
 	VXORPS       Z10, Z4, Z4
@@ -38382,7 +38388,7 @@ loop1938:
 	VUNPCKHPD    Z16, Z12, Z12
 	VBROADCASTSS constant95<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
-	VBROADCASTSS constant122<>+0(SB), Z20
+	VBROADCASTSS constant123<>+0(SB), Z20
 	VXORPS       Z20, Z13, Z13
 	VXORPS       Z20, Z11, Z11
 	VXORPS       Z20, Z14, Z14
@@ -38962,7 +38968,7 @@ end1946:
 constants1940:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant122<>+0(SB), Y6
+	VMOVUPS constant123<>+0(SB), Y6
 	JMP     start1941
 
 end1942:
@@ -41761,7 +41767,7 @@ end2065:
 constants2060:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant122<>+0(SB), Y6
+	VMOVUPS constant123<>+0(SB), Y6
 	JMP     start2061
 
 end2062:
@@ -45038,46 +45044,46 @@ loop2244:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 34(AX), Y2
-	VPSHUFB        constant117<>+0(SB), Y2, Y3
-	VPMULLW        constant119<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
+	VPSHUFB        constant118<>+0(SB), Y2, Y3
+	VPMULLW        constant120<>+0(SB), Y3, Y3
+	VPAND          constant119<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant120<>+0(SB), Y2, Y2
-	VPMULLW        constant119<>+0(SB), Y2, Y2
-	VPAND          constant118<>+0(SB), Y2, Y2
+	VPSHUFB        constant121<>+0(SB), Y2, Y2
+	VPMULLW        constant120<>+0(SB), Y2, Y2
+	VPAND          constant119<>+0(SB), Y2, Y2
 	VPMOVZXBW      18(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 32(SP)
 	VBROADCASTI128 34(AX), Y2
-	VMOVUPS        constant122<>+0(SB), Y3
-	VPSHUFB        constant123<>+0(SB), Y2, Y2
+	VMOVUPS        constant123<>+0(SB), Y3
+	VPSHUFB        constant124<>+0(SB), Y2, Y2
 	VPAND          Y3, Y2, Y2
 	VPCMPEQB       Y3, Y2, Y2
-	VPAND          constant121<>+0(SB), Y2, Y2
+	VPAND          constant122<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VBROADCASTI128 34(BX), Y3
-	VPSHUFB        constant117<>+0(SB), Y3, Y5
-	VPMULLW        constant119<>+0(SB), Y5, Y5
-	VPAND          constant118<>+0(SB), Y5, Y5
+	VPSHUFB        constant118<>+0(SB), Y3, Y5
+	VPMULLW        constant120<>+0(SB), Y5, Y5
+	VPAND          constant119<>+0(SB), Y5, Y5
 	VPMOVZXBW      2(BX), Y6
 	VPOR           Y5, Y6, Y5
 	VMOVDQU        Y5, 64(SP)
-	VPSHUFB        constant120<>+0(SB), Y3, Y3
-	VPMULLW        constant119<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
+	VPSHUFB        constant121<>+0(SB), Y3, Y3
+	VPMULLW        constant120<>+0(SB), Y3, Y3
+	VPAND          constant119<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(BX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, 96(SP)
 	VBROADCASTI128 34(BX), Y3
-	VMOVUPS        constant122<>+0(SB), Y5
-	VPSHUFB        constant123<>+0(SB), Y3, Y3
+	VMOVUPS        constant123<>+0(SB), Y5
+	VPSHUFB        constant124<>+0(SB), Y3, Y3
 	VPAND          Y5, Y3, Y3
 	VPCMPEQB       Y5, Y3, Y3
-	VPAND          constant121<>+0(SB), Y3, Y3
+	VPAND          constant122<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
 	MOVL           32(SP), R12
 	MOVWLZX        R12, R11
@@ -45332,19 +45338,19 @@ loop2244:
 	VPBROADCASTW   (AX), X4
 	VPMOVZXWD      34(AX), Y5
 	VPSRLD         $0x0c, Y5, Y5
-	VPAND          constant116<>+0(SB), Y5, Y5
+	VPAND          constant117<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
-	VMULPS         constant115<>+0(SB), Y5, Y5
-	VADDPS         constant114<>+0(SB), Y5, Y5
+	VMULPS         constant116<>+0(SB), Y5, Y5
+	VADDPS         constant115<>+0(SB), Y5, Y5
 	VCVTPH2PS      X4, Y6
 	VMULPS         Y6, Y5, Y5
 	VPBROADCASTW   (BX), X4
 	VPMOVZXWD      34(BX), Y6
 	VPSRLD         $0x0c, Y6, Y6
-	VPAND          constant116<>+0(SB), Y6, Y6
+	VPAND          constant117<>+0(SB), Y6, Y6
 	VCVTDQ2PS      Y6, Y6
-	VMULPS         constant115<>+0(SB), Y6, Y6
-	VADDPS         constant114<>+0(SB), Y6, Y6
+	VMULPS         constant116<>+0(SB), Y6, Y6
+	VADDPS         constant115<>+0(SB), Y6, Y6
 	VCVTPH2PS      X4, Y7
 	VMULPS         Y7, Y6, Y6
 	VCVTDQ2PS      Y2, Y2
@@ -45417,46 +45423,46 @@ loop2250:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 32(AX), Y2
-	VPSHUFB        constant128<>+0(SB), Y2, Y3
-	VPMULLW        constant129<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
+	VPSHUFB        constant129<>+0(SB), Y2, Y3
+	VPMULLW        constant130<>+0(SB), Y3, Y3
+	VPAND          constant119<>+0(SB), Y3, Y3
 	VPMOVZXBW      (AX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant130<>+0(SB), Y2, Y2
-	VPMULLW        constant129<>+0(SB), Y2, Y2
-	VPAND          constant118<>+0(SB), Y2, Y2
+	VPSHUFB        constant131<>+0(SB), Y2, Y2
+	VPMULLW        constant130<>+0(SB), Y2, Y2
+	VPAND          constant119<>+0(SB), Y2, Y2
 	VPMOVZXBW      16(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 32(SP)
 	VBROADCASTI128 32(AX), Y2
-	VMOVUPS        constant131<>+0(SB), Y3
-	VPSHUFB        constant132<>+0(SB), Y2, Y2
+	VMOVUPS        constant132<>+0(SB), Y3
+	VPSHUFB        constant133<>+0(SB), Y2, Y2
 	VPAND          Y3, Y2, Y2
 	VPCMPEQB       Y3, Y2, Y2
-	VPAND          constant121<>+0(SB), Y2, Y2
+	VPAND          constant122<>+0(SB), Y2, Y2
 	LEAQ           ·iq1Codebook+0(SB), R9
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VBROADCASTI128 32(BX), Y3
-	VPSHUFB        constant128<>+0(SB), Y3, Y5
-	VPMULLW        constant129<>+0(SB), Y5, Y5
-	VPAND          constant118<>+0(SB), Y5, Y5
+	VPSHUFB        constant129<>+0(SB), Y3, Y5
+	VPMULLW        constant130<>+0(SB), Y5, Y5
+	VPAND          constant119<>+0(SB), Y5, Y5
 	VPMOVZXBW      (BX), Y6
 	VPOR           Y5, Y6, Y5
 	VMOVDQU        Y5, 64(SP)
-	VPSHUFB        constant130<>+0(SB), Y3, Y3
-	VPMULLW        constant129<>+0(SB), Y3, Y3
-	VPAND          constant118<>+0(SB), Y3, Y3
+	VPSHUFB        constant131<>+0(SB), Y3, Y3
+	VPMULLW        constant130<>+0(SB), Y3, Y3
+	VPAND          constant119<>+0(SB), Y3, Y3
 	VPMOVZXBW      16(BX), Y5
 	VPOR           Y3, Y5, Y3
 	VMOVDQU        Y3, 96(SP)
 	VBROADCASTI128 32(BX), Y3
-	VMOVUPS        constant131<>+0(SB), Y5
-	VPSHUFB        constant132<>+0(SB), Y3, Y3
+	VMOVUPS        constant132<>+0(SB), Y5
+	VPSHUFB        constant133<>+0(SB), Y3, Y3
 	VPAND          Y5, Y3, Y3
 	VPCMPEQB       Y5, Y3, Y3
-	VPAND          constant121<>+0(SB), Y3, Y3
+	VPAND          constant122<>+0(SB), Y3, Y3
 	LEAQ           ·iq1Codebook+0(SB), R10
 	MOVL           32(SP), R12
 	MOVWLZX        R12, R11
@@ -45597,7 +45603,7 @@ loop2250:
 	VPUNPCKHDQ     Y8, Y6, Y6
 	VPADDD         Y6, Y7, Y6
 	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant125<>+0(SB), Y7, Y7
+	VPSHUFB        constant126<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R11
 	ANDQ           48(AX), R11
 	SHRQ           $0x0c, R11
@@ -45606,15 +45612,15 @@ loop2250:
 	SHRQ           $0x24, R11
 	VMOVQ          R11, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant126<>+0(SB), Y7, Y7
-	VPAND          constant116<>+0(SB), Y7, Y7
+	VPSRLVD        constant127<>+0(SB), Y7, Y7
+	VPAND          constant117<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant115<>+0(SB), Y7, Y7
-	VADDPS         constant114<>+0(SB), Y7, Y7
+	VMULPS         constant116<>+0(SB), Y7, Y7
+	VADDPS         constant115<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
 	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant125<>+0(SB), Y8, Y8
+	VPSHUFB        constant126<>+0(SB), Y8, Y8
 	MOVQ           $0xf000f000f000f000, R11
 	ANDQ           48(BX), R11
 	SHRQ           $0x0c, R11
@@ -45623,11 +45629,11 @@ loop2250:
 	SHRQ           $0x24, R11
 	VMOVQ          R11, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant126<>+0(SB), Y8, Y8
-	VPAND          constant116<>+0(SB), Y8, Y8
+	VPSRLVD        constant127<>+0(SB), Y8, Y8
+	VPAND          constant117<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant115<>+0(SB), Y8, Y8
-	VADDPS         constant114<>+0(SB), Y8, Y8
+	VMULPS         constant116<>+0(SB), Y8, Y8
+	VADDPS         constant115<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
 	VCVTDQ2PS      Y5, Y5
@@ -45777,7 +45783,7 @@ loop2250:
 	VPUNPCKHDQ     Y3, Y8, Y3
 	VPADDD         Y3, Y7, Y3
 	VPBROADCASTQ   48(AX), Y7
-	VPSHUFB        constant125<>+0(SB), Y7, Y7
+	VPSHUFB        constant126<>+0(SB), Y7, Y7
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(AX), R9
 	SHRQ           $0x0c, R9
@@ -45786,15 +45792,15 @@ loop2250:
 	SHRQ           $0x24, R9
 	VMOVQ          R9, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant127<>+0(SB), Y7, Y7
-	VPAND          constant116<>+0(SB), Y7, Y7
+	VPSRLVD        constant128<>+0(SB), Y7, Y7
+	VPAND          constant117<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant115<>+0(SB), Y7, Y7
-	VADDPS         constant114<>+0(SB), Y7, Y7
+	VMULPS         constant116<>+0(SB), Y7, Y7
+	VADDPS         constant115<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
 	VPBROADCASTQ   48(BX), Y8
-	VPSHUFB        constant125<>+0(SB), Y8, Y8
+	VPSHUFB        constant126<>+0(SB), Y8, Y8
 	MOVQ           $0xf000f000f000f000, R9
 	ANDQ           48(BX), R9
 	SHRQ           $0x0c, R9
@@ -45803,11 +45809,11 @@ loop2250:
 	SHRQ           $0x24, R9
 	VMOVQ          R9, X4
 	VPBROADCASTW   X4, X4
-	VPSRLVD        constant127<>+0(SB), Y8, Y8
-	VPAND          constant116<>+0(SB), Y8, Y8
+	VPSRLVD        constant128<>+0(SB), Y8, Y8
+	VPAND          constant117<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant115<>+0(SB), Y8, Y8
-	VADDPS         constant114<>+0(SB), Y8, Y8
+	VMULPS         constant116<>+0(SB), Y8, Y8
+	VADDPS         constant115<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8
 	VCVTDQ2PS      Y2, Y2
@@ -45888,18 +45894,18 @@ loop2256:
 	VPERMQ       $0xd8, Y2, Y2
 	VPAND        constant14<>+0(SB), Y2, Y6
 	VPSLLD       $0x01, Y2, Y7
-	VPAND        constant154<>+0(SB), Y7, Y7
+	VPAND        constant155<>+0(SB), Y7, Y7
 	VPADDD       Y6, Y7, Y7
 	VPSLLD       $0x02, Y2, Y6
-	VPAND        constant155<>+0(SB), Y6, Y6
+	VPAND        constant156<>+0(SB), Y6, Y6
 	VPADDD       Y7, Y6, Y6
 	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant156<>+0(SB), Y2, Y2
+	VPAND        constant157<>+0(SB), Y2, Y2
 	VPADDD       Y6, Y2, Y2
 	VPSRLD       $0x04, Y2, Y6
 	VPXOR        Y2, Y6, Y6
 	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant135<>+0(SB), Y7
+	VMOVUPS      constant136<>+0(SB), Y7
 	VPSHUFB      Y6, Y7, Y6
 	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XXSCodebook+0(SB), R9
@@ -45912,18 +45918,18 @@ loop2256:
 	VPERMQ       $0xd8, Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y7
 	VPSLLD       $0x01, Y6, Y8
-	VPAND        constant154<>+0(SB), Y8, Y8
+	VPAND        constant155<>+0(SB), Y8, Y8
 	VPADDD       Y7, Y8, Y8
 	VPSLLD       $0x02, Y6, Y7
-	VPAND        constant155<>+0(SB), Y7, Y7
+	VPAND        constant156<>+0(SB), Y7, Y7
 	VPADDD       Y8, Y7, Y7
 	VPSLLD       $0x03, Y6, Y6
-	VPAND        constant156<>+0(SB), Y6, Y6
+	VPAND        constant157<>+0(SB), Y6, Y6
 	VPADDD       Y7, Y6, Y6
 	VPSRLD       $0x04, Y6, Y7
 	VPXOR        Y6, Y7, Y7
 	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant135<>+0(SB), Y8
+	VMOVUPS      constant136<>+0(SB), Y8
 	VPSHUFB      Y7, Y8, Y7
 	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XXSCodebook+0(SB), R10
@@ -46232,8 +46238,8 @@ loop2256:
 	VPSRLD       $0x1c, Y7, Y7
 	VPAND        constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS    Y7, Y7
-	VMULPS       constant115<>+0(SB), Y7, Y7
-	VADDPS       constant114<>+0(SB), Y7, Y7
+	VMULPS       constant116<>+0(SB), Y7, Y7
+	VADDPS       constant115<>+0(SB), Y7, Y7
 	VCVTPH2PS    X3, Y8
 	VMULPS       Y8, Y7, Y7
 	VPBROADCASTW (BX), X3
@@ -46243,8 +46249,8 @@ loop2256:
 	VPSRLD       $0x1c, Y8, Y8
 	VPAND        constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS    Y8, Y8
-	VMULPS       constant115<>+0(SB), Y8, Y8
-	VADDPS       constant114<>+0(SB), Y8, Y8
+	VMULPS       constant116<>+0(SB), Y8, Y8
+	VADDPS       constant115<>+0(SB), Y8, Y8
 	VCVTPH2PS    X3, Y9
 	VMULPS       Y9, Y8, Y8
 	VCVTDQ2PS    Y2, Y2
@@ -46289,23 +46295,23 @@ end2254:
 	VZEROUPPER
 	RET
 
-DATA constant154<>+0(SB)/8, $0x00007f0000007f00
-DATA constant154<>+8(SB)/8, $0x00007f0000007f00
-DATA constant154<>+16(SB)/8, $0x00007f0000007f00
-DATA constant154<>+24(SB)/8, $0x00007f0000007f00
-GLOBL constant154<>(SB), RODATA|NOPTR, $32
-
-DATA constant155<>+0(SB)/8, $0x007f0000007f0000
-DATA constant155<>+8(SB)/8, $0x007f0000007f0000
-DATA constant155<>+16(SB)/8, $0x007f0000007f0000
-DATA constant155<>+24(SB)/8, $0x007f0000007f0000
+DATA constant155<>+0(SB)/8, $0x00007f0000007f00
+DATA constant155<>+8(SB)/8, $0x00007f0000007f00
+DATA constant155<>+16(SB)/8, $0x00007f0000007f00
+DATA constant155<>+24(SB)/8, $0x00007f0000007f00
 GLOBL constant155<>(SB), RODATA|NOPTR, $32
 
-DATA constant156<>+0(SB)/8, $0x7f0000007f000000
-DATA constant156<>+8(SB)/8, $0x7f0000007f000000
-DATA constant156<>+16(SB)/8, $0x7f0000007f000000
-DATA constant156<>+24(SB)/8, $0x7f0000007f000000
+DATA constant156<>+0(SB)/8, $0x007f0000007f0000
+DATA constant156<>+8(SB)/8, $0x007f0000007f0000
+DATA constant156<>+16(SB)/8, $0x007f0000007f0000
+DATA constant156<>+24(SB)/8, $0x007f0000007f0000
 GLOBL constant156<>(SB), RODATA|NOPTR, $32
+
+DATA constant157<>+0(SB)/8, $0x7f0000007f000000
+DATA constant157<>+8(SB)/8, $0x7f0000007f000000
+DATA constant157<>+16(SB)/8, $0x7f0000007f000000
+DATA constant157<>+24(SB)/8, $0x7f0000007f000000
+GLOBL constant157<>(SB), RODATA|NOPTR, $32
 
 // func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VNNI, MMX+
@@ -46392,7 +46398,7 @@ loop2261:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant138<>+0(SB), Z6
+	VBROADCASTSS constant139<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      64(DX)(R8*1), Z10
 	VMOVUPS      192(DX)(R8*1), Z11
@@ -46418,7 +46424,7 @@ loop2261:
 	VUNPCKHPD    Z15, Z18, Z15
 	VUNPCKLPD    Z16, Z12, Z18
 	VUNPCKHPD    Z16, Z12, Z12
-	VBROADCASTSS constant138<>+0(SB), Z16
+	VBROADCASTSS constant139<>+0(SB), Z16
 	VMOVUPS      8256(BX)(R8*1), Z19
 	MOVQ         CX, R11
 	MOVQ         CX, R10
@@ -46522,10 +46528,10 @@ loop2267:
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	VMOVUPS      2(AX), Y2
-	VPAND        constant139<>+0(SB), Y2, Y2
+	VPAND        constant140<>+0(SB), Y2, Y2
 	VMOVDQU      Y2, (SP)
 	VMOVUPS      34(AX), Y2
-	VPAND        constant139<>+0(SB), Y2, Y2
+	VPAND        constant140<>+0(SB), Y2, Y2
 	VMOVDQU      Y2, 32(SP)
 	VMOVUPS      34(AX), Y2
 	VPSRLW       $0x09, Y2, Y2
@@ -46536,7 +46542,7 @@ loop2267:
 	VPSRLD       $0x04, Y2, Y6
 	VPXOR        Y2, Y6, Y6
 	VPAND        constant20<>+0(SB), Y6, Y6
-	VMOVUPS      constant135<>+0(SB), Y7
+	VMOVUPS      constant136<>+0(SB), Y7
 	VPSHUFB      Y6, Y7, Y6
 	VPOR         Y2, Y6, Y2
 	LEAQ         ·iq2XSCodebook+0(SB), R9
@@ -46545,10 +46551,10 @@ loop2267:
 	PREFETCHT1   8256(BX)
 	PREFETCHT0   1088(BX)
 	VMOVUPS      2(BX), Y6
-	VPAND        constant139<>+0(SB), Y6, Y6
+	VPAND        constant140<>+0(SB), Y6, Y6
 	VMOVDQU      Y6, 64(SP)
 	VMOVUPS      34(BX), Y6
-	VPAND        constant139<>+0(SB), Y6, Y6
+	VPAND        constant140<>+0(SB), Y6, Y6
 	VMOVDQU      Y6, 96(SP)
 	VMOVUPS      34(BX), Y6
 	VPSRLW       $0x09, Y6, Y6
@@ -46559,7 +46565,7 @@ loop2267:
 	VPSRLD       $0x04, Y6, Y7
 	VPXOR        Y6, Y7, Y7
 	VPAND        constant20<>+0(SB), Y7, Y7
-	VMOVUPS      constant135<>+0(SB), Y8
+	VMOVUPS      constant136<>+0(SB), Y8
 	VPSHUFB      Y7, Y8, Y7
 	VPOR         Y6, Y7, Y6
 	LEAQ         ·iq2XSCodebook+0(SB), R10
@@ -46729,16 +46735,16 @@ loop2267:
 	VPMOVZXBD    66(AX), Y9
 	VPAND        constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant115<>+0(SB), Y9, Y9
-	VADDPS       constant114<>+0(SB), Y9, Y9
+	VMULPS       constant116<>+0(SB), Y9, Y9
+	VADDPS       constant115<>+0(SB), Y9, Y9
 	VCVTPH2PS    X3, Y10
 	VMULPS       Y10, Y9, Y9
 	VPBROADCASTW (BX), X3
 	VPMOVZXBD    66(BX), Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
-	VMULPS       constant115<>+0(SB), Y10, Y10
-	VADDPS       constant114<>+0(SB), Y10, Y10
+	VMULPS       constant116<>+0(SB), Y10, Y10
+	VADDPS       constant115<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
 	VCVTDQ2PS    Y7, Y7
@@ -46912,8 +46918,8 @@ loop2267:
 	VPSRLD       $0x04, Y9, Y9
 	VPAND        constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS    Y9, Y9
-	VMULPS       constant115<>+0(SB), Y9, Y9
-	VADDPS       constant114<>+0(SB), Y9, Y9
+	VMULPS       constant116<>+0(SB), Y9, Y9
+	VADDPS       constant115<>+0(SB), Y9, Y9
 	VCVTPH2PS    X3, Y10
 	VMULPS       Y10, Y9, Y9
 	VPBROADCASTW (BX), X3
@@ -46921,8 +46927,8 @@ loop2267:
 	VPSRLD       $0x04, Y10, Y10
 	VPAND        constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS    Y10, Y10
-	VMULPS       constant115<>+0(SB), Y10, Y10
-	VADDPS       constant114<>+0(SB), Y10, Y10
+	VMULPS       constant116<>+0(SB), Y10, Y10
+	VADDPS       constant115<>+0(SB), Y10, Y10
 	VCVTPH2PS    X3, Y11
 	VMULPS       Y11, Y10, Y10
 	VCVTDQ2PS    Y2, Y2
@@ -47054,7 +47060,7 @@ loop2272:
 	VUNPCKHPD    Z5, Z8, Z5
 	VUNPCKLPD    Z6, Z2, Z8
 	VUNPCKHPD    Z6, Z2, Z2
-	VBROADCASTSS constant138<>+0(SB), Z6
+	VBROADCASTSS constant139<>+0(SB), Z6
 	VMOVUPS      8192(BX)(R8*1), Z9
 	VMOVUPS      9216(BX)(R8*1), Z10
 	VMOVUPS      64(DX)(R8*1), Z11
@@ -47081,7 +47087,7 @@ loop2272:
 	VUNPCKHPD    Z16, Z19, Z16
 	VUNPCKLPD    Z17, Z13, Z19
 	VUNPCKHPD    Z17, Z13, Z13
-	VBROADCASTSS constant138<>+0(SB), Z17
+	VBROADCASTSS constant139<>+0(SB), Z17
 	VMOVUPS      8256(BX)(R8*1), Z20
 	VMOVUPS      9280(BX)(R8*1), Z21
 	MOVQ         CX, R11
@@ -47193,14 +47199,14 @@ loop2278:
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant140<>+0(SB), Y2, Y3
-	VPMULLW        constant141<>+0(SB), Y3, Y3
+	VPSHUFB        constant141<>+0(SB), Y2, Y3
+	VPMULLW        constant142<>+0(SB), Y3, Y3
 	VPAND          constant85<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant142<>+0(SB), Y2, Y2
-	VPMULLW        constant141<>+0(SB), Y2, Y2
+	VPSHUFB        constant143<>+0(SB), Y2, Y2
+	VPMULLW        constant142<>+0(SB), Y2, Y2
 	VPAND          constant85<>+0(SB), Y2, Y2
 	VPMOVZXBW      18(AX), Y3
 	VPOR           Y2, Y3, Y2
@@ -47212,14 +47218,14 @@ loop2278:
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant140<>+0(SB), Y3, Y7
-	VPMULLW        constant141<>+0(SB), Y7, Y7
+	VPSHUFB        constant141<>+0(SB), Y3, Y7
+	VPMULLW        constant142<>+0(SB), Y7, Y7
 	VPAND          constant85<>+0(SB), Y7, Y7
 	VPMOVZXBW      2(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 64(SP)
-	VPSHUFB        constant142<>+0(SB), Y3, Y3
-	VPMULLW        constant141<>+0(SB), Y3, Y3
+	VPSHUFB        constant143<>+0(SB), Y3, Y3
+	VPMULLW        constant142<>+0(SB), Y3, Y3
 	VPAND          constant85<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(BX), Y7
 	VPOR           Y3, Y7, Y3
@@ -47392,16 +47398,16 @@ loop2278:
 	VPMOVZXBD      74(AX), Y9
 	VPAND          constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant115<>+0(SB), Y9, Y9
-	VADDPS         constant114<>+0(SB), Y9, Y9
+	VMULPS         constant116<>+0(SB), Y9, Y9
+	VADDPS         constant115<>+0(SB), Y9, Y9
 	VCVTPH2PS      X4, Y10
 	VMULPS         Y10, Y9, Y9
 	VPBROADCASTW   (BX), X4
 	VPMOVZXBD      74(BX), Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
-	VMULPS         constant115<>+0(SB), Y10, Y10
-	VADDPS         constant114<>+0(SB), Y10, Y10
+	VMULPS         constant116<>+0(SB), Y10, Y10
+	VADDPS         constant115<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
 	VCVTDQ2PS      Y7, Y7
@@ -47575,8 +47581,8 @@ loop2278:
 	VPSRLD         $0x04, Y9, Y9
 	VPAND          constant37<>+0(SB), Y9, Y9
 	VCVTDQ2PS      Y9, Y9
-	VMULPS         constant115<>+0(SB), Y9, Y9
-	VADDPS         constant114<>+0(SB), Y9, Y9
+	VMULPS         constant116<>+0(SB), Y9, Y9
+	VADDPS         constant115<>+0(SB), Y9, Y9
 	VCVTPH2PS      X4, Y10
 	VMULPS         Y10, Y9, Y9
 	VPBROADCASTW   (BX), X4
@@ -47584,8 +47590,8 @@ loop2278:
 	VPSRLD         $0x04, Y10, Y10
 	VPAND          constant37<>+0(SB), Y10, Y10
 	VCVTDQ2PS      Y10, Y10
-	VMULPS         constant115<>+0(SB), Y10, Y10
-	VADDPS         constant114<>+0(SB), Y10, Y10
+	VMULPS         constant116<>+0(SB), Y10, Y10
+	VADDPS         constant115<>+0(SB), Y10, Y10
 	VCVTPH2PS      X4, Y11
 	VMULPS         Y11, Y10, Y10
 	VCVTDQ2PS      Y2, Y2
@@ -47662,18 +47668,18 @@ loop2284:
 	VMOVUPS      66(AX), Y2
 	VPAND        constant14<>+0(SB), Y2, Y3
 	VPSLLD       $0x01, Y2, Y4
-	VPAND        constant154<>+0(SB), Y4, Y4
+	VPAND        constant155<>+0(SB), Y4, Y4
 	VPADDD       Y3, Y4, Y4
 	VPSLLD       $0x02, Y2, Y3
-	VPAND        constant155<>+0(SB), Y3, Y3
+	VPAND        constant156<>+0(SB), Y3, Y3
 	VPADDD       Y4, Y3, Y3
 	VPSLLD       $0x03, Y2, Y2
-	VPAND        constant156<>+0(SB), Y2, Y2
+	VPAND        constant157<>+0(SB), Y2, Y2
 	VPADDD       Y3, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
 	VPXOR        Y2, Y3, Y3
 	VPAND        constant20<>+0(SB), Y3, Y3
-	VMOVUPS      constant135<>+0(SB), Y4
+	VMOVUPS      constant136<>+0(SB), Y4
 	VPSHUFB      Y3, Y4, Y3
 	VPOR         Y2, Y3, Y2
 	LEAQ         ·iq3XXSCodebook+0(SB), R9
@@ -47684,18 +47690,18 @@ loop2284:
 	VMOVUPS      66(BX), Y3
 	VPAND        constant14<>+0(SB), Y3, Y4
 	VPSLLD       $0x01, Y3, Y8
-	VPAND        constant154<>+0(SB), Y8, Y8
+	VPAND        constant155<>+0(SB), Y8, Y8
 	VPADDD       Y4, Y8, Y8
 	VPSLLD       $0x02, Y3, Y4
-	VPAND        constant155<>+0(SB), Y4, Y4
+	VPAND        constant156<>+0(SB), Y4, Y4
 	VPADDD       Y8, Y4, Y4
 	VPSLLD       $0x03, Y3, Y3
-	VPAND        constant156<>+0(SB), Y3, Y3
+	VPAND        constant157<>+0(SB), Y3, Y3
 	VPADDD       Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y4
 	VPXOR        Y3, Y4, Y4
 	VPAND        constant20<>+0(SB), Y4, Y4
-	VMOVUPS      constant135<>+0(SB), Y8
+	VMOVUPS      constant136<>+0(SB), Y8
 	VPSHUFB      Y4, Y8, Y4
 	VPOR         Y3, Y4, Y3
 	LEAQ         ·iq3XXSCodebook+0(SB), R10
@@ -48163,7 +48169,7 @@ loop2284:
 	VPAND        constant37<>+0(SB), Y4, Y4
 	VCVTDQ2PS    Y4, Y4
 	VMULPS       constant13<>+0(SB), Y4, Y4
-	VADDPS       constant115<>+0(SB), Y4, Y4
+	VADDPS       constant116<>+0(SB), Y4, Y4
 	VCVTPH2PS    X5, Y8
 	VMULPS       Y8, Y4, Y4
 	VPBROADCASTW (BX), X5
@@ -48172,7 +48178,7 @@ loop2284:
 	VPAND        constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS    Y8, Y8
 	VMULPS       constant13<>+0(SB), Y8, Y8
-	VADDPS       constant115<>+0(SB), Y8, Y8
+	VADDPS       constant116<>+0(SB), Y8, Y8
 	VCVTPH2PS    X5, Y9
 	VMULPS       Y9, Y8, Y8
 	VCVTDQ2PS    Y2, Y2
@@ -48245,27 +48251,27 @@ loop2290:
 	PREFETCHT1     8256(AX)
 	PREFETCHT0     1088(AX)
 	VBROADCASTI128 66(AX), Y2
-	VPSHUFB        constant145<>+0(SB), Y2, Y3
-	VPMULLW        constant147<>+0(SB), Y3, Y3
-	VPAND          constant146<>+0(SB), Y3, Y3
+	VPSHUFB        constant146<>+0(SB), Y2, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      2(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, (SP)
-	VPSHUFB        constant148<>+0(SB), Y2, Y3
-	VPMULLW        constant147<>+0(SB), Y3, Y3
-	VPAND          constant146<>+0(SB), Y3, Y3
+	VPSHUFB        constant149<>+0(SB), Y2, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      18(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 32(SP)
-	VPSHUFB        constant149<>+0(SB), Y2, Y3
-	VPMULLW        constant147<>+0(SB), Y3, Y3
-	VPAND          constant146<>+0(SB), Y3, Y3
+	VPSHUFB        constant150<>+0(SB), Y2, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      34(AX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 64(SP)
-	VPSHUFB        constant150<>+0(SB), Y2, Y2
-	VPMULLW        constant147<>+0(SB), Y2, Y2
-	VPAND          constant146<>+0(SB), Y2, Y2
+	VPSHUFB        constant151<>+0(SB), Y2, Y2
+	VPMULLW        constant148<>+0(SB), Y2, Y2
+	VPAND          constant147<>+0(SB), Y2, Y2
 	VPMOVZXBW      50(AX), Y3
 	VPOR           Y2, Y3, Y2
 	VMOVDQU        Y2, 96(SP)
@@ -48276,27 +48282,27 @@ loop2290:
 	PREFETCHT1     8256(BX)
 	PREFETCHT0     1088(BX)
 	VBROADCASTI128 66(BX), Y3
-	VPSHUFB        constant145<>+0(SB), Y3, Y7
-	VPMULLW        constant147<>+0(SB), Y7, Y7
-	VPAND          constant146<>+0(SB), Y7, Y7
+	VPSHUFB        constant146<>+0(SB), Y3, Y7
+	VPMULLW        constant148<>+0(SB), Y7, Y7
+	VPAND          constant147<>+0(SB), Y7, Y7
 	VPMOVZXBW      2(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 128(SP)
-	VPSHUFB        constant148<>+0(SB), Y3, Y7
-	VPMULLW        constant147<>+0(SB), Y7, Y7
-	VPAND          constant146<>+0(SB), Y7, Y7
+	VPSHUFB        constant149<>+0(SB), Y3, Y7
+	VPMULLW        constant148<>+0(SB), Y7, Y7
+	VPAND          constant147<>+0(SB), Y7, Y7
 	VPMOVZXBW      18(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 160(SP)
-	VPSHUFB        constant149<>+0(SB), Y3, Y7
-	VPMULLW        constant147<>+0(SB), Y7, Y7
-	VPAND          constant146<>+0(SB), Y7, Y7
+	VPSHUFB        constant150<>+0(SB), Y3, Y7
+	VPMULLW        constant148<>+0(SB), Y7, Y7
+	VPAND          constant147<>+0(SB), Y7, Y7
 	VPMOVZXBW      34(BX), Y8
 	VPOR           Y7, Y8, Y7
 	VMOVDQU        Y7, 192(SP)
-	VPSHUFB        constant150<>+0(SB), Y3, Y3
-	VPMULLW        constant147<>+0(SB), Y3, Y3
-	VPAND          constant146<>+0(SB), Y3, Y3
+	VPSHUFB        constant151<>+0(SB), Y3, Y3
+	VPMULLW        constant148<>+0(SB), Y3, Y3
+	VPAND          constant147<>+0(SB), Y3, Y3
 	VPMOVZXBW      50(BX), Y7
 	VPOR           Y3, Y7, Y3
 	VMOVDQU        Y3, 224(SP)
@@ -48765,7 +48771,7 @@ loop2290:
 	VPSRLVD        constant64<>+0(SB), Y7, Y7
 	VPAND          constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
-	VMULPS         constant144<>+0(SB), Y7, Y7
+	VMULPS         constant145<>+0(SB), Y7, Y7
 	VADDPS         constant2<>+0(SB), Y7, Y7
 	VCVTPH2PS      X4, Y8
 	VMULPS         Y8, Y7, Y7
@@ -48774,7 +48780,7 @@ loop2290:
 	VPSRLVD        constant64<>+0(SB), Y8, Y8
 	VPAND          constant37<>+0(SB), Y8, Y8
 	VCVTDQ2PS      Y8, Y8
-	VMULPS         constant144<>+0(SB), Y8, Y8
+	VMULPS         constant145<>+0(SB), Y8, Y8
 	VADDPS         constant2<>+0(SB), Y8, Y8
 	VCVTPH2PS      X4, Y9
 	VMULPS         Y9, Y8, Y8

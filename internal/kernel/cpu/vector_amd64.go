@@ -210,17 +210,22 @@ const (
 )
 
 // separate returns every stride-th span twice, as the streams of FP8 want them: first with its
-// scales and the values in even places, and then with those in odd places.
+// scales and the values in even places, and then with those in odd places. Beside each run of an even
+// group lies the other run of the next.
 func (p *panel) separate(spans []span, stride int) []span {
 	const even = 0x00ff00ff00ff00ff
-	words := func(s *span) *[spanValues / 8]uint64 { return (*[spanValues / 8]uint64)(unsafe.Pointer(&s.values)) }
+	words := func(s *span) *[4][2][2][2]uint64 { return (*[4][2][2][2]uint64)(unsafe.Pointer(&s.values)) }
 	pairs := (*[separatedSpans]span)(unsafe.Pointer(&p.sums))[:2*ceilDiv(len(spans), stride)]
 	for i := 0; i < len(pairs); i += 2 {
 		from, evens, odds := &spans[i/2*stride], words(&pairs[i]), words(&pairs[i+1])
-		for j, v := range words(from) {
-			evens[j], odds[j] = v&even, v&^even
+		for g := range uint(8) {
+			for h := range uint(2) {
+				run := &words(from)[g%4][h][g/4]
+				evens[g/2][(g+h)%2][g%2] = [2]uint64{run[0] & even, run[1] & even}
+				odds[g/2][(g+h)%2][g%2] = [2]uint64{run[0] &^ even, run[1] &^ even}
+			}
+			pairs[i].scales[g/2+g%2*4] = from.scales[g]
 		}
-		pairs[i].scales = from.scales
 	}
 	return pairs
 }

@@ -22,6 +22,7 @@ type format struct {
 	minimums bool // it stores some; otherwise they are zero
 	onlyAVX2 bool // processors with AVX-512 use AVX2's stream
 	reorder  bool // AVX2's stream gains from being scheduled
+	inPairs  bool // levels has groups 2g and 2g+1 in place of g and g+4, and so have the lanes
 
 	// levels returns half h of group g < 4, and beside it the same half of group g+4. The levels are
 	// a byte each, from 0 to top, or if that is zero, signed.
@@ -144,16 +145,8 @@ var formats = []format{
 	},
 	nvfp4("NVFP4", 0),
 	nvfp4("NVFP4_SCALED", 4),
-	{
-		name: "F8_E4M3", bytes: 256, block: 1, wide: true, onlyAVX2: true, reorder: true,
-		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 16*h) },
-		scales: func(span, int) scaling { return scaling{scales: load(float(0x1p-9))} },
-	},
-	{
-		name: "F8_BLOCK", bytes: 2 * 132, block: 4, wide: true, onlyAVX2: true, reorder: true,
-		levels: func(s span, g, h int) vec { return s.ofBlocks(g, 4+32*g+16*h) },
-		scales: func(s span, _ int) scaling { return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads(0))} },
-	},
+	fp8("F8_E4M3", 1, 0),
+	fp8("F8_BLOCK", 4, 4),
 }
 
 // The levels that a nibble stands for.
@@ -173,6 +166,14 @@ func (f format) parts() int {
 func (f format) signed() bool { return f.top == 0 && !f.wide }
 
 func (f format) small() bool { return f.block > 0 }
+
+// lane returns the one that stands for group g.
+func (f format) lane(g int) int {
+	if f.inPairs {
+		return g/2 + g%2*4
+	}
+	return g
+}
 
 // blockOf returns where the small block that has group g starts.
 func (f format) blockOf(g int) int { return (g - g%f.block) * f.bytes / 8 }

@@ -123,12 +123,15 @@ func (s span) ofBlocks(g, offset int) vec {
 	if s.groups == nil {
 		return s.pair(offset, s.bytes/2)
 	}
-	return s.once(offset, func() vec {
-		v := avx2.zero()
-		s.ifHas(g, func() { VBROADCASTI128(s.at(offset), v) })
-		s.ifHas(g+4, func() { VINSERTI128(U8(1), s.at(offset+s.bytes/2), v, v) })
-		return v
-	})
+	return s.once(offset, func() vec { return s.ofGroups(g, offset, g+4, offset+s.bytes/2) })
+}
+
+// ofGroups returns 16 bytes of group g beside 16 of a later one, from the given offsets, if the span has them.
+func (s span) ofGroups(g, offset, later, laterOffset int) vec {
+	v := avx2.zero()
+	s.ifHas(g, func() { VBROADCASTI128(s.at(offset), v) })
+	s.ifHas(later, func() { VINSERTI128(U8(1), s.at(laterOffset), v, v) })
+	return v
 }
 
 // eights is ofBlocks for 8 bytes, each of which it repeats.
@@ -147,7 +150,11 @@ func (s span) eights(g, offset int) vec {
 func (s span) heads(offset int) vec {
 	v := op2(VPBROADCASTD, s.at(offset))
 	for g := s.block; g < 8; g += s.block {
-		s.ifHas(g, func() { VPBLENDD(U8((1<<s.block-1)<<g), op2(VPBROADCASTD, s.at(s.blockOf(g)+offset)), v, v) })
+		lanes := 0
+		for i := range s.block {
+			lanes |= 1 << s.lane(g+i)
+		}
+		s.ifHas(g, func() { VPBLENDD(U8(lanes), op2(VPBROADCASTD, s.at(s.blockOf(g)+offset)), v, v) })
 	}
 	return v
 }

@@ -21,6 +21,9 @@ func (s isa) stream(f format) string {
 	if f.signsApart() {
 		f = f.unsigned()
 	}
+	if f.wide {
+		f = f.paired()
+	}
 	return f.reader("stream"+f.name+s.name, streamSignature, streamDoc, func(w span) {
 		w.evex = s == avx512
 		rows, out, apart := [2]span{w, w}, arg("out"), arg("apart")
@@ -29,6 +32,11 @@ func (s isa) stream(f format) string {
 		ADDQ(w.start, rows[1].start)
 		repeat(arg("rows"), func() {
 			sums := streamer{s, arg("x"), pattern[uint16](1)}.sums(rows)
+			if f.inPairs {
+				for _, v := range sums {
+					VPERMPS(v, load(lanesOf(f.lane)), v)
+				}
+			}
 			VMOVSS(reduce(VADDPS, sums[0]), at(out))
 			VMOVSS(reduce(VADDPS, sums[1]), at(out).Idx(apart, 4))
 			advance(out, 4)
@@ -73,7 +81,11 @@ func (k streamer) sums(rows [2]span) []vec {
 				readAhead(w.start, f.bytes)
 				added := k.terms(w.cut(groups), func() {})
 				VFMADD132PS(at(k.x).Offset(xScales), sums[i], added)
-				VBLENDVPS(op2(VMOVUPS, present), added, sums[i], sums[i])
+				mask := op2(VMOVUPS, present)
+				if f.inPairs {
+					VPERMPS(mask, load(lanesOf(func(lane int) int { return lane%4*2 + lane/4 })), mask)
+				}
+				VBLENDVPS(mask, added, sums[i], sums[i])
 				ADDQ(bytes, w.start)
 			}
 		})

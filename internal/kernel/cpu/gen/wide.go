@@ -10,6 +10,39 @@ import (
 // levels returns their codes. A level is a factor of five bits, which mostly follows from the code's low
 // nibble, times a power of two, which follows from the high one.
 
+// fp8 describes a wide format whose blocks have so many groups, and may start with a scale of so many bytes.
+func fp8(name string, block, scale int) format {
+	return format{
+		name: name, bytes: 256 + 8/block*scale, block: block, wide: true, onlyAVX2: true, reorder: true,
+		levels: func(s span, g, h int) vec { return s.ofBlocks(g, scale+g%block*32+16*h) },
+		scales: func(s span, _ int) scaling {
+			if scale == 0 {
+				return scaling{scales: load(float(0x1p-9))}
+			}
+			return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads(0))}
+		},
+	}
+}
+
+// paired returns a wide format as its stream reads it, with group 2g+1 beside group 2g. The runs in
+// which the two meet then take one load, and the other two a blend, so neither needs a shuffle.
+func (f format) paired() format {
+	f.inPairs = true
+	f.levels = func(s span, g, h int) vec {
+		first := 32*2*g + (2*g/f.block+1)*(f.bytes-256)*f.block/8
+		switch {
+		case s.groups != nil:
+			return s.ofGroups(2*g, first+16*h, 2*g+1, first+48-16*h)
+		case h == 1:
+			return load(s.at(first + 16))
+		}
+		ends := load(s.at(first))
+		VPBLENDD(U8(0xf0), s.at(first+32), ends, ends)
+		return ends
+	}
+	return f
+}
+
 // wideFactors returns each code's factor. That of a code below 16, subnormal or not, is the code itself.
 func wideFactors(codes vec, held func(Mem) vec) vec {
 	size := op3(VPAND, pattern[uint8](127), codes)
