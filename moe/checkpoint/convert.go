@@ -120,24 +120,26 @@ func reorderBlocks(dst, src []byte) {
 }
 
 // joinBlocks writes a block for each exponent. On the hub, byte j holds codes 2j and 2j+1; in GGUF
-// it holds codes j and j+16.
+// it holds codes j and j+16. So the two halves of a block trade nibbles, bytes, pairs and fours.
 func joinBlocks(dst, exponents, codes []byte) {
-	const low = 0x0f0f0f0f0f0f0f0f
-	for i, exponent := range exponents {
-		in, out := (*[codeBytes]byte)(codes[i*codeBytes:]), (*[blockBytes]byte)(dst[i*blockBytes:])
-		front, back := le.Uint64(in[:8]), le.Uint64(in[8:])
-		even, odd := front&low|back&low<<4, front>>4&low|back&^low
+	for _, exponent := range exponents {
+		in, out := (*[codeBytes]byte)(codes), (*[blockBytes]byte)(dst)
+		a, b := trade(le.Uint64(in[:8]), le.Uint64(in[8:]), 4, 0x0f0f0f0f0f0f0f0f)
+		a, b = trade(a, b, 8, 0x00ff00ff00ff00ff)
+		a, b = trade(a, b, 16, 0x0000ffff0000ffff)
 		out[0] = exponent
-		le.PutUint64(out[1:9], spread(uint32(even))|spread(uint32(odd))<<8)
-		le.PutUint64(out[9:], spread(uint32(even>>32))|spread(uint32(odd>>32))<<8)
+		le.PutUint32(out[1:], uint32(a))
+		le.PutUint32(out[5:], uint32(b))
+		le.PutUint32(out[9:], uint32(a>>32))
+		le.PutUint32(out[13:], uint32(b>>32))
+		dst, codes = dst[blockBytes:], codes[codeBytes:]
 	}
 }
 
-// spread moves byte i to byte 2i.
-func spread(x uint32) uint64 {
-	v := uint64(x)
-	v = (v | v<<16) & 0x0000ffff0000ffff
-	return (v | v<<8) & 0x00ff00ff00ff00ff
+// trade exchanges a's odd fields of so many bits for b's even ones, which the mask selects.
+func trade(a, b uint64, bits int, mask uint64) (uint64, uint64) {
+	differ := (a>>bits ^ b) & mask
+	return a ^ differ<<bits, b ^ differ
 }
 
 // transposed is a matrix of 2- or 4-byte values whose file has a line for each of its columns.

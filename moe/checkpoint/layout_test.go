@@ -246,13 +246,18 @@ func TestTypesCountEveryByteOfTheModel(t *testing.T) {
 	}
 }
 
-// BenchmarkConvert reads an expert of gpt-oss-120b's size, in ranges as the ring does.
+// BenchmarkConvert reads a large expert from the page cache, in ranges as the ring does.
 func BenchmarkConvert(b *testing.B) {
-	for name, packed := range map[string]bool{"MXFP4": true, "transposed": false} {
+	for name, load := range map[string]func(b *testing.B) moe.Layer{
+		"MXFP4":      func(b *testing.B) moe.Layer { return wideGPTOSS(b, 2880, 2880, true) },
+		"transposed": func(b *testing.B) moe.Layer { return wideGPTOSS(b, 2880, 2880, false) },
+		"FP8":        func(b *testing.B) moe.Layer { return wideScaled(b, blockFP8) },
+		"FP4":        func(b *testing.B) moe.Layer { return wideScaled(b, deepSeekFP4) },
+		"verbatim":   func(b *testing.B) moe.Layer { return wideScaled(b, scheme{}) },
+	} {
 		b.Run(name, func(b *testing.B) {
-			l := wideGPTOSS(b, 2880, 2880, packed)
-			dst := make([]byte, 1<<20)
-			b.SetBytes(int64(l.ExpertBytes()))
+			l, dst := load(b), make([]byte, 256<<10)
+			b.SetBytes(int64(l.ExpertBytes() / l.Experts))
 			for b.Loop() {
 				for part := moe.Gate; part <= moe.DownBias; part++ {
 					for at, size := 0, l.FFN.Size(l.Hidden, part); at < size; at += len(dst) {

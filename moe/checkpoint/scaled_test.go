@@ -13,8 +13,11 @@ import (
 	"github.com/sluice/sluice/moe"
 )
 
-// The sizes of qwen3_moe_fp8.
-const fp8Experts, fp8Hidden = 3, 256
+// The sizes of qwen3_moe_fp8, and how the names of its experts start.
+const (
+	fp8Experts, fp8Hidden = 3, 256
+	fp8Owner              = "model.layers.0.mlp.experts."
+)
 
 // A scheme is a way to store a matrix as codes and scales.
 type scheme struct {
@@ -22,6 +25,11 @@ type scheme struct {
 	suffix        string // of the scales' name
 	tile          [2]int
 }
+
+var (
+	blockFP8    = scheme{safetensors.E4M3, safetensors.F32, ".weight_scale_inv", [2]int{128, 128}}
+	deepSeekFP4 = scheme{safetensors.I8, safetensors.E8M0, ".scale", [2]int{1, 32}}
+)
 
 // random returns matrices of the given shape, and the values that they stand for.
 func (s scheme) random(rng *rand.Rand, matrices, rows, cols int) (codes, scales variant.Tensor, values []float32) {
@@ -54,45 +62,72 @@ func (s scheme) random(rng *rand.Rand, matrices, rows, cols int) (codes, scales 
 	return codes, scales, values
 }
 
+// withoutFP8 returns qwen3_moe_fp8 less its quantised matrices, for experts of the given width.
+func withoutFP8(t testing.TB, width int) *variant.Model {
+	m := variant.Hub(t, "qwen3_moe_fp8")
+	for name, x := range m.Tensors {
+		if x.DType == safetensors.E4M3 {
+			m.Take(name)
+			m.Take(name + "_scale_inv")
+		}
+	}
+	m.Config["moe_intermediate_size"] = width
+	return m
+}
+
+// fp8Module describes part i%3 of expert i/3.
+func fp8Module(i, width int) (name string, rows, cols int) {
+	name = fmt.Sprint(fp8Owner, i/3, []string{".gate_proj", ".up_proj", ".down_proj"}[i%3])
+	if moe.Part(i%3) == moe.Down {
+		return name, fp8Hidden, width
+	}
+	return name, width, fp8Hidden
+}
+
+// wideScaled returns a layer of wide experts in a scheme or, given the zero one, in float32.
+func wideScaled(t testing.TB, s scheme) moe.Layer {
+	const width = 8192
+	m, rng := withoutFP8(t, width), rand.New(rand.NewPCG(1, 2))
+	for i := range 3 * fp8Experts {
+		if module, rows, cols := fp8Module(i, width); s == (scheme{}) {
+			m.Tensors[module+".weight"] = variant.Floats(make([]float32, rows*cols), rows, cols)
+		} else {
+			m.Tensors[module+".weight"], m.Tensors[module+s.suffix], _ = s.random(rng, 1, rows, cols)
+		}
+	}
+	return layer(t, open(t, m.Save()), 0)
+}
+
 func TestCodesAndScalesAreReadAsOneMatrix(t *testing.T) {
-	fp8 := scheme{safetensors.E4M3, safetensors.F32, ".weight_scale_inv", [2]int{128, 128}}
 	for name, c := range map[string]struct {
 		scheme
 		width    int
 		stacked  bool
 		up, down moe.Type
 	}{
-		"FP8":            {fp8, 384, false, moe.F8_BLOCK, moe.F8_BLOCK},
-		"ragged tiles":   {fp8, 160, false, moe.F8_BLOCK, moe.F32},
-		"fused, stacked": {fp8, 160, true, moe.F8_BLOCK, moe.F32},
+		"FP8":            {blockFP8, 384, false, moe.F8_BLOCK, moe.F8_BLOCK},
+		"ragged tiles":   {blockFP8, 160, false, moe.F8_BLOCK, moe.F32},
+		"fused, stacked": {blockFP8, 160, true, moe.F8_BLOCK, moe.F32},
 		"exponents":      {scheme{safetensors.E4M3, safetensors.E8M0, ".scale", [2]int{48, 256}}, 128, false, moe.F8_BLOCK, moe.F8_BLOCK},
-		"FP4":            {scheme{safetensors.I8, safetensors.E8M0, ".scale", [2]int{1, 32}}, 96, false, moe.MXFP4, moe.MXFP4},
+		"FP4":            {deepSeekFP4, 96, false, moe.MXFP4, moe.MXFP4},
 	} {
 		t.Run(name, func(t *testing.T) {
-			const owner = "model.layers.0.mlp.experts."
-			m, rng := variant.Hub(t, "qwen3_moe_fp8"), rand.New(rand.NewPCG(1, 2))
-			for name, x := range m.Tensors {
-				if x.DType == safetensors.E4M3 {
-					m.Take(name)
-					m.Take(name + "_scale_inv")
-				}
-			}
-			m.Config["moe_intermediate_size"] = c.width
+			m, rng := withoutFP8(t, c.width), rand.New(rand.NewPCG(1, 2))
 			m.Config["quantization_config"] = object{"quant_method": "fp8", "weight_block_size": c.tile}
 			var want [moe.Down + 1][]float32 // every expert's
 			if c.stacked {
 				var both []float32
-				m.Tensors[owner+"gate_up_proj"], m.Tensors[owner+"gate_up_proj_scale_inv"], both = c.random(rng, fp8Experts, 2*c.width, fp8Hidden)
-				m.Tensors[owner+"down_proj"], m.Tensors[owner+"down_proj_scale_inv"], want[moe.Down] = c.random(rng, fp8Experts, fp8Hidden, c.width)
+				m.Tensors[fp8Owner+"gate_up_proj"], m.Tensors[fp8Owner+"gate_up_proj_scale_inv"], both = c.random(rng, fp8Experts, 2*c.width, fp8Hidden)
+				m.Tensors[fp8Owner+"down_proj"], m.Tensors[fp8Owner+"down_proj_scale_inv"], want[moe.Down] = c.random(rng, fp8Experts, fp8Hidden, c.width)
 				for i, half := range slices.Collect(slices.Chunk(both, c.width*fp8Hidden)) {
 					want[i%2] = append(want[i%2], half...)
 				}
 			}
 			for i := 0; i < 3*fp8Experts && !c.stacked; i++ {
-				part, module := i%3, fmt.Sprint(owner, i/3, []string{".gate_proj", ".up_proj", ".down_proj"}[i%3])
-				sides, values := []int{c.width, c.width, fp8Hidden, fp8Hidden, fp8Hidden, c.width}, []float32(nil)
-				m.Tensors[module+".weight"], m.Tensors[module+c.suffix], values = c.random(rng, 1, sides[part], sides[3+part])
-				want[part] = append(want[part], values...)
+				module, rows, cols := fp8Module(i, c.width)
+				var values []float32
+				m.Tensors[module+".weight"], m.Tensors[module+c.suffix], values = c.random(rng, 1, rows, cols)
+				want[i%3] = append(want[i%3], values...)
 			}
 
 			l := layer(t, open(t, m.Save()), 0)
