@@ -913,49 +913,14 @@ func panel16Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 //go:noescape
 func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
 
-// streamIQ1SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ1SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-
-// streamIQ1MAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ1MAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-
-// streamIQ2XXSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ2XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-
 // panel32Zero64AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
 func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
-// streamIQ2XSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ2XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-
 // panel16Zero64AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
 //
 //go:noescape
 func panel16Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
-
-// streamIQ2SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ2SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-
-// streamIQ3XXSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ3XXSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-
-// streamIQ3SAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-//
-//go:noescape
-func streamIQ3SAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)

@@ -166,16 +166,10 @@ func toppedNumbers(low, high, more int, bit func(n int) int) func(s span) func(f
 func storedSigns(offset int) func(s span) vec { return func(s span) vec { return load(s.at(offset)) } }
 
 // sevens moves the four fields of seven bits in each lane to a byte each.
-func (s span) sevens(v vec) (bytes vec) {
-	if !s.evex { // first two to a word, which saves loads; AVX-512 has not been measured this way
-		words := shifted(v, 2)
-		VPBLENDW(U8(0xaa), words, v, words)
-		return op3(VPOR, op3(VPAND, pattern[uint16](127), words), op3(VPAND, pattern[uint16](127<<8), op3(VPADDW, words, words)))
-	}
-	for i := range 4 {
-		bytes = accumulate(VPADDD, bytes, op3(VPAND, pattern(int32(127)<<(8*i)), shifted(v, i)))
-	}
-	return bytes
+func sevens(v vec) vec {
+	words := shifted(v, 2) // first two to a word, which saves loads
+	VPBLENDW(U8(0xaa), words, v, words)
+	return op3(VPOR, op3(VPAND, pattern[uint16](127), words), op3(VPAND, pattern[uint16](127<<8), op3(VPADDW, words, words)))
 }
 
 // evenSigns completes the seven signs in each byte with an eighth, so that an even number are set.
@@ -268,7 +262,7 @@ var codedFormats = []format{
 			firstFours := byNibble(func(i int) int { return i/8*8 + i%8/2 | -(i % 2) })
 			return func(first int) vec { return op3(VPSHUFB, firstFours, load(s.at(2+2*first))) }
 		},
-		marks: func(s span) vec { return evenSigns(s.sevens(secondWords(s))) },
+		marks: func(s span) vec { return evenSigns(sevens(secondWords(s))) },
 		scale: leadingScale, unit: 1.0 / 8, factorBits: 4,
 		factors: groupFactors(func(s span) vec { return shifted(secondWords(s), -28) }),
 	}, format{name: "IQ2_XXS", bytes: 66, top: 126, zero: 64}),
@@ -290,7 +284,7 @@ var codedFormats = []format{
 	}, format{name: "IQ2_S", bytes: 82, split: true, top: 126, zero: 64}),
 	coded(coding{
 		book: "iq3XXSCodebook", values: 4, largest: 62, entries: byteEntries(2, 8, 8),
-		marks: func(s span) vec { return evenSigns(s.sevens(s.bytesAt(66))) },
+		marks: func(s span) vec { return evenSigns(sevens(s.bytesAt(66))) },
 		scale: leadingScale, unit: 1.0 / 4, factorBits: 4,
 		factors: groupFactors(func(s span) vec { return shifted(s.bytesAt(66), -28) }),
 	}, format{name: "IQ3_XXS", bytes: 98, top: 126, zero: 64}),

@@ -6,7 +6,8 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-// AVX2's stream for a format with a codebook has three stages, which work on different spans at once:
+// The stream for a format with a codebook is in AVX2 alone, since VNNI does not help with what bounds it.
+// It has three stages, which work on different spans at once:
 //
 //	prepare   works out a span's entry numbers, marks and scales, and puts them in a ring
 //	multiply  looks up the entries, and sums their products with the activations

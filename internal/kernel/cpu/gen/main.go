@@ -62,7 +62,7 @@ func main() {
 // streamFor emits the format's stream, for processors with the instruction set.
 func (s isa) streamFor(f format) string {
 	switch {
-	case f.coding != nil && s == avx2:
+	case f.coding != nil:
 		return newLookahead(f).stream()
 	case f.onlyAVX2:
 		return avx2.stream(f)

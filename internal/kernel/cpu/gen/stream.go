@@ -18,9 +18,6 @@ const (
 // It reads two rows at once, from far apart. That gives the processor two chains of instructions to
 // choose from, and memory delivers two streams faster than one.
 func (s isa) stream(f format) string {
-	if f.signsApart() {
-		f = f.unsigned()
-	}
 	if f.wide {
 		f = f.paired()
 	}
@@ -95,10 +92,6 @@ func (k streamer) sums(rows [2]span) []vec {
 
 // terms returns the term of each group of the span. It yields between steps.
 func (k streamer) terms(w span, yield func()) (terms vec) {
-	if w.coding != nil {
-		w = w.prepared()
-		yield()
-	}
 	k.products(w, yield, func(part int, products vec) {
 		yield()
 		scaling := w.scales(w, part)
