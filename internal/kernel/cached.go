@@ -19,9 +19,10 @@ type CachedExperts struct {
 	Misses       Misses // zero if every expert has a slot
 }
 
-// Misses says what becomes of the experts that have no slot. In the order in which pairs first choose
-// them, the first ones are gathered: each takes the next victim, and is copied there from the host.
-// The others, as many as the split says, are left to the host's CPU.
+// Misses says what becomes of the experts that have no slot. They are taken in the order in which
+// pairs first choose them, but with a HostShare, those that were used in a later step come first. The
+// first ones are gathered: each takes the next victim, and is copied there from the host. The others, as
+// many as the split says, are left to the host's CPU.
 type Misses struct {
 	Sources device.Ptr // (experts, Pieces) Source
 	Pieces  int
@@ -65,13 +66,14 @@ func (e Entry) Expert() int { return int(e) % MaxExperts }
 // Place returns the place of the entry.
 func (e Entry) Place() int { return int(e)/MaxExperts + Hit }
 
-// HostShare is how an operation hands misses to the host's CPU. It copies their tokens to X before it
+// HostShare is how an operation hands misses to the host's CPU. It copies their tokens, at least, to X before it
 // stores the log. The host writes their results to Out, and then makes Done nonzero.
 //
 // The operation waits for that no longer than [HostDeadline]. Then it sets Late here and in the split,
 // and leaves those pairs' results undefined.
 type HostShare struct {
 	Split      device.Ptr // a Split
+	Used       device.Ptr // for each expert, a uint32 that the operation sets to the split's Step if it is chosen
 	X, Out     device.Ptr // pinned, and shaped as the operation's
 	Done, Late device.Ptr // pinned int32
 }
@@ -84,6 +86,7 @@ const HostDeadline = 50 * time.Millisecond
 // and keeps the remainder. Once Late is set, it gathers them all.
 type Split struct {
 	Credit, Late int32
+	Step         uint32
 	Gathered     [SplitMisses + 1]int32 // at most m·SplitUnit
 }
 

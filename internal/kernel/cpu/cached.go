@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"runtime"
 	"slices"
 	"sync/atomic"
@@ -88,8 +89,13 @@ func (l launch) placeMisses(op *kernel.CachedExperts, ids index, choices []choic
 		}
 	}
 	toGather := misses
-	if p := op.Misses.Host.Split; p != 0 {
-		toGather = divide(at[kernel.Split](l, p, 0), misses)
+	if h := op.Misses.Host; h.Split != 0 {
+		split, used := at[kernel.Split](l, h.Split, 0), func(c choice) *uint32 { return at[uint32](l, h.Used, c.expert) }
+		slices.SortStableFunc(choices, func(a, b choice) int { return cmp.Compare(*used(b), *used(a)) })
+		for _, c := range choices {
+			*used(c) = split.Step
+		}
+		toGather = divide(split, misses)
 	}
 	for i := range choices {
 		switch c := &choices[i]; {

@@ -111,13 +111,13 @@ func (l *lowering) expertProducts(op *kernel.Experts, jobSize, room int) expertP
 }
 
 // launchInward takes one launch, or two if gate and up need different engines.
-func (l *lowering) launchInward(p *expertProducts, jobs, likely int) {
+func (l *lowering) launchInward(p *expertProducts, jobs int) {
 	for i, m := range p.inward {
 		p.in.add(m)
 		if e := vectorEngine(m.format, p.exact); i == len(p.inward)-1 || e != vectorEngine(p.inward[1].format, p.exact) {
-			l.vector(e, &p.in, jobs, likely)
+			l.vector(e, &p.in, jobs, 0)
 			clear(p.in.matrices[:])
-			p.in.cached.fresh, p.in.cached.transfer = 0, noTransfer
+			p.in.cached.fresh = 0
 		}
 	}
 }
@@ -135,7 +135,7 @@ func (l *lowering) vectorExperts(op *kernel.Experts, jobSize int) {
 			break
 		}
 		p.down.jobs = p.in.jobs
-		l.launchInward(&p, jobs, 0)
+		l.launchInward(&p, jobs)
 		l.launchDown(&p, jobs)
 	}
 }

@@ -13,6 +13,7 @@ type vectorParams struct {
 	jobSize, units, teamSize, teams, ahead int32
 	router                                 router
 	counters                               device.Ptr
+	dispatch                               dispatchParams
 	cached                                 deviceJobs
 	work                                   work
 	jobs                                   [vectorJobs]job
@@ -118,9 +119,7 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
 	blocks := p.divide(l.vectorBlocks(bytes, cmp.Or(likely, jobs), p.work.tokens == 0))
-	if p.cached.transfer != noTransfer {
-		jobs++
-	}
+	jobs += int(p.cached.collects)
 	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(int(p.jobSize)*vectorShared(e, cols), p.router.shared())}
 	launch(l, l.modules.serving(string(e), types), name, s, p)
 }

@@ -2,6 +2,7 @@ package kerneltest
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	"github.com/sluice/sluice/device"
@@ -21,8 +22,9 @@ type cache struct {
 	list    kernel.VictimList
 	victims []kernel.Victim
 	split   kernel.Split
+	used    []uint32
 
-	slotsAt, listAt, splitAt, sourcesAt device.Ptr
+	slotsAt, listAt, splitAt, usedAt, sourcesAt device.Ptr
 }
 
 // pieceStarts cut an expert into pieces of every alignment, and one of no bytes.
@@ -73,7 +75,9 @@ func (c *cache) share(gathered int) {
 	for m := range c.split.Gathered {
 		c.split.Gathered[m] = int32(m * gathered)
 	}
-	c.splitAt = c.r.variable(cast[byte]([]kernel.Split{c.split}))
+	const steps = 3 // few enough for ties
+	c.split.Step, c.used = steps, generate(len(c.experts), func(int) uint32 { return c.r.rng.Uint32N(steps) })
+	c.splitAt, c.usedAt = c.r.variable(cast[byte]([]kernel.Split{c.split})), c.r.variable(cast[byte](c.used))
 }
 
 // entry returns the address of an expert's entry in the table of slots.
@@ -103,6 +107,12 @@ func (c *cache) model(first int, ids []int32) []kernel.Entry {
 		expert := first + int(id)
 		if places[expert] = kernel.Hit; c.slots[expert] == 0 && !slices.Contains(misses, expert) {
 			misses = append(misses, expert)
+		}
+	}
+	if c.splitAt != 0 {
+		slices.SortStableFunc(misses, func(a, b int) int { return cmp.Compare(c.used[b], c.used[a]) })
+		for expert := range places {
+			c.used[expert] = c.split.Step
 		}
 	}
 	gathered := c.divide(len(misses))
@@ -138,6 +148,7 @@ func (c *cache) verify() {
 	expectAt(r, "victim", c.listAt.Add(sizeOf[kernel.VictimList]()), c.victims...)
 	if c.splitAt != 0 {
 		expectAt(r, "split", c.splitAt, c.split)
+		expectAt(r, "the last use of expert", c.usedAt, c.used...)
 	}
 	for i, v := range c.victims {
 		want := bytes.Repeat([]byte{garbage}, len(c.experts[0]))

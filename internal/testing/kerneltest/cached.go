@@ -11,20 +11,21 @@ import (
 type cachedCase struct {
 	ExpertShape
 	tokens, experts, topK int
-	exact                 bool
+	exact, routed         bool
 }
 
 func (c cachedCase) String() string {
-	return fmt.Sprint(c.ExpertShape, ",", shape(c.tokens, c.topK), "of", c.experts, flag(c.exact, "exact"))
+	return fmt.Sprint(c.ExpertShape, ",", shape(c.tokens, c.topK), "of", c.experts, flag(c.exact, "exact"), flag(c.routed, "routed"))
 }
 
 func cachedExperts(s suite) {
 	small := alike(quant.Q8_0)
 	plain := ExpertShape{Up: quant.Q4_0, Down: quant.BF16, Hidden: 96, Width: 35, Plain: true, Biased: true}
 	for i, c := range []cachedCase{
-		{small, 1, 16, 4, false}, {small, 7, 16, 3, false}, {mixed[2], 3, 8, 2, false},
-		{small, 1, 64, 16, false}, {small, 33, 4, 2, false}, {small, 16, 128, 8, false}, {small, kernel.MaxCachedPairs / 8, 40, 8, false},
-		{mixed[0], 1, 8, 3, false}, {mixed[0], 5, 6, 2, true}, {mixed[2], 1, 8, 3, false}, {mixed[3], 2, 6, 2, false}, {plain, 9, 12, 2, false},
+		{small, 1, 16, 4, false, true}, {small, 1, 16, 4, false, false}, {small, 7, 16, 3, false, false}, {mixed[2], 3, 8, 2, false, false},
+		{small, 1, 64, 16, false, false}, {small, 33, 4, 2, false, false}, {small, 16, 128, 8, false, false}, {small, kernel.MaxCachedPairs / 8, 40, 8, false, false},
+		{mixed[0], 1, 8, 3, false, false}, {mixed[0], 5, 6, 2, true, false}, {mixed[2], 1, 8, 3, false, false}, {mixed[3], 2, 6, 2, false, false}, {plain, 9, 12, 2, false, false},
+		{small, 1, 200, kernel.MaxTopK, false, true}, {mixed[0], 1, 8, 3, true, true}, {plain, 1, 12, 2, false, true},
 	} {
 		for _, way := range []struct {
 			name string
@@ -33,11 +34,11 @@ func cachedExperts(s suite) {
 			{"resident", cachedCase.resident}, {"gathered", cachedCase.gathered}, {"shared", cachedCase.shared},
 			{"awaited", cachedCase.awaited}, {"late", cachedCase.late},
 		} {
-			s.run(i < 3, fmt.Sprint(way.name, "/", c), func(s suite) { s.results(4*(i%2), func(r *Rig) { way.play(c, r) }) })
+			s.run(i < 4, fmt.Sprint(way.name, "/", c), func(s suite) { s.results(4*(i%2), func(r *Rig) { way.play(c, r) }) })
 		}
 	}
 	for _, t := range quant.Types() {
-		c := cachedCase{alike(t), 2, 6, 2, false}
+		c := cachedCase{alike(t), 2, 6, 2, false, false}
 		s.run(thorough, fmt.Sprint("gathered/", c), func(s suite) { s.results(0, c.gathered) })
 	}
 }
@@ -47,7 +48,7 @@ func (c cachedCase) resident(r *Rig) {
 	ffn, slots := r.Experts(c.ExpertShape, c.experts)
 	l := c.lookup(r, ffn, slots, r.choices(c.tokens, c.experts, c.topK))
 	l.op.Slots = r.Bytes(cast[byte](slots))
-	r.Run(l.op)
+	r.Run(l.ops()...)
 	l.verifyResults("the operation")
 }
 
@@ -124,7 +125,7 @@ func (c cachedCase) lookups(cache *cache, host func(*lookup)) (lookups []*lookup
 }
 
 func runAndVerify(cache *cache, run func(...kernel.Op), lookups []*lookup) {
-	run(generate(len(lookups), func(i int) kernel.Op { return lookups[i].op })...)
+	run(slices.Concat(generate(len(lookups), func(i int) []kernel.Op { return lookups[i].ops() })...)...)
 	for i, l := range lookups {
 		if l.verify(fmt.Sprint("operation ", i)); cache.r.tb.Failed() {
 			return

@@ -9,12 +9,14 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 )
 
 // A lookup is a CachedExperts, with what it should do and the host's view of it.
 type lookup struct {
 	r       *Rig
+	router  []kernel.Op // if it has them, these choose the experts
 	op      *kernel.CachedExperts
 	x, want []float32
 	wantLog []kernel.Entry
@@ -37,8 +39,29 @@ func (c cachedCase) lookup(r *Rig, ffn *kernel.FFN, slots []device.Ptr, ids []in
 	direct.Groups, direct.Pairs = r.groupsOf(slots, ids)
 	r.Run(direct)
 	op := &kernel.CachedExperts{FFN: ffn, IDs: r.Ints(ids), X: direct.X, Out: r.Output(n), Tokens: c.tokens, TopK: c.topK, Exact: c.exact}
-	return &lookup{r: r, op: op, x: x, want: r.Read(direct.Out, n)}
+	l := &lookup{r: r, op: op, x: x, want: r.Read(direct.Out, n)}
+	if c.routed {
+		l.route(c.experts, ids)
+	}
+	return l
 }
+
+// route has a router choose the ids of the one token, by its bias. A backend may fuse the lookup with that.
+func (l *lookup) route(experts int, ids []int32) {
+	r, op, bias := l.r, l.op, make([]float32, experts)
+	for k, id := range ids {
+		bias[id] = float32(len(ids)-k) / 8
+	}
+	zeros := kernel.Matrix{Type: quant.F32, Rows: experts, Cols: len(l.x), Data: r.Bytes(make([]byte, 4*experts*len(l.x)))}
+	logits := &kernel.MatMul{W: zeros, Bias: r.Floats(bias), X: op.X, Out: r.Output(experts), Tokens: 1, Decode: true}
+	op.IDs = r.Output(len(ids))
+	l.router = []kernel.Op{logits, &kernel.Route{
+		Routing: kernel.Routing{Experts: experts, TopK: len(ids), Scale: 1},
+		Logits:  logits.Out, IDs: op.IDs, Weights: r.Output(len(ids)), Tokens: 1,
+	}}
+}
+
+func (l *lookup) ops() []kernel.Op { return append(slices.Clone(l.router), l.op) }
 
 // missing returns the next operation on a cache.
 func (c cachedCase) missing(cache *cache, layer int, ids []int32) *lookup {
@@ -55,7 +78,8 @@ func (c cachedCase) missing(cache *cache, layer int, ids []int32) *lookup {
 		clear(status.Bytes)
 		l.hostX, l.hostOut, l.status = cast[float32](x.Bytes), cast[float32](out.Bytes), cast[int32](status.Bytes)
 		l.op.Misses.Host = kernel.HostShare{
-			Split: cache.splitAt, X: x.Ptr, Out: out.Ptr, Done: status.Ptr.Add(4 * doneWord), Late: status.Ptr.Add(4 * lateWord),
+			Split: cache.splitAt, Used: cache.usedAt.Add(4 * first),
+			X: x.Ptr, Out: out.Ptr, Done: status.Ptr.Add(4 * doneWord), Late: status.Ptr.Add(4 * lateWord),
 		}
 	}
 	return l
@@ -95,7 +119,7 @@ func (l *lookup) runServed() {
 		time.Sleep(time.Millisecond) // so that the device has to wait
 		l.answer()
 	})
-	l.r.Run(l.op)
+	l.r.Run(l.ops()...)
 }
 
 func (l *lookup) verify(name string) {

@@ -22,9 +22,10 @@ type directory struct {
 	first    []int       // of each layer, its first expert among all; and then their total
 	resident atomic.Bool // the table is complete and will never change, so steps need no claim
 
-	tables  Block // the slots, the sources and the lists; zero until the first claim
+	tables  Block // the slots, the sources, the uses and the lists; zero until the first claim
 	sources device.Ptr
 	pieces  int        // sources of each expert
+	used    device.Ptr // the step that last chose each expert
 	lists   device.Ptr // the split, and then the victims of each class
 	classes []victimList
 	classOf []int // by layer
@@ -55,6 +56,7 @@ func (d *directory) entry(k memory.ExpertKey) device.Ptr {
 }
 
 func (d *directory) slotsOf(l *Layer) device.Ptr { return d.entry(memory.ExpertKey{Layer: l.index}) }
+func (d *directory) usedOf(l *Layer) device.Ptr  { return d.used.Add(4 * d.first[l.index]) }
 func (d *directory) split() device.Ptr           { return d.lists }
 func (d *directory) shares(l *Layer) bool        { return d.core.sharer.takes(l) }
 
@@ -121,18 +123,21 @@ func (d *directory) update(r *Run, claim *memory.Claim) {
 }
 
 func (d *directory) create(r *Run, claim *memory.Claim, resident bool) {
-	var sources []kernel.Source
-	slotBytes, listBytes := aligned(d.first[len(d.layers)]*SizeOf[device.Ptr]()), 0
+	experts := d.first[len(d.layers)]
+	var sources, used []byte
+	slotBytes, listBytes := aligned(experts*SizeOf[device.Ptr]()), 0
 	if !resident {
-		sources, listBytes = d.listSources(claim), d.layOutLists(claim)
+		sources, used, listBytes = Bytes(d.listSources(claim)), make([]byte, aligned(4*experts)), d.layOutLists(claim)
 	}
-	sourceBytes := aligned(len(Bytes(sources)))
-	tables, err := dedicated(d.core.heap, slotBytes+sourceBytes+listBytes)
+	tables, err := dedicated(d.core.heap, slotBytes+aligned(len(sources))+len(used)+listBytes)
 	if !r.ok(err) {
 		return
 	}
-	d.sources, d.lists = tables.Ptr.Add(slotBytes), tables.Ptr.Add(slotBytes+sourceBytes)
-	r.Upload(d.sources, Bytes(sources))
+	d.sources = tables.Ptr.Add(slotBytes)
+	d.used = d.sources.Add(aligned(len(sources)))
+	d.lists = d.used.Add(len(used))
+	r.Upload(d.sources, sources)
+	r.Upload(d.used, used)
 	if r.drain(); r.err != nil {
 		_ = tables.Free() // the first error is the one to report
 		return

@@ -14,8 +14,10 @@ type mailbox struct {
 	flags      device.Pinned // whether the host was late; and for each pass, whether it is done
 }
 
-func (m *mailbox) share(pass int, split device.Ptr) kernel.HostShare {
-	return kernel.HostShare{Split: split, X: m.x.Ptr, Out: m.results.Ptr, Late: m.flags.Ptr, Done: m.flags.Ptr.Add(4 * (1 + pass))}
+func (m *mailbox) share(pass int, split, used device.Ptr) kernel.HostShare {
+	return kernel.HostShare{
+		Split: split, Used: used, X: m.x.Ptr, Out: m.results.Ptr, Late: m.flags.Ptr, Done: m.flags.Ptr.Add(4 * (1 + pass)),
+	}
 }
 
 func (m *mailbox) clear() { clear(m.flags.Bytes) }

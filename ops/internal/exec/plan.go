@@ -192,7 +192,7 @@ func (p *plan) wholeOps(d *directory) (ops []kernel.Op) {
 		if !d.resident.Load() {
 			experts.Misses = d.misses(routed.pass)
 			if d.shares(routed.layer) {
-				experts.Misses.Host = p.mailbox.share(i, d.split())
+				experts.Misses.Host = p.mailbox.share(i, d.split(), d.usedOf(routed.layer))
 			}
 		}
 		ops, first = append(ops, experts), routed.after

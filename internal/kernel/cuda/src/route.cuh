@@ -101,7 +101,8 @@ DEVICE void score_experts(const Router& r, const float* logits, float* scores, u
   }
 }
 
-// `memory` is shared, with a word for each group, two for each expert, and MAX_TOP_K more.
+// `memory` is shared, with a word for each group, two for each expert, and MAX_TOP_K more, which
+// come first and are left holding the ids.
 DEVICE void route_token(const Router& r, size_t token, uint32_t* memory) {
   const int lane = threadIdx.x % WARP;
   uint32_t *chosen = memory, *keys = memory + MAX_TOP_K;

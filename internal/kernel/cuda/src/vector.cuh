@@ -5,23 +5,19 @@
 // memory, and then multiplies.
 #pragma once
 
-#include "cached.cuh"
+#include "dispatch.cuh"
 #include "formats.cuh"
 #include "input.cuh"
 #include "route.cuh"
-
-// What the first row of the grid does, if it has no job.
-enum Transfer { NO_TRANSFER, GATHER, COLLECT };
 
 // Where the jobs of a CachedExperts come from: `jobs`, or else a pair each of `ids`.
 struct DeviceJobs {
   const Job* jobs;
   const int* ids;
   const Address* slots;
-  Dispatch dispatch;
-  HostShare host;
-  int fresh;  // the kernel ahead writes them
-  int transfer, pieces;
+  int fresh;     // the kernel ahead writes them
+  int collects;  // the first row of the grid has no job, and brings the CPU's results
+  int gathers;   // the jobs that have sources do
 };
 
 struct VectorProduct {
@@ -34,6 +30,7 @@ struct VectorProduct {
   int ahead;      // how many rows ahead of its work a block asks L2 for weights
   Router router;  // if it has ids, the last block of each token routes it
   unsigned* counters;
+  DispatchParams dispatch;  // of the jobs; or if it has pairs and follows a router, for that to do
   DeviceJobs cached;
   Work<32> work;
 };
@@ -48,19 +45,22 @@ DEVICE Job job_of(const VectorProduct& p, int j) {
 }
 
 // Opens a vector product, and returns the block's job, which may be empty. A kernel whose jobs are
-// fresh lets the next one start only once they are written, so that one may read them at once.
+// fresh lets the next one start only once they are written, so that one may read them at once. It may
+// also write their slots and their results at once, since all that came before the jobs has ended.
 DEVICE Job begin_product(const VectorProduct& p) {
   const DeviceJobs& d = p.cached;
   if (d.ids && blockIdx.x + blockIdx.y == 0) prefetch_slots(d.slots);
   if (d.fresh) await_inputs();
-  start_next_kernel();
-  const int j = blockIdx.y - (d.transfer != NO_TRANSFER);
+  if (!d.fresh || !d.gathers) start_next_kernel();
+  const int j = blockIdx.y - d.collects;
   if (j < 0) {
-    await_inputs();
-    d.transfer == GATHER ? gather_experts(d.dispatch, d.pieces) : collect_results(d.dispatch, d.host, p.matrices[0].out, p.matrices[0].rows);
+    collect_results(p.dispatch.out, p.dispatch.host, p.matrices[0].out, p.matrices[0].rows);
     return {};
   }
+  const Source* sources = d.gathers ? fresh(p.dispatch.out.sources + j) : nullptr;
   const Job job = job_of(p, j);
+  if (sources) gather_share(p.matrices, sources, p.dispatch.pieces, job.slot);
+  start_next_kernel();
   // The next kernel waits for this one alone, which therefore must not end before those ahead of it.
   if (job.count == 0 && blockIdx.x + j == 0) await_inputs();
   return job;

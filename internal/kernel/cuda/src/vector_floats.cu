@@ -77,6 +77,23 @@ DEVICE void add_partial_sums(const float* partial, int rows, int per_row, Store 
   }
 }
 
+// The last block of a token routes it. If that is the only token, it may dispatch its pairs too. Its other
+// warps then send the token to the host meanwhile, which costs nothing if the host turns out to get no pair.
+DEVICE void route(const VectorProduct& p, float* idle) {
+  const DispatchParams& d = p.dispatch;
+  auto& choices = *reinterpret_cast<Choices<MAX_TOP_K>*>(idle);
+  if (d.pairs) prepare_dispatch(d, choices);
+  if (threadIdx.x < WARP) {
+    route_token(p.router, blockIdx.y, dynamic_shared<uint32_t>());
+  } else if (d.host.split && threadIdx.x < ROW_THREADS - WARP) {
+    export_token(d, 0, threadIdx.x - WARP, ROW_THREADS - 2 * WARP);
+    __threadfence_system();
+  }
+  if (!d.pairs) return;
+  __syncthreads();
+  dispatch_pairs(d, choices, dynamic_shared<int>(), true);
+}
+
 KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ VectorProduct p) {
   __shared__ __align__(16) float partial[TURNS * ROW_THREADS];
   const Job job = begin_product(p);
@@ -94,6 +111,7 @@ KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ V
 #pragma unroll 1
   for (int r = 0; r + walk.team < min(rows, p.ahead); r += p.teams) prefetch(walk.row + (r * m.row_bytes + own));
   prefetch_vectors(p, m, job, share.first, rows);
+  if (p.router.ids && p.dispatch.pairs && blockIdx.x == 0) prefetch_tables(p.dispatch);
 
   float* out = m.out + (size_t)p.work.to.row(job, 0) * m.rows + share.first;
   compute_row(p.input, p.work.from.row(job, 0), blockIdx.x == gridDim.x - 1, [&](int c, Quad q) { dynamic_shared<Quad>()[c / 4] = q; });
@@ -109,6 +127,5 @@ KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ V
     add_partial_sums(partial, now, p.team_size,
                      [&](int r, float sum) { out[done + r] = sum + m.bias_of(job, share.first + done + r); });
   }
-  if (p.router.ids && last_block(p.counters + blockIdx.y, gridDim.x) && threadIdx.x < WARP)
-    route_token(p.router, blockIdx.y, dynamic_shared<uint32_t>());
+  if (p.router.ids && last_block(p.counters + blockIdx.y, gridDim.x)) route(p, partial);
 }
