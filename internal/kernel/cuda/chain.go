@@ -187,7 +187,7 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 		fallthrough
 	default:
 		p.jobSize = int32(l.jobSize(first.Tokens, e, first.W.Cols))
-		l.vector(e, &p, ceilDiv(first.Tokens, int(p.jobSize)), 0)
+		l.vector(e, &p, ceilDiv(first.Tokens, int(p.jobSize)))
 	}
 	l.take(c.members[:c.n]...)
 }

@@ -115,7 +115,7 @@ func (l *lowering) launchInward(p *expertProducts, jobs int) {
 	for i, m := range p.inward {
 		p.in.add(m)
 		if e := vectorEngine(m.format, p.exact); i == len(p.inward)-1 || e != vectorEngine(p.inward[1].format, p.exact) {
-			l.vector(e, &p.in, jobs, 0)
+			l.vector(e, &p.in, jobs)
 			clear(p.in.matrices[:])
 			p.in.cached.fresh = 0
 		}
@@ -123,7 +123,7 @@ func (l *lowering) launchInward(p *expertProducts, jobs int) {
 }
 
 func (l *lowering) launchDown(p *expertProducts, jobs int) {
-	l.vector(vectorEngine(p.down.matrices[0].format, p.exact), &p.down, jobs, 0)
+	l.vector(vectorEngine(p.down.matrices[0].format, p.exact), &p.down, jobs)
 }
 
 func (l *lowering) vectorExperts(op *kernel.Experts, jobSize int) {

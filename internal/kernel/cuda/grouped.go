@@ -34,7 +34,7 @@ func (l *lowering) groupedVectors(op *kernel.MatMul, g *kernel.Grouped) {
 	p := vectorParams{input: input{x: op.X, width: int32(op.W.Cols)}, jobSize: int32(size), work: denseWork(0)}
 	p.add(denseMatrix(op.W, op.Bias, op.Out))
 	for jobs := range groupJobs(g, p.jobs[:], size) {
-		l.vector(e, &p, len(jobs), 0)
+		l.vector(e, &p, len(jobs))
 	}
 }
 

@@ -1,10 +1,6 @@
 package cuda
 
-import (
-	"cmp"
-
-	"github.com/sluice/sluice/device"
-)
+import "github.com/sluice/sluice/device"
 
 // vectorParams is VectorProduct in vector.cuh.
 type vectorParams struct {
@@ -99,9 +95,8 @@ func blocksFor(matrices []matrix, share int) (blocks int) {
 	return blocks
 }
 
-// vector launches the product that p describes, for so many jobs. If most will be empty, likely is
-// about how many will not.
-func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
+// vector launches the product that p describes, for so many jobs.
+func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 	if l.sizing {
 		return
 	}
@@ -118,7 +113,7 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs, likely int) {
 		types |= setOf(m.format)
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := p.divide(l.vectorBlocks(bytes, cmp.Or(likely, jobs), p.work.tokens == 0))
+	blocks := p.divide(l.vectorBlocks(bytes, jobs, p.work.tokens == 0))
 	jobs += int(p.cached.collects)
 	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(int(p.jobSize)*vectorShared(e, cols), p.router.shared())}
 	launch(l, l.modules.serving(string(e), types), name, s, p)
