@@ -46,11 +46,16 @@ type stagedExperts struct {
 	topK, tokens int
 }
 
+// stagedExperts returns op with no jobs yet.
+func (l launch) stagedExperts(op *kernel.Experts, pairs index, space expertSpace) stagedExperts {
+	f := op.FFN
+	space.jobs = space.jobs[:0]
+	return stagedExperts{space, f, pairs, l.grid(op.X, op.Tokens, f.Up.Cols), l.grid(op.Out, op.Tokens*op.TopK, f.Down.Rows), op.TopK, 0}
+}
+
 // experts cuts each group into jobs by its own count alone, and runs a stageful at a time.
 func (l launch) experts(op *kernel.Experts, pairs index, space expertSpace) {
-	f := op.FFN
-	e := stagedExperts{space, f, pairs, l.grid(op.X, op.Tokens, f.Up.Cols), l.grid(op.Out, op.Tokens*op.TopK, f.Down.Rows), op.TopK, 0}
-	e.jobs = e.jobs[:0]
+	e := l.stagedExperts(op, pairs, space)
 	for _, g := range op.Groups {
 		batches := ceilDiv(g.Count, batchTokens)
 		for i := range batches {

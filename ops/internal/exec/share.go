@@ -33,28 +33,21 @@ const (
 // A sharer is the CPU as a second computer of a step's misses. Whoever has the cache's claim has it too.
 // The nil sharer takes none.
 type sharer struct {
-	core    *Core
-	team    *team.Team
-	host    hostJob
-	backend kernel.Backend
-	rates   rates
+	core  *Core
+	team  *team.Team
+	host  hostJob
+	cpu   *cpu.Diverted
+	rates rates
+	steps uint32    // so far
+	began time.Time // the present one
 
-	// These are kept from one expert to the next, for their memory.
-	ffn      kernel.FFN
-	op       kernel.Experts
-	ops      []kernel.Op
-	launches []device.Kernel
-	scratch  []byte
-	joined   []byte // parts that lie in two pieces of a file
+	// These are kept from one pass to the next, for their memory.
+	op      kernel.Experts
+	ffns    []kernel.FFN
+	scratch []byte
+	joined  [][]byte // parts that lie in two pieces of a file
+	joins   int      // of those, how many the pass uses
 }
-
-// cores poses as a CPU of so many threads.
-type cores struct {
-	device.Device
-	threads int
-}
-
-func (c cores) Info() device.Info { return device.Info{Kind: device.CPU, Processors: c.threads} }
 
 // A hostJob is the [device.Host] of kernels whose addresses come from hostAddress.
 type hostJob struct{ *team.Job }
@@ -77,8 +70,9 @@ func newSharer(c *Core) *sharer {
 	// A worker that has to wait for a core holds up all the others, so by default some are left free.
 	available := runtime.GOMAXPROCS(0)
 	threads := min(cmp.Or(c.cfg.Threads, max(available-1-available/16, 1)), available)
-	s := &sharer{core: c, team: team.New(threads, shareSpin), backend: cpu.New(cores{threads: threads})}
-	s.host, s.ops = hostJob{s.team.NewJob(false)}, []kernel.Op{&s.op}
+	s := &sharer{core: c, team: team.New(threads, shareSpin), rates: newRates()}
+	s.host = hostJob{s.team.NewJob(false)}
+	s.cpu = cpu.NewDiverted(s.host, threads)
 	return s
 }
 
@@ -94,41 +88,34 @@ func (s *sharer) takes(l *Layer) bool {
 }
 
 // compute does the pairs of a pass that its log leaves to the CPU.
-func (s *sharer) compute(st *step, p *pass) {
-	start, order := time.Now(), Values[int32](p.order.Bytes)
-	for _, expert := range st.diverted {
-		n := 0
-		for pair, e := range Values[kernel.Entry](p.ids.Bytes) {
-			if e.Expert() == expert {
-				order[n] = int32(pair)
-				n++
-			}
-		}
-		st.run.Fail(s.run(st, p, expert, n))
-	}
-	s.rates.computed(len(st.diverted)*p.layer.cached.Slot.Size(), time.Since(start))
-}
-
-// run computes an expert for the first n pairs of the pass's order.
-func (s *sharer) run(st *step, p *pass, expert, n int) (err error) {
+func (s *sharer) compute(st *step, p *pass) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if cause := recover(); cause != nil { // as when the file has shrunk
 			err = errors.Wrap(team.PanicError(cause), "computing an expert on the CPU from its mapped file")
 		}
 	}()
-	l, mail := p.layer, &st.plan.mailbox
+	start, l, mail := time.Now(), p.layer, &st.plan.mailbox
 	s.op = kernel.Experts{
-		FFN: &s.ffn, Groups: append(s.op.Groups[:0], kernel.Group{Count: n}), Pairs: hostAddress(p.order.Bytes),
+		FFN: &l.ffn, Groups: s.op.Groups[:0], Pairs: hostAddress(p.order.Bytes),
 		X: hostAddress(mail.x.Bytes), Out: hostAddress(mail.results.Bytes),
 		Tokens: p.rows.Len(), TopK: l.Routing.TopK, Exact: l.exact, Decode: true,
 	}
-	s.locate(st.claim, l, expert)
-	s.scratch = room(s.scratch, s.backend.Scratch(s.ops))
-	if s.launches, err = s.backend.Lower(s.launches[:0], s.ops, kernel.Workspace{Scratch: hostAddress(s.scratch)}); err != nil {
-		return err
+	s.ffns, s.joins = s.ffns[:0], 0
+	order := Values[int32](p.order.Bytes)[:0]
+	for _, expert := range st.diverted {
+		first := len(order)
+		for pair, e := range Values[kernel.Entry](p.ids.Bytes) {
+			if e.Expert() == expert {
+				order = append(order, int32(pair))
+			}
+		}
+		s.op.Groups = append(s.op.Groups, kernel.Group{First: first, Count: len(order) - first})
+		s.ffns = append(s.ffns, s.locate(st.claim, l, expert))
 	}
-	s.launches[0].Run(s.host)
+	s.scratch = room(s.scratch, s.cpu.Scratch(&s.op))
+	s.cpu.Run(&s.op, s.ffns, s.scratch)
+	s.rates.computed(st.gathered, len(st.diverted), l.cached.Slot.Size(), time.Since(start))
 	return nil
 }
 
@@ -141,27 +128,44 @@ func room(b []byte, n int) []byte {
 	return b[-hostAddress(b)%device.Alignment:]
 }
 
-// locate makes s.ffn find an expert's parts where they lie, in a slot at address zero.
-func (s *sharer) locate(claim *memory.Claim, l *Layer, expert int) {
+// locate returns an FFN that finds an expert's parts where they lie, from a slot at address zero.
+func (s *sharer) locate(claim *memory.Claim, l *Layer, expert int) kernel.FFN {
 	address := func(part moe.Part) int {
-		pieces := claim.Pinned(memory.ExpertKey{Layer: l.index, Expert: expert}, int(part))
-		if len(pieces) == 1 {
-			return int(hostAddress(pieces[0].Bytes))
-		}
-		s.joined = room(s.joined, l.cached.Slot.Size())
-		joined := s.joined[l.cached.Slot.Offset(int(part)):][:0]
-		for _, piece := range pieces {
-			joined = append(joined, piece.Bytes...)
-		}
-		return int(hostAddress(joined))
+		return int(hostAddress(s.join(claim.Pinned(memory.ExpertKey{Layer: l.index, Expert: expert}, int(part)))))
 	}
 	move := func(p *kernel.Projection, matrix, bias moe.Part) {
 		if p.Offset = address(matrix); p.BiasOffset >= 0 {
 			p.BiasOffset = address(bias)
 		}
 	}
-	s.ffn = l.ffn
-	move(&s.ffn.Gate, moe.Gate, moe.GateBias)
-	move(&s.ffn.Up, moe.Up, moe.UpBias)
-	move(&s.ffn.Down, moe.Down, moe.DownBias)
+	ffn := l.ffn
+	move(&ffn.Gate, moe.Gate, moe.GateBias)
+	move(&ffn.Up, moe.Up, moe.UpBias)
+	move(&ffn.Down, moe.Down, moe.DownBias)
+	return ffn
+}
+
+// join returns the bytes of a part, which last until the next pass. One thread would take longer to copy
+// its pieces together than all take to compute the expert.
+func (s *sharer) join(pieces []device.Pinned) []byte {
+	const chunk = 64 << 10
+	if len(pieces) == 1 {
+		return pieces[0].Bytes
+	}
+	size := 0
+	for _, piece := range pieces {
+		size += len(piece.Bytes)
+	}
+	if s.joins == len(s.joined) {
+		s.joined = append(s.joined, nil)
+	}
+	whole := room(s.joined[s.joins], size)
+	s.joined[s.joins], s.joins = whole, s.joins+1
+	rest := whole
+	for _, piece := range pieces {
+		to, from := rest[:len(piece.Bytes)], piece.Bytes
+		s.host.Parallel((len(to)+chunk-1)/chunk, func(i, _ int) { copy(to[i*chunk:min((i+1)*chunk, len(to))], from[i*chunk:]) })
+		rest = rest[len(to):]
+	}
+	return whole
 }

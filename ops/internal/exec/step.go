@@ -25,6 +25,7 @@ type step struct {
 	lists          []byte // the host's twin of the directory's
 	experts, taken []int  // of the present layer: the distinct ones, and the place of each
 	diverted       []int  // those left to the CPU
+	gathered       int    // how many took a victim
 }
 
 // replay reports whether the plan could be replayed whole, or else has failed the run.
@@ -128,7 +129,7 @@ func (s *step) follow(i int) {
 	if s.awaitLog(p.pass); s.run.err != nil {
 		return
 	}
-	s.experts, s.taken, s.diverted = s.experts[:0], s.taken[:0], s.diverted[:0]
+	s.experts, s.taken, s.diverted, s.gathered = s.experts[:0], s.taken[:0], s.diverted[:0], 0
 	for _, e := range Values[kernel.Entry](p.ids.Bytes) {
 		if slices.Contains(s.experts, e.Expert()) {
 			continue
@@ -136,10 +137,12 @@ func (s *step) follow(i int) {
 		s.experts, s.taken = append(s.experts, e.Expert()), append(s.taken, e.Place())
 		if e.Place() == kernel.OnHost {
 			s.diverted = append(s.diverted, e.Expert())
+		} else if e.Place() != kernel.Hit {
+			s.gathered++
 		}
 	}
 	if len(s.diverted) > 0 {
-		s.core.sharer.compute(s, p.pass)
+		s.run.Fail(s.core.sharer.compute(s, p.pass))
 		s.plan.mailbox.release(i)
 	}
 	layer := p.layer.index
