@@ -49,7 +49,7 @@ type LimitBack struct {
 }
 
 // CrossEntropy computes each row's loss, −log softmax(Logits)[target], after any soft cap as in [Scale].
-// With Back it also replaces the logits by the gradient of Factor times that loss.
+// With Back it also replaces the logits by the gradient of Factor times that loss, and otherwise leaves them undefined.
 type CrossEntropy struct {
 	Logits      device.Ptr // (Rows, Width)
 	Targets     device.Ptr // (Rows) int32

@@ -50,8 +50,8 @@ func (l *lowering) attentionBack(op *kernel.AttentionBack) {
 		l.attendBackInHalves(op.Batch, p)
 	}
 	if parts > 1 {
-		l.addParts(p.kParts, op.KGrad, keys, parts, op.HeadDim)
-		l.addParts(p.vParts, op.VGrad, keys, parts, op.ValueDim())
+		l.sumParts(p.kParts, op.KGrad, keys, parts, op.HeadDim, false)
+		l.sumParts(p.vParts, op.VGrad, keys, parts, op.ValueDim(), false)
 	}
 }
 
@@ -105,15 +105,4 @@ func (l *lowering) attendBackInHalves(batch kernel.Batch, back attentionBackPara
 		pass("key_gradients", back.kvHeads*back.parts, 2)
 		pass("value_gradients", back.kvHeads*back.parts, 1)
 	}
-}
-
-type partsParams struct {
-	parts, out   device.Ptr
-	n            int64
-	count, width int32
-}
-
-func (l *lowering) addParts(parts, out device.Ptr, rows, count, width int) {
-	launch(l, l.modules.named("attention_back_floats"), "add_parts", threadEach(rows*width),
-		&partsParams{parts, out, int64(rows * width), int32(count), int32(width)})
 }

@@ -36,7 +36,7 @@ func (l *lowering) outer(op *kernel.Outer) {
 		jobs[i] = outerJob{sums.Add(4 * i * n), int32(first), int32(end - first)}
 	}
 	l.launchOuter(op, jobs)
-	l.sumParts(sums, op.Out, parts, n, false)
+	l.sumParts(sums, op.Out, 1, parts, n, false)
 }
 
 func (l *lowering) groupedOuter(op *kernel.Outer, g *kernel.Grouped) {
@@ -58,11 +58,12 @@ func (l *lowering) launchOuter(op *kernel.Outer, jobs []outerJob) {
 
 type sumParams struct {
 	parts, out        device.Ptr
-	n                 int64
+	n, width          int64
 	count, accumulate int32
 }
 
-// sumParts sets out to the sum of so many arrays of n values, or adds that to it.
-func (l *lowering) sumParts(parts, out device.Ptr, count, n int, accumulate bool) {
-	launch(l, l.modules.named("outer"), "sum_parts", threadEach(n), &sumParams{parts, out, int64(n), int32(count), flag(accumulate)})
+// sumParts sets each row of out to the sum of so many consecutive rows of parts, or adds that to it.
+func (l *lowering) sumParts(parts, out device.Ptr, rows, count, width int, accumulate bool) {
+	p := sumParams{parts, out, int64(rows * width), int64(width), int32(count), flag(accumulate)}
+	launch(l, l.modules.named("outer"), "sum_parts", threadEach(rows*width), &p)
 }

@@ -141,6 +141,6 @@ func (l *lowering) matMulBack(op *kernel.MatMulBack, g *kernel.Grouped) {
 		l.launchTiles(e, &p, b, parts)
 	}
 	if parts > 1 {
-		l.sumParts(out, op.Out, parts, op.Tokens*w.Cols, op.Accumulate)
+		l.sumParts(out, op.Out, 1, parts, op.Tokens*w.Cols, op.Accumulate)
 	}
 }

@@ -5,7 +5,7 @@
 // that they see, or some keys past all the queries that see them.
 //
 // A grid is (blocks of tokens × heads) × spans, with the blocks that have the most to do first. There may be
-// too few key heads to fill it, so each one's group of heads is cut into `parts`, which add_parts adds up.
+// too few key heads to fill it, so each one's group of heads is cut into `parts`, which sum_parts adds up.
 #pragma once
 
 #include "common.cuh"

@@ -124,20 +124,3 @@ KERNEL __launch_bounds__(THREADS, 2) key_value_gradients(const __grid_constant__
     }
   }
 }
-
-struct Parts {
-  const float* parts;  // (any, count, width)
-  float* out;          // (any, width), which makes n values
-  size_t n;
-  int count, width;
-};
-
-KERNEL add_parts(const Parts p) {
-  begin_kernel();
-  const size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
-  if (i >= p.n) return;
-  const float* first = p.parts + i / p.width * p.count * p.width + i % p.width;
-  float sum = 0;
-  for (int part = 0; part < p.count; part++) sum += first[part * p.width];
-  p.out[i] = sum;
-}

@@ -69,9 +69,9 @@ KERNEL __launch_bounds__(OUTER_THREADS) outer(const OuterParams p) {
 }
 
 struct SumParams {
-  const float* parts;
-  float* out;
-  size_t n;
+  const float* parts;  // (any, count, width)
+  float* out;          // (any, width), which makes n values
+  size_t n, width;
   int count, accumulate;
 };
 
@@ -79,8 +79,9 @@ KERNEL sum_parts(const SumParams p) {
   begin_kernel();
   const size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= p.n) return;
+  const float* first = p.parts + i / p.width * p.count * p.width + i % p.width;
   float sum = p.accumulate ? p.out[i] : 0;
 #pragma unroll 4
-  for (int part = 0; part < p.count; part++) sum += p.parts[part * p.n + i];
+  for (int part = 0; part < p.count; part++) sum += first[part * p.width];
   p.out[i] = sum;
 }
