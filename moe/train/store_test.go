@@ -9,12 +9,15 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"gorgonia.org/gorgonia"
 
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/device/devicetest"
+	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
@@ -122,6 +125,35 @@ func TestGoroutinesShareAStoreWhileItSteps(t *testing.T) {
 	workers.Wait()
 	if store.Steps() != 40 {
 		t.Errorf("the store counts %d steps of 40", store.Steps())
+	}
+}
+
+func TestCleanupsDuringBackwardPassesChangeNoGradient(t *testing.T) {
+	trained := func(tidy bool) []float32 {
+		rt := newRuntime(t, devicetest.Watch(t, devicetest.Delay(devicetest.Discrete(host.New()), 1)), ops.ExpertShare(1))
+		store := newStore(t, train.SGD{Rate: 0.01}, twoLayers(8)[1])
+		layer := must(rt.NewMoE(store.Layers()[0]))
+		var janitor sync.WaitGroup
+		var done atomic.Bool
+		janitor.Go(func() {
+			for tidy && !done.Load() {
+				if _, err := rt.Cleanup(); err != nil {
+					t.Error(err)
+					return
+				}
+				time.Sleep(200 * time.Microsecond)
+			}
+		})
+		defer janitor.Wait()
+		defer done.Store(true)
+		for range 10 {
+			backward(t, layer, random(1, 100, hidden), random(2, 100, hidden))
+			check(t, store.Step())
+		}
+		return weights(store.Layers()[0])
+	}
+	if !slices.Equal(trained(true), trained(false)) {
+		t.Error("the weights differ")
 	}
 }
 

@@ -48,7 +48,8 @@ func newBatcher(p *pass) batcher {
 	return b
 }
 
-// each launches what f lists for each batch of the placed experts. pairsOf says which of their pairs take part.
+// each launches what f lists for each batch of the placed experts, and takes back the scratch memory that f took.
+// pairsOf says which of their pairs take part.
 func (c batcher) each(q *Queue, placed []memory.Placed, pairsOf func(expert int) (first, n int), f func(batch)) {
 	for len(placed) > 0 && q.err == nil {
 		var b batch

@@ -18,7 +18,7 @@ type trainer struct {
 	*readback
 	source  moe.TrainableSource
 	ffn     *kernel.FFN
-	product device.Ptr // room for one matrix's gradient, made when first needed
+	product device.Ptr // room for one matrix's gradient
 }
 
 // newTrainer returns a trainer for a pass whose pairs are sorted.
@@ -33,7 +33,7 @@ func newTrainer(r *Queue, s *pass) *trainer {
 			total += rows * cols
 		}
 	}
-	return &trainer{readback: r.readback(3*total, whole), source: s.layer.trained, ffn: ffn}
+	return &trainer{readback: r.readback(3*total, whole), source: s.layer.trained, ffn: ffn, product: r.floats(rows * cols)}
 }
 
 // factored depends on shapes and routing alone, since the two ways round differently.
@@ -71,9 +71,6 @@ func (t *trainer) sendFactors(expert int, part moe.Part, op kernel.Outer) {
 }
 
 func (t *trainer) sendProduct(expert int, part moe.Part, op kernel.Outer) {
-	if t.product == 0 {
-		t.product = t.run.floats(t.ffn.Up.Rows * t.ffn.Up.Cols)
-	}
 	op.Out = t.product
 	t.run.Push(&op)
 	for at, end := 0, op.Rows*op.Cols; at < end && t.run.err == nil; at += t.capacity {
