@@ -114,7 +114,7 @@ func (o *options) checkNumbers() error {
 	case o.rank < 1 || o.rank > moe.MaxRank:
 		return errors.Errorf("-rank is %d, but must be from 1 to %d", o.rank, moe.MaxRank)
 	case !within(o.alpha) || o.alpha == 0:
-		return errors.Errorf("-alpha is %v, but must be positive", o.alpha)
+		return errors.Errorf("-alpha is %v, but must be positive and within float32's range", o.alpha)
 	case !within(o.rate) || !within(o.clip):
 		return errors.Errorf("-rate and -clip are %v and %v, but must be finite and not negative", o.rate, o.clip)
 	case o.optimizer != "adamw" && o.optimizer != "sgd":

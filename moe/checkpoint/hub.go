@@ -21,6 +21,7 @@ const (
 	weightsFile = "model.safetensors"
 	indexFile   = "model.safetensors.index.json"
 	adapterFile = "adapter_config.json"
+	adapterSave = "training" // the folder beside that, from which finetune resumes
 
 	maxConfigBytes = 2 << 20
 )
@@ -50,7 +51,7 @@ func (c *Checkpoint) openHub(dir, name string) error {
 	c.path, c.texts = dir, []string{filepath.Join(dir, configFile)}
 	switch {
 	case !exists(dir, configFile) && exists(dir, adapterFile):
-		return errors.Errorf("%s holds an adapter (%s) and no model: merge it into its base model", dir, adapterFile)
+		return errors.Errorf("%s holds an adapter (%s) and no model: open its base model, and give this folder as the adapter (-lora)", dir, adapterFile)
 	case !exists(dir, configFile):
 		return errors.Wrapf(fs.ErrNotExist, "%s has no %s, which safetensors need beside them", dir, configFile)
 	case exists(dir, transformFile):

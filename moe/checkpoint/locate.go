@@ -107,7 +107,9 @@ func (s *search) folder(dir string, depth int) error {
 		}
 	case depth > 0:
 		for _, name := range names {
-			s.subfolder(filepath.Join(dir, name), depth-1)
+			if name != adapterSave || !slices.Contains(names, adapterFile) {
+				s.subfolder(filepath.Join(dir, name), depth-1)
+			}
 		}
 	}
 	return nil

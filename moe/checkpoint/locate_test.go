@@ -167,7 +167,8 @@ func TestAFolderThatIsNoWholeModelSaysWhatItIs(t *testing.T) {
 	hub := filesOf(t, reference.Path(t, "models", "mixtral", "hf"), "")
 	const config, index, shard = "config.json", "model.safetensors.index.json", "model-00001-of-00002.safetensors"
 	for phrase, d := range map[string]download{
-		"merge it into its base model":    {"adapter_config.json": nil, "adapter_model.safetensors": nil},
+		"open its base model":             {"adapter_config.json": nil, "adapter_model.safetensors": nil},
+		"as the adapter":                  {"adapter_config.json": nil, "adapter_model.safetensors": nil, "training/" + config: nil, "training/model.safetensors": nil},
 		"though it has pytorch_model.bin": {config: hub[config], "pytorch_model.bin": nil},
 		"nor " + index:                    {config: hub[config], shard: hub[shard]},
 		shard:                             {config: hub[config], index: hub[index]},

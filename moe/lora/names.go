@@ -74,7 +74,7 @@ func (b Base) checkBrand(key, name string) error {
 		}
 	}
 	if foreign && plain(name) != plain(b.Name) {
-		return errors.Errorf("it is for another model: its %s is %.128q, and this one is a %s", key, name, b.Family)
+		return errors.Errorf("it is for another model: its %s is %.128q, and this one's family is %s", key, name, b.Family)
 	}
 	return nil
 }
