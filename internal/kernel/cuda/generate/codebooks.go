@@ -13,7 +13,7 @@ func codebooks() (header []byte) {
 	for _, t := range []quant.Type{quant.IQ1_S, quant.IQ2_XXS, quant.IQ2_XS, quant.IQ2_S} {
 		header = declare(header, t, 1, ranks(quant.Codebook(t)))
 	}
-	header = declare(header, quant.IQ3_XXS, 1, quant.Codebook(quant.IQ3_XXS))
+	header = declare(header, quant.IQ3_XXS, 16, quant.Codebook(quant.IQ3_XXS))
 	return declare(header, quant.IQ3_S, 16, folded(ranks(quant.Codebook(quant.IQ3_S))))
 }
 

@@ -44,12 +44,24 @@ struct Coded : Blocks<256, BYTES, 1, 0> {
   using Codebook = Codebook_;
   static constexpr bool SPLIT = SPLIT_;
 
-  static DEVICE uint32_t entry(unsigned i) {
 #ifdef SHARED_CODEBOOK
-    return reinterpret_cast<const uint32_t*>(staged_codebook)[i];
+  static constexpr unsigned COPIES = Codebook::COPIES;
+  static DEVICE const uint32_t* book() { return reinterpret_cast<const uint32_t*>(staged_codebook); }
 #else
-    return Codebook::words()[i];
+  static constexpr unsigned COPIES = 1;
+  static DEVICE const uint32_t* book() { return Codebook::words(); }
 #endif
+
+  static DEVICE uint32_t entry(unsigned i) { return book()[i]; }
+
+  // Where the lane's copy of a word lies. With 16 copies, no more than two lanes meet in a bank.
+  static DEVICE unsigned own_copy() { return threadIdx.x % COPIES * 4; }
+
+  // What lies so many bytes into the copies of the word that byte i of `numbers` names. A dot product
+  // picks that byte, scales it and adds it in one step.
+  template <class T>
+  static DEVICE T copied(uint32_t numbers, int i, unsigned bytes) {
+    return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(book()) + __dp4a(numbers, 4 * COPIES << 8 * i, bytes));
   }
 };
 
@@ -96,10 +108,11 @@ DEVICE uint2 iq2_levels(uint32_t entry, uint32_t signs) {
   return pick(LEVELS, negated(LEVELS), entry | sides(signs));
 }
 
-DEVICE uint2 iq3_levels(uint32_t first, uint32_t second, uint32_t signs) {
-  const uint32_t nibbles = 0x32103210 | sides(signs);
-  return {permute(first, negated(first), nibbles), permute(second, negated(second), nibbles >> 16)};
-}
+// A product with this has bit i of seven at the top of byte i, for the first four.
+constexpr uint32_t TO_TOPS = 0x10204080;
+
+// All ones in each byte whose top bit is set.
+DEVICE uint32_t where_top(uint32_t bytes) { return permute(bytes, 0, 0xba98); }
 
 // Returns (2 * factor + 1) * unit times a half. This is exact.
 DEVICE float odd_times(uint32_t factor, float unit, uint32_t half) {
@@ -168,7 +181,14 @@ struct IQ3_XXS : Coded<98, IQ3_XXS_Codebook, false> {
   Words<1> rest;
   DEVICE IQ3_XXS(Address b, int s) : scale(read<uint16_t>(b)), entries(b + 2, 8 * s), rest(b + 2, 64 + 4 * s) {}
   DEVICE Run run(int, int h) const {
-    auto eight = [&](int j) { return iq3_levels(entry(entries.byte(2 * j)), entry(entries.byte(2 * j + 1)), even_signs(rest.word() >> 7 * j)); };
+    auto four = [&](int k, uint32_t tops) {
+      const uint32_t sizes = copied<uint32_t>(entries.word(k / 4), k % 4, own_copy()), negative = where_top(tops);
+      return (negated(sizes) & negative) | (sizes & ~negative);
+    };
+    auto eight = [&](int j) {
+      const uint32_t signs = rest.word() >> 7 * j & 127;
+      return uint2{four(2 * j, signs * TO_TOPS), four(2 * j + 1, signs * (TO_TOPS >> 4) + (__popc(signs) << 31))};
+    };
     return {by_eights(h, eight), odd_times(rest.word() >> 28, 0.25f, scale)};
   }
 };
@@ -180,18 +200,9 @@ struct IQ3_S : Coded<110, IQ3_S_Codebook, false> {
   DEVICE IQ3_S(Address b, int s)
       : scale(read<uint16_t>(b)), tops(read<uint8_t>(b + 66 + s)), factors(read<uint8_t>(b + 106 + s / 2)), entries(b + 2, 8 * s), signs(b + 2, 72 + 4 * s) {}
 
-  // The nibbles of the entry that has byte i of each argument. Word n of the codebook has entries n and
-  // n + 256, and with its copies no more than two lanes meet in a bank. A dot product picks a byte,
-  // scales it and adds it in one step.
+  // The nibbles of the entry that has byte i of each argument. Word n of the codebook has entries n and n + 256.
   static DEVICE uint32_t nibbles(uint32_t lows, uint32_t tops, int i) {
-#ifdef SHARED_CODEBOOK
-    constexpr unsigned COPIES = Codebook::COPIES;
-    const char* book = reinterpret_cast<const char*>(staged_codebook);
-#else
-    constexpr unsigned COPIES = 1;
-    const char* book = reinterpret_cast<const char*>(Codebook::words());
-#endif
-    return *reinterpret_cast<const uint16_t*>(book + __dp4a(lows, 4 * COPIES << 8 * i, __dp4a(tops, 2u << 8 * i, threadIdx.x % COPIES * 4)));
+    return copied<uint16_t>(lows, i, __dp4a(tops, 2u << 8 * i, own_copy()));
   }
 
   DEVICE Run run(int s, int h) const {
@@ -200,7 +211,7 @@ struct IQ3_S : Coded<110, IQ3_S_Codebook, false> {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const uint32_t four_signs = __dp4a(signs.word() >> i % 2 * 4 & 0x0f0f0f0f, 1u << 8 * (2 * h + i / 2), 0u);
-      const uint32_t negative = permute(four_signs * 0x10204080, 0, 0xba98);
+      const uint32_t negative = where_top(four_signs * TO_TOPS);
       const uint32_t sizes = permute(0x07050301, 0x0f0d0b09, nibbles(h ? entries.word(1) : entries.word(0), top_bytes, i));
       levels.words[i] = sizes ^ (negative & 0xfefefefe);  // which negates an odd byte
     }
@@ -286,10 +297,20 @@ struct F8_E4M3 : Blocks<32, 32, 1, 0> {
   DEVICE Run run(int, int h) const { return {h ? Bytes(second) : Bytes(first), 0x1p-9f}; }
 };
 
+// Its codes are aligned only to words, and a load for each would keep the cache busier than memory. So a
+// slice is loaded as the 48 aligned bytes around it, and its words are picked from those.
 struct F8_BLOCK : Blocks<128, 132, 1, 0> {
   static constexpr bool WIDE = true;
   float scale;
-  Loaded<4> first, second;
-  DEVICE F8_BLOCK(Address b, int s) : scale(read<float>(b)), first(b + 4 + 32 * s), second(b + 4 + 32 * s, 16) {}
-  DEVICE Run run(int, int h) const { return {h ? Bytes(second) : Bytes(first), scale * 0x1p-9f}; }
+  uint32_t address;
+  Loaded<16> around[3];
+  DEVICE F8_BLOCK(Address b, int s)
+      : scale(read<float>(b)), address(b), around{{b & ~15ull, 32u * s}, {b & ~15ull, 32u * s + 16}, {b & ~15ull, 32u * s + 32}} {}
+  DEVICE Run run(int, int h) const {
+    auto loaded = [&](int i) { return around[i / 4].words[i % 4]; };
+    auto nearer = [&](int i) { return address & 8 ? loaded(i + 2) : loaded(i); };
+    auto word = [&](int i) { return address & 4 ? nearer(i + 2) : nearer(i + 1); };
+    auto four = [&](int i) { return Bytes{{word(i), word(i + 1), word(i + 2), word(i + 3)}}; };
+    return {h ? four(4) : four(0), scale * 0x1p-9f};
+  }
 };
