@@ -103,8 +103,8 @@ DEVICE void add_slice(const Slice<F>& slice, const Rounded& input, int count, fl
 // and that leave a part in their low bits, so that the sums are still of integers.
 template <class F, int TOKENS>
 DEVICE void add_wide_slice(const Slice<F>& slice, const Rounded& input, float (&sums)[TOKENS]) {
-  constexpr uint32_t HIGH_ZERO = 0x4600, LOW_ZERO = 0x2200;  // 1.5 * 2^2 and 1.5 * 2^-7
-  const __half2 high_zero = halves_of(HIGH_ZERO * 0x10001), low_zero = halves_of(LOW_ZERO * 0x10001);
+  constexpr uint32_t HIGH_ZERO = 0x4600, LOW_ZERO = 0x2200;  // 1.5 * 2^2 and 1.5 * 2^-7, which is 3 in the last place of the first
+  const __half2 high_zero = halves_of(HIGH_ZERO * 0x10001), both_zeros = halves_of((HIGH_ZERO + 3) * 0x10001);
   const unsigned lane = threadIdx.x % LANES;
   int highs[TOKENS] = {}, lows[TOKENS] = {};
 #pragma unroll
@@ -116,7 +116,7 @@ DEVICE void add_wide_slice(const Slice<F>& slice, const Rounded& input, float (&
 #pragma unroll
     for (int i = 0; i < RUN / 2; i++) {
       const __half2 w = wide_halves(codes, i), high = __hadd2(w, high_zero);
-      const __half2 low = __hadd2(__hsub2(w, __hsub2(high, high_zero)), low_zero);
+      const __half2 low = __hadd2(w, __hsub2(both_zeros, high));
 #pragma unroll
       for (int t = 0; t < TOKENS; t++) {
         const int four = i < 2 ? levels[t].x : i < 4 ? levels[t].y : i < 6 ? levels[t].z : levels[t].w;
