@@ -122,8 +122,9 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 // layOut says how the threads of a block share its rows.
 func (p *vectorParams) layOut(e engine, cols, turnsAhead int) {
 	if e == vectorBytes {
-		const lanes, run = 8, 4 // LANES, and the rows of a warp
-		p.teams, p.ahead = run, 2*rowThreads/lanes
+		const lanes, run = 8, 4     // LANES, and the rows of a warp
+		const aheadBytes = 64 << 10 // with more for each block, L2 drops lines before they are read
+		p.teams, p.ahead = run, min(2*rowThreads/lanes, aheadBytes/p.matrices[0].rowBytes)
 		return
 	}
 	p.units = int32(ceilDiv(cols, 16))
