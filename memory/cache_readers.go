@@ -23,7 +23,7 @@ type readTuning struct {
 
 func tuneReads(info device.Info) readTuning {
 	cores := runtime.GOMAXPROCS(0) // more readers than this would slow the thread that launches kernels
-	t := readTuning{readers: min(max(cores*5/8, 4), 16), rangeSize: 512 << 10, leastPiece: 64 << 10}
+	t := readTuning{readers: min(max(cores*3/4, 4), 16), rangeSize: 1 << 20, leastPiece: 64 << 10}
 	if cores >= 8 && info.Kind != device.CPU { // or else computing needs the cores
 		t.spin = time.Millisecond
 	}
@@ -32,7 +32,7 @@ func tuneReads(info device.Info) readTuning {
 
 // forDisk suits reads that wait for a disk, which needs depth and leaves the cores idle.
 func (t readTuning) forDisk() readTuning {
-	t.readers, t.spin, t.leastPiece = max(t.readers, 16), 0, t.rangeSize/2
+	t.readers, t.spin, t.leastPiece = max(t.readers, 16), 0, t.rangeSize/4
 	return t
 }
 
