@@ -111,7 +111,8 @@ func (c cachedCase) firstChoices(r *Rig) []int32 {
 }
 
 // lookups returns operations of two layers that evict each other's experts. One repeats the choices of
-// the one before. The host has its say on each before the next is modelled.
+// the one before, and where there are enough experts, the last only hits. The host has its say on each
+// before the next is modelled.
 func (c cachedCase) lookups(cache *cache, host func(*lookup)) (lookups []*lookup) {
 	ids := c.firstChoices(cache.r)
 	for i, layer := range []int{0, 1, 0, 0, 1, 0} {
@@ -120,6 +121,11 @@ func (c cachedCase) lookups(cache *cache, host func(*lookup)) (lookups []*lookup
 		}
 		lookups = append(lookups, c.missing(cache, layer, ids))
 		host(lookups[i])
+	}
+	if c.experts >= 4*c.topK {
+		hits := c.missing(cache, 0, generate(len(ids), func(p int) int32 { return int32(4 * (p % c.topK)) }))
+		host(hits)
+		lookups = append(lookups, hits)
 	}
 	return lookups
 }

@@ -7,6 +7,9 @@
 constexpr int MAX_EXPERTS = 4096;
 constexpr int HIT = -2, ON_HOST = -1;  // the places that are no victim's index
 
+// The twin of kernel.NewEntry.
+DEVICE int entry(int expert, int place) { return (place - HIT) * MAX_EXPERTS + expert; }
+
 struct Victim {
   Address slot;
   Address* owner;
@@ -156,6 +159,22 @@ DEVICE void list_jobs(const DispatchParams& p, Choices<PAIRS>& c, int count, int
   }
 }
 
+// One warp does it all for the pairs of one token, and reports so, if none misses. That takes a third of
+// the time of dispatch_pairs.
+DEVICE bool dispatch_hits(const DispatchParams& p, const int* ids) {
+  const int pair = threadIdx.x, id = ids[min(pair, p.pairs - 1)];
+  const Address slot = fresh(p.slots + id);
+  const unsigned step = p.host.split ? fresh(&p.host.split->step) : 0;
+  if (p.pairs > WARP || __any_sync(ALL_LANES, !slot)) return false;
+  if (pair < p.pairs) {
+    p.out.jobs[pair] = {slot, pair, 1, (uint16_t)pair}, p.out.sources[pair] = nullptr, p.out.pairs[pair] = pair;
+    if (p.host.split) p.host.used[id] = step;
+    p.log[pair] = entry(id, HIT);
+  }
+  if (pair == 0) *p.out.host_count = 0;
+  return true;
+}
+
 // Follows prepare_dispatch. If the tokens have been `exported`, the host has them all already.
 template <int PAIRS>
 DEVICE void dispatch_pairs(const DispatchParams& p, Choices<PAIRS>& c, const int* ids, bool exported) {
@@ -193,7 +212,7 @@ DEVICE void dispatch_pairs(const DispatchParams& p, Choices<PAIRS>& c, const int
   if (on_host) p.out.host_pairs[atomicAdd(&c.host_pairs, 1)] = pair;
   if (__syncthreads_or(on_host) && !exported) export_tokens(p, c.places);
   if (!real) return;
-  if (p.log) p.log[pair] = (place - HIT) * MAX_EXPERTS + id;
+  if (p.log) p.log[pair] = entry(id, place);
   if (!on_host) p.out.pairs[c.firsts[leader] + earlier] = pair;
   if (pair >= c.jobs) p.out.jobs[pair] = {}, p.out.sources[pair] = nullptr;
   if (pair >= c.later_jobs) p.out.later_jobs[pair] = {};

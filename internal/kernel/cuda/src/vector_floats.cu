@@ -83,15 +83,15 @@ DEVICE void route(const VectorProduct& p, float* idle) {
   const DispatchParams& d = p.dispatch;
   auto& choices = *reinterpret_cast<Choices<MAX_TOP_K>*>(idle);
   if (d.pairs) prepare_dispatch(d, choices);
+  bool dispatched = false;
   if (threadIdx.x < WARP) {
     route_token(p.router, blockIdx.y, dynamic_shared<uint32_t>());
+    dispatched = d.pairs && dispatch_hits(d, dynamic_shared<int>());
   } else if (d.host.split && threadIdx.x < ROW_THREADS - WARP) {
     export_token(d, 0, threadIdx.x - WARP, ROW_THREADS - 2 * WARP);
     __threadfence_system();
   }
-  if (!d.pairs) return;
-  __syncthreads();
-  dispatch_pairs(d, choices, dynamic_shared<int>(), true);
+  if (d.pairs && !__syncthreads_or(dispatched)) dispatch_pairs(d, choices, dynamic_shared<int>(), true);
 }
 
 KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ VectorProduct p) {
