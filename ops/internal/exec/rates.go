@@ -36,6 +36,7 @@ type rates struct {
 	busy    float64 // the share of recent steps for which the polling thread was descheduled
 	steps   int     // that busy is the mean of
 	savings float64
+	crowded bool // there were too few idle cores for the workers, when they last slept
 
 	step struct {
 		shared         bool
@@ -45,7 +46,7 @@ type rates struct {
 
 func newRates() rates { return rates{savings: worstLoss} }
 
-func (r *rates) resting() bool { return r.busy > busyShare || r.savings < 0 }
+func (r *rates) resting() bool { return r.crowded || r.busy > busyShare || r.savings < 0 }
 func (r *rates) probing() bool { return r.measured < probePasses && !r.resting() }
 
 // gathered returns how many of a pass's misses should cross PCIe. At least a third do, since nothing
@@ -86,6 +87,15 @@ func (r *rates) computed(gathered, diverted, slotBytes int, took time.Duration) 
 
 	if link := time.Duration(float64(slotBytes) * r.link * float64(time.Second)); link > 0 {
 		r.step.saved += time.Duration(gathered+diverted)*link - max(time.Duration(gathered)*link, took)
+	}
+}
+
+// stepBegins looks for room for the workers, if they are asleep and so not counted themselves. One step
+// with a worker that has no core can cost as much as several, which is too dear a way to find out.
+func (r *rates) stepBegins(hasRoom func() bool) {
+	const interval = 8 // steps; before that, what filled the cores may have been the end of loading
+	if r.steps == 0 || r.crowded && r.rested < interval || r.rested%interval == interval-1 {
+		r.crowded = !hasRoom()
 	}
 }
 

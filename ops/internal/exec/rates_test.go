@@ -20,12 +20,14 @@ type machine struct {
 	expert  time.Duration // that the CPU takes for one
 	pause   time.Duration // that each pass of the CPU's takes more
 	stalled time.Duration // for which the polling thread is descheduled in each step
+	crowded bool          // it has no idle cores for the workers
 }
 
 // run takes r through some steps, and returns their time as a share of that with no help from the CPU.
 func (m machine) run(r *rates, steps int) float64 {
 	var total time.Duration
 	for range steps {
+		r.stepBegins(func() bool { return !m.crowded })
 		took, credit, share := testDense, 0.5, r.gathered(testMisses)
 		for range testLayers {
 			gathered := int(credit + share)
@@ -82,6 +84,15 @@ func TestASlowOrBusyCPUCostsNextToNothingAndIsTriedAgain(t *testing.T) {
 		wantAtMost(t, name, m.run(&r, 2000), 1.002)
 		fast.run(&r, 2*restSteps)
 		wantAtMost(t, "a fast CPU after "+name, fast.run(&r, 10), 0.6)
+	}
+}
+
+func TestACrowdedCPUIsNotTriedUntilItHasRoom(t *testing.T) {
+	for _, c := range []struct{ crowded, delay int }{{1, 1}, {1000, 8}} {
+		r := newRates()
+		wantAtMost(t, "a crowded CPU", machine{expert: fast.expert, pause: time.Second, crowded: true}.run(&r, c.crowded), 1)
+		fast.run(&r, c.delay)
+		wantAtMost(t, "a step once there is room", fast.run(&r, 1), 0.6)
 	}
 }
 

@@ -33,13 +33,14 @@ const (
 // A sharer is the CPU as a second computer of a step's misses. Whoever has the cache's claim has it too.
 // The nil sharer takes none.
 type sharer struct {
-	core  *Core
-	team  *team.Team
-	host  hostJob
-	cpu   *cpu.Diverted
-	rates rates
-	steps uint32    // so far
-	began time.Time // the present one
+	core    *Core
+	team    *team.Team
+	threads int // of the team, with the caller
+	host    hostJob
+	cpu     *cpu.Diverted
+	rates   rates
+	steps   uint32    // so far
+	began   time.Time // the present one
 
 	// These are kept from one pass to the next, for their memory.
 	op      kernel.Experts
@@ -70,7 +71,7 @@ func newSharer(c *Core) *sharer {
 	// A worker that has to wait for a core holds up all the others, so by default some are left free.
 	available := runtime.GOMAXPROCS(0)
 	threads := min(cmp.Or(c.cfg.Threads, max(available-1-available/16, 1)), available)
-	s := &sharer{core: c, team: team.New(threads, shareSpin), rates: newRates()}
+	s := &sharer{core: c, team: team.New(threads, shareSpin), threads: threads, rates: newRates()}
 	s.host = hostJob{s.team.NewJob(false)}
 	s.cpu = cpu.NewDiverted(s.host, threads)
 	return s

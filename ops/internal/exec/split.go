@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/kernel"
+	"github.com/sluice/sluice/internal/sys/cores"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/moe"
 )
@@ -18,12 +19,19 @@ func (s *sharer) polled(excess time.Duration) {
 	}
 }
 
+// hasRoom reports whether each worker would find an idle core, as far as is known. The caller has one.
+func (s *sharer) hasRoom() bool {
+	idle, known := cores.Idle()
+	return !known || idle >= s.threads-1
+}
+
 // writeSplit begins a step.
 func (s *sharer) writeSplit(split *kernel.Split, share bool) {
 	if s == nil {
 		*split = kernel.Split{Late: 1}
 		return
 	}
+	s.rates.stepBegins(s.hasRoom)
 	s.began, s.steps = time.Now(), s.steps+1
 	// The credit varies from step to step, so that the CPU does not always get the same layers.
 	*split = kernel.Split{Credit: int32(s.steps * (kernel.SplitUnit*3/8 + 1) % kernel.SplitUnit), Step: s.steps}
