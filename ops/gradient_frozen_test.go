@@ -47,7 +47,11 @@ func TestGradientsPassThroughExpertsOfEveryType(t *testing.T) {
 			values := make([]float32, experts*3*side*side)
 			data := quant.Random(typ, len(values), rand.New(rand.NewPCG(1, 2)))
 			quant.Decode(typ, values, data)
-			rt := newRuntime(t, dev, ops.ExpertMemory(0))
+			opts := []ops.Option{ops.ExpertMemory(0)}
+			if dev.Info().Kind != device.CPU {
+				opts = append(opts, ops.Exact()) // or else it takes tensor cores
+			}
+			rt := newRuntime(t, dev, opts...)
 			want := inputGradient(t, rt, squareLayer(moe.F32, exec.Bytes(values), side, experts), 5)
 			wantClose(t, typ.String(), inputGradient(t, rt, squareLayer(typ, data, side, experts), 5), want, 1e-4)
 			check(t, rt.Close())
