@@ -133,7 +133,7 @@ func (cl *Claim) Class(layer int) (class, slots int) {
 	return slices.Index(t.classes, t.classOf[layer]), len(t.classOf[layer].slots)
 }
 
-// Pinned returns the pieces of a mapped file that make up a part of an expert, unless the arena is
+// Pinned returns the pieces of the host tier that make up a part of an expert, unless the arena is
 // resident. The host may read them only under [runtime/debug.SetPanicOnFault].
 func (cl *Claim) Pinned(k ExpertKey, part int) []device.Pinned {
 	return cl.cache.host.files.runs(k, part, len(cl.cache.layers[k.Layer].Slot.parts))

@@ -207,6 +207,8 @@ func TestAClaimNeedsEveryExpertPinnedOrResident(t *testing.T) {
 		"through the ring":      {4, -1, WithHostTier(0), m.layers(), true, false, false},
 		"in a second cache":     {4, -1, m.tiers()["second-cache"], m.layers(), true, false, false},
 		"partly pinned":         {4, 100 << 10, wholeTier, m.layers(), true, false, false},
+		"converted":             {4, -1, wholeTier, m.convertedLayers(), true, true, false},
+		"partly converted":      {4, 100 << 10, wholeTier, m.convertedLayers(), true, false, false},
 		"changing":              {4, -1, wholeTier, m.versionedLayers(), true, false, false},
 		"changing and resident": {12, -1, wholeTier, m.versionedLayers(), true, false, false},
 	} {

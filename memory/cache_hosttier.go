@@ -20,8 +20,8 @@ const (
 	pinThreads = 8
 )
 
-// A hostTier is the pinned memory from which a miss needs only a copy: files pinned in place, and a
-// second cache for layers whose files are not. The zero value has neither.
+// A hostTier is the pinned memory from which a miss needs only a copy: files pinned in place, copies
+// of the parts that have to be converted, and a second cache for other layers. The zero value has none.
 //
 // Pinning can take as long as reading the model, so it waits for the first call that has a context.
 type hostTier struct {
@@ -39,9 +39,10 @@ type hostTier struct {
 	missed []int // scratch
 }
 
-// A pinnedPiece is memory that one call pins: part of a file, or slots of the second cache.
+// A pinnedPiece is memory that one call pins: part of a file, copied parts, or slots of the second cache.
 type pinnedPiece struct {
-	fileSpan                   // its file is nil for slots
+	fileSpan     // its file is nil for the others
+	copies       []copiedPart
 	class, slots int           // of the second cache
 	mem          device.Pinned // zero unless it is pinned
 }
@@ -77,13 +78,14 @@ func (c *ExpertCache) pinHostTier(ctx context.Context, progress func(done, total
 		return errors.Wrap(err, "pinning the host tier")
 	}
 	files := newPinnedFiles(extents, h.pieces)
+	files.addCopies(c.layers, h.pieces)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	h.whole = files.cover(c.layers)
 	h.files, h.table = files, newSlotTable(plans, c.layers, h.cfg.policy)
 	for _, p := range h.pieces {
-		if p.file == nil && p.mem.Bytes != nil {
+		if p.slots > 0 && p.mem.Bytes != nil {
 			h.table.classes[p.class].addSlots(p.mem.Ptr, p.mem.Bytes, p.slots, p.size/p.slots)
 		}
 	}
@@ -98,8 +100,8 @@ func (h *hostTier) build(ctx context.Context, layers []Layer, inPlace bool, prog
 	if err != nil {
 		return nil, nil, err
 	}
-	refusal := h.pinAll(ctx, progress)
-	if refusal == nil || ctx.Err() != nil || errors.Is(refusal, device.ErrContextPoisoned) {
+	refusal := h.pinAll(ctx, layers, progress)
+	if refusal == nil || ctx.Err() != nil || isFailure(refusal) {
 		return extents, plans, cmp.Or(ctx.Err(), refusal)
 	}
 	if h.filesRefused() {
@@ -114,6 +116,11 @@ func (h *hostTier) build(ctx context.Context, layers []Layer, inPlace bool, prog
 	h.cfg.log.Warn("pinning was refused, so experts outside the host tier go through the ring",
 		slog.Int("wanted", h.wanted()), slog.Int64("pinned", h.pinned.Load()), slog.String("cause", refusal.Error()))
 	return extents, plans, err
+}
+
+// isFailure tells an error that must be reported from a refusal to pin, which the tier makes do with.
+func isFailure(err error) bool {
+	return errors.Is(err, device.ErrContextPoisoned) || errors.As(err, new(unreadError))
 }
 
 // filesRefused reports whether the tier has pieces of files, and none of them is pinned.
@@ -148,6 +155,7 @@ func (h *hostTier) divide(layers []Layer, inPlace bool) (extents [][]fileSpan, p
 		if h.pieces, err = coverExtents(extents, h.cfg.pinPiece); err != nil {
 			return nil, nil, err
 		}
+		h.pieces = append(h.pieces, coverCopies(layers, extents, h.cfg.pinPiece)...)
 		for i, l := range layers {
 			if extents[i] != nil {
 				budget -= l.Experts * l.Slot.bytes
@@ -168,37 +176,40 @@ func (h *hostTier) divide(layers []Layer, inPlace bool) (extents [][]fileSpan, p
 	return extents, plans, nil
 }
 
-// pinAll pins the pieces, a few at a time, until one is refused.
-func (h *hostTier) pinAll(ctx context.Context, progress func(done, total int)) (refusal error) {
+// pinAll pins the pieces, a few at a time, until one is refused or fails. A failure outranks a refusal.
+func (h *hostTier) pinAll(ctx context.Context, layers []Layer, progress func(done, total int)) (refusal error) {
 	total, results := h.wanted(), make(chan error, pinThreads)
 	var threads sync.WaitGroup
 	defer threads.Wait() // even if progress panics
 	for next, running := 0, 0; ; running-- {
 		for ; running < pinThreads && next < len(h.pieces) && refusal == nil && ctx.Err() == nil; next++ {
 			p := h.pieces[next]
-			threads.Go(func() { results <- h.pin(p) })
+			threads.Go(func() { results <- h.pin(p, layers) })
 			running++
 		}
 		if running == 0 {
 			return refusal
 		}
-		refusal = cmp.Or(refusal, <-results)
+		if err := <-results; refusal == nil || isFailure(err) {
+			refusal = err
+		}
 		if progress != nil {
 			progress(int(h.pinned.Load()), total)
 		}
 	}
 }
 
-func (h *hostTier) pin(p *pinnedPiece) (err error) {
+func (h *hostTier) pin(p *pinnedPiece, layers []Layer) (err error) {
 	if p.file == nil {
 		p.mem, err = h.dev.AllocPinned(p.size)
 	} else {
 		p.mem, err = p.register(h.dev)
 	}
-	if err == nil {
-		h.pinned.Add(int64(p.size))
+	if err != nil {
+		return err
 	}
-	return err
+	h.pinned.Add(int64(p.size))
+	return p.readCopies(layers)
 }
 
 // unpin releases the last pieces, until they come to so many bytes.

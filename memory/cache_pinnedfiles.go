@@ -21,26 +21,26 @@ type fileSpan struct {
 
 func (s fileSpan) end() int { return s.offset + s.size }
 
-// listExtents returns where each part lies, by layer and then by expert and part. A layer that has
-// less than half its bytes in extents has no list: the second cache serves it better.
+// listExtents returns where each part lies, by layer and then by expert and part. A layer that is
+// not in files, or that may change, has no list.
 func listExtents(layers []Layer) (extents [][]fileSpan, err error) {
 	defer sourcePanic(&err)
 	extents = make([][]fileSpan, len(layers))
 	for i := range layers {
-		l, found := &layers[i], 0
+		l := &layers[i]
+		if l.Extent == nil || l.Version != nil {
+			continue
+		}
 		spans := make([]fileSpan, l.Experts*len(l.Slot.parts))
 		for j := range spans {
 			expert, part := j/len(l.Slot.parts), j%len(l.Slot.parts)
 			if size := l.Slot.parts[part].size; size > 0 {
 				if f, offset := l.extent(expert, part); f != nil {
 					spans[j] = fileSpan{f, int(offset), size}
-					found += size
 				}
 			}
 		}
-		if 2*found > l.Experts*l.Slot.bytes {
-			extents[i] = spans
-		}
+		extents[i] = spans
 	}
 	return extents, nil
 }

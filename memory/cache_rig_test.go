@@ -110,6 +110,15 @@ func (m *expertFile) versionedLayers() []Layer {
 	return layers
 }
 
+// convertedLayers are in a file, but have no part as it lies there.
+func (m *expertFile) convertedLayers() []Layer {
+	layers := m.layers()
+	for i := range layers {
+		layers[i].Extent = func(int, int) (*os.File, int64) { return nil, 0 }
+	}
+	return layers
+}
+
 // slots returns the budget for so many of the largest experts.
 func (m *expertFile) slots(n int) (bytes int) {
 	for _, sizes := range m.sizes {

@@ -2,7 +2,10 @@ package memory
 
 import (
 	"os"
+	"strings"
 	"testing"
+
+	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
 )
@@ -64,8 +67,44 @@ func TestPartsAndLayersWithoutExtentsAreReadBesideAPinnedFile(t *testing.T) {
 	for range 2 {
 		succeed(t, u.sweep(t.Context()))
 	}
-	if s := cache.Stats(); s.Source.Bytes != 2*8*40+8*12041 {
+	if s := cache.Stats(); s.Source.Bytes != 8*12041 {
 		t.Errorf("%+v", s)
+	}
+}
+
+func TestConvertedPartsAreReadOnceAndThenServeEveryMiss(t *testing.T) {
+	m, dev := newExpertFile(t, 16, smallExpert, largeExpert), lateDiscrete(t)
+	arena, cache := openCache(t, dev, m.slots(3), m.convertedLayers(), WithHostTier(16*(8041+12041)))
+	u := newCacheUser(t, dev, m, cache)
+	for range 2 {
+		succeed(t, u.sweep(t.Context()))
+	}
+	s := cache.Stats()
+	if m.reads.Load() != 2*16*3 || s.Host.Bytes != s.BytesLoaded || s.PinnedBytes-arena.Ring().Bytes() > 16*(8041+12041+6*partAlignment) {
+		t.Errorf("%d reads: %+v", m.reads.Load(), s)
+	}
+}
+
+func TestAConvertedPartThatCannotBeReadIsAnErrorAndIsReadAgain(t *testing.T) {
+	errDisk := errors.New("the disk failed")
+	for name, fail := range map[string]func() error{"error": func() error { return errDisk }, "panic": func() error { panic(errDisk) }} {
+		t.Run(name, func(t *testing.T) {
+			m, dev := newExpertFile(t, 16, smallExpert, largeExpert), lateDiscrete(t)
+			logger, warnings := logLines()
+			arena, cache := openCache(t, dev, m.slots(3), m.convertedLayers(), wholeTier, logger)
+			m.hook(func(k ExpertKey, _ []byte) error {
+				if k == (ExpertKey{1, 7}) {
+					return fail()
+				}
+				return nil
+			})
+			err := cache.Fill(t.Context(), nil)
+			if pinned := cache.Stats().PinnedBytes; err == nil || !strings.Contains(err.Error(), errDisk.Error()) || pinned != arena.Ring().Bytes() || warnings() != 0 {
+				t.Fatalf("%d bytes are pinned after %d warnings and %v", pinned, warnings(), err)
+			}
+			m.onRead.Store(nil)
+			succeed(t, newCacheUser(t, dev, m, cache).sweep(t.Context()))
+		})
 	}
 }
 
