@@ -18,15 +18,6 @@ import (
 	"github.com/sluice/sluice/ops"
 )
 
-// families holds the function that builds one layer, by checkpoint.Config.Family.
-var families = map[string]func(b block, x node) node{
-	"qwen3_moe": qwen3, "qwen3_5_moe": qwen35, "qwen2_moe": qwen2, "gpt_oss": gptOSS,
-	"glm4_moe": glm4, "mixtral": mixtral, "olmoe": olmoe, "granitemoe": granite,
-	"qwen3_next": qwen3Next, "qwen4_exp": qwen4, "gemma4": gemma4, "minimax_m2": miniMax2,
-	"deepseek_v3": deepSeek, "deepseek_v2": deepSeek, "glm4_moe_lite": deepSeek,
-	"deepseek_v4": deepSeek4, "glm_moe_dsa": glm5, "glm5_next": glm5Next,
-}
-
 // defaultContext is the most that automatic budgets leave room for, unless told.
 const defaultContext = 4096
 
@@ -156,7 +147,7 @@ func walk(ckpt *checkpoint.Checkpoint, adapters lora.Adapters) (*builder, error)
 	if m.decoder, err = ckpt.Decoder(); err != nil {
 		return nil, err
 	}
-	if m.layer = families[m.config.Family]; m.layer == nil {
+	if m.layer = families[m.config.Family].layer; m.layer == nil {
 		return nil, fmt.Errorf("architecture %q is %w", m.config.Family, checkpoint.ErrUnsupported)
 	}
 	for i := range ckpt.Layers() {

@@ -13,27 +13,6 @@ import (
 
 // An adapter is made for a model as transformers has it. This file has those names, and origins.go the layouts.
 
-// networkNames are those of a layer's feed-forward part.
-type networkNames struct {
-	experts, router, shared string
-	interleaved             bool // the experts' gate and up rows alternate
-}
-
-var (
-	qwenNetwork  = networkNames{experts: "mlp.experts", router: "mlp.gate", shared: "mlp.shared_expert"}
-	otherNetwork = networkNames{experts: "mlp.experts", router: "mlp.gate", shared: "mlp.shared_experts"}
-)
-
-// trainable has the families whose ops all have gradients.
-var trainable = map[string]networkNames{
-	"qwen2_moe": qwenNetwork, "qwen3_moe": qwenNetwork, "qwen3_5_moe": qwenNetwork, "qwen3_next": qwenNetwork,
-	"mixtral": otherNetwork, "olmoe": otherNetwork, "glm4_moe": otherNetwork, "minimax_m2": otherNetwork,
-	"deepseek_v2": otherNetwork, "deepseek_v3": otherNetwork, "glm4_moe_lite": otherNetwork,
-	"gpt_oss":    {experts: "mlp.experts", router: "mlp.router", interleaved: true},
-	"granitemoe": {experts: "block_sparse_moe.experts", router: "block_sparse_moe.router"},
-	"gemma4":     {experts: "experts"},
-}
-
 // moduleNames has transformers' names for the modules that blocks multiply by.
 var moduleNames = map[string]string{
 	"attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj", "attn_output": "self_attn.o_proj",
@@ -58,7 +37,7 @@ func AdapterBase(ckpt *checkpoint.Checkpoint) (lora.Base, error) {
 }
 
 func (m *Model) checkTrainable() error {
-	if _, ok := trainable[m.config.Family]; !ok {
+	if families[m.config.Family].network.experts == "" {
 		return fmt.Errorf("a %s model cannot be trained yet, so adapters for it are %w", m.config.Family, checkpoint.ErrUnsupported)
 	}
 	return nil
@@ -119,7 +98,7 @@ func (b block) adapt(key string, o origin) {
 
 // networkAdapters returns those of the layer's experts and router.
 func (b block) networkAdapters() (a moe.LayerAdapters) {
-	l, names := b.layers[b.index], trainable[b.config.Family]
+	l, names := b.layers[b.index], families[b.config.Family].network
 	target := func(module string, kind lora.Kind, experts, outputs, inputs int, rows []int) moe.Adapter {
 		return b.target(module, lora.Target{Inputs: inputs, Outputs: outputs, Experts: experts, Kind: kind}, moe.View{Rows: rows})
 	}
