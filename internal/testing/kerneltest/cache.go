@@ -27,8 +27,12 @@ type cache struct {
 	slotsAt, listAt, splitAt, usedAt, sourcesAt device.Ptr
 }
 
-// pieceStarts cut an expert into pieces of every alignment, and one of no bytes.
-var pieceStarts = []int{0, 64, 64, 84, 91, 112}
+const pieces = 8
+
+// pieceStarts cuts an expert into pieces of every alignment, and one of no bytes. Two start in its later matrices.
+func pieceStarts(size int) [pieces]int {
+	return [pieces]int{0, 64, 64, 84, 91, 112, max(size*4/7, 112), max(size*7/8&^15, size*4/7, 112)}
+}
 
 // newCache returns a cache in which every fourth expert has a slot for good. Every other victim starts
 // with an expert, and the one that is next, at the end of the list, has expert 1.
@@ -55,8 +59,9 @@ func newCache(r *Rig, e ExpertShape, experts, victims int) *cache {
 // pinExperts copies each piece to a place of its own in pinned memory, aligned as it is in a slot.
 func (c *cache) pinExperts() (sources []kernel.Source) {
 	for _, data := range c.experts {
-		ends := append(slices.Clone(pieceStarts[1:]), len(data))
-		for i, start := range pieceStarts {
+		starts := pieceStarts(len(data))
+		ends := append(slices.Clone(starts[1:]), len(data))
+		for i, start := range starts {
 			var s kernel.Source
 			if piece, skew := data[start:ends[i]], start%16; len(piece) > 0 {
 				home := c.r.pinned(skew + len(piece))
@@ -156,7 +161,7 @@ func (c *cache) verify() {
 			want = c.experts[expert]
 		}
 		if !expectAt(r, "in a victim's slot, byte", v.Slot, want...) {
-			r.tb.Errorf("that is victim %d, which should hold expert %d in pieces from %v on", i, c.owner(v), pieceStarts)
+			r.tb.Errorf("that is victim %d, which should hold expert %d in pieces from %v on", i, c.owner(v), pieceStarts(len(want)))
 			return
 		}
 	}

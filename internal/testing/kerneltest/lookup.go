@@ -70,7 +70,7 @@ func (c cachedCase) missing(cache *cache, layer int, ids []int32) *lookup {
 	log := r.pinned(4 * len(ids))
 	l.log, l.wantLog = cast[int32](log.Bytes), cache.model(first, ids)
 	l.op.Slots, l.op.Misses = cache.entry(first), kernel.Misses{
-		Sources: cache.sourcesAt.Add(first * len(pieceStarts) * sizeOf[kernel.Source]()), Pieces: len(pieceStarts),
+		Sources: cache.sourcesAt.Add(first * pieces * sizeOf[kernel.Source]()), Pieces: pieces,
 		Victims: cache.listAt, Log: log.Ptr,
 	}
 	if cache.splitAt != 0 {
