@@ -90,9 +90,9 @@ func (r *rates) computed(gathered, diverted, slotBytes int, took time.Duration) 
 	}
 }
 
-// stepBegins looks for room for the workers, if they are asleep and so not counted themselves. One step
+// lookForRoom asks whether the workers have room, if they are asleep and so not counted themselves. One step
 // with a worker that has no core can cost as much as several, which is too dear a way to find out.
-func (r *rates) stepBegins(hasRoom func() bool) {
+func (r *rates) lookForRoom(hasRoom func() bool) {
 	const interval = 8 // steps; before that, what filled the cores may have been the end of loading
 	if r.steps == 0 || r.crowded && r.rested < interval || r.rested%interval == interval-1 {
 		r.crowded = !hasRoom()

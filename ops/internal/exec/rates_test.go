@@ -27,7 +27,7 @@ type machine struct {
 func (m machine) run(r *rates, steps int) float64 {
 	var total time.Duration
 	for range steps {
-		r.stepBegins(func() bool { return !m.crowded })
+		r.lookForRoom(func() bool { return !m.crowded })
 		took, credit, share := testDense, 0.5, r.gathered(testMisses)
 		for range testLayers {
 			gathered := int(credit + share)

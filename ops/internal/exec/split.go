@@ -31,7 +31,9 @@ func (s *sharer) writeSplit(split *kernel.Split, share bool) {
 		*split = kernel.Split{Late: 1}
 		return
 	}
-	s.rates.stepBegins(s.hasRoom)
+	if s.steps == 0 {
+		s.rates.lookForRoom(s.hasRoom)
+	}
 	s.began, s.steps = time.Now(), s.steps+1
 	// The credit varies from step to step, so that the CPU does not always get the same layers.
 	*split = kernel.Split{Credit: int32(s.steps * (kernel.SplitUnit*3/8 + 1) % kernel.SplitUnit), Step: s.steps}
@@ -53,6 +55,7 @@ func (s *sharer) stepEnded(st *step) {
 		return
 	}
 	s.rates.stepEnded(time.Since(s.began))
+	s.rates.lookForRoom(s.hasRoom) // now, before the step's tokens wake those who wait for them
 	if s.rates.link == 0 && slices.ContainsFunc(st.plan.passes, func(p plannedPass) bool { return s.takes(p.layer) }) {
 		s.rates.link = min(timeLink(st), timeLink(st))
 	}
