@@ -271,7 +271,7 @@ struct ExactRun<F, false> {
     if (left >= RUN && at % 16 == 0) {
 #pragma unroll
       for (int i = 0; i < RUN / PER_WORD; i += 4)  // as plain loads, these are merged with those below, and come apart
-        asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
             : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
             : "l"(at + 4 * i));
     } else {
