@@ -297,11 +297,22 @@ func TestHeapAgreesWithItsModel(t *testing.T) {
 	})
 }
 
+// steadyMemory spares each refusal the reading of the system's figures, which only its message uses.
+type steadyMemory struct {
+	device.Device
+	free, total int
+}
+
+func (d steadyMemory) Memory() (free, total int, err error) { return d.free, d.total, nil }
+
 func TestHeapLosesNoByteInAMillionOperations(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev device.Device) {
 		// A heap's page size only ever grows, so the operations are shared out between heaps. One
 		// in four is short of memory.
 		const steps = 2500
+		free, total, err := dev.Memory()
+		heapOK(t, err)
+		dev = steadyMemory{dev, free, total}
 		operations, moved := 0, 0
 		for seed := uint64(0); operations < heapSoakOperations(); seed++ {
 			h := newHeap(dev, HeapConfig{Ledger: NewLedger([4]int{320 << 10}[seed%4])}, tinyHeap)

@@ -18,7 +18,7 @@ func cast[To, From any](s []From) []To {
 func sizeOf[T any]() int { return int(unsafe.Sizeof(*new(T))) }
 
 // download returns the n elements at p.
-func download[T any](r *Rig, p device.Ptr, n int) []T { return cast[T](r.read(p, n*sizeOf[T]())) }
+func download[T any](r *Rig, p device.Ptr, n int) []T { return cast[T](r.read(nil, p, n*sizeOf[T]())) }
 
 func widen(halves []uint16) []float32 {
 	return generate(len(halves), func(i int) float32 { return quant.FromHalf(halves[i]) })
@@ -48,7 +48,9 @@ func (r *Rig) Floats(values []float32) device.Ptr { return r.input(cast[byte](va
 func (r *Rig) Ints(values []int32) device.Ptr { return r.input(cast[byte](values), r.skew) }
 
 // Normal uploads n random values, normally distributed around zero.
-func (r *Rig) Normal(n int, deviation float32) device.Ptr { return r.Floats(r.normals(n, deviation)) }
+func (r *Rig) Normal(n int, deviation float32) device.Ptr {
+	return r.input(r.once(draw{n: n, deviation: deviation}, func() []byte { return cast[byte](r.normals(n, deviation)) }), r.skew)
+}
 
 // Uniform uploads n random values from low to high.
 func (r *Rig) Uniform(n int, low, high float32) device.Ptr {
@@ -57,7 +59,7 @@ func (r *Rig) Uniform(n int, low, high float32) device.Ptr {
 
 // Matrix uploads random weights of about [quant.RandomSize].
 func (r *Rig) Matrix(t quant.Type, rows, cols int) kernel.Matrix {
-	return kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: r.Bytes(quant.Random(t, rows*cols, r.rng))}
+	return kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: r.Bytes(r.weights(t, rows*cols))}
 }
 
 // Output returns room for n values, poisoned.

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/sluice/sluice/device"
-	"github.com/sluice/sluice/device/host"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/internal/kernel/cpu"
 )
@@ -21,8 +20,7 @@ import (
 // The cases run in parallel, each on its own stream, and after Conformance has returned: close dev
 // with t.Cleanup. A fault fails every case that follows it, so look for one with -parallel 1.
 func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
-	twin := host.New()
-	t.Cleanup(func() { _ = twin.Close() })
+	twin := CPU(t)
 	s := suite{dev: dev, backend: backend, twin: twin, twinBackend: cpu.Plain(twin)}
 	for _, group := range []struct {
 		name  string
@@ -51,11 +49,12 @@ type suite struct {
 	t                    *testing.T
 	dev, twin            device.Device
 	backend, twinBackend kernel.Backend
+	drawn                draws
 }
 
 func (s suite) parallel(t *testing.T) suite {
 	t.Parallel()
-	s.t = t
+	s.t, s.drawn = t, draws{}
 	return s
 }
 
@@ -90,12 +89,18 @@ func (s suite) check(rank rank, name string, play scenario) {
 func (s suite) results(skew int, play scenario) []result {
 	r := NewRig(s.t, s.dev, s.backend)
 	r.skew = skew
-	play(r)
-	return r.collect()
+	return s.play(r, play)
 }
 
 func (s suite) reference(play scenario) []result {
-	r := NewRig(s.t, s.twin, s.twinBackend)
+	return s.play(NewRig(s.t, s.twin, s.twinBackend), play)
+}
+
+func (s suite) play(r *Rig, play scenario) []result {
+	if r.dev.Info().Kind == device.CPU {
+		defer r.release() // for the case's next rig to use
+	}
+	r.drawn = s.drawn
 	play(r)
 	return r.collect()
 }

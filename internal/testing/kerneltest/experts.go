@@ -31,8 +31,10 @@ func (r *Rig) Experts(e ExpertShape, n int) (*kernel.FFN, []device.Ptr) {
 
 func (r *Rig) expertBytes(e ExpertShape, n int) (*kernel.FFN, [][]byte) {
 	ffn := &kernel.FFN{Gated: !e.Plain, Activation: e.Activation}
+	size := 0 // of the expert before
 	return ffn, generate(n, func(int) []byte {
-		var slot []byte
+		slot := make([]byte, 0, size)
+		defer func() { size = len(slot) }()
 		place := func(data []byte) int {
 			for len(slot)%16 != 0 {
 				slot = append(slot, garbage)
@@ -41,7 +43,7 @@ func (r *Rig) expertBytes(e ExpertShape, n int) (*kernel.FFN, [][]byte) {
 			return len(slot) - len(data)
 		}
 		project := func(t quant.Type, rows, cols int) kernel.Projection {
-			p := kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: place(quant.Random(t, rows*cols, r.rng)), BiasOffset: -1}
+			p := kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: place(r.weights(t, rows*cols)), BiasOffset: -1}
 			if e.Biased {
 				p.BiasOffset = place(cast[byte](r.normals(rows, 0.3)))
 			}

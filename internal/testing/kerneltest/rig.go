@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"math/rand/v2"
 	"reflect"
+	"slices"
+	"sync"
 	"testing"
 
 	"github.com/sluice/sluice/device"
@@ -31,7 +33,9 @@ type Rig struct {
 	backend kernel.Backend
 	stream  device.Stream
 	staging device.Pinned
+	source  *rand.PCG
 	rng     *rand.Rand
+	drawn   draws // or nil
 
 	skew     int // how far past an aligned address arrays of float32 and int32 start
 	buffers  []*buffer
@@ -52,7 +56,8 @@ type buffer struct {
 // NewRig returns a rig whose memory is released when the test ends.
 func NewRig(tb testing.TB, dev device.Device, backend kernel.Backend) *Rig {
 	tb.Helper()
-	r := &Rig{tb: tb, dev: dev, backend: backend, rng: rand.New(rand.NewPCG(1, 2))}
+	r := &Rig{tb: tb, dev: dev, backend: backend, source: rand.NewPCG(1, 2)}
+	r.rng = rand.New(r.source)
 	var err error
 	r.stream, err = dev.NewStream(device.Normal)
 	r.must(err)
@@ -65,6 +70,9 @@ func NewRig(tb testing.TB, dev device.Device, backend kernel.Backend) *Rig {
 
 // release ignores errors, because a poisoned device has already failed the test.
 func (r *Rig) release() {
+	if r.stream == nil {
+		return
+	}
 	_ = r.stream.Close()
 	_ = r.dev.FreePinned(r.staging)
 	for _, p := range r.pins {
@@ -73,6 +81,7 @@ func (r *Rig) release() {
 	for _, b := range r.buffers {
 		_ = r.dev.Free(b.base)
 	}
+	*r = Rig{} // a finished test holds on to its cleanups, and would to all the arrays
 }
 
 func (r *Rig) must(err error) {
@@ -122,8 +131,9 @@ func (r *Rig) write(p device.Ptr, data []byte) {
 	}
 }
 
-func (r *Rig) read(p device.Ptr, size int) []byte {
-	data := make([]byte, 0, size)
+// read overwrites data, which it grows as needed.
+func (r *Rig) read(data []byte, p device.Ptr, size int) []byte {
+	data = slices.Grow(data[:0], size)
 	for len(data) < size {
 		n := min(size-len(data), stagingBytes)
 		r.must(r.stream.Copy(r.staging.Ptr, p.Add(len(data)), n))
@@ -199,14 +209,19 @@ func (r *Rig) Time(b *testing.B, ops ...kernel.Op) {
 	b.ReportMetric(float64(len(launches)), "launches")
 }
 
+var readBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
 // collect returns the rig's results in the order they were allocated, after checking that nothing
 // else has changed: no canary, no input and no counter.
 func (r *Rig) collect() []result {
 	r.tb.Helper()
 	var results []result
+	kept := readBuffers.Get().(*[]byte)
+	defer readBuffers.Put(kept)
 	for i, b := range r.buffers {
 		before := int(b.ptr - b.base)
-		all := r.read(b.base, before+b.size+canaryBytes)
+		all := r.read(*kept, b.base, before+b.size+canaryBytes)
+		*kept = all
 		data := all[before : before+b.size]
 		if !allGarbage(all[:before]) || !allGarbage(all[before+b.size:]) {
 			r.tb.Errorf("something wrote just outside buffer %d, of %d bytes", i, b.size)
@@ -215,7 +230,7 @@ func (r *Rig) collect() []result {
 			r.tb.Errorf("buffer %d, of %d bytes, has changed (buffer 0 is the counters)", i, b.size)
 		}
 		if b.result != nil {
-			results = append(results, b.result.holding(data))
+			results = append(results, b.result.holding(slices.Clone(data)))
 		}
 	}
 	return results
