@@ -13,6 +13,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/internal/format/textfile"
+	"github.com/sluice/sluice/moe"
 	"github.com/sluice/sluice/moe/checkpoint"
 )
 
@@ -29,22 +30,18 @@ const (
 
 // A config is what Sluice reads of PEFT's.
 type config struct {
-	Type       string   `json:"peft_type"`
-	Base       string   `json:"base_model_name_or_path"`
-	Rank       int      `json:"r"`
-	Alpha      float64  `json:"lora_alpha"`
-	Dropout    float64  `json:"lora_dropout"`
-	Stabilized bool     `json:"use_rslora"`
-	Ranks      patterns `json:"rank_pattern"`
-	Alphas     patterns `json:"alpha_pattern"`
-	Parameters []string `json:"target_parameters"`
+	Type, Base     string
+	Rank           int
+	Alpha, Dropout float64
+	Stabilized     bool
+	Ranks, Alphas  patterns
+	Parameters     []string
 
 	everywhere []string // modules that have an adapter in every layer that has them
 }
 
-// understood are the keys that config has, and those that say nothing of what an adapter computes.
-var understood = []string{
-	"peft_type", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters",
+// idle are the keys that say nothing of what an adapter computes.
+var idle = []string{
 	"target_modules", "exclude_modules", "layers_pattern", "layers_to_transform", // the tensors show what these came to
 	"auto_mapping", "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config", "megatron_core",
 	"peft_version", "qalora_group_size", "revision", "runtime_config",
@@ -58,22 +55,81 @@ var allowed = map[string][]string{
 
 func readConfig(path string) (*config, error) {
 	var keys map[string]json.RawMessage
-	c := &config{Rank: 8, Alpha: 8}
-	if err := cmp.Or(textfile.ReadConfig(path, maxConfigBytes, &keys), textfile.ReadConfig(path, maxConfigBytes, c)); err != nil {
+	if err := textfile.ReadConfig(path, maxConfigBytes, &keys); err != nil {
 		return nil, err
 	}
-	if c.Type != "LORA" {
-		return nil, fmt.Errorf("%s: peft_type %.64q is %w, only LORA", path, c.Type, checkpoint.ErrUnsupported)
+	c := &config{Rank: 8, Alpha: 8}
+	if err := c.set("peft_type", keys["peft_type"]); err != nil || c.Type != "LORA" {
+		return nil, fmt.Errorf("%s: peft_type %.64s is %w, only \"LORA\"", path, cmp.Or(compact(keys["peft_type"]), "null"), checkpoint.ErrUnsupported)
 	}
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
-		if value := compact(keys[key]); !isOff(keys[key]) && !slices.Contains(understood, key) && !slices.Contains(allowed[key], value) {
-			return nil, fmt.Errorf("%s: %.64s = %.64s is %w", path, key, value, checkpoint.ErrUnsupported)
+		if err := c.set(key, keys[key]); err != nil {
+			return nil, fmt.Errorf("%s: %.64s = %.64s %w", path, key, compact(keys[key]), err)
 		}
 	}
 	if isOff(keys["exclude_modules"]) && (keys["layers_to_transform"] == nil || compact(keys["layers_to_transform"]) == "null") {
 		_ = json.Unmarshal(keys["target_modules"], &c.everywhere) // a regular expression promises no such thing
 	}
 	return c, nil
+}
+
+// set takes in one key. Its error completes a sentence that starts with the key and the value.
+func (c *config) set(key string, value json.RawMessage) (err error) {
+	switch key {
+	case "peft_type":
+		err = decode(value, &c.Type, "a string")
+	case "base_model_name_or_path":
+		err = decode(value, &c.Base, "a string")
+	case "use_rslora":
+		err = decode(value, &c.Stabilized, "true or false")
+	case "target_parameters":
+		err = decode(value, &c.Parameters, "a list of names")
+	case "r":
+		var r float64
+		r, err = readRank(value)
+		c.Rank = int(r)
+	case "lora_alpha":
+		c.Alpha, err = readNumber(value)
+	case "lora_dropout":
+		if !isOff(value) {
+			c.Dropout, err = readNumber(value)
+		}
+	case "rank_pattern":
+		c.Ranks, err = readPatterns(value, readRank)
+	case "alpha_pattern":
+		c.Alphas, err = readPatterns(value, readNumber)
+	default:
+		if !isOff(value) && !slices.Contains(idle, key) && !slices.Contains(allowed[key], compact(value)) {
+			err = fmt.Errorf("is %w", checkpoint.ErrUnsupported)
+		}
+	}
+	return err
+}
+
+func decode[T any](value json.RawMessage, to *T, kind string) error {
+	if json.Unmarshal(value, to) != nil {
+		return errors.New("is not " + kind)
+	}
+	return nil
+}
+
+// readNumber takes one in quotes too.
+func readNumber(value json.RawMessage) (float64, error) {
+	var n json.Number
+	_ = json.Unmarshal(value, &n) // which otherwise stays empty
+	x, err := n.Float64()
+	if err != nil {
+		return 0, errors.New("is not a number")
+	}
+	return x, nil
+}
+
+func readRank(value json.RawMessage) (float64, error) {
+	r, err := readNumber(value)
+	if err != nil || r != math.Trunc(r) || r < 1 || r > moe.MaxRank {
+		return 0, errors.Errorf("is not a whole number from 1 to %d", moe.MaxRank)
+	}
+	return r, nil
 }
 
 func compact(value json.RawMessage) string {
@@ -103,25 +159,30 @@ type pattern struct {
 	value float64
 }
 
-func (all *patterns) UnmarshalJSON(text []byte) error {
-	var values map[string]float64
-	if err := json.Unmarshal(text, &values); err != nil {
-		return err
+func readPatterns(text json.RawMessage, read func(json.RawMessage) (float64, error)) (all patterns, err error) {
+	if isOff(text) {
+		return nil, nil
 	}
-	if len(values) > maxPatterns {
-		return errors.Errorf("%d patterns are more than the limit of %d", len(values), maxPatterns)
+	d := json.NewDecoder(bytes.NewReader(text)) // a map would lose the order
+	if open, _ := d.Token(); open != json.Delim('{') {
+		return nil, errors.New("is not an object of names and numbers")
 	}
-	d := json.NewDecoder(bytes.NewReader(text))
-	for token, err := d.Token(); err == nil; token, err = d.Token() {
-		if key, ok := token.(string); ok {
-			expression, err := regexp.Compile(`^(.*\.)?(` + key + `)$`)
-			if err != nil {
-				return errors.Wrapf(err, "pattern %.64q", key)
-			}
-			*all = append(*all, pattern{expression, values[key]})
+	for d.More() {
+		var value json.RawMessage
+		key, _ := d.Token() // the text has been parsed
+		_ = d.Decode(&value)
+		var p pattern
+		if p.Regexp, err = regexp.Compile(fmt.Sprintf(`^(.*\.)?(%s)$`, key)); err != nil {
+			return nil, fmt.Errorf("has the bad pattern %.64q: %w", key, err)
+		}
+		if p.value, err = read(value); err != nil {
+			return nil, fmt.Errorf("gives %.64q a value that %w", key, err)
+		}
+		if all = append(all, p); len(all) > maxPatterns {
+			return nil, errors.Errorf("has more patterns than the limit of %d", maxPatterns)
 		}
 	}
-	return nil
+	return all, nil
 }
 
 func (all patterns) find(name string, otherwise float64) float64 {

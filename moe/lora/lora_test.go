@@ -180,28 +180,45 @@ func TestGLMTakesAnAdapterFromAGGUFThatCallsItDeepSeek(t *testing.T) {
 	}
 }
 
+func TestNumbersMayBeSpelledAsOtherToolsSpellThem(t *testing.T) {
+	base, f := baseOf(t, "qwen3_moe"), folderOf(t, "qwen3_moe")
+	want := open(t, f.save(t), base)
+	rank, alpha := json.Number(fmt.Sprintf("%.1f", f.config["r"])), fmt.Sprint(f.config["lora_alpha"])
+	maps.Copy(f.config, map[string]any{
+		"r": rank, "lora_alpha": alpha, "lora_dropout": nil, "use_rslora": nil,
+		"rank_pattern": map[string]json.Number{"q_proj": rank}, "alpha_pattern": map[string]string{"v_proj": alpha},
+	})
+	wantSame(t, open(t, f.save(t), base), want)
+}
+
 func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 	base, a := baseOf(t, "qwen3_moe"), layer0+"self_attn.q_proj.lora_A.weight"
 	set := func(key string, value any) func(folder) { return func(f folder) { f.config[key] = value } }
 	add := func(name string) func(folder) { return func(f folder) { f.tensors[name] = f.tensors[a] } }
 	for phrase, edit := range map[string]func(folder){
-		"use_dora":             set("use_dora", true),
-		"modules_to_save":      set("modules_to_save", []string{"lm_head"}),
-		`bias = "all"`:         set("bias", "all"),
-		"pissa":                set("init_lora_weights", "pissa"),
-		"layer_replication":    set("layer_replication", [][]int{{0, 2}}),
-		"from_the_future":      set("from_the_future", 3),
-		"IA3":                  set("peft_type", "IA3"),
-		"SEQ_CLS":              set("task_type", "SEQ_CLS"),
-		"another rank":         set("r", 4),
-		"rank is 0":            set("r", 0),
-		`pattern "("`:          set("rank_pattern", map[string]int{"(": 2}),
-		"openai/gpt-oss-20b":   set("base_model_name_or_path", "openai/gpt-oss-20b"),
-		"lm_head":              add("base_model.model.lm_head.lora_A.weight"),
-		"no place for":         add(strings.Replace(a, "layers.0", "layers.9", 1)),
-		"for the same matrix":  add(strings.Replace(a, "lora_A", "lora_A.default", 1)),
-		"lacks its other half": func(f folder) { delete(f.tensors, a) },
-		"NaN":                  func(f folder) { f.tensors[a].values[5] = float32(math.NaN()) },
+		"use_dora":                          set("use_dora", true),
+		"modules_to_save":                   set("modules_to_save", []string{"lm_head"}),
+		`bias = "all"`:                      set("bias", "all"),
+		"pissa":                             set("init_lora_weights", "pissa"),
+		"layer_replication":                 set("layer_replication", [][]int{{0, 2}}),
+		"from_the_future":                   set("from_the_future", 3),
+		"IA3":                               set("peft_type", "IA3"),
+		"SEQ_CLS":                           set("task_type", "SEQ_CLS"),
+		"another rank":                      set("r", 4),
+		"r = 0 is not a whole":              set("r", 0),
+		"r = 8.5 is not a whole":            set("r", 8.5),
+		"lora_alpha = null is not a number": set("lora_alpha", nil),
+		`use_rslora = "yes" is not true or false`:     set("use_rslora", "yes"),
+		`gives "q_proj" a value that is not a whole`:  set("rank_pattern", map[string]float64{"q_proj": 8.5}),
+		`gives "q_proj" a value that is not a number`: set("alpha_pattern", map[string]any{"q_proj": nil}),
+		"alpha_pattern = [1] is not an object":        set("alpha_pattern", []int{1}),
+		`pattern "("`:                                 set("rank_pattern", map[string]int{"(": 2}),
+		"openai/gpt-oss-20b":                          set("base_model_name_or_path", "openai/gpt-oss-20b"),
+		"lm_head":                                     add("base_model.model.lm_head.lora_A.weight"),
+		"no place for":                                add(strings.Replace(a, "layers.0", "layers.9", 1)),
+		"for the same matrix":                         add(strings.Replace(a, "lora_A", "lora_A.default", 1)),
+		"lacks its other half":                        func(f folder) { delete(f.tensors, a) },
+		"NaN":                                         func(f folder) { f.tensors[a].values[5] = float32(math.NaN()) },
 		"layers.1.self_attn.q_proj": func(f folder) {
 			maps.DeleteFunc(f.tensors, func(name string, _ tensor) bool { return strings.Contains(name, "layers.1") })
 		},
