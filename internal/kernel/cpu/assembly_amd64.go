@@ -924,3 +924,289 @@ func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 //
 //go:noescape
 func panel16Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+// streamQ40VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ40VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ40VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ41VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ41VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ41VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ50VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ50VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ50VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ51VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ51VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ51VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ4NLVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ4NLVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ4NLVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamMXFP4VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeMXFP4VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeMXFP4VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ2KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ2KVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ2KVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ3KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ3KVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ3KVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ4KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ4KVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ4KVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ5KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ5KVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ5KVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ6KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ6KVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ6KVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ4XSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ4XSVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ4XSVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ10VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ10VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ10VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamQ20VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeQ20VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeQ20VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamTQ20VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeTQ20VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeTQ20VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamNVFP4VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeNVFP4VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeNVFP4VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamNVFP4SCALEDVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeNVFP4SCALEDVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeNVFP4SCALEDVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamF8E4M3VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeF8E4M3VBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeF8E4M3VBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamF8BLOCKVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeF8BLOCKVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeF8BLOCKVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ1SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ1SVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ1SVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ1MVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ1MVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ1MVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ2XXSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ2XXSVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ2XXSVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ2XSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ2XSVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ2XSVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ2SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ2SVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ2SVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ3XXSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ3XXSVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ3XXSVBMI(dst *int8, x *int8, xStride int, spans int)
+
+// streamIQ3SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x arranged.
+//
+//go:noescape
+func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+
+// arrangeIQ3SVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeIQ3SVBMI(dst *int8, x *int8, xStride int, spans int)

@@ -3406,12 +3406,12 @@ loop153:
 end154:
 	TESTQ          R8, R8
 	JZ             end155
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000090, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000090, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -3534,9 +3534,9 @@ end169:
 	VFNMADD231PS   constant23<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -3659,9 +3659,9 @@ end183:
 	VFNMADD231PS constant23<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end155:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -4413,12 +4413,12 @@ loop237:
 end238:
 	TESTQ          R8, R8
 	JZ             end239
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x000000a0, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x000000a0, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -4579,9 +4579,9 @@ end260:
 	VMOVUPS        288(DI), Y4
 	VFNMADD231PS   Y5, Y4, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -4742,9 +4742,9 @@ end281:
 	VMOVUPS      288(DI), Y4
 	VFNMADD231PS Y5, Y4, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end239:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -5675,12 +5675,12 @@ loop342:
 end343:
 	TESTQ          R8, R8
 	JZ             end344
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x000000b0, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x000000b0, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -5884,9 +5884,9 @@ end365:
 	VFNMADD231PS   constant30<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -6090,9 +6090,9 @@ end386:
 	VFNMADD231PS constant30<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end344:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -7091,12 +7091,12 @@ loop454:
 end455:
 	TESTQ          R8, R8
 	JZ             end456
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x000000c0, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x000000c0, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -7338,9 +7338,9 @@ end484:
 	VMOVUPS        288(DI), Y4
 	VFNMADD231PS   Y5, Y4, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -7582,9 +7582,9 @@ end512:
 	VMOVUPS      288(DI), Y4
 	VFNMADD231PS Y5, Y4, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end456:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -8469,12 +8469,12 @@ loop580:
 end581:
 	TESTQ          R8, R8
 	JZ             end582
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000110, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000110, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -8658,9 +8658,9 @@ end603:
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y3, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y3
+	VMOVUPS        (R9), Y3
 	VBLENDVPS      Y3, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -8844,9 +8844,9 @@ end624:
 	VCVTDQ2PS   Y2, Y2
 	VMULPS      Y3, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y3
+	VMOVUPS     (R9), Y3
 	VBLENDVPS   Y3, Y2, Y1, Y1
-	ADDQ        R9, BX
+	ADDQ        R10, BX
 
 end582:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -9664,12 +9664,12 @@ loop678:
 end679:
 	TESTQ          R8, R8
 	JZ             end680
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000090, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000090, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -9829,9 +9829,9 @@ end694:
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -9991,9 +9991,9 @@ end708:
 	VCVTDQ2PS   Y2, Y2
 	VMULPS      Y4, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y4
+	VMOVUPS     (R9), Y4
 	VBLENDVPS   Y4, Y2, Y1, Y1
-	ADDQ        R9, BX
+	ADDQ        R10, BX
 
 end680:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -10572,12 +10572,12 @@ loop750:
 end751:
 	TESTQ          R8, R8
 	JZ             end752
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000088, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000088, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -10715,9 +10715,9 @@ end766:
 	VFNMADD231PS   constant36<>+0(SB), Y6, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -10855,9 +10855,9 @@ end780:
 	VFNMADD231PS constant36<>+0(SB), Y6, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end752:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -15386,12 +15386,12 @@ loop920:
 end921:
 	TESTQ          R8, R8
 	JZ             end922
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000024, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000024, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VXORPS         Y3, Y3, Y3
@@ -15471,9 +15471,9 @@ end924:
 	VFNMADD231PS   constant2<>+0(SB), Y6, Y3
 	VMULPS         Y5, Y3, Y3
 	VFMADD132PS    256(DI), Y0, Y3
-	VMOVUPS        (R10), Y5
+	VMOVUPS        (R9), Y5
 	VBLENDVPS      Y5, Y3, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VXORPS         Y3, Y3, Y3
@@ -15553,9 +15553,9 @@ end926:
 	VFNMADD231PS constant2<>+0(SB), Y6, Y3
 	VMULPS       Y5, Y3, Y3
 	VFMADD132PS  256(DI), Y1, Y3
-	VMOVUPS      (R10), Y5
+	VMOVUPS      (R9), Y5
 	VBLENDVPS    Y5, Y3, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end922:
 	VEXTRACTF128 $0x01, Y0, X3
@@ -16398,12 +16398,12 @@ loop964:
 end965:
 	TESTQ        R8, R8
 	JZ           end966
-	MOVQ         R8, R9
-	NEGQ         R9
-	LEAQ         constant0<>+0(SB), R10
-	LEAQ         32(R10)(R9*4), R10
-	IMUL3Q       $0x00000048, R8, R9
-	SHRQ         $0x03, R9
+	MOVQ         R8, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), R9
+	LEAQ         32(R9)(R10*4), R9
+	IMUL3Q       $0x00000048, R8, R10
+	SHRQ         $0x03, R10
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -16594,9 +16594,9 @@ end983:
 	VFNMADD231PS constant2<>+0(SB), Y7, Y2
 	VMULPS       Y3, Y2, Y2
 	VFMADD132PS  256(DI), Y0, Y2
-	VMOVUPS      (R10), Y3
+	VMOVUPS      (R9), Y3
 	VBLENDVPS    Y3, Y2, Y0, Y0
-	ADDQ         R9, AX
+	ADDQ         R10, AX
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
@@ -16787,9 +16787,9 @@ end1000:
 	VFNMADD231PS constant2<>+0(SB), Y7, Y2
 	VMULPS       Y3, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y3
+	VMOVUPS      (R9), Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end966:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -18534,12 +18534,12 @@ loop1081:
 end1082:
 	TESTQ        R8, R8
 	JZ           end1083
-	MOVQ         R8, R9
-	NEGQ         R9
-	LEAQ         constant0<>+0(SB), R10
-	LEAQ         32(R10)(R9*4), R10
-	IMUL3Q       $0x00000090, R8, R9
-	SHRQ         $0x03, R9
+	MOVQ         R8, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), R9
+	LEAQ         32(R9)(R10*4), R9
+	IMUL3Q       $0x00000090, R8, R10
+	SHRQ         $0x03, R10
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -18752,9 +18752,9 @@ end1103:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y0, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	ADDQ         R9, AX
+	ADDQ         R10, AX
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
@@ -18967,9 +18967,9 @@ end1123:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y1, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1083:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -20018,12 +20018,12 @@ loop1188:
 end1189:
 	TESTQ        R8, R8
 	JZ           end1190
-	MOVQ         R8, R9
-	NEGQ         R9
-	LEAQ         constant0<>+0(SB), R10
-	LEAQ         32(R10)(R9*4), R10
-	IMUL3Q       $0x000000a0, R8, R9
-	SHRQ         $0x03, R9
+	MOVQ         R8, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), R9
+	LEAQ         32(R9)(R10*4), R9
+	IMUL3Q       $0x000000a0, R8, R10
+	SHRQ         $0x03, R10
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -20276,9 +20276,9 @@ end1216:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y0, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	ADDQ         R9, AX
+	ADDQ         R10, AX
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
@@ -20531,9 +20531,9 @@ end1242:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y1, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1190:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -21353,12 +21353,12 @@ loop1296:
 end1297:
 	TESTQ          R8, R8
 	JZ             end1298
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000100, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000100, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -21584,11 +21584,11 @@ end1312:
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VMOVUPS        constant106<>+0(SB), Y7
 	VPERMPS        Y4, Y7, Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -21814,11 +21814,11 @@ end1326:
 	VCVTDQ2PS   Y2, Y2
 	VMULPS      Y4, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y4
+	VMOVUPS     (R9), Y4
 	VMOVUPS     constant106<>+0(SB), Y7
 	VPERMPS     Y4, Y7, Y4
 	VBLENDVPS   Y4, Y2, Y1, Y1
-	ADDQ        R9, BX
+	ADDQ        R10, BX
 
 end1298:
 	VMOVUPS      constant19<>+0(SB), Y2
@@ -23058,12 +23058,12 @@ loop1380:
 end1381:
 	TESTQ          R8, R8
 	JZ             end1382
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000108, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000108, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -23298,11 +23298,11 @@ end1397:
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y3, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y3
+	VMOVUPS        (R9), Y3
 	VMOVUPS        constant106<>+0(SB), Y7
 	VPERMPS        Y3, Y7, Y3
 	VBLENDVPS      Y3, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -23537,11 +23537,11 @@ end1412:
 	VCVTDQ2PS   Y2, Y2
 	VMULPS      Y3, Y2, Y2
 	VFMADD132PS 256(DI), Y1, Y2
-	VMOVUPS     (R10), Y3
+	VMOVUPS     (R9), Y3
 	VMOVUPS     constant106<>+0(SB), Y7
 	VPERMPS     Y3, Y7, Y3
 	VBLENDVPS   Y3, Y2, Y1, Y1
-	ADDQ        R9, BX
+	ADDQ        R10, BX
 
 end1382:
 	VMOVUPS      constant19<>+0(SB), Y2
@@ -34870,12 +34870,12 @@ loop1679:
 end1680:
 	TESTQ          R8, R8
 	JZ             end1681
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000090, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000090, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -34997,9 +34997,9 @@ end1695:
 	VFNMADD231PS   constant23<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -35121,9 +35121,9 @@ end1709:
 	VFNMADD231PS constant23<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1681:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -35515,12 +35515,12 @@ loop1719:
 end1720:
 	TESTQ          R8, R8
 	JZ             end1721
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x000000a0, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x000000a0, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -35680,9 +35680,9 @@ end1742:
 	VMOVUPS        288(DI), Y4
 	VFNMADD231PS   Y5, Y4, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -35842,9 +35842,9 @@ end1763:
 	VMOVUPS      288(DI), Y4
 	VFNMADD231PS Y5, Y4, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1721:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -36312,12 +36312,12 @@ loop1773:
 end1774:
 	TESTQ          R8, R8
 	JZ             end1775
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x000000b0, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x000000b0, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -36519,9 +36519,9 @@ end1796:
 	VFNMADD231PS   constant30<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -36723,9 +36723,9 @@ end1817:
 	VFNMADD231PS constant30<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1775:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -37213,12 +37213,12 @@ loop1827:
 end1828:
 	TESTQ          R8, R8
 	JZ             end1829
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x000000c0, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x000000c0, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -37458,9 +37458,9 @@ end1857:
 	VMOVUPS        288(DI), Y4
 	VFNMADD231PS   Y5, Y4, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -37700,9 +37700,9 @@ end1885:
 	VMOVUPS      288(DI), Y4
 	VFNMADD231PS Y5, Y4, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1829:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -37903,12 +37903,12 @@ loop1890:
 end1891:
 	TESTQ          R8, R8
 	JZ             end1892
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000110, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000110, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38070,9 +38070,9 @@ end1913:
 	VFNMADD231PS   constant95<>+0(SB), Y5, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -38234,9 +38234,9 @@ end1934:
 	VFNMADD231PS constant95<>+0(SB), Y5, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1892:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -38658,12 +38658,12 @@ loop1944:
 end1945:
 	TESTQ          R8, R8
 	JZ             end1946
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000090, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000090, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38801,9 +38801,9 @@ end1960:
 	VFNMADD231PS   constant95<>+0(SB), Y7, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -38941,9 +38941,9 @@ end1974:
 	VFNMADD231PS constant95<>+0(SB), Y7, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1946:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -39158,12 +39158,12 @@ loop1979:
 end1980:
 	TESTQ          R8, R8
 	JZ             end1981
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000088, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000088, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39299,9 +39299,9 @@ end1995:
 	VFNMADD231PS   constant36<>+0(SB), Y6, Y2
 	VMULPS         Y4, Y2, Y2
 	VFMADD132PS    256(DI), Y0, Y2
-	VMOVUPS        (R10), Y4
+	VMOVUPS        (R9), Y4
 	VBLENDVPS      Y4, Y2, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	PREFETCHT1     8256(BX)
@@ -39437,9 +39437,9 @@ end2009:
 	VFNMADD231PS constant36<>+0(SB), Y6, Y2
 	VMULPS       Y4, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y4
+	VMOVUPS      (R9), Y4
 	VBLENDVPS    Y4, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end1981:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -41945,12 +41945,12 @@ loop2070:
 end2071:
 	TESTQ          R8, R8
 	JZ             end2072
-	MOVQ           R8, R9
-	NEGQ           R9
-	LEAQ           constant0<>+0(SB), R10
-	LEAQ           32(R10)(R9*4), R10
-	IMUL3Q         $0x00000024, R8, R9
-	SHRQ           $0x03, R9
+	MOVQ           R8, R10
+	NEGQ           R10
+	LEAQ           constant0<>+0(SB), R9
+	LEAQ           32(R9)(R10*4), R9
+	IMUL3Q         $0x00000024, R8, R10
+	SHRQ           $0x03, R10
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VXORPS         Y3, Y3, Y3
@@ -42029,9 +42029,9 @@ end2074:
 	VFNMADD231PS   constant2<>+0(SB), Y6, Y3
 	VMULPS         Y5, Y3, Y3
 	VFMADD132PS    256(DI), Y0, Y3
-	VMOVUPS        (R10), Y5
+	VMOVUPS        (R9), Y5
 	VBLENDVPS      Y5, Y3, Y0, Y0
-	ADDQ           R9, AX
+	ADDQ           R10, AX
 	PREFETCHT1     8192(BX)
 	PREFETCHT0     1024(BX)
 	VXORPS         Y3, Y3, Y3
@@ -42110,9 +42110,9 @@ end2076:
 	VFNMADD231PS constant2<>+0(SB), Y6, Y3
 	VMULPS       Y5, Y3, Y3
 	VFMADD132PS  256(DI), Y1, Y3
-	VMOVUPS      (R10), Y5
+	VMOVUPS      (R9), Y5
 	VBLENDVPS    Y5, Y3, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end2072:
 	VEXTRACTF128 $0x01, Y0, X3
@@ -42589,12 +42589,12 @@ loop2086:
 end2087:
 	TESTQ        R8, R8
 	JZ           end2088
-	MOVQ         R8, R9
-	NEGQ         R9
-	LEAQ         constant0<>+0(SB), R10
-	LEAQ         32(R10)(R9*4), R10
-	IMUL3Q       $0x00000048, R8, R9
-	SHRQ         $0x03, R9
+	MOVQ         R8, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), R9
+	LEAQ         32(R9)(R10*4), R9
+	IMUL3Q       $0x00000048, R8, R10
+	SHRQ         $0x03, R10
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -42784,9 +42784,9 @@ end2105:
 	VFNMADD231PS constant2<>+0(SB), Y7, Y2
 	VMULPS       Y3, Y2, Y2
 	VFMADD132PS  256(DI), Y0, Y2
-	VMOVUPS      (R10), Y3
+	VMOVUPS      (R9), Y3
 	VBLENDVPS    Y3, Y2, Y0, Y0
-	ADDQ         R9, AX
+	ADDQ         R10, AX
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
@@ -42976,9 +42976,9 @@ end2122:
 	VFNMADD231PS constant2<>+0(SB), Y7, Y2
 	VMULPS       Y3, Y2, Y2
 	VFMADD132PS  256(DI), Y1, Y2
-	VMOVUPS      (R10), Y3
+	VMOVUPS      (R9), Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end2088:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -43461,12 +43461,12 @@ loop2133:
 end2134:
 	TESTQ        R8, R8
 	JZ           end2135
-	MOVQ         R8, R9
-	NEGQ         R9
-	LEAQ         constant0<>+0(SB), R10
-	LEAQ         32(R10)(R9*4), R10
-	IMUL3Q       $0x00000090, R8, R9
-	SHRQ         $0x03, R9
+	MOVQ         R8, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), R9
+	LEAQ         32(R9)(R10*4), R9
+	IMUL3Q       $0x00000090, R8, R10
+	SHRQ         $0x03, R10
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -43685,9 +43685,9 @@ end2155:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y0, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	ADDQ         R9, AX
+	ADDQ         R10, AX
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
@@ -43906,9 +43906,9 @@ end2175:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y1, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end2135:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -44460,12 +44460,12 @@ loop2185:
 end2186:
 	TESTQ        R8, R8
 	JZ           end2187
-	MOVQ         R8, R9
-	NEGQ         R9
-	LEAQ         constant0<>+0(SB), R10
-	LEAQ         32(R10)(R9*4), R10
-	IMUL3Q       $0x000000a0, R8, R9
-	SHRQ         $0x03, R9
+	MOVQ         R8, R10
+	NEGQ         R10
+	LEAQ         constant0<>+0(SB), R9
+	LEAQ         32(R9)(R10*4), R9
+	IMUL3Q       $0x000000a0, R8, R10
+	SHRQ         $0x03, R10
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -44724,9 +44724,9 @@ end2213:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y0, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	ADDQ         R9, AX
+	ADDQ         R10, AX
 	PREFETCHT1   8192(BX)
 	PREFETCHT0   1024(BX)
 	PREFETCHT1   8256(BX)
@@ -44985,9 +44985,9 @@ end2239:
 	VMULPS       Y6, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VFMADD132PS  256(DI), Y1, Y3
-	VMOVUPS      (R10), Y2
+	VMOVUPS      (R9), Y2
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	ADDQ         R9, BX
+	ADDQ         R10, BX
 
 end2187:
 	VEXTRACTF128 $0x01, Y0, X2
@@ -45398,5 +45398,10726 @@ loop2249:
 	ADDQ         R8, SI
 	DECQ         DI
 	JNZ          loop2246
+	VZEROUPPER
+	RET
+
+// func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamQ40VBMI(SB), NOSPLIT, $0-64
+	JMP constants2250
+
+start2251:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2253:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2255
+
+loop2254:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       2(DX), Z1
+	VMOVDQU64       2(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z5, Z5, Z5
+	VPDPBUSD        Z2, Z1, Z5
+	VMOVDQU64       10(DX), Z1
+	VMOVDQU64       10(BX), Z2
+	VMOVDQA64       Z16, Z6
+	VPERMI2B        Z2, Z1, Z6
+	VPANDD          Z17, Z6, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z6, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VMOVDQU64       74(DX), Z1
+	VMOVDQU64       74(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       80(DX), Z1
+	VMOVDQU64       80(BX), Z2
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z2, Z1, Z7
+	VPANDD          Z17, Z7, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z7, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VSHUFPS         $0x88, Z6, Z5, Z1
+	VSHUFPS         $0xdd, Z6, Z5, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	VPBLENDW        $0x02, 16(DX), X2, X2
+	VPBLENDW        $0x04, 32(DX), X2, X2
+	VPBLENDW        $0x08, 48(DX), X2, X2
+	VPBLENDW        $0x10, 64(DX), X2, X2
+	VPBLENDW        $0x20, 80(DX), X2, X2
+	VPBLENDW        $0x40, 96(DX), X2, X2
+	VPBLENDW        $0x80, 112(DX), X2, X2
+	VCVTPH2PS       X2, Y4
+	VMOVDQU         (BX), X2
+	VPBLENDW        $0x02, 16(BX), X2, X2
+	VPBLENDW        $0x04, 32(BX), X2, X2
+	VPBLENDW        $0x08, 48(BX), X2, X2
+	VPBLENDW        $0x10, 64(BX), X2, X2
+	VPBLENDW        $0x20, 80(BX), X2, X2
+	VPBLENDW        $0x40, 96(BX), X2, X2
+	VPBLENDW        $0x80, 112(BX), X2, X2
+	VCVTPH2PS       X2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000090, DX
+	ADDQ            $0x00000090, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2254
+
+end2255:
+	TESTQ           R8, R8
+	JZ              end2256
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000002, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      2(DX), K1, Z1
+	VMOVDQU8.Z      2(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z5, Z5, Z5
+	VPDPBUSD        Z2, Z1, Z5
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000000a, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      10(DX), K1, Z1
+	VMOVDQU8.Z      10(BX), K1, Z2
+	VMOVDQA64       Z16, Z6
+	VPERMI2B        Z2, Z1, Z6
+	VPANDD          Z17, Z6, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z6, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000004a, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      74(DX), K1, Z1
+	VMOVDQU8.Z      74(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000050, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      80(DX), K1, Z1
+	VMOVDQU8.Z      80(BX), K1, Z2
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z2, Z1, Z7
+	VPANDD          Z17, Z7, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z7, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VSHUFPS         $0x88, Z6, Z5, Z1
+	VSHUFPS         $0xdd, Z6, Z5, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	CMPQ            R8, $0x01
+	JLE             end2257
+	VPBLENDW        $0x02, 16(DX), X2, X2
+
+end2257:
+	CMPQ     R8, $0x02
+	JLE      end2258
+	VPBLENDW $0x04, 32(DX), X2, X2
+
+end2258:
+	CMPQ     R8, $0x03
+	JLE      end2259
+	VPBLENDW $0x08, 48(DX), X2, X2
+
+end2259:
+	CMPQ     R8, $0x04
+	JLE      end2260
+	VPBLENDW $0x10, 64(DX), X2, X2
+
+end2260:
+	CMPQ     R8, $0x05
+	JLE      end2261
+	VPBLENDW $0x20, 80(DX), X2, X2
+
+end2261:
+	CMPQ     R8, $0x06
+	JLE      end2262
+	VPBLENDW $0x40, 96(DX), X2, X2
+
+end2262:
+	CMPQ     R8, $0x07
+	JLE      end2263
+	VPBLENDW $0x80, 112(DX), X2, X2
+
+end2263:
+	VCVTPH2PS X2, Y4
+	VMOVDQU   (BX), X2
+	CMPQ      R8, $0x01
+	JLE       end2264
+	VPBLENDW  $0x02, 16(BX), X2, X2
+
+end2264:
+	CMPQ     R8, $0x02
+	JLE      end2265
+	VPBLENDW $0x04, 32(BX), X2, X2
+
+end2265:
+	CMPQ     R8, $0x03
+	JLE      end2266
+	VPBLENDW $0x08, 48(BX), X2, X2
+
+end2266:
+	CMPQ     R8, $0x04
+	JLE      end2267
+	VPBLENDW $0x10, 64(BX), X2, X2
+
+end2267:
+	CMPQ     R8, $0x05
+	JLE      end2268
+	VPBLENDW $0x20, 80(BX), X2, X2
+
+end2268:
+	CMPQ     R8, $0x06
+	JLE      end2269
+	VPBLENDW $0x40, 96(BX), X2, X2
+
+end2269:
+	CMPQ     R8, $0x07
+	JLE      end2270
+	VPBLENDW $0x80, 112(BX), X2, X2
+
+end2270:
+	VCVTPH2PS       X2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000090, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2256:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2253
+	JMP           end2252
+
+constants2250:
+	VMOVUPS constant155<>+0(SB), Z16
+	VMOVUPS constant156<>+0(SB), Z17
+	VMOVUPS constant157<>+0(SB), Z18
+	VMOVUPS constant158<>+0(SB), Z19
+	VMOVUPS constant159<>+0(SB), Z20
+	JMP     start2251
+
+end2252:
+	VZEROUPPER
+	RET
+
+DATA constant155<>+0(SB)/8, $0x0706050403020100
+DATA constant155<>+8(SB)/8, $0x1918171615141312
+DATA constant155<>+16(SB)/8, $0x2b2a292827262524
+DATA constant155<>+24(SB)/8, $0x3d3c3b3a39383736
+DATA constant155<>+32(SB)/8, $0x4746454443424140
+DATA constant155<>+40(SB)/8, $0x5958575655545352
+DATA constant155<>+48(SB)/8, $0x6b6a696867666564
+DATA constant155<>+56(SB)/8, $0x7d7c7b7a79787776
+GLOBL constant155<>(SB), RODATA|NOPTR, $64
+
+DATA constant156<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant156<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant156<>(SB), RODATA|NOPTR, $64
+
+DATA constant157<>+0(SB)/8, $0x0908070605040302
+DATA constant157<>+8(SB)/8, $0x1b1a191817161514
+DATA constant157<>+16(SB)/8, $0x2d2c2b2a29282726
+DATA constant157<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant157<>+32(SB)/8, $0x4948474645444342
+DATA constant157<>+40(SB)/8, $0x5b5a595857565554
+DATA constant157<>+48(SB)/8, $0x6d6c6b6a69686766
+DATA constant157<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant157<>(SB), RODATA|NOPTR, $64
+
+DATA constant158<>+0(SB)/8, $0x0101010100000000
+DATA constant158<>+8(SB)/8, $0x0505050504040404
+DATA constant158<>+16(SB)/8, $0x0303030302020202
+DATA constant158<>+24(SB)/8, $0x0707070706060606
+DATA constant158<>+32(SB)/8, $0x0909090908080808
+DATA constant158<>+40(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant158<>+48(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant158<>+56(SB)/8, $0x0f0f0f0f0e0e0e0e
+GLOBL constant158<>(SB), RODATA|NOPTR, $64
+
+DATA constant159<>+0(SB)/8, $0x4100000041000000
+DATA constant159<>+8(SB)/8, $0x4100000041000000
+DATA constant159<>+16(SB)/8, $0x4100000041000000
+DATA constant159<>+24(SB)/8, $0x4100000041000000
+DATA constant159<>+32(SB)/8, $0x4100000041000000
+DATA constant159<>+40(SB)/8, $0x4100000041000000
+DATA constant159<>+48(SB)/8, $0x4100000041000000
+DATA constant159<>+56(SB)/8, $0x4100000041000000
+GLOBL constant159<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ40VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ40VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2271:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2271
+	VZEROUPPER
+	RET
+
+DATA constant160<>+0(SB)/8, $0x0706050403020100
+DATA constant160<>+8(SB)/8, $0x4746454443424140
+DATA constant160<>+16(SB)/8, $0x8786858483828180
+DATA constant160<>+24(SB)/8, $0xc7c6c5c4c3c2c1c0
+DATA constant160<>+32(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant160<>+40(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant160<>+48(SB)/8, $0x8f8e8d8c8b8a8988
+DATA constant160<>+56(SB)/8, $0xcfcecdcccbcac9c8
+GLOBL constant160<>(SB), RODATA|NOPTR, $64
+
+DATA constant161<>+0(SB)/8, $0x2726252423222120
+DATA constant161<>+8(SB)/8, $0x6766656463626160
+DATA constant161<>+16(SB)/8, $0xa7a6a5a4a3a2a1a0
+DATA constant161<>+24(SB)/8, $0xe7e6e5e4e3e2e1e0
+DATA constant161<>+32(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant161<>+40(SB)/8, $0x6f6e6d6c6b6a6968
+DATA constant161<>+48(SB)/8, $0xafaeadacabaaa9a8
+DATA constant161<>+56(SB)/8, $0xefeeedecebeae9e8
+GLOBL constant161<>(SB), RODATA|NOPTR, $64
+
+DATA constant162<>+0(SB)/8, $0x1716151413121110
+DATA constant162<>+8(SB)/8, $0x5756555453525150
+DATA constant162<>+16(SB)/8, $0x9796959493929190
+DATA constant162<>+24(SB)/8, $0xd7d6d5d4d3d2d1d0
+DATA constant162<>+32(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant162<>+40(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant162<>+48(SB)/8, $0x9f9e9d9c9b9a9998
+DATA constant162<>+56(SB)/8, $0xdfdedddcdbdad9d8
+GLOBL constant162<>(SB), RODATA|NOPTR, $64
+
+DATA constant163<>+0(SB)/8, $0x3736353433323130
+DATA constant163<>+8(SB)/8, $0x7776757473727170
+DATA constant163<>+16(SB)/8, $0xb7b6b5b4b3b2b1b0
+DATA constant163<>+24(SB)/8, $0xf7f6f5f4f3f2f1f0
+DATA constant163<>+32(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant163<>+40(SB)/8, $0x7f7e7d7c7b7a7978
+DATA constant163<>+48(SB)/8, $0xbfbebdbcbbbab9b8
+DATA constant163<>+56(SB)/8, $0xfffefdfcfbfaf9f8
+GLOBL constant163<>(SB), RODATA|NOPTR, $64
+
+// func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamQ41VBMI(SB), NOSPLIT, $0-64
+	JMP constants2272
+
+start2273:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2275:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2277
+
+loop2276:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       4(DX), Z1
+	VMOVDQU64       4(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       44(DX), Z1
+	VMOVDQU64       44(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z2, Z1, Z7
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	VMOVDQU64       84(DX), Z1
+	VMOVDQU64       84(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VMOVDQU64       96(DX), Z1
+	VMOVDQU64       96(BX), Z2
+	VMOVDQA64       Z18, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z2, Z1, Z9
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z9
+	VSHUFPS         $0x88, Z7, Z6, Z1
+	VSHUFPS         $0xdd, Z7, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z9, Z8, Z2
+	VSHUFPS         $0xdd, Z9, Z8, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	VPBLENDW        $0x02, 18(DX), X2, X2
+	VPBLENDW        $0x04, 36(DX), X2, X2
+	VPBLENDW        $0x08, 54(DX), X2, X2
+	VPBLENDW        $0x10, 72(DX), X2, X2
+	VPBLENDW        $0x20, 90(DX), X2, X2
+	VPBLENDW        $0x40, 108(DX), X2, X2
+	VPBLENDW        $0x80, 126(DX), X2, X2
+	VCVTPH2PS       X2, Y4
+	VMOVDQU         2(DX), X2
+	VPBLENDW        $0x02, 20(DX), X2, X2
+	VPBLENDW        $0x04, 38(DX), X2, X2
+	VPBLENDW        $0x08, 56(DX), X2, X2
+	VPBLENDW        $0x10, 74(DX), X2, X2
+	VPBLENDW        $0x20, 92(DX), X2, X2
+	VPBLENDW        $0x40, 110(DX), X2, X2
+	VPBLENDW        $0x80, 128(DX), X2, X2
+	VPXOR           constant24<>+0(SB), X2, X2
+	VCVTPH2PS       X2, Y5
+	VMOVDQU         (BX), X2
+	VPBLENDW        $0x02, 18(BX), X2, X2
+	VPBLENDW        $0x04, 36(BX), X2, X2
+	VPBLENDW        $0x08, 54(BX), X2, X2
+	VPBLENDW        $0x10, 72(BX), X2, X2
+	VPBLENDW        $0x20, 90(BX), X2, X2
+	VPBLENDW        $0x40, 108(BX), X2, X2
+	VPBLENDW        $0x80, 126(BX), X2, X2
+	VCVTPH2PS       X2, Y2
+	VMOVDQU         2(BX), X3
+	VPBLENDW        $0x02, 20(BX), X3, X3
+	VPBLENDW        $0x04, 38(BX), X3, X3
+	VPBLENDW        $0x08, 56(BX), X3, X3
+	VPBLENDW        $0x10, 74(BX), X3, X3
+	VPBLENDW        $0x20, 92(BX), X3, X3
+	VPBLENDW        $0x40, 110(BX), X3, X3
+	VPBLENDW        $0x80, 128(BX), X3, X3
+	VPXOR           constant24<>+0(SB), X3, X3
+	VCVTPH2PS       X3, Y3
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VINSERTI64X4    $0x01, Y3, Z5, Z3
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z3, Z2, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x000000a0, DX
+	ADDQ            $0x000000a0, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2276
+
+end2277:
+	TESTQ           R8, R8
+	JZ              end2278
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000004, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      4(DX), K1, Z1
+	VMOVDQU8.Z      4(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000002c, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      44(DX), K1, Z1
+	VMOVDQU8.Z      44(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z2, Z1, Z7
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000054, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      84(DX), K1, Z1
+	VMOVDQU8.Z      84(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000060, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      96(DX), K1, Z1
+	VMOVDQU8.Z      96(BX), K1, Z2
+	VMOVDQA64       Z18, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPANDD          Z17, Z3, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z2, Z1, Z9
+	VPSRLD          $0x04, Z3, Z1
+	VPANDD          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z9
+	VSHUFPS         $0x88, Z7, Z6, Z1
+	VSHUFPS         $0xdd, Z7, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z9, Z8, Z2
+	VSHUFPS         $0xdd, Z9, Z8, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	CMPQ            R8, $0x01
+	JLE             end2279
+	VPBLENDW        $0x02, 18(DX), X2, X2
+
+end2279:
+	CMPQ     R8, $0x02
+	JLE      end2280
+	VPBLENDW $0x04, 36(DX), X2, X2
+
+end2280:
+	CMPQ     R8, $0x03
+	JLE      end2281
+	VPBLENDW $0x08, 54(DX), X2, X2
+
+end2281:
+	CMPQ     R8, $0x04
+	JLE      end2282
+	VPBLENDW $0x10, 72(DX), X2, X2
+
+end2282:
+	CMPQ     R8, $0x05
+	JLE      end2283
+	VPBLENDW $0x20, 90(DX), X2, X2
+
+end2283:
+	CMPQ     R8, $0x06
+	JLE      end2284
+	VPBLENDW $0x40, 108(DX), X2, X2
+
+end2284:
+	CMPQ     R8, $0x07
+	JLE      end2285
+	VPBLENDW $0x80, 126(DX), X2, X2
+
+end2285:
+	VCVTPH2PS X2, Y4
+	VMOVDQU   2(DX), X2
+	CMPQ      R8, $0x01
+	JLE       end2286
+	VPBLENDW  $0x02, 20(DX), X2, X2
+
+end2286:
+	CMPQ     R8, $0x02
+	JLE      end2287
+	VPBLENDW $0x04, 38(DX), X2, X2
+
+end2287:
+	CMPQ     R8, $0x03
+	JLE      end2288
+	VPBLENDW $0x08, 56(DX), X2, X2
+
+end2288:
+	CMPQ     R8, $0x04
+	JLE      end2289
+	VPBLENDW $0x10, 74(DX), X2, X2
+
+end2289:
+	CMPQ     R8, $0x05
+	JLE      end2290
+	VPBLENDW $0x20, 92(DX), X2, X2
+
+end2290:
+	CMPQ     R8, $0x06
+	JLE      end2291
+	VPBLENDW $0x40, 110(DX), X2, X2
+
+end2291:
+	CMPQ     R8, $0x07
+	JLE      end2292
+	VPBLENDW $0x80, 128(DX), X2, X2
+
+end2292:
+	VPXOR     constant24<>+0(SB), X2, X2
+	VCVTPH2PS X2, Y5
+	VMOVDQU   (BX), X2
+	CMPQ      R8, $0x01
+	JLE       end2293
+	VPBLENDW  $0x02, 18(BX), X2, X2
+
+end2293:
+	CMPQ     R8, $0x02
+	JLE      end2294
+	VPBLENDW $0x04, 36(BX), X2, X2
+
+end2294:
+	CMPQ     R8, $0x03
+	JLE      end2295
+	VPBLENDW $0x08, 54(BX), X2, X2
+
+end2295:
+	CMPQ     R8, $0x04
+	JLE      end2296
+	VPBLENDW $0x10, 72(BX), X2, X2
+
+end2296:
+	CMPQ     R8, $0x05
+	JLE      end2297
+	VPBLENDW $0x20, 90(BX), X2, X2
+
+end2297:
+	CMPQ     R8, $0x06
+	JLE      end2298
+	VPBLENDW $0x40, 108(BX), X2, X2
+
+end2298:
+	CMPQ     R8, $0x07
+	JLE      end2299
+	VPBLENDW $0x80, 126(BX), X2, X2
+
+end2299:
+	VCVTPH2PS X2, Y2
+	VMOVDQU   2(BX), X3
+	CMPQ      R8, $0x01
+	JLE       end2300
+	VPBLENDW  $0x02, 20(BX), X3, X3
+
+end2300:
+	CMPQ     R8, $0x02
+	JLE      end2301
+	VPBLENDW $0x04, 38(BX), X3, X3
+
+end2301:
+	CMPQ     R8, $0x03
+	JLE      end2302
+	VPBLENDW $0x08, 56(BX), X3, X3
+
+end2302:
+	CMPQ     R8, $0x04
+	JLE      end2303
+	VPBLENDW $0x10, 74(BX), X3, X3
+
+end2303:
+	CMPQ     R8, $0x05
+	JLE      end2304
+	VPBLENDW $0x20, 92(BX), X3, X3
+
+end2304:
+	CMPQ     R8, $0x06
+	JLE      end2305
+	VPBLENDW $0x40, 110(BX), X3, X3
+
+end2305:
+	CMPQ     R8, $0x07
+	JLE      end2306
+	VPBLENDW $0x80, 128(BX), X3, X3
+
+end2306:
+	VPXOR           constant24<>+0(SB), X3, X3
+	VCVTPH2PS       X3, Y3
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VINSERTI64X4    $0x01, Y3, Z5, Z3
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z3, Z2, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x000000a0, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2278:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2275
+	JMP           end2274
+
+constants2272:
+	VMOVUPS constant165<>+0(SB), Z16
+	VMOVUPS constant156<>+0(SB), Z17
+	VMOVUPS constant167<>+0(SB), Z18
+	VMOVUPS constant168<>+0(SB), Z19
+	JMP     start2273
+
+end2274:
+	VZEROUPPER
+	RET
+
+DATA constant164<>+0(SB)/8, $0x0706050403020100
+DATA constant164<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant164<>+16(SB)/8, $0x1b1a191817161514
+DATA constant164<>+24(SB)/8, $0x232221201f1e1d1c
+DATA constant164<>+32(SB)/8, $0x4746454443424140
+DATA constant164<>+40(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant164<>+48(SB)/8, $0x5b5a595857565554
+DATA constant164<>+56(SB)/8, $0x636261605f5e5d5c
+GLOBL constant164<>(SB), RODATA|NOPTR, $64
+
+DATA constant165<>+0(SB)/8, $0x0101010100000000
+DATA constant165<>+8(SB)/8, $0x0303030302020202
+DATA constant165<>+16(SB)/8, $0x0606060605050505
+DATA constant165<>+24(SB)/8, $0x0808080807070707
+DATA constant165<>+32(SB)/8, $0x1111111110101010
+DATA constant165<>+40(SB)/8, $0x1313131312121212
+DATA constant165<>+48(SB)/8, $0x1616161615151515
+DATA constant165<>+56(SB)/8, $0x1818181817171717
+GLOBL constant165<>(SB), RODATA|NOPTR, $64
+
+DATA constant166<>+0(SB)/8, $0x232221201f1e1d1c
+DATA constant166<>+8(SB)/8, $0x2b2a292827262524
+DATA constant166<>+16(SB)/8, $0x3736353433323130
+DATA constant166<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant166<>+32(SB)/8, $0x636261605f5e5d5c
+DATA constant166<>+40(SB)/8, $0x6b6a696867666564
+DATA constant166<>+48(SB)/8, $0x7776757473727170
+DATA constant166<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant166<>(SB), RODATA|NOPTR, $64
+
+DATA constant167<>+0(SB)/8, $0x0808080807070707
+DATA constant167<>+8(SB)/8, $0x0a0a0a0a09090909
+DATA constant167<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant167<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant167<>+32(SB)/8, $0x1818181817171717
+DATA constant167<>+40(SB)/8, $0x1a1a1a1a19191919
+DATA constant167<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant167<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant167<>(SB), RODATA|NOPTR, $64
+
+DATA constant168<>+0(SB)/8, $0x0404040400000000
+DATA constant168<>+8(SB)/8, $0x0505050501010101
+DATA constant168<>+16(SB)/8, $0x0606060602020202
+DATA constant168<>+24(SB)/8, $0x0707070703030303
+DATA constant168<>+32(SB)/8, $0x0c0c0c0c08080808
+DATA constant168<>+40(SB)/8, $0x0d0d0d0d09090909
+DATA constant168<>+48(SB)/8, $0x0e0e0e0e0a0a0a0a
+DATA constant168<>+56(SB)/8, $0x0f0f0f0f0b0b0b0b
+GLOBL constant168<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ41VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ41VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2307:
+	VMOVDQU64 constant169<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant170<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant171<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant172<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2307
+	VZEROUPPER
+	RET
+
+DATA constant169<>+0(SB)/8, $0x0706050403020100
+DATA constant169<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant169<>+16(SB)/8, $0x4746454443424140
+DATA constant169<>+24(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant169<>+32(SB)/8, $0x2726252423222120
+DATA constant169<>+40(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant169<>+48(SB)/8, $0x6766656463626160
+DATA constant169<>+56(SB)/8, $0x6f6e6d6c6b6a6968
+GLOBL constant169<>(SB), RODATA|NOPTR, $64
+
+DATA constant170<>+0(SB)/8, $0x8786858483828180
+DATA constant170<>+8(SB)/8, $0x8f8e8d8c8b8a8988
+DATA constant170<>+16(SB)/8, $0xc7c6c5c4c3c2c1c0
+DATA constant170<>+24(SB)/8, $0xcfcecdcccbcac9c8
+DATA constant170<>+32(SB)/8, $0xa7a6a5a4a3a2a1a0
+DATA constant170<>+40(SB)/8, $0xafaeadacabaaa9a8
+DATA constant170<>+48(SB)/8, $0xe7e6e5e4e3e2e1e0
+DATA constant170<>+56(SB)/8, $0xefeeedecebeae9e8
+GLOBL constant170<>(SB), RODATA|NOPTR, $64
+
+DATA constant171<>+0(SB)/8, $0x1716151413121110
+DATA constant171<>+8(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant171<>+16(SB)/8, $0x5756555453525150
+DATA constant171<>+24(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant171<>+32(SB)/8, $0x3736353433323130
+DATA constant171<>+40(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant171<>+48(SB)/8, $0x7776757473727170
+DATA constant171<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant171<>(SB), RODATA|NOPTR, $64
+
+DATA constant172<>+0(SB)/8, $0x9796959493929190
+DATA constant172<>+8(SB)/8, $0x9f9e9d9c9b9a9998
+DATA constant172<>+16(SB)/8, $0xd7d6d5d4d3d2d1d0
+DATA constant172<>+24(SB)/8, $0xdfdedddcdbdad9d8
+DATA constant172<>+32(SB)/8, $0xb7b6b5b4b3b2b1b0
+DATA constant172<>+40(SB)/8, $0xbfbebdbcbbbab9b8
+DATA constant172<>+48(SB)/8, $0xf7f6f5f4f3f2f1f0
+DATA constant172<>+56(SB)/8, $0xfffefdfcfbfaf9f8
+GLOBL constant172<>(SB), RODATA|NOPTR, $64
+
+// func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamQ50VBMI(SB), NOSPLIT, $0-64
+	JMP constants2308
+
+start2309:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2311:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2313
+
+loop2312:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       6(DX), Z1
+	VMOVDQU64       6(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VMOVDQU64       2(DX), Y4
+	VMOVDQU64       2(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       50(DX), Z1
+	VMOVDQU64       50(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VMOVDQU64       46(DX), Y4
+	VMOVDQU64       46(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z1, Z7
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	VMOVDQU64       94(DX), Z1
+	VMOVDQU64       94(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VMOVDQU64       90(DX), Y4
+	VMOVDQU64       90(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VMOVDQU64       112(DX), Z1
+	VMOVDQU64       112(BX), Z2
+	VMOVDQA64       Z22, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VMOVDQU64       134(DX), Y4
+	VMOVDQU64       134(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z1, Z9
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z9
+	VSHUFPS         $0x88, Z7, Z6, Z1
+	VSHUFPS         $0xdd, Z7, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z9, Z8, Z2
+	VSHUFPS         $0xdd, Z9, Z8, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VMOVDQU         (DX), X2
+	VPBLENDW        $0x02, 20(DX), X2, X2
+	VPBLENDW        $0x04, 40(DX), X2, X2
+	VPBLENDW        $0x08, 60(DX), X2, X2
+	VPBLENDW        $0x10, 80(DX), X2, X2
+	VPBLENDW        $0x20, 100(DX), X2, X2
+	VPBLENDW        $0x40, 120(DX), X2, X2
+	VPBLENDW        $0x80, 140(DX), X2, X2
+	VCVTPH2PS       X2, Y4
+	VMOVDQU         (BX), X2
+	VPBLENDW        $0x02, 20(BX), X2, X2
+	VPBLENDW        $0x04, 40(BX), X2, X2
+	VPBLENDW        $0x08, 60(BX), X2, X2
+	VPBLENDW        $0x10, 80(BX), X2, X2
+	VPBLENDW        $0x20, 100(BX), X2, X2
+	VPBLENDW        $0x40, 120(BX), X2, X2
+	VPBLENDW        $0x80, 140(BX), X2, X2
+	VCVTPH2PS       X2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z24, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x000000b0, DX
+	ADDQ            $0x000000b0, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2312
+
+end2313:
+	TESTQ           R8, R8
+	JZ              end2314
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000006, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      6(DX), K1, Z1
+	VMOVDQU8.Z      6(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000002, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      2(DX), K1, Y4
+	VMOVDQU8.Z      2(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000032, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      50(DX), K1, Z1
+	VMOVDQU8.Z      50(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000002e, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      46(DX), K1, Y4
+	VMOVDQU8.Z      46(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z1, Z7
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000005e, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      94(DX), K1, Z1
+	VMOVDQU8.Z      94(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000005a, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      90(DX), K1, Y4
+	VMOVDQU8.Z      90(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000070, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      112(DX), K1, Z1
+	VMOVDQU8.Z      112(BX), K1, Z2
+	VMOVDQA64       Z22, Z3
+	VPERMI2B        Z2, Z1, Z3
+	IMUL3Q          $0x000000b0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000086, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      134(DX), K1, Y4
+	VMOVDQU8.Z      134(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z1, Z9
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z9
+	VSHUFPS         $0x88, Z7, Z6, Z1
+	VSHUFPS         $0xdd, Z7, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z9, Z8, Z2
+	VSHUFPS         $0xdd, Z9, Z8, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VMOVDQU         (DX), X2
+	CMPQ            R8, $0x01
+	JLE             end2315
+	VPBLENDW        $0x02, 20(DX), X2, X2
+
+end2315:
+	CMPQ     R8, $0x02
+	JLE      end2316
+	VPBLENDW $0x04, 40(DX), X2, X2
+
+end2316:
+	CMPQ     R8, $0x03
+	JLE      end2317
+	VPBLENDW $0x08, 60(DX), X2, X2
+
+end2317:
+	CMPQ     R8, $0x04
+	JLE      end2318
+	VPBLENDW $0x10, 80(DX), X2, X2
+
+end2318:
+	CMPQ     R8, $0x05
+	JLE      end2319
+	VPBLENDW $0x20, 100(DX), X2, X2
+
+end2319:
+	CMPQ     R8, $0x06
+	JLE      end2320
+	VPBLENDW $0x40, 120(DX), X2, X2
+
+end2320:
+	CMPQ     R8, $0x07
+	JLE      end2321
+	VPBLENDW $0x80, 140(DX), X2, X2
+
+end2321:
+	VCVTPH2PS X2, Y4
+	VMOVDQU   (BX), X2
+	CMPQ      R8, $0x01
+	JLE       end2322
+	VPBLENDW  $0x02, 20(BX), X2, X2
+
+end2322:
+	CMPQ     R8, $0x02
+	JLE      end2323
+	VPBLENDW $0x04, 40(BX), X2, X2
+
+end2323:
+	CMPQ     R8, $0x03
+	JLE      end2324
+	VPBLENDW $0x08, 60(BX), X2, X2
+
+end2324:
+	CMPQ     R8, $0x04
+	JLE      end2325
+	VPBLENDW $0x10, 80(BX), X2, X2
+
+end2325:
+	CMPQ     R8, $0x05
+	JLE      end2326
+	VPBLENDW $0x20, 100(BX), X2, X2
+
+end2326:
+	CMPQ     R8, $0x06
+	JLE      end2327
+	VPBLENDW $0x40, 120(BX), X2, X2
+
+end2327:
+	CMPQ     R8, $0x07
+	JLE      end2328
+	VPBLENDW $0x80, 140(BX), X2, X2
+
+end2328:
+	VCVTPH2PS       X2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z24, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x000000b0, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2314:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2311
+	JMP           end2310
+
+constants2308:
+	VMOVUPS constant173<>+0(SB), Z16
+	VMOVUPS constant174<>+0(SB), Z17
+	VMOVUPS constant175<>+0(SB), Z18
+	VMOVUPS constant156<>+0(SB), Z19
+	VMOVUPS constant176<>+0(SB), Z20
+	VMOVUPS constant177<>+0(SB), Z21
+	VMOVUPS constant178<>+0(SB), Z22
+	VMOVUPS constant168<>+0(SB), Z23
+	VMOVUPS constant179<>+0(SB), Z24
+	JMP     start2309
+
+end2310:
+	VZEROUPPER
+	RET
+
+DATA constant173<>+0(SB)/8, $0x0706050403020100
+DATA constant173<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant173<>+16(SB)/8, $0x1d1c1b1a19181716
+DATA constant173<>+24(SB)/8, $0x2524232221201f1e
+DATA constant173<>+32(SB)/8, $0x4746454443424140
+DATA constant173<>+40(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant173<>+48(SB)/8, $0x5d5c5b5a59585756
+DATA constant173<>+56(SB)/8, $0x6564636261605f5e
+GLOBL constant173<>(SB), RODATA|NOPTR, $64
+
+DATA constant174<>+0(SB)/8, $0x0000000000000000
+DATA constant174<>+8(SB)/8, $0x0101010101010101
+DATA constant174<>+16(SB)/8, $0x1616161616161616
+DATA constant174<>+24(SB)/8, $0x1717171717171717
+DATA constant174<>+32(SB)/8, $0x2020202020202020
+DATA constant174<>+40(SB)/8, $0x2121212121212121
+DATA constant174<>+48(SB)/8, $0x3636363636363636
+DATA constant174<>+56(SB)/8, $0x3737373737373737
+GLOBL constant174<>(SB), RODATA|NOPTR, $64
+
+DATA constant175<>+0(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+8(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+16(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+24(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+32(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+40(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+48(SB)/8, $0x03020100fffefdfc
+DATA constant175<>+56(SB)/8, $0x03020100fffefdfc
+GLOBL constant175<>(SB), RODATA|NOPTR, $64
+
+DATA constant176<>+0(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+8(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+16(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+24(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+32(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+40(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+48(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant176<>+56(SB)/8, $0x1f1f1f1f1f1f1f1f
+GLOBL constant176<>(SB), RODATA|NOPTR, $64
+
+DATA constant177<>+0(SB)/8, $0x0202020202020202
+DATA constant177<>+8(SB)/8, $0x0303030303030303
+DATA constant177<>+16(SB)/8, $0x1818181818181818
+DATA constant177<>+24(SB)/8, $0x1919191919191919
+DATA constant177<>+32(SB)/8, $0x2222222222222222
+DATA constant177<>+40(SB)/8, $0x2323232323232323
+DATA constant177<>+48(SB)/8, $0x3838383838383838
+DATA constant177<>+56(SB)/8, $0x3939393939393939
+GLOBL constant177<>(SB), RODATA|NOPTR, $64
+
+DATA constant178<>+0(SB)/8, $0x21201f1e1d1c1b1a
+DATA constant178<>+8(SB)/8, $0x2928272625242322
+DATA constant178<>+16(SB)/8, $0x3736353433323130
+DATA constant178<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant178<>+32(SB)/8, $0x61605f5e5d5c5b5a
+DATA constant178<>+40(SB)/8, $0x6968676665646362
+DATA constant178<>+48(SB)/8, $0x7776757473727170
+DATA constant178<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant178<>(SB), RODATA|NOPTR, $64
+
+DATA constant179<>+0(SB)/8, $0x4180000041800000
+DATA constant179<>+8(SB)/8, $0x4180000041800000
+DATA constant179<>+16(SB)/8, $0x4180000041800000
+DATA constant179<>+24(SB)/8, $0x4180000041800000
+DATA constant179<>+32(SB)/8, $0x4180000041800000
+DATA constant179<>+40(SB)/8, $0x4180000041800000
+DATA constant179<>+48(SB)/8, $0x4180000041800000
+DATA constant179<>+56(SB)/8, $0x4180000041800000
+GLOBL constant179<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ50VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ50VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2329:
+	VMOVDQU64 constant169<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant170<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant171<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant172<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2329
+	VZEROUPPER
+	RET
+
+// func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamQ51VBMI(SB), NOSPLIT, $0-64
+	JMP constants2330
+
+start2331:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2333:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2335
+
+loop2334:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       8(DX), Z1
+	VMOVDQU64       8(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VMOVDQU64       4(DX), Y4
+	VMOVDQU64       4(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z6, Z1, Z7
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	VMOVDQU64       56(DX), Z1
+	VMOVDQU64       56(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VMOVDQU64       52(DX), Y4
+	VMOVDQU64       52(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z6
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z6, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VMOVDQU64       104(DX), Z1
+	VMOVDQU64       104(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VMOVDQU64       100(DX), Y4
+	VMOVDQU64       100(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z6, Z1, Z9
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z9
+	VMOVDQU64       128(DX), Z1
+	VMOVDQU64       128(BX), Z2
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VMOVDQU64       148(DX), Y4
+	VMOVDQU64       148(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z6
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z6, Z1, Z10
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z10
+	VSHUFPS         $0x88, Z8, Z7, Z1
+	VSHUFPS         $0xdd, Z8, Z7, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z10, Z9, Z2
+	VSHUFPS         $0xdd, Z10, Z9, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VMOVDQU         (DX), X2
+	VPBLENDW        $0x02, 22(DX), X2, X2
+	VPBLENDW        $0x04, 44(DX), X2, X2
+	VPBLENDW        $0x08, 66(DX), X2, X2
+	VPBLENDW        $0x10, 88(DX), X2, X2
+	VPBLENDW        $0x20, 110(DX), X2, X2
+	VPBLENDW        $0x40, 132(DX), X2, X2
+	VPBLENDW        $0x80, 154(DX), X2, X2
+	VCVTPH2PS       X2, Y4
+	VMOVDQU         2(DX), X2
+	VPBLENDW        $0x02, 24(DX), X2, X2
+	VPBLENDW        $0x04, 46(DX), X2, X2
+	VPBLENDW        $0x08, 68(DX), X2, X2
+	VPBLENDW        $0x10, 90(DX), X2, X2
+	VPBLENDW        $0x20, 112(DX), X2, X2
+	VPBLENDW        $0x40, 134(DX), X2, X2
+	VPBLENDW        $0x80, 156(DX), X2, X2
+	VPXOR           constant24<>+0(SB), X2, X2
+	VCVTPH2PS       X2, Y5
+	VMOVDQU         (BX), X2
+	VPBLENDW        $0x02, 22(BX), X2, X2
+	VPBLENDW        $0x04, 44(BX), X2, X2
+	VPBLENDW        $0x08, 66(BX), X2, X2
+	VPBLENDW        $0x10, 88(BX), X2, X2
+	VPBLENDW        $0x20, 110(BX), X2, X2
+	VPBLENDW        $0x40, 132(BX), X2, X2
+	VPBLENDW        $0x80, 154(BX), X2, X2
+	VCVTPH2PS       X2, Y2
+	VMOVDQU         2(BX), X3
+	VPBLENDW        $0x02, 24(BX), X3, X3
+	VPBLENDW        $0x04, 46(BX), X3, X3
+	VPBLENDW        $0x08, 68(BX), X3, X3
+	VPBLENDW        $0x10, 90(BX), X3, X3
+	VPBLENDW        $0x20, 112(BX), X3, X3
+	VPBLENDW        $0x40, 134(BX), X3, X3
+	VPBLENDW        $0x80, 156(BX), X3, X3
+	VPXOR           constant24<>+0(SB), X3, X3
+	VCVTPH2PS       X3, Y3
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VINSERTI64X4    $0x01, Y3, Z5, Z3
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z3, Z2, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x000000c0, DX
+	ADDQ            $0x000000c0, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2334
+
+end2335:
+	TESTQ           R8, R8
+	JZ              end2336
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000008, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      8(DX), K1, Z1
+	VMOVDQU8.Z      8(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000004, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      4(DX), K1, Y4
+	VMOVDQU8.Z      4(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z6, Z1, Z7
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000038, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      56(DX), K1, Z1
+	VMOVDQU8.Z      56(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000034, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      52(DX), K1, Y4
+	VMOVDQU8.Z      52(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z6
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z6, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000068, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      104(DX), K1, Z1
+	VMOVDQU8.Z      104(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000064, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      100(DX), K1, Y4
+	VMOVDQU8.Z      100(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z6, Z1, Z9
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z9
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000080, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      128(DX), K1, Z1
+	VMOVDQU8.Z      128(BX), K1, Z2
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	IMUL3Q          $0x000000c0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000094, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      148(DX), K1, Y4
+	VMOVDQU8.Z      148(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z2
+	VPERMB          Z2, Z17, Z1
+	VPMULTISHIFTQB  Z1, Z18, Z1
+	VMOVDQU64       Z1, Z1
+	VPTERNLOGD      $0xd8, Z19, Z3, Z1
+	VPANDD          Z20, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z6
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z6, Z1, Z10
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z2, Z21, Z2
+	VPMULTISHIFTQB  Z2, Z18, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z19, Z1, Z2
+	VPANDD          Z20, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z10
+	VSHUFPS         $0x88, Z8, Z7, Z1
+	VSHUFPS         $0xdd, Z8, Z7, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z10, Z9, Z2
+	VSHUFPS         $0xdd, Z10, Z9, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VMOVDQU         (DX), X2
+	CMPQ            R8, $0x01
+	JLE             end2337
+	VPBLENDW        $0x02, 22(DX), X2, X2
+
+end2337:
+	CMPQ     R8, $0x02
+	JLE      end2338
+	VPBLENDW $0x04, 44(DX), X2, X2
+
+end2338:
+	CMPQ     R8, $0x03
+	JLE      end2339
+	VPBLENDW $0x08, 66(DX), X2, X2
+
+end2339:
+	CMPQ     R8, $0x04
+	JLE      end2340
+	VPBLENDW $0x10, 88(DX), X2, X2
+
+end2340:
+	CMPQ     R8, $0x05
+	JLE      end2341
+	VPBLENDW $0x20, 110(DX), X2, X2
+
+end2341:
+	CMPQ     R8, $0x06
+	JLE      end2342
+	VPBLENDW $0x40, 132(DX), X2, X2
+
+end2342:
+	CMPQ     R8, $0x07
+	JLE      end2343
+	VPBLENDW $0x80, 154(DX), X2, X2
+
+end2343:
+	VCVTPH2PS X2, Y4
+	VMOVDQU   2(DX), X2
+	CMPQ      R8, $0x01
+	JLE       end2344
+	VPBLENDW  $0x02, 24(DX), X2, X2
+
+end2344:
+	CMPQ     R8, $0x02
+	JLE      end2345
+	VPBLENDW $0x04, 46(DX), X2, X2
+
+end2345:
+	CMPQ     R8, $0x03
+	JLE      end2346
+	VPBLENDW $0x08, 68(DX), X2, X2
+
+end2346:
+	CMPQ     R8, $0x04
+	JLE      end2347
+	VPBLENDW $0x10, 90(DX), X2, X2
+
+end2347:
+	CMPQ     R8, $0x05
+	JLE      end2348
+	VPBLENDW $0x20, 112(DX), X2, X2
+
+end2348:
+	CMPQ     R8, $0x06
+	JLE      end2349
+	VPBLENDW $0x40, 134(DX), X2, X2
+
+end2349:
+	CMPQ     R8, $0x07
+	JLE      end2350
+	VPBLENDW $0x80, 156(DX), X2, X2
+
+end2350:
+	VPXOR     constant24<>+0(SB), X2, X2
+	VCVTPH2PS X2, Y5
+	VMOVDQU   (BX), X2
+	CMPQ      R8, $0x01
+	JLE       end2351
+	VPBLENDW  $0x02, 22(BX), X2, X2
+
+end2351:
+	CMPQ     R8, $0x02
+	JLE      end2352
+	VPBLENDW $0x04, 44(BX), X2, X2
+
+end2352:
+	CMPQ     R8, $0x03
+	JLE      end2353
+	VPBLENDW $0x08, 66(BX), X2, X2
+
+end2353:
+	CMPQ     R8, $0x04
+	JLE      end2354
+	VPBLENDW $0x10, 88(BX), X2, X2
+
+end2354:
+	CMPQ     R8, $0x05
+	JLE      end2355
+	VPBLENDW $0x20, 110(BX), X2, X2
+
+end2355:
+	CMPQ     R8, $0x06
+	JLE      end2356
+	VPBLENDW $0x40, 132(BX), X2, X2
+
+end2356:
+	CMPQ     R8, $0x07
+	JLE      end2357
+	VPBLENDW $0x80, 154(BX), X2, X2
+
+end2357:
+	VCVTPH2PS X2, Y2
+	VMOVDQU   2(BX), X3
+	CMPQ      R8, $0x01
+	JLE       end2358
+	VPBLENDW  $0x02, 24(BX), X3, X3
+
+end2358:
+	CMPQ     R8, $0x02
+	JLE      end2359
+	VPBLENDW $0x04, 46(BX), X3, X3
+
+end2359:
+	CMPQ     R8, $0x03
+	JLE      end2360
+	VPBLENDW $0x08, 68(BX), X3, X3
+
+end2360:
+	CMPQ     R8, $0x04
+	JLE      end2361
+	VPBLENDW $0x10, 90(BX), X3, X3
+
+end2361:
+	CMPQ     R8, $0x05
+	JLE      end2362
+	VPBLENDW $0x20, 112(BX), X3, X3
+
+end2362:
+	CMPQ     R8, $0x06
+	JLE      end2363
+	VPBLENDW $0x40, 134(BX), X3, X3
+
+end2363:
+	CMPQ     R8, $0x07
+	JLE      end2364
+	VPBLENDW $0x80, 156(BX), X3, X3
+
+end2364:
+	VPXOR           constant24<>+0(SB), X3, X3
+	VCVTPH2PS       X3, Y3
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VINSERTI64X4    $0x01, Y3, Z5, Z3
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z3, Z2, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x000000c0, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2336:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2333
+	JMP           end2332
+
+constants2330:
+	VMOVUPS constant181<>+0(SB), Z16
+	VMOVUPS constant182<>+0(SB), Z17
+	VMOVUPS constant175<>+0(SB), Z18
+	VMOVUPS constant156<>+0(SB), Z19
+	VMOVUPS constant176<>+0(SB), Z20
+	VMOVUPS constant183<>+0(SB), Z21
+	VMOVUPS constant185<>+0(SB), Z22
+	VMOVUPS constant168<>+0(SB), Z23
+	JMP     start2331
+
+end2332:
+	VZEROUPPER
+	RET
+
+DATA constant180<>+0(SB)/8, $0x0706050403020100
+DATA constant180<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant180<>+16(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant180<>+24(SB)/8, $0x2726252423222120
+DATA constant180<>+32(SB)/8, $0x4746454443424140
+DATA constant180<>+40(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant180<>+48(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant180<>+56(SB)/8, $0x6766656463626160
+GLOBL constant180<>(SB), RODATA|NOPTR, $64
+
+DATA constant181<>+0(SB)/8, $0x0101010100000000
+DATA constant181<>+8(SB)/8, $0x0303030302020202
+DATA constant181<>+16(SB)/8, $0x0707070706060606
+DATA constant181<>+24(SB)/8, $0x0909090908080808
+DATA constant181<>+32(SB)/8, $0x1111111110101010
+DATA constant181<>+40(SB)/8, $0x1313131312121212
+DATA constant181<>+48(SB)/8, $0x1717171716161616
+DATA constant181<>+56(SB)/8, $0x1919191918181818
+GLOBL constant181<>(SB), RODATA|NOPTR, $64
+
+DATA constant182<>+0(SB)/8, $0x0000000000000000
+DATA constant182<>+8(SB)/8, $0x0101010101010101
+DATA constant182<>+16(SB)/8, $0x1818181818181818
+DATA constant182<>+24(SB)/8, $0x1919191919191919
+DATA constant182<>+32(SB)/8, $0x2020202020202020
+DATA constant182<>+40(SB)/8, $0x2121212121212121
+DATA constant182<>+48(SB)/8, $0x3838383838383838
+DATA constant182<>+56(SB)/8, $0x3939393939393939
+GLOBL constant182<>(SB), RODATA|NOPTR, $64
+
+DATA constant183<>+0(SB)/8, $0x0202020202020202
+DATA constant183<>+8(SB)/8, $0x0303030303030303
+DATA constant183<>+16(SB)/8, $0x1a1a1a1a1a1a1a1a
+DATA constant183<>+24(SB)/8, $0x1b1b1b1b1b1b1b1b
+DATA constant183<>+32(SB)/8, $0x2222222222222222
+DATA constant183<>+40(SB)/8, $0x2323232323232323
+DATA constant183<>+48(SB)/8, $0x3a3a3a3a3a3a3a3a
+DATA constant183<>+56(SB)/8, $0x3b3b3b3b3b3b3b3b
+GLOBL constant183<>(SB), RODATA|NOPTR, $64
+
+DATA constant184<>+0(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant184<>+8(SB)/8, $0x2726252423222120
+DATA constant184<>+16(SB)/8, $0x3736353433323130
+DATA constant184<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant184<>+32(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant184<>+40(SB)/8, $0x6766656463626160
+DATA constant184<>+48(SB)/8, $0x7776757473727170
+DATA constant184<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant184<>(SB), RODATA|NOPTR, $64
+
+DATA constant185<>+0(SB)/8, $0x0707070706060606
+DATA constant185<>+8(SB)/8, $0x0909090908080808
+DATA constant185<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant185<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant185<>+32(SB)/8, $0x1717171716161616
+DATA constant185<>+40(SB)/8, $0x1919191918181818
+DATA constant185<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant185<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant185<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ51VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ51VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2365:
+	VMOVDQU64 constant169<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant170<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant171<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant172<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2365
+	VZEROUPPER
+	RET
+
+// func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamIQ4NLVBMI(SB), NOSPLIT, $0-64
+	JMP constants2366
+
+start2367:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2369:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2371
+
+loop2370:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       2(DX), Z1
+	VMOVDQU64       2(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z5, Z5, Z5
+	VPDPBUSD        Z2, Z1, Z5
+	VMOVDQU64       10(DX), Z1
+	VMOVDQU64       10(BX), Z2
+	VMOVDQA64       Z16, Z6
+	VPERMI2B        Z2, Z1, Z6
+	VPERMB          Z17, Z6, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z6, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VMOVDQU64       74(DX), Z1
+	VMOVDQU64       74(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       80(DX), Z1
+	VMOVDQU64       80(BX), Z2
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z2, Z1, Z7
+	VPERMB          Z17, Z7, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z7, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VSHUFPS         $0x88, Z6, Z5, Z1
+	VSHUFPS         $0xdd, Z6, Z5, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	VPBLENDW        $0x02, 16(DX), X2, X2
+	VPBLENDW        $0x04, 32(DX), X2, X2
+	VPBLENDW        $0x08, 48(DX), X2, X2
+	VPBLENDW        $0x10, 64(DX), X2, X2
+	VPBLENDW        $0x20, 80(DX), X2, X2
+	VPBLENDW        $0x40, 96(DX), X2, X2
+	VPBLENDW        $0x80, 112(DX), X2, X2
+	VCVTPH2PS       X2, Y4
+	VMOVDQU         (BX), X2
+	VPBLENDW        $0x02, 16(BX), X2, X2
+	VPBLENDW        $0x04, 32(BX), X2, X2
+	VPBLENDW        $0x08, 48(BX), X2, X2
+	VPBLENDW        $0x10, 64(BX), X2, X2
+	VPBLENDW        $0x20, 80(BX), X2, X2
+	VPBLENDW        $0x40, 96(BX), X2, X2
+	VPBLENDW        $0x80, 112(BX), X2, X2
+	VCVTPH2PS       X2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000090, DX
+	ADDQ            $0x00000090, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2370
+
+end2371:
+	TESTQ           R8, R8
+	JZ              end2372
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000002, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      2(DX), K1, Z1
+	VMOVDQU8.Z      2(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z5, Z5, Z5
+	VPDPBUSD        Z2, Z1, Z5
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000000a, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      10(DX), K1, Z1
+	VMOVDQU8.Z      10(BX), K1, Z2
+	VMOVDQA64       Z16, Z6
+	VPERMI2B        Z2, Z1, Z6
+	VPERMB          Z17, Z6, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z6, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000004a, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      74(DX), K1, Z1
+	VMOVDQU8.Z      74(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000050, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      80(DX), K1, Z1
+	VMOVDQU8.Z      80(BX), K1, Z2
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z2, Z1, Z7
+	VPERMB          Z17, Z7, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z7, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VSHUFPS         $0x88, Z6, Z5, Z1
+	VSHUFPS         $0xdd, Z6, Z5, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	CMPQ            R8, $0x01
+	JLE             end2373
+	VPBLENDW        $0x02, 16(DX), X2, X2
+
+end2373:
+	CMPQ     R8, $0x02
+	JLE      end2374
+	VPBLENDW $0x04, 32(DX), X2, X2
+
+end2374:
+	CMPQ     R8, $0x03
+	JLE      end2375
+	VPBLENDW $0x08, 48(DX), X2, X2
+
+end2375:
+	CMPQ     R8, $0x04
+	JLE      end2376
+	VPBLENDW $0x10, 64(DX), X2, X2
+
+end2376:
+	CMPQ     R8, $0x05
+	JLE      end2377
+	VPBLENDW $0x20, 80(DX), X2, X2
+
+end2377:
+	CMPQ     R8, $0x06
+	JLE      end2378
+	VPBLENDW $0x40, 96(DX), X2, X2
+
+end2378:
+	CMPQ     R8, $0x07
+	JLE      end2379
+	VPBLENDW $0x80, 112(DX), X2, X2
+
+end2379:
+	VCVTPH2PS X2, Y4
+	VMOVDQU   (BX), X2
+	CMPQ      R8, $0x01
+	JLE       end2380
+	VPBLENDW  $0x02, 16(BX), X2, X2
+
+end2380:
+	CMPQ     R8, $0x02
+	JLE      end2381
+	VPBLENDW $0x04, 32(BX), X2, X2
+
+end2381:
+	CMPQ     R8, $0x03
+	JLE      end2382
+	VPBLENDW $0x08, 48(BX), X2, X2
+
+end2382:
+	CMPQ     R8, $0x04
+	JLE      end2383
+	VPBLENDW $0x10, 64(BX), X2, X2
+
+end2383:
+	CMPQ     R8, $0x05
+	JLE      end2384
+	VPBLENDW $0x20, 80(BX), X2, X2
+
+end2384:
+	CMPQ     R8, $0x06
+	JLE      end2385
+	VPBLENDW $0x40, 96(BX), X2, X2
+
+end2385:
+	CMPQ     R8, $0x07
+	JLE      end2386
+	VPBLENDW $0x80, 112(BX), X2, X2
+
+end2386:
+	VCVTPH2PS       X2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000090, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2372:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2369
+	JMP           end2368
+
+constants2366:
+	VMOVUPS constant155<>+0(SB), Z16
+	VMOVUPS constant186<>+0(SB), Z17
+	VMOVUPS constant157<>+0(SB), Z18
+	VMOVUPS constant158<>+0(SB), Z19
+	VMOVUPS constant187<>+0(SB), Z20
+	JMP     start2367
+
+end2368:
+	VZEROUPPER
+	RET
+
+DATA constant186<>+0(SB)/8, $0x766a5d4f3f2d1801
+DATA constant186<>+8(SB)/8, $0xf1d9c5b5a6998d81
+DATA constant186<>+16(SB)/8, $0x766a5d4f3f2d1801
+DATA constant186<>+24(SB)/8, $0xf1d9c5b5a6998d81
+DATA constant186<>+32(SB)/8, $0x766a5d4f3f2d1801
+DATA constant186<>+40(SB)/8, $0xf1d9c5b5a6998d81
+DATA constant186<>+48(SB)/8, $0x766a5d4f3f2d1801
+DATA constant186<>+56(SB)/8, $0xf1d9c5b5a6998d81
+GLOBL constant186<>(SB), RODATA|NOPTR, $64
+
+DATA constant187<>+0(SB)/8, $0x4300000043000000
+DATA constant187<>+8(SB)/8, $0x4300000043000000
+DATA constant187<>+16(SB)/8, $0x4300000043000000
+DATA constant187<>+24(SB)/8, $0x4300000043000000
+DATA constant187<>+32(SB)/8, $0x4300000043000000
+DATA constant187<>+40(SB)/8, $0x4300000043000000
+DATA constant187<>+48(SB)/8, $0x4300000043000000
+DATA constant187<>+56(SB)/8, $0x4300000043000000
+GLOBL constant187<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ4NLVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ4NLVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2387:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2387
+	VZEROUPPER
+	RET
+
+// func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamMXFP4VBMI(SB), NOSPLIT, $0-64
+	JMP constants2388
+
+start2389:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2391:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2393
+
+loop2392:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       1(DX), Z1
+	VMOVDQU64       1(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z5, Z5, Z5
+	VPDPBUSD        Z2, Z1, Z5
+	VMOVDQU64       9(DX), Z1
+	VMOVDQU64       9(BX), Z2
+	VMOVDQA64       Z16, Z6
+	VPERMI2B        Z2, Z1, Z6
+	VPERMB          Z17, Z6, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z6, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VMOVDQU64       69(DX), Z1
+	VMOVDQU64       69(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       72(DX), Z1
+	VMOVDQU64       72(BX), Z2
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z2, Z1, Z7
+	VPERMB          Z17, Z7, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z7, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VSHUFPS         $0x88, Z6, Z5, Z1
+	VSHUFPS         $0xdd, Z6, Z5, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	VPBLENDW        $0x02, 15(DX), X2, X2
+	VPBLENDW        $0x04, 30(DX), X2, X2
+	VPBLENDW        $0x08, 45(DX), X2, X2
+	VPBLENDW        $0x10, 60(DX), X2, X2
+	VPBLENDW        $0x20, 75(DX), X2, X2
+	VPBLENDW        $0x40, 90(DX), X2, X2
+	VPBLENDW        $0x80, 105(DX), X2, X2
+	VPMOVZXWD       X2, Y2
+	VPAND           constant32<>+0(SB), Y2, Y2
+	VPSUBD          constant33<>+0(SB), Y2, Y3
+	VPSLLD          $0x17, Y3, Y3
+	VPADDD          constant33<>+0(SB), Y2, Y2
+	VPSLLD          $0x15, Y2, Y2
+	VPMAXSD         Y3, Y2, Y4
+	VMOVDQU         (BX), X2
+	VPBLENDW        $0x02, 15(BX), X2, X2
+	VPBLENDW        $0x04, 30(BX), X2, X2
+	VPBLENDW        $0x08, 45(BX), X2, X2
+	VPBLENDW        $0x10, 60(BX), X2, X2
+	VPBLENDW        $0x20, 75(BX), X2, X2
+	VPBLENDW        $0x40, 90(BX), X2, X2
+	VPBLENDW        $0x80, 105(BX), X2, X2
+	VPMOVZXWD       X2, Y2
+	VPAND           constant32<>+0(SB), Y2, Y2
+	VPSUBD          constant33<>+0(SB), Y2, Y3
+	VPSLLD          $0x17, Y3, Y3
+	VPADDD          constant33<>+0(SB), Y2, Y2
+	VPSLLD          $0x15, Y2, Y2
+	VPMAXSD         Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000088, DX
+	ADDQ            $0x00000088, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2392
+
+end2393:
+	TESTQ           R8, R8
+	JZ              end2394
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	IMUL3Q          $0x00000088, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000001, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      1(DX), K1, Z1
+	VMOVDQU8.Z      1(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 (DI), Z2
+	VXORPS          Z5, Z5, Z5
+	VPDPBUSD        Z2, Z1, Z5
+	IMUL3Q          $0x00000088, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000009, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      9(DX), K1, Z1
+	VMOVDQU8.Z      9(BX), K1, Z2
+	VMOVDQA64       Z16, Z6
+	VPERMI2B        Z2, Z1, Z6
+	VPERMB          Z17, Z6, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	VPSRLD          $0x04, Z6, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z5
+	IMUL3Q          $0x00000088, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000045, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      69(DX), K1, Z1
+	VMOVDQU8.Z      69(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2B        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z1
+	VBROADCASTI64X4 128(DI), Z2
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000088, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000048, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      72(DX), K1, Z1
+	VMOVDQU8.Z      72(BX), K1, Z2
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z2, Z1, Z7
+	VPERMB          Z17, Z7, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z7, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VSHUFPS         $0x88, Z6, Z5, Z1
+	VSHUFPS         $0xdd, Z6, Z5, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VMOVDQU         (DX), X2
+	CMPQ            R8, $0x01
+	JLE             end2395
+	VPBLENDW        $0x02, 15(DX), X2, X2
+
+end2395:
+	CMPQ     R8, $0x02
+	JLE      end2396
+	VPBLENDW $0x04, 30(DX), X2, X2
+
+end2396:
+	CMPQ     R8, $0x03
+	JLE      end2397
+	VPBLENDW $0x08, 45(DX), X2, X2
+
+end2397:
+	CMPQ     R8, $0x04
+	JLE      end2398
+	VPBLENDW $0x10, 60(DX), X2, X2
+
+end2398:
+	CMPQ     R8, $0x05
+	JLE      end2399
+	VPBLENDW $0x20, 75(DX), X2, X2
+
+end2399:
+	CMPQ     R8, $0x06
+	JLE      end2400
+	VPBLENDW $0x40, 90(DX), X2, X2
+
+end2400:
+	CMPQ     R8, $0x07
+	JLE      end2401
+	VPBLENDW $0x80, 105(DX), X2, X2
+
+end2401:
+	VPMOVZXWD X2, Y2
+	VPAND     constant32<>+0(SB), Y2, Y2
+	VPSUBD    constant33<>+0(SB), Y2, Y3
+	VPSLLD    $0x17, Y3, Y3
+	VPADDD    constant33<>+0(SB), Y2, Y2
+	VPSLLD    $0x15, Y2, Y2
+	VPMAXSD   Y3, Y2, Y4
+	VMOVDQU   (BX), X2
+	CMPQ      R8, $0x01
+	JLE       end2402
+	VPBLENDW  $0x02, 15(BX), X2, X2
+
+end2402:
+	CMPQ     R8, $0x02
+	JLE      end2403
+	VPBLENDW $0x04, 30(BX), X2, X2
+
+end2403:
+	CMPQ     R8, $0x03
+	JLE      end2404
+	VPBLENDW $0x08, 45(BX), X2, X2
+
+end2404:
+	CMPQ     R8, $0x04
+	JLE      end2405
+	VPBLENDW $0x10, 60(BX), X2, X2
+
+end2405:
+	CMPQ     R8, $0x05
+	JLE      end2406
+	VPBLENDW $0x20, 75(BX), X2, X2
+
+end2406:
+	CMPQ     R8, $0x06
+	JLE      end2407
+	VPBLENDW $0x40, 90(BX), X2, X2
+
+end2407:
+	CMPQ     R8, $0x07
+	JLE      end2408
+	VPBLENDW $0x80, 105(BX), X2, X2
+
+end2408:
+	VPMOVZXWD       X2, Y2
+	VPAND           constant32<>+0(SB), Y2, Y2
+	VPSUBD          constant33<>+0(SB), Y2, Y3
+	VPSLLD          $0x17, Y3, Y3
+	VPADDD          constant33<>+0(SB), Y2, Y2
+	VPSLLD          $0x15, Y2, Y2
+	VPMAXSD         Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000088, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2394:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2391
+	JMP           end2390
+
+constants2388:
+	VMOVUPS constant188<>+0(SB), Z16
+	VMOVUPS constant189<>+0(SB), Z17
+	VMOVUPS constant190<>+0(SB), Z18
+	VMOVUPS constant158<>+0(SB), Z19
+	VMOVUPS constant191<>+0(SB), Z20
+	JMP     start2389
+
+end2390:
+	VZEROUPPER
+	RET
+
+DATA constant188<>+0(SB)/8, $0x0706050403020100
+DATA constant188<>+8(SB)/8, $0x1817161514131211
+DATA constant188<>+16(SB)/8, $0x2928272625242322
+DATA constant188<>+24(SB)/8, $0x3a39383736353433
+DATA constant188<>+32(SB)/8, $0x4746454443424140
+DATA constant188<>+40(SB)/8, $0x5857565554535251
+DATA constant188<>+48(SB)/8, $0x6968676665646362
+DATA constant188<>+56(SB)/8, $0x7a79787776757473
+GLOBL constant188<>(SB), RODATA|NOPTR, $64
+
+DATA constant189<>+0(SB)/8, $0x181412100f0e0d0c
+DATA constant189<>+8(SB)/8, $0x00040608090a0b0c
+DATA constant189<>+16(SB)/8, $0x181412100f0e0d0c
+DATA constant189<>+24(SB)/8, $0x00040608090a0b0c
+DATA constant189<>+32(SB)/8, $0x181412100f0e0d0c
+DATA constant189<>+40(SB)/8, $0x00040608090a0b0c
+DATA constant189<>+48(SB)/8, $0x181412100f0e0d0c
+DATA constant189<>+56(SB)/8, $0x00040608090a0b0c
+GLOBL constant189<>(SB), RODATA|NOPTR, $64
+
+DATA constant190<>+0(SB)/8, $0x0c0b0a0908070605
+DATA constant190<>+8(SB)/8, $0x1d1c1b1a19181716
+DATA constant190<>+16(SB)/8, $0x2e2d2c2b2a292827
+DATA constant190<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant190<>+32(SB)/8, $0x4c4b4a4948474645
+DATA constant190<>+40(SB)/8, $0x5d5c5b5a59585756
+DATA constant190<>+48(SB)/8, $0x6e6d6c6b6a696867
+DATA constant190<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant190<>(SB), RODATA|NOPTR, $64
+
+DATA constant191<>+0(SB)/8, $0x4140000041400000
+DATA constant191<>+8(SB)/8, $0x4140000041400000
+DATA constant191<>+16(SB)/8, $0x4140000041400000
+DATA constant191<>+24(SB)/8, $0x4140000041400000
+DATA constant191<>+32(SB)/8, $0x4140000041400000
+DATA constant191<>+40(SB)/8, $0x4140000041400000
+DATA constant191<>+48(SB)/8, $0x4140000041400000
+DATA constant191<>+56(SB)/8, $0x4140000041400000
+GLOBL constant191<>(SB), RODATA|NOPTR, $64
+
+// func arrangeMXFP4VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeMXFP4VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2409:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2409
+	VZEROUPPER
+	RET
+
+// func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
+TEXT ·streamQ2KVBMI(SB), NOSPLIT, $0-64
+	JMP constants2410
+
+start2411:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2413:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2415
+
+loop2414:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VMOVDQU64       16(DX), Z1
+	VMOVDQU64       16(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z19, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z20, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 64(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z21, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 96(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z23, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z24, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z25, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPMOVZXWD       (DX), Y1
+	VPAND           constant37<>+0(SB), Y1, Y3
+	VPSRLD          $0x04, Y1, Y1
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPBROADCASTD    80(DX), X2
+	VCVTPH2PS       X2, Y2
+	VMOVSLDUP       Y2, Y4
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y4, Y3, Y4
+	VMOVSHDUP       Y2, Y2
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y2, Y1, Y5
+	VPMOVZXWD       (BX), Y1
+	VPAND           constant37<>+0(SB), Y1, Y2
+	VPSRLD          $0x04, Y1, Y1
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPBROADCASTD    80(BX), X3
+	VCVTPH2PS       X3, Y3
+	VMOVSLDUP       Y3, Y6
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y6, Y2, Y2
+	VMOVSHDUP       Y3, Y3
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y3, Y1, Y1
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VINSERTI64X4    $0x01, Y1, Z5, Z1
+	VCVTDQ2PS       Z7, Z7
+	VMULPS          Z2, Z7, Z7
+	VBROADCASTI64X4 320(DI), Z2
+	VFNMADD231PS    Z1, Z2, Z7
+	VPMOVZXWD       (DX), Y1
+	VPSRLD          $0x08, Y1, Y2
+	VPAND           constant37<>+0(SB), Y2, Y3
+	VPSRLD          $0x0c, Y1, Y1
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPBROADCASTD    80(DX), X2
+	VCVTPH2PS       X2, Y2
+	VMOVSLDUP       Y2, Y4
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y4, Y3, Y4
+	VMOVSHDUP       Y2, Y2
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y2, Y1, Y5
+	VPMOVZXWD       (BX), Y1
+	VPSRLD          $0x08, Y1, Y2
+	VPAND           constant37<>+0(SB), Y2, Y2
+	VPSRLD          $0x0c, Y1, Y1
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPBROADCASTD    80(BX), X3
+	VCVTPH2PS       X3, Y3
+	VMOVSLDUP       Y3, Y6
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y6, Y2, Y2
+	VMOVSHDUP       Y3, Y3
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y3, Y1, Y1
+	VINSERTI64X4    $0x01, Y2, Z4, Z2
+	VINSERTI64X4    $0x01, Y1, Z5, Z1
+	VCVTDQ2PS       Z8, Z8
+	VMULPS          Z2, Z8, Z8
+	VBROADCASTI64X4 352(DI), Z2
+	VFNMADD231PS    Z1, Z2, Z8
+	VADDPS          Z7, Z8, Z8
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z8, Z1, Z0
+	ADDQ            $0x00000054, DX
+	ADDQ            $0x00000054, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2414
+
+end2415:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2413
+	JMP           end2412
+
+constants2410:
+	VMOVUPS constant193<>+0(SB), Z16
+	VMOVUPS constant194<>+0(SB), Z17
+	VMOVUPS constant195<>+0(SB), Z18
+	VMOVUPS constant197<>+0(SB), Z19
+	VMOVUPS constant199<>+0(SB), Z20
+	VMOVUPS constant201<>+0(SB), Z21
+	VMOVUPS constant203<>+0(SB), Z22
+	VMOVUPS constant205<>+0(SB), Z23
+	VMOVUPS constant207<>+0(SB), Z24
+	VMOVUPS constant209<>+0(SB), Z25
+	JMP     start2411
+
+end2412:
+	VZEROUPPER
+	RET
+
+DATA constant192<>+0(SB)/8, $0x0302010003020100
+DATA constant192<>+8(SB)/8, $0x0302010003020100
+DATA constant192<>+16(SB)/8, $0x2322212023222120
+DATA constant192<>+24(SB)/8, $0x2322212023222120
+DATA constant192<>+32(SB)/8, $0x4342414043424140
+DATA constant192<>+40(SB)/8, $0x4342414043424140
+DATA constant192<>+48(SB)/8, $0x6362616063626160
+DATA constant192<>+56(SB)/8, $0x6362616063626160
+GLOBL constant192<>(SB), RODATA|NOPTR, $64
+
+DATA constant193<>+0(SB)/8, $0x0000000000000000
+DATA constant193<>+8(SB)/8, $0x0000000000000000
+DATA constant193<>+16(SB)/8, $0x0808080808080808
+DATA constant193<>+24(SB)/8, $0x0808080808080808
+DATA constant193<>+32(SB)/8, $0x1010101010101010
+DATA constant193<>+40(SB)/8, $0x1010101010101010
+DATA constant193<>+48(SB)/8, $0x1818181818181818
+DATA constant193<>+56(SB)/8, $0x1818181818181818
+GLOBL constant193<>(SB), RODATA|NOPTR, $64
+
+DATA constant194<>+0(SB)/8, $0x0202020200000000
+DATA constant194<>+8(SB)/8, $0x0606060604040404
+DATA constant194<>+16(SB)/8, $0x0202020200000000
+DATA constant194<>+24(SB)/8, $0x0606060604040404
+DATA constant194<>+32(SB)/8, $0x0202020200000000
+DATA constant194<>+40(SB)/8, $0x0606060604040404
+DATA constant194<>+48(SB)/8, $0x0202020200000000
+DATA constant194<>+56(SB)/8, $0x0606060604040404
+GLOBL constant194<>(SB), RODATA|NOPTR, $64
+
+DATA constant195<>+0(SB)/8, $0x0303030303030303
+DATA constant195<>+8(SB)/8, $0x0303030303030303
+DATA constant195<>+16(SB)/8, $0x0303030303030303
+DATA constant195<>+24(SB)/8, $0x0303030303030303
+DATA constant195<>+32(SB)/8, $0x0303030303030303
+DATA constant195<>+40(SB)/8, $0x0303030303030303
+DATA constant195<>+48(SB)/8, $0x0303030303030303
+DATA constant195<>+56(SB)/8, $0x0303030303030303
+GLOBL constant195<>(SB), RODATA|NOPTR, $64
+
+DATA constant196<>+0(SB)/8, $0x0706050407060504
+DATA constant196<>+8(SB)/8, $0x0706050407060504
+DATA constant196<>+16(SB)/8, $0x2726252427262524
+DATA constant196<>+24(SB)/8, $0x2726252427262524
+DATA constant196<>+32(SB)/8, $0x4746454447464544
+DATA constant196<>+40(SB)/8, $0x4746454447464544
+DATA constant196<>+48(SB)/8, $0x6766656467666564
+DATA constant196<>+56(SB)/8, $0x6766656467666564
+GLOBL constant196<>(SB), RODATA|NOPTR, $64
+
+DATA constant197<>+0(SB)/8, $0x0101010101010101
+DATA constant197<>+8(SB)/8, $0x0101010101010101
+DATA constant197<>+16(SB)/8, $0x0909090909090909
+DATA constant197<>+24(SB)/8, $0x0909090909090909
+DATA constant197<>+32(SB)/8, $0x1111111111111111
+DATA constant197<>+40(SB)/8, $0x1111111111111111
+DATA constant197<>+48(SB)/8, $0x1919191919191919
+DATA constant197<>+56(SB)/8, $0x1919191919191919
+GLOBL constant197<>(SB), RODATA|NOPTR, $64
+
+DATA constant198<>+0(SB)/8, $0x0b0a09080b0a0908
+DATA constant198<>+8(SB)/8, $0x0b0a09080b0a0908
+DATA constant198<>+16(SB)/8, $0x2b2a29282b2a2928
+DATA constant198<>+24(SB)/8, $0x2b2a29282b2a2928
+DATA constant198<>+32(SB)/8, $0x4b4a49484b4a4948
+DATA constant198<>+40(SB)/8, $0x4b4a49484b4a4948
+DATA constant198<>+48(SB)/8, $0x6b6a69686b6a6968
+DATA constant198<>+56(SB)/8, $0x6b6a69686b6a6968
+GLOBL constant198<>(SB), RODATA|NOPTR, $64
+
+DATA constant199<>+0(SB)/8, $0x0202020202020202
+DATA constant199<>+8(SB)/8, $0x0202020202020202
+DATA constant199<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant199<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant199<>+32(SB)/8, $0x1212121212121212
+DATA constant199<>+40(SB)/8, $0x1212121212121212
+DATA constant199<>+48(SB)/8, $0x1a1a1a1a1a1a1a1a
+DATA constant199<>+56(SB)/8, $0x1a1a1a1a1a1a1a1a
+GLOBL constant199<>(SB), RODATA|NOPTR, $64
+
+DATA constant200<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant200<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant200<>+16(SB)/8, $0x2f2e2d2c2f2e2d2c
+DATA constant200<>+24(SB)/8, $0x2f2e2d2c2f2e2d2c
+DATA constant200<>+32(SB)/8, $0x4f4e4d4c4f4e4d4c
+DATA constant200<>+40(SB)/8, $0x4f4e4d4c4f4e4d4c
+DATA constant200<>+48(SB)/8, $0x6f6e6d6c6f6e6d6c
+DATA constant200<>+56(SB)/8, $0x6f6e6d6c6f6e6d6c
+GLOBL constant200<>(SB), RODATA|NOPTR, $64
+
+DATA constant201<>+0(SB)/8, $0x0303030303030303
+DATA constant201<>+8(SB)/8, $0x0303030303030303
+DATA constant201<>+16(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant201<>+24(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant201<>+32(SB)/8, $0x1313131313131313
+DATA constant201<>+40(SB)/8, $0x1313131313131313
+DATA constant201<>+48(SB)/8, $0x1b1b1b1b1b1b1b1b
+DATA constant201<>+56(SB)/8, $0x1b1b1b1b1b1b1b1b
+GLOBL constant201<>(SB), RODATA|NOPTR, $64
+
+DATA constant202<>+0(SB)/8, $0x1312111013121110
+DATA constant202<>+8(SB)/8, $0x1312111013121110
+DATA constant202<>+16(SB)/8, $0x3332313033323130
+DATA constant202<>+24(SB)/8, $0x3332313033323130
+DATA constant202<>+32(SB)/8, $0x5352515053525150
+DATA constant202<>+40(SB)/8, $0x5352515053525150
+DATA constant202<>+48(SB)/8, $0x7372717073727170
+DATA constant202<>+56(SB)/8, $0x7372717073727170
+GLOBL constant202<>(SB), RODATA|NOPTR, $64
+
+DATA constant203<>+0(SB)/8, $0x0404040404040404
+DATA constant203<>+8(SB)/8, $0x0404040404040404
+DATA constant203<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant203<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant203<>+32(SB)/8, $0x1414141414141414
+DATA constant203<>+40(SB)/8, $0x1414141414141414
+DATA constant203<>+48(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA constant203<>+56(SB)/8, $0x1c1c1c1c1c1c1c1c
+GLOBL constant203<>(SB), RODATA|NOPTR, $64
+
+DATA constant204<>+0(SB)/8, $0x1716151417161514
+DATA constant204<>+8(SB)/8, $0x1716151417161514
+DATA constant204<>+16(SB)/8, $0x3736353437363534
+DATA constant204<>+24(SB)/8, $0x3736353437363534
+DATA constant204<>+32(SB)/8, $0x5756555457565554
+DATA constant204<>+40(SB)/8, $0x5756555457565554
+DATA constant204<>+48(SB)/8, $0x7776757477767574
+DATA constant204<>+56(SB)/8, $0x7776757477767574
+GLOBL constant204<>(SB), RODATA|NOPTR, $64
+
+DATA constant205<>+0(SB)/8, $0x0505050505050505
+DATA constant205<>+8(SB)/8, $0x0505050505050505
+DATA constant205<>+16(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant205<>+24(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant205<>+32(SB)/8, $0x1515151515151515
+DATA constant205<>+40(SB)/8, $0x1515151515151515
+DATA constant205<>+48(SB)/8, $0x1d1d1d1d1d1d1d1d
+DATA constant205<>+56(SB)/8, $0x1d1d1d1d1d1d1d1d
+GLOBL constant205<>(SB), RODATA|NOPTR, $64
+
+DATA constant206<>+0(SB)/8, $0x1b1a19181b1a1918
+DATA constant206<>+8(SB)/8, $0x1b1a19181b1a1918
+DATA constant206<>+16(SB)/8, $0x3b3a39383b3a3938
+DATA constant206<>+24(SB)/8, $0x3b3a39383b3a3938
+DATA constant206<>+32(SB)/8, $0x5b5a59585b5a5958
+DATA constant206<>+40(SB)/8, $0x5b5a59585b5a5958
+DATA constant206<>+48(SB)/8, $0x7b7a79787b7a7978
+DATA constant206<>+56(SB)/8, $0x7b7a79787b7a7978
+GLOBL constant206<>(SB), RODATA|NOPTR, $64
+
+DATA constant207<>+0(SB)/8, $0x0606060606060606
+DATA constant207<>+8(SB)/8, $0x0606060606060606
+DATA constant207<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant207<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant207<>+32(SB)/8, $0x1616161616161616
+DATA constant207<>+40(SB)/8, $0x1616161616161616
+DATA constant207<>+48(SB)/8, $0x1e1e1e1e1e1e1e1e
+DATA constant207<>+56(SB)/8, $0x1e1e1e1e1e1e1e1e
+GLOBL constant207<>(SB), RODATA|NOPTR, $64
+
+DATA constant208<>+0(SB)/8, $0x1f1e1d1c1f1e1d1c
+DATA constant208<>+8(SB)/8, $0x1f1e1d1c1f1e1d1c
+DATA constant208<>+16(SB)/8, $0x3f3e3d3c3f3e3d3c
+DATA constant208<>+24(SB)/8, $0x3f3e3d3c3f3e3d3c
+DATA constant208<>+32(SB)/8, $0x5f5e5d5c5f5e5d5c
+DATA constant208<>+40(SB)/8, $0x5f5e5d5c5f5e5d5c
+DATA constant208<>+48(SB)/8, $0x7f7e7d7c7f7e7d7c
+DATA constant208<>+56(SB)/8, $0x7f7e7d7c7f7e7d7c
+GLOBL constant208<>(SB), RODATA|NOPTR, $64
+
+DATA constant209<>+0(SB)/8, $0x0707070707070707
+DATA constant209<>+8(SB)/8, $0x0707070707070707
+DATA constant209<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant209<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant209<>+32(SB)/8, $0x1717171717171717
+DATA constant209<>+40(SB)/8, $0x1717171717171717
+DATA constant209<>+48(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant209<>+56(SB)/8, $0x1f1f1f1f1f1f1f1f
+GLOBL constant209<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ2KVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ2KVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2416:
+	VMOVDQU64 constant210<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant211<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant212<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant213<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2416
+	VZEROUPPER
+	RET
+
+DATA constant210<>+0(SB)/8, $0x4342414003020100
+DATA constant210<>+8(SB)/8, $0xc3c2c1c083828180
+DATA constant210<>+16(SB)/8, $0x5352515013121110
+DATA constant210<>+24(SB)/8, $0xd3d2d1d093929190
+DATA constant210<>+32(SB)/8, $0x4746454407060504
+DATA constant210<>+40(SB)/8, $0xc7c6c5c487868584
+DATA constant210<>+48(SB)/8, $0x5756555417161514
+DATA constant210<>+56(SB)/8, $0xd7d6d5d497969594
+GLOBL constant210<>(SB), RODATA|NOPTR, $64
+
+DATA constant211<>+0(SB)/8, $0x4b4a49480b0a0908
+DATA constant211<>+8(SB)/8, $0xcbcac9c88b8a8988
+DATA constant211<>+16(SB)/8, $0x5b5a59581b1a1918
+DATA constant211<>+24(SB)/8, $0xdbdad9d89b9a9998
+DATA constant211<>+32(SB)/8, $0x4f4e4d4c0f0e0d0c
+DATA constant211<>+40(SB)/8, $0xcfcecdcc8f8e8d8c
+DATA constant211<>+48(SB)/8, $0x5f5e5d5c1f1e1d1c
+DATA constant211<>+56(SB)/8, $0xdfdedddc9f9e9d9c
+GLOBL constant211<>(SB), RODATA|NOPTR, $64
+
+DATA constant212<>+0(SB)/8, $0x6362616023222120
+DATA constant212<>+8(SB)/8, $0xe3e2e1e0a3a2a1a0
+DATA constant212<>+16(SB)/8, $0x7372717033323130
+DATA constant212<>+24(SB)/8, $0xf3f2f1f0b3b2b1b0
+DATA constant212<>+32(SB)/8, $0x6766656427262524
+DATA constant212<>+40(SB)/8, $0xe7e6e5e4a7a6a5a4
+DATA constant212<>+48(SB)/8, $0x7776757437363534
+DATA constant212<>+56(SB)/8, $0xf7f6f5f4b7b6b5b4
+GLOBL constant212<>(SB), RODATA|NOPTR, $64
+
+DATA constant213<>+0(SB)/8, $0x6b6a69682b2a2928
+DATA constant213<>+8(SB)/8, $0xebeae9e8abaaa9a8
+DATA constant213<>+16(SB)/8, $0x7b7a79783b3a3938
+DATA constant213<>+24(SB)/8, $0xfbfaf9f8bbbab9b8
+DATA constant213<>+32(SB)/8, $0x6f6e6d6c2f2e2d2c
+DATA constant213<>+40(SB)/8, $0xefeeedecafaeadac
+DATA constant213<>+48(SB)/8, $0x7f7e7d7c3f3e3d3c
+DATA constant213<>+56(SB)/8, $0xfffefdfcbfbebdbc
+GLOBL constant213<>(SB), RODATA|NOPTR, $64
+
+// func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VL, AVX512VNNI, F16C, MMX+
+TEXT ·streamQ3KVBMI(SB), NOSPLIT, $0-64
+	JMP constants2417
+
+start2418:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2420:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2422
+
+loop2421:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VMOVDQU64       32(DX), Z1
+	VMOVDQU64       32(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VMOVDQU64       (DX), Y4
+	VMOVDQU64       (BX), Y5
+	VINSERTI64X4    $0x01, Y5, Z4, Z5
+	VPERMD          Z5, Z18, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z23, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z24, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z25, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 64(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z26, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z27, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 96(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z28, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z29, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z30, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z31, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQU64       constant207<>+0(SB), Z3
+	VMOVDQA64       Z3, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VMOVDQU64       constant229<>+0(SB), Z6
+	VPERMD          Z5, Z6, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQU64       constant209<>+0(SB), Z3
+	VMOVDQA64       Z3, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VMOVDQU64       constant231<>+0(SB), Z2
+	VPERMD          Z5, Z2, Z2
+	VPRORVD         Z19, Z2, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z20, Z1, Z2
+	VPANDD          Z21, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPBROADCASTQ    96(DX), X1
+	VPMOVZXWD       X1, Y1
+	VPSRLVD         constant39<>+0(SB), Y1, Y1
+	VPBROADCASTD    104(DX), Y2
+	VPSRLVD         constant40<>+0(SB), Y2, Y2
+	VPSLLD          $0x04, Y2, Y2
+	VPAND           constant41<>+0(SB), Y2, Y2
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPOR            Y2, Y1, Y1
+	VPSUBD          constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW    108(DX), X2
+	VCVTPH2PS       X2, Y2
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y2, Y1, Y4
+	VPBROADCASTQ    96(BX), X1
+	VPMOVZXWD       X1, Y1
+	VPSRLVD         constant39<>+0(SB), Y1, Y1
+	VPBROADCASTD    104(BX), Y2
+	VPSRLVD         constant40<>+0(SB), Y2, Y2
+	VPSLLD          $0x04, Y2, Y2
+	VPAND           constant41<>+0(SB), Y2, Y2
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPOR            Y2, Y1, Y1
+	VPSUBD          constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW    108(BX), X2
+	VCVTPH2PS       X2, Y2
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y2, Y1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z1
+	VCVTDQ2PS       Z7, Z7
+	VBROADCASTI64X4 320(DI), Z2
+	VFNMADD231PS    constant232<>+0(SB), Z2, Z7
+	VMULPS          Z1, Z7, Z7
+	VPBROADCASTQ    96(DX), X1
+	VPMOVZXWD       X1, Y1
+	VPSRLVD         constant43<>+0(SB), Y1, Y1
+	VPBROADCASTD    104(DX), Y2
+	VPSRLVD         constant44<>+0(SB), Y2, Y2
+	VPSLLD          $0x04, Y2, Y2
+	VPAND           constant41<>+0(SB), Y2, Y2
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPOR            Y2, Y1, Y1
+	VPSUBD          constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW    108(DX), X2
+	VCVTPH2PS       X2, Y2
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y2, Y1, Y4
+	VPBROADCASTQ    96(BX), X1
+	VPMOVZXWD       X1, Y1
+	VPSRLVD         constant43<>+0(SB), Y1, Y1
+	VPBROADCASTD    104(BX), Y2
+	VPSRLVD         constant44<>+0(SB), Y2, Y2
+	VPSLLD          $0x04, Y2, Y2
+	VPAND           constant41<>+0(SB), Y2, Y2
+	VPAND           constant37<>+0(SB), Y1, Y1
+	VPOR            Y2, Y1, Y1
+	VPSUBD          constant42<>+0(SB), Y1, Y1
+	VPBROADCASTW    108(BX), X2
+	VCVTPH2PS       X2, Y2
+	VCVTDQ2PS       Y1, Y1
+	VMULPS          Y2, Y1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z1
+	VCVTDQ2PS       Z8, Z8
+	VBROADCASTI64X4 352(DI), Z2
+	VFNMADD231PS    constant232<>+0(SB), Z2, Z8
+	VMULPS          Z1, Z8, Z8
+	VADDPS          Z7, Z8, Z8
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z8, Z1, Z0
+	ADDQ            $0x0000006e, DX
+	ADDQ            $0x0000006e, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2421
+
+end2422:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2420
+	JMP           end2419
+
+constants2417:
+	VMOVUPS constant193<>+0(SB), Z16
+	VMOVUPS constant194<>+0(SB), Z17
+	VMOVUPS constant215<>+0(SB), Z18
+	VMOVUPS constant216<>+0(SB), Z19
+	VMOVUPS constant195<>+0(SB), Z20
+	VMOVUPS constant217<>+0(SB), Z21
+	VMOVUPS constant197<>+0(SB), Z22
+	VMOVUPS constant219<>+0(SB), Z23
+	VMOVUPS constant199<>+0(SB), Z24
+	VMOVUPS constant221<>+0(SB), Z25
+	VMOVUPS constant201<>+0(SB), Z26
+	VMOVUPS constant223<>+0(SB), Z27
+	VMOVUPS constant203<>+0(SB), Z28
+	VMOVUPS constant225<>+0(SB), Z29
+	VMOVUPS constant205<>+0(SB), Z30
+	VMOVUPS constant227<>+0(SB), Z31
+	JMP     start2418
+
+end2419:
+	VZEROUPPER
+	RET
+
+DATA constant214<>+0(SB)/8, $0x0302010003020100
+DATA constant214<>+8(SB)/8, $0x0302010003020100
+DATA constant214<>+16(SB)/8, $0x0302010003020100
+DATA constant214<>+24(SB)/8, $0x0302010003020100
+DATA constant214<>+32(SB)/8, $0x2322212023222120
+DATA constant214<>+40(SB)/8, $0x2322212023222120
+DATA constant214<>+48(SB)/8, $0x2322212023222120
+DATA constant214<>+56(SB)/8, $0x2322212023222120
+GLOBL constant214<>(SB), RODATA|NOPTR, $64
+
+DATA constant215<>+0(SB)/8, $0x0000000000000000
+DATA constant215<>+8(SB)/8, $0x0000000000000000
+DATA constant215<>+16(SB)/8, $0x0000000000000000
+DATA constant215<>+24(SB)/8, $0x0000000000000000
+DATA constant215<>+32(SB)/8, $0x0808080808080808
+DATA constant215<>+40(SB)/8, $0x0808080808080808
+DATA constant215<>+48(SB)/8, $0x0808080808080808
+DATA constant215<>+56(SB)/8, $0x0808080808080808
+GLOBL constant215<>(SB), RODATA|NOPTR, $64
+
+DATA constant216<>+0(SB)/8, $0xfffffffffefefefe
+DATA constant216<>+8(SB)/8, $0x0101010100000000
+DATA constant216<>+16(SB)/8, $0x0303030302020202
+DATA constant216<>+24(SB)/8, $0x0505050504040404
+DATA constant216<>+32(SB)/8, $0xfffffffffefefefe
+DATA constant216<>+40(SB)/8, $0x0101010100000000
+DATA constant216<>+48(SB)/8, $0x0303030302020202
+DATA constant216<>+56(SB)/8, $0x0505050504040404
+GLOBL constant216<>(SB), RODATA|NOPTR, $64
+
+DATA constant217<>+0(SB)/8, $0x0707070707070707
+DATA constant217<>+8(SB)/8, $0x0707070707070707
+DATA constant217<>+16(SB)/8, $0x0707070707070707
+DATA constant217<>+24(SB)/8, $0x0707070707070707
+DATA constant217<>+32(SB)/8, $0x0707070707070707
+DATA constant217<>+40(SB)/8, $0x0707070707070707
+DATA constant217<>+48(SB)/8, $0x0707070707070707
+DATA constant217<>+56(SB)/8, $0x0707070707070707
+GLOBL constant217<>(SB), RODATA|NOPTR, $64
+
+DATA constant218<>+0(SB)/8, $0x0706050407060504
+DATA constant218<>+8(SB)/8, $0x0706050407060504
+DATA constant218<>+16(SB)/8, $0x0706050407060504
+DATA constant218<>+24(SB)/8, $0x0706050407060504
+DATA constant218<>+32(SB)/8, $0x2726252427262524
+DATA constant218<>+40(SB)/8, $0x2726252427262524
+DATA constant218<>+48(SB)/8, $0x2726252427262524
+DATA constant218<>+56(SB)/8, $0x2726252427262524
+GLOBL constant218<>(SB), RODATA|NOPTR, $64
+
+DATA constant219<>+0(SB)/8, $0x0101010101010101
+DATA constant219<>+8(SB)/8, $0x0101010101010101
+DATA constant219<>+16(SB)/8, $0x0101010101010101
+DATA constant219<>+24(SB)/8, $0x0101010101010101
+DATA constant219<>+32(SB)/8, $0x0909090909090909
+DATA constant219<>+40(SB)/8, $0x0909090909090909
+DATA constant219<>+48(SB)/8, $0x0909090909090909
+DATA constant219<>+56(SB)/8, $0x0909090909090909
+GLOBL constant219<>(SB), RODATA|NOPTR, $64
+
+DATA constant220<>+0(SB)/8, $0x0b0a09080b0a0908
+DATA constant220<>+8(SB)/8, $0x0b0a09080b0a0908
+DATA constant220<>+16(SB)/8, $0x0b0a09080b0a0908
+DATA constant220<>+24(SB)/8, $0x0b0a09080b0a0908
+DATA constant220<>+32(SB)/8, $0x2b2a29282b2a2928
+DATA constant220<>+40(SB)/8, $0x2b2a29282b2a2928
+DATA constant220<>+48(SB)/8, $0x2b2a29282b2a2928
+DATA constant220<>+56(SB)/8, $0x2b2a29282b2a2928
+GLOBL constant220<>(SB), RODATA|NOPTR, $64
+
+DATA constant221<>+0(SB)/8, $0x0202020202020202
+DATA constant221<>+8(SB)/8, $0x0202020202020202
+DATA constant221<>+16(SB)/8, $0x0202020202020202
+DATA constant221<>+24(SB)/8, $0x0202020202020202
+DATA constant221<>+32(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant221<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant221<>+48(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant221<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
+GLOBL constant221<>(SB), RODATA|NOPTR, $64
+
+DATA constant222<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant222<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant222<>+16(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant222<>+24(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant222<>+32(SB)/8, $0x2f2e2d2c2f2e2d2c
+DATA constant222<>+40(SB)/8, $0x2f2e2d2c2f2e2d2c
+DATA constant222<>+48(SB)/8, $0x2f2e2d2c2f2e2d2c
+DATA constant222<>+56(SB)/8, $0x2f2e2d2c2f2e2d2c
+GLOBL constant222<>(SB), RODATA|NOPTR, $64
+
+DATA constant223<>+0(SB)/8, $0x0303030303030303
+DATA constant223<>+8(SB)/8, $0x0303030303030303
+DATA constant223<>+16(SB)/8, $0x0303030303030303
+DATA constant223<>+24(SB)/8, $0x0303030303030303
+DATA constant223<>+32(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant223<>+40(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant223<>+48(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant223<>+56(SB)/8, $0x0b0b0b0b0b0b0b0b
+GLOBL constant223<>(SB), RODATA|NOPTR, $64
+
+DATA constant224<>+0(SB)/8, $0x1312111013121110
+DATA constant224<>+8(SB)/8, $0x1312111013121110
+DATA constant224<>+16(SB)/8, $0x1312111013121110
+DATA constant224<>+24(SB)/8, $0x1312111013121110
+DATA constant224<>+32(SB)/8, $0x3332313033323130
+DATA constant224<>+40(SB)/8, $0x3332313033323130
+DATA constant224<>+48(SB)/8, $0x3332313033323130
+DATA constant224<>+56(SB)/8, $0x3332313033323130
+GLOBL constant224<>(SB), RODATA|NOPTR, $64
+
+DATA constant225<>+0(SB)/8, $0x0404040404040404
+DATA constant225<>+8(SB)/8, $0x0404040404040404
+DATA constant225<>+16(SB)/8, $0x0404040404040404
+DATA constant225<>+24(SB)/8, $0x0404040404040404
+DATA constant225<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant225<>+40(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant225<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant225<>+56(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL constant225<>(SB), RODATA|NOPTR, $64
+
+DATA constant226<>+0(SB)/8, $0x1716151417161514
+DATA constant226<>+8(SB)/8, $0x1716151417161514
+DATA constant226<>+16(SB)/8, $0x1716151417161514
+DATA constant226<>+24(SB)/8, $0x1716151417161514
+DATA constant226<>+32(SB)/8, $0x3736353437363534
+DATA constant226<>+40(SB)/8, $0x3736353437363534
+DATA constant226<>+48(SB)/8, $0x3736353437363534
+DATA constant226<>+56(SB)/8, $0x3736353437363534
+GLOBL constant226<>(SB), RODATA|NOPTR, $64
+
+DATA constant227<>+0(SB)/8, $0x0505050505050505
+DATA constant227<>+8(SB)/8, $0x0505050505050505
+DATA constant227<>+16(SB)/8, $0x0505050505050505
+DATA constant227<>+24(SB)/8, $0x0505050505050505
+DATA constant227<>+32(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant227<>+40(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant227<>+48(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant227<>+56(SB)/8, $0x0d0d0d0d0d0d0d0d
+GLOBL constant227<>(SB), RODATA|NOPTR, $64
+
+DATA constant228<>+0(SB)/8, $0x1b1a19181b1a1918
+DATA constant228<>+8(SB)/8, $0x1b1a19181b1a1918
+DATA constant228<>+16(SB)/8, $0x1b1a19181b1a1918
+DATA constant228<>+24(SB)/8, $0x1b1a19181b1a1918
+DATA constant228<>+32(SB)/8, $0x3b3a39383b3a3938
+DATA constant228<>+40(SB)/8, $0x3b3a39383b3a3938
+DATA constant228<>+48(SB)/8, $0x3b3a39383b3a3938
+DATA constant228<>+56(SB)/8, $0x3b3a39383b3a3938
+GLOBL constant228<>(SB), RODATA|NOPTR, $64
+
+DATA constant229<>+0(SB)/8, $0x0606060606060606
+DATA constant229<>+8(SB)/8, $0x0606060606060606
+DATA constant229<>+16(SB)/8, $0x0606060606060606
+DATA constant229<>+24(SB)/8, $0x0606060606060606
+DATA constant229<>+32(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant229<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant229<>+48(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant229<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant229<>(SB), RODATA|NOPTR, $64
+
+DATA constant230<>+0(SB)/8, $0x1f1e1d1c1f1e1d1c
+DATA constant230<>+8(SB)/8, $0x1f1e1d1c1f1e1d1c
+DATA constant230<>+16(SB)/8, $0x1f1e1d1c1f1e1d1c
+DATA constant230<>+24(SB)/8, $0x1f1e1d1c1f1e1d1c
+DATA constant230<>+32(SB)/8, $0x3f3e3d3c3f3e3d3c
+DATA constant230<>+40(SB)/8, $0x3f3e3d3c3f3e3d3c
+DATA constant230<>+48(SB)/8, $0x3f3e3d3c3f3e3d3c
+DATA constant230<>+56(SB)/8, $0x3f3e3d3c3f3e3d3c
+GLOBL constant230<>(SB), RODATA|NOPTR, $64
+
+DATA constant231<>+0(SB)/8, $0x0707070707070707
+DATA constant231<>+8(SB)/8, $0x0707070707070707
+DATA constant231<>+16(SB)/8, $0x0707070707070707
+DATA constant231<>+24(SB)/8, $0x0707070707070707
+DATA constant231<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant231<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant231<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant231<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant231<>(SB), RODATA|NOPTR, $64
+
+DATA constant232<>+0(SB)/8, $0x4080000040800000
+DATA constant232<>+8(SB)/8, $0x4080000040800000
+DATA constant232<>+16(SB)/8, $0x4080000040800000
+DATA constant232<>+24(SB)/8, $0x4080000040800000
+DATA constant232<>+32(SB)/8, $0x4080000040800000
+DATA constant232<>+40(SB)/8, $0x4080000040800000
+DATA constant232<>+48(SB)/8, $0x4080000040800000
+DATA constant232<>+56(SB)/8, $0x4080000040800000
+GLOBL constant232<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ3KVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ3KVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2423:
+	VMOVDQU64 constant210<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant211<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant212<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant213<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2423
+	VZEROUPPER
+	RET
+
+// func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
+TEXT ·streamQ4KVBMI(SB), NOSPLIT, $0-64
+	JMP constants2424
+
+start2425:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2427:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2429
+
+loop2428:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       16(DX), Z1
+	VMOVDQU64       16(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z19, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z20, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 64(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z21, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z7
+	VMOVDQU64       80(DX), Z1
+	VMOVDQU64       80(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z19, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z20, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z21, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VSHUFPS         $0x88, Z8, Z7, Z1
+	VSHUFPS         $0xdd, Z8, Z7, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z22, Z1
+	VBROADCASTI128  (DX), Y2
+	VPERMILPS       constant53<>+0(SB), Y2, Y3
+	VPSRLVD         constant52<>+0(SB), Y3, Y3
+	VPAND           constant54<>+0(SB), Y3, Y3
+	VPSRLD          $0x02, Y2, Y2
+	VPAND           constant55<>+0(SB), Y2, Y2
+	VPOR            Y3, Y2, Y2
+	VPSHUFB         constant56<>+0(SB), Y2, Y4
+	VPSHUFB         constant57<>+0(SB), Y2, Y2
+	VPBROADCASTD    (DX), X3
+	VCVTPH2PS       X3, Y3
+	VMOVSLDUP       Y3, Y5
+	VCVTDQ2PS       Y4, Y4
+	VMULPS          Y5, Y4, Y4
+	VMOVSHDUP       Y3, Y3
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y3, Y2, Y5
+	VBROADCASTI128  (BX), Y2
+	VPERMILPS       constant53<>+0(SB), Y2, Y3
+	VPSRLVD         constant52<>+0(SB), Y3, Y3
+	VPAND           constant54<>+0(SB), Y3, Y3
+	VPSRLD          $0x02, Y2, Y2
+	VPAND           constant55<>+0(SB), Y2, Y2
+	VPOR            Y3, Y2, Y2
+	VPSHUFB         constant56<>+0(SB), Y2, Y3
+	VPSHUFB         constant57<>+0(SB), Y2, Y2
+	VPBROADCASTD    (BX), X6
+	VCVTPH2PS       X6, Y6
+	VMOVSLDUP       Y6, Y7
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y7, Y3, Y3
+	VMOVSHDUP       Y6, Y6
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y6, Y2, Y2
+	VINSERTI64X4    $0x01, Y3, Z4, Z3
+	VINSERTI64X4    $0x01, Y2, Z5, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z3, Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z2, Z3, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000090, DX
+	ADDQ            $0x00000090, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2428
+
+end2429:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2427
+	JMP           end2426
+
+constants2424:
+	VMOVUPS constant234<>+0(SB), Z16
+	VMOVUPS constant235<>+0(SB), Z17
+	VMOVUPS constant156<>+0(SB), Z18
+	VMOVUPS constant237<>+0(SB), Z19
+	VMOVUPS constant239<>+0(SB), Z20
+	VMOVUPS constant241<>+0(SB), Z21
+	VMOVUPS constant158<>+0(SB), Z22
+	JMP     start2425
+
+end2426:
+	VZEROUPPER
+	RET
+
+DATA constant233<>+0(SB)/8, $0x0706050403020100
+DATA constant233<>+8(SB)/8, $0x0706050403020100
+DATA constant233<>+16(SB)/8, $0x2726252423222120
+DATA constant233<>+24(SB)/8, $0x2726252423222120
+DATA constant233<>+32(SB)/8, $0x4746454443424140
+DATA constant233<>+40(SB)/8, $0x4746454443424140
+DATA constant233<>+48(SB)/8, $0x6766656463626160
+DATA constant233<>+56(SB)/8, $0x6766656463626160
+GLOBL constant233<>(SB), RODATA|NOPTR, $64
+
+DATA constant234<>+0(SB)/8, $0x0101010100000000
+DATA constant234<>+8(SB)/8, $0x0101010100000000
+DATA constant234<>+16(SB)/8, $0x0909090908080808
+DATA constant234<>+24(SB)/8, $0x0909090908080808
+DATA constant234<>+32(SB)/8, $0x1111111110101010
+DATA constant234<>+40(SB)/8, $0x1111111110101010
+DATA constant234<>+48(SB)/8, $0x1919191918181818
+DATA constant234<>+56(SB)/8, $0x1919191918181818
+GLOBL constant234<>(SB), RODATA|NOPTR, $64
+
+DATA constant235<>+0(SB)/8, $0x0000000000000000
+DATA constant235<>+8(SB)/8, $0x0404040404040404
+DATA constant235<>+16(SB)/8, $0x0000000000000000
+DATA constant235<>+24(SB)/8, $0x0404040404040404
+DATA constant235<>+32(SB)/8, $0x0000000000000000
+DATA constant235<>+40(SB)/8, $0x0404040404040404
+DATA constant235<>+48(SB)/8, $0x0000000000000000
+DATA constant235<>+56(SB)/8, $0x0404040404040404
+GLOBL constant235<>(SB), RODATA|NOPTR, $64
+
+DATA constant236<>+0(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant236<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant236<>+16(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant236<>+24(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant236<>+32(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant236<>+40(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant236<>+48(SB)/8, $0x6f6e6d6c6b6a6968
+DATA constant236<>+56(SB)/8, $0x6f6e6d6c6b6a6968
+GLOBL constant236<>(SB), RODATA|NOPTR, $64
+
+DATA constant237<>+0(SB)/8, $0x0303030302020202
+DATA constant237<>+8(SB)/8, $0x0303030302020202
+DATA constant237<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant237<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant237<>+32(SB)/8, $0x1313131312121212
+DATA constant237<>+40(SB)/8, $0x1313131312121212
+DATA constant237<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant237<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
+GLOBL constant237<>(SB), RODATA|NOPTR, $64
+
+DATA constant238<>+0(SB)/8, $0x1716151413121110
+DATA constant238<>+8(SB)/8, $0x1716151413121110
+DATA constant238<>+16(SB)/8, $0x3736353433323130
+DATA constant238<>+24(SB)/8, $0x3736353433323130
+DATA constant238<>+32(SB)/8, $0x5756555453525150
+DATA constant238<>+40(SB)/8, $0x5756555453525150
+DATA constant238<>+48(SB)/8, $0x7776757473727170
+DATA constant238<>+56(SB)/8, $0x7776757473727170
+GLOBL constant238<>(SB), RODATA|NOPTR, $64
+
+DATA constant239<>+0(SB)/8, $0x0505050504040404
+DATA constant239<>+8(SB)/8, $0x0505050504040404
+DATA constant239<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant239<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant239<>+32(SB)/8, $0x1515151514141414
+DATA constant239<>+40(SB)/8, $0x1515151514141414
+DATA constant239<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant239<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
+GLOBL constant239<>(SB), RODATA|NOPTR, $64
+
+DATA constant240<>+0(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant240<>+8(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant240<>+16(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant240<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant240<>+32(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant240<>+40(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant240<>+48(SB)/8, $0x7f7e7d7c7b7a7978
+DATA constant240<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant240<>(SB), RODATA|NOPTR, $64
+
+DATA constant241<>+0(SB)/8, $0x0707070706060606
+DATA constant241<>+8(SB)/8, $0x0707070706060606
+DATA constant241<>+16(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant241<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant241<>+32(SB)/8, $0x1717171716161616
+DATA constant241<>+40(SB)/8, $0x1717171716161616
+DATA constant241<>+48(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant241<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant241<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ4KVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ4KVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2430:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2430
+	VZEROUPPER
+	RET
+
+// func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VL, AVX512VNNI, F16C, MMX+
+TEXT ·streamQ5KVBMI(SB), NOSPLIT, $0-64
+	JMP constants2431
+
+start2432:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2434:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2436
+
+loop2435:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       48(DX), Z1
+	VMOVDQU64       48(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VMOVDQU64       16(DX), Y4
+	VMOVDQU64       16(BX), Y5
+	VINSERTI64X4    $0x01, Y5, Z4, Z5
+	VPERMD          Z5, Z18, Z6
+	VPRORVD         Z19, Z6, Z7
+	VMOVDQU64       Z7, Z7
+	VPTERNLOGD      $0xd8, Z20, Z3, Z7
+	VPANDD          Z21, Z7, Z3
+	VBROADCASTI64X4 (DI), Z7
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z7, Z3, Z9
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z23, Z7
+	VPRORVD         Z19, Z7, Z10
+	VMOVDQU64       Z10, Z10
+	VPTERNLOGD      $0xd8, Z20, Z3, Z10
+	VPANDD          Z21, Z10, Z3
+	VBROADCASTI64X4 32(DI), Z10
+	VPDPBUSD        Z10, Z3, Z9
+	VMOVDQA64       Z24, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z25, Z10
+	VPRORVD         Z19, Z10, Z11
+	VMOVDQU64       Z11, Z11
+	VPTERNLOGD      $0xd8, Z20, Z3, Z11
+	VPANDD          Z21, Z11, Z3
+	VBROADCASTI64X4 64(DI), Z11
+	VPDPBUSD        Z11, Z3, Z9
+	VMOVDQA64       Z26, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPERMD          Z5, Z27, Z2
+	VPRORVD         Z19, Z2, Z3
+	VMOVDQU64       Z3, Z3
+	VPTERNLOGD      $0xd8, Z20, Z1, Z3
+	VPANDD          Z21, Z3, Z1
+	VBROADCASTI64X4 96(DI), Z3
+	VPDPBUSD        Z3, Z1, Z9
+	VMOVDQU64       112(DX), Z1
+	VMOVDQU64       112(BX), Z3
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z3, Z1, Z5
+	VPRORVD         Z17, Z5, Z5
+	VPRORVD         Z28, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z5, Z6
+	VPANDD          Z21, Z6, Z5
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z11, Z11, Z11
+	VPDPBUSD        Z6, Z5, Z11
+	VMOVDQA64       Z22, Z5
+	VPERMI2D        Z3, Z1, Z5
+	VPRORVD         Z17, Z5, Z5
+	VPRORVD         Z28, Z7, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z5, Z6
+	VPANDD          Z21, Z6, Z5
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z5, Z11
+	VMOVDQA64       Z24, Z5
+	VPERMI2D        Z3, Z1, Z5
+	VPRORVD         Z17, Z5, Z5
+	VPRORVD         Z28, Z10, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z5, Z6
+	VPANDD          Z21, Z6, Z5
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z5, Z11
+	VMOVDQA64       Z26, Z5
+	VPERMI2D        Z3, Z1, Z5
+	VPRORVD         Z17, Z5, Z1
+	VPRORVD         Z28, Z2, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z20, Z1, Z2
+	VPANDD          Z21, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z11
+	VSHUFPS         $0x88, Z11, Z9, Z1
+	VSHUFPS         $0xdd, Z11, Z9, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z29, Z1
+	VBROADCASTI128  (DX), Y2
+	VPERMILPS       constant53<>+0(SB), Y2, Y3
+	VPSRLVD         constant52<>+0(SB), Y3, Y3
+	VPAND           constant54<>+0(SB), Y3, Y3
+	VPSRLD          $0x02, Y2, Y2
+	VPAND           constant55<>+0(SB), Y2, Y2
+	VPOR            Y3, Y2, Y2
+	VPSHUFB         constant56<>+0(SB), Y2, Y4
+	VPSHUFB         constant57<>+0(SB), Y2, Y2
+	VPBROADCASTD    (DX), X3
+	VCVTPH2PS       X3, Y3
+	VMOVSLDUP       Y3, Y5
+	VCVTDQ2PS       Y4, Y4
+	VMULPS          Y5, Y4, Y4
+	VMOVSHDUP       Y3, Y3
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y3, Y2, Y8
+	VBROADCASTI128  (BX), Y2
+	VPERMILPS       constant53<>+0(SB), Y2, Y3
+	VPSRLVD         constant52<>+0(SB), Y3, Y3
+	VPAND           constant54<>+0(SB), Y3, Y3
+	VPSRLD          $0x02, Y2, Y2
+	VPAND           constant55<>+0(SB), Y2, Y2
+	VPOR            Y3, Y2, Y2
+	VPSHUFB         constant56<>+0(SB), Y2, Y3
+	VPSHUFB         constant57<>+0(SB), Y2, Y2
+	VPBROADCASTD    (BX), X5
+	VCVTPH2PS       X5, Y5
+	VMOVSLDUP       Y5, Y6
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y6, Y3, Y3
+	VMOVSHDUP       Y5, Y5
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y5, Y2, Y2
+	VINSERTI64X4    $0x01, Y3, Z4, Z3
+	VINSERTI64X4    $0x01, Y2, Z8, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z3, Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z2, Z3, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x000000b0, DX
+	ADDQ            $0x000000b0, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2435
+
+end2436:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2434
+	JMP           end2433
+
+constants2431:
+	VMOVUPS constant234<>+0(SB), Z16
+	VMOVUPS constant235<>+0(SB), Z17
+	VMOVUPS constant243<>+0(SB), Z18
+	VMOVUPS constant244<>+0(SB), Z19
+	VMOVUPS constant156<>+0(SB), Z20
+	VMOVUPS constant176<>+0(SB), Z21
+	VMOVUPS constant237<>+0(SB), Z22
+	VMOVUPS constant246<>+0(SB), Z23
+	VMOVUPS constant239<>+0(SB), Z24
+	VMOVUPS constant248<>+0(SB), Z25
+	VMOVUPS constant241<>+0(SB), Z26
+	VMOVUPS constant250<>+0(SB), Z27
+	VMOVUPS constant251<>+0(SB), Z28
+	VMOVUPS constant158<>+0(SB), Z29
+	JMP     start2432
+
+end2433:
+	VZEROUPPER
+	RET
+
+DATA constant242<>+0(SB)/8, $0x0706050403020100
+DATA constant242<>+8(SB)/8, $0x0706050403020100
+DATA constant242<>+16(SB)/8, $0x0706050403020100
+DATA constant242<>+24(SB)/8, $0x0706050403020100
+DATA constant242<>+32(SB)/8, $0x2726252423222120
+DATA constant242<>+40(SB)/8, $0x2726252423222120
+DATA constant242<>+48(SB)/8, $0x2726252423222120
+DATA constant242<>+56(SB)/8, $0x2726252423222120
+GLOBL constant242<>(SB), RODATA|NOPTR, $64
+
+DATA constant243<>+0(SB)/8, $0x0101010100000000
+DATA constant243<>+8(SB)/8, $0x0101010100000000
+DATA constant243<>+16(SB)/8, $0x0101010100000000
+DATA constant243<>+24(SB)/8, $0x0101010100000000
+DATA constant243<>+32(SB)/8, $0x0909090908080808
+DATA constant243<>+40(SB)/8, $0x0909090908080808
+DATA constant243<>+48(SB)/8, $0x0909090908080808
+DATA constant243<>+56(SB)/8, $0x0909090908080808
+GLOBL constant243<>(SB), RODATA|NOPTR, $64
+
+DATA constant244<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant244<>+8(SB)/8, $0xfdfdfdfdfdfdfdfd
+DATA constant244<>+16(SB)/8, $0xfefefefefefefefe
+DATA constant244<>+24(SB)/8, $0xffffffffffffffff
+DATA constant244<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant244<>+40(SB)/8, $0xfdfdfdfdfdfdfdfd
+DATA constant244<>+48(SB)/8, $0xfefefefefefefefe
+DATA constant244<>+56(SB)/8, $0xffffffffffffffff
+GLOBL constant244<>(SB), RODATA|NOPTR, $64
+
+DATA constant245<>+0(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant245<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant245<>+16(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant245<>+24(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant245<>+32(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant245<>+40(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant245<>+48(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant245<>+56(SB)/8, $0x2f2e2d2c2b2a2928
+GLOBL constant245<>(SB), RODATA|NOPTR, $64
+
+DATA constant246<>+0(SB)/8, $0x0303030302020202
+DATA constant246<>+8(SB)/8, $0x0303030302020202
+DATA constant246<>+16(SB)/8, $0x0303030302020202
+DATA constant246<>+24(SB)/8, $0x0303030302020202
+DATA constant246<>+32(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant246<>+40(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant246<>+48(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant246<>+56(SB)/8, $0x0b0b0b0b0a0a0a0a
+GLOBL constant246<>(SB), RODATA|NOPTR, $64
+
+DATA constant247<>+0(SB)/8, $0x1716151413121110
+DATA constant247<>+8(SB)/8, $0x1716151413121110
+DATA constant247<>+16(SB)/8, $0x1716151413121110
+DATA constant247<>+24(SB)/8, $0x1716151413121110
+DATA constant247<>+32(SB)/8, $0x3736353433323130
+DATA constant247<>+40(SB)/8, $0x3736353433323130
+DATA constant247<>+48(SB)/8, $0x3736353433323130
+DATA constant247<>+56(SB)/8, $0x3736353433323130
+GLOBL constant247<>(SB), RODATA|NOPTR, $64
+
+DATA constant248<>+0(SB)/8, $0x0505050504040404
+DATA constant248<>+8(SB)/8, $0x0505050504040404
+DATA constant248<>+16(SB)/8, $0x0505050504040404
+DATA constant248<>+24(SB)/8, $0x0505050504040404
+DATA constant248<>+32(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant248<>+40(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant248<>+48(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant248<>+56(SB)/8, $0x0d0d0d0d0c0c0c0c
+GLOBL constant248<>(SB), RODATA|NOPTR, $64
+
+DATA constant249<>+0(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant249<>+8(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant249<>+16(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant249<>+24(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant249<>+32(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant249<>+40(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant249<>+48(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant249<>+56(SB)/8, $0x3f3e3d3c3b3a3938
+GLOBL constant249<>(SB), RODATA|NOPTR, $64
+
+DATA constant250<>+0(SB)/8, $0x0707070706060606
+DATA constant250<>+8(SB)/8, $0x0707070706060606
+DATA constant250<>+16(SB)/8, $0x0707070706060606
+DATA constant250<>+24(SB)/8, $0x0707070706060606
+DATA constant250<>+32(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant250<>+40(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant250<>+48(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant250<>+56(SB)/8, $0x0f0f0f0f0e0e0e0e
+GLOBL constant250<>(SB), RODATA|NOPTR, $64
+
+DATA constant251<>+0(SB)/8, $0x0000000000000000
+DATA constant251<>+8(SB)/8, $0x0101010101010101
+DATA constant251<>+16(SB)/8, $0x0202020202020202
+DATA constant251<>+24(SB)/8, $0x0303030303030303
+DATA constant251<>+32(SB)/8, $0x0000000000000000
+DATA constant251<>+40(SB)/8, $0x0101010101010101
+DATA constant251<>+48(SB)/8, $0x0202020202020202
+DATA constant251<>+56(SB)/8, $0x0303030303030303
+GLOBL constant251<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ5KVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ5KVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2437:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2437
+	VZEROUPPER
+	RET
+
+// func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VL, AVX512VNNI, F16C, MMX+
+TEXT ·streamQ6KVBMI(SB), NOSPLIT, $0-64
+	JMP constants2438
+
+start2439:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2441:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2443
+
+loop2442:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	VMOVDQU64       (DX), Z1
+	VMOVDQU64       (BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VMOVDQU64       128(DX), Y4
+	VMOVDQU64       128(BX), Y5
+	VINSERTI64X4    $0x01, Y5, Z4, Z5
+	VPERMD          Z5, Z18, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z23, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z3, Z7
+	VMOVDQA64       Z24, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z25, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 64(DI), Z6
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z6, Z3, Z8
+	VMOVDQA64       Z26, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPERMD          Z5, Z27, Z2
+	VPRORVD         Z19, Z2, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z20, Z1, Z2
+	VPANDD          Z21, Z2, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VMOVDQU64       64(DX), Z1
+	VMOVDQU64       64(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VMOVDQU64       160(DX), Y4
+	VMOVDQU64       160(BX), Y5
+	VINSERTI64X4    $0x01, Y5, Z4, Z5
+	VPERMD          Z5, Z18, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 128(DI), Z6
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z6, Z3, Z9
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z23, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z3, Z9
+	VMOVDQA64       Z24, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPERMD          Z5, Z25, Z6
+	VPRORVD         Z19, Z6, Z6
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z20, Z3, Z6
+	VPANDD          Z21, Z6, Z3
+	VBROADCASTI64X4 192(DI), Z6
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z6, Z3, Z10
+	VMOVDQA64       Z26, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPERMD          Z5, Z27, Z2
+	VPRORVD         Z19, Z2, Z2
+	VMOVDQU64       Z2, Z2
+	VPTERNLOGD      $0xd8, Z20, Z1, Z2
+	VPANDD          Z21, Z2, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z1
+	VSHUFPS         $0xdd, Z9, Z7, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z10, Z8, Z2
+	VSHUFPS         $0xdd, Z10, Z8, Z3
+	VPADDD          Z2, Z3, Z2
+	VPERMD          Z1, Z28, Z1
+	VPERMD          Z2, Z28, Z2
+	VBROADCASTI128  192(DX), Y3
+	VPSHUFB         constant59<>+0(SB), Y3, Y3
+	VPSRAD          $0x18, Y3, Y3
+	VPBROADCASTW    208(DX), X4
+	VCVTPH2PS       X4, Y4
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y4, Y3, Y4
+	VBROADCASTI128  192(BX), Y3
+	VPSHUFB         constant59<>+0(SB), Y3, Y3
+	VPSRAD          $0x18, Y3, Y3
+	VPBROADCASTW    208(BX), X5
+	VCVTPH2PS       X5, Y5
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y5, Y3, Y3
+	VINSERTI64X4    $0x01, Y3, Z4, Z3
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 320(DI), Z5
+	VFNMADD231PS    Z29, Z5, Z1
+	VMULPS          Z3, Z1, Z1
+	VBROADCASTI128  192(DX), Y3
+	VPSHUFB         constant60<>+0(SB), Y3, Y3
+	VPSRAD          $0x18, Y3, Y3
+	VPBROADCASTW    208(DX), X4
+	VCVTPH2PS       X4, Y4
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y4, Y3, Y4
+	VBROADCASTI128  192(BX), Y3
+	VPSHUFB         constant60<>+0(SB), Y3, Y3
+	VPSRAD          $0x18, Y3, Y3
+	VPBROADCASTW    208(BX), X5
+	VCVTPH2PS       X5, Y5
+	VCVTDQ2PS       Y3, Y3
+	VMULPS          Y5, Y3, Y3
+	VINSERTI64X4    $0x01, Y3, Z4, Z3
+	VCVTDQ2PS       Z2, Z2
+	VBROADCASTI64X4 352(DI), Z5
+	VFNMADD231PS    Z29, Z5, Z2
+	VMULPS          Z3, Z2, Z2
+	VADDPS          Z1, Z2, Z2
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z2, Z1, Z0
+	ADDQ            $0x000000d2, DX
+	ADDQ            $0x000000d2, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2442
+
+end2443:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2441
+	JMP           end2440
+
+constants2438:
+	VMOVUPS constant253<>+0(SB), Z16
+	VMOVUPS constant254<>+0(SB), Z17
+	VMOVUPS constant243<>+0(SB), Z18
+	VMOVUPS constant255<>+0(SB), Z19
+	VMOVUPS constant156<>+0(SB), Z20
+	VMOVUPS constant256<>+0(SB), Z21
+	VMOVUPS constant258<>+0(SB), Z22
+	VMOVUPS constant246<>+0(SB), Z23
+	VMOVUPS constant260<>+0(SB), Z24
+	VMOVUPS constant248<>+0(SB), Z25
+	VMOVUPS constant262<>+0(SB), Z26
+	VMOVUPS constant250<>+0(SB), Z27
+	VMOVUPS constant158<>+0(SB), Z28
+	VMOVUPS constant263<>+0(SB), Z29
+	JMP     start2439
+
+end2440:
+	VZEROUPPER
+	RET
+
+DATA constant252<>+0(SB)/8, $0x0706050403020100
+DATA constant252<>+8(SB)/8, $0x2726252423222120
+DATA constant252<>+16(SB)/8, $0x0706050403020100
+DATA constant252<>+24(SB)/8, $0x2726252423222120
+DATA constant252<>+32(SB)/8, $0x4746454443424140
+DATA constant252<>+40(SB)/8, $0x6766656463626160
+DATA constant252<>+48(SB)/8, $0x4746454443424140
+DATA constant252<>+56(SB)/8, $0x6766656463626160
+GLOBL constant252<>(SB), RODATA|NOPTR, $64
+
+DATA constant253<>+0(SB)/8, $0x0101010100000000
+DATA constant253<>+8(SB)/8, $0x0909090908080808
+DATA constant253<>+16(SB)/8, $0x0101010100000000
+DATA constant253<>+24(SB)/8, $0x0909090908080808
+DATA constant253<>+32(SB)/8, $0x1111111110101010
+DATA constant253<>+40(SB)/8, $0x1919191918181818
+DATA constant253<>+48(SB)/8, $0x1111111110101010
+DATA constant253<>+56(SB)/8, $0x1919191918181818
+GLOBL constant253<>(SB), RODATA|NOPTR, $64
+
+DATA constant254<>+0(SB)/8, $0x0000000000000000
+DATA constant254<>+8(SB)/8, $0x0000000000000000
+DATA constant254<>+16(SB)/8, $0x0404040404040404
+DATA constant254<>+24(SB)/8, $0x0404040404040404
+DATA constant254<>+32(SB)/8, $0x0000000000000000
+DATA constant254<>+40(SB)/8, $0x0000000000000000
+DATA constant254<>+48(SB)/8, $0x0404040404040404
+DATA constant254<>+56(SB)/8, $0x0404040404040404
+GLOBL constant254<>(SB), RODATA|NOPTR, $64
+
+DATA constant255<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant255<>+8(SB)/8, $0xfefefefefefefefe
+DATA constant255<>+16(SB)/8, $0x0000000000000000
+DATA constant255<>+24(SB)/8, $0x0202020202020202
+DATA constant255<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant255<>+40(SB)/8, $0xfefefefefefefefe
+DATA constant255<>+48(SB)/8, $0x0000000000000000
+DATA constant255<>+56(SB)/8, $0x0202020202020202
+GLOBL constant255<>(SB), RODATA|NOPTR, $64
+
+DATA constant256<>+0(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+8(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+16(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+24(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+32(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+40(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+48(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant256<>+56(SB)/8, $0x3f3f3f3f3f3f3f3f
+GLOBL constant256<>(SB), RODATA|NOPTR, $64
+
+DATA constant257<>+0(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant257<>+8(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant257<>+16(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant257<>+24(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant257<>+32(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant257<>+40(SB)/8, $0x6f6e6d6c6b6a6968
+DATA constant257<>+48(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant257<>+56(SB)/8, $0x6f6e6d6c6b6a6968
+GLOBL constant257<>(SB), RODATA|NOPTR, $64
+
+DATA constant258<>+0(SB)/8, $0x0303030302020202
+DATA constant258<>+8(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant258<>+16(SB)/8, $0x0303030302020202
+DATA constant258<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant258<>+32(SB)/8, $0x1313131312121212
+DATA constant258<>+40(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant258<>+48(SB)/8, $0x1313131312121212
+DATA constant258<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
+GLOBL constant258<>(SB), RODATA|NOPTR, $64
+
+DATA constant259<>+0(SB)/8, $0x1716151413121110
+DATA constant259<>+8(SB)/8, $0x3736353433323130
+DATA constant259<>+16(SB)/8, $0x1716151413121110
+DATA constant259<>+24(SB)/8, $0x3736353433323130
+DATA constant259<>+32(SB)/8, $0x5756555453525150
+DATA constant259<>+40(SB)/8, $0x7776757473727170
+DATA constant259<>+48(SB)/8, $0x5756555453525150
+DATA constant259<>+56(SB)/8, $0x7776757473727170
+GLOBL constant259<>(SB), RODATA|NOPTR, $64
+
+DATA constant260<>+0(SB)/8, $0x0505050504040404
+DATA constant260<>+8(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant260<>+16(SB)/8, $0x0505050504040404
+DATA constant260<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant260<>+32(SB)/8, $0x1515151514141414
+DATA constant260<>+40(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant260<>+48(SB)/8, $0x1515151514141414
+DATA constant260<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
+GLOBL constant260<>(SB), RODATA|NOPTR, $64
+
+DATA constant261<>+0(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant261<>+8(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant261<>+16(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant261<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant261<>+32(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant261<>+40(SB)/8, $0x7f7e7d7c7b7a7978
+DATA constant261<>+48(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant261<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant261<>(SB), RODATA|NOPTR, $64
+
+DATA constant262<>+0(SB)/8, $0x0707070706060606
+DATA constant262<>+8(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant262<>+16(SB)/8, $0x0707070706060606
+DATA constant262<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant262<>+32(SB)/8, $0x1717171716161616
+DATA constant262<>+40(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant262<>+48(SB)/8, $0x1717171716161616
+DATA constant262<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant262<>(SB), RODATA|NOPTR, $64
+
+DATA constant263<>+0(SB)/8, $0x4200000042000000
+DATA constant263<>+8(SB)/8, $0x4200000042000000
+DATA constant263<>+16(SB)/8, $0x4200000042000000
+DATA constant263<>+24(SB)/8, $0x4200000042000000
+DATA constant263<>+32(SB)/8, $0x4200000042000000
+DATA constant263<>+40(SB)/8, $0x4200000042000000
+DATA constant263<>+48(SB)/8, $0x4200000042000000
+DATA constant263<>+56(SB)/8, $0x4200000042000000
+GLOBL constant263<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ6KVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ6KVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2444:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2444
+	VZEROUPPER
+	RET
+
+// func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, F16C, MMX+
+TEXT ·streamIQ4XSVBMI(SB), NOSPLIT, $0-64
+	JMP constants2445
+
+start2446:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2448:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2450
+
+loop2449:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VMOVDQU64       8(DX), Z1
+	VMOVDQU64       8(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z4
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z4, Z6
+	VMOVDQA64       Z18, Z4
+	VPERMI2D        Z2, Z1, Z4
+	VPERMB          Z17, Z4, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z4, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       72(DX), Z1
+	VMOVDQU64       72(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z4
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VMOVDQA64       Z18, Z4
+	VPERMI2D        Z2, Z1, Z4
+	VPERMB          Z17, Z4, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z4, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VSHUFPS         $0x88, Z8, Z6, Z1
+	VSHUFPS         $0xdd, Z8, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VPBROADCASTD    4(DX), Y2
+	VPSRLVD         constant64<>+0(SB), Y2, Y2
+	VPBROADCASTD    2(DX), Y3
+	VPSRLVD         constant65<>+0(SB), Y3, Y3
+	VPSLLD          $0x04, Y3, Y3
+	VPAND           constant41<>+0(SB), Y3, Y3
+	VPAND           constant37<>+0(SB), Y2, Y2
+	VPOR            Y3, Y2, Y2
+	VPSUBD          constant42<>+0(SB), Y2, Y2
+	VPBROADCASTW    (DX), X3
+	VCVTPH2PS       X3, Y3
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y3, Y2, Y7
+	VPBROADCASTD    4(BX), Y2
+	VPSRLVD         constant64<>+0(SB), Y2, Y2
+	VPBROADCASTD    2(BX), Y3
+	VPSRLVD         constant65<>+0(SB), Y3, Y3
+	VPSLLD          $0x04, Y3, Y3
+	VPAND           constant41<>+0(SB), Y3, Y3
+	VPAND           constant37<>+0(SB), Y2, Y2
+	VPOR            Y3, Y2, Y2
+	VPSUBD          constant42<>+0(SB), Y2, Y2
+	VPBROADCASTW    (BX), X3
+	VCVTPH2PS       X3, Y3
+	VCVTDQ2PS       Y2, Y2
+	VMULPS          Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z7, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000088, DX
+	ADDQ            $0x00000088, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2449
+
+end2450:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2448
+	JMP           end2447
+
+constants2445:
+	VMOVUPS constant265<>+0(SB), Z16
+	VMOVUPS constant186<>+0(SB), Z17
+	VMOVUPS constant267<>+0(SB), Z18
+	VMOVUPS constant158<>+0(SB), Z19
+	VMOVUPS constant187<>+0(SB), Z20
+	JMP     start2446
+
+end2447:
+	VZEROUPPER
+	RET
+
+DATA constant264<>+0(SB)/8, $0x0706050403020100
+DATA constant264<>+8(SB)/8, $0x1716151413121110
+DATA constant264<>+16(SB)/8, $0x2726252423222120
+DATA constant264<>+24(SB)/8, $0x3736353433323130
+DATA constant264<>+32(SB)/8, $0x4746454443424140
+DATA constant264<>+40(SB)/8, $0x5756555453525150
+DATA constant264<>+48(SB)/8, $0x6766656463626160
+DATA constant264<>+56(SB)/8, $0x7776757473727170
+GLOBL constant264<>(SB), RODATA|NOPTR, $64
+
+DATA constant265<>+0(SB)/8, $0x0101010100000000
+DATA constant265<>+8(SB)/8, $0x0505050504040404
+DATA constant265<>+16(SB)/8, $0x0909090908080808
+DATA constant265<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant265<>+32(SB)/8, $0x1111111110101010
+DATA constant265<>+40(SB)/8, $0x1515151514141414
+DATA constant265<>+48(SB)/8, $0x1919191918181818
+DATA constant265<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
+GLOBL constant265<>(SB), RODATA|NOPTR, $64
+
+DATA constant266<>+0(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant266<>+8(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant266<>+16(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant266<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant266<>+32(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant266<>+40(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant266<>+48(SB)/8, $0x6f6e6d6c6b6a6968
+DATA constant266<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant266<>(SB), RODATA|NOPTR, $64
+
+DATA constant267<>+0(SB)/8, $0x0303030302020202
+DATA constant267<>+8(SB)/8, $0x0707070706060606
+DATA constant267<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant267<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant267<>+32(SB)/8, $0x1313131312121212
+DATA constant267<>+40(SB)/8, $0x1717171716161616
+DATA constant267<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant267<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant267<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ4XSVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ4XSVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2451:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2451
+	VZEROUPPER
+	RET
+
+// func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamQ10VBMI(SB), NOSPLIT, $0-64
+	JMP constants2452
+
+start2453:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2455:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2457
+
+loop2456:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	VMOVDQU64       2(DX), Y2
+	VMOVDQU64       2(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z2, Z3
+	VPERMB          Z3, Z16, Z4
+	VPMULTISHIFTQB  Z4, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z1, Z6
+	VPMULTISHIFTQB  Z4, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 32(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPERMB          Z3, Z20, Z3
+	VPMULTISHIFTQB  Z3, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPMULTISHIFTQB  Z3, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z3
+	VPDPBUSD        Z3, Z1, Z6
+	VMOVDQU64       4(DX), Y2
+	VMOVDQU64       4(BX), Y1
+	VINSERTI64X4    $0x01, Y1, Z2, Z3
+	VPERMB          Z3, Z16, Z4
+	VPMULTISHIFTQB  Z4, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VPMULTISHIFTQB  Z4, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 160(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPERMB          Z3, Z20, Z3
+	VPMULTISHIFTQB  Z3, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPMULTISHIFTQB  Z3, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z3
+	VPDPBUSD        Z3, Z1, Z6
+	VPBROADCASTD    (DX), Y1
+	VPBROADCASTD    18(DX), Y2
+	VPBLENDD        $0xf0, Y2, Y1, Y1
+	VPAND           constant66<>+0(SB), Y1, Y1
+	VPACKUSDW       Y1, Y1, Y1
+	VPERMQ          $0xd8, Y1, Y1
+	VCVTPH2PS       X1, Y2
+	VPBROADCASTD    (BX), Y1
+	VPBROADCASTD    18(BX), Y3
+	VPBLENDD        $0xf0, Y3, Y1, Y1
+	VPAND           constant66<>+0(SB), Y1, Y1
+	VPACKUSDW       Y1, Y1, Y1
+	VPERMQ          $0xd8, Y1, Y1
+	VCVTPH2PS       X1, Y1
+	VINSERTI64X4    $0x01, Y1, Z2, Z1
+	VCVTDQ2PS       Z6, Z6
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z21, Z3, Z6
+	VMULPS          Z1, Z6, Z6
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z6, Z1, Z0
+	ADDQ            $0x00000024, DX
+	ADDQ            $0x00000024, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2456
+
+end2457:
+	TESTQ           R8, R8
+	JZ              end2458
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	IMUL3Q          $0x00000024, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000002, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      2(DX), K1, Y2
+	VMOVDQU8.Z      2(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z2, Z3
+	VPERMB          Z3, Z16, Z4
+	VPMULTISHIFTQB  Z4, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z1, Z6
+	VPMULTISHIFTQB  Z4, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 32(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPERMB          Z3, Z20, Z3
+	VPMULTISHIFTQB  Z3, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPMULTISHIFTQB  Z3, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z3
+	VPDPBUSD        Z3, Z1, Z6
+	IMUL3Q          $0x00000024, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000004, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      4(DX), K1, Y2
+	VMOVDQU8.Z      4(BX), K1, Y1
+	VINSERTI64X4    $0x01, Y1, Z2, Z3
+	VPERMB          Z3, Z16, Z4
+	VPMULTISHIFTQB  Z4, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VPMULTISHIFTQB  Z4, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 160(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPERMB          Z3, Z20, Z3
+	VPMULTISHIFTQB  Z3, Z17, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z4
+	VPDPBUSD        Z4, Z1, Z6
+	VPMULTISHIFTQB  Z3, Z19, Z1
+	VPERMB          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z3
+	VPDPBUSD        Z3, Z1, Z6
+	VPBROADCASTD    (DX), Y1
+	CMPQ            R8, $0x04
+	JLE             end2459
+	VPBROADCASTD    18(DX), Y2
+	VPBLENDD        $0xf0, Y2, Y1, Y1
+
+end2459:
+	VPAND        constant66<>+0(SB), Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y2
+	VPBROADCASTD (BX), Y1
+	CMPQ         R8, $0x04
+	JLE          end2460
+	VPBROADCASTD 18(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y1, Y1
+
+end2460:
+	VPAND           constant66<>+0(SB), Y1, Y1
+	VPACKUSDW       Y1, Y1, Y1
+	VPERMQ          $0xd8, Y1, Y1
+	VCVTPH2PS       X1, Y1
+	VINSERTI64X4    $0x01, Y1, Z2, Z1
+	VCVTDQ2PS       Z6, Z6
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z21, Z3, Z6
+	VMULPS          Z1, Z6, Z6
+	VBROADCASTI64X4 256(DI), Z1
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z6, Z1, K1, Z0
+	IMUL3Q          $0x00000024, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2458:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2455
+	JMP           end2454
+
+constants2452:
+	VMOVUPS constant268<>+0(SB), Z16
+	VMOVUPS constant269<>+0(SB), Z17
+	VMOVUPS constant270<>+0(SB), Z18
+	VMOVUPS constant271<>+0(SB), Z19
+	VMOVUPS constant272<>+0(SB), Z20
+	VMOVUPS constant273<>+0(SB), Z21
+	JMP     start2453
+
+end2454:
+	VZEROUPPER
+	RET
+
+DATA constant268<>+0(SB)/8, $0x0404040404040400
+DATA constant268<>+8(SB)/8, $0x0c0c0c0c0c0c0c08
+DATA constant268<>+16(SB)/8, $0x1616161616161612
+DATA constant268<>+24(SB)/8, $0x1e1e1e1e1e1e1e1a
+DATA constant268<>+32(SB)/8, $0x2424242424242420
+DATA constant268<>+40(SB)/8, $0x2c2c2c2c2c2c2c28
+DATA constant268<>+48(SB)/8, $0x3636363636363632
+DATA constant268<>+56(SB)/8, $0x3e3e3e3e3e3e3e3a
+GLOBL constant268<>(SB), RODATA|NOPTR, $64
+
+DATA constant269<>+0(SB)/8, $0x0b0a090803020100
+DATA constant269<>+8(SB)/8, $0x0b0a090803020100
+DATA constant269<>+16(SB)/8, $0x0b0a090803020100
+DATA constant269<>+24(SB)/8, $0x0b0a090803020100
+DATA constant269<>+32(SB)/8, $0x0b0a090803020100
+DATA constant269<>+40(SB)/8, $0x0b0a090803020100
+DATA constant269<>+48(SB)/8, $0x0b0a090803020100
+DATA constant269<>+56(SB)/8, $0x0b0a090803020100
+GLOBL constant269<>(SB), RODATA|NOPTR, $64
+
+DATA constant270<>+0(SB)/8, $0x0200020002000200
+DATA constant270<>+8(SB)/8, $0x0200020002000200
+DATA constant270<>+16(SB)/8, $0x0200020002000200
+DATA constant270<>+24(SB)/8, $0x0200020002000200
+DATA constant270<>+32(SB)/8, $0x0200020002000200
+DATA constant270<>+40(SB)/8, $0x0200020002000200
+DATA constant270<>+48(SB)/8, $0x0200020002000200
+DATA constant270<>+56(SB)/8, $0x0200020002000200
+GLOBL constant270<>(SB), RODATA|NOPTR, $64
+
+DATA constant271<>+0(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+8(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+16(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+24(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+32(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+40(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+48(SB)/8, $0x0f0e0d0c07060504
+DATA constant271<>+56(SB)/8, $0x0f0e0d0c07060504
+GLOBL constant271<>(SB), RODATA|NOPTR, $64
+
+DATA constant272<>+0(SB)/8, $0x0505050505050501
+DATA constant272<>+8(SB)/8, $0x0d0d0d0d0d0d0d09
+DATA constant272<>+16(SB)/8, $0x1717171717171713
+DATA constant272<>+24(SB)/8, $0x1f1f1f1f1f1f1f1b
+DATA constant272<>+32(SB)/8, $0x2525252525252521
+DATA constant272<>+40(SB)/8, $0x2d2d2d2d2d2d2d29
+DATA constant272<>+48(SB)/8, $0x3737373737373733
+DATA constant272<>+56(SB)/8, $0x3f3f3f3f3f3f3f3b
+GLOBL constant272<>(SB), RODATA|NOPTR, $64
+
+DATA constant273<>+0(SB)/8, $0x3f8000003f800000
+DATA constant273<>+8(SB)/8, $0x3f8000003f800000
+DATA constant273<>+16(SB)/8, $0x3f8000003f800000
+DATA constant273<>+24(SB)/8, $0x3f8000003f800000
+DATA constant273<>+32(SB)/8, $0x3f8000003f800000
+DATA constant273<>+40(SB)/8, $0x3f8000003f800000
+DATA constant273<>+48(SB)/8, $0x3f8000003f800000
+DATA constant273<>+56(SB)/8, $0x3f8000003f800000
+GLOBL constant273<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ10VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ10VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2461:
+	VMOVDQU64 constant210<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant211<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant212<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant213<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2461
+	VZEROUPPER
+	RET
+
+// func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, F16C, MMX+
+TEXT ·streamQ20VBMI(SB), NOSPLIT, $0-64
+	JMP constants2462
+
+start2463:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2465:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2467
+
+loop2466:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VMOVDQU64       2(DX), Z2
+	VMOVDQU64       2(BX), Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       4(DX), Z2
+	VMOVDQU64       4(BX), Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       6(DX), Z2
+	VMOVDQU64       6(BX), Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       8(DX), Z2
+	VMOVDQU64       8(BX), Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPBROADCASTD    (DX), Y1
+	VPBROADCASTD    18(DX), Y2
+	VPBLENDD        $0x0c, Y2, Y1, Y1
+	VPBROADCASTD    36(DX), Y2
+	VPBLENDD        $0x30, Y2, Y1, Y1
+	VPBROADCASTD    54(DX), Y2
+	VPBLENDD        $0xc0, Y2, Y1, Y1
+	VPAND           constant66<>+0(SB), Y1, Y1
+	VPACKUSDW       Y1, Y1, Y1
+	VPERMQ          $0xd8, Y1, Y1
+	VCVTPH2PS       X1, Y4
+	VPBROADCASTD    (BX), Y1
+	VPBROADCASTD    18(BX), Y2
+	VPBLENDD        $0x0c, Y2, Y1, Y1
+	VPBROADCASTD    36(BX), Y2
+	VPBLENDD        $0x30, Y2, Y1, Y1
+	VPBROADCASTD    54(BX), Y2
+	VPBLENDD        $0xc0, Y2, Y1, Y1
+	VPAND           constant66<>+0(SB), Y1, Y1
+	VPACKUSDW       Y1, Y1, Y1
+	VPERMQ          $0xd8, Y1, Y1
+	VCVTPH2PS       X1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z1
+	VCVTDQ2PS       Z6, Z6
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z20, Z2, Z6
+	VMULPS          Z1, Z6, Z6
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z6, Z1, Z0
+	ADDQ            $0x00000048, DX
+	ADDQ            $0x00000048, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2466
+
+end2467:
+	TESTQ           R8, R8
+	JZ              end2468
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	IMUL3Q          $0x00000048, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000002, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      2(DX), K1, Z2
+	VMOVDQU8.Z      2(BX), K1, Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 32(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000048, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000004, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      4(DX), K1, Z2
+	VMOVDQU8.Z      4(BX), K1, Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 64(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 96(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000048, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000006, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      6(DX), K1, Z2
+	VMOVDQU8.Z      6(BX), K1, Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 128(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 160(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000048, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000008, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      8(DX), K1, Z2
+	VMOVDQU8.Z      8(BX), K1, Z3
+	VMOVDQA64       Z16, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 192(DI), Z5
+	VPDPBUSD        Z5, Z1, Z6
+	VMOVDQA64       Z19, Z1
+	VPERMI2B        Z3, Z2, Z1
+	VPMULTISHIFTQB  Z1, Z17, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPBROADCASTD    (DX), Y1
+	CMPQ            R8, $0x02
+	JLE             end2469
+	VPBROADCASTD    18(DX), Y2
+	VPBLENDD        $0x0c, Y2, Y1, Y1
+
+end2469:
+	CMPQ         R8, $0x04
+	JLE          end2470
+	VPBROADCASTD 36(DX), Y2
+	VPBLENDD     $0x30, Y2, Y1, Y1
+
+end2470:
+	CMPQ         R8, $0x06
+	JLE          end2471
+	VPBROADCASTD 54(DX), Y2
+	VPBLENDD     $0xc0, Y2, Y1, Y1
+
+end2471:
+	VPAND        constant66<>+0(SB), Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y4
+	VPBROADCASTD (BX), Y1
+	CMPQ         R8, $0x02
+	JLE          end2472
+	VPBROADCASTD 18(BX), Y2
+	VPBLENDD     $0x0c, Y2, Y1, Y1
+
+end2472:
+	CMPQ         R8, $0x04
+	JLE          end2473
+	VPBROADCASTD 36(BX), Y2
+	VPBLENDD     $0x30, Y2, Y1, Y1
+
+end2473:
+	CMPQ         R8, $0x06
+	JLE          end2474
+	VPBROADCASTD 54(BX), Y2
+	VPBLENDD     $0xc0, Y2, Y1, Y1
+
+end2474:
+	VPAND           constant66<>+0(SB), Y1, Y1
+	VPACKUSDW       Y1, Y1, Y1
+	VPERMQ          $0xd8, Y1, Y1
+	VCVTPH2PS       X1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z1
+	VCVTDQ2PS       Z6, Z6
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z20, Z2, Z6
+	VMULPS          Z1, Z6, Z6
+	VBROADCASTI64X4 256(DI), Z1
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z6, Z1, K1, Z0
+	IMUL3Q          $0x00000048, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2468:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2465
+	JMP           end2464
+
+constants2462:
+	VMOVUPS constant274<>+0(SB), Z16
+	VMOVUPS constant275<>+0(SB), Z17
+	VMOVUPS constant195<>+0(SB), Z18
+	VMOVUPS constant276<>+0(SB), Z19
+	VMOVUPS constant273<>+0(SB), Z20
+	JMP     start2463
+
+end2464:
+	VZEROUPPER
+	RET
+
+DATA constant274<>+0(SB)/8, $0x0808080808080800
+DATA constant274<>+8(SB)/8, $0x1a1a1a1a1a1a1a12
+DATA constant274<>+16(SB)/8, $0x2c2c2c2c2c2c2c24
+DATA constant274<>+24(SB)/8, $0x3e3e3e3e3e3e3e36
+DATA constant274<>+32(SB)/8, $0x4848484848484840
+DATA constant274<>+40(SB)/8, $0x5a5a5a5a5a5a5a52
+DATA constant274<>+48(SB)/8, $0x6c6c6c6c6c6c6c64
+DATA constant274<>+56(SB)/8, $0x7e7e7e7e7e7e7e76
+GLOBL constant274<>(SB), RODATA|NOPTR, $64
+
+DATA constant275<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+8(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+16(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+24(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+32(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+40(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+48(SB)/8, $0x0e0c0a0806040200
+DATA constant275<>+56(SB)/8, $0x0e0c0a0806040200
+GLOBL constant275<>(SB), RODATA|NOPTR, $64
+
+DATA constant276<>+0(SB)/8, $0x0909090909090901
+DATA constant276<>+8(SB)/8, $0x1b1b1b1b1b1b1b13
+DATA constant276<>+16(SB)/8, $0x2d2d2d2d2d2d2d25
+DATA constant276<>+24(SB)/8, $0x3f3f3f3f3f3f3f37
+DATA constant276<>+32(SB)/8, $0x4949494949494941
+DATA constant276<>+40(SB)/8, $0x5b5b5b5b5b5b5b53
+DATA constant276<>+48(SB)/8, $0x6d6d6d6d6d6d6d65
+DATA constant276<>+56(SB)/8, $0x7f7f7f7f7f7f7f77
+GLOBL constant276<>(SB), RODATA|NOPTR, $64
+
+// func arrangeQ20VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeQ20VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2475:
+	VMOVDQU64 constant210<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant211<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant212<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant213<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2475
+	VZEROUPPER
+	RET
+
+// func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
+TEXT ·streamTQ20VBMI(SB), NOSPLIT, $0-64
+	JMP constants2476
+
+start2477:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2479:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2481
+
+loop2480:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VMOVDQU64       (DX), Z1
+	VMOVDQU64       (BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z19, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 32(DI), Z5
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z20, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 64(DI), Z5
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z21, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 96(DI), Z5
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z22, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 128(DI), Z5
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z23, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 160(DI), Z5
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z24, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z3
+	VPANDD          Z18, Z3, Z3
+	VBROADCASTI64X4 192(DI), Z5
+	VPDPBUSD        Z5, Z3, Z6
+	VMOVDQA64       Z25, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPRORVD         Z17, Z3, Z1
+	VPANDD          Z18, Z1, Z1
+	VBROADCASTI64X4 224(DI), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPBROADCASTW    64(DX), X1
+	VCVTPH2PS       X1, Y4
+	VPBROADCASTW    64(BX), X1
+	VCVTPH2PS       X1, Y1
+	VINSERTI64X4    $0x01, Y1, Z4, Z1
+	VCVTDQ2PS       Z6, Z6
+	VBROADCASTI64X4 288(DI), Z2
+	VFNMADD231PS    Z26, Z2, Z6
+	VMULPS          Z1, Z6, Z6
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z6, Z1, Z0
+	ADDQ            $0x00000042, DX
+	ADDQ            $0x00000042, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2480
+
+end2481:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2479
+	JMP           end2478
+
+constants2476:
+	VMOVUPS constant193<>+0(SB), Z16
+	VMOVUPS constant194<>+0(SB), Z17
+	VMOVUPS constant195<>+0(SB), Z18
+	VMOVUPS constant197<>+0(SB), Z19
+	VMOVUPS constant199<>+0(SB), Z20
+	VMOVUPS constant201<>+0(SB), Z21
+	VMOVUPS constant203<>+0(SB), Z22
+	VMOVUPS constant205<>+0(SB), Z23
+	VMOVUPS constant207<>+0(SB), Z24
+	VMOVUPS constant209<>+0(SB), Z25
+	VMOVUPS constant273<>+0(SB), Z26
+	JMP     start2477
+
+end2478:
+	VZEROUPPER
+	RET
+
+// func arrangeTQ20VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeTQ20VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2482:
+	VMOVDQU64 constant210<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant211<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant212<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant213<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2482
+	VZEROUPPER
+	RET
+
+// func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamNVFP4VBMI(SB), NOSPLIT, $0-64
+	JMP constants2483
+
+start2484:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2486:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2488
+
+loop2487:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VPBROADCASTD    (DX), Y1
+	VPBROADCASTD    36(DX), Y2
+	VPBLENDD        $0x0c, Y2, Y1, Y1
+	VPBROADCASTD    72(DX), Y2
+	VPBLENDD        $0x30, Y2, Y1, Y1
+	VPBROADCASTD    108(DX), Y2
+	VPBLENDD        $0xc0, Y2, Y1, Y1
+	VPBROADCASTD    (BX), Y2
+	VPBROADCASTD    36(BX), Y3
+	VPBLENDD        $0x0c, Y3, Y2, Y2
+	VPBROADCASTD    72(BX), Y3
+	VPBLENDD        $0x30, Y3, Y2, Y2
+	VPBROADCASTD    108(BX), Y3
+	VPBLENDD        $0xc0, Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z1, Z2
+	VPERMB          Z2, Z17, Z2
+	VPANDD          Z16, Z2, Z2
+	VPCMPW          $0x04, Z16, Z2, K1
+	VPSLLW.Z        $0x07, Z2, K1, Z2
+	VEXTRACTI64X4   $0x01, Z2, Y1
+	VCVTPH2PS       Y2, Z2
+	VMULPS          Z18, Z2, Z2
+	VCVTPH2PS       Y1, Z3
+	VMULPS          Z18, Z3, Z3
+	VMOVDQU64       4(DX), Z4
+	VMOVDQU64       4(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z4, Z7
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VPDPBUSD        Z5, Z4, Z7
+	VMOVDQU64       12(DX), Z4
+	VMOVDQU64       12(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z5
+	VPDPBUSD        Z5, Z4, Z8
+	VMOVDQU64       76(DX), Z4
+	VMOVDQU64       76(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 160(DI), Z5
+	VPDPBUSD        Z5, Z4, Z9
+	VMOVDQU64       80(DX), Z4
+	VMOVDQU64       80(BX), Z5
+	VMOVDQA64       Z21, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 192(DI), Z5
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z5, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z4
+	VSHUFPS         $0xdd, Z9, Z7, Z5
+	VPADDD          Z4, Z5, Z4
+	VSHUFPS         $0x88, Z10, Z8, Z5
+	VSHUFPS         $0xdd, Z10, Z8, Z6
+	VPADDD          Z5, Z6, Z5
+	VPERMD          Z4, Z22, Z4
+	VPERMD          Z5, Z22, Z5
+	VCVTDQ2PS       Z4, Z4
+	VBROADCASTI64X4 320(DI), Z6
+	VFNMADD231PS    Z23, Z6, Z4
+	VMULPS          Z2, Z4, Z4
+	VCVTDQ2PS       Z5, Z5
+	VBROADCASTI64X4 352(DI), Z2
+	VFNMADD231PS    Z23, Z2, Z5
+	VMULPS          Z3, Z5, Z5
+	VADDPS          Z4, Z5, Z5
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z5, Z2, Z0
+	ADDQ            $0x00000090, DX
+	ADDQ            $0x00000090, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2487
+
+end2488:
+	TESTQ        R8, R8
+	JZ           end2489
+	PREFETCHT1   8192(DX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT1   8256(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT1   8320(DX)
+	PREFETCHT0   1152(DX)
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTD (DX), Y1
+	CMPQ         R8, $0x02
+	JLE          end2490
+	VPBROADCASTD 36(DX), Y2
+	VPBLENDD     $0x0c, Y2, Y1, Y1
+
+end2490:
+	CMPQ         R8, $0x04
+	JLE          end2491
+	VPBROADCASTD 72(DX), Y2
+	VPBLENDD     $0x30, Y2, Y1, Y1
+
+end2491:
+	CMPQ         R8, $0x06
+	JLE          end2492
+	VPBROADCASTD 108(DX), Y2
+	VPBLENDD     $0xc0, Y2, Y1, Y1
+
+end2492:
+	VPBROADCASTD (BX), Y2
+	CMPQ         R8, $0x02
+	JLE          end2493
+	VPBROADCASTD 36(BX), Y3
+	VPBLENDD     $0x0c, Y3, Y2, Y2
+
+end2493:
+	CMPQ         R8, $0x04
+	JLE          end2494
+	VPBROADCASTD 72(BX), Y3
+	VPBLENDD     $0x30, Y3, Y2, Y2
+
+end2494:
+	CMPQ         R8, $0x06
+	JLE          end2495
+	VPBROADCASTD 108(BX), Y3
+	VPBLENDD     $0xc0, Y3, Y2, Y2
+
+end2495:
+	VINSERTI64X4    $0x01, Y2, Z1, Z2
+	VPERMB          Z2, Z17, Z2
+	VPANDD          Z16, Z2, Z2
+	VPCMPW          $0x04, Z16, Z2, K1
+	VPSLLW.Z        $0x07, Z2, K1, Z2
+	VEXTRACTI64X4   $0x01, Z2, Y1
+	VCVTPH2PS       Y2, Z2
+	VMULPS          Z18, Z2, Z2
+	VCVTPH2PS       Y1, Z3
+	VMULPS          Z18, Z3, Z3
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000004, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      4(DX), K1, Z4
+	VMOVDQU8.Z      4(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z4, Z7
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VPDPBUSD        Z5, Z4, Z7
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000000c, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      12(DX), K1, Z4
+	VMOVDQU8.Z      12(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z5
+	VPDPBUSD        Z5, Z4, Z8
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x0000004c, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      76(DX), K1, Z4
+	VMOVDQU8.Z      76(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 160(DI), Z5
+	VPDPBUSD        Z5, Z4, Z9
+	IMUL3Q          $0x00000090, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000050, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      80(DX), K1, Z4
+	VMOVDQU8.Z      80(BX), K1, Z5
+	VMOVDQA64       Z21, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 192(DI), Z5
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z5, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z4
+	VSHUFPS         $0xdd, Z9, Z7, Z5
+	VPADDD          Z4, Z5, Z4
+	VSHUFPS         $0x88, Z10, Z8, Z5
+	VSHUFPS         $0xdd, Z10, Z8, Z6
+	VPADDD          Z5, Z6, Z5
+	VPERMD          Z4, Z22, Z4
+	VPERMD          Z5, Z22, Z5
+	VCVTDQ2PS       Z4, Z4
+	VBROADCASTI64X4 320(DI), Z6
+	VFNMADD231PS    Z23, Z6, Z4
+	VMULPS          Z2, Z4, Z4
+	VCVTDQ2PS       Z5, Z5
+	VBROADCASTI64X4 352(DI), Z2
+	VFNMADD231PS    Z23, Z2, Z5
+	VMULPS          Z3, Z5, Z5
+	VADDPS          Z4, Z5, Z5
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z5, Z2, K1, Z0
+	IMUL3Q          $0x00000090, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2489:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2486
+	JMP           end2485
+
+constants2483:
+	VMOVUPS constant277<>+0(SB), Z16
+	VMOVUPS constant278<>+0(SB), Z17
+	VMOVUPS constant187<>+0(SB), Z18
+	VMOVUPS constant280<>+0(SB), Z19
+	VMOVUPS constant189<>+0(SB), Z20
+	VMOVUPS constant282<>+0(SB), Z21
+	VMOVUPS constant158<>+0(SB), Z22
+	VMOVUPS constant191<>+0(SB), Z23
+	JMP     start2484
+
+end2485:
+	VZEROUPPER
+	RET
+
+DATA constant277<>+0(SB)/8, $0x007f007f007f007f
+DATA constant277<>+8(SB)/8, $0x007f007f007f007f
+DATA constant277<>+16(SB)/8, $0x007f007f007f007f
+DATA constant277<>+24(SB)/8, $0x007f007f007f007f
+DATA constant277<>+32(SB)/8, $0x007f007f007f007f
+DATA constant277<>+40(SB)/8, $0x007f007f007f007f
+DATA constant277<>+48(SB)/8, $0x007f007f007f007f
+DATA constant277<>+56(SB)/8, $0x007f007f007f007f
+GLOBL constant277<>(SB), RODATA|NOPTR, $64
+
+DATA constant278<>+0(SB)/8, $0x0e0e080806060000
+DATA constant278<>+8(SB)/8, $0x1e1e181816161010
+DATA constant278<>+16(SB)/8, $0x2e2e282826262020
+DATA constant278<>+24(SB)/8, $0x3e3e383836363030
+DATA constant278<>+32(SB)/8, $0x0f0f090907070101
+DATA constant278<>+40(SB)/8, $0x1f1f191917171111
+DATA constant278<>+48(SB)/8, $0x2f2f292927272121
+DATA constant278<>+56(SB)/8, $0x3f3f393937373131
+GLOBL constant278<>(SB), RODATA|NOPTR, $64
+
+DATA constant279<>+0(SB)/8, $0x0706050403020100
+DATA constant279<>+8(SB)/8, $0x1716151413121110
+DATA constant279<>+16(SB)/8, $0x2b2a292827262524
+DATA constant279<>+24(SB)/8, $0x3b3a393837363534
+DATA constant279<>+32(SB)/8, $0x4746454443424140
+DATA constant279<>+40(SB)/8, $0x5756555453525150
+DATA constant279<>+48(SB)/8, $0x6b6a696867666564
+DATA constant279<>+56(SB)/8, $0x7b7a797877767574
+GLOBL constant279<>(SB), RODATA|NOPTR, $64
+
+DATA constant280<>+0(SB)/8, $0x0101010100000000
+DATA constant280<>+8(SB)/8, $0x0505050504040404
+DATA constant280<>+16(SB)/8, $0x0a0a0a0a09090909
+DATA constant280<>+24(SB)/8, $0x0e0e0e0e0d0d0d0d
+DATA constant280<>+32(SB)/8, $0x1111111110101010
+DATA constant280<>+40(SB)/8, $0x1515151514141414
+DATA constant280<>+48(SB)/8, $0x1a1a1a1a19191919
+DATA constant280<>+56(SB)/8, $0x1e1e1e1e1d1d1d1d
+GLOBL constant280<>(SB), RODATA|NOPTR, $64
+
+DATA constant281<>+0(SB)/8, $0x0b0a090807060504
+DATA constant281<>+8(SB)/8, $0x1b1a191817161514
+DATA constant281<>+16(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant281<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant281<>+32(SB)/8, $0x4b4a494847464544
+DATA constant281<>+40(SB)/8, $0x5b5a595857565554
+DATA constant281<>+48(SB)/8, $0x6f6e6d6c6b6a6968
+DATA constant281<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant281<>(SB), RODATA|NOPTR, $64
+
+DATA constant282<>+0(SB)/8, $0x0202020201010101
+DATA constant282<>+8(SB)/8, $0x0606060605050505
+DATA constant282<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant282<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant282<>+32(SB)/8, $0x1212121211111111
+DATA constant282<>+40(SB)/8, $0x1616161615151515
+DATA constant282<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant282<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant282<>(SB), RODATA|NOPTR, $64
+
+// func arrangeNVFP4VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeNVFP4VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2496:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2496
+	VZEROUPPER
+	RET
+
+// func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamNVFP4SCALEDVBMI(SB), NOSPLIT, $0-64
+	JMP constants2497
+
+start2498:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2500:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2502
+
+loop2501:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VPBROADCASTD    4(DX), Y1
+	VPBROADCASTD    44(DX), Y2
+	VPBLENDD        $0x0c, Y2, Y1, Y1
+	VPBROADCASTD    84(DX), Y2
+	VPBLENDD        $0x30, Y2, Y1, Y1
+	VPBROADCASTD    124(DX), Y2
+	VPBLENDD        $0xc0, Y2, Y1, Y1
+	VPBROADCASTD    4(BX), Y2
+	VPBROADCASTD    44(BX), Y3
+	VPBLENDD        $0x0c, Y3, Y2, Y2
+	VPBROADCASTD    84(BX), Y3
+	VPBLENDD        $0x30, Y3, Y2, Y2
+	VPBROADCASTD    124(BX), Y3
+	VPBLENDD        $0xc0, Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z1, Z2
+	VPERMB          Z2, Z17, Z2
+	VPANDD          Z16, Z2, Z2
+	VPCMPW          $0x04, Z16, Z2, K1
+	VPSLLW.Z        $0x07, Z2, K1, Z2
+	VEXTRACTI64X4   $0x01, Z2, Y1
+	VCVTPH2PS       Y2, Z2
+	VMULPS          Z18, Z2, Z2
+	VCVTPH2PS       Y1, Z3
+	VMULPS          Z18, Z3, Z3
+	VPBROADCASTD    (DX), Y1
+	VPBROADCASTD    40(DX), Y4
+	VPBLENDD        $0x0c, Y4, Y1, Y1
+	VPBROADCASTD    80(DX), Y4
+	VPBLENDD        $0x30, Y4, Y1, Y1
+	VPBROADCASTD    120(DX), Y4
+	VPBLENDD        $0xc0, Y4, Y1, Y1
+	VPBROADCASTD    (BX), Y4
+	VPBROADCASTD    40(BX), Y5
+	VPBLENDD        $0x0c, Y5, Y4, Y4
+	VPBROADCASTD    80(BX), Y5
+	VPBLENDD        $0x30, Y5, Y4, Y4
+	VPBROADCASTD    120(BX), Y5
+	VPBLENDD        $0xc0, Y5, Y4, Y4
+	VINSERTI64X4    $0x01, Y4, Z1, Z4
+	VMULPS          Z4, Z2, Z2
+	VMULPS          Z4, Z3, Z3
+	VMOVDQU64       8(DX), Z4
+	VMOVDQU64       8(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z4, Z7
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VPDPBUSD        Z5, Z4, Z7
+	VMOVDQU64       16(DX), Z4
+	VMOVDQU64       16(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z5
+	VPDPBUSD        Z5, Z4, Z8
+	VMOVDQU64       88(DX), Z4
+	VMOVDQU64       88(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 160(DI), Z5
+	VPDPBUSD        Z5, Z4, Z9
+	VMOVDQU64       96(DX), Z4
+	VMOVDQU64       96(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 192(DI), Z5
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z5, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z4
+	VSHUFPS         $0xdd, Z9, Z7, Z5
+	VPADDD          Z4, Z5, Z4
+	VSHUFPS         $0x88, Z10, Z8, Z5
+	VSHUFPS         $0xdd, Z10, Z8, Z6
+	VPADDD          Z5, Z6, Z5
+	VPERMD          Z4, Z21, Z4
+	VPERMD          Z5, Z21, Z5
+	VCVTDQ2PS       Z4, Z4
+	VBROADCASTI64X4 320(DI), Z6
+	VFNMADD231PS    Z22, Z6, Z4
+	VMULPS          Z2, Z4, Z4
+	VCVTDQ2PS       Z5, Z5
+	VBROADCASTI64X4 352(DI), Z2
+	VFNMADD231PS    Z22, Z2, Z5
+	VMULPS          Z3, Z5, Z5
+	VADDPS          Z4, Z5, Z5
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z5, Z2, Z0
+	ADDQ            $0x000000a0, DX
+	ADDQ            $0x000000a0, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2501
+
+end2502:
+	TESTQ        R8, R8
+	JZ           end2503
+	PREFETCHT1   8192(DX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT1   8256(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT1   8320(DX)
+	PREFETCHT0   1152(DX)
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTD 4(DX), Y1
+	CMPQ         R8, $0x02
+	JLE          end2504
+	VPBROADCASTD 44(DX), Y2
+	VPBLENDD     $0x0c, Y2, Y1, Y1
+
+end2504:
+	CMPQ         R8, $0x04
+	JLE          end2505
+	VPBROADCASTD 84(DX), Y2
+	VPBLENDD     $0x30, Y2, Y1, Y1
+
+end2505:
+	CMPQ         R8, $0x06
+	JLE          end2506
+	VPBROADCASTD 124(DX), Y2
+	VPBLENDD     $0xc0, Y2, Y1, Y1
+
+end2506:
+	VPBROADCASTD 4(BX), Y2
+	CMPQ         R8, $0x02
+	JLE          end2507
+	VPBROADCASTD 44(BX), Y3
+	VPBLENDD     $0x0c, Y3, Y2, Y2
+
+end2507:
+	CMPQ         R8, $0x04
+	JLE          end2508
+	VPBROADCASTD 84(BX), Y3
+	VPBLENDD     $0x30, Y3, Y2, Y2
+
+end2508:
+	CMPQ         R8, $0x06
+	JLE          end2509
+	VPBROADCASTD 124(BX), Y3
+	VPBLENDD     $0xc0, Y3, Y2, Y2
+
+end2509:
+	VINSERTI64X4  $0x01, Y2, Z1, Z2
+	VPERMB        Z2, Z17, Z2
+	VPANDD        Z16, Z2, Z2
+	VPCMPW        $0x04, Z16, Z2, K1
+	VPSLLW.Z      $0x07, Z2, K1, Z2
+	VEXTRACTI64X4 $0x01, Z2, Y1
+	VCVTPH2PS     Y2, Z2
+	VMULPS        Z18, Z2, Z2
+	VCVTPH2PS     Y1, Z3
+	VMULPS        Z18, Z3, Z3
+	VPBROADCASTD  (DX), Y1
+	CMPQ          R8, $0x02
+	JLE           end2510
+	VPBROADCASTD  40(DX), Y4
+	VPBLENDD      $0x0c, Y4, Y1, Y1
+
+end2510:
+	CMPQ         R8, $0x04
+	JLE          end2511
+	VPBROADCASTD 80(DX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end2511:
+	CMPQ         R8, $0x06
+	JLE          end2512
+	VPBROADCASTD 120(DX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end2512:
+	VPBROADCASTD (BX), Y4
+	CMPQ         R8, $0x02
+	JLE          end2513
+	VPBROADCASTD 40(BX), Y5
+	VPBLENDD     $0x0c, Y5, Y4, Y4
+
+end2513:
+	CMPQ         R8, $0x04
+	JLE          end2514
+	VPBROADCASTD 80(BX), Y5
+	VPBLENDD     $0x30, Y5, Y4, Y4
+
+end2514:
+	CMPQ         R8, $0x06
+	JLE          end2515
+	VPBROADCASTD 120(BX), Y5
+	VPBLENDD     $0xc0, Y5, Y4, Y4
+
+end2515:
+	VINSERTI64X4    $0x01, Y4, Z1, Z4
+	VMULPS          Z4, Z2, Z2
+	VMULPS          Z4, Z3, Z3
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000008, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      8(DX), K1, Z4
+	VMOVDQU8.Z      8(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 (DI), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z4, Z7
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VPDPBUSD        Z5, Z4, Z7
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000010, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      16(DX), K1, Z4
+	VMOVDQU8.Z      16(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z5
+	VPDPBUSD        Z5, Z4, Z8
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000058, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      88(DX), K1, Z4
+	VMOVDQU8.Z      88(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 128(DI), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 160(DI), Z5
+	VPDPBUSD        Z5, Z4, Z9
+	IMUL3Q          $0x000000a0, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000060, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      96(DX), K1, Z4
+	VMOVDQU8.Z      96(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 192(DI), Z5
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z5, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z4
+	VSHUFPS         $0xdd, Z9, Z7, Z5
+	VPADDD          Z4, Z5, Z4
+	VSHUFPS         $0x88, Z10, Z8, Z5
+	VSHUFPS         $0xdd, Z10, Z8, Z6
+	VPADDD          Z5, Z6, Z5
+	VPERMD          Z4, Z21, Z4
+	VPERMD          Z5, Z21, Z5
+	VCVTDQ2PS       Z4, Z4
+	VBROADCASTI64X4 320(DI), Z6
+	VFNMADD231PS    Z22, Z6, Z4
+	VMULPS          Z2, Z4, Z4
+	VCVTDQ2PS       Z5, Z5
+	VBROADCASTI64X4 352(DI), Z2
+	VFNMADD231PS    Z22, Z2, Z5
+	VMULPS          Z3, Z5, Z5
+	VADDPS          Z4, Z5, Z5
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z5, Z2, K1, Z0
+	IMUL3Q          $0x000000a0, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2503:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2500
+	JMP           end2499
+
+constants2497:
+	VMOVUPS constant277<>+0(SB), Z16
+	VMOVUPS constant278<>+0(SB), Z17
+	VMOVUPS constant187<>+0(SB), Z18
+	VMOVUPS constant284<>+0(SB), Z19
+	VMOVUPS constant189<>+0(SB), Z20
+	VMOVUPS constant158<>+0(SB), Z21
+	VMOVUPS constant191<>+0(SB), Z22
+	JMP     start2498
+
+end2499:
+	VZEROUPPER
+	RET
+
+DATA constant283<>+0(SB)/8, $0x0706050403020100
+DATA constant283<>+8(SB)/8, $0x1716151413121110
+DATA constant283<>+16(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant283<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant283<>+32(SB)/8, $0x4746454443424140
+DATA constant283<>+40(SB)/8, $0x5756555453525150
+DATA constant283<>+48(SB)/8, $0x6f6e6d6c6b6a6968
+DATA constant283<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant283<>(SB), RODATA|NOPTR, $64
+
+DATA constant284<>+0(SB)/8, $0x0101010100000000
+DATA constant284<>+8(SB)/8, $0x0505050504040404
+DATA constant284<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant284<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant284<>+32(SB)/8, $0x1111111110101010
+DATA constant284<>+40(SB)/8, $0x1515151514141414
+DATA constant284<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant284<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant284<>(SB), RODATA|NOPTR, $64
+
+// func arrangeNVFP4SCALEDVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeNVFP4SCALEDVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2516:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2516
+	VZEROUPPER
+	RET
+
+// func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamF8E4M3VBMI(SB), NOSPLIT, $0-64
+	JMP constants2517
+
+start2518:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2520:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2522
+
+loop2521:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	VMOVDQU64       (DX), Z1
+	VMOVDQU64       (BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VBROADCASTI64X4 (DI), Z4
+	VPMOVB2M        Z3, K1
+	VPSUBB          Z4, Z17, K1, Z4
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z2, Z1, Z5
+	VBROADCASTI64X4 32(DI), Z1
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z2, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z4, Z3, Z2
+	VMOVDQU64       Z5, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z1, Z3, Z2
+	VMOVDQU64       64(DX), Z1
+	VMOVDQU64       64(BX), Z3
+	VMOVDQA64       Z16, Z4
+	VPERMI2D        Z3, Z1, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VPMOVB2M        Z4, K1
+	VPSUBB          Z5, Z17, K1, Z5
+	VMOVDQA64       Z18, Z7
+	VPERMI2D        Z3, Z1, Z7
+	VBROADCASTI64X4 96(DI), Z1
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z3, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z5, Z4, Z3
+	VMOVDQU64       Z7, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z1, Z4, Z3
+	VMOVDQU64       128(DX), Z1
+	VMOVDQU64       128(BX), Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z4, Z1, Z5
+	VBROADCASTI64X4 128(DI), Z7
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z7, Z17, K1, Z7
+	VMOVDQA64       Z18, Z8
+	VPERMI2D        Z4, Z1, Z8
+	VBROADCASTI64X4 160(DI), Z1
+	VPMOVB2M        Z8, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z4, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z7, Z5, Z4
+	VMOVDQU64       Z8, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z1, Z5, Z4
+	VMOVDQU64       192(DX), Z1
+	VMOVDQU64       192(BX), Z5
+	VMOVDQA64       Z16, Z7
+	VPERMI2D        Z5, Z1, Z7
+	VBROADCASTI64X4 192(DI), Z8
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z8, Z17, K1, Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2D        Z5, Z1, Z9
+	VBROADCASTI64X4 224(DI), Z1
+	VPMOVB2M        Z9, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z5, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z8, Z7, Z5
+	VMOVDQU64       Z9, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z1, Z7, Z5
+	VSHUFPS         $0x88, Z3, Z2, Z1
+	VSHUFPS         $0xdd, Z3, Z2, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z5, Z4, Z2
+	VSHUFPS         $0xdd, Z5, Z4, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VMOVUPS         constant98<>+0(SB), Y6
+	VMOVUPS         constant98<>+0(SB), Y2
+	VINSERTI64X4    $0x01, Y2, Z6, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000100, DX
+	ADDQ            $0x00000100, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2521
+
+end2522:
+	TESTQ           R8, R8
+	JZ              end2523
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	IMUL3Q          $0x00000100, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000000, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      (DX), K1, Z1
+	VMOVDQU8.Z      (BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VBROADCASTI64X4 (DI), Z4
+	VPMOVB2M        Z3, K1
+	VPSUBB          Z4, Z17, K1, Z4
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z2, Z1, Z5
+	VBROADCASTI64X4 32(DI), Z1
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z2, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z4, Z3, Z2
+	VMOVDQU64       Z5, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z1, Z3, Z2
+	IMUL3Q          $0x00000100, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000040, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      64(DX), K1, Z1
+	VMOVDQU8.Z      64(BX), K1, Z3
+	VMOVDQA64       Z16, Z4
+	VPERMI2D        Z3, Z1, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VPMOVB2M        Z4, K1
+	VPSUBB          Z5, Z17, K1, Z5
+	VMOVDQA64       Z18, Z7
+	VPERMI2D        Z3, Z1, Z7
+	VBROADCASTI64X4 96(DI), Z1
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z3, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z5, Z4, Z3
+	VMOVDQU64       Z7, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z1, Z4, Z3
+	IMUL3Q          $0x00000100, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000080, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      128(DX), K1, Z1
+	VMOVDQU8.Z      128(BX), K1, Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z4, Z1, Z5
+	VBROADCASTI64X4 128(DI), Z7
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z7, Z17, K1, Z7
+	VMOVDQA64       Z18, Z8
+	VPERMI2D        Z4, Z1, Z8
+	VBROADCASTI64X4 160(DI), Z1
+	VPMOVB2M        Z8, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z4, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z7, Z5, Z4
+	VMOVDQU64       Z8, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z1, Z5, Z4
+	IMUL3Q          $0x00000100, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x000000c0, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      192(DX), K1, Z1
+	VMOVDQU8.Z      192(BX), K1, Z5
+	VMOVDQA64       Z16, Z7
+	VPERMI2D        Z5, Z1, Z7
+	VBROADCASTI64X4 192(DI), Z8
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z8, Z17, K1, Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2D        Z5, Z1, Z9
+	VBROADCASTI64X4 224(DI), Z1
+	VPMOVB2M        Z9, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z5, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z8, Z7, Z5
+	VMOVDQU64       Z9, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z1, Z7, Z5
+	VSHUFPS         $0x88, Z3, Z2, Z1
+	VSHUFPS         $0xdd, Z3, Z2, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z5, Z4, Z2
+	VSHUFPS         $0xdd, Z5, Z4, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VMOVUPS         constant98<>+0(SB), Y6
+	VMOVUPS         constant98<>+0(SB), Y2
+	VINSERTI64X4    $0x01, Y2, Z6, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000100, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2523:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2520
+	JMP           end2519
+
+constants2517:
+	VMOVUPS constant286<>+0(SB), Z16
+	VMOVUPS constant287<>+0(SB), Z17
+	VMOVUPS constant289<>+0(SB), Z18
+	VMOVUPS constant290<>+0(SB), Z19
+	VMOVUPS constant291<>+0(SB), Z20
+	VMOVUPS constant292<>+0(SB), Z21
+	VMOVUPS constant293<>+0(SB), Z22
+	VMOVUPS constant168<>+0(SB), Z23
+	JMP     start2518
+
+end2519:
+	VZEROUPPER
+	RET
+
+DATA constant285<>+0(SB)/8, $0x0706050403020100
+DATA constant285<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant285<>+16(SB)/8, $0x2726252423222120
+DATA constant285<>+24(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant285<>+32(SB)/8, $0x4746454443424140
+DATA constant285<>+40(SB)/8, $0x4f4e4d4c4b4a4948
+DATA constant285<>+48(SB)/8, $0x6766656463626160
+DATA constant285<>+56(SB)/8, $0x6f6e6d6c6b6a6968
+GLOBL constant285<>(SB), RODATA|NOPTR, $64
+
+DATA constant286<>+0(SB)/8, $0x0101010100000000
+DATA constant286<>+8(SB)/8, $0x0303030302020202
+DATA constant286<>+16(SB)/8, $0x0909090908080808
+DATA constant286<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant286<>+32(SB)/8, $0x1111111110101010
+DATA constant286<>+40(SB)/8, $0x1313131312121212
+DATA constant286<>+48(SB)/8, $0x1919191918181818
+DATA constant286<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
+GLOBL constant286<>(SB), RODATA|NOPTR, $64
+
+DATA constant287<>+0(SB)/8, $0x0000000000000000
+DATA constant287<>+8(SB)/8, $0x0000000000000000
+DATA constant287<>+16(SB)/8, $0x0000000000000000
+DATA constant287<>+24(SB)/8, $0x0000000000000000
+DATA constant287<>+32(SB)/8, $0x0000000000000000
+DATA constant287<>+40(SB)/8, $0x0000000000000000
+DATA constant287<>+48(SB)/8, $0x0000000000000000
+DATA constant287<>+56(SB)/8, $0x0000000000000000
+GLOBL constant287<>(SB), RODATA|NOPTR, $64
+
+DATA constant288<>+0(SB)/8, $0x1716151413121110
+DATA constant288<>+8(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant288<>+16(SB)/8, $0x3736353433323130
+DATA constant288<>+24(SB)/8, $0x3f3e3d3c3b3a3938
+DATA constant288<>+32(SB)/8, $0x5756555453525150
+DATA constant288<>+40(SB)/8, $0x5f5e5d5c5b5a5958
+DATA constant288<>+48(SB)/8, $0x7776757473727170
+DATA constant288<>+56(SB)/8, $0x7f7e7d7c7b7a7978
+GLOBL constant288<>(SB), RODATA|NOPTR, $64
+
+DATA constant289<>+0(SB)/8, $0x0505050504040404
+DATA constant289<>+8(SB)/8, $0x0707070706060606
+DATA constant289<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant289<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant289<>+32(SB)/8, $0x1515151514141414
+DATA constant289<>+40(SB)/8, $0x1717171716161616
+DATA constant289<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant289<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant289<>(SB), RODATA|NOPTR, $64
+
+DATA constant290<>+0(SB)/8, $0x0000000000000000
+DATA constant290<>+8(SB)/8, $0x0000000000000000
+DATA constant290<>+16(SB)/8, $0x0000000000000000
+DATA constant290<>+24(SB)/8, $0x0000000000000000
+DATA constant290<>+32(SB)/8, $0x0000000000000000
+DATA constant290<>+40(SB)/8, $0x0000000000000000
+DATA constant290<>+48(SB)/8, $0x0101010101010101
+DATA constant290<>+56(SB)/8, $0x0303030302020202
+GLOBL constant290<>(SB), RODATA|NOPTR, $64
+
+DATA constant291<>+0(SB)/8, $0x0707060605050404
+DATA constant291<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant291<>+16(SB)/8, $0x1e1c1a1816141210
+DATA constant291<>+24(SB)/8, $0x3c3834302c282420
+DATA constant291<>+32(SB)/8, $0x7870686058504840
+DATA constant291<>+40(SB)/8, $0xf0e0d0c0b0a09080
+DATA constant291<>+48(SB)/8, $0xe0c0a08060402000
+DATA constant291<>+56(SB)/8, $0xc0804000c0804000
+GLOBL constant291<>(SB), RODATA|NOPTR, $64
+
+DATA constant292<>+0(SB)/8, $0x8000800080008000
+DATA constant292<>+8(SB)/8, $0x0000000000000000
+DATA constant292<>+16(SB)/8, $0x0000000000000000
+DATA constant292<>+24(SB)/8, $0x0000000000000000
+DATA constant292<>+32(SB)/8, $0x0000000000000000
+DATA constant292<>+40(SB)/8, $0x0000000000000000
+DATA constant292<>+48(SB)/8, $0x0000000000000000
+DATA constant292<>+56(SB)/8, $0x0000000000000000
+GLOBL constant292<>(SB), RODATA|NOPTR, $64
+
+DATA constant293<>+0(SB)/8, $0x0706050403020100
+DATA constant293<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant293<>+16(SB)/8, $0x1e1c1a1816141210
+DATA constant293<>+24(SB)/8, $0x3c3834302c282420
+DATA constant293<>+32(SB)/8, $0x7870686058504840
+DATA constant293<>+40(SB)/8, $0xf0e0d0c0b0a09080
+DATA constant293<>+48(SB)/8, $0xe0c0a08060402000
+DATA constant293<>+56(SB)/8, $0xc0804000c0804000
+GLOBL constant293<>(SB), RODATA|NOPTR, $64
+
+// func arrangeF8E4M3VBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeF8E4M3VBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2524:
+	VMOVDQU64 constant169<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant170<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant171<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant172<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2524
+	VZEROUPPER
+	RET
+
+// func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamF8BLOCKVBMI(SB), NOSPLIT, $0-64
+	JMP constants2525
+
+start2526:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2528:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2530
+
+loop2529:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8448(DX)
+	PREFETCHT0      1280(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	PREFETCHT1      8448(BX)
+	PREFETCHT0      1280(BX)
+	VMOVDQU64       4(DX), Z1
+	VMOVDQU64       4(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VBROADCASTI64X4 (DI), Z4
+	VPMOVB2M        Z3, K1
+	VPSUBB          Z4, Z17, K1, Z4
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z2, Z1, Z5
+	VBROADCASTI64X4 32(DI), Z1
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z2, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z4, Z3, Z2
+	VMOVDQU64       Z5, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z1, Z3, Z2
+	VMOVDQU64       68(DX), Z1
+	VMOVDQU64       68(BX), Z3
+	VMOVDQA64       Z16, Z4
+	VPERMI2D        Z3, Z1, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VPMOVB2M        Z4, K1
+	VPSUBB          Z5, Z17, K1, Z5
+	VMOVDQA64       Z18, Z7
+	VPERMI2D        Z3, Z1, Z7
+	VBROADCASTI64X4 96(DI), Z1
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z3, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z5, Z4, Z3
+	VMOVDQU64       Z7, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z1, Z4, Z3
+	VMOVDQU64       136(DX), Z1
+	VMOVDQU64       136(BX), Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z4, Z1, Z5
+	VBROADCASTI64X4 128(DI), Z7
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z7, Z17, K1, Z7
+	VMOVDQA64       Z18, Z8
+	VPERMI2D        Z4, Z1, Z8
+	VBROADCASTI64X4 160(DI), Z1
+	VPMOVB2M        Z8, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z4, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z7, Z5, Z4
+	VMOVDQU64       Z8, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z1, Z5, Z4
+	VMOVDQU64       200(DX), Z1
+	VMOVDQU64       200(BX), Z5
+	VMOVDQA64       Z16, Z7
+	VPERMI2D        Z5, Z1, Z7
+	VBROADCASTI64X4 192(DI), Z8
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z8, Z17, K1, Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2D        Z5, Z1, Z9
+	VBROADCASTI64X4 224(DI), Z1
+	VPMOVB2M        Z9, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z5, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z8, Z7, Z5
+	VMOVDQU64       Z9, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z1, Z7, Z5
+	VSHUFPS         $0x88, Z3, Z2, Z1
+	VSHUFPS         $0xdd, Z3, Z2, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z5, Z4, Z2
+	VSHUFPS         $0xdd, Z5, Z4, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VPBROADCASTD    (DX), Y2
+	VPBROADCASTD    132(DX), Y3
+	VPBLENDD        $0xf0, Y3, Y2, Y2
+	VMULPS          constant98<>+0(SB), Y2, Y6
+	VPBROADCASTD    (BX), Y2
+	VPBROADCASTD    132(BX), Y3
+	VPBLENDD        $0xf0, Y3, Y2, Y2
+	VMULPS          constant98<>+0(SB), Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z6, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000108, DX
+	ADDQ            $0x00000108, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2529
+
+end2530:
+	TESTQ           R8, R8
+	JZ              end2531
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8448(DX)
+	PREFETCHT0      1280(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	PREFETCHT1      8448(BX)
+	PREFETCHT0      1280(BX)
+	IMUL3Q          $0x00000108, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000004, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      4(DX), K1, Z1
+	VMOVDQU8.Z      4(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VBROADCASTI64X4 (DI), Z4
+	VPMOVB2M        Z3, K1
+	VPSUBB          Z4, Z17, K1, Z4
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z2, Z1, Z5
+	VBROADCASTI64X4 32(DI), Z1
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z2, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z4, Z3, Z2
+	VMOVDQU64       Z5, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z1, Z3, Z2
+	IMUL3Q          $0x00000108, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000044, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      68(DX), K1, Z1
+	VMOVDQU8.Z      68(BX), K1, Z3
+	VMOVDQA64       Z16, Z4
+	VPERMI2D        Z3, Z1, Z4
+	VBROADCASTI64X4 64(DI), Z5
+	VPMOVB2M        Z4, K1
+	VPSUBB          Z5, Z17, K1, Z5
+	VMOVDQA64       Z18, Z7
+	VPERMI2D        Z3, Z1, Z7
+	VBROADCASTI64X4 96(DI), Z1
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z3, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z5, Z4, Z3
+	VMOVDQU64       Z7, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z1, Z4, Z3
+	IMUL3Q          $0x00000108, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x00000088, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      136(DX), K1, Z1
+	VMOVDQU8.Z      136(BX), K1, Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z4, Z1, Z5
+	VBROADCASTI64X4 128(DI), Z7
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z7, Z17, K1, Z7
+	VMOVDQA64       Z18, Z8
+	VPERMI2D        Z4, Z1, Z8
+	VBROADCASTI64X4 160(DI), Z1
+	VPMOVB2M        Z8, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z4, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z7, Z5, Z4
+	VMOVDQU64       Z8, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z1, Z5, Z4
+	IMUL3Q          $0x00000108, R8, R9
+	SHRQ            $0x03, R9
+	MOVQ            $0x00000000, R10
+	SUBQ            $0x000000c8, R9
+	CMOVQLT         R10, R9
+	MOVQ            $-1, R10
+	BZHIQ           R9, R10, R10
+	KMOVQ           R10, K1
+	VMOVDQU8.Z      200(DX), K1, Z1
+	VMOVDQU8.Z      200(BX), K1, Z5
+	VMOVDQA64       Z16, Z7
+	VPERMI2D        Z5, Z1, Z7
+	VBROADCASTI64X4 192(DI), Z8
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z8, Z17, K1, Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2D        Z5, Z1, Z9
+	VBROADCASTI64X4 224(DI), Z1
+	VPMOVB2M        Z9, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z5, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z8, Z7, Z5
+	VMOVDQU64       Z9, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z1, Z7, Z5
+	VSHUFPS         $0x88, Z3, Z2, Z1
+	VSHUFPS         $0xdd, Z3, Z2, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z5, Z4, Z2
+	VSHUFPS         $0xdd, Z5, Z4, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VPBROADCASTD    (DX), Y2
+	CMPQ            R8, $0x04
+	JLE             end2532
+	VPBROADCASTD    132(DX), Y3
+	VPBLENDD        $0xf0, Y3, Y2, Y2
+
+end2532:
+	VMULPS       constant98<>+0(SB), Y2, Y6
+	VPBROADCASTD (BX), Y2
+	CMPQ         R8, $0x04
+	JLE          end2533
+	VPBROADCASTD 132(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end2533:
+	VMULPS          constant98<>+0(SB), Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z6, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(DI), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R8, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000108, R8, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2531:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2528
+	JMP           end2527
+
+constants2525:
+	VMOVUPS constant286<>+0(SB), Z16
+	VMOVUPS constant287<>+0(SB), Z17
+	VMOVUPS constant289<>+0(SB), Z18
+	VMOVUPS constant290<>+0(SB), Z19
+	VMOVUPS constant291<>+0(SB), Z20
+	VMOVUPS constant292<>+0(SB), Z21
+	VMOVUPS constant293<>+0(SB), Z22
+	VMOVUPS constant168<>+0(SB), Z23
+	JMP     start2526
+
+end2527:
+	VZEROUPPER
+	RET
+
+// func arrangeF8BLOCKVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeF8BLOCKVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2534:
+	VMOVDQU64 constant169<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant170<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant171<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant172<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2534
+	VZEROUPPER
+	RET
+
+// func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ1SVBMI(SB), NOSPLIT, $0-64
+	JMP constants2535
+
+start2536:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2538:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2540
+
+loop2539:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	VPBROADCASTW    (BX), X1
+	VPBROADCASTW    (DX), X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       18(DX), Y3
+	VMOVDQU64       18(BX), Y4
+	VINSERTI64X4    $0x01, Y4, Z3, Z4
+	VPERMB          Z4, Z16, Z5
+	VPSRLD          $0x04, Z5, Z6
+	VPERMPS         Z17, Z6, Z6
+	VMULPS          Z1, Z6, Z1
+	VPSRLD          $0x07, Z5, Z5
+	VMOVDQU64       2(DX), Y3
+	VMOVDQU64       2(BX), Y6
+	VINSERTI64X4    $0x01, Y6, Z3, Z6
+	MOVQ            ·iq1Codes+0(SB), R9
+	VPMOVB2M        Z6, K2
+	KNOTQ           K2, K1
+	VPERMB          Z4, Z18, Z4
+	VPMULTISHIFTQB  Z4, Z19, Z4
+	VPTESTMB        Z20, Z4, K3
+	VPTESTMB        Z21, Z4, K4
+	VPTESTMB        Z22, Z4, K5
+	VMOVDQU64       Z6, Z7
+	VMOVDQU64       (R9), Z8
+	VPERMI2B        64(R9), Z8, K1, Z7
+	VMOVDQU64       128(R9), Z8
+	VPERMI2B        192(R9), Z8, K2, Z7
+	VMOVDQU64       Z6, Z8
+	VMOVDQU64       256(R9), Z9
+	VPERMI2B        320(R9), Z9, K1, Z8
+	VMOVDQU64       384(R9), Z9
+	VPERMI2B        448(R9), Z9, K2, Z8
+	VPBLENDMB       Z8, Z7, K3, Z7
+	VMOVDQU64       Z6, Z8
+	VMOVDQU64       512(R9), Z9
+	VPERMI2B        576(R9), Z9, K1, Z8
+	VMOVDQU64       640(R9), Z9
+	VPERMI2B        704(R9), Z9, K2, Z8
+	VMOVDQU64       Z6, Z9
+	VMOVDQU64       768(R9), Z10
+	VPERMI2B        832(R9), Z10, K1, Z9
+	VMOVDQU64       896(R9), Z10
+	VPERMI2B        960(R9), Z10, K2, Z9
+	VPBLENDMB       Z9, Z8, K3, Z8
+	VPBLENDMB       Z8, Z7, K4, Z7
+	VMOVDQU64       Z6, Z8
+	VMOVDQU64       1024(R9), Z9
+	VPERMI2B        1088(R9), Z9, K1, Z8
+	VMOVDQU64       1152(R9), Z9
+	VPERMI2B        1216(R9), Z9, K2, Z8
+	VMOVDQU64       Z6, Z9
+	VMOVDQU64       1280(R9), Z10
+	VPERMI2B        1344(R9), Z10, K1, Z9
+	VMOVDQU64       1408(R9), Z10
+	VPERMI2B        1472(R9), Z10, K2, Z9
+	VPBLENDMB       Z9, Z8, K3, Z8
+	VMOVDQU64       Z6, Z9
+	VMOVDQU64       1536(R9), Z10
+	VPERMI2B        1600(R9), Z10, K1, Z9
+	VMOVDQU64       1664(R9), Z10
+	VPERMI2B        1728(R9), Z10, K2, Z9
+	VMOVDQU64       Z6, Z10
+	VMOVDQU64       1792(R9), Z11
+	VPERMI2B        1856(R9), Z11, K1, Z10
+	VMOVDQU64       1920(R9), Z11
+	VPERMI2B        1984(R9), Z11, K2, Z10
+	VPBLENDMB       Z10, Z9, K3, Z9
+	VPBLENDMB       Z9, Z8, K4, Z8
+	VPBLENDMB       Z8, Z7, K5, Z7
+	MOVQ            ·iq1Steps+0(SB), R9
+	VPSRLD          $0x04, Z6, Z8
+	VMOVDQU64       Z4, Z4
+	VPTERNLOGD      $0xd8, Z23, Z8, Z4
+	VMOVDQU64       (R9), Z8
+	VPERMT2B        64(R9), Z4, Z8
+	VMOVDQU64       128(R9), Z9
+	VPERMT2B        192(R9), Z4, Z9
+	VMOVDQU64       256(R9), Z10
+	VPERMT2B        320(R9), Z4, Z10
+	VPANDD          Z23, Z6, Z4
+	VPCMPUB         $0x05, Z10, Z4, K1
+	VPBLENDMB       Z9, Z8, K1, Z8
+	VGF2P8AFFINEQB  $0x00, Z24, Z5, Z4
+	VPTERNLOGD      $0xd8, Z25, Z7, Z4
+	VGF2P8AFFINEQB  $0x00, Z26, Z5, Z6
+	VPTERNLOGD      $0xd8, Z27, Z7, Z6
+	VGF2P8AFFINEQB  $0x00, Z24, Z5, Z7
+	VPTERNLOGD      $0xd8, Z25, Z8, Z7
+	VGF2P8AFFINEQB  $0x00, Z26, Z5, Z5
+	VPTERNLOGD      $0xd8, Z27, Z8, Z5
+	VPERMB          Z28, Z4, Z8
+	VBROADCASTI64X4 (DI), Z9
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z9, Z8, Z10
+	VPSRLD          $0x04, Z4, Z4
+	VPERMB          Z28, Z4, Z4
+	VBROADCASTI64X4 32(DI), Z8
+	VPDPBUSD        Z8, Z4, Z10
+	VPERMB          Z29, Z6, Z4
+	VBROADCASTI64X4 64(DI), Z8
+	VPDPBUSD        Z8, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z29, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z6
+	VPDPBUSD        Z6, Z4, Z10
+	VPERMB          Z28, Z7, Z4
+	VBROADCASTI64X4 128(DI), Z6
+	VPDPBUSD        Z6, Z4, Z10
+	VPSRLD          $0x04, Z7, Z4
+	VPERMB          Z28, Z4, Z4
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z4, Z10
+	VPERMB          Z29, Z5, Z4
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z4, Z10
+	VPSRLD          $0x04, Z5, Z4
+	VPERMB          Z29, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VCVTDQ2PS       Z10, Z10
+	VBROADCASTI64X4 288(DI), Z4
+	VFNMADD231PS    Z30, Z4, Z10
+	VMULPS          Z1, Z10, Z10
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z10, Z1, Z0
+	ADDQ            $0x00000032, DX
+	ADDQ            $0x00000032, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2539
+
+end2540:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2538
+	JMP           end2537
+
+constants2535:
+	VMOVUPS constant295<>+0(SB), Z16
+	VMOVUPS constant294<>+0(SB), Z17
+	VMOVUPS constant298<>+0(SB), Z18
+	VMOVUPS constant299<>+0(SB), Z19
+	VMOVUPS constant300<>+0(SB), Z20
+	VMOVUPS constant301<>+0(SB), Z21
+	VMOVUPS constant302<>+0(SB), Z22
+	VMOVUPS constant156<>+0(SB), Z23
+	VMOVUPS constant303<>+0(SB), Z24
+	VMOVUPS constant304<>+0(SB), Z25
+	VMOVUPS constant305<>+0(SB), Z26
+	VMOVUPS constant306<>+0(SB), Z27
+	VMOVUPS constant307<>+0(SB), Z28
+	VMOVUPS constant308<>+0(SB), Z29
+	VMOVUPS constant191<>+0(SB), Z30
+	JMP     start2536
+
+end2537:
+	VZEROUPPER
+	RET
+
+DATA constant294<>+0(SB)/8, $0x3ec000003e000000
+DATA constant294<>+8(SB)/8, $0x3f6000003f200000
+DATA constant294<>+16(SB)/8, $0x3fb000003f900000
+DATA constant294<>+24(SB)/8, $0x3ff000003fd00000
+DATA constant294<>+32(SB)/8, $0x3ec000003e000000
+DATA constant294<>+40(SB)/8, $0x3f6000003f200000
+DATA constant294<>+48(SB)/8, $0x3fb000003f900000
+DATA constant294<>+56(SB)/8, $0x3ff000003fd00000
+GLOBL constant294<>(SB), RODATA|NOPTR, $64
+
+DATA constant295<>+0(SB)/8, $0x1313131311111111
+DATA constant295<>+8(SB)/8, $0x1717171715151515
+DATA constant295<>+16(SB)/8, $0x1b1b1b1b19191919
+DATA constant295<>+24(SB)/8, $0x1f1f1f1f1d1d1d1d
+DATA constant295<>+32(SB)/8, $0x3333333331313131
+DATA constant295<>+40(SB)/8, $0x3737373735353535
+DATA constant295<>+48(SB)/8, $0x3b3b3b3b39393939
+DATA constant295<>+56(SB)/8, $0x3f3f3f3f3d3d3d3d
+GLOBL constant295<>(SB), RODATA|NOPTR, $64
+
+DATA constant296<>+0(SB)/8, $0x0706050403020100
+DATA constant296<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant296<>+16(SB)/8, $0x1716151413121110
+DATA constant296<>+24(SB)/8, $0x1f1e1d1c1b1a1918
+DATA constant296<>+32(SB)/8, $0x2726252423222120
+DATA constant296<>+40(SB)/8, $0x2f2e2d2c2b2a2928
+DATA constant296<>+48(SB)/8, $0x3736353433323130
+DATA constant296<>+56(SB)/8, $0x3f3e3d3c3b3a3938
+GLOBL constant296<>(SB), RODATA|NOPTR, $64
+
+DATA constant297<>+0(SB)/8, $0x0101010100000000
+DATA constant297<>+8(SB)/8, $0x0303030302020202
+DATA constant297<>+16(SB)/8, $0x0505050504040404
+DATA constant297<>+24(SB)/8, $0x0707070706060606
+DATA constant297<>+32(SB)/8, $0x0909090908080808
+DATA constant297<>+40(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant297<>+48(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant297<>+56(SB)/8, $0x0f0f0f0f0e0e0e0e
+GLOBL constant297<>(SB), RODATA|NOPTR, $64
+
+DATA constant298<>+0(SB)/8, $0x1313131313121110
+DATA constant298<>+8(SB)/8, $0x1717171717161514
+DATA constant298<>+16(SB)/8, $0x1b1b1b1b1b1a1918
+DATA constant298<>+24(SB)/8, $0x1f1f1f1f1f1e1d1c
+DATA constant298<>+32(SB)/8, $0x3333333333323130
+DATA constant298<>+40(SB)/8, $0x3737373737363534
+DATA constant298<>+48(SB)/8, $0x3b3b3b3b3b3a3938
+DATA constant298<>+56(SB)/8, $0x3f3f3f3f3f3e3d3c
+GLOBL constant298<>(SB), RODATA|NOPTR, $64
+
+DATA constant299<>+0(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+8(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+16(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+24(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+32(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+40(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+48(SB)/8, $0x15120f0c0502fffc
+DATA constant299<>+56(SB)/8, $0x15120f0c0502fffc
+GLOBL constant299<>(SB), RODATA|NOPTR, $64
+
+DATA constant300<>+0(SB)/8, $0x1010101010101010
+DATA constant300<>+8(SB)/8, $0x1010101010101010
+DATA constant300<>+16(SB)/8, $0x1010101010101010
+DATA constant300<>+24(SB)/8, $0x1010101010101010
+DATA constant300<>+32(SB)/8, $0x1010101010101010
+DATA constant300<>+40(SB)/8, $0x1010101010101010
+DATA constant300<>+48(SB)/8, $0x1010101010101010
+DATA constant300<>+56(SB)/8, $0x1010101010101010
+GLOBL constant300<>(SB), RODATA|NOPTR, $64
+
+DATA constant301<>+0(SB)/8, $0x2020202020202020
+DATA constant301<>+8(SB)/8, $0x2020202020202020
+DATA constant301<>+16(SB)/8, $0x2020202020202020
+DATA constant301<>+24(SB)/8, $0x2020202020202020
+DATA constant301<>+32(SB)/8, $0x2020202020202020
+DATA constant301<>+40(SB)/8, $0x2020202020202020
+DATA constant301<>+48(SB)/8, $0x2020202020202020
+DATA constant301<>+56(SB)/8, $0x2020202020202020
+GLOBL constant301<>(SB), RODATA|NOPTR, $64
+
+DATA constant302<>+0(SB)/8, $0x4040404040404040
+DATA constant302<>+8(SB)/8, $0x4040404040404040
+DATA constant302<>+16(SB)/8, $0x4040404040404040
+DATA constant302<>+24(SB)/8, $0x4040404040404040
+DATA constant302<>+32(SB)/8, $0x4040404040404040
+DATA constant302<>+40(SB)/8, $0x4040404040404040
+DATA constant302<>+48(SB)/8, $0x4040404040404040
+DATA constant302<>+56(SB)/8, $0x4040404040404040
+GLOBL constant302<>(SB), RODATA|NOPTR, $64
+
+DATA constant303<>+0(SB)/8, $0x0000000100000001
+DATA constant303<>+8(SB)/8, $0x0000000100000001
+DATA constant303<>+16(SB)/8, $0x0000000100000001
+DATA constant303<>+24(SB)/8, $0x0000000100000001
+DATA constant303<>+32(SB)/8, $0x0000000100000001
+DATA constant303<>+40(SB)/8, $0x0000000100000001
+DATA constant303<>+48(SB)/8, $0x0000000100000001
+DATA constant303<>+56(SB)/8, $0x0000000100000001
+GLOBL constant303<>(SB), RODATA|NOPTR, $64
+
+DATA constant304<>+0(SB)/8, $0x3333333333333333
+DATA constant304<>+8(SB)/8, $0x3333333333333333
+DATA constant304<>+16(SB)/8, $0x3333333333333333
+DATA constant304<>+24(SB)/8, $0x3333333333333333
+DATA constant304<>+32(SB)/8, $0x3333333333333333
+DATA constant304<>+40(SB)/8, $0x3333333333333333
+DATA constant304<>+48(SB)/8, $0x3333333333333333
+DATA constant304<>+56(SB)/8, $0x3333333333333333
+GLOBL constant304<>(SB), RODATA|NOPTR, $64
+
+DATA constant305<>+0(SB)/8, $0x0001000000010000
+DATA constant305<>+8(SB)/8, $0x0001000000010000
+DATA constant305<>+16(SB)/8, $0x0001000000010000
+DATA constant305<>+24(SB)/8, $0x0001000000010000
+DATA constant305<>+32(SB)/8, $0x0001000000010000
+DATA constant305<>+40(SB)/8, $0x0001000000010000
+DATA constant305<>+48(SB)/8, $0x0001000000010000
+DATA constant305<>+56(SB)/8, $0x0001000000010000
+GLOBL constant305<>(SB), RODATA|NOPTR, $64
+
+DATA constant306<>+0(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+8(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+16(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+24(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+32(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+40(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+48(SB)/8, $0xcccccccccccccccc
+DATA constant306<>+56(SB)/8, $0xcccccccccccccccc
+GLOBL constant306<>(SB), RODATA|NOPTR, $64
+
+DATA constant307<>+0(SB)/8, $0x15150d0515150d05
+DATA constant307<>+8(SB)/8, $0x13130b0313130b03
+DATA constant307<>+16(SB)/8, $0x15150d0515150d05
+DATA constant307<>+24(SB)/8, $0x13130b0313130b03
+DATA constant307<>+32(SB)/8, $0x15150d0515150d05
+DATA constant307<>+40(SB)/8, $0x13130b0313130b03
+DATA constant307<>+48(SB)/8, $0x15150d0515150d05
+DATA constant307<>+56(SB)/8, $0x13130b0313130b03
+GLOBL constant307<>(SB), RODATA|NOPTR, $64
+
+DATA constant308<>+0(SB)/8, $0x0b0b0d0d03030505
+DATA constant308<>+8(SB)/8, $0x1313151513131515
+DATA constant308<>+16(SB)/8, $0x0b0b0d0d03030505
+DATA constant308<>+24(SB)/8, $0x1313151513131515
+DATA constant308<>+32(SB)/8, $0x0b0b0d0d03030505
+DATA constant308<>+40(SB)/8, $0x1313151513131515
+DATA constant308<>+48(SB)/8, $0x0b0b0d0d03030505
+DATA constant308<>+56(SB)/8, $0x1313151513131515
+GLOBL constant308<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ1SVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ1SVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2541:
+	VMOVDQU64 constant309<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant310<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant311<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant312<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2541
+	VZEROUPPER
+	RET
+
+DATA constant309<>+0(SB)/8, $0x6860484028200800
+DATA constant309<>+8(SB)/8, $0xe8e0c8c0a8a08880
+DATA constant309<>+16(SB)/8, $0x7870585038301810
+DATA constant309<>+24(SB)/8, $0xf8f0d8d0b8b09890
+DATA constant309<>+32(SB)/8, $0x6961494129210901
+DATA constant309<>+40(SB)/8, $0xe9e1c9c1a9a18981
+DATA constant309<>+48(SB)/8, $0x7971595139311911
+DATA constant309<>+56(SB)/8, $0xf9f1d9d1b9b19991
+GLOBL constant309<>(SB), RODATA|NOPTR, $64
+
+DATA constant310<>+0(SB)/8, $0x6a624a422a220a02
+DATA constant310<>+8(SB)/8, $0xeae2cac2aaa28a82
+DATA constant310<>+16(SB)/8, $0x7a725a523a321a12
+DATA constant310<>+24(SB)/8, $0xfaf2dad2bab29a92
+DATA constant310<>+32(SB)/8, $0x6b634b432b230b03
+DATA constant310<>+40(SB)/8, $0xebe3cbc3aba38b83
+DATA constant310<>+48(SB)/8, $0x7b735b533b331b13
+DATA constant310<>+56(SB)/8, $0xfbf3dbd3bbb39b93
+GLOBL constant310<>(SB), RODATA|NOPTR, $64
+
+DATA constant311<>+0(SB)/8, $0x6c644c442c240c04
+DATA constant311<>+8(SB)/8, $0xece4ccc4aca48c84
+DATA constant311<>+16(SB)/8, $0x7c745c543c341c14
+DATA constant311<>+24(SB)/8, $0xfcf4dcd4bcb49c94
+DATA constant311<>+32(SB)/8, $0x6d654d452d250d05
+DATA constant311<>+40(SB)/8, $0xede5cdc5ada58d85
+DATA constant311<>+48(SB)/8, $0x7d755d553d351d15
+DATA constant311<>+56(SB)/8, $0xfdf5ddd5bdb59d95
+GLOBL constant311<>(SB), RODATA|NOPTR, $64
+
+DATA constant312<>+0(SB)/8, $0x6e664e462e260e06
+DATA constant312<>+8(SB)/8, $0xeee6cec6aea68e86
+DATA constant312<>+16(SB)/8, $0x7e765e563e361e16
+DATA constant312<>+24(SB)/8, $0xfef6ded6beb69e96
+DATA constant312<>+32(SB)/8, $0x6f674f472f270f07
+DATA constant312<>+40(SB)/8, $0xefe7cfc7afa78f87
+DATA constant312<>+48(SB)/8, $0x7f775f573f371f17
+DATA constant312<>+56(SB)/8, $0xfff7dfd7bfb79f97
+GLOBL constant312<>(SB), RODATA|NOPTR, $64
+
+// func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ1MVBMI(SB), NOSPLIT, $0-64
+	JMP constants2542
+
+start2543:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2545:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2547
+
+loop2546:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	MOVQ            $0xf000f000f000f000, R9
+	ANDQ            48(BX), R9
+	SHRQ            $0x0c, R9
+	MOVQ            $0x0000001001001001, R10
+	IMULQ           R10, R9
+	SHRQ            $0x24, R9
+	VMOVQ           R9, X1
+	VPBROADCASTW    X1, X1
+	MOVQ            $0xf000f000f000f000, R9
+	ANDQ            48(DX), R9
+	SHRQ            $0x0c, R9
+	MOVQ            $0x0000001001001001, R10
+	IMULQ           R10, R9
+	SHRQ            $0x24, R9
+	VMOVQ           R9, X2
+	VPBROADCASTW    X2, X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       24(DX), Y4
+	VMOVDQU64       24(BX), Y3
+	VINSERTI64X4    $0x01, Y3, Z4, Z5
+	VPERMB          Z5, Z16, Z3
+	VPMULTISHIFTQB  Z3, Z17, Z3
+	VPERMPS         Z18, Z3, Z3
+	VMULPS          Z1, Z3, Z3
+	VPERMB          Z5, Z19, Z6
+	VPRORVD         Z20, Z6, Z6
+	VPERMPS         Z18, Z6, Z6
+	VMULPS          Z1, Z6, Z1
+	VPERMB          Z5, Z21, Z6
+	VPMULTISHIFTQB  Z6, Z22, Z5
+	VMOVDQU64       (DX), Y4
+	VMOVDQU64       (BX), Y7
+	VINSERTI64X4    $0x01, Y7, Z4, Z7
+	VPERMB          Z7, Z23, Z7
+	MOVQ            ·iq1Codes+0(SB), R9
+	VPMOVB2M        Z7, K2
+	KNOTQ           K2, K1
+	VPMULTISHIFTQB  Z6, Z24, Z6
+	VPTESTMB        Z25, Z6, K3
+	VPTESTMB        Z26, Z6, K4
+	VPTESTMB        Z27, Z6, K5
+	VMOVDQU64       Z7, Z8
+	VMOVDQU64       (R9), Z9
+	VPERMI2B        64(R9), Z9, K1, Z8
+	VMOVDQU64       128(R9), Z9
+	VPERMI2B        192(R9), Z9, K2, Z8
+	VMOVDQU64       Z7, Z9
+	VMOVDQU64       256(R9), Z10
+	VPERMI2B        320(R9), Z10, K1, Z9
+	VMOVDQU64       384(R9), Z10
+	VPERMI2B        448(R9), Z10, K2, Z9
+	VPBLENDMB       Z9, Z8, K3, Z8
+	VMOVDQU64       Z7, Z9
+	VMOVDQU64       512(R9), Z10
+	VPERMI2B        576(R9), Z10, K1, Z9
+	VMOVDQU64       640(R9), Z10
+	VPERMI2B        704(R9), Z10, K2, Z9
+	VMOVDQU64       Z7, Z10
+	VMOVDQU64       768(R9), Z11
+	VPERMI2B        832(R9), Z11, K1, Z10
+	VMOVDQU64       896(R9), Z11
+	VPERMI2B        960(R9), Z11, K2, Z10
+	VPBLENDMB       Z10, Z9, K3, Z9
+	VPBLENDMB       Z9, Z8, K4, Z8
+	VMOVDQU64       Z7, Z9
+	VMOVDQU64       1024(R9), Z10
+	VPERMI2B        1088(R9), Z10, K1, Z9
+	VMOVDQU64       1152(R9), Z10
+	VPERMI2B        1216(R9), Z10, K2, Z9
+	VMOVDQU64       Z7, Z10
+	VMOVDQU64       1280(R9), Z11
+	VPERMI2B        1344(R9), Z11, K1, Z10
+	VMOVDQU64       1408(R9), Z11
+	VPERMI2B        1472(R9), Z11, K2, Z10
+	VPBLENDMB       Z10, Z9, K3, Z9
+	VMOVDQU64       Z7, Z10
+	VMOVDQU64       1536(R9), Z11
+	VPERMI2B        1600(R9), Z11, K1, Z10
+	VMOVDQU64       1664(R9), Z11
+	VPERMI2B        1728(R9), Z11, K2, Z10
+	VMOVDQU64       Z7, Z11
+	VMOVDQU64       1792(R9), Z12
+	VPERMI2B        1856(R9), Z12, K1, Z11
+	VMOVDQU64       1920(R9), Z12
+	VPERMI2B        1984(R9), Z12, K2, Z11
+	VPBLENDMB       Z11, Z10, K3, Z10
+	VPBLENDMB       Z10, Z9, K4, Z9
+	VPBLENDMB       Z9, Z8, K5, Z8
+	MOVQ            ·iq1Steps+0(SB), R9
+	VPSRLD          $0x04, Z7, Z9
+	VMOVDQU64       Z6, Z6
+	VPTERNLOGD      $0xd8, Z28, Z9, Z6
+	VMOVDQU64       (R9), Z9
+	VPERMT2B        64(R9), Z6, Z9
+	VMOVDQU64       128(R9), Z10
+	VPERMT2B        192(R9), Z6, Z10
+	VMOVDQU64       256(R9), Z11
+	VPERMT2B        320(R9), Z6, Z11
+	VPANDD          Z28, Z7, Z6
+	VPCMPUB         $0x05, Z11, Z6, K1
+	VPBLENDMB       Z10, Z9, K1, Z9
+	VGF2P8AFFINEQB  $0x00, Z29, Z5, Z6
+	VPTERNLOGD      $0xd8, Z30, Z8, Z6
+	VGF2P8AFFINEQB  $0x00, Z31, Z5, Z7
+	VPTERNLOGD      $0xd8, constant306<>+0(SB), Z8, Z7
+	VGF2P8AFFINEQB  $0x00, Z29, Z5, Z8
+	VPTERNLOGD      $0xd8, Z30, Z9, Z8
+	VGF2P8AFFINEQB  $0x00, Z31, Z5, Z5
+	VPTERNLOGD      $0xd8, constant306<>+0(SB), Z9, Z5
+	VPUNPCKLWD      Z8, Z6, Z9
+	VPUNPCKHWD      Z8, Z6, Z6
+	VPUNPCKLWD      Z5, Z7, Z8
+	VPUNPCKHWD      Z5, Z7, Z5
+	VPERMB          constant307<>+0(SB), Z9, Z7
+	VBROADCASTI64X4 (DI), Z10
+	VXORPS          Z11, Z11, Z11
+	VPDPBUSD        Z10, Z7, Z11
+	VPSRLD          $0x04, Z9, Z7
+	VPERMB          constant307<>+0(SB), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z9
+	VPDPBUSD        Z9, Z7, Z11
+	VPERMB          constant307<>+0(SB), Z6, Z7
+	VBROADCASTI64X4 64(DI), Z9
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z9, Z7, Z10
+	VPSRLD          $0x04, Z6, Z6
+	VPERMB          constant307<>+0(SB), Z6, Z6
+	VBROADCASTI64X4 96(DI), Z7
+	VPDPBUSD        Z7, Z6, Z10
+	VPERMB          constant308<>+0(SB), Z8, Z6
+	VBROADCASTI64X4 128(DI), Z7
+	VPDPBUSD        Z7, Z6, Z11
+	VPSRLD          $0x04, Z8, Z6
+	VPERMB          constant308<>+0(SB), Z6, Z6
+	VBROADCASTI64X4 160(DI), Z7
+	VPDPBUSD        Z7, Z6, Z11
+	VPERMB          constant308<>+0(SB), Z5, Z6
+	VBROADCASTI64X4 192(DI), Z7
+	VPDPBUSD        Z7, Z6, Z10
+	VPSRLD          $0x04, Z5, Z5
+	VPERMB          constant308<>+0(SB), Z5, Z5
+	VBROADCASTI64X4 224(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VCVTDQ2PS       Z11, Z11
+	VBROADCASTI64X4 320(DI), Z5
+	VFNMADD231PS    constant191<>+0(SB), Z5, Z11
+	VMULPS          Z3, Z11, Z11
+	VCVTDQ2PS       Z10, Z10
+	VBROADCASTI64X4 352(DI), Z3
+	VFNMADD231PS    constant191<>+0(SB), Z3, Z10
+	VMULPS          Z1, Z10, Z10
+	VADDPS          Z11, Z10, Z10
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z10, Z1, Z0
+	ADDQ            $0x00000038, DX
+	ADDQ            $0x00000038, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2546
+
+end2547:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2545
+	JMP           end2544
+
+constants2542:
+	VMOVUPS constant313<>+0(SB), Z16
+	VMOVUPS constant314<>+0(SB), Z17
+	VMOVUPS constant294<>+0(SB), Z18
+	VMOVUPS constant315<>+0(SB), Z19
+	VMOVUPS constant316<>+0(SB), Z20
+	VMOVUPS constant317<>+0(SB), Z21
+	VMOVUPS constant318<>+0(SB), Z22
+	VMOVUPS constant319<>+0(SB), Z23
+	VMOVUPS constant320<>+0(SB), Z24
+	VMOVUPS constant300<>+0(SB), Z25
+	VMOVUPS constant301<>+0(SB), Z26
+	VMOVUPS constant302<>+0(SB), Z27
+	VMOVUPS constant156<>+0(SB), Z28
+	VMOVUPS constant303<>+0(SB), Z29
+	VMOVUPS constant304<>+0(SB), Z30
+	VMOVUPS constant305<>+0(SB), Z31
+	JMP     start2543
+
+end2544:
+	VZEROUPPER
+	RET
+
+DATA constant313<>+0(SB)/8, $0x1919191919191918
+DATA constant313<>+8(SB)/8, $0x1b1b1b1b1b1b1b1a
+DATA constant313<>+16(SB)/8, $0x1d1d1d1d1d1d1d1c
+DATA constant313<>+24(SB)/8, $0x1f1f1f1f1f1f1f1e
+DATA constant313<>+32(SB)/8, $0x3939393939393938
+DATA constant313<>+40(SB)/8, $0x3b3b3b3b3b3b3b3a
+DATA constant313<>+48(SB)/8, $0x3d3d3d3d3d3d3d3c
+DATA constant313<>+56(SB)/8, $0x3f3f3f3f3f3f3f3e
+GLOBL constant313<>(SB), RODATA|NOPTR, $64
+
+DATA constant314<>+0(SB)/8, $0x0606060600000000
+DATA constant314<>+8(SB)/8, $0x0606060600000000
+DATA constant314<>+16(SB)/8, $0x0606060600000000
+DATA constant314<>+24(SB)/8, $0x0606060600000000
+DATA constant314<>+32(SB)/8, $0x0606060600000000
+DATA constant314<>+40(SB)/8, $0x0606060600000000
+DATA constant314<>+48(SB)/8, $0x0606060600000000
+DATA constant314<>+56(SB)/8, $0x0606060600000000
+GLOBL constant314<>(SB), RODATA|NOPTR, $64
+
+DATA constant315<>+0(SB)/8, $0x1919191918181818
+DATA constant315<>+8(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant315<>+16(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant315<>+24(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant315<>+32(SB)/8, $0x3939393938383838
+DATA constant315<>+40(SB)/8, $0x3b3b3b3b3a3a3a3a
+DATA constant315<>+48(SB)/8, $0x3d3d3d3d3c3c3c3c
+DATA constant315<>+56(SB)/8, $0x3f3f3f3f3e3e3e3e
+GLOBL constant315<>(SB), RODATA|NOPTR, $64
+
+DATA constant316<>+0(SB)/8, $0x0101010103030303
+DATA constant316<>+8(SB)/8, $0x0101010103030303
+DATA constant316<>+16(SB)/8, $0x0101010103030303
+DATA constant316<>+24(SB)/8, $0x0101010103030303
+DATA constant316<>+32(SB)/8, $0x0101010103030303
+DATA constant316<>+40(SB)/8, $0x0101010103030303
+DATA constant316<>+48(SB)/8, $0x0101010103030303
+DATA constant316<>+56(SB)/8, $0x0101010103030303
+GLOBL constant316<>(SB), RODATA|NOPTR, $64
+
+DATA constant317<>+0(SB)/8, $0x0e0e0e0e0e0c0a08
+DATA constant317<>+8(SB)/8, $0x0f0f0f0f0f0d0b09
+DATA constant317<>+16(SB)/8, $0x1616161616141210
+DATA constant317<>+24(SB)/8, $0x1717171717151311
+DATA constant317<>+32(SB)/8, $0x2e2e2e2e2e2c2a28
+DATA constant317<>+40(SB)/8, $0x2f2f2f2f2f2d2b29
+DATA constant317<>+48(SB)/8, $0x3636363636343230
+DATA constant317<>+56(SB)/8, $0x3737373737353331
+GLOBL constant317<>(SB), RODATA|NOPTR, $64
+
+DATA constant318<>+0(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+8(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+16(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+24(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+32(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+40(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+48(SB)/8, $0x1f1b17130f0b0703
+DATA constant318<>+56(SB)/8, $0x1f1b17130f0b0703
+GLOBL constant318<>(SB), RODATA|NOPTR, $64
+
+DATA constant319<>+0(SB)/8, $0x0d0c090805040100
+DATA constant319<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant319<>+16(SB)/8, $0x1d1c191815141110
+DATA constant319<>+24(SB)/8, $0x1f1e1b1a17161312
+DATA constant319<>+32(SB)/8, $0x2d2c292825242120
+DATA constant319<>+40(SB)/8, $0x2f2e2b2a27262322
+DATA constant319<>+48(SB)/8, $0x3d3c393835343130
+DATA constant319<>+56(SB)/8, $0x3f3e3b3a37363332
+GLOBL constant319<>(SB), RODATA|NOPTR, $64
+
+DATA constant320<>+0(SB)/8, $0x1814100c080400fc
+DATA constant320<>+8(SB)/8, $0x1814100c080400fc
+DATA constant320<>+16(SB)/8, $0x1814100c080400fc
+DATA constant320<>+24(SB)/8, $0x1814100c080400fc
+DATA constant320<>+32(SB)/8, $0x1814100c080400fc
+DATA constant320<>+40(SB)/8, $0x1814100c080400fc
+DATA constant320<>+48(SB)/8, $0x1814100c080400fc
+DATA constant320<>+56(SB)/8, $0x1814100c080400fc
+GLOBL constant320<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ1MVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ1MVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2548:
+	VMOVDQU64 constant321<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant322<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant323<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant324<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2548
+	VZEROUPPER
+	RET
+
+DATA constant321<>+0(SB)/8, $0x4c4448400c040800
+DATA constant321<>+8(SB)/8, $0xccc4c8c08c848880
+DATA constant321<>+16(SB)/8, $0x5c5458501c141810
+DATA constant321<>+24(SB)/8, $0xdcd4d8d09c949890
+DATA constant321<>+32(SB)/8, $0x4d4549410d050901
+DATA constant321<>+40(SB)/8, $0xcdc5c9c18d858981
+DATA constant321<>+48(SB)/8, $0x5d5559511d151911
+DATA constant321<>+56(SB)/8, $0xddd5d9d19d959991
+GLOBL constant321<>(SB), RODATA|NOPTR, $64
+
+DATA constant322<>+0(SB)/8, $0x6c6468602c242820
+DATA constant322<>+8(SB)/8, $0xece4e8e0aca4a8a0
+DATA constant322<>+16(SB)/8, $0x7c7478703c343830
+DATA constant322<>+24(SB)/8, $0xfcf4f8f0bcb4b8b0
+DATA constant322<>+32(SB)/8, $0x6d6569612d252921
+DATA constant322<>+40(SB)/8, $0xede5e9e1ada5a9a1
+DATA constant322<>+48(SB)/8, $0x7d7579713d353931
+DATA constant322<>+56(SB)/8, $0xfdf5f9f1bdb5b9b1
+GLOBL constant322<>(SB), RODATA|NOPTR, $64
+
+DATA constant323<>+0(SB)/8, $0x4e464a420e060a02
+DATA constant323<>+8(SB)/8, $0xcec6cac28e868a82
+DATA constant323<>+16(SB)/8, $0x5e565a521e161a12
+DATA constant323<>+24(SB)/8, $0xded6dad29e969a92
+DATA constant323<>+32(SB)/8, $0x4f474b430f070b03
+DATA constant323<>+40(SB)/8, $0xcfc7cbc38f878b83
+DATA constant323<>+48(SB)/8, $0x5f575b531f171b13
+DATA constant323<>+56(SB)/8, $0xdfd7dbd39f979b93
+GLOBL constant323<>(SB), RODATA|NOPTR, $64
+
+DATA constant324<>+0(SB)/8, $0x6e666a622e262a22
+DATA constant324<>+8(SB)/8, $0xeee6eae2aea6aaa2
+DATA constant324<>+16(SB)/8, $0x7e767a723e363a32
+DATA constant324<>+24(SB)/8, $0xfef6faf2beb6bab2
+DATA constant324<>+32(SB)/8, $0x6f676b632f272b23
+DATA constant324<>+40(SB)/8, $0xefe7ebe3afa7aba3
+DATA constant324<>+48(SB)/8, $0x7f777b733f373b33
+DATA constant324<>+56(SB)/8, $0xfff7fbf3bfb7bbb3
+GLOBL constant324<>(SB), RODATA|NOPTR, $64
+
+// func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ2XXSVBMI(SB), NOSPLIT, $0-64
+	JMP constants2549
+
+start2550:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2552:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2554
+
+loop2553:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VPBROADCASTW    (BX), X1
+	VPBROADCASTW    (DX), X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       2(DX), Z3
+	VMOVDQU64       2(BX), Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2B        Z4, Z3, Z5
+	VPSRLD          $0x04, Z5, Z5
+	VPERMPS         Z17, Z5, Z5
+	VMULPS          Z1, Z5, Z1
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z4, Z3, Z5
+	VPMULTISHIFTQB  Z5, Z19, Z5
+	VMOVDQA64       Z20, Z6
+	VPERMI2D        Z4, Z3, Z6
+	MOVQ            ·iq2XXSCodes+0(SB), R9
+	VPMOVB2M        Z6, K2
+	KNOTQ           K2, K1
+	VMOVDQU64       Z6, Z3
+	VMOVDQU64       (R9), Z4
+	VPERMI2B        64(R9), Z4, K1, Z3
+	VMOVDQU64       128(R9), Z4
+	VPERMI2B        192(R9), Z4, K2, Z3
+	VMOVDQU64       Z6, Z4
+	VMOVDQU64       256(R9), Z6
+	VPERMI2B        320(R9), Z6, K1, Z4
+	VMOVDQU64       384(R9), Z6
+	VPERMI2B        448(R9), Z6, K2, Z4
+	VGF2P8AFFINEQB  $0x00, Z21, Z5, Z6
+	VPTERNLOGD      $0xd8, Z22, Z3, Z6
+	VGF2P8AFFINEQB  $0x00, Z23, Z5, Z7
+	VPTERNLOGD      $0xd8, Z24, Z3, Z7
+	VGF2P8AFFINEQB  $0x00, Z25, Z5, Z3
+	VPTERNLOGD      $0xd8, Z22, Z4, Z3
+	VGF2P8AFFINEQB  $0x00, Z26, Z5, Z5
+	VPTERNLOGD      $0xd8, Z24, Z4, Z5
+	VPERMB          Z27, Z6, Z4
+	VBROADCASTI64X4 (DI), Z8
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z8, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z27, Z4, Z4
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z4, Z9
+	VPERMB          Z28, Z7, Z4
+	VBROADCASTI64X4 64(DI), Z6
+	VPDPBUSD        Z6, Z4, Z9
+	VPSRLD          $0x04, Z7, Z4
+	VPERMB          Z28, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z6
+	VPDPBUSD        Z6, Z4, Z9
+	VPERMB          Z27, Z3, Z4
+	VBROADCASTI64X4 128(DI), Z6
+	VPDPBUSD        Z6, Z4, Z9
+	VPSRLD          $0x04, Z3, Z3
+	VPERMB          Z27, Z3, Z3
+	VBROADCASTI64X4 160(DI), Z4
+	VPDPBUSD        Z4, Z3, Z9
+	VPERMB          Z28, Z5, Z3
+	VBROADCASTI64X4 192(DI), Z4
+	VPDPBUSD        Z4, Z3, Z9
+	VPSRLD          $0x04, Z5, Z3
+	VPERMB          Z28, Z3, Z3
+	VBROADCASTI64X4 224(DI), Z4
+	VPDPBUSD        Z4, Z3, Z9
+	VCVTDQ2PS       Z9, Z9
+	VBROADCASTI64X4 288(DI), Z3
+	VFNMADD231PS    Z29, Z3, Z9
+	VMULPS          Z1, Z9, Z9
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z9, Z1, Z0
+	ADDQ            $0x00000042, DX
+	ADDQ            $0x00000042, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2553
+
+end2554:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2552
+	JMP           end2551
+
+constants2549:
+	VMOVUPS constant326<>+0(SB), Z16
+	VMOVUPS constant325<>+0(SB), Z17
+	VMOVUPS constant328<>+0(SB), Z18
+	VMOVUPS constant329<>+0(SB), Z19
+	VMOVUPS constant331<>+0(SB), Z20
+	VMOVUPS constant332<>+0(SB), Z21
+	VMOVUPS constant304<>+0(SB), Z22
+	VMOVUPS constant333<>+0(SB), Z23
+	VMOVUPS constant306<>+0(SB), Z24
+	VMOVUPS constant334<>+0(SB), Z25
+	VMOVUPS constant335<>+0(SB), Z26
+	VMOVUPS constant336<>+0(SB), Z27
+	VMOVUPS constant337<>+0(SB), Z28
+	VMOVUPS constant338<>+0(SB), Z29
+	JMP     start2550
+
+end2551:
+	VZEROUPPER
+	RET
+
+DATA constant325<>+0(SB)/8, $0x3ec000003e000000
+DATA constant325<>+8(SB)/8, $0x3f6000003f200000
+DATA constant325<>+16(SB)/8, $0x3fb000003f900000
+DATA constant325<>+24(SB)/8, $0x3ff000003fd00000
+DATA constant325<>+32(SB)/8, $0x4018000040080000
+DATA constant325<>+40(SB)/8, $0x4038000040280000
+DATA constant325<>+48(SB)/8, $0x4058000040480000
+DATA constant325<>+56(SB)/8, $0x4078000040680000
+GLOBL constant325<>(SB), RODATA|NOPTR, $64
+
+DATA constant326<>+0(SB)/8, $0x0f0f0f0f07070707
+DATA constant326<>+8(SB)/8, $0x1f1f1f1f17171717
+DATA constant326<>+16(SB)/8, $0x2f2f2f2f27272727
+DATA constant326<>+24(SB)/8, $0x3f3f3f3f37373737
+DATA constant326<>+32(SB)/8, $0x4f4f4f4f47474747
+DATA constant326<>+40(SB)/8, $0x5f5f5f5f57575757
+DATA constant326<>+48(SB)/8, $0x6f6f6f6f67676767
+DATA constant326<>+56(SB)/8, $0x7f7f7f7f77777777
+GLOBL constant326<>(SB), RODATA|NOPTR, $64
+
+DATA constant327<>+0(SB)/8, $0x0f0e0d0c07060504
+DATA constant327<>+8(SB)/8, $0x1f1e1d1c17161514
+DATA constant327<>+16(SB)/8, $0x2f2e2d2c27262524
+DATA constant327<>+24(SB)/8, $0x3f3e3d3c37363534
+DATA constant327<>+32(SB)/8, $0x4f4e4d4c47464544
+DATA constant327<>+40(SB)/8, $0x5f5e5d5c57565554
+DATA constant327<>+48(SB)/8, $0x6f6e6d6c67666564
+DATA constant327<>+56(SB)/8, $0x7f7e7d7c77767574
+GLOBL constant327<>(SB), RODATA|NOPTR, $64
+
+DATA constant328<>+0(SB)/8, $0x0303030301010101
+DATA constant328<>+8(SB)/8, $0x0707070705050505
+DATA constant328<>+16(SB)/8, $0x0b0b0b0b09090909
+DATA constant328<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
+DATA constant328<>+32(SB)/8, $0x1313131311111111
+DATA constant328<>+40(SB)/8, $0x1717171715151515
+DATA constant328<>+48(SB)/8, $0x1b1b1b1b19191919
+DATA constant328<>+56(SB)/8, $0x1f1f1f1f1d1d1d1d
+GLOBL constant328<>(SB), RODATA|NOPTR, $64
+
+DATA constant329<>+0(SB)/8, $0x352e2720150e0700
+DATA constant329<>+8(SB)/8, $0x352e2720150e0700
+DATA constant329<>+16(SB)/8, $0x352e2720150e0700
+DATA constant329<>+24(SB)/8, $0x352e2720150e0700
+DATA constant329<>+32(SB)/8, $0x352e2720150e0700
+DATA constant329<>+40(SB)/8, $0x352e2720150e0700
+DATA constant329<>+48(SB)/8, $0x352e2720150e0700
+DATA constant329<>+56(SB)/8, $0x352e2720150e0700
+GLOBL constant329<>(SB), RODATA|NOPTR, $64
+
+DATA constant330<>+0(SB)/8, $0x0b0a090803020100
+DATA constant330<>+8(SB)/8, $0x1b1a191813121110
+DATA constant330<>+16(SB)/8, $0x2b2a292823222120
+DATA constant330<>+24(SB)/8, $0x3b3a393833323130
+DATA constant330<>+32(SB)/8, $0x4b4a494843424140
+DATA constant330<>+40(SB)/8, $0x5b5a595853525150
+DATA constant330<>+48(SB)/8, $0x6b6a696863626160
+DATA constant330<>+56(SB)/8, $0x7b7a797873727170
+GLOBL constant330<>(SB), RODATA|NOPTR, $64
+
+DATA constant331<>+0(SB)/8, $0x0202020200000000
+DATA constant331<>+8(SB)/8, $0x0606060604040404
+DATA constant331<>+16(SB)/8, $0x0a0a0a0a08080808
+DATA constant331<>+24(SB)/8, $0x0e0e0e0e0c0c0c0c
+DATA constant331<>+32(SB)/8, $0x1212121210101010
+DATA constant331<>+40(SB)/8, $0x1616161614141414
+DATA constant331<>+48(SB)/8, $0x1a1a1a1a18181818
+DATA constant331<>+56(SB)/8, $0x1e1e1e1e1c1c1c1c
+GLOBL constant331<>(SB), RODATA|NOPTR, $64
+
+DATA constant332<>+0(SB)/8, $0x0000000100000002
+DATA constant332<>+8(SB)/8, $0x0000000100000002
+DATA constant332<>+16(SB)/8, $0x0000000100000002
+DATA constant332<>+24(SB)/8, $0x0000000100000002
+DATA constant332<>+32(SB)/8, $0x0000000100000002
+DATA constant332<>+40(SB)/8, $0x0000000100000002
+DATA constant332<>+48(SB)/8, $0x0000000100000002
+DATA constant332<>+56(SB)/8, $0x0000000100000002
+GLOBL constant332<>(SB), RODATA|NOPTR, $64
+
+DATA constant333<>+0(SB)/8, $0x0004000000080000
+DATA constant333<>+8(SB)/8, $0x0004000000080000
+DATA constant333<>+16(SB)/8, $0x0004000000080000
+DATA constant333<>+24(SB)/8, $0x0004000000080000
+DATA constant333<>+32(SB)/8, $0x0004000000080000
+DATA constant333<>+40(SB)/8, $0x0004000000080000
+DATA constant333<>+48(SB)/8, $0x0004000000080000
+DATA constant333<>+56(SB)/8, $0x0004000000080000
+GLOBL constant333<>(SB), RODATA|NOPTR, $64
+
+DATA constant334<>+0(SB)/8, $0x0000001000000020
+DATA constant334<>+8(SB)/8, $0x0000001000000020
+DATA constant334<>+16(SB)/8, $0x0000001000000020
+DATA constant334<>+24(SB)/8, $0x0000001000000020
+DATA constant334<>+32(SB)/8, $0x0000001000000020
+DATA constant334<>+40(SB)/8, $0x0000001000000020
+DATA constant334<>+48(SB)/8, $0x0000001000000020
+DATA constant334<>+56(SB)/8, $0x0000001000000020
+GLOBL constant334<>(SB), RODATA|NOPTR, $64
+
+DATA constant335<>+0(SB)/8, $0x00400000007f0000
+DATA constant335<>+8(SB)/8, $0x00400000007f0000
+DATA constant335<>+16(SB)/8, $0x00400000007f0000
+DATA constant335<>+24(SB)/8, $0x00400000007f0000
+DATA constant335<>+32(SB)/8, $0x00400000007f0000
+DATA constant335<>+40(SB)/8, $0x00400000007f0000
+DATA constant335<>+48(SB)/8, $0x00400000007f0000
+DATA constant335<>+56(SB)/8, $0x00400000007f0000
+GLOBL constant335<>(SB), RODATA|NOPTR, $64
+
+DATA constant336<>+0(SB)/8, $0x6b6b59486b6b5948
+DATA constant336<>+8(SB)/8, $0x1515273815152738
+DATA constant336<>+16(SB)/8, $0x6b6b59486b6b5948
+DATA constant336<>+24(SB)/8, $0x1515273815152738
+DATA constant336<>+32(SB)/8, $0x6b6b59486b6b5948
+DATA constant336<>+40(SB)/8, $0x1515273815152738
+DATA constant336<>+48(SB)/8, $0x6b6b59486b6b5948
+DATA constant336<>+56(SB)/8, $0x1515273815152738
+GLOBL constant336<>(SB), RODATA|NOPTR, $64
+
+DATA constant337<>+0(SB)/8, $0x2727595938384848
+DATA constant337<>+8(SB)/8, $0x15156b6b15156b6b
+DATA constant337<>+16(SB)/8, $0x2727595938384848
+DATA constant337<>+24(SB)/8, $0x15156b6b15156b6b
+DATA constant337<>+32(SB)/8, $0x2727595938384848
+DATA constant337<>+40(SB)/8, $0x15156b6b15156b6b
+DATA constant337<>+48(SB)/8, $0x2727595938384848
+DATA constant337<>+56(SB)/8, $0x15156b6b15156b6b
+GLOBL constant337<>(SB), RODATA|NOPTR, $64
+
+DATA constant338<>+0(SB)/8, $0x4280000042800000
+DATA constant338<>+8(SB)/8, $0x4280000042800000
+DATA constant338<>+16(SB)/8, $0x4280000042800000
+DATA constant338<>+24(SB)/8, $0x4280000042800000
+DATA constant338<>+32(SB)/8, $0x4280000042800000
+DATA constant338<>+40(SB)/8, $0x4280000042800000
+DATA constant338<>+48(SB)/8, $0x4280000042800000
+DATA constant338<>+56(SB)/8, $0x4280000042800000
+GLOBL constant338<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ2XXSVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ2XXSVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2555:
+	VMOVDQU64 constant309<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant310<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant311<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant312<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2555
+	VZEROUPPER
+	RET
+
+// func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ2XSVBMI(SB), NOSPLIT, $0-64
+	JMP constants2556
+
+start2557:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2559:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2561
+
+loop2560:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VPBROADCASTW    (BX), X1
+	VPBROADCASTW    (DX), X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       42(DX), Y3
+	VMOVDQU64       42(BX), Y4
+	VINSERTI64X4    $0x01, Y4, Z3, Z4
+	VPERMB          Z4, Z16, Z4
+	VPERMPS         Z17, Z4, Z5
+	VMULPS          Z1, Z5, Z5
+	VPSRLD          $0x04, Z4, Z4
+	VPERMPS         Z17, Z4, Z4
+	VMULPS          Z1, Z4, Z1
+	VMOVDQU64       3(DX), Z4
+	VMOVDQU64       3(BX), Z6
+	VMOVDQA64       Z18, Z7
+	VPERMI2B        Z6, Z4, Z7
+	VPSRLD          $0x01, Z7, Z4
+	VMOVDQU64       2(DX), Z6
+	VMOVDQU64       2(BX), Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2B        Z8, Z6, Z9
+	MOVQ            ·iq2XSCodes+0(SB), R9
+	VPMOVB2M        Z9, K2
+	KNOTQ           K2, K1
+	VPSLLD          $0x04, Z7, Z6
+	VPTESTMB        Z19, Z6, K3
+	VMOVDQU64       Z9, Z6
+	VMOVDQU64       (R9), Z7
+	VPERMI2B        64(R9), Z7, K1, Z6
+	VMOVDQU64       128(R9), Z7
+	VPERMI2B        192(R9), Z7, K2, Z6
+	VMOVDQU64       Z9, Z7
+	VMOVDQU64       256(R9), Z8
+	VPERMI2B        320(R9), Z8, K1, Z7
+	VMOVDQU64       384(R9), Z8
+	VPERMI2B        448(R9), Z8, K2, Z7
+	VPBLENDMB       Z7, Z6, K3, Z6
+	VMOVDQU64       Z9, Z7
+	VMOVDQU64       512(R9), Z8
+	VPERMI2B        576(R9), Z8, K1, Z7
+	VMOVDQU64       640(R9), Z8
+	VPERMI2B        704(R9), Z8, K2, Z7
+	VMOVDQU64       Z9, Z8
+	VMOVDQU64       768(R9), Z9
+	VPERMI2B        832(R9), Z9, K1, Z8
+	VMOVDQU64       896(R9), Z9
+	VPERMI2B        960(R9), Z9, K2, Z8
+	VPBLENDMB       Z8, Z7, K3, Z7
+	VGF2P8AFFINEQB  $0x00, Z20, Z4, Z8
+	VPTERNLOGD      $0xd8, Z21, Z6, Z8
+	VGF2P8AFFINEQB  $0x00, Z22, Z4, Z9
+	VPTERNLOGD      $0xd8, Z23, Z6, Z9
+	VGF2P8AFFINEQB  $0x00, Z24, Z4, Z6
+	VPTERNLOGD      $0xd8, Z21, Z7, Z6
+	VGF2P8AFFINEQB  $0x00, Z25, Z4, Z4
+	VPTERNLOGD      $0xd8, Z23, Z7, Z4
+	VPUNPCKLWD      Z6, Z8, Z7
+	VPUNPCKHWD      Z6, Z8, Z6
+	VPUNPCKLWD      Z4, Z9, Z8
+	VPUNPCKHWD      Z4, Z9, Z4
+	VPERMB          Z26, Z7, Z9
+	VBROADCASTI64X4 (DI), Z10
+	VXORPS          Z11, Z11, Z11
+	VPDPBUSD        Z10, Z9, Z11
+	VPSRLD          $0x04, Z7, Z7
+	VPERMB          Z26, Z7, Z7
+	VBROADCASTI64X4 32(DI), Z9
+	VPDPBUSD        Z9, Z7, Z11
+	VPERMB          Z26, Z6, Z7
+	VBROADCASTI64X4 64(DI), Z9
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z9, Z7, Z10
+	VPSRLD          $0x04, Z6, Z6
+	VPERMB          Z26, Z6, Z6
+	VBROADCASTI64X4 96(DI), Z7
+	VPDPBUSD        Z7, Z6, Z10
+	VPERMB          Z27, Z8, Z6
+	VBROADCASTI64X4 128(DI), Z7
+	VPDPBUSD        Z7, Z6, Z11
+	VPSRLD          $0x04, Z8, Z6
+	VPERMB          Z27, Z6, Z6
+	VBROADCASTI64X4 160(DI), Z7
+	VPDPBUSD        Z7, Z6, Z11
+	VPERMB          Z27, Z4, Z6
+	VBROADCASTI64X4 192(DI), Z7
+	VPDPBUSD        Z7, Z6, Z10
+	VPSRLD          $0x04, Z4, Z4
+	VPERMB          Z27, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z6
+	VPDPBUSD        Z6, Z4, Z10
+	VCVTDQ2PS       Z11, Z11
+	VBROADCASTI64X4 320(DI), Z4
+	VFNMADD231PS    Z28, Z4, Z11
+	VMULPS          Z5, Z11, Z11
+	VCVTDQ2PS       Z10, Z10
+	VBROADCASTI64X4 352(DI), Z4
+	VFNMADD231PS    Z28, Z4, Z10
+	VMULPS          Z1, Z10, Z10
+	VADDPS          Z11, Z10, Z10
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z10, Z1, Z0
+	ADDQ            $0x0000004a, DX
+	ADDQ            $0x0000004a, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2560
+
+end2561:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2559
+	JMP           end2558
+
+constants2556:
+	VMOVUPS constant315<>+0(SB), Z16
+	VMOVUPS constant325<>+0(SB), Z17
+	VMOVUPS constant339<>+0(SB), Z18
+	VMOVUPS constant300<>+0(SB), Z19
+	VMOVUPS constant332<>+0(SB), Z20
+	VMOVUPS constant304<>+0(SB), Z21
+	VMOVUPS constant333<>+0(SB), Z22
+	VMOVUPS constant306<>+0(SB), Z23
+	VMOVUPS constant334<>+0(SB), Z24
+	VMOVUPS constant335<>+0(SB), Z25
+	VMOVUPS constant336<>+0(SB), Z26
+	VMOVUPS constant337<>+0(SB), Z27
+	VMOVUPS constant338<>+0(SB), Z28
+	JMP     start2557
+
+end2558:
+	VZEROUPPER
+	RET
+
+DATA constant339<>+0(SB)/8, $0x1a1812100a080200
+DATA constant339<>+8(SB)/8, $0x1e1c16140e0c0604
+DATA constant339<>+16(SB)/8, $0x3a3832302a282220
+DATA constant339<>+24(SB)/8, $0x3e3c36342e2c2624
+DATA constant339<>+32(SB)/8, $0x5a5852504a484240
+DATA constant339<>+40(SB)/8, $0x5e5c56544e4c4644
+DATA constant339<>+48(SB)/8, $0x7a7872706a686260
+DATA constant339<>+56(SB)/8, $0x7e7c76746e6c6664
+GLOBL constant339<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ2XSVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ2XSVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2562:
+	VMOVDQU64 constant321<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant322<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant323<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant324<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2562
+	VZEROUPPER
+	RET
+
+// func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ2SVBMI(SB), NOSPLIT, $0-64
+	JMP constants2563
+
+start2564:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2566:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2568
+
+loop2567:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VPBROADCASTW    (BX), X1
+	VPBROADCASTW    (DX), X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       50(DX), Y3
+	VMOVDQU64       50(BX), Y4
+	VINSERTI64X4    $0x01, Y4, Z3, Z4
+	VPERMB          Z4, Z16, Z5
+	VPERMPS         Z17, Z5, Z6
+	VMULPS          Z1, Z6, Z6
+	VPSRLD          $0x04, Z5, Z5
+	VPERMPS         Z17, Z5, Z5
+	VMULPS          Z1, Z5, Z1
+	VMOVDQU64       34(DX), Y3
+	VMOVDQU64       34(BX), Y5
+	VINSERTI64X4    $0x01, Y5, Z3, Z5
+	VPERMB          Z5, Z18, Z5
+	VMOVDQU64       2(DX), Y3
+	VMOVDQU64       2(BX), Y7
+	VINSERTI64X4    $0x01, Y7, Z3, Z7
+	VPERMB          Z7, Z18, Z7
+	MOVQ            ·iq2SCodes+0(SB), R9
+	VPMOVB2M        Z7, K2
+	KNOTQ           K2, K1
+	VPERMB          Z4, Z19, Z4
+	VPMULTISHIFTQB  Z4, Z20, Z4
+	VPTESTMB        Z21, Z4, K3
+	VPTESTMB        Z22, Z4, K4
+	VMOVDQU64       Z7, Z4
+	VMOVDQU64       (R9), Z8
+	VPERMI2B        64(R9), Z8, K1, Z4
+	VMOVDQU64       128(R9), Z8
+	VPERMI2B        192(R9), Z8, K2, Z4
+	VMOVDQU64       Z7, Z8
+	VMOVDQU64       256(R9), Z9
+	VPERMI2B        320(R9), Z9, K1, Z8
+	VMOVDQU64       384(R9), Z9
+	VPERMI2B        448(R9), Z9, K2, Z8
+	VPBLENDMB       Z8, Z4, K3, Z4
+	VMOVDQU64       Z7, Z8
+	VMOVDQU64       512(R9), Z9
+	VPERMI2B        576(R9), Z9, K1, Z8
+	VMOVDQU64       640(R9), Z9
+	VPERMI2B        704(R9), Z9, K2, Z8
+	VMOVDQU64       Z7, Z9
+	VMOVDQU64       768(R9), Z10
+	VPERMI2B        832(R9), Z10, K1, Z9
+	VMOVDQU64       896(R9), Z10
+	VPERMI2B        960(R9), Z10, K2, Z9
+	VPBLENDMB       Z9, Z8, K3, Z8
+	VPBLENDMB       Z8, Z4, K4, Z4
+	VMOVDQU64       Z7, Z8
+	VMOVDQU64       1024(R9), Z9
+	VPERMI2B        1088(R9), Z9, K1, Z8
+	VMOVDQU64       1152(R9), Z9
+	VPERMI2B        1216(R9), Z9, K2, Z8
+	VMOVDQU64       Z7, Z9
+	VMOVDQU64       1280(R9), Z10
+	VPERMI2B        1344(R9), Z10, K1, Z9
+	VMOVDQU64       1408(R9), Z10
+	VPERMI2B        1472(R9), Z10, K2, Z9
+	VPBLENDMB       Z9, Z8, K3, Z8
+	VMOVDQU64       Z7, Z9
+	VMOVDQU64       1536(R9), Z10
+	VPERMI2B        1600(R9), Z10, K1, Z9
+	VMOVDQU64       1664(R9), Z10
+	VPERMI2B        1728(R9), Z10, K2, Z9
+	VMOVDQU64       Z7, Z7
+	VMOVDQU64       1792(R9), Z10
+	VPERMI2B        1856(R9), Z10, K1, Z7
+	VMOVDQU64       1920(R9), Z10
+	VPERMI2B        1984(R9), Z10, K2, Z7
+	VPBLENDMB       Z7, Z9, K3, Z9
+	VPBLENDMB       Z9, Z8, K4, Z8
+	VGF2P8AFFINEQB  $0x00, Z23, Z5, Z7
+	VPTERNLOGD      $0xd8, Z24, Z4, Z7
+	VGF2P8AFFINEQB  $0x00, Z25, Z5, Z9
+	VPTERNLOGD      $0xd8, Z26, Z4, Z9
+	VGF2P8AFFINEQB  $0x00, Z27, Z5, Z4
+	VPTERNLOGD      $0xd8, Z24, Z8, Z4
+	VGF2P8AFFINEQB  $0x00, Z28, Z5, Z5
+	VPTERNLOGD      $0xd8, Z26, Z8, Z5
+	VPUNPCKLWD      Z4, Z7, Z8
+	VPUNPCKHWD      Z4, Z7, Z4
+	VPUNPCKLWD      Z5, Z9, Z7
+	VPUNPCKHWD      Z5, Z9, Z5
+	VPERMB          Z29, Z8, Z9
+	VBROADCASTI64X4 (DI), Z10
+	VXORPS          Z11, Z11, Z11
+	VPDPBUSD        Z10, Z9, Z11
+	VPSRLD          $0x04, Z8, Z8
+	VPERMB          Z29, Z8, Z8
+	VBROADCASTI64X4 32(DI), Z9
+	VPDPBUSD        Z9, Z8, Z11
+	VPERMB          Z29, Z4, Z8
+	VBROADCASTI64X4 64(DI), Z9
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z9, Z8, Z10
+	VPSRLD          $0x04, Z4, Z4
+	VPERMB          Z29, Z4, Z4
+	VBROADCASTI64X4 96(DI), Z8
+	VPDPBUSD        Z8, Z4, Z10
+	VPERMB          Z30, Z7, Z4
+	VBROADCASTI64X4 128(DI), Z8
+	VPDPBUSD        Z8, Z4, Z11
+	VPSRLD          $0x04, Z7, Z4
+	VPERMB          Z30, Z4, Z4
+	VBROADCASTI64X4 160(DI), Z7
+	VPDPBUSD        Z7, Z4, Z11
+	VPERMB          Z30, Z5, Z4
+	VBROADCASTI64X4 192(DI), Z7
+	VPDPBUSD        Z7, Z4, Z10
+	VPSRLD          $0x04, Z5, Z4
+	VPERMB          Z30, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VCVTDQ2PS       Z11, Z11
+	VBROADCASTI64X4 320(DI), Z4
+	VFNMADD231PS    Z31, Z4, Z11
+	VMULPS          Z6, Z11, Z11
+	VCVTDQ2PS       Z10, Z10
+	VBROADCASTI64X4 352(DI), Z4
+	VFNMADD231PS    Z31, Z4, Z10
+	VMULPS          Z1, Z10, Z10
+	VADDPS          Z11, Z10, Z10
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z10, Z1, Z0
+	ADDQ            $0x00000052, DX
+	ADDQ            $0x00000052, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2567
+
+end2568:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2566
+	JMP           end2565
+
+constants2563:
+	VMOVUPS constant315<>+0(SB), Z16
+	VMOVUPS constant325<>+0(SB), Z17
+	VMOVUPS constant319<>+0(SB), Z18
+	VMOVUPS constant340<>+0(SB), Z19
+	VMOVUPS constant341<>+0(SB), Z20
+	VMOVUPS constant300<>+0(SB), Z21
+	VMOVUPS constant301<>+0(SB), Z22
+	VMOVUPS constant332<>+0(SB), Z23
+	VMOVUPS constant304<>+0(SB), Z24
+	VMOVUPS constant333<>+0(SB), Z25
+	VMOVUPS constant306<>+0(SB), Z26
+	VMOVUPS constant334<>+0(SB), Z27
+	VMOVUPS constant342<>+0(SB), Z28
+	VMOVUPS constant336<>+0(SB), Z29
+	VMOVUPS constant337<>+0(SB), Z30
+	VMOVUPS constant338<>+0(SB), Z31
+	JMP     start2564
+
+end2565:
+	VZEROUPPER
+	RET
+
+DATA constant340<>+0(SB)/8, $0x1313131313121110
+DATA constant340<>+8(SB)/8, $0x1313131313121110
+DATA constant340<>+16(SB)/8, $0x1717171717161514
+DATA constant340<>+24(SB)/8, $0x1717171717161514
+DATA constant340<>+32(SB)/8, $0x3333333333323130
+DATA constant340<>+40(SB)/8, $0x3333333333323130
+DATA constant340<>+48(SB)/8, $0x3737373737363534
+DATA constant340<>+56(SB)/8, $0x3737373737363534
+GLOBL constant340<>(SB), RODATA|NOPTR, $64
+
+DATA constant341<>+0(SB)/8, $0x16140e0c0604fefc
+DATA constant341<>+8(SB)/8, $0x1a1812100a080200
+DATA constant341<>+16(SB)/8, $0x16140e0c0604fefc
+DATA constant341<>+24(SB)/8, $0x1a1812100a080200
+DATA constant341<>+32(SB)/8, $0x16140e0c0604fefc
+DATA constant341<>+40(SB)/8, $0x1a1812100a080200
+DATA constant341<>+48(SB)/8, $0x16140e0c0604fefc
+DATA constant341<>+56(SB)/8, $0x1a1812100a080200
+GLOBL constant341<>(SB), RODATA|NOPTR, $64
+
+DATA constant342<>+0(SB)/8, $0x0040000000800000
+DATA constant342<>+8(SB)/8, $0x0040000000800000
+DATA constant342<>+16(SB)/8, $0x0040000000800000
+DATA constant342<>+24(SB)/8, $0x0040000000800000
+DATA constant342<>+32(SB)/8, $0x0040000000800000
+DATA constant342<>+40(SB)/8, $0x0040000000800000
+DATA constant342<>+48(SB)/8, $0x0040000000800000
+DATA constant342<>+56(SB)/8, $0x0040000000800000
+GLOBL constant342<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ2SVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ2SVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2569:
+	VMOVDQU64 constant321<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant322<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant323<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant324<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2569
+	VZEROUPPER
+	RET
+
+// func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ3XXSVBMI(SB), NOSPLIT, $0-64
+	JMP constants2570
+
+start2571:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2573:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2575
+
+loop2574:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VPBROADCASTW    (BX), X1
+	VPBROADCASTW    (DX), X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       66(DX), Y3
+	VMOVDQU64       66(BX), Y4
+	VINSERTI64X4    $0x01, Y4, Z3, Z4
+	VPERMB          Z4, Z16, Z5
+	VPSRLD          $0x04, Z5, Z5
+	VPERMPS         Z17, Z5, Z5
+	VMULPS          Z1, Z5, Z1
+	VPMULTISHIFTQB  Z4, Z18, Z4
+	VMOVDQU64       2(DX), Z5
+	VMOVDQU64       2(BX), Z6
+	VMOVDQA64       Z19, Z7
+	VPERMI2B        Z6, Z5, Z7
+	MOVQ            ·iq3XXSCodes+0(SB), R9
+	VPMOVB2M        Z7, K2
+	KNOTQ           K2, K1
+	VMOVDQU64       Z7, Z8
+	VMOVDQU64       (R9), Z9
+	VPERMI2B        64(R9), Z9, K1, Z8
+	VMOVDQU64       128(R9), Z9
+	VPERMI2B        192(R9), Z9, K2, Z8
+	VMOVDQU64       Z7, Z7
+	VMOVDQU64       256(R9), Z9
+	VPERMI2B        320(R9), Z9, K1, Z7
+	VMOVDQU64       384(R9), Z9
+	VPERMI2B        448(R9), Z9, K2, Z7
+	VGF2P8AFFINEQB  $0x00, Z20, Z4, Z9
+	VPTERNLOGD      $0xd8, Z21, Z8, Z9
+	VGF2P8AFFINEQB  $0x00, Z22, Z4, Z8
+	VPTERNLOGD      $0xd8, Z21, Z7, Z8
+	VMOVDQA64       Z23, Z7
+	VPERMI2B        Z6, Z5, Z7
+	MOVQ            ·iq3XXSCodes+0(SB), R9
+	VPMOVB2M        Z7, K2
+	KNOTQ           K2, K1
+	VMOVDQU64       Z7, Z5
+	VMOVDQU64       (R9), Z6
+	VPERMI2B        64(R9), Z6, K1, Z5
+	VMOVDQU64       128(R9), Z6
+	VPERMI2B        192(R9), Z6, K2, Z5
+	VMOVDQU64       Z7, Z6
+	VMOVDQU64       256(R9), Z7
+	VPERMI2B        320(R9), Z7, K1, Z6
+	VMOVDQU64       384(R9), Z7
+	VPERMI2B        448(R9), Z7, K2, Z6
+	VGF2P8AFFINEQB  $0x00, Z24, Z4, Z7
+	VPTERNLOGD      $0xd8, Z21, Z5, Z7
+	VGF2P8AFFINEQB  $0x00, Z25, Z4, Z4
+	VPTERNLOGD      $0xd8, Z21, Z6, Z4
+	VPERMB          Z26, Z9, Z5
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z9, Z5
+	VPERMB          Z26, Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPERMB          Z26, Z8, Z5
+	VBROADCASTI64X4 64(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z8, Z5
+	VPERMB          Z26, Z5, Z5
+	VBROADCASTI64X4 96(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPERMB          Z26, Z7, Z5
+	VBROADCASTI64X4 128(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z7, Z5
+	VPERMB          Z26, Z5, Z5
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPERMB          Z26, Z4, Z5
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z4, Z4
+	VPERMB          Z26, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VCVTDQ2PS       Z10, Z10
+	VBROADCASTI64X4 288(DI), Z4
+	VFNMADD231PS    Z27, Z4, Z10
+	VMULPS          Z1, Z10, Z10
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z10, Z1, Z0
+	ADDQ            $0x00000062, DX
+	ADDQ            $0x00000062, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2574
+
+end2575:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2573
+	JMP           end2572
+
+constants2570:
+	VMOVUPS constant344<>+0(SB), Z16
+	VMOVUPS constant343<>+0(SB), Z17
+	VMOVUPS constant329<>+0(SB), Z18
+	VMOVUPS constant345<>+0(SB), Z19
+	VMOVUPS constant332<>+0(SB), Z20
+	VMOVUPS constant346<>+0(SB), Z21
+	VMOVUPS constant347<>+0(SB), Z22
+	VMOVUPS constant348<>+0(SB), Z23
+	VMOVUPS constant334<>+0(SB), Z24
+	VMOVUPS constant349<>+0(SB), Z25
+	VMOVUPS constant350<>+0(SB), Z26
+	VMOVUPS constant338<>+0(SB), Z27
+	JMP     start2571
+
+end2572:
+	VZEROUPPER
+	RET
+
+DATA constant343<>+0(SB)/8, $0x3f4000003e800000
+DATA constant343<>+8(SB)/8, $0x3fe000003fa00000
+DATA constant343<>+16(SB)/8, $0x4030000040100000
+DATA constant343<>+24(SB)/8, $0x4070000040500000
+DATA constant343<>+32(SB)/8, $0x4098000040880000
+DATA constant343<>+40(SB)/8, $0x40b8000040a80000
+DATA constant343<>+48(SB)/8, $0x40d8000040c80000
+DATA constant343<>+56(SB)/8, $0x40f8000040e80000
+GLOBL constant343<>(SB), RODATA|NOPTR, $64
+
+DATA constant344<>+0(SB)/8, $0x0707070703030303
+DATA constant344<>+8(SB)/8, $0x0f0f0f0f0b0b0b0b
+DATA constant344<>+16(SB)/8, $0x1717171713131313
+DATA constant344<>+24(SB)/8, $0x1f1f1f1f1b1b1b1b
+DATA constant344<>+32(SB)/8, $0x2727272723232323
+DATA constant344<>+40(SB)/8, $0x2f2f2f2f2b2b2b2b
+DATA constant344<>+48(SB)/8, $0x3737373733333333
+DATA constant344<>+56(SB)/8, $0x3f3f3f3f3b3b3b3b
+GLOBL constant344<>(SB), RODATA|NOPTR, $64
+
+DATA constant345<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant345<>+8(SB)/8, $0x1e1c1a1816141210
+DATA constant345<>+16(SB)/8, $0x2e2c2a2826242220
+DATA constant345<>+24(SB)/8, $0x3e3c3a3836343230
+DATA constant345<>+32(SB)/8, $0x4e4c4a4846444240
+DATA constant345<>+40(SB)/8, $0x5e5c5a5856545250
+DATA constant345<>+48(SB)/8, $0x6e6c6a6866646260
+DATA constant345<>+56(SB)/8, $0x7e7c7a7876747270
+GLOBL constant345<>(SB), RODATA|NOPTR, $64
+
+DATA constant346<>+0(SB)/8, $0x7777777777777777
+DATA constant346<>+8(SB)/8, $0x7777777777777777
+DATA constant346<>+16(SB)/8, $0x7777777777777777
+DATA constant346<>+24(SB)/8, $0x7777777777777777
+DATA constant346<>+32(SB)/8, $0x7777777777777777
+DATA constant346<>+40(SB)/8, $0x7777777777777777
+DATA constant346<>+48(SB)/8, $0x7777777777777777
+DATA constant346<>+56(SB)/8, $0x7777777777777777
+GLOBL constant346<>(SB), RODATA|NOPTR, $64
+
+DATA constant347<>+0(SB)/8, $0x0000000400000008
+DATA constant347<>+8(SB)/8, $0x0000000400000008
+DATA constant347<>+16(SB)/8, $0x0000000400000008
+DATA constant347<>+24(SB)/8, $0x0000000400000008
+DATA constant347<>+32(SB)/8, $0x0000000400000008
+DATA constant347<>+40(SB)/8, $0x0000000400000008
+DATA constant347<>+48(SB)/8, $0x0000000400000008
+DATA constant347<>+56(SB)/8, $0x0000000400000008
+GLOBL constant347<>(SB), RODATA|NOPTR, $64
+
+DATA constant348<>+0(SB)/8, $0x0f0d0b0907050301
+DATA constant348<>+8(SB)/8, $0x1f1d1b1917151311
+DATA constant348<>+16(SB)/8, $0x2f2d2b2927252321
+DATA constant348<>+24(SB)/8, $0x3f3d3b3937353331
+DATA constant348<>+32(SB)/8, $0x4f4d4b4947454341
+DATA constant348<>+40(SB)/8, $0x5f5d5b5957555351
+DATA constant348<>+48(SB)/8, $0x6f6d6b6967656361
+DATA constant348<>+56(SB)/8, $0x7f7d7b7977757371
+GLOBL constant348<>(SB), RODATA|NOPTR, $64
+
+DATA constant349<>+0(SB)/8, $0x000000400000007f
+DATA constant349<>+8(SB)/8, $0x000000400000007f
+DATA constant349<>+16(SB)/8, $0x000000400000007f
+DATA constant349<>+24(SB)/8, $0x000000400000007f
+DATA constant349<>+32(SB)/8, $0x000000400000007f
+DATA constant349<>+40(SB)/8, $0x000000400000007f
+DATA constant349<>+48(SB)/8, $0x000000400000007f
+DATA constant349<>+56(SB)/8, $0x000000400000007f
+GLOBL constant349<>(SB), RODATA|NOPTR, $64
+
+DATA constant350<>+0(SB)/8, $0x7e746c645c544c44
+DATA constant350<>+8(SB)/8, $0x020c141c242c343c
+DATA constant350<>+16(SB)/8, $0x7e746c645c544c44
+DATA constant350<>+24(SB)/8, $0x020c141c242c343c
+DATA constant350<>+32(SB)/8, $0x7e746c645c544c44
+DATA constant350<>+40(SB)/8, $0x020c141c242c343c
+DATA constant350<>+48(SB)/8, $0x7e746c645c544c44
+DATA constant350<>+56(SB)/8, $0x020c141c242c343c
+GLOBL constant350<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ3XXSVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ3XXSVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2576:
+	VMOVDQU64 constant309<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant310<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant311<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant312<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2576
+	VZEROUPPER
+	RET
+
+// func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ3SVBMI(SB), NOSPLIT, $0-64
+	JMP constants2577
+
+start2578:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2580:
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), DI
+	MOVQ   groups+56(FP), R8
+	CMPQ   R8, $0x00000008
+	JL     end2582
+
+loop2581:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VPBROADCASTW    (BX), X1
+	VPBROADCASTW    (DX), X2
+	VINSERTI128     $0x01, X1, Y2, Y1
+	VCVTPH2PS       Y1, Z1
+	VMOVDQU64       78(DX), Y3
+	VMOVDQU64       78(BX), Y4
+	VINSERTI64X4    $0x01, Y4, Z3, Z4
+	VPERMB          Z4, Z16, Z4
+	VPRORVD         Z17, Z4, Z4
+	VPERMPS         Z18, Z4, Z4
+	VMULPS          Z1, Z4, Z1
+	VMOVDQU64       74(DX), Y3
+	VMOVDQU64       74(BX), Y4
+	VINSERTI64X4    $0x01, Y4, Z3, Z4
+	VMOVDQU64       2(DX), Z5
+	VMOVDQU64       2(BX), Z6
+	VMOVDQA64       Z19, Z7
+	VPERMI2B        Z6, Z5, Z7
+	MOVQ            ·iq3SCodes+0(SB), R9
+	VPMOVB2M        Z7, K2
+	KNOTQ           K2, K1
+	VMOVDQU64       66(DX), Y3
+	VMOVDQU64       66(BX), Y8
+	VINSERTI64X4    $0x01, Y8, Z3, Z8
+	VPERMB          Z8, Z20, Z9
+	VPMULTISHIFTQB  Z9, Z21, Z8
+	VPTESTMB        Z22, Z8, K3
+	VMOVDQU64       Z7, Z8
+	VMOVDQU64       (R9), Z10
+	VPERMI2B        64(R9), Z10, K1, Z8
+	VMOVDQU64       128(R9), Z10
+	VPERMI2B        192(R9), Z10, K2, Z8
+	VMOVDQU64       Z7, Z10
+	VMOVDQU64       256(R9), Z11
+	VPERMI2B        320(R9), Z11, K1, Z10
+	VMOVDQU64       384(R9), Z11
+	VPERMI2B        448(R9), Z11, K2, Z10
+	VPBLENDMB       Z10, Z8, K3, Z8
+	VMOVDQU64       Z7, Z10
+	VMOVDQU64       512(R9), Z11
+	VPERMI2B        576(R9), Z11, K1, Z10
+	VMOVDQU64       640(R9), Z11
+	VPERMI2B        704(R9), Z11, K2, Z10
+	VMOVDQU64       Z7, Z7
+	VMOVDQU64       768(R9), Z11
+	VPERMI2B        832(R9), Z11, K1, Z7
+	VMOVDQU64       896(R9), Z11
+	VPERMI2B        960(R9), Z11, K2, Z7
+	VPBLENDMB       Z7, Z10, K3, Z10
+	VGF2P8AFFINEQB  $0x00, Z23, Z4, Z7
+	VPTERNLOGD      $0xd8, Z24, Z8, Z7
+	VGF2P8AFFINEQB  $0x00, Z25, Z4, Z8
+	VPTERNLOGD      $0xd8, Z24, Z10, Z8
+	VMOVDQA64       Z26, Z10
+	VPERMI2B        Z6, Z5, Z10
+	MOVQ            ·iq3SCodes+0(SB), R9
+	VPMOVB2M        Z10, K2
+	KNOTQ           K2, K1
+	VPMULTISHIFTQB  Z9, Z27, Z5
+	VPTESTMB        Z22, Z5, K3
+	VMOVDQU64       Z10, Z5
+	VMOVDQU64       (R9), Z6
+	VPERMI2B        64(R9), Z6, K1, Z5
+	VMOVDQU64       128(R9), Z6
+	VPERMI2B        192(R9), Z6, K2, Z5
+	VMOVDQU64       Z10, Z6
+	VMOVDQU64       256(R9), Z9
+	VPERMI2B        320(R9), Z9, K1, Z6
+	VMOVDQU64       384(R9), Z9
+	VPERMI2B        448(R9), Z9, K2, Z6
+	VPBLENDMB       Z6, Z5, K3, Z5
+	VMOVDQU64       Z10, Z6
+	VMOVDQU64       512(R9), Z9
+	VPERMI2B        576(R9), Z9, K1, Z6
+	VMOVDQU64       640(R9), Z9
+	VPERMI2B        704(R9), Z9, K2, Z6
+	VMOVDQU64       Z10, Z9
+	VMOVDQU64       768(R9), Z10
+	VPERMI2B        832(R9), Z10, K1, Z9
+	VMOVDQU64       896(R9), Z10
+	VPERMI2B        960(R9), Z10, K2, Z9
+	VPBLENDMB       Z9, Z6, K3, Z6
+	VGF2P8AFFINEQB  $0x00, Z28, Z4, Z9
+	VPTERNLOGD      $0xd8, Z24, Z5, Z9
+	VGF2P8AFFINEQB  $0x00, Z29, Z4, Z4
+	VPTERNLOGD      $0xd8, Z24, Z6, Z4
+	VPERMB          Z30, Z7, Z5
+	VBROADCASTI64X4 (DI), Z6
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z7, Z5
+	VPERMB          Z30, Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPERMB          Z30, Z8, Z5
+	VBROADCASTI64X4 64(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z8, Z5
+	VPERMB          Z30, Z5, Z5
+	VBROADCASTI64X4 96(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPERMB          Z30, Z9, Z5
+	VBROADCASTI64X4 128(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z9, Z5
+	VPERMB          Z30, Z5, Z5
+	VBROADCASTI64X4 160(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPERMB          Z30, Z4, Z5
+	VBROADCASTI64X4 192(DI), Z6
+	VPDPBUSD        Z6, Z5, Z10
+	VPSRLD          $0x04, Z4, Z4
+	VPERMB          Z30, Z4, Z4
+	VBROADCASTI64X4 224(DI), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VCVTDQ2PS       Z10, Z10
+	VBROADCASTI64X4 288(DI), Z4
+	VFNMADD231PS    Z31, Z4, Z10
+	VMULPS          Z1, Z10, Z10
+	VBROADCASTI64X4 256(DI), Z1
+	VFMADD231PS     Z10, Z1, Z0
+	ADDQ            $0x0000006e, DX
+	ADDQ            $0x0000006e, BX
+	ADDQ            $0x00000180, DI
+	SUBQ            $0x00000008, R8
+	CMPQ            R8, $0x00000008
+	JGE             loop2581
+
+end2582:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2580
+	JMP           end2579
+
+constants2577:
+	VMOVUPS constant352<>+0(SB), Z16
+	VMOVUPS constant353<>+0(SB), Z17
+	VMOVUPS constant351<>+0(SB), Z18
+	VMOVUPS constant345<>+0(SB), Z19
+	VMOVUPS constant354<>+0(SB), Z20
+	VMOVUPS constant355<>+0(SB), Z21
+	VMOVUPS constant300<>+0(SB), Z22
+	VMOVUPS constant332<>+0(SB), Z23
+	VMOVUPS constant346<>+0(SB), Z24
+	VMOVUPS constant347<>+0(SB), Z25
+	VMOVUPS constant348<>+0(SB), Z26
+	VMOVUPS constant356<>+0(SB), Z27
+	VMOVUPS constant334<>+0(SB), Z28
+	VMOVUPS constant357<>+0(SB), Z29
+	VMOVUPS constant358<>+0(SB), Z30
+	VMOVUPS constant179<>+0(SB), Z31
+	JMP     start2578
+
+end2579:
+	VZEROUPPER
+	RET
+
+DATA constant351<>+0(SB)/8, $0x404000003f800000
+DATA constant351<>+8(SB)/8, $0x40e0000040a00000
+DATA constant351<>+16(SB)/8, $0x4130000041100000
+DATA constant351<>+24(SB)/8, $0x4170000041500000
+DATA constant351<>+32(SB)/8, $0x4198000041880000
+DATA constant351<>+40(SB)/8, $0x41b8000041a80000
+DATA constant351<>+48(SB)/8, $0x41d8000041c80000
+DATA constant351<>+56(SB)/8, $0x41f8000041e80000
+GLOBL constant351<>(SB), RODATA|NOPTR, $64
+
+DATA constant352<>+0(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA constant352<>+8(SB)/8, $0x1d1d1d1d1d1d1d1d
+DATA constant352<>+16(SB)/8, $0x1e1e1e1e1e1e1e1e
+DATA constant352<>+24(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant352<>+32(SB)/8, $0x3c3c3c3c3c3c3c3c
+DATA constant352<>+40(SB)/8, $0x3d3d3d3d3d3d3d3d
+DATA constant352<>+48(SB)/8, $0x3e3e3e3e3e3e3e3e
+DATA constant352<>+56(SB)/8, $0x3f3f3f3f3f3f3f3f
+GLOBL constant352<>(SB), RODATA|NOPTR, $64
+
+DATA constant353<>+0(SB)/8, $0x0404040400000000
+DATA constant353<>+8(SB)/8, $0x0404040400000000
+DATA constant353<>+16(SB)/8, $0x0404040400000000
+DATA constant353<>+24(SB)/8, $0x0404040400000000
+DATA constant353<>+32(SB)/8, $0x0404040400000000
+DATA constant353<>+40(SB)/8, $0x0404040400000000
+DATA constant353<>+48(SB)/8, $0x0404040400000000
+DATA constant353<>+56(SB)/8, $0x0404040400000000
+GLOBL constant353<>(SB), RODATA|NOPTR, $64
+
+DATA constant354<>+0(SB)/8, $0x0101010101010100
+DATA constant354<>+8(SB)/8, $0x0303030303030302
+DATA constant354<>+16(SB)/8, $0x0505050505050504
+DATA constant354<>+24(SB)/8, $0x0707070707070706
+DATA constant354<>+32(SB)/8, $0x2121212121212120
+DATA constant354<>+40(SB)/8, $0x2323232323232322
+DATA constant354<>+48(SB)/8, $0x2525252525252524
+DATA constant354<>+56(SB)/8, $0x2727272727272726
+GLOBL constant354<>(SB), RODATA|NOPTR, $64
+
+DATA constant355<>+0(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+8(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+16(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+24(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+32(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+40(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+48(SB)/8, $0x0a0806040200fefc
+DATA constant355<>+56(SB)/8, $0x0a0806040200fefc
+GLOBL constant355<>(SB), RODATA|NOPTR, $64
+
+DATA constant356<>+0(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+8(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+16(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+24(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+32(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+40(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+48(SB)/8, $0x0b0907050301fffd
+DATA constant356<>+56(SB)/8, $0x0b0907050301fffd
+GLOBL constant356<>(SB), RODATA|NOPTR, $64
+
+DATA constant357<>+0(SB)/8, $0x0000004000000080
+DATA constant357<>+8(SB)/8, $0x0000004000000080
+DATA constant357<>+16(SB)/8, $0x0000004000000080
+DATA constant357<>+24(SB)/8, $0x0000004000000080
+DATA constant357<>+32(SB)/8, $0x0000004000000080
+DATA constant357<>+40(SB)/8, $0x0000004000000080
+DATA constant357<>+48(SB)/8, $0x0000004000000080
+DATA constant357<>+56(SB)/8, $0x0000004000000080
+GLOBL constant357<>(SB), RODATA|NOPTR, $64
+
+DATA constant358<>+0(SB)/8, $0x1f1d1b1917151311
+DATA constant358<>+8(SB)/8, $0x01030507090b0d0f
+DATA constant358<>+16(SB)/8, $0x1f1d1b1917151311
+DATA constant358<>+24(SB)/8, $0x01030507090b0d0f
+DATA constant358<>+32(SB)/8, $0x1f1d1b1917151311
+DATA constant358<>+40(SB)/8, $0x01030507090b0d0f
+DATA constant358<>+48(SB)/8, $0x1f1d1b1917151311
+DATA constant358<>+56(SB)/8, $0x01030507090b0d0f
+GLOBL constant358<>(SB), RODATA|NOPTR, $64
+
+// func arrangeIQ3SVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeIQ3SVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2583:
+	VMOVDQU64 constant309<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant310<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant311<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant312<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2583
 	VZEROUPPER
 	RET

@@ -1,8 +1,8 @@
 // Package cpu runs kernel operations on the host's cores.
 //
 // Each operation is written once, in Go, over a few inner loops called routines. Those exist in
-// plain Go for any processor, and on amd64 in assembly for AVX2 and for AVX-512, which directory
-// gen generates.
+// plain Go for any processor, and on amd64 in assembly for AVX2 and for AVX-512, with and without
+// VBMI, which directory gen generates.
 //
 // Work is cut into tasks that write disjoint outputs, and no sum spans two tasks. How it is cut
 // may therefore depend on the number of workers, and the results still do not.

@@ -17,12 +17,25 @@ func available() []routines {
 	x := &cpu.X86
 	if x.HasAVX2 && x.HasFMA { // every such processor has F16C too
 		if x.HasAVX512F && x.HasAVX512VL && x.HasAVX512DQ && x.HasAVX512VNNI && x.HasBMI2 {
+			if x.HasAVX512BW && x.HasAVX512VBMI && x.HasAVX512GFNI {
+				sets = append(sets, vbmi)
+			}
 			sets = append(sets, &avx512)
 		}
 		sets = append(sets, &avx2)
 	}
 	return append(sets, plain{})
 }
+
+// vbmi is avx512, but for the streams that permute bytes.
+var vbmi = func() *vector {
+	v := avx512
+	v.name = "VBMI"
+	for t, f := range vbmiStreams {
+		v.formats[t].stream, v.formats[t].arrange = f.stream, f.arrange
+	}
+	return &v
+}()
 
 // A vector is the routines in assembly, for one instruction set. Its methods cut their work into
 // the shapes that there are kernels for, and check the bounds that the kernels do not.
@@ -47,6 +60,9 @@ type format struct {
 	stream  func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)
 	unpack  func(panel, w *byte, stride, rows, groups int)
 	product func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
+
+	// If the stream wants the activations in an order of its own.
+	arrange func(dst, x *int8, xStride, spans int)
 }
 
 type (
@@ -178,10 +194,11 @@ const streamedTokens = 2
 
 func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
 	f := &v.formats[w.kind]
+	rearranges := f.arrange != nil || quant.Wide(w.kind)
 	switch {
 	case f.stream == nil:
 		multiplyGroups(out, x, w, p, batch.gather)
-	case x.tokens <= streamedTokens && (!quant.Wide(w.kind) || w.cols <= separableValues):
+	case x.tokens <= streamedTokens && (!rearranges || w.cols <= rearrangedValues):
 		f.streamEach(out, x, w, p)
 	default:
 		for lo := 0; lo < w.rows; lo += panelRows {
@@ -195,7 +212,12 @@ func (f *format) streamEach(out grid, x batch, w matrix, p *panel) {
 	spans, weights := x.spans[:ceilDiv(w.cols, spanValues)*x.tokens], start(w.data, w.rows*w.stride)
 	for t := range x.tokens {
 		own, stride := spans[t:], x.tokens
-		if quant.Wide(w.kind) {
+		switch {
+		case f.arrange != nil:
+			arranged := p.spans()[:len(spans)/x.tokens]
+			f.arrange(arranged[0].start(), own[0].start(), stride*sizeOf[span](), len(arranged))
+			own, stride = arranged, 1
+		case quant.Wide(w.kind):
 			own, stride = p.separate(own, stride), 2
 		}
 		f.stream(start(out.row(t), w.rows), own[0].start(), stride*sizeOf[span](),
@@ -203,19 +225,23 @@ func (f *format) streamEach(out grid, x batch, w matrix, p *panel) {
 	}
 }
 
-// separatedSpans fit where a panel has its sums, and so a row of separableValues can be separated.
+// rearrangedSpans fit where a panel has its sums, and so a row of rearrangedValues can be arranged or separated.
 const (
-	separatedSpans  = unsafe.Sizeof(panel{}.sums) / unsafe.Sizeof(span{})
-	separableValues = int(separatedSpans / 2 * spanValues)
+	rearrangedSpans  = unsafe.Sizeof(panel{}.sums) / unsafe.Sizeof(span{})
+	rearrangedValues = int(rearrangedSpans / 2 * spanValues)
 )
 
-// separate returns every stride-th span twice, as the streams of FP8 want them: first with its
+func (p *panel) spans() *[rearrangedSpans]span {
+	return (*[rearrangedSpans]span)(unsafe.Pointer(&p.sums))
+}
+
+// separate returns every stride-th span twice, as AVX2's streams of FP8 want them: first with its
 // scales and the values in even places, and then with those in odd places. Beside each run of an even
 // group lies the other run of the next.
 func (p *panel) separate(spans []span, stride int) []span {
 	const even = 0x00ff00ff00ff00ff
 	words := func(s *span) *[4][2][2][2]uint64 { return (*[4][2][2][2]uint64)(unsafe.Pointer(&s.values)) }
-	pairs := (*[separatedSpans]span)(unsafe.Pointer(&p.sums))[:2*ceilDiv(len(spans), stride)]
+	pairs := p.spans()[:2*ceilDiv(len(spans), stride)]
 	for i := 0; i < len(pairs); i += 2 {
 		from, evens, odds := &spans[i/2*stride], words(&pairs[i]), words(&pairs[i+1])
 		for g := range uint(8) {

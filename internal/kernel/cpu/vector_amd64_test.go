@@ -58,7 +58,7 @@ func TestAssemblyKnowsEveryCodebookEntry(t *testing.T) {
 
 func TestAssemblyKnowsEveryByteInEveryPlace(t *testing.T) {
 	eachAssembly(t, func(t twinTest) {
-		for kind, levelBytes := range map[quant.Type]int{quant.F8_E4M3: 256, quant.TQ1_0: 52} {
+		for kind, levelBytes := range map[quant.Type]int{quant.F8_E4M3: 256, quant.NVFP4: 144, quant.TQ1_0: 52} {
 			w := t.matrix(kind, 256, spanValues)
 			for j := range w.rows {
 				for i := range levelBytes {
@@ -70,10 +70,12 @@ func TestAssemblyKnowsEveryByteInEveryPlace(t *testing.T) {
 	})
 }
 
-func TestFP8RowsMayBeTooLongToSeparate(t *testing.T) {
+func TestRowsMayBeTooLongToRearrange(t *testing.T) {
 	eachAssembly(t, func(t twinTest) {
-		for _, cols := range []int{separableValues, separableValues + groupValues} {
-			t.checkRounded(t.grid(1, cols), t.matrix(quant.F8_E4M3, 2, cols))
+		for _, kind := range []quant.Type{quant.F8_E4M3, quant.Q4_K} {
+			for _, cols := range []int{rearrangedValues, rearrangedValues + quant.BlockValues(kind)} {
+				t.checkRounded(t.grid(1, cols), t.matrix(kind, 2, cols))
+			}
 		}
 	})
 }

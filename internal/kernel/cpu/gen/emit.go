@@ -183,17 +183,22 @@ func bytesOf(f func(i int) int) Mem {
 // byNibble is bytesOf with the same 16 bytes twice, as VPSHUFB wants them.
 func byNibble(f func(i int) int) Mem { return bytesOf(func(i int) int { return f(i % 16) }) }
 
-// hoist emits body, in which held returns a register that was loaded with a constant beforehand.
-// Since only body knows the constants, the loads come after it, and a jump runs them first.
-func hoist(body func(held func(Mem) vec)) {
+// hoist emits body, in which held returns a register that was loaded with a constant beforehand, or
+// once fresh has no more registers, the constant itself. Since only body knows the constants, the loads
+// come after it, and a jump runs them first.
+func hoist(fresh func() Op, body func(held func(Mem) Op)) {
 	loads, start, end := label("constants"), label("start"), label("end")
 	var wanted []Mem
-	registers := map[Mem]vec{}
+	registers := map[Mem]Op{}
 	JMP(LabelRef(loads))
 	Label(start)
-	body(func(m Mem) vec {
+	body(func(m Mem) Op {
 		if registers[m] == nil {
-			wanted, registers[m] = append(wanted, m), YMM()
+			r := fresh()
+			if r == nil {
+				return m
+			}
+			wanted, registers[m] = append(wanted, m), r
 		}
 		return registers[m]
 	})

@@ -20,7 +20,7 @@ type format struct {
 	wide     bool // its levels are as wide.go describes
 	split    bool // each half of a group has its own scale and minimum
 	minimums bool // it stores some; otherwise they are zero
-	onlyAVX2 bool // processors with AVX-512 use AVX2's stream
+	onlyAVX2 bool // AVX-512 has no stream of its own
 	reorder  bool // AVX2's stream gains from being scheduled
 	inPairs  bool // levels has groups 2g and 2g+1 in place of g and g+4, and so have the lanes
 
@@ -32,6 +32,9 @@ type format struct {
 
 	// scales returns the eight groups', or if they are split, those of their halves h.
 	scales func(s span, h int) scaling
+
+	// planes takes in a span's levels with VBMI. Without it, such processors use AVX-512's stream.
+	planes func(k *planes)
 }
 
 // A scaling has a lane for each group of a span.
@@ -40,20 +43,24 @@ type scaling struct{ scales, minimums vec }
 var formats = []format{
 	{
 		name: "Q4_0", bytes: 8 * 18, block: 1, top: 15, zero: 8, scales: blockScales,
+		planes: fromFields(nil, blockNibbles(18, 2)),
 		levels: func(s span, g, h int) vec { return s.nibbles(s.ofBlocks(g, 2), h) },
 	},
 	{
 		name: "Q4_1", bytes: 8 * 20, block: 1, minimums: true, top: 15, scales: blockScalesAndOffsets,
+		planes: fromFields(nil, blockNibbles(20, 4)),
 		levels: func(s span, g, h int) vec { return s.nibbles(s.ofBlocks(g, 4), h) },
 	},
 	{
 		name: "Q5_0", bytes: 8 * 22, block: 1, top: 31, zero: 16, scales: blockScales,
+		planes: fromFields(nil, blockNibbles(22, 6), inOrderFields(1, 32, 22, 2)),
 		levels: func(s span, g, h int) vec {
 			return withFifthBits(s.nibbles(s.ofBlocks(g, 6), h), s.ofBlocks(g, 2), h)
 		},
 	},
 	{
 		name: "Q5_1", bytes: 8 * 24, block: 1, minimums: true, top: 31, scales: blockScalesAndOffsets,
+		planes: fromFields(nil, blockNibbles(24, 8), inOrderFields(1, 32, 24, 4)),
 		levels: func(s span, g, h int) vec {
 			return withFifthBits(s.nibbles(s.ofBlocks(g, 8), h), s.ofBlocks(g, 4), h)
 		},
@@ -64,14 +71,17 @@ var formats = []format{
 	},
 	{
 		name: "IQ4_NL", bytes: 8 * 18, block: 1, reorder: true, scales: blockScales,
+		planes: fromFields(nonlinear, blockNibbles(18, 2)),
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 2), h), nonlinear) },
 	},
 	{
 		name: "MXFP4", bytes: 8 * 17, block: 1, top: 24, zero: 12, reorder: true, scales: exponentScales,
+		planes: fromFields(fp4, blockNibbles(17, 1)),
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 1), h), fp4) },
 	},
 	{
 		name: "Q2_K", bytes: 84, split: true, minimums: true, top: 3,
+		planes: fromFields(nil, stackedFields(2, 16)),
 		levels: func(s span, g, h int) vec { return s.field(s.pair(16+16*h, 32), 2*g, 2, 0) },
 		scales: func(s span, h int) scaling {
 			packed := op2(VPMOVZXWD, s.at(0))
@@ -81,6 +91,7 @@ var formats = []format{
 	},
 	{
 		name: "Q3_K", bytes: 110, split: true, top: 7, zero: 4,
+		planes: fromFields(nil, stackedFields(2, 32), stackedFields(1, 0)),
 		levels: func(s span, g, h int) vec {
 			return s.withTopBits(s.field(s.pair(32+16*h, 32), 2*g, 2, 0), 16*h, g, 4)
 		},
@@ -94,16 +105,19 @@ var formats = []format{
 	},
 	{
 		name: "Q4_K", bytes: 144, minimums: true, top: 15, scales: packedScales,
+		planes: fromFields(nil, stackedFields(4, 16)),
 		levels: func(s span, g, h int) vec { return s.nibbles(s.pair(16+g/2*32+16*h, 64), g%2) },
 	},
 	{
 		name: "Q5_K", bytes: 176, minimums: true, top: 31, scales: packedScales,
+		planes: fromFields(nil, stackedFields(4, 48), stackedFields(1, 16)),
 		levels: func(s span, g, h int) vec {
 			return s.withTopBits(s.nibbles(s.pair(48+g/2*32+16*h, 64), g%2), 16+16*h, g, 16)
 		},
 	},
 	{
 		name: "Q6_K", bytes: 210, split: true, top: 63, zero: 32,
+		planes: fromFields(nil, bitField{4, func(w int) int { return 8*(w/128*64+w%64) + w/64%2*4 }}, stackedFields(2, 128)),
 		levels: func(s span, g, h int) vec {
 			return s.withField(s.nibbles(s.pair(g%2*32+16*h, 64), g/2), s.pair(128+16*h, 32), 2*g, 2, 4)
 		},
@@ -114,6 +128,7 @@ var formats = []format{
 	},
 	{
 		name: "IQ4_XS", bytes: 136, reorder: true,
+		planes: fromFields(nonlinear, blockNibbles(16, 8)),
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.pair(8+16*g, 64), h), nonlinear) },
 		scales: func(s span, _ int) scaling {
 			low, high := s.spread(4, func(g int) int { return 4 * g }), s.spread(2, func(g int) int { return 2 * g })
@@ -122,12 +137,14 @@ var formats = []format{
 	},
 	{
 		name: "Q1_0", bytes: 2 * 18, block: 4, top: 3, zero: 1, scales: headScales,
+		planes: fromFields([]int8{0, 2}, inOrderFields(1, 128, 18, 2)),
 		levels: func(s span, g, h int) vec {
 			return op3(VPAND, s.mask(1, 1), s.whereSet(s.ofBlocks(0, 2), func(i int) int { return 32*g + 16*h + i%16 }))
 		},
 	},
 	{
 		name: "Q2_0", bytes: 4 * 18, block: 2, top: 3, zero: 1, scales: headScales,
+		planes: fromFields(nil, inOrderFields(2, 64, 18, 2)),
 		levels: func(s span, g, h int) vec {
 			owners := op3(VPSHUFB, bytesOf(func(i int) int { return 4*h + i%16/4 }), s.eights(g, 2+g%2*8))
 			crumbs := op3(VPAND, s.held(pattern[uint8](3, 3<<2, 3<<4, 3<<6)), owners)
@@ -140,6 +157,7 @@ var formats = []format{
 	},
 	{
 		name: "TQ2_0", bytes: 66, top: 3, zero: 1,
+		planes: fromFields(nil, stackedFields(2, 0)),
 		levels: func(s span, g, h int) vec { return s.field(s.pair(16*h, 32), 2*g, 2, 0) },
 		scales: func(s span, _ int) scaling { return scaling{scales: op2(VCVTPH2PS, s.half(64))} },
 	},
@@ -201,6 +219,7 @@ func headScales(s span, _ int) scaling {
 func nvfp4(name string, factor int) format {
 	return format{
 		name: name, bytes: 4 * (factor + 36), block: 2, split: true, top: 24, zero: 12, reorder: true,
+		planes: fromNVFP4(factor),
 		levels: func(s span, g, h int) vec {
 			lowThenHigh := op3(VPSRLVD, pattern[int32](0, 0, 4, 4), s.eights(g, factor+4+g%2*16+8*h))
 			return s.lookUp(s.nibbles(lowThenHigh, 0), fp4)

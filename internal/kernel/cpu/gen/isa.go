@@ -19,6 +19,9 @@ var (
 	avx512 = isa{"AVX512", 16, 6, 2}
 )
 
+// vbmi names AVX-512 with VBMI and GFNI, which has only streams of its own.
+const vbmi = "VBMI"
+
 // width returns the bytes in a register.
 func (s isa) width() int { return 4 * s.lanes }
 

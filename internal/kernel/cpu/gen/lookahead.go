@@ -6,7 +6,7 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-// The stream for a format with a codebook is in AVX2 alone, since VNNI does not help with what bounds it.
+// Without VBMI, the stream for a format with a codebook is in AVX2, since VNNI does not help with what bounds it.
 // It has three stages, which work on different spans at once:
 //
 //	prepare   works out a span's entry numbers, marks and scales, and puts them in a ring

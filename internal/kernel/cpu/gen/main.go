@@ -1,7 +1,7 @@
 // Command gen writes the assembly of package cpu, and the tables through which it is called. It is
 // a module of its own, so that Sluice's users do not depend on avo. Run it with go generate.
 //
-// To give a weight type its kernels, describe it in formats.go or codebook.go: they all follow from
+// To give a weight type its kernels, describe it in formats.go or codedformats.go: they all follow from
 // that. Without them it runs in plain Go.
 package main
 
@@ -47,6 +47,14 @@ func main() {
 		}
 		tables.WriteString("},\n}\n")
 	}
+	tables.WriteString("\nvar vbmiStreams = map[quant.Type]format{\n")
+	for _, f := range slices.Concat(formats, codedFormats) {
+		if f.planes != nil {
+			stream, arrange := f.planeStream()
+			fmt.Fprintf(&tables, "quant.%s: {stream: %s, arrange: %s},\n", f.name, stream, arrange)
+		}
+	}
+	tables.WriteString("}\n")
 	pass.Compile = pass.Concat(pass.FunctionPass(schedule), pass.Compile, pass.FunctionPass(checkRegisters))
 	build.Generate()
 
@@ -82,7 +90,7 @@ func (s isa) panelFor(f format) string {
 func checkRegisters(f *ir.Function) error {
 	for _, i := range f.Instructions() {
 		for _, r := range i.Registers() {
-			if r.Kind() == reg.KindVector && r.ID().Index() >= 16 && !strings.HasSuffix(f.Name, avx512.name) {
+			if r.Kind() == reg.KindVector && r.ID().Index() >= 16 && !strings.HasSuffix(f.Name, avx512.name) && !strings.HasSuffix(f.Name, vbmi) {
 				return fmt.Errorf("%s needs more registers than AVX2 has", f.Name)
 			}
 		}

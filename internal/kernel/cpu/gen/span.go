@@ -23,7 +23,9 @@ type span struct {
 // reader emits a kernel that reads the format's spans from its parameter w on.
 func (f format) reader(name, signature, doc string, body func(s span)) string {
 	return function(name, signature, doc, func() {
-		hoist(func(held func(Mem) vec) { body(span{format: f, start: arg("w"), held: held}) })
+		hoist(func() Op { return YMM() }, func(held func(Mem) Op) {
+			body(span{format: f, start: arg("w"), held: func(m Mem) vec { return held(m).(vec) }})
+		})
 	})
 }
 
@@ -33,6 +35,23 @@ func (s span) cut(groups scalar) span {
 		s.groups = groups
 	}
 	return s
+}
+
+// bytesLeft returns how many a span has that is cut short.
+func (s span) bytesLeft() scalar {
+	bytes := GP64()
+	IMUL3Q(U32(s.bytes), s.groups, bytes)
+	SHRQ(U8(3), bytes)
+	return bytes
+}
+
+// andApart returns the span, and the one that lies so many rows on.
+func (s span) andApart(rows scalar) [2]span {
+	other := s
+	other.start = arg("wStride")
+	IMULQ(rows, other.start)
+	ADDQ(s.start, other.start)
+	return [2]span{s, other}
 }
 
 func (s span) at(offset int) Mem { return at(s.start).Offset(offset) }

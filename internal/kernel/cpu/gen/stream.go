@@ -13,7 +13,7 @@ const (
 
 // stream emits the kernel that multiplies rows of weights by one token's 8-bit activations. A lane
 // stands for a group of the span, so that one register holds a row's eight sums. Registers of 512
-// bits gain next to nothing, and AVX-512 only lends it VNNI and a few shorter forms.
+// bits gain next to nothing without VBMI, so AVX-512 only lends it VNNI and a few shorter forms.
 //
 // It reads two rows at once, from far apart. That gives the processor two chains of instructions to
 // choose from, and memory delivers two streams faster than one.
@@ -23,10 +23,8 @@ func (s isa) stream(f format) string {
 	}
 	return f.reader("stream"+f.name+s.name, streamSignature, streamDoc, func(w span) {
 		w.evex = s == avx512
-		rows, out, apart := [2]span{w, w}, arg("out"), arg("apart")
-		rows[1].start = arg("wStride")
-		IMULQ(apart, rows[1].start)
-		ADDQ(w.start, rows[1].start)
+		out, apart := arg("out"), arg("apart")
+		rows := w.andApart(apart)
 		repeat(arg("rows"), func() {
 			sums := streamer{s, arg("x"), pattern[uint16](1)}.sums(rows)
 			if f.inPairs {
@@ -71,9 +69,8 @@ func (k streamer) sums(rows [2]span) []vec {
 	})
 	if f.small() {
 		ifAny(groups, func() {
-			bytes, present := GP64(), avx2.first(groups).mask
-			IMUL3Q(U32(f.bytes), groups, bytes)
-			SHRQ(U8(3), bytes)
+			present := avx2.first(groups).mask
+			bytes := rows[0].cut(groups).bytesLeft()
 			for i, w := range rows {
 				readAhead(w.start, f.bytes)
 				added := k.terms(w.cut(groups), func() {})

@@ -14,6 +14,7 @@ import (
 func fp8(name string, block, scale int) format {
 	return format{
 		name: name, bytes: 256 + 8/block*scale, block: block, wide: true, onlyAVX2: true, reorder: true,
+		planes: fromE4M3(inOrderFields(8, 32*block, 32*block+scale, scale)),
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, scale+g%block*32+16*h) },
 		scales: func(s span, _ int) scaling {
 			if scale == 0 {

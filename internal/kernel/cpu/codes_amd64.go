@@ -1,0 +1,46 @@
+//nolint:unused // the assembly reads these tables
+package cpu
+
+import (
+	"slices"
+
+	"github.com/sluice/sluice/internal/format/quant"
+)
+
+// The codebooks as the streams for VBMI read them. They are slices since the heap, unlike the linker,
+// starts them on a cache line.
+var (
+	iq1Codes    = packedCodes(quant.IQ1_S, 8)
+	iq2XXSCodes = packedCodes(quant.IQ2_XXS, 8)
+	iq2XSCodes  = packedCodes(quant.IQ2_XS, 8)
+	iq2SCodes   = packedCodes(quant.IQ2_S, 8)
+	iq3XXSCodes = packedCodes(quant.IQ3_XXS, 4)
+	iq3SCodes   = packedCodes(quant.IQ3_S, 4)
+
+	iq1Steps = codeSteps(iq1Codes[2048:])
+)
+
+// packedCodes returns a byte for the first half of each entry of so many values, and then one for each
+// second half. A level is there as its rank among the codebook's. The nibbles of a byte have two
+// neighbouring levels, and above them any next two.
+func packedCodes(t quant.Type, values int) []byte {
+	levels := cast[int8](quant.Codebook(t))
+	sizes, entries := slices.Compact(slices.Sorted(slices.Values(levels))), len(levels)/values
+	codes := make([]byte, 2*entries)
+	for i, level := range levels {
+		half, place := i%values/(values/2), i%(values/2)
+		codes[half*entries+i/values] |= byte(slices.Index(sizes, level)) << (place%2*4 + place/2*2)
+	}
+	return codes
+}
+
+// codeSteps describes 2,048 codes that change at most once in each 16, as they do in a sorted codebook:
+// by the first of each 16, then by the last of each, and then by where the change comes.
+func codeSteps(codes []byte) []byte {
+	steps := make([]byte, 3*128)
+	for i := range 128 {
+		run := codes[16*i:][:16]
+		steps[i], steps[128+i], steps[256+i] = run[0], run[15], byte(slices.Index(run, run[15]))
+	}
+	return steps
+}
