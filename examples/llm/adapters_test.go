@@ -199,6 +199,13 @@ func tunedGopher(t *testing.T) (dir string, e llm.Example) {
 	return dir, e
 }
 
+func gradientOf(t *testing.T, path, adapter string, e llm.Example, opts ...ops.Option) []float32 {
+	p := newPupil(t, path, adapter, opts...)
+	before := p.values()
+	p.step(t, e)
+	return minus(before, p.values())
+}
+
 func TestAdaptersOnQuantisedWeightsKeepCloseToExactOnes(t *testing.T) {
 	adapter, e := tunedGopher(t)
 	logits := func(t *testing.T, opts ...ops.Option) (*llm.Model, []float32) {
@@ -208,10 +215,7 @@ func TestAdaptersOnQuantisedWeightsKeepCloseToExactOnes(t *testing.T) {
 		return m, stepwise(t, sequence(t, m), e.IDs)
 	}
 	gradient := func(t *testing.T, opts ...ops.Option) []float32 {
-		p := newPupil(t, reference.Gopher(t), adapter, opts...)
-		before := p.values()
-		p.step(t, e)
-		return minus(before, p.values())
+		return gradientOf(t, reference.Gopher(t), adapter, e, opts...)
 	}
 	m, want := logits(t, onCPU, ops.Exact())
 	if diff := reference.Error(whole(t, load(t, reference.Gopher(t), onCPU), e.IDs), want); !(diff > 0.1) {
@@ -226,6 +230,18 @@ func TestAdaptersOnQuantisedWeightsKeepCloseToExactOnes(t *testing.T) {
 			t.Errorf("on tensor cores the gradient is off by %.3g", diff)
 		}
 	})
+}
+
+// With every expert chosen no routing can flip, and what is left is the forward pass's rounding to 8 bits.
+// That moves the logits by 1%, and the gradient by 2 to 4%.
+func TestTheCPUsDefaultGradientIsOffOnlyByRounding(t *testing.T) {
+	adapter, e := tunedGopher(t)
+	m := variant.ReadGGUF(t, reference.Gopher(t))
+	m.Metadata["qwen3moe.expert_used_count"] = m.Metadata["qwen3moe.expert_count"]
+	path := m.Save()
+	if diff := reference.Error(gradientOf(t, path, adapter, e, onCPU), gradientOf(t, path, adapter, e, onCPU, ops.Exact())); !(diff <= 5e-2) {
+		t.Errorf("the gradient is off by %.3g", diff)
+	}
 }
 
 // fuse stores some matrices of a layer as one.
