@@ -1,13 +1,23 @@
 package llm
 
-import "github.com/sluice/sluice/ops"
+import (
+	"strings"
+
+	"github.com/sluice/sluice/ops"
+)
 
 // deltaAttention is Kimi's: a gated delta net in which each channel of a key decays at its own pace.
 func (b block) deltaAttention(x node) node {
 	net, hidden := b.decoder.DeltaNet, b.config.Hidden
 	heads, dim, width := net.KeyHeads, net.KeyDim, net.KeyHeads*net.KeyDim
+	taps := func(part string) *ops.Weight {
+		if fused := "ssm_conv1d.weight"; b.has(fused) {
+			return b.weights.vectorPart(b.prefix+fused, strings.Index("qkv", part), 3, 3*width, net.Taps)
+		}
+		return b.vector("ssm_conv1d_"+part+".weight", width, net.Taps)
+	}
 	convolved := func(part string) node {
-		y, conv := b.linear("attn_"+part, x, width, hidden), ops.ConvConfig{Weight: b.vector("ssm_conv1d_"+part+".weight", width, net.Taps)}
+		y, conv := b.linear("attn_"+part, x, width, hidden), ops.ConvConfig{Weight: taps(part)}
 		return b.op(func() (node, error) { return ops.CausalConv(y, b.sequences, conv) })
 	}
 	lowRank := func(module string) node {

@@ -56,6 +56,24 @@ func TestGLM5sEarlierGGUFsGiveTheSameLogits(t *testing.T) {
 	}
 }
 
+func TestGLM5FlashMayBeSavedAsTransformersHoldsIt(t *testing.T) {
+	m := variant.Hub(t, "glm5_next")
+	for _, layer := range []string{"0", "2"} {
+		attention := "model.language_model.layers." + layer + ".self_attn."
+		for _, name := range []string{"A_log", "dt_bias", "f_a_proj.weight", "f_b_proj.weight"} {
+			m.Tensors[attention+"forget_gate."+name] = m.Take(attention + name)
+		}
+		var taps []float32
+		for _, part := range []string{"q", "k", "v"} {
+			taps = append(taps, m.Take(attention+part+"_conv1d.weight").Values()...)
+		}
+		m.Tensors[attention+"conv1d.weight"] = variant.Floats(taps, len(taps)/4, 1, 4)
+	}
+	if !sameBits(logitsOf(t, m.Save()), logitsOf(t, reference.Path(t, "models", "glm5_next", "hf"))) {
+		t.Error("the logits differ")
+	}
+}
+
 func TestAGLM5WithBadSettingsIsRefused(t *testing.T) {
 	for _, c := range []struct {
 		family, key string

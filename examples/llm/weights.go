@@ -5,6 +5,7 @@ import (
 	"context"
 	"runtime"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -65,6 +66,17 @@ func (ws *weights) scaledVector(name string, factor float32, shape ...int) *ops.
 			values[i] *= factor
 		}
 		w.setValues(values)
+		return err
+	})
+}
+
+// vectorPart returns one of so many equal parts of a tensor.
+func (ws *weights) vectorPart(name string, part, parts int, shape ...int) *ops.Weight {
+	return ws.get(name+"#"+strconv.Itoa(part), func(w *weight) error {
+		ws.wanted[name] = true
+		values, err := ws.ckpt.Vector(name, shape...)
+		size := len(values) / parts
+		w.setValues(values[part*size:][:size])
 		return err
 	})
 }

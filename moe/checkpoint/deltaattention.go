@@ -12,6 +12,10 @@ var deltaAttentionNames = renaming{
 	"self_attn.q_conv1d.": "ssm_conv1d_q.", "self_attn.k_conv1d.": "ssm_conv1d_k.", "self_attn.v_conv1d.": "ssm_conv1d_v.",
 	"self_attn.f_a_proj.": "ssm_f_a.", "self_attn.f_b_proj.": "ssm_f_b.", "self_attn.g_a_proj.": "ssm_g_a.", "self_attn.g_b_proj.": "ssm_g_b.",
 	"self_attn.b_proj.": "ssm_beta.", "self_attn.A_log": "ssm_a", "self_attn.dt_bias": "ssm_dt.bias", "self_attn.o_norm.": "ssm_norm.",
+
+	// As transformers' module has them, which a trainer may save.
+	"self_attn.conv1d.": "ssm_conv1d.", "self_attn.forget_gate.f_a_proj.": "ssm_f_a.", "self_attn.forget_gate.f_b_proj.": "ssm_f_b.",
+	"self_attn.forget_gate.A_log": "ssm_a", "self_attn.forget_gate.dt_bias": "ssm_dt.bias",
 }
 
 // deltaAttention reads Kimi's. In a config.json, what linear_attn_config holds takes precedence.
