@@ -8,8 +8,11 @@ import (
 
 const noArgument = `\(\s*(?:[Nn]one\s*)?\)`
 
-// differencePattern matches string literals, and each use of something that the engine does otherwise than Python.
-var differencePattern = regexp.MustCompile(`(?s)` + stringPattern +
+var literalPattern = regexp.MustCompile(`(?s)` + stringPattern)
+
+// differencePattern matches each run of string literals, and each use of something that the engine does otherwise than Python.
+var differencePattern = regexp.MustCompile(`(?s)(?:` + stringPattern + `)(?:\s*(?:` + stringPattern + `))*` +
+	`|\.\s*(?P<affix>startswith|endswith)\b` +
 	`|\.\s*(?P<method>[lr]?strip|split|items|keys|values)\s*` + noArgument +
 	`|\|\s*(?P<filter>trim|tojson|from_?json|string|map|sort|dictsort|list|join)\b` +
 	`|(?P<unpack>[(,]\s*)\*\*`)
@@ -18,7 +21,9 @@ var differencePattern = regexp.MustCompile(`(?s)` + stringPattern +
 func translateCode(code string) string {
 	return differencePattern.ReplaceAllStringFunc(code, func(use string) string {
 		match := differencePattern.FindStringSubmatch(use)
-		switch method, filter, unpack := match[1], match[2], match[3]; {
+		switch affix, method, filter, unpack := match[1], match[2], match[3], match[4]; {
+		case affix != "": // the engine takes no tuple of them
+			return "|_" + affix
 		case method == "split": // the engine splits at every space but these four
 			return ".replace('\x1c', ' ').replace('\x1d', ' ').replace('\x1e', ' ').replace('\x1f', ' ').split()"
 		case strings.HasSuffix(method, "strip"):
@@ -30,7 +35,11 @@ func translateCode(code string) string {
 		case unpack != "":
 			return unpack + unpackKeyword + "="
 		}
-		return quote(unescape(use[1:len(use)-1])) + strings.Repeat("\n", strings.Count(use, "\n"))
+		var joined strings.Builder
+		for _, literal := range literalPattern.FindAllString(use, -1) {
+			joined.WriteString(unescape(literal[1 : len(literal)-1]))
+		}
+		return quote(joined.String()) + strings.Repeat("\n", strings.Count(use, "\n"))
 	})
 }
 

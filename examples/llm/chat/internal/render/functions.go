@@ -32,9 +32,10 @@ func (c call) get(position int, name string) jinja.Value {
 
 // functions stand in for those of the engine that differ from Python's. See [translateCode].
 var functions = map[string]func(call) (jinja.Value, error){
-	"dict": sure(dict), "namespace": sure(dict), "_unpacking": sure(unpacking), "_string": sure(toString), "_trim": sure(trim),
+	"dict": sure(dict), "namespace": sure(dict), "_unpacking": sure(unpacking), "_string": toString, "_trim": sure(trim),
 	"_tojson": sure(toJSON), "_fromjson": fromJSON, "_map": mapItems, "_sort": sure(sortItems), "_dictsort": dictSort,
 	"_join": sure(join), "_list": sure(list), "_keys": sure(list), "_values": values, "_items": pairs,
+	"_startswith": hasAffix(strings.HasPrefix), "_endswith": hasAffix(strings.HasSuffix),
 }
 
 // sure adapts a function that cannot fail.
@@ -122,7 +123,26 @@ func fromJSON(c call) (jinja.Value, error) {
 	return v.jinja(), err
 }
 
-func toString(c call) jinja.Value { return jinja.NewString(str(c.args[0])) }
+// toString also prints every expression. What the engine cannot read of one, it takes for further arguments.
+func toString(c call) (jinja.Value, error) {
+	if len(c.args) != 1 {
+		return jinja.Undefined(), errors.Errorf("an expression reads as %d values, not one", len(c.args))
+	}
+	return jinja.NewString(str(c.args[0])), nil
+}
+
+func hasAffix(has func(text, affix string) bool) func(call) (jinja.Value, error) {
+	return func(c call) (jinja.Value, error) {
+		if len(c.args) != 2 || !c.args[0].IsString() {
+			return jinja.Undefined(), errors.New("startswith and endswith are methods of a string, and take one argument")
+		}
+		affixes := c.args[1:]
+		if c.args[1].IsList() {
+			affixes = items(c.args[1])
+		}
+		return jinja.NewBool(slices.ContainsFunc(affixes, func(affix jinja.Value) bool { return has(c.args[0].AsString(), str(affix)) })), nil
+	}
+}
 
 func trim(c call) jinja.Value {
 	cut := spaces
@@ -177,7 +197,7 @@ func mapItems(c call) (jinja.Value, error) {
 		case "trim":
 			all[i] = trim(each)
 		case "string":
-			all[i] = toString(each)
+			all[i] = jinja.NewString(str(item))
 		case "tojson":
 			all[i] = toJSON(each)
 		default:

@@ -55,6 +55,11 @@ func TestASyntaxErrorGivesItsLine(t *testing.T) {
 	}
 }
 
+func TestAnExpressionIsNeverCutShortInSilence(t *testing.T) {
+	_, err := run(t.Context(), "{{ 'a' messages }}", "")
+	reference.Refused(t, err, "2 values")
+}
+
 func TestARunawayTemplateIsAnErrorAndHarmsNoOther(t *testing.T) {
 	for name, c := range map[string]struct{ source, want string }{
 		"loop":      {endless, "takes over 3s"},

@@ -28,6 +28,8 @@ PROGRAMS = ["{{ " + value + " }}" for value in VALUES] + [
     "{% macro f(a, b=1) %}{{ a }}{{ b }}{% endmacro %}{{ f(**{'a': 2}) }}{{ f(3, **{'b': 4}) }}",
     "{% set y = 0 %}{% for i in [1, 2] %}{% if i == 1 %}{% set x = 5 %}{% endif %}{% set y = y + i %}{% set i = 9 %}{{ x is defined }}{{ y }}{% endfor %}",
     "{% generation %}a{% endgeneration %}",
+    "{% set s = 'a' \"b\"\n  'c\\n' %}{{ s ~ 'd' 'e' }}{{ ['f' 'g', 'h'] }}",
+    "{{ 'abc'.startswith(('z', 'a')) }}{{ 'abc'.endswith(('a', 'z')) }}{{ not v['keys'].startswith('<') }}{{ 'abc'[:2].endswith('b') and 1 }}",
 ]
 cases = []
 for source in TEMPLATES + PROGRAMS:
