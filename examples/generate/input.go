@@ -42,9 +42,9 @@ func (s *session) openTerminal(ctx context.Context) (err error) {
 // typedLines yields the lines of standard input, until that ends or ctx does.
 func (s *session) typedLines(ctx context.Context) iter.Seq2[string, error] {
 	if s.terminal == nil {
-		return lines(ctx, "standard input", pipedLines(s.In))
+		return s.lines(ctx, "standard input", pipedLines(s.In))
 	}
-	return lines(ctx, "standard input", func() (string, error) {
+	return s.lines(ctx, "standard input", func() (string, error) {
 		line, err := s.terminal.ReadLine("> ")
 		if errors.Is(err, tty.ErrInterrupted) {
 			err = io.EOF
@@ -53,10 +53,14 @@ func (s *session) typedLines(ctx context.Context) iter.Seq2[string, error] {
 	})
 }
 
-func lines(ctx context.Context, source string, read func() (string, error)) iter.Seq2[string, error] {
+func (s *session) lines(ctx context.Context, source string, read func() (string, error)) iter.Seq2[string, error] {
 	return func(yield func(string, error) bool) {
-		for ctx.Err() == nil {
+		for n, warned := 1, false; ctx.Err() == nil; n++ {
 			line, err := await(ctx, read)
+			if !warned && !utf8.ValidString(line) {
+				s.Complain(errors.Errorf("%s: line %d is not UTF-8, so the model will misread it: save it as UTF-8", source, n))
+				warned = true
+			}
 			if errors.Is(err, io.EOF) || !yield(withoutBOM(line), errors.Wrap(err, source)) {
 				return
 			}
@@ -121,7 +125,7 @@ func (s *session) readPrompt(ctx context.Context) error {
 		return nil
 	}
 	var text strings.Builder
-	for line, err := range lines(ctx, source, pipedLines(in)) {
+	for line, err := range s.lines(ctx, source, pipedLines(in)) {
 		if err != nil {
 			return err
 		}

@@ -61,6 +61,16 @@ func TestAPromptFileIsReadAsAPipeIs(t *testing.T) {
 	reference.Refused(t, run(t.Context(), []string{"-prompt-file", os.DevNull}, console(nil, io.Discard, io.Discard)), "is empty")
 }
 
+func TestInputInAnotherEncodingIsNamedOnce(t *testing.T) {
+	path := folder(t, "qwen3_moe", "chat_template.jinja", rewriting)
+	for _, mode := range []string{"-chat=false", "-chat"} {
+		_, stderr := succeed(t, "tea\ncaf\xe9\nth\xe9\n", "-model", path, mode, "-n", "1", "-json")
+		if !strings.Contains(stderr, "line 2 is not UTF-8") || strings.Count(stderr, "\n") != 1 {
+			t.Errorf("%s reported %q", mode, stderr)
+		}
+	}
+}
+
 func TestInputIsReadOnlyWhereItIsThePrompt(t *testing.T) {
 	path := folder(t, "qwen3_moe")
 	for _, c := range []struct {

@@ -110,4 +110,6 @@ func TestInfoShowsThePlanOfAModelThatDoesNotFit(t *testing.T) {
 	if reference.Refused(t, err, "out of memory"); !strings.Contains(stdout.String(), "TiB for 2000000000 tokens") {
 		t.Errorf("-info printed:\n%s", &stdout)
 	}
+	err = run(t.Context(), []string{"-device", "cpu", "-model", path, "-ctx", "0"}, console(strings.NewReader(""), &stdout, &stdout))
+	reference.Refused(t, err, "out of memory; a smaller -ctx than 2000000000")
 }

@@ -88,7 +88,7 @@ func parseSeed(text string) (uint64, error) {
 	if text == "-1" {
 		return uint64(rand.Uint32()), nil // short enough to type again
 	}
-	seed, err := strconv.ParseUint(text, 0, 64)
+	seed, err := strconv.ParseUint(text, 10, 64)
 	if err != nil {
 		return 0, errors.New("want a whole number of 0 or more, or -1 for a new seed")
 	}

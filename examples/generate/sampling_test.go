@@ -51,3 +51,11 @@ func TestANewSeedIsToldAndRepeatsItsText(t *testing.T) {
 		t.Errorf("seeds %d and %d; the first gave %q and then %q", first.Seed, second.Seed, first.Text, again.Text)
 	}
 }
+
+func TestASeedMayBePaddedWithZeros(t *testing.T) {
+	for text, want := range map[string]uint64{"08": 8, "010": 10} {
+		if got, err := parseSeed(text); got != want || err != nil {
+			t.Errorf("%q is %d, %v; want %d", text, got, err, want)
+		}
+	}
+}

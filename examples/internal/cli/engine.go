@@ -2,10 +2,12 @@ package cli
 
 import (
 	"context"
+	"fmt"
 	"strings"
 
 	"github.com/pkg/errors"
 
+	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/examples/llm/engine"
 	"github.com/sluice/sluice/ops"
 )
@@ -30,6 +32,8 @@ func (c Console) Load(ctx context.Context, rt *ops.Runtime, files *engine.Files,
 	e, err := engine.New(ctx, rt, files, opts)
 	if err != nil && ctx.Err() != nil {
 		return nil, errors.New("interrupted while loading")
+	} else if errors.Is(err, device.ErrOutOfMemory) {
+		return nil, fmt.Errorf("%w; a smaller -ctx than %d leaves more room", err, opts.Model.Context)
 	}
 	return e, err
 }
