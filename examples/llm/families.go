@@ -17,7 +17,8 @@ var (
 	otherNetwork = networkNames{experts: "mlp.experts", router: "mlp.gate", shared: "mlp.shared_experts"}
 )
 
-// families has them all, by checkpoint.Config.Family.
+// families gives each family that package checkpoint lists its graph, which that package lies below. The keys are
+// those of checkpoint.Config.Family.
 var families = map[string]family{
 	"deepseek_v2":   {deepSeek, otherNetwork},
 	"deepseek_v3":   {deepSeek, otherNetwork},

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/sluice/sluice/device"
@@ -13,8 +15,22 @@ import (
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/variant"
+	"github.com/sluice/sluice/moe/checkpoint"
 	"github.com/sluice/sluice/ops"
 )
+
+func TestTheFamiliesThatOpenAreThoseWithAGraph(t *testing.T) {
+	m := variant.Hub(t, "olmoe")
+	m.Config["model_type"] = "unknown"
+	_, err := checkpoint.Open(m.Save())
+	reference.Refused(t, err, ", only ")
+	_, offered, _ := strings.Cut(err.Error(), ", only ")
+	// Kimi opens as DeepSeek-V3, and a training save has layers alone.
+	want := append(llm.Families(), "kimi_k2", "kimi_k25", "sluice")
+	if got := slices.Sorted(strings.SplitSeq(offered, ", ")); !slices.Equal(got, slices.Sorted(slices.Values(want))) {
+		t.Errorf("package checkpoint opens %q, want %q", got, want)
+	}
+}
 
 func TestOlderQwen3NextGGUFsKeepTheDeltaNetsInputsFused(t *testing.T) {
 	m := variant.GGUF(t, "qwen3_next")
