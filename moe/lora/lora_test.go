@@ -83,8 +83,8 @@ type folder struct {
 	tensors map[string]tensor
 }
 
-func folderOf(t *testing.T, name string) folder {
-	dir, f := reference.Path(t, "lora", name, "adapter"), folder{tensors: map[string]tensor{}}
+func qwenFolder(t *testing.T) folder {
+	dir, f := reference.Path(t, "lora", "qwen3_moe", "adapter"), folder{tensors: map[string]tensor{}}
 	check(json.Unmarshal(must(os.ReadFile(filepath.Join(dir, configFile))), &f.config))
 	file := reference.Open(t, filepath.Join(dir, tensorsFile))
 	for _, x := range file.Tensors {
@@ -181,7 +181,7 @@ func TestGLMTakesAnAdapterFromAGGUFThatCallsItDeepSeek(t *testing.T) {
 }
 
 func TestNumbersMayBeSpelledAsOtherToolsSpellThem(t *testing.T) {
-	base, f := baseOf(t, "qwen3_moe"), folderOf(t, "qwen3_moe")
+	base, f := baseOf(t, "qwen3_moe"), qwenFolder(t)
 	want := open(t, f.save(t), base)
 	rank, alpha := json.Number(fmt.Sprintf("%.1f", f.config["r"])), fmt.Sprint(f.config["lora_alpha"])
 	maps.Copy(f.config, map[string]any{
@@ -223,7 +223,7 @@ func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 			maps.DeleteFunc(f.tensors, func(name string, _ tensor) bool { return strings.Contains(name, "layers.1") })
 		},
 	} {
-		f := folderOf(t, "qwen3_moe")
+		f := qwenFolder(t)
 		edit(f)
 		_, err := lora.Open(f.save(t), base)
 		reference.Refused(t, err, phrase)
@@ -231,7 +231,7 @@ func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 }
 
 func TestWhatChangesNothingIsPassedOver(t *testing.T) {
-	base, f := baseOf(t, "qwen3_moe"), folderOf(t, "qwen3_moe")
+	base, f := baseOf(t, "qwen3_moe"), qwenFolder(t)
 	maps.Copy(f.config, map[string]any{"lora_dropout": 0.05, "from_the_future": nil, "base_model_name_or_path": "/home/gemma/Qwen3-DeepSeek-Distill"})
 	f.tensors["base_model.model.model.visual.blocks.0.attn.qkv.lora_A.weight"] = tensor{[]int{1, 1}, []float32{1}}
 	wantSame(t, open(t, f.save(t), base), open(t, reference.Path(t, "lora", "qwen3_moe", "adapter"), base))
@@ -247,7 +247,7 @@ func TestASaveIsCheckedAndReplacesOnlyItsOwnRun(t *testing.T) {
 		t.Errorf("the folder holds %v", entries)
 	}
 	reference.Refused(t, lora.Save(dir, "two", base, adapters), "another run")
-	reference.Refused(t, lora.Save(folderOf(t, "qwen3_moe").save(t), "one", base, adapters), "another run")
+	reference.Refused(t, lora.Save(qwenFolder(t).save(t), "one", base, adapters), "another run")
 	reference.Refused(t, lora.Save(reference.Path(t, "models", "qwen3_moe", "hf"), "one", base, adapters), "config.json")
 	_, err := lora.Open(dir, baseOf(t, "gpt_oss"))
 	reference.Refused(t, err, "another model", "qwen3_moe")
