@@ -15,7 +15,7 @@ var differencePattern = regexp.MustCompile(`(?s)(?:` + stringPattern + `)(?:\s*(
 	`|\.\s*(?P<affix>startswith|endswith)\b` +
 	`|\.\s*(?P<method>[lr]?strip|split|items|keys|values)\s*` + noArgument +
 	`|\|\s*(?P<filter>trim|tojson|from_?json|string|map|sort|dictsort|list|join)\b` +
-	`|(?P<unpack>[(,]\s*)\*\*`)
+	`|(?P<unpack>[(,]\s*)\*\*|%`)
 
 // translateCode spells out the white space wherever Python implies it, and calls our filters in place of the engine's.
 func translateCode(code string) string {
@@ -34,6 +34,8 @@ func translateCode(code string) string {
 			return "|_" + strings.ReplaceAll(filter, "_", "")
 		case unpack != "":
 			return unpack + unpackKeyword + "="
+		case use == "%": // the engine would take a string for zero
+			return "|_dividend %"
 		}
 		var joined strings.Builder
 		for _, literal := range literalPattern.FindAllString(use, -1) {

@@ -35,7 +35,7 @@ var functions = map[string]func(call) (jinja.Value, error){
 	"dict": sure(dict), "namespace": sure(dict), "_unpacking": sure(unpacking), "_string": toString, "_trim": sure(trim),
 	"_tojson": sure(toJSON), "_fromjson": fromJSON, "_map": mapItems, "_sort": sure(sortItems), "_dictsort": dictSort,
 	"_join": sure(join), "_list": sure(list), "_keys": sure(list), "_values": values, "_items": pairs,
-	"_startswith": hasAffix(strings.HasPrefix), "_endswith": hasAffix(strings.HasSuffix),
+	"_startswith": hasAffix(strings.HasPrefix), "_endswith": hasAffix(strings.HasSuffix), "_dividend": dividend,
 }
 
 // sure adapts a function that cannot fail.
@@ -129,6 +129,13 @@ func toString(c call) (jinja.Value, error) {
 		return jinja.Undefined(), errors.Errorf("an expression reads as %d values, not one", len(c.args))
 	}
 	return jinja.NewString(str(c.args[0])), nil
+}
+
+func dividend(c call) (jinja.Value, error) {
+	if c.args[0].IsString() {
+		return jinja.Undefined(), errors.New("formatting a string with % is not supported")
+	}
+	return c.args[0], nil
 }
 
 func hasAffix(has func(text, affix string) bool) func(call) (jinja.Value, error) {

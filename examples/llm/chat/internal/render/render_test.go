@@ -55,6 +55,14 @@ func TestASyntaxErrorGivesItsLine(t *testing.T) {
 	}
 }
 
+func TestFormattingWithPercentIsRefusedByName(t *testing.T) {
+	_, err := run(t.Context(), "{% set form = '%02d' %}{{ form % 3 }}", "")
+	reference.Refused(t, err, "formatting a string with %")
+	if got, err := run(t.Context(), "{{ '5%' }} {{ 2 + messages|length % 2 }} {% if (3 + 4) % 4 == 3 %}{{ 2 * 5 % 4 }}{% endif %}", ""); got != "5% 3 2" || err != nil {
+		t.Errorf("remainders gave %q, %v", got, err)
+	}
+}
+
 func TestAnExpressionIsNeverCutShortInSilence(t *testing.T) {
 	_, err := run(t.Context(), "{{ 'a' messages }}", "")
 	reference.Refused(t, err, "2 values")
