@@ -926,7 +926,7 @@ func panel32Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 func panel16Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 // streamQ40VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -937,7 +937,7 @@ func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ40VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ41VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -948,7 +948,7 @@ func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ41VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ50VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -959,7 +959,7 @@ func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ50VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ51VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -970,7 +970,7 @@ func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ51VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ4NLVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -981,7 +981,7 @@ func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, r
 func arrangeIQ4NLVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamMXFP4VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -992,7 +992,7 @@ func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, r
 func arrangeMXFP4VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ2KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1003,7 +1003,7 @@ func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ2KVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ3KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1014,7 +1014,7 @@ func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ3KVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ4KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1025,7 +1025,7 @@ func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ4KVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ5KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1036,7 +1036,7 @@ func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ5KVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ6KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1047,7 +1047,7 @@ func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ6KVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ4XSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1058,7 +1058,7 @@ func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, r
 func arrangeIQ4XSVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ10VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1069,7 +1069,7 @@ func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ10VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamQ20VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1080,7 +1080,7 @@ func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, row
 func arrangeQ20VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamTQ20VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1091,7 +1091,7 @@ func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, ro
 func arrangeTQ20VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamNVFP4VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1102,7 +1102,7 @@ func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, r
 func arrangeNVFP4VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamNVFP4SCALEDVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1113,7 +1113,7 @@ func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride 
 func arrangeNVFP4SCALEDVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamF8E4M3VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1124,7 +1124,7 @@ func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, 
 func arrangeF8E4M3VBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamF8BLOCKVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1135,7 +1135,7 @@ func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int,
 func arrangeF8BLOCKVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ1SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1146,7 +1146,7 @@ func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, ro
 func arrangeIQ1SVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ1MVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1157,7 +1157,7 @@ func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, ro
 func arrangeIQ1MVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ2XXSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1168,7 +1168,7 @@ func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, 
 func arrangeIQ2XXSVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ2XSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1179,7 +1179,7 @@ func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, r
 func arrangeIQ2XSVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ2SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1190,7 +1190,7 @@ func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, ro
 func arrangeIQ2SVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ3XXSVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
@@ -1201,7 +1201,7 @@ func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, 
 func arrangeIQ3XXSVBMI(dst *int8, x *int8, xStride int, spans int)
 
 // streamIQ3SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
-// It wants x arranged.
+// It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
 func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)

@@ -21,8 +21,8 @@ var (
 )
 
 // packedCodes returns a byte for the first half of each entry of so many values, and then one for each
-// second half. A level is there as its rank among the codebook's. The nibbles of a byte have two
-// neighbouring levels, and above them any next two.
+// second half. A level's code is its rank among the codebook's distinct levels. The codes of a half's
+// first two levels start at bits 0 and 4 of its byte, and if it has four, the others' at bits 2 and 6.
 func packedCodes(t quant.Type, values int) []byte {
 	levels := cast[int8](quant.Codebook(t))
 	sizes, entries := slices.Compact(slices.Sorted(slices.Values(levels))), len(levels)/values
@@ -34,7 +34,7 @@ func packedCodes(t quant.Type, values int) []byte {
 	return codes
 }
 
-// codeSteps describes 2,048 codes that change at most once in each 16, as they do in a sorted codebook:
+// codeSteps describes 2,048 codes that change at most once in each 16, as the second halves of IQ1 do:
 // by the first of each 16, then by the last of each, and then by where the change comes.
 func codeSteps(codes []byte) []byte {
 	steps := make([]byte, 3*128)

@@ -194,11 +194,10 @@ const streamedTokens = 2
 
 func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
 	f := &v.formats[w.kind]
-	rearranges := f.arrange != nil || quant.Wide(w.kind)
 	switch {
 	case f.stream == nil:
 		multiplyGroups(out, x, w, p, batch.gather)
-	case x.tokens <= streamedTokens && (!rearranges || w.cols <= rearrangedValues):
+	case x.tokens <= streamedTokens && f.copies(w.kind)*ceilDiv(w.cols, spanValues) <= copiedSpans:
 		f.streamEach(out, x, w, p)
 	default:
 		for lo := 0; lo < w.rows; lo += panelRows {
@@ -225,14 +224,22 @@ func (f *format) streamEach(out grid, x batch, w matrix, p *panel) {
 	}
 }
 
-// rearrangedSpans fit where a panel has its sums, and so a row of rearrangedValues can be arranged or separated.
-const (
-	rearrangedSpans  = unsafe.Sizeof(panel{}.sums) / unsafe.Sizeof(span{})
-	rearrangedValues = int(rearrangedSpans / 2 * spanValues)
-)
+// copies returns how many of each span of activations the type's stream needs made.
+func (f *format) copies(t quant.Type) int {
+	switch {
+	case f.arrange != nil:
+		return 1
+	case quant.Wide(t):
+		return 2
+	}
+	return 0
+}
 
-func (p *panel) spans() *[rearrangedSpans]span {
-	return (*[rearrangedSpans]span)(unsafe.Pointer(&p.sums))
+// copiedSpans fit where a panel has its sums.
+const copiedSpans = int(unsafe.Sizeof(panel{}.sums) / unsafe.Sizeof(span{}))
+
+func (p *panel) spans() *[copiedSpans]span {
+	return (*[copiedSpans]span)(unsafe.Pointer(&p.sums))
 }
 
 // separate returns every stride-th span twice, as AVX2's streams of FP8 want them: first with its

@@ -73,8 +73,10 @@ func TestAssemblyKnowsEveryByteInEveryPlace(t *testing.T) {
 func TestRowsMayBeTooLongToRearrange(t *testing.T) {
 	eachAssembly(t, func(t twinTest) {
 		for _, kind := range []quant.Type{quant.F8_E4M3, quant.Q4_K} {
-			for _, cols := range []int{rearrangedValues, rearrangedValues + quant.BlockValues(kind)} {
-				t.checkRounded(t.grid(1, cols), t.matrix(kind, 2, cols))
+			for _, spans := range []int{copiedSpans / 2, copiedSpans} {
+				for _, cols := range []int{spans * spanValues, spans*spanValues + quant.BlockValues(kind)} {
+					t.checkRounded(t.grid(1, cols), t.matrix(kind, 2, cols))
+				}
 			}
 		}
 	})

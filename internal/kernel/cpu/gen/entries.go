@@ -16,8 +16,8 @@ type entryFormat struct {
 	steps string          // if their second bytes rise in steps, the slice of those, as codeSteps has them
 	low   func(n int) int // the offset of the low byte of the span's n-th entry's number
 	top   bitField        // any further bits of that number
-	marks bitField        // for each eight levels: their signs, all but the last of those, or one nudge
-	sizes []int
+	marks bitField        // for each eight levels; by its width, 8 signs, 7 signs whose parity is the eighth, or 1 nudge
+	sizes []int           // the codebook's distinct levels, ascending
 
 	factor func(g, h int) int // the place of the first bit of the factor for half h of group g
 }

@@ -82,6 +82,7 @@ func fromNVFP4(factor int) func(k *planes) {
 }
 
 // runScales returns those of NVFP4 for each half of the groups, given in each group's lane its block's four codes.
+// Without its sign, and shifted left by 7, a code is a half that is 1/128 of its scale. NaN counts as zero.
 func (p rowPair) runScales(heads vec) (scales [2]vec) {
 	nan := p.held(bytes64(func(i int) int { return 127 - i%2*127 }))
 	codes := op3(VPERMB, heads, p.inRegister(bytes64(func(i int) int { return i%32/2*4 + i/2%2*2 + i/32 }))) // a word each

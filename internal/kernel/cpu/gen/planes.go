@@ -33,7 +33,7 @@ type laneSums struct {
 // planeStream emits a kernel like that of isa.stream, and the one that arranges its activations.
 func (f format) planeStream() (stream, arrange string) {
 	var weights []int
-	stream = function("stream"+f.name+vbmi, streamSignature, streamDoc+"\n// It wants x arranged.", func() {
+	stream = function("stream"+f.name+vbmi, streamSignature, streamDoc+"\n// It wants x as its arrange leaves it, and ignores xStride.", func() {
 		hoist(upperRegisters(), func(held func(Mem) Op) {
 			out, apart := arg("out"), arg("apart")
 			rows := span{format: f, start: arg("w"), held: load}.andApart(apart)

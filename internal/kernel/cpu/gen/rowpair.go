@@ -15,7 +15,7 @@ import (
 type rowPair struct {
 	format
 	rows [2]span
-	held func(Mem) Op // keeps a constant of 64 bytes in a register
+	held func(Mem) Op // keeps a constant of 64 bytes in a register, or in memory if none is left
 
 	windows  map[window][]vec
 	gathered map[order]vec
@@ -131,8 +131,8 @@ func (p rowPair) bytes(offsets order) vec {
 	return v
 }
 
-// bits returns in each byte, from bit to on, the field of so many bits that starts at the byte's
-// place. Its other bits mean nothing.
+// bits returns in byte j the field of the given width that starts at bit places[j] of the span,
+// shifted left by to. The byte's other bits mean nothing.
 func (p rowPair) bits(places order, width, to int) vec {
 	shifts := places.through(func(bit int) int { return bit%8 - to })
 	if shifts.inRuns(4, 0) && slices.Max(shifts[:])+to+width <= 8 {
