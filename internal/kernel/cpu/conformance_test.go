@@ -7,13 +7,12 @@ import (
 	"github.com/sluice/sluice/internal/testing/kerneltest"
 )
 
-// Package kerneltest checks the fastest instruction set. This checks AVX2 where that is another.
-// AVX-512 without VBMI differs only in its streams, which are held to package arithmetic bit for bit.
+// Package kerneltest checks the fastest instruction set. This checks any others that have assembly.
 func TestSlowerInstructionSetsConform(t *testing.T) {
 	dev := kerneltest.CPU(t)
 	fastest := true
 	for name, backend := range cpu.Backends(dev.Info().Processors) {
-		if !fastest && name == "AVX2" {
+		if !fastest && name != "Go" {
 			t.Run(name, func(t *testing.T) { kerneltest.Conformance(t, dev, backend) })
 		}
 		fastest = false
