@@ -25,11 +25,19 @@ var (
 // first two levels start at bits 0 and 4 of its byte, and if it has four, the others' at bits 2 and 6.
 func packedCodes(t quant.Type, values int) []byte {
 	levels := cast[int8](quant.Codebook(t))
-	sizes, entries := slices.Compact(slices.Sorted(slices.Values(levels))), len(levels)/values
+	var sizes []int8
+	for _, level := range levels {
+		if !slices.Contains(sizes, level) {
+			sizes = append(sizes, level)
+		}
+	}
+	slices.Sort(sizes)
+	entries := len(levels) / values
 	codes := make([]byte, 2*entries)
-	for i, level := range levels {
-		half, place := i%values/(values/2), i%(values/2)
-		codes[half*entries+i/values] |= byte(slices.Index(sizes, level)) << (place%2*4 + place/2*2)
+	for n := range codes {
+		for place, level := range levels[n*values/2:][:values/2] {
+			codes[n%2*entries+n/2] |= byte(slices.Index(sizes, level)) << (place%2*4 + place/2*2)
+		}
 	}
 	return codes
 }
