@@ -50,12 +50,10 @@ func coded(c coding, f format) format {
 func (s span) prepared() span {
 	if c := s.coding; c != nil && s.lookups == nil {
 		s.lookups = &lookups{GP64(), c.entriesOf(s), c.marks(s)}
-		LEAQ(c.symbol(), s.lookups.book)
+		LEAQ(variable(c.book), s.lookups.book)
 	}
 	return s
 }
-
-func (c coding) symbol() Mem { return NewDataAddr(Symbol{Name: "·" + c.book}, 0) }
 
 // sizes returns the levels as the codebook has them.
 func (c coding) sizes(s span, g, h int) vec {

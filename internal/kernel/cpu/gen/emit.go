@@ -53,6 +53,9 @@ func slot(name string) Mem {
 	return basic.Addr
 }
 
+// variable returns where one of package cpu's lies.
+func variable(name string) Mem { return NewDataAddr(Symbol{Name: "·" + name}, 0) }
+
 func at(base scalar) Mem { return Mem{Base: base} }
 
 func clone(src Op) scalar {
@@ -172,8 +175,10 @@ func lanesOf(f func(i int) int) Mem {
 }
 
 // bytesOf returns a constant whose i-th byte is the low one of f(i).
-func bytesOf(f func(i int) int) Mem {
-	data := make([]byte, 32)
+func bytesOf(f func(i int) int) Mem { return tabulated(32, f) }
+
+func tabulated(bytes int, f func(i int) int) Mem {
+	data := make([]byte, bytes)
 	for i := range data {
 		data[i] = byte(f(i))
 	}

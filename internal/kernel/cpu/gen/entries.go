@@ -131,7 +131,7 @@ func (e entryFormat) lookUpSteps(p rowPair, low, top vec) vec {
 }
 
 // pointer returns where a slice of package cpu starts.
-func pointer(variable string) scalar { return clone(NewDataAddr(Symbol{Name: "·" + variable}, 0)) }
+func pointer(slice string) scalar { return clone(variable(slice)) }
 
 // marksOf returns the marks of the first and the next of each eight levels, each in its nibble. A
 // product with a matrix of bits moves them, and works out an eighth sign from the seven others.

@@ -102,7 +102,7 @@ func (k lookahead) stream() string {
 		MOVQ(n, last)
 
 		x, book, read := arg("x"), GP64(), aligned(ringBytes, 256)
-		LEAQ(k.coding.symbol(), book)
+		LEAQ(variable(k.coding.book), book)
 		write := clone(read)
 		moveOn := func() { // the last span is prepared again in place of those that do not exist
 			advance(w.start, k.bytes)

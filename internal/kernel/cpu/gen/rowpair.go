@@ -111,20 +111,20 @@ func (p rowPair) bytes(offsets order) vec {
 	}
 	sources := p.load(w)
 	places := offsets.through(func(offset int) int { return offset - w.first })
-	place := func(i int) int { return i/32*w.size + places[i%32] }
-	index, ofOne, ofTwo := bytes64(place), VPERMB, VPERMI2B
+	index, ofOne, ofTwo := func(i int) int { return i/32*w.size + places[i%32] }, VPERMB, VPERMI2B
 	if places == orderOf(func(j int) int { return places[j&^3]&^3 + j%4 }) {
 		// Whole lanes move for less on Intel's cores.
-		index, ofOne, ofTwo = bytes64(func(i int) int { return place(i&^3) / 4 }), VPERMD, VPERMI2D
+		ofByte := index
+		index, ofOne, ofTwo = func(i int) int { return ofByte(i&^3) / 4 }, VPERMD, VPERMI2D
 	}
 	v := ZMM()
 	switch {
 	case w.size == 32 && places.inRuns(32, 1):
 		v = sources[0]
 	case len(sources) == 1:
-		ofOne(sources[0], p.inRegister(index), v)
+		ofOne(sources[0], p.inRegister(bytes64(index)), v)
 	default:
-		VMOVDQA64(p.inRegister(index), v)
+		VMOVDQA64(p.inRegister(bytes64(index)), v)
 		ofTwo(sources[1], sources[0], v)
 	}
 	p.gathered[offsets] = v
@@ -208,13 +208,7 @@ func forBoth(m Mem) vec {
 }
 
 // bytes64 is bytesOf for 512 bits.
-func bytes64(f func(i int) int) Mem {
-	data := make([]byte, 64)
-	for i := range data {
-		data[i] = byte(f(i))
-	}
-	return constant(data)
-}
+func bytes64(f func(i int) int) Mem { return tabulated(64, f) }
 
 // floats512 returns a constant whose i-th lane is f(i).
 func floats512(f func(i int) float32) Mem {
