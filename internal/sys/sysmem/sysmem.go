@@ -1,4 +1,4 @@
-// Package sysmem reports how much RAM the process can still use.
+// Package sysmem reports and limits how much RAM the process can still use.
 package sysmem
 
 import "github.com/pkg/errors"

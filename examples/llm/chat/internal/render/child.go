@@ -7,9 +7,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
-	"runtime/metrics"
 	"syscall"
-	"time"
 
 	"github.com/ardanlabs/jinja"
 	"github.com/pkg/errors"
@@ -18,12 +16,6 @@ import (
 const (
 	workerVariable = "SLUICE_TEMPLATE_WORKER"
 	greeting       = "template worker ready\n"
-)
-
-// Exit codes of a worker that went past a limit.
-const (
-	exitTime = 64 + iota
-	exitMemory
 )
 
 func init() {
@@ -52,25 +44,6 @@ func serve() {
 	}
 }
 
-// watch ends the process if it goes past a limit before done is closed.
-func watch(memoryBytes int, done <-chan struct{}) {
-	const period = 2 * time.Millisecond
-	memory := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
-	ticks, deadline := time.Tick(period), time.After(maxTime)
-	for {
-		select {
-		case <-done:
-			return
-		case <-deadline:
-			os.Exit(exitTime)
-		case <-ticks:
-			if metrics.Read(memory); memory[0].Value.Uint64()-memory[1].Value.Uint64() > uint64(memoryBytes) {
-				os.Exit(exitMemory)
-			}
-		}
-	}
-}
-
 // An engine keeps the last template compiled.
 type engine struct {
 	source   string
@@ -78,16 +51,15 @@ type engine struct {
 }
 
 func (e *engine) answer(r *Request) response {
-	done := make(chan struct{})
-	defer close(done)
-	size := r.Variables.Size()
-	go watch(maxMemoryBytes+16*size, done)
+	allowed := limitsFor(r)
+	lift := allowed.enforce()
+	defer lift()
 	text, err := e.render(r)
 	if err != nil {
 		return response{Err: fmt.Sprintf("%.500s", cmp.Or(err.Error(), "it raises an exception"))}
 	}
-	if limit := maxTextBytes + 8*size; len(text) > limit { // which the parent would have to tokenize
-		return response{Err: fmt.Sprintf("it writes %d bytes, over the limit of %d", len(text), limit), Runaway: true}
+	if len(text) > allowed.textBytes { // which the parent would have to tokenize
+		return response{Err: fmt.Sprintf("it writes %d bytes, over the limit of %d", len(text), allowed.textBytes), Runaway: true}
 	}
 	return response{Text: text}
 }

@@ -23,14 +23,6 @@ type Exception string
 
 func (e Exception) Error() string { return string(e) }
 
-// Limits on one rendering. A published template takes milliseconds. Those on bytes grow with the variables.
-const (
-	maxTime        = 3 * time.Second
-	maxMemoryBytes = 256 << 20
-	maxStackBytes  = 8 << 20
-	maxTextBytes   = 1 << 20
-)
-
 const maxWorkers = 4
 
 // A Request is a template and the values of its variables.

@@ -101,6 +101,10 @@ func TestCancellingStopsATemplateAtOnce(t *testing.T) {
 
 func TestTheLimitsGrowWithTheMessages(t *testing.T) {
 	checkEcho(t, strings.Repeat("a\xff", 8<<20))
+	_, err := run(t.Context(), "{{ ('a' * 500000000)|length }}", strings.Repeat("a", 2<<20))
+	if text := fmt.Sprint(err); !strings.Contains(text, "over 288 MiB") && !strings.Contains(text, "over 4s") {
+		t.Errorf("got %v", err)
+	}
 }
 
 func TestGoroutinesShareAFewWorkers(t *testing.T) {

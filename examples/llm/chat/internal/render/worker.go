@@ -15,8 +15,12 @@ import (
 	"github.com/pkg/errors"
 )
 
-// maxWait bounds a worker's start, and a call to one that is too stuck to keep its own limit.
-const maxWait = 2 * maxTime
+var environment = []string{
+	workerVariable + "=1",
+	"GOTRACEBACK=none",
+	"GOMAXPROCS=4",       // the template and the collector can tie up two, and the watcher needs one
+	"MALLOC_ARENA_MAX=1", // or each thread of a program with cgo takes 64 MiB of the address space allowed
+}
 
 // A worker is the parent's end of a child process. It starts one when it has none.
 type worker struct {
@@ -24,9 +28,11 @@ type worker struct {
 	requests  *gob.Encoder
 	responses *gob.Decoder
 	stderr    bytes.Buffer
+	limits    limits // of the request in hand
 }
 
 func (w *worker) call(ctx context.Context, r *Request) (answer response, err error) {
+	w.limits = limitsFor(r)
 	if w.cmd != nil && w.within(ctx, func() error { return w.requests.Encode(r) }) == nil {
 		return w.receive(ctx)
 	}
@@ -55,7 +61,7 @@ func (w *worker) start(ctx context.Context) error {
 		cmd.Path = "/proc/self/exe" // still this program after an upgrade has replaced its file
 	}
 	w.stderr.Reset()
-	cmd.Env, cmd.Stderr = append(os.Environ(), workerVariable+"=1", "GOTRACEBACK=none", "GOMAXPROCS=2"), &w.stderr
+	cmd.Env, cmd.Stderr = append(os.Environ(), environment...), &w.stderr
 	stdin, errIn := cmd.StdinPipe()
 	stdout, errOut := cmd.StdoutPipe()
 	if err := cmp.Or(errIn, errOut); err != nil {
@@ -77,7 +83,7 @@ func (w *worker) start(ctx context.Context) error {
 
 // within talks to the process. If that fails, takes too long or is cancelled, the process is ended.
 func (w *worker) within(ctx context.Context, talk func() error) error {
-	limited, cancel := context.WithTimeout(ctx, maxWait)
+	limited, cancel := context.WithTimeout(ctx, 2*w.limits.time) // for one that is too stuck to keep its own limit
 	defer cancel()
 	cmd := w.cmd
 	spare := context.AfterFunc(limited, func() { _ = cmd.Process.Kill() })
@@ -92,9 +98,9 @@ func (w *worker) within(ctx context.Context, talk func() error) error {
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case cmd.ProcessState.ExitCode() == exitTime || limited.Err() != nil:
-		return runaway(fmt.Sprint("it takes over ", maxTime))
+		return runaway(fmt.Sprint("it takes over ", w.limits.time))
 	case cmd.ProcessState.ExitCode() == exitMemory || strings.Contains(last, "out of memory") || strings.Contains(last, "cannot allocate"):
-		return runaway(fmt.Sprintf("it needs over %d MiB of memory", maxMemoryBytes>>20))
+		return runaway(fmt.Sprintf("it needs over %d MiB of memory", w.limits.memoryBytes>>20))
 	case strings.Contains(last, "stack overflow"):
 		return runaway("it recurses too deeply")
 	default:
