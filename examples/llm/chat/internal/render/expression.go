@@ -12,37 +12,47 @@ var literalPattern = regexp.MustCompile(`(?s)` + stringPattern)
 
 // differencePattern matches each run of string literals, and each use of something that the engine does otherwise than Python.
 var differencePattern = regexp.MustCompile(`(?s)(?:` + stringPattern + `)(?:\s*(?:` + stringPattern + `))*` +
-	`|\.\s*(?P<affix>startswith|endswith)\b` +
-	`|\.\s*(?P<method>[lr]?strip|split|items|keys|values)\s*` + noArgument +
-	`|\|\s*(?P<filter>trim|tojson|from_?json|string|map|sort|dictsort|list|join)\b` +
-	`|(?P<unpack>[(,]\s*)\*\*|%`)
+	`|\.\s*(?P<method>startswith|endswith|split|find|format|capitalize|title)\s*\(` +
+	`|\.\s*(?P<bare>[lr]?strip|items|keys|values)\s*` + noArgument +
+	`|\|\s*(?P<filter>trim|tojson|from_?json|string|map|sort|dictsort|list|join|first|last|indent|capitalize|title)\b` +
+	`|\|\s*(?P<ofText>lower|upper|replace)\b` +
+	`|\bis\s+(?P<not>not\s+)?(?:(?P<test>number|sequence|iterable)|sameas\s+(?P<constant>(?i:true|false|none)))\b` +
+	`|(?P<indexed>\b[A-Za-z_]\w*|[\])])\.(?P<index>\d+)` +
+	`|(?P<unpack>[(,]\s*)\*\*`)
 
-// translateCode spells out the white space wherever Python implies it, and calls our filters in place of the engine's.
+// translateCode spells out the white space wherever Python implies it, and calls our functions in place of the engine's.
 func translateCode(code string) string {
-	return differencePattern.ReplaceAllStringFunc(code, func(use string) string {
+	return translateOperators(differencePattern.ReplaceAllStringFunc(code, func(use string) string {
 		match := differencePattern.FindStringSubmatch(use)
-		switch affix, method, filter, unpack := match[1], match[2], match[3], match[4]; {
-		case affix != "": // the engine takes no tuple of them
-			return "|_" + affix
-		case method == "split": // the engine splits at every space but these four
-			return ".replace('\x1c', ' ').replace('\x1d', ' ').replace('\x1e', ' ').replace('\x1f', ' ').split()"
-		case strings.HasSuffix(method, "strip"):
-			return "." + method + "(" + quote(spaces) + ")"
-		case method != "": // the engine would take a key of that name for the method
-			return "|_" + method
-		case filter != "":
-			return "|_" + strings.ReplaceAll(filter, "_", "")
-		case unpack != "":
-			return unpack + unpackKeyword + "="
-		case use == "%": // the engine would take a string for zero
-			return "|_dividend %"
+		group := func(name string) string { return match[differencePattern.SubexpIndex(name)] }
+		switch {
+		case group("method") == "title": // its words are not the filter's
+			return "|_titlemethod("
+		case group("method") != "":
+			return "|_" + group("method") + "("
+		case strings.HasSuffix(group("bare"), "strip"):
+			return "." + group("bare") + "(" + quote(spaces) + ")"
+		case group("bare") != "": // the engine would take a key of that name for the method
+			return "|_" + group("bare")
+		case group("filter") != "":
+			return "|_" + strings.ReplaceAll(group("filter"), "_", "")
+		case group("ofText") != "": // the engine would print other values in its own way
+			return "|_string" + use
+		case group("test") != "":
+			return "|_is" + group("test") + " is " + group("not") + "true"
+		case group("constant") != "":
+			return "is " + group("not") + strings.ToLower(group("constant"))
+		case group("index") != "":
+			return group("indexed") + "[" + group("index") + "]"
+		case group("unpack") != "":
+			return group("unpack") + unpackKeyword + "="
 		}
 		var joined strings.Builder
 		for _, literal := range literalPattern.FindAllString(use, -1) {
 			joined.WriteString(unescape(literal[1 : len(literal)-1]))
 		}
 		return quote(joined.String()) + strings.Repeat("\n", strings.Count(use, "\n"))
-	})
+	}))
 }
 
 // unescape reads a string literal. The engine would take the \r of strip('\r\n') for two characters.

@@ -50,22 +50,31 @@ func TestTemplatesRunAsInPython(t *testing.T) {
 
 func TestASyntaxErrorGivesItsLine(t *testing.T) {
 	for _, last := range []string{"{% nonsense %}", "{{ a"} {
-		_, err := run(t.Context(), "a\n{#\n#}\n{{- 'b\n' -}}\n\n"+last, "")
+		_, err := run(t.Context(), "a\n{#\n#}\n{{- 'b\n'\n~ 1 -}}\n"+last, "")
 		reference.Refused(t, err, "line 7")
 	}
 }
 
-func TestFormattingWithPercentIsRefusedByName(t *testing.T) {
-	_, err := run(t.Context(), "{% set form = '%02d' %}{{ form % 3 }}", "")
-	reference.Refused(t, err, "formatting a string with %")
-	if got, err := run(t.Context(), "{{ '5%' }} {{ 2 + messages|length % 2 }} {% if (3 + 4) % 4 == 3 %}{{ 2 * 5 % 4 }}{% endif %}", ""); got != "5% 3 2" || err != nil {
-		t.Errorf("remainders gave %q, %v", got, err)
+func TestWhatWouldComeOutWrongIsRefusedByName(t *testing.T) {
+	for source, want := range map[string]string{
+		"{% set form = '%02d' %}{{ form % 3 }}": "formatting a string with %",
+		"{{ 'a' messages }}":                    "2 values",
+		"{{ 'a' ~ 1e20 }}":                      "3 operands",
+		"{{ 1 // 0 }}":                          "cannot compute 1 // 0",
+		"{{ 3 ** 40 }}":                         "cannot compute 3 ** 40",
+		"{{ '{:>4}'.format(1) }}":               "cannot fill in {:>4}",
+		"{{ messages.split() }}":                "no methods of a string",
+		"{% set a, b = [1, 2] %}":               "several names",
+	} {
+		_, err := run(t.Context(), source, "")
+		reference.Refused(t, err, want)
 	}
 }
 
-func TestAnExpressionIsNeverCutShortInSilence(t *testing.T) {
-	_, err := run(t.Context(), "{{ 'a' messages }}", "")
-	reference.Refused(t, err, "2 values")
+func TestOnlyAPercentSignBetweenOperandsIsARemainder(t *testing.T) {
+	if got, err := run(t.Context(), "{{ '5%' }} {{ 2 + messages|length % 2 }} {% if (3 + 4) % 4 == 3 %}{{ 2 * 5 % 4 }}{% endif %}", ""); got != "5% 3 2" || err != nil {
+		t.Errorf("remainders gave %q, %v", got, err)
+	}
 }
 
 func TestARunawayTemplateIsAnErrorAndHarmsNoOther(t *testing.T) {

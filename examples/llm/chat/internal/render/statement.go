@@ -24,8 +24,8 @@ type loop struct {
 func (p *program) write(part string) { p.parts = append(p.parts, part) }
 
 var (
-	// statementPattern matches a statement's keyword, and the variable that follows it.
-	statementPattern = regexp.MustCompile(`^\s*(\w*)\s*(\w*)(\.?)`)
+	// statementPattern matches a statement's keyword, the variable that follows it, and any mark after that.
+	statementPattern = regexp.MustCompile(`^\s*(\w*)\s*(\w*)\s*([.,|(]?)`)
 	forPattern       = regexp.MustCompile(`(?s)^\s*for\s([\w\s,()]+?)\sin\b(` + codePattern + `)(?:\sif\s(.*))?$`)
 )
 
@@ -51,6 +51,8 @@ func (p *program) writeStatement(code string) {
 		return
 	case keyword == "endfor" && len(p.loops) > 0:
 		pop(&p.loops)
+	case keyword == "set" && match[3] != "" && match[3] != ".": // the engine would take it all for one name
+		p.write(`{{ raise_exception("setting several names at once, or through a filter, is not supported") }}`)
 	case keyword == "set" && match[3] == "" && len(p.loops) > 0:
 		p.renewEachRound(name)
 	}

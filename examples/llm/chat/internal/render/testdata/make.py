@@ -1,5 +1,6 @@
 """Writes cases.json: what Python's Jinja, set up as in transformers, makes of each template. Run it here."""
 import json
+import re
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -23,6 +24,13 @@ DATA = r"""{"items": [1.0, 1e16, 1e-5, 0.1, -0.0, 1E2, 1e999, 123456789012345678
 VALUES = ["v|tojson", "v|tojson(indent=2)", "v|tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':'))", "v", "v['items']|join(' ')",
           "v['items']|map('string')|list", "none", "v.items()|list|length", "v.keys()|list", "v.values()|list", "v|dictsort|length", "v|list|sort",
           "v[\"it's\"]|sort(attribute='n')|map(attribute='s')|map('upper')|join", "dict(v.Z, a=1, **{'c': 2})", "2 ** 3 == 8"]
+VALUES += [f"{text!r}.{method}" for text in [" é🦙 ab,cD,e'f\x1c\tg_h ", ""] for method in [
+    "split(',', 1)[-1]", "split(sep=',', maxsplit=0)", "split(',', -1)", "split(None, 1)", "split(maxsplit=9)", "find('ab')", "title()", "capitalize()"]]
+VALUES += [f"[{value} is {test}, {value} is not {test}]" for value in ["u", "v", "''", "1", "true"] for test in ["number", "sequence", "iterable", "sameas true"]]
+VALUES += [f"'a\\r\\n\\nb c-d\\n'|{use}" for use in ["indent", "indent(2, true)", "indent('> ', blank=true)", "title", "first", "last"]]
+VALUES += ["'{} {{}} {}'.format('{}', v.b)", "'{1}{0}{a}'.format(1.0, none, a=2)", "[]|first is defined", "v|last", "v['items'].0", "none|lower",
+           "1.0|replace('1', '2')", "'a' ~ none ~ 1.0 ~ -1 ~ u ~ v.b", "2 * 3 ~ 'a' + 'b' ~ (1 if v else 2)|string * 2", "[2 * 'a', [1] * 2, 'a' * -1]",
+           "[-7 % 3, 7 % -3, -7 // 2, 7.5 // 2, 7.5 % 2, 2 ** 3, 2 ** -1]", "1 + 2 * 3 ** 2 % 4 * -2 - 12 / 2 // 4", "{'a' ~ 1: 'abcd'[1 * 1:7 % 4]}"]
 PROGRAMS = ["{{ " + value + " }}" for value in VALUES] + [
     "{% for k, x in v|dictsort if k != 'b' %}{{ k }}{{ ',' if not loop.last }}{% endfor %}",
     "{% macro f(a, b=1) %}{{ a }}{{ b }}{% endmacro %}{{ f(**{'a': 2}) }}{{ f(3, **{'b': 4}) }}",
@@ -33,7 +41,7 @@ PROGRAMS = ["{{ " + value + " }}" for value in VALUES] + [
 ]
 cases = []
 for source in TEMPLATES + PROGRAMS:
-    variables = json.dumps({"messages": [{"content": CONTENT}]}) if "messages" in source else '{"v": %s}' % DATA if source in PROGRAMS else "{}"
+    variables = json.dumps({"messages": [{"content": CONTENT}]}) if "messages" in source else '{"v": %s}' % DATA if re.search(r"\bv\b", source) else "{}"
     cases.append({"source": source, "variables": variables, "want": _compile_jinja_template(source).render(json.loads(variables))})
 with open("cases.json", "w") as f:
     f.write("[\n%s\n]\n" % ",\n".join(map(json.dumps, cases)))
