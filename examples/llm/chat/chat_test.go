@@ -125,6 +125,14 @@ func TestHalvesThatTheTemplateJoinsStayText(t *testing.T) {
 	}
 }
 
+func TestANameThatTheTemplateTidiesAndBracketsStaysText(t *testing.T) {
+	s := load(t, `{% for m in messages %}<{{ m.content|replace('$', '') }}>{% endfor %}`)
+	ids := converse(s, "", "thi$nk").IDs
+	if text, got := s.tok.Decode(ids), controls(s.tok, ids); text != "<think>" || got != "" {
+		t.Errorf("%q holds the control tokens %q", text, got)
+	}
+}
+
 func TestTheStablePartOfAPromptOpensTheNext(t *testing.T) {
 	s := load(t, template("reasoning.jinja"))
 	tok := s.tok

@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"strings"
+	"unicode"
 	"unicode/utf8"
 )
 
@@ -18,12 +19,22 @@ const quoteBreak = "\U0010FFFD"
 // around a text, so one that is the name of a control token gets a break.
 type quotes struct {
 	hide, show *strings.Replacer
-	names      map[string]bool
+	names      map[string]bool // by their spelling
 }
 
 // name is what is left of a text without the punctuation and space around it.
 func name(text string) string {
 	return strings.TrimFunc(text, func(r rune) bool { return !isWordRune(r) })
+}
+
+// spelling is a text's letters and digits. The first template of Qwen3-Coder writes the key tool-call as <tool_call>.
+func spelling(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsLetter(r) || unicode.IsDigit(r) {
+			return r
+		}
+		return -1
+	}, text)
 }
 
 func newQuotes(added []addedToken) quotes {
@@ -35,7 +46,7 @@ func newQuotes(added []addedToken) quotes {
 		if !a.isControl() {
 			continue
 		}
-		names[name(a.text)] = true
+		names[spelling(a.text)] = true
 		for _, r := range edges(a.text) {
 			if !seen[r] {
 				seen[r] = true
@@ -65,7 +76,8 @@ func edges(text string) [2]rune {
 // trimmed, split or joined to other text since.
 func (t *Tokenizer) Quote(text string) string {
 	hide := t.quotes.hide.Replace
-	if name := name(text); t.quotes.names[name] {
+	if t.quotes.names[spelling(text)] {
+		name := name(text)
 		before, after, _ := strings.Cut(text, name)
 		return hide(before+name) + quoteBreak + hide(after)
 	}
