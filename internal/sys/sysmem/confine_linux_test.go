@@ -5,6 +5,8 @@ package sysmem
 import (
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sluice/sluice/internal/sys/mmap"
 )
 
@@ -13,6 +15,10 @@ func TestAConfinedProcessGetsItsAllowanceAndNoMoreUntilItIsReleased(t *testing.T
 	fits := func(bytes int) bool {
 		mapping, err := mmap.Anonymous(bytes)
 		return err == nil && mmap.Unmap(mapping) == nil
+	}
+	var stack unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_STACK, &stack) != nil || stack.Cur > 64<<20 || !fits(2*allowance) {
+		t.Skip("ulimit -s or -v leaves no room between the allowance and twice as much")
 	}
 	release := Confine(allowance)
 	within, beyond := fits(allowance), fits(2*allowance)
