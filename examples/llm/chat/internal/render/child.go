@@ -38,9 +38,6 @@ func serve() {
 		if requests.Decode(&r) != nil || responses.Encode(e.answer(&r)) != nil {
 			return
 		}
-		if r.Variables.Size() > maxTextBytes {
-			debug.FreeOSMemory() // or it would be held against the next, smaller request
-		}
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
 	"github.com/ardanlabs/jinja"
 	"github.com/pkg/errors"
@@ -40,8 +41,13 @@ func isSequence(v jinja.Value) bool {
 func end(which int) function {
 	return sure(func(c call) jinja.Value {
 		all := c.args[0]
+		if all.IsString() { // of which only that end need be split
+			text := all.AsString()
+			n := min(len(text), utf8.UTFMax)
+			all = jinja.NewString(text[which*(len(text)-n):][:n])
+		}
 		if !all.IsList() { // which need not be copied
-			all = list(c)
+			all = jinja.NewList(items(all))
 		}
 		if n := all.AsList().Len(); n > 0 {
 			return all.AsList().Get(which * (n - 1))

@@ -17,7 +17,7 @@ var differencePattern = regexp.MustCompile(`(?s)(?:` + stringPattern + `)(?:\s*(
 	`|\|\s*(?P<filter>trim|tojson|from_?json|string|map|sort|dictsort|list|join|first|last|indent|capitalize|title)\b` +
 	`|\|\s*(?P<ofText>lower|upper|replace)\b` +
 	`|\bis\s+(?P<not>not\s+)?(?:(?P<test>number|sequence|iterable)|sameas\s+(?P<constant>(?i:true|false|none)))\b` +
-	`|(?P<indexed>\b[A-Za-z_]\w*|[\])])\.(?P<index>\d+)` +
+	`|(?P<indexed>\b[A-Za-z_]\w*|[\])])\.(?P<index>\d+(?:\.\d+)*)` +
 	`|(?P<unpack>[(,]\s*)\*\*`)
 
 // translateCode spells out the white space wherever Python implies it, and calls our functions in place of the engine's.
@@ -43,7 +43,7 @@ func translateCode(code string) string {
 		case group("constant") != "":
 			return "is " + group("not") + strings.ToLower(group("constant"))
 		case group("index") != "":
-			return group("indexed") + "[" + group("index") + "]"
+			return group("indexed") + "[" + strings.ReplaceAll(group("index"), ".", "][") + "]"
 		case group("unpack") != "":
 			return group("unpack") + unpackKeyword + "="
 		}

@@ -40,7 +40,7 @@ var functions = map[string]function{
 	"_capitalize": capitalizing(`(?s).+`), "_title": capitalizing(`[^-({[<` + spaces + `]+`), "_titlemethod": capitalizing(`\pL+`),
 	"_startswith": hasAffix(strings.HasPrefix), "_endswith": hasAffix(strings.HasSuffix),
 	"_split": onText(split), "_find": onText(find), "_format": onText(format),
-	"_isnumber": test(isNumber), "_issequence": test(isSequence), "_isiterable": test(isSequence),
+	"_isnumber": test(isNumber), "_issequence": test(isSequence), "_isiterable": test(isSequence), "_isomitted": test(isOmitted),
 	"_concat": binary(concat), "_times": binary(times), "_remainder": binary(percent),
 	"_quotient": binary(arithmetic("//", quotient)), "_power": binary(arithmetic("**", math.Pow)),
 }
@@ -53,6 +53,9 @@ func sure(f func(call) jinja.Value) function {
 func test(holds func(jinja.Value) bool) function {
 	return sure(func(c call) jinja.Value { return jinja.NewBool(holds(c.args[0])) })
 }
+
+// isOmitted finds the value of an argument that a macro was not given, which is this function itself.
+func isOmitted(v jinja.Value) bool { return v.IsCallable() && v.AsCallable().Name == "_isomitted" }
 
 // globals returns the variables and the functions.
 func globals(r *Request) keywords {

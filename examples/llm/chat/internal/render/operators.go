@@ -46,11 +46,14 @@ func percent(a, b jinja.Value) (jinja.Value, error) {
 func arithmetic(symbol string, f func(x, y float64) float64) operator {
 	const exact = 1 << 53
 	return func(a, b jinja.Value) (jinja.Value, error) {
-		x, y := number(a), number(b)
+		x, y, floats, limit := number(a), number(b), a.IsFloat() || b.IsFloat(), float64(exact)
+		if floats {
+			limit = math.Inf(1)
+		}
 		switch result := f(x, y); {
-		case !isNumber(a) || !isNumber(b) || !(max(math.Abs(x), math.Abs(y), math.Abs(result)) < exact): // or divided by zero
+		case !isNumber(a) || !isNumber(b) || !(max(math.Abs(x), math.Abs(y), math.Abs(result)) < limit): // or divided by zero
 			return a, errors.Errorf("cannot compute %.40s %s %.40s", a, symbol, b)
-		case a.IsFloat() || b.IsFloat() || result != math.Trunc(result):
+		case floats || result != math.Trunc(result):
 			return jinja.NewFloat(result), nil
 		default:
 			return jinja.NewInt(int64(result)), nil

@@ -7,7 +7,7 @@ import (
 )
 
 // tokenPattern matches a token and the white space before it.
-var tokenPattern = regexp.MustCompile(`(?s)\s*(?:` + stringPattern + `|\.?\w+|\*\*|//|[<>=!]=|.)`)
+var tokenPattern = regexp.MustCompile(`(?s)\s*(?:` + stringPattern + `|\d[\d_.]*[eE][-+]\d+|\.?\w+|\*\*|//|[<>=!]=|.)`)
 
 // precedence lists what can stand between operands, the loosest first. The engine gets the first row right.
 var precedence = [][]string{
@@ -21,8 +21,11 @@ var precedence = [][]string{
 var operators = map[string]string{"~": "_concat", "*": "_times", "//": "_quotient", "%": "_remainder", "**": "_power"}
 
 // translateOperators rewrites a % b as _remainder(a, b), and so on.
-func translateOperators(code string) string {
-	open := [][]string{nil} // the tokens within each open bracket. A closed one is a single token.
+func translateOperators(code string) string { return fold(tokenize(code), 0) }
+
+// tokenize makes a single token of each pair of brackets, with the operators within it translated.
+func tokenize(code string) []string {
+	open := [][]string{nil} // the tokens within each open bracket
 	for _, token := range tokenPattern.FindAllString(code, -1) {
 		switch strings.TrimSpace(token) {
 		case "(", "[", "{":
@@ -36,15 +39,15 @@ func translateOperators(code string) string {
 		open[len(open)-1] = append(open[len(open)-1], token)
 	}
 	if len(open) > 1 {
-		return code // for the engine to complain of
+		return []string{code} // for the engine to complain of
 	}
-	return fold(open[0], 0)
+	return open[0]
 }
 
 // fold joins, from the left, the operands of one row of [precedence].
 func fold(tokens []string, row int) string {
 	if row == len(precedence) {
-		return strings.Join(tokens, "")
+		return operand(tokens)
 	}
 	var left, operator string
 	for start, i := 0, 0; i <= len(tokens); i++ {
@@ -62,6 +65,18 @@ func fold(tokens []string, row int) string {
 		}
 	}
 	return left
+}
+
+// operand joins the tokens of one. A sign binds more tightly than a filter, but for one that stands for a method.
+func operand(tokens []string) string {
+	if filter := slices.IndexFunc(tokens, is("|")); filter > 0 && isSign(tokens, 0) && !slices.Contains(tokens, "_find") {
+		return " (" + strings.Join(tokens[:filter], "") + ")" + strings.Join(tokens[filter:], "")
+	}
+	return strings.Join(tokens, "")
+}
+
+func is(symbol string) func(token string) bool {
+	return func(token string) bool { return strings.TrimSpace(token) == symbol }
 }
 
 // rowOf returns a token's row of [precedence], or -1 if it is part of an operand.

@@ -50,8 +50,8 @@ func TestTemplatesRunAsInPython(t *testing.T) {
 
 func TestASyntaxErrorGivesItsLine(t *testing.T) {
 	for _, last := range []string{"{% nonsense %}", "{{ a"} {
-		_, err := run(t.Context(), "a\n{#\n#}\n{{- 'b\n'\n~ 1 -}}\n"+last, "")
-		reference.Refused(t, err, "line 7")
+		_, err := run(t.Context(), "a\n{#\n#}\n{{- 'b\n'\n~ 1 -}}\n{% macro f(a,\nb\n=\n1) %}{% endmacro %}"+last, "")
+		reference.Refused(t, err, "line 10")
 	}
 }
 
@@ -114,6 +114,13 @@ func TestTheLimitsGrowWithTheMessages(t *testing.T) {
 	if text := fmt.Sprint(err); !strings.Contains(text, "over 288 MiB") && !strings.Contains(text, "over 4s") {
 		t.Errorf("got %v", err)
 	}
+}
+
+func TestALargeRequestIsNotHeldAgainstTheNext(t *testing.T) {
+	if checkEcho(t, strings.Repeat("a", 2*maxTextBytes)); workers.idle[len(workers.idle)-1].cmd != nil {
+		t.Error("its process is kept, with the memory that it took")
+	}
+	checkEcho(t, "after")
 }
 
 func TestGoroutinesShareAFewWorkers(t *testing.T) {

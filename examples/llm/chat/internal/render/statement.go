@@ -42,7 +42,8 @@ func (p *program) writeStatement(code string) {
 	case keyword == "generation" || keyword == "endgeneration": // these only mark replies for transformers
 		return
 	case keyword == "macro":
-		p.macros = append(p.macros, name)
+		p.openMacro(name, code)
+		return
 	case keyword == "endmacro" && len(p.macros) > 0:
 		p.write(fmt.Sprintf("{%% endmacro %%}{%% set %s = _unpacking(%[1]s) %%}", pop(&p.macros)))
 		return
@@ -57,6 +58,26 @@ func (p *program) writeStatement(code string) {
 		p.renewEachRound(name)
 	}
 	p.write("{% " + code + " %}")
+}
+
+// openMacro moves the defaults into the body, since the engine would cut one short at any comma.
+func (p *program) openMacro(name, code string) {
+	var defaults string
+	if open, end := strings.Index(code, "("), strings.LastIndex(code, ")"); open >= 0 && end > open {
+		var parameters []string
+		for rest := append(tokenize(code[open+1:end]), ","); len(rest) > 0; {
+			comma := slices.IndexFunc(rest, is(","))
+			parameter, value, optional := strings.Cut(strings.Join(rest[:comma], ""), "=")
+			if rest = rest[comma+1:]; optional {
+				defaults += fmt.Sprintf("{%% if _isomitted(%s) %%}{%% set %s = %s %%}{%% endif %%}", parameter, strings.TrimSpace(parameter), value)
+				parameter = strings.TrimSpace(parameter) + "=_isomitted"
+			}
+			parameters = append(parameters, parameter)
+		}
+		code = code[:open+1] + strings.Join(parameters, ",") + code[end:]
+	}
+	p.macros = append(p.macros, name)
+	p.write("{% " + code + " %}" + defaults)
 }
 
 func (p *program) openLoop(code string) {

@@ -50,11 +50,14 @@ func split(text string, c call) (jinja.Value, error) {
 
 // find counts characters, as slices do.
 func find(text string, c call) (jinja.Value, error) {
-	if len(c.args) != 1 {
-		return jinja.Undefined(), errors.New("find takes one argument")
+	start := int(number(c.get(1, "")))
+	if len(c.args) == 0 || len(c.args) > 2 || start < 0 {
+		return jinja.Undefined(), errors.New("find takes a text, and a start that is not negative")
 	}
-	if before, _, found := strings.Cut(text, str(c.args[0])); found {
-		return jinja.NewInt(int64(utf8.RuneCountInString(before))), nil
+	if characters := []rune(text); start <= len(characters) {
+		if before, _, found := strings.Cut(string(characters[start:]), str(c.args[0])); found {
+			return jinja.NewInt(int64(start + utf8.RuneCountInString(before))), nil
+		}
 	}
 	return jinja.NewInt(-1), nil
 }

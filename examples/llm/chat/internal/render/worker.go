@@ -33,6 +33,9 @@ type worker struct {
 
 func (w *worker) call(ctx context.Context, r *Request) (answer response, err error) {
 	w.limits = limitsFor(r)
+	if r.Variables.Size() > maxTextBytes {
+		defer w.stop() // or the room that it took would be held against the next, smaller request
+	}
 	if w.cmd != nil && w.within(ctx, func() error { return w.requests.Encode(r) }) == nil {
 		return w.receive(ctx)
 	}
@@ -91,9 +94,7 @@ func (w *worker) within(ctx context.Context, talk func() error) error {
 	if spare() && err == nil {
 		return nil
 	}
-	_ = cmd.Process.Kill()
-	exit := cmd.Wait()
-	w.cmd = nil
+	w.stop()
 	switch last := w.stderr.String(); {
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -104,6 +105,15 @@ func (w *worker) within(ctx context.Context, talk func() error) error {
 	case strings.Contains(last, "stack overflow"):
 		return runaway("it recurses too deeply")
 	default:
-		return errors.Errorf("its process ended (%v) %.200q", cmp.Or(exit, err), last)
+		return errors.Errorf("its process ended (%v, %v) %.200q", cmd.ProcessState, err, last)
+	}
+}
+
+// stop ends the process, if there is one.
+func (w *worker) stop() {
+	if w.cmd != nil {
+		_ = w.cmd.Process.Kill()
+		_ = w.cmd.Wait() // its state says how it ended
+		w.cmd = nil
 	}
 }

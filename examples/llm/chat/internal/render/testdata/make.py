@@ -31,10 +31,13 @@ VALUES += [f"'a\\r\\n\\nb c-d\\n'|{use}" for use in ["indent", "indent(2, true)"
 VALUES += ["'{} {{}} {}'.format('{}', v.b)", "'{1}{0}{a}'.format(1.0, none, a=2)", "[]|first is defined", "v|last", "v['items'].0", "none|lower",
            "1.0|replace('1', '2')", "'a' ~ none ~ 1.0 ~ -1 ~ u ~ v.b", "2 * 3 ~ 'a' + 'b' ~ (1 if v else 2)|string * 2", "[2 * 'a', [1] * 2, 'a' * -1]",
            "[-7 % 3, 7 % -3, -7 // 2, 7.5 // 2, 7.5 % 2, 2 ** 3, 2 ** -1]", "1 + 2 * 3 ** 2 % 4 * -2 - 12 / 2 // 4", "{'a' ~ 1: 'abcd'[1 * 1:7 % 4]}"]
+VALUES += ["[2 * 1.5e-3, 1.5E+3 * 2, 2.0 * 1.0e20]", "[[1, 2]].0.1", "[-7|abs * 2, 9 - 7|abs, -7 is number, -'ab'.find('b')]", "['é🦙a'|first, 'a🦙é'|last, ''|last is defined]",
+           "['éabab'.find('b', 0), 'éabab'.find('b', 3), 'a'.find('', 1), 'a'.find('', 2)]"]
 PROGRAMS = ["{{ " + value + " }}" for value in VALUES] + [
     "{% for k, x in v|dictsort if k != 'b' %}{{ k }}{{ ',' if not loop.last }}{% endfor %}",
     "{% macro f(a, b=1) %}{{ a }}{{ b }}{% endmacro %}{{ f(**{'a': 2}) }}{{ f(3, **{'b': 4}) }}",
     "{% set y = 0 %}{% for i in [1, 2] %}{% if i == 1 %}{% set x = 5 %}{% endif %}{% set y = y + i %}{% set i = 9 %}{{ x is defined }}{{ y }}{% endfor %}",
+    "{% macro f(a, b=' ' * a, c=', ',\n d = [a ~ b, a == 1]) %}{{ b }}{{ c }}{{ d }};{% endmacro %}{{ f(1) }}{{ f(2, u, d=none) }}",
     "{% generation %}a{% endgeneration %}",
     "{% set s = 'a' \"b\"\n  'c\\n' %}{{ s ~ 'd' 'e' }}{{ ['f' 'g', 'h'] }}",
     "{{ 'abc'.startswith(('z', 'a')) }}{{ 'abc'.endswith(('a', 'z')) }}{{ not v['keys'].startswith('<') }}{{ 'abc'[:2].endswith('b') and 1 }}",
