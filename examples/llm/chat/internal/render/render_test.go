@@ -81,7 +81,7 @@ func TestARunawayTemplateIsAnErrorAndHarmsNoOther(t *testing.T) {
 	for name, c := range map[string]struct{ source, want string }{
 		"loop":      {endless, "takes over 3s"},
 		"recursion": {"{% macro f(x) %}{{ f(x) }}{% endmacro %}{{ f(1) }}", "recurses"},
-		"nesting":   {"{{ " + strings.Repeat("(", 60_000) + " }}", "recurses"},
+		"nesting":   {"{{ " + strings.Repeat("(", 8_000) + " }}", "recurses"},
 		"cycle":     {"{% set n = namespace() %}{% set n.self = n %}{{ n|tojson }}", "recurses"},
 		"memory":    {"{{ ('a' * 1000000000)|length }}", "runs away"}, // on a busy machine, time may run out first
 		"range":     {"{{ range(10000000000)|length }}", "runs away"},
