@@ -114,7 +114,11 @@ func (s *delayedStream) Wait(e device.Event) error {
 func (s *delayedStream) Sync() error {
 	s.dev.mu.Lock()
 	s.dev.demand(s, s.dev.clock)
+	settled := s.settled
 	s.dev.mu.Unlock()
+	if settled != nil {
+		<-settled // or settle would go on taking the stream for one that is slow
+	}
 	return s.dev.observe(s.Stream.Sync())
 }
 
