@@ -3,7 +3,9 @@ package sysmem
 import (
 	"os"
 	"testing"
+	"time"
 
+	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/sys/mmap"
@@ -20,17 +22,30 @@ func TestWhatIsMappableUnderALimitCanBeMappedAndIsThenGone(t *testing.T) {
 			}
 			defer unix.Setrlimit(r.resource, &before) //nolint:errcheck // it was set to this before
 
-			room := Mappable()
-			if free, _, err := Available(); err != nil || free >= room || room >= spare || room < spare/2 {
-				t.Fatalf("with %d bytes to spare, %d are mappable and %d free (%v)", spare, room, free, err)
+			// The runtime may start threads at any moment, and with cgo each maps up to 128 MiB.
+			err := mapAllOf(spare)
+			for try := 0; try < 4 && err != nil; try++ {
+				time.Sleep(10 * time.Millisecond)
+				err = mapAllOf(spare)
 			}
-			mapping, err := mmap.Anonymous(room)
 			if err != nil {
-				t.Fatal(err)
-			}
-			if left, err := Mappable(), mmap.Unmap(mapping); left > 0 || err != nil {
-				t.Errorf("%d bytes were left (%v)", left, err)
+				t.Error(err)
 			}
 		})
 	}
+}
+
+func mapAllOf(spare int) error {
+	room := Mappable()
+	if free, _, err := Available(); err != nil || free >= room || room >= spare || room < spare/2 {
+		return errors.Errorf("with %d bytes to spare, %d are mappable and %d free (%v)", spare, room, free, err)
+	}
+	mapping, err := mmap.Anonymous(room)
+	if err != nil {
+		return err
+	}
+	if left, err := Mappable(), mmap.Unmap(mapping); left > 0 || err != nil {
+		return errors.Errorf("%d bytes were left (%v)", left, err)
+	}
+	return nil
 }
