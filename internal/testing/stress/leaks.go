@@ -2,7 +2,8 @@ package stress
 
 import (
 	"os"
-	"runtime"
+	"runtime/pprof"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -12,12 +13,11 @@ import (
 // path open or mapped.
 func NoLeaks(t testing.TB, path string, f func()) {
 	t.Helper()
-	before := runtime.NumGoroutine()
+	before := len(goroutines())
 	f()
-	for start := time.Now(); runtime.NumGoroutine() > before; time.Sleep(time.Millisecond) {
+	for start := time.Now(); len(goroutines()) > before; time.Sleep(time.Millisecond) {
 		if time.Since(start) > 10*time.Second { // one that was waited for may have yet to return
-			stacks := make([]byte, 1<<20)
-			t.Fatalf("%d goroutines became %d:\n%s", before, runtime.NumGoroutine(), stacks[:runtime.Stack(stacks, true)])
+			t.Fatalf("%d goroutines became these:\n%s", before, strings.Join(goroutines(), "\n\n"))
 		}
 	}
 	descriptors, _ := os.ReadDir("/proc/self/fd")
@@ -29,4 +29,14 @@ func NoLeaks(t testing.TB, path string, f func()) {
 	if mappings, _ := os.ReadFile("/proc/self/maps"); strings.Contains(string(mappings), path) {
 		t.Fatalf("%s is still mapped", path)
 	}
+}
+
+// goroutines returns their stacks, less that of the clock for the tokenizer's patterns. A process
+// has one of those, which stops by itself some time after the last match.
+func goroutines() []string {
+	var stacks strings.Builder
+	_ = pprof.Lookup("goroutine").WriteTo(&stacks, 2) // a Builder does not fail
+	return slices.DeleteFunc(strings.Split(stacks.String(), "\n\n"), func(stack string) bool {
+		return strings.Contains(stack, "regexp2/v2.extendClock")
+	})
 }
