@@ -54,10 +54,13 @@ func find(text string, c call) (jinja.Value, error) {
 	if len(c.args) == 0 || len(c.args) > 2 || start < 0 {
 		return jinja.Undefined(), errors.New("find takes a text, and a start that is not negative")
 	}
-	if characters := []rune(text); start <= len(characters) {
-		if before, _, found := strings.Cut(string(characters[start:]), str(c.args[0])); found {
-			return jinja.NewInt(int64(start + utf8.RuneCountInString(before))), nil
-		}
+	skipped := 0
+	for ; skipped < start && text != ""; skipped++ {
+		_, size := utf8.DecodeRuneInString(text)
+		text = text[size:]
+	}
+	if before, _, found := strings.Cut(text, str(c.args[0])); found && skipped == start {
+		return jinja.NewInt(int64(start + utf8.RuneCountInString(before))), nil
 	}
 	return jinja.NewInt(-1), nil
 }
