@@ -87,7 +87,7 @@ func (m Matrix) Validate() error {
 
 func checkFormat(t Type, rows, cols int) error {
 	switch {
-	case !quant.Supported(t):
+	case !quant.Supported(t) || quant.Apart(t):
 		return errors.Errorf("weight %v is not supported", t)
 	case rows < 1 || cols < 1 || rows > maxDimension || cols > maxDimension:
 		return errors.Errorf("a matrix of %d×%d is outside the range 1 to %d", rows, cols, maxDimension)

@@ -7,10 +7,13 @@ import (
 
 // Matrix is Rows rows of Cols values each, packed as GGUF packs them. Cols is any multiple of the
 // type's block. Data is aligned to 16 bytes, and readable up to the next multiple of 16.
+//
+// [Embed], [HeadMatMul] and its gradient take no type that keeps its scales apart.
 type Matrix struct {
 	Type       quant.Type
 	Rows, Cols int
 	Data       device.Ptr
+	Scales     device.Ptr // the table of a type that keeps them apart; aligned and readable as Data is
 }
 
 // Embed copies row IDs[t] of Table, decoded, to row t of Out.

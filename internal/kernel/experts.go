@@ -59,6 +59,8 @@ type Projection struct {
 	Rows, Cols int
 	Offset     int
 	BiasOffset int // of (Rows) float32; negative if there is no bias
+
+	ScalesOffset int // if the type keeps them apart
 }
 
 // At returns the projection's matrix and optional bias in the given slot.
@@ -66,7 +68,11 @@ func (p Projection) At(slot device.Ptr) (w Matrix, bias device.Ptr) {
 	if p.BiasOffset >= 0 {
 		bias = slot.Add(p.BiasOffset)
 	}
-	return Matrix{Type: p.Type, Rows: p.Rows, Cols: p.Cols, Data: slot.Add(p.Offset)}, bias
+	w = Matrix{Type: p.Type, Rows: p.Rows, Cols: p.Cols, Data: slot.Add(p.Offset)}
+	if quant.Apart(p.Type) {
+		w.Scales = slot.Add(p.ScalesOffset)
+	}
+	return w, bias
 }
 
 // FFN is the form that a layer's experts share: Down·Activation(Gate·x, Up·x), or without Gated,

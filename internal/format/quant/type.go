@@ -40,7 +40,12 @@ const (
 	Q2_0    Type = 42
 	F8_E4M3 Type = 43
 
-	// GGUF has no such types. Their blocks are a float32 factor, and then values of another type.
+	// GGUF has no numbers for the rest. These keep their scales [Apart].
+	MXFP4_APART Type = 59 // two codes to a byte, in order, and an exponent for each 32
+	NVFP4_APART Type = 60 // NVFP4, and one float32 factor
+	F8_APART    Type = 61 // F8_E4M3, and a float32 for each 128 × 128
+
+	// The blocks of these are a float32 factor, and then values of another type.
 	NVFP4_SCALED Type = 62 // one block of NVFP4
 	F8_BLOCK     Type = 63 // 128 of F8_E4M3
 )
@@ -105,24 +110,28 @@ var formats = [Limit]format{
 	NVFP4_SCALED: {"NVFP4_SCALED", 64, 40, split, (*Group).unpackNVFP4Scaled, tameNVFP4Scaled},
 	F8_E4M3:      {"F8_E4M3", 32, 32, wide, (*Group).unpackF8, tameF8},
 	F8_BLOCK:     {"F8_BLOCK", 128, 132, wide, (*Group).unpackF8Block, tameF8Block},
+
+	MXFP4_APART: {"MXFP4_APART", 32, 16, 0, nil, nil},
+	NVFP4_APART: {"NVFP4_APART", 64, 36, split, nil, nil},
+	F8_APART:    {"F8_APART", 128, 128, wide, nil, nil},
 }
 
-// Types returns every supported format.
+// Types returns every supported format but the [ApartTypes].
 func Types() []Type {
 	var types []Type
 	for t := range Type(len(formats)) {
-		if Supported(t) {
+		if Supported(t) && !Apart(t) {
 			types = append(types, t)
 		}
 	}
 	return types
 }
 
-// Supported reports whether t is one of [Types]. The other functions require that it is.
+// Supported reports whether t is one of [Types] or [ApartTypes]. The other functions require that it is.
 func Supported(t Type) bool { return int(t) < len(formats) && formats[t].values > 0 }
 
 // InGGUF reports whether t is supported, and is what a GGUF means by its number.
-func InGGUF(t Type) bool { return Supported(t) && t < NVFP4_SCALED }
+func InGGUF(t Type) bool { return Supported(t) && t < MXFP4_APART }
 
 // BlockValues returns how many values a block of t holds. A row is a whole number of blocks.
 func BlockValues(t Type) int { return formats[t].values }
