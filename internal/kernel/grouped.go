@@ -29,7 +29,7 @@ func (g *Grouped) of(group Group) Op {
 	rows := func(p device.Ptr, width int) device.Ptr { return p.Add(4 * group.First * width) }
 	forward := func(op MatMul) MatMul {
 		op.X, op.Out, op.Tokens = rows(op.X, op.W.Cols), rows(op.Out, op.W.Rows), group.Count
-		if op.W.Data += shift; op.Bias != 0 {
+		if op.W = op.W.shifted(shift); op.Bias != 0 {
 			op.Bias += shift
 		}
 		return op
@@ -41,7 +41,7 @@ func (g *Grouped) of(group Group) Op {
 		return &AddProduct{forward(op.MatMul)}
 	case *MatMulBack:
 		one := *op
-		one.W.Data, one.Grad, one.Out, one.Tokens = op.W.Data+shift, rows(op.Grad, op.W.Rows), rows(op.Out, op.W.Cols), group.Count
+		one.W, one.Grad, one.Out, one.Tokens = op.W.shifted(shift), rows(op.Grad, op.W.Rows), rows(op.Out, op.W.Cols), group.Count
 		return &one
 	case *Outer:
 		one := *op
@@ -49,6 +49,13 @@ func (g *Grouped) of(group Group) Op {
 		return &one
 	}
 	return nil
+}
+
+func (m Matrix) shifted(by device.Ptr) Matrix {
+	if m.Data += by; m.Scales != 0 {
+		m.Scales += by
+	}
+	return m
 }
 
 func (*Grouped) op() {}

@@ -4,7 +4,7 @@ import "encoding/binary"
 
 // Some files keep a matrix as bare blocks, and its scales in a table apart, with a line of them for
 // each row of tiles. The values of such a type are those of its joined type, whose blocks start with
-// their tile's scale: see [Join]. It has no unpacker of its own.
+// their tile's scale: see [Join].
 type table struct {
 	joined             Type
 	tileRows, tileCols int
@@ -50,6 +50,23 @@ func ScalesSize(t Type, rows, cols int) int {
 // ScaleOffset returns where the table of a matrix with cols columns has the scale of one value.
 func ScaleOffset(t Type, cols, row, col int) int {
 	return row/tables[t].tileRows*ScalesSize(t, 1, cols) + col/tables[t].tileCols*scaleBytes(t)
+}
+
+// UnpackWith is [Group.Unpack] for any quantised type. If that keeps its scales apart, they are the row's line.
+func (g *Group) UnpackWith(t Type, row, scales []byte, i int) {
+	switch t {
+	case F8_APART:
+		g.setCodes(row[GroupValues*i:], single(scales[i/4*4:]))
+	case NVFP4_APART:
+		g.Unpack(NVFP4, row, i)
+		g.scaleBy(single(scales))
+	case MXFP4_APART:
+		var block [17]byte
+		joinMXFP4(block[:], row[16*i:], scales[i:])
+		g.unpackMXFP4(block[:], 0)
+	default:
+		g.Unpack(t, row, i)
+	}
 }
 
 // Join fills dst with blocks of t's joined type, from as many bare blocks of one row, and the scales from

@@ -7,11 +7,15 @@ import (
 )
 
 // Decode fills dst, a whole number of blocks long, with the values at the start of src.
-func Decode(t Type, dst []float32, src []byte) {
+func Decode(t Type, dst []float32, src []byte) { DecodeWith(t, dst, src, nil) }
+
+// DecodeWith is [Decode] for any type. If that keeps its scales apart, the values are of one row, and the
+// scales start with that of the first.
+func DecodeWith(t Type, dst []float32, src, scales []byte) {
 	switch t {
 	case F32:
 		for i := range dst {
-			dst[i] = math.Float32frombits(binary.LittleEndian.Uint32(src[4*i:]))
+			dst[i] = single(src[4*i:])
 		}
 	case F16:
 		for i := range dst {
@@ -26,7 +30,7 @@ func Decode(t Type, dst []float32, src []byte) {
 			// A group is unpacked where its values will lie, since one on the stack would be allocated.
 			out := dst[i*GroupValues:][:GroupValues]
 			room := (*Group)(unsafe.Pointer(&out[0]))
-			room.Unpack(t, src, i)
+			room.UnpackWith(t, src, scales, i)
 			if g := *room; Wide(t) {
 				g.decodeWide(out)
 			} else {
@@ -59,3 +63,5 @@ func (g *Group) decode(dst []float32, offsets bool) {
 }
 
 func half(b []byte) float32 { return FromHalf(binary.LittleEndian.Uint16(b)) }
+
+func single(b []byte) float32 { return math.Float32frombits(binary.LittleEndian.Uint32(b)) }

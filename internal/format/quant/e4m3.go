@@ -1,9 +1,6 @@
 package quant
 
-import (
-	"encoding/binary"
-	"math"
-)
+import "encoding/binary"
 
 // The types here keep their values, or their scales, as E4M3: floats of a sign, four bits of
 // exponent and three of fraction. Each is a whole multiple of e4m3Unit.
@@ -38,9 +35,7 @@ func (g *Group) setCodes(codes []byte, scale float32) {
 func (g *Group) unpackF8(b []byte, _ int) { g.setCodes(b, 1) }
 
 // scale 4, codes 128.
-func (g *Group) unpackF8Block(b []byte, i int) {
-	g.setCodes(b[4+GroupValues*i:], math.Float32frombits(binary.LittleEndian.Uint32(b)))
-}
+func (g *Group) unpackF8Block(b []byte, i int) { g.setCodes(b[4+GroupValues*i:], single(b)) }
 
 // run scales 4, nibbles 32. A scale has no sign, is zero in place of NaN, and is halved here to make
 // up for fp4. A run is the low nibbles of eight bytes, and then the high ones.
@@ -58,7 +53,10 @@ func (g *Group) unpackNVFP4(b []byte, i int) {
 
 // factor 4, and a block of NVFP4.
 func (g *Group) unpackNVFP4Scaled(b []byte, i int) {
-	factor := math.Float32frombits(binary.LittleEndian.Uint32(b))
 	g.unpackNVFP4(b[4:], i)
+	g.scaleBy(single(b))
+}
+
+func (g *Group) scaleBy(factor float32) {
 	g[0].Scale, g[1].Scale = factor*g[0].Scale, factor*g[1].Scale
 }

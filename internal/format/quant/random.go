@@ -8,15 +8,25 @@ import (
 
 // Random returns n random values of type t, for tests and benchmarks. They are finite, with a mean
 // near zero and a root mean square near RandomSize, and every packed field takes every value.
+// Those of a type that keeps its scales apart need [RandomScales].
 func Random(t Type, n int, rng *rand.Rand) []byte {
 	data := make([]byte, Size(t, n), Size(t, n)+8)
 	for i := 0; i < len(data); i += 8 {
 		binary.LittleEndian.PutUint64(data[i:i+8], rng.Uint64())
 	}
-	for b := data; len(b) > 0; b = b[formats[t].bytes:] {
-		formats[t].tame(b[:formats[t].bytes], RandomSize*float32(rng.NormFloat64()), rng)
+	if !Apart(t) {
+		formats[t].tame.each(data, formats[t].bytes, rng)
 	}
 	return data
+}
+
+// RandomScales returns the table for a matrix from [Random], which is empty if its type has none.
+func RandomScales(t Type, rows, cols int, rng *rand.Rand) []byte {
+	scales := make([]byte, ScalesSize(t, rows, cols))
+	if Apart(t) {
+		formats[Joined(t)].tame.each(scales, scaleBytes(t), rng) // it touches only the scale
+	}
+	return scales
 }
 
 // RandomSize is the typical magnitude of the values from [Random], which is that of real weights.
@@ -25,6 +35,12 @@ const RandomSize = 0.05
 // A tamer gives the floating-point fields of a block of random bytes sensible values. Normal is a
 // random value of the typical size.
 type tamer func(block []byte, normal float32, rng *rand.Rand)
+
+func (tame tamer) each(blocks []byte, size int, rng *rand.Rand) {
+	for ; len(blocks) > 0; blocks = blocks[size:] {
+		tame(blocks[:size], RandomSize*float32(rng.NormFloat64()), rng)
+	}
+}
 
 func tameF32(block []byte, normal float32, _ *rand.Rand) {
 	binary.LittleEndian.PutUint32(block, math.Float32bits(normal))

@@ -89,17 +89,31 @@ type matrix struct {
 	stride     int // in bytes
 	data       []byte
 	bias       []float32
+
+	scales []byte // the whole table, if the type keeps them apart
+	top    int    // the number of the first row, as the table counts them
 }
 
 func (l launch) matrix(m kernel.Matrix, bias device.Ptr) matrix {
 	stride := quant.Size(m.Type, m.Cols)
-	return matrix{m.Type, m.Rows, m.Cols, stride, l.host.Bytes(m.Data, m.Rows*stride), l.floats(bias, m.Rows)}
+	return matrix{
+		kind: m.Type, rows: m.Rows, cols: m.Cols, stride: stride, data: l.host.Bytes(m.Data, m.Rows*stride), bias: l.floats(bias, m.Rows),
+		scales: view[byte](l.host, m.Scales, quant.ScalesSize(m.Type, m.Rows, m.Cols)),
+	}
 }
 
 func (m matrix) row(i int) []byte { return m.data[i*m.stride:][:m.stride] }
 
+// scalesFrom returns the table from the scale of one value on, or nil if there is none.
+func (m matrix) scalesFrom(row, col int) []byte {
+	if m.scales == nil {
+		return nil
+	}
+	return m.scales[quant.ScaleOffset(m.kind, m.cols, m.top+row, col):]
+}
+
 func (m matrix) rowRange(lo, hi int) matrix {
-	m.rows, m.data, m.bias = hi-lo, m.data[lo*m.stride:], part(m.bias, lo, hi)
+	m.rows, m.data, m.bias, m.top = hi-lo, m.data[lo*m.stride:], part(m.bias, lo, hi), m.top+lo
 	return m
 }
 

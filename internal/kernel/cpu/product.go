@@ -151,7 +151,7 @@ func (b *backend) unpacked(room grid, w matrix, lo, hi int) grid {
 	}
 	out, skip := room.corner(w.rows, hi-lo), quant.Size(w.kind, lo)
 	for i := range w.rows {
-		b.decode(w.kind, out.row(i), w.row(i)[skip:])
+		b.decode(w.kind, out.row(i), w.row(i)[skip:], w.scalesFrom(i, lo))
 	}
 	return out
 }

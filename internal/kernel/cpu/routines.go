@@ -11,8 +11,8 @@ import (
 // Routines are the inner loops, for one instruction set. The bits of each value that they compute
 // depend on that value's operands alone, and not on where in a call it lies.
 type routines interface {
-	// decode is quant.Decode.
-	decode(t quant.Type, dst []float32, src []byte)
+	// decode is quant.DecodeWith.
+	decode(t quant.Type, dst []float32, src, scales []byte)
 	// dots sets out[i][j] to the dot product of x's row i and w's row j.
 	dots(out, x, w grid)
 	// dotsInPlace is dots for as many of w's first rows as it can take without their being decoded,
@@ -46,7 +46,9 @@ type plain struct{}
 
 func (plain) String() string { return "Go" }
 
-func (plain) decode(t quant.Type, dst []float32, src []byte) { quant.Decode(t, dst, src) }
+func (plain) decode(t quant.Type, dst []float32, src, scales []byte) {
+	quant.DecodeWith(t, dst, src, scales)
+}
 
 func (p plain) dots(out, x, w grid) {
 	for j := range w.rows {
@@ -154,8 +156,9 @@ func multiplyGroups(out grid, x batch, w matrix, p *panel, input func(x batch, t
 	sums := room[:x.tokens]
 	for j := range w.rows {
 		clear(sums)
+		row, scales := w.row(j), w.scalesFrom(j, 0)
 		for g := range w.cols / groupValues {
-			p.weights.Unpack(w.kind, w.row(j), g)
+			p.weights.UnpackWith(w.kind, row, scales, g)
 			for t := range sums {
 				sums[t].Add(w.kind, g, &p.weights, input(x, t, g, &p.input))
 			}

@@ -13,7 +13,7 @@ func (l launch) embed(op *kernel.Embed) {
 		table, ids := l.matrix(op.Table, 0), l.index(op.IDs, op.Tokens)
 		out := l.grid(op.Out, op.Tokens, table.cols)
 		for t := lo; t < hi; t++ {
-			l.decode(table.kind, out.row(t), table.row(ids.at(t)))
+			l.decode(table.kind, out.row(t), table.row(ids.at(t)), nil)
 		}
 	})
 }

@@ -99,7 +99,7 @@ func TestAssemblyDecodesEveryTypeExactly(t *testing.T) {
 				if kind == quant.MXFP4 {
 					src[0] = byte(n / 32 % 3) // two of these scales are subnormal
 				}
-				t.decode(kind, got, src)
+				t.decode(kind, got, src, nil)
 				quant.Decode(kind, want, src)
 				if !slices.Equal(got, want) {
 					t.Fatalf("%d values of %v are\n%v, and in plain Go\n%v", n, kind, got, want)
@@ -243,5 +243,5 @@ func TestAssemblyExpIsAccurateAndSaturates(t *testing.T) {
 }
 
 func (t twinTest) matrix(kind quant.Type, rows, cols int) matrix {
-	return matrix{kind, rows, cols, quant.Size(kind, cols), guarded(t, quant.Random(kind, rows*cols, t.rng)), nil}
+	return matrix{kind: kind, rows: rows, cols: cols, stride: quant.Size(kind, cols), data: guarded(t, quant.Random(kind, rows*cols, t.rng))}
 }

@@ -83,13 +83,13 @@ func (g grid) start() *float32 { return start(g.data, (g.rows-1)*g.stride+g.cols
 
 func (s *span) start() *int8 { return &s.values[0][0][0][0] }
 
-func (v *vector) decode(t quant.Type, dst []float32, src []byte) {
+func (v *vector) decode(t quant.Type, dst []float32, src, scales []byte) {
 	if n := len(dst) &^ (groupValues - 1); n > 0 && v.formats[t].decode != nil {
 		size := quant.Size(t, n)
 		v.formats[t].decode(&dst[0], start(src, size), n/groupValues)
 		dst, src = dst[n:], src[size:]
 	}
-	quant.Decode(t, dst, src)
+	quant.DecodeWith(t, dst, src, scales)
 }
 
 func (v *vector) dotsInPlace(out, x grid, w matrix) int {

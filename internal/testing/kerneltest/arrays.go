@@ -59,7 +59,12 @@ func (r *Rig) Uniform(n int, low, high float32) device.Ptr {
 
 // Matrix uploads random weights of about [quant.RandomSize].
 func (r *Rig) Matrix(t quant.Type, rows, cols int) kernel.Matrix {
-	return kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: r.Bytes(r.weights(t, rows*cols))}
+	t, blocks, scales := r.weights(t, rows, cols)
+	w := kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: r.Bytes(blocks)}
+	if quant.Apart(t) {
+		w.Scales = r.Bytes(scales)
+	}
+	return w
 }
 
 // Output returns room for n values, poisoned.

@@ -23,8 +23,8 @@ func matMulBack(s suite) {
 			r.Run(&set, &add)
 		})
 	}
-	for _, t := range quant.Types() {
-		for i, c := range [][2]int{{33, 37}, {1, 130}, {2, 1}, {7, 64}, {200, 37}} {
+	for _, t := range everyType {
+		for i, c := range [][2]int{{33, height(t)}, {1, 130}, {2, 1}, {7, 64}, {200, 37}} {
 			check(i == 0, t, c[0], c[1], widths(t)[i%len(widths(t))], true)
 			if i < 2 || swept(t) {
 				check(i == 0, t, c[0], c[1], widths(t)[i%len(widths(t))], false)

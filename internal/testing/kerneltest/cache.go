@@ -27,11 +27,16 @@ type cache struct {
 	slotsAt, listAt, splitAt, usedAt, sourcesAt device.Ptr
 }
 
-const pieces = 8
-
-// pieceStarts cuts an expert into pieces of every alignment, and one of no bytes. Two start in its later matrices.
-func pieceStarts(size int) [pieces]int {
-	return [pieces]int{0, 64, 64, 84, 91, 112, max(size*4/7, 112), max(size*7/8&^15, size*4/7, 112)}
+// pieceStarts cuts an expert into pieces of every alignment, and one of no bytes. Two start in its later
+// matrices. It also cuts at both ends of each table of scales.
+func (c *cache) pieceStarts() []int {
+	size := len(c.experts[0])
+	starts := []int{0, 64, 64, 84, 91, 112, max(size*4/7, 112), max(size*7/8&^15, size*4/7, 112)}
+	for _, t := range tablesOf(c.ffn) {
+		starts = append(starts, t.start, t.end)
+	}
+	slices.Sort(starts)
+	return starts
 }
 
 // newCache returns a cache in which every fourth expert has a slot for good. Every other victim starts
@@ -57,13 +62,17 @@ func newCache(r *Rig, e ExpertShape, experts, victims int) *cache {
 }
 
 // pinExperts copies each piece to a place of its own in pinned memory, aligned as it is in a slot.
+// Only tables of scales are not, since a file may keep them anywhere.
 func (c *cache) pinExperts() (sources []kernel.Source) {
-	for _, data := range c.experts {
-		starts := pieceStarts(len(data))
+	starts, tables := c.pieceStarts(), tablesOf(c.ffn)
+	for expert, data := range c.experts {
 		ends := append(slices.Clone(starts[1:]), len(data))
 		for i, start := range starts {
 			var s kernel.Source
 			if piece, skew := data[start:ends[i]], start%16; len(piece) > 0 {
+				if slices.ContainsFunc(tables, func(t extent) bool { return t.start == start }) {
+					skew = []int{4, 1, 8, 14, 12, 7}[(expert+i)%6]
+				}
 				home := c.r.pinned(skew + len(piece))
 				copy(home.Bytes[skew:], piece)
 				s = kernel.Source{From: home.Ptr.Add(skew), Offset: uint32(start), Bytes: uint32(len(piece))}
@@ -161,7 +170,7 @@ func (c *cache) verify() {
 			want = c.experts[expert]
 		}
 		if !expectAt(r, "in a victim's slot, byte", v.Slot, want...) {
-			r.tb.Errorf("that is victim %d, which should hold expert %d in pieces from %v on", i, c.owner(v), pieceStarts(len(want)))
+			r.tb.Errorf("that is victim %d, which should hold expert %d in pieces from %v on", i, c.owner(v), c.pieceStarts())
 			return
 		}
 	}

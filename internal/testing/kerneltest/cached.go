@@ -41,6 +41,11 @@ func cachedExperts(s suite) {
 		c := cachedCase{alike(t), 2, 6, 2, false, false}
 		s.run(thorough, fmt.Sprint("gathered/", c), func(s suite) { s.results(0, c.gathered) })
 	}
+	for _, e := range apartShapes() {
+		for _, c := range []cachedCase{{e, 1, 4, 2, false, true}, {e, 3, 4, 2, e.Biased, false}} {
+			s.run(c.tokens == 1, fmt.Sprint("gathered/", c), func(s suite) { s.results(0, c.gathered) })
+		}
+	}
 }
 
 // resident has no Misses.

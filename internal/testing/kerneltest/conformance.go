@@ -14,7 +14,7 @@ import (
 )
 
 // Conformance checks every operation of backend on dev. Subtests are named after the operations,
-// with Layer, Waves and Invariance for what must not change a bit. Under -short only the essential
+// with Layer, Waves, Invariance and Apart for what must not change a bit. Under -short only the essential
 // cases run, which are small and still reach every kernel.
 //
 // The cases run in parallel, each on its own stream, and after Conformance has returned: close dev
@@ -39,7 +39,7 @@ func Conformance(t *testing.T, dev device.Device, backend kernel.Backend) {
 		{"RouteBack", routeBack},
 		{"HeadMatMulBack", headMatMulBack}, {"HeadOuter", headOuter}, {"LimitBack", limitBack}, {"CrossEntropy", crossEntropy},
 		{"ExactAttention", exactAttention}, {"AttentionBack", attentionBack}, {"CausalConvBack", causalConvBack}, {"DeltaRuleBack", deltaRuleBack},
-		{"Layer", layers}, {"Waves", waves}, {"Invariance", invariance},
+		{"Layer", layers}, {"Waves", waves}, {"Invariance", invariance}, {"Apart", apart},
 	} {
 		t.Run(group.name, func(t *testing.T) { group.cases(s.parallel(t)) })
 	}

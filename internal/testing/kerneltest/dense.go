@@ -9,6 +9,17 @@ import (
 	"github.com/sluice/sluice/internal/kernel"
 )
 
+// everyType is those that products take.
+var everyType = slices.Concat(quant.Types(), quant.ApartTypes())
+
+// height returns an awkward number of rows for a type. One that keeps its scales apart gets more than a tile.
+func height(t quant.Type) int {
+	if quant.Apart(t) {
+		return 128 + 37
+	}
+	return 37
+}
+
 // widths returns row lengths for a type, from one block to a real model's, most of them awkward.
 func widths(t quant.Type) []int {
 	switch quant.BlockValues(t) {
@@ -26,9 +37,9 @@ func widths(t quant.Type) []int {
 }
 
 // swept reports whether a type is taken through every size of batch. The others differ from one that
-// is only in how they are unpacked.
+// is only in how they are unpacked, or are held to their joined type's bits at every size.
 func swept(t quant.Type) bool {
-	return !slices.Contains([]quant.Type{
+	return !quant.Apart(t) && !slices.Contains([]quant.Type{
 		quant.IQ1_S, quant.IQ1_M, quant.IQ2_XXS, quant.IQ2_S, quant.IQ3_XXS, quant.IQ3_S,
 		quant.Q1_0, quant.Q2_0, quant.TQ1_0, quant.TQ2_0, quant.NVFP4, quant.NVFP4_SCALED, quant.F8_E4M3,
 	}, t)
@@ -102,7 +113,7 @@ func magnify(x []float32, cols int) {
 }
 
 func matMul(s suite) {
-	for _, t := range quant.Types() {
+	for _, t := range everyType {
 		if !swept(t) {
 			matMulOf(s, t, true, []int{1, 7})
 			matMulOf(s, t, false, []int{1, 33})
@@ -127,7 +138,7 @@ func matMul(s suite) {
 func matMulOf(s suite, t quant.Type, decode bool, counts []int) {
 	cols := widths(t)
 	for i, tokens := range counts {
-		c := productCase{t: t, tokens: tokens, rows: 37, cols: cols[0], bias: i%2 == 0, decode: decode}
+		c := productCase{t: t, tokens: tokens, rows: height(t), cols: cols[0], bias: i%2 == 0, decode: decode}
 		c.check(s, i < 2)
 		if c.exact = true; i < 2 || i == len(counts)-1 {
 			c.check(s, i < 2)

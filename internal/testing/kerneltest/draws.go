@@ -39,6 +39,12 @@ func (r *Rig) once(key draw, f func() []byte) []byte {
 	return d.data
 }
 
-func (r *Rig) weights(t quant.Type, n int) []byte {
-	return r.once(draw{n: n, weights: true, t: t}, func() []byte { return quant.Random(t, n, r.rng) })
+// weights returns a random matrix, whose type is t unless the rig joins it.
+func (r *Rig) weights(t quant.Type, rows, cols int) (kind quant.Type, blocks, scales []byte) {
+	blocks = r.once(draw{n: rows * cols, weights: true, t: t}, func() []byte { return quant.Random(t, rows*cols, r.rng) })
+	scales = quant.RandomScales(t, rows, cols, r.rng)
+	if r.joins && quant.Apart(t) {
+		return quant.Joined(t), join(t, rows, cols, blocks, scales), nil
+	}
+	return t, blocks, scales
 }

@@ -43,7 +43,11 @@ func (r *Rig) expertBytes(e ExpertShape, n int) (*kernel.FFN, [][]byte) {
 			return len(slot) - len(data)
 		}
 		project := func(t quant.Type, rows, cols int) kernel.Projection {
-			p := kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: place(r.weights(t, rows*cols)), BiasOffset: -1}
+			t, blocks, scales := r.weights(t, rows, cols)
+			p := kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: place(blocks), BiasOffset: -1}
+			if quant.Apart(t) {
+				p.ScalesOffset = place(scales)
+			}
 			if e.Biased {
 				p.BiasOffset = place(cast[byte](r.normals(rows, 0.3)))
 			}
@@ -131,7 +135,11 @@ func (c expertsCase) check(s suite, rank rank) {
 
 // alike returns experts of one type, as narrow and awkward as that allows.
 func alike(t quant.Type) ExpertShape {
-	return ExpertShape{Gate: t, Up: t, Down: t, Hidden: widths(t)[0], Width: max(35/quant.BlockValues(t), 1) * quant.BlockValues(t)}
+	block, width := quant.BlockValues(t), 35
+	if quant.Apart(t) {
+		width = 160 + block - 1 // more than a tile
+	}
+	return ExpertShape{Gate: t, Up: t, Down: t, Hidden: widths(t)[0], Width: max(width/block, 1) * block}
 }
 
 // mixed are experts as real files have them, and one with nothing in common.
@@ -152,7 +160,7 @@ func experts(s suite) {
 	for _, n := range []load{{1, true}, {7, true}, {33, true}, {33, false}} {
 		c := expertsCase{tokens: n.tokens, decode: n.decode, experts: 3, topK: 2}
 		rank := rank(n != load{33, true})
-		for _, t := range quant.Types() {
+		for _, t := range everyType {
 			c.ExpertShape, c.exact = alike(t), false
 			c.check(s, rank)
 			if c.exact = true; rank == essential {

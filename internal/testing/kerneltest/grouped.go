@@ -22,13 +22,16 @@ func grouped(s suite) {
 		{t: quant.Q4_K, counts: []int{3, 70, 1}, rows: 37, cols: 256},
 		{t: quant.F32, counts: []int{2, 1, 65}, rows: 67, cols: 16},
 		{t: quant.Q8_0, counts: []int{1, 5, 2}, rows: 37, cols: 96, decode: true},
+		{t: quant.F8_APART, counts: []int{3, 9, 1}, rows: 133, cols: 256},
+		{t: quant.MXFP4_APART, counts: []int{1, 5, 2}, rows: 133, cols: 96, decode: true},
+		{t: quant.NVFP4_APART, counts: []int{2, 1, 4}, rows: 37, cols: 192, exact: true},
 		{t: quant.F32, counts: many, rows: 5, cols: 3, decode: true},
 		{t: quant.BF16, counts: many, rows: 130, cols: 100},
 		{t: quant.Q6_K, counts: []int{130, 9}, rows: 200, cols: 512, exact: true},
 	} {
 		name := fmt.Sprint(mode(c.decode), "/", c.t, "/", shape(len(c.counts), c.rows, c.cols), flag(c.exact, "exact"))
-		s.check(i < 3, name, func(r *Rig) { c.play(r, len(c.counts)) })
-		s.run(i < 3, name+"/in twos", func(s suite) {
+		s.check(i < 4, name, func(r *Rig) { c.play(r, len(c.counts)) })
+		s.run(i < 4, name+"/in twos", func(s suite) {
 			inBatches := func(size int) []result { return s.results(0, func(r *Rig) { c.play(r, size) }) }
 			s.compare("against all at once", identical, inBatches(2), inBatches(len(c.counts)))
 		})

@@ -71,11 +71,15 @@ func invariantProducts(s suite, n load) {
 		c := productCase{t: t, tokens: n.tokens, rows: 9, cols: 2816, decode: n.decode}
 		s.invariant(thorough, fmt.Sprint("MatMul/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
 	}
+	for _, t := range quant.ApartTypes() {
+		c := productCase{t: t, tokens: n.tokens, rows: height(t), cols: widths(t)[0], bias: true, decode: n.decode}
+		s.invariant(thorough, fmt.Sprint("MatMul/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
+	}
 	for _, t := range []quant.Type{quant.Q8_0, quant.BF16, quant.F32} {
 		c := headsCase{t, n.tokens, 3, 37, 192}
 		s.invariant(t == quant.Q8_0, fmt.Sprint("HeadMatMul/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
 	}
-	for i, e := range append([]ExpertShape{alike(quant.Q8_0), alike(quant.BF16)}, mixed...) {
+	for i, e := range append([]ExpertShape{alike(quant.Q8_0), alike(quant.BF16), mixedApart}, mixed...) {
 		c := expertsCase{ExpertShape: e, tokens: n.tokens, experts: 4, topK: 2, decode: n.decode}
 		s.invariant(i == 0, fmt.Sprint("Experts/", c), n, func(r *Rig) []kernel.Op { return []kernel.Op{c.op(r)} })
 	}

@@ -65,7 +65,7 @@ func (l *lookup) ops() []kernel.Op { return append(slices.Clone(l.router), l.op)
 
 // missing returns the next operation on a cache.
 func (c cachedCase) missing(cache *cache, layer int, ids []int32) *lookup {
-	r, first := cache.r, layer*c.experts
+	r, first, pieces := cache.r, layer*c.experts, len(cache.pieceStarts())
 	l := c.lookup(r, cache.ffn, cache.copies[first:][:c.experts], ids)
 	log := r.pinned(4 * len(ids))
 	l.log, l.wantLog = cast[int32](log.Bytes), cache.model(first, ids)

@@ -37,7 +37,8 @@ type Rig struct {
 	rng     *rand.Rand
 	drawn   draws // or nil
 
-	skew     int // how far past an aligned address arrays of float32 and int32 start
+	joins    bool // weights that would keep their scales apart are of their joined type instead
+	skew     int  // how far past an aligned address arrays of float32 and int32 start
 	buffers  []*buffer
 	counters device.Ptr
 

@@ -34,8 +34,8 @@ func SameAsCPU(t *testing.T, dev device.Device, backend kernel.Backend) {
 
 // sameShapes have every type at several widths, and every activation with every option.
 func sameShapes() []ExpertShape {
-	shapes := slices.Clone(mixed)
-	for _, t := range quant.Types() {
+	shapes := append(slices.Clone(mixed), mixedApart)
+	for _, t := range everyType {
 		sizes := [][2]int{{32, 32}, {96, 288}, {2880, 160}, {224, 1312}}
 		if n := quant.BlockValues(t); n > 32 {
 			sizes = [][2]int{{n, n}, {7 * n, n}, {n, 5 * n}}
