@@ -155,7 +155,9 @@ func (h *hostTier) divide(layers []Layer, inPlace bool) (extents [][]fileSpan, p
 		if h.pieces, err = coverExtents(extents, h.cfg.pinPiece); err != nil {
 			return nil, nil, err
 		}
-		h.pieces = append(h.pieces, coverCopies(layers, extents, h.cfg.pinPiece)...)
+		// Every expert may have a small part among the copies, so they are not left to what room remains.
+		// One piece goes before them, to show whether files can be pinned at all.
+		h.pieces = slices.Insert(h.pieces, min(1, len(h.pieces)), coverCopies(layers, extents, h.cfg.pinPiece)...)
 		for i, l := range layers {
 			if extents[i] != nil {
 				budget -= l.Experts * l.Slot.bytes

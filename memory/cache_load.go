@@ -72,7 +72,7 @@ func (c *ExpertCache) followReaders(s *expertSlot) error {
 func (b *loadBatch) start(s *expertSlot) error {
 	c := b.cache
 	layout := &c.layers[s.key.Layer].Slot
-	var room [8]int
+	var room [16]int
 	unread, err := b.copyFromHost(s, room[:0])
 	if err != nil {
 		return err
@@ -106,10 +106,14 @@ func (b *loadBatch) copyFromHost(s *expertSlot, unread []int) ([]int, error) {
 		return unread, err
 	}
 	c.transfers = c.transfers[:0]
+	reach := 0 // from the last transfer's source to the end of its piece
 	for i, part := range layout.parts {
 		offset := part.offset
 		for _, run := range c.host.files.runs(s.key, i, len(layout.parts)) {
-			c.transfers = append(c.transfers, device.Transfer{Dst: s.addr.Add(offset), Src: run.Ptr, Bytes: len(run.Bytes)})
+			next := device.Transfer{Dst: s.addr.Add(offset), Src: run.Ptr, Bytes: len(run.Bytes)}
+			if n := len(c.transfers); n == 0 || !extend(&c.transfers[n-1], next, reach) {
+				c.transfers, reach = append(c.transfers, next), cap(run.Bytes)
+			}
 			offset += len(run.Bytes)
 		}
 		if offset < part.offset+part.size {
@@ -120,6 +124,17 @@ func (b *loadBatch) copyFromHost(s *expertSlot, unread []int) ([]int, error) {
 		return unread, nil
 	}
 	return unread, device.CopyAll(c.copies.stream, c.transfers)
+}
+
+// extend makes t do the next transfer too, and reports whether it could: if only padding lies between them, on
+// both sides, and t then has no more bytes than the most given.
+func extend(t *device.Transfer, next device.Transfer, most int) bool {
+	step := padTo(t.Bytes, partAlignment)
+	if next.Dst != t.Dst.Add(step) || next.Src != t.Src.Add(step) || step+next.Bytes > most {
+		return false
+	}
+	t.Bytes = step + next.Bytes
+	return true
 }
 
 func (b *loadBatch) startReads(s *expertSlot, parts []int, bytes int) {

@@ -6,8 +6,8 @@ import (
 	"github.com/sluice/sluice/device"
 )
 
-// A file may hold a part in a form that only its source can read, such as codes apart from their
-// scales. The host tier reads such a part once, into pinned memory, and then has it as it has the others.
+// A file may hold a part in a form that only its source can read, such as a transposed matrix. The
+// host tier reads such a part once, into pinned memory, and then has it as it has the others.
 
 // A copiedPart is such a part, and its place in a piece.
 type copiedPart struct {
@@ -53,11 +53,7 @@ func (p *pinnedPiece) readCopies(layers []Layer) error {
 
 func (c copiedPart) read(source Source, piece device.Pinned) (err error) {
 	defer sourcePanic(&err)
-	return source.ReadPart(c.key.Expert, c.part, 0, c.in(piece).Bytes)
-}
-
-func (c copiedPart) in(piece device.Pinned) device.Pinned {
-	return device.Pinned{Bytes: piece.Bytes[c.at:][:c.size:c.size], Ptr: piece.Ptr.Add(c.at)}
+	return source.ReadPart(c.key.Expert, c.part, 0, piece.Bytes[c.at:][:c.size:c.size])
 }
 
 // addCopies gives each part that was copied its one run.
@@ -67,7 +63,7 @@ func (f pinnedFiles) addCopies(layers []Layer, pieces []*pinnedPiece) {
 			continue
 		}
 		for _, c := range p.copies {
-			f[c.key.Layer][c.key.Expert*len(layers[c.key.Layer].Slot.parts)+c.part] = []device.Pinned{c.in(p.mem)}
+			f[c.key.Layer][c.key.Expert*len(layers[c.key.Layer].Slot.parts)+c.part] = []device.Pinned{p.run(c.at, c.size)}
 		}
 	}
 }

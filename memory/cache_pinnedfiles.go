@@ -89,14 +89,16 @@ func checkExtents(f *os.File, spans []fileSpan) error {
 	return nil
 }
 
-// mergeToPages widens spans of one file to whole pages, and joins those that then touch.
+// mergeToPages widens spans of one file to whole pages, and joins those that then touch or nearly do. So a
+// file that has a few scales after each matrix does not take a call for each.
 func mergeToPages(spans []fileSpan) []fileSpan {
+	const gapShare = 256 // a gap is pinned too if the span after it is that many times as large
 	slices.SortFunc(spans, func(a, b fileSpan) int { return cmp.Compare(a.offset, b.offset) })
 	var merged []fileSpan
 	page := os.Getpagesize()
 	for _, s := range spans {
 		start := s.offset - s.offset%page
-		if len(merged) == 0 || start > merged[len(merged)-1].end() {
+		if len(merged) == 0 || start > merged[len(merged)-1].end()+s.size/gapShare {
 			merged = append(merged, fileSpan{file: s.file, offset: start})
 		}
 		last := &merged[len(merged)-1]
@@ -126,6 +128,7 @@ func unregisterFile(dev device.Device, mem device.Pinned) error {
 
 // pinnedFiles holds the runs that make up each part, by layer and then by expert and part. A part
 // that is not pinned whole has none. A run is what one copy can take, since none may span two pieces.
+// Its capacity reaches to the end of its own.
 type pinnedFiles [][][]device.Pinned
 
 func newPinnedFiles(extents [][]fileSpan, pieces []*pinnedPiece) pinnedFiles {
@@ -150,10 +153,14 @@ func (s fileSpan) runsIn(pieces []*pinnedPiece) (runs []device.Pinned) {
 			return nil
 		}
 		size := min(s.end(), p.end()) - at
-		runs = append(runs, device.Pinned{Bytes: p.mem.Bytes[at-p.offset:][:size], Ptr: p.mem.Ptr.Add(at - p.offset)})
+		runs = append(runs, p.run(at-p.offset, size))
 		at += size
 	}
 	return runs
+}
+
+func (p *pinnedPiece) run(at, size int) device.Pinned {
+	return device.Pinned{Bytes: p.mem.Bytes[at : at+size : p.size], Ptr: p.mem.Ptr.Add(at)}
 }
 
 func (f pinnedFiles) runs(k ExpertKey, part, parts int) []device.Pinned {

@@ -53,10 +53,10 @@ func (r partRange) cut(most int) iter.Seq[partRange] {
 	}
 }
 
-// A loadRange is what one copy carries.
+// A loadRange is what one copy carries: some of a part, and any small ones that follow it.
 type loadRange struct {
-	partRange
-	unread atomic.Int32 // bytes
+	offset, size int          // in the slot
+	unread       atomic.Int32 // pieces
 
 	mu     sync.Mutex // held by the first of its readers, while it waits for the ring
 	placed bool
@@ -68,18 +68,27 @@ type loadRange struct {
 type loadPiece struct {
 	partRange
 	of *loadRange
+	at int // in that range
 }
 
-// divide cuts the parts into ranges, and those into pieces.
+// divide cuts the parts into ranges, and those into pieces. A part that is no more than a piece, such as a bias or
+// a few scales, goes with the range before it if that has room, and so takes no cell or copy of its own.
 func (ld *expertLoad) divide(layout *SlotLayout, parts []int, rangeSize, pieceSize int) {
 	ld.pieces = make([]loadPiece, 0, 2*(ld.bytes/min(rangeSize, pieceSize)+len(parts)))
+	var last *loadRange
 	for _, part := range parts {
-		for r := range (partRange{part, 0, layout.parts[part].size}).cut(rangeSize) {
-			whole := &loadRange{partRange: r}
-			whole.unread.Store(int32(r.size))
-			ld.left.Add(1)
+		p := layout.parts[part]
+		for r := range (partRange{part, 0, p.size}).cut(rangeSize) {
+			start := p.offset + r.offset
+			follows := last != nil && start == padTo(last.offset+last.size, partAlignment)
+			if !follows || p.size > pieceSize || start+r.size-last.offset > rangeSize {
+				last = &loadRange{offset: start}
+				ld.left.Add(1)
+			}
+			last.size = start + r.size - last.offset
 			for piece := range r.cut(pieceSize) {
-				ld.pieces = append(ld.pieces, loadPiece{piece, whole})
+				ld.pieces = append(ld.pieces, loadPiece{piece, last, p.offset + piece.offset - last.offset})
+				last.unread.Add(1)
 			}
 		}
 	}
@@ -111,8 +120,8 @@ func (ld *expertLoad) fail(part int, err error) {
 // the load.
 func (c *ExpertCache) readPiece(ld *expertLoad, p loadPiece, own *[]byte) {
 	r := p.of
-	if c.place(ld, r); ld.err.Load() == nil {
-		dst := r.buffer.Bytes[p.offset-r.offset:][:p.size:p.size]
+	if c.place(ld, p); ld.err.Load() == nil {
+		dst := r.buffer.Bytes[p.at:][:p.size:p.size]
 		if uncached.Available && c.copies != nil {
 			*own = slices.Grow((*own)[:0], p.size)[:p.size]
 			ld.fail(p.part, c.read(ld.key, p.partRange, slices.Clip(*own)))
@@ -121,11 +130,11 @@ func (c *ExpertCache) readPiece(ld *expertLoad, p loadPiece, own *[]byte) {
 			ld.fail(p.part, c.read(ld.key, p.partRange, dst))
 		}
 	}
-	if r.unread.Add(-int32(p.size)) > 0 {
+	if r.unread.Add(-1) > 0 {
 		return
 	}
 	if ld.err.Load() == nil && ld.into != ld.slot {
-		ld.fail(p.part, c.ring.send(ld.slot.addr.Add(c.slotOffset(ld, r)), r.buffer.Ptr, r.size))
+		ld.fail(p.part, c.ring.send(ld.slot.addr.Add(r.offset), r.buffer.Ptr, r.size))
 	}
 	if ld.into == nil {
 		c.ring.put(r.cell)
@@ -135,13 +144,10 @@ func (c *ExpertCache) readPiece(ld *expertLoad, p loadPiece, own *[]byte) {
 	}
 }
 
-func (c *ExpertCache) slotOffset(ld *expertLoad, r *loadRange) int {
-	return c.layers[ld.key.Layer].Slot.parts[r.part].offset + r.offset
-}
-
-// place finds a range its buffer, unless another of its readers has. That cannot deadlock with two
+// place finds a piece's range its buffer, unless another of its readers has. That cannot deadlock with two
 // cells or more: pieces are claimed in order, so all ranges but one have the readers they need.
-func (c *ExpertCache) place(ld *expertLoad, r *loadRange) {
+func (c *ExpertCache) place(ld *expertLoad, p loadPiece) {
+	r := p.of
 	spin.Lock(c.readers.tuning.spin, &r.mu)
 	defer r.mu.Unlock()
 	if r.placed {
@@ -152,13 +158,12 @@ func (c *ExpertCache) place(ld *expertLoad, r *loadRange) {
 		var err error
 		r.cell, err = c.ring.take()
 		r.buffer = device.Pinned{Bytes: c.ring.mem.Bytes[r.cell.offset:], Ptr: c.ring.mem.Ptr.Add(r.cell.offset)}
-		ld.fail(r.part, err)
+		ld.fail(p.part, err)
 		return
 	}
-	offset := c.slotOffset(ld, r)
-	r.buffer = device.Pinned{Bytes: ld.into.bytes[offset:], Ptr: ld.into.addr.Add(offset)}
+	r.buffer = device.Pinned{Bytes: ld.into.bytes[r.offset:], Ptr: ld.into.addr.Add(r.offset)}
 	for _, t := range ld.after {
-		ld.fail(r.part, t.sync())
+		ld.fail(p.part, t.sync())
 	}
 }
 

@@ -129,3 +129,60 @@ func TestTheSecondCacheStaysInItsBudgetAndFollowsTheTopic(t *testing.T) {
 	}
 	succeed(t, u.verify())
 }
+
+// scaledLayer has two matrices in each expert, and a few scales for each, which are converted.
+func scaledLayer(t *testing.T, experts, matrix int) (*expertFile, []Layer) {
+	m := newExpertFile(t, experts, []int{matrix, matrix, 4, 24})
+	layers := m.layers()
+	layers[0].Extent = func(expert, part int) (*os.File, int64) {
+		if part > 1 {
+			return nil, 0
+		}
+		return m.file, int64(m.offset(ExpertKey{0, expert}, part))
+	}
+	return m, layers
+}
+
+func TestSmallPartsShareACopyInEveryTier(t *testing.T) {
+	const experts = 8
+	m, layers := scaledLayer(t, experts, 3000)
+	for name, c := range map[string]struct {
+		tier   ArenaOption
+		copies int // of each expert
+	}{
+		"ring": {WithHostTier(0), 2}, "direct": {WithDirectIO(), 2}, "pinned-file": {wholeTier, 3},
+	} {
+		dev := lateDiscrete(t)
+		_, cache := openCache(t, dev, m.slots(1), layers, c.tier, func(c *arenaConfig) { c.pinPiece = pinPiece })
+		succeed(t, newCacheUser(t, dev, m, cache).sweep(t.Context()))
+		if copies := dev.Calls("Copy") - experts; copies != experts*c.copies { // less those that stand for kernels
+			t.Errorf("%s: %d copies for %d experts", name, copies, experts)
+		}
+	}
+}
+
+func TestScalesArePinnedEvenIfSomeOfTheFileCannotBe(t *testing.T) {
+	m, layers := scaledLayer(t, 64, 5000)
+	dev := lateDiscrete(t)
+	logger, warnings := logLines()
+	_, cache := openCache(t, dev, m.slots(1), layers, wholeTier, logger)
+	u := newCacheUser(t, dev, m, cache)
+	dev.LimitPinned(dev.Live().PinnedBytes + m.slots(56))
+	succeed(t, u.sweep(t.Context()))
+	if s := cache.Stats(); warnings() != 1 || s.Host.Hits == 0 || s.Source.Bytes%5000 != 0 {
+		t.Errorf("%d warnings: %+v", warnings(), s)
+	}
+}
+
+func TestAFewScalesBetweenMatricesDoNotCutAFileIntoPieces(t *testing.T) {
+	page := os.Getpagesize()
+	for gap, want := range map[int]int{100: 1, 3 * page: 1, 30 * page: 8} {
+		var spans []fileSpan
+		for i := range 8 {
+			spans = append(spans, fileSpan{offset: 24 + i*(1024*page+gap), size: 1024 * page})
+		}
+		if got := mergeToPages(spans); len(got) != want {
+			t.Errorf("gaps of %d bytes leave %d spans, want %d", gap, len(got), want)
+		}
+	}
+}
