@@ -82,21 +82,25 @@ type FFN struct {
 
 // Size returns the length in bytes of one part of an expert, or zero if it has no such part.
 func (f FFN) Size(hidden int, part Part) int {
-	if f.Plain && (part == Gate || part == GateBias) || !f.Biased && part >= GateBias {
-		return 0
-	}
-	switch part {
+	const matrices = Down + 1 // each has its blocks, its bias and its scales, in that order
+	typ, rows, cols := f.Up, f.Width, hidden
+	switch part % matrices {
 	case Gate:
-		return f.Width * quant.Size(f.Gate, hidden)
-	case Up:
-		return f.Width * quant.Size(f.Up, hidden)
+		if typ = f.Gate; f.Plain {
+			return 0
+		}
 	case Down:
-		return hidden * quant.Size(f.Down, f.Width)
-	case DownBias:
-		return 4 * hidden
-	default:
-		return 4 * f.Width
+		typ, rows, cols = f.Down, hidden, f.Width
 	}
+	switch {
+	case part < GateBias:
+		return rows * quant.Size(typ, cols)
+	case part >= GateScales:
+		return quant.ScalesSize(typ, rows, cols)
+	case f.Biased:
+		return 4 * rows
+	}
+	return 0
 }
 
 // Shared is an expert that every token uses, and that therefore stays on the device. Several
@@ -113,7 +117,7 @@ func (l Layer) ExpertBytes() int {
 		return 0
 	}
 	size := 0
-	for part := Gate; part <= DownBias; part++ {
+	for part := range Parts {
 		size += l.FFN.Size(l.Hidden, part)
 	}
 	return l.Experts * size

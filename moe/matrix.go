@@ -55,6 +55,19 @@ const (
 	NVFP4_SCALED = quant.NVFP4_SCALED
 )
 
+// These types keep their scales apart from their blocks, as files do, and only routed experts may have them. The
+// scales are a [Part] of their own, in the order of the rows. Each gives the very results of the type that it names.
+//
+//nolint:revive // as above
+const (
+	// F8_APART is F8_BLOCK as bare codes, with a float32 for each tile of 128×128. The last row of tiles may be short.
+	F8_APART = quant.F8_APART
+	// MXFP4_APART is MXFP4 as bare codes, two to a byte and the low one first, with an exponent byte for each 32.
+	MXFP4_APART = quant.MXFP4_APART
+	// NVFP4_APART is NVFP4_SCALED as blocks of NVFP4, with one float32 factor.
+	NVFP4_APART = quant.NVFP4_APART
+)
+
 // maxDimension bounds the rows and columns of a matrix, so that no size overflows.
 const maxDimension = 1 << 24
 
@@ -82,12 +95,20 @@ func (m Matrix) Validate() error {
 	if m.Data == nil {
 		return errors.New("the matrix has no data")
 	}
-	return checkFormat(m.Type, m.Rows, m.Cols)
+	return checkJoined(m.Type, m.Rows, m.Cols)
+}
+
+// checkJoined is checkFormat for a matrix that has no part for its scales.
+func checkJoined(t Type, rows, cols int) error {
+	if quant.Apart(t) {
+		return errors.Errorf("only routed experts may have type %v, which keeps its scales apart: use %v", t, quant.Joined(t))
+	}
+	return checkFormat(t, rows, cols)
 }
 
 func checkFormat(t Type, rows, cols int) error {
 	switch {
-	case !quant.Supported(t) || quant.Apart(t):
+	case !quant.Supported(t):
 		return errors.Errorf("weight %v is not supported", t)
 	case rows < 1 || cols < 1 || rows > maxDimension || cols > maxDimension:
 		return errors.Errorf("a matrix of %d×%d is outside the range 1 to %d", rows, cols, maxDimension)

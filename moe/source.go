@@ -6,7 +6,8 @@ import "os"
 type Part int
 
 // The parts of an expert. Matrices have the layer's weight types, and biases are little-endian
-// float32. An [FFN] says which parts exist.
+// float32. A matrix whose type keeps its scales apart, such as [F8_APART], has them as a part of their
+// own. An [FFN] says which parts exist, and a [Source] is asked for no other.
 const (
 	Gate Part = iota // Width×Hidden
 	Up               // Width×Hidden
@@ -14,6 +15,11 @@ const (
 	GateBias
 	UpBias
 	DownBias
+	GateScales
+	UpScales
+	DownScales
+
+	Parts // how many there are
 )
 
 // A Source supplies the bytes of one layer's experts, whenever the cache lacks them.

@@ -25,16 +25,16 @@ func (l Layer) Validate() error {
 		return nil
 	}
 	return cmp.Or(
-		errors.Wrap(l.FFN.validate(l.Hidden, l.Source), "experts"),
+		errors.Wrap(l.FFN.validate(l.Hidden, l.Source, checkFormat), "experts"),
 		errors.Wrap(l.Router.validate(l.Hidden, l.Experts), "router"),
 	)
 }
 
 func (s *Shared) validate(hidden int) error {
-	return cmp.Or(s.FFN.validate(hidden, s.Source), errors.Wrap(checkOptional(s.Gate, 1, hidden), "gate"))
+	return cmp.Or(s.FFN.validate(hidden, s.Source, checkJoined), errors.Wrap(checkOptional(s.Gate, 1, hidden), "gate"))
 }
 
-func (f FFN) validate(hidden int, source Source) error {
+func (f FFN) validate(hidden int, source Source, checkMatrix func(t Type, rows, cols int) error) error {
 	switch {
 	case source == nil:
 		return errors.New("there is no Source")
@@ -46,13 +46,13 @@ func (f FFN) validate(hidden int, source Source) error {
 		return errors.New("ClampedSiLU needs a gate and a positive Limit")
 	}
 	if !f.Plain {
-		if err := checkFormat(f.Gate, f.Width, hidden); err != nil {
+		if err := checkMatrix(f.Gate, f.Width, hidden); err != nil {
 			return errors.Wrap(err, "gate")
 		}
 	}
 	return cmp.Or(
-		errors.Wrap(checkFormat(f.Up, f.Width, hidden), "up"),
-		errors.Wrap(checkFormat(f.Down, hidden, f.Width), "down"),
+		errors.Wrap(checkMatrix(f.Up, f.Width, hidden), "up"),
+		errors.Wrap(checkMatrix(f.Down, hidden, f.Width), "down"),
 	)
 }
 

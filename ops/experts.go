@@ -107,7 +107,7 @@ func copyFloats(what string, t *tensor.Dense, shape ...int) ([]float32, error) {
 type tensorSource struct {
 	ffn    moe.FFN
 	hidden int
-	parts  [moe.DownBias + 1][]byte
+	parts  [moe.Parts][]byte
 }
 
 func (s *tensorSource) ReadExpert(expert int, part moe.Part, offset int, dst []byte) error {

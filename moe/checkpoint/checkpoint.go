@@ -17,7 +17,6 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/moe"
 )
 
@@ -133,12 +132,7 @@ func (c *Checkpoint) Types() []TypeUsage {
 		if t.integer {
 			continue
 		}
-		typ, size := t.typ, t.values()
-		if t.packed {
-			typ = quant.MXFP4
-		} else {
-			size = quant.Size(typ, size)
-		}
+		typ, size := t.usage()
 		usage[typ] = TypeUsage{typ, usage[typ].Tensors + 1, usage[typ].Bytes + size}
 	}
 	return slices.SortedFunc(maps.Values(usage), func(a, b TypeUsage) int {

@@ -83,7 +83,7 @@ func joinedMXFP4(codes, exponents verbatim, rows selection, perRow int) converte
 				return err
 			}
 			for at := 0; at < count; at += rows.step * perRow {
-				joinBlocks(dst, e[at:at+perRow], c[at*codeBytes:])
+				quant.Join(quant.MXFP4_APART, dst[:rowBytes], c[at*codeBytes:], e[at:])
 				dst = dst[rowBytes:]
 			}
 		}
@@ -115,31 +115,8 @@ func picked(at verbatim, rows selection, rowBytes int, copyRow func(dst, src []b
 // reorderBlocks copies whole blocks, and puts their codes from the hub's order into GGUF's.
 func reorderBlocks(dst, src []byte) {
 	for at := 0; at < len(src); at += blockBytes {
-		joinBlocks(dst[at:], src[at:at+1], src[at+1:])
+		quant.Join(quant.MXFP4_APART, dst[at:][:blockBytes], src[at+1:], src[at:])
 	}
-}
-
-// joinBlocks writes a block for each exponent. On the hub, byte j holds codes 2j and 2j+1; in GGUF
-// it holds codes j and j+16. So the two halves of a block trade nibbles, bytes, pairs and fours.
-func joinBlocks(dst, exponents, codes []byte) {
-	for _, exponent := range exponents {
-		in, out := (*[codeBytes]byte)(codes), (*[blockBytes]byte)(dst)
-		a, b := trade(le.Uint64(in[:8]), le.Uint64(in[8:]), 4, 0x0f0f0f0f0f0f0f0f)
-		a, b = trade(a, b, 8, 0x00ff00ff00ff00ff)
-		a, b = trade(a, b, 16, 0x0000ffff0000ffff)
-		out[0] = exponent
-		le.PutUint32(out[1:], uint32(a))
-		le.PutUint32(out[5:], uint32(b))
-		le.PutUint32(out[9:], uint32(a>>32))
-		le.PutUint32(out[13:], uint32(b>>32))
-		dst, codes = dst[blockBytes:], codes[codeBytes:]
-	}
-}
-
-// trade exchanges a's odd fields of so many bits for b's even ones, which the mask selects.
-func trade(a, b uint64, bits int, mask uint64) (uint64, uint64) {
-	differ := (a>>bits ^ b) & mask
-	return a ^ differ<<bits, b ^ differ
 }
 
 // transposed is a matrix of 2- or 4-byte values whose file has a line for each of its columns.

@@ -14,7 +14,8 @@ import (
 //
 //   - all experts stacked in one tensor, or a tensor for each;
 //   - gate and up apart, fused as two halves, or fused with their rows interleaved;
-//   - rows as Sluice wants them, transposed, or as MXFP4 in the hub's order, with its scales apart or not.
+//   - rows as Sluice wants them, transposed, or as MXFP4 in the hub's order, with its scales apart or not;
+//   - scales within the blocks, or in a tensor of their own.
 
 // What follows "ffn_up" and its like in the name of a stacked tensor.
 const (
@@ -41,6 +42,12 @@ type selection struct {
 	stored             int // rows in all
 }
 
+// A matrix is one of the three of every expert.
+type matrix struct {
+	typ            moe.Type
+	blocks, scales part // the second only if the type keeps them apart
+}
+
 // source finds the stack's parts, and completes ffn with their types, and their width if it has none.
 func (f *finder) source(ffn *moe.FFN, s stack) *source {
 	if ffn.Width == 0 {
@@ -64,7 +71,8 @@ func (f *finder) source(ffn *moe.FFN, s stack) *source {
 			continue
 		}
 		typ, cols := []*moe.Type{&ffn.Gate, &ffn.Up, &ffn.Down}[part], []int{f.hidden, f.hidden, ffn.Width}[part]
-		src.parts[part], *typ = f.weights(s, rows, cols)
+		m := f.weights(s, rows, cols)
+		*typ, src.parts[part], src.parts[moe.GateScales+moe.Part(part)] = m.typ, m.blocks, m.scales
 		if ffn.Biased {
 			src.parts[moe.GateBias+moe.Part(part)] = f.biases(s, rows)
 		}
@@ -91,29 +99,34 @@ func (f *finder) stores(s stack, projection, suffix string) bool {
 	return f.has(projection+s.owner+suffix) || s.owner == routedOwner && f.has(expertStem(projection, 0)+suffix)
 }
 
-func (f *finder) weights(s stack, rows selection, cols int) (part, moe.Type) {
+func (f *finder) weights(s stack, rows selection, cols int) matrix {
 	if f.stores(s, rows.projection, blocks) {
 		const blockValues = 32
 		codes, _ := f.locate(s, rows.projection, blocks, rows.stored, cols/blockValues, blockValues/2)
 		exponents, _ := f.locate(s, rows.projection, scales, rows.stored, cols/blockValues)
-		return joinedMXFP4(codes, exponents, rows, cols/blockValues), quant.MXFP4
+		return matrix{typ: quant.MXFP4, blocks: joinedMXFP4(codes, exponents, rows, cols/blockValues)}
 	}
 	if s.transposed && f.has("ffn_gate_up"+s.owner+weight) {
 		at, t := f.locate(s, rows.projection, weight, cols, rows.stored)
 		if quant.BlockValues(t.typ) > 1 {
 			f.err = cmp.Or(f.err, errors.Wrapf(ErrUnsupported, "experts of type %v that are stored transposed", t.typ))
 		}
-		return transposed(at, rows, cols, quant.Size(t.typ, 1)), t.typ
+		return matrix{typ: t.typ, blocks: transposed(at, rows, cols, quant.Size(t.typ, 1))}
 	}
 	at, t := f.locate(s, rows.projection, weight, rows.stored, cols)
 	rowBytes := quant.Size(t.typ, cols)
 	switch {
 	case t.hubOrder:
-		return picked(at, rows, rowBytes, reorderBlocks), t.typ
+		return matrix{typ: t.typ, blocks: picked(at, rows, rowBytes, reorderBlocks)}
 	case rows.step != 1:
-		return picked(at, rows, rowBytes, func(dst, src []byte) { copy(dst, src) }), t.typ
+		return matrix{typ: t.typ, blocks: picked(at, rows, rowBytes, func(dst, src []byte) { copy(dst, src) })}
 	}
-	return at.skip(rows.first * rowBytes), t.typ
+	if at = at.skip(rows.first * rowBytes); f.err == nil && s.owner == routedOwner {
+		if m, ok := readApart(at, s.experts, rows, cols); ok {
+			return m
+		}
+	}
+	return matrix{typ: t.typ, blocks: at}
 }
 
 func (f *finder) biases(s stack, rows selection) part {
@@ -131,8 +144,8 @@ func (f *finder) biases(s stack, rows selection) part {
 // locate claims an array of the given shape for each expert.
 func (f *finder) locate(s stack, projection, suffix string, shape ...int) (verbatim, encoding) {
 	stacked := projection + s.owner + suffix
-	if s.owner == routedOwner && !f.has(stacked) && f.anyApart(s, projection, suffix) {
-		return f.locateApart(s, projection, suffix, shape)
+	if s.owner == routedOwner && !f.has(stacked) && f.anyOwn(s, projection, suffix) {
+		return f.locateOwn(s, projection, suffix, shape)
 	}
 	if s.owner == routedOwner {
 		shape = append([]int{s.experts}, shape...)
@@ -148,12 +161,12 @@ func (f *finder) locate(s stack, projection, suffix string, shape ...int) (verba
 	return func(expert int) place { return t.add(expert * stride) }, t.encoding
 }
 
-// anyApart looks at two experts, so that if the first is missing, it is the one that is named.
-func (f *finder) anyApart(s stack, projection, suffix string) bool {
+// anyOwn looks at two experts, so that if the first is missing, it is the one that is named.
+func (f *finder) anyOwn(s stack, projection, suffix string) bool {
 	return f.has(expertStem(projection, 0)+suffix) || f.has(expertStem(projection, s.experts-1)+suffix)
 }
 
-func (f *finder) locateApart(s stack, projection, suffix string, shape []int) (verbatim, encoding) {
+func (f *finder) locateOwn(s stack, projection, suffix string, shape []int) (verbatim, encoding) {
 	var tensors []*tensor
 	for expert := range s.experts {
 		t := f.claim(expertStem(projection, expert)+suffix, shape...)

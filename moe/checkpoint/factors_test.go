@@ -13,7 +13,7 @@ import (
 
 func TestAGGUFsFactorsScaleTheirMatrices(t *testing.T) {
 	const experts, attention = "blk.1.ffn_up_exps", "blk.2.attn_q"
-	for _, typ := range []quant.Type{quant.NVFP4, quant.F8_E4M3} {
+	for typ, apart := range map[moe.Type]moe.Type{moe.NVFP4: moe.NVFP4_APART, moe.F8_E4M3: moe.F8_APART} {
 		m, rng := variant.ReadGGUF(t, reference.Gopher(t)), rand.New(rand.NewPCG(1, 2))
 		want := map[string][]float32{}
 		for _, module := range []string{experts, attention} {
@@ -32,11 +32,13 @@ func TestAGGUFsFactorsScaleTheirMatrices(t *testing.T) {
 
 		c := open(t, m.Save())
 		l, shape := layer(t, c, 1), m.Tensors[attention+".weight"].Shape
+		if l.FFN.Up != apart {
+			t.Fatalf("experts of %v with factors are read as %v", typ, l.FFN.Up)
+		}
 		var got []float32
 		for expert := range l.Experts {
-			x := variant.Tensor{Type: l.FFN.Up, Shape: []int{l.FFN.Width, l.Hidden}, Data: make([]byte, l.FFN.Size(l.Hidden, moe.Up))}
-			check(t, l.Source.ReadExpert(expert, moe.Up, 0, x.Data))
-			got = append(got, x.Values()...)
+			got = append(got, partValues(t, l.FFN, l.Source, l.Hidden, expert, moe.Up)...)
+			wantExtent(t, l, expert, moe.Up, true)
 		}
 		dense, err := c.Vector(attention+".weight", shape...)
 		if check(t, err); !slices.Equal(got, want[experts]) || !slices.Equal(dense, want[attention]) {

@@ -100,15 +100,15 @@ func (p place) add(n int) place { return place{p.file, p.offset + int64(n), p.jo
 
 func (p place) read(dst []byte) error {
 	if p.joined != nil {
-		return p.joined.read(0, int(p.offset), dst)
+		return p.joined.read(int(p.offset), dst)
 	}
 	return p.file.read(dst, p.offset)
 }
 
 // files returns those that reading touches.
 func (p place) files() []*file {
-	if p.joined != nil && p.joined.scales != p.file {
-		return []*file{p.file, p.joined.scales}
+	if p.joined != nil && p.joined.scales.file != p.file {
+		return []*file{p.file, p.joined.scales.file}
 	}
 	return []*file{p.file}
 }

@@ -28,7 +28,7 @@ func readsIfItOpens(t *testing.T, path string) bool {
 	for i := range c.Layers() {
 		l := layer(t, c, i)
 		check(t, l.Validate())
-		for part := moe.Gate; part <= moe.DownBias && l.Experts > 0; part++ {
+		for part := moe.Gate; part < moe.Parts && l.Experts > 0; part++ {
 			check(t, l.Source.ReadExpert(l.Experts-1, part, 0, make([]byte, l.FFN.Size(l.Hidden, part))))
 		}
 	}

@@ -1,6 +1,7 @@
 package checkpoint_test
 
 import (
+	"bytes"
 	"fmt"
 	"hash/crc32"
 	"io"
@@ -87,16 +88,57 @@ func summary(t *testing.T, c *checkpoint.Checkpoint) (lines []string) {
 }
 
 func expertSummary(t *testing.T, ffn moe.FFN, source moe.Source, hidden, experts int) string {
-	var sums [moe.DownBias + 1]uint32
-	for part, typ := range []moe.Type{ffn.Gate, ffn.Up, ffn.Down, moe.F32, moe.F32, moe.F32} {
-		raw := make([]byte, ffn.Size(hidden, moe.Part(part)))
+	var sums [moe.GateScales]uint32
+	for part := range moe.GateScales {
 		for expert := range experts {
-			check(t, source.ReadExpert(expert, moe.Part(part), 0, raw))
-			sums[part] = sum(sums[part], typ, raw)
+			sums[part] = crc32.Update(sums[part], crc32.IEEETable, variant.Floats(partValues(t, ffn, source, hidden, expert, part)).Data)
 		}
 	}
 	ffn.Gate, ffn.Up, ffn.Down = 0, 0, 0
 	return fmt.Sprintf("%d of %+v: %x", experts, ffn, sums)
+}
+
+// partValues decodes a matrix or a bias of an expert. It reads each part in two ranges that respect no block.
+func partValues(t *testing.T, ffn moe.FFN, source moe.Source, hidden, expert int, part moe.Part) []float32 {
+	read := func(part moe.Part) []byte {
+		raw := make([]byte, ffn.Size(hidden, part))
+		cut := len(raw) * 3 / 7
+		check(t, source.ReadExpert(expert, part, 0, raw[:cut]))
+		check(t, source.ReadExpert(expert, part, cut, raw[cut:]))
+		return raw
+	}
+	raw := read(part)
+	if part > moe.Down || len(raw) == 0 {
+		return variant.Tensor{Shape: []int{len(raw) / 4}, Data: raw}.Values()
+	}
+	typ, cols := []moe.Type{ffn.Gate, ffn.Up, ffn.Down}[part], []int{hidden, hidden, ffn.Width}[part]
+	values, scales := make([]float32, hidden*ffn.Width), read(moe.GateScales+part)
+	for row := range len(values) / cols {
+		var line []byte
+		if quant.Apart(typ) {
+			line = scales[quant.ScaleOffset(typ, cols, row, 0):]
+		}
+		quant.DecodeWith(typ, values[row*cols:][:cols], raw[row*quant.Size(typ, cols):], line)
+	}
+	return values
+}
+
+// wantExtent requires that a part lies in a file just as it is read, or else that it has no extent.
+func wantExtent(t *testing.T, l moe.Layer, expert int, part moe.Part, verbatim bool) {
+	t.Helper()
+	f, offset := l.Source.(moe.FileSource).Extent(expert, part)
+	if (f != nil) != verbatim {
+		t.Fatalf("part %d of expert %d lies in %v", part, expert, f)
+	}
+	if !verbatim {
+		return
+	}
+	got, want := make([]byte, l.FFN.Size(l.Hidden, part)), make([]byte, l.FFN.Size(l.Hidden, part))
+	_, err := f.ReadAt(got, offset)
+	check(t, err)
+	if check(t, l.Source.ReadExpert(expert, part, 0, want)); !bytes.Equal(got, want) {
+		t.Errorf("part %d of expert %d is not at its extent", part, expert)
+	}
 }
 
 func matrixSum(t *testing.T, m moe.Matrix) uint32 {
@@ -105,13 +147,8 @@ func matrixSum(t *testing.T, m moe.Matrix) uint32 {
 	}
 	raw, err := io.ReadAll(io.NewSectionReader(m.Data, 0, math.MaxInt32))
 	check(t, err)
-	return sum(0, m.Type, raw)
-}
-
-func sum(seed uint32, typ moe.Type, raw []byte) uint32 {
-	n := len(raw) / quant.Size(typ, quant.BlockValues(typ)) * quant.BlockValues(typ)
-	values := variant.Tensor{Type: typ, Shape: []int{n}, Data: raw}.Values()
-	return crc32.Update(seed, crc32.IEEETable, variant.Floats(values).Data)
+	values := variant.Tensor{Type: m.Type, Shape: []int{m.Rows, m.Cols}, Data: raw}.Values()
+	return crc32.ChecksumIEEE(variant.Floats(values).Data)
 }
 
 // join concatenates tensors along an axis.

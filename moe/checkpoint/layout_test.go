@@ -185,9 +185,13 @@ func TestAnyRangeOfAPartIsThatRangeOfTheWhole(t *testing.T) {
 	for _, l := range []moe.Layer{
 		wideGPTOSS(t, 480, 1504, true), wideGPTOSS(t, 100, 1500, false),
 		layer(t, open(t, reference.Path(t, "models", "granitemoe", "hf")), 1),
+		layer(t, open(t, reference.Path(t, "models", "qwen3_moe_fp8", "hf")), 0),
 	} {
-		for part := moe.Gate; part <= moe.DownBias && l.FFN.Size(l.Hidden, part) > 0; part++ {
+		for part := range moe.Parts {
 			whole := make([]byte, l.FFN.Size(l.Hidden, part))
+			if len(whole) == 0 {
+				continue
+			}
 			check(t, l.Source.ReadExpert(l.Experts-1, part, 0, whole))
 			for range 40 {
 				offset := rng.IntN(len(whole))
@@ -204,23 +208,13 @@ func TestAnyRangeOfAPartIsThatRangeOfTheWhole(t *testing.T) {
 }
 
 func TestExtentsHoldTheBytesOfPartsThatNeedNoConverting(t *testing.T) {
-	for path, converted := range map[string]bool{"mixtral/hf": false, "granitemoe/hf": false, "gpt_oss/model.gguf": false, "gpt_oss/hf": true} {
-		l := layer(t, open(t, reference.Path(t, "models", path)), 1)
-		for part := moe.Gate; part <= moe.DownBias; part++ {
-			want := make([]byte, l.FFN.Size(l.Hidden, part))
-			f, offset := l.Source.(moe.FileSource).Extent(5, part)
-			if (f == nil) != (converted || len(want) == 0) {
-				t.Fatalf("%s: part %d lies in %v", path, part, f)
+	for path, converted := range map[string]bool{"mixtral/hf": false, "deepseek_v4/hf": false, "granitemoe/hf": false, "gpt_oss/model.gguf": false, "gpt_oss/hf": true} {
+		t.Run(path, func(t *testing.T) {
+			l := layer(t, open(t, reference.Path(t, "models", path)), 1)
+			for part := range moe.Parts {
+				wantExtent(t, l, l.Experts-3, part, !converted && l.FFN.Size(l.Hidden, part) > 0)
 			}
-			if f != nil {
-				got := make([]byte, len(want))
-				_, err := f.ReadAt(got, offset)
-				check(t, err)
-				if check(t, l.Source.ReadExpert(5, part, 0, want)); !bytes.Equal(got, want) {
-					t.Errorf("%s: part %d is not at its extent", path, part)
-				}
-			}
-		}
+		})
 	}
 }
 
@@ -244,6 +238,10 @@ func TestTypesCountEveryByteOfTheModel(t *testing.T) {
 	if want := (checkpoint.TypeUsage{Type: moe.MXFP4, Tensors: 8, Bytes: 2 * 8 * 3 * 64 * 17}); len(got) != 2 || got[0].Type != moe.BF16 || got[1] != want {
 		t.Errorf("the types are %+v, want BF16 and then %+v", got, want)
 	}
+	got = open(t, reference.Path(t, "models", "qwen3_moe_fp8", "hf")).Types()
+	if want := (checkpoint.TypeUsage{Type: moe.F8_APART, Tensors: 9, Bytes: 9 * (128*256 + 2*4)}); len(got) != 3 || got[0] != want {
+		t.Errorf("the types are %+v, want %+v first", got, want)
+	}
 }
 
 // BenchmarkConvert reads a large expert from the page cache, in ranges as the ring does.
@@ -252,6 +250,7 @@ func BenchmarkConvert(b *testing.B) {
 		"MXFP4":      func(b *testing.B) moe.Layer { return wideGPTOSS(b, 2880, 2880, true) },
 		"transposed": func(b *testing.B) moe.Layer { return wideGPTOSS(b, 2880, 2880, false) },
 		"FP8":        func(b *testing.B) moe.Layer { return wideScaled(b, blockFP8) },
+		"joined FP8": func(b *testing.B) moe.Layer { return wideScaled(b, lowFP8) },
 		"FP4":        func(b *testing.B) moe.Layer { return wideScaled(b, deepSeekFP4) },
 		"verbatim":   func(b *testing.B) moe.Layer { return wideScaled(b, scheme{}) },
 	} {
@@ -259,7 +258,7 @@ func BenchmarkConvert(b *testing.B) {
 			l, dst := load(b), make([]byte, 256<<10)
 			b.SetBytes(int64(l.ExpertBytes() / l.Experts))
 			for b.Loop() {
-				for part := moe.Gate; part <= moe.DownBias; part++ {
+				for part := range moe.Parts {
 					for at, size := 0, l.FFN.Size(l.Hidden, part); at < size; at += len(dst) {
 						check(b, l.Source.ReadExpert(0, part, at, dst[:min(len(dst), size-at)]))
 					}

@@ -13,7 +13,7 @@ import (
 
 // In a folder that is quantised by "fp8", a matrix may be a tensor of codes and a tensor of scales:
 // E4M3 with a scale for each tile, or DeepSeek's FP4, two to a byte, with an exponent for each 32.
-// This file makes each such pair one tensor, whose rows are put together as they are read.
+// This file makes each such pair one joined tensor.
 
 // A storedTensor is a tensor of safetensors, as its file has it.
 type storedTensor struct {
@@ -79,10 +79,15 @@ func (p *pairing) addTo(tensors *table) error {
 		if codes.DType == safetensors.I8 {
 			join = joinFP4
 		}
-		t.shape, t.place = slices.Clone(codes.Shape), place{file: codes.file, joined: &joined{scales: scales.file}}
-		if err := join(t, codes, scales); err != nil {
+		j, err := join(codes, scales)
+		if err != nil {
 			return err
 		}
+		t.shape = append(slices.Clone(codes.Shape[:len(codes.Shape)-1]), j.cols)
+		if err := checkScales(t, scales, j.tile); err != nil {
+			return err
+		}
+		t.join(j)
 		if err := tensors.add(t); err != nil {
 			return err
 		}
@@ -94,18 +99,12 @@ func (p *pairing) addTo(tensors *table) error {
 	return nil
 }
 
-// joined is the bytes of a tensor that is made from codes and scales.
-type joined struct {
-	converted
-	scales *file
-}
-
 // checkScales fails unless there is one scale for each tile of each of t's matrices.
 func checkScales(t *tensor, scales storedTensor, tile [2]int) error {
 	want := slices.Clone(t.shape)
 	for i, size := range tile {
 		side := &want[len(want)-2+i]
-		*side = (*side + size - 1) / size
+		*side = tiles(*side, size)
 	}
 	if !slices.Equal(squeeze(scales.Shape), squeeze(want)) {
 		return errors.Errorf("tensor %q has shape %v, but %v values in tiles of %d×%d call for %v",
@@ -114,29 +113,33 @@ func checkScales(t *tensor, scales storedTensor, tile [2]int) error {
 	return nil
 }
 
-func joinFP4(t *tensor, codes, exponents storedTensor) error {
-	if exponents.DType != safetensors.E8M0 {
-		return errors.Wrapf(ErrUnsupported, "tensor %q has type %s, with scales of type %s", codes.Name, codes.DType, exponents.DType)
+func joinFP4(codes, exponents storedTensor) (*joined, error) {
+	j := newJoined(quant.MXFP4_APART, codes, exponents, [2]int{1, quant.GroupValues})
+	switch j.cols *= 2; {
+	case !j.exponents:
+		return nil, errors.Wrapf(ErrUnsupported, "tensor %q has type %s, with scales of type %s", codes.Name, codes.DType, exponents.DType)
+	case j.cols%quant.GroupValues != 0:
+		return nil, errors.Errorf("tensor %q has rows of %d values, which are not whole FP4 blocks of %d", codes.Name, j.cols, quant.GroupValues)
 	}
-	cols := &t.shape[len(t.shape)-1]
-	if *cols *= 2; *cols%quant.GroupValues != 0 {
-		return errors.Errorf("tensor %q has rows of %d values, which are not whole FP4 blocks of %d", codes.Name, *cols, quant.GroupValues)
-	}
-	only := func(t storedTensor) verbatim { return func(int) place { return t.place() } }
-	t.typ, t.joined.converted = quant.MXFP4, joinedMXFP4(only(codes), only(exponents), selection{step: 1}, *cols/quant.GroupValues)
-	return checkScales(t, exponents, [2]int{1, quant.GroupValues})
+	return j, nil
 }
 
-func (p *pairing) joinFP8(t *tensor, codes, scales storedTensor) error {
-	m := fp8{codes: codes.place(), scales: scales.place(), tile: p.tile, rows: t.shape[len(t.shape)-2], cols: t.shape[len(t.shape)-1]}
+func (p *pairing) joinFP8(codes, scales storedTensor) (*joined, error) {
+	j := newJoined(quant.F8_APART, codes, scales, p.tile)
 	var float bool
-	if m.scaleType, float = hubTypes[scales.DType]; !float && scales.DType != safetensors.E8M0 {
-		return unsupportedType(scales.Name, string(scales.DType))
+	if j.scaleType, float = hubTypes[scales.DType]; !float && !j.exponents {
+		return nil, unsupportedType(scales.Name, string(scales.DType))
 	}
-	m.exponents = !float
-	if m.typ = quant.F8_BLOCK; m.cols%fp8Values != 0 || m.tile[1]%fp8Values != 0 {
-		m.typ = quant.F32
+	if block := quant.BlockValues(j.typ); j.cols%block != 0 || j.tile[1]%block != 0 {
+		j.typ = quant.F32
 	}
-	t.typ, t.joined.converted = m.typ, converted{quant.Size(m.typ, m.cols), m.fill}
-	return checkScales(t, scales, m.tile)
+	return j, nil
+}
+
+func newJoined(typ quant.Type, codes, scales storedTensor, tile [2]int) *joined {
+	shape := codes.Shape[len(codes.Shape)-2:]
+	return &joined{
+		typ: typ, blocks: codes.place(), scales: scales.place(), rows: shape[0], cols: shape[1],
+		tile: tile, exponents: scales.DType == safetensors.E8M0,
+	}
 }

@@ -1,14 +1,21 @@
 package checkpoint_test
 
 import (
+	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/format/safetensors"
+	"github.com/sluice/sluice/internal/testing/reference"
 	"github.com/sluice/sluice/internal/testing/variant"
 	"github.com/sluice/sluice/moe"
 )
@@ -28,6 +35,7 @@ type scheme struct {
 
 var (
 	blockFP8    = scheme{safetensors.E4M3, safetensors.F32, ".weight_scale_inv", [2]int{128, 128}}
+	lowFP8      = scheme{safetensors.E4M3, safetensors.E8M0, ".scale", [2]int{48, 256}}
 	deepSeekFP4 = scheme{safetensors.I8, safetensors.E8M0, ".scale", [2]int{1, 32}}
 )
 
@@ -39,8 +47,14 @@ func (s scheme) random(rng *rand.Rand, matrices, rows, cols int) (codes, scales 
 		exponents[i] = byte(110 + rng.IntN(20))
 		factors[i] = float32(math.Ldexp(1, int(exponents[i])-127))
 	}
-	if scales = variant.Floats(factors, matrices, down, across); s.scales == safetensors.E8M0 {
+	switch scales = variant.Floats(factors, matrices, down, across); s.scales {
+	case safetensors.E8M0:
 		scales.DType, scales.Data = s.scales, exponents
+	case safetensors.BF16:
+		scales.DType, scales.Data = s.scales, nil
+		for _, factor := range factors {
+			scales.Data = binary.LittleEndian.AppendUint16(scales.Data, quant.ToBrain(factor))
+		}
 	}
 	codes = variant.Tensor{DType: s.codes, Shape: []int{matrices, rows, cols}}
 	if s.codes == safetensors.I8 {
@@ -92,6 +106,7 @@ func wideScaled(t testing.TB, s scheme) moe.Layer {
 		if module, rows, cols := fp8Module(i, width); s == (scheme{}) {
 			m.Tensors[module+".weight"] = variant.Floats(make([]float32, rows*cols), rows, cols)
 		} else {
+			m.Config["quantization_config"] = object{"quant_method": "fp8", "weight_block_size": s.tile}
 			m.Tensors[module+".weight"], m.Tensors[module+s.suffix], _ = s.random(rng, 1, rows, cols)
 		}
 	}
@@ -105,11 +120,14 @@ func TestCodesAndScalesAreReadAsOneMatrix(t *testing.T) {
 		stacked  bool
 		up, down moe.Type
 	}{
-		"FP8":            {blockFP8, 384, false, moe.F8_BLOCK, moe.F8_BLOCK},
-		"ragged tiles":   {blockFP8, 160, false, moe.F8_BLOCK, moe.F32},
-		"fused, stacked": {blockFP8, 160, true, moe.F8_BLOCK, moe.F32},
-		"exponents":      {scheme{safetensors.E4M3, safetensors.E8M0, ".scale", [2]int{48, 256}}, 128, false, moe.F8_BLOCK, moe.F8_BLOCK},
-		"FP4":            {deepSeekFP4, 96, false, moe.MXFP4, moe.MXFP4},
+		"FP8":                 {blockFP8, 384, false, moe.F8_APART, moe.F8_APART},
+		"fused, stacked":      {scheme{safetensors.E4M3, safetensors.BF16, "", [2]int{128, 128}}, 256, true, moe.F8_APART, moe.F8_APART},
+		"ragged tiles":        {blockFP8, 160, false, moe.F8_APART, moe.F32},
+		"fused within a tile": {blockFP8, 160, true, moe.F8_BLOCK, moe.F32},
+		"large tiles":         {scheme{safetensors.E4M3, safetensors.E8M0, ".scale", [2]int{256, 256}}, 384, true, moe.F8_APART, moe.F8_APART},
+		"low tiles":           {lowFP8, 128, false, moe.F8_BLOCK, moe.F8_BLOCK},
+		"FP4":                 {deepSeekFP4, 96, false, moe.MXFP4_APART, moe.MXFP4_APART},
+		"FP4, fused, stacked": {deepSeekFP4, 96, true, moe.MXFP4_APART, moe.MXFP4_APART},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m, rng := withoutFP8(t, c.width), rand.New(rand.NewPCG(1, 2))
@@ -136,18 +154,76 @@ func TestCodesAndScalesAreReadAsOneMatrix(t *testing.T) {
 			}
 			for i := range 3 * fp8Experts {
 				expert, part := i/3, moe.Part(i%3)
-				raw, got := make([]byte, l.FFN.Size(fp8Hidden, part)), make([]float32, c.width*fp8Hidden)
-				cut := rng.IntN(len(raw))
-				check(t, l.Source.ReadExpert(expert, part, 0, raw[:cut]))
-				check(t, l.Source.ReadExpert(expert, part, cut, raw[cut:]))
-				if quant.Decode([]moe.Type{l.FFN.Gate, l.FFN.Up, l.FFN.Down}[part], got, raw); !slices.Equal(got, want[part][expert*len(got):][:len(got)]) {
+				if got := partValues(t, l.FFN, l.Source, fp8Hidden, expert, part); !slices.Equal(got, want[part][expert*len(got):][:len(got)]) {
 					t.Errorf("part %d of expert %d has other values", part, expert)
 				}
-				if f, _ := l.Source.(moe.FileSource).Extent(expert, part); f != nil {
-					t.Errorf("part %d of expert %d claims to lie in a file as it is read", part, expert)
-				}
+				typ := []moe.Type{c.up, c.up, c.down}[part]
+				wantExtent(t, l, expert, part, quant.Apart(typ))
+				wantExtent(t, l, expert, moe.GateScales+part, typ == moe.MXFP4_APART)
 			}
 		})
+	}
+}
+
+func TestDenseMatricesAndSharedExpertsAreJoined(t *testing.T) {
+	const query, shared = "model.layers.0.self_attn.q_proj", "layers.0.ffn.shared_experts.w2"
+	rng := rand.New(rand.NewPCG(1, 2))
+	for typ, s := range map[moe.Type]scheme{moe.F8_BLOCK: blockFP8, moe.MXFP4: deepSeekFP4} {
+		m := variant.Hub(t, "qwen3_moe_fp8")
+		m.Take(query + blockFP8.suffix)
+		var want []float32
+		m.Tensors[query+".weight"], m.Tensors[query+s.suffix], want = s.random(rng, 1, fp8Hidden, fp8Hidden)
+		c := open(t, m.Save())
+		matrix, err := c.Matrix("blk.0.attn_q.weight", fp8Hidden, fp8Hidden)
+		check(t, err)
+		got, err := c.Vector("blk.0.attn_q.weight", fp8Hidden, fp8Hidden)
+		if check(t, err); matrix.Type != typ || !slices.Equal(got, want) {
+			t.Errorf("a matrix of %v is read as %v, or with other values", typ, matrix.Type)
+		}
+	}
+	m := variant.Hub(t, "deepseek_v4")
+	m.Tensors[shared+".weight"], m.Tensors[shared+".scale"], _ = deepSeekFP4.random(rng, 1, 32, 64)
+	if l := layer(t, open(t, m.Save()), 0); l.Shared.FFN.Down != moe.MXFP4 || l.FFN.Down != moe.MXFP4_APART {
+		t.Errorf("the shared expert is %v, and the routed ones are %v", l.Shared.FFN.Down, l.FFN.Down)
+	}
+}
+
+// scalesInAShard saves a folder with the scales in a shard of their own, and returns that file's path.
+func scalesInAShard(t *testing.T, family string) string {
+	codes, scales, homes := variant.Hub(t, family), variant.Hub(t, family), object{}
+	for name := range codes.Tensors {
+		if strings.HasSuffix(name, blockFP8.suffix) || strings.HasSuffix(name, deepSeekFP4.suffix) {
+			homes[name] = "scales.safetensors"
+			codes.Take(name)
+		} else {
+			homes[name] = "codes.safetensors"
+			scales.Take(name)
+		}
+	}
+	dir := codes.Save()
+	index, err := json.Marshal(object{"weight_map": homes})
+	check(t, err)
+	put(t, filepath.Join(dir, "model.safetensors.index.json"), index)
+	check(t, os.Rename(filepath.Join(dir, "model.safetensors"), filepath.Join(dir, "codes.safetensors")))
+	check(t, os.Rename(filepath.Join(scales.Save(), "model.safetensors"), filepath.Join(dir, "scales.safetensors")))
+	return filepath.Join(dir, "scales.safetensors")
+}
+
+func TestScalesMayLieInAnotherShardWhichIsWatchedToo(t *testing.T) {
+	for _, family := range []string{"qwen3_moe_fp8", "deepseek_v4"} {
+		shard := scalesInAShard(t, family)
+		sameLogits(t, shard, family+"/hf")
+		l := layer(t, open(t, shard), 0)
+		wantExtent(t, l, 1, moe.Up, true)
+		wantExtent(t, l, 1, moe.UpScales, l.FFN.Up == moe.MXFP4_APART)
+
+		source := l.Source.(moe.CheckedSource)
+		check(t, source.Check())
+		check(t, os.Chtimes(shard, time.Time{}, time.Now().Add(time.Hour)))
+		reference.Refused(t, source.Check(), shard, "changed while in use")
+		check(t, os.Truncate(shard, 100))
+		reference.Refused(t, source.Check(), shard, "has 100")
+		reference.Refused(t, source.ReadExpert(1, moe.UpScales, 0, make([]byte, 4)), shard, "cut short")
 	}
 }
 

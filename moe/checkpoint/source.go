@@ -9,8 +9,6 @@ import (
 	"github.com/sluice/sluice/moe"
 )
 
-const parts = moe.DownBias + 1
-
 // A part reads one of the arrays of every expert. Its caller has checked the range.
 type part interface {
 	read(expert, offset int, dst []byte) error
@@ -26,8 +24,8 @@ func (v verbatim) skip(n int) verbatim { return func(expert int) place { return 
 // A source is a set of experts in files.
 type source struct {
 	experts int
-	parts   [parts]part
-	sizes   [parts]int
+	parts   [moe.Parts]part
+	sizes   [moe.Parts]int
 	files   []*file
 }
 
@@ -45,7 +43,7 @@ func (s *source) watch(files []*file) {
 }
 
 func (s *source) holds(expert int, part moe.Part) bool {
-	return expert >= 0 && expert < s.experts && part >= 0 && part < parts && s.sizes[part] > 0
+	return expert >= 0 && expert < s.experts && part >= 0 && part < moe.Parts && s.sizes[part] > 0
 }
 
 // ReadExpert implements [moe.Source].

@@ -39,6 +39,18 @@ func (t *tensor) values() int {
 	return n
 }
 
+// usage returns the type that a tensor's weights are held in, and their bytes.
+func (t *tensor) usage() (quant.Type, int) {
+	switch j, n := t.joined, t.values(); {
+	case t.packed:
+		return quant.MXFP4, n
+	case j != nil && j.apart:
+		return j.typ, quant.Size(j.typ, n) + n/(j.rows*j.cols)*quant.ScalesSize(j.typ, j.rows, j.cols)
+	default:
+		return t.typ, quant.Size(t.typ, n)
+	}
+}
+
 // A table holds the language model's tensors by canonical name. It is fixed once Open returns.
 type table struct {
 	layers  int

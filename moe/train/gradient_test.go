@@ -97,7 +97,7 @@ func TestEveryPartsGradientMatchesFiniteDifferences(t *testing.T) {
 				store := newStore(t, descend, l)
 				backward(t, load(newRuntime(t, dev, ops.ExpertMemory(0), ops.Exact()), store)[0], x, grad)
 				check(t, store.Step())
-				for part := moe.Gate; part <= moe.DownBias; part++ {
+				for part := range moe.Parts {
 					// Along a gradient, the slope is its length.
 					got := minus(read(l, part, 0, 1, 2), read(store.Layers()[0], part, 0, 1, 2))
 					if len(got) == 0 {

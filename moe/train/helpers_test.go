@@ -129,7 +129,7 @@ func read(l moe.Layer, part moe.Part, experts ...int) []float32 {
 // weights returns all parts of all a layer's experts.
 func weights(l moe.Layer) (values []float32) {
 	for e := range l.Experts {
-		for part := moe.Gate; part <= moe.DownBias; part++ {
+		for part := range moe.Parts {
 			values = append(values, read(l, part, e)...)
 		}
 	}

@@ -14,7 +14,7 @@ import (
 type stack struct {
 	work    *workFile
 	experts int
-	parts   [moe.DownBias + 1]*part // nil for those that the experts lack
+	parts   [moe.Parts]*part // nil for those that the experts lack, as float32 does scales
 }
 
 // A part is one matrix, or one bias as a single row, of all a stack's experts.
@@ -97,28 +97,18 @@ func (s *stack) fill(source moe.Source, ffn moe.FFN) error {
 		if p == nil {
 			return nil
 		}
-		err := decode(p.of(p.weights, expert), types[which], func(offset int, dst []byte) error {
-			return source.ReadExpert(expert, which, offset, dst)
-		})
-		return errors.Wrapf(err, "reading expert %d", expert)
+		reader := func(which moe.Part) rangeReader {
+			return func(offset int, dst []byte) error {
+				return errors.Wrapf(source.ReadExpert(expert, which, offset, dst), "reading expert %d", expert)
+			}
+		}
+		if quant.Apart(types[which]) {
+			return decodeApart(p.of(p.weights, expert), types[which], p.cols, reader(which), reader(moe.GateScales+which))
+		}
+		return decode(p.of(p.weights, expert), types[which], reader(which))
 	})
 	if checked, ok := source.(moe.CheckedSource); ok && err == nil {
 		return checked.Check()
 	}
 	return err
-}
-
-// decode fills dst with values that read supplies in the given type, a piece at a time.
-func decode(dst []float32, typ moe.Type, read func(offset int, dst []byte) error) error {
-	const piece = 1 << 16 // whole blocks of any type
-	buffer := make([]byte, quant.Size(typ, min(len(dst), piece)))
-	for at := 0; at < len(dst); at += piece {
-		values := dst[at:min(at+piece, len(dst))]
-		raw := buffer[:quant.Size(typ, len(values))]
-		if err := read(quant.Size(typ, at), raw); err != nil {
-			return err
-		}
-		quant.Decode(typ, values, raw)
-	}
-	return nil
 }

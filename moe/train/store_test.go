@@ -99,12 +99,14 @@ func TestOnlyExpertsThatSawTokensAreReadOrChanged(t *testing.T) {
 }
 
 func TestQuantisedLayersAreCopiedAsTheyDecode(t *testing.T) {
-	ckpt := must(checkpoint.Open(reference.Gopher(t)))
-	defer ckpt.Close()
-	l := must(ckpt.Layer(1))
-	rt := newRuntime(t, nil, ops.Exact())
-	got := forward(t, load(rt, newStore(t, descend, l))[0], 40, l.Hidden)
-	wantClose(t, "output", got, forward(t, must(rt.NewMoE(l)), 40, l.Hidden), 1e-5)
+	for _, path := range []string{reference.Gopher(t), reference.Path(t, "models", "qwen3_moe_fp8", "hf"), reference.Path(t, "models", "deepseek_v4", "hf")} {
+		ckpt := must(checkpoint.Open(path))
+		t.Cleanup(func() { check(t, ckpt.Close()) })
+		l := must(ckpt.Layer(ckpt.Layers() - 1))
+		rt := newRuntime(t, nil, ops.Exact())
+		got := forward(t, load(rt, newStore(t, descend, l))[0], 40, l.Hidden)
+		wantClose(t, l.FFN.Up.String(), got, forward(t, must(rt.NewMoE(l)), 40, l.Hidden), 1e-5)
+	}
 }
 
 // Under the race detector this also shows that no run sees a step half done.

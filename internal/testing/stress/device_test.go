@@ -28,7 +28,7 @@ func sample() int {
 	return 29
 }
 
-// converted returns Hybrid with its experts' down matrices as FP4 codes apart from their scales. The host
+// converted returns Hybrid with its experts' down matrices as FP8 in tiles too narrow for any type. The host
 // tier pins a copy of those, and the rest in place.
 func converted(t *testing.T) *variant.Model {
 	m, rng := Hybrid(t), rand.NewChaCha8([32]byte{})
@@ -38,11 +38,11 @@ func converted(t *testing.T) *variant.Model {
 			continue
 		}
 		experts, rows, cols := x.Shape[0], x.Shape[1], x.Shape[2]
-		codes := make([]byte, experts*rows*cols/2)
+		codes := make([]byte, experts*rows*cols)
 		must(rng.Read(codes))
-		m.Tensors[name] = variant.Tensor{DType: safetensors.I8, Shape: []int{experts, rows, cols / 2}, Data: codes}
+		m.Tensors[name] = variant.Tensor{DType: safetensors.E4M3, Shape: x.Shape, Data: codes}
 		m.Tensors[name+"_scale_inv"] = variant.Tensor{
-			DType: safetensors.E8M0, Shape: []int{experts, rows, cols / 32}, Data: bytes.Repeat([]byte{127 - 5}, experts*rows*cols/32),
+			DType: safetensors.E8M0, Shape: []int{experts, rows, cols / 32}, Data: bytes.Repeat([]byte{127 - 10}, experts*rows*cols/32),
 		}
 	}
 	return m

@@ -148,7 +148,7 @@ func (d *directory) create(r *Run, claim *memory.Claim, resident bool) {
 // listSources returns the pieces of every expert, padded to the most that any has.
 func (d *directory) listSources(claim *memory.Claim) []kernel.Source {
 	piecesOf := func(dst []kernel.Source, k memory.ExpertKey) []kernel.Source {
-		for part := range int(moe.DownBias + 1) {
+		for part := range int(moe.Parts) {
 			offset := d.layers[k.Layer].cached.Slot.Offset(part)
 			for _, piece := range claim.Pinned(k, part) {
 				dst = append(dst, kernel.Source{From: piece.Ptr, Offset: uint32(offset), Bytes: uint32(len(piece.Bytes))})

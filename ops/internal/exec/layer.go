@@ -7,6 +7,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/memory"
 	"github.com/sluice/sluice/moe"
@@ -75,7 +76,7 @@ func (l *Layer) HasRouter() bool { return l.Routing.Experts == 0 || l.router.Dat
 func loadShared(r *Run, m *moe.Shared, hidden int) *shared {
 	layout := slotLayout(m.FFN, hidden)
 	s := &shared{ffn: newFFN(r, m.FFN, hidden, layout), slot: keep(r, layout.Size())}
-	for part := moe.Gate; part <= moe.DownBias; part++ {
+	for part := range moe.Parts {
 		r.Write(s.slot.Add(layout.Offset(int(part))), m.FFN.Size(hidden, part), func(at int, piece []byte) error {
 			return errors.Wrap(m.Source.ReadExpert(0, part, at, piece), "reading the shared expert")
 		})
@@ -111,29 +112,32 @@ func routing(m moe.Layer) kernel.Routing {
 }
 
 func newFFN(r *Run, f moe.FFN, hidden int, layout memory.SlotLayout) kernel.FFN {
-	place := func(t moe.Type, rows, cols int, matrix, bias moe.Part) kernel.Projection {
+	place := func(t moe.Type, rows, cols int, matrix, bias, scales moe.Part) kernel.Projection {
 		r.core.experts.expect(t)
 		p := kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: layout.Offset(int(matrix)), BiasOffset: -1}
 		if f.Biased {
 			p.BiasOffset = layout.Offset(int(bias))
 		}
+		if quant.Apart(t) {
+			p.ScalesOffset = layout.Offset(int(scales))
+		}
 		return p
 	}
 	ffn := kernel.FFN{
-		Up:         place(f.Up, f.Width, hidden, moe.Up, moe.UpBias),
-		Down:       place(f.Down, hidden, f.Width, moe.Down, moe.DownBias),
+		Up:         place(f.Up, f.Width, hidden, moe.Up, moe.UpBias, moe.UpScales),
+		Down:       place(f.Down, hidden, f.Width, moe.Down, moe.DownBias, moe.DownScales),
 		Gated:      !f.Plain,
 		Activation: kernel.Activation{Function: functions[f.Activation], Alpha: f.Alpha, Limit: f.Limit},
 	}
 	if ffn.Gated {
-		ffn.Gate = place(f.Gate, f.Width, hidden, moe.Gate, moe.GateBias)
+		ffn.Gate = place(f.Gate, f.Width, hidden, moe.Gate, moe.GateBias, moe.GateScales)
 	}
 	return ffn
 }
 
 // slotLayout numbers a slot's parts as package moe does.
 func slotLayout(f moe.FFN, hidden int) memory.SlotLayout {
-	var sizes [moe.DownBias + 1]int
+	var sizes [moe.Parts]int
 	for part := range sizes {
 		sizes[part] = f.Size(hidden, moe.Part(part))
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/sluice/sluice/device"
+	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
 	"github.com/sluice/sluice/internal/kernel/cpu"
 	"github.com/sluice/sluice/internal/sys/team"
@@ -134,15 +135,18 @@ func (s *sharer) locate(claim *memory.Claim, l *Layer, expert int) kernel.FFN {
 	address := func(part moe.Part) int {
 		return int(hostAddress(s.join(claim.Pinned(memory.ExpertKey{Layer: l.index, Expert: expert}, int(part)))))
 	}
-	move := func(p *kernel.Projection, matrix, bias moe.Part) {
+	move := func(p *kernel.Projection, matrix, bias, scales moe.Part) {
 		if p.Offset = address(matrix); p.BiasOffset >= 0 {
 			p.BiasOffset = address(bias)
 		}
+		if quant.Apart(p.Type) {
+			p.ScalesOffset = address(scales)
+		}
 	}
 	ffn := l.ffn
-	move(&ffn.Gate, moe.Gate, moe.GateBias)
-	move(&ffn.Up, moe.Up, moe.UpBias)
-	move(&ffn.Down, moe.Down, moe.DownBias)
+	move(&ffn.Gate, moe.Gate, moe.GateBias, moe.GateScales)
+	move(&ffn.Up, moe.Up, moe.UpBias, moe.UpScales)
+	move(&ffn.Down, moe.Down, moe.DownBias, moe.DownScales)
 	return ffn
 }
 

@@ -73,7 +73,7 @@ func timeLink(st *step) float64 {
 	})
 	r, bytes, start := st.run, 0, time.Now()
 	for _, k := range held {
-		for part := range int(moe.DownBias + 1) {
+		for part := range int(moe.Down + 1) { // a copy of a bias or of scales would time only the call
 			to := st.claim.Slot(k).Add(st.layers[k.Layer].cached.Slot.Offset(part))
 			for _, piece := range st.claim.Pinned(k, part) {
 				r.Transfer(to, piece.Ptr, len(piece.Bytes))
