@@ -37,7 +37,7 @@ func (t twinTest) checkRounded(x grid, w matrix) grid {
 	out := t.multiplyRounded(x, w)
 	for i := range x.rows {
 		for j, got := range out.row(i) {
-			if want := arithmetic.Dot(w.kind, w.row(j), x.row(i)); !sameBits(got, want) {
+			if want := arithmetic.Dot(quant.Joined(w.kind), w.joined(j), x.row(i)); !sameBits(got, want) {
 				t.Fatalf("token %d of %d by row %d of %d×%d %v is %x, not %x", i, x.rows, j, w.rows, w.cols, w.kind, got, want)
 			}
 		}
@@ -47,7 +47,7 @@ func (t twinTest) checkRounded(x grid, w matrix) grid {
 
 func eachQuantised(t *testing.T, f func(t twinTest, kind quant.Type, tokens int)) {
 	eachOf(t, available(), func(t twinTest) {
-		for _, kind := range quant.Types() {
+		for _, kind := range everyType {
 			if quant.BlockValues(kind) > 1 {
 				for _, tokens := range []int{1, 2, 7} {
 					f(t, kind, tokens)
@@ -77,6 +77,9 @@ func TestRoundedProductsHaveTheDefinedBitsAtTheEndsOfTheRange(t *testing.T) {
 			for i := range w.data[:8*w.stride] {
 				w.data[i] = byte(t.rng.Uint32())
 			}
+			for i := range w.scales[:len(w.scales)/2] {
+				w.scales[i] = byte(t.rng.Uint32())
+			}
 			t.checkRounded(x, w)
 		}
 	})
@@ -93,7 +96,7 @@ func TestRoundedProductsDoNotSaturate(t *testing.T) {
 			values := make([]float32, 256)
 			for i, old := range w.data { // every byte but those that would make a scale huge
 				w.data[i] = fill
-				if quant.Decode(kind, values, w.data); !(max(slices.Max(values), -slices.Min(values)) < 1) {
+				if quant.DecodeWith(kind, values, w.data, w.scales); !(max(slices.Max(values), -slices.Min(values)) < 1) {
 					w.data[i] = old
 				}
 			}
@@ -122,6 +125,34 @@ func TestRoundedProductsReadNothingPastTinyMatrices(t *testing.T) {
 	eachQuantised(t, func(t twinTest, kind quant.Type, tokens int) {
 		for rows := 1; rows <= 5; rows++ {
 			t.checkRounded(t.grid(tokens, spanValues), t.matrix(kind, rows, spanValues))
+		}
+	})
+}
+
+// A band starts anywhere in a tile, and each half of its stream meets the next tile at a row of its own.
+func TestEachRowOfABandFindsItsLineOfScales(t *testing.T) {
+	eachOf(t, available(), func(t twinTest) {
+		for _, kind := range quant.ApartTypes() {
+			w := t.matrix(kind, 3*128+33, awkward(kind))
+			for _, rows := range [][2]int{{0, 129}, {96, 96 + bandRows}, {224, 288}, {192, w.rows}, {w.rows - 1, w.rows}} {
+				for _, tokens := range []int{1, 3} {
+					t.checkRounded(t.grid(tokens, w.cols), w.rowRange(rows[0], rows[1]))
+				}
+			}
+		}
+	})
+}
+
+// A mapped file keeps blocks and scales at any address.
+func TestBlocksAndScalesNeedNoAlignment(t *testing.T) {
+	eachOf(t, available(), func(t twinTest) {
+		for _, kind := range quant.ApartTypes() {
+			for skew := 1; skew < 16; skew++ {
+				w := t.matrix(kind, 3, awkward(kind))
+				skewed := func(b []byte) []byte { return guarded(t, slices.Concat(b, make([]byte, skew)))[:len(b)] }
+				w.data, w.scales = skewed(w.data), skewed(w.scales)
+				t.checkRounded(t.grid(1+skew%3, w.cols), w)
+			}
 		}
 	})
 }

@@ -121,7 +121,7 @@ func recurAVX2(state *float32, stride int, rows int, n int, keep float32, key *f
 // decodeF16 decodes groups of 32 values.
 //
 //go:noescape
-func decodeF16(dst *float32, w *byte, groups int)
+func decodeF16(dst *float32, w *byte, groups int, scales *byte)
 
 // dots1x4F16AVX2 sets out to the dot products of rows of x with tiles of rows of w.
 // It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
@@ -132,7 +132,7 @@ func dots1x4F16AVX2(out *float32, outStride int, x *float32, xStride int, w *byt
 // decodeBF16 decodes groups of 32 values.
 //
 //go:noescape
-func decodeBF16(dst *float32, w *byte, groups int)
+func decodeBF16(dst *float32, w *byte, groups int, scales *byte)
 
 // dots1x4BF16AVX2 sets out to the dot products of rows of x with tiles of rows of w.
 // It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
@@ -143,17 +143,17 @@ func dots1x4BF16AVX2(out *float32, outStride int, x *float32, xStride int, w *by
 // decodeQ40 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ40(dst *float32, w *byte, groups int)
+func decodeQ40(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ40AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ40 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero8Run8AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -164,17 +164,17 @@ func panel32Zero8Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, group
 // decodeQ41 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ41(dst *float32, w *byte, groups int)
+func decodeQ41(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ41AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ41 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32MinimumRun8AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -185,17 +185,17 @@ func panel32MinimumRun8AVX2(sums *float32, x *int8, tokens int, panel *byte, gro
 // decodeQ50 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ50(dst *float32, w *byte, groups int)
+func decodeQ50(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ50AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ50 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero16Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -206,17 +206,17 @@ func panel32Zero16Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 // decodeQ51 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ51(dst *float32, w *byte, groups int)
+func decodeQ51(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ51AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ51 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32MinimumRun4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -227,17 +227,17 @@ func panel32MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, gro
 // decodeQ80 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ80(dst *float32, w *byte, groups int)
+func decodeQ80(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ80AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ80 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32SignedRun1AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -248,32 +248,32 @@ func panel32SignedRun1AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 // decodeIQ4NL decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ4NL(dst *float32, w *byte, groups int)
+func decodeIQ4NL(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ4NLAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ4NL fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeMXFP4 decodes groups of 32 values.
 //
 //go:noescape
-func decodeMXFP4(dst *float32, w *byte, groups int)
+func decodeMXFP4(dst *float32, w *byte, groups int, scales *byte)
 
 // streamMXFP4AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackMXFP4 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero12Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -281,20 +281,35 @@ func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
 //go:noescape
 func panel32Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
+// decodeMXFP4APART decodes groups of 32 values.
+//
+//go:noescape
+func decodeMXFP4APART(dst *float32, w *byte, groups int, scales *byte)
+
+// streamMXFP4APARTAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamMXFP4APARTAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// unpackMXFP4APART fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackMXFP4APART(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
+
 // decodeQ2K decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ2K(dst *float32, w *byte, groups int)
+func decodeQ2K(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ2KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ2K fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16MinimumRun4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -305,17 +320,17 @@ func panel16MinimumRun4AVX2(sums *float32, x *int8, tokens int, panel *byte, gro
 // decodeQ3K decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ3K(dst *float32, w *byte, groups int)
+func decodeQ3K(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ3KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ3K fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero4Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -326,47 +341,47 @@ func panel16Zero4Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, group
 // decodeQ4K decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ4K(dst *float32, w *byte, groups int)
+func decodeQ4K(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ4KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ4K fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeQ5K decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ5K(dst *float32, w *byte, groups int)
+func decodeQ5K(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ5KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ5K fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeQ6K decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ6K(dst *float32, w *byte, groups int)
+func decodeQ6K(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ6KAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ6K fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero32Run2AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -377,32 +392,32 @@ func panel16Zero32Run2AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 // decodeIQ4XS decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ4XS(dst *float32, w *byte, groups int)
+func decodeIQ4XS(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ4XSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ4XS fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeQ10 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ10(dst *float32, w *byte, groups int)
+func decodeQ10(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ10AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ10 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ10(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ10(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero1Run8AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -413,62 +428,62 @@ func panel32Zero1Run8AVX2(sums *float32, x *int8, tokens int, panel *byte, group
 // decodeQ20 decodes groups of 32 values.
 //
 //go:noescape
-func decodeQ20(dst *float32, w *byte, groups int)
+func decodeQ20(dst *float32, w *byte, groups int, scales *byte)
 
 // streamQ20AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackQ20 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeTQ10 decodes groups of 32 values.
 //
 //go:noescape
-func decodeTQ10(dst *float32, w *byte, groups int)
+func decodeTQ10(dst *float32, w *byte, groups int, scales *byte)
 
 // streamTQ10AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamTQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamTQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackTQ10 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackTQ10(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackTQ10(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeTQ20 decodes groups of 32 values.
 //
 //go:noescape
-func decodeTQ20(dst *float32, w *byte, groups int)
+func decodeTQ20(dst *float32, w *byte, groups int, scales *byte)
 
 // streamTQ20AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackTQ20 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeNVFP4 decodes groups of 32 values.
 //
 //go:noescape
-func decodeNVFP4(dst *float32, w *byte, groups int)
+func decodeNVFP4(dst *float32, w *byte, groups int, scales *byte)
 
 // streamNVFP4AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackNVFP4 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero12Run4AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -479,32 +494,47 @@ func panel16Zero12Run4AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 // decodeNVFP4SCALED decodes groups of 32 values.
 //
 //go:noescape
-func decodeNVFP4SCALED(dst *float32, w *byte, groups int)
+func decodeNVFP4SCALED(dst *float32, w *byte, groups int, scales *byte)
 
 // streamNVFP4SCALEDAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackNVFP4SCALED fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
+
+// decodeNVFP4APART decodes groups of 32 values.
+//
+//go:noescape
+func decodeNVFP4APART(dst *float32, w *byte, groups int, scales *byte)
+
+// streamNVFP4APARTAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamNVFP4APARTAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// unpackNVFP4APART fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackNVFP4APART(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeF8E4M3 decodes groups of 32 values.
 //
 //go:noescape
-func decodeF8E4M3(dst *float32, w *byte, groups int)
+func decodeF8E4M3(dst *float32, w *byte, groups int, scales *byte)
 
 // streamF8E4M3AVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackF8E4M3 fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panelWideAVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -515,62 +545,77 @@ func panelWideAVX2(sums *float32, x *int8, tokens int, panel *byte, groups int, 
 // decodeF8BLOCK decodes groups of 32 values.
 //
 //go:noescape
-func decodeF8BLOCK(dst *float32, w *byte, groups int)
+func decodeF8BLOCK(dst *float32, w *byte, groups int, scales *byte)
 
 // streamF8BLOCKAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackF8BLOCK fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackF8BLOCK(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackF8BLOCK(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
+
+// decodeF8APART decodes groups of 32 values.
+//
+//go:noescape
+func decodeF8APART(dst *float32, w *byte, groups int, scales *byte)
+
+// streamF8APARTAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamF8APARTAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// unpackF8APART fills the panel from the first span of rows of w.
+//
+//go:noescape
+func unpackF8APART(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeIQ1S decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ1S(dst *float32, w *byte, groups int)
+func decodeIQ1S(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ1SAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ1S fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeIQ1M decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ1M(dst *float32, w *byte, groups int)
+func decodeIQ1M(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ1MAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ1M fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeIQ2XXS decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ2XXS(dst *float32, w *byte, groups int)
+func decodeIQ2XXS(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ2XXSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ2XXS fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero64Run1AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -581,17 +626,17 @@ func panel32Zero64Run1AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 // decodeIQ2XS decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ2XS(dst *float32, w *byte, groups int)
+func decodeIQ2XS(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ2XSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ2XS fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero64Run1AVX2 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -602,47 +647,47 @@ func panel16Zero64Run1AVX2(sums *float32, x *int8, tokens int, panel *byte, grou
 // decodeIQ2S decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ2S(dst *float32, w *byte, groups int)
+func decodeIQ2S(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ2SAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ2S fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeIQ3XXS decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ3XXS(dst *float32, w *byte, groups int)
+func decodeIQ3XXS(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ3XXSAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ3XXS fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // decodeIQ3S decodes groups of 32 values.
 //
 //go:noescape
-func decodeIQ3S(dst *float32, w *byte, groups int)
+func decodeIQ3S(dst *float32, w *byte, groups int, scales *byte)
 
 // streamIQ3SAVX2 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // unpackIQ3S fills the panel from the first span of rows of w.
 //
 //go:noescape
-func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
+func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 
 // dots1x4F32AVX512 sets out to the dot products of rows of x with tiles of rows of w.
 // It prefetches a tile that lies ahead bytes on, by pace bytes of each row for each register that it reads.
@@ -766,7 +811,7 @@ func dots1x4BF16AVX512(out *float32, outStride int, x *float32, xStride int, w *
 // streamQ40AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero8AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -777,7 +822,7 @@ func panel32Zero8AVX512(sums *float32, x *int8, tokens int, panel *byte, groups 
 // streamQ41AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32MinimumAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -788,7 +833,7 @@ func panel32MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, group
 // streamQ50AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero16AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -799,12 +844,12 @@ func panel32Zero16AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 // streamQ51AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamQ80AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32SignedAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -815,12 +860,12 @@ func panel32SignedAVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 // streamIQ4NLAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamMXFP4AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero12AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -828,10 +873,15 @@ func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int,
 //go:noescape
 func panel32Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
+// streamMXFP4APARTAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamMXFP4APARTAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
 // streamQ2KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16MinimumAVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -842,7 +892,7 @@ func panel16MinimumAVX512(sums *float32, x *int8, tokens int, panel *byte, group
 // streamQ3KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero4AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -853,17 +903,17 @@ func panel16Zero4AVX512(sums *float32, x *int8, tokens int, panel *byte, groups 
 // streamQ4KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamQ5KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamQ6KAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero32AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -874,12 +924,12 @@ func panel16Zero32AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 // streamIQ4XSAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamQ10AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero1AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -890,17 +940,17 @@ func panel32Zero1AVX512(sums *float32, x *int8, tokens int, panel *byte, groups 
 // streamQ20AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamTQ20AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // streamNVFP4AVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel16Zero12AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -911,7 +961,12 @@ func panel16Zero12AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 // streamNVFP4SCALEDAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 //
 //go:noescape
-func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// streamNVFP4APARTAVX512 sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+//
+//go:noescape
+func streamNVFP4APARTAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // panel32Zero64AVX512 adds the products of one span of the tokens with the panel to the sums.
 // For each group and each pass over the tokens, it prefetches more lines from ahead.
@@ -929,7 +984,7 @@ func panel16Zero64AVX512(sums *float32, x *int8, tokens int, panel *byte, groups
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ40VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -940,7 +995,7 @@ func arrangeQ40VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ41VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -951,7 +1006,7 @@ func arrangeQ41VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ50VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -962,7 +1017,7 @@ func arrangeQ50VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ51VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -973,7 +1028,7 @@ func arrangeQ51VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ4NLVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -984,18 +1039,29 @@ func arrangeIQ4NLVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeMXFP4VBMI copies spans of x to dst, as its stream wants them.
 //
 //go:noescape
 func arrangeMXFP4VBMI(dst *int8, x *int8, xStride int, spans int)
 
+// streamMXFP4APARTVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x as its arrange leaves it, and ignores xStride.
+//
+//go:noescape
+func streamMXFP4APARTVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// arrangeMXFP4APARTVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeMXFP4APARTVBMI(dst *int8, x *int8, xStride int, spans int)
+
 // streamQ2KVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ2KVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1006,7 +1072,7 @@ func arrangeQ2KVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ3KVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1017,7 +1083,7 @@ func arrangeQ3KVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ4KVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1028,7 +1094,7 @@ func arrangeQ4KVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ5KVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1039,7 +1105,7 @@ func arrangeQ5KVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ6KVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1050,7 +1116,7 @@ func arrangeQ6KVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ4XSVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1061,7 +1127,7 @@ func arrangeIQ4XSVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ10VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1072,7 +1138,7 @@ func arrangeQ10VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeQ20VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1083,7 +1149,7 @@ func arrangeQ20VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeTQ20VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1094,7 +1160,7 @@ func arrangeTQ20VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeNVFP4VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1105,18 +1171,29 @@ func arrangeNVFP4VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeNVFP4SCALEDVBMI copies spans of x to dst, as its stream wants them.
 //
 //go:noescape
 func arrangeNVFP4SCALEDVBMI(dst *int8, x *int8, xStride int, spans int)
 
+// streamNVFP4APARTVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x as its arrange leaves it, and ignores xStride.
+//
+//go:noescape
+func streamNVFP4APARTVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// arrangeNVFP4APARTVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeNVFP4APARTVBMI(dst *int8, x *int8, xStride int, spans int)
+
 // streamF8E4M3VBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeF8E4M3VBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1127,18 +1204,29 @@ func arrangeF8E4M3VBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeF8BLOCKVBMI copies spans of x to dst, as its stream wants them.
 //
 //go:noescape
 func arrangeF8BLOCKVBMI(dst *int8, x *int8, xStride int, spans int)
 
+// streamF8APARTVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
+// It wants x as its arrange leaves it, and ignores xStride.
+//
+//go:noescape
+func streamF8APARTVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+
+// arrangeF8APARTVBMI copies spans of x to dst, as its stream wants them.
+//
+//go:noescape
+func arrangeF8APARTVBMI(dst *int8, x *int8, xStride int, spans int)
+
 // streamIQ1SVBMI sets out to the dot products of x with rows of w, and with as many that lie apart rows on.
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ1SVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1149,7 +1237,7 @@ func arrangeIQ1SVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ1MVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1160,7 +1248,7 @@ func arrangeIQ1MVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ2XXSVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1171,7 +1259,7 @@ func arrangeIQ2XXSVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ2XSVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1182,7 +1270,7 @@ func arrangeIQ2XSVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ2SVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1193,7 +1281,7 @@ func arrangeIQ2SVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ3XXSVBMI copies spans of x to dst, as its stream wants them.
 //
@@ -1204,7 +1292,7 @@ func arrangeIQ3XXSVBMI(dst *int8, x *int8, xStride int, spans int)
 // It wants x as its arrange leaves it, and ignores xStride.
 //
 //go:noescape
-func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 
 // arrangeIQ3SVBMI copies spans of x to dst, as its stream wants them.
 //

@@ -2862,9 +2862,9 @@ end120:
 	VZEROUPPER
 	RET
 
-// func decodeF16(dst *float32, w *byte, groups int)
+// func decodeF16(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, F16C, MMX+
-TEXT ·decodeF16(SB), NOSPLIT, $0-24
+TEXT ·decodeF16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ w+8(FP), CX
 	MOVQ groups+16(FP), DX
@@ -2959,9 +2959,9 @@ end125:
 	VZEROUPPER
 	RET
 
-// func decodeBF16(dst *float32, w *byte, groups int)
+// func decodeBF16(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeBF16(SB), NOSPLIT, $0-24
+TEXT ·decodeBF16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ w+8(FP), CX
 	MOVQ groups+16(FP), DX
@@ -3064,9 +3064,9 @@ end129:
 	VZEROUPPER
 	RET
 
-// func decodeQ40(dst *float32, w *byte, groups int)
+// func decodeQ40(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ40(SB), NOSPLIT, $448-24
+TEXT ·decodeQ40(SB), NOSPLIT, $448-32
 	JMP constants130
 
 start131:
@@ -3249,9 +3249,9 @@ DATA constant21<>+16(SB)/8, $0x0808080808080808
 DATA constant21<>+24(SB)/8, $0x0808080808080808
 GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
-// func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ40AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX2(SB), NOSPLIT, $0-64
+TEXT ·streamQ40AVX2(SB), NOSPLIT, $0-88
 	JMP constants149
 
 start150:
@@ -3703,9 +3703,9 @@ DATA constant23<>+16(SB)/8, $0x4100000041000000
 DATA constant23<>+24(SB)/8, $0x4100000041000000
 GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
-// func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ40(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ40(SB), NOSPLIT, $0-40
+TEXT ·unpackQ40(SB), NOSPLIT, $0-64
 	JMP constants184
 
 start185:
@@ -4025,9 +4025,9 @@ loop206:
 	VZEROUPPER
 	RET
 
-// func decodeQ41(dst *float32, w *byte, groups int)
+// func decodeQ41(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ41(SB), NOSPLIT, $448-24
+TEXT ·decodeQ41(SB), NOSPLIT, $448-32
 	JMP constants207
 
 start208:
@@ -4236,9 +4236,9 @@ DATA constant24<>+16(SB)/8, $0x8000800080008000
 DATA constant24<>+24(SB)/8, $0x8000800080008000
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-// func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ41AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX2(SB), NOSPLIT, $0-64
+TEXT ·streamQ41AVX2(SB), NOSPLIT, $0-88
 	JMP constants233
 
 start234:
@@ -4774,9 +4774,9 @@ end235:
 	VZEROUPPER
 	RET
 
-// func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ41(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ41(SB), NOSPLIT, $0-40
+TEXT ·unpackQ41(SB), NOSPLIT, $0-64
 	JMP constants282
 
 start283:
@@ -5137,9 +5137,9 @@ loop311:
 	VZEROUPPER
 	RET
 
-// func decodeQ50(dst *float32, w *byte, groups int)
+// func decodeQ50(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ50(SB), NOSPLIT, $448-24
+TEXT ·decodeQ50(SB), NOSPLIT, $448-32
 	JMP constants312
 
 start313:
@@ -5420,9 +5420,9 @@ DATA constant29<>+16(SB)/8, $0x0202020202020202
 DATA constant29<>+24(SB)/8, $0x0303030303030303
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-// func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ50AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX2(SB), NOSPLIT, $0-64
+TEXT ·streamQ50AVX2(SB), NOSPLIT, $0-88
 	JMP constants338
 
 start339:
@@ -6128,9 +6128,9 @@ DATA constant30<>+16(SB)/8, $0x4180000041800000
 DATA constant30<>+24(SB)/8, $0x4180000041800000
 GLOBL constant30<>(SB), RODATA|NOPTR, $32
 
-// func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ50(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ50(SB), NOSPLIT, $0-40
+TEXT ·unpackQ50(SB), NOSPLIT, $0-64
 	JMP constants387
 
 start388:
@@ -6531,9 +6531,9 @@ loop416:
 	VZEROUPPER
 	RET
 
-// func decodeQ51(dst *float32, w *byte, groups int)
+// func decodeQ51(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ51(SB), NOSPLIT, $448-24
+TEXT ·decodeQ51(SB), NOSPLIT, $448-32
 	JMP constants417
 
 start418:
@@ -6816,9 +6816,9 @@ end419:
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ51AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX2(SB), NOSPLIT, $0-64
+TEXT ·streamQ51AVX2(SB), NOSPLIT, $0-88
 	JMP constants450
 
 start451:
@@ -7614,9 +7614,9 @@ end452:
 	VZEROUPPER
 	RET
 
-// func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ51(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ51(SB), NOSPLIT, $0-40
+TEXT ·unpackQ51(SB), NOSPLIT, $0-64
 	JMP constants513
 
 start514:
@@ -8058,9 +8058,9 @@ loop549:
 	VZEROUPPER
 	RET
 
-// func decodeQ80(dst *float32, w *byte, groups int)
+// func decodeQ80(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ80(SB), NOSPLIT, $448-24
+TEXT ·decodeQ80(SB), NOSPLIT, $448-32
 	JMP constants550
 
 start551:
@@ -8254,9 +8254,9 @@ end552:
 	VZEROUPPER
 	RET
 
-// func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ80AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX2(SB), NOSPLIT, $0-64
+TEXT ·streamQ80AVX2(SB), NOSPLIT, $0-88
 	JMP constants576
 
 start577:
@@ -8875,9 +8875,9 @@ end578:
 	VZEROUPPER
 	RET
 
-// func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ80(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ80(SB), NOSPLIT, $0-40
+TEXT ·unpackQ80(SB), NOSPLIT, $0-64
 	JMP constants625
 
 start626:
@@ -9253,9 +9253,9 @@ loop654:
 	VZEROUPPER
 	RET
 
-// func decodeIQ4NL(dst *float32, w *byte, groups int)
+// func decodeIQ4NL(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ4NL(SB), NOSPLIT, $448-24
+TEXT ·decodeIQ4NL(SB), NOSPLIT, $448-32
 	JMP constants655
 
 start656:
@@ -9433,9 +9433,9 @@ DATA constant31<>+16(SB)/8, $0xf6eaddcfbfad9881
 DATA constant31<>+24(SB)/8, $0x7159453526190d01
 GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ4NLAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $0-64
+TEXT ·streamIQ4NLAVX2(SB), NOSPLIT, $0-88
 	JMP constants674
 
 start675:
@@ -10024,9 +10024,9 @@ end676:
 	VZEROUPPER
 	RET
 
-// func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ4NL(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ4NL(SB), NOSPLIT, $0-40
+TEXT ·unpackIQ4NL(SB), NOSPLIT, $0-64
 	JMP constants709
 
 start710:
@@ -10173,9 +10173,9 @@ end711:
 	VZEROUPPER
 	RET
 
-// func decodeMXFP4(dst *float32, w *byte, groups int)
+// func decodeMXFP4(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, MMX+
-TEXT ·decodeMXFP4(SB), NOSPLIT, $448-24
+TEXT ·decodeMXFP4(SB), NOSPLIT, $448-32
 	JMP constants727
 
 start728:
@@ -10385,9 +10385,9 @@ DATA constant35<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
 DATA constant35<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
 GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
-// func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamMXFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $0-64
+TEXT ·streamMXFP4AVX2(SB), NOSPLIT, $0-88
 	JMP constants746
 
 start747:
@@ -10894,9 +10894,9 @@ DATA constant36<>+16(SB)/8, $0x4140000041400000
 DATA constant36<>+24(SB)/8, $0x4140000041400000
 GLOBL constant36<>(SB), RODATA|NOPTR, $32
 
-// func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackMXFP4(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2
-TEXT ·unpackMXFP4(SB), NOSPLIT, $0-40
+TEXT ·unpackMXFP4(SB), NOSPLIT, $0-64
 	JMP constants781
 
 start782:
@@ -11232,9 +11232,9 @@ loop803:
 	VZEROUPPER
 	RET
 
-// func decodeQ2K(dst *float32, w *byte, groups int)
-// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ2K(SB), NOSPLIT, $448-24
+// func decodeMXFP4APART(dst *float32, w *byte, groups int, scales *byte)
+// Requires: AVX, AVX2, CMOV, MMX+
+TEXT ·decodeMXFP4APART(SB), NOSPLIT, $448-32
 	JMP constants804
 
 start805:
@@ -11243,8 +11243,894 @@ start805:
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
+	MOVQ scales+24(FP), SI
 
 span807:
+	PREFETCHT1 8192(AX)
+	PREFETCHT0 1024(AX)
+	PREFETCHT1 8256(AX)
+	PREFETCHT0 1088(AX)
+	VXORPS     Y0, Y0, Y0
+	VPINSRB    $0x00, (SI), X0, X0
+	CMPQ       DX, $0x01
+	JLE        end808
+	VPINSRB    $0x01, 1(SI), X0, X0
+
+end808:
+	CMPQ    DX, $0x02
+	JLE     end809
+	VPINSRB $0x02, 2(SI), X0, X0
+
+end809:
+	CMPQ    DX, $0x03
+	JLE     end810
+	VPINSRB $0x03, 3(SI), X0, X0
+
+end810:
+	CMPQ    DX, $0x04
+	JLE     end811
+	VPINSRB $0x04, 4(SI), X0, X0
+
+end811:
+	CMPQ    DX, $0x05
+	JLE     end812
+	VPINSRB $0x05, 5(SI), X0, X0
+
+end812:
+	CMPQ    DX, $0x06
+	JLE     end813
+	VPINSRB $0x06, 6(SI), X0, X0
+
+end813:
+	CMPQ    DX, $0x07
+	JLE     end814
+	VPINSRB $0x07, 7(SI), X0, X0
+
+end814:
+	VPMOVZXBD      X0, Y0
+	VPSUBD         constant33<>+0(SB), Y0, Y3
+	VPSLLD         $0x17, Y3, Y3
+	VPADDD         constant33<>+0(SB), Y0, Y0
+	VPSLLD         $0x15, Y0, Y0
+	VPMAXSD        Y3, Y0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 (AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end815
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+
+end815:
+	VPSRLD         $0x04, Y0, Y3
+	VPUNPCKLBW     Y3, Y0, Y4
+	VPAND          Y4, Y1, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPSUBB         constant35<>+0(SB), Y4, Y4
+	VMOVDQU        X4, (BX)
+	VEXTRACTI128   $0x01, Y4, 128(BX)
+	VPUNPCKHBW     Y3, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end816
+	VBROADCASTI128 32(AX), Y0
+
+end816:
+	CMPQ        DX, $0x06
+	JLE         end817
+	VINSERTI128 $0x01, 96(AX), Y0, Y0
+
+end817:
+	VPSRLD         $0x04, Y0, Y3
+	VPUNPCKLBW     Y3, Y0, Y4
+	VPAND          Y4, Y1, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPSUBB         constant35<>+0(SB), Y4, Y4
+	VMOVDQU        X4, 64(BX)
+	VEXTRACTI128   $0x01, Y4, 192(BX)
+	VPUNPCKHBW     Y3, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end818
+	VBROADCASTI128 16(AX), Y0
+
+end818:
+	CMPQ        DX, $0x05
+	JLE         end819
+	VINSERTI128 $0x01, 80(AX), Y0, Y0
+
+end819:
+	VPSRLD         $0x04, Y0, Y3
+	VPUNPCKLBW     Y3, Y0, Y4
+	VPAND          Y4, Y1, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPSUBB         constant35<>+0(SB), Y4, Y4
+	VMOVDQU        X4, 32(BX)
+	VEXTRACTI128   $0x01, Y4, 160(BX)
+	VPUNPCKHBW     Y3, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VPSUBB         constant35<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end820
+	VBROADCASTI128 48(AX), Y0
+
+end820:
+	CMPQ        DX, $0x07
+	JLE         end821
+	VINSERTI128 $0x01, 112(AX), Y0, Y0
+
+end821:
+	VPSRLD       $0x04, Y0, Y3
+	VPUNPCKLBW   Y3, Y0, Y4
+	VPAND        Y4, Y1, Y4
+	VPSHUFB      Y4, Y2, Y4
+	VPSUBB       constant35<>+0(SB), Y4, Y4
+	VMOVDQU      X4, 96(BX)
+	VEXTRACTI128 $0x01, Y4, 224(BX)
+	VPUNPCKHBW   Y3, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      Y0, Y2, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, DI
+	CMPQ         DX, DI
+	CMOVQLT      DX, DI
+	MOVQ         $0x00000000, R8
+
+loop822:
+	VBROADCASTSS 256(BX)(R8*1), Y0
+	VPMOVSXBD    (BX)(R8*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, (CX)
+	VPMOVSXBD    8(BX)(R8*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 32(CX)
+	VPMOVSXBD    16(BX)(R8*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 64(CX)
+	VPMOVSXBD    24(BX)(R8*8), Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VMOVUPS      Y3, 96(CX)
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000080, CX
+	DECQ         DI
+	JNZ          loop822
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000008, SI
+	SUBQ         $0x08, DX
+	JG           span807
+	JMP          end806
+
+constants804:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y2
+	JMP     start805
+
+end806:
+	VZEROUPPER
+	RET
+
+// func streamMXFP4APARTAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamMXFP4APARTAVX2(SB), NOSPLIT, $0-88
+	JMP constants823
+
+start824:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop826:
+	MOVQ   x+8(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   $0x00, R8
+	SHRQ   $0x00, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	MOVQ   top+80(FP), R9
+	ADDQ   DX, R9
+	SHRQ   $0x00, R9
+	IMULQ  scalesStride+72(FP), R9
+	ADDQ   scales+64(FP), R9
+	INCQ   top+80(FP)
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end828
+
+loop827:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 (AX), Y2
+	VBROADCASTI128 (BX), Y7
+	VBROADCASTI128 32(AX), Y9
+	VBROADCASTI128 32(BX), Y11
+	VBROADCASTI128 16(AX), Y13
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+	VINSERTI128    $0x01, 64(BX), Y7, Y7
+	VINSERTI128    $0x01, 96(AX), Y9, Y9
+	VINSERTI128    $0x01, 96(BX), Y11, Y11
+	VINSERTI128    $0x01, 80(AX), Y13, Y13
+	VPSRLD         $0x04, Y2, Y3
+	VPSRLD         $0x04, Y7, Y8
+	VPSRLD         $0x04, Y9, Y10
+	VPSRLD         $0x04, Y11, Y12
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPUNPCKHBW     Y3, Y2, Y3
+	VPSRLD         $0x04, Y13, Y14
+	VPUNPCKLBW     Y8, Y7, Y2
+	VPUNPCKHBW     Y8, Y7, Y7
+	VPUNPCKLBW     Y10, Y9, Y8
+	VPUNPCKHBW     Y10, Y9, Y10
+	VPUNPCKLBW     Y12, Y11, Y9
+	VPUNPCKHBW     Y12, Y11, Y11
+	VPUNPCKLBW     Y14, Y13, Y12
+	VPUNPCKHBW     Y14, Y13, Y13
+	VPAND          Y4, Y5, Y4
+	VPAND          Y2, Y5, Y2
+	VPAND          Y3, Y5, Y3
+	VPAND          Y7, Y5, Y7
+	VPAND          Y8, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPSHUFB        Y2, Y6, Y2
+	VPSHUFB        Y3, Y6, Y3
+	VPSHUFB        Y7, Y6, Y7
+	VPSHUFB        Y8, Y6, Y8
+	VPAND          Y9, Y5, Y9
+	VPSHUFB        Y9, Y6, Y9
+	VPAND          Y10, Y5, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPAND          Y11, Y5, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPAND          Y12, Y5, Y12
+	VPSHUFB        Y12, Y6, Y12
+	VPAND          Y13, Y5, Y13
+	VPSHUFB        Y13, Y6, Y13
+	VPMADDUBSW     (DI), Y4, Y4
+	VPMADDUBSW     (DI), Y2, Y2
+	VPMADDUBSW     32(DI), Y3, Y3
+	VPMADDUBSW     32(DI), Y7, Y7
+	VPMADDUBSW     128(DI), Y8, Y8
+	VPMADDUBSW     128(DI), Y9, Y9
+	VPMADDUBSW     160(DI), Y10, Y10
+	VPMADDUBSW     160(DI), Y11, Y11
+	VPMADDUBSW     64(DI), Y12, Y12
+	VBROADCASTI128 16(BX), Y14
+	VPMADDUBSW     96(DI), Y13, Y13
+	VINSERTI128    $0x01, 80(BX), Y14, Y14
+	VPADDW         Y4, Y3, Y3
+	VBROADCASTI128 48(AX), Y4
+	VINSERTI128    $0x01, 112(AX), Y4, Y4
+	ADDQ           $0x00000080, AX
+	VPADDW         Y2, Y7, Y2
+	VBROADCASTI128 48(BX), Y7
+	VINSERTI128    $0x01, 112(BX), Y7, Y7
+	ADDQ           $0x00000080, BX
+	VPADDW         Y8, Y10, Y8
+	VPSRLD         $0x04, Y14, Y10
+	VPADDW         Y9, Y11, Y9
+	VPADDW         Y12, Y13, Y12
+	VPSRLD         $0x04, Y4, Y13
+	VPUNPCKLDQ     Y8, Y3, Y11
+	VPUNPCKHDQ     Y8, Y3, Y3
+	VPUNPCKLBW     Y10, Y14, Y8
+	VPUNPCKHBW     Y10, Y14, Y10
+	VPSRLD         $0x04, Y7, Y14
+	VPAND          Y8, Y5, Y8
+	VPAND          Y10, Y5, Y10
+	VPADDW         Y3, Y11, Y3
+	VPUNPCKLDQ     Y9, Y2, Y11
+	VPUNPCKHDQ     Y9, Y2, Y2
+	VPUNPCKLBW     Y13, Y4, Y9
+	VPUNPCKHBW     Y13, Y4, Y13
+	VPUNPCKLBW     Y14, Y7, Y4
+	VPUNPCKHBW     Y14, Y7, Y7
+	VPAND          Y9, Y5, Y9
+	VPADDW         Y2, Y11, Y2
+	VPSHUFB        Y8, Y6, Y8
+	VPSHUFB        Y10, Y6, Y10
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y9, Y6, Y9
+	VPAND          Y13, Y5, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y4, Y6, Y4
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     64(DI), Y8, Y8
+	VPMADDUBSW     96(DI), Y10, Y10
+	VPMADDUBSW     192(DI), Y9, Y9
+	VPMADDUBSW     192(DI), Y4, Y4
+	VPMADDUBSW     224(DI), Y11, Y11
+	VPMADDUBSW     224(DI), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y3, Y3
+	VPMADDWD       constant22<>+0(SB), Y2, Y2
+	VPMOVZXBD      (R8), Y13
+	ADDQ           $0x00000008, R8
+	VPMOVZXBD      (R9), Y14
+	ADDQ           $0x00000008, R9
+	VPADDW         Y8, Y10, Y8
+	VMOVUPS        288(DI), Y10
+	VPADDW         Y9, Y11, Y9
+	VMOVUPS        288(DI), Y11
+	VPADDW         Y4, Y7, Y4
+	VPUNPCKLDQ     Y9, Y12, Y7
+	VPUNPCKHDQ     Y9, Y12, Y9
+	VPSUBD         constant33<>+0(SB), Y13, Y12
+	VPADDD         constant33<>+0(SB), Y13, Y13
+	VPSLLD         $0x17, Y12, Y12
+	VPSLLD         $0x15, Y13, Y13
+	VPADDW         Y9, Y7, Y7
+	VPUNPCKLDQ     Y4, Y8, Y9
+	VPUNPCKHDQ     Y4, Y8, Y4
+	VPSUBD         constant33<>+0(SB), Y14, Y8
+	VPADDD         constant33<>+0(SB), Y14, Y14
+	VPADDW         Y4, Y9, Y4
+	VPSLLD         $0x17, Y8, Y8
+	VPSLLD         $0x15, Y14, Y9
+	VPMAXSD        Y12, Y13, Y12
+	VPMADDWD       constant22<>+0(SB), Y7, Y7
+	VPMADDWD       constant22<>+0(SB), Y4, Y4
+	VPMAXSD        Y8, Y9, Y9
+	VPUNPCKLDQ     Y7, Y3, Y8
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPUNPCKLDQ     Y4, Y2, Y7
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDD         Y3, Y8, Y3
+	VPADDD         Y2, Y7, Y2
+	VCVTDQ2PS      Y3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VFNMADD231PS   constant36<>+0(SB), Y10, Y3
+	VFNMADD231PS   constant36<>+0(SB), Y11, Y2
+	VMULPS         Y12, Y3, Y3
+	VMULPS         Y9, Y2, Y2
+	VFMADD231PS    256(DI), Y3, Y0
+	VFMADD231PS    256(DI), Y2, Y1
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R10
+	CMPQ           R10, $0x00000008
+	JGE            loop827
+
+end828:
+	TESTQ          R10, R10
+	JZ             end829
+	MOVQ           R10, R12
+	NEGQ           R12
+	LEAQ           constant0<>+0(SB), R11
+	LEAQ           32(R11)(R12*4), R11
+	IMUL3Q         $0x00000080, R10, R12
+	SHRQ           $0x03, R12
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (AX), Y2
+	CMPQ           R10, $0x04
+	JLE            end830
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+
+end830:
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x02
+	JLE            end831
+	VBROADCASTI128 32(AX), Y3
+
+end831:
+	CMPQ        R10, $0x06
+	JLE         end832
+	VINSERTI128 $0x01, 96(AX), Y3, Y3
+
+end832:
+	VPSRLD         $0x04, Y3, Y4
+	VPUNPCKLBW     Y4, Y3, Y7
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     128(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y3, Y3
+	VPAND          Y3, Y5, Y3
+	VPSHUFB        Y3, Y6, Y3
+	VPMADDUBSW     160(DI), Y3, Y3
+	VPADDW         Y7, Y3, Y3
+	VPUNPCKLDQ     Y3, Y2, Y4
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDW         Y2, Y4, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x01
+	JLE            end833
+	VBROADCASTI128 16(AX), Y3
+
+end833:
+	CMPQ        R10, $0x05
+	JLE         end834
+	VINSERTI128 $0x01, 80(AX), Y3, Y3
+
+end834:
+	VPSRLD         $0x04, Y3, Y4
+	VPUNPCKLBW     Y4, Y3, Y7
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y3, Y3
+	VPAND          Y3, Y5, Y3
+	VPSHUFB        Y3, Y6, Y3
+	VPMADDUBSW     96(DI), Y3, Y3
+	VPADDW         Y7, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R10, $0x03
+	JLE            end835
+	VBROADCASTI128 48(AX), Y4
+
+end835:
+	CMPQ        R10, $0x07
+	JLE         end836
+	VINSERTI128 $0x01, 112(AX), Y4, Y4
+
+end836:
+	VPSRLD     $0x04, Y4, Y7
+	VPUNPCKLBW Y7, Y4, Y8
+	VPAND      Y8, Y5, Y8
+	VPSHUFB    Y8, Y6, Y8
+	VPMADDUBSW 192(DI), Y8, Y8
+	VPUNPCKHBW Y7, Y4, Y4
+	VPAND      Y4, Y5, Y4
+	VPSHUFB    Y4, Y6, Y4
+	VPMADDUBSW 224(DI), Y4, Y4
+	VPADDW     Y8, Y4, Y4
+	VPUNPCKLDQ Y4, Y3, Y7
+	VPUNPCKHDQ Y4, Y3, Y3
+	VPADDW     Y3, Y7, Y3
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ Y3, Y2, Y4
+	VPUNPCKHDQ Y3, Y2, Y2
+	VPADDD     Y2, Y4, Y2
+	VXORPS     Y3, Y3, Y3
+	VPINSRB    $0x00, (R8), X3, X3
+	CMPQ       R10, $0x01
+	JLE        end837
+	VPINSRB    $0x01, 1(R8), X3, X3
+
+end837:
+	CMPQ    R10, $0x02
+	JLE     end838
+	VPINSRB $0x02, 2(R8), X3, X3
+
+end838:
+	CMPQ    R10, $0x03
+	JLE     end839
+	VPINSRB $0x03, 3(R8), X3, X3
+
+end839:
+	CMPQ    R10, $0x04
+	JLE     end840
+	VPINSRB $0x04, 4(R8), X3, X3
+
+end840:
+	CMPQ    R10, $0x05
+	JLE     end841
+	VPINSRB $0x05, 5(R8), X3, X3
+
+end841:
+	CMPQ    R10, $0x06
+	JLE     end842
+	VPINSRB $0x06, 6(R8), X3, X3
+
+end842:
+	CMPQ    R10, $0x07
+	JLE     end843
+	VPINSRB $0x07, 7(R8), X3, X3
+
+end843:
+	VPMOVZXBD      X3, Y3
+	VPSUBD         constant33<>+0(SB), Y3, Y4
+	VPSLLD         $0x17, Y4, Y4
+	VPADDD         constant33<>+0(SB), Y3, Y3
+	VPSLLD         $0x15, Y3, Y3
+	VPMAXSD        Y4, Y3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y4
+	VFNMADD231PS   constant36<>+0(SB), Y4, Y2
+	VMULPS         Y3, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R11), Y3
+	VBLENDVPS      Y3, Y2, Y0, Y0
+	ADDQ           R12, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (BX), Y2
+	CMPQ           R10, $0x04
+	JLE            end844
+	VINSERTI128    $0x01, 64(BX), Y2, Y2
+
+end844:
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     (DI), Y4, Y4
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     32(DI), Y2, Y2
+	VPADDW         Y4, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x02
+	JLE            end845
+	VBROADCASTI128 32(BX), Y3
+
+end845:
+	CMPQ        R10, $0x06
+	JLE         end846
+	VINSERTI128 $0x01, 96(BX), Y3, Y3
+
+end846:
+	VPSRLD         $0x04, Y3, Y4
+	VPUNPCKLBW     Y4, Y3, Y7
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     128(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y3, Y3
+	VPAND          Y3, Y5, Y3
+	VPSHUFB        Y3, Y6, Y3
+	VPMADDUBSW     160(DI), Y3, Y3
+	VPADDW         Y7, Y3, Y3
+	VPUNPCKLDQ     Y3, Y2, Y4
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPADDW         Y2, Y4, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x01
+	JLE            end847
+	VBROADCASTI128 16(BX), Y3
+
+end847:
+	CMPQ        R10, $0x05
+	JLE         end848
+	VINSERTI128 $0x01, 80(BX), Y3, Y3
+
+end848:
+	VPSRLD         $0x04, Y3, Y4
+	VPUNPCKLBW     Y4, Y3, Y7
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     64(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y3, Y3
+	VPAND          Y3, Y5, Y3
+	VPSHUFB        Y3, Y6, Y3
+	VPMADDUBSW     96(DI), Y3, Y3
+	VPADDW         Y7, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R10, $0x03
+	JLE            end849
+	VBROADCASTI128 48(BX), Y4
+
+end849:
+	CMPQ        R10, $0x07
+	JLE         end850
+	VINSERTI128 $0x01, 112(BX), Y4, Y4
+
+end850:
+	VPSRLD     $0x04, Y4, Y7
+	VPUNPCKLBW Y7, Y4, Y8
+	VPAND      Y8, Y5, Y8
+	VPSHUFB    Y8, Y6, Y8
+	VPMADDUBSW 192(DI), Y8, Y8
+	VPUNPCKHBW Y7, Y4, Y4
+	VPAND      Y4, Y5, Y4
+	VPSHUFB    Y4, Y6, Y4
+	VPMADDUBSW 224(DI), Y4, Y4
+	VPADDW     Y8, Y4, Y4
+	VPUNPCKLDQ Y4, Y3, Y7
+	VPUNPCKHDQ Y4, Y3, Y3
+	VPADDW     Y3, Y7, Y3
+	VPMADDWD   constant22<>+0(SB), Y2, Y2
+	VPMADDWD   constant22<>+0(SB), Y3, Y3
+	VPUNPCKLDQ Y3, Y2, Y4
+	VPUNPCKHDQ Y3, Y2, Y2
+	VPADDD     Y2, Y4, Y2
+	VXORPS     Y3, Y3, Y3
+	VPINSRB    $0x00, (R9), X3, X3
+	CMPQ       R10, $0x01
+	JLE        end851
+	VPINSRB    $0x01, 1(R9), X3, X3
+
+end851:
+	CMPQ    R10, $0x02
+	JLE     end852
+	VPINSRB $0x02, 2(R9), X3, X3
+
+end852:
+	CMPQ    R10, $0x03
+	JLE     end853
+	VPINSRB $0x03, 3(R9), X3, X3
+
+end853:
+	CMPQ    R10, $0x04
+	JLE     end854
+	VPINSRB $0x04, 4(R9), X3, X3
+
+end854:
+	CMPQ    R10, $0x05
+	JLE     end855
+	VPINSRB $0x05, 5(R9), X3, X3
+
+end855:
+	CMPQ    R10, $0x06
+	JLE     end856
+	VPINSRB $0x06, 6(R9), X3, X3
+
+end856:
+	CMPQ    R10, $0x07
+	JLE     end857
+	VPINSRB $0x07, 7(R9), X3, X3
+
+end857:
+	VPMOVZXBD    X3, Y3
+	VPSUBD       constant33<>+0(SB), Y3, Y4
+	VPSLLD       $0x17, Y4, Y4
+	VPADDD       constant33<>+0(SB), Y3, Y3
+	VPSLLD       $0x15, Y3, Y3
+	VPMAXSD      Y4, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y4
+	VFNMADD231PS constant36<>+0(SB), Y4, Y2
+	VMULPS       Y3, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R11), Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	ADDQ         R12, BX
+
+end829:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop826
+	JMP          end825
+
+constants823:
+	VMOVUPS constant20<>+0(SB), Y5
+	VMOVUPS constant34<>+0(SB), Y6
+	JMP     start824
+
+end825:
+	VZEROUPPER
+	RET
+
+// func unpackMXFP4APART(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2
+TEXT ·unpackMXFP4APART(SB), NOSPLIT, $0-64
+	JMP constants858
+
+start859:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop861:
+	MOVQ    DX, SI
+	MOVQ    DX, DI
+	ANDQ    $0x03, SI
+	IMUL3Q  $0x00000080, SI, SI
+	ADDQ    panel+0(FP), SI
+	ANDQ    $-4, DI
+	LEAQ    (SI)(DI*4), SI
+	MOVQ    top+56(FP), DI
+	ADDQ    DX, DI
+	SHRQ    $0x00, DI
+	IMULQ   scalesStride+48(FP), DI
+	ADDQ    scales+40(FP), DI
+	VXORPS  Y0, Y0, Y0
+	VPINSRB $0x00, (DI), X0, X0
+	CMPQ    CX, $0x01
+	JLE     end862
+	VPINSRB $0x01, 1(DI), X0, X0
+
+end862:
+	CMPQ    CX, $0x02
+	JLE     end863
+	VPINSRB $0x02, 2(DI), X0, X0
+
+end863:
+	CMPQ    CX, $0x03
+	JLE     end864
+	VPINSRB $0x03, 3(DI), X0, X0
+
+end864:
+	CMPQ    CX, $0x04
+	JLE     end865
+	VPINSRB $0x04, 4(DI), X0, X0
+
+end865:
+	CMPQ    CX, $0x05
+	JLE     end866
+	VPINSRB $0x05, 5(DI), X0, X0
+
+end866:
+	CMPQ    CX, $0x06
+	JLE     end867
+	VPINSRB $0x06, 6(DI), X0, X0
+
+end867:
+	CMPQ    CX, $0x07
+	JLE     end868
+	VPINSRB $0x07, 7(DI), X0, X0
+
+end868:
+	VPMOVZXBD      X0, Y0
+	VPSUBD         constant33<>+0(SB), Y0, Y3
+	VPSLLD         $0x17, Y3, Y3
+	VPADDD         constant33<>+0(SB), Y0, Y0
+	VPSLLD         $0x15, Y0, Y0
+	VPMAXSD        Y3, Y0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 (AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end869
+	VINSERTI128    $0x01, 64(AX), Y0, Y0
+
+end869:
+	VPSRLD         $0x04, Y0, Y3
+	VPUNPCKLBW     Y3, Y0, Y4
+	VPAND          Y4, Y1, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VMOVDQU        X4, (SI)
+	VEXTRACTI128   $0x01, Y4, 4096(SI)
+	VPUNPCKHBW     Y3, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end870
+	VBROADCASTI128 32(AX), Y0
+
+end870:
+	CMPQ        CX, $0x06
+	JLE         end871
+	VINSERTI128 $0x01, 96(AX), Y0, Y0
+
+end871:
+	VPSRLD         $0x04, Y0, Y3
+	VPUNPCKLBW     Y3, Y0, Y4
+	VPAND          Y4, Y1, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VMOVDQU        X4, 2048(SI)
+	VEXTRACTI128   $0x01, Y4, 6144(SI)
+	VPUNPCKHBW     Y3, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end872
+	VBROADCASTI128 16(AX), Y0
+
+end872:
+	CMPQ        CX, $0x05
+	JLE         end873
+	VINSERTI128 $0x01, 80(AX), Y0, Y0
+
+end873:
+	VPSRLD         $0x04, Y0, Y3
+	VPUNPCKLBW     Y3, Y0, Y4
+	VPAND          Y4, Y1, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VMOVDQU        X4, 1024(SI)
+	VEXTRACTI128   $0x01, Y4, 5120(SI)
+	VPUNPCKHBW     Y3, Y0, Y0
+	VPAND          Y0, Y1, Y0
+	VPSHUFB        Y0, Y2, Y0
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end874
+	VBROADCASTI128 48(AX), Y0
+
+end874:
+	CMPQ        CX, $0x07
+	JLE         end875
+	VINSERTI128 $0x01, 112(AX), Y0, Y0
+
+end875:
+	VPSRLD       $0x04, Y0, Y3
+	VPUNPCKLBW   Y3, Y0, Y4
+	VPAND        Y4, Y1, Y4
+	VPSHUFB      Y4, Y2, Y4
+	VMOVDQU      X4, 3072(SI)
+	VEXTRACTI128 $0x01, Y4, 7168(SI)
+	VPUNPCKHBW   Y3, Y0, Y0
+	VPAND        Y0, Y1, Y0
+	VPSHUFB      Y0, Y2, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop861
+	JMP          end860
+
+constants858:
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y2
+	JMP     start859
+
+end860:
+	VZEROUPPER
+	RET
+
+// func decodeQ2K(dst *float32, w *byte, groups int, scales *byte)
+// Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
+TEXT ·decodeQ2K(SB), NOSPLIT, $448-32
+	JMP constants876
+
+start877:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+
+span879:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -11317,7 +12203,7 @@ span807:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop808:
+loop880:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVSXBD    (BX)(DI*8), Y3
@@ -11341,17 +12227,17 @@ loop808:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop808
+	JNZ          loop880
 	ADDQ         $0x00000054, AX
 	SUBQ         $0x08, DX
-	JG           span807
-	JMP          end806
+	JG           span879
+	JMP          end878
 
-constants804:
+constants876:
 	VMOVUPS constant38<>+0(SB), Y2
-	JMP     start805
+	JMP     start877
 
-end806:
+end878:
 	VZEROUPPER
 	RET
 
@@ -11367,12 +12253,12 @@ DATA constant38<>+16(SB)/8, $0x0303030303030303
 DATA constant38<>+24(SB)/8, $0x0303030303030303
 GLOBL constant38<>(SB), RODATA|NOPTR, $32
 
-// func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ2KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX2(SB), NOSPLIT, $0-64
-	JMP constants809
+TEXT ·streamQ2KAVX2(SB), NOSPLIT, $0-88
+	JMP constants881
 
-start810:
+start882:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -11381,15 +12267,15 @@ start810:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop812:
+loop884:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end814
+	JL     end886
 
-loop813:
+loop885:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -11565,9 +12451,9 @@ loop813:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop813
+	JGE            loop885
 
-end814:
+end886:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -11584,29 +12470,29 @@ end814:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop812
-	JMP          end811
+	JNZ          loop884
+	JMP          end883
 
-constants809:
+constants881:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start810
+	JMP     start882
 
-end811:
+end883:
 	VZEROUPPER
 	RET
 
-// func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ2K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ2K(SB), NOSPLIT, $0-40
-	JMP constants815
+TEXT ·unpackQ2K(SB), NOSPLIT, $0-64
+	JMP constants887
 
-start816:
+start888:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop818:
+loop890:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -11684,14 +12570,14 @@ loop818:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop818
-	JMP            end817
+	JNZ            loop890
+	JMP            end889
 
-constants815:
+constants887:
 	VMOVUPS constant38<>+0(SB), Y2
-	JMP     start816
+	JMP     start888
 
-end817:
+end889:
 	VZEROUPPER
 	RET
 
@@ -11701,7 +12587,7 @@ TEXT ·panel16MinimumRun4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop819:
+loop891:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -11768,7 +12654,7 @@ loop819:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop819
+	JNZ       loop891
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -11776,18 +12662,18 @@ loop819:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop820:
+loop892:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop821:
+loop893:
 	MOVQ lines+48(FP), R10
 
-loop822:
+loop894:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop822
+	JNZ        loop894
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -11827,7 +12713,7 @@ loop822:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop823:
+loop895:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -11868,10 +12754,10 @@ loop823:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop823
+	JNZ          loop895
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop821
+	JNZ          loop893
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -11879,23 +12765,23 @@ loop823:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop820
+	JNZ          loop892
 	VZEROUPPER
 	RET
 
-// func decodeQ3K(dst *float32, w *byte, groups int)
+// func decodeQ3K(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ3K(SB), NOSPLIT, $448-24
-	JMP constants824
+TEXT ·decodeQ3K(SB), NOSPLIT, $448-32
+	JMP constants896
 
-start825:
+start897:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span827:
+span899:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -12017,7 +12903,7 @@ span827:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop828:
+loop900:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y2
 	VCVTDQ2PS    Y2, Y2
@@ -12039,17 +12925,17 @@ loop828:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop828
+	JNZ          loop900
 	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span827
-	JMP          end826
+	JG           span899
+	JMP          end898
 
-constants824:
+constants896:
 	VMOVUPS constant38<>+0(SB), Y1
-	JMP     start825
+	JMP     start897
 
-end826:
+end898:
 	VZEROUPPER
 	RET
 
@@ -12125,12 +13011,12 @@ DATA constant50<>+16(SB)/8, $0xfcfcfcfcfcfcfcfc
 DATA constant50<>+24(SB)/8, $0xfcfcfcfcfcfcfcfc
 GLOBL constant50<>(SB), RODATA|NOPTR, $32
 
-// func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ3KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX2(SB), NOSPLIT, $0-64
-	JMP constants829
+TEXT ·streamQ3KAVX2(SB), NOSPLIT, $0-88
+	JMP constants901
 
-start830:
+start902:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -12139,15 +13025,15 @@ start830:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop832:
+loop904:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end834
+	JL     end906
 
-loop833:
+loop905:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -12409,9 +13295,9 @@ loop833:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop833
+	JGE            loop905
 
-end834:
+end906:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -12428,14 +13314,14 @@ end834:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop832
-	JMP          end831
+	JNZ          loop904
+	JMP          end903
 
-constants829:
+constants901:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start830
+	JMP     start902
 
-end831:
+end903:
 	VZEROUPPER
 	RET
 
@@ -12445,18 +13331,18 @@ DATA constant51<>+16(SB)/8, $0x4080000040800000
 DATA constant51<>+24(SB)/8, $0x4080000040800000
 GLOBL constant51<>(SB), RODATA|NOPTR, $32
 
-// func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ3K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ3K(SB), NOSPLIT, $0-40
-	JMP constants835
+TEXT ·unpackQ3K(SB), NOSPLIT, $0-64
+	JMP constants907
 
-start836:
+start908:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop838:
+loop910:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -12573,14 +13459,14 @@ loop838:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop838
-	JMP            end837
+	JNZ            loop910
+	JMP            end909
 
-constants835:
+constants907:
 	VMOVUPS constant38<>+0(SB), Y1
-	JMP     start836
+	JMP     start908
 
-end837:
+end909:
 	VZEROUPPER
 	RET
 
@@ -12590,7 +13476,7 @@ TEXT ·panel16Zero4Run4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop839:
+loop911:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -12657,7 +13543,7 @@ loop839:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop839
+	JNZ       loop911
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -12665,18 +13551,18 @@ loop839:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop840:
+loop912:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop841:
+loop913:
 	MOVQ lines+48(FP), R10
 
-loop842:
+loop914:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop842
+	JNZ        loop914
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -12716,7 +13602,7 @@ loop842:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop843:
+loop915:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -12757,10 +13643,10 @@ loop843:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop843
+	JNZ          loop915
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop841
+	JNZ          loop913
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -12768,23 +13654,23 @@ loop843:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop840
+	JNZ          loop912
 	VZEROUPPER
 	RET
 
-// func decodeQ4K(dst *float32, w *byte, groups int)
+// func decodeQ4K(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ4K(SB), NOSPLIT, $448-24
-	JMP constants844
+TEXT ·decodeQ4K(SB), NOSPLIT, $448-32
+	JMP constants916
 
-start845:
+start917:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span847:
+span919:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -12851,7 +13737,7 @@ span847:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop848:
+loop920:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVSXBD    (BX)(DI*8), Y3
@@ -12873,17 +13759,17 @@ loop848:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop848
+	JNZ          loop920
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span847
-	JMP          end846
+	JG           span919
+	JMP          end918
 
-constants844:
+constants916:
 	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start845
+	JMP     start917
 
-end846:
+end918:
 	VZEROUPPER
 	RET
 
@@ -12923,12 +13809,12 @@ DATA constant57<>+16(SB)/8, $0xffffff09ffffff08
 DATA constant57<>+24(SB)/8, $0xffffff0bffffff0a
 GLOBL constant57<>(SB), RODATA|NOPTR, $32
 
-// func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ4KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX2(SB), NOSPLIT, $0-64
-	JMP constants849
+TEXT ·streamQ4KAVX2(SB), NOSPLIT, $0-88
+	JMP constants921
 
-start850:
+start922:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -12937,15 +13823,15 @@ start850:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop852:
+loop924:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end854
+	JL     end926
 
-loop853:
+loop925:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -13091,9 +13977,9 @@ loop853:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop853
+	JGE            loop925
 
-end854:
+end926:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -13110,29 +13996,29 @@ end854:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop852
-	JMP          end851
+	JNZ          loop924
+	JMP          end923
 
-constants849:
+constants921:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start850
+	JMP     start922
 
-end851:
+end923:
 	VZEROUPPER
 	RET
 
-// func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ4K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ4K(SB), NOSPLIT, $0-40
-	JMP constants855
+TEXT ·unpackQ4K(SB), NOSPLIT, $0-64
+	JMP constants927
 
-start856:
+start928:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop858:
+loop930:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -13200,30 +14086,30 @@ loop858:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop858
-	JMP            end857
+	JNZ            loop930
+	JMP            end929
 
-constants855:
+constants927:
 	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start856
+	JMP     start928
 
-end857:
+end929:
 	VZEROUPPER
 	RET
 
-// func decodeQ5K(dst *float32, w *byte, groups int)
+// func decodeQ5K(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·decodeQ5K(SB), NOSPLIT, $448-24
-	JMP constants859
+TEXT ·decodeQ5K(SB), NOSPLIT, $448-32
+	JMP constants931
 
-start860:
+start932:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span862:
+span934:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -13330,7 +14216,7 @@ span862:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop863:
+loop935:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VBROADCASTSS 320(BX)(DI*1), Y1
 	VPMOVSXBD    (BX)(DI*8), Y3
@@ -13352,17 +14238,17 @@ loop863:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop863
+	JNZ          loop935
 	ADDQ         $0x000000b0, AX
 	SUBQ         $0x08, DX
-	JG           span862
-	JMP          end861
+	JG           span934
+	JMP          end933
 
-constants859:
+constants931:
 	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start860
+	JMP     start932
 
-end861:
+end933:
 	VZEROUPPER
 	RET
 
@@ -13372,12 +14258,12 @@ DATA constant58<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
 DATA constant58<>+24(SB)/8, $0xf0f0f0f0f0f0f0f0
 GLOBL constant58<>(SB), RODATA|NOPTR, $32
 
-// func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ5KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX2(SB), NOSPLIT, $0-64
-	JMP constants864
+TEXT ·streamQ5KAVX2(SB), NOSPLIT, $0-88
+	JMP constants936
 
-start865:
+start937:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -13386,15 +14272,15 @@ start865:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop867:
+loop939:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end869
+	JL     end941
 
-loop868:
+loop940:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -13622,9 +14508,9 @@ loop868:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop868
+	JGE            loop940
 
-end869:
+end941:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -13641,29 +14527,29 @@ end869:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop867
-	JMP          end866
+	JNZ          loop939
+	JMP          end938
 
-constants864:
+constants936:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start865
+	JMP     start937
 
-end866:
+end938:
 	VZEROUPPER
 	RET
 
-// func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ5K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ5K(SB), NOSPLIT, $0-40
-	JMP constants870
+TEXT ·unpackQ5K(SB), NOSPLIT, $0-64
+	JMP constants942
 
-start871:
+start943:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop873:
+loop945:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -13771,30 +14657,30 @@ loop873:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop873
-	JMP            end872
+	JNZ            loop945
+	JMP            end944
 
-constants870:
+constants942:
 	VMOVUPS constant20<>+0(SB), Y2
-	JMP     start871
+	JMP     start943
 
-end872:
+end944:
 	VZEROUPPER
 	RET
 
-// func decodeQ6K(dst *float32, w *byte, groups int)
+// func decodeQ6K(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ6K(SB), NOSPLIT, $448-24
-	JMP constants874
+TEXT ·decodeQ6K(SB), NOSPLIT, $448-32
+	JMP constants946
 
-start875:
+start947:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span877:
+span949:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -13894,7 +14780,7 @@ span877:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop878:
+loop950:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -13916,18 +14802,18 @@ loop878:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop878
+	JNZ          loop950
 	ADDQ         $0x000000d2, AX
 	SUBQ         $0x08, DX
-	JG           span877
-	JMP          end876
+	JG           span949
+	JMP          end948
 
-constants874:
+constants946:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant61<>+0(SB), Y2
-	JMP     start875
+	JMP     start947
 
-end876:
+end948:
 	VZEROUPPER
 	RET
 
@@ -13955,12 +14841,12 @@ DATA constant62<>+16(SB)/8, $0x2020202020202020
 DATA constant62<>+24(SB)/8, $0x2020202020202020
 GLOBL constant62<>(SB), RODATA|NOPTR, $32
 
-// func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ6KAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX2(SB), NOSPLIT, $0-64
-	JMP constants879
+TEXT ·streamQ6KAVX2(SB), NOSPLIT, $0-88
+	JMP constants951
 
-start880:
+start952:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -13969,15 +14855,15 @@ start880:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop882:
+loop954:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end884
+	JL     end956
 
-loop883:
+loop955:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -14199,9 +15085,9 @@ loop883:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop883
+	JGE            loop955
 
-end884:
+end956:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -14218,15 +15104,15 @@ end884:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop882
-	JMP          end881
+	JNZ          loop954
+	JMP          end953
 
-constants879:
+constants951:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant61<>+0(SB), Y7
-	JMP     start880
+	JMP     start952
 
-end881:
+end953:
 	VZEROUPPER
 	RET
 
@@ -14236,18 +15122,18 @@ DATA constant63<>+16(SB)/8, $0x4200000042000000
 DATA constant63<>+24(SB)/8, $0x4200000042000000
 GLOBL constant63<>(SB), RODATA|NOPTR, $32
 
-// func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ6K(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ6K(SB), NOSPLIT, $0-40
-	JMP constants885
+TEXT ·unpackQ6K(SB), NOSPLIT, $0-64
+	JMP constants957
 
-start886:
+start958:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop888:
+loop960:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -14338,15 +15224,15 @@ loop888:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop888
-	JMP            end887
+	JNZ            loop960
+	JMP            end959
 
-constants885:
+constants957:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant61<>+0(SB), Y2
-	JMP     start886
+	JMP     start958
 
-end887:
+end959:
 	VZEROUPPER
 	RET
 
@@ -14356,7 +15242,7 @@ TEXT ·panel16Zero32Run2AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop889:
+loop961:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -14423,7 +15309,7 @@ loop889:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop889
+	JNZ       loop961
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -14431,18 +15317,18 @@ loop889:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop890:
+loop962:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop891:
+loop963:
 	MOVQ lines+48(FP), R10
 
-loop892:
+loop964:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop892
+	JNZ        loop964
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -14482,7 +15368,7 @@ loop892:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop893:
+loop965:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -14525,10 +15411,10 @@ loop893:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop893
+	JNZ          loop965
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop891
+	JNZ          loop963
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -14536,23 +15422,23 @@ loop893:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop890
+	JNZ          loop962
 	VZEROUPPER
 	RET
 
-// func decodeIQ4XS(dst *float32, w *byte, groups int)
+// func decodeIQ4XS(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ4XS(SB), NOSPLIT, $448-24
-	JMP constants894
+TEXT ·decodeIQ4XS(SB), NOSPLIT, $448-32
+	JMP constants966
 
-start895:
+start967:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span897:
+span969:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -14622,7 +15508,7 @@ span897:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop898:
+loop970:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -14643,18 +15529,18 @@ loop898:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop898
+	JNZ          loop970
 	ADDQ         $0x00000088, AX
 	SUBQ         $0x08, DX
-	JG           span897
-	JMP          end896
+	JG           span969
+	JMP          end968
 
-constants894:
+constants966:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant31<>+0(SB), Y2
-	JMP     start895
+	JMP     start967
 
-end896:
+end968:
 	VZEROUPPER
 	RET
 
@@ -14670,12 +15556,12 @@ DATA constant65<>+16(SB)/8, $0x0000000a00000008
 DATA constant65<>+24(SB)/8, $0x0000000e0000000c
 GLOBL constant65<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ4XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $0-64
-	JMP constants899
+TEXT ·streamIQ4XSAVX2(SB), NOSPLIT, $0-88
+	JMP constants971
 
-start900:
+start972:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -14684,15 +15570,15 @@ start900:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop902:
+loop974:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end904
+	JL     end976
 
-loop903:
+loop975:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -14904,9 +15790,9 @@ loop903:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop903
+	JGE            loop975
 
-end904:
+end976:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -14923,30 +15809,30 @@ end904:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop902
-	JMP          end901
+	JNZ          loop974
+	JMP          end973
 
-constants899:
+constants971:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
-	JMP     start900
+	JMP     start972
 
-end901:
+end973:
 	VZEROUPPER
 	RET
 
-// func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ4XS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ4XS(SB), NOSPLIT, $0-40
-	JMP constants905
+TEXT ·unpackIQ4XS(SB), NOSPLIT, $0-64
+	JMP constants977
 
-start906:
+start978:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop908:
+loop980:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -15016,40 +15902,40 @@ loop908:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop908
-	JMP            end907
+	JNZ            loop980
+	JMP            end979
 
-constants905:
+constants977:
 	VMOVUPS constant20<>+0(SB), Y1
 	VMOVUPS constant31<>+0(SB), Y2
-	JMP     start906
+	JMP     start978
 
-end907:
+end979:
 	VZEROUPPER
 	RET
 
-// func decodeQ10(dst *float32, w *byte, groups int)
+// func decodeQ10(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ10(SB), NOSPLIT, $448-24
-	JMP constants909
+TEXT ·decodeQ10(SB), NOSPLIT, $448-32
+	JMP constants981
 
-start910:
+start982:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span912:
+span984:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end913
+	JLE          end985
 	VPBROADCASTD 18(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end913:
+end985:
 	VPAND          constant66<>+0(SB), Y0, Y0
 	VPACKUSDW      Y0, Y0, Y0
 	VPERMQ         $0xd8, Y0, Y0
@@ -15058,10 +15944,10 @@ end913:
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end914
+	JLE            end986
 	VINSERTI128    $0x01, 20(AX), Y0, Y0
 
-end914:
+end986:
 	VPSHUFB      constant25<>+0(SB), Y0, Y1
 	VPAND        Y3, Y1, Y1
 	VPCMPEQB     Y3, Y1, Y1
@@ -15123,7 +16009,7 @@ end914:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop915:
+loop987:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -15144,18 +16030,18 @@ loop915:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop915
+	JNZ          loop987
 	ADDQ         $0x00000024, AX
 	SUBQ         $0x08, DX
-	JG           span912
-	JMP          end911
+	JG           span984
+	JMP          end983
 
-constants909:
+constants981:
 	VMOVUPS constant67<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y3
-	JMP     start910
+	JMP     start982
 
-end911:
+end983:
 	VZEROUPPER
 	RET
 
@@ -15213,12 +16099,12 @@ DATA constant74<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
 DATA constant74<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant74<>(SB), RODATA|NOPTR, $32
 
-// func streamQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ10AVX2(SB), NOSPLIT, $0-64
-	JMP constants916
+TEXT ·streamQ10AVX2(SB), NOSPLIT, $0-88
+	JMP constants988
 
-start917:
+start989:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -15227,15 +16113,15 @@ start917:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop919:
+loop991:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end921
+	JL     end993
 
-loop920:
+loop992:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 2(AX), Y3
@@ -15381,11 +16267,11 @@ loop920:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop920
+	JGE            loop992
 
-end921:
+end993:
 	TESTQ          R8, R8
-	JZ             end922
+	JZ             end994
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -15397,10 +16283,10 @@ end921:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(AX), Y3
 	CMPQ           R8, $0x04
-	JLE            end923
+	JLE            end995
 	VINSERTI128    $0x01, 20(AX), Y3, Y3
 
-end923:
+end995:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -15457,11 +16343,11 @@ end923:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y5
 	CMPQ         R8, $0x04
-	JLE          end924
+	JLE          end996
 	VPBROADCASTD 18(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end924:
+end996:
 	VPAND          constant66<>+0(SB), Y5, Y5
 	VPACKUSDW      Y5, Y5, Y5
 	VPERMQ         $0xd8, Y5, Y5
@@ -15479,10 +16365,10 @@ end924:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(BX), Y3
 	CMPQ           R8, $0x04
-	JLE            end925
+	JLE            end997
 	VINSERTI128    $0x01, 20(BX), Y3, Y3
 
-end925:
+end997:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -15539,11 +16425,11 @@ end925:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y5
 	CMPQ         R8, $0x04
-	JLE          end926
+	JLE          end998
 	VPBROADCASTD 18(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end926:
+end998:
 	VPAND        constant66<>+0(SB), Y5, Y5
 	VPACKUSDW    Y5, Y5, Y5
 	VPERMQ       $0xd8, Y5, Y5
@@ -15557,7 +16443,7 @@ end926:
 	VBLENDVPS    Y5, Y3, Y1, Y1
 	ADDQ         R10, BX
 
-end922:
+end994:
 	VEXTRACTF128 $0x01, Y0, X3
 	VADDPS       X0, X3, X3
 	VPSHUFD      $0x4e, X3, X0
@@ -15574,30 +16460,30 @@ end922:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop919
-	JMP          end918
+	JNZ          loop991
+	JMP          end990
 
-constants916:
+constants988:
 	VMOVUPS constant67<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start917
+	JMP     start989
 
-end918:
+end990:
 	VZEROUPPER
 	RET
 
-// func unpackQ10(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ10(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ10(SB), NOSPLIT, $0-40
-	JMP constants927
+TEXT ·unpackQ10(SB), NOSPLIT, $0-64
+	JMP constants999
 
-start928:
+start1000:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop930:
+loop1002:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -15607,11 +16493,11 @@ loop930:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD (AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end931
+	JLE          end1003
 	VPBROADCASTD 18(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end931:
+end1003:
 	VPAND          constant66<>+0(SB), Y0, Y0
 	VPACKUSDW      Y0, Y0, Y0
 	VPERMQ         $0xd8, Y0, Y0
@@ -15621,10 +16507,10 @@ end931:
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 2(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end932
+	JLE            end1004
 	VINSERTI128    $0x01, 20(AX), Y0, Y0
 
-end932:
+end1004:
 	VPSHUFB      constant25<>+0(SB), Y0, Y1
 	VPAND        Y3, Y1, Y1
 	VPCMPEQB     Y3, Y1, Y1
@@ -15676,15 +16562,15 @@ end932:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop930
-	JMP          end929
+	JNZ          loop1002
+	JMP          end1001
 
-constants927:
+constants999:
 	VMOVUPS constant67<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y3
-	JMP     start928
+	JMP     start1000
 
-end929:
+end1001:
 	VZEROUPPER
 	RET
 
@@ -15694,7 +16580,7 @@ TEXT ·panel32Zero1Run8AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop933:
+loop1005:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -15761,7 +16647,7 @@ loop933:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop933
+	JNZ       loop1005
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -15769,18 +16655,18 @@ loop933:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop934:
+loop1006:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop935:
+loop1007:
 	MOVQ lines+48(FP), R10
 
-loop936:
+loop1008:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop936
+	JNZ        loop1008
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -15819,7 +16705,7 @@ loop936:
 	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop937:
+loop1009:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VBROADCASTSS 4(R11), Y11
@@ -15855,10 +16741,10 @@ loop937:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop937
+	JNZ          loop1009
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop935
+	JNZ          loop1007
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -15866,46 +16752,46 @@ loop937:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop934
+	JNZ          loop1006
 	VZEROUPPER
 	RET
 
-// func decodeQ20(dst *float32, w *byte, groups int)
+// func decodeQ20(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeQ20(SB), NOSPLIT, $448-24
-	JMP constants938
+TEXT ·decodeQ20(SB), NOSPLIT, $448-32
+	JMP constants1010
 
-start939:
+start1011:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span941:
+span1013:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
 	PREFETCHT0   1088(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x02
-	JLE          end942
+	JLE          end1014
 	VPBROADCASTD 18(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end942:
+end1014:
 	CMPQ         DX, $0x04
-	JLE          end943
+	JLE          end1015
 	VPBROADCASTD 36(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end943:
+end1015:
 	CMPQ         DX, $0x06
-	JLE          end944
+	JLE          end1016
 	VPBROADCASTD 54(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end944:
+end1016:
 	VPAND        constant66<>+0(SB), Y0, Y0
 	VPACKUSDW    Y0, Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
@@ -15914,11 +16800,11 @@ end944:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 2(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end945
+	JLE          end1017
 	VPBROADCASTQ 38(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end945:
+end1017:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -15931,11 +16817,11 @@ end945:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 2(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end946
+	JLE          end1018
 	VPBROADCASTQ 38(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end946:
+end1018:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -15947,16 +16833,16 @@ end946:
 	VEXTRACTI128 $0x01, Y0, 144(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end947
+	JLE          end1019
 	VPBROADCASTQ 20(AX), Y0
 
-end947:
+end1019:
 	CMPQ         DX, $0x06
-	JLE          end948
+	JLE          end1020
 	VPBROADCASTQ 56(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end948:
+end1020:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -15968,16 +16854,16 @@ end948:
 	VEXTRACTI128 $0x01, Y0, 192(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end949
+	JLE          end1021
 	VPBROADCASTQ 20(AX), Y0
 
-end949:
+end1021:
 	CMPQ         DX, $0x06
-	JLE          end950
+	JLE          end1022
 	VPBROADCASTQ 56(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end950:
+end1022:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -15989,16 +16875,16 @@ end950:
 	VEXTRACTI128 $0x01, Y0, 208(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end951
+	JLE          end1023
 	VPBROADCASTQ 10(AX), Y0
 
-end951:
+end1023:
 	CMPQ         DX, $0x05
-	JLE          end952
+	JLE          end1024
 	VPBROADCASTQ 46(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end952:
+end1024:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16010,16 +16896,16 @@ end952:
 	VEXTRACTI128 $0x01, Y0, 160(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end953
+	JLE          end1025
 	VPBROADCASTQ 10(AX), Y0
 
-end953:
+end1025:
 	CMPQ         DX, $0x05
-	JLE          end954
+	JLE          end1026
 	VPBROADCASTQ 46(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end954:
+end1026:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16031,16 +16917,16 @@ end954:
 	VEXTRACTI128 $0x01, Y0, 176(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end955
+	JLE          end1027
 	VPBROADCASTQ 28(AX), Y0
 
-end955:
+end1027:
 	CMPQ         DX, $0x07
-	JLE          end956
+	JLE          end1028
 	VPBROADCASTQ 64(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end956:
+end1028:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16052,16 +16938,16 @@ end956:
 	VEXTRACTI128 $0x01, Y0, 224(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end957
+	JLE          end1029
 	VPBROADCASTQ 28(AX), Y0
 
-end957:
+end1029:
 	CMPQ         DX, $0x07
-	JLE          end958
+	JLE          end1030
 	VPBROADCASTQ 64(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end958:
+end1030:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16076,7 +16962,7 @@ end958:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop959:
+loop1031:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -16097,19 +16983,19 @@ loop959:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop959
+	JNZ          loop1031
 	ADDQ         $0x00000048, AX
 	SUBQ         $0x08, DX
-	JG           span941
-	JMP          end940
+	JG           span1013
+	JMP          end1012
 
-constants938:
+constants1010:
 	VMOVUPS constant76<>+0(SB), Y2
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant77<>+0(SB), Y4
-	JMP     start939
+	JMP     start1011
 
-end940:
+end1012:
 	VZEROUPPER
 	RET
 
@@ -16137,12 +17023,12 @@ DATA constant78<>+16(SB)/8, $0x0505050504040404
 DATA constant78<>+24(SB)/8, $0x0707070706060606
 GLOBL constant78<>(SB), RODATA|NOPTR, $32
 
-// func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamQ20AVX2(SB), NOSPLIT, $0-64
-	JMP constants960
+TEXT ·streamQ20AVX2(SB), NOSPLIT, $0-88
+	JMP constants1032
 
-start961:
+start1033:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -16151,15 +17037,15 @@ start961:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop963:
+loop1035:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end965
+	JL     end1037
 
-loop964:
+loop1036:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -16393,11 +17279,11 @@ loop964:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop964
+	JGE          loop1036
 
-end965:
+end1037:
 	TESTQ        R8, R8
-	JZ           end966
+	JZ           end1038
 	MOVQ         R8, R10
 	NEGQ         R10
 	LEAQ         constant0<>+0(SB), R9
@@ -16411,11 +17297,11 @@ end965:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end967
+	JLE          end1039
 	VPBROADCASTQ 38(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end967:
+end1039:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -16426,11 +17312,11 @@ end967:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 2(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end968
+	JLE          end1040
 	VPBROADCASTQ 38(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end968:
+end1040:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -16441,16 +17327,16 @@ end968:
 	VPADDW       Y2, Y3, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end969
+	JLE          end1041
 	VPBROADCASTQ 20(AX), Y3
 
-end969:
+end1041:
 	CMPQ         R8, $0x06
-	JLE          end970
+	JLE          end1042
 	VPBROADCASTQ 56(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end970:
+end1042:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -16460,16 +17346,16 @@ end970:
 	VPMADDUBSW   128(DI), Y3, Y3
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x02
-	JLE          end971
+	JLE          end1043
 	VPBROADCASTQ 20(AX), Y7
 
-end971:
+end1043:
 	CMPQ         R8, $0x06
-	JLE          end972
+	JLE          end1044
 	VPBROADCASTQ 56(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end972:
+end1044:
 	VPSHUFB      constant78<>+0(SB), Y7, Y7
 	VPAND        Y4, Y7, Y7
 	VPSRLD       $0x04, Y7, Y8
@@ -16483,16 +17369,16 @@ end972:
 	VPADDW       Y2, Y7, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end973
+	JLE          end1045
 	VPBROADCASTQ 10(AX), Y3
 
-end973:
+end1045:
 	CMPQ         R8, $0x05
-	JLE          end974
+	JLE          end1046
 	VPBROADCASTQ 46(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end974:
+end1046:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -16502,16 +17388,16 @@ end974:
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x01
-	JLE          end975
+	JLE          end1047
 	VPBROADCASTQ 10(AX), Y7
 
-end975:
+end1047:
 	CMPQ         R8, $0x05
-	JLE          end976
+	JLE          end1048
 	VPBROADCASTQ 46(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end976:
+end1048:
 	VPSHUFB      constant78<>+0(SB), Y7, Y7
 	VPAND        Y4, Y7, Y7
 	VPSRLD       $0x04, Y7, Y8
@@ -16522,16 +17408,16 @@ end976:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end977
+	JLE          end1049
 	VPBROADCASTQ 28(AX), Y7
 
-end977:
+end1049:
 	CMPQ         R8, $0x07
-	JLE          end978
+	JLE          end1050
 	VPBROADCASTQ 64(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end978:
+end1050:
 	VPSHUFB      constant75<>+0(SB), Y7, Y7
 	VPAND        Y4, Y7, Y7
 	VPSRLD       $0x04, Y7, Y8
@@ -16541,16 +17427,16 @@ end978:
 	VPMADDUBSW   192(DI), Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	CMPQ         R8, $0x03
-	JLE          end979
+	JLE          end1051
 	VPBROADCASTQ 28(AX), Y8
 
-end979:
+end1051:
 	CMPQ         R8, $0x07
-	JLE          end980
+	JLE          end1052
 	VPBROADCASTQ 64(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y8, Y8
 
-end980:
+end1052:
 	VPSHUFB      constant78<>+0(SB), Y8, Y8
 	VPAND        Y4, Y8, Y8
 	VPSRLD       $0x04, Y8, Y9
@@ -16568,23 +17454,23 @@ end980:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end981
+	JLE          end1053
 	VPBROADCASTD 18(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end981:
+end1053:
 	CMPQ         R8, $0x04
-	JLE          end982
+	JLE          end1054
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end982:
+end1054:
 	CMPQ         R8, $0x06
-	JLE          end983
+	JLE          end1055
 	VPBROADCASTD 54(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end983:
+end1055:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -16604,11 +17490,11 @@ end983:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end984
+	JLE          end1056
 	VPBROADCASTQ 38(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end984:
+end1056:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -16619,11 +17505,11 @@ end984:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 2(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end985
+	JLE          end1057
 	VPBROADCASTQ 38(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end985:
+end1057:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -16634,16 +17520,16 @@ end985:
 	VPADDW       Y2, Y3, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end986
+	JLE          end1058
 	VPBROADCASTQ 20(BX), Y3
 
-end986:
+end1058:
 	CMPQ         R8, $0x06
-	JLE          end987
+	JLE          end1059
 	VPBROADCASTQ 56(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end987:
+end1059:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -16653,16 +17539,16 @@ end987:
 	VPMADDUBSW   128(DI), Y3, Y3
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x02
-	JLE          end988
+	JLE          end1060
 	VPBROADCASTQ 20(BX), Y7
 
-end988:
+end1060:
 	CMPQ         R8, $0x06
-	JLE          end989
+	JLE          end1061
 	VPBROADCASTQ 56(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end989:
+end1061:
 	VPSHUFB      constant78<>+0(SB), Y7, Y7
 	VPAND        Y4, Y7, Y7
 	VPSRLD       $0x04, Y7, Y8
@@ -16676,16 +17562,16 @@ end989:
 	VPADDW       Y2, Y7, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end990
+	JLE          end1062
 	VPBROADCASTQ 10(BX), Y3
 
-end990:
+end1062:
 	CMPQ         R8, $0x05
-	JLE          end991
+	JLE          end1063
 	VPBROADCASTQ 46(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end991:
+end1063:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -16695,16 +17581,16 @@ end991:
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x01
-	JLE          end992
+	JLE          end1064
 	VPBROADCASTQ 10(BX), Y7
 
-end992:
+end1064:
 	CMPQ         R8, $0x05
-	JLE          end993
+	JLE          end1065
 	VPBROADCASTQ 46(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end993:
+end1065:
 	VPSHUFB      constant78<>+0(SB), Y7, Y7
 	VPAND        Y4, Y7, Y7
 	VPSRLD       $0x04, Y7, Y8
@@ -16715,16 +17601,16 @@ end993:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end994
+	JLE          end1066
 	VPBROADCASTQ 28(BX), Y7
 
-end994:
+end1066:
 	CMPQ         R8, $0x07
-	JLE          end995
+	JLE          end1067
 	VPBROADCASTQ 64(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end995:
+end1067:
 	VPSHUFB      constant75<>+0(SB), Y7, Y7
 	VPAND        Y4, Y7, Y7
 	VPSRLD       $0x04, Y7, Y8
@@ -16734,16 +17620,16 @@ end995:
 	VPMADDUBSW   192(DI), Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	CMPQ         R8, $0x03
-	JLE          end996
+	JLE          end1068
 	VPBROADCASTQ 28(BX), Y8
 
-end996:
+end1068:
 	CMPQ         R8, $0x07
-	JLE          end997
+	JLE          end1069
 	VPBROADCASTQ 64(BX), Y9
 	VPBLENDD     $0xf0, Y9, Y8, Y8
 
-end997:
+end1069:
 	VPSHUFB      constant78<>+0(SB), Y8, Y8
 	VPAND        Y4, Y8, Y8
 	VPSRLD       $0x04, Y8, Y9
@@ -16761,23 +17647,23 @@ end997:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end998
+	JLE          end1070
 	VPBROADCASTD 18(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end998:
+end1070:
 	CMPQ         R8, $0x04
-	JLE          end999
+	JLE          end1071
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end999:
+end1071:
 	CMPQ         R8, $0x06
-	JLE          end1000
+	JLE          end1072
 	VPBROADCASTD 54(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end1000:
+end1072:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -16791,7 +17677,7 @@ end1000:
 	VBLENDVPS    Y3, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end966:
+end1038:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -16808,31 +17694,31 @@ end966:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop963
-	JMP          end962
+	JNZ          loop1035
+	JMP          end1034
 
-constants960:
+constants1032:
 	VMOVUPS constant76<>+0(SB), Y4
 	VMOVUPS constant20<>+0(SB), Y5
 	VMOVUPS constant77<>+0(SB), Y6
-	JMP     start961
+	JMP     start1033
 
-end962:
+end1034:
 	VZEROUPPER
 	RET
 
-// func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackQ20(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackQ20(SB), NOSPLIT, $0-40
-	JMP constants1001
+TEXT ·unpackQ20(SB), NOSPLIT, $0-64
+	JMP constants1073
 
-start1002:
+start1074:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1004:
+loop1076:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -16842,23 +17728,23 @@ loop1004:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD (AX), Y0
 	CMPQ         CX, $0x02
-	JLE          end1005
+	JLE          end1077
 	VPBROADCASTD 18(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1005:
+end1077:
 	CMPQ         CX, $0x04
-	JLE          end1006
+	JLE          end1078
 	VPBROADCASTD 36(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1006:
+end1078:
 	CMPQ         CX, $0x06
-	JLE          end1007
+	JLE          end1079
 	VPBROADCASTD 54(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1007:
+end1079:
 	VPAND        constant66<>+0(SB), Y0, Y0
 	VPACKUSDW    Y0, Y0, Y0
 	VPERMQ       $0xd8, Y0, Y0
@@ -16868,11 +17754,11 @@ end1007:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 2(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1008
+	JLE          end1080
 	VPBROADCASTQ 38(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1008:
+end1080:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16884,11 +17770,11 @@ end1008:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 2(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1009
+	JLE          end1081
 	VPBROADCASTQ 38(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1009:
+end1081:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16899,16 +17785,16 @@ end1009:
 	VEXTRACTI128 $0x01, Y0, 4608(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1010
+	JLE          end1082
 	VPBROADCASTQ 20(AX), Y0
 
-end1010:
+end1082:
 	CMPQ         CX, $0x06
-	JLE          end1011
+	JLE          end1083
 	VPBROADCASTQ 56(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1011:
+end1083:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16919,16 +17805,16 @@ end1011:
 	VEXTRACTI128 $0x01, Y0, 6144(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1012
+	JLE          end1084
 	VPBROADCASTQ 20(AX), Y0
 
-end1012:
+end1084:
 	CMPQ         CX, $0x06
-	JLE          end1013
+	JLE          end1085
 	VPBROADCASTQ 56(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1013:
+end1085:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16939,16 +17825,16 @@ end1013:
 	VEXTRACTI128 $0x01, Y0, 6656(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1014
+	JLE          end1086
 	VPBROADCASTQ 10(AX), Y0
 
-end1014:
+end1086:
 	CMPQ         CX, $0x05
-	JLE          end1015
+	JLE          end1087
 	VPBROADCASTQ 46(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1015:
+end1087:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16959,16 +17845,16 @@ end1015:
 	VEXTRACTI128 $0x01, Y0, 5120(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1016
+	JLE          end1088
 	VPBROADCASTQ 10(AX), Y0
 
-end1016:
+end1088:
 	CMPQ         CX, $0x05
-	JLE          end1017
+	JLE          end1089
 	VPBROADCASTQ 46(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1017:
+end1089:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16979,16 +17865,16 @@ end1017:
 	VEXTRACTI128 $0x01, Y0, 5632(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1018
+	JLE          end1090
 	VPBROADCASTQ 28(AX), Y0
 
-end1018:
+end1090:
 	CMPQ         CX, $0x07
-	JLE          end1019
+	JLE          end1091
 	VPBROADCASTQ 64(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1019:
+end1091:
 	VPSHUFB      constant75<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -16999,16 +17885,16 @@ end1019:
 	VEXTRACTI128 $0x01, Y0, 7168(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1020
+	JLE          end1092
 	VPBROADCASTQ 28(AX), Y0
 
-end1020:
+end1092:
 	CMPQ         CX, $0x07
-	JLE          end1021
+	JLE          end1093
 	VPBROADCASTQ 64(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1021:
+end1093:
 	VPSHUFB      constant78<>+0(SB), Y0, Y0
 	VPAND        Y2, Y0, Y0
 	VPSRLD       $0x04, Y0, Y1
@@ -17020,32 +17906,32 @@ end1021:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1004
-	JMP          end1003
+	JNZ          loop1076
+	JMP          end1075
 
-constants1001:
+constants1073:
 	VMOVUPS constant76<>+0(SB), Y2
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant77<>+0(SB), Y4
-	JMP     start1002
+	JMP     start1074
 
-end1003:
+end1075:
 	VZEROUPPER
 	RET
 
-// func decodeTQ10(dst *float32, w *byte, groups int)
+// func decodeTQ10(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeTQ10(SB), NOSPLIT, $448-24
-	JMP constants1022
+TEXT ·decodeTQ10(SB), NOSPLIT, $448-32
+	JMP constants1094
 
-start1023:
+start1095:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1025:
+span1097:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTW   52(AX), X0
@@ -17145,7 +18031,7 @@ span1025:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1026:
+loop1098:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y3
 	VCVTDQ2PS    Y3, Y3
@@ -17166,18 +18052,18 @@ loop1026:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1026
+	JNZ          loop1098
 	ADDQ         $0x00000036, AX
 	SUBQ         $0x08, DX
-	JG           span1025
-	JMP          end1024
+	JG           span1097
+	JMP          end1096
 
-constants1022:
+constants1094:
 	VMOVUPS constant79<>+0(SB), Y1
 	VMOVUPS constant81<>+0(SB), Y2
-	JMP     start1023
+	JMP     start1095
 
-end1024:
+end1096:
 	VZEROUPPER
 	RET
 
@@ -17271,12 +18157,12 @@ DATA constant93<>+16(SB)/8, $0x0003000300010001
 DATA constant93<>+24(SB)/8, $0x001b001b00090009
 GLOBL constant93<>(SB), RODATA|NOPTR, $32
 
-// func streamTQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamTQ10AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamTQ10AVX2(SB), NOSPLIT, $0-64
-	JMP constants1027
+TEXT ·streamTQ10AVX2(SB), NOSPLIT, $0-88
+	JMP constants1099
 
-start1028:
+start1100:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -17285,15 +18171,15 @@ start1028:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1030:
+loop1102:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1032
+	JL     end1104
 
-loop1031:
+loop1103:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8192(BX)
@@ -17491,9 +18377,9 @@ loop1031:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1031
+	JGE            loop1103
 
-end1032:
+end1104:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -17510,30 +18396,30 @@ end1032:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1030
-	JMP          end1029
+	JNZ          loop1102
+	JMP          end1101
 
-constants1027:
+constants1099:
 	VMOVUPS constant79<>+0(SB), Y3
 	VMOVUPS constant81<>+0(SB), Y5
-	JMP     start1028
+	JMP     start1100
 
-end1029:
+end1101:
 	VZEROUPPER
 	RET
 
-// func unpackTQ10(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackTQ10(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackTQ10(SB), NOSPLIT, $0-40
-	JMP constants1033
+TEXT ·unpackTQ10(SB), NOSPLIT, $0-64
+	JMP constants1105
 
-start1034:
+start1106:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1036:
+loop1108:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -17629,31 +18515,31 @@ loop1036:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1036
-	JMP            end1035
+	JNZ            loop1108
+	JMP            end1107
 
-constants1033:
+constants1105:
 	VMOVUPS constant79<>+0(SB), Y1
 	VMOVUPS constant81<>+0(SB), Y2
-	JMP     start1034
+	JMP     start1106
 
-end1035:
+end1107:
 	VZEROUPPER
 	RET
 
-// func decodeTQ20(dst *float32, w *byte, groups int)
+// func decodeTQ20(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeTQ20(SB), NOSPLIT, $448-24
-	JMP constants1037
+TEXT ·decodeTQ20(SB), NOSPLIT, $448-32
+	JMP constants1109
 
-start1038:
+start1110:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1040:
+span1112:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -17708,7 +18594,7 @@ span1040:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1041:
+loop1113:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y2
 	VCVTDQ2PS    Y2, Y2
@@ -17729,26 +18615,26 @@ loop1041:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1041
+	JNZ          loop1113
 	ADDQ         $0x00000042, AX
 	SUBQ         $0x08, DX
-	JG           span1040
-	JMP          end1039
+	JG           span1112
+	JMP          end1111
 
-constants1037:
+constants1109:
 	VMOVUPS constant38<>+0(SB), Y1
-	JMP     start1038
+	JMP     start1110
 
-end1039:
+end1111:
 	VZEROUPPER
 	RET
 
-// func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamTQ20AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamTQ20AVX2(SB), NOSPLIT, $0-64
-	JMP constants1042
+TEXT ·streamTQ20AVX2(SB), NOSPLIT, $0-88
+	JMP constants1114
 
-start1043:
+start1115:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -17757,15 +18643,15 @@ start1043:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1045:
+loop1117:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1047
+	JL     end1119
 
-loop1046:
+loop1118:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -17873,9 +18759,9 @@ loop1046:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1046
+	JGE            loop1118
 
-end1047:
+end1119:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -17892,29 +18778,29 @@ end1047:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1045
-	JMP          end1044
+	JNZ          loop1117
+	JMP          end1116
 
-constants1042:
+constants1114:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start1043
+	JMP     start1115
 
-end1044:
+end1116:
 	VZEROUPPER
 	RET
 
-// func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackTQ20(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackTQ20(SB), NOSPLIT, $0-40
-	JMP constants1048
+TEXT ·unpackTQ20(SB), NOSPLIT, $0-64
+	JMP constants1120
 
-start1049:
+start1121:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1051:
+loop1123:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -17963,30 +18849,30 @@ loop1051:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1051
-	JMP            end1050
+	JNZ            loop1123
+	JMP            end1122
 
-constants1048:
+constants1120:
 	VMOVUPS constant38<>+0(SB), Y1
-	JMP     start1049
+	JMP     start1121
 
-end1050:
+end1122:
 	VZEROUPPER
 	RET
 
-// func decodeNVFP4(dst *float32, w *byte, groups int)
+// func decodeNVFP4(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeNVFP4(SB), NOSPLIT, $448-24
-	JMP constants1052
+TEXT ·decodeNVFP4(SB), NOSPLIT, $448-32
+	JMP constants1124
 
-start1053:
+start1125:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1055:
+span1127:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -17995,23 +18881,23 @@ span1055:
 	PREFETCHT0   1152(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x02
-	JLE          end1056
+	JLE          end1128
 	VPBROADCASTD 36(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1056:
+end1128:
 	CMPQ         DX, $0x04
-	JLE          end1057
+	JLE          end1129
 	VPBROADCASTD 72(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1057:
+end1129:
 	CMPQ         DX, $0x06
-	JLE          end1058
+	JLE          end1130
 	VPBROADCASTD 108(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1058:
+end1130:
 	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
@@ -18023,23 +18909,23 @@ end1058:
 	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         DX, $0x02
-	JLE          end1059
+	JLE          end1131
 	VPBROADCASTD 36(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1059:
+end1131:
 	CMPQ         DX, $0x04
-	JLE          end1060
+	JLE          end1132
 	VPBROADCASTD 72(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1060:
+end1132:
 	CMPQ         DX, $0x06
-	JLE          end1061
+	JLE          end1133
 	VPBROADCASTD 108(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1061:
+end1133:
 	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
@@ -18054,11 +18940,11 @@ end1061:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 4(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1062
+	JLE          end1134
 	VPBROADCASTQ 76(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1062:
+end1134:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18067,16 +18953,16 @@ end1062:
 	VEXTRACTI128 $0x01, Y0, 128(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1063
+	JLE          end1135
 	VPBROADCASTQ 40(AX), Y0
 
-end1063:
+end1135:
 	CMPQ         DX, $0x06
-	JLE          end1064
+	JLE          end1136
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1064:
+end1136:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18085,16 +18971,16 @@ end1064:
 	VEXTRACTI128 $0x01, Y0, 192(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1065
+	JLE          end1137
 	VPBROADCASTQ 20(AX), Y0
 
-end1065:
+end1137:
 	CMPQ         DX, $0x05
-	JLE          end1066
+	JLE          end1138
 	VPBROADCASTQ 92(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1066:
+end1138:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18103,16 +18989,16 @@ end1066:
 	VEXTRACTI128 $0x01, Y0, 160(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1067
+	JLE          end1139
 	VPBROADCASTQ 56(AX), Y0
 
-end1067:
+end1139:
 	CMPQ         DX, $0x07
-	JLE          end1068
+	JLE          end1140
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1068:
+end1140:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18122,11 +19008,11 @@ end1068:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 12(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1069
+	JLE          end1141
 	VPBROADCASTQ 84(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1069:
+end1141:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18135,16 +19021,16 @@ end1069:
 	VEXTRACTI128 $0x01, Y0, 144(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1070
+	JLE          end1142
 	VPBROADCASTQ 48(AX), Y0
 
-end1070:
+end1142:
 	CMPQ         DX, $0x06
-	JLE          end1071
+	JLE          end1143
 	VPBROADCASTQ 120(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1071:
+end1143:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18153,16 +19039,16 @@ end1071:
 	VEXTRACTI128 $0x01, Y0, 208(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1072
+	JLE          end1144
 	VPBROADCASTQ 28(AX), Y0
 
-end1072:
+end1144:
 	CMPQ         DX, $0x05
-	JLE          end1073
+	JLE          end1145
 	VPBROADCASTQ 100(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1073:
+end1145:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18171,16 +19057,16 @@ end1073:
 	VEXTRACTI128 $0x01, Y0, 176(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1074
+	JLE          end1146
 	VPBROADCASTQ 64(AX), Y0
 
-end1074:
+end1146:
 	CMPQ         DX, $0x07
-	JLE          end1075
+	JLE          end1147
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1075:
+end1147:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -18192,7 +19078,7 @@ end1075:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1076:
+loop1148:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -18214,18 +19100,18 @@ loop1076:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1076
+	JNZ          loop1148
 	ADDQ         $0x00000090, AX
 	SUBQ         $0x08, DX
-	JG           span1055
-	JMP          end1054
+	JG           span1127
+	JMP          end1126
 
-constants1052:
+constants1124:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1053
+	JMP     start1125
 
-end1054:
+end1126:
 	VZEROUPPER
 	RET
 
@@ -18253,12 +19139,12 @@ DATA constant97<>+16(SB)/8, $0x0000000000000000
 DATA constant97<>+24(SB)/8, $0x0000000400000004
 GLOBL constant97<>(SB), RODATA|NOPTR, $32
 
-// func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamNVFP4AVX2(SB), NOSPLIT, $0-64
-	JMP constants1077
+TEXT ·streamNVFP4AVX2(SB), NOSPLIT, $0-88
+	JMP constants1149
 
-start1078:
+start1150:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -18267,15 +19153,15 @@ start1078:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1080:
+loop1152:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1082
+	JL     end1154
 
-loop1081:
+loop1153:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -18529,11 +19415,11 @@ loop1081:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1081
+	JGE          loop1153
 
-end1082:
+end1154:
 	TESTQ        R8, R8
-	JZ           end1083
+	JZ           end1155
 	MOVQ         R8, R10
 	NEGQ         R10
 	LEAQ         constant0<>+0(SB), R9
@@ -18549,27 +19435,27 @@ end1082:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1084
+	JLE          end1156
 	VPBROADCASTQ 76(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1084:
+end1156:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1085
+	JLE          end1157
 	VPBROADCASTQ 40(AX), Y3
 
-end1085:
+end1157:
 	CMPQ         R8, $0x06
-	JLE          end1086
+	JLE          end1158
 	VPBROADCASTQ 112(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1086:
+end1158:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -18579,32 +19465,32 @@ end1086:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1087
+	JLE          end1159
 	VPBROADCASTQ 20(AX), Y3
 
-end1087:
+end1159:
 	CMPQ         R8, $0x05
-	JLE          end1088
+	JLE          end1160
 	VPBROADCASTQ 92(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1088:
+end1160:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1089
+	JLE          end1161
 	VPBROADCASTQ 56(AX), Y6
 
-end1089:
+end1161:
 	CMPQ         R8, $0x07
-	JLE          end1090
+	JLE          end1162
 	VPBROADCASTQ 128(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1090:
+end1162:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -18618,23 +19504,23 @@ end1090:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1091
+	JLE          end1163
 	VPBROADCASTD 36(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1091:
+end1163:
 	CMPQ         R8, $0x04
-	JLE          end1092
+	JLE          end1164
 	VPBROADCASTD 72(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1092:
+end1164:
 	CMPQ         R8, $0x06
-	JLE          end1093
+	JLE          end1165
 	VPBROADCASTD 108(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1093:
+end1165:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -18651,27 +19537,27 @@ end1093:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1094
+	JLE          end1166
 	VPBROADCASTQ 84(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1094:
+end1166:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1095
+	JLE          end1167
 	VPBROADCASTQ 48(AX), Y6
 
-end1095:
+end1167:
 	CMPQ         R8, $0x06
-	JLE          end1096
+	JLE          end1168
 	VPBROADCASTQ 120(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1096:
+end1168:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -18681,32 +19567,32 @@ end1096:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1097
+	JLE          end1169
 	VPBROADCASTQ 28(AX), Y6
 
-end1097:
+end1169:
 	CMPQ         R8, $0x05
-	JLE          end1098
+	JLE          end1170
 	VPBROADCASTQ 100(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1098:
+end1170:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1099
+	JLE          end1171
 	VPBROADCASTQ 64(AX), Y7
 
-end1099:
+end1171:
 	CMPQ         R8, $0x07
-	JLE          end1100
+	JLE          end1172
 	VPBROADCASTQ 136(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1100:
+end1172:
 	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
@@ -18720,23 +19606,23 @@ end1100:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1101
+	JLE          end1173
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1101:
+end1173:
 	CMPQ         R8, $0x04
-	JLE          end1102
+	JLE          end1174
 	VPBROADCASTD 72(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1102:
+end1174:
 	CMPQ         R8, $0x06
-	JLE          end1103
+	JLE          end1175
 	VPBROADCASTD 108(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1103:
+end1175:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -18764,27 +19650,27 @@ end1103:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1104
+	JLE          end1176
 	VPBROADCASTQ 76(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1104:
+end1176:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1105
+	JLE          end1177
 	VPBROADCASTQ 40(BX), Y3
 
-end1105:
+end1177:
 	CMPQ         R8, $0x06
-	JLE          end1106
+	JLE          end1178
 	VPBROADCASTQ 112(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1106:
+end1178:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -18794,32 +19680,32 @@ end1106:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1107
+	JLE          end1179
 	VPBROADCASTQ 20(BX), Y3
 
-end1107:
+end1179:
 	CMPQ         R8, $0x05
-	JLE          end1108
+	JLE          end1180
 	VPBROADCASTQ 92(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1108:
+end1180:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1109
+	JLE          end1181
 	VPBROADCASTQ 56(BX), Y6
 
-end1109:
+end1181:
 	CMPQ         R8, $0x07
-	JLE          end1110
+	JLE          end1182
 	VPBROADCASTQ 128(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1110:
+end1182:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -18833,23 +19719,23 @@ end1110:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1111
+	JLE          end1183
 	VPBROADCASTD 36(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1111:
+end1183:
 	CMPQ         R8, $0x04
-	JLE          end1112
+	JLE          end1184
 	VPBROADCASTD 72(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1112:
+end1184:
 	CMPQ         R8, $0x06
-	JLE          end1113
+	JLE          end1185
 	VPBROADCASTD 108(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1113:
+end1185:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -18866,27 +19752,27 @@ end1113:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1114
+	JLE          end1186
 	VPBROADCASTQ 84(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1114:
+end1186:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1115
+	JLE          end1187
 	VPBROADCASTQ 48(BX), Y6
 
-end1115:
+end1187:
 	CMPQ         R8, $0x06
-	JLE          end1116
+	JLE          end1188
 	VPBROADCASTQ 120(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1116:
+end1188:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -18896,32 +19782,32 @@ end1116:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1117
+	JLE          end1189
 	VPBROADCASTQ 28(BX), Y6
 
-end1117:
+end1189:
 	CMPQ         R8, $0x05
-	JLE          end1118
+	JLE          end1190
 	VPBROADCASTQ 100(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1118:
+end1190:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1119
+	JLE          end1191
 	VPBROADCASTQ 64(BX), Y7
 
-end1119:
+end1191:
 	CMPQ         R8, $0x07
-	JLE          end1120
+	JLE          end1192
 	VPBROADCASTQ 136(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1120:
+end1192:
 	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
@@ -18935,23 +19821,23 @@ end1120:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1121
+	JLE          end1193
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1121:
+end1193:
 	CMPQ         R8, $0x04
-	JLE          end1122
+	JLE          end1194
 	VPBROADCASTD 72(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1122:
+end1194:
 	CMPQ         R8, $0x06
-	JLE          end1123
+	JLE          end1195
 	VPBROADCASTD 108(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1123:
+end1195:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -18971,7 +19857,7 @@ end1123:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R10, BX
 
-end1083:
+end1155:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -18988,30 +19874,30 @@ end1083:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1080
-	JMP          end1079
+	JNZ          loop1152
+	JMP          end1151
 
-constants1077:
+constants1149:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1078
+	JMP     start1150
 
-end1079:
+end1151:
 	VZEROUPPER
 	RET
 
-// func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackNVFP4(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackNVFP4(SB), NOSPLIT, $0-40
-	JMP constants1124
+TEXT ·unpackNVFP4(SB), NOSPLIT, $0-64
+	JMP constants1196
 
-start1125:
+start1197:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1127:
+loop1199:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -19021,23 +19907,23 @@ loop1127:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD (AX), Y0
 	CMPQ         CX, $0x02
-	JLE          end1128
+	JLE          end1200
 	VPBROADCASTD 36(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1128:
+end1200:
 	CMPQ         CX, $0x04
-	JLE          end1129
+	JLE          end1201
 	VPBROADCASTD 72(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1129:
+end1201:
 	CMPQ         CX, $0x06
-	JLE          end1130
+	JLE          end1202
 	VPBROADCASTD 108(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1130:
+end1202:
 	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
@@ -19049,23 +19935,23 @@ end1130:
 	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         CX, $0x02
-	JLE          end1131
+	JLE          end1203
 	VPBROADCASTD 36(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1131:
+end1203:
 	CMPQ         CX, $0x04
-	JLE          end1132
+	JLE          end1204
 	VPBROADCASTD 72(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1132:
+end1204:
 	CMPQ         CX, $0x06
-	JLE          end1133
+	JLE          end1205
 	VPBROADCASTD 108(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1133:
+end1205:
 	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
@@ -19082,11 +19968,11 @@ end1133:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 4(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1134
+	JLE          end1206
 	VPBROADCASTQ 76(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1134:
+end1206:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19094,16 +19980,16 @@ end1134:
 	VEXTRACTI128 $0x01, Y0, 4096(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1135
+	JLE          end1207
 	VPBROADCASTQ 40(AX), Y0
 
-end1135:
+end1207:
 	CMPQ         CX, $0x06
-	JLE          end1136
+	JLE          end1208
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1136:
+end1208:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19111,16 +19997,16 @@ end1136:
 	VEXTRACTI128 $0x01, Y0, 6144(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1137
+	JLE          end1209
 	VPBROADCASTQ 20(AX), Y0
 
-end1137:
+end1209:
 	CMPQ         CX, $0x05
-	JLE          end1138
+	JLE          end1210
 	VPBROADCASTQ 92(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1138:
+end1210:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19128,16 +20014,16 @@ end1138:
 	VEXTRACTI128 $0x01, Y0, 5120(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1139
+	JLE          end1211
 	VPBROADCASTQ 56(AX), Y0
 
-end1139:
+end1211:
 	CMPQ         CX, $0x07
-	JLE          end1140
+	JLE          end1212
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1140:
+end1212:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19146,11 +20032,11 @@ end1140:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 12(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1141
+	JLE          end1213
 	VPBROADCASTQ 84(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1141:
+end1213:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19158,16 +20044,16 @@ end1141:
 	VEXTRACTI128 $0x01, Y0, 4608(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1142
+	JLE          end1214
 	VPBROADCASTQ 48(AX), Y0
 
-end1142:
+end1214:
 	CMPQ         CX, $0x06
-	JLE          end1143
+	JLE          end1215
 	VPBROADCASTQ 120(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1143:
+end1215:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19175,16 +20061,16 @@ end1143:
 	VEXTRACTI128 $0x01, Y0, 6656(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1144
+	JLE          end1216
 	VPBROADCASTQ 28(AX), Y0
 
-end1144:
+end1216:
 	CMPQ         CX, $0x05
-	JLE          end1145
+	JLE          end1217
 	VPBROADCASTQ 100(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1145:
+end1217:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19192,16 +20078,16 @@ end1145:
 	VEXTRACTI128 $0x01, Y0, 5632(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1146
+	JLE          end1218
 	VPBROADCASTQ 64(AX), Y0
 
-end1146:
+end1218:
 	CMPQ         CX, $0x07
-	JLE          end1147
+	JLE          end1219
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1147:
+end1219:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19210,15 +20096,15 @@ end1147:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1127
-	JMP          end1126
+	JNZ          loop1199
+	JMP          end1198
 
-constants1124:
+constants1196:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1125
+	JMP     start1197
 
-end1126:
+end1198:
 	VZEROUPPER
 	RET
 
@@ -19228,7 +20114,7 @@ TEXT ·panel16Zero12Run4AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1148:
+loop1220:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -19295,7 +20181,7 @@ loop1148:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1148
+	JNZ       loop1220
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -19303,18 +20189,18 @@ loop1148:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1149:
+loop1221:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1150:
+loop1222:
 	MOVQ lines+48(FP), R10
 
-loop1151:
+loop1223:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1151
+	JNZ        loop1223
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -19354,7 +20240,7 @@ loop1151:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop1152:
+loop1224:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VBROADCASTSS 4(R11), Y12
@@ -19395,10 +20281,10 @@ loop1152:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1152
+	JNZ          loop1224
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1150
+	JNZ          loop1222
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -19406,23 +20292,23 @@ loop1152:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1149
+	JNZ          loop1221
 	VZEROUPPER
 	RET
 
-// func decodeNVFP4SCALED(dst *float32, w *byte, groups int)
+// func decodeNVFP4SCALED(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeNVFP4SCALED(SB), NOSPLIT, $448-24
-	JMP constants1153
+TEXT ·decodeNVFP4SCALED(SB), NOSPLIT, $448-32
+	JMP constants1225
 
-start1154:
+start1226:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1156:
+span1228:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -19431,23 +20317,23 @@ span1156:
 	PREFETCHT0   1152(AX)
 	VPBROADCASTD 4(AX), Y0
 	CMPQ         DX, $0x02
-	JLE          end1157
+	JLE          end1229
 	VPBROADCASTD 44(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1157:
+end1229:
 	CMPQ         DX, $0x04
-	JLE          end1158
+	JLE          end1230
 	VPBROADCASTD 84(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1158:
+end1230:
 	CMPQ         DX, $0x06
-	JLE          end1159
+	JLE          end1231
 	VPBROADCASTD 124(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1159:
+end1231:
 	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
@@ -19459,43 +20345,43 @@ end1159:
 	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         DX, $0x02
-	JLE          end1160
+	JLE          end1232
 	VPBROADCASTD 40(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1160:
+end1232:
 	CMPQ         DX, $0x04
-	JLE          end1161
+	JLE          end1233
 	VPBROADCASTD 80(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1161:
+end1233:
 	CMPQ         DX, $0x06
-	JLE          end1162
+	JLE          end1234
 	VPBROADCASTD 120(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1162:
+end1234:
 	VMULPS       Y1, Y0, Y0
 	VPBROADCASTD 4(AX), Y1
 	CMPQ         DX, $0x02
-	JLE          end1163
+	JLE          end1235
 	VPBROADCASTD 44(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1163:
+end1235:
 	CMPQ         DX, $0x04
-	JLE          end1164
+	JLE          end1236
 	VPBROADCASTD 84(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1164:
+end1236:
 	CMPQ         DX, $0x06
-	JLE          end1165
+	JLE          end1237
 	VPBROADCASTD 124(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1165:
+end1237:
 	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
@@ -19507,34 +20393,34 @@ end1165:
 	VMULPS       constant95<>+0(SB), Y1, Y1
 	VPBROADCASTD (AX), Y4
 	CMPQ         DX, $0x02
-	JLE          end1166
+	JLE          end1238
 	VPBROADCASTD 40(AX), Y5
 	VPBLENDD     $0x0c, Y5, Y4, Y4
 
-end1166:
+end1238:
 	CMPQ         DX, $0x04
-	JLE          end1167
+	JLE          end1239
 	VPBROADCASTD 80(AX), Y5
 	VPBLENDD     $0x30, Y5, Y4, Y4
 
-end1167:
+end1239:
 	CMPQ         DX, $0x06
-	JLE          end1168
+	JLE          end1240
 	VPBROADCASTD 120(AX), Y5
 	VPBLENDD     $0xc0, Y5, Y4, Y4
 
-end1168:
+end1240:
 	VMULPS       Y4, Y1, Y1
 	VMOVUPS      Y0, 256(BX)
 	VMOVUPS      Y1, 288(BX)
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 8(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1169
+	JLE          end1241
 	VPBROADCASTQ 88(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1169:
+end1241:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19543,16 +20429,16 @@ end1169:
 	VEXTRACTI128 $0x01, Y0, 128(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1170
+	JLE          end1242
 	VPBROADCASTQ 48(AX), Y0
 
-end1170:
+end1242:
 	CMPQ         DX, $0x06
-	JLE          end1171
+	JLE          end1243
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1171:
+end1243:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19561,16 +20447,16 @@ end1171:
 	VEXTRACTI128 $0x01, Y0, 192(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1172
+	JLE          end1244
 	VPBROADCASTQ 24(AX), Y0
 
-end1172:
+end1244:
 	CMPQ         DX, $0x05
-	JLE          end1173
+	JLE          end1245
 	VPBROADCASTQ 104(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1173:
+end1245:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19579,16 +20465,16 @@ end1173:
 	VEXTRACTI128 $0x01, Y0, 160(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1174
+	JLE          end1246
 	VPBROADCASTQ 64(AX), Y0
 
-end1174:
+end1246:
 	CMPQ         DX, $0x07
-	JLE          end1175
+	JLE          end1247
 	VPBROADCASTQ 144(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1175:
+end1247:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19598,11 +20484,11 @@ end1175:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 16(AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1176
+	JLE          end1248
 	VPBROADCASTQ 96(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1176:
+end1248:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19611,16 +20497,16 @@ end1176:
 	VEXTRACTI128 $0x01, Y0, 144(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x02
-	JLE          end1177
+	JLE          end1249
 	VPBROADCASTQ 56(AX), Y0
 
-end1177:
+end1249:
 	CMPQ         DX, $0x06
-	JLE          end1178
+	JLE          end1250
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1178:
+end1250:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19629,16 +20515,16 @@ end1178:
 	VEXTRACTI128 $0x01, Y0, 208(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x01
-	JLE          end1179
+	JLE          end1251
 	VPBROADCASTQ 32(AX), Y0
 
-end1179:
+end1251:
 	CMPQ         DX, $0x05
-	JLE          end1180
+	JLE          end1252
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1180:
+end1252:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19647,16 +20533,16 @@ end1180:
 	VEXTRACTI128 $0x01, Y0, 176(BX)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         DX, $0x03
-	JLE          end1181
+	JLE          end1253
 	VPBROADCASTQ 72(AX), Y0
 
-end1181:
+end1253:
 	CMPQ         DX, $0x07
-	JLE          end1182
+	JLE          end1254
 	VPBROADCASTQ 152(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1182:
+end1254:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -19668,7 +20554,7 @@ end1182:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1183:
+loop1255:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -19690,27 +20576,27 @@ loop1183:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1183
+	JNZ          loop1255
 	ADDQ         $0x000000a0, AX
 	SUBQ         $0x08, DX
-	JG           span1156
-	JMP          end1155
+	JG           span1228
+	JMP          end1227
 
-constants1153:
+constants1225:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1154
+	JMP     start1226
 
-end1155:
+end1227:
 	VZEROUPPER
 	RET
 
-// func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4SCALEDAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·streamNVFP4SCALEDAVX2(SB), NOSPLIT, $0-64
-	JMP constants1184
+TEXT ·streamNVFP4SCALEDAVX2(SB), NOSPLIT, $0-88
+	JMP constants1256
 
-start1185:
+start1257:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -19719,15 +20605,15 @@ start1185:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1187:
+loop1259:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1189
+	JL     end1261
 
-loop1188:
+loop1260:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -20013,11 +20899,11 @@ loop1188:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1188
+	JGE          loop1260
 
-end1189:
+end1261:
 	TESTQ        R8, R8
-	JZ           end1190
+	JZ           end1262
 	MOVQ         R8, R10
 	NEGQ         R10
 	LEAQ         constant0<>+0(SB), R9
@@ -20033,27 +20919,27 @@ end1189:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1191
+	JLE          end1263
 	VPBROADCASTQ 88(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1191:
+end1263:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1192
+	JLE          end1264
 	VPBROADCASTQ 48(AX), Y3
 
-end1192:
+end1264:
 	CMPQ         R8, $0x06
-	JLE          end1193
+	JLE          end1265
 	VPBROADCASTQ 128(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1193:
+end1265:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -20063,32 +20949,32 @@ end1193:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1194
+	JLE          end1266
 	VPBROADCASTQ 24(AX), Y3
 
-end1194:
+end1266:
 	CMPQ         R8, $0x05
-	JLE          end1195
+	JLE          end1267
 	VPBROADCASTQ 104(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1195:
+end1267:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1196
+	JLE          end1268
 	VPBROADCASTQ 64(AX), Y6
 
-end1196:
+end1268:
 	CMPQ         R8, $0x07
-	JLE          end1197
+	JLE          end1269
 	VPBROADCASTQ 144(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1197:
+end1269:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -20102,23 +20988,23 @@ end1197:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD 4(AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1198
+	JLE          end1270
 	VPBROADCASTD 44(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1198:
+end1270:
 	CMPQ         R8, $0x04
-	JLE          end1199
+	JLE          end1271
 	VPBROADCASTD 84(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1199:
+end1271:
 	CMPQ         R8, $0x06
-	JLE          end1200
+	JLE          end1272
 	VPBROADCASTD 124(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1200:
+end1272:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -20130,23 +21016,23 @@ end1200:
 	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1201
+	JLE          end1273
 	VPBROADCASTD 40(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1201:
+end1273:
 	CMPQ         R8, $0x04
-	JLE          end1202
+	JLE          end1274
 	VPBROADCASTD 80(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1202:
+end1274:
 	CMPQ         R8, $0x06
-	JLE          end1203
+	JLE          end1275
 	VPBROADCASTD 120(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1203:
+end1275:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -20155,27 +21041,27 @@ end1203:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1204
+	JLE          end1276
 	VPBROADCASTQ 96(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1204:
+end1276:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1205
+	JLE          end1277
 	VPBROADCASTQ 56(AX), Y6
 
-end1205:
+end1277:
 	CMPQ         R8, $0x06
-	JLE          end1206
+	JLE          end1278
 	VPBROADCASTQ 136(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1206:
+end1278:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -20185,32 +21071,32 @@ end1206:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1207
+	JLE          end1279
 	VPBROADCASTQ 32(AX), Y6
 
-end1207:
+end1279:
 	CMPQ         R8, $0x05
-	JLE          end1208
+	JLE          end1280
 	VPBROADCASTQ 112(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1208:
+end1280:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1209
+	JLE          end1281
 	VPBROADCASTQ 72(AX), Y7
 
-end1209:
+end1281:
 	CMPQ         R8, $0x07
-	JLE          end1210
+	JLE          end1282
 	VPBROADCASTQ 152(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1210:
+end1282:
 	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
@@ -20224,23 +21110,23 @@ end1210:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD 4(AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1211
+	JLE          end1283
 	VPBROADCASTD 44(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1211:
+end1283:
 	CMPQ         R8, $0x04
-	JLE          end1212
+	JLE          end1284
 	VPBROADCASTD 84(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1212:
+end1284:
 	CMPQ         R8, $0x06
-	JLE          end1213
+	JLE          end1285
 	VPBROADCASTD 124(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1213:
+end1285:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -20252,23 +21138,23 @@ end1213:
 	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (AX), Y7
 	CMPQ         R8, $0x02
-	JLE          end1214
+	JLE          end1286
 	VPBROADCASTD 40(AX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end1214:
+end1286:
 	CMPQ         R8, $0x04
-	JLE          end1215
+	JLE          end1287
 	VPBROADCASTD 80(AX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end1215:
+end1287:
 	CMPQ         R8, $0x06
-	JLE          end1216
+	JLE          end1288
 	VPBROADCASTD 120(AX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end1216:
+end1288:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -20288,27 +21174,27 @@ end1216:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end1217
+	JLE          end1289
 	VPBROADCASTQ 88(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end1217:
+end1289:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
 	VPMADDUBSW   (DI), Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end1218
+	JLE          end1290
 	VPBROADCASTQ 48(BX), Y3
 
-end1218:
+end1290:
 	CMPQ         R8, $0x06
-	JLE          end1219
+	JLE          end1291
 	VPBROADCASTQ 128(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1219:
+end1291:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -20318,32 +21204,32 @@ end1219:
 	VPADDW       Y2, Y6, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end1220
+	JLE          end1292
 	VPBROADCASTQ 24(BX), Y3
 
-end1220:
+end1292:
 	CMPQ         R8, $0x05
-	JLE          end1221
+	JLE          end1293
 	VPBROADCASTQ 104(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1221:
+end1293:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   64(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end1222
+	JLE          end1294
 	VPBROADCASTQ 64(BX), Y6
 
-end1222:
+end1294:
 	CMPQ         R8, $0x07
-	JLE          end1223
+	JLE          end1295
 	VPBROADCASTQ 144(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1223:
+end1295:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -20357,23 +21243,23 @@ end1223:
 	VPMADDWD     constant22<>+0(SB), Y2, Y2
 	VPBROADCASTD 4(BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end1224
+	JLE          end1296
 	VPBROADCASTD 44(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end1224:
+end1296:
 	CMPQ         R8, $0x04
-	JLE          end1225
+	JLE          end1297
 	VPBROADCASTD 84(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end1225:
+end1297:
 	CMPQ         R8, $0x06
-	JLE          end1226
+	JLE          end1298
 	VPBROADCASTD 124(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end1226:
+end1298:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -20385,23 +21271,23 @@ end1226:
 	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1227
+	JLE          end1299
 	VPBROADCASTD 40(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1227:
+end1299:
 	CMPQ         R8, $0x04
-	JLE          end1228
+	JLE          end1300
 	VPBROADCASTD 80(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1228:
+end1300:
 	CMPQ         R8, $0x06
-	JLE          end1229
+	JLE          end1301
 	VPBROADCASTD 120(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1229:
+end1301:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -20410,27 +21296,27 @@ end1229:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1230
+	JLE          end1302
 	VPBROADCASTQ 96(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end1230:
+end1302:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
 	VPMADDUBSW   32(DI), Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x02
-	JLE          end1231
+	JLE          end1303
 	VPBROADCASTQ 56(BX), Y6
 
-end1231:
+end1303:
 	CMPQ         R8, $0x06
-	JLE          end1232
+	JLE          end1304
 	VPBROADCASTQ 136(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1232:
+end1304:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -20440,32 +21326,32 @@ end1232:
 	VPADDW       Y3, Y7, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end1233
+	JLE          end1305
 	VPBROADCASTQ 32(BX), Y6
 
-end1233:
+end1305:
 	CMPQ         R8, $0x05
-	JLE          end1234
+	JLE          end1306
 	VPBROADCASTQ 112(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end1234:
+end1306:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
 	VPMADDUBSW   96(DI), Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	CMPQ         R8, $0x03
-	JLE          end1235
+	JLE          end1307
 	VPBROADCASTQ 72(BX), Y7
 
-end1235:
+end1307:
 	CMPQ         R8, $0x07
-	JLE          end1236
+	JLE          end1308
 	VPBROADCASTQ 152(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y7, Y7
 
-end1236:
+end1308:
 	VPSRLVD      constant97<>+0(SB), Y7, Y7
 	VPAND        Y7, Y4, Y7
 	VPSHUFB      Y7, Y5, Y7
@@ -20479,23 +21365,23 @@ end1236:
 	VPMADDWD     constant22<>+0(SB), Y3, Y3
 	VPBROADCASTD 4(BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end1237
+	JLE          end1309
 	VPBROADCASTD 44(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end1237:
+end1309:
 	CMPQ         R8, $0x04
-	JLE          end1238
+	JLE          end1310
 	VPBROADCASTD 84(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end1238:
+end1310:
 	CMPQ         R8, $0x06
-	JLE          end1239
+	JLE          end1311
 	VPBROADCASTD 124(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end1239:
+end1311:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -20507,23 +21393,23 @@ end1239:
 	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (BX), Y7
 	CMPQ         R8, $0x02
-	JLE          end1240
+	JLE          end1312
 	VPBROADCASTD 40(BX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end1240:
+end1312:
 	CMPQ         R8, $0x04
-	JLE          end1241
+	JLE          end1313
 	VPBROADCASTD 80(BX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end1241:
+end1313:
 	CMPQ         R8, $0x06
-	JLE          end1242
+	JLE          end1314
 	VPBROADCASTD 120(BX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end1242:
+end1314:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -20535,7 +21421,7 @@ end1242:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R10, BX
 
-end1190:
+end1262:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -20552,30 +21438,30 @@ end1190:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1187
-	JMP          end1186
+	JNZ          loop1259
+	JMP          end1258
 
-constants1184:
+constants1256:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1185
+	JMP     start1257
 
-end1186:
+end1258:
 	VZEROUPPER
 	RET
 
-// func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackNVFP4SCALED(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackNVFP4SCALED(SB), NOSPLIT, $0-40
-	JMP constants1243
+TEXT ·unpackNVFP4SCALED(SB), NOSPLIT, $0-64
+	JMP constants1315
 
-start1244:
+start1316:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1246:
+loop1318:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -20585,23 +21471,23 @@ loop1246:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD 4(AX), Y0
 	CMPQ         CX, $0x02
-	JLE          end1247
+	JLE          end1319
 	VPBROADCASTD 44(AX), Y1
 	VPBLENDD     $0x0c, Y1, Y0, Y0
 
-end1247:
+end1319:
 	CMPQ         CX, $0x04
-	JLE          end1248
+	JLE          end1320
 	VPBROADCASTD 84(AX), Y1
 	VPBLENDD     $0x30, Y1, Y0, Y0
 
-end1248:
+end1320:
 	CMPQ         CX, $0x06
-	JLE          end1249
+	JLE          end1321
 	VPBROADCASTD 124(AX), Y1
 	VPBLENDD     $0xc0, Y1, Y0, Y0
 
-end1249:
+end1321:
 	VPSRLVD      constant94<>+0(SB), Y0, Y0
 	VPAND        constant14<>+0(SB), Y0, Y0
 	VPCMPEQD     constant14<>+0(SB), Y0, Y1
@@ -20613,43 +21499,43 @@ end1249:
 	VMULPS       constant95<>+0(SB), Y0, Y0
 	VPBROADCASTD (AX), Y1
 	CMPQ         CX, $0x02
-	JLE          end1250
+	JLE          end1322
 	VPBROADCASTD 40(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1250:
+end1322:
 	CMPQ         CX, $0x04
-	JLE          end1251
+	JLE          end1323
 	VPBROADCASTD 80(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1251:
+end1323:
 	CMPQ         CX, $0x06
-	JLE          end1252
+	JLE          end1324
 	VPBROADCASTD 120(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1252:
+end1324:
 	VMULPS       Y1, Y0, Y0
 	VPBROADCASTD 4(AX), Y1
 	CMPQ         CX, $0x02
-	JLE          end1253
+	JLE          end1325
 	VPBROADCASTD 44(AX), Y4
 	VPBLENDD     $0x0c, Y4, Y1, Y1
 
-end1253:
+end1325:
 	CMPQ         CX, $0x04
-	JLE          end1254
+	JLE          end1326
 	VPBROADCASTD 84(AX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end1254:
+end1326:
 	CMPQ         CX, $0x06
-	JLE          end1255
+	JLE          end1327
 	VPBROADCASTD 124(AX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end1255:
+end1327:
 	VPSRLVD      constant96<>+0(SB), Y1, Y1
 	VPAND        constant14<>+0(SB), Y1, Y1
 	VPCMPEQD     constant14<>+0(SB), Y1, Y4
@@ -20661,23 +21547,23 @@ end1255:
 	VMULPS       constant95<>+0(SB), Y1, Y1
 	VPBROADCASTD (AX), Y4
 	CMPQ         CX, $0x02
-	JLE          end1256
+	JLE          end1328
 	VPBROADCASTD 40(AX), Y5
 	VPBLENDD     $0x0c, Y5, Y4, Y4
 
-end1256:
+end1328:
 	CMPQ         CX, $0x04
-	JLE          end1257
+	JLE          end1329
 	VPBROADCASTD 80(AX), Y5
 	VPBLENDD     $0x30, Y5, Y4, Y4
 
-end1257:
+end1329:
 	CMPQ         CX, $0x06
-	JLE          end1258
+	JLE          end1330
 	VPBROADCASTD 120(AX), Y5
 	VPBLENDD     $0xc0, Y5, Y4, Y4
 
-end1258:
+end1330:
 	VMULPS       Y4, Y1, Y1
 	VMOVDQU      X0, 8192(SI)
 	VEXTRACTI128 $0x01, Y0, 8704(SI)
@@ -20686,11 +21572,11 @@ end1258:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 8(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1259
+	JLE          end1331
 	VPBROADCASTQ 88(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1259:
+end1331:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20698,16 +21584,16 @@ end1259:
 	VEXTRACTI128 $0x01, Y0, 4096(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1260
+	JLE          end1332
 	VPBROADCASTQ 48(AX), Y0
 
-end1260:
+end1332:
 	CMPQ         CX, $0x06
-	JLE          end1261
+	JLE          end1333
 	VPBROADCASTQ 128(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1261:
+end1333:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20715,16 +21601,16 @@ end1261:
 	VEXTRACTI128 $0x01, Y0, 6144(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1262
+	JLE          end1334
 	VPBROADCASTQ 24(AX), Y0
 
-end1262:
+end1334:
 	CMPQ         CX, $0x05
-	JLE          end1263
+	JLE          end1335
 	VPBROADCASTQ 104(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1263:
+end1335:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20732,16 +21618,16 @@ end1263:
 	VEXTRACTI128 $0x01, Y0, 5120(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1264
+	JLE          end1336
 	VPBROADCASTQ 64(AX), Y0
 
-end1264:
+end1336:
 	CMPQ         CX, $0x07
-	JLE          end1265
+	JLE          end1337
 	VPBROADCASTQ 144(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1265:
+end1337:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20750,11 +21636,11 @@ end1265:
 	VXORPS       Y0, Y0, Y0
 	VPBROADCASTQ 16(AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1266
+	JLE          end1338
 	VPBROADCASTQ 96(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1266:
+end1338:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20762,16 +21648,16 @@ end1266:
 	VEXTRACTI128 $0x01, Y0, 4608(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x02
-	JLE          end1267
+	JLE          end1339
 	VPBROADCASTQ 56(AX), Y0
 
-end1267:
+end1339:
 	CMPQ         CX, $0x06
-	JLE          end1268
+	JLE          end1340
 	VPBROADCASTQ 136(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1268:
+end1340:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20779,16 +21665,16 @@ end1268:
 	VEXTRACTI128 $0x01, Y0, 6656(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x01
-	JLE          end1269
+	JLE          end1341
 	VPBROADCASTQ 32(AX), Y0
 
-end1269:
+end1341:
 	CMPQ         CX, $0x05
-	JLE          end1270
+	JLE          end1342
 	VPBROADCASTQ 112(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1270:
+end1342:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20796,16 +21682,16 @@ end1270:
 	VEXTRACTI128 $0x01, Y0, 5632(SI)
 	VXORPS       Y0, Y0, Y0
 	CMPQ         CX, $0x03
-	JLE          end1271
+	JLE          end1343
 	VPBROADCASTQ 72(AX), Y0
 
-end1271:
+end1343:
 	CMPQ         CX, $0x07
-	JLE          end1272
+	JLE          end1344
 	VPBROADCASTQ 152(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1272:
+end1344:
 	VPSRLVD      constant97<>+0(SB), Y0, Y0
 	VPAND        Y0, Y2, Y0
 	VPSHUFB      Y0, Y3, Y0
@@ -20814,31 +21700,1296 @@ end1272:
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1246
-	JMP          end1245
+	JNZ          loop1318
+	JMP          end1317
 
-constants1243:
+constants1315:
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant34<>+0(SB), Y3
-	JMP     start1244
+	JMP     start1316
 
-end1245:
+end1317:
 	VZEROUPPER
 	RET
 
-// func decodeF8E4M3(dst *float32, w *byte, groups int)
+// func decodeNVFP4APART(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeF8E4M3(SB), NOSPLIT, $448-24
-	JMP constants1273
+TEXT ·decodeNVFP4APART(SB), NOSPLIT, $448-32
+	JMP constants1345
 
-start1274:
+start1346:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+	MOVQ scales+24(FP), SI
+
+span1348:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTD (AX), Y0
+	CMPQ         DX, $0x02
+	JLE          end1349
+	VPBROADCASTD 36(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1349:
+	CMPQ         DX, $0x04
+	JLE          end1350
+	VPBROADCASTD 72(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1350:
+	CMPQ         DX, $0x06
+	JLE          end1351
+	VPBROADCASTD 108(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1351:
+	VPSRLVD      constant94<>+0(SB), Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y0
+	VPCMPEQD     constant14<>+0(SB), Y0, Y1
+	VPANDN       Y0, Y1, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMULPS       constant95<>+0(SB), Y0, Y0
+	VPBROADCASTD (SI), Y1
+	VMULPS       Y1, Y0, Y0
+	VPBROADCASTD (AX), Y1
+	CMPQ         DX, $0x02
+	JLE          end1352
+	VPBROADCASTD 36(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1352:
+	CMPQ         DX, $0x04
+	JLE          end1353
+	VPBROADCASTD 72(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1353:
+	CMPQ         DX, $0x06
+	JLE          end1354
+	VPBROADCASTD 108(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1354:
+	VPSRLVD      constant96<>+0(SB), Y1, Y1
+	VPAND        constant14<>+0(SB), Y1, Y1
+	VPCMPEQD     constant14<>+0(SB), Y1, Y4
+	VPANDN       Y1, Y4, Y1
+	VPSLLD       $0x07, Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant95<>+0(SB), Y1, Y1
+	VPBROADCASTD (SI), Y4
+	VMULPS       Y4, Y1, Y1
+	VMOVUPS      Y0, 256(BX)
+	VMOVUPS      Y1, 288(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 4(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1355
+	VPBROADCASTQ 76(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1355:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, (BX)
+	VEXTRACTI128 $0x01, Y0, 128(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end1356
+	VPBROADCASTQ 40(AX), Y0
+
+end1356:
+	CMPQ         DX, $0x06
+	JLE          end1357
+	VPBROADCASTQ 112(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1357:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 64(BX)
+	VEXTRACTI128 $0x01, Y0, 192(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end1358
+	VPBROADCASTQ 20(AX), Y0
+
+end1358:
+	CMPQ         DX, $0x05
+	JLE          end1359
+	VPBROADCASTQ 92(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1359:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 32(BX)
+	VEXTRACTI128 $0x01, Y0, 160(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end1360
+	VPBROADCASTQ 56(AX), Y0
+
+end1360:
+	CMPQ         DX, $0x07
+	JLE          end1361
+	VPBROADCASTQ 128(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1361:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 96(BX)
+	VEXTRACTI128 $0x01, Y0, 224(BX)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 12(AX), Y0
+	CMPQ         DX, $0x04
+	JLE          end1362
+	VPBROADCASTQ 84(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1362:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 16(BX)
+	VEXTRACTI128 $0x01, Y0, 144(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x02
+	JLE          end1363
+	VPBROADCASTQ 48(AX), Y0
+
+end1363:
+	CMPQ         DX, $0x06
+	JLE          end1364
+	VPBROADCASTQ 120(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1364:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 80(BX)
+	VEXTRACTI128 $0x01, Y0, 208(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x01
+	JLE          end1365
+	VPBROADCASTQ 28(AX), Y0
+
+end1365:
+	CMPQ         DX, $0x05
+	JLE          end1366
+	VPBROADCASTQ 100(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1366:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 48(BX)
+	VEXTRACTI128 $0x01, Y0, 176(BX)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         DX, $0x03
+	JLE          end1367
+	VPBROADCASTQ 64(AX), Y0
+
+end1367:
+	CMPQ         DX, $0x07
+	JLE          end1368
+	VPBROADCASTQ 136(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1368:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VPSUBB       constant35<>+0(SB), Y0, Y0
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, DI
+	CMPQ         DX, DI
+	CMOVQLT      DX, DI
+	MOVQ         $0x00000000, R8
+
+loop1369:
+	VBROADCASTSS 256(BX)(R8*1), Y0
+	VPMOVSXBD    (BX)(R8*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBD    8(BX)(R8*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VBROADCASTSS 288(BX)(R8*1), Y0
+	VPMOVSXBD    16(BX)(R8*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBD    24(BX)(R8*8), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000080, CX
+	DECQ         DI
+	JNZ          loop1369
+	ADDQ         $0x00000090, AX
+	SUBQ         $0x08, DX
+	JG           span1348
+	JMP          end1347
+
+constants1345:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1346
+
+end1347:
+	VZEROUPPER
+	RET
+
+// func streamNVFP4APARTAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·streamNVFP4APARTAVX2(SB), NOSPLIT, $0-88
+	JMP constants1370
+
+start1371:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1373:
+	MOVQ   x+8(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   $0x00, R8
+	SHRQ   $0x1e, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	MOVQ   top+80(FP), R9
+	ADDQ   DX, R9
+	SHRQ   $0x1e, R9
+	IMULQ  scalesStride+72(FP), R9
+	ADDQ   scales+64(FP), R9
+	INCQ   top+80(FP)
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end1375
+
+loop1374:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTQ 4(AX), Y2
+	VPBROADCASTQ 76(AX), Y3
+	VPBROADCASTQ 4(BX), Y6
+	VPBROADCASTQ 76(BX), Y7
+	VPBROADCASTQ 40(AX), Y8
+	VPBROADCASTQ 112(AX), Y9
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPBROADCASTQ 40(BX), Y3
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPBROADCASTQ 112(BX), Y7
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPBROADCASTQ 20(AX), Y9
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+	VPSRLVD      constant97<>+0(SB), Y8, Y7
+	VPAND        Y2, Y4, Y2
+	VPBROADCASTQ 92(AX), Y8
+	VPAND        Y6, Y4, Y6
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y2, Y5, Y2
+	VPBLENDD     $0xf0, Y8, Y9, Y9
+	VPSHUFB      Y6, Y5, Y6
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   (DI), Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y9, Y8
+	VPMADDUBSW   (DI), Y6, Y6
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y7, Y7
+	VPBROADCASTQ 20(BX), Y9
+	VPBROADCASTQ 92(BX), Y10
+	VPAND        Y8, Y4, Y8
+	VPBROADCASTQ 56(AX), Y11
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPBROADCASTQ 128(AX), Y12
+	VPBROADCASTQ 56(BX), Y13
+	VPBLENDD     $0xf0, Y10, Y9, Y9
+	VPSHUFB      Y8, Y5, Y8
+	VPBROADCASTQ 128(BX), Y10
+	VPBLENDD     $0xf0, Y12, Y11, Y11
+	VPBROADCASTD (AX), Y12
+	VPMADDUBSW   64(DI), Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y9, Y9
+	VPBLENDD     $0xf0, Y10, Y13, Y13
+	VPBROADCASTD 36(AX), Y10
+	VPSRLVD      constant97<>+0(SB), Y11, Y14
+	VPUNPCKLDQ   Y7, Y2, Y11
+	VPUNPCKHDQ   Y7, Y2, Y2
+	VPAND        Y9, Y4, Y7
+	VPSRLVD      constant97<>+0(SB), Y13, Y9
+	VPBLENDD     $0x0c, Y10, Y12, Y12
+	VPAND        Y14, Y4, Y13
+	VPUNPCKLDQ   Y3, Y6, Y10
+	VPUNPCKHDQ   Y3, Y6, Y3
+	VPADDW       Y2, Y11, Y2
+	VPSHUFB      Y7, Y5, Y6
+	VPAND        Y9, Y4, Y7
+	VPSHUFB      Y13, Y5, Y9
+	VPADDW       Y3, Y10, Y3
+	VPMADDUBSW   64(DI), Y6, Y6
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   192(DI), Y9, Y9
+	VPBROADCASTD 72(AX), Y10
+	VPBROADCASTD 108(AX), Y11
+	VPBROADCASTD (R8), Y13
+	VPMADDUBSW   192(DI), Y7, Y7
+	VPBLENDD     $0x30, Y10, Y12, Y12
+	VPBROADCASTD (BX), Y10
+	VPBLENDD     $0xc0, Y11, Y12, Y12
+	VPBROADCASTD 36(BX), Y11
+	VPBLENDD     $0x0c, Y11, Y10, Y10
+	VPBROADCASTD 72(BX), Y11
+	VPSRLVD      constant94<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y9, Y8, Y12
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPBROADCASTD 108(BX), Y9
+	VPBLENDD     $0x30, Y11, Y10, Y10
+	VPBROADCASTD (R9), Y11
+	VPAND        constant14<>+0(SB), Y14, Y14
+	VPADDW       Y8, Y12, Y8
+	VPUNPCKLDQ   Y7, Y6, Y12
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VMOVUPS      320(DI), Y7
+	VPBLENDD     $0xc0, Y9, Y10, Y10
+	VPBROADCASTQ 12(AX), Y9
+	VPADDW       Y6, Y12, Y6
+	VPUNPCKLDQ   Y8, Y2, Y12
+	VPUNPCKHDQ   Y8, Y2, Y2
+	VPCMPEQD     constant14<>+0(SB), Y14, Y8
+	VPSRLVD      constant94<>+0(SB), Y10, Y10
+	VPANDN       Y14, Y8, Y8
+	VPBROADCASTQ 84(AX), Y14
+	VPADDW       Y2, Y12, Y2
+	VPUNPCKLDQ   Y6, Y3, Y12
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPAND        constant14<>+0(SB), Y10, Y6
+	VMOVUPS      320(DI), Y10
+	VPBLENDD     $0xf0, Y14, Y9, Y9
+	VPADDW       Y3, Y12, Y3
+	VPSLLD       $0x07, Y8, Y8
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPCMPEQD     constant14<>+0(SB), Y6, Y12
+	VPSRLVD      constant97<>+0(SB), Y9, Y9
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPACKUSDW    Y8, Y8, Y8
+	VPBROADCASTQ 12(BX), Y14
+	VPANDN       Y6, Y12, Y6
+	VPBROADCASTQ 84(BX), Y12
+	VPAND        Y9, Y4, Y9
+	VPERMQ       $0xd8, Y8, Y8
+	VPSLLD       $0x07, Y6, Y6
+	VPSHUFB      Y9, Y5, Y9
+	VPBLENDD     $0xf0, Y12, Y14, Y14
+	VPBROADCASTQ 48(AX), Y12
+	VPACKUSDW    Y6, Y6, Y6
+	VPMADDUBSW   32(DI), Y9, Y9
+	VPSRLVD      constant97<>+0(SB), Y14, Y14
+	VCVTDQ2PS    Y2, Y2
+	VCVTDQ2PS    Y3, Y3
+	VPERMQ       $0xd8, Y6, Y6
+	VPAND        Y14, Y4, Y14
+	VCVTPH2PS    X8, Y8
+	VPSHUFB      Y14, Y5, Y14
+	VPMADDUBSW   32(DI), Y14, Y14
+	VFNMADD231PS constant36<>+0(SB), Y7, Y2
+	VPBROADCASTQ 120(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y12, Y12
+	VPBROADCASTQ 48(BX), Y7
+	VPSRLVD      constant97<>+0(SB), Y12, Y12
+	VFNMADD231PS constant36<>+0(SB), Y10, Y3
+	VPBROADCASTQ 120(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y7, Y7
+	VPBROADCASTQ 28(AX), Y10
+	VCVTPH2PS    X6, Y6
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
+	VPAND        Y12, Y4, Y12
+	VMULPS       constant95<>+0(SB), Y8, Y8
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y12, Y5, Y12
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   160(DI), Y12, Y12
+	VPMADDUBSW   160(DI), Y7, Y7
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VMULPS       Y13, Y8, Y8
+	VPBROADCASTQ 100(AX), Y13
+	VPBLENDD     $0xf0, Y13, Y10, Y10
+	VPBROADCASTQ 28(BX), Y13
+	VPSRLVD      constant97<>+0(SB), Y10, Y10
+	VPAND        Y10, Y4, Y10
+	VPSHUFB      Y10, Y5, Y10
+	VPMADDUBSW   96(DI), Y10, Y10
+	VMULPS       Y11, Y6, Y6
+	VPBROADCASTQ 100(BX), Y11
+	VPBLENDD     $0xf0, Y11, Y13, Y13
+	VPBROADCASTQ 64(AX), Y11
+	VPSRLVD      constant97<>+0(SB), Y13, Y13
+	VPAND        Y13, Y4, Y13
+	VPSHUFB      Y13, Y5, Y13
+	VPMADDUBSW   96(DI), Y13, Y13
+	VMULPS       Y8, Y2, Y2
+	VPBROADCASTQ 136(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y11, Y11
+	VPBROADCASTQ 64(BX), Y8
+	VPSRLVD      constant97<>+0(SB), Y11, Y11
+	VPAND        Y11, Y4, Y11
+	VPSHUFB      Y11, Y5, Y11
+	VPMADDUBSW   224(DI), Y11, Y11
+	VMULPS       Y6, Y3, Y3
+	VPUNPCKLDQ   Y12, Y9, Y6
+	VPUNPCKHDQ   Y12, Y9, Y9
+	VPBROADCASTQ 136(BX), Y12
+	VPADDW       Y9, Y6, Y6
+	VPUNPCKLDQ   Y7, Y14, Y9
+	VPUNPCKHDQ   Y7, Y14, Y7
+	VPBROADCASTD (AX), Y14
+	VPBLENDD     $0xf0, Y12, Y8, Y8
+	VPBROADCASTD 36(AX), Y12
+	VPADDW       Y7, Y9, Y7
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
+	VPBLENDD     $0x0c, Y12, Y14, Y14
+	VPBROADCASTD 72(AX), Y9
+	VPAND        Y8, Y4, Y8
+	VPBLENDD     $0x30, Y9, Y14, Y14
+	VPBROADCASTD 108(AX), Y9
+	ADDQ         $0x00000090, AX
+	VPSHUFB      Y8, Y5, Y8
+	VPBLENDD     $0xc0, Y9, Y14, Y14
+	VPBROADCASTD (R8), Y9
+	VPMADDUBSW   224(DI), Y8, Y8
+	VPSRLVD      constant96<>+0(SB), Y14, Y12
+	VPAND        constant14<>+0(SB), Y12, Y14
+	VPUNPCKLDQ   Y11, Y10, Y12
+	VPUNPCKHDQ   Y11, Y10, Y10
+	VPBROADCASTD (BX), Y11
+	VPADDW       Y10, Y12, Y10
+	VPUNPCKLDQ   Y8, Y13, Y12
+	VPUNPCKHDQ   Y8, Y13, Y8
+	VPBROADCASTD 36(BX), Y13
+	VPBLENDD     $0x0c, Y13, Y11, Y11
+	VPBROADCASTD 72(BX), Y13
+	VPBLENDD     $0x30, Y13, Y11, Y11
+	VPBROADCASTD 108(BX), Y13
+	ADDQ         $0x00000090, BX
+	VPBLENDD     $0xc0, Y13, Y11, Y11
+	VPBROADCASTD (R9), Y13
+	VPSRLVD      constant96<>+0(SB), Y11, Y11
+	VPADDW       Y8, Y12, Y8
+	VPUNPCKLDQ   Y10, Y6, Y12
+	VPUNPCKHDQ   Y10, Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y14, Y10
+	VPANDN       Y14, Y10, Y10
+	VMOVUPS      352(DI), Y14
+	VPADDW       Y6, Y12, Y6
+	VPSLLD       $0x07, Y10, Y10
+	VPAND        constant14<>+0(SB), Y11, Y11
+	VPMADDWD     constant22<>+0(SB), Y6, Y6
+	VPUNPCKLDQ   Y8, Y7, Y12
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VMOVUPS      352(DI), Y8
+	VPACKUSDW    Y10, Y10, Y10
+	VPADDW       Y7, Y12, Y7
+	VPCMPEQD     constant14<>+0(SB), Y11, Y12
+	VPERMQ       $0xd8, Y10, Y10
+	VPANDN       Y11, Y12, Y11
+	VPMADDWD     constant22<>+0(SB), Y7, Y7
+	VPSLLD       $0x07, Y11, Y11
+	VCVTDQ2PS    Y6, Y6
+	VPACKUSDW    Y11, Y11, Y11
+	VCVTPH2PS    X10, Y10
+	VPERMQ       $0xd8, Y11, Y11
+	VCVTDQ2PS    Y7, Y7
+	VFNMADD231PS constant36<>+0(SB), Y14, Y6
+	VMULPS       constant95<>+0(SB), Y10, Y10
+	VCVTPH2PS    X11, Y11
+	VFNMADD231PS constant36<>+0(SB), Y8, Y7
+	VMULPS       Y9, Y10, Y10
+	VMULPS       constant95<>+0(SB), Y11, Y8
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y13, Y8, Y8
+	VADDPS       Y2, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VFMADD231PS  256(DI), Y6, Y0
+	VADDPS       Y3, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R10
+	CMPQ         R10, $0x00000008
+	JGE          loop1374
+
+end1375:
+	TESTQ        R10, R10
+	JZ           end1376
+	MOVQ         R10, R12
+	NEGQ         R12
+	LEAQ         constant0<>+0(SB), R11
+	LEAQ         32(R11)(R12*4), R11
+	IMUL3Q       $0x00000090, R10, R12
+	SHRQ         $0x03, R12
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(AX), Y2
+	CMPQ         R10, $0x04
+	JLE          end1377
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1377:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x02
+	JLE          end1378
+	VPBROADCASTQ 40(AX), Y3
+
+end1378:
+	CMPQ         R10, $0x06
+	JLE          end1379
+	VPBROADCASTQ 112(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1379:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x01
+	JLE          end1380
+	VPBROADCASTQ 20(AX), Y3
+
+end1380:
+	CMPQ         R10, $0x05
+	JLE          end1381
+	VPBROADCASTQ 92(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1381:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x03
+	JLE          end1382
+	VPBROADCASTQ 56(AX), Y6
+
+end1382:
+	CMPQ         R10, $0x07
+	JLE          end1383
+	VPBROADCASTQ 128(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1383:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   192(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R10, $0x02
+	JLE          end1384
+	VPBROADCASTD 36(AX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1384:
+	CMPQ         R10, $0x04
+	JLE          end1385
+	VPBROADCASTD 72(AX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1385:
+	CMPQ         R10, $0x06
+	JLE          end1386
+	VPBROADCASTD 108(AX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1386:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
+	VPBROADCASTD (R8), Y6
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(AX), Y3
+	CMPQ         R10, $0x04
+	JLE          end1387
+	VPBROADCASTQ 84(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1387:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x02
+	JLE          end1388
+	VPBROADCASTQ 48(AX), Y6
+
+end1388:
+	CMPQ         R10, $0x06
+	JLE          end1389
+	VPBROADCASTQ 120(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1389:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   160(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x01
+	JLE          end1390
+	VPBROADCASTQ 28(AX), Y6
+
+end1390:
+	CMPQ         R10, $0x05
+	JLE          end1391
+	VPBROADCASTQ 100(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1391:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   96(DI), Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R10, $0x03
+	JLE          end1392
+	VPBROADCASTQ 64(AX), Y7
+
+end1392:
+	CMPQ         R10, $0x07
+	JLE          end1393
+	VPBROADCASTQ 136(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end1393:
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (AX), Y6
+	CMPQ         R10, $0x02
+	JLE          end1394
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1394:
+	CMPQ         R10, $0x04
+	JLE          end1395
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1395:
+	CMPQ         R10, $0x06
+	JLE          end1396
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1396:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPBROADCASTD (R8), Y7
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y0, Y3
+	VMOVUPS      (R11), Y2
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	ADDQ         R12, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(BX), Y2
+	CMPQ         R10, $0x04
+	JLE          end1397
+	VPBROADCASTQ 76(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end1397:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VPMADDUBSW   (DI), Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x02
+	JLE          end1398
+	VPBROADCASTQ 40(BX), Y3
+
+end1398:
+	CMPQ         R10, $0x06
+	JLE          end1399
+	VPBROADCASTQ 112(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1399:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   128(DI), Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x01
+	JLE          end1400
+	VPBROADCASTQ 20(BX), Y3
+
+end1400:
+	CMPQ         R10, $0x05
+	JLE          end1401
+	VPBROADCASTQ 92(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1401:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   64(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x03
+	JLE          end1402
+	VPBROADCASTQ 56(BX), Y6
+
+end1402:
+	CMPQ         R10, $0x07
+	JLE          end1403
+	VPBROADCASTQ 128(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1403:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   192(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDW       Y2, Y6, Y2
+	VPMADDWD     constant22<>+0(SB), Y2, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R10, $0x02
+	JLE          end1404
+	VPBROADCASTD 36(BX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end1404:
+	CMPQ         R10, $0x04
+	JLE          end1405
+	VPBROADCASTD 72(BX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end1405:
+	CMPQ         R10, $0x06
+	JLE          end1406
+	VPBROADCASTD 108(BX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end1406:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
+	VPBROADCASTD (R9), Y6
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(BX), Y3
+	CMPQ         R10, $0x04
+	JLE          end1407
+	VPBROADCASTQ 84(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end1407:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VPMADDUBSW   32(DI), Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x02
+	JLE          end1408
+	VPBROADCASTQ 48(BX), Y6
+
+end1408:
+	CMPQ         R10, $0x06
+	JLE          end1409
+	VPBROADCASTQ 120(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1409:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   160(DI), Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x01
+	JLE          end1410
+	VPBROADCASTQ 28(BX), Y6
+
+end1410:
+	CMPQ         R10, $0x05
+	JLE          end1411
+	VPBROADCASTQ 100(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end1411:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VPMADDUBSW   96(DI), Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	CMPQ         R10, $0x03
+	JLE          end1412
+	VPBROADCASTQ 64(BX), Y7
+
+end1412:
+	CMPQ         R10, $0x07
+	JLE          end1413
+	VPBROADCASTQ 136(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y7, Y7
+
+end1413:
+	VPSRLVD      constant97<>+0(SB), Y7, Y7
+	VPAND        Y7, Y4, Y7
+	VPSHUFB      Y7, Y5, Y7
+	VPMADDUBSW   224(DI), Y7, Y7
+	VPUNPCKLDQ   Y7, Y6, Y8
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDW       Y6, Y8, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDW       Y3, Y7, Y3
+	VPMADDWD     constant22<>+0(SB), Y3, Y3
+	VPBROADCASTD (BX), Y6
+	CMPQ         R10, $0x02
+	JLE          end1414
+	VPBROADCASTD 36(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end1414:
+	CMPQ         R10, $0x04
+	JLE          end1415
+	VPBROADCASTD 72(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end1415:
+	CMPQ         R10, $0x06
+	JLE          end1416
+	VPBROADCASTD 108(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end1416:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPBROADCASTD (R9), Y7
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R11), Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	ADDQ         R12, BX
+
+end1376:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1373
+	JMP          end1372
+
+constants1370:
+	VMOVUPS constant20<>+0(SB), Y4
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start1371
+
+end1372:
+	VZEROUPPER
+	RET
+
+// func unpackNVFP4APART(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, F16C
+TEXT ·unpackNVFP4APART(SB), NOSPLIT, $0-64
+	JMP constants1417
+
+start1418:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1420:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	MOVQ         top+56(FP), DI
+	ADDQ         DX, DI
+	SHRQ         $0x1e, DI
+	IMULQ        scalesStride+48(FP), DI
+	ADDQ         scales+40(FP), DI
+	VPBROADCASTD (AX), Y0
+	CMPQ         CX, $0x02
+	JLE          end1421
+	VPBROADCASTD 36(AX), Y1
+	VPBLENDD     $0x0c, Y1, Y0, Y0
+
+end1421:
+	CMPQ         CX, $0x04
+	JLE          end1422
+	VPBROADCASTD 72(AX), Y1
+	VPBLENDD     $0x30, Y1, Y0, Y0
+
+end1422:
+	CMPQ         CX, $0x06
+	JLE          end1423
+	VPBROADCASTD 108(AX), Y1
+	VPBLENDD     $0xc0, Y1, Y0, Y0
+
+end1423:
+	VPSRLVD      constant94<>+0(SB), Y0, Y0
+	VPAND        constant14<>+0(SB), Y0, Y0
+	VPCMPEQD     constant14<>+0(SB), Y0, Y1
+	VPANDN       Y0, Y1, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VPACKUSDW    Y0, Y0, Y0
+	VPERMQ       $0xd8, Y0, Y0
+	VCVTPH2PS    X0, Y0
+	VMULPS       constant95<>+0(SB), Y0, Y0
+	VPBROADCASTD (DI), Y1
+	VMULPS       Y1, Y0, Y0
+	VPBROADCASTD (AX), Y1
+	CMPQ         CX, $0x02
+	JLE          end1424
+	VPBROADCASTD 36(AX), Y4
+	VPBLENDD     $0x0c, Y4, Y1, Y1
+
+end1424:
+	CMPQ         CX, $0x04
+	JLE          end1425
+	VPBROADCASTD 72(AX), Y4
+	VPBLENDD     $0x30, Y4, Y1, Y1
+
+end1425:
+	CMPQ         CX, $0x06
+	JLE          end1426
+	VPBROADCASTD 108(AX), Y4
+	VPBLENDD     $0xc0, Y4, Y1, Y1
+
+end1426:
+	VPSRLVD      constant96<>+0(SB), Y1, Y1
+	VPAND        constant14<>+0(SB), Y1, Y1
+	VPCMPEQD     constant14<>+0(SB), Y1, Y4
+	VPANDN       Y1, Y4, Y1
+	VPSLLD       $0x07, Y1, Y1
+	VPACKUSDW    Y1, Y1, Y1
+	VPERMQ       $0xd8, Y1, Y1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant95<>+0(SB), Y1, Y1
+	VPBROADCASTD (DI), Y4
+	VMULPS       Y4, Y1, Y1
+	VMOVDQU      X0, 8192(SI)
+	VEXTRACTI128 $0x01, Y0, 8704(SI)
+	VMOVDQU      X1, 9216(SI)
+	VEXTRACTI128 $0x01, Y1, 9728(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 4(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1427
+	VPBROADCASTQ 76(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1427:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, (SI)
+	VEXTRACTI128 $0x01, Y0, 4096(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1428
+	VPBROADCASTQ 40(AX), Y0
+
+end1428:
+	CMPQ         CX, $0x06
+	JLE          end1429
+	VPBROADCASTQ 112(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1429:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 2048(SI)
+	VEXTRACTI128 $0x01, Y0, 6144(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1430
+	VPBROADCASTQ 20(AX), Y0
+
+end1430:
+	CMPQ         CX, $0x05
+	JLE          end1431
+	VPBROADCASTQ 92(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1431:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 1024(SI)
+	VEXTRACTI128 $0x01, Y0, 5120(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1432
+	VPBROADCASTQ 56(AX), Y0
+
+end1432:
+	CMPQ         CX, $0x07
+	JLE          end1433
+	VPBROADCASTQ 128(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1433:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 3072(SI)
+	VEXTRACTI128 $0x01, Y0, 7168(SI)
+	VXORPS       Y0, Y0, Y0
+	VPBROADCASTQ 12(AX), Y0
+	CMPQ         CX, $0x04
+	JLE          end1434
+	VPBROADCASTQ 84(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1434:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 512(SI)
+	VEXTRACTI128 $0x01, Y0, 4608(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x02
+	JLE          end1435
+	VPBROADCASTQ 48(AX), Y0
+
+end1435:
+	CMPQ         CX, $0x06
+	JLE          end1436
+	VPBROADCASTQ 120(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1436:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 2560(SI)
+	VEXTRACTI128 $0x01, Y0, 6656(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x01
+	JLE          end1437
+	VPBROADCASTQ 28(AX), Y0
+
+end1437:
+	CMPQ         CX, $0x05
+	JLE          end1438
+	VPBROADCASTQ 100(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1438:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 1536(SI)
+	VEXTRACTI128 $0x01, Y0, 5632(SI)
+	VXORPS       Y0, Y0, Y0
+	CMPQ         CX, $0x03
+	JLE          end1439
+	VPBROADCASTQ 64(AX), Y0
+
+end1439:
+	CMPQ         CX, $0x07
+	JLE          end1440
+	VPBROADCASTQ 136(AX), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1440:
+	VPSRLVD      constant97<>+0(SB), Y0, Y0
+	VPAND        Y0, Y2, Y0
+	VPSHUFB      Y0, Y3, Y0
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1420
+	JMP          end1419
+
+constants1417:
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant34<>+0(SB), Y3
+	JMP     start1418
+
+end1419:
+	VZEROUPPER
+	RET
+
+// func decodeF8E4M3(dst *float32, w *byte, groups int, scales *byte)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeF8E4M3(SB), NOSPLIT, $448-32
+	JMP constants1441
+
+start1442:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1276:
+span1444:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -20852,97 +23003,97 @@ span1276:
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 (AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1277
+	JLE            end1445
 	VINSERTI128    $0x01, 128(AX), Y0, Y0
 
-end1277:
+end1445:
 	VMOVDQU        X0, (BX)
 	VEXTRACTI128   $0x01, Y0, 128(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 16(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1278
+	JLE            end1446
 	VINSERTI128    $0x01, 144(AX), Y0, Y0
 
-end1278:
+end1446:
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1279
+	JLE            end1447
 	VBROADCASTI128 64(AX), Y0
 
-end1279:
+end1447:
 	CMPQ        DX, $0x06
-	JLE         end1280
+	JLE         end1448
 	VINSERTI128 $0x01, 192(AX), Y0, Y0
 
-end1280:
+end1448:
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1281
+	JLE            end1449
 	VBROADCASTI128 80(AX), Y0
 
-end1281:
+end1449:
 	CMPQ        DX, $0x06
-	JLE         end1282
+	JLE         end1450
 	VINSERTI128 $0x01, 208(AX), Y0, Y0
 
-end1282:
+end1450:
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1283
+	JLE            end1451
 	VBROADCASTI128 32(AX), Y0
 
-end1283:
+end1451:
 	CMPQ        DX, $0x05
-	JLE         end1284
+	JLE         end1452
 	VINSERTI128 $0x01, 160(AX), Y0, Y0
 
-end1284:
+end1452:
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1285
+	JLE            end1453
 	VBROADCASTI128 48(AX), Y0
 
-end1285:
+end1453:
 	CMPQ        DX, $0x05
-	JLE         end1286
+	JLE         end1454
 	VINSERTI128 $0x01, 176(AX), Y0, Y0
 
-end1286:
+end1454:
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1287
+	JLE            end1455
 	VBROADCASTI128 96(AX), Y0
 
-end1287:
+end1455:
 	CMPQ        DX, $0x07
-	JLE         end1288
+	JLE         end1456
 	VINSERTI128 $0x01, 224(AX), Y0, Y0
 
-end1288:
+end1456:
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1289
+	JLE            end1457
 	VBROADCASTI128 112(AX), Y0
 
-end1289:
+end1457:
 	CMPQ        DX, $0x07
-	JLE         end1290
+	JLE         end1458
 	VINSERTI128 $0x01, 240(AX), Y0, Y0
 
-end1290:
+end1458:
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -20950,7 +23101,7 @@ end1290:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1291:
+loop1459:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBW    (BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
@@ -20983,16 +23134,16 @@ loop1291:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1291
+	JNZ          loop1459
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x08, DX
-	JG           span1276
-	JMP          end1275
+	JG           span1444
+	JMP          end1443
 
-constants1273:
-	JMP start1274
+constants1441:
+	JMP start1442
 
-end1275:
+end1443:
 	VZEROUPPER
 	RET
 
@@ -21014,12 +23165,12 @@ DATA constant100<>+16(SB)/8, $0xbf80bf80bf80bf80
 DATA constant100<>+24(SB)/8, $0xbf80bf80bf80bf80
 GLOBL constant100<>(SB), RODATA|NOPTR, $32
 
-// func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamF8E4M3AVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamF8E4M3AVX2(SB), NOSPLIT, $0-64
-	JMP constants1292
+TEXT ·streamF8E4M3AVX2(SB), NOSPLIT, $0-88
+	JMP constants1460
 
-start1293:
+start1461:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -21028,15 +23179,15 @@ start1293:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1295:
+loop1463:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1297
+	JL     end1465
 
-loop1296:
+loop1464:
 	PREFETCHT0  2048(AX)
 	PREFETCHT0  2112(AX)
 	PREFETCHT0  2176(AX)
@@ -21348,11 +23499,11 @@ loop1296:
 	ADDQ        xStride+16(FP), DI
 	SUBQ        $0x00000008, R8
 	CMPQ        R8, $0x00000008
-	JGE         loop1296
+	JGE         loop1464
 
-end1297:
+end1465:
 	TESTQ          R8, R8
-	JZ             end1298
+	JZ             end1466
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -21370,10 +23521,10 @@ end1297:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (AX), Y2
 	CMPQ           R8, $0x01
-	JLE            end1299
+	JLE            end1467
 	VINSERTI128    $0x01, 48(AX), Y2, Y2
 
-end1299:
+end1467:
 	VPAND          constant101<>+0(SB), Y2, Y4
 	VPSHUFB        Y4, Y3, Y7
 	VPMINUB        Y4, Y7, Y4
@@ -21392,10 +23543,10 @@ end1299:
 	VXORPS         Y4, Y4, Y4
 	VBROADCASTI128 16(AX), Y4
 	CMPQ           R8, $0x01
-	JLE            end1300
+	JLE            end1468
 	VINSERTI128    $0x01, 32(AX), Y4, Y4
 
-end1300:
+end1468:
 	VPAND          constant101<>+0(SB), Y4, Y7
 	VPSHUFB        Y7, Y3, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -21414,15 +23565,15 @@ end1300:
 	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x04
-	JLE            end1301
+	JLE            end1469
 	VBROADCASTI128 128(AX), Y2
 
-end1301:
+end1469:
 	CMPQ        R8, $0x05
-	JLE         end1302
+	JLE         end1470
 	VINSERTI128 $0x01, 176(AX), Y2, Y2
 
-end1302:
+end1470:
 	VPAND          constant101<>+0(SB), Y2, Y7
 	VPSHUFB        Y7, Y3, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -21440,15 +23591,15 @@ end1302:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x04
-	JLE            end1303
+	JLE            end1471
 	VBROADCASTI128 144(AX), Y7
 
-end1303:
+end1471:
 	CMPQ        R8, $0x05
-	JLE         end1304
+	JLE         end1472
 	VINSERTI128 $0x01, 160(AX), Y7, Y7
 
-end1304:
+end1472:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y3, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -21470,15 +23621,15 @@ end1304:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x02
-	JLE            end1305
+	JLE            end1473
 	VBROADCASTI128 64(AX), Y4
 
-end1305:
+end1473:
 	CMPQ        R8, $0x03
-	JLE         end1306
+	JLE         end1474
 	VINSERTI128 $0x01, 112(AX), Y4, Y4
 
-end1306:
+end1474:
 	VPAND          constant101<>+0(SB), Y4, Y7
 	VPSHUFB        Y7, Y3, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -21496,15 +23647,15 @@ end1306:
 	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1307
+	JLE            end1475
 	VBROADCASTI128 80(AX), Y7
 
-end1307:
+end1475:
 	CMPQ        R8, $0x03
-	JLE         end1308
+	JLE         end1476
 	VINSERTI128 $0x01, 96(AX), Y7, Y7
 
-end1308:
+end1476:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y3, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -21523,15 +23674,15 @@ end1308:
 	VPADDD         Y4, Y7, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x06
-	JLE            end1309
+	JLE            end1477
 	VBROADCASTI128 192(AX), Y4
 
-end1309:
+end1477:
 	CMPQ        R8, $0x07
-	JLE         end1310
+	JLE         end1478
 	VINSERTI128 $0x01, 240(AX), Y4, Y4
 
-end1310:
+end1478:
 	VPAND          constant101<>+0(SB), Y4, Y8
 	VPSHUFB        Y8, Y3, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -21549,15 +23700,15 @@ end1310:
 	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x06
-	JLE            end1311
+	JLE            end1479
 	VBROADCASTI128 208(AX), Y8
 
-end1311:
+end1479:
 	CMPQ        R8, $0x07
-	JLE         end1312
+	JLE         end1480
 	VINSERTI128 $0x01, 224(AX), Y8, Y8
 
-end1312:
+end1480:
 	VPAND          constant101<>+0(SB), Y8, Y9
 	VPSHUFB        Y9, Y3, Y10
 	VPMINUB        Y9, Y10, Y9
@@ -21600,10 +23751,10 @@ end1312:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 (BX), Y2
 	CMPQ           R8, $0x01
-	JLE            end1313
+	JLE            end1481
 	VINSERTI128    $0x01, 48(BX), Y2, Y2
 
-end1313:
+end1481:
 	VPAND          constant101<>+0(SB), Y2, Y4
 	VPSHUFB        Y4, Y3, Y7
 	VPMINUB        Y4, Y7, Y4
@@ -21622,10 +23773,10 @@ end1313:
 	VXORPS         Y4, Y4, Y4
 	VBROADCASTI128 16(BX), Y4
 	CMPQ           R8, $0x01
-	JLE            end1314
+	JLE            end1482
 	VINSERTI128    $0x01, 32(BX), Y4, Y4
 
-end1314:
+end1482:
 	VPAND          constant101<>+0(SB), Y4, Y7
 	VPSHUFB        Y7, Y3, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -21644,15 +23795,15 @@ end1314:
 	VPADDD         Y2, Y4, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x04
-	JLE            end1315
+	JLE            end1483
 	VBROADCASTI128 128(BX), Y2
 
-end1315:
+end1483:
 	CMPQ        R8, $0x05
-	JLE         end1316
+	JLE         end1484
 	VINSERTI128 $0x01, 176(BX), Y2, Y2
 
-end1316:
+end1484:
 	VPAND          constant101<>+0(SB), Y2, Y7
 	VPSHUFB        Y7, Y3, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -21670,15 +23821,15 @@ end1316:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x04
-	JLE            end1317
+	JLE            end1485
 	VBROADCASTI128 144(BX), Y7
 
-end1317:
+end1485:
 	CMPQ        R8, $0x05
-	JLE         end1318
+	JLE         end1486
 	VINSERTI128 $0x01, 160(BX), Y7, Y7
 
-end1318:
+end1486:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y3, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -21700,15 +23851,15 @@ end1318:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x02
-	JLE            end1319
+	JLE            end1487
 	VBROADCASTI128 64(BX), Y4
 
-end1319:
+end1487:
 	CMPQ        R8, $0x03
-	JLE         end1320
+	JLE         end1488
 	VINSERTI128 $0x01, 112(BX), Y4, Y4
 
-end1320:
+end1488:
 	VPAND          constant101<>+0(SB), Y4, Y7
 	VPSHUFB        Y7, Y3, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -21726,15 +23877,15 @@ end1320:
 	VPADDD         Y9, Y4, Y4
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1321
+	JLE            end1489
 	VBROADCASTI128 80(BX), Y7
 
-end1321:
+end1489:
 	CMPQ        R8, $0x03
-	JLE         end1322
+	JLE         end1490
 	VINSERTI128 $0x01, 96(BX), Y7, Y7
 
-end1322:
+end1490:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y3, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -21753,15 +23904,15 @@ end1322:
 	VPADDD         Y4, Y7, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x06
-	JLE            end1323
+	JLE            end1491
 	VBROADCASTI128 192(BX), Y4
 
-end1323:
+end1491:
 	CMPQ        R8, $0x07
-	JLE         end1324
+	JLE         end1492
 	VINSERTI128 $0x01, 240(BX), Y4, Y4
 
-end1324:
+end1492:
 	VPAND          constant101<>+0(SB), Y4, Y8
 	VPSHUFB        Y8, Y3, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -21779,15 +23930,15 @@ end1324:
 	VPADDD         Y10, Y4, Y4
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x06
-	JLE            end1325
+	JLE            end1493
 	VBROADCASTI128 208(BX), Y8
 
-end1325:
+end1493:
 	CMPQ        R8, $0x07
-	JLE         end1326
+	JLE         end1494
 	VINSERTI128 $0x01, 224(BX), Y8, Y8
 
-end1326:
+end1494:
 	VPAND       constant101<>+0(SB), Y8, Y9
 	VPSHUFB     Y9, Y3, Y10
 	VPMINUB     Y9, Y10, Y9
@@ -21820,7 +23971,7 @@ end1326:
 	VBLENDVPS   Y4, Y2, Y1, Y1
 	ADDQ        R10, BX
 
-end1298:
+end1466:
 	VMOVUPS      constant19<>+0(SB), Y2
 	VPERMPS      Y0, Y2, Y0
 	VMOVUPS      constant19<>+0(SB), Y2
@@ -21841,16 +23992,16 @@ end1298:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1295
-	JMP          end1294
+	JNZ          loop1463
+	JMP          end1462
 
-constants1292:
+constants1460:
 	VMOVUPS constant102<>+0(SB), Y3
 	VMOVUPS constant104<>+0(SB), Y5
 	VMOVUPS constant105<>+0(SB), Y6
-	JMP     start1293
+	JMP     start1461
 
-end1294:
+end1462:
 	VZEROUPPER
 	RET
 
@@ -21890,18 +24041,18 @@ DATA constant106<>+16(SB)/8, $0x0000000300000001
 DATA constant106<>+24(SB)/8, $0x0000000700000005
 GLOBL constant106<>(SB), RODATA|NOPTR, $32
 
-// func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackF8E4M3(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2
-TEXT ·unpackF8E4M3(SB), NOSPLIT, $0-40
-	JMP constants1327
+TEXT ·unpackF8E4M3(SB), NOSPLIT, $0-64
+	JMP constants1495
 
-start1328:
+start1496:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1330:
+loop1498:
 	MOVQ           DX, SI
 	MOVQ           DX, DI
 	ANDQ           $0x03, SI
@@ -21915,109 +24066,109 @@ loop1330:
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 (AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end1331
+	JLE            end1499
 	VINSERTI128    $0x01, 128(AX), Y0, Y0
 
-end1331:
+end1499:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 4096(SI)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 16(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end1332
+	JLE            end1500
 	VINSERTI128    $0x01, 144(AX), Y0, Y0
 
-end1332:
+end1500:
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end1333
+	JLE            end1501
 	VBROADCASTI128 64(AX), Y0
 
-end1333:
+end1501:
 	CMPQ        CX, $0x06
-	JLE         end1334
+	JLE         end1502
 	VINSERTI128 $0x01, 192(AX), Y0, Y0
 
-end1334:
+end1502:
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 6144(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end1335
+	JLE            end1503
 	VBROADCASTI128 80(AX), Y0
 
-end1335:
+end1503:
 	CMPQ        CX, $0x06
-	JLE         end1336
+	JLE         end1504
 	VINSERTI128 $0x01, 208(AX), Y0, Y0
 
-end1336:
+end1504:
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x01
-	JLE            end1337
+	JLE            end1505
 	VBROADCASTI128 32(AX), Y0
 
-end1337:
+end1505:
 	CMPQ        CX, $0x05
-	JLE         end1338
+	JLE         end1506
 	VINSERTI128 $0x01, 160(AX), Y0, Y0
 
-end1338:
+end1506:
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 5120(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x01
-	JLE            end1339
+	JLE            end1507
 	VBROADCASTI128 48(AX), Y0
 
-end1339:
+end1507:
 	CMPQ        CX, $0x05
-	JLE         end1340
+	JLE         end1508
 	VINSERTI128 $0x01, 176(AX), Y0, Y0
 
-end1340:
+end1508:
 	VMOVDQU        X0, 1536(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end1341
+	JLE            end1509
 	VBROADCASTI128 96(AX), Y0
 
-end1341:
+end1509:
 	CMPQ        CX, $0x07
-	JLE         end1342
+	JLE         end1510
 	VINSERTI128 $0x01, 224(AX), Y0, Y0
 
-end1342:
+end1510:
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 7168(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end1343
+	JLE            end1511
 	VBROADCASTI128 112(AX), Y0
 
-end1343:
+end1511:
 	CMPQ        CX, $0x07
-	JLE         end1344
+	JLE         end1512
 	VINSERTI128 $0x01, 240(AX), Y0, Y0
 
-end1344:
+end1512:
 	VMOVDQU      X0, 3584(SI)
 	VEXTRACTI128 $0x01, Y0, 7680(SI)
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1330
-	JMP          end1329
+	JNZ          loop1498
+	JMP          end1497
 
-constants1327:
-	JMP start1328
+constants1495:
+	JMP start1496
 
-end1329:
+end1497:
 	VZEROUPPER
 	RET
 
@@ -22027,7 +24178,7 @@ TEXT ·panelWideAVX2(SB), $8320-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1345:
+loop1513:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -22094,7 +24245,7 @@ loop1345:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1345
+	JNZ       loop1513
 	LEAQ      63(SP), AX
 	ANDQ      $-64, AX
 	LEAQ      4223(SP), CX
@@ -22106,14 +24257,14 @@ loop1345:
 	MOVQ      panel+24(FP), R8
 	MOVQ      groups+32(FP), R9
 
-loop1346:
+loop1514:
 	MOVQ $0x00000011, R10
 
-loop1347:
+loop1515:
 	PREFETCHT1 (DX)
 	ADDQ       $0x00000040, DX
 	DECQ       R10
-	JNZ        loop1347
+	JNZ        loop1515
 	MOVQ       CX, R10
 	MOVQ       BX, R11
 	MOVQ       BX, R12
@@ -22124,7 +24275,7 @@ loop1347:
 	ADDQ       x+8(FP), R11
 	MOVQ       tokens+16(FP), R12
 
-loop1348:
+loop1516:
 	VBROADCASTI128 (R11), Y0
 	VINSERTI128    $0x01, 32(R11), Y0, Y0
 	VPSLLW         $0x08, Y0, Y1
@@ -22135,14 +24286,14 @@ loop1348:
 	ADDQ           $0x00000180, R11
 	ADDQ           $0x00000040, R10
 	DECQ           R12
-	JNZ            loop1348
+	JNZ            loop1516
 	MOVQ           AX, R10
 	MOVQ           $0x00000002, R11
 
-loop1349:
+loop1517:
 	MOVQ $0x00000004, R12
 
-loop1350:
+loop1518:
 	VMOVUPS    (DI), Y0
 	VMOVUPS    128(DI), Y1
 	VMOVUPS    256(DI), Y2
@@ -22258,19 +24409,19 @@ loop1350:
 	ADDQ       $0x00000020, DI
 	ADDQ       $0x00000040, R10
 	DECQ       R12
-	JNZ        loop1350
+	JNZ        loop1518
 	ADDQ       $0x00000180, DI
 	ADDQ       $0x00000700, R10
 	DECQ       R11
-	JNZ        loop1349
+	JNZ        loop1517
 	MOVQ       CX, R10
 	MOVQ       x+8(FP), R11
 	ADDQ       BX, R11
 	MOVQ       tokens+16(FP), R12
 	CMPQ       R12, $0x00000002
-	JL         end1352
+	JL         end1520
 
-loop1351:
+loop1519:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -22282,7 +24433,7 @@ loop1351:
 	MOVQ   AX, R13
 	MOVQ   $0x00000008, R14
 
-loop1353:
+loop1521:
 	VBROADCASTSS (R10), Y8
 	VBROADCASTSS 64(R10), Y9
 	VMOVUPS      (R13), Y10
@@ -22354,7 +24505,7 @@ loop1353:
 	ADDQ         $0x00000200, R13
 	ADDQ         $0x00000004, R10
 	DECQ         R14
-	JNZ          loop1353
+	JNZ          loop1521
 	ADDQ         $0x00000060, R10
 	VBROADCASTSS 256(R11), Y8
 	VCVTDQ2PS    Y0, Y0
@@ -22396,11 +24547,11 @@ loop1353:
 	ADDQ         $0x00000180, R11
 	SUBQ         $0x00000002, R12
 	CMPQ         R12, $0x00000002
-	JGE          loop1351
+	JGE          loop1519
 
-end1352:
+end1520:
 	TESTQ  R12, R12
-	JZ     end1354
+	JZ     end1522
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -22408,7 +24559,7 @@ end1352:
 	MOVQ   AX, R12
 	MOVQ   $0x00000008, R13
 
-loop1355:
+loop1523:
 	VBROADCASTSS (R10), Y4
 	VMOVUPS      (R12), Y5
 	VMOVUPS      32(R12), Y6
@@ -22454,7 +24605,7 @@ loop1355:
 	ADDQ         $0x00000200, R12
 	ADDQ         $0x00000004, R10
 	DECQ         R13
-	JNZ          loop1355
+	JNZ          loop1523
 	ADDQ         $0x00000020, R10
 	VBROADCASTSS 256(R11), Y4
 	VCVTDQ2PS    Y0, Y0
@@ -22476,11 +24627,11 @@ loop1355:
 	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000180, R11
 
-end1354:
+end1522:
 	ADDQ $0x00000004, BX
 	ADDQ $0x00000080, R8
 	DECQ R9
-	JNZ  loop1346
+	JNZ  loop1514
 	VZEROUPPER
 	RET
 
@@ -22532,19 +24683,19 @@ DATA constant114<>+16(SB)/8, $0x7000700070007000
 DATA constant114<>+24(SB)/8, $0x7000700070007000
 GLOBL constant114<>(SB), RODATA|NOPTR, $32
 
-// func decodeF8BLOCK(dst *float32, w *byte, groups int)
+// func decodeF8BLOCK(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeF8BLOCK(SB), NOSPLIT, $448-24
-	JMP constants1356
+TEXT ·decodeF8BLOCK(SB), NOSPLIT, $448-32
+	JMP constants1524
 
-start1357:
+start1525:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1359:
+span1527:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -22557,107 +24708,107 @@ span1359:
 	PREFETCHT0   1280(AX)
 	VPBROADCASTD (AX), Y0
 	CMPQ         DX, $0x04
-	JLE          end1360
+	JLE          end1528
 	VPBROADCASTD 132(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1360:
+end1528:
 	VMULPS         constant98<>+0(SB), Y0, Y0
 	VMOVUPS        Y0, 256(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1361
+	JLE            end1529
 	VINSERTI128    $0x01, 136(AX), Y0, Y0
 
-end1361:
+end1529:
 	VMOVDQU        X0, (BX)
 	VEXTRACTI128   $0x01, Y0, 128(BX)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 20(AX), Y0
 	CMPQ           DX, $0x04
-	JLE            end1362
+	JLE            end1530
 	VINSERTI128    $0x01, 152(AX), Y0, Y0
 
-end1362:
+end1530:
 	VMOVDQU        X0, 16(BX)
 	VEXTRACTI128   $0x01, Y0, 144(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1363
+	JLE            end1531
 	VBROADCASTI128 68(AX), Y0
 
-end1363:
+end1531:
 	CMPQ        DX, $0x06
-	JLE         end1364
+	JLE         end1532
 	VINSERTI128 $0x01, 200(AX), Y0, Y0
 
-end1364:
+end1532:
 	VMOVDQU        X0, 64(BX)
 	VEXTRACTI128   $0x01, Y0, 192(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x02
-	JLE            end1365
+	JLE            end1533
 	VBROADCASTI128 84(AX), Y0
 
-end1365:
+end1533:
 	CMPQ        DX, $0x06
-	JLE         end1366
+	JLE         end1534
 	VINSERTI128 $0x01, 216(AX), Y0, Y0
 
-end1366:
+end1534:
 	VMOVDQU        X0, 80(BX)
 	VEXTRACTI128   $0x01, Y0, 208(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1367
+	JLE            end1535
 	VBROADCASTI128 36(AX), Y0
 
-end1367:
+end1535:
 	CMPQ        DX, $0x05
-	JLE         end1368
+	JLE         end1536
 	VINSERTI128 $0x01, 168(AX), Y0, Y0
 
-end1368:
+end1536:
 	VMOVDQU        X0, 32(BX)
 	VEXTRACTI128   $0x01, Y0, 160(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x01
-	JLE            end1369
+	JLE            end1537
 	VBROADCASTI128 52(AX), Y0
 
-end1369:
+end1537:
 	CMPQ        DX, $0x05
-	JLE         end1370
+	JLE         end1538
 	VINSERTI128 $0x01, 184(AX), Y0, Y0
 
-end1370:
+end1538:
 	VMOVDQU        X0, 48(BX)
 	VEXTRACTI128   $0x01, Y0, 176(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1371
+	JLE            end1539
 	VBROADCASTI128 100(AX), Y0
 
-end1371:
+end1539:
 	CMPQ        DX, $0x07
-	JLE         end1372
+	JLE         end1540
 	VINSERTI128 $0x01, 232(AX), Y0, Y0
 
-end1372:
+end1540:
 	VMOVDQU        X0, 96(BX)
 	VEXTRACTI128   $0x01, Y0, 224(BX)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           DX, $0x03
-	JLE            end1373
+	JLE            end1541
 	VBROADCASTI128 116(AX), Y0
 
-end1373:
+end1541:
 	CMPQ        DX, $0x07
-	JLE         end1374
+	JLE         end1542
 	VINSERTI128 $0x01, 248(AX), Y0, Y0
 
-end1374:
+end1542:
 	VMOVDQU      X0, 112(BX)
 	VEXTRACTI128 $0x01, Y0, 240(BX)
 	MOVQ         $0x00000008, SI
@@ -22665,7 +24816,7 @@ end1374:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1375:
+loop1543:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBW    (BX)(DI*8), X1
 	VPSLLW       $0x07, X1, X1
@@ -22698,25 +24849,25 @@ loop1375:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1375
+	JNZ          loop1543
 	ADDQ         $0x00000108, AX
 	SUBQ         $0x08, DX
-	JG           span1359
-	JMP          end1358
+	JG           span1527
+	JMP          end1526
 
-constants1356:
-	JMP start1357
+constants1524:
+	JMP start1525
 
-end1358:
+end1526:
 	VZEROUPPER
 	RET
 
-// func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamF8BLOCKAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamF8BLOCKAVX2(SB), NOSPLIT, $0-64
-	JMP constants1376
+TEXT ·streamF8BLOCKAVX2(SB), NOSPLIT, $0-88
+	JMP constants1544
 
-start1377:
+start1545:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -22725,15 +24876,15 @@ start1377:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1379:
+loop1547:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1381
+	JL     end1549
 
-loop1380:
+loop1548:
 	PREFETCHT0   2048(AX)
 	PREFETCHT0   2112(AX)
 	PREFETCHT0   2176(AX)
@@ -23053,11 +25204,11 @@ loop1380:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop1380
+	JGE          loop1548
 
-end1381:
+end1549:
 	TESTQ          R8, R8
-	JZ             end1382
+	JZ             end1550
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -23077,10 +25228,10 @@ end1381:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x01
-	JLE            end1383
+	JLE            end1551
 	VINSERTI128    $0x01, 52(AX), Y2, Y2
 
-end1383:
+end1551:
 	VPAND          constant101<>+0(SB), Y2, Y3
 	VPSHUFB        Y3, Y4, Y7
 	VPMINUB        Y3, Y7, Y3
@@ -23099,10 +25250,10 @@ end1383:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 20(AX), Y3
 	CMPQ           R8, $0x01
-	JLE            end1384
+	JLE            end1552
 	VINSERTI128    $0x01, 36(AX), Y3, Y3
 
-end1384:
+end1552:
 	VPAND          constant101<>+0(SB), Y3, Y7
 	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -23121,15 +25272,15 @@ end1384:
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x04
-	JLE            end1385
+	JLE            end1553
 	VBROADCASTI128 136(AX), Y2
 
-end1385:
+end1553:
 	CMPQ        R8, $0x05
-	JLE         end1386
+	JLE         end1554
 	VINSERTI128 $0x01, 184(AX), Y2, Y2
 
-end1386:
+end1554:
 	VPAND          constant101<>+0(SB), Y2, Y7
 	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -23147,15 +25298,15 @@ end1386:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x04
-	JLE            end1387
+	JLE            end1555
 	VBROADCASTI128 152(AX), Y7
 
-end1387:
+end1555:
 	CMPQ        R8, $0x05
-	JLE         end1388
+	JLE         end1556
 	VINSERTI128 $0x01, 168(AX), Y7, Y7
 
-end1388:
+end1556:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -23177,15 +25328,15 @@ end1388:
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x02
-	JLE            end1389
+	JLE            end1557
 	VBROADCASTI128 68(AX), Y3
 
-end1389:
+end1557:
 	CMPQ        R8, $0x03
-	JLE         end1390
+	JLE         end1558
 	VINSERTI128 $0x01, 116(AX), Y3, Y3
 
-end1390:
+end1558:
 	VPAND          constant101<>+0(SB), Y3, Y7
 	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -23203,15 +25354,15 @@ end1390:
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1391
+	JLE            end1559
 	VBROADCASTI128 84(AX), Y7
 
-end1391:
+end1559:
 	CMPQ        R8, $0x03
-	JLE         end1392
+	JLE         end1560
 	VINSERTI128 $0x01, 100(AX), Y7, Y7
 
-end1392:
+end1560:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -23230,15 +25381,15 @@ end1392:
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x06
-	JLE            end1393
+	JLE            end1561
 	VBROADCASTI128 200(AX), Y3
 
-end1393:
+end1561:
 	CMPQ        R8, $0x07
-	JLE         end1394
+	JLE         end1562
 	VINSERTI128 $0x01, 248(AX), Y3, Y3
 
-end1394:
+end1562:
 	VPAND          constant101<>+0(SB), Y3, Y8
 	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -23256,15 +25407,15 @@ end1394:
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x06
-	JLE            end1395
+	JLE            end1563
 	VBROADCASTI128 216(AX), Y8
 
-end1395:
+end1563:
 	CMPQ        R8, $0x07
-	JLE         end1396
+	JLE         end1564
 	VINSERTI128 $0x01, 232(AX), Y8, Y8
 
-end1396:
+end1564:
 	VPAND        constant101<>+0(SB), Y8, Y9
 	VPSHUFB      Y9, Y4, Y10
 	VPMINUB      Y9, Y10, Y9
@@ -23289,11 +25440,11 @@ end1396:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1397
+	JLE          end1565
 	VPBROADCASTD 132(AX), Y7
 	VPBLENDD     $0xcc, Y7, Y3, Y3
 
-end1397:
+end1565:
 	VMULPS         constant98<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y2, Y2
 	VMULPS         Y3, Y2, Y2
@@ -23316,10 +25467,10 @@ end1397:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x01
-	JLE            end1398
+	JLE            end1566
 	VINSERTI128    $0x01, 52(BX), Y2, Y2
 
-end1398:
+end1566:
 	VPAND          constant101<>+0(SB), Y2, Y3
 	VPSHUFB        Y3, Y4, Y7
 	VPMINUB        Y3, Y7, Y3
@@ -23338,10 +25489,10 @@ end1398:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 20(BX), Y3
 	CMPQ           R8, $0x01
-	JLE            end1399
+	JLE            end1567
 	VINSERTI128    $0x01, 36(BX), Y3, Y3
 
-end1399:
+end1567:
 	VPAND          constant101<>+0(SB), Y3, Y7
 	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -23360,15 +25511,15 @@ end1399:
 	VPADDD         Y2, Y3, Y3
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x04
-	JLE            end1400
+	JLE            end1568
 	VBROADCASTI128 136(BX), Y2
 
-end1400:
+end1568:
 	CMPQ        R8, $0x05
-	JLE         end1401
+	JLE         end1569
 	VINSERTI128 $0x01, 184(BX), Y2, Y2
 
-end1401:
+end1569:
 	VPAND          constant101<>+0(SB), Y2, Y7
 	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -23386,15 +25537,15 @@ end1401:
 	VPADDD         Y9, Y2, Y2
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x04
-	JLE            end1402
+	JLE            end1570
 	VBROADCASTI128 152(BX), Y7
 
-end1402:
+end1570:
 	CMPQ        R8, $0x05
-	JLE         end1403
+	JLE         end1571
 	VINSERTI128 $0x01, 168(BX), Y7, Y7
 
-end1403:
+end1571:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -23416,15 +25567,15 @@ end1403:
 	VPADDD         Y3, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x02
-	JLE            end1404
+	JLE            end1572
 	VBROADCASTI128 68(BX), Y3
 
-end1404:
+end1572:
 	CMPQ        R8, $0x03
-	JLE         end1405
+	JLE         end1573
 	VINSERTI128 $0x01, 116(BX), Y3, Y3
 
-end1405:
+end1573:
 	VPAND          constant101<>+0(SB), Y3, Y7
 	VPSHUFB        Y7, Y4, Y8
 	VPMINUB        Y7, Y8, Y7
@@ -23442,15 +25593,15 @@ end1405:
 	VPADDD         Y9, Y3, Y3
 	VXORPS         Y7, Y7, Y7
 	CMPQ           R8, $0x02
-	JLE            end1406
+	JLE            end1574
 	VBROADCASTI128 84(BX), Y7
 
-end1406:
+end1574:
 	CMPQ        R8, $0x03
-	JLE         end1407
+	JLE         end1575
 	VINSERTI128 $0x01, 100(BX), Y7, Y7
 
-end1407:
+end1575:
 	VPAND          constant101<>+0(SB), Y7, Y8
 	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -23469,15 +25620,15 @@ end1407:
 	VPADDD         Y3, Y7, Y7
 	VXORPS         Y3, Y3, Y3
 	CMPQ           R8, $0x06
-	JLE            end1408
+	JLE            end1576
 	VBROADCASTI128 200(BX), Y3
 
-end1408:
+end1576:
 	CMPQ        R8, $0x07
-	JLE         end1409
+	JLE         end1577
 	VINSERTI128 $0x01, 248(BX), Y3, Y3
 
-end1409:
+end1577:
 	VPAND          constant101<>+0(SB), Y3, Y8
 	VPSHUFB        Y8, Y4, Y9
 	VPMINUB        Y8, Y9, Y8
@@ -23495,15 +25646,15 @@ end1409:
 	VPADDD         Y10, Y3, Y3
 	VXORPS         Y8, Y8, Y8
 	CMPQ           R8, $0x06
-	JLE            end1410
+	JLE            end1578
 	VBROADCASTI128 216(BX), Y8
 
-end1410:
+end1578:
 	CMPQ        R8, $0x07
-	JLE         end1411
+	JLE         end1579
 	VINSERTI128 $0x01, 232(BX), Y8, Y8
 
-end1411:
+end1579:
 	VPAND        constant101<>+0(SB), Y8, Y9
 	VPSHUFB      Y9, Y4, Y10
 	VPMINUB      Y9, Y10, Y9
@@ -23528,11 +25679,11 @@ end1411:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end1412
+	JLE          end1580
 	VPBROADCASTD 132(BX), Y7
 	VPBLENDD     $0xcc, Y7, Y3, Y3
 
-end1412:
+end1580:
 	VMULPS      constant98<>+0(SB), Y3, Y3
 	VCVTDQ2PS   Y2, Y2
 	VMULPS      Y3, Y2, Y2
@@ -23543,7 +25694,7 @@ end1412:
 	VBLENDVPS   Y3, Y2, Y1, Y1
 	ADDQ        R10, BX
 
-end1382:
+end1550:
 	VMOVUPS      constant19<>+0(SB), Y2
 	VPERMPS      Y0, Y2, Y0
 	VMOVUPS      constant19<>+0(SB), Y2
@@ -23564,31 +25715,31 @@ end1382:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1379
-	JMP          end1378
+	JNZ          loop1547
+	JMP          end1546
 
-constants1376:
+constants1544:
 	VMOVUPS constant102<>+0(SB), Y4
 	VMOVUPS constant104<>+0(SB), Y5
 	VMOVUPS constant105<>+0(SB), Y6
-	JMP     start1377
+	JMP     start1545
 
-end1378:
+end1546:
 	VZEROUPPER
 	RET
 
-// func unpackF8BLOCK(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackF8BLOCK(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2
-TEXT ·unpackF8BLOCK(SB), NOSPLIT, $0-40
-	JMP constants1413
+TEXT ·unpackF8BLOCK(SB), NOSPLIT, $0-64
+	JMP constants1581
 
-start1414:
+start1582:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, DX
 	MOVQ rows+24(FP), BX
 
-loop1416:
+loop1584:
 	MOVQ         DX, SI
 	MOVQ         DX, DI
 	ANDQ         $0x03, SI
@@ -23598,136 +25749,1331 @@ loop1416:
 	LEAQ         (SI)(DI*4), SI
 	VPBROADCASTD (AX), Y0
 	CMPQ         CX, $0x04
-	JLE          end1417
+	JLE          end1585
 	VPBROADCASTD 132(AX), Y1
 	VPBLENDD     $0xf0, Y1, Y0, Y0
 
-end1417:
+end1585:
 	VMULPS         constant98<>+0(SB), Y0, Y0
 	VMOVDQU        X0, 8192(SI)
 	VEXTRACTI128   $0x01, Y0, 8704(SI)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 4(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end1418
+	JLE            end1586
 	VINSERTI128    $0x01, 136(AX), Y0, Y0
 
-end1418:
+end1586:
 	VMOVDQU        X0, (SI)
 	VEXTRACTI128   $0x01, Y0, 4096(SI)
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTI128 20(AX), Y0
 	CMPQ           CX, $0x04
-	JLE            end1419
+	JLE            end1587
 	VINSERTI128    $0x01, 152(AX), Y0, Y0
 
-end1419:
+end1587:
 	VMOVDQU        X0, 512(SI)
 	VEXTRACTI128   $0x01, Y0, 4608(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end1420
+	JLE            end1588
 	VBROADCASTI128 68(AX), Y0
 
-end1420:
+end1588:
 	CMPQ        CX, $0x06
-	JLE         end1421
+	JLE         end1589
 	VINSERTI128 $0x01, 200(AX), Y0, Y0
 
-end1421:
+end1589:
 	VMOVDQU        X0, 2048(SI)
 	VEXTRACTI128   $0x01, Y0, 6144(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x02
-	JLE            end1422
+	JLE            end1590
 	VBROADCASTI128 84(AX), Y0
 
-end1422:
+end1590:
 	CMPQ        CX, $0x06
-	JLE         end1423
+	JLE         end1591
 	VINSERTI128 $0x01, 216(AX), Y0, Y0
 
-end1423:
+end1591:
 	VMOVDQU        X0, 2560(SI)
 	VEXTRACTI128   $0x01, Y0, 6656(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x01
-	JLE            end1424
+	JLE            end1592
 	VBROADCASTI128 36(AX), Y0
 
-end1424:
+end1592:
 	CMPQ        CX, $0x05
-	JLE         end1425
+	JLE         end1593
 	VINSERTI128 $0x01, 168(AX), Y0, Y0
 
-end1425:
+end1593:
 	VMOVDQU        X0, 1024(SI)
 	VEXTRACTI128   $0x01, Y0, 5120(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x01
-	JLE            end1426
+	JLE            end1594
 	VBROADCASTI128 52(AX), Y0
 
-end1426:
+end1594:
 	CMPQ        CX, $0x05
-	JLE         end1427
+	JLE         end1595
 	VINSERTI128 $0x01, 184(AX), Y0, Y0
 
-end1427:
+end1595:
 	VMOVDQU        X0, 1536(SI)
 	VEXTRACTI128   $0x01, Y0, 5632(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end1428
+	JLE            end1596
 	VBROADCASTI128 100(AX), Y0
 
-end1428:
+end1596:
 	CMPQ        CX, $0x07
-	JLE         end1429
+	JLE         end1597
 	VINSERTI128 $0x01, 232(AX), Y0, Y0
 
-end1429:
+end1597:
 	VMOVDQU        X0, 3072(SI)
 	VEXTRACTI128   $0x01, Y0, 7168(SI)
 	VXORPS         Y0, Y0, Y0
 	CMPQ           CX, $0x03
-	JLE            end1430
+	JLE            end1598
 	VBROADCASTI128 116(AX), Y0
 
-end1430:
+end1598:
 	CMPQ        CX, $0x07
-	JLE         end1431
+	JLE         end1599
 	VINSERTI128 $0x01, 248(AX), Y0, Y0
 
-end1431:
+end1599:
 	VMOVDQU      X0, 3584(SI)
 	VEXTRACTI128 $0x01, Y0, 7680(SI)
 	ADDQ         stride+16(FP), AX
 	INCQ         DX
 	DECQ         BX
-	JNZ          loop1416
-	JMP          end1415
+	JNZ          loop1584
+	JMP          end1583
 
-constants1413:
-	JMP start1414
+constants1581:
+	JMP start1582
 
-end1415:
+end1583:
 	VZEROUPPER
 	RET
 
-// func decodeIQ1S(dst *float32, w *byte, groups int)
+// func decodeF8APART(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ1S(SB), NOSPLIT, $512-24
-	JMP constants1432
+TEXT ·decodeF8APART(SB), NOSPLIT, $448-32
+	JMP constants1600
 
-start1433:
+start1601:
+	MOVQ w+8(FP), AX
+	MOVQ dst+0(FP), CX
+	MOVQ groups+16(FP), DX
+	LEAQ 63(SP), BX
+	ANDQ $-64, BX
+	MOVQ scales+24(FP), SI
+
+span1603:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	PREFETCHT1   8384(AX)
+	PREFETCHT0   1216(AX)
+	VPBROADCASTD (SI), Y0
+	CMPQ         DX, $0x04
+	JLE          end1604
+	VPBROADCASTD 4(SI), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1604:
+	VMULPS         constant98<>+0(SB), Y0, Y0
+	VMOVUPS        Y0, 256(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 (AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end1605
+	VINSERTI128    $0x01, 128(AX), Y0, Y0
+
+end1605:
+	VMOVDQU        X0, (BX)
+	VEXTRACTI128   $0x01, Y0, 128(BX)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 16(AX), Y0
+	CMPQ           DX, $0x04
+	JLE            end1606
+	VINSERTI128    $0x01, 144(AX), Y0, Y0
+
+end1606:
+	VMOVDQU        X0, 16(BX)
+	VEXTRACTI128   $0x01, Y0, 144(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end1607
+	VBROADCASTI128 64(AX), Y0
+
+end1607:
+	CMPQ        DX, $0x06
+	JLE         end1608
+	VINSERTI128 $0x01, 192(AX), Y0, Y0
+
+end1608:
+	VMOVDQU        X0, 64(BX)
+	VEXTRACTI128   $0x01, Y0, 192(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x02
+	JLE            end1609
+	VBROADCASTI128 80(AX), Y0
+
+end1609:
+	CMPQ        DX, $0x06
+	JLE         end1610
+	VINSERTI128 $0x01, 208(AX), Y0, Y0
+
+end1610:
+	VMOVDQU        X0, 80(BX)
+	VEXTRACTI128   $0x01, Y0, 208(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end1611
+	VBROADCASTI128 32(AX), Y0
+
+end1611:
+	CMPQ        DX, $0x05
+	JLE         end1612
+	VINSERTI128 $0x01, 160(AX), Y0, Y0
+
+end1612:
+	VMOVDQU        X0, 32(BX)
+	VEXTRACTI128   $0x01, Y0, 160(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x01
+	JLE            end1613
+	VBROADCASTI128 48(AX), Y0
+
+end1613:
+	CMPQ        DX, $0x05
+	JLE         end1614
+	VINSERTI128 $0x01, 176(AX), Y0, Y0
+
+end1614:
+	VMOVDQU        X0, 48(BX)
+	VEXTRACTI128   $0x01, Y0, 176(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end1615
+	VBROADCASTI128 96(AX), Y0
+
+end1615:
+	CMPQ        DX, $0x07
+	JLE         end1616
+	VINSERTI128 $0x01, 224(AX), Y0, Y0
+
+end1616:
+	VMOVDQU        X0, 96(BX)
+	VEXTRACTI128   $0x01, Y0, 224(BX)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           DX, $0x03
+	JLE            end1617
+	VBROADCASTI128 112(AX), Y0
+
+end1617:
+	CMPQ        DX, $0x07
+	JLE         end1618
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end1618:
+	VMOVDQU      X0, 112(BX)
+	VEXTRACTI128 $0x01, Y0, 240(BX)
+	MOVQ         $0x00000008, DI
+	CMPQ         DX, DI
+	CMOVQLT      DX, DI
+	MOVQ         $0x00000000, R8
+
+loop1619:
+	VBROADCASTSS 256(BX)(R8*1), Y0
+	VPMOVSXBW    (BX)(R8*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VPMOVSXBW    8(BX)(R8*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VPMOVSXBW    16(BX)(R8*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VPMOVSXBW    24(BX)(R8*8), X1
+	VPSLLW       $0x07, X1, X1
+	VPAND        constant100<>+0(SB), X1, X1
+	VCVTPH2PS    X1, Y1
+	VMULPS       constant99<>+0(SB), Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000080, CX
+	DECQ         DI
+	JNZ          loop1619
+	ADDQ         $0x00000100, AX
+	ADDQ         $0x00000008, SI
+	SUBQ         $0x08, DX
+	JG           span1603
+	JMP          end1602
+
+constants1600:
+	JMP start1601
+
+end1602:
+	VZEROUPPER
+	RET
+
+// func streamF8APARTAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamF8APARTAVX2(SB), NOSPLIT, $0-88
+	JMP constants1620
+
+start1621:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop1623:
+	MOVQ   x+8(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   $0x00, R8
+	SHRQ   $0x07, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	MOVQ   top+80(FP), R9
+	ADDQ   DX, R9
+	SHRQ   $0x07, R9
+	IMULQ  scalesStride+72(FP), R9
+	ADDQ   scales+64(FP), R9
+	INCQ   top+80(FP)
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end1625
+
+loop1624:
+	PREFETCHT0   2048(AX)
+	PREFETCHT0   2112(AX)
+	PREFETCHT0   2176(AX)
+	PREFETCHT0   2240(AX)
+	PREFETCHT0   2048(BX)
+	PREFETCHT0   2112(BX)
+	PREFETCHT0   2176(BX)
+	PREFETCHT0   2240(BX)
+	VMOVUPS      (AX), Y2
+	VMOVUPS      (BX), Y7
+	VMOVUPS      16(AX), Y4
+	VMOVUPS      16(BX), Y10
+	VMOVUPS      128(AX), Y11
+	VPBLENDD     $0xf0, 32(AX), Y2, Y2
+	VPBLENDD     $0xf0, 32(BX), Y7, Y7
+	VPAND        constant101<>+0(SB), Y4, Y8
+	VPSRLD       $0x04, Y4, Y9
+	VPBLENDD     $0xf0, 160(AX), Y11, Y11
+	VPSRLD       $0x04, Y2, Y4
+	VPAND        constant101<>+0(SB), Y2, Y2
+	VPAND        constant20<>+0(SB), Y9, Y9
+	VPAND        constant20<>+0(SB), Y4, Y12
+	VPSHUFB      Y2, Y3, Y4
+	VPSHUFB      constant103<>+0(SB), Y9, Y9
+	VPSHUFB      constant103<>+0(SB), Y12, Y12
+	VPMINUB      Y2, Y4, Y2
+	VPSHUFB      Y12, Y5, Y4
+	VPSHUFB      Y12, Y6, Y12
+	VPMADDUBSW   (DI), Y2, Y13
+	VPMADDUBSW   384(DI), Y2, Y14
+	VPUNPCKLBW   Y12, Y4, Y2
+	VPUNPCKHBW   Y12, Y4, Y4
+	VPSRLD       $0x04, Y7, Y12
+	VPAND        constant101<>+0(SB), Y7, Y7
+	VPAND        constant20<>+0(SB), Y12, Y12
+	VPSHUFB      constant103<>+0(SB), Y12, Y12
+	VPMADDWD     Y13, Y2, Y2
+	VPSHUFB      Y7, Y3, Y13
+	VPMINUB      Y7, Y13, Y7
+	VPSHUFB      Y12, Y5, Y13
+	VPSHUFB      Y12, Y6, Y12
+	VPMADDWD     Y14, Y4, Y4
+	VPMADDUBSW   (DI), Y7, Y14
+	VPMADDUBSW   384(DI), Y7, Y7
+	VPADDD       Y2, Y4, Y2
+	VPUNPCKLBW   Y12, Y13, Y4
+	VPUNPCKHBW   Y12, Y13, Y12
+	VPSHUFB      Y8, Y3, Y13
+	VPMINUB      Y8, Y13, Y8
+	VPSHUFB      Y9, Y5, Y13
+	VPSHUFB      Y9, Y6, Y9
+	VPMADDWD     Y14, Y4, Y4
+	VPUNPCKLBW   Y9, Y13, Y14
+	VPUNPCKHBW   Y9, Y13, Y9
+	VPSRLD       $0x04, Y10, Y13
+	VPAND        constant101<>+0(SB), Y10, Y10
+	VPAND        constant20<>+0(SB), Y13, Y13
+	VPSHUFB      constant103<>+0(SB), Y13, Y13
+	VPMADDWD     Y7, Y12, Y7
+	VPSRLD       $0x04, Y11, Y12
+	VPAND        constant101<>+0(SB), Y11, Y11
+	VPAND        constant20<>+0(SB), Y12, Y12
+	VPSHUFB      constant103<>+0(SB), Y12, Y12
+	VPADDD       Y4, Y7, Y4
+	VPMADDUBSW   32(DI), Y8, Y7
+	VPMADDUBSW   416(DI), Y8, Y8
+	VPMADDWD     Y7, Y14, Y7
+	VPSHUFB      Y10, Y3, Y14
+	VPMINUB      Y10, Y14, Y10
+	VPSHUFB      Y11, Y3, Y14
+	VPMINUB      Y11, Y14, Y14
+	VPSHUFB      Y13, Y5, Y11
+	VPSHUFB      Y13, Y6, Y13
+	VPMADDWD     Y8, Y9, Y8
+	VPSHUFB      Y12, Y5, Y9
+	VPSHUFB      Y12, Y6, Y12
+	VPADDD       Y7, Y8, Y7
+	VPUNPCKLBW   Y13, Y11, Y8
+	VPUNPCKHBW   Y13, Y11, Y11
+	VPUNPCKLBW   Y12, Y9, Y13
+	VPUNPCKHBW   Y12, Y9, Y12
+	VPMADDUBSW   32(DI), Y10, Y9
+	VPMADDUBSW   416(DI), Y10, Y10
+	VPMADDWD     Y9, Y8, Y8
+	VPMADDUBSW   128(DI), Y14, Y9
+	VPMADDUBSW   512(DI), Y14, Y14
+	VPMADDWD     Y10, Y11, Y10
+	VMOVUPS      128(BX), Y11
+	VPBLENDD     $0xf0, 160(BX), Y11, Y11
+	VPMADDWD     Y9, Y13, Y9
+	VMOVUPS      144(AX), Y13
+	VPMADDWD     Y14, Y12, Y12
+	VMOVUPS      144(BX), Y14
+	VPADDD       Y2, Y7, Y7
+	VPAND        constant101<>+0(SB), Y11, Y2
+	VPSRLD       $0x04, Y11, Y11
+	VPAND        constant20<>+0(SB), Y11, Y11
+	VPSHUFB      constant103<>+0(SB), Y11, Y11
+	VPADDD       Y8, Y10, Y8
+	VPSHUFB      Y2, Y3, Y10
+	VPMINUB      Y2, Y10, Y2
+	VPSHUFB      Y11, Y5, Y10
+	VPSHUFB      Y11, Y6, Y11
+	VPADDD       Y9, Y12, Y9
+	VPMADDUBSW   128(DI), Y2, Y12
+	VPMADDUBSW   512(DI), Y2, Y2
+	VPADDD       Y4, Y8, Y8
+	VPUNPCKLBW   Y11, Y10, Y4
+	VPUNPCKHBW   Y11, Y10, Y10
+	VPSRLD       $0x04, Y13, Y11
+	VPAND        constant101<>+0(SB), Y13, Y13
+	VPAND        constant20<>+0(SB), Y11, Y11
+	VPSHUFB      constant103<>+0(SB), Y11, Y11
+	VPMADDWD     Y12, Y4, Y4
+	VPSHUFB      Y13, Y3, Y12
+	VPMINUB      Y13, Y12, Y12
+	VPSHUFB      Y11, Y5, Y13
+	VPSHUFB      Y11, Y6, Y11
+	VPMADDWD     Y2, Y10, Y2
+	VPMADDUBSW   160(DI), Y12, Y10
+	VPMADDUBSW   544(DI), Y12, Y12
+	VPADDD       Y4, Y2, Y2
+	VPUNPCKLBW   Y11, Y13, Y4
+	VPUNPCKHBW   Y11, Y13, Y11
+	VPSRLD       $0x04, Y14, Y13
+	VPAND        constant101<>+0(SB), Y14, Y14
+	VPAND        constant20<>+0(SB), Y13, Y13
+	VPSHUFB      constant103<>+0(SB), Y13, Y13
+	VPMADDWD     Y10, Y4, Y4
+	VMOVUPS      64(AX), Y10
+	VPBLENDD     $0xf0, 96(AX), Y10, Y10
+	VPMADDWD     Y12, Y11, Y11
+	VPSHUFB      Y14, Y3, Y12
+	VPMINUB      Y14, Y12, Y12
+	VPSHUFB      Y13, Y5, Y14
+	VPSHUFB      Y13, Y6, Y13
+	VPADDD       Y4, Y11, Y4
+	VPMADDUBSW   160(DI), Y12, Y11
+	VPMADDUBSW   544(DI), Y12, Y12
+	VPADDD       Y9, Y4, Y4
+	VPUNPCKLBW   Y13, Y14, Y9
+	VPUNPCKHBW   Y13, Y14, Y13
+	VPSRLD       $0x04, Y10, Y14
+	VPAND        constant101<>+0(SB), Y10, Y10
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y11, Y9, Y9
+	VMOVUPS      64(BX), Y11
+	VPBLENDD     $0xf0, 96(BX), Y11, Y11
+	VPMADDWD     Y12, Y13, Y12
+	VPSHUFB      Y10, Y3, Y13
+	VPMINUB      Y10, Y13, Y10
+	VMOVUPS      80(AX), Y13
+	VPADDD       Y9, Y12, Y9
+	VMOVUPS      80(BX), Y12
+	VPADDD       Y2, Y9, Y9
+	VPUNPCKLDQ   Y4, Y7, Y2
+	VPUNPCKHDQ   Y4, Y7, Y4
+	VPSHUFB      Y14, Y5, Y7
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y4, Y2, Y2
+	VPUNPCKLDQ   Y9, Y8, Y4
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPUNPCKLBW   Y14, Y7, Y9
+	VPUNPCKHBW   Y14, Y7, Y7
+	VPSRLD       $0x04, Y11, Y14
+	VPAND        constant101<>+0(SB), Y11, Y11
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPADDD       Y8, Y4, Y4
+	VPMADDUBSW   64(DI), Y10, Y8
+	VPMADDUBSW   448(DI), Y10, Y10
+	VPMADDWD     Y8, Y9, Y8
+	VPSHUFB      Y11, Y3, Y9
+	VPMINUB      Y11, Y9, Y9
+	VPSHUFB      Y14, Y5, Y11
+	VPSHUFB      Y14, Y6, Y14
+	VPMADDWD     Y10, Y7, Y7
+	VPMADDUBSW   64(DI), Y9, Y10
+	VPMADDUBSW   448(DI), Y9, Y9
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLBW   Y14, Y11, Y8
+	VPUNPCKHBW   Y14, Y11, Y11
+	VPSRLD       $0x04, Y13, Y14
+	VPAND        constant101<>+0(SB), Y13, Y13
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y10, Y8, Y8
+	VPSHUFB      Y13, Y3, Y10
+	VPMINUB      Y13, Y10, Y10
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPMADDWD     Y9, Y11, Y9
+	VPMADDUBSW   96(DI), Y10, Y11
+	VPMADDUBSW   480(DI), Y10, Y10
+	VPADDD       Y8, Y9, Y8
+	VPUNPCKLBW   Y14, Y13, Y9
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPSRLD       $0x04, Y12, Y14
+	VPAND        constant101<>+0(SB), Y12, Y12
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y11, Y9, Y9
+	VMOVUPS      192(AX), Y11
+	VPBLENDD     $0xf0, 224(AX), Y11, Y11
+	VPMADDWD     Y10, Y13, Y10
+	VPSHUFB      Y12, Y3, Y13
+	VPMINUB      Y12, Y13, Y12
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y9, Y10, Y9
+	VPMADDUBSW   96(DI), Y12, Y10
+	VPMADDUBSW   480(DI), Y12, Y12
+	VPADDD       Y7, Y9, Y9
+	VPUNPCKLBW   Y14, Y13, Y7
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPSRLD       $0x04, Y11, Y14
+	VPAND        constant101<>+0(SB), Y11, Y11
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y10, Y7, Y7
+	VMOVUPS      192(BX), Y10
+	VPBLENDD     $0xf0, 224(BX), Y10, Y10
+	VPMADDWD     Y12, Y13, Y12
+	VPSHUFB      Y11, Y3, Y13
+	VPMINUB      Y11, Y13, Y11
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y7, Y12, Y7
+	VPMADDUBSW   192(DI), Y11, Y12
+	VPMADDUBSW   576(DI), Y11, Y11
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLBW   Y14, Y13, Y8
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPSRLD       $0x04, Y10, Y14
+	VPAND        constant101<>+0(SB), Y10, Y10
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y12, Y8, Y8
+	VPSHUFB      Y10, Y3, Y12
+	VPMINUB      Y10, Y12, Y10
+	VPSHUFB      Y14, Y5, Y12
+	VPSHUFB      Y14, Y6, Y14
+	VPMADDWD     Y11, Y13, Y11
+	VPMADDUBSW   192(DI), Y10, Y13
+	VPMADDUBSW   576(DI), Y10, Y10
+	VPADDD       Y8, Y11, Y8
+	VPUNPCKLBW   Y14, Y12, Y11
+	VPUNPCKHBW   Y14, Y12, Y12
+	VMOVUPS      208(AX), Y14
+	VPMADDWD     Y13, Y11, Y11
+	VPAND        constant101<>+0(SB), Y14, Y13
+	VPSRLD       $0x04, Y14, Y14
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPMADDWD     Y10, Y12, Y10
+	VPSHUFB      Y13, Y3, Y12
+	VPMINUB      Y13, Y12, Y12
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y11, Y10, Y10
+	VPMADDUBSW   224(DI), Y12, Y11
+	VPUNPCKLBW   Y14, Y13, Y15
+	VPUNPCKHBW   Y14, Y13, Y13
+	VPMADDUBSW   608(DI), Y12, Y12
+	VPMADDWD     Y11, Y15, Y11
+	VMOVUPS      208(BX), Y14
+	VPMADDWD     Y12, Y13, Y12
+	VPAND        constant101<>+0(SB), Y14, Y13
+	VPSRLD       $0x04, Y14, Y14
+	VPAND        constant20<>+0(SB), Y14, Y14
+	VPSHUFB      constant103<>+0(SB), Y14, Y14
+	VPADDD       Y11, Y12, Y11
+	VPSHUFB      Y13, Y3, Y12
+	VPMINUB      Y13, Y12, Y12
+	VPSHUFB      Y14, Y5, Y13
+	VPSHUFB      Y14, Y6, Y14
+	VPADDD       Y8, Y11, Y11
+	VPMADDUBSW   224(DI), Y12, Y8
+	VPUNPCKLBW   Y14, Y13, Y15
+	VPUNPCKHBW   Y14, Y13, Y13
+	ADDQ         $0x00000100, AX
+	ADDQ         $0x00000100, BX
+	VPMADDUBSW   608(DI), Y12, Y12
+	VPMADDWD     Y8, Y15, Y8
+	VPBROADCASTD (R8), Y14
+	VPMADDWD     Y12, Y13, Y12
+	VPBROADCASTD 4(R8), Y13
+	ADDQ         $0x00000008, R8
+	VPBLENDD     $0xcc, Y13, Y14, Y14
+	VPBROADCASTD (R9), Y13
+	VMULPS       constant98<>+0(SB), Y14, Y14
+	VPADDD       Y8, Y12, Y8
+	VPBROADCASTD 4(R9), Y12
+	ADDQ         $0x00000008, R9
+	VPBLENDD     $0xcc, Y12, Y13, Y13
+	VMULPS       constant98<>+0(SB), Y13, Y13
+	VPUNPCKLDQ   Y11, Y9, Y12
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y12, Y9
+	VPUNPCKLDQ   Y9, Y2, Y11
+	VPUNPCKHDQ   Y9, Y2, Y2
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y2, Y11, Y9
+	VPUNPCKLDQ   Y8, Y7, Y2
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VCVTDQ2PS    Y9, Y9
+	VPADDD       Y7, Y2, Y2
+	VPUNPCKLDQ   Y2, Y4, Y7
+	VPUNPCKHDQ   Y2, Y4, Y2
+	VPADDD       Y2, Y7, Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y14, Y9, Y9
+	VMULPS       Y13, Y2, Y2
+	VFMADD231PS  256(DI), Y9, Y0
+	VFMADD231PS  256(DI), Y2, Y1
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R10
+	CMPQ         R10, $0x00000008
+	JGE          loop1624
+
+end1625:
+	TESTQ          R10, R10
+	JZ             end1626
+	MOVQ           R10, R12
+	NEGQ           R12
+	LEAQ           constant0<>+0(SB), R11
+	LEAQ           32(R11)(R12*4), R11
+	IMUL3Q         $0x00000100, R10, R12
+	SHRQ           $0x03, R12
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	PREFETCHT1     8320(AX)
+	PREFETCHT0     1152(AX)
+	PREFETCHT1     8384(AX)
+	PREFETCHT0     1216(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (AX), Y2
+	CMPQ           R10, $0x01
+	JLE            end1627
+	VINSERTI128    $0x01, 48(AX), Y2, Y2
+
+end1627:
+	VPAND          constant101<>+0(SB), Y2, Y4
+	VPSHUFB        Y4, Y3, Y7
+	VPMINUB        Y4, Y7, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     (DI), Y4, Y8
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPMADDUBSW     384(DI), Y4, Y4
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y4, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	VBROADCASTI128 16(AX), Y4
+	CMPQ           R10, $0x01
+	JLE            end1628
+	VINSERTI128    $0x01, 32(AX), Y4, Y4
+
+end1628:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     32(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     416(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VPADDD         Y2, Y4, Y4
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R10, $0x04
+	JLE            end1629
+	VBROADCASTI128 128(AX), Y2
+
+end1629:
+	CMPQ        R10, $0x05
+	JLE         end1630
+	VINSERTI128 $0x01, 176(AX), Y2, Y2
+
+end1630:
+	VPAND          constant101<>+0(SB), Y2, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y8
+	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     128(DI), Y7, Y9
+	VPUNPCKLBW     Y2, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     512(DI), Y7, Y7
+	VPUNPCKHBW     Y2, Y8, Y2
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y9, Y2, Y2
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R10, $0x04
+	JLE            end1631
+	VBROADCASTI128 144(AX), Y7
+
+end1631:
+	CMPQ        R10, $0x05
+	JLE         end1632
+	VINSERTI128 $0x01, 160(AX), Y7, Y7
+
+end1632:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     160(DI), Y8, Y10
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     544(DI), Y8, Y8
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VPUNPCKLDQ     Y7, Y4, Y2
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R10, $0x02
+	JLE            end1633
+	VBROADCASTI128 64(AX), Y4
+
+end1633:
+	CMPQ        R10, $0x03
+	JLE         end1634
+	VINSERTI128 $0x01, 112(AX), Y4, Y4
+
+end1634:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     64(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     448(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R10, $0x02
+	JLE            end1635
+	VBROADCASTI128 80(AX), Y7
+
+end1635:
+	CMPQ        R10, $0x03
+	JLE         end1636
+	VINSERTI128 $0x01, 96(AX), Y7, Y7
+
+end1636:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     96(DI), Y8, Y10
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     480(DI), Y8, Y8
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y4, Y7, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R10, $0x06
+	JLE            end1637
+	VBROADCASTI128 192(AX), Y4
+
+end1637:
+	CMPQ        R10, $0x07
+	JLE         end1638
+	VINSERTI128 $0x01, 240(AX), Y4, Y4
+
+end1638:
+	VPAND          constant101<>+0(SB), Y4, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y9
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     192(DI), Y8, Y10
+	VPUNPCKLBW     Y4, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     576(DI), Y8, Y8
+	VPUNPCKHBW     Y4, Y9, Y4
+	VPMADDWD       Y8, Y4, Y4
+	VPADDD         Y10, Y4, Y4
+	VXORPS         Y8, Y8, Y8
+	CMPQ           R10, $0x06
+	JLE            end1639
+	VBROADCASTI128 208(AX), Y8
+
+end1639:
+	CMPQ        R10, $0x07
+	JLE         end1640
+	VINSERTI128 $0x01, 224(AX), Y8, Y8
+
+end1640:
+	VPAND        constant101<>+0(SB), Y8, Y9
+	VPSHUFB      Y9, Y3, Y10
+	VPMINUB      Y9, Y10, Y9
+	VPSRLD       $0x04, Y8, Y8
+	VPAND        constant20<>+0(SB), Y8, Y8
+	VPSHUFB      constant103<>+0(SB), Y8, Y8
+	VPSHUFB      Y8, Y5, Y10
+	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   224(DI), Y9, Y11
+	VPUNPCKLBW   Y8, Y10, Y12
+	VPMADDWD     Y11, Y12, Y11
+	VPMADDUBSW   608(DI), Y9, Y9
+	VPUNPCKHBW   Y8, Y10, Y8
+	VPMADDWD     Y9, Y8, Y8
+	VPADDD       Y11, Y8, Y8
+	VPADDD       Y4, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y4
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y4, Y4
+	VPUNPCKLDQ   Y4, Y2, Y7
+	VPUNPCKHDQ   Y4, Y2, Y2
+	VPADDD       Y2, Y7, Y2
+	VPBROADCASTD (R8), Y4
+	CMPQ         R10, $0x04
+	JLE          end1641
+	VPBROADCASTD 4(R8), Y7
+	VPBLENDD     $0xcc, Y7, Y4, Y4
+
+end1641:
+	VMULPS         constant98<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R11), Y4
+	VMOVUPS        constant106<>+0(SB), Y7
+	VPERMPS        Y4, Y7, Y4
+	VBLENDVPS      Y4, Y2, Y0, Y0
+	ADDQ           R12, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	PREFETCHT1     8320(BX)
+	PREFETCHT0     1152(BX)
+	PREFETCHT1     8384(BX)
+	PREFETCHT0     1216(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (BX), Y2
+	CMPQ           R10, $0x01
+	JLE            end1642
+	VINSERTI128    $0x01, 48(BX), Y2, Y2
+
+end1642:
+	VPAND          constant101<>+0(SB), Y2, Y4
+	VPSHUFB        Y4, Y3, Y7
+	VPMINUB        Y4, Y7, Y4
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y7
+	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     (DI), Y4, Y8
+	VPUNPCKLBW     Y2, Y7, Y9
+	VPMADDWD       Y8, Y9, Y8
+	VPMADDUBSW     384(DI), Y4, Y4
+	VPUNPCKHBW     Y2, Y7, Y2
+	VPMADDWD       Y4, Y2, Y2
+	VPADDD         Y8, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	VBROADCASTI128 16(BX), Y4
+	CMPQ           R10, $0x01
+	JLE            end1643
+	VINSERTI128    $0x01, 32(BX), Y4, Y4
+
+end1643:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     32(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     416(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VPADDD         Y2, Y4, Y4
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R10, $0x04
+	JLE            end1644
+	VBROADCASTI128 128(BX), Y2
+
+end1644:
+	CMPQ        R10, $0x05
+	JLE         end1645
+	VINSERTI128 $0x01, 176(BX), Y2, Y2
+
+end1645:
+	VPAND          constant101<>+0(SB), Y2, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VPAND          constant20<>+0(SB), Y2, Y2
+	VPSHUFB        constant103<>+0(SB), Y2, Y2
+	VPSHUFB        Y2, Y5, Y8
+	VPSHUFB        Y2, Y6, Y2
+	VPMADDUBSW     128(DI), Y7, Y9
+	VPUNPCKLBW     Y2, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     512(DI), Y7, Y7
+	VPUNPCKHBW     Y2, Y8, Y2
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y9, Y2, Y2
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R10, $0x04
+	JLE            end1646
+	VBROADCASTI128 144(BX), Y7
+
+end1646:
+	CMPQ        R10, $0x05
+	JLE         end1647
+	VINSERTI128 $0x01, 160(BX), Y7, Y7
+
+end1647:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     160(DI), Y8, Y10
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     544(DI), Y8, Y8
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y2, Y7, Y7
+	VPUNPCKLDQ     Y7, Y4, Y2
+	VPUNPCKHDQ     Y7, Y4, Y4
+	VPADDD         Y4, Y2, Y2
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R10, $0x02
+	JLE            end1648
+	VBROADCASTI128 64(BX), Y4
+
+end1648:
+	CMPQ        R10, $0x03
+	JLE         end1649
+	VINSERTI128 $0x01, 112(BX), Y4, Y4
+
+end1649:
+	VPAND          constant101<>+0(SB), Y4, Y7
+	VPSHUFB        Y7, Y3, Y8
+	VPMINUB        Y7, Y8, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y8
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     64(DI), Y7, Y9
+	VPUNPCKLBW     Y4, Y8, Y10
+	VPMADDWD       Y9, Y10, Y9
+	VPMADDUBSW     448(DI), Y7, Y7
+	VPUNPCKHBW     Y4, Y8, Y4
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y9, Y4, Y4
+	VXORPS         Y7, Y7, Y7
+	CMPQ           R10, $0x02
+	JLE            end1650
+	VBROADCASTI128 80(BX), Y7
+
+end1650:
+	CMPQ        R10, $0x03
+	JLE         end1651
+	VINSERTI128 $0x01, 96(BX), Y7, Y7
+
+end1651:
+	VPAND          constant101<>+0(SB), Y7, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y7, Y7
+	VPAND          constant20<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPSHUFB        Y7, Y5, Y9
+	VPSHUFB        Y7, Y6, Y7
+	VPMADDUBSW     96(DI), Y8, Y10
+	VPUNPCKLBW     Y7, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     480(DI), Y8, Y8
+	VPUNPCKHBW     Y7, Y9, Y7
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y10, Y7, Y7
+	VPADDD         Y4, Y7, Y7
+	VXORPS         Y4, Y4, Y4
+	CMPQ           R10, $0x06
+	JLE            end1652
+	VBROADCASTI128 192(BX), Y4
+
+end1652:
+	CMPQ        R10, $0x07
+	JLE         end1653
+	VINSERTI128 $0x01, 240(BX), Y4, Y4
+
+end1653:
+	VPAND          constant101<>+0(SB), Y4, Y8
+	VPSHUFB        Y8, Y3, Y9
+	VPMINUB        Y8, Y9, Y8
+	VPSRLD         $0x04, Y4, Y4
+	VPAND          constant20<>+0(SB), Y4, Y4
+	VPSHUFB        constant103<>+0(SB), Y4, Y4
+	VPSHUFB        Y4, Y5, Y9
+	VPSHUFB        Y4, Y6, Y4
+	VPMADDUBSW     192(DI), Y8, Y10
+	VPUNPCKLBW     Y4, Y9, Y11
+	VPMADDWD       Y10, Y11, Y10
+	VPMADDUBSW     576(DI), Y8, Y8
+	VPUNPCKHBW     Y4, Y9, Y4
+	VPMADDWD       Y8, Y4, Y4
+	VPADDD         Y10, Y4, Y4
+	VXORPS         Y8, Y8, Y8
+	CMPQ           R10, $0x06
+	JLE            end1654
+	VBROADCASTI128 208(BX), Y8
+
+end1654:
+	CMPQ        R10, $0x07
+	JLE         end1655
+	VINSERTI128 $0x01, 224(BX), Y8, Y8
+
+end1655:
+	VPAND        constant101<>+0(SB), Y8, Y9
+	VPSHUFB      Y9, Y3, Y10
+	VPMINUB      Y9, Y10, Y9
+	VPSRLD       $0x04, Y8, Y8
+	VPAND        constant20<>+0(SB), Y8, Y8
+	VPSHUFB      constant103<>+0(SB), Y8, Y8
+	VPSHUFB      Y8, Y5, Y10
+	VPSHUFB      Y8, Y6, Y8
+	VPMADDUBSW   224(DI), Y9, Y11
+	VPUNPCKLBW   Y8, Y10, Y12
+	VPMADDWD     Y11, Y12, Y11
+	VPMADDUBSW   608(DI), Y9, Y9
+	VPUNPCKHBW   Y8, Y10, Y8
+	VPMADDWD     Y9, Y8, Y8
+	VPADDD       Y11, Y8, Y8
+	VPADDD       Y4, Y8, Y8
+	VPUNPCKLDQ   Y8, Y7, Y4
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y4, Y4
+	VPUNPCKLDQ   Y4, Y2, Y7
+	VPUNPCKHDQ   Y4, Y2, Y2
+	VPADDD       Y2, Y7, Y2
+	VPBROADCASTD (R9), Y4
+	CMPQ         R10, $0x04
+	JLE          end1656
+	VPBROADCASTD 4(R9), Y7
+	VPBLENDD     $0xcc, Y7, Y4, Y4
+
+end1656:
+	VMULPS      constant98<>+0(SB), Y4, Y4
+	VCVTDQ2PS   Y2, Y2
+	VMULPS      Y4, Y2, Y2
+	VFMADD132PS 256(DI), Y1, Y2
+	VMOVUPS     (R11), Y4
+	VMOVUPS     constant106<>+0(SB), Y7
+	VPERMPS     Y4, Y7, Y4
+	VBLENDVPS   Y4, Y2, Y1, Y1
+	ADDQ        R12, BX
+
+end1626:
+	VMOVUPS      constant19<>+0(SB), Y2
+	VPERMPS      Y0, Y2, Y0
+	VMOVUPS      constant19<>+0(SB), Y2
+	VPERMPS      Y1, Y2, Y1
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop1623
+	JMP          end1622
+
+constants1620:
+	VMOVUPS constant102<>+0(SB), Y3
+	VMOVUPS constant104<>+0(SB), Y5
+	VMOVUPS constant105<>+0(SB), Y6
+	JMP     start1621
+
+end1622:
+	VZEROUPPER
+	RET
+
+// func unpackF8APART(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2
+TEXT ·unpackF8APART(SB), NOSPLIT, $0-64
+	JMP constants1657
+
+start1658:
+	MOVQ w+8(FP), AX
+	MOVQ groups+32(FP), CX
+	MOVQ $0x00000000, DX
+	MOVQ rows+24(FP), BX
+
+loop1660:
+	MOVQ         DX, SI
+	MOVQ         DX, DI
+	ANDQ         $0x03, SI
+	IMUL3Q       $0x00000080, SI, SI
+	ADDQ         panel+0(FP), SI
+	ANDQ         $-4, DI
+	LEAQ         (SI)(DI*4), SI
+	MOVQ         top+56(FP), DI
+	ADDQ         DX, DI
+	SHRQ         $0x07, DI
+	IMULQ        scalesStride+48(FP), DI
+	ADDQ         scales+40(FP), DI
+	VPBROADCASTD (DI), Y0
+	CMPQ         CX, $0x04
+	JLE          end1661
+	VPBROADCASTD 4(DI), Y1
+	VPBLENDD     $0xf0, Y1, Y0, Y0
+
+end1661:
+	VMULPS         constant98<>+0(SB), Y0, Y0
+	VMOVDQU        X0, 8192(SI)
+	VEXTRACTI128   $0x01, Y0, 8704(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 (AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end1662
+	VINSERTI128    $0x01, 128(AX), Y0, Y0
+
+end1662:
+	VMOVDQU        X0, (SI)
+	VEXTRACTI128   $0x01, Y0, 4096(SI)
+	VXORPS         Y0, Y0, Y0
+	VBROADCASTI128 16(AX), Y0
+	CMPQ           CX, $0x04
+	JLE            end1663
+	VINSERTI128    $0x01, 144(AX), Y0, Y0
+
+end1663:
+	VMOVDQU        X0, 512(SI)
+	VEXTRACTI128   $0x01, Y0, 4608(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end1664
+	VBROADCASTI128 64(AX), Y0
+
+end1664:
+	CMPQ        CX, $0x06
+	JLE         end1665
+	VINSERTI128 $0x01, 192(AX), Y0, Y0
+
+end1665:
+	VMOVDQU        X0, 2048(SI)
+	VEXTRACTI128   $0x01, Y0, 6144(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x02
+	JLE            end1666
+	VBROADCASTI128 80(AX), Y0
+
+end1666:
+	CMPQ        CX, $0x06
+	JLE         end1667
+	VINSERTI128 $0x01, 208(AX), Y0, Y0
+
+end1667:
+	VMOVDQU        X0, 2560(SI)
+	VEXTRACTI128   $0x01, Y0, 6656(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end1668
+	VBROADCASTI128 32(AX), Y0
+
+end1668:
+	CMPQ        CX, $0x05
+	JLE         end1669
+	VINSERTI128 $0x01, 160(AX), Y0, Y0
+
+end1669:
+	VMOVDQU        X0, 1024(SI)
+	VEXTRACTI128   $0x01, Y0, 5120(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x01
+	JLE            end1670
+	VBROADCASTI128 48(AX), Y0
+
+end1670:
+	CMPQ        CX, $0x05
+	JLE         end1671
+	VINSERTI128 $0x01, 176(AX), Y0, Y0
+
+end1671:
+	VMOVDQU        X0, 1536(SI)
+	VEXTRACTI128   $0x01, Y0, 5632(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end1672
+	VBROADCASTI128 96(AX), Y0
+
+end1672:
+	CMPQ        CX, $0x07
+	JLE         end1673
+	VINSERTI128 $0x01, 224(AX), Y0, Y0
+
+end1673:
+	VMOVDQU        X0, 3072(SI)
+	VEXTRACTI128   $0x01, Y0, 7168(SI)
+	VXORPS         Y0, Y0, Y0
+	CMPQ           CX, $0x03
+	JLE            end1674
+	VBROADCASTI128 112(AX), Y0
+
+end1674:
+	CMPQ        CX, $0x07
+	JLE         end1675
+	VINSERTI128 $0x01, 240(AX), Y0, Y0
+
+end1675:
+	VMOVDQU      X0, 3584(SI)
+	VEXTRACTI128 $0x01, Y0, 7680(SI)
+	ADDQ         stride+16(FP), AX
+	INCQ         DX
+	DECQ         BX
+	JNZ          loop1660
+	JMP          end1659
+
+constants1657:
+	JMP start1658
+
+end1659:
+	VZEROUPPER
+	RET
+
+// func decodeIQ1S(dst *float32, w *byte, groups int, scales *byte)
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·decodeIQ1S(SB), NOSPLIT, $512-32
+	JMP constants1676
+
+start1677:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1435:
+span1679:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTW   (AX), X0
@@ -23893,7 +27239,7 @@ span1435:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1436:
+loop1680:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -23914,16 +27260,16 @@ loop1436:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1436
+	JNZ          loop1680
 	ADDQ         $0x00000032, AX
 	SUBQ         $0x08, DX
-	JG           span1435
-	JMP          end1434
+	JG           span1679
+	JMP          end1678
 
-constants1432:
-	JMP start1433
+constants1676:
+	JMP start1677
 
-end1434:
+end1678:
 	VZEROUPPER
 	RET
 
@@ -23987,12 +27333,12 @@ DATA constant124<>+16(SB)/8, $0x0b0b0b0b09090909
 DATA constant124<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
 GLOBL constant124<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ1SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ1SAVX2(SB), $1040-64
-	JMP constants1437
+TEXT ·streamIQ1SAVX2(SB), $1040-88
+	JMP constants1681
 
-start1438:
+start1682:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -24007,7 +27353,7 @@ start1438:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1440:
+loop1684:
 	VPBROADCASTW   (AX), X0
 	VCVTPH2PS      X0, Y0
 	VPMOVZXWD      34(AX), Y4
@@ -24038,7 +27384,7 @@ loop1440:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1440
+	JNZ            loop1684
 	MOVQ           32(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
@@ -24159,12 +27505,12 @@ loop1440:
 	VPUNPCKHDQ     Y4, Y0, Y0
 	VPADDD         Y0, Y7, Y0
 
-loop1441:
+loop1685:
 	VXORPS Y4, Y4, Y4
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1442:
+loop1686:
 	MOVQ           CX, R8
 	MOVQ           BX, R9
 	ADDB           $0x40, BL
@@ -24327,7 +27673,7 @@ loop1442:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1442
+	JNZ            loop1686
 	VEXTRACTF128   $0x01, Y4, X5
 	VADDPS         X4, X5, X5
 	VPSHUFD        $0x4e, X5, X4
@@ -24338,16 +27684,16 @@ loop1442:
 	VMOVSS         X5, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
-	JNZ            loop1441
-	JMP            end1439
+	JNZ            loop1685
+	JMP            end1683
 
-constants1437:
+constants1681:
 	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant36<>+0(SB), Y2
 	VMOVUPS constant22<>+0(SB), Y3
-	JMP     start1438
+	JMP     start1682
 
-end1439:
+end1683:
 	VZEROUPPER
 	RET
 
@@ -24357,18 +27703,18 @@ DATA constant125<>+16(SB)/8, $0x4160000041600000
 DATA constant125<>+24(SB)/8, $0x4160000041600000
 GLOBL constant125<>(SB), RODATA|NOPTR, $32
 
-// func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ1S(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ1S(SB), NOSPLIT, $64-40
-	JMP constants1443
+TEXT ·unpackIQ1S(SB), NOSPLIT, $64-64
+	JMP constants1687
 
-start1444:
+start1688:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1446:
+loop1690:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -24530,29 +27876,29 @@ loop1446:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1446
-	JMP            end1445
+	JNZ            loop1690
+	JMP            end1689
 
-constants1443:
-	JMP start1444
+constants1687:
+	JMP start1688
 
-end1445:
+end1689:
 	VZEROUPPER
 	RET
 
-// func decodeIQ1M(dst *float32, w *byte, groups int)
+// func decodeIQ1M(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ1M(SB), NOSPLIT, $512-24
-	JMP constants1447
+TEXT ·decodeIQ1M(SB), NOSPLIT, $512-32
+	JMP constants1691
 
-start1448:
+start1692:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1450:
+span1694:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VPBROADCASTQ   48(AX), Y0
@@ -24744,7 +28090,7 @@ span1450:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1451:
+loop1695:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y2
 	VCVTDQ2PS    Y2, Y2
@@ -24766,16 +28112,16 @@ loop1451:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1451
+	JNZ          loop1695
 	ADDQ         $0x00000038, AX
 	SUBQ         $0x08, DX
-	JG           span1450
-	JMP          end1449
+	JG           span1694
+	JMP          end1693
 
-constants1447:
-	JMP start1448
+constants1691:
+	JMP start1692
 
-end1449:
+end1693:
 	VZEROUPPER
 	RET
 
@@ -24827,12 +28173,12 @@ DATA constant133<>+16(SB)/8, $0x0b0b0a0a09090808
 DATA constant133<>+24(SB)/8, $0x0f0f0e0e0d0d0c0c
 GLOBL constant133<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ1MAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ1MAVX2(SB), $1040-64
-	JMP constants1452
+TEXT ·streamIQ1MAVX2(SB), $1040-88
+	JMP constants1696
 
-start1453:
+start1697:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -24847,7 +28193,7 @@ start1453:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1455:
+loop1699:
 	MOVQ           $0xf000f000f000f000, R8
 	ANDQ           48(AX), R8
 	SHRQ           $0x0c, R8
@@ -24896,7 +28242,7 @@ loop1455:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1455
+	JNZ            loop1699
 	MOVL           32(BX), DI
 	MOVWLZX        DI, R8
 	SHRL           $0x10, DI
@@ -25034,12 +28380,12 @@ loop1455:
 	VPADDW         Y5, Y8, Y5
 	VPMADDWD       Y2, Y5, Y5
 
-loop1456:
+loop1700:
 	VXORPS Y7, Y7, Y7
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1457:
+loop1701:
 	MOVQ           CX, R8
 	MOVQ           BX, R9
 	ADDB           $0x40, BL
@@ -25243,7 +28589,7 @@ loop1457:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1457
+	JNZ            loop1701
 	VEXTRACTF128   $0x01, Y7, X6
 	VADDPS         X7, X6, X6
 	VPSHUFD        $0x4e, X6, X7
@@ -25254,32 +28600,32 @@ loop1457:
 	VMOVSS         X6, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
-	JNZ            loop1456
-	JMP            end1454
+	JNZ            loop1700
+	JMP            end1698
 
-constants1452:
+constants1696:
 	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant25<>+0(SB), Y3
 	VMOVUPS constant69<>+0(SB), Y4
-	JMP     start1453
+	JMP     start1697
 
-end1454:
+end1698:
 	VZEROUPPER
 	RET
 
-// func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ1M(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ1M(SB), NOSPLIT, $64-40
-	JMP constants1458
+TEXT ·unpackIQ1M(SB), NOSPLIT, $64-64
+	JMP constants1702
 
-start1459:
+start1703:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1461:
+loop1705:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -25468,29 +28814,29 @@ loop1461:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1461
-	JMP            end1460
+	JNZ            loop1705
+	JMP            end1704
 
-constants1458:
-	JMP start1459
+constants1702:
+	JMP start1703
 
-end1460:
+end1704:
 	VZEROUPPER
 	RET
 
-// func decodeIQ2XXS(dst *float32, w *byte, groups int)
+// func decodeIQ2XXS(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ2XXS(SB), NOSPLIT, $448-24
-	JMP constants1462
+TEXT ·decodeIQ2XXS(SB), NOSPLIT, $448-32
+	JMP constants1706
 
-start1463:
+start1707:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1465:
+span1709:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -25680,7 +29026,7 @@ span1465:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1466:
+loop1710:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -25701,19 +29047,19 @@ loop1466:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1466
+	JNZ          loop1710
 	ADDQ         $0x00000042, AX
 	SUBQ         $0x08, DX
-	JG           span1465
-	JMP          end1464
+	JG           span1709
+	JMP          end1708
 
-constants1462:
+constants1706:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1463
+	JMP     start1707
 
-end1464:
+end1708:
 	VZEROUPPER
 	RET
 
@@ -25741,12 +29087,12 @@ DATA constant137<>+16(SB)/8, $0x4040404040404040
 DATA constant137<>+24(SB)/8, $0x4040404040404040
 GLOBL constant137<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ2XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ2XXSAVX2(SB), $1040-64
-	JMP constants1467
+TEXT ·streamIQ2XXSAVX2(SB), $1040-88
+	JMP constants1711
 
-start1468:
+start1712:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -25761,7 +29107,7 @@ start1468:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1470:
+loop1714:
 	VPBROADCASTW (AX), X0
 	VCVTPH2PS    X0, Y0
 	VMOVUPS      2(AX), Y5
@@ -25797,7 +29143,7 @@ loop1470:
 	CMOVQHI      8(SP), AX
 	ADDB         $0x40, SI
 	DECQ         DI
-	JNZ          loop1470
+	JNZ          loop1714
 	VMOVUPS      256(BX), Y0
 	MOVQ         32(BX), R8
 	MOVL         R8, DI
@@ -25961,12 +29307,12 @@ loop1470:
 	VPUNPCKHDQ   Y0, Y5, Y0
 	VPADDD       Y0, Y7, Y0
 
-loop1471:
+loop1715:
 	VXORPS Y5, Y5, Y5
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1472:
+loop1716:
 	MOVQ         CX, R8
 	MOVQ         BX, R9
 	ADDB         $0x40, BL
@@ -26176,7 +29522,7 @@ loop1472:
 	CMOVQHI      8(SP), AX
 	ADDB         $0x40, SI
 	DECQ         DI
-	JNZ          loop1472
+	JNZ          loop1716
 	VEXTRACTF128 $0x01, Y5, X6
 	VADDPS       X5, X6, X6
 	VPSHUFD      $0x4e, X6, X5
@@ -26187,17 +29533,17 @@ loop1472:
 	VMOVSS       X6, (DI)
 	ADDQ         $0x04, out+0(FP)
 	DECQ         (SP)
-	JNZ          loop1471
-	JMP          end1469
+	JNZ          loop1715
+	JMP          end1713
 
-constants1467:
+constants1711:
 	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1468
+	JMP     start1712
 
-end1469:
+end1713:
 	VZEROUPPER
 	RET
 
@@ -26207,18 +29553,18 @@ DATA constant138<>+16(SB)/8, $0xff03ff02ff01ff00
 DATA constant138<>+24(SB)/8, $0xff0bff0aff09ff08
 GLOBL constant138<>(SB), RODATA|NOPTR, $32
 
-// func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ2XXS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ2XXS(SB), NOSPLIT, $0-40
-	JMP constants1473
+TEXT ·unpackIQ2XXS(SB), NOSPLIT, $0-64
+	JMP constants1717
 
-start1474:
+start1718:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1476:
+loop1720:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -26402,16 +29748,16 @@ loop1476:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1476
-	JMP          end1475
+	JNZ          loop1720
+	JMP          end1719
 
-constants1473:
+constants1717:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1474
+	JMP     start1718
 
-end1475:
+end1719:
 	VZEROUPPER
 	RET
 
@@ -26421,7 +29767,7 @@ TEXT ·panel32Zero64Run1AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1477:
+loop1721:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -26488,7 +29834,7 @@ loop1477:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1477
+	JNZ       loop1721
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -26496,18 +29842,18 @@ loop1477:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1478:
+loop1722:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1479:
+loop1723:
 	MOVQ lines+48(FP), R10
 
-loop1480:
+loop1724:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1480
+	JNZ        loop1724
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -26546,7 +29892,7 @@ loop1480:
 	VMOVUPS    constant22<>+0(SB), Y9
 	MOVQ       tokens+16(FP), R13
 
-loop1481:
+loop1725:
 	VBROADCASTSS (R11), Y10
 	VPMADDUBSW   Y10, Y3, Y10
 	VPMADDWD     Y9, Y10, Y10
@@ -26589,10 +29935,10 @@ loop1481:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1481
+	JNZ          loop1725
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1479
+	JNZ          loop1723
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -26600,7 +29946,7 @@ loop1481:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1478
+	JNZ          loop1722
 	VZEROUPPER
 	RET
 
@@ -26610,19 +29956,19 @@ DATA constant139<>+16(SB)/8, $0x4280000042800000
 DATA constant139<>+24(SB)/8, $0x4280000042800000
 GLOBL constant139<>(SB), RODATA|NOPTR, $32
 
-// func decodeIQ2XS(dst *float32, w *byte, groups int)
+// func decodeIQ2XS(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ2XS(SB), NOSPLIT, $512-24
-	JMP constants1482
+TEXT ·decodeIQ2XS(SB), NOSPLIT, $512-32
+	JMP constants1726
 
-start1483:
+start1727:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1485:
+span1729:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -26822,7 +30168,7 @@ span1485:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1486:
+loop1730:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -26844,19 +30190,19 @@ loop1486:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1486
+	JNZ          loop1730
 	ADDQ         $0x0000004a, AX
 	SUBQ         $0x08, DX
-	JG           span1485
-	JMP          end1484
+	JG           span1729
+	JMP          end1728
 
-constants1482:
+constants1726:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1483
+	JMP     start1727
 
-end1484:
+end1728:
 	VZEROUPPER
 	RET
 
@@ -26866,12 +30212,12 @@ DATA constant140<>+16(SB)/8, $0x01ff01ff01ff01ff
 DATA constant140<>+24(SB)/8, $0x01ff01ff01ff01ff
 GLOBL constant140<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ2XSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ2XSAVX2(SB), $1040-64
-	JMP constants1487
+TEXT ·streamIQ2XSAVX2(SB), $1040-88
+	JMP constants1731
 
-start1488:
+start1732:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -26886,7 +30232,7 @@ start1488:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1490:
+loop1734:
 	VPBROADCASTW (AX), X0
 	VCVTPH2PS    X0, Y0
 	VPMOVZXBD    66(AX), Y5
@@ -26923,7 +30269,7 @@ loop1490:
 	CMOVQHI      8(SP), AX
 	ADDB         $0x40, SI
 	DECQ         DI
-	JNZ          loop1490
+	JNZ          loop1734
 	VMOVUPS      256(BX), Y0
 	MOVL         32(BX), DI
 	MOVWLZX      DI, R8
@@ -27084,12 +30430,12 @@ loop1490:
 	VPUNPCKHDQ   Y0, Y6, Y0
 	VPADDD       Y0, Y8, Y0
 
-loop1491:
+loop1735:
 	VXORPS Y6, Y6, Y6
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1492:
+loop1736:
 	MOVQ         CX, R8
 	MOVQ         BX, R9
 	ADDB         $0x40, BL
@@ -27301,7 +30647,7 @@ loop1492:
 	CMOVQHI      8(SP), AX
 	ADDB         $0x40, SI
 	DECQ         DI
-	JNZ          loop1492
+	JNZ          loop1736
 	VEXTRACTF128 $0x01, Y6, X7
 	VADDPS       X6, X7, X7
 	VPSHUFD      $0x4e, X7, X6
@@ -27312,32 +30658,32 @@ loop1492:
 	VMOVSS       X7, (DI)
 	ADDQ         $0x04, out+0(FP)
 	DECQ         (SP)
-	JNZ          loop1491
-	JMP          end1489
+	JNZ          loop1735
+	JMP          end1733
 
-constants1487:
+constants1731:
 	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1488
+	JMP     start1732
 
-end1489:
+end1733:
 	VZEROUPPER
 	RET
 
-// func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ2XS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ2XS(SB), NOSPLIT, $64-40
-	JMP constants1493
+TEXT ·unpackIQ2XS(SB), NOSPLIT, $64-64
+	JMP constants1737
 
-start1494:
+start1738:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1496:
+loop1740:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -27532,16 +30878,16 @@ loop1496:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1496
-	JMP          end1495
+	JNZ          loop1740
+	JMP          end1739
 
-constants1493:
+constants1737:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1494
+	JMP     start1738
 
-end1495:
+end1739:
 	VZEROUPPER
 	RET
 
@@ -27551,7 +30897,7 @@ TEXT ·panel16Zero64Run1AVX2(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1497:
+loop1741:
 	VMOVUPS   8192(AX), Y0
 	VMOVUPS   8320(AX), Y1
 	VMOVUPS   8448(AX), Y2
@@ -27618,7 +30964,7 @@ loop1497:
 	VMOVUPS   Y0, 8672(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1497
+	JNZ       loop1741
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -27626,18 +30972,18 @@ loop1497:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1498:
+loop1742:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000004, R9
 
-loop1499:
+loop1743:
 	MOVQ lines+48(FP), R10
 
-loop1500:
+loop1744:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1500
+	JNZ        loop1744
 	VMOVUPS    (DX)(R8*1), Y0
 	VMOVUPS    128(DX)(R8*1), Y1
 	VMOVUPS    256(DX)(R8*1), Y2
@@ -27677,7 +31023,7 @@ loop1500:
 	VMOVUPS    constant22<>+0(SB), Y10
 	MOVQ       tokens+16(FP), R13
 
-loop1501:
+loop1745:
 	VBROADCASTSS (R11), Y11
 	VPMADDUBSW   Y11, Y3, Y11
 	VPMADDWD     Y10, Y11, Y11
@@ -27724,10 +31070,10 @@ loop1501:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1501
+	JNZ          loop1745
 	ADDQ         $0x00000020, R8
 	DECQ         R9
-	JNZ          loop1499
+	JNZ          loop1743
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -27735,23 +31081,23 @@ loop1501:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1498
+	JNZ          loop1742
 	VZEROUPPER
 	RET
 
-// func decodeIQ2S(dst *float32, w *byte, groups int)
+// func decodeIQ2S(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ2S(SB), NOSPLIT, $512-24
-	JMP constants1502
+TEXT ·decodeIQ2S(SB), NOSPLIT, $512-32
+	JMP constants1746
 
-start1503:
+start1747:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1505:
+span1749:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -27947,7 +31293,7 @@ span1505:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1506:
+loop1750:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -27969,19 +31315,19 @@ loop1506:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1506
+	JNZ          loop1750
 	ADDQ         $0x00000052, AX
 	SUBQ         $0x08, DX
-	JG           span1505
-	JMP          end1504
+	JG           span1749
+	JMP          end1748
 
-constants1502:
+constants1746:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1503
+	JMP     start1747
 
-end1504:
+end1748:
 	VZEROUPPER
 	RET
 
@@ -28003,12 +31349,12 @@ DATA constant143<>+16(SB)/8, $0x0706070607060706
 DATA constant143<>+24(SB)/8, $0x0807080708070807
 GLOBL constant143<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ2SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ2SAVX2(SB), $1040-64
-	JMP constants1507
+TEXT ·streamIQ2SAVX2(SB), $1040-88
+	JMP constants1751
 
-start1508:
+start1752:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -28023,7 +31369,7 @@ start1508:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1510:
+loop1754:
 	VPBROADCASTW   (AX), X0
 	VCVTPH2PS      X0, Y0
 	VPMOVZXBD      74(AX), Y5
@@ -28058,7 +31404,7 @@ loop1510:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1510
+	JNZ            loop1754
 	VMOVUPS        256(BX), Y0
 	MOVL           32(BX), DI
 	MOVWLZX        DI, R8
@@ -28219,12 +31565,12 @@ loop1510:
 	VPUNPCKHDQ     Y0, Y6, Y0
 	VPADDD         Y0, Y8, Y0
 
-loop1511:
+loop1755:
 	VXORPS Y6, Y6, Y6
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1512:
+loop1756:
 	MOVQ           CX, R8
 	MOVQ           BX, R9
 	ADDB           $0x40, BL
@@ -28434,7 +31780,7 @@ loop1512:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1512
+	JNZ            loop1756
 	VEXTRACTF128   $0x01, Y6, X7
 	VADDPS         X6, X7, X7
 	VPSHUFD        $0x4e, X7, X6
@@ -28445,32 +31791,32 @@ loop1512:
 	VMOVSS         X7, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
-	JNZ            loop1511
-	JMP            end1509
+	JNZ            loop1755
+	JMP            end1753
 
-constants1507:
+constants1751:
 	VMOVUPS constant115<>+0(SB), Y1
 	VMOVUPS constant22<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1508
+	JMP     start1752
 
-end1509:
+end1753:
 	VZEROUPPER
 	RET
 
-// func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ2S(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ2S(SB), NOSPLIT, $64-40
-	JMP constants1513
+TEXT ·unpackIQ2S(SB), NOSPLIT, $64-64
+	JMP constants1757
 
-start1514:
+start1758:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1516:
+loop1760:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -28661,32 +32007,32 @@ loop1516:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1516
-	JMP            end1515
+	JNZ            loop1760
+	JMP            end1759
 
-constants1513:
+constants1757:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1514
+	JMP     start1758
 
-end1515:
+end1759:
 	VZEROUPPER
 	RET
 
-// func decodeIQ3XXS(dst *float32, w *byte, groups int)
+// func decodeIQ3XXS(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ3XXS(SB), NOSPLIT, $448-24
-	JMP constants1517
+TEXT ·decodeIQ3XXS(SB), NOSPLIT, $448-32
+	JMP constants1761
 
-start1518:
+start1762:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1520:
+span1764:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -28952,7 +32298,7 @@ span1520:
 	CMOVQLT      DX, SI
 	MOVQ         $0x00000000, DI
 
-loop1521:
+loop1765:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -28973,28 +32319,28 @@ loop1521:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1521
+	JNZ          loop1765
 	ADDQ         $0x00000062, AX
 	SUBQ         $0x08, DX
-	JG           span1520
-	JMP          end1519
+	JG           span1764
+	JMP          end1763
 
-constants1517:
+constants1761:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1518
+	JMP     start1762
 
-end1519:
+end1763:
 	VZEROUPPER
 	RET
 
-// func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ3XXSAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ3XXSAVX2(SB), $1040-64
-	JMP constants1522
+TEXT ·streamIQ3XXSAVX2(SB), $1040-88
+	JMP constants1766
 
-start1523:
+start1767:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -29009,7 +32355,7 @@ start1523:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1525:
+loop1769:
 	VPBROADCASTW   (AX), X0
 	VCVTPH2PS      X0, Y0
 	VMOVUPS        66(AX), Y4
@@ -29053,7 +32399,7 @@ loop1525:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1525
+	JNZ            loop1769
 	MOVQ           16(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
@@ -29264,12 +32610,12 @@ loop1525:
 	VPUNPCKHDQ     Y4, Y0, Y0
 	VPADDD         Y0, Y5, Y0
 
-loop1526:
+loop1770:
 	VXORPS Y4, Y4, Y4
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1527:
+loop1771:
 	MOVQ           CX, R8
 	MOVQ           BX, R9
 	ADDB           $0x40, BL
@@ -29536,7 +32882,7 @@ loop1527:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1527
+	JNZ            loop1771
 	VEXTRACTF128   $0x01, Y4, X5
 	VADDPS         X4, X5, X5
 	VPSHUFD        $0x4e, X5, X4
@@ -29547,16 +32893,16 @@ loop1527:
 	VMOVSS         X5, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
-	JNZ            loop1526
-	JMP            end1524
+	JNZ            loop1770
+	JMP            end1768
 
-constants1522:
+constants1766:
 	VMOVUPS constant13<>+0(SB), Y1
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant22<>+0(SB), Y3
-	JMP     start1523
+	JMP     start1767
 
-end1524:
+end1768:
 	VZEROUPPER
 	RET
 
@@ -29566,18 +32912,18 @@ DATA constant144<>+16(SB)/8, $0x41f8000041f80000
 DATA constant144<>+24(SB)/8, $0x41f8000041f80000
 GLOBL constant144<>(SB), RODATA|NOPTR, $32
 
-// func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ3XXS(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ3XXS(SB), NOSPLIT, $0-40
-	JMP constants1528
+TEXT ·unpackIQ3XXS(SB), NOSPLIT, $0-64
+	JMP constants1772
 
-start1529:
+start1773:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1531:
+loop1775:
 	MOVQ         CX, BX
 	MOVQ         CX, SI
 	ANDQ         $0x03, BX
@@ -29837,32 +33183,32 @@ loop1531:
 	ADDQ         stride+16(FP), AX
 	INCQ         CX
 	DECQ         DX
-	JNZ          loop1531
-	JMP          end1530
+	JNZ          loop1775
+	JMP          end1774
 
-constants1528:
+constants1772:
 	VMOVUPS constant137<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1529
+	JMP     start1773
 
-end1530:
+end1774:
 	VZEROUPPER
 	RET
 
-// func decodeIQ3S(dst *float32, w *byte, groups int)
+// func decodeIQ3S(dst *float32, w *byte, groups int, scales *byte)
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
-TEXT ·decodeIQ3S(SB), NOSPLIT, $576-24
-	JMP constants1532
+TEXT ·decodeIQ3S(SB), NOSPLIT, $576-32
+	JMP constants1776
 
-start1533:
+start1777:
 	MOVQ w+8(FP), AX
 	MOVQ dst+0(FP), CX
 	MOVQ groups+16(FP), DX
 	LEAQ 63(SP), BX
 	ANDQ $-64, BX
 
-span1535:
+span1779:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -30141,7 +33487,7 @@ span1535:
 	CMOVQLT        DX, SI
 	MOVQ           $0x00000000, DI
 
-loop1536:
+loop1780:
 	VBROADCASTSS 256(BX)(DI*1), Y0
 	VPMOVSXBD    (BX)(DI*8), Y1
 	VCVTDQ2PS    Y1, Y1
@@ -30162,19 +33508,19 @@ loop1536:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000080, CX
 	DECQ         SI
-	JNZ          loop1536
+	JNZ          loop1780
 	ADDQ         $0x0000006e, AX
 	SUBQ         $0x08, DX
-	JG           span1535
-	JMP          end1534
+	JG           span1779
+	JMP          end1778
 
-constants1532:
+constants1776:
 	VMOVUPS constant28<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1533
+	JMP     start1777
 
-end1534:
+end1778:
 	VZEROUPPER
 	RET
 
@@ -30220,12 +33566,12 @@ DATA constant151<>+16(SB)/8, $0x0807080708070807
 DATA constant151<>+24(SB)/8, $0x0807080708070807
 GLOBL constant151<>(SB), RODATA|NOPTR, $32
 
-// func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ3SAVX2(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
-TEXT ·streamIQ3SAVX2(SB), $1040-64
-	JMP constants1537
+TEXT ·streamIQ3SAVX2(SB), $1040-88
+	JMP constants1781
 
-start1538:
+start1782:
 	MOVQ  w+24(FP), AX
 	MOVQ  rows+40(FP), CX
 	ADDQ  apart+48(FP), CX
@@ -30240,7 +33586,7 @@ start1538:
 	MOVQ  BX, SI
 	MOVQ  $0x00000003, DI
 
-loop1540:
+loop1784:
 	VPBROADCASTW   (AX), X0
 	VCVTPH2PS      X0, Y0
 	VPBROADCASTD   106(AX), Y6
@@ -30284,7 +33630,7 @@ loop1540:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1540
+	JNZ            loop1784
 	MOVQ           16(BX), R8
 	MOVL           R8, DI
 	MOVWLZX        DI, R9
@@ -30508,12 +33854,12 @@ loop1540:
 	VPADDW         Y0, Y8, Y0
 	VPMADDWD       Y5, Y0, Y0
 
-loop1541:
+loop1785:
 	VXORPS Y6, Y6, Y6
 	MOVQ   groups+56(FP), DI
 	SHRQ   $0x03, DI
 
-loop1542:
+loop1786:
 	MOVQ           CX, R8
 	MOVQ           BX, R9
 	ADDB           $0x40, BL
@@ -30793,7 +34139,7 @@ loop1542:
 	CMOVQHI        8(SP), AX
 	ADDB           $0x40, SI
 	DECQ           DI
-	JNZ            loop1542
+	JNZ            loop1786
 	VEXTRACTF128   $0x01, Y6, X7
 	VADDPS         X6, X7, X7
 	VPSHUFD        $0x4e, X7, X6
@@ -30804,18 +34150,18 @@ loop1542:
 	VMOVSS         X7, (DI)
 	ADDQ           $0x04, out+0(FP)
 	DECQ           (SP)
-	JNZ            loop1541
-	JMP            end1539
+	JNZ            loop1785
+	JMP            end1783
 
-constants1537:
+constants1781:
 	VMOVUPS constant145<>+0(SB), Y1
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant28<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
 	VMOVUPS constant22<>+0(SB), Y5
-	JMP     start1538
+	JMP     start1782
 
-end1539:
+end1783:
 	VZEROUPPER
 	RET
 
@@ -30837,18 +34183,18 @@ DATA constant154<>+16(SB)/8, $0x40f0000040f00000
 DATA constant154<>+24(SB)/8, $0x40f0000040f00000
 GLOBL constant154<>(SB), RODATA|NOPTR, $32
 
-// func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int)
+// func unpackIQ3S(panel *byte, w *byte, stride int, rows int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, F16C
-TEXT ·unpackIQ3S(SB), NOSPLIT, $128-40
-	JMP constants1543
+TEXT ·unpackIQ3S(SB), NOSPLIT, $128-64
+	JMP constants1787
 
-start1544:
+start1788:
 	MOVQ w+8(FP), AX
 	MOVQ groups+32(FP), CX
 	MOVQ $0x00000000, CX
 	MOVQ rows+24(FP), DX
 
-loop1546:
+loop1790:
 	MOVQ           CX, BX
 	MOVQ           CX, SI
 	ANDQ           $0x03, BX
@@ -31121,16 +34467,16 @@ loop1546:
 	ADDQ           stride+16(FP), AX
 	INCQ           CX
 	DECQ           DX
-	JNZ            loop1546
-	JMP            end1545
+	JNZ            loop1790
+	JMP            end1789
 
-constants1543:
+constants1787:
 	VMOVUPS constant28<>+0(SB), Y2
 	VMOVUPS constant101<>+0(SB), Y3
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start1544
+	JMP     start1788
 
-end1545:
+end1789:
 	VZEROUPPER
 	RET
 
@@ -31143,7 +34489,7 @@ TEXT ·dots1x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1547:
+loop1791:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -31160,9 +34506,9 @@ loop1547:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1549
+	JL     end1793
 
-loop1548:
+loop1792:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VMOVUPS     (DI), Z5
@@ -31183,11 +34529,11 @@ loop1548:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1548
+	JGE         loop1792
 
-end1549:
+end1793:
 	TESTQ       R11, R11
-	JZ          end1550
+	JZ          end1794
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -31210,7 +34556,7 @@ end1549:
 	ADDQ        pace+72(FP), R9
 	ADDQ        pace+72(FP), R10
 
-end1550:
+end1794:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -31229,7 +34575,7 @@ end1550:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1547
+	JNZ           loop1791
 	VZEROUPPER
 	RET
 
@@ -31242,7 +34588,7 @@ TEXT ·dots2x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1551:
+loop1795:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -31263,9 +34609,9 @@ loop1551:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end1553
+	JL     end1797
 
-loop1552:
+loop1796:
 	VMOVUPS     (DI), Z8
 	VMOVUPS     (DI)(DX*1), Z9
 	PREFETCHT1  (R10)
@@ -31291,11 +34637,11 @@ loop1552:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop1552
+	JGE         loop1796
 
-end1553:
+end1797:
 	TESTQ       R12, R12
-	JZ          end1554
+	JZ          end1798
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -31323,7 +34669,7 @@ end1553:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end1554:
+end1798:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z8
 	VUNPCKHPS     Z1, Z0, Z0
@@ -31357,7 +34703,7 @@ end1554:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1551
+	JNZ           loop1795
 	VZEROUPPER
 	RET
 
@@ -31370,7 +34716,7 @@ TEXT ·dots3x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1555:
+loop1799:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	LEAQ   (R8)(BX*2), R9
@@ -31395,9 +34741,9 @@ loop1555:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R12
 	CMPQ   R12, $0x00000010
-	JL     end1557
+	JL     end1801
 
-loop1556:
+loop1800:
 	VMOVUPS     (DI), Z12
 	VMOVUPS     (DI)(DX*1), Z13
 	VMOVUPS     (DI)(DX*2), Z14
@@ -31428,11 +34774,11 @@ loop1556:
 	ADDQ        pace+72(FP), R11
 	SUBQ        $0x00000010, R12
 	CMPQ        R12, $0x00000010
-	JGE         loop1556
+	JGE         loop1800
 
-end1557:
+end1801:
 	TESTQ       R12, R12
-	JZ          end1558
+	JZ          end1802
 	MOVQ        $-1, R13
 	BZHIQ       R12, R13, R13
 	KMOVW       R13, K1
@@ -31465,7 +34811,7 @@ end1557:
 	ADDQ        pace+72(FP), R10
 	ADDQ        pace+72(FP), R11
 
-end1558:
+end1802:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z12
 	VUNPCKHPS     Z1, Z0, Z0
@@ -31514,7 +34860,7 @@ end1558:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1555
+	JNZ           loop1799
 	VZEROUPPER
 	RET
 
@@ -31527,7 +34873,7 @@ TEXT ·dots4x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1559:
+loop1803:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -31558,9 +34904,9 @@ loop1559:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1561
+	JL     end1805
 
-loop1560:
+loop1804:
 	VMOVUPS     (DI), Z16
 	VMOVUPS     (DI)(DX*1), Z17
 	VMOVUPS     (DI)(DX*2), Z18
@@ -31597,11 +34943,11 @@ loop1560:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1560
+	JGE         loop1804
 
-end1561:
+end1805:
 	TESTQ       R13, R13
-	JZ          end1562
+	JZ          end1806
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -31640,7 +34986,7 @@ end1561:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1562:
+end1806:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z16
 	VUNPCKHPS     Z1, Z0, Z0
@@ -31704,7 +35050,7 @@ end1562:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1559
+	JNZ           loop1803
 	VZEROUPPER
 	RET
 
@@ -31717,7 +35063,7 @@ TEXT ·dots5x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1563:
+loop1807:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -31752,9 +35098,9 @@ loop1563:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1565
+	JL     end1809
 
-loop1564:
+loop1808:
 	VMOVUPS     (DI), Z20
 	VMOVUPS     (DI)(DX*1), Z21
 	VMOVUPS     (DI)(DX*2), Z22
@@ -31796,11 +35142,11 @@ loop1564:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1564
+	JGE         loop1808
 
-end1565:
+end1809:
 	TESTQ       R13, R13
-	JZ          end1566
+	JZ          end1810
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -31844,7 +35190,7 @@ end1565:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1566:
+end1810:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z20
 	VUNPCKHPS     Z1, Z0, Z0
@@ -31923,7 +35269,7 @@ end1566:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1563
+	JNZ           loop1807
 	VZEROUPPER
 	RET
 
@@ -31936,7 +35282,7 @@ TEXT ·dots6x4F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1567:
+loop1811:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -31975,9 +35321,9 @@ loop1567:
 	LEAQ   (CX)(BX*4), CX
 	MOVQ   n+56(FP), R13
 	CMPQ   R13, $0x00000010
-	JL     end1569
+	JL     end1813
 
-loop1568:
+loop1812:
 	VMOVUPS     (DI), Z24
 	VMOVUPS     (DI)(DX*1), Z25
 	VMOVUPS     (DI)(DX*2), Z26
@@ -32024,11 +35370,11 @@ loop1568:
 	ADDQ        pace+72(FP), R12
 	SUBQ        $0x00000010, R13
 	CMPQ        R13, $0x00000010
-	JGE         loop1568
+	JGE         loop1812
 
-end1569:
+end1813:
 	TESTQ       R13, R13
-	JZ          end1570
+	JZ          end1814
 	MOVQ        $-1, R14
 	BZHIQ       R13, R14, R14
 	KMOVW       R14, K1
@@ -32077,7 +35423,7 @@ end1569:
 	ADDQ        pace+72(FP), R11
 	ADDQ        pace+72(FP), R12
 
-end1570:
+end1814:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z1, Z0, Z24
 	VUNPCKHPS     Z1, Z0, Z0
@@ -32171,7 +35517,7 @@ end1570:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000010, AX
 	DECQ          SI
-	JNZ           loop1567
+	JNZ           loop1811
 	VZEROUPPER
 	RET
 
@@ -32184,7 +35530,7 @@ TEXT ·dots1x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1571:
+loop1815:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	MOVQ   CX, R8
@@ -32193,9 +35539,9 @@ loop1571:
 	LEAQ   (CX)(DX*1), CX
 	MOVQ   n+56(FP), R9
 	CMPQ   R9, $0x00000010
-	JL     end1573
+	JL     end1817
 
-loop1572:
+loop1816:
 	VMOVUPS     (SI), Z1
 	PREFETCHT1  (R8)
 	VMOVUPS     (DI), Z2
@@ -32205,11 +35551,11 @@ loop1572:
 	ADDQ        pace+72(FP), R8
 	SUBQ        $0x00000010, R9
 	CMPQ        R9, $0x00000010
-	JGE         loop1572
+	JGE         loop1816
 
-end1573:
+end1817:
 	TESTQ       R9, R9
-	JZ          end1574
+	JZ          end1818
 	MOVQ        $-1, R10
 	BZHIQ       R9, R10, R10
 	KMOVW       R10, K1
@@ -32221,7 +35567,7 @@ end1573:
 	ADDQ        $0x40, DI
 	ADDQ        pace+72(FP), R8
 
-end1574:
+end1818:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z0, Z0, Z1
 	VUNPCKHPS     Z0, Z0, Z0
@@ -32237,7 +35583,7 @@ end1574:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000004, AX
 	DECQ          BX
-	JNZ           loop1571
+	JNZ           loop1815
 	VZEROUPPER
 	RET
 
@@ -32250,7 +35596,7 @@ TEXT ·dots2x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1575:
+loop1819:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -32260,9 +35606,9 @@ loop1575:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end1577
+	JL     end1821
 
-loop1576:
+loop1820:
 	VMOVUPS     (DI), Z2
 	VMOVUPS     (DI)(DX*1), Z3
 	PREFETCHT1  (R9)
@@ -32274,11 +35620,11 @@ loop1576:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop1576
+	JGE         loop1820
 
-end1577:
+end1821:
 	TESTQ       R10, R10
-	JZ          end1578
+	JZ          end1822
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -32292,7 +35638,7 @@ end1577:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end1578:
+end1822:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z2
 	VUNPCKHPS     Z0, Z0, Z0
@@ -32320,7 +35666,7 @@ end1578:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1575
+	JNZ           loop1819
 	VZEROUPPER
 	RET
 
@@ -32333,7 +35679,7 @@ TEXT ·dots3x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1579:
+loop1823:
 	MOVQ   x+16(FP), DI
 	MOVQ   CX, R8
 	MOVQ   CX, R9
@@ -32344,9 +35690,9 @@ loop1579:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R10
 	CMPQ   R10, $0x00000010
-	JL     end1581
+	JL     end1825
 
-loop1580:
+loop1824:
 	VMOVUPS     (DI), Z3
 	VMOVUPS     (DI)(DX*1), Z4
 	VMOVUPS     (DI)(DX*2), Z5
@@ -32360,11 +35706,11 @@ loop1580:
 	ADDQ        pace+72(FP), R9
 	SUBQ        $0x00000010, R10
 	CMPQ        R10, $0x00000010
-	JGE         loop1580
+	JGE         loop1824
 
-end1581:
+end1825:
 	TESTQ       R10, R10
-	JZ          end1582
+	JZ          end1826
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -32380,7 +35726,7 @@ end1581:
 	ADDQ        $0x40, R8
 	ADDQ        pace+72(FP), R9
 
-end1582:
+end1826:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z3
 	VUNPCKHPS     Z0, Z0, Z0
@@ -32420,7 +35766,7 @@ end1582:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1579
+	JNZ           loop1823
 	VZEROUPPER
 	RET
 
@@ -32433,7 +35779,7 @@ TEXT ·dots4x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1583:
+loop1827:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -32447,9 +35793,9 @@ loop1583:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1585
+	JL     end1829
 
-loop1584:
+loop1828:
 	VMOVUPS     (DI), Z4
 	VMOVUPS     (DI)(DX*1), Z5
 	VMOVUPS     (DI)(DX*2), Z6
@@ -32466,11 +35812,11 @@ loop1584:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1584
+	JGE         loop1828
 
-end1585:
+end1829:
 	TESTQ       R11, R11
-	JZ          end1586
+	JZ          end1830
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -32489,7 +35835,7 @@ end1585:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1586:
+end1830:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z4
 	VUNPCKHPS     Z0, Z0, Z0
@@ -32541,7 +35887,7 @@ end1586:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1583
+	JNZ           loop1827
 	VZEROUPPER
 	RET
 
@@ -32554,7 +35900,7 @@ TEXT ·dots5x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1587:
+loop1831:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -32569,9 +35915,9 @@ loop1587:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1589
+	JL     end1833
 
-loop1588:
+loop1832:
 	VMOVUPS     (DI), Z5
 	VMOVUPS     (DI)(DX*1), Z6
 	VMOVUPS     (DI)(DX*2), Z7
@@ -32590,11 +35936,11 @@ loop1588:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1588
+	JGE         loop1832
 
-end1589:
+end1833:
 	TESTQ       R11, R11
-	JZ          end1590
+	JZ          end1834
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -32615,7 +35961,7 @@ end1589:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1590:
+end1834:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z5
 	VUNPCKHPS     Z0, Z0, Z0
@@ -32679,7 +36025,7 @@ end1590:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1587
+	JNZ           loop1831
 	VZEROUPPER
 	RET
 
@@ -32692,7 +36038,7 @@ TEXT ·dots6x1F32AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), BX
 	MOVQ tiles+48(FP), SI
 
-loop1591:
+loop1835:
 	MOVQ   x+16(FP), DI
 	LEAQ   (DI)(DX*2), R8
 	ADDQ   DX, R8
@@ -32708,9 +36054,9 @@ loop1591:
 	LEAQ   (CX)(BX*1), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1593
+	JL     end1837
 
-loop1592:
+loop1836:
 	VMOVUPS     (DI), Z6
 	VMOVUPS     (DI)(DX*1), Z7
 	VMOVUPS     (DI)(DX*2), Z8
@@ -32731,11 +36077,11 @@ loop1592:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1592
+	JGE         loop1836
 
-end1593:
+end1837:
 	TESTQ       R11, R11
-	JZ          end1594
+	JZ          end1838
 	MOVQ        $-1, R12
 	BZHIQ       R11, R12, R12
 	KMOVW       R12, K1
@@ -32758,7 +36104,7 @@ end1593:
 	ADDQ        $0x40, R9
 	ADDQ        pace+72(FP), R10
 
-end1594:
+end1838:
 	MOVQ          AX, DI
 	VUNPCKLPS     Z0, Z0, Z6
 	VUNPCKHPS     Z0, Z0, Z0
@@ -32834,7 +36180,7 @@ end1594:
 	ADDQ          outStride+8(FP), DI
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop1591
+	JNZ           loop1835
 	VZEROUPPER
 	RET
 
@@ -32845,16 +36191,16 @@ TEXT ·mix1AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1596
+	JL   end1840
 
-loop1595:
+loop1839:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1597
+	JZ           end1841
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32868,7 +36214,7 @@ loop1595:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end1597:
+end1841:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -32877,7 +36223,7 @@ end1597:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1598:
+loop1842:
 	VMOVUPS      (SI), Z4
 	VMOVUPS      64(SI), Z5
 	VMOVUPS      128(SI), Z6
@@ -32894,7 +36240,7 @@ loop1598:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1598
+	JNZ          loop1842
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32905,17 +36251,17 @@ loop1598:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1595
+	JGE          loop1839
 
-end1596:
+end1840:
 	CMPQ DX, $0x00000010
-	JL   end1600
+	JL   end1844
 
-loop1599:
+loop1843:
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1601
+	JZ           end1845
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -32923,7 +36269,7 @@ loop1599:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), BX
 
-end1601:
+end1845:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -32932,7 +36278,7 @@ end1601:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1602:
+loop1846:
 	VMOVUPS      (SI), Z1
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z2
@@ -32940,7 +36286,7 @@ loop1602:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1602
+	JNZ          loop1846
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -32948,18 +36294,18 @@ loop1602:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1599
+	JGE          loop1843
 
-end1600:
+end1844:
 	TESTQ        DX, DX
-	JZ           end1603
+	JZ           end1847
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
 	VXORPS       Z0, Z0, Z0
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1604
+	JZ           end1848
 	VBROADCASTSS keep+16(FP), Z0
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -32967,7 +36313,7 @@ end1600:
 	VMULPS       Z1, Z0, Z0
 	ADDQ         outStride+8(FP), DX
 
-end1604:
+end1848:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), DX
 	MOVQ b+48(FP), BX
@@ -32976,7 +36322,7 @@ end1604:
 	ADDQ AX, BX
 	MOVQ depth+64(FP), R8
 
-loop1605:
+loop1849:
 	VMOVUPS.Z    (BX), K1, Z1
 	PREFETCHT1   (BX)(CX*1)
 	VBROADCASTSS (DX), Z2
@@ -32984,14 +36330,14 @@ loop1605:
 	ADDQ         SI, DX
 	ADDQ         DI, BX
 	DECQ         R8
-	JNZ          loop1605
+	JNZ          loop1849
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1603:
+end1847:
 	VZEROUPPER
 	RET
 
@@ -33002,9 +36348,9 @@ TEXT ·mix2AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1607
+	JL   end1851
 
-loop1606:
+loop1850:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33015,7 +36361,7 @@ loop1606:
 	VXORPS       Z7, Z7, Z7
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1608
+	JZ           end1852
 	VBROADCASTSS keep+16(FP), Z7
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33038,7 +36384,7 @@ loop1606:
 	VMULPS       Z8, Z7, Z7
 	ADDQ         outStride+8(FP), BX
 
-end1608:
+end1852:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -33047,7 +36393,7 @@ end1608:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1609:
+loop1853:
 	VMOVUPS      (DI), Z8
 	VMOVUPS      64(DI), Z9
 	VMOVUPS      128(DI), Z10
@@ -33069,7 +36415,7 @@ loop1609:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1609
+	JNZ          loop1853
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33085,18 +36431,18 @@ loop1609:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1606
+	JGE          loop1850
 
-end1607:
+end1851:
 	CMPQ DX, $0x00000010
-	JL   end1611
+	JL   end1855
 
-loop1610:
+loop1854:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1612
+	JZ           end1856
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33107,7 +36453,7 @@ loop1610:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), BX
 
-end1612:
+end1856:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -33116,7 +36462,7 @@ end1612:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1613:
+loop1857:
 	VMOVUPS      (DI), Z2
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z3
@@ -33126,7 +36472,7 @@ loop1613:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1613
+	JNZ          loop1857
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33136,11 +36482,11 @@ loop1613:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1610
+	JGE          loop1854
 
-end1611:
+end1855:
 	TESTQ        DX, DX
-	JZ           end1614
+	JZ           end1858
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -33148,7 +36494,7 @@ end1611:
 	VXORPS       Z1, Z1, Z1
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1615
+	JZ           end1859
 	VBROADCASTSS keep+16(FP), Z1
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -33159,7 +36505,7 @@ end1611:
 	VMULPS       Z2, Z1, Z1
 	ADDQ         outStride+8(FP), DX
 
-end1615:
+end1859:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -33168,7 +36514,7 @@ end1615:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1616:
+loop1860:
 	VMOVUPS.Z    (SI), K1, Z2
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z3
@@ -33178,7 +36524,7 @@ loop1616:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1616
+	JNZ          loop1860
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -33187,7 +36533,7 @@ loop1616:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1614:
+end1858:
 	VZEROUPPER
 	RET
 
@@ -33198,9 +36544,9 @@ TEXT ·mix3AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1618
+	JL   end1862
 
-loop1617:
+loop1861:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33215,7 +36561,7 @@ loop1617:
 	VXORPS       Z11, Z11, Z11
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1619
+	JZ           end1863
 	VBROADCASTSS keep+16(FP), Z11
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33247,7 +36593,7 @@ loop1617:
 	VMULPS       Z12, Z11, Z11
 	ADDQ         outStride+8(FP), BX
 
-end1619:
+end1863:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -33256,7 +36602,7 @@ end1619:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1620:
+loop1864:
 	VMOVUPS      (DI), Z12
 	VMOVUPS      64(DI), Z13
 	VMOVUPS      128(DI), Z14
@@ -33283,7 +36629,7 @@ loop1620:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1620
+	JNZ          loop1864
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33304,19 +36650,19 @@ loop1620:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1617
+	JGE          loop1861
 
-end1618:
+end1862:
 	CMPQ DX, $0x00000010
-	JL   end1622
+	JL   end1866
 
-loop1621:
+loop1865:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1623
+	JZ           end1867
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33330,7 +36676,7 @@ loop1621:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), BX
 
-end1623:
+end1867:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	MOVQ b+48(FP), DI
@@ -33339,7 +36685,7 @@ end1623:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1624:
+loop1868:
 	VMOVUPS      (DI), Z3
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (SI), Z4
@@ -33351,7 +36697,7 @@ loop1624:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1624
+	JNZ          loop1868
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33363,11 +36709,11 @@ loop1624:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1621
+	JGE          loop1865
 
-end1622:
+end1866:
 	TESTQ        DX, DX
-	JZ           end1625
+	JZ           end1869
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -33376,7 +36722,7 @@ end1622:
 	VXORPS       Z2, Z2, Z2
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1626
+	JZ           end1870
 	VBROADCASTSS keep+16(FP), Z2
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -33390,7 +36736,7 @@ end1622:
 	VMULPS       Z3, Z2, Z2
 	ADDQ         outStride+8(FP), DX
 
-end1626:
+end1870:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	MOVQ b+48(FP), SI
@@ -33399,7 +36745,7 @@ end1626:
 	ADDQ AX, SI
 	MOVQ depth+64(FP), R9
 
-loop1627:
+loop1871:
 	VMOVUPS.Z    (SI), K1, Z3
 	PREFETCHT1   (SI)(CX*1)
 	VBROADCASTSS (BX), Z4
@@ -33411,7 +36757,7 @@ loop1627:
 	ADDQ         DI, BX
 	ADDQ         R8, SI
 	DECQ         R9
-	JNZ          loop1627
+	JNZ          loop1871
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -33422,7 +36768,7 @@ loop1627:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1625:
+end1869:
 	VZEROUPPER
 	RET
 
@@ -33433,9 +36779,9 @@ TEXT ·mix4AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1629
+	JL   end1873
 
-loop1628:
+loop1872:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33454,7 +36800,7 @@ loop1628:
 	VXORPS       Z15, Z15, Z15
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1630
+	JZ           end1874
 	VBROADCASTSS keep+16(FP), Z15
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33495,7 +36841,7 @@ loop1628:
 	VMULPS       Z16, Z15, Z15
 	ADDQ         outStride+8(FP), BX
 
-end1630:
+end1874:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -33506,7 +36852,7 @@ end1630:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1631:
+loop1875:
 	VMOVUPS      (R8), Z16
 	VMOVUPS      64(R8), Z17
 	VMOVUPS      128(R8), Z18
@@ -33539,7 +36885,7 @@ loop1631:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1631
+	JNZ          loop1875
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33565,20 +36911,20 @@ loop1631:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1628
+	JGE          loop1872
 
-end1629:
+end1873:
 	CMPQ DX, $0x00000010
-	JL   end1633
+	JL   end1877
 
-loop1632:
+loop1876:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1634
+	JZ           end1878
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33595,7 +36941,7 @@ loop1632:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), BX
 
-end1634:
+end1878:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -33606,7 +36952,7 @@ end1634:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1635:
+loop1879:
 	VMOVUPS      (R8), Z4
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z5
@@ -33621,7 +36967,7 @@ loop1635:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1635
+	JNZ          loop1879
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33635,11 +36981,11 @@ loop1635:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1632
+	JGE          loop1876
 
-end1633:
+end1877:
 	TESTQ        DX, DX
-	JZ           end1636
+	JZ           end1880
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -33649,7 +36995,7 @@ end1633:
 	VXORPS       Z3, Z3, Z3
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1637
+	JZ           end1881
 	VBROADCASTSS keep+16(FP), Z3
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -33666,7 +37012,7 @@ end1633:
 	VMULPS       Z4, Z3, Z3
 	ADDQ         outStride+8(FP), DX
 
-end1637:
+end1881:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -33677,7 +37023,7 @@ end1637:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1638:
+loop1882:
 	VMOVUPS.Z    (DI), K1, Z4
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z5
@@ -33692,7 +37038,7 @@ loop1638:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1638
+	JNZ          loop1882
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -33705,7 +37051,7 @@ loop1638:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1636:
+end1880:
 	VZEROUPPER
 	RET
 
@@ -33716,9 +37062,9 @@ TEXT ·mix5AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1640
+	JL   end1884
 
-loop1639:
+loop1883:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33741,7 +37087,7 @@ loop1639:
 	VXORPS       Z19, Z19, Z19
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1641
+	JZ           end1885
 	VBROADCASTSS keep+16(FP), Z19
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33791,7 +37137,7 @@ loop1639:
 	VMULPS       Z20, Z19, Z19
 	ADDQ         outStride+8(FP), BX
 
-end1641:
+end1885:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -33802,7 +37148,7 @@ end1641:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1642:
+loop1886:
 	VMOVUPS      (R8), Z20
 	VMOVUPS      64(R8), Z21
 	VMOVUPS      128(R8), Z22
@@ -33840,7 +37186,7 @@ loop1642:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1642
+	JNZ          loop1886
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33871,13 +37217,13 @@ loop1642:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1639
+	JGE          loop1883
 
-end1640:
+end1884:
 	CMPQ DX, $0x00000010
-	JL   end1644
+	JL   end1888
 
-loop1643:
+loop1887:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -33885,7 +37231,7 @@ loop1643:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1645
+	JZ           end1889
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -33905,7 +37251,7 @@ loop1643:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), BX
 
-end1645:
+end1889:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -33916,7 +37262,7 @@ end1645:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1646:
+loop1890:
 	VMOVUPS      (R8), Z5
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z6
@@ -33933,7 +37279,7 @@ loop1646:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1646
+	JNZ          loop1890
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -33949,11 +37295,11 @@ loop1646:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1643
+	JGE          loop1887
 
-end1644:
+end1888:
 	TESTQ        DX, DX
-	JZ           end1647
+	JZ           end1891
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -33964,7 +37310,7 @@ end1644:
 	VXORPS       Z4, Z4, Z4
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1648
+	JZ           end1892
 	VBROADCASTSS keep+16(FP), Z4
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -33984,7 +37330,7 @@ end1644:
 	VMULPS       Z5, Z4, Z4
 	ADDQ         outStride+8(FP), DX
 
-end1648:
+end1892:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -33995,7 +37341,7 @@ end1648:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1649:
+loop1893:
 	VMOVUPS.Z    (DI), K1, Z5
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z6
@@ -34012,7 +37358,7 @@ loop1649:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1649
+	JNZ          loop1893
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -34027,7 +37373,7 @@ loop1649:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1647:
+end1891:
 	VZEROUPPER
 	RET
 
@@ -34038,9 +37384,9 @@ TEXT ·mix6AVX512(SB), NOSPLIT, $0-88
 	MOVQ ahead+80(FP), CX
 	MOVQ n+72(FP), DX
 	CMPQ DX, $0x00000040
-	JL   end1651
+	JL   end1895
 
-loop1650:
+loop1894:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -34067,7 +37413,7 @@ loop1650:
 	VXORPS       Z23, Z23, Z23
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1652
+	JZ           end1896
 	VBROADCASTSS keep+16(FP), Z23
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -34126,7 +37472,7 @@ loop1650:
 	VMULPS       Z24, Z23, Z23
 	ADDQ         outStride+8(FP), BX
 
-end1652:
+end1896:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -34137,7 +37483,7 @@ end1652:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1653:
+loop1897:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -34180,7 +37526,7 @@ loop1653:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1653
+	JNZ          loop1897
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -34216,13 +37562,13 @@ loop1653:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, DX
 	CMPQ         DX, $0x00000040
-	JGE          loop1650
+	JGE          loop1894
 
-end1651:
+end1895:
 	CMPQ DX, $0x00000010
-	JL   end1655
+	JL   end1899
 
-loop1654:
+loop1898:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -34231,7 +37577,7 @@ loop1654:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), BX
 	TESTQ        BX, BX
-	JZ           end1656
+	JZ           end1900
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
@@ -34254,7 +37600,7 @@ loop1654:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), BX
 
-end1656:
+end1900:
 	MOVQ down+32(FP), BX
 	MOVQ a+24(FP), SI
 	LEAQ (SI)(BX*2), DI
@@ -34265,7 +37611,7 @@ end1656:
 	ADDQ AX, R8
 	MOVQ depth+64(FP), R11
 
-loop1657:
+loop1901:
 	VMOVUPS      (R8), Z6
 	PREFETCHT1   (R8)(CX*1)
 	VBROADCASTSS (SI), Z7
@@ -34284,7 +37630,7 @@ loop1657:
 	ADDQ         R9, DI
 	ADDQ         R10, R8
 	DECQ         R11
-	JNZ          loop1657
+	JNZ          loop1901
 	MOVQ         out+0(FP), BX
 	ADDQ         AX, BX
 	VMOVUPS      Z0, (BX)
@@ -34302,11 +37648,11 @@ loop1657:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop1654
+	JGE          loop1898
 
-end1655:
+end1899:
 	TESTQ        DX, DX
-	JZ           end1658
+	JZ           end1902
 	MOVQ         $-1, BX
 	BZHIQ        DX, BX, BX
 	KMOVW        BX, K1
@@ -34318,7 +37664,7 @@ end1655:
 	VXORPS       Z5, Z5, Z5
 	MOVL         keep+16(FP), DX
 	TESTQ        DX, DX
-	JZ           end1659
+	JZ           end1903
 	VBROADCASTSS keep+16(FP), Z5
 	MOVQ         out+0(FP), DX
 	ADDQ         AX, DX
@@ -34341,7 +37687,7 @@ end1655:
 	VMULPS       Z6, Z5, Z5
 	ADDQ         outStride+8(FP), DX
 
-end1659:
+end1903:
 	MOVQ down+32(FP), DX
 	MOVQ a+24(FP), BX
 	LEAQ (BX)(DX*2), SI
@@ -34352,7 +37698,7 @@ end1659:
 	ADDQ AX, DI
 	MOVQ depth+64(FP), R10
 
-loop1660:
+loop1904:
 	VMOVUPS.Z    (DI), K1, Z6
 	PREFETCHT1   (DI)(CX*1)
 	VBROADCASTSS (BX), Z7
@@ -34371,7 +37717,7 @@ loop1660:
 	ADDQ         R8, SI
 	ADDQ         R9, DI
 	DECQ         R10
-	JNZ          loop1660
+	JNZ          loop1904
 	MOVQ         out+0(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z0, K1, (CX)
@@ -34388,7 +37734,7 @@ loop1660:
 	ADDQ         outStride+8(FP), CX
 	ADDQ         $0x00000040, AX
 
-end1658:
+end1902:
 	VZEROUPPER
 	RET
 
@@ -34398,9 +37744,9 @@ TEXT ·recurAVX512(SB), NOSPLIT, $0-88
 	MOVQ $0x00000000, AX
 	MOVQ n+24(FP), CX
 	CMPQ CX, $0x00000040
-	JL   end1662
+	JL   end1906
 
-loop1661:
+loop1905:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -34424,7 +37770,7 @@ loop1661:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1663:
+loop1907:
 	VBROADCASTSS (SI)(BX*4), Z13
 	VBROADCASTSS (DI)(BX*4), Z14
 	VBROADCASTSS (R8)(BX*4), Z15
@@ -34455,7 +37801,7 @@ loop1663:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1663
+	JNZ          loop1907
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -34471,13 +37817,13 @@ loop1663:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x00000040, CX
 	CMPQ         CX, $0x00000040
-	JGE          loop1661
+	JGE          loop1905
 
-end1662:
+end1906:
 	CMPQ CX, $0x00000010
-	JL   end1665
+	JL   end1909
 
-loop1664:
+loop1908:
 	VBROADCASTSS keep+32(FP), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -34492,7 +37838,7 @@ loop1664:
 	MOVQ         next+56(FP), R8
 	MOVQ         rows+16(FP), R9
 
-loop1666:
+loop1910:
 	VBROADCASTSS (SI)(BX*4), Z4
 	VBROADCASTSS (DI)(BX*4), Z5
 	VBROADCASTSS (R8)(BX*4), Z6
@@ -34505,7 +37851,7 @@ loop1666:
 	ADDQ         stride+8(FP), DX
 	INCQ         BX
 	DECQ         R9
-	JNZ          loop1666
+	JNZ          loop1910
 	MOVQ         out+72(FP), DX
 	ADDQ         AX, DX
 	VMOVUPS      Z1, (DX)
@@ -34515,11 +37861,11 @@ loop1666:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
-	JGE          loop1664
+	JGE          loop1908
 
-end1665:
+end1909:
 	TESTQ        CX, CX
-	JZ           end1667
+	JZ           end1911
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
@@ -34537,7 +37883,7 @@ end1665:
 	MOVQ         next+56(FP), DI
 	MOVQ         rows+16(FP), R8
 
-loop1668:
+loop1912:
 	VBROADCASTSS (BX)(DX*4), Z4
 	VBROADCASTSS (SI)(DX*4), Z5
 	VBROADCASTSS (DI)(DX*4), Z6
@@ -34550,7 +37896,7 @@ loop1668:
 	ADDQ         stride+8(FP), CX
 	INCQ         DX
 	DECQ         R8
-	JNZ          loop1668
+	JNZ          loop1912
 	MOVQ         out+72(FP), CX
 	ADDQ         AX, CX
 	VMOVUPS      Z1, K1, (CX)
@@ -34559,7 +37905,7 @@ loop1668:
 	VMOVUPS      Z2, K1, (CX)
 	ADDQ         $0x00000040, AX
 
-end1667:
+end1911:
 	VZEROUPPER
 	RET
 
@@ -34572,7 +37918,7 @@ TEXT ·dots1x4F16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1669:
+loop1913:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -34589,9 +37935,9 @@ loop1669:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1671
+	JL     end1915
 
-loop1670:
+loop1914:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VCVTPH2PS   (DI), Z5
@@ -34612,9 +37958,9 @@ loop1670:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1670
+	JGE         loop1914
 
-end1671:
+end1915:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -34633,7 +37979,7 @@ end1671:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1669
+	JNZ           loop1913
 	VZEROUPPER
 	RET
 
@@ -34646,7 +37992,7 @@ TEXT ·dots1x4BF16AVX512(SB), NOSPLIT, $0-80
 	MOVQ wStride+40(FP), DX
 	MOVQ tiles+48(FP), BX
 
-loop1672:
+loop1916:
 	MOVQ   x+16(FP), SI
 	MOVQ   CX, DI
 	LEAQ   (DI)(DX*2), R8
@@ -34663,9 +38009,9 @@ loop1672:
 	LEAQ   (CX)(DX*4), CX
 	MOVQ   n+56(FP), R11
 	CMPQ   R11, $0x00000010
-	JL     end1674
+	JL     end1918
 
-loop1673:
+loop1917:
 	VMOVUPS     (SI), Z4
 	PREFETCHT1  (R9)
 	VPMOVZXWD   (DI), Z5
@@ -34690,9 +38036,9 @@ loop1673:
 	ADDQ        pace+72(FP), R10
 	SUBQ        $0x00000010, R11
 	CMPQ        R11, $0x00000010
-	JGE         loop1673
+	JGE         loop1917
 
-end1674:
+end1918:
 	MOVQ          AX, SI
 	VUNPCKLPS     Z1, Z0, Z4
 	VUNPCKHPS     Z1, Z0, Z0
@@ -34711,16 +38057,16 @@ end1674:
 	ADDQ          outStride+8(FP), SI
 	ADDQ          $0x00000010, AX
 	DECQ          BX
-	JNZ           loop1672
+	JNZ           loop1916
 	VZEROUPPER
 	RET
 
-// func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ40AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-64
-	JMP constants1675
+TEXT ·streamQ40AVX512(SB), NOSPLIT, $0-88
+	JMP constants1919
 
-start1676:
+start1920:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -34729,15 +38075,15 @@ start1676:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1678:
+loop1922:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1680
+	JL     end1924
 
-loop1679:
+loop1923:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -34865,11 +38211,11 @@ loop1679:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1679
+	JGE            loop1923
 
-end1680:
+end1924:
 	TESTQ          R8, R8
-	JZ             end1681
+	JZ             end1925
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -34885,10 +38231,10 @@ end1680:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1682
+	JLE            end1926
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1682:
+end1926:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -34897,15 +38243,15 @@ end1682:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1683
+	JLE            end1927
 	VBROADCASTI128 38(AX), Y2
 
-end1683:
+end1927:
 	CMPQ        R8, $0x06
-	JLE         end1684
+	JLE         end1928
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1684:
+end1928:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -34917,15 +38263,15 @@ end1684:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1685
+	JLE            end1929
 	VBROADCASTI128 20(AX), Y4
 
-end1685:
+end1929:
 	CMPQ        R8, $0x05
-	JLE         end1686
+	JLE         end1930
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1686:
+end1930:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -34934,15 +38280,15 @@ end1686:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1687
+	JLE            end1931
 	VBROADCASTI128 56(AX), Y4
 
-end1687:
+end1931:
 	CMPQ        R8, $0x07
-	JLE         end1688
+	JLE         end1932
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1688:
+end1932:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -34957,40 +38303,40 @@ end1688:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1689
+	JLE        end1933
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1689:
+end1933:
 	CMPQ     R8, $0x02
-	JLE      end1690
+	JLE      end1934
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1690:
+end1934:
 	CMPQ     R8, $0x03
-	JLE      end1691
+	JLE      end1935
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1691:
+end1935:
 	CMPQ     R8, $0x04
-	JLE      end1692
+	JLE      end1936
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1692:
+end1936:
 	CMPQ     R8, $0x05
-	JLE      end1693
+	JLE      end1937
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1693:
+end1937:
 	CMPQ     R8, $0x06
-	JLE      end1694
+	JLE      end1938
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1694:
+end1938:
 	CMPQ     R8, $0x07
-	JLE      end1695
+	JLE      end1939
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1695:
+end1939:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -35009,10 +38355,10 @@ end1695:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1696
+	JLE            end1940
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1696:
+end1940:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -35021,15 +38367,15 @@ end1696:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1697
+	JLE            end1941
 	VBROADCASTI128 38(BX), Y2
 
-end1697:
+end1941:
 	CMPQ        R8, $0x06
-	JLE         end1698
+	JLE         end1942
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1698:
+end1942:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -35041,15 +38387,15 @@ end1698:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1699
+	JLE            end1943
 	VBROADCASTI128 20(BX), Y4
 
-end1699:
+end1943:
 	CMPQ        R8, $0x05
-	JLE         end1700
+	JLE         end1944
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1700:
+end1944:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -35058,15 +38404,15 @@ end1700:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1701
+	JLE            end1945
 	VBROADCASTI128 56(BX), Y4
 
-end1701:
+end1945:
 	CMPQ        R8, $0x07
-	JLE         end1702
+	JLE         end1946
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1702:
+end1946:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -35081,40 +38427,40 @@ end1702:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1703
+	JLE        end1947
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1703:
+end1947:
 	CMPQ     R8, $0x02
-	JLE      end1704
+	JLE      end1948
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1704:
+end1948:
 	CMPQ     R8, $0x03
-	JLE      end1705
+	JLE      end1949
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1705:
+end1949:
 	CMPQ     R8, $0x04
-	JLE      end1706
+	JLE      end1950
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1706:
+end1950:
 	CMPQ     R8, $0x05
-	JLE      end1707
+	JLE      end1951
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1707:
+end1951:
 	CMPQ     R8, $0x06
-	JLE      end1708
+	JLE      end1952
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1708:
+end1952:
 	CMPQ     R8, $0x07
-	JLE      end1709
+	JLE      end1953
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1709:
+end1953:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -35125,7 +38471,7 @@ end1709:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1681:
+end1925:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -35142,14 +38488,14 @@ end1681:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1678
-	JMP          end1677
+	JNZ          loop1922
+	JMP          end1921
 
-constants1675:
+constants1919:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1676
+	JMP     start1920
 
-end1677:
+end1921:
 	VZEROUPPER
 	RET
 
@@ -35159,7 +38505,7 @@ TEXT ·panel32Zero8AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1710:
+loop1954:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -35194,7 +38540,7 @@ loop1710:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1710
+	JNZ       loop1954
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -35202,18 +38548,18 @@ loop1710:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1711:
+loop1955:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1712:
+loop1956:
 	MOVQ lines+48(FP), R10
 
-loop1713:
+loop1957:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1713
+	JNZ          loop1957
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -35278,7 +38624,7 @@ loop1713:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1714:
+loop1958:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -35325,10 +38671,10 @@ loop1714:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1714
+	JNZ          loop1958
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1712
+	JNZ          loop1956
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -35336,16 +38682,16 @@ loop1714:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1711
+	JNZ          loop1955
 	VZEROUPPER
 	RET
 
-// func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ41AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-64
-	JMP constants1715
+TEXT ·streamQ41AVX512(SB), NOSPLIT, $0-88
+	JMP constants1959
 
-start1716:
+start1960:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -35354,15 +38700,15 @@ start1716:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1718:
+loop1962:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1720
+	JL     end1964
 
-loop1719:
+loop1963:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -35510,11 +38856,11 @@ loop1719:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1719
+	JGE            loop1963
 
-end1720:
+end1964:
 	TESTQ          R8, R8
-	JZ             end1721
+	JZ             end1965
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -35530,10 +38876,10 @@ end1720:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1722
+	JLE            end1966
 	VINSERTI128    $0x01, 84(AX), Y2, Y2
 
-end1722:
+end1966:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -35542,15 +38888,15 @@ end1722:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1723
+	JLE            end1967
 	VBROADCASTI128 44(AX), Y2
 
-end1723:
+end1967:
 	CMPQ        R8, $0x06
-	JLE         end1724
+	JLE         end1968
 	VINSERTI128 $0x01, 124(AX), Y2, Y2
 
-end1724:
+end1968:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -35562,15 +38908,15 @@ end1724:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1725
+	JLE            end1969
 	VBROADCASTI128 24(AX), Y4
 
-end1725:
+end1969:
 	CMPQ        R8, $0x05
-	JLE         end1726
+	JLE         end1970
 	VINSERTI128 $0x01, 104(AX), Y4, Y4
 
-end1726:
+end1970:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -35579,15 +38925,15 @@ end1726:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1727
+	JLE            end1971
 	VBROADCASTI128 64(AX), Y4
 
-end1727:
+end1971:
 	CMPQ        R8, $0x07
-	JLE         end1728
+	JLE         end1972
 	VINSERTI128 $0x01, 144(AX), Y4, Y4
 
-end1728:
+end1972:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -35602,77 +38948,77 @@ end1728:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1729
+	JLE        end1973
 	VPBLENDW   $0x02, 18(AX), X4, X4
 
-end1729:
+end1973:
 	CMPQ     R8, $0x02
-	JLE      end1730
+	JLE      end1974
 	VPBLENDW $0x04, 36(AX), X4, X4
 
-end1730:
+end1974:
 	CMPQ     R8, $0x03
-	JLE      end1731
+	JLE      end1975
 	VPBLENDW $0x08, 54(AX), X4, X4
 
-end1731:
+end1975:
 	CMPQ     R8, $0x04
-	JLE      end1732
+	JLE      end1976
 	VPBLENDW $0x10, 72(AX), X4, X4
 
-end1732:
+end1976:
 	CMPQ     R8, $0x05
-	JLE      end1733
+	JLE      end1977
 	VPBLENDW $0x20, 90(AX), X4, X4
 
-end1733:
+end1977:
 	CMPQ     R8, $0x06
-	JLE      end1734
+	JLE      end1978
 	VPBLENDW $0x40, 108(AX), X4, X4
 
-end1734:
+end1978:
 	CMPQ     R8, $0x07
-	JLE      end1735
+	JLE      end1979
 	VPBLENDW $0x80, 126(AX), X4, X4
 
-end1735:
+end1979:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1736
+	JLE       end1980
 	VPBLENDW  $0x02, 20(AX), X5, X5
 
-end1736:
+end1980:
 	CMPQ     R8, $0x02
-	JLE      end1737
+	JLE      end1981
 	VPBLENDW $0x04, 38(AX), X5, X5
 
-end1737:
+end1981:
 	CMPQ     R8, $0x03
-	JLE      end1738
+	JLE      end1982
 	VPBLENDW $0x08, 56(AX), X5, X5
 
-end1738:
+end1982:
 	CMPQ     R8, $0x04
-	JLE      end1739
+	JLE      end1983
 	VPBLENDW $0x10, 74(AX), X5, X5
 
-end1739:
+end1983:
 	CMPQ     R8, $0x05
-	JLE      end1740
+	JLE      end1984
 	VPBLENDW $0x20, 92(AX), X5, X5
 
-end1740:
+end1984:
 	CMPQ     R8, $0x06
-	JLE      end1741
+	JLE      end1985
 	VPBLENDW $0x40, 110(AX), X5, X5
 
-end1741:
+end1985:
 	CMPQ     R8, $0x07
-	JLE      end1742
+	JLE      end1986
 	VPBLENDW $0x80, 128(AX), X5, X5
 
-end1742:
+end1986:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -35692,10 +39038,10 @@ end1742:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 4(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1743
+	JLE            end1987
 	VINSERTI128    $0x01, 84(BX), Y2, Y2
 
-end1743:
+end1987:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       (DI), Y4, Y5
@@ -35704,15 +39050,15 @@ end1743:
 	VPDPBUSD       32(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1744
+	JLE            end1988
 	VBROADCASTI128 44(BX), Y2
 
-end1744:
+end1988:
 	CMPQ        R8, $0x06
-	JLE         end1745
+	JLE         end1989
 	VINSERTI128 $0x01, 124(BX), Y2, Y2
 
-end1745:
+end1989:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       128(DI), Y4, Y6
@@ -35724,15 +39070,15 @@ end1745:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1746
+	JLE            end1990
 	VBROADCASTI128 24(BX), Y4
 
-end1746:
+end1990:
 	CMPQ        R8, $0x05
-	JLE         end1747
+	JLE         end1991
 	VINSERTI128 $0x01, 104(BX), Y4, Y4
 
-end1747:
+end1991:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       64(DI), Y5, Y6
@@ -35741,15 +39087,15 @@ end1747:
 	VPDPBUSD       96(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1748
+	JLE            end1992
 	VBROADCASTI128 64(BX), Y4
 
-end1748:
+end1992:
 	CMPQ        R8, $0x07
-	JLE         end1749
+	JLE         end1993
 	VINSERTI128 $0x01, 144(BX), Y4, Y4
 
-end1749:
+end1993:
 	VPAND      Y4, Y3, Y5
 	VXORPS     Y7, Y7, Y7
 	VPDPBUSD   192(DI), Y5, Y7
@@ -35764,77 +39110,77 @@ end1749:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1750
+	JLE        end1994
 	VPBLENDW   $0x02, 18(BX), X4, X4
 
-end1750:
+end1994:
 	CMPQ     R8, $0x02
-	JLE      end1751
+	JLE      end1995
 	VPBLENDW $0x04, 36(BX), X4, X4
 
-end1751:
+end1995:
 	CMPQ     R8, $0x03
-	JLE      end1752
+	JLE      end1996
 	VPBLENDW $0x08, 54(BX), X4, X4
 
-end1752:
+end1996:
 	CMPQ     R8, $0x04
-	JLE      end1753
+	JLE      end1997
 	VPBLENDW $0x10, 72(BX), X4, X4
 
-end1753:
+end1997:
 	CMPQ     R8, $0x05
-	JLE      end1754
+	JLE      end1998
 	VPBLENDW $0x20, 90(BX), X4, X4
 
-end1754:
+end1998:
 	CMPQ     R8, $0x06
-	JLE      end1755
+	JLE      end1999
 	VPBLENDW $0x40, 108(BX), X4, X4
 
-end1755:
+end1999:
 	CMPQ     R8, $0x07
-	JLE      end1756
+	JLE      end2000
 	VPBLENDW $0x80, 126(BX), X4, X4
 
-end1756:
+end2000:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1757
+	JLE       end2001
 	VPBLENDW  $0x02, 20(BX), X5, X5
 
-end1757:
+end2001:
 	CMPQ     R8, $0x02
-	JLE      end1758
+	JLE      end2002
 	VPBLENDW $0x04, 38(BX), X5, X5
 
-end1758:
+end2002:
 	CMPQ     R8, $0x03
-	JLE      end1759
+	JLE      end2003
 	VPBLENDW $0x08, 56(BX), X5, X5
 
-end1759:
+end2003:
 	CMPQ     R8, $0x04
-	JLE      end1760
+	JLE      end2004
 	VPBLENDW $0x10, 74(BX), X5, X5
 
-end1760:
+end2004:
 	CMPQ     R8, $0x05
-	JLE      end1761
+	JLE      end2005
 	VPBLENDW $0x20, 92(BX), X5, X5
 
-end1761:
+end2005:
 	CMPQ     R8, $0x06
-	JLE      end1762
+	JLE      end2006
 	VPBLENDW $0x40, 110(BX), X5, X5
 
-end1762:
+end2006:
 	CMPQ     R8, $0x07
-	JLE      end1763
+	JLE      end2007
 	VPBLENDW $0x80, 128(BX), X5, X5
 
-end1763:
+end2007:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -35846,7 +39192,7 @@ end1763:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1721:
+end1965:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -35863,14 +39209,14 @@ end1721:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1718
-	JMP          end1717
+	JNZ          loop1962
+	JMP          end1961
 
-constants1715:
+constants1959:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1716
+	JMP     start1960
 
-end1717:
+end1961:
 	VZEROUPPER
 	RET
 
@@ -35880,7 +39226,7 @@ TEXT ·panel32MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop1764:
+loop2008:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -35915,7 +39261,7 @@ loop1764:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1764
+	JNZ       loop2008
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -35923,18 +39269,18 @@ loop1764:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1765:
+loop2009:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1766:
+loop2010:
 	MOVQ lines+48(FP), R10
 
-loop1767:
+loop2011:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop1767
+	JNZ        loop2011
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -35999,7 +39345,7 @@ loop1767:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop1768:
+loop2012:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -36046,10 +39392,10 @@ loop1768:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1768
+	JNZ          loop2012
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1766
+	JNZ          loop2010
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -36057,16 +39403,16 @@ loop1768:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1765
+	JNZ          loop2009
 	VZEROUPPER
 	RET
 
-// func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ50AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-64
-	JMP constants1769
+TEXT ·streamQ50AVX512(SB), NOSPLIT, $0-88
+	JMP constants2013
 
-start1770:
+start2014:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -36075,15 +39421,15 @@ start1770:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1772:
+loop2016:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1774
+	JL     end2018
 
-loop1773:
+loop2017:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -36307,11 +39653,11 @@ loop1773:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1773
+	JGE            loop2017
 
-end1774:
+end2018:
 	TESTQ          R8, R8
-	JZ             end1775
+	JZ             end2019
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -36327,18 +39673,18 @@ end1774:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1776
+	JLE            end2020
 	VINSERTI128    $0x01, 94(AX), Y2, Y2
 
-end1776:
+end2020:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1777
+	JLE            end2021
 	VINSERTI128    $0x01, 90(AX), Y5, Y5
 
-end1777:
+end2021:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -36356,27 +39702,27 @@ end1777:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1778
+	JLE            end2022
 	VBROADCASTI128 50(AX), Y2
 
-end1778:
+end2022:
 	CMPQ        R8, $0x06
-	JLE         end1779
+	JLE         end2023
 	VINSERTI128 $0x01, 138(AX), Y2, Y2
 
-end1779:
+end2023:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1780
+	JLE            end2024
 	VBROADCASTI128 46(AX), Y5
 
-end1780:
+end2024:
 	CMPQ        R8, $0x06
-	JLE         end1781
+	JLE         end2025
 	VINSERTI128 $0x01, 134(AX), Y5, Y5
 
-end1781:
+end2025:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36397,27 +39743,27 @@ end1781:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1782
+	JLE            end2026
 	VBROADCASTI128 28(AX), Y4
 
-end1782:
+end2026:
 	CMPQ        R8, $0x05
-	JLE         end1783
+	JLE         end2027
 	VINSERTI128 $0x01, 116(AX), Y4, Y4
 
-end1783:
+end2027:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1784
+	JLE            end2028
 	VBROADCASTI128 24(AX), Y6
 
-end1784:
+end2028:
 	CMPQ        R8, $0x05
-	JLE         end1785
+	JLE         end2029
 	VINSERTI128 $0x01, 112(AX), Y6, Y6
 
-end1785:
+end2029:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36435,27 +39781,27 @@ end1785:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1786
+	JLE            end2030
 	VBROADCASTI128 72(AX), Y4
 
-end1786:
+end2030:
 	CMPQ        R8, $0x07
-	JLE         end1787
+	JLE         end2031
 	VINSERTI128 $0x01, 160(AX), Y4, Y4
 
-end1787:
+end2031:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1788
+	JLE            end2032
 	VBROADCASTI128 68(AX), Y6
 
-end1788:
+end2032:
 	CMPQ        R8, $0x07
-	JLE         end1789
+	JLE         end2033
 	VINSERTI128 $0x01, 156(AX), Y6, Y6
 
-end1789:
+end2033:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -36479,40 +39825,40 @@ end1789:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1790
+	JLE        end2034
 	VPBLENDW   $0x02, 20(AX), X4, X4
 
-end1790:
+end2034:
 	CMPQ     R8, $0x02
-	JLE      end1791
+	JLE      end2035
 	VPBLENDW $0x04, 40(AX), X4, X4
 
-end1791:
+end2035:
 	CMPQ     R8, $0x03
-	JLE      end1792
+	JLE      end2036
 	VPBLENDW $0x08, 60(AX), X4, X4
 
-end1792:
+end2036:
 	CMPQ     R8, $0x04
-	JLE      end1793
+	JLE      end2037
 	VPBLENDW $0x10, 80(AX), X4, X4
 
-end1793:
+end2037:
 	CMPQ     R8, $0x05
-	JLE      end1794
+	JLE      end2038
 	VPBLENDW $0x20, 100(AX), X4, X4
 
-end1794:
+end2038:
 	CMPQ     R8, $0x06
-	JLE      end1795
+	JLE      end2039
 	VPBLENDW $0x40, 120(AX), X4, X4
 
-end1795:
+end2039:
 	CMPQ     R8, $0x07
-	JLE      end1796
+	JLE      end2040
 	VPBLENDW $0x80, 140(AX), X4, X4
 
-end1796:
+end2040:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -36531,18 +39877,18 @@ end1796:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 6(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1797
+	JLE            end2041
 	VINSERTI128    $0x01, 94(BX), Y2, Y2
 
-end1797:
+end2041:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 2(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1798
+	JLE            end2042
 	VINSERTI128    $0x01, 90(BX), Y5, Y5
 
-end1798:
+end2042:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -36560,27 +39906,27 @@ end1798:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1799
+	JLE            end2043
 	VBROADCASTI128 50(BX), Y2
 
-end1799:
+end2043:
 	CMPQ        R8, $0x06
-	JLE         end1800
+	JLE         end2044
 	VINSERTI128 $0x01, 138(BX), Y2, Y2
 
-end1800:
+end2044:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1801
+	JLE            end2045
 	VBROADCASTI128 46(BX), Y5
 
-end1801:
+end2045:
 	CMPQ        R8, $0x06
-	JLE         end1802
+	JLE         end2046
 	VINSERTI128 $0x01, 134(BX), Y5, Y5
 
-end1802:
+end2046:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36601,27 +39947,27 @@ end1802:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1803
+	JLE            end2047
 	VBROADCASTI128 28(BX), Y4
 
-end1803:
+end2047:
 	CMPQ        R8, $0x05
-	JLE         end1804
+	JLE         end2048
 	VINSERTI128 $0x01, 116(BX), Y4, Y4
 
-end1804:
+end2048:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1805
+	JLE            end2049
 	VBROADCASTI128 24(BX), Y6
 
-end1805:
+end2049:
 	CMPQ        R8, $0x05
-	JLE         end1806
+	JLE         end2050
 	VINSERTI128 $0x01, 112(BX), Y6, Y6
 
-end1806:
+end2050:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -36639,27 +39985,27 @@ end1806:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1807
+	JLE            end2051
 	VBROADCASTI128 72(BX), Y4
 
-end1807:
+end2051:
 	CMPQ        R8, $0x07
-	JLE         end1808
+	JLE         end2052
 	VINSERTI128 $0x01, 160(BX), Y4, Y4
 
-end1808:
+end2052:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1809
+	JLE            end2053
 	VBROADCASTI128 68(BX), Y6
 
-end1809:
+end2053:
 	CMPQ        R8, $0x07
-	JLE         end1810
+	JLE         end2054
 	VINSERTI128 $0x01, 156(BX), Y6, Y6
 
-end1810:
+end2054:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -36683,40 +40029,40 @@ end1810:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1811
+	JLE        end2055
 	VPBLENDW   $0x02, 20(BX), X4, X4
 
-end1811:
+end2055:
 	CMPQ     R8, $0x02
-	JLE      end1812
+	JLE      end2056
 	VPBLENDW $0x04, 40(BX), X4, X4
 
-end1812:
+end2056:
 	CMPQ     R8, $0x03
-	JLE      end1813
+	JLE      end2057
 	VPBLENDW $0x08, 60(BX), X4, X4
 
-end1813:
+end2057:
 	CMPQ     R8, $0x04
-	JLE      end1814
+	JLE      end2058
 	VPBLENDW $0x10, 80(BX), X4, X4
 
-end1814:
+end2058:
 	CMPQ     R8, $0x05
-	JLE      end1815
+	JLE      end2059
 	VPBLENDW $0x20, 100(BX), X4, X4
 
-end1815:
+end2059:
 	CMPQ     R8, $0x06
-	JLE      end1816
+	JLE      end2060
 	VPBLENDW $0x40, 120(BX), X4, X4
 
-end1816:
+end2060:
 	CMPQ     R8, $0x07
-	JLE      end1817
+	JLE      end2061
 	VPBLENDW $0x80, 140(BX), X4, X4
 
-end1817:
+end2061:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -36727,7 +40073,7 @@ end1817:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1775:
+end2019:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -36744,14 +40090,14 @@ end1775:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1772
-	JMP          end1771
+	JNZ          loop2016
+	JMP          end2015
 
-constants1769:
+constants2013:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1770
+	JMP     start2014
 
-end1771:
+end2015:
 	VZEROUPPER
 	RET
 
@@ -36761,7 +40107,7 @@ TEXT ·panel32Zero16AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1818:
+loop2062:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -36796,7 +40142,7 @@ loop1818:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1818
+	JNZ       loop2062
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -36804,18 +40150,18 @@ loop1818:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1819:
+loop2063:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1820:
+loop2064:
 	MOVQ lines+48(FP), R10
 
-loop1821:
+loop2065:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1821
+	JNZ          loop2065
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -36880,7 +40226,7 @@ loop1821:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1822:
+loop2066:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -36927,10 +40273,10 @@ loop1822:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1822
+	JNZ          loop2066
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1820
+	JNZ          loop2064
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -36938,16 +40284,16 @@ loop1822:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1819
+	JNZ          loop2063
 	VZEROUPPER
 	RET
 
-// func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ51AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-64
-	JMP constants1823
+TEXT ·streamQ51AVX512(SB), NOSPLIT, $0-88
+	JMP constants2067
 
-start1824:
+start2068:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -36956,15 +40302,15 @@ start1824:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1826:
+loop2070:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1828
+	JL     end2072
 
-loop1827:
+loop2071:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -37208,11 +40554,11 @@ loop1827:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1827
+	JGE            loop2071
 
-end1828:
+end2072:
 	TESTQ          R8, R8
-	JZ             end1829
+	JZ             end2073
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -37228,18 +40574,18 @@ end1828:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1830
+	JLE            end2074
 	VINSERTI128    $0x01, 104(AX), Y2, Y2
 
-end1830:
+end2074:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(AX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1831
+	JLE            end2075
 	VINSERTI128    $0x01, 100(AX), Y5, Y5
 
-end1831:
+end2075:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -37257,27 +40603,27 @@ end1831:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1832
+	JLE            end2076
 	VBROADCASTI128 56(AX), Y2
 
-end1832:
+end2076:
 	CMPQ        R8, $0x06
-	JLE         end1833
+	JLE         end2077
 	VINSERTI128 $0x01, 152(AX), Y2, Y2
 
-end1833:
+end2077:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1834
+	JLE            end2078
 	VBROADCASTI128 52(AX), Y5
 
-end1834:
+end2078:
 	CMPQ        R8, $0x06
-	JLE         end1835
+	JLE         end2079
 	VINSERTI128 $0x01, 148(AX), Y5, Y5
 
-end1835:
+end2079:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -37298,27 +40644,27 @@ end1835:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1836
+	JLE            end2080
 	VBROADCASTI128 32(AX), Y4
 
-end1836:
+end2080:
 	CMPQ        R8, $0x05
-	JLE         end1837
+	JLE         end2081
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1837:
+end2081:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1838
+	JLE            end2082
 	VBROADCASTI128 28(AX), Y6
 
-end1838:
+end2082:
 	CMPQ        R8, $0x05
-	JLE         end1839
+	JLE         end2083
 	VINSERTI128 $0x01, 124(AX), Y6, Y6
 
-end1839:
+end2083:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -37336,27 +40682,27 @@ end1839:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1840
+	JLE            end2084
 	VBROADCASTI128 80(AX), Y4
 
-end1840:
+end2084:
 	CMPQ        R8, $0x07
-	JLE         end1841
+	JLE         end2085
 	VINSERTI128 $0x01, 176(AX), Y4, Y4
 
-end1841:
+end2085:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1842
+	JLE            end2086
 	VBROADCASTI128 76(AX), Y6
 
-end1842:
+end2086:
 	CMPQ        R8, $0x07
-	JLE         end1843
+	JLE         end2087
 	VINSERTI128 $0x01, 172(AX), Y6, Y6
 
-end1843:
+end2087:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -37380,77 +40726,77 @@ end1843:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1844
+	JLE        end2088
 	VPBLENDW   $0x02, 22(AX), X4, X4
 
-end1844:
+end2088:
 	CMPQ     R8, $0x02
-	JLE      end1845
+	JLE      end2089
 	VPBLENDW $0x04, 44(AX), X4, X4
 
-end1845:
+end2089:
 	CMPQ     R8, $0x03
-	JLE      end1846
+	JLE      end2090
 	VPBLENDW $0x08, 66(AX), X4, X4
 
-end1846:
+end2090:
 	CMPQ     R8, $0x04
-	JLE      end1847
+	JLE      end2091
 	VPBLENDW $0x10, 88(AX), X4, X4
 
-end1847:
+end2091:
 	CMPQ     R8, $0x05
-	JLE      end1848
+	JLE      end2092
 	VPBLENDW $0x20, 110(AX), X4, X4
 
-end1848:
+end2092:
 	CMPQ     R8, $0x06
-	JLE      end1849
+	JLE      end2093
 	VPBLENDW $0x40, 132(AX), X4, X4
 
-end1849:
+end2093:
 	CMPQ     R8, $0x07
-	JLE      end1850
+	JLE      end2094
 	VPBLENDW $0x80, 154(AX), X4, X4
 
-end1850:
+end2094:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(AX), X5
 	CMPQ      R8, $0x01
-	JLE       end1851
+	JLE       end2095
 	VPBLENDW  $0x02, 24(AX), X5, X5
 
-end1851:
+end2095:
 	CMPQ     R8, $0x02
-	JLE      end1852
+	JLE      end2096
 	VPBLENDW $0x04, 46(AX), X5, X5
 
-end1852:
+end2096:
 	CMPQ     R8, $0x03
-	JLE      end1853
+	JLE      end2097
 	VPBLENDW $0x08, 68(AX), X5, X5
 
-end1853:
+end2097:
 	CMPQ     R8, $0x04
-	JLE      end1854
+	JLE      end2098
 	VPBLENDW $0x10, 90(AX), X5, X5
 
-end1854:
+end2098:
 	CMPQ     R8, $0x05
-	JLE      end1855
+	JLE      end2099
 	VPBLENDW $0x20, 112(AX), X5, X5
 
-end1855:
+end2099:
 	CMPQ     R8, $0x06
-	JLE      end1856
+	JLE      end2100
 	VPBLENDW $0x40, 134(AX), X5, X5
 
-end1856:
+end2100:
 	CMPQ     R8, $0x07
-	JLE      end1857
+	JLE      end2101
 	VPBLENDW $0x80, 156(AX), X5, X5
 
-end1857:
+end2101:
 	VPXOR          constant24<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
 	VCVTDQ2PS      Y2, Y2
@@ -37470,18 +40816,18 @@ end1857:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 8(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1858
+	JLE            end2102
 	VINSERTI128    $0x01, 104(BX), Y2, Y2
 
-end1858:
+end2102:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	VBROADCASTI128 4(BX), Y5
 	CMPQ           R8, $0x04
-	JLE            end1859
+	JLE            end2103
 	VINSERTI128    $0x01, 100(BX), Y5, Y5
 
-end1859:
+end2103:
 	VPSHUFB        constant25<>+0(SB), Y5, Y6
 	VPAND          constant26<>+0(SB), Y6, Y6
 	VMOVUPS        constant27<>+0(SB), Y7
@@ -37499,27 +40845,27 @@ end1859:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1860
+	JLE            end2104
 	VBROADCASTI128 56(BX), Y2
 
-end1860:
+end2104:
 	CMPQ        R8, $0x06
-	JLE         end1861
+	JLE         end2105
 	VINSERTI128 $0x01, 152(BX), Y2, Y2
 
-end1861:
+end2105:
 	VPAND          Y2, Y3, Y4
 	VXORPS         Y5, Y5, Y5
 	CMPQ           R8, $0x02
-	JLE            end1862
+	JLE            end2106
 	VBROADCASTI128 52(BX), Y5
 
-end1862:
+end2106:
 	CMPQ        R8, $0x06
-	JLE         end1863
+	JLE         end2107
 	VINSERTI128 $0x01, 148(BX), Y5, Y5
 
-end1863:
+end2107:
 	VPSHUFB        constant25<>+0(SB), Y5, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -37540,27 +40886,27 @@ end1863:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1864
+	JLE            end2108
 	VBROADCASTI128 32(BX), Y4
 
-end1864:
+end2108:
 	CMPQ        R8, $0x05
-	JLE         end1865
+	JLE         end2109
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1865:
+end2109:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x01
-	JLE            end1866
+	JLE            end2110
 	VBROADCASTI128 28(BX), Y6
 
-end1866:
+end2110:
 	CMPQ        R8, $0x05
-	JLE         end1867
+	JLE         end2111
 	VINSERTI128 $0x01, 124(BX), Y6, Y6
 
-end1867:
+end2111:
 	VPSHUFB        constant25<>+0(SB), Y6, Y7
 	VPAND          constant26<>+0(SB), Y7, Y7
 	VMOVUPS        constant27<>+0(SB), Y8
@@ -37578,27 +40924,27 @@ end1867:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1868
+	JLE            end2112
 	VBROADCASTI128 80(BX), Y4
 
-end1868:
+end2112:
 	CMPQ        R8, $0x07
-	JLE         end1869
+	JLE         end2113
 	VINSERTI128 $0x01, 176(BX), Y4, Y4
 
-end1869:
+end2113:
 	VPAND          Y4, Y3, Y5
 	VXORPS         Y6, Y6, Y6
 	CMPQ           R8, $0x03
-	JLE            end1870
+	JLE            end2114
 	VBROADCASTI128 76(BX), Y6
 
-end1870:
+end2114:
 	CMPQ        R8, $0x07
-	JLE         end1871
+	JLE         end2115
 	VINSERTI128 $0x01, 172(BX), Y6, Y6
 
-end1871:
+end2115:
 	VPSHUFB    constant25<>+0(SB), Y6, Y8
 	VPAND      constant26<>+0(SB), Y8, Y8
 	VMOVUPS    constant27<>+0(SB), Y9
@@ -37622,77 +40968,77 @@ end1871:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1872
+	JLE        end2116
 	VPBLENDW   $0x02, 22(BX), X4, X4
 
-end1872:
+end2116:
 	CMPQ     R8, $0x02
-	JLE      end1873
+	JLE      end2117
 	VPBLENDW $0x04, 44(BX), X4, X4
 
-end1873:
+end2117:
 	CMPQ     R8, $0x03
-	JLE      end1874
+	JLE      end2118
 	VPBLENDW $0x08, 66(BX), X4, X4
 
-end1874:
+end2118:
 	CMPQ     R8, $0x04
-	JLE      end1875
+	JLE      end2119
 	VPBLENDW $0x10, 88(BX), X4, X4
 
-end1875:
+end2119:
 	CMPQ     R8, $0x05
-	JLE      end1876
+	JLE      end2120
 	VPBLENDW $0x20, 110(BX), X4, X4
 
-end1876:
+end2120:
 	CMPQ     R8, $0x06
-	JLE      end1877
+	JLE      end2121
 	VPBLENDW $0x40, 132(BX), X4, X4
 
-end1877:
+end2121:
 	CMPQ     R8, $0x07
-	JLE      end1878
+	JLE      end2122
 	VPBLENDW $0x80, 154(BX), X4, X4
 
-end1878:
+end2122:
 	VCVTPH2PS X4, Y4
 	VMOVDQU   2(BX), X5
 	CMPQ      R8, $0x01
-	JLE       end1879
+	JLE       end2123
 	VPBLENDW  $0x02, 24(BX), X5, X5
 
-end1879:
+end2123:
 	CMPQ     R8, $0x02
-	JLE      end1880
+	JLE      end2124
 	VPBLENDW $0x04, 46(BX), X5, X5
 
-end1880:
+end2124:
 	CMPQ     R8, $0x03
-	JLE      end1881
+	JLE      end2125
 	VPBLENDW $0x08, 68(BX), X5, X5
 
-end1881:
+end2125:
 	CMPQ     R8, $0x04
-	JLE      end1882
+	JLE      end2126
 	VPBLENDW $0x10, 90(BX), X5, X5
 
-end1882:
+end2126:
 	CMPQ     R8, $0x05
-	JLE      end1883
+	JLE      end2127
 	VPBLENDW $0x20, 112(BX), X5, X5
 
-end1883:
+end2127:
 	CMPQ     R8, $0x06
-	JLE      end1884
+	JLE      end2128
 	VPBLENDW $0x40, 134(BX), X5, X5
 
-end1884:
+end2128:
 	CMPQ     R8, $0x07
-	JLE      end1885
+	JLE      end2129
 	VPBLENDW $0x80, 156(BX), X5, X5
 
-end1885:
+end2129:
 	VPXOR        constant24<>+0(SB), X5, X5
 	VCVTPH2PS    X5, Y5
 	VCVTDQ2PS    Y2, Y2
@@ -37704,7 +41050,7 @@ end1885:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1829:
+end2073:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -37721,23 +41067,23 @@ end1829:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1826
-	JMP          end1825
+	JNZ          loop2070
+	JMP          end2069
 
-constants1823:
+constants2067:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start1824
+	JMP     start2068
 
-end1825:
+end2069:
 	VZEROUPPER
 	RET
 
-// func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ80AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-64
-	JMP constants1886
+TEXT ·streamQ80AVX512(SB), NOSPLIT, $0-88
+	JMP constants2130
 
-start1887:
+start2131:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -37746,15 +41092,15 @@ start1887:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1889:
+loop2133:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1891
+	JL     end2135
 
-loop1890:
+loop2134:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -37898,11 +41244,11 @@ loop1890:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1890
+	JGE            loop2134
 
-end1891:
+end2135:
 	TESTQ          R8, R8
-	JZ             end1892
+	JZ             end2136
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -37922,47 +41268,47 @@ end1891:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1893
+	JLE            end2137
 	VINSERTI128    $0x01, 138(AX), Y2, Y2
 
-end1893:
+end2137:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1894
+	JLE            end2138
 	VINSERTI128    $0x01, 154(AX), Y2, Y2
 
-end1894:
+end2138:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1895
+	JLE            end2139
 	VBROADCASTI128 70(AX), Y2
 
-end1895:
+end2139:
 	CMPQ        R8, $0x06
-	JLE         end1896
+	JLE         end2140
 	VINSERTI128 $0x01, 206(AX), Y2, Y2
 
-end1896:
+end2140:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1897
+	JLE            end2141
 	VBROADCASTI128 86(AX), Y2
 
-end1897:
+end2141:
 	CMPQ        R8, $0x06
-	JLE         end1898
+	JLE         end2142
 	VINSERTI128 $0x01, 222(AX), Y2, Y2
 
-end1898:
+end2142:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -37970,56 +41316,56 @@ end1898:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1899
+	JLE            end2143
 	VBROADCASTI128 36(AX), Y4
 
-end1899:
+end2143:
 	CMPQ        R8, $0x05
-	JLE         end1900
+	JLE         end2144
 	VINSERTI128 $0x01, 172(AX), Y4, Y4
 
-end1900:
+end2144:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1901
+	JLE            end2145
 	VBROADCASTI128 52(AX), Y4
 
-end1901:
+end2145:
 	CMPQ        R8, $0x05
-	JLE         end1902
+	JLE         end2146
 	VINSERTI128 $0x01, 188(AX), Y4, Y4
 
-end1902:
+end2146:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1903
+	JLE            end2147
 	VBROADCASTI128 104(AX), Y4
 
-end1903:
+end2147:
 	CMPQ        R8, $0x07
-	JLE         end1904
+	JLE         end2148
 	VINSERTI128 $0x01, 240(AX), Y4, Y4
 
-end1904:
+end2148:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1905
+	JLE            end2149
 	VBROADCASTI128 120(AX), Y4
 
-end1905:
+end2149:
 	CMPQ        R8, $0x07
-	JLE         end1906
+	JLE         end2150
 	VINSERTI128 $0x01, 256(AX), Y4, Y4
 
-end1906:
+end2150:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -38030,40 +41376,40 @@ end1906:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1907
+	JLE        end2151
 	VPBLENDW   $0x02, 32(AX), X4, X4
 
-end1907:
+end2151:
 	CMPQ     R8, $0x02
-	JLE      end1908
+	JLE      end2152
 	VPBLENDW $0x04, 64(AX), X4, X4
 
-end1908:
+end2152:
 	CMPQ     R8, $0x03
-	JLE      end1909
+	JLE      end2153
 	VPBLENDW $0x08, 96(AX), X4, X4
 
-end1909:
+end2153:
 	CMPQ     R8, $0x04
-	JLE      end1910
+	JLE      end2154
 	VPBLENDW $0x10, 128(AX), X4, X4
 
-end1910:
+end2154:
 	CMPQ     R8, $0x05
-	JLE      end1911
+	JLE      end2155
 	VPBLENDW $0x20, 160(AX), X4, X4
 
-end1911:
+end2155:
 	CMPQ     R8, $0x06
-	JLE      end1912
+	JLE      end2156
 	VPBLENDW $0x40, 192(AX), X4, X4
 
-end1912:
+end2156:
 	CMPQ     R8, $0x07
-	JLE      end1913
+	JLE      end2157
 	VPBLENDW $0x80, 224(AX), X4, X4
 
-end1913:
+end2157:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y5
@@ -38086,47 +41432,47 @@ end1913:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1914
+	JLE            end2158
 	VINSERTI128    $0x01, 138(BX), Y2, Y2
 
-end1914:
+end2158:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	VPDPBUSD       (DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 18(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1915
+	JLE            end2159
 	VINSERTI128    $0x01, 154(BX), Y2, Y2
 
-end1915:
+end2159:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       32(DI), Y2, Y4
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1916
+	JLE            end2160
 	VBROADCASTI128 70(BX), Y2
 
-end1916:
+end2160:
 	CMPQ        R8, $0x06
-	JLE         end1917
+	JLE         end2161
 	VINSERTI128 $0x01, 206(BX), Y2, Y2
 
-end1917:
+end2161:
 	VPXOR          Y3, Y2, Y2
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       128(DI), Y2, Y5
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1918
+	JLE            end2162
 	VBROADCASTI128 86(BX), Y2
 
-end1918:
+end2162:
 	CMPQ        R8, $0x06
-	JLE         end1919
+	JLE         end2163
 	VINSERTI128 $0x01, 222(BX), Y2, Y2
 
-end1919:
+end2163:
 	VPXOR          Y3, Y2, Y2
 	VPDPBUSD       160(DI), Y2, Y5
 	VPUNPCKLDQ     Y5, Y4, Y2
@@ -38134,56 +41480,56 @@ end1919:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1920
+	JLE            end2164
 	VBROADCASTI128 36(BX), Y4
 
-end1920:
+end2164:
 	CMPQ        R8, $0x05
-	JLE         end1921
+	JLE         end2165
 	VINSERTI128 $0x01, 172(BX), Y4, Y4
 
-end1921:
+end2165:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VPDPBUSD       64(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1922
+	JLE            end2166
 	VBROADCASTI128 52(BX), Y4
 
-end1922:
+end2166:
 	CMPQ        R8, $0x05
-	JLE         end1923
+	JLE         end2167
 	VINSERTI128 $0x01, 188(BX), Y4, Y4
 
-end1923:
+end2167:
 	VPXOR          Y3, Y4, Y4
 	VPDPBUSD       96(DI), Y4, Y5
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1924
+	JLE            end2168
 	VBROADCASTI128 104(BX), Y4
 
-end1924:
+end2168:
 	CMPQ        R8, $0x07
-	JLE         end1925
+	JLE         end2169
 	VINSERTI128 $0x01, 240(BX), Y4, Y4
 
-end1925:
+end2169:
 	VPXOR          Y3, Y4, Y4
 	VXORPS         Y6, Y6, Y6
 	VPDPBUSD       192(DI), Y4, Y6
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1926
+	JLE            end2170
 	VBROADCASTI128 120(BX), Y4
 
-end1926:
+end2170:
 	CMPQ        R8, $0x07
-	JLE         end1927
+	JLE         end2171
 	VINSERTI128 $0x01, 256(BX), Y4, Y4
 
-end1927:
+end2171:
 	VPXOR      Y3, Y4, Y4
 	VPDPBUSD   224(DI), Y4, Y6
 	VPUNPCKLDQ Y6, Y5, Y4
@@ -38194,40 +41540,40 @@ end1927:
 	VPADDD     Y2, Y5, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1928
+	JLE        end2172
 	VPBLENDW   $0x02, 32(BX), X4, X4
 
-end1928:
+end2172:
 	CMPQ     R8, $0x02
-	JLE      end1929
+	JLE      end2173
 	VPBLENDW $0x04, 64(BX), X4, X4
 
-end1929:
+end2173:
 	CMPQ     R8, $0x03
-	JLE      end1930
+	JLE      end2174
 	VPBLENDW $0x08, 96(BX), X4, X4
 
-end1930:
+end2174:
 	CMPQ     R8, $0x04
-	JLE      end1931
+	JLE      end2175
 	VPBLENDW $0x10, 128(BX), X4, X4
 
-end1931:
+end2175:
 	CMPQ     R8, $0x05
-	JLE      end1932
+	JLE      end2176
 	VPBLENDW $0x20, 160(BX), X4, X4
 
-end1932:
+end2176:
 	CMPQ     R8, $0x06
-	JLE      end1933
+	JLE      end2177
 	VPBLENDW $0x40, 192(BX), X4, X4
 
-end1933:
+end2177:
 	CMPQ     R8, $0x07
-	JLE      end1934
+	JLE      end2178
 	VPBLENDW $0x80, 224(BX), X4, X4
 
-end1934:
+end2178:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y5
@@ -38238,7 +41584,7 @@ end1934:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1892:
+end2136:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38255,14 +41601,14 @@ end1892:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1889
-	JMP          end1888
+	JNZ          loop2133
+	JMP          end2132
 
-constants1886:
+constants2130:
 	VMOVUPS constant123<>+0(SB), Y3
-	JMP     start1887
+	JMP     start2131
 
-end1888:
+end2132:
 	VZEROUPPER
 	RET
 
@@ -38272,7 +41618,7 @@ TEXT ·panel32SignedAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop1935:
+loop2179:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -38307,7 +41653,7 @@ loop1935:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop1935
+	JNZ       loop2179
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -38315,18 +41661,18 @@ loop1935:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop1936:
+loop2180:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop1937:
+loop2181:
 	MOVQ lines+48(FP), R10
 
-loop1938:
+loop2182:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop1938
+	JNZ          loop2182
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -38409,7 +41755,7 @@ loop1938:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop1939:
+loop2183:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -38456,10 +41802,10 @@ loop1939:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop1939
+	JNZ          loop2183
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop1937
+	JNZ          loop2181
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -38467,16 +41813,16 @@ loop1939:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop1936
+	JNZ          loop2180
 	VZEROUPPER
 	RET
 
-// func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ4NLAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-64
-	JMP constants1940
+TEXT ·streamIQ4NLAVX512(SB), NOSPLIT, $0-88
+	JMP constants2184
 
-start1941:
+start2185:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -38485,15 +41831,15 @@ start1941:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1943:
+loop2187:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1945
+	JL     end2189
 
-loop1944:
+loop2188:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -38653,11 +41999,11 @@ loop1944:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1944
+	JGE            loop2188
 
-end1945:
+end2189:
 	TESTQ          R8, R8
-	JZ             end1946
+	JZ             end2190
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -38673,10 +42019,10 @@ end1945:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1947
+	JLE            end2191
 	VINSERTI128    $0x01, 74(AX), Y2, Y2
 
-end1947:
+end2191:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -38689,15 +42035,15 @@ end1947:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1948
+	JLE            end2192
 	VBROADCASTI128 38(AX), Y2
 
-end1948:
+end2192:
 	CMPQ        R8, $0x06
-	JLE         end1949
+	JLE         end2193
 	VINSERTI128 $0x01, 110(AX), Y2, Y2
 
-end1949:
+end2193:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -38713,15 +42059,15 @@ end1949:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1950
+	JLE            end2194
 	VBROADCASTI128 20(AX), Y4
 
-end1950:
+end2194:
 	CMPQ        R8, $0x05
-	JLE         end1951
+	JLE         end2195
 	VINSERTI128 $0x01, 92(AX), Y4, Y4
 
-end1951:
+end2195:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -38734,15 +42080,15 @@ end1951:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1952
+	JLE            end2196
 	VBROADCASTI128 56(AX), Y4
 
-end1952:
+end2196:
 	CMPQ        R8, $0x07
-	JLE         end1953
+	JLE         end2197
 	VINSERTI128 $0x01, 128(AX), Y4, Y4
 
-end1953:
+end2197:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -38761,40 +42107,40 @@ end1953:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1954
+	JLE        end2198
 	VPBLENDW   $0x02, 16(AX), X4, X4
 
-end1954:
+end2198:
 	CMPQ     R8, $0x02
-	JLE      end1955
+	JLE      end2199
 	VPBLENDW $0x04, 32(AX), X4, X4
 
-end1955:
+end2199:
 	CMPQ     R8, $0x03
-	JLE      end1956
+	JLE      end2200
 	VPBLENDW $0x08, 48(AX), X4, X4
 
-end1956:
+end2200:
 	CMPQ     R8, $0x04
-	JLE      end1957
+	JLE      end2201
 	VPBLENDW $0x10, 64(AX), X4, X4
 
-end1957:
+end2201:
 	CMPQ     R8, $0x05
-	JLE      end1958
+	JLE      end2202
 	VPBLENDW $0x20, 80(AX), X4, X4
 
-end1958:
+end2202:
 	CMPQ     R8, $0x06
-	JLE      end1959
+	JLE      end2203
 	VPBLENDW $0x40, 96(AX), X4, X4
 
-end1959:
+end2203:
 	CMPQ     R8, $0x07
-	JLE      end1960
+	JLE      end2204
 	VPBLENDW $0x80, 112(AX), X4, X4
 
-end1960:
+end2204:
 	VCVTPH2PS      X4, Y4
 	VCVTDQ2PS      Y2, Y2
 	VMOVUPS        288(DI), Y7
@@ -38813,10 +42159,10 @@ end1960:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 2(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1961
+	JLE            end2205
 	VINSERTI128    $0x01, 74(BX), Y2, Y2
 
-end1961:
+end2205:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -38829,15 +42175,15 @@ end1961:
 	VPDPBUSD       32(DI), Y2, Y7
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1962
+	JLE            end2206
 	VBROADCASTI128 38(BX), Y2
 
-end1962:
+end2206:
 	CMPQ        R8, $0x06
-	JLE         end1963
+	JLE         end2207
 	VINSERTI128 $0x01, 110(BX), Y2, Y2
 
-end1963:
+end2207:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VPXOR          Y6, Y4, Y4
@@ -38853,15 +42199,15 @@ end1963:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1964
+	JLE            end2208
 	VBROADCASTI128 20(BX), Y4
 
-end1964:
+end2208:
 	CMPQ        R8, $0x05
-	JLE         end1965
+	JLE         end2209
 	VINSERTI128 $0x01, 92(BX), Y4, Y4
 
-end1965:
+end2209:
 	VPAND          Y4, Y3, Y7
 	VPSHUFB        Y7, Y5, Y7
 	VPXOR          Y6, Y7, Y7
@@ -38874,15 +42220,15 @@ end1965:
 	VPDPBUSD       96(DI), Y4, Y8
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1966
+	JLE            end2210
 	VBROADCASTI128 56(BX), Y4
 
-end1966:
+end2210:
 	CMPQ        R8, $0x07
-	JLE         end1967
+	JLE         end2211
 	VINSERTI128 $0x01, 128(BX), Y4, Y4
 
-end1967:
+end2211:
 	VPAND      Y4, Y3, Y7
 	VPSHUFB    Y7, Y5, Y7
 	VPXOR      Y6, Y7, Y7
@@ -38901,40 +42247,40 @@ end1967:
 	VPADDD     Y2, Y7, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end1968
+	JLE        end2212
 	VPBLENDW   $0x02, 16(BX), X4, X4
 
-end1968:
+end2212:
 	CMPQ     R8, $0x02
-	JLE      end1969
+	JLE      end2213
 	VPBLENDW $0x04, 32(BX), X4, X4
 
-end1969:
+end2213:
 	CMPQ     R8, $0x03
-	JLE      end1970
+	JLE      end2214
 	VPBLENDW $0x08, 48(BX), X4, X4
 
-end1970:
+end2214:
 	CMPQ     R8, $0x04
-	JLE      end1971
+	JLE      end2215
 	VPBLENDW $0x10, 64(BX), X4, X4
 
-end1971:
+end2215:
 	CMPQ     R8, $0x05
-	JLE      end1972
+	JLE      end2216
 	VPBLENDW $0x20, 80(BX), X4, X4
 
-end1972:
+end2216:
 	CMPQ     R8, $0x06
-	JLE      end1973
+	JLE      end2217
 	VPBLENDW $0x40, 96(BX), X4, X4
 
-end1973:
+end2217:
 	CMPQ     R8, $0x07
-	JLE      end1974
+	JLE      end2218
 	VPBLENDW $0x80, 112(BX), X4, X4
 
-end1974:
+end2218:
 	VCVTPH2PS    X4, Y4
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      288(DI), Y7
@@ -38945,7 +42291,7 @@ end1974:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1946:
+end2190:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -38962,25 +42308,25 @@ end1946:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1943
-	JMP          end1942
+	JNZ          loop2187
+	JMP          end2186
 
-constants1940:
+constants2184:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
 	VMOVUPS constant123<>+0(SB), Y6
-	JMP     start1941
+	JMP     start2185
 
-end1942:
+end2186:
 	VZEROUPPER
 	RET
 
-// func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamMXFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
-TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants1975
+TEXT ·streamMXFP4AVX512(SB), NOSPLIT, $0-88
+	JMP constants2219
 
-start1976:
+start2220:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -38989,15 +42335,15 @@ start1976:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop1978:
+loop2222:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end1980
+	JL     end2224
 
-loop1979:
+loop2223:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39153,11 +42499,11 @@ loop1979:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop1979
+	JGE            loop2223
 
-end1980:
+end2224:
 	TESTQ          R8, R8
-	JZ             end1981
+	JZ             end2225
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -39173,10 +42519,10 @@ end1980:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(AX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1982
+	JLE            end2226
 	VINSERTI128    $0x01, 69(AX), Y2, Y2
 
-end1982:
+end2226:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -39187,15 +42533,15 @@ end1982:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1983
+	JLE            end2227
 	VBROADCASTI128 35(AX), Y2
 
-end1983:
+end2227:
 	CMPQ        R8, $0x06
-	JLE         end1984
+	JLE         end2228
 	VINSERTI128 $0x01, 103(AX), Y2, Y2
 
-end1984:
+end2228:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -39209,15 +42555,15 @@ end1984:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1985
+	JLE            end2229
 	VBROADCASTI128 18(AX), Y4
 
-end1985:
+end2229:
 	CMPQ        R8, $0x05
-	JLE         end1986
+	JLE         end2230
 	VINSERTI128 $0x01, 86(AX), Y4, Y4
 
-end1986:
+end2230:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -39228,15 +42574,15 @@ end1986:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end1987
+	JLE            end2231
 	VBROADCASTI128 52(AX), Y4
 
-end1987:
+end2231:
 	CMPQ        R8, $0x07
-	JLE         end1988
+	JLE         end2232
 	VINSERTI128 $0x01, 120(AX), Y4, Y4
 
-end1988:
+end2232:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -39253,40 +42599,40 @@ end1988:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (AX), X4
 	CMPQ       R8, $0x01
-	JLE        end1989
+	JLE        end2233
 	VPBLENDW   $0x02, 15(AX), X4, X4
 
-end1989:
+end2233:
 	CMPQ     R8, $0x02
-	JLE      end1990
+	JLE      end2234
 	VPBLENDW $0x04, 30(AX), X4, X4
 
-end1990:
+end2234:
 	CMPQ     R8, $0x03
-	JLE      end1991
+	JLE      end2235
 	VPBLENDW $0x08, 45(AX), X4, X4
 
-end1991:
+end2235:
 	CMPQ     R8, $0x04
-	JLE      end1992
+	JLE      end2236
 	VPBLENDW $0x10, 60(AX), X4, X4
 
-end1992:
+end2236:
 	CMPQ     R8, $0x05
-	JLE      end1993
+	JLE      end2237
 	VPBLENDW $0x20, 75(AX), X4, X4
 
-end1993:
+end2237:
 	CMPQ     R8, $0x06
-	JLE      end1994
+	JLE      end2238
 	VPBLENDW $0x40, 90(AX), X4, X4
 
-end1994:
+end2238:
 	CMPQ     R8, $0x07
-	JLE      end1995
+	JLE      end2239
 	VPBLENDW $0x80, 105(AX), X4, X4
 
-end1995:
+end2239:
 	VPMOVZXWD      X4, Y4
 	VPAND          constant32<>+0(SB), Y4, Y4
 	VPSUBD         constant33<>+0(SB), Y4, Y6
@@ -39311,10 +42657,10 @@ end1995:
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTI128 1(BX), Y2
 	CMPQ           R8, $0x04
-	JLE            end1996
+	JLE            end2240
 	VINSERTI128    $0x01, 69(BX), Y2, Y2
 
-end1996:
+end2240:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y6, Y6, Y6
@@ -39325,15 +42671,15 @@ end1996:
 	VPDPBUSD       32(DI), Y2, Y6
 	VXORPS         Y2, Y2, Y2
 	CMPQ           R8, $0x02
-	JLE            end1997
+	JLE            end2241
 	VBROADCASTI128 35(BX), Y2
 
-end1997:
+end2241:
 	CMPQ        R8, $0x06
-	JLE         end1998
+	JLE         end2242
 	VINSERTI128 $0x01, 103(BX), Y2, Y2
 
-end1998:
+end2242:
 	VPAND          Y2, Y3, Y4
 	VPSHUFB        Y4, Y5, Y4
 	VXORPS         Y7, Y7, Y7
@@ -39347,15 +42693,15 @@ end1998:
 	VPADDD         Y4, Y2, Y2
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x01
-	JLE            end1999
+	JLE            end2243
 	VBROADCASTI128 18(BX), Y4
 
-end1999:
+end2243:
 	CMPQ        R8, $0x05
-	JLE         end2000
+	JLE         end2244
 	VINSERTI128 $0x01, 86(BX), Y4, Y4
 
-end2000:
+end2244:
 	VPAND          Y4, Y3, Y6
 	VPSHUFB        Y6, Y5, Y6
 	VXORPS         Y7, Y7, Y7
@@ -39366,15 +42712,15 @@ end2000:
 	VPDPBUSD       96(DI), Y4, Y7
 	VXORPS         Y4, Y4, Y4
 	CMPQ           R8, $0x03
-	JLE            end2001
+	JLE            end2245
 	VBROADCASTI128 52(BX), Y4
 
-end2001:
+end2245:
 	CMPQ        R8, $0x07
-	JLE         end2002
+	JLE         end2246
 	VINSERTI128 $0x01, 120(BX), Y4, Y4
 
-end2002:
+end2246:
 	VPAND      Y4, Y3, Y6
 	VPSHUFB    Y6, Y5, Y6
 	VXORPS     Y8, Y8, Y8
@@ -39391,40 +42737,40 @@ end2002:
 	VPADDD     Y2, Y6, Y2
 	VMOVDQU    (BX), X4
 	CMPQ       R8, $0x01
-	JLE        end2003
+	JLE        end2247
 	VPBLENDW   $0x02, 15(BX), X4, X4
 
-end2003:
+end2247:
 	CMPQ     R8, $0x02
-	JLE      end2004
+	JLE      end2248
 	VPBLENDW $0x04, 30(BX), X4, X4
 
-end2004:
+end2248:
 	CMPQ     R8, $0x03
-	JLE      end2005
+	JLE      end2249
 	VPBLENDW $0x08, 45(BX), X4, X4
 
-end2005:
+end2249:
 	CMPQ     R8, $0x04
-	JLE      end2006
+	JLE      end2250
 	VPBLENDW $0x10, 60(BX), X4, X4
 
-end2006:
+end2250:
 	CMPQ     R8, $0x05
-	JLE      end2007
+	JLE      end2251
 	VPBLENDW $0x20, 75(BX), X4, X4
 
-end2007:
+end2251:
 	CMPQ     R8, $0x06
-	JLE      end2008
+	JLE      end2252
 	VPBLENDW $0x40, 90(BX), X4, X4
 
-end2008:
+end2252:
 	CMPQ     R8, $0x07
-	JLE      end2009
+	JLE      end2253
 	VPBLENDW $0x80, 105(BX), X4, X4
 
-end2009:
+end2253:
 	VPMOVZXWD    X4, Y4
 	VPAND        constant32<>+0(SB), Y4, Y4
 	VPSUBD       constant33<>+0(SB), Y4, Y6
@@ -39441,7 +42787,7 @@ end2009:
 	VBLENDVPS    Y4, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end1981:
+end2225:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -39458,15 +42804,15 @@ end1981:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop1978
-	JMP          end1977
+	JNZ          loop2222
+	JMP          end2221
 
-constants1975:
+constants2219:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start1976
+	JMP     start2220
 
-end1977:
+end2221:
 	VZEROUPPER
 	RET
 
@@ -39476,7 +42822,7 @@ TEXT ·panel32Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop2010:
+loop2254:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -39511,7 +42857,7 @@ loop2010:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2010
+	JNZ       loop2254
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -39519,18 +42865,18 @@ loop2010:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2011:
+loop2255:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2012:
+loop2256:
 	MOVQ lines+48(FP), R10
 
-loop2013:
+loop2257:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2013
+	JNZ          loop2257
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -39595,7 +42941,7 @@ loop2013:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2014:
+loop2258:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -39642,10 +42988,10 @@ loop2014:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2014
+	JNZ          loop2258
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2012
+	JNZ          loop2256
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -39653,16 +42999,16 @@ loop2014:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2011
+	JNZ          loop2255
 	VZEROUPPER
 	RET
 
-// func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-64
-	JMP constants2015
+// func streamMXFP4APARTAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, FMA3, MMX+
+TEXT ·streamMXFP4APARTAVX512(SB), NOSPLIT, $0-88
+	JMP constants2259
 
-start2016:
+start2260:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -39671,15 +43017,529 @@ start2016:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2018:
+loop2262:
+	MOVQ   x+8(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   $0x00, R8
+	SHRQ   $0x00, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	MOVQ   top+80(FP), R9
+	ADDQ   DX, R9
+	SHRQ   $0x00, R9
+	IMULQ  scalesStride+72(FP), R9
+	ADDQ   scales+64(FP), R9
+	INCQ   top+80(FP)
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end2264
+
+loop2263:
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VBROADCASTI128 (AX), Y2
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y4, Y7
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VBROADCASTI128 (BX), Y4
+	VINSERTI128    $0x01, 64(BX), Y4, Y4
+	VPSRLD         $0x04, Y4, Y8
+	VPUNPCKLBW     Y8, Y4, Y9
+	VPAND          Y9, Y5, Y9
+	VPSHUFB        Y9, Y6, Y9
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       (DI), Y9, Y10
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VPUNPCKHBW     Y8, Y4, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       32(DI), Y2, Y10
+	VBROADCASTI128 32(AX), Y2
+	VINSERTI128    $0x01, 96(AX), Y2, Y2
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y4, Y8
+	VBROADCASTI128 32(BX), Y4
+	VINSERTI128    $0x01, 96(BX), Y4, Y4
+	VPSRLD         $0x04, Y4, Y9
+	VPUNPCKLBW     Y9, Y4, Y11
+	VPAND          Y11, Y5, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       128(DI), Y11, Y12
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       160(DI), Y2, Y8
+	VPUNPCKHBW     Y9, Y4, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       160(DI), Y2, Y12
+	VPUNPCKLDQ     Y8, Y7, Y2
+	VPUNPCKHDQ     Y8, Y7, Y3
+	VPADDD         Y3, Y2, Y2
+	VPUNPCKLDQ     Y12, Y10, Y3
+	VPUNPCKHDQ     Y12, Y10, Y4
+	VPADDD         Y4, Y3, Y3
+	VBROADCASTI128 16(AX), Y4
+	VINSERTI128    $0x01, 80(AX), Y4, Y4
+	VPSRLD         $0x04, Y4, Y7
+	VPUNPCKLBW     Y7, Y4, Y8
+	VPAND          Y8, Y5, Y8
+	VPSHUFB        Y8, Y6, Y8
+	VXORPS         Y9, Y9, Y9
+	VPDPBUSD       64(DI), Y8, Y9
+	VBROADCASTI128 16(BX), Y8
+	VINSERTI128    $0x01, 80(BX), Y8, Y8
+	VPSRLD         $0x04, Y8, Y10
+	VPUNPCKLBW     Y10, Y8, Y11
+	VPAND          Y11, Y5, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VXORPS         Y12, Y12, Y12
+	VPDPBUSD       64(DI), Y11, Y12
+	VPUNPCKHBW     Y7, Y4, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VPDPBUSD       96(DI), Y4, Y9
+	VPUNPCKHBW     Y10, Y8, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VPDPBUSD       96(DI), Y4, Y12
+	VBROADCASTI128 48(AX), Y4
+	VINSERTI128    $0x01, 112(AX), Y4, Y4
+	VPSRLD         $0x04, Y4, Y7
+	VPUNPCKLBW     Y7, Y4, Y8
+	VPAND          Y8, Y5, Y8
+	VPSHUFB        Y8, Y6, Y8
+	VXORPS         Y10, Y10, Y10
+	VPDPBUSD       192(DI), Y8, Y10
+	VBROADCASTI128 48(BX), Y8
+	VINSERTI128    $0x01, 112(BX), Y8, Y8
+	VPSRLD         $0x04, Y8, Y11
+	VPUNPCKLBW     Y11, Y8, Y13
+	VPAND          Y13, Y5, Y13
+	VPSHUFB        Y13, Y6, Y13
+	VXORPS         Y14, Y14, Y14
+	VPDPBUSD       192(DI), Y13, Y14
+	VPUNPCKHBW     Y7, Y4, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VPDPBUSD       224(DI), Y4, Y10
+	VPUNPCKHBW     Y11, Y8, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VPDPBUSD       224(DI), Y4, Y14
+	VPUNPCKLDQ     Y10, Y9, Y4
+	VPUNPCKHDQ     Y10, Y9, Y7
+	VPADDD         Y7, Y4, Y4
+	VPUNPCKLDQ     Y14, Y12, Y7
+	VPUNPCKHDQ     Y14, Y12, Y8
+	VPADDD         Y8, Y7, Y7
+	VPUNPCKLDQ     Y4, Y2, Y8
+	VPUNPCKHDQ     Y4, Y2, Y2
+	VPADDD         Y2, Y8, Y2
+	VPUNPCKLDQ     Y7, Y3, Y4
+	VPUNPCKHDQ     Y7, Y3, Y3
+	VPADDD         Y3, Y4, Y3
+	VPMOVZXBD      (R8), Y4
+	VPSUBD         constant33<>+0(SB), Y4, Y7
+	VPSLLD         $0x17, Y7, Y7
+	VPADDD         constant33<>+0(SB), Y4, Y4
+	VPSLLD         $0x15, Y4, Y4
+	VPMAXSD        Y7, Y4, Y4
+	VPMOVZXBD      (R9), Y7
+	VPSUBD         constant33<>+0(SB), Y7, Y8
+	VPSLLD         $0x17, Y8, Y8
+	VPADDD         constant33<>+0(SB), Y7, Y7
+	VPSLLD         $0x15, Y7, Y7
+	VPMAXSD        Y8, Y7, Y7
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y8
+	VFNMADD231PS   constant36<>+0(SB), Y8, Y2
+	VMULPS         Y4, Y2, Y2
+	VFMADD231PS    256(DI), Y2, Y0
+	ADDQ           $0x00000080, AX
+	ADDQ           $0x00000008, R8
+	VCVTDQ2PS      Y3, Y3
+	VMOVUPS        288(DI), Y2
+	VFNMADD231PS   constant36<>+0(SB), Y2, Y3
+	VMULPS         Y7, Y3, Y3
+	VFMADD231PS    256(DI), Y3, Y1
+	ADDQ           $0x00000080, BX
+	ADDQ           $0x00000008, R9
+	ADDQ           xStride+16(FP), DI
+	SUBQ           $0x00000008, R10
+	CMPQ           R10, $0x00000008
+	JGE            loop2263
+
+end2264:
+	TESTQ          R10, R10
+	JZ             end2265
+	MOVQ           R10, R12
+	NEGQ           R12
+	LEAQ           constant0<>+0(SB), R11
+	LEAQ           32(R11)(R12*4), R11
+	IMUL3Q         $0x00000080, R10, R12
+	SHRQ           $0x03, R12
+	PREFETCHT1     8192(AX)
+	PREFETCHT0     1024(AX)
+	PREFETCHT1     8256(AX)
+	PREFETCHT0     1088(AX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (AX), Y2
+	CMPQ           R10, $0x04
+	JLE            end2266
+	VINSERTI128    $0x01, 64(AX), Y2, Y2
+
+end2266:
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y4, Y7
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R10, $0x02
+	JLE            end2267
+	VBROADCASTI128 32(AX), Y2
+
+end2267:
+	CMPQ        R10, $0x06
+	JLE         end2268
+	VINSERTI128 $0x01, 96(AX), Y2, Y2
+
+end2268:
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y4, Y8
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       160(DI), Y2, Y8
+	VPUNPCKLDQ     Y8, Y7, Y2
+	VPUNPCKHDQ     Y8, Y7, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x01
+	JLE            end2269
+	VBROADCASTI128 16(AX), Y3
+
+end2269:
+	CMPQ        R10, $0x05
+	JLE         end2270
+	VINSERTI128 $0x01, 80(AX), Y3, Y3
+
+end2270:
+	VPSRLD         $0x04, Y3, Y4
+	VPUNPCKLBW     Y4, Y3, Y7
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VPUNPCKHBW     Y4, Y3, Y3
+	VPAND          Y3, Y5, Y3
+	VPSHUFB        Y3, Y6, Y3
+	VPDPBUSD       96(DI), Y3, Y8
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x03
+	JLE            end2271
+	VBROADCASTI128 48(AX), Y3
+
+end2271:
+	CMPQ        R10, $0x07
+	JLE         end2272
+	VINSERTI128 $0x01, 112(AX), Y3, Y3
+
+end2272:
+	VPSRLD     $0x04, Y3, Y4
+	VPUNPCKLBW Y4, Y3, Y7
+	VPAND      Y7, Y5, Y7
+	VPSHUFB    Y7, Y6, Y7
+	VXORPS     Y9, Y9, Y9
+	VPDPBUSD   192(DI), Y7, Y9
+	VPUNPCKHBW Y4, Y3, Y3
+	VPAND      Y3, Y5, Y3
+	VPSHUFB    Y3, Y6, Y3
+	VPDPBUSD   224(DI), Y3, Y9
+	VPUNPCKLDQ Y9, Y8, Y3
+	VPUNPCKHDQ Y9, Y8, Y4
+	VPADDD     Y4, Y3, Y3
+	VPUNPCKLDQ Y3, Y2, Y4
+	VPUNPCKHDQ Y3, Y2, Y2
+	VPADDD     Y2, Y4, Y2
+	VXORPS     Y3, Y3, Y3
+	VPINSRB    $0x00, (R8), X3, X3
+	CMPQ       R10, $0x01
+	JLE        end2273
+	VPINSRB    $0x01, 1(R8), X3, X3
+
+end2273:
+	CMPQ    R10, $0x02
+	JLE     end2274
+	VPINSRB $0x02, 2(R8), X3, X3
+
+end2274:
+	CMPQ    R10, $0x03
+	JLE     end2275
+	VPINSRB $0x03, 3(R8), X3, X3
+
+end2275:
+	CMPQ    R10, $0x04
+	JLE     end2276
+	VPINSRB $0x04, 4(R8), X3, X3
+
+end2276:
+	CMPQ    R10, $0x05
+	JLE     end2277
+	VPINSRB $0x05, 5(R8), X3, X3
+
+end2277:
+	CMPQ    R10, $0x06
+	JLE     end2278
+	VPINSRB $0x06, 6(R8), X3, X3
+
+end2278:
+	CMPQ    R10, $0x07
+	JLE     end2279
+	VPINSRB $0x07, 7(R8), X3, X3
+
+end2279:
+	VPMOVZXBD      X3, Y3
+	VPSUBD         constant33<>+0(SB), Y3, Y4
+	VPSLLD         $0x17, Y4, Y4
+	VPADDD         constant33<>+0(SB), Y3, Y3
+	VPSLLD         $0x15, Y3, Y3
+	VPMAXSD        Y4, Y3, Y3
+	VCVTDQ2PS      Y2, Y2
+	VMOVUPS        288(DI), Y4
+	VFNMADD231PS   constant36<>+0(SB), Y4, Y2
+	VMULPS         Y3, Y2, Y2
+	VFMADD132PS    256(DI), Y0, Y2
+	VMOVUPS        (R11), Y3
+	VBLENDVPS      Y3, Y2, Y0, Y0
+	ADDQ           R12, AX
+	PREFETCHT1     8192(BX)
+	PREFETCHT0     1024(BX)
+	PREFETCHT1     8256(BX)
+	PREFETCHT0     1088(BX)
+	VXORPS         Y2, Y2, Y2
+	VBROADCASTI128 (BX), Y2
+	CMPQ           R10, $0x04
+	JLE            end2280
+	VINSERTI128    $0x01, 64(BX), Y2, Y2
+
+end2280:
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VXORPS         Y7, Y7, Y7
+	VPDPBUSD       (DI), Y4, Y7
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       32(DI), Y2, Y7
+	VXORPS         Y2, Y2, Y2
+	CMPQ           R10, $0x02
+	JLE            end2281
+	VBROADCASTI128 32(BX), Y2
+
+end2281:
+	CMPQ        R10, $0x06
+	JLE         end2282
+	VINSERTI128 $0x01, 96(BX), Y2, Y2
+
+end2282:
+	VPSRLD         $0x04, Y2, Y3
+	VPUNPCKLBW     Y3, Y2, Y4
+	VPAND          Y4, Y5, Y4
+	VPSHUFB        Y4, Y6, Y4
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       128(DI), Y4, Y8
+	VPUNPCKHBW     Y3, Y2, Y2
+	VPAND          Y2, Y5, Y2
+	VPSHUFB        Y2, Y6, Y2
+	VPDPBUSD       160(DI), Y2, Y8
+	VPUNPCKLDQ     Y8, Y7, Y2
+	VPUNPCKHDQ     Y8, Y7, Y3
+	VPADDD         Y3, Y2, Y2
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x01
+	JLE            end2283
+	VBROADCASTI128 16(BX), Y3
+
+end2283:
+	CMPQ        R10, $0x05
+	JLE         end2284
+	VINSERTI128 $0x01, 80(BX), Y3, Y3
+
+end2284:
+	VPSRLD         $0x04, Y3, Y4
+	VPUNPCKLBW     Y4, Y3, Y7
+	VPAND          Y7, Y5, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VXORPS         Y8, Y8, Y8
+	VPDPBUSD       64(DI), Y7, Y8
+	VPUNPCKHBW     Y4, Y3, Y3
+	VPAND          Y3, Y5, Y3
+	VPSHUFB        Y3, Y6, Y3
+	VPDPBUSD       96(DI), Y3, Y8
+	VXORPS         Y3, Y3, Y3
+	CMPQ           R10, $0x03
+	JLE            end2285
+	VBROADCASTI128 48(BX), Y3
+
+end2285:
+	CMPQ        R10, $0x07
+	JLE         end2286
+	VINSERTI128 $0x01, 112(BX), Y3, Y3
+
+end2286:
+	VPSRLD     $0x04, Y3, Y4
+	VPUNPCKLBW Y4, Y3, Y7
+	VPAND      Y7, Y5, Y7
+	VPSHUFB    Y7, Y6, Y7
+	VXORPS     Y9, Y9, Y9
+	VPDPBUSD   192(DI), Y7, Y9
+	VPUNPCKHBW Y4, Y3, Y3
+	VPAND      Y3, Y5, Y3
+	VPSHUFB    Y3, Y6, Y3
+	VPDPBUSD   224(DI), Y3, Y9
+	VPUNPCKLDQ Y9, Y8, Y3
+	VPUNPCKHDQ Y9, Y8, Y4
+	VPADDD     Y4, Y3, Y3
+	VPUNPCKLDQ Y3, Y2, Y4
+	VPUNPCKHDQ Y3, Y2, Y2
+	VPADDD     Y2, Y4, Y2
+	VXORPS     Y3, Y3, Y3
+	VPINSRB    $0x00, (R9), X3, X3
+	CMPQ       R10, $0x01
+	JLE        end2287
+	VPINSRB    $0x01, 1(R9), X3, X3
+
+end2287:
+	CMPQ    R10, $0x02
+	JLE     end2288
+	VPINSRB $0x02, 2(R9), X3, X3
+
+end2288:
+	CMPQ    R10, $0x03
+	JLE     end2289
+	VPINSRB $0x03, 3(R9), X3, X3
+
+end2289:
+	CMPQ    R10, $0x04
+	JLE     end2290
+	VPINSRB $0x04, 4(R9), X3, X3
+
+end2290:
+	CMPQ    R10, $0x05
+	JLE     end2291
+	VPINSRB $0x05, 5(R9), X3, X3
+
+end2291:
+	CMPQ    R10, $0x06
+	JLE     end2292
+	VPINSRB $0x06, 6(R9), X3, X3
+
+end2292:
+	CMPQ    R10, $0x07
+	JLE     end2293
+	VPINSRB $0x07, 7(R9), X3, X3
+
+end2293:
+	VPMOVZXBD    X3, Y3
+	VPSUBD       constant33<>+0(SB), Y3, Y4
+	VPSLLD       $0x17, Y4, Y4
+	VPADDD       constant33<>+0(SB), Y3, Y3
+	VPSLLD       $0x15, Y3, Y3
+	VPMAXSD      Y4, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      288(DI), Y4
+	VFNMADD231PS constant36<>+0(SB), Y4, Y2
+	VMULPS       Y3, Y2, Y2
+	VFMADD132PS  256(DI), Y1, Y2
+	VMOVUPS      (R11), Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	ADDQ         R12, BX
+
+end2265:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2262
+	JMP          end2261
+
+constants2259:
+	VMOVUPS constant20<>+0(SB), Y5
+	VMOVUPS constant34<>+0(SB), Y6
+	JMP     start2260
+
+end2261:
+	VZEROUPPER
+	RET
+
+// func streamQ2KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamQ2KAVX512(SB), NOSPLIT, $0-88
+	JMP constants2294
+
+start2295:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2297:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2020
+	JL     end2299
 
-loop2019:
+loop2298:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -39867,9 +43727,9 @@ loop2019:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2019
+	JGE            loop2298
 
-end2020:
+end2299:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -39886,14 +43746,14 @@ end2020:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2018
-	JMP          end2017
+	JNZ          loop2297
+	JMP          end2296
 
-constants2015:
+constants2294:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start2016
+	JMP     start2295
 
-end2017:
+end2296:
 	VZEROUPPER
 	RET
 
@@ -39903,7 +43763,7 @@ TEXT ·panel16MinimumAVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000008, CX
 
-loop2021:
+loop2300:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -39938,7 +43798,7 @@ loop2021:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2021
+	JNZ       loop2300
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -39946,18 +43806,18 @@ loop2021:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2022:
+loop2301:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2023:
+loop2302:
 	MOVQ lines+48(FP), R10
 
-loop2024:
+loop2303:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	DECQ       R10
-	JNZ        loop2024
+	JNZ        loop2303
 	VMOVUPS    (DX)(R8*1), Z0
 	VMOVUPS    128(DX)(R8*1), Z1
 	VMOVUPS    256(DX)(R8*1), Z2
@@ -40026,7 +43886,7 @@ loop2024:
 	ADDQ       CX, R12
 	MOVQ       tokens+16(FP), R13
 
-loop2025:
+loop2304:
 	VXORPS       Z24, Z24, Z24
 	VXORPS       Z25, Z25, Z25
 	VBROADCASTSS (R11), Z26
@@ -40080,10 +43940,10 @@ loop2025:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2025
+	JNZ          loop2304
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2023
+	JNZ          loop2302
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -40091,16 +43951,16 @@ loop2025:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2022
+	JNZ          loop2301
 	VZEROUPPER
 	RET
 
-// func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ3KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-64
-	JMP constants2026
+TEXT ·streamQ3KAVX512(SB), NOSPLIT, $0-88
+	JMP constants2305
 
-start2027:
+start2306:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40109,15 +43969,15 @@ start2027:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2029:
+loop2308:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2031
+	JL     end2310
 
-loop2030:
+loop2309:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -40391,9 +44251,9 @@ loop2030:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2030
+	JGE            loop2309
 
-end2031:
+end2310:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40410,14 +44270,14 @@ end2031:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2029
-	JMP          end2028
+	JNZ          loop2308
+	JMP          end2307
 
-constants2026:
+constants2305:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start2027
+	JMP     start2306
 
-end2028:
+end2307:
 	VZEROUPPER
 	RET
 
@@ -40427,7 +44287,7 @@ TEXT ·panel16Zero4AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2032:
+loop2311:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -40462,7 +44322,7 @@ loop2032:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2032
+	JNZ       loop2311
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -40470,18 +44330,18 @@ loop2032:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2033:
+loop2312:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2034:
+loop2313:
 	MOVQ lines+48(FP), R10
 
-loop2035:
+loop2314:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2035
+	JNZ          loop2314
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -40548,7 +44408,7 @@ loop2035:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2036:
+loop2315:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -40602,10 +44462,10 @@ loop2036:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2036
+	JNZ          loop2315
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2034
+	JNZ          loop2313
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -40613,16 +44473,16 @@ loop2036:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2033
+	JNZ          loop2312
 	VZEROUPPER
 	RET
 
-// func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ4KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-64
-	JMP constants2037
+TEXT ·streamQ4KAVX512(SB), NOSPLIT, $0-88
+	JMP constants2316
 
-start2038:
+start2317:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40631,15 +44491,15 @@ start2038:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2040:
+loop2319:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2042
+	JL     end2321
 
-loop2041:
+loop2320:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -40783,9 +44643,9 @@ loop2041:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2041
+	JGE            loop2320
 
-end2042:
+end2321:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -40802,23 +44662,23 @@ end2042:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2040
-	JMP          end2039
+	JNZ          loop2319
+	JMP          end2318
 
-constants2037:
+constants2316:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start2038
+	JMP     start2317
 
-end2039:
+end2318:
 	VZEROUPPER
 	RET
 
-// func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ5KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-64
-	JMP constants2043
+TEXT ·streamQ5KAVX512(SB), NOSPLIT, $0-88
+	JMP constants2322
 
-start2044:
+start2323:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -40827,15 +44687,15 @@ start2044:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2046:
+loop2325:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2048
+	JL     end2327
 
-loop2047:
+loop2326:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -41059,9 +44919,9 @@ loop2047:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2047
+	JGE            loop2326
 
-end2048:
+end2327:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -41078,23 +44938,23 @@ end2048:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2046
-	JMP          end2045
+	JNZ          loop2325
+	JMP          end2324
 
-constants2043:
+constants2322:
 	VMOVUPS constant20<>+0(SB), Y3
-	JMP     start2044
+	JMP     start2323
 
-end2045:
+end2324:
 	VZEROUPPER
 	RET
 
-// func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ6KAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512F, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-64
-	JMP constants2049
+TEXT ·streamQ6KAVX512(SB), NOSPLIT, $0-88
+	JMP constants2328
 
-start2050:
+start2329:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -41103,15 +44963,15 @@ start2050:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2052:
+loop2331:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2054
+	JL     end2333
 
-loop2053:
+loop2332:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -41325,9 +45185,9 @@ loop2053:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2053
+	JGE            loop2332
 
-end2054:
+end2333:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -41344,15 +45204,15 @@ end2054:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2052
-	JMP          end2051
+	JNZ          loop2331
+	JMP          end2330
 
-constants2049:
+constants2328:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant61<>+0(SB), Y7
-	JMP     start2050
+	JMP     start2329
 
-end2051:
+end2330:
 	VZEROUPPER
 	RET
 
@@ -41362,7 +45222,7 @@ TEXT ·panel16Zero32AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2055:
+loop2334:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -41397,7 +45257,7 @@ loop2055:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2055
+	JNZ       loop2334
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -41405,18 +45265,18 @@ loop2055:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2056:
+loop2335:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2057:
+loop2336:
 	MOVQ lines+48(FP), R10
 
-loop2058:
+loop2337:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2058
+	JNZ          loop2337
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -41483,7 +45343,7 @@ loop2058:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2059:
+loop2338:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -41537,10 +45397,10 @@ loop2059:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2059
+	JNZ          loop2338
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2057
+	JNZ          loop2336
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -41548,16 +45408,16 @@ loop2059:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2056
+	JNZ          loop2335
 	VZEROUPPER
 	RET
 
-// func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ4XSAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-64
-	JMP constants2060
+TEXT ·streamIQ4XSAVX512(SB), NOSPLIT, $0-88
+	JMP constants2339
 
-start2061:
+start2340:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -41566,15 +45426,15 @@ start2061:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2063:
+loop2342:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2065
+	JL     end2344
 
-loop2064:
+loop2343:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -41742,9 +45602,9 @@ loop2064:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2064
+	JGE            loop2343
 
-end2065:
+end2344:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -41761,25 +45621,25 @@ end2065:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2063
-	JMP          end2062
+	JNZ          loop2342
+	JMP          end2341
 
-constants2060:
+constants2339:
 	VMOVUPS constant20<>+0(SB), Y3
 	VMOVUPS constant31<>+0(SB), Y5
 	VMOVUPS constant123<>+0(SB), Y6
-	JMP     start2061
+	JMP     start2340
 
-end2062:
+end2341:
 	VZEROUPPER
 	RET
 
-// func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ10AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ10AVX512(SB), NOSPLIT, $0-64
-	JMP constants2066
+TEXT ·streamQ10AVX512(SB), NOSPLIT, $0-88
+	JMP constants2345
 
-start2067:
+start2346:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -41788,15 +45648,15 @@ start2067:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2069:
+loop2348:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2071
+	JL     end2350
 
-loop2070:
+loop2349:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	VBROADCASTI128 2(AX), Y3
@@ -41940,11 +45800,11 @@ loop2070:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2070
+	JGE            loop2349
 
-end2071:
+end2350:
 	TESTQ          R8, R8
-	JZ             end2072
+	JZ             end2351
 	MOVQ           R8, R10
 	NEGQ           R10
 	LEAQ           constant0<>+0(SB), R9
@@ -41956,10 +45816,10 @@ end2071:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(AX), Y3
 	CMPQ           R8, $0x04
-	JLE            end2073
+	JLE            end2352
 	VINSERTI128    $0x01, 20(AX), Y3, Y3
 
-end2073:
+end2352:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -42015,11 +45875,11 @@ end2073:
 	VPADDD       Y3, Y6, Y3
 	VPBROADCASTD (AX), Y5
 	CMPQ         R8, $0x04
-	JLE          end2074
+	JLE          end2353
 	VPBROADCASTD 18(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end2074:
+end2353:
 	VPAND          constant66<>+0(SB), Y5, Y5
 	VPACKUSDW      Y5, Y5, Y5
 	VPERMQ         $0xd8, Y5, Y5
@@ -42037,10 +45897,10 @@ end2074:
 	VXORPS         Y3, Y3, Y3
 	VBROADCASTI128 2(BX), Y3
 	CMPQ           R8, $0x04
-	JLE            end2075
+	JLE            end2354
 	VINSERTI128    $0x01, 20(BX), Y3, Y3
 
-end2075:
+end2354:
 	VPSHUFB      constant25<>+0(SB), Y3, Y5
 	VPAND        Y4, Y5, Y5
 	VPCMPEQB     Y4, Y5, Y5
@@ -42096,11 +45956,11 @@ end2075:
 	VPADDD       Y3, Y6, Y3
 	VPBROADCASTD (BX), Y5
 	CMPQ         R8, $0x04
-	JLE          end2076
+	JLE          end2355
 	VPBROADCASTD 18(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y5, Y5
 
-end2076:
+end2355:
 	VPAND        constant66<>+0(SB), Y5, Y5
 	VPACKUSDW    Y5, Y5, Y5
 	VPERMQ       $0xd8, Y5, Y5
@@ -42114,7 +45974,7 @@ end2076:
 	VBLENDVPS    Y5, Y3, Y1, Y1
 	ADDQ         R10, BX
 
-end2072:
+end2351:
 	VEXTRACTF128 $0x01, Y0, X3
 	VADDPS       X0, X3, X3
 	VPSHUFD      $0x4e, X3, X0
@@ -42131,15 +45991,15 @@ end2072:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2069
-	JMP          end2068
+	JNZ          loop2348
+	JMP          end2347
 
-constants2066:
+constants2345:
 	VMOVUPS constant67<>+0(SB), Y2
 	VMOVUPS constant26<>+0(SB), Y4
-	JMP     start2067
+	JMP     start2346
 
-end2068:
+end2347:
 	VZEROUPPER
 	RET
 
@@ -42149,7 +46009,7 @@ TEXT ·panel32Zero1AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop2077:
+loop2356:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -42184,7 +46044,7 @@ loop2077:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2077
+	JNZ       loop2356
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -42192,18 +46052,18 @@ loop2077:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2078:
+loop2357:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2079:
+loop2358:
 	MOVQ lines+48(FP), R10
 
-loop2080:
+loop2359:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2080
+	JNZ          loop2359
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -42268,7 +46128,7 @@ loop2080:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2081:
+loop2360:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -42315,10 +46175,10 @@ loop2081:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2081
+	JNZ          loop2360
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2079
+	JNZ          loop2358
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -42326,16 +46186,16 @@ loop2081:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2078
+	JNZ          loop2357
 	VZEROUPPER
 	RET
 
-// func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamQ20AVX512(SB), NOSPLIT, $0-64
-	JMP constants2082
+TEXT ·streamQ20AVX512(SB), NOSPLIT, $0-88
+	JMP constants2361
 
-start2083:
+start2362:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -42344,15 +46204,15 @@ start2083:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2085:
+loop2364:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2087
+	JL     end2366
 
-loop2086:
+loop2365:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -42584,11 +46444,11 @@ loop2086:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2086
+	JGE          loop2365
 
-end2087:
+end2366:
 	TESTQ        R8, R8
-	JZ           end2088
+	JZ           end2367
 	MOVQ         R8, R10
 	NEGQ         R10
 	LEAQ         constant0<>+0(SB), R9
@@ -42602,11 +46462,11 @@ end2087:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2089
+	JLE          end2368
 	VPBROADCASTQ 38(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2089:
+end2368:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -42618,11 +46478,11 @@ end2089:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2090
+	JLE          end2369
 	VPBROADCASTQ 38(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2090:
+end2369:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -42632,16 +46492,16 @@ end2090:
 	VPDPBUSD     32(DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2091
+	JLE          end2370
 	VPBROADCASTQ 20(AX), Y2
 
-end2091:
+end2370:
 	CMPQ         R8, $0x06
-	JLE          end2092
+	JLE          end2371
 	VPBROADCASTQ 56(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2092:
+end2371:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -42652,16 +46512,16 @@ end2092:
 	VPDPBUSD     128(DI), Y2, Y7
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2093
+	JLE          end2372
 	VPBROADCASTQ 20(AX), Y2
 
-end2093:
+end2372:
 	CMPQ         R8, $0x06
-	JLE          end2094
+	JLE          end2373
 	VPBROADCASTQ 56(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
 
-end2094:
+end2373:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y8
@@ -42674,16 +46534,16 @@ end2094:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2095
+	JLE          end2374
 	VPBROADCASTQ 10(AX), Y3
 
-end2095:
+end2374:
 	CMPQ         R8, $0x05
-	JLE          end2096
+	JLE          end2375
 	VPBROADCASTQ 46(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2096:
+end2375:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -42694,16 +46554,16 @@ end2096:
 	VPDPBUSD     64(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2097
+	JLE          end2376
 	VPBROADCASTQ 10(AX), Y3
 
-end2097:
+end2376:
 	CMPQ         R8, $0x05
-	JLE          end2098
+	JLE          end2377
 	VPBROADCASTQ 46(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2098:
+end2377:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -42713,16 +46573,16 @@ end2098:
 	VPDPBUSD     96(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2099
+	JLE          end2378
 	VPBROADCASTQ 28(AX), Y3
 
-end2099:
+end2378:
 	CMPQ         R8, $0x07
-	JLE          end2100
+	JLE          end2379
 	VPBROADCASTQ 64(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2100:
+end2379:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -42733,16 +46593,16 @@ end2100:
 	VPDPBUSD     192(DI), Y3, Y8
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2101
+	JLE          end2380
 	VPBROADCASTQ 28(AX), Y3
 
-end2101:
+end2380:
 	CMPQ         R8, $0x07
-	JLE          end2102
+	JLE          end2381
 	VPBROADCASTQ 64(AX), Y9
 	VPBLENDD     $0xf0, Y9, Y3, Y3
 
-end2102:
+end2381:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y9
@@ -42758,23 +46618,23 @@ end2102:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2103
+	JLE          end2382
 	VPBROADCASTD 18(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end2103:
+end2382:
 	CMPQ         R8, $0x04
-	JLE          end2104
+	JLE          end2383
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end2104:
+end2383:
 	CMPQ         R8, $0x06
-	JLE          end2105
+	JLE          end2384
 	VPBROADCASTD 54(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end2105:
+end2384:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -42794,11 +46654,11 @@ end2105:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2106
+	JLE          end2385
 	VPBROADCASTQ 38(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2106:
+end2385:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y3
@@ -42810,11 +46670,11 @@ end2106:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 2(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2107
+	JLE          end2386
 	VPBROADCASTQ 38(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2107:
+end2386:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -42824,16 +46684,16 @@ end2107:
 	VPDPBUSD     32(DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2108
+	JLE          end2387
 	VPBROADCASTQ 20(BX), Y2
 
-end2108:
+end2387:
 	CMPQ         R8, $0x06
-	JLE          end2109
+	JLE          end2388
 	VPBROADCASTQ 56(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y2, Y2
 
-end2109:
+end2388:
 	VPSHUFB      constant75<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y7
@@ -42844,16 +46704,16 @@ end2109:
 	VPDPBUSD     128(DI), Y2, Y7
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2110
+	JLE          end2389
 	VPBROADCASTQ 20(BX), Y2
 
-end2110:
+end2389:
 	CMPQ         R8, $0x06
-	JLE          end2111
+	JLE          end2390
 	VPBROADCASTQ 56(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y2, Y2
 
-end2111:
+end2390:
 	VPSHUFB      constant78<>+0(SB), Y2, Y2
 	VPAND        Y4, Y2, Y2
 	VPSRLD       $0x04, Y2, Y8
@@ -42866,16 +46726,16 @@ end2111:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2112
+	JLE          end2391
 	VPBROADCASTQ 10(BX), Y3
 
-end2112:
+end2391:
 	CMPQ         R8, $0x05
-	JLE          end2113
+	JLE          end2392
 	VPBROADCASTQ 46(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2113:
+end2392:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y7
@@ -42886,16 +46746,16 @@ end2113:
 	VPDPBUSD     64(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2114
+	JLE          end2393
 	VPBROADCASTQ 10(BX), Y3
 
-end2114:
+end2393:
 	CMPQ         R8, $0x05
-	JLE          end2115
+	JLE          end2394
 	VPBROADCASTQ 46(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2115:
+end2394:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -42905,16 +46765,16 @@ end2115:
 	VPDPBUSD     96(DI), Y3, Y7
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2116
+	JLE          end2395
 	VPBROADCASTQ 28(BX), Y3
 
-end2116:
+end2395:
 	CMPQ         R8, $0x07
-	JLE          end2117
+	JLE          end2396
 	VPBROADCASTQ 64(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y3, Y3
 
-end2117:
+end2396:
 	VPSHUFB      constant75<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y8
@@ -42925,16 +46785,16 @@ end2117:
 	VPDPBUSD     192(DI), Y3, Y8
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2118
+	JLE          end2397
 	VPBROADCASTQ 28(BX), Y3
 
-end2118:
+end2397:
 	CMPQ         R8, $0x07
-	JLE          end2119
+	JLE          end2398
 	VPBROADCASTQ 64(BX), Y9
 	VPBLENDD     $0xf0, Y9, Y3, Y3
 
-end2119:
+end2398:
 	VPSHUFB      constant78<>+0(SB), Y3, Y3
 	VPAND        Y4, Y3, Y3
 	VPSRLD       $0x04, Y3, Y9
@@ -42950,23 +46810,23 @@ end2119:
 	VPADDD       Y2, Y7, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2120
+	JLE          end2399
 	VPBROADCASTD 18(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y3, Y3
 
-end2120:
+end2399:
 	CMPQ         R8, $0x04
-	JLE          end2121
+	JLE          end2400
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x30, Y7, Y3, Y3
 
-end2121:
+end2400:
 	CMPQ         R8, $0x06
-	JLE          end2122
+	JLE          end2401
 	VPBROADCASTD 54(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y3, Y3
 
-end2122:
+end2401:
 	VPAND        constant66<>+0(SB), Y3, Y3
 	VPACKUSDW    Y3, Y3, Y3
 	VPERMQ       $0xd8, Y3, Y3
@@ -42980,7 +46840,7 @@ end2122:
 	VBLENDVPS    Y3, Y2, Y1, Y1
 	ADDQ         R10, BX
 
-end2088:
+end2367:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -42997,25 +46857,25 @@ end2088:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2085
-	JMP          end2084
+	JNZ          loop2364
+	JMP          end2363
 
-constants2082:
+constants2361:
 	VMOVUPS constant76<>+0(SB), Y4
 	VMOVUPS constant20<>+0(SB), Y5
 	VMOVUPS constant77<>+0(SB), Y6
-	JMP     start2083
+	JMP     start2362
 
-end2084:
+end2363:
 	VZEROUPPER
 	RET
 
-// func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamTQ20AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamTQ20AVX512(SB), NOSPLIT, $0-64
-	JMP constants2123
+TEXT ·streamTQ20AVX512(SB), NOSPLIT, $0-88
+	JMP constants2402
 
-start2124:
+start2403:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -43024,15 +46884,15 @@ start2124:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2126:
+loop2405:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2128
+	JL     end2407
 
-loop2127:
+loop2406:
 	PREFETCHT1     8192(AX)
 	PREFETCHT0     1024(AX)
 	PREFETCHT1     8256(AX)
@@ -43138,9 +46998,9 @@ loop2127:
 	ADDQ           xStride+16(FP), DI
 	SUBQ           $0x00000008, R8
 	CMPQ           R8, $0x00000008
-	JGE            loop2127
+	JGE            loop2406
 
-end2128:
+end2407:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -43157,23 +47017,23 @@ end2128:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2126
-	JMP          end2125
+	JNZ          loop2405
+	JMP          end2404
 
-constants2123:
+constants2402:
 	VMOVUPS constant38<>+0(SB), Y3
-	JMP     start2124
+	JMP     start2403
 
-end2125:
+end2404:
 	VZEROUPPER
 	RET
 
-// func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4AVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamNVFP4AVX512(SB), NOSPLIT, $0-64
-	JMP constants2129
+TEXT ·streamNVFP4AVX512(SB), NOSPLIT, $0-88
+	JMP constants2408
 
-start2130:
+start2409:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -43182,15 +47042,15 @@ start2130:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2132:
+loop2411:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2134
+	JL     end2413
 
-loop2133:
+loop2412:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -43456,11 +47316,11 @@ loop2133:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2133
+	JGE          loop2412
 
-end2134:
+end2413:
 	TESTQ        R8, R8
-	JZ           end2135
+	JZ           end2414
 	MOVQ         R8, R10
 	NEGQ         R10
 	LEAQ         constant0<>+0(SB), R9
@@ -43476,11 +47336,11 @@ end2134:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2136
+	JLE          end2415
 	VPBROADCASTQ 76(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2136:
+end2415:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -43488,16 +47348,16 @@ end2136:
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2137
+	JLE          end2416
 	VPBROADCASTQ 40(AX), Y2
 
-end2137:
+end2416:
 	CMPQ         R8, $0x06
-	JLE          end2138
+	JLE          end2417
 	VPBROADCASTQ 112(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2138:
+end2417:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -43508,16 +47368,16 @@ end2138:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2139
+	JLE          end2418
 	VPBROADCASTQ 20(AX), Y3
 
-end2139:
+end2418:
 	CMPQ         R8, $0x05
-	JLE          end2140
+	JLE          end2419
 	VPBROADCASTQ 92(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2140:
+end2419:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43525,16 +47385,16 @@ end2140:
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2141
+	JLE          end2420
 	VPBROADCASTQ 56(AX), Y3
 
-end2141:
+end2420:
 	CMPQ         R8, $0x07
-	JLE          end2142
+	JLE          end2421
 	VPBROADCASTQ 128(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2142:
+end2421:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43548,23 +47408,23 @@ end2142:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD (AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2143
+	JLE          end2422
 	VPBROADCASTD 36(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2143:
+end2422:
 	CMPQ         R8, $0x04
-	JLE          end2144
+	JLE          end2423
 	VPBROADCASTD 72(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2144:
+end2423:
 	CMPQ         R8, $0x06
-	JLE          end2145
+	JLE          end2424
 	VPBROADCASTD 108(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2145:
+end2424:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -43581,11 +47441,11 @@ end2145:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2146
+	JLE          end2425
 	VPBROADCASTQ 84(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2146:
+end2425:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43593,16 +47453,16 @@ end2146:
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2147
+	JLE          end2426
 	VPBROADCASTQ 48(AX), Y3
 
-end2147:
+end2426:
 	CMPQ         R8, $0x06
-	JLE          end2148
+	JLE          end2427
 	VPBROADCASTQ 120(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2148:
+end2427:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43613,16 +47473,16 @@ end2148:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2149
+	JLE          end2428
 	VPBROADCASTQ 28(AX), Y6
 
-end2149:
+end2428:
 	CMPQ         R8, $0x05
-	JLE          end2150
+	JLE          end2429
 	VPBROADCASTQ 100(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2150:
+end2429:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -43630,16 +47490,16 @@ end2150:
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2151
+	JLE          end2430
 	VPBROADCASTQ 64(AX), Y6
 
-end2151:
+end2430:
 	CMPQ         R8, $0x07
-	JLE          end2152
+	JLE          end2431
 	VPBROADCASTQ 136(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2152:
+end2431:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -43653,23 +47513,23 @@ end2152:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2153
+	JLE          end2432
 	VPBROADCASTD 36(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2153:
+end2432:
 	CMPQ         R8, $0x04
-	JLE          end2154
+	JLE          end2433
 	VPBROADCASTD 72(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2154:
+end2433:
 	CMPQ         R8, $0x06
-	JLE          end2155
+	JLE          end2434
 	VPBROADCASTD 108(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2155:
+end2434:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -43697,11 +47557,11 @@ end2155:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 4(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2156
+	JLE          end2435
 	VPBROADCASTQ 76(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2156:
+end2435:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -43709,16 +47569,16 @@ end2156:
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2157
+	JLE          end2436
 	VPBROADCASTQ 40(BX), Y2
 
-end2157:
+end2436:
 	CMPQ         R8, $0x06
-	JLE          end2158
+	JLE          end2437
 	VPBROADCASTQ 112(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2158:
+end2437:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -43729,16 +47589,16 @@ end2158:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2159
+	JLE          end2438
 	VPBROADCASTQ 20(BX), Y3
 
-end2159:
+end2438:
 	CMPQ         R8, $0x05
-	JLE          end2160
+	JLE          end2439
 	VPBROADCASTQ 92(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2160:
+end2439:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43746,16 +47606,16 @@ end2160:
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2161
+	JLE          end2440
 	VPBROADCASTQ 56(BX), Y3
 
-end2161:
+end2440:
 	CMPQ         R8, $0x07
-	JLE          end2162
+	JLE          end2441
 	VPBROADCASTQ 128(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2162:
+end2441:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43769,23 +47629,23 @@ end2162:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD (BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2163
+	JLE          end2442
 	VPBROADCASTD 36(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2163:
+end2442:
 	CMPQ         R8, $0x04
-	JLE          end2164
+	JLE          end2443
 	VPBROADCASTD 72(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2164:
+end2443:
 	CMPQ         R8, $0x06
-	JLE          end2165
+	JLE          end2444
 	VPBROADCASTD 108(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2165:
+end2444:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -43802,11 +47662,11 @@ end2165:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 12(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2166
+	JLE          end2445
 	VPBROADCASTQ 84(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2166:
+end2445:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43814,16 +47674,16 @@ end2166:
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2167
+	JLE          end2446
 	VPBROADCASTQ 48(BX), Y3
 
-end2167:
+end2446:
 	CMPQ         R8, $0x06
-	JLE          end2168
+	JLE          end2447
 	VPBROADCASTQ 120(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2168:
+end2447:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -43834,16 +47694,16 @@ end2168:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2169
+	JLE          end2448
 	VPBROADCASTQ 28(BX), Y6
 
-end2169:
+end2448:
 	CMPQ         R8, $0x05
-	JLE          end2170
+	JLE          end2449
 	VPBROADCASTQ 100(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2170:
+end2449:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -43851,16 +47711,16 @@ end2170:
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2171
+	JLE          end2450
 	VPBROADCASTQ 64(BX), Y6
 
-end2171:
+end2450:
 	CMPQ         R8, $0x07
-	JLE          end2172
+	JLE          end2451
 	VPBROADCASTQ 136(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2172:
+end2451:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -43874,23 +47734,23 @@ end2172:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2173
+	JLE          end2452
 	VPBROADCASTD 36(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2173:
+end2452:
 	CMPQ         R8, $0x04
-	JLE          end2174
+	JLE          end2453
 	VPBROADCASTD 72(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2174:
+end2453:
 	CMPQ         R8, $0x06
-	JLE          end2175
+	JLE          end2454
 	VPBROADCASTD 108(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2175:
+end2454:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -43910,7 +47770,7 @@ end2175:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R10, BX
 
-end2135:
+end2414:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -43927,15 +47787,15 @@ end2135:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2132
-	JMP          end2131
+	JNZ          loop2411
+	JMP          end2410
 
-constants2129:
+constants2408:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start2130
+	JMP     start2409
 
-end2131:
+end2410:
 	VZEROUPPER
 	RET
 
@@ -43945,7 +47805,7 @@ TEXT ·panel16Zero12AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2176:
+loop2455:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -43980,7 +47840,7 @@ loop2176:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2176
+	JNZ       loop2455
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -43988,18 +47848,18 @@ loop2176:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2177:
+loop2456:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2178:
+loop2457:
 	MOVQ lines+48(FP), R10
 
-loop2179:
+loop2458:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2179
+	JNZ          loop2458
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -44066,7 +47926,7 @@ loop2179:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2180:
+loop2459:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -44120,10 +47980,10 @@ loop2180:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2180
+	JNZ          loop2459
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2178
+	JNZ          loop2457
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -44131,16 +47991,16 @@ loop2180:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2177
+	JNZ          loop2456
 	VZEROUPPER
 	RET
 
-// func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4SCALEDAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
-TEXT ·streamNVFP4SCALEDAVX512(SB), NOSPLIT, $0-64
-	JMP constants2181
+TEXT ·streamNVFP4SCALEDAVX512(SB), NOSPLIT, $0-88
+	JMP constants2460
 
-start2182:
+start2461:
 	MOVQ  w+24(FP), AX
 	MOVQ  out+0(FP), CX
 	MOVQ  apart+48(FP), DX
@@ -44149,15 +48009,15 @@ start2182:
 	ADDQ  AX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2184:
+loop2463:
 	MOVQ   x+8(FP), DI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2186
+	JL     end2465
 
-loop2185:
+loop2464:
 	PREFETCHT1   8192(AX)
 	PREFETCHT0   1024(AX)
 	PREFETCHT1   8256(AX)
@@ -44455,11 +48315,11 @@ loop2185:
 	ADDQ         xStride+16(FP), DI
 	SUBQ         $0x00000008, R8
 	CMPQ         R8, $0x00000008
-	JGE          loop2185
+	JGE          loop2464
 
-end2186:
+end2465:
 	TESTQ        R8, R8
-	JZ           end2187
+	JZ           end2466
 	MOVQ         R8, R10
 	NEGQ         R10
 	LEAQ         constant0<>+0(SB), R9
@@ -44475,11 +48335,11 @@ end2186:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(AX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2188
+	JLE          end2467
 	VPBROADCASTQ 88(AX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2188:
+end2467:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -44487,16 +48347,16 @@ end2188:
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2189
+	JLE          end2468
 	VPBROADCASTQ 48(AX), Y2
 
-end2189:
+end2468:
 	CMPQ         R8, $0x06
-	JLE          end2190
+	JLE          end2469
 	VPBROADCASTQ 128(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2190:
+end2469:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -44507,16 +48367,16 @@ end2190:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2191
+	JLE          end2470
 	VPBROADCASTQ 24(AX), Y3
 
-end2191:
+end2470:
 	CMPQ         R8, $0x05
-	JLE          end2192
+	JLE          end2471
 	VPBROADCASTQ 104(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2192:
+end2471:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44524,16 +48384,16 @@ end2192:
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2193
+	JLE          end2472
 	VPBROADCASTQ 64(AX), Y3
 
-end2193:
+end2472:
 	CMPQ         R8, $0x07
-	JLE          end2194
+	JLE          end2473
 	VPBROADCASTQ 144(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2194:
+end2473:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44547,23 +48407,23 @@ end2194:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD 4(AX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2195
+	JLE          end2474
 	VPBROADCASTD 44(AX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2195:
+end2474:
 	CMPQ         R8, $0x04
-	JLE          end2196
+	JLE          end2475
 	VPBROADCASTD 84(AX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2196:
+end2475:
 	CMPQ         R8, $0x06
-	JLE          end2197
+	JLE          end2476
 	VPBROADCASTD 124(AX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2197:
+end2476:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -44575,23 +48435,23 @@ end2197:
 	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2198
+	JLE          end2477
 	VPBROADCASTD 40(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2198:
+end2477:
 	CMPQ         R8, $0x04
-	JLE          end2199
+	JLE          end2478
 	VPBROADCASTD 80(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2199:
+end2478:
 	CMPQ         R8, $0x06
-	JLE          end2200
+	JLE          end2479
 	VPBROADCASTD 120(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2200:
+end2479:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -44600,11 +48460,11 @@ end2200:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(AX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2201
+	JLE          end2480
 	VPBROADCASTQ 96(AX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2201:
+end2480:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44612,16 +48472,16 @@ end2201:
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2202
+	JLE          end2481
 	VPBROADCASTQ 56(AX), Y3
 
-end2202:
+end2481:
 	CMPQ         R8, $0x06
-	JLE          end2203
+	JLE          end2482
 	VPBROADCASTQ 136(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2203:
+end2482:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44632,16 +48492,16 @@ end2203:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2204
+	JLE          end2483
 	VPBROADCASTQ 32(AX), Y6
 
-end2204:
+end2483:
 	CMPQ         R8, $0x05
-	JLE          end2205
+	JLE          end2484
 	VPBROADCASTQ 112(AX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2205:
+end2484:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -44649,16 +48509,16 @@ end2205:
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2206
+	JLE          end2485
 	VPBROADCASTQ 72(AX), Y6
 
-end2206:
+end2485:
 	CMPQ         R8, $0x07
-	JLE          end2207
+	JLE          end2486
 	VPBROADCASTQ 152(AX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2207:
+end2486:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -44672,23 +48532,23 @@ end2207:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD 4(AX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2208
+	JLE          end2487
 	VPBROADCASTD 44(AX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2208:
+end2487:
 	CMPQ         R8, $0x04
-	JLE          end2209
+	JLE          end2488
 	VPBROADCASTD 84(AX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2209:
+end2488:
 	CMPQ         R8, $0x06
-	JLE          end2210
+	JLE          end2489
 	VPBROADCASTD 124(AX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2210:
+end2489:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -44700,23 +48560,23 @@ end2210:
 	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (AX), Y7
 	CMPQ         R8, $0x02
-	JLE          end2211
+	JLE          end2490
 	VPBROADCASTD 40(AX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end2211:
+end2490:
 	CMPQ         R8, $0x04
-	JLE          end2212
+	JLE          end2491
 	VPBROADCASTD 80(AX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end2212:
+end2491:
 	CMPQ         R8, $0x06
-	JLE          end2213
+	JLE          end2492
 	VPBROADCASTD 120(AX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end2213:
+end2492:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -44736,11 +48596,11 @@ end2213:
 	VXORPS       Y2, Y2, Y2
 	VPBROADCASTQ 8(BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2214
+	JLE          end2493
 	VPBROADCASTQ 88(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2214:
+end2493:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -44748,16 +48608,16 @@ end2214:
 	VPDPBUSD     (DI), Y2, Y3
 	VXORPS       Y2, Y2, Y2
 	CMPQ         R8, $0x02
-	JLE          end2215
+	JLE          end2494
 	VPBROADCASTQ 48(BX), Y2
 
-end2215:
+end2494:
 	CMPQ         R8, $0x06
-	JLE          end2216
+	JLE          end2495
 	VPBROADCASTQ 128(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y2, Y2
 
-end2216:
+end2495:
 	VPSRLVD      constant97<>+0(SB), Y2, Y2
 	VPAND        Y2, Y4, Y2
 	VPSHUFB      Y2, Y5, Y2
@@ -44768,16 +48628,16 @@ end2216:
 	VPADDD       Y3, Y2, Y2
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x01
-	JLE          end2217
+	JLE          end2496
 	VPBROADCASTQ 24(BX), Y3
 
-end2217:
+end2496:
 	CMPQ         R8, $0x05
-	JLE          end2218
+	JLE          end2497
 	VPBROADCASTQ 104(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2218:
+end2497:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44785,16 +48645,16 @@ end2218:
 	VPDPBUSD     64(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x03
-	JLE          end2219
+	JLE          end2498
 	VPBROADCASTQ 64(BX), Y3
 
-end2219:
+end2498:
 	CMPQ         R8, $0x07
-	JLE          end2220
+	JLE          end2499
 	VPBROADCASTQ 144(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2220:
+end2499:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44808,23 +48668,23 @@ end2220:
 	VPADDD       Y2, Y6, Y2
 	VPBROADCASTD 4(BX), Y3
 	CMPQ         R8, $0x02
-	JLE          end2221
+	JLE          end2500
 	VPBROADCASTD 44(BX), Y6
 	VPBLENDD     $0x0c, Y6, Y3, Y3
 
-end2221:
+end2500:
 	CMPQ         R8, $0x04
-	JLE          end2222
+	JLE          end2501
 	VPBROADCASTD 84(BX), Y6
 	VPBLENDD     $0x30, Y6, Y3, Y3
 
-end2222:
+end2501:
 	CMPQ         R8, $0x06
-	JLE          end2223
+	JLE          end2502
 	VPBROADCASTD 124(BX), Y6
 	VPBLENDD     $0xc0, Y6, Y3, Y3
 
-end2223:
+end2502:
 	VPSRLVD      constant94<>+0(SB), Y3, Y3
 	VPAND        constant14<>+0(SB), Y3, Y3
 	VPCMPEQD     constant14<>+0(SB), Y3, Y6
@@ -44836,23 +48696,23 @@ end2223:
 	VMULPS       constant95<>+0(SB), Y3, Y3
 	VPBROADCASTD (BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2224
+	JLE          end2503
 	VPBROADCASTD 40(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2224:
+end2503:
 	CMPQ         R8, $0x04
-	JLE          end2225
+	JLE          end2504
 	VPBROADCASTD 80(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2225:
+end2504:
 	CMPQ         R8, $0x06
-	JLE          end2226
+	JLE          end2505
 	VPBROADCASTD 120(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2226:
+end2505:
 	VMULPS       Y6, Y3, Y3
 	VCVTDQ2PS    Y2, Y2
 	VMOVUPS      320(DI), Y6
@@ -44861,11 +48721,11 @@ end2226:
 	VXORPS       Y3, Y3, Y3
 	VPBROADCASTQ 16(BX), Y3
 	CMPQ         R8, $0x04
-	JLE          end2227
+	JLE          end2506
 	VPBROADCASTQ 96(BX), Y6
 	VPBLENDD     $0xf0, Y6, Y3, Y3
 
-end2227:
+end2506:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44873,16 +48733,16 @@ end2227:
 	VPDPBUSD     32(DI), Y3, Y6
 	VXORPS       Y3, Y3, Y3
 	CMPQ         R8, $0x02
-	JLE          end2228
+	JLE          end2507
 	VPBROADCASTQ 56(BX), Y3
 
-end2228:
+end2507:
 	CMPQ         R8, $0x06
-	JLE          end2229
+	JLE          end2508
 	VPBROADCASTQ 136(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y3, Y3
 
-end2229:
+end2508:
 	VPSRLVD      constant97<>+0(SB), Y3, Y3
 	VPAND        Y3, Y4, Y3
 	VPSHUFB      Y3, Y5, Y3
@@ -44893,16 +48753,16 @@ end2229:
 	VPADDD       Y6, Y3, Y3
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x01
-	JLE          end2230
+	JLE          end2509
 	VPBROADCASTQ 32(BX), Y6
 
-end2230:
+end2509:
 	CMPQ         R8, $0x05
-	JLE          end2231
+	JLE          end2510
 	VPBROADCASTQ 112(BX), Y7
 	VPBLENDD     $0xf0, Y7, Y6, Y6
 
-end2231:
+end2510:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -44910,16 +48770,16 @@ end2231:
 	VPDPBUSD     96(DI), Y6, Y7
 	VXORPS       Y6, Y6, Y6
 	CMPQ         R8, $0x03
-	JLE          end2232
+	JLE          end2511
 	VPBROADCASTQ 72(BX), Y6
 
-end2232:
+end2511:
 	CMPQ         R8, $0x07
-	JLE          end2233
+	JLE          end2512
 	VPBROADCASTQ 152(BX), Y8
 	VPBLENDD     $0xf0, Y8, Y6, Y6
 
-end2233:
+end2512:
 	VPSRLVD      constant97<>+0(SB), Y6, Y6
 	VPAND        Y6, Y4, Y6
 	VPSHUFB      Y6, Y5, Y6
@@ -44933,23 +48793,23 @@ end2233:
 	VPADDD       Y3, Y7, Y3
 	VPBROADCASTD 4(BX), Y6
 	CMPQ         R8, $0x02
-	JLE          end2234
+	JLE          end2513
 	VPBROADCASTD 44(BX), Y7
 	VPBLENDD     $0x0c, Y7, Y6, Y6
 
-end2234:
+end2513:
 	CMPQ         R8, $0x04
-	JLE          end2235
+	JLE          end2514
 	VPBROADCASTD 84(BX), Y7
 	VPBLENDD     $0x30, Y7, Y6, Y6
 
-end2235:
+end2514:
 	CMPQ         R8, $0x06
-	JLE          end2236
+	JLE          end2515
 	VPBROADCASTD 124(BX), Y7
 	VPBLENDD     $0xc0, Y7, Y6, Y6
 
-end2236:
+end2515:
 	VPSRLVD      constant96<>+0(SB), Y6, Y6
 	VPAND        constant14<>+0(SB), Y6, Y6
 	VPCMPEQD     constant14<>+0(SB), Y6, Y7
@@ -44961,23 +48821,23 @@ end2236:
 	VMULPS       constant95<>+0(SB), Y6, Y6
 	VPBROADCASTD (BX), Y7
 	CMPQ         R8, $0x02
-	JLE          end2237
+	JLE          end2516
 	VPBROADCASTD 40(BX), Y8
 	VPBLENDD     $0x0c, Y8, Y7, Y7
 
-end2237:
+end2516:
 	CMPQ         R8, $0x04
-	JLE          end2238
+	JLE          end2517
 	VPBROADCASTD 80(BX), Y8
 	VPBLENDD     $0x30, Y8, Y7, Y7
 
-end2238:
+end2517:
 	CMPQ         R8, $0x06
-	JLE          end2239
+	JLE          end2518
 	VPBROADCASTD 120(BX), Y8
 	VPBLENDD     $0xc0, Y8, Y7, Y7
 
-end2239:
+end2518:
 	VMULPS       Y7, Y6, Y6
 	VCVTDQ2PS    Y3, Y3
 	VMOVUPS      352(DI), Y7
@@ -44989,7 +48849,7 @@ end2239:
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	ADDQ         R10, BX
 
-end2187:
+end2466:
 	VEXTRACTF128 $0x01, Y0, X2
 	VADDPS       X0, X2, X2
 	VPSHUFD      $0x4e, X2, X0
@@ -45006,15 +48866,813 @@ end2187:
 	VMOVSS       X0, (CX)(DX*4)
 	ADDQ         $0x00000004, CX
 	DECQ         SI
-	JNZ          loop2184
-	JMP          end2183
+	JNZ          loop2463
+	JMP          end2462
 
-constants2181:
+constants2460:
 	VMOVUPS constant20<>+0(SB), Y4
 	VMOVUPS constant34<>+0(SB), Y5
-	JMP     start2182
+	JMP     start2461
 
-end2183:
+end2462:
+	VZEROUPPER
+	RET
+
+// func streamNVFP4APARTAVX512(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512VL, AVX512VNNI, F16C, FMA3, MMX+
+TEXT ·streamNVFP4APARTAVX512(SB), NOSPLIT, $0-88
+	JMP constants2519
+
+start2520:
+	MOVQ  w+24(FP), AX
+	MOVQ  out+0(FP), CX
+	MOVQ  apart+48(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ DX, BX
+	ADDQ  AX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2522:
+	MOVQ   x+8(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   $0x00, R8
+	SHRQ   $0x1e, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	MOVQ   top+80(FP), R9
+	ADDQ   DX, R9
+	SHRQ   $0x1e, R9
+	IMULQ  scalesStride+72(FP), R9
+	ADDQ   scales+64(FP), R9
+	INCQ   top+80(FP)
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end2524
+
+loop2523:
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VPBROADCASTQ 4(AX), Y2
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTQ 4(BX), Y2
+	VPBROADCASTQ 76(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     (DI), Y2, Y6
+	VPBROADCASTQ 40(AX), Y2
+	VPBROADCASTQ 112(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     128(DI), Y2, Y7
+	VPBROADCASTQ 40(BX), Y2
+	VPBROADCASTQ 112(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y2, Y2
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     128(DI), Y2, Y8
+	VPUNPCKLDQ   Y7, Y3, Y2
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VPUNPCKLDQ   Y8, Y6, Y3
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPBROADCASTQ 20(AX), Y6
+	VPBROADCASTQ 92(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     64(DI), Y6, Y7
+	VPBROADCASTQ 20(BX), Y6
+	VPBROADCASTQ 92(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     64(DI), Y6, Y8
+	VPBROADCASTQ 56(AX), Y6
+	VPBROADCASTQ 128(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     192(DI), Y6, Y9
+	VPBROADCASTQ 56(BX), Y6
+	VPBROADCASTQ 128(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     192(DI), Y6, Y10
+	VPUNPCKLDQ   Y9, Y7, Y6
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y10, Y8, Y7
+	VPUNPCKHDQ   Y10, Y8, Y8
+	VPADDD       Y8, Y7, Y7
+	VPUNPCKLDQ   Y6, Y2, Y8
+	VPUNPCKHDQ   Y6, Y2, Y2
+	VPADDD       Y2, Y8, Y2
+	VPUNPCKLDQ   Y7, Y3, Y6
+	VPUNPCKHDQ   Y7, Y3, Y3
+	VPADDD       Y3, Y6, Y3
+	VPBROADCASTD (AX), Y6
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+	VPSRLVD      constant94<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPBROADCASTD (R8), Y7
+	VMULPS       Y7, Y6, Y6
+	VPBROADCASTD (BX), Y7
+	VPBROADCASTD 36(BX), Y8
+	VPBLENDD     $0x0c, Y8, Y7, Y7
+	VPBROADCASTD 72(BX), Y8
+	VPBLENDD     $0x30, Y8, Y7, Y7
+	VPBROADCASTD 108(BX), Y8
+	VPBLENDD     $0xc0, Y8, Y7, Y7
+	VPSRLVD      constant94<>+0(SB), Y7, Y7
+	VPAND        constant14<>+0(SB), Y7, Y7
+	VPCMPEQD     constant14<>+0(SB), Y7, Y8
+	VPANDN       Y7, Y8, Y7
+	VPSLLD       $0x07, Y7, Y7
+	VPACKUSDW    Y7, Y7, Y7
+	VPERMQ       $0xd8, Y7, Y7
+	VCVTPH2PS    X7, Y7
+	VMULPS       constant95<>+0(SB), Y7, Y7
+	VPBROADCASTD (R9), Y8
+	VMULPS       Y8, Y7, Y7
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y8
+	VFNMADD231PS constant36<>+0(SB), Y8, Y2
+	VMULPS       Y6, Y2, Y2
+	VPBROADCASTQ 12(AX), Y6
+	VPBROADCASTQ 84(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     32(DI), Y6, Y8
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y3
+	VMULPS       Y7, Y3, Y3
+	VPBROADCASTQ 12(BX), Y6
+	VPBROADCASTQ 84(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     32(DI), Y6, Y7
+	VPBROADCASTQ 48(AX), Y6
+	VPBROADCASTQ 120(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     160(DI), Y6, Y9
+	VPBROADCASTQ 48(BX), Y6
+	VPBROADCASTQ 120(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y6, Y6
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     160(DI), Y6, Y10
+	VPUNPCKLDQ   Y9, Y8, Y6
+	VPUNPCKHDQ   Y9, Y8, Y8
+	VPADDD       Y8, Y6, Y6
+	VPUNPCKLDQ   Y10, Y7, Y8
+	VPUNPCKHDQ   Y10, Y7, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTQ 28(AX), Y8
+	VPBROADCASTQ 100(AX), Y9
+	VPBLENDD     $0xf0, Y9, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y9, Y9, Y9
+	VPDPBUSD     96(DI), Y8, Y9
+	VPBROADCASTQ 28(BX), Y8
+	VPBROADCASTQ 100(BX), Y10
+	VPBLENDD     $0xf0, Y10, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y10, Y10, Y10
+	VPDPBUSD     96(DI), Y8, Y10
+	VPBROADCASTQ 64(AX), Y8
+	VPBROADCASTQ 136(AX), Y11
+	VPBLENDD     $0xf0, Y11, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y11, Y11, Y11
+	VPDPBUSD     224(DI), Y8, Y11
+	VPBROADCASTQ 64(BX), Y8
+	VPBROADCASTQ 136(BX), Y12
+	VPBLENDD     $0xf0, Y12, Y8, Y8
+	VPSRLVD      constant97<>+0(SB), Y8, Y8
+	VPAND        Y8, Y4, Y8
+	VPSHUFB      Y8, Y5, Y8
+	VXORPS       Y12, Y12, Y12
+	VPDPBUSD     224(DI), Y8, Y12
+	VPUNPCKLDQ   Y11, Y9, Y8
+	VPUNPCKHDQ   Y11, Y9, Y9
+	VPADDD       Y9, Y8, Y8
+	VPUNPCKLDQ   Y12, Y10, Y9
+	VPUNPCKHDQ   Y12, Y10, Y10
+	VPADDD       Y10, Y9, Y9
+	VPUNPCKLDQ   Y8, Y6, Y10
+	VPUNPCKHDQ   Y8, Y6, Y6
+	VPADDD       Y6, Y10, Y6
+	VPUNPCKLDQ   Y9, Y7, Y8
+	VPUNPCKHDQ   Y9, Y7, Y7
+	VPADDD       Y7, Y8, Y7
+	VPBROADCASTD (AX), Y8
+	VPBROADCASTD 36(AX), Y9
+	VPBLENDD     $0x0c, Y9, Y8, Y8
+	VPBROADCASTD 72(AX), Y9
+	VPBLENDD     $0x30, Y9, Y8, Y8
+	VPBROADCASTD 108(AX), Y9
+	VPBLENDD     $0xc0, Y9, Y8, Y8
+	VPSRLVD      constant96<>+0(SB), Y8, Y8
+	VPAND        constant14<>+0(SB), Y8, Y8
+	VPCMPEQD     constant14<>+0(SB), Y8, Y9
+	VPANDN       Y8, Y9, Y8
+	VPSLLD       $0x07, Y8, Y8
+	VPACKUSDW    Y8, Y8, Y8
+	VPERMQ       $0xd8, Y8, Y8
+	VCVTPH2PS    X8, Y8
+	VMULPS       constant95<>+0(SB), Y8, Y8
+	VPBROADCASTD (R8), Y9
+	VMULPS       Y9, Y8, Y8
+	VPBROADCASTD (BX), Y9
+	VPBROADCASTD 36(BX), Y10
+	VPBLENDD     $0x0c, Y10, Y9, Y9
+	VPBROADCASTD 72(BX), Y10
+	VPBLENDD     $0x30, Y10, Y9, Y9
+	VPBROADCASTD 108(BX), Y10
+	VPBLENDD     $0xc0, Y10, Y9, Y9
+	VPSRLVD      constant96<>+0(SB), Y9, Y9
+	VPAND        constant14<>+0(SB), Y9, Y9
+	VPCMPEQD     constant14<>+0(SB), Y9, Y10
+	VPANDN       Y9, Y10, Y9
+	VPSLLD       $0x07, Y9, Y9
+	VPACKUSDW    Y9, Y9, Y9
+	VPERMQ       $0xd8, Y9, Y9
+	VCVTPH2PS    X9, Y9
+	VMULPS       constant95<>+0(SB), Y9, Y9
+	VPBROADCASTD (R9), Y10
+	VMULPS       Y10, Y9, Y9
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      352(DI), Y10
+	VFNMADD231PS constant36<>+0(SB), Y10, Y6
+	VMULPS       Y8, Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VFMADD231PS  256(DI), Y6, Y0
+	ADDQ         $0x00000090, AX
+	VCVTDQ2PS    Y7, Y7
+	VMOVUPS      352(DI), Y2
+	VFNMADD231PS constant36<>+0(SB), Y2, Y7
+	VMULPS       Y9, Y7, Y7
+	VADDPS       Y3, Y7, Y7
+	VFMADD231PS  256(DI), Y7, Y1
+	ADDQ         $0x00000090, BX
+	ADDQ         xStride+16(FP), DI
+	SUBQ         $0x00000008, R10
+	CMPQ         R10, $0x00000008
+	JGE          loop2523
+
+end2524:
+	TESTQ        R10, R10
+	JZ           end2525
+	MOVQ         R10, R12
+	NEGQ         R12
+	LEAQ         constant0<>+0(SB), R11
+	LEAQ         32(R11)(R12*4), R11
+	IMUL3Q       $0x00000090, R10, R12
+	SHRQ         $0x03, R12
+	PREFETCHT1   8192(AX)
+	PREFETCHT0   1024(AX)
+	PREFETCHT1   8256(AX)
+	PREFETCHT0   1088(AX)
+	PREFETCHT1   8320(AX)
+	PREFETCHT0   1152(AX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(AX), Y2
+	CMPQ         R10, $0x04
+	JLE          end2526
+	VPBROADCASTQ 76(AX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end2526:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R10, $0x02
+	JLE          end2527
+	VPBROADCASTQ 40(AX), Y2
+
+end2527:
+	CMPQ         R10, $0x06
+	JLE          end2528
+	VPBROADCASTQ 112(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+
+end2528:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     128(DI), Y2, Y6
+	VPUNPCKLDQ   Y6, Y3, Y2
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x01
+	JLE          end2529
+	VPBROADCASTQ 20(AX), Y3
+
+end2529:
+	CMPQ         R10, $0x05
+	JLE          end2530
+	VPBROADCASTQ 92(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2530:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     64(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x03
+	JLE          end2531
+	VPBROADCASTQ 56(AX), Y3
+
+end2531:
+	CMPQ         R10, $0x07
+	JLE          end2532
+	VPBROADCASTQ 128(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2532:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     192(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y6, Y2
+	VPBROADCASTD (AX), Y3
+	CMPQ         R10, $0x02
+	JLE          end2533
+	VPBROADCASTD 36(AX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end2533:
+	CMPQ         R10, $0x04
+	JLE          end2534
+	VPBROADCASTD 72(AX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end2534:
+	CMPQ         R10, $0x06
+	JLE          end2535
+	VPBROADCASTD 108(AX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end2535:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
+	VPBROADCASTD (R8), Y6
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(AX), Y3
+	CMPQ         R10, $0x04
+	JLE          end2536
+	VPBROADCASTQ 84(AX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2536:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     32(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x02
+	JLE          end2537
+	VPBROADCASTQ 48(AX), Y3
+
+end2537:
+	CMPQ         R10, $0x06
+	JLE          end2538
+	VPBROADCASTQ 120(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2538:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     160(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x01
+	JLE          end2539
+	VPBROADCASTQ 28(AX), Y6
+
+end2539:
+	CMPQ         R10, $0x05
+	JLE          end2540
+	VPBROADCASTQ 100(AX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end2540:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     96(DI), Y6, Y7
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x03
+	JLE          end2541
+	VPBROADCASTQ 64(AX), Y6
+
+end2541:
+	CMPQ         R10, $0x07
+	JLE          end2542
+	VPBROADCASTQ 136(AX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+
+end2542:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     224(DI), Y6, Y8
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD (AX), Y6
+	CMPQ         R10, $0x02
+	JLE          end2543
+	VPBROADCASTD 36(AX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end2543:
+	CMPQ         R10, $0x04
+	JLE          end2544
+	VPBROADCASTD 72(AX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end2544:
+	CMPQ         R10, $0x06
+	JLE          end2545
+	VPBROADCASTD 108(AX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end2545:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPBROADCASTD (R8), Y7
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y0, Y3
+	VMOVUPS      (R11), Y2
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	ADDQ         R12, AX
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VXORPS       Y2, Y2, Y2
+	VPBROADCASTQ 4(BX), Y2
+	CMPQ         R10, $0x04
+	JLE          end2546
+	VPBROADCASTQ 76(BX), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end2546:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y3, Y3, Y3
+	VPDPBUSD     (DI), Y2, Y3
+	VXORPS       Y2, Y2, Y2
+	CMPQ         R10, $0x02
+	JLE          end2547
+	VPBROADCASTQ 40(BX), Y2
+
+end2547:
+	CMPQ         R10, $0x06
+	JLE          end2548
+	VPBROADCASTQ 112(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y2, Y2
+
+end2548:
+	VPSRLVD      constant97<>+0(SB), Y2, Y2
+	VPAND        Y2, Y4, Y2
+	VPSHUFB      Y2, Y5, Y2
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     128(DI), Y2, Y6
+	VPUNPCKLDQ   Y6, Y3, Y2
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x01
+	JLE          end2549
+	VPBROADCASTQ 20(BX), Y3
+
+end2549:
+	CMPQ         R10, $0x05
+	JLE          end2550
+	VPBROADCASTQ 92(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2550:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     64(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x03
+	JLE          end2551
+	VPBROADCASTQ 56(BX), Y3
+
+end2551:
+	CMPQ         R10, $0x07
+	JLE          end2552
+	VPBROADCASTQ 128(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2552:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     192(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VPUNPCKLDQ   Y3, Y2, Y6
+	VPUNPCKHDQ   Y3, Y2, Y2
+	VPADDD       Y2, Y6, Y2
+	VPBROADCASTD (BX), Y3
+	CMPQ         R10, $0x02
+	JLE          end2553
+	VPBROADCASTD 36(BX), Y6
+	VPBLENDD     $0x0c, Y6, Y3, Y3
+
+end2553:
+	CMPQ         R10, $0x04
+	JLE          end2554
+	VPBROADCASTD 72(BX), Y6
+	VPBLENDD     $0x30, Y6, Y3, Y3
+
+end2554:
+	CMPQ         R10, $0x06
+	JLE          end2555
+	VPBROADCASTD 108(BX), Y6
+	VPBLENDD     $0xc0, Y6, Y3, Y3
+
+end2555:
+	VPSRLVD      constant94<>+0(SB), Y3, Y3
+	VPAND        constant14<>+0(SB), Y3, Y3
+	VPCMPEQD     constant14<>+0(SB), Y3, Y6
+	VPANDN       Y3, Y6, Y3
+	VPSLLD       $0x07, Y3, Y3
+	VPACKUSDW    Y3, Y3, Y3
+	VPERMQ       $0xd8, Y3, Y3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constant95<>+0(SB), Y3, Y3
+	VPBROADCASTD (R9), Y6
+	VMULPS       Y6, Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VMOVUPS      320(DI), Y6
+	VFNMADD231PS constant36<>+0(SB), Y6, Y2
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VPBROADCASTQ 12(BX), Y3
+	CMPQ         R10, $0x04
+	JLE          end2556
+	VPBROADCASTQ 84(BX), Y6
+	VPBLENDD     $0xf0, Y6, Y3, Y3
+
+end2556:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y6, Y6, Y6
+	VPDPBUSD     32(DI), Y3, Y6
+	VXORPS       Y3, Y3, Y3
+	CMPQ         R10, $0x02
+	JLE          end2557
+	VPBROADCASTQ 48(BX), Y3
+
+end2557:
+	CMPQ         R10, $0x06
+	JLE          end2558
+	VPBROADCASTQ 120(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y3, Y3
+
+end2558:
+	VPSRLVD      constant97<>+0(SB), Y3, Y3
+	VPAND        Y3, Y4, Y3
+	VPSHUFB      Y3, Y5, Y3
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     160(DI), Y3, Y7
+	VPUNPCKLDQ   Y7, Y6, Y3
+	VPUNPCKHDQ   Y7, Y6, Y6
+	VPADDD       Y6, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x01
+	JLE          end2559
+	VPBROADCASTQ 28(BX), Y6
+
+end2559:
+	CMPQ         R10, $0x05
+	JLE          end2560
+	VPBROADCASTQ 100(BX), Y7
+	VPBLENDD     $0xf0, Y7, Y6, Y6
+
+end2560:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y7, Y7, Y7
+	VPDPBUSD     96(DI), Y6, Y7
+	VXORPS       Y6, Y6, Y6
+	CMPQ         R10, $0x03
+	JLE          end2561
+	VPBROADCASTQ 64(BX), Y6
+
+end2561:
+	CMPQ         R10, $0x07
+	JLE          end2562
+	VPBROADCASTQ 136(BX), Y8
+	VPBLENDD     $0xf0, Y8, Y6, Y6
+
+end2562:
+	VPSRLVD      constant97<>+0(SB), Y6, Y6
+	VPAND        Y6, Y4, Y6
+	VPSHUFB      Y6, Y5, Y6
+	VXORPS       Y8, Y8, Y8
+	VPDPBUSD     224(DI), Y6, Y8
+	VPUNPCKLDQ   Y8, Y7, Y6
+	VPUNPCKHDQ   Y8, Y7, Y7
+	VPADDD       Y7, Y6, Y6
+	VPUNPCKLDQ   Y6, Y3, Y7
+	VPUNPCKHDQ   Y6, Y3, Y3
+	VPADDD       Y3, Y7, Y3
+	VPBROADCASTD (BX), Y6
+	CMPQ         R10, $0x02
+	JLE          end2563
+	VPBROADCASTD 36(BX), Y7
+	VPBLENDD     $0x0c, Y7, Y6, Y6
+
+end2563:
+	CMPQ         R10, $0x04
+	JLE          end2564
+	VPBROADCASTD 72(BX), Y7
+	VPBLENDD     $0x30, Y7, Y6, Y6
+
+end2564:
+	CMPQ         R10, $0x06
+	JLE          end2565
+	VPBROADCASTD 108(BX), Y7
+	VPBLENDD     $0xc0, Y7, Y6, Y6
+
+end2565:
+	VPSRLVD      constant96<>+0(SB), Y6, Y6
+	VPAND        constant14<>+0(SB), Y6, Y6
+	VPCMPEQD     constant14<>+0(SB), Y6, Y7
+	VPANDN       Y6, Y7, Y6
+	VPSLLD       $0x07, Y6, Y6
+	VPACKUSDW    Y6, Y6, Y6
+	VPERMQ       $0xd8, Y6, Y6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constant95<>+0(SB), Y6, Y6
+	VPBROADCASTD (R9), Y7
+	VMULPS       Y7, Y6, Y6
+	VCVTDQ2PS    Y3, Y3
+	VMOVUPS      352(DI), Y7
+	VFNMADD231PS constant36<>+0(SB), Y7, Y3
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VFMADD132PS  256(DI), Y1, Y3
+	VMOVUPS      (R11), Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	ADDQ         R12, BX
+
+end2525:
+	VEXTRACTF128 $0x01, Y0, X2
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0x4e, X2, X0
+	VADDPS       X0, X2, X2
+	VPSHUFD      $0xb1, X2, X0
+	VADDPS       X0, X2, X2
+	VMOVSS       X2, (CX)
+	VEXTRACTF128 $0x01, Y1, X0
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VADDPS       X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (CX)(DX*4)
+	ADDQ         $0x00000004, CX
+	DECQ         SI
+	JNZ          loop2522
+	JMP          end2521
+
+constants2519:
+	VMOVUPS constant20<>+0(SB), Y4
+	VMOVUPS constant34<>+0(SB), Y5
+	JMP     start2520
+
+end2521:
 	VZEROUPPER
 	RET
 
@@ -45024,7 +49682,7 @@ TEXT ·panel32Zero64AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000002, CX
 
-loop2240:
+loop2566:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -45059,7 +49717,7 @@ loop2240:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2240
+	JNZ       loop2566
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -45067,18 +49725,18 @@ loop2240:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2241:
+loop2567:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2242:
+loop2568:
 	MOVQ lines+48(FP), R10
 
-loop2243:
+loop2569:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2243
+	JNZ          loop2569
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -45143,7 +49801,7 @@ loop2243:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2244:
+loop2570:
 	VXORPS       Z20, Z20, Z20
 	VXORPS       Z21, Z21, Z21
 	VXORPS       Z22, Z22, Z22
@@ -45190,10 +49848,10 @@ loop2244:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2244
+	JNZ          loop2570
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2242
+	JNZ          loop2568
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -45201,7 +49859,7 @@ loop2244:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2241
+	JNZ          loop2567
 	VZEROUPPER
 	RET
 
@@ -45211,7 +49869,7 @@ TEXT ·panel16Zero64AVX512(SB), NOSPLIT, $0-56
 	MOVQ panel+24(FP), AX
 	MOVQ $0x00000004, CX
 
-loop2245:
+loop2571:
 	VMOVUPS   8192(AX), Z0
 	VMOVUPS   8320(AX), Z1
 	VMOVUPS   8448(AX), Z2
@@ -45246,7 +49904,7 @@ loop2245:
 	VMOVUPS   Z0, 8640(AX)
 	ADDQ      $0x00000200, AX
 	DECQ      CX
-	JNZ       loop2245
+	JNZ       loop2571
 	MOVQ      ahead+40(FP), AX
 	MOVQ      $0x00000000, CX
 	MOVQ      panel+24(FP), DX
@@ -45254,18 +49912,18 @@ loop2245:
 	MOVQ      sums+0(FP), SI
 	MOVQ      groups+32(FP), DI
 
-loop2246:
+loop2572:
 	MOVQ $0x00000000, R8
 	MOVQ $0x00000001, R9
 
-loop2247:
+loop2573:
 	MOVQ lines+48(FP), R10
 
-loop2248:
+loop2574:
 	PREFETCHT1   (AX)
 	ADDQ         $0x00000040, AX
 	DECQ         R10
-	JNZ          loop2248
+	JNZ          loop2574
 	VMOVUPS      (DX)(R8*1), Z0
 	VMOVUPS      128(DX)(R8*1), Z1
 	VMOVUPS      256(DX)(R8*1), Z2
@@ -45332,7 +49990,7 @@ loop2248:
 	ADDQ         CX, R12
 	MOVQ         tokens+16(FP), R13
 
-loop2249:
+loop2575:
 	VXORPS       Z22, Z22, Z22
 	VXORPS       Z23, Z23, Z23
 	VBROADCASTSS (R11), Z24
@@ -45386,10 +50044,10 @@ loop2249:
 	ADDQ         $0x00000180, R11
 	ADDQ         $0x00000180, R12
 	DECQ         R13
-	JNZ          loop2249
+	JNZ          loop2575
 	ADDQ         $0x00000080, R8
 	DECQ         R9
-	JNZ          loop2247
+	JNZ          loop2573
 	ADDQ         $0x00000004, CX
 	ADDQ         $0x00000400, DX
 	ADDQ         $0x00000080, BX
@@ -45397,16 +50055,16 @@ loop2249:
 	IMUL3Q       $0x00000080, R8, R8
 	ADDQ         R8, SI
 	DECQ         DI
-	JNZ          loop2246
+	JNZ          loop2572
 	VZEROUPPER
 	RET
 
-// func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ40VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamQ40VBMI(SB), NOSPLIT, $0-64
-	JMP constants2250
+TEXT ·streamQ40VBMI(SB), NOSPLIT, $0-88
+	JMP constants2576
 
-start2251:
+start2577:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -45415,14 +50073,14 @@ start2251:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2253:
+loop2579:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2255
+	JL     end2581
 
-loop2254:
+loop2580:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -45515,11 +50173,11 @@ loop2254:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2254
+	JGE             loop2580
 
-end2255:
+end2581:
 	TESTQ           R8, R8
-	JZ              end2256
+	JZ              end2582
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -45616,77 +50274,77 @@ end2255:
 	VPERMD          Z1, Z19, Z1
 	VMOVDQU         (DX), X2
 	CMPQ            R8, $0x01
-	JLE             end2257
+	JLE             end2583
 	VPBLENDW        $0x02, 16(DX), X2, X2
 
-end2257:
+end2583:
 	CMPQ     R8, $0x02
-	JLE      end2258
+	JLE      end2584
 	VPBLENDW $0x04, 32(DX), X2, X2
 
-end2258:
+end2584:
 	CMPQ     R8, $0x03
-	JLE      end2259
+	JLE      end2585
 	VPBLENDW $0x08, 48(DX), X2, X2
 
-end2259:
+end2585:
 	CMPQ     R8, $0x04
-	JLE      end2260
+	JLE      end2586
 	VPBLENDW $0x10, 64(DX), X2, X2
 
-end2260:
+end2586:
 	CMPQ     R8, $0x05
-	JLE      end2261
+	JLE      end2587
 	VPBLENDW $0x20, 80(DX), X2, X2
 
-end2261:
+end2587:
 	CMPQ     R8, $0x06
-	JLE      end2262
+	JLE      end2588
 	VPBLENDW $0x40, 96(DX), X2, X2
 
-end2262:
+end2588:
 	CMPQ     R8, $0x07
-	JLE      end2263
+	JLE      end2589
 	VPBLENDW $0x80, 112(DX), X2, X2
 
-end2263:
+end2589:
 	VCVTPH2PS X2, Y4
 	VMOVDQU   (BX), X2
 	CMPQ      R8, $0x01
-	JLE       end2264
+	JLE       end2590
 	VPBLENDW  $0x02, 16(BX), X2, X2
 
-end2264:
+end2590:
 	CMPQ     R8, $0x02
-	JLE      end2265
+	JLE      end2591
 	VPBLENDW $0x04, 32(BX), X2, X2
 
-end2265:
+end2591:
 	CMPQ     R8, $0x03
-	JLE      end2266
+	JLE      end2592
 	VPBLENDW $0x08, 48(BX), X2, X2
 
-end2266:
+end2592:
 	CMPQ     R8, $0x04
-	JLE      end2267
+	JLE      end2593
 	VPBLENDW $0x10, 64(BX), X2, X2
 
-end2267:
+end2593:
 	CMPQ     R8, $0x05
-	JLE      end2268
+	JLE      end2594
 	VPBLENDW $0x20, 80(BX), X2, X2
 
-end2268:
+end2594:
 	CMPQ     R8, $0x06
-	JLE      end2269
+	JLE      end2595
 	VPBLENDW $0x40, 96(BX), X2, X2
 
-end2269:
+end2595:
 	CMPQ     R8, $0x07
-	JLE      end2270
+	JLE      end2596
 	VPBLENDW $0x80, 112(BX), X2, X2
 
-end2270:
+end2596:
 	VCVTPH2PS       X2, Y2
 	VINSERTI64X4    $0x01, Y2, Z4, Z2
 	VCVTDQ2PS       Z1, Z1
@@ -45704,7 +50362,7 @@ end2270:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2256:
+end2582:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -45716,18 +50374,18 @@ end2256:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2253
-	JMP           end2252
+	JNZ           loop2579
+	JMP           end2578
 
-constants2250:
+constants2576:
 	VMOVUPS constant155<>+0(SB), Z16
 	VMOVUPS constant156<>+0(SB), Z17
 	VMOVUPS constant157<>+0(SB), Z18
 	VMOVUPS constant158<>+0(SB), Z19
 	VMOVUPS constant159<>+0(SB), Z20
-	JMP     start2251
+	JMP     start2577
 
-end2252:
+end2578:
 	VZEROUPPER
 	RET
 
@@ -45788,7 +50446,7 @@ TEXT ·arrangeQ40VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2271:
+loop2597:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -45832,7 +50490,7 @@ loop2271:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2271
+	JNZ       loop2597
 	VZEROUPPER
 	RET
 
@@ -45876,12 +50534,12 @@ DATA constant163<>+48(SB)/8, $0xbfbebdbcbbbab9b8
 DATA constant163<>+56(SB)/8, $0xfffefdfcfbfaf9f8
 GLOBL constant163<>(SB), RODATA|NOPTR, $64
 
-// func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ41VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamQ41VBMI(SB), NOSPLIT, $0-64
-	JMP constants2272
+TEXT ·streamQ41VBMI(SB), NOSPLIT, $0-88
+	JMP constants2598
 
-start2273:
+start2599:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -45890,14 +50548,14 @@ start2273:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2275:
+loop2601:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2277
+	JL     end2603
 
-loop2276:
+loop2602:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -46019,11 +50677,11 @@ loop2276:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2276
+	JGE             loop2602
 
-end2277:
+end2603:
 	TESTQ           R8, R8
-	JZ              end2278
+	JZ              end2604
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -46128,152 +50786,152 @@ end2277:
 	VPERMD          Z1, Z19, Z1
 	VMOVDQU         (DX), X2
 	CMPQ            R8, $0x01
-	JLE             end2279
+	JLE             end2605
 	VPBLENDW        $0x02, 18(DX), X2, X2
 
-end2279:
+end2605:
 	CMPQ     R8, $0x02
-	JLE      end2280
+	JLE      end2606
 	VPBLENDW $0x04, 36(DX), X2, X2
 
-end2280:
+end2606:
 	CMPQ     R8, $0x03
-	JLE      end2281
+	JLE      end2607
 	VPBLENDW $0x08, 54(DX), X2, X2
 
-end2281:
+end2607:
 	CMPQ     R8, $0x04
-	JLE      end2282
+	JLE      end2608
 	VPBLENDW $0x10, 72(DX), X2, X2
 
-end2282:
+end2608:
 	CMPQ     R8, $0x05
-	JLE      end2283
+	JLE      end2609
 	VPBLENDW $0x20, 90(DX), X2, X2
 
-end2283:
+end2609:
 	CMPQ     R8, $0x06
-	JLE      end2284
+	JLE      end2610
 	VPBLENDW $0x40, 108(DX), X2, X2
 
-end2284:
+end2610:
 	CMPQ     R8, $0x07
-	JLE      end2285
+	JLE      end2611
 	VPBLENDW $0x80, 126(DX), X2, X2
 
-end2285:
+end2611:
 	VCVTPH2PS X2, Y4
 	VMOVDQU   2(DX), X2
 	CMPQ      R8, $0x01
-	JLE       end2286
+	JLE       end2612
 	VPBLENDW  $0x02, 20(DX), X2, X2
 
-end2286:
+end2612:
 	CMPQ     R8, $0x02
-	JLE      end2287
+	JLE      end2613
 	VPBLENDW $0x04, 38(DX), X2, X2
 
-end2287:
+end2613:
 	CMPQ     R8, $0x03
-	JLE      end2288
+	JLE      end2614
 	VPBLENDW $0x08, 56(DX), X2, X2
 
-end2288:
+end2614:
 	CMPQ     R8, $0x04
-	JLE      end2289
+	JLE      end2615
 	VPBLENDW $0x10, 74(DX), X2, X2
 
-end2289:
+end2615:
 	CMPQ     R8, $0x05
-	JLE      end2290
+	JLE      end2616
 	VPBLENDW $0x20, 92(DX), X2, X2
 
-end2290:
+end2616:
 	CMPQ     R8, $0x06
-	JLE      end2291
+	JLE      end2617
 	VPBLENDW $0x40, 110(DX), X2, X2
 
-end2291:
+end2617:
 	CMPQ     R8, $0x07
-	JLE      end2292
+	JLE      end2618
 	VPBLENDW $0x80, 128(DX), X2, X2
 
-end2292:
+end2618:
 	VPXOR     constant24<>+0(SB), X2, X2
 	VCVTPH2PS X2, Y5
 	VMOVDQU   (BX), X2
 	CMPQ      R8, $0x01
-	JLE       end2293
+	JLE       end2619
 	VPBLENDW  $0x02, 18(BX), X2, X2
 
-end2293:
+end2619:
 	CMPQ     R8, $0x02
-	JLE      end2294
+	JLE      end2620
 	VPBLENDW $0x04, 36(BX), X2, X2
 
-end2294:
+end2620:
 	CMPQ     R8, $0x03
-	JLE      end2295
+	JLE      end2621
 	VPBLENDW $0x08, 54(BX), X2, X2
 
-end2295:
+end2621:
 	CMPQ     R8, $0x04
-	JLE      end2296
+	JLE      end2622
 	VPBLENDW $0x10, 72(BX), X2, X2
 
-end2296:
+end2622:
 	CMPQ     R8, $0x05
-	JLE      end2297
+	JLE      end2623
 	VPBLENDW $0x20, 90(BX), X2, X2
 
-end2297:
+end2623:
 	CMPQ     R8, $0x06
-	JLE      end2298
+	JLE      end2624
 	VPBLENDW $0x40, 108(BX), X2, X2
 
-end2298:
+end2624:
 	CMPQ     R8, $0x07
-	JLE      end2299
+	JLE      end2625
 	VPBLENDW $0x80, 126(BX), X2, X2
 
-end2299:
+end2625:
 	VCVTPH2PS X2, Y2
 	VMOVDQU   2(BX), X3
 	CMPQ      R8, $0x01
-	JLE       end2300
+	JLE       end2626
 	VPBLENDW  $0x02, 20(BX), X3, X3
 
-end2300:
+end2626:
 	CMPQ     R8, $0x02
-	JLE      end2301
+	JLE      end2627
 	VPBLENDW $0x04, 38(BX), X3, X3
 
-end2301:
+end2627:
 	CMPQ     R8, $0x03
-	JLE      end2302
+	JLE      end2628
 	VPBLENDW $0x08, 56(BX), X3, X3
 
-end2302:
+end2628:
 	CMPQ     R8, $0x04
-	JLE      end2303
+	JLE      end2629
 	VPBLENDW $0x10, 74(BX), X3, X3
 
-end2303:
+end2629:
 	CMPQ     R8, $0x05
-	JLE      end2304
+	JLE      end2630
 	VPBLENDW $0x20, 92(BX), X3, X3
 
-end2304:
+end2630:
 	CMPQ     R8, $0x06
-	JLE      end2305
+	JLE      end2631
 	VPBLENDW $0x40, 110(BX), X3, X3
 
-end2305:
+end2631:
 	CMPQ     R8, $0x07
-	JLE      end2306
+	JLE      end2632
 	VPBLENDW $0x80, 128(BX), X3, X3
 
-end2306:
+end2632:
 	VPXOR           constant24<>+0(SB), X3, X3
 	VCVTPH2PS       X3, Y3
 	VINSERTI64X4    $0x01, Y2, Z4, Z2
@@ -46293,7 +50951,7 @@ end2306:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2278:
+end2604:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -46305,17 +50963,17 @@ end2278:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2275
-	JMP           end2274
+	JNZ           loop2601
+	JMP           end2600
 
-constants2272:
+constants2598:
 	VMOVUPS constant164<>+0(SB), Z16
 	VMOVUPS constant156<>+0(SB), Z17
 	VMOVUPS constant165<>+0(SB), Z18
 	VMOVUPS constant166<>+0(SB), Z19
-	JMP     start2273
+	JMP     start2599
 
-end2274:
+end2600:
 	VZEROUPPER
 	RET
 
@@ -46356,7 +51014,7 @@ TEXT ·arrangeQ41VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2307:
+loop2633:
 	VMOVDQU64 constant167<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -46400,7 +51058,7 @@ loop2307:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2307
+	JNZ       loop2633
 	VZEROUPPER
 	RET
 
@@ -46444,12 +51102,12 @@ DATA constant170<>+48(SB)/8, $0xf7f6f5f4f3f2f1f0
 DATA constant170<>+56(SB)/8, $0xfffefdfcfbfaf9f8
 GLOBL constant170<>(SB), RODATA|NOPTR, $64
 
-// func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ50VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamQ50VBMI(SB), NOSPLIT, $0-64
-	JMP constants2308
+TEXT ·streamQ50VBMI(SB), NOSPLIT, $0-88
+	JMP constants2634
 
-start2309:
+start2635:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -46458,14 +51116,14 @@ start2309:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2311:
+loop2637:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2313
+	JL     end2639
 
-loop2312:
+loop2638:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -46610,11 +51268,11 @@ loop2312:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2312
+	JGE             loop2638
 
-end2313:
+end2639:
 	TESTQ           R8, R8
-	JZ              end2314
+	JZ              end2640
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -46795,77 +51453,77 @@ end2313:
 	VPERMD          Z1, Z23, Z1
 	VMOVDQU         (DX), X2
 	CMPQ            R8, $0x01
-	JLE             end2315
+	JLE             end2641
 	VPBLENDW        $0x02, 20(DX), X2, X2
 
-end2315:
+end2641:
 	CMPQ     R8, $0x02
-	JLE      end2316
+	JLE      end2642
 	VPBLENDW $0x04, 40(DX), X2, X2
 
-end2316:
+end2642:
 	CMPQ     R8, $0x03
-	JLE      end2317
+	JLE      end2643
 	VPBLENDW $0x08, 60(DX), X2, X2
 
-end2317:
+end2643:
 	CMPQ     R8, $0x04
-	JLE      end2318
+	JLE      end2644
 	VPBLENDW $0x10, 80(DX), X2, X2
 
-end2318:
+end2644:
 	CMPQ     R8, $0x05
-	JLE      end2319
+	JLE      end2645
 	VPBLENDW $0x20, 100(DX), X2, X2
 
-end2319:
+end2645:
 	CMPQ     R8, $0x06
-	JLE      end2320
+	JLE      end2646
 	VPBLENDW $0x40, 120(DX), X2, X2
 
-end2320:
+end2646:
 	CMPQ     R8, $0x07
-	JLE      end2321
+	JLE      end2647
 	VPBLENDW $0x80, 140(DX), X2, X2
 
-end2321:
+end2647:
 	VCVTPH2PS X2, Y4
 	VMOVDQU   (BX), X2
 	CMPQ      R8, $0x01
-	JLE       end2322
+	JLE       end2648
 	VPBLENDW  $0x02, 20(BX), X2, X2
 
-end2322:
+end2648:
 	CMPQ     R8, $0x02
-	JLE      end2323
+	JLE      end2649
 	VPBLENDW $0x04, 40(BX), X2, X2
 
-end2323:
+end2649:
 	CMPQ     R8, $0x03
-	JLE      end2324
+	JLE      end2650
 	VPBLENDW $0x08, 60(BX), X2, X2
 
-end2324:
+end2650:
 	CMPQ     R8, $0x04
-	JLE      end2325
+	JLE      end2651
 	VPBLENDW $0x10, 80(BX), X2, X2
 
-end2325:
+end2651:
 	CMPQ     R8, $0x05
-	JLE      end2326
+	JLE      end2652
 	VPBLENDW $0x20, 100(BX), X2, X2
 
-end2326:
+end2652:
 	CMPQ     R8, $0x06
-	JLE      end2327
+	JLE      end2653
 	VPBLENDW $0x40, 120(BX), X2, X2
 
-end2327:
+end2653:
 	CMPQ     R8, $0x07
-	JLE      end2328
+	JLE      end2654
 	VPBLENDW $0x80, 140(BX), X2, X2
 
-end2328:
+end2654:
 	VCVTPH2PS       X2, Y2
 	VINSERTI64X4    $0x01, Y2, Z4, Z2
 	VCVTDQ2PS       Z1, Z1
@@ -46883,7 +51541,7 @@ end2328:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2314:
+end2640:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -46895,10 +51553,10 @@ end2314:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2311
-	JMP           end2310
+	JNZ           loop2637
+	JMP           end2636
 
-constants2308:
+constants2634:
 	VMOVUPS constant171<>+0(SB), Z16
 	VMOVUPS constant172<>+0(SB), Z17
 	VMOVUPS constant173<>+0(SB), Z18
@@ -46908,9 +51566,9 @@ constants2308:
 	VMOVUPS constant176<>+0(SB), Z22
 	VMOVUPS constant166<>+0(SB), Z23
 	VMOVUPS constant177<>+0(SB), Z24
-	JMP     start2309
+	JMP     start2635
 
-end2310:
+end2636:
 	VZEROUPPER
 	RET
 
@@ -46991,7 +51649,7 @@ TEXT ·arrangeQ50VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2329:
+loop2655:
 	VMOVDQU64 constant167<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -47035,16 +51693,16 @@ loop2329:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2329
+	JNZ       loop2655
 	VZEROUPPER
 	RET
 
-// func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ51VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamQ51VBMI(SB), NOSPLIT, $0-64
-	JMP constants2330
+TEXT ·streamQ51VBMI(SB), NOSPLIT, $0-88
+	JMP constants2656
 
-start2331:
+start2657:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -47053,14 +51711,14 @@ start2331:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2333:
+loop2659:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2335
+	JL     end2661
 
-loop2334:
+loop2660:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -47226,11 +51884,11 @@ loop2334:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2334
+	JGE             loop2660
 
-end2335:
+end2661:
 	TESTQ           R8, R8
-	JZ              end2336
+	JZ              end2662
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -47411,152 +52069,152 @@ end2335:
 	VPERMD          Z1, Z23, Z1
 	VMOVDQU         (DX), X2
 	CMPQ            R8, $0x01
-	JLE             end2337
+	JLE             end2663
 	VPBLENDW        $0x02, 22(DX), X2, X2
 
-end2337:
+end2663:
 	CMPQ     R8, $0x02
-	JLE      end2338
+	JLE      end2664
 	VPBLENDW $0x04, 44(DX), X2, X2
 
-end2338:
+end2664:
 	CMPQ     R8, $0x03
-	JLE      end2339
+	JLE      end2665
 	VPBLENDW $0x08, 66(DX), X2, X2
 
-end2339:
+end2665:
 	CMPQ     R8, $0x04
-	JLE      end2340
+	JLE      end2666
 	VPBLENDW $0x10, 88(DX), X2, X2
 
-end2340:
+end2666:
 	CMPQ     R8, $0x05
-	JLE      end2341
+	JLE      end2667
 	VPBLENDW $0x20, 110(DX), X2, X2
 
-end2341:
+end2667:
 	CMPQ     R8, $0x06
-	JLE      end2342
+	JLE      end2668
 	VPBLENDW $0x40, 132(DX), X2, X2
 
-end2342:
+end2668:
 	CMPQ     R8, $0x07
-	JLE      end2343
+	JLE      end2669
 	VPBLENDW $0x80, 154(DX), X2, X2
 
-end2343:
+end2669:
 	VCVTPH2PS X2, Y4
 	VMOVDQU   2(DX), X2
 	CMPQ      R8, $0x01
-	JLE       end2344
+	JLE       end2670
 	VPBLENDW  $0x02, 24(DX), X2, X2
 
-end2344:
+end2670:
 	CMPQ     R8, $0x02
-	JLE      end2345
+	JLE      end2671
 	VPBLENDW $0x04, 46(DX), X2, X2
 
-end2345:
+end2671:
 	CMPQ     R8, $0x03
-	JLE      end2346
+	JLE      end2672
 	VPBLENDW $0x08, 68(DX), X2, X2
 
-end2346:
+end2672:
 	CMPQ     R8, $0x04
-	JLE      end2347
+	JLE      end2673
 	VPBLENDW $0x10, 90(DX), X2, X2
 
-end2347:
+end2673:
 	CMPQ     R8, $0x05
-	JLE      end2348
+	JLE      end2674
 	VPBLENDW $0x20, 112(DX), X2, X2
 
-end2348:
+end2674:
 	CMPQ     R8, $0x06
-	JLE      end2349
+	JLE      end2675
 	VPBLENDW $0x40, 134(DX), X2, X2
 
-end2349:
+end2675:
 	CMPQ     R8, $0x07
-	JLE      end2350
+	JLE      end2676
 	VPBLENDW $0x80, 156(DX), X2, X2
 
-end2350:
+end2676:
 	VPXOR     constant24<>+0(SB), X2, X2
 	VCVTPH2PS X2, Y5
 	VMOVDQU   (BX), X2
 	CMPQ      R8, $0x01
-	JLE       end2351
+	JLE       end2677
 	VPBLENDW  $0x02, 22(BX), X2, X2
 
-end2351:
+end2677:
 	CMPQ     R8, $0x02
-	JLE      end2352
+	JLE      end2678
 	VPBLENDW $0x04, 44(BX), X2, X2
 
-end2352:
+end2678:
 	CMPQ     R8, $0x03
-	JLE      end2353
+	JLE      end2679
 	VPBLENDW $0x08, 66(BX), X2, X2
 
-end2353:
+end2679:
 	CMPQ     R8, $0x04
-	JLE      end2354
+	JLE      end2680
 	VPBLENDW $0x10, 88(BX), X2, X2
 
-end2354:
+end2680:
 	CMPQ     R8, $0x05
-	JLE      end2355
+	JLE      end2681
 	VPBLENDW $0x20, 110(BX), X2, X2
 
-end2355:
+end2681:
 	CMPQ     R8, $0x06
-	JLE      end2356
+	JLE      end2682
 	VPBLENDW $0x40, 132(BX), X2, X2
 
-end2356:
+end2682:
 	CMPQ     R8, $0x07
-	JLE      end2357
+	JLE      end2683
 	VPBLENDW $0x80, 154(BX), X2, X2
 
-end2357:
+end2683:
 	VCVTPH2PS X2, Y2
 	VMOVDQU   2(BX), X3
 	CMPQ      R8, $0x01
-	JLE       end2358
+	JLE       end2684
 	VPBLENDW  $0x02, 24(BX), X3, X3
 
-end2358:
+end2684:
 	CMPQ     R8, $0x02
-	JLE      end2359
+	JLE      end2685
 	VPBLENDW $0x04, 46(BX), X3, X3
 
-end2359:
+end2685:
 	CMPQ     R8, $0x03
-	JLE      end2360
+	JLE      end2686
 	VPBLENDW $0x08, 68(BX), X3, X3
 
-end2360:
+end2686:
 	CMPQ     R8, $0x04
-	JLE      end2361
+	JLE      end2687
 	VPBLENDW $0x10, 90(BX), X3, X3
 
-end2361:
+end2687:
 	CMPQ     R8, $0x05
-	JLE      end2362
+	JLE      end2688
 	VPBLENDW $0x20, 112(BX), X3, X3
 
-end2362:
+end2688:
 	CMPQ     R8, $0x06
-	JLE      end2363
+	JLE      end2689
 	VPBLENDW $0x40, 134(BX), X3, X3
 
-end2363:
+end2689:
 	CMPQ     R8, $0x07
-	JLE      end2364
+	JLE      end2690
 	VPBLENDW $0x80, 156(BX), X3, X3
 
-end2364:
+end2690:
 	VPXOR           constant24<>+0(SB), X3, X3
 	VCVTPH2PS       X3, Y3
 	VINSERTI64X4    $0x01, Y2, Z4, Z2
@@ -47576,7 +52234,7 @@ end2364:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2336:
+end2662:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -47588,10 +52246,10 @@ end2336:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2333
-	JMP           end2332
+	JNZ           loop2659
+	JMP           end2658
 
-constants2330:
+constants2656:
 	VMOVUPS constant178<>+0(SB), Z16
 	VMOVUPS constant179<>+0(SB), Z17
 	VMOVUPS constant173<>+0(SB), Z18
@@ -47600,9 +52258,9 @@ constants2330:
 	VMOVUPS constant180<>+0(SB), Z21
 	VMOVUPS constant181<>+0(SB), Z22
 	VMOVUPS constant166<>+0(SB), Z23
-	JMP     start2331
+	JMP     start2657
 
-end2332:
+end2658:
 	VZEROUPPER
 	RET
 
@@ -47653,7 +52311,7 @@ TEXT ·arrangeQ51VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2365:
+loop2691:
 	VMOVDQU64 constant167<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -47697,16 +52355,16 @@ loop2365:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2365
+	JNZ       loop2691
 	VZEROUPPER
 	RET
 
-// func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ4NLVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamIQ4NLVBMI(SB), NOSPLIT, $0-64
-	JMP constants2366
+TEXT ·streamIQ4NLVBMI(SB), NOSPLIT, $0-88
+	JMP constants2692
 
-start2367:
+start2693:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -47715,14 +52373,14 @@ start2367:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2369:
+loop2695:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2371
+	JL     end2697
 
-loop2370:
+loop2696:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -47815,11 +52473,11 @@ loop2370:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2370
+	JGE             loop2696
 
-end2371:
+end2697:
 	TESTQ           R8, R8
-	JZ              end2372
+	JZ              end2698
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -47916,77 +52574,77 @@ end2371:
 	VPERMD          Z1, Z19, Z1
 	VMOVDQU         (DX), X2
 	CMPQ            R8, $0x01
-	JLE             end2373
+	JLE             end2699
 	VPBLENDW        $0x02, 16(DX), X2, X2
 
-end2373:
+end2699:
 	CMPQ     R8, $0x02
-	JLE      end2374
+	JLE      end2700
 	VPBLENDW $0x04, 32(DX), X2, X2
 
-end2374:
+end2700:
 	CMPQ     R8, $0x03
-	JLE      end2375
+	JLE      end2701
 	VPBLENDW $0x08, 48(DX), X2, X2
 
-end2375:
+end2701:
 	CMPQ     R8, $0x04
-	JLE      end2376
+	JLE      end2702
 	VPBLENDW $0x10, 64(DX), X2, X2
 
-end2376:
+end2702:
 	CMPQ     R8, $0x05
-	JLE      end2377
+	JLE      end2703
 	VPBLENDW $0x20, 80(DX), X2, X2
 
-end2377:
+end2703:
 	CMPQ     R8, $0x06
-	JLE      end2378
+	JLE      end2704
 	VPBLENDW $0x40, 96(DX), X2, X2
 
-end2378:
+end2704:
 	CMPQ     R8, $0x07
-	JLE      end2379
+	JLE      end2705
 	VPBLENDW $0x80, 112(DX), X2, X2
 
-end2379:
+end2705:
 	VCVTPH2PS X2, Y4
 	VMOVDQU   (BX), X2
 	CMPQ      R8, $0x01
-	JLE       end2380
+	JLE       end2706
 	VPBLENDW  $0x02, 16(BX), X2, X2
 
-end2380:
+end2706:
 	CMPQ     R8, $0x02
-	JLE      end2381
+	JLE      end2707
 	VPBLENDW $0x04, 32(BX), X2, X2
 
-end2381:
+end2707:
 	CMPQ     R8, $0x03
-	JLE      end2382
+	JLE      end2708
 	VPBLENDW $0x08, 48(BX), X2, X2
 
-end2382:
+end2708:
 	CMPQ     R8, $0x04
-	JLE      end2383
+	JLE      end2709
 	VPBLENDW $0x10, 64(BX), X2, X2
 
-end2383:
+end2709:
 	CMPQ     R8, $0x05
-	JLE      end2384
+	JLE      end2710
 	VPBLENDW $0x20, 80(BX), X2, X2
 
-end2384:
+end2710:
 	CMPQ     R8, $0x06
-	JLE      end2385
+	JLE      end2711
 	VPBLENDW $0x40, 96(BX), X2, X2
 
-end2385:
+end2711:
 	CMPQ     R8, $0x07
-	JLE      end2386
+	JLE      end2712
 	VPBLENDW $0x80, 112(BX), X2, X2
 
-end2386:
+end2712:
 	VCVTPH2PS       X2, Y2
 	VINSERTI64X4    $0x01, Y2, Z4, Z2
 	VCVTDQ2PS       Z1, Z1
@@ -48004,7 +52662,7 @@ end2386:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2372:
+end2698:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -48016,18 +52674,18 @@ end2372:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2369
-	JMP           end2368
+	JNZ           loop2695
+	JMP           end2694
 
-constants2366:
+constants2692:
 	VMOVUPS constant155<>+0(SB), Z16
 	VMOVUPS constant182<>+0(SB), Z17
 	VMOVUPS constant157<>+0(SB), Z18
 	VMOVUPS constant158<>+0(SB), Z19
 	VMOVUPS constant183<>+0(SB), Z20
-	JMP     start2367
+	JMP     start2693
 
-end2368:
+end2694:
 	VZEROUPPER
 	RET
 
@@ -48058,7 +52716,7 @@ TEXT ·arrangeIQ4NLVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2387:
+loop2713:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -48102,16 +52760,16 @@ loop2387:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2387
+	JNZ       loop2713
 	VZEROUPPER
 	RET
 
-// func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamMXFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
-TEXT ·streamMXFP4VBMI(SB), NOSPLIT, $0-64
-	JMP constants2388
+TEXT ·streamMXFP4VBMI(SB), NOSPLIT, $0-88
+	JMP constants2714
 
-start2389:
+start2715:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -48120,14 +52778,14 @@ start2389:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2391:
+loop2717:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2393
+	JL     end2719
 
-loop2392:
+loop2718:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -48232,11 +52890,11 @@ loop2392:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2392
+	JGE             loop2718
 
-end2393:
+end2719:
 	TESTQ           R8, R8
-	JZ              end2394
+	JZ              end2720
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -48333,40 +52991,40 @@ end2393:
 	VPERMD          Z1, Z19, Z1
 	VMOVDQU         (DX), X2
 	CMPQ            R8, $0x01
-	JLE             end2395
+	JLE             end2721
 	VPBLENDW        $0x02, 15(DX), X2, X2
 
-end2395:
+end2721:
 	CMPQ     R8, $0x02
-	JLE      end2396
+	JLE      end2722
 	VPBLENDW $0x04, 30(DX), X2, X2
 
-end2396:
+end2722:
 	CMPQ     R8, $0x03
-	JLE      end2397
+	JLE      end2723
 	VPBLENDW $0x08, 45(DX), X2, X2
 
-end2397:
+end2723:
 	CMPQ     R8, $0x04
-	JLE      end2398
+	JLE      end2724
 	VPBLENDW $0x10, 60(DX), X2, X2
 
-end2398:
+end2724:
 	CMPQ     R8, $0x05
-	JLE      end2399
+	JLE      end2725
 	VPBLENDW $0x20, 75(DX), X2, X2
 
-end2399:
+end2725:
 	CMPQ     R8, $0x06
-	JLE      end2400
+	JLE      end2726
 	VPBLENDW $0x40, 90(DX), X2, X2
 
-end2400:
+end2726:
 	CMPQ     R8, $0x07
-	JLE      end2401
+	JLE      end2727
 	VPBLENDW $0x80, 105(DX), X2, X2
 
-end2401:
+end2727:
 	VPMOVZXWD X2, Y2
 	VPAND     constant32<>+0(SB), Y2, Y2
 	VPSUBD    constant33<>+0(SB), Y2, Y3
@@ -48376,40 +53034,40 @@ end2401:
 	VPMAXSD   Y3, Y2, Y4
 	VMOVDQU   (BX), X2
 	CMPQ      R8, $0x01
-	JLE       end2402
+	JLE       end2728
 	VPBLENDW  $0x02, 15(BX), X2, X2
 
-end2402:
+end2728:
 	CMPQ     R8, $0x02
-	JLE      end2403
+	JLE      end2729
 	VPBLENDW $0x04, 30(BX), X2, X2
 
-end2403:
+end2729:
 	CMPQ     R8, $0x03
-	JLE      end2404
+	JLE      end2730
 	VPBLENDW $0x08, 45(BX), X2, X2
 
-end2404:
+end2730:
 	CMPQ     R8, $0x04
-	JLE      end2405
+	JLE      end2731
 	VPBLENDW $0x10, 60(BX), X2, X2
 
-end2405:
+end2731:
 	CMPQ     R8, $0x05
-	JLE      end2406
+	JLE      end2732
 	VPBLENDW $0x20, 75(BX), X2, X2
 
-end2406:
+end2732:
 	CMPQ     R8, $0x06
-	JLE      end2407
+	JLE      end2733
 	VPBLENDW $0x40, 90(BX), X2, X2
 
-end2407:
+end2733:
 	CMPQ     R8, $0x07
-	JLE      end2408
+	JLE      end2734
 	VPBLENDW $0x80, 105(BX), X2, X2
 
-end2408:
+end2734:
 	VPMOVZXWD       X2, Y2
 	VPAND           constant32<>+0(SB), Y2, Y2
 	VPSUBD          constant33<>+0(SB), Y2, Y3
@@ -48433,7 +53091,7 @@ end2408:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2394:
+end2720:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -48445,18 +53103,18 @@ end2394:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2391
-	JMP           end2390
+	JNZ           loop2717
+	JMP           end2716
 
-constants2388:
+constants2714:
 	VMOVUPS constant184<>+0(SB), Z16
 	VMOVUPS constant185<>+0(SB), Z17
 	VMOVUPS constant186<>+0(SB), Z18
 	VMOVUPS constant158<>+0(SB), Z19
 	VMOVUPS constant187<>+0(SB), Z20
-	JMP     start2389
+	JMP     start2715
 
-end2390:
+end2716:
 	VZEROUPPER
 	RET
 
@@ -48507,7 +53165,7 @@ TEXT ·arrangeMXFP4VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2409:
+loop2735:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -48551,16 +53209,16 @@ loop2409:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2409
+	JNZ       loop2735
 	VZEROUPPER
 	RET
 
-// func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
-TEXT ·streamQ2KVBMI(SB), NOSPLIT, $0-64
-	JMP constants2410
+// func streamMXFP4APARTVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamMXFP4APARTVBMI(SB), NOSPLIT, $0-88
+	JMP constants2736
 
-start2411:
+start2737:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -48569,14 +53227,446 @@ start2411:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2413:
+loop2739:
+	MOVQ   top+80(FP), DI
+	ADDQ   $0x00, DI
+	SHRQ   $0x00, DI
+	IMULQ  scalesStride+72(FP), DI
+	ADDQ   scales+64(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   CX, R8
+	SHRQ   $0x00, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	INCQ   top+80(FP)
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), R9
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end2741
+
+loop2740:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	VMOVDQU64       (DX), Z1
+	VMOVDQU64       (BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z4
+	VBROADCASTI64X4 (R9), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z4, Z6
+	VMOVDQA64       Z18, Z4
+	VPERMI2D        Z2, Z1, Z4
+	VPERMB          Z17, Z4, Z1
+	VBROADCASTI64X4 32(R9), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(R9), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z4, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(R9), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VMOVDQU64       64(DX), Z1
+	VMOVDQU64       64(BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z4
+	VBROADCASTI64X4 128(R9), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VMOVDQA64       Z18, Z4
+	VPERMI2D        Z2, Z1, Z4
+	VPERMB          Z17, Z4, Z1
+	VBROADCASTI64X4 160(R9), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(R9), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z4, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(R9), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VSHUFPS         $0x88, Z8, Z6, Z1
+	VSHUFPS         $0xdd, Z8, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VPMOVZXBD       (DI), Y2
+	VPSUBD          constant33<>+0(SB), Y2, Y3
+	VPSLLD          $0x17, Y3, Y3
+	VPADDD          constant33<>+0(SB), Y2, Y2
+	VPSLLD          $0x15, Y2, Y2
+	VPMAXSD         Y3, Y2, Y7
+	VPMOVZXBD       (R8), Y2
+	VPSUBD          constant33<>+0(SB), Y2, Y3
+	VPSLLD          $0x17, Y3, Y3
+	VPADDD          constant33<>+0(SB), Y2, Y2
+	VPSLLD          $0x15, Y2, Y2
+	VPMAXSD         Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z7, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(R9), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(R9), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000080, DX
+	ADDQ            $0x00000008, DI
+	ADDQ            $0x00000080, BX
+	ADDQ            $0x00000008, R8
+	ADDQ            $0x00000180, R9
+	SUBQ            $0x00000008, R10
+	CMPQ            R10, $0x00000008
+	JGE             loop2740
+
+end2741:
+	TESTQ           R10, R10
+	JZ              end2742
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	IMUL3Q          $0x00000080, R10, R11
+	SHRQ            $0x03, R11
+	MOVQ            $0x00000000, R12
+	SUBQ            $0x00000000, R11
+	CMOVQLT         R12, R11
+	MOVQ            $-1, R12
+	BZHIQ           R11, R12, R12
+	KMOVQ           R12, K1
+	VMOVDQU8.Z      (DX), K1, Z1
+	VMOVDQU8.Z      (BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z4
+	VBROADCASTI64X4 (R9), Z5
+	VXORPS          Z6, Z6, Z6
+	VPDPBUSD        Z5, Z4, Z6
+	VMOVDQA64       Z18, Z4
+	VPERMI2D        Z2, Z1, Z4
+	VPERMB          Z17, Z4, Z1
+	VBROADCASTI64X4 32(R9), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 64(R9), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	VPSRLD          $0x04, Z4, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 96(R9), Z2
+	VPDPBUSD        Z2, Z1, Z6
+	IMUL3Q          $0x00000080, R10, R11
+	SHRQ            $0x03, R11
+	MOVQ            $0x00000000, R12
+	SUBQ            $0x00000040, R11
+	CMOVQLT         R12, R11
+	MOVQ            $-1, R12
+	BZHIQ           R11, R12, R12
+	KMOVQ           R12, K1
+	VMOVDQU8.Z      64(DX), K1, Z1
+	VMOVDQU8.Z      64(BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VPERMB          Z17, Z3, Z4
+	VBROADCASTI64X4 128(R9), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VMOVDQA64       Z18, Z4
+	VPERMI2D        Z2, Z1, Z4
+	VPERMB          Z17, Z4, Z1
+	VBROADCASTI64X4 160(R9), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z3, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 192(R9), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VPSRLD          $0x04, Z4, Z1
+	VPERMB          Z17, Z1, Z1
+	VBROADCASTI64X4 224(R9), Z2
+	VPDPBUSD        Z2, Z1, Z8
+	VSHUFPS         $0x88, Z8, Z6, Z1
+	VSHUFPS         $0xdd, Z8, Z6, Z2
+	VPADDD          Z1, Z2, Z1
+	VPERMD          Z1, Z19, Z1
+	VXORPS          Y2, Y2, Y2
+	VPINSRB         $0x00, (DI), X2, X2
+	CMPQ            R10, $0x01
+	JLE             end2743
+	VPINSRB         $0x01, 1(DI), X2, X2
+
+end2743:
+	CMPQ    R10, $0x02
+	JLE     end2744
+	VPINSRB $0x02, 2(DI), X2, X2
+
+end2744:
+	CMPQ    R10, $0x03
+	JLE     end2745
+	VPINSRB $0x03, 3(DI), X2, X2
+
+end2745:
+	CMPQ    R10, $0x04
+	JLE     end2746
+	VPINSRB $0x04, 4(DI), X2, X2
+
+end2746:
+	CMPQ    R10, $0x05
+	JLE     end2747
+	VPINSRB $0x05, 5(DI), X2, X2
+
+end2747:
+	CMPQ    R10, $0x06
+	JLE     end2748
+	VPINSRB $0x06, 6(DI), X2, X2
+
+end2748:
+	CMPQ    R10, $0x07
+	JLE     end2749
+	VPINSRB $0x07, 7(DI), X2, X2
+
+end2749:
+	VPMOVZXBD X2, Y2
+	VPSUBD    constant33<>+0(SB), Y2, Y3
+	VPSLLD    $0x17, Y3, Y3
+	VPADDD    constant33<>+0(SB), Y2, Y2
+	VPSLLD    $0x15, Y2, Y2
+	VPMAXSD   Y3, Y2, Y7
+	VXORPS    Y2, Y2, Y2
+	VPINSRB   $0x00, (R8), X2, X2
+	CMPQ      R10, $0x01
+	JLE       end2750
+	VPINSRB   $0x01, 1(R8), X2, X2
+
+end2750:
+	CMPQ    R10, $0x02
+	JLE     end2751
+	VPINSRB $0x02, 2(R8), X2, X2
+
+end2751:
+	CMPQ    R10, $0x03
+	JLE     end2752
+	VPINSRB $0x03, 3(R8), X2, X2
+
+end2752:
+	CMPQ    R10, $0x04
+	JLE     end2753
+	VPINSRB $0x04, 4(R8), X2, X2
+
+end2753:
+	CMPQ    R10, $0x05
+	JLE     end2754
+	VPINSRB $0x05, 5(R8), X2, X2
+
+end2754:
+	CMPQ    R10, $0x06
+	JLE     end2755
+	VPINSRB $0x06, 6(R8), X2, X2
+
+end2755:
+	CMPQ    R10, $0x07
+	JLE     end2756
+	VPINSRB $0x07, 7(R8), X2, X2
+
+end2756:
+	VPMOVZXBD       X2, Y2
+	VPSUBD          constant33<>+0(SB), Y2, Y3
+	VPSLLD          $0x17, Y3, Y3
+	VPADDD          constant33<>+0(SB), Y2, Y2
+	VPSLLD          $0x15, Y2, Y2
+	VPMAXSD         Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z7, Z2
+	VCVTDQ2PS       Z1, Z1
+	VBROADCASTI64X4 288(R9), Z3
+	VFNMADD231PS    Z20, Z3, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(R9), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R10, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000080, R10, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2742:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2739
+	JMP           end2738
+
+constants2736:
+	VMOVUPS constant188<>+0(SB), Z16
+	VMOVUPS constant185<>+0(SB), Z17
+	VMOVUPS constant189<>+0(SB), Z18
+	VMOVUPS constant158<>+0(SB), Z19
+	VMOVUPS constant187<>+0(SB), Z20
+	JMP     start2737
+
+end2738:
+	VZEROUPPER
+	RET
+
+DATA constant188<>+0(SB)/8, $0x0101010100000000
+DATA constant188<>+8(SB)/8, $0x0505050504040404
+DATA constant188<>+16(SB)/8, $0x0909090908080808
+DATA constant188<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant188<>+32(SB)/8, $0x1111111110101010
+DATA constant188<>+40(SB)/8, $0x1515151514141414
+DATA constant188<>+48(SB)/8, $0x1919191918181818
+DATA constant188<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
+GLOBL constant188<>(SB), RODATA|NOPTR, $64
+
+DATA constant189<>+0(SB)/8, $0x0303030302020202
+DATA constant189<>+8(SB)/8, $0x0707070706060606
+DATA constant189<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant189<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant189<>+32(SB)/8, $0x1313131312121212
+DATA constant189<>+40(SB)/8, $0x1717171716161616
+DATA constant189<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant189<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant189<>(SB), RODATA|NOPTR, $64
+
+// func arrangeMXFP4APARTVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeMXFP4APARTVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2757:
+	VMOVDQU64 constant190<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant191<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant192<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant193<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2757
+	VZEROUPPER
+	RET
+
+DATA constant190<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant190<>+8(SB)/8, $0x4e4c4a4846444240
+DATA constant190<>+16(SB)/8, $0x8e8c8a8886848280
+DATA constant190<>+24(SB)/8, $0xcecccac8c6c4c2c0
+DATA constant190<>+32(SB)/8, $0x2e2c2a2826242220
+DATA constant190<>+40(SB)/8, $0x6e6c6a6866646260
+DATA constant190<>+48(SB)/8, $0xaeacaaa8a6a4a2a0
+DATA constant190<>+56(SB)/8, $0xeeeceae8e6e4e2e0
+GLOBL constant190<>(SB), RODATA|NOPTR, $64
+
+DATA constant191<>+0(SB)/8, $0x0f0d0b0907050301
+DATA constant191<>+8(SB)/8, $0x4f4d4b4947454341
+DATA constant191<>+16(SB)/8, $0x8f8d8b8987858381
+DATA constant191<>+24(SB)/8, $0xcfcdcbc9c7c5c3c1
+DATA constant191<>+32(SB)/8, $0x2f2d2b2927252321
+DATA constant191<>+40(SB)/8, $0x6f6d6b6967656361
+DATA constant191<>+48(SB)/8, $0xafadaba9a7a5a3a1
+DATA constant191<>+56(SB)/8, $0xefedebe9e7e5e3e1
+GLOBL constant191<>(SB), RODATA|NOPTR, $64
+
+DATA constant192<>+0(SB)/8, $0x1e1c1a1816141210
+DATA constant192<>+8(SB)/8, $0x5e5c5a5856545250
+DATA constant192<>+16(SB)/8, $0x9e9c9a9896949290
+DATA constant192<>+24(SB)/8, $0xdedcdad8d6d4d2d0
+DATA constant192<>+32(SB)/8, $0x3e3c3a3836343230
+DATA constant192<>+40(SB)/8, $0x7e7c7a7876747270
+DATA constant192<>+48(SB)/8, $0xbebcbab8b6b4b2b0
+DATA constant192<>+56(SB)/8, $0xfefcfaf8f6f4f2f0
+GLOBL constant192<>(SB), RODATA|NOPTR, $64
+
+DATA constant193<>+0(SB)/8, $0x1f1d1b1917151311
+DATA constant193<>+8(SB)/8, $0x5f5d5b5957555351
+DATA constant193<>+16(SB)/8, $0x9f9d9b9997959391
+DATA constant193<>+24(SB)/8, $0xdfdddbd9d7d5d3d1
+DATA constant193<>+32(SB)/8, $0x3f3d3b3937353331
+DATA constant193<>+40(SB)/8, $0x7f7d7b7977757371
+DATA constant193<>+48(SB)/8, $0xbfbdbbb9b7b5b3b1
+DATA constant193<>+56(SB)/8, $0xfffdfbf9f7f5f3f1
+GLOBL constant193<>(SB), RODATA|NOPTR, $64
+
+// func streamQ2KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
+TEXT ·streamQ2KVBMI(SB), NOSPLIT, $0-88
+	JMP constants2758
+
+start2759:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2761:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2415
+	JL     end2763
 
-loop2414:
+loop2762:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -48707,9 +53797,9 @@ loop2414:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2414
+	JGE             loop2762
 
-end2415:
+end2763:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -48721,125 +53811,125 @@ end2415:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2413
-	JMP           end2412
+	JNZ           loop2761
+	JMP           end2760
 
-constants2410:
-	VMOVUPS constant188<>+0(SB), Z16
-	VMOVUPS constant189<>+0(SB), Z17
-	VMOVUPS constant190<>+0(SB), Z18
-	VMOVUPS constant191<>+0(SB), Z19
-	VMOVUPS constant192<>+0(SB), Z20
-	VMOVUPS constant193<>+0(SB), Z21
-	VMOVUPS constant194<>+0(SB), Z22
-	VMOVUPS constant195<>+0(SB), Z23
-	VMOVUPS constant196<>+0(SB), Z24
-	VMOVUPS constant197<>+0(SB), Z25
-	JMP     start2411
+constants2758:
+	VMOVUPS constant194<>+0(SB), Z16
+	VMOVUPS constant195<>+0(SB), Z17
+	VMOVUPS constant196<>+0(SB), Z18
+	VMOVUPS constant197<>+0(SB), Z19
+	VMOVUPS constant198<>+0(SB), Z20
+	VMOVUPS constant199<>+0(SB), Z21
+	VMOVUPS constant200<>+0(SB), Z22
+	VMOVUPS constant201<>+0(SB), Z23
+	VMOVUPS constant202<>+0(SB), Z24
+	VMOVUPS constant203<>+0(SB), Z25
+	JMP     start2759
 
-end2412:
+end2760:
 	VZEROUPPER
 	RET
 
-DATA constant188<>+0(SB)/8, $0x0000000000000000
-DATA constant188<>+8(SB)/8, $0x0000000000000000
-DATA constant188<>+16(SB)/8, $0x0808080808080808
-DATA constant188<>+24(SB)/8, $0x0808080808080808
-DATA constant188<>+32(SB)/8, $0x1010101010101010
-DATA constant188<>+40(SB)/8, $0x1010101010101010
-DATA constant188<>+48(SB)/8, $0x1818181818181818
-DATA constant188<>+56(SB)/8, $0x1818181818181818
-GLOBL constant188<>(SB), RODATA|NOPTR, $64
-
-DATA constant189<>+0(SB)/8, $0x0202020200000000
-DATA constant189<>+8(SB)/8, $0x0606060604040404
-DATA constant189<>+16(SB)/8, $0x0202020200000000
-DATA constant189<>+24(SB)/8, $0x0606060604040404
-DATA constant189<>+32(SB)/8, $0x0202020200000000
-DATA constant189<>+40(SB)/8, $0x0606060604040404
-DATA constant189<>+48(SB)/8, $0x0202020200000000
-DATA constant189<>+56(SB)/8, $0x0606060604040404
-GLOBL constant189<>(SB), RODATA|NOPTR, $64
-
-DATA constant190<>+0(SB)/8, $0x0303030303030303
-DATA constant190<>+8(SB)/8, $0x0303030303030303
-DATA constant190<>+16(SB)/8, $0x0303030303030303
-DATA constant190<>+24(SB)/8, $0x0303030303030303
-DATA constant190<>+32(SB)/8, $0x0303030303030303
-DATA constant190<>+40(SB)/8, $0x0303030303030303
-DATA constant190<>+48(SB)/8, $0x0303030303030303
-DATA constant190<>+56(SB)/8, $0x0303030303030303
-GLOBL constant190<>(SB), RODATA|NOPTR, $64
-
-DATA constant191<>+0(SB)/8, $0x0101010101010101
-DATA constant191<>+8(SB)/8, $0x0101010101010101
-DATA constant191<>+16(SB)/8, $0x0909090909090909
-DATA constant191<>+24(SB)/8, $0x0909090909090909
-DATA constant191<>+32(SB)/8, $0x1111111111111111
-DATA constant191<>+40(SB)/8, $0x1111111111111111
-DATA constant191<>+48(SB)/8, $0x1919191919191919
-DATA constant191<>+56(SB)/8, $0x1919191919191919
-GLOBL constant191<>(SB), RODATA|NOPTR, $64
-
-DATA constant192<>+0(SB)/8, $0x0202020202020202
-DATA constant192<>+8(SB)/8, $0x0202020202020202
-DATA constant192<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant192<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant192<>+32(SB)/8, $0x1212121212121212
-DATA constant192<>+40(SB)/8, $0x1212121212121212
-DATA constant192<>+48(SB)/8, $0x1a1a1a1a1a1a1a1a
-DATA constant192<>+56(SB)/8, $0x1a1a1a1a1a1a1a1a
-GLOBL constant192<>(SB), RODATA|NOPTR, $64
-
-DATA constant193<>+0(SB)/8, $0x0303030303030303
-DATA constant193<>+8(SB)/8, $0x0303030303030303
-DATA constant193<>+16(SB)/8, $0x0b0b0b0b0b0b0b0b
-DATA constant193<>+24(SB)/8, $0x0b0b0b0b0b0b0b0b
-DATA constant193<>+32(SB)/8, $0x1313131313131313
-DATA constant193<>+40(SB)/8, $0x1313131313131313
-DATA constant193<>+48(SB)/8, $0x1b1b1b1b1b1b1b1b
-DATA constant193<>+56(SB)/8, $0x1b1b1b1b1b1b1b1b
-GLOBL constant193<>(SB), RODATA|NOPTR, $64
-
-DATA constant194<>+0(SB)/8, $0x0404040404040404
-DATA constant194<>+8(SB)/8, $0x0404040404040404
-DATA constant194<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant194<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant194<>+32(SB)/8, $0x1414141414141414
-DATA constant194<>+40(SB)/8, $0x1414141414141414
-DATA constant194<>+48(SB)/8, $0x1c1c1c1c1c1c1c1c
-DATA constant194<>+56(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA constant194<>+0(SB)/8, $0x0000000000000000
+DATA constant194<>+8(SB)/8, $0x0000000000000000
+DATA constant194<>+16(SB)/8, $0x0808080808080808
+DATA constant194<>+24(SB)/8, $0x0808080808080808
+DATA constant194<>+32(SB)/8, $0x1010101010101010
+DATA constant194<>+40(SB)/8, $0x1010101010101010
+DATA constant194<>+48(SB)/8, $0x1818181818181818
+DATA constant194<>+56(SB)/8, $0x1818181818181818
 GLOBL constant194<>(SB), RODATA|NOPTR, $64
 
-DATA constant195<>+0(SB)/8, $0x0505050505050505
-DATA constant195<>+8(SB)/8, $0x0505050505050505
-DATA constant195<>+16(SB)/8, $0x0d0d0d0d0d0d0d0d
-DATA constant195<>+24(SB)/8, $0x0d0d0d0d0d0d0d0d
-DATA constant195<>+32(SB)/8, $0x1515151515151515
-DATA constant195<>+40(SB)/8, $0x1515151515151515
-DATA constant195<>+48(SB)/8, $0x1d1d1d1d1d1d1d1d
-DATA constant195<>+56(SB)/8, $0x1d1d1d1d1d1d1d1d
+DATA constant195<>+0(SB)/8, $0x0202020200000000
+DATA constant195<>+8(SB)/8, $0x0606060604040404
+DATA constant195<>+16(SB)/8, $0x0202020200000000
+DATA constant195<>+24(SB)/8, $0x0606060604040404
+DATA constant195<>+32(SB)/8, $0x0202020200000000
+DATA constant195<>+40(SB)/8, $0x0606060604040404
+DATA constant195<>+48(SB)/8, $0x0202020200000000
+DATA constant195<>+56(SB)/8, $0x0606060604040404
 GLOBL constant195<>(SB), RODATA|NOPTR, $64
 
-DATA constant196<>+0(SB)/8, $0x0606060606060606
-DATA constant196<>+8(SB)/8, $0x0606060606060606
-DATA constant196<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant196<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant196<>+32(SB)/8, $0x1616161616161616
-DATA constant196<>+40(SB)/8, $0x1616161616161616
-DATA constant196<>+48(SB)/8, $0x1e1e1e1e1e1e1e1e
-DATA constant196<>+56(SB)/8, $0x1e1e1e1e1e1e1e1e
+DATA constant196<>+0(SB)/8, $0x0303030303030303
+DATA constant196<>+8(SB)/8, $0x0303030303030303
+DATA constant196<>+16(SB)/8, $0x0303030303030303
+DATA constant196<>+24(SB)/8, $0x0303030303030303
+DATA constant196<>+32(SB)/8, $0x0303030303030303
+DATA constant196<>+40(SB)/8, $0x0303030303030303
+DATA constant196<>+48(SB)/8, $0x0303030303030303
+DATA constant196<>+56(SB)/8, $0x0303030303030303
 GLOBL constant196<>(SB), RODATA|NOPTR, $64
 
-DATA constant197<>+0(SB)/8, $0x0707070707070707
-DATA constant197<>+8(SB)/8, $0x0707070707070707
-DATA constant197<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant197<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant197<>+32(SB)/8, $0x1717171717171717
-DATA constant197<>+40(SB)/8, $0x1717171717171717
-DATA constant197<>+48(SB)/8, $0x1f1f1f1f1f1f1f1f
-DATA constant197<>+56(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant197<>+0(SB)/8, $0x0101010101010101
+DATA constant197<>+8(SB)/8, $0x0101010101010101
+DATA constant197<>+16(SB)/8, $0x0909090909090909
+DATA constant197<>+24(SB)/8, $0x0909090909090909
+DATA constant197<>+32(SB)/8, $0x1111111111111111
+DATA constant197<>+40(SB)/8, $0x1111111111111111
+DATA constant197<>+48(SB)/8, $0x1919191919191919
+DATA constant197<>+56(SB)/8, $0x1919191919191919
 GLOBL constant197<>(SB), RODATA|NOPTR, $64
+
+DATA constant198<>+0(SB)/8, $0x0202020202020202
+DATA constant198<>+8(SB)/8, $0x0202020202020202
+DATA constant198<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant198<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant198<>+32(SB)/8, $0x1212121212121212
+DATA constant198<>+40(SB)/8, $0x1212121212121212
+DATA constant198<>+48(SB)/8, $0x1a1a1a1a1a1a1a1a
+DATA constant198<>+56(SB)/8, $0x1a1a1a1a1a1a1a1a
+GLOBL constant198<>(SB), RODATA|NOPTR, $64
+
+DATA constant199<>+0(SB)/8, $0x0303030303030303
+DATA constant199<>+8(SB)/8, $0x0303030303030303
+DATA constant199<>+16(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant199<>+24(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant199<>+32(SB)/8, $0x1313131313131313
+DATA constant199<>+40(SB)/8, $0x1313131313131313
+DATA constant199<>+48(SB)/8, $0x1b1b1b1b1b1b1b1b
+DATA constant199<>+56(SB)/8, $0x1b1b1b1b1b1b1b1b
+GLOBL constant199<>(SB), RODATA|NOPTR, $64
+
+DATA constant200<>+0(SB)/8, $0x0404040404040404
+DATA constant200<>+8(SB)/8, $0x0404040404040404
+DATA constant200<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant200<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant200<>+32(SB)/8, $0x1414141414141414
+DATA constant200<>+40(SB)/8, $0x1414141414141414
+DATA constant200<>+48(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA constant200<>+56(SB)/8, $0x1c1c1c1c1c1c1c1c
+GLOBL constant200<>(SB), RODATA|NOPTR, $64
+
+DATA constant201<>+0(SB)/8, $0x0505050505050505
+DATA constant201<>+8(SB)/8, $0x0505050505050505
+DATA constant201<>+16(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant201<>+24(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant201<>+32(SB)/8, $0x1515151515151515
+DATA constant201<>+40(SB)/8, $0x1515151515151515
+DATA constant201<>+48(SB)/8, $0x1d1d1d1d1d1d1d1d
+DATA constant201<>+56(SB)/8, $0x1d1d1d1d1d1d1d1d
+GLOBL constant201<>(SB), RODATA|NOPTR, $64
+
+DATA constant202<>+0(SB)/8, $0x0606060606060606
+DATA constant202<>+8(SB)/8, $0x0606060606060606
+DATA constant202<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant202<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant202<>+32(SB)/8, $0x1616161616161616
+DATA constant202<>+40(SB)/8, $0x1616161616161616
+DATA constant202<>+48(SB)/8, $0x1e1e1e1e1e1e1e1e
+DATA constant202<>+56(SB)/8, $0x1e1e1e1e1e1e1e1e
+GLOBL constant202<>(SB), RODATA|NOPTR, $64
+
+DATA constant203<>+0(SB)/8, $0x0707070707070707
+DATA constant203<>+8(SB)/8, $0x0707070707070707
+DATA constant203<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant203<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant203<>+32(SB)/8, $0x1717171717171717
+DATA constant203<>+40(SB)/8, $0x1717171717171717
+DATA constant203<>+48(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant203<>+56(SB)/8, $0x1f1f1f1f1f1f1f1f
+GLOBL constant203<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ2KVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -48848,8 +53938,8 @@ TEXT ·arrangeQ2KVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2416:
-	VMOVDQU64 constant198<>+0(SB), Z0
+loop2764:
+	VMOVDQU64 constant204<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -48858,7 +53948,7 @@ loop2416:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant199<>+0(SB), Z0
+	VMOVDQU64 constant205<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -48867,7 +53957,7 @@ loop2416:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant200<>+0(SB), Z0
+	VMOVDQU64 constant206<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -48876,7 +53966,7 @@ loop2416:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant201<>+0(SB), Z0
+	VMOVDQU64 constant207<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -48892,56 +53982,56 @@ loop2416:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2416
+	JNZ       loop2764
 	VZEROUPPER
 	RET
 
-DATA constant198<>+0(SB)/8, $0x4342414003020100
-DATA constant198<>+8(SB)/8, $0xc3c2c1c083828180
-DATA constant198<>+16(SB)/8, $0x5352515013121110
-DATA constant198<>+24(SB)/8, $0xd3d2d1d093929190
-DATA constant198<>+32(SB)/8, $0x4746454407060504
-DATA constant198<>+40(SB)/8, $0xc7c6c5c487868584
-DATA constant198<>+48(SB)/8, $0x5756555417161514
-DATA constant198<>+56(SB)/8, $0xd7d6d5d497969594
-GLOBL constant198<>(SB), RODATA|NOPTR, $64
+DATA constant204<>+0(SB)/8, $0x4342414003020100
+DATA constant204<>+8(SB)/8, $0xc3c2c1c083828180
+DATA constant204<>+16(SB)/8, $0x5352515013121110
+DATA constant204<>+24(SB)/8, $0xd3d2d1d093929190
+DATA constant204<>+32(SB)/8, $0x4746454407060504
+DATA constant204<>+40(SB)/8, $0xc7c6c5c487868584
+DATA constant204<>+48(SB)/8, $0x5756555417161514
+DATA constant204<>+56(SB)/8, $0xd7d6d5d497969594
+GLOBL constant204<>(SB), RODATA|NOPTR, $64
 
-DATA constant199<>+0(SB)/8, $0x4b4a49480b0a0908
-DATA constant199<>+8(SB)/8, $0xcbcac9c88b8a8988
-DATA constant199<>+16(SB)/8, $0x5b5a59581b1a1918
-DATA constant199<>+24(SB)/8, $0xdbdad9d89b9a9998
-DATA constant199<>+32(SB)/8, $0x4f4e4d4c0f0e0d0c
-DATA constant199<>+40(SB)/8, $0xcfcecdcc8f8e8d8c
-DATA constant199<>+48(SB)/8, $0x5f5e5d5c1f1e1d1c
-DATA constant199<>+56(SB)/8, $0xdfdedddc9f9e9d9c
-GLOBL constant199<>(SB), RODATA|NOPTR, $64
+DATA constant205<>+0(SB)/8, $0x4b4a49480b0a0908
+DATA constant205<>+8(SB)/8, $0xcbcac9c88b8a8988
+DATA constant205<>+16(SB)/8, $0x5b5a59581b1a1918
+DATA constant205<>+24(SB)/8, $0xdbdad9d89b9a9998
+DATA constant205<>+32(SB)/8, $0x4f4e4d4c0f0e0d0c
+DATA constant205<>+40(SB)/8, $0xcfcecdcc8f8e8d8c
+DATA constant205<>+48(SB)/8, $0x5f5e5d5c1f1e1d1c
+DATA constant205<>+56(SB)/8, $0xdfdedddc9f9e9d9c
+GLOBL constant205<>(SB), RODATA|NOPTR, $64
 
-DATA constant200<>+0(SB)/8, $0x6362616023222120
-DATA constant200<>+8(SB)/8, $0xe3e2e1e0a3a2a1a0
-DATA constant200<>+16(SB)/8, $0x7372717033323130
-DATA constant200<>+24(SB)/8, $0xf3f2f1f0b3b2b1b0
-DATA constant200<>+32(SB)/8, $0x6766656427262524
-DATA constant200<>+40(SB)/8, $0xe7e6e5e4a7a6a5a4
-DATA constant200<>+48(SB)/8, $0x7776757437363534
-DATA constant200<>+56(SB)/8, $0xf7f6f5f4b7b6b5b4
-GLOBL constant200<>(SB), RODATA|NOPTR, $64
+DATA constant206<>+0(SB)/8, $0x6362616023222120
+DATA constant206<>+8(SB)/8, $0xe3e2e1e0a3a2a1a0
+DATA constant206<>+16(SB)/8, $0x7372717033323130
+DATA constant206<>+24(SB)/8, $0xf3f2f1f0b3b2b1b0
+DATA constant206<>+32(SB)/8, $0x6766656427262524
+DATA constant206<>+40(SB)/8, $0xe7e6e5e4a7a6a5a4
+DATA constant206<>+48(SB)/8, $0x7776757437363534
+DATA constant206<>+56(SB)/8, $0xf7f6f5f4b7b6b5b4
+GLOBL constant206<>(SB), RODATA|NOPTR, $64
 
-DATA constant201<>+0(SB)/8, $0x6b6a69682b2a2928
-DATA constant201<>+8(SB)/8, $0xebeae9e8abaaa9a8
-DATA constant201<>+16(SB)/8, $0x7b7a79783b3a3938
-DATA constant201<>+24(SB)/8, $0xfbfaf9f8bbbab9b8
-DATA constant201<>+32(SB)/8, $0x6f6e6d6c2f2e2d2c
-DATA constant201<>+40(SB)/8, $0xefeeedecafaeadac
-DATA constant201<>+48(SB)/8, $0x7f7e7d7c3f3e3d3c
-DATA constant201<>+56(SB)/8, $0xfffefdfcbfbebdbc
-GLOBL constant201<>(SB), RODATA|NOPTR, $64
+DATA constant207<>+0(SB)/8, $0x6b6a69682b2a2928
+DATA constant207<>+8(SB)/8, $0xebeae9e8abaaa9a8
+DATA constant207<>+16(SB)/8, $0x7b7a79783b3a3938
+DATA constant207<>+24(SB)/8, $0xfbfaf9f8bbbab9b8
+DATA constant207<>+32(SB)/8, $0x6f6e6d6c2f2e2d2c
+DATA constant207<>+40(SB)/8, $0xefeeedecafaeadac
+DATA constant207<>+48(SB)/8, $0x7f7e7d7c3f3e3d3c
+DATA constant207<>+56(SB)/8, $0xfffefdfcbfbebdbc
+GLOBL constant207<>(SB), RODATA|NOPTR, $64
 
-// func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ3KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VL, AVX512VNNI, F16C, MMX+
-TEXT ·streamQ3KVBMI(SB), NOSPLIT, $0-64
-	JMP constants2417
+TEXT ·streamQ3KVBMI(SB), NOSPLIT, $0-88
+	JMP constants2765
 
-start2418:
+start2766:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -48950,14 +54040,14 @@ start2418:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2420:
+loop2768:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2422
+	JL     end2770
 
-loop2421:
+loop2769:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -49033,11 +54123,11 @@ loop2421:
 	VPANDD          Z21, Z6, Z3
 	VBROADCASTI64X4 160(DI), Z6
 	VPDPBUSD        Z6, Z3, Z8
-	VMOVDQU64       constant196<>+0(SB), Z3
+	VMOVDQU64       constant202<>+0(SB), Z3
 	VMOVDQA64       Z3, Z3
 	VPERMI2D        Z2, Z1, Z3
 	VPRORVD         Z17, Z3, Z3
-	VMOVDQU64       constant210<>+0(SB), Z6
+	VMOVDQU64       constant216<>+0(SB), Z6
 	VPERMD          Z5, Z6, Z6
 	VPRORVD         Z19, Z6, Z6
 	VMOVDQU64       Z6, Z6
@@ -49045,11 +54135,11 @@ loop2421:
 	VPANDD          Z21, Z6, Z3
 	VBROADCASTI64X4 192(DI), Z6
 	VPDPBUSD        Z6, Z3, Z8
-	VMOVDQU64       constant197<>+0(SB), Z3
+	VMOVDQU64       constant203<>+0(SB), Z3
 	VMOVDQA64       Z3, Z3
 	VPERMI2D        Z2, Z1, Z3
 	VPRORVD         Z17, Z3, Z1
-	VMOVDQU64       constant211<>+0(SB), Z2
+	VMOVDQU64       constant217<>+0(SB), Z2
 	VPERMD          Z5, Z2, Z2
 	VPRORVD         Z19, Z2, Z2
 	VMOVDQU64       Z2, Z2
@@ -49088,7 +54178,7 @@ loop2421:
 	VINSERTI64X4    $0x01, Y1, Z4, Z1
 	VCVTDQ2PS       Z7, Z7
 	VBROADCASTI64X4 320(DI), Z2
-	VFNMADD231PS    constant212<>+0(SB), Z2, Z7
+	VFNMADD231PS    constant218<>+0(SB), Z2, Z7
 	VMULPS          Z1, Z7, Z7
 	VPBROADCASTQ    96(DX), X1
 	VPMOVZXWD       X1, Y1
@@ -49121,7 +54211,7 @@ loop2421:
 	VINSERTI64X4    $0x01, Y1, Z4, Z1
 	VCVTDQ2PS       Z8, Z8
 	VBROADCASTI64X4 352(DI), Z2
-	VFNMADD231PS    constant212<>+0(SB), Z2, Z8
+	VFNMADD231PS    constant218<>+0(SB), Z2, Z8
 	VMULPS          Z1, Z8, Z8
 	VADDPS          Z7, Z8, Z8
 	VBROADCASTI64X4 256(DI), Z1
@@ -49131,9 +54221,9 @@ loop2421:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2421
+	JGE             loop2769
 
-end2422:
+end2770:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -49145,141 +54235,141 @@ end2422:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2420
-	JMP           end2419
+	JNZ           loop2768
+	JMP           end2767
 
-constants2417:
-	VMOVUPS constant188<>+0(SB), Z16
-	VMOVUPS constant189<>+0(SB), Z17
-	VMOVUPS constant202<>+0(SB), Z18
-	VMOVUPS constant203<>+0(SB), Z19
-	VMOVUPS constant190<>+0(SB), Z20
-	VMOVUPS constant204<>+0(SB), Z21
-	VMOVUPS constant191<>+0(SB), Z22
-	VMOVUPS constant205<>+0(SB), Z23
-	VMOVUPS constant192<>+0(SB), Z24
-	VMOVUPS constant206<>+0(SB), Z25
-	VMOVUPS constant193<>+0(SB), Z26
-	VMOVUPS constant207<>+0(SB), Z27
-	VMOVUPS constant194<>+0(SB), Z28
-	VMOVUPS constant208<>+0(SB), Z29
-	VMOVUPS constant195<>+0(SB), Z30
-	VMOVUPS constant209<>+0(SB), Z31
-	JMP     start2418
+constants2765:
+	VMOVUPS constant194<>+0(SB), Z16
+	VMOVUPS constant195<>+0(SB), Z17
+	VMOVUPS constant208<>+0(SB), Z18
+	VMOVUPS constant209<>+0(SB), Z19
+	VMOVUPS constant196<>+0(SB), Z20
+	VMOVUPS constant210<>+0(SB), Z21
+	VMOVUPS constant197<>+0(SB), Z22
+	VMOVUPS constant211<>+0(SB), Z23
+	VMOVUPS constant198<>+0(SB), Z24
+	VMOVUPS constant212<>+0(SB), Z25
+	VMOVUPS constant199<>+0(SB), Z26
+	VMOVUPS constant213<>+0(SB), Z27
+	VMOVUPS constant200<>+0(SB), Z28
+	VMOVUPS constant214<>+0(SB), Z29
+	VMOVUPS constant201<>+0(SB), Z30
+	VMOVUPS constant215<>+0(SB), Z31
+	JMP     start2766
 
-end2419:
+end2767:
 	VZEROUPPER
 	RET
 
-DATA constant202<>+0(SB)/8, $0x0000000000000000
-DATA constant202<>+8(SB)/8, $0x0000000000000000
-DATA constant202<>+16(SB)/8, $0x0000000000000000
-DATA constant202<>+24(SB)/8, $0x0000000000000000
-DATA constant202<>+32(SB)/8, $0x0808080808080808
-DATA constant202<>+40(SB)/8, $0x0808080808080808
-DATA constant202<>+48(SB)/8, $0x0808080808080808
-DATA constant202<>+56(SB)/8, $0x0808080808080808
-GLOBL constant202<>(SB), RODATA|NOPTR, $64
-
-DATA constant203<>+0(SB)/8, $0xfffffffffefefefe
-DATA constant203<>+8(SB)/8, $0x0101010100000000
-DATA constant203<>+16(SB)/8, $0x0303030302020202
-DATA constant203<>+24(SB)/8, $0x0505050504040404
-DATA constant203<>+32(SB)/8, $0xfffffffffefefefe
-DATA constant203<>+40(SB)/8, $0x0101010100000000
-DATA constant203<>+48(SB)/8, $0x0303030302020202
-DATA constant203<>+56(SB)/8, $0x0505050504040404
-GLOBL constant203<>(SB), RODATA|NOPTR, $64
-
-DATA constant204<>+0(SB)/8, $0x0707070707070707
-DATA constant204<>+8(SB)/8, $0x0707070707070707
-DATA constant204<>+16(SB)/8, $0x0707070707070707
-DATA constant204<>+24(SB)/8, $0x0707070707070707
-DATA constant204<>+32(SB)/8, $0x0707070707070707
-DATA constant204<>+40(SB)/8, $0x0707070707070707
-DATA constant204<>+48(SB)/8, $0x0707070707070707
-DATA constant204<>+56(SB)/8, $0x0707070707070707
-GLOBL constant204<>(SB), RODATA|NOPTR, $64
-
-DATA constant205<>+0(SB)/8, $0x0101010101010101
-DATA constant205<>+8(SB)/8, $0x0101010101010101
-DATA constant205<>+16(SB)/8, $0x0101010101010101
-DATA constant205<>+24(SB)/8, $0x0101010101010101
-DATA constant205<>+32(SB)/8, $0x0909090909090909
-DATA constant205<>+40(SB)/8, $0x0909090909090909
-DATA constant205<>+48(SB)/8, $0x0909090909090909
-DATA constant205<>+56(SB)/8, $0x0909090909090909
-GLOBL constant205<>(SB), RODATA|NOPTR, $64
-
-DATA constant206<>+0(SB)/8, $0x0202020202020202
-DATA constant206<>+8(SB)/8, $0x0202020202020202
-DATA constant206<>+16(SB)/8, $0x0202020202020202
-DATA constant206<>+24(SB)/8, $0x0202020202020202
-DATA constant206<>+32(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant206<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant206<>+48(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant206<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
-GLOBL constant206<>(SB), RODATA|NOPTR, $64
-
-DATA constant207<>+0(SB)/8, $0x0303030303030303
-DATA constant207<>+8(SB)/8, $0x0303030303030303
-DATA constant207<>+16(SB)/8, $0x0303030303030303
-DATA constant207<>+24(SB)/8, $0x0303030303030303
-DATA constant207<>+32(SB)/8, $0x0b0b0b0b0b0b0b0b
-DATA constant207<>+40(SB)/8, $0x0b0b0b0b0b0b0b0b
-DATA constant207<>+48(SB)/8, $0x0b0b0b0b0b0b0b0b
-DATA constant207<>+56(SB)/8, $0x0b0b0b0b0b0b0b0b
-GLOBL constant207<>(SB), RODATA|NOPTR, $64
-
-DATA constant208<>+0(SB)/8, $0x0404040404040404
-DATA constant208<>+8(SB)/8, $0x0404040404040404
-DATA constant208<>+16(SB)/8, $0x0404040404040404
-DATA constant208<>+24(SB)/8, $0x0404040404040404
-DATA constant208<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant208<>+40(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant208<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant208<>+56(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant208<>+0(SB)/8, $0x0000000000000000
+DATA constant208<>+8(SB)/8, $0x0000000000000000
+DATA constant208<>+16(SB)/8, $0x0000000000000000
+DATA constant208<>+24(SB)/8, $0x0000000000000000
+DATA constant208<>+32(SB)/8, $0x0808080808080808
+DATA constant208<>+40(SB)/8, $0x0808080808080808
+DATA constant208<>+48(SB)/8, $0x0808080808080808
+DATA constant208<>+56(SB)/8, $0x0808080808080808
 GLOBL constant208<>(SB), RODATA|NOPTR, $64
 
-DATA constant209<>+0(SB)/8, $0x0505050505050505
-DATA constant209<>+8(SB)/8, $0x0505050505050505
-DATA constant209<>+16(SB)/8, $0x0505050505050505
-DATA constant209<>+24(SB)/8, $0x0505050505050505
-DATA constant209<>+32(SB)/8, $0x0d0d0d0d0d0d0d0d
-DATA constant209<>+40(SB)/8, $0x0d0d0d0d0d0d0d0d
-DATA constant209<>+48(SB)/8, $0x0d0d0d0d0d0d0d0d
-DATA constant209<>+56(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant209<>+0(SB)/8, $0xfffffffffefefefe
+DATA constant209<>+8(SB)/8, $0x0101010100000000
+DATA constant209<>+16(SB)/8, $0x0303030302020202
+DATA constant209<>+24(SB)/8, $0x0505050504040404
+DATA constant209<>+32(SB)/8, $0xfffffffffefefefe
+DATA constant209<>+40(SB)/8, $0x0101010100000000
+DATA constant209<>+48(SB)/8, $0x0303030302020202
+DATA constant209<>+56(SB)/8, $0x0505050504040404
 GLOBL constant209<>(SB), RODATA|NOPTR, $64
 
-DATA constant210<>+0(SB)/8, $0x0606060606060606
-DATA constant210<>+8(SB)/8, $0x0606060606060606
-DATA constant210<>+16(SB)/8, $0x0606060606060606
-DATA constant210<>+24(SB)/8, $0x0606060606060606
-DATA constant210<>+32(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant210<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant210<>+48(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant210<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant210<>+0(SB)/8, $0x0707070707070707
+DATA constant210<>+8(SB)/8, $0x0707070707070707
+DATA constant210<>+16(SB)/8, $0x0707070707070707
+DATA constant210<>+24(SB)/8, $0x0707070707070707
+DATA constant210<>+32(SB)/8, $0x0707070707070707
+DATA constant210<>+40(SB)/8, $0x0707070707070707
+DATA constant210<>+48(SB)/8, $0x0707070707070707
+DATA constant210<>+56(SB)/8, $0x0707070707070707
 GLOBL constant210<>(SB), RODATA|NOPTR, $64
 
-DATA constant211<>+0(SB)/8, $0x0707070707070707
-DATA constant211<>+8(SB)/8, $0x0707070707070707
-DATA constant211<>+16(SB)/8, $0x0707070707070707
-DATA constant211<>+24(SB)/8, $0x0707070707070707
-DATA constant211<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant211<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant211<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant211<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant211<>+0(SB)/8, $0x0101010101010101
+DATA constant211<>+8(SB)/8, $0x0101010101010101
+DATA constant211<>+16(SB)/8, $0x0101010101010101
+DATA constant211<>+24(SB)/8, $0x0101010101010101
+DATA constant211<>+32(SB)/8, $0x0909090909090909
+DATA constant211<>+40(SB)/8, $0x0909090909090909
+DATA constant211<>+48(SB)/8, $0x0909090909090909
+DATA constant211<>+56(SB)/8, $0x0909090909090909
 GLOBL constant211<>(SB), RODATA|NOPTR, $64
 
-DATA constant212<>+0(SB)/8, $0x4080000040800000
-DATA constant212<>+8(SB)/8, $0x4080000040800000
-DATA constant212<>+16(SB)/8, $0x4080000040800000
-DATA constant212<>+24(SB)/8, $0x4080000040800000
-DATA constant212<>+32(SB)/8, $0x4080000040800000
-DATA constant212<>+40(SB)/8, $0x4080000040800000
-DATA constant212<>+48(SB)/8, $0x4080000040800000
-DATA constant212<>+56(SB)/8, $0x4080000040800000
+DATA constant212<>+0(SB)/8, $0x0202020202020202
+DATA constant212<>+8(SB)/8, $0x0202020202020202
+DATA constant212<>+16(SB)/8, $0x0202020202020202
+DATA constant212<>+24(SB)/8, $0x0202020202020202
+DATA constant212<>+32(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant212<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant212<>+48(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant212<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
 GLOBL constant212<>(SB), RODATA|NOPTR, $64
+
+DATA constant213<>+0(SB)/8, $0x0303030303030303
+DATA constant213<>+8(SB)/8, $0x0303030303030303
+DATA constant213<>+16(SB)/8, $0x0303030303030303
+DATA constant213<>+24(SB)/8, $0x0303030303030303
+DATA constant213<>+32(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant213<>+40(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant213<>+48(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant213<>+56(SB)/8, $0x0b0b0b0b0b0b0b0b
+GLOBL constant213<>(SB), RODATA|NOPTR, $64
+
+DATA constant214<>+0(SB)/8, $0x0404040404040404
+DATA constant214<>+8(SB)/8, $0x0404040404040404
+DATA constant214<>+16(SB)/8, $0x0404040404040404
+DATA constant214<>+24(SB)/8, $0x0404040404040404
+DATA constant214<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant214<>+40(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant214<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant214<>+56(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL constant214<>(SB), RODATA|NOPTR, $64
+
+DATA constant215<>+0(SB)/8, $0x0505050505050505
+DATA constant215<>+8(SB)/8, $0x0505050505050505
+DATA constant215<>+16(SB)/8, $0x0505050505050505
+DATA constant215<>+24(SB)/8, $0x0505050505050505
+DATA constant215<>+32(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant215<>+40(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant215<>+48(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant215<>+56(SB)/8, $0x0d0d0d0d0d0d0d0d
+GLOBL constant215<>(SB), RODATA|NOPTR, $64
+
+DATA constant216<>+0(SB)/8, $0x0606060606060606
+DATA constant216<>+8(SB)/8, $0x0606060606060606
+DATA constant216<>+16(SB)/8, $0x0606060606060606
+DATA constant216<>+24(SB)/8, $0x0606060606060606
+DATA constant216<>+32(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant216<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant216<>+48(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant216<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant216<>(SB), RODATA|NOPTR, $64
+
+DATA constant217<>+0(SB)/8, $0x0707070707070707
+DATA constant217<>+8(SB)/8, $0x0707070707070707
+DATA constant217<>+16(SB)/8, $0x0707070707070707
+DATA constant217<>+24(SB)/8, $0x0707070707070707
+DATA constant217<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant217<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant217<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant217<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant217<>(SB), RODATA|NOPTR, $64
+
+DATA constant218<>+0(SB)/8, $0x4080000040800000
+DATA constant218<>+8(SB)/8, $0x4080000040800000
+DATA constant218<>+16(SB)/8, $0x4080000040800000
+DATA constant218<>+24(SB)/8, $0x4080000040800000
+DATA constant218<>+32(SB)/8, $0x4080000040800000
+DATA constant218<>+40(SB)/8, $0x4080000040800000
+DATA constant218<>+48(SB)/8, $0x4080000040800000
+DATA constant218<>+56(SB)/8, $0x4080000040800000
+GLOBL constant218<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ3KVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -49288,8 +54378,8 @@ TEXT ·arrangeQ3KVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2423:
-	VMOVDQU64 constant198<>+0(SB), Z0
+loop2771:
+	VMOVDQU64 constant204<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -49298,7 +54388,7 @@ loop2423:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant199<>+0(SB), Z0
+	VMOVDQU64 constant205<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -49307,7 +54397,7 @@ loop2423:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant200<>+0(SB), Z0
+	VMOVDQU64 constant206<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -49316,7 +54406,7 @@ loop2423:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant201<>+0(SB), Z0
+	VMOVDQU64 constant207<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -49332,16 +54422,16 @@ loop2423:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2423
+	JNZ       loop2771
 	VZEROUPPER
 	RET
 
-// func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ4KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
-TEXT ·streamQ4KVBMI(SB), NOSPLIT, $0-64
-	JMP constants2424
+TEXT ·streamQ4KVBMI(SB), NOSPLIT, $0-88
+	JMP constants2772
 
-start2425:
+start2773:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -49350,14 +54440,14 @@ start2425:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2427:
+loop2775:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2429
+	JL     end2777
 
-loop2428:
+loop2776:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -49475,9 +54565,9 @@ loop2428:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2428
+	JGE             loop2776
 
-end2429:
+end2777:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -49489,72 +54579,72 @@ end2429:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2427
-	JMP           end2426
+	JNZ           loop2775
+	JMP           end2774
 
-constants2424:
-	VMOVUPS constant213<>+0(SB), Z16
-	VMOVUPS constant214<>+0(SB), Z17
+constants2772:
+	VMOVUPS constant219<>+0(SB), Z16
+	VMOVUPS constant220<>+0(SB), Z17
 	VMOVUPS constant156<>+0(SB), Z18
-	VMOVUPS constant215<>+0(SB), Z19
-	VMOVUPS constant216<>+0(SB), Z20
-	VMOVUPS constant217<>+0(SB), Z21
+	VMOVUPS constant221<>+0(SB), Z19
+	VMOVUPS constant222<>+0(SB), Z20
+	VMOVUPS constant223<>+0(SB), Z21
 	VMOVUPS constant158<>+0(SB), Z22
-	JMP     start2425
+	JMP     start2773
 
-end2426:
+end2774:
 	VZEROUPPER
 	RET
 
-DATA constant213<>+0(SB)/8, $0x0101010100000000
-DATA constant213<>+8(SB)/8, $0x0101010100000000
-DATA constant213<>+16(SB)/8, $0x0909090908080808
-DATA constant213<>+24(SB)/8, $0x0909090908080808
-DATA constant213<>+32(SB)/8, $0x1111111110101010
-DATA constant213<>+40(SB)/8, $0x1111111110101010
-DATA constant213<>+48(SB)/8, $0x1919191918181818
-DATA constant213<>+56(SB)/8, $0x1919191918181818
-GLOBL constant213<>(SB), RODATA|NOPTR, $64
+DATA constant219<>+0(SB)/8, $0x0101010100000000
+DATA constant219<>+8(SB)/8, $0x0101010100000000
+DATA constant219<>+16(SB)/8, $0x0909090908080808
+DATA constant219<>+24(SB)/8, $0x0909090908080808
+DATA constant219<>+32(SB)/8, $0x1111111110101010
+DATA constant219<>+40(SB)/8, $0x1111111110101010
+DATA constant219<>+48(SB)/8, $0x1919191918181818
+DATA constant219<>+56(SB)/8, $0x1919191918181818
+GLOBL constant219<>(SB), RODATA|NOPTR, $64
 
-DATA constant214<>+0(SB)/8, $0x0000000000000000
-DATA constant214<>+8(SB)/8, $0x0404040404040404
-DATA constant214<>+16(SB)/8, $0x0000000000000000
-DATA constant214<>+24(SB)/8, $0x0404040404040404
-DATA constant214<>+32(SB)/8, $0x0000000000000000
-DATA constant214<>+40(SB)/8, $0x0404040404040404
-DATA constant214<>+48(SB)/8, $0x0000000000000000
-DATA constant214<>+56(SB)/8, $0x0404040404040404
-GLOBL constant214<>(SB), RODATA|NOPTR, $64
+DATA constant220<>+0(SB)/8, $0x0000000000000000
+DATA constant220<>+8(SB)/8, $0x0404040404040404
+DATA constant220<>+16(SB)/8, $0x0000000000000000
+DATA constant220<>+24(SB)/8, $0x0404040404040404
+DATA constant220<>+32(SB)/8, $0x0000000000000000
+DATA constant220<>+40(SB)/8, $0x0404040404040404
+DATA constant220<>+48(SB)/8, $0x0000000000000000
+DATA constant220<>+56(SB)/8, $0x0404040404040404
+GLOBL constant220<>(SB), RODATA|NOPTR, $64
 
-DATA constant215<>+0(SB)/8, $0x0303030302020202
-DATA constant215<>+8(SB)/8, $0x0303030302020202
-DATA constant215<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant215<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant215<>+32(SB)/8, $0x1313131312121212
-DATA constant215<>+40(SB)/8, $0x1313131312121212
-DATA constant215<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
-DATA constant215<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
-GLOBL constant215<>(SB), RODATA|NOPTR, $64
+DATA constant221<>+0(SB)/8, $0x0303030302020202
+DATA constant221<>+8(SB)/8, $0x0303030302020202
+DATA constant221<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant221<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant221<>+32(SB)/8, $0x1313131312121212
+DATA constant221<>+40(SB)/8, $0x1313131312121212
+DATA constant221<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant221<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
+GLOBL constant221<>(SB), RODATA|NOPTR, $64
 
-DATA constant216<>+0(SB)/8, $0x0505050504040404
-DATA constant216<>+8(SB)/8, $0x0505050504040404
-DATA constant216<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant216<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant216<>+32(SB)/8, $0x1515151514141414
-DATA constant216<>+40(SB)/8, $0x1515151514141414
-DATA constant216<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
-DATA constant216<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
-GLOBL constant216<>(SB), RODATA|NOPTR, $64
+DATA constant222<>+0(SB)/8, $0x0505050504040404
+DATA constant222<>+8(SB)/8, $0x0505050504040404
+DATA constant222<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant222<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant222<>+32(SB)/8, $0x1515151514141414
+DATA constant222<>+40(SB)/8, $0x1515151514141414
+DATA constant222<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant222<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
+GLOBL constant222<>(SB), RODATA|NOPTR, $64
 
-DATA constant217<>+0(SB)/8, $0x0707070706060606
-DATA constant217<>+8(SB)/8, $0x0707070706060606
-DATA constant217<>+16(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant217<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant217<>+32(SB)/8, $0x1717171716161616
-DATA constant217<>+40(SB)/8, $0x1717171716161616
-DATA constant217<>+48(SB)/8, $0x1f1f1f1f1e1e1e1e
-DATA constant217<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
-GLOBL constant217<>(SB), RODATA|NOPTR, $64
+DATA constant223<>+0(SB)/8, $0x0707070706060606
+DATA constant223<>+8(SB)/8, $0x0707070706060606
+DATA constant223<>+16(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant223<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant223<>+32(SB)/8, $0x1717171716161616
+DATA constant223<>+40(SB)/8, $0x1717171716161616
+DATA constant223<>+48(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant223<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant223<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ4KVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -49563,7 +54653,7 @@ TEXT ·arrangeQ4KVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2430:
+loop2778:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -49607,16 +54697,16 @@ loop2430:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2430
+	JNZ       loop2778
 	VZEROUPPER
 	RET
 
-// func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ5KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VL, AVX512VNNI, F16C, MMX+
-TEXT ·streamQ5KVBMI(SB), NOSPLIT, $0-64
-	JMP constants2431
+TEXT ·streamQ5KVBMI(SB), NOSPLIT, $0-88
+	JMP constants2779
 
-start2432:
+start2780:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -49625,14 +54715,14 @@ start2432:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2434:
+loop2782:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2436
+	JL     end2784
 
-loop2435:
+loop2783:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -49781,9 +54871,9 @@ loop2435:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2435
+	JGE             loop2783
 
-end2436:
+end2784:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -49795,89 +54885,89 @@ end2436:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2434
-	JMP           end2433
+	JNZ           loop2782
+	JMP           end2781
 
-constants2431:
-	VMOVUPS constant213<>+0(SB), Z16
-	VMOVUPS constant214<>+0(SB), Z17
-	VMOVUPS constant218<>+0(SB), Z18
-	VMOVUPS constant219<>+0(SB), Z19
+constants2779:
+	VMOVUPS constant219<>+0(SB), Z16
+	VMOVUPS constant220<>+0(SB), Z17
+	VMOVUPS constant224<>+0(SB), Z18
+	VMOVUPS constant225<>+0(SB), Z19
 	VMOVUPS constant156<>+0(SB), Z20
 	VMOVUPS constant174<>+0(SB), Z21
-	VMOVUPS constant215<>+0(SB), Z22
-	VMOVUPS constant220<>+0(SB), Z23
-	VMOVUPS constant216<>+0(SB), Z24
-	VMOVUPS constant221<>+0(SB), Z25
-	VMOVUPS constant217<>+0(SB), Z26
-	VMOVUPS constant222<>+0(SB), Z27
-	VMOVUPS constant223<>+0(SB), Z28
+	VMOVUPS constant221<>+0(SB), Z22
+	VMOVUPS constant226<>+0(SB), Z23
+	VMOVUPS constant222<>+0(SB), Z24
+	VMOVUPS constant227<>+0(SB), Z25
+	VMOVUPS constant223<>+0(SB), Z26
+	VMOVUPS constant228<>+0(SB), Z27
+	VMOVUPS constant229<>+0(SB), Z28
 	VMOVUPS constant158<>+0(SB), Z29
-	JMP     start2432
+	JMP     start2780
 
-end2433:
+end2781:
 	VZEROUPPER
 	RET
 
-DATA constant218<>+0(SB)/8, $0x0101010100000000
-DATA constant218<>+8(SB)/8, $0x0101010100000000
-DATA constant218<>+16(SB)/8, $0x0101010100000000
-DATA constant218<>+24(SB)/8, $0x0101010100000000
-DATA constant218<>+32(SB)/8, $0x0909090908080808
-DATA constant218<>+40(SB)/8, $0x0909090908080808
-DATA constant218<>+48(SB)/8, $0x0909090908080808
-DATA constant218<>+56(SB)/8, $0x0909090908080808
-GLOBL constant218<>(SB), RODATA|NOPTR, $64
+DATA constant224<>+0(SB)/8, $0x0101010100000000
+DATA constant224<>+8(SB)/8, $0x0101010100000000
+DATA constant224<>+16(SB)/8, $0x0101010100000000
+DATA constant224<>+24(SB)/8, $0x0101010100000000
+DATA constant224<>+32(SB)/8, $0x0909090908080808
+DATA constant224<>+40(SB)/8, $0x0909090908080808
+DATA constant224<>+48(SB)/8, $0x0909090908080808
+DATA constant224<>+56(SB)/8, $0x0909090908080808
+GLOBL constant224<>(SB), RODATA|NOPTR, $64
 
-DATA constant219<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant219<>+8(SB)/8, $0xfdfdfdfdfdfdfdfd
-DATA constant219<>+16(SB)/8, $0xfefefefefefefefe
-DATA constant219<>+24(SB)/8, $0xffffffffffffffff
-DATA constant219<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant219<>+40(SB)/8, $0xfdfdfdfdfdfdfdfd
-DATA constant219<>+48(SB)/8, $0xfefefefefefefefe
-DATA constant219<>+56(SB)/8, $0xffffffffffffffff
-GLOBL constant219<>(SB), RODATA|NOPTR, $64
+DATA constant225<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant225<>+8(SB)/8, $0xfdfdfdfdfdfdfdfd
+DATA constant225<>+16(SB)/8, $0xfefefefefefefefe
+DATA constant225<>+24(SB)/8, $0xffffffffffffffff
+DATA constant225<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant225<>+40(SB)/8, $0xfdfdfdfdfdfdfdfd
+DATA constant225<>+48(SB)/8, $0xfefefefefefefefe
+DATA constant225<>+56(SB)/8, $0xffffffffffffffff
+GLOBL constant225<>(SB), RODATA|NOPTR, $64
 
-DATA constant220<>+0(SB)/8, $0x0303030302020202
-DATA constant220<>+8(SB)/8, $0x0303030302020202
-DATA constant220<>+16(SB)/8, $0x0303030302020202
-DATA constant220<>+24(SB)/8, $0x0303030302020202
-DATA constant220<>+32(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant220<>+40(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant220<>+48(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant220<>+56(SB)/8, $0x0b0b0b0b0a0a0a0a
-GLOBL constant220<>(SB), RODATA|NOPTR, $64
+DATA constant226<>+0(SB)/8, $0x0303030302020202
+DATA constant226<>+8(SB)/8, $0x0303030302020202
+DATA constant226<>+16(SB)/8, $0x0303030302020202
+DATA constant226<>+24(SB)/8, $0x0303030302020202
+DATA constant226<>+32(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant226<>+40(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant226<>+48(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant226<>+56(SB)/8, $0x0b0b0b0b0a0a0a0a
+GLOBL constant226<>(SB), RODATA|NOPTR, $64
 
-DATA constant221<>+0(SB)/8, $0x0505050504040404
-DATA constant221<>+8(SB)/8, $0x0505050504040404
-DATA constant221<>+16(SB)/8, $0x0505050504040404
-DATA constant221<>+24(SB)/8, $0x0505050504040404
-DATA constant221<>+32(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant221<>+40(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant221<>+48(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant221<>+56(SB)/8, $0x0d0d0d0d0c0c0c0c
-GLOBL constant221<>(SB), RODATA|NOPTR, $64
+DATA constant227<>+0(SB)/8, $0x0505050504040404
+DATA constant227<>+8(SB)/8, $0x0505050504040404
+DATA constant227<>+16(SB)/8, $0x0505050504040404
+DATA constant227<>+24(SB)/8, $0x0505050504040404
+DATA constant227<>+32(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant227<>+40(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant227<>+48(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant227<>+56(SB)/8, $0x0d0d0d0d0c0c0c0c
+GLOBL constant227<>(SB), RODATA|NOPTR, $64
 
-DATA constant222<>+0(SB)/8, $0x0707070706060606
-DATA constant222<>+8(SB)/8, $0x0707070706060606
-DATA constant222<>+16(SB)/8, $0x0707070706060606
-DATA constant222<>+24(SB)/8, $0x0707070706060606
-DATA constant222<>+32(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant222<>+40(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant222<>+48(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant222<>+56(SB)/8, $0x0f0f0f0f0e0e0e0e
-GLOBL constant222<>(SB), RODATA|NOPTR, $64
+DATA constant228<>+0(SB)/8, $0x0707070706060606
+DATA constant228<>+8(SB)/8, $0x0707070706060606
+DATA constant228<>+16(SB)/8, $0x0707070706060606
+DATA constant228<>+24(SB)/8, $0x0707070706060606
+DATA constant228<>+32(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant228<>+40(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant228<>+48(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant228<>+56(SB)/8, $0x0f0f0f0f0e0e0e0e
+GLOBL constant228<>(SB), RODATA|NOPTR, $64
 
-DATA constant223<>+0(SB)/8, $0x0000000000000000
-DATA constant223<>+8(SB)/8, $0x0101010101010101
-DATA constant223<>+16(SB)/8, $0x0202020202020202
-DATA constant223<>+24(SB)/8, $0x0303030303030303
-DATA constant223<>+32(SB)/8, $0x0000000000000000
-DATA constant223<>+40(SB)/8, $0x0101010101010101
-DATA constant223<>+48(SB)/8, $0x0202020202020202
-DATA constant223<>+56(SB)/8, $0x0303030303030303
-GLOBL constant223<>(SB), RODATA|NOPTR, $64
+DATA constant229<>+0(SB)/8, $0x0000000000000000
+DATA constant229<>+8(SB)/8, $0x0101010101010101
+DATA constant229<>+16(SB)/8, $0x0202020202020202
+DATA constant229<>+24(SB)/8, $0x0303030303030303
+DATA constant229<>+32(SB)/8, $0x0000000000000000
+DATA constant229<>+40(SB)/8, $0x0101010101010101
+DATA constant229<>+48(SB)/8, $0x0202020202020202
+DATA constant229<>+56(SB)/8, $0x0303030303030303
+GLOBL constant229<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ5KVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -49886,7 +54976,7 @@ TEXT ·arrangeQ5KVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2437:
+loop2785:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -49930,16 +55020,16 @@ loop2437:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2437
+	JNZ       loop2785
 	VZEROUPPER
 	RET
 
-// func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ6KVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VL, AVX512VNNI, F16C, MMX+
-TEXT ·streamQ6KVBMI(SB), NOSPLIT, $0-64
-	JMP constants2438
+TEXT ·streamQ6KVBMI(SB), NOSPLIT, $0-88
+	JMP constants2786
 
-start2439:
+start2787:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -49948,14 +55038,14 @@ start2439:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2441:
+loop2789:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2443
+	JL     end2791
 
-loop2442:
+loop2790:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -50120,9 +55210,9 @@ loop2442:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2442
+	JGE             loop2790
 
-end2443:
+end2791:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -50134,109 +55224,109 @@ end2443:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2441
-	JMP           end2440
+	JNZ           loop2789
+	JMP           end2788
 
-constants2438:
-	VMOVUPS constant224<>+0(SB), Z16
-	VMOVUPS constant225<>+0(SB), Z17
-	VMOVUPS constant218<>+0(SB), Z18
-	VMOVUPS constant226<>+0(SB), Z19
+constants2786:
+	VMOVUPS constant230<>+0(SB), Z16
+	VMOVUPS constant231<>+0(SB), Z17
+	VMOVUPS constant224<>+0(SB), Z18
+	VMOVUPS constant232<>+0(SB), Z19
 	VMOVUPS constant156<>+0(SB), Z20
-	VMOVUPS constant227<>+0(SB), Z21
-	VMOVUPS constant228<>+0(SB), Z22
-	VMOVUPS constant220<>+0(SB), Z23
-	VMOVUPS constant229<>+0(SB), Z24
-	VMOVUPS constant221<>+0(SB), Z25
-	VMOVUPS constant230<>+0(SB), Z26
-	VMOVUPS constant222<>+0(SB), Z27
+	VMOVUPS constant233<>+0(SB), Z21
+	VMOVUPS constant234<>+0(SB), Z22
+	VMOVUPS constant226<>+0(SB), Z23
+	VMOVUPS constant235<>+0(SB), Z24
+	VMOVUPS constant227<>+0(SB), Z25
+	VMOVUPS constant236<>+0(SB), Z26
+	VMOVUPS constant228<>+0(SB), Z27
 	VMOVUPS constant158<>+0(SB), Z28
-	VMOVUPS constant231<>+0(SB), Z29
-	JMP     start2439
+	VMOVUPS constant237<>+0(SB), Z29
+	JMP     start2787
 
-end2440:
+end2788:
 	VZEROUPPER
 	RET
 
-DATA constant224<>+0(SB)/8, $0x0101010100000000
-DATA constant224<>+8(SB)/8, $0x0909090908080808
-DATA constant224<>+16(SB)/8, $0x0101010100000000
-DATA constant224<>+24(SB)/8, $0x0909090908080808
-DATA constant224<>+32(SB)/8, $0x1111111110101010
-DATA constant224<>+40(SB)/8, $0x1919191918181818
-DATA constant224<>+48(SB)/8, $0x1111111110101010
-DATA constant224<>+56(SB)/8, $0x1919191918181818
-GLOBL constant224<>(SB), RODATA|NOPTR, $64
-
-DATA constant225<>+0(SB)/8, $0x0000000000000000
-DATA constant225<>+8(SB)/8, $0x0000000000000000
-DATA constant225<>+16(SB)/8, $0x0404040404040404
-DATA constant225<>+24(SB)/8, $0x0404040404040404
-DATA constant225<>+32(SB)/8, $0x0000000000000000
-DATA constant225<>+40(SB)/8, $0x0000000000000000
-DATA constant225<>+48(SB)/8, $0x0404040404040404
-DATA constant225<>+56(SB)/8, $0x0404040404040404
-GLOBL constant225<>(SB), RODATA|NOPTR, $64
-
-DATA constant226<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant226<>+8(SB)/8, $0xfefefefefefefefe
-DATA constant226<>+16(SB)/8, $0x0000000000000000
-DATA constant226<>+24(SB)/8, $0x0202020202020202
-DATA constant226<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant226<>+40(SB)/8, $0xfefefefefefefefe
-DATA constant226<>+48(SB)/8, $0x0000000000000000
-DATA constant226<>+56(SB)/8, $0x0202020202020202
-GLOBL constant226<>(SB), RODATA|NOPTR, $64
-
-DATA constant227<>+0(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+8(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+16(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+24(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+32(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+40(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+48(SB)/8, $0x3f3f3f3f3f3f3f3f
-DATA constant227<>+56(SB)/8, $0x3f3f3f3f3f3f3f3f
-GLOBL constant227<>(SB), RODATA|NOPTR, $64
-
-DATA constant228<>+0(SB)/8, $0x0303030302020202
-DATA constant228<>+8(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant228<>+16(SB)/8, $0x0303030302020202
-DATA constant228<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant228<>+32(SB)/8, $0x1313131312121212
-DATA constant228<>+40(SB)/8, $0x1b1b1b1b1a1a1a1a
-DATA constant228<>+48(SB)/8, $0x1313131312121212
-DATA constant228<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
-GLOBL constant228<>(SB), RODATA|NOPTR, $64
-
-DATA constant229<>+0(SB)/8, $0x0505050504040404
-DATA constant229<>+8(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant229<>+16(SB)/8, $0x0505050504040404
-DATA constant229<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant229<>+32(SB)/8, $0x1515151514141414
-DATA constant229<>+40(SB)/8, $0x1d1d1d1d1c1c1c1c
-DATA constant229<>+48(SB)/8, $0x1515151514141414
-DATA constant229<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
-GLOBL constant229<>(SB), RODATA|NOPTR, $64
-
-DATA constant230<>+0(SB)/8, $0x0707070706060606
-DATA constant230<>+8(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant230<>+16(SB)/8, $0x0707070706060606
-DATA constant230<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant230<>+32(SB)/8, $0x1717171716161616
-DATA constant230<>+40(SB)/8, $0x1f1f1f1f1e1e1e1e
-DATA constant230<>+48(SB)/8, $0x1717171716161616
-DATA constant230<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant230<>+0(SB)/8, $0x0101010100000000
+DATA constant230<>+8(SB)/8, $0x0909090908080808
+DATA constant230<>+16(SB)/8, $0x0101010100000000
+DATA constant230<>+24(SB)/8, $0x0909090908080808
+DATA constant230<>+32(SB)/8, $0x1111111110101010
+DATA constant230<>+40(SB)/8, $0x1919191918181818
+DATA constant230<>+48(SB)/8, $0x1111111110101010
+DATA constant230<>+56(SB)/8, $0x1919191918181818
 GLOBL constant230<>(SB), RODATA|NOPTR, $64
 
-DATA constant231<>+0(SB)/8, $0x4200000042000000
-DATA constant231<>+8(SB)/8, $0x4200000042000000
-DATA constant231<>+16(SB)/8, $0x4200000042000000
-DATA constant231<>+24(SB)/8, $0x4200000042000000
-DATA constant231<>+32(SB)/8, $0x4200000042000000
-DATA constant231<>+40(SB)/8, $0x4200000042000000
-DATA constant231<>+48(SB)/8, $0x4200000042000000
-DATA constant231<>+56(SB)/8, $0x4200000042000000
+DATA constant231<>+0(SB)/8, $0x0000000000000000
+DATA constant231<>+8(SB)/8, $0x0000000000000000
+DATA constant231<>+16(SB)/8, $0x0404040404040404
+DATA constant231<>+24(SB)/8, $0x0404040404040404
+DATA constant231<>+32(SB)/8, $0x0000000000000000
+DATA constant231<>+40(SB)/8, $0x0000000000000000
+DATA constant231<>+48(SB)/8, $0x0404040404040404
+DATA constant231<>+56(SB)/8, $0x0404040404040404
 GLOBL constant231<>(SB), RODATA|NOPTR, $64
+
+DATA constant232<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant232<>+8(SB)/8, $0xfefefefefefefefe
+DATA constant232<>+16(SB)/8, $0x0000000000000000
+DATA constant232<>+24(SB)/8, $0x0202020202020202
+DATA constant232<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant232<>+40(SB)/8, $0xfefefefefefefefe
+DATA constant232<>+48(SB)/8, $0x0000000000000000
+DATA constant232<>+56(SB)/8, $0x0202020202020202
+GLOBL constant232<>(SB), RODATA|NOPTR, $64
+
+DATA constant233<>+0(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+8(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+16(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+24(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+32(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+40(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+48(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA constant233<>+56(SB)/8, $0x3f3f3f3f3f3f3f3f
+GLOBL constant233<>(SB), RODATA|NOPTR, $64
+
+DATA constant234<>+0(SB)/8, $0x0303030302020202
+DATA constant234<>+8(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant234<>+16(SB)/8, $0x0303030302020202
+DATA constant234<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant234<>+32(SB)/8, $0x1313131312121212
+DATA constant234<>+40(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant234<>+48(SB)/8, $0x1313131312121212
+DATA constant234<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
+GLOBL constant234<>(SB), RODATA|NOPTR, $64
+
+DATA constant235<>+0(SB)/8, $0x0505050504040404
+DATA constant235<>+8(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant235<>+16(SB)/8, $0x0505050504040404
+DATA constant235<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant235<>+32(SB)/8, $0x1515151514141414
+DATA constant235<>+40(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant235<>+48(SB)/8, $0x1515151514141414
+DATA constant235<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
+GLOBL constant235<>(SB), RODATA|NOPTR, $64
+
+DATA constant236<>+0(SB)/8, $0x0707070706060606
+DATA constant236<>+8(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant236<>+16(SB)/8, $0x0707070706060606
+DATA constant236<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant236<>+32(SB)/8, $0x1717171716161616
+DATA constant236<>+40(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant236<>+48(SB)/8, $0x1717171716161616
+DATA constant236<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant236<>(SB), RODATA|NOPTR, $64
+
+DATA constant237<>+0(SB)/8, $0x4200000042000000
+DATA constant237<>+8(SB)/8, $0x4200000042000000
+DATA constant237<>+16(SB)/8, $0x4200000042000000
+DATA constant237<>+24(SB)/8, $0x4200000042000000
+DATA constant237<>+32(SB)/8, $0x4200000042000000
+DATA constant237<>+40(SB)/8, $0x4200000042000000
+DATA constant237<>+48(SB)/8, $0x4200000042000000
+DATA constant237<>+56(SB)/8, $0x4200000042000000
+GLOBL constant237<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ6KVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -50245,7 +55335,7 @@ TEXT ·arrangeQ6KVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2444:
+loop2792:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -50289,16 +55379,16 @@ loop2444:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2444
+	JNZ       loop2792
 	VZEROUPPER
 	RET
 
-// func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ4XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, F16C, MMX+
-TEXT ·streamIQ4XSVBMI(SB), NOSPLIT, $0-64
-	JMP constants2445
+TEXT ·streamIQ4XSVBMI(SB), NOSPLIT, $0-88
+	JMP constants2793
 
-start2446:
+start2794:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -50307,14 +55397,14 @@ start2446:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2448:
+loop2796:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2450
+	JL     end2798
 
-loop2449:
+loop2797:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -50411,9 +55501,9 @@ loop2449:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2449
+	JGE             loop2797
 
-end2450:
+end2798:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -50425,40 +55515,20 @@ end2450:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2448
-	JMP           end2447
+	JNZ           loop2796
+	JMP           end2795
 
-constants2445:
-	VMOVUPS constant232<>+0(SB), Z16
+constants2793:
+	VMOVUPS constant188<>+0(SB), Z16
 	VMOVUPS constant182<>+0(SB), Z17
-	VMOVUPS constant233<>+0(SB), Z18
+	VMOVUPS constant189<>+0(SB), Z18
 	VMOVUPS constant158<>+0(SB), Z19
 	VMOVUPS constant183<>+0(SB), Z20
-	JMP     start2446
+	JMP     start2794
 
-end2447:
+end2795:
 	VZEROUPPER
 	RET
-
-DATA constant232<>+0(SB)/8, $0x0101010100000000
-DATA constant232<>+8(SB)/8, $0x0505050504040404
-DATA constant232<>+16(SB)/8, $0x0909090908080808
-DATA constant232<>+24(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant232<>+32(SB)/8, $0x1111111110101010
-DATA constant232<>+40(SB)/8, $0x1515151514141414
-DATA constant232<>+48(SB)/8, $0x1919191918181818
-DATA constant232<>+56(SB)/8, $0x1d1d1d1d1c1c1c1c
-GLOBL constant232<>(SB), RODATA|NOPTR, $64
-
-DATA constant233<>+0(SB)/8, $0x0303030302020202
-DATA constant233<>+8(SB)/8, $0x0707070706060606
-DATA constant233<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant233<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant233<>+32(SB)/8, $0x1313131312121212
-DATA constant233<>+40(SB)/8, $0x1717171716161616
-DATA constant233<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
-DATA constant233<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
-GLOBL constant233<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ4XSVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -50467,7 +55537,7 @@ TEXT ·arrangeIQ4XSVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2451:
+loop2799:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -50511,16 +55581,16 @@ loop2451:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2451
+	JNZ       loop2799
 	VZEROUPPER
 	RET
 
-// func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ10VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamQ10VBMI(SB), NOSPLIT, $0-64
-	JMP constants2452
+TEXT ·streamQ10VBMI(SB), NOSPLIT, $0-88
+	JMP constants2800
 
-start2453:
+start2801:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -50529,14 +55599,14 @@ start2453:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2455:
+loop2803:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2457
+	JL     end2805
 
-loop2456:
+loop2804:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8192(BX)
@@ -50610,11 +55680,11 @@ loop2456:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2456
+	JGE             loop2804
 
-end2457:
+end2805:
 	TESTQ           R8, R8
-	JZ              end2458
+	JZ              end2806
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8192(BX)
@@ -50680,22 +55750,22 @@ end2457:
 	VPDPBUSD        Z3, Z1, Z6
 	VPBROADCASTD    (DX), Y1
 	CMPQ            R8, $0x04
-	JLE             end2459
+	JLE             end2807
 	VPBROADCASTD    18(DX), Y2
 	VPBLENDD        $0xf0, Y2, Y1, Y1
 
-end2459:
+end2807:
 	VPAND        constant66<>+0(SB), Y1, Y1
 	VPACKUSDW    Y1, Y1, Y1
 	VPERMQ       $0xd8, Y1, Y1
 	VCVTPH2PS    X1, Y2
 	VPBROADCASTD (BX), Y1
 	CMPQ         R8, $0x04
-	JLE          end2460
+	JLE          end2808
 	VPBROADCASTD 18(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y1, Y1
 
-end2460:
+end2808:
 	VPAND           constant66<>+0(SB), Y1, Y1
 	VPACKUSDW       Y1, Y1, Y1
 	VPERMQ          $0xd8, Y1, Y1
@@ -50716,7 +55786,7 @@ end2460:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2458:
+end2806:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -50728,81 +55798,81 @@ end2458:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2455
-	JMP           end2454
+	JNZ           loop2803
+	JMP           end2802
 
-constants2452:
-	VMOVUPS constant234<>+0(SB), Z16
-	VMOVUPS constant235<>+0(SB), Z17
-	VMOVUPS constant236<>+0(SB), Z18
-	VMOVUPS constant237<>+0(SB), Z19
-	VMOVUPS constant238<>+0(SB), Z20
-	VMOVUPS constant239<>+0(SB), Z21
-	JMP     start2453
+constants2800:
+	VMOVUPS constant238<>+0(SB), Z16
+	VMOVUPS constant239<>+0(SB), Z17
+	VMOVUPS constant240<>+0(SB), Z18
+	VMOVUPS constant241<>+0(SB), Z19
+	VMOVUPS constant242<>+0(SB), Z20
+	VMOVUPS constant243<>+0(SB), Z21
+	JMP     start2801
 
-end2454:
+end2802:
 	VZEROUPPER
 	RET
 
-DATA constant234<>+0(SB)/8, $0x0404040404040400
-DATA constant234<>+8(SB)/8, $0x0c0c0c0c0c0c0c08
-DATA constant234<>+16(SB)/8, $0x1616161616161612
-DATA constant234<>+24(SB)/8, $0x1e1e1e1e1e1e1e1a
-DATA constant234<>+32(SB)/8, $0x2424242424242420
-DATA constant234<>+40(SB)/8, $0x2c2c2c2c2c2c2c28
-DATA constant234<>+48(SB)/8, $0x3636363636363632
-DATA constant234<>+56(SB)/8, $0x3e3e3e3e3e3e3e3a
-GLOBL constant234<>(SB), RODATA|NOPTR, $64
-
-DATA constant235<>+0(SB)/8, $0x0b0a090803020100
-DATA constant235<>+8(SB)/8, $0x0b0a090803020100
-DATA constant235<>+16(SB)/8, $0x0b0a090803020100
-DATA constant235<>+24(SB)/8, $0x0b0a090803020100
-DATA constant235<>+32(SB)/8, $0x0b0a090803020100
-DATA constant235<>+40(SB)/8, $0x0b0a090803020100
-DATA constant235<>+48(SB)/8, $0x0b0a090803020100
-DATA constant235<>+56(SB)/8, $0x0b0a090803020100
-GLOBL constant235<>(SB), RODATA|NOPTR, $64
-
-DATA constant236<>+0(SB)/8, $0x0200020002000200
-DATA constant236<>+8(SB)/8, $0x0200020002000200
-DATA constant236<>+16(SB)/8, $0x0200020002000200
-DATA constant236<>+24(SB)/8, $0x0200020002000200
-DATA constant236<>+32(SB)/8, $0x0200020002000200
-DATA constant236<>+40(SB)/8, $0x0200020002000200
-DATA constant236<>+48(SB)/8, $0x0200020002000200
-DATA constant236<>+56(SB)/8, $0x0200020002000200
-GLOBL constant236<>(SB), RODATA|NOPTR, $64
-
-DATA constant237<>+0(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+8(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+16(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+24(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+32(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+40(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+48(SB)/8, $0x0f0e0d0c07060504
-DATA constant237<>+56(SB)/8, $0x0f0e0d0c07060504
-GLOBL constant237<>(SB), RODATA|NOPTR, $64
-
-DATA constant238<>+0(SB)/8, $0x0505050505050501
-DATA constant238<>+8(SB)/8, $0x0d0d0d0d0d0d0d09
-DATA constant238<>+16(SB)/8, $0x1717171717171713
-DATA constant238<>+24(SB)/8, $0x1f1f1f1f1f1f1f1b
-DATA constant238<>+32(SB)/8, $0x2525252525252521
-DATA constant238<>+40(SB)/8, $0x2d2d2d2d2d2d2d29
-DATA constant238<>+48(SB)/8, $0x3737373737373733
-DATA constant238<>+56(SB)/8, $0x3f3f3f3f3f3f3f3b
+DATA constant238<>+0(SB)/8, $0x0404040404040400
+DATA constant238<>+8(SB)/8, $0x0c0c0c0c0c0c0c08
+DATA constant238<>+16(SB)/8, $0x1616161616161612
+DATA constant238<>+24(SB)/8, $0x1e1e1e1e1e1e1e1a
+DATA constant238<>+32(SB)/8, $0x2424242424242420
+DATA constant238<>+40(SB)/8, $0x2c2c2c2c2c2c2c28
+DATA constant238<>+48(SB)/8, $0x3636363636363632
+DATA constant238<>+56(SB)/8, $0x3e3e3e3e3e3e3e3a
 GLOBL constant238<>(SB), RODATA|NOPTR, $64
 
-DATA constant239<>+0(SB)/8, $0x3f8000003f800000
-DATA constant239<>+8(SB)/8, $0x3f8000003f800000
-DATA constant239<>+16(SB)/8, $0x3f8000003f800000
-DATA constant239<>+24(SB)/8, $0x3f8000003f800000
-DATA constant239<>+32(SB)/8, $0x3f8000003f800000
-DATA constant239<>+40(SB)/8, $0x3f8000003f800000
-DATA constant239<>+48(SB)/8, $0x3f8000003f800000
-DATA constant239<>+56(SB)/8, $0x3f8000003f800000
+DATA constant239<>+0(SB)/8, $0x0b0a090803020100
+DATA constant239<>+8(SB)/8, $0x0b0a090803020100
+DATA constant239<>+16(SB)/8, $0x0b0a090803020100
+DATA constant239<>+24(SB)/8, $0x0b0a090803020100
+DATA constant239<>+32(SB)/8, $0x0b0a090803020100
+DATA constant239<>+40(SB)/8, $0x0b0a090803020100
+DATA constant239<>+48(SB)/8, $0x0b0a090803020100
+DATA constant239<>+56(SB)/8, $0x0b0a090803020100
 GLOBL constant239<>(SB), RODATA|NOPTR, $64
+
+DATA constant240<>+0(SB)/8, $0x0200020002000200
+DATA constant240<>+8(SB)/8, $0x0200020002000200
+DATA constant240<>+16(SB)/8, $0x0200020002000200
+DATA constant240<>+24(SB)/8, $0x0200020002000200
+DATA constant240<>+32(SB)/8, $0x0200020002000200
+DATA constant240<>+40(SB)/8, $0x0200020002000200
+DATA constant240<>+48(SB)/8, $0x0200020002000200
+DATA constant240<>+56(SB)/8, $0x0200020002000200
+GLOBL constant240<>(SB), RODATA|NOPTR, $64
+
+DATA constant241<>+0(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+8(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+16(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+24(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+32(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+40(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+48(SB)/8, $0x0f0e0d0c07060504
+DATA constant241<>+56(SB)/8, $0x0f0e0d0c07060504
+GLOBL constant241<>(SB), RODATA|NOPTR, $64
+
+DATA constant242<>+0(SB)/8, $0x0505050505050501
+DATA constant242<>+8(SB)/8, $0x0d0d0d0d0d0d0d09
+DATA constant242<>+16(SB)/8, $0x1717171717171713
+DATA constant242<>+24(SB)/8, $0x1f1f1f1f1f1f1f1b
+DATA constant242<>+32(SB)/8, $0x2525252525252521
+DATA constant242<>+40(SB)/8, $0x2d2d2d2d2d2d2d29
+DATA constant242<>+48(SB)/8, $0x3737373737373733
+DATA constant242<>+56(SB)/8, $0x3f3f3f3f3f3f3f3b
+GLOBL constant242<>(SB), RODATA|NOPTR, $64
+
+DATA constant243<>+0(SB)/8, $0x3f8000003f800000
+DATA constant243<>+8(SB)/8, $0x3f8000003f800000
+DATA constant243<>+16(SB)/8, $0x3f8000003f800000
+DATA constant243<>+24(SB)/8, $0x3f8000003f800000
+DATA constant243<>+32(SB)/8, $0x3f8000003f800000
+DATA constant243<>+40(SB)/8, $0x3f8000003f800000
+DATA constant243<>+48(SB)/8, $0x3f8000003f800000
+DATA constant243<>+56(SB)/8, $0x3f8000003f800000
+GLOBL constant243<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ10VBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -50811,8 +55881,8 @@ TEXT ·arrangeQ10VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2461:
-	VMOVDQU64 constant198<>+0(SB), Z0
+loop2809:
+	VMOVDQU64 constant204<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -50821,7 +55891,7 @@ loop2461:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant199<>+0(SB), Z0
+	VMOVDQU64 constant205<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -50830,7 +55900,7 @@ loop2461:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant200<>+0(SB), Z0
+	VMOVDQU64 constant206<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -50839,7 +55909,7 @@ loop2461:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant201<>+0(SB), Z0
+	VMOVDQU64 constant207<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -50855,16 +55925,16 @@ loop2461:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2461
+	JNZ       loop2809
 	VZEROUPPER
 	RET
 
-// func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, F16C, MMX+
-TEXT ·streamQ20VBMI(SB), NOSPLIT, $0-64
-	JMP constants2462
+TEXT ·streamQ20VBMI(SB), NOSPLIT, $0-88
+	JMP constants2810
 
-start2463:
+start2811:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -50873,14 +55943,14 @@ start2463:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2465:
+loop2813:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2467
+	JL     end2815
 
-loop2466:
+loop2814:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -50980,11 +56050,11 @@ loop2466:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2466
+	JGE             loop2814
 
-end2467:
+end2815:
 	TESTQ           R8, R8
-	JZ              end2468
+	JZ              end2816
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -51084,46 +56154,46 @@ end2467:
 	VPDPBUSD        Z2, Z1, Z6
 	VPBROADCASTD    (DX), Y1
 	CMPQ            R8, $0x02
-	JLE             end2469
+	JLE             end2817
 	VPBROADCASTD    18(DX), Y2
 	VPBLENDD        $0x0c, Y2, Y1, Y1
 
-end2469:
+end2817:
 	CMPQ         R8, $0x04
-	JLE          end2470
+	JLE          end2818
 	VPBROADCASTD 36(DX), Y2
 	VPBLENDD     $0x30, Y2, Y1, Y1
 
-end2470:
+end2818:
 	CMPQ         R8, $0x06
-	JLE          end2471
+	JLE          end2819
 	VPBROADCASTD 54(DX), Y2
 	VPBLENDD     $0xc0, Y2, Y1, Y1
 
-end2471:
+end2819:
 	VPAND        constant66<>+0(SB), Y1, Y1
 	VPACKUSDW    Y1, Y1, Y1
 	VPERMQ       $0xd8, Y1, Y1
 	VCVTPH2PS    X1, Y4
 	VPBROADCASTD (BX), Y1
 	CMPQ         R8, $0x02
-	JLE          end2472
+	JLE          end2820
 	VPBROADCASTD 18(BX), Y2
 	VPBLENDD     $0x0c, Y2, Y1, Y1
 
-end2472:
+end2820:
 	CMPQ         R8, $0x04
-	JLE          end2473
+	JLE          end2821
 	VPBROADCASTD 36(BX), Y2
 	VPBLENDD     $0x30, Y2, Y1, Y1
 
-end2473:
+end2821:
 	CMPQ         R8, $0x06
-	JLE          end2474
+	JLE          end2822
 	VPBROADCASTD 54(BX), Y2
 	VPBLENDD     $0xc0, Y2, Y1, Y1
 
-end2474:
+end2822:
 	VPAND           constant66<>+0(SB), Y1, Y1
 	VPACKUSDW       Y1, Y1, Y1
 	VPERMQ          $0xd8, Y1, Y1
@@ -51144,7 +56214,7 @@ end2474:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2468:
+end2816:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -51156,50 +56226,50 @@ end2468:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2465
-	JMP           end2464
+	JNZ           loop2813
+	JMP           end2812
 
-constants2462:
-	VMOVUPS constant240<>+0(SB), Z16
-	VMOVUPS constant241<>+0(SB), Z17
-	VMOVUPS constant190<>+0(SB), Z18
-	VMOVUPS constant242<>+0(SB), Z19
-	VMOVUPS constant239<>+0(SB), Z20
-	JMP     start2463
+constants2810:
+	VMOVUPS constant244<>+0(SB), Z16
+	VMOVUPS constant245<>+0(SB), Z17
+	VMOVUPS constant196<>+0(SB), Z18
+	VMOVUPS constant246<>+0(SB), Z19
+	VMOVUPS constant243<>+0(SB), Z20
+	JMP     start2811
 
-end2464:
+end2812:
 	VZEROUPPER
 	RET
 
-DATA constant240<>+0(SB)/8, $0x0808080808080800
-DATA constant240<>+8(SB)/8, $0x1a1a1a1a1a1a1a12
-DATA constant240<>+16(SB)/8, $0x2c2c2c2c2c2c2c24
-DATA constant240<>+24(SB)/8, $0x3e3e3e3e3e3e3e36
-DATA constant240<>+32(SB)/8, $0x4848484848484840
-DATA constant240<>+40(SB)/8, $0x5a5a5a5a5a5a5a52
-DATA constant240<>+48(SB)/8, $0x6c6c6c6c6c6c6c64
-DATA constant240<>+56(SB)/8, $0x7e7e7e7e7e7e7e76
-GLOBL constant240<>(SB), RODATA|NOPTR, $64
+DATA constant244<>+0(SB)/8, $0x0808080808080800
+DATA constant244<>+8(SB)/8, $0x1a1a1a1a1a1a1a12
+DATA constant244<>+16(SB)/8, $0x2c2c2c2c2c2c2c24
+DATA constant244<>+24(SB)/8, $0x3e3e3e3e3e3e3e36
+DATA constant244<>+32(SB)/8, $0x4848484848484840
+DATA constant244<>+40(SB)/8, $0x5a5a5a5a5a5a5a52
+DATA constant244<>+48(SB)/8, $0x6c6c6c6c6c6c6c64
+DATA constant244<>+56(SB)/8, $0x7e7e7e7e7e7e7e76
+GLOBL constant244<>(SB), RODATA|NOPTR, $64
 
-DATA constant241<>+0(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+8(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+16(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+24(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+32(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+40(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+48(SB)/8, $0x0e0c0a0806040200
-DATA constant241<>+56(SB)/8, $0x0e0c0a0806040200
-GLOBL constant241<>(SB), RODATA|NOPTR, $64
+DATA constant245<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+8(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+16(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+24(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+32(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+40(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+48(SB)/8, $0x0e0c0a0806040200
+DATA constant245<>+56(SB)/8, $0x0e0c0a0806040200
+GLOBL constant245<>(SB), RODATA|NOPTR, $64
 
-DATA constant242<>+0(SB)/8, $0x0909090909090901
-DATA constant242<>+8(SB)/8, $0x1b1b1b1b1b1b1b13
-DATA constant242<>+16(SB)/8, $0x2d2d2d2d2d2d2d25
-DATA constant242<>+24(SB)/8, $0x3f3f3f3f3f3f3f37
-DATA constant242<>+32(SB)/8, $0x4949494949494941
-DATA constant242<>+40(SB)/8, $0x5b5b5b5b5b5b5b53
-DATA constant242<>+48(SB)/8, $0x6d6d6d6d6d6d6d65
-DATA constant242<>+56(SB)/8, $0x7f7f7f7f7f7f7f77
-GLOBL constant242<>(SB), RODATA|NOPTR, $64
+DATA constant246<>+0(SB)/8, $0x0909090909090901
+DATA constant246<>+8(SB)/8, $0x1b1b1b1b1b1b1b13
+DATA constant246<>+16(SB)/8, $0x2d2d2d2d2d2d2d25
+DATA constant246<>+24(SB)/8, $0x3f3f3f3f3f3f3f37
+DATA constant246<>+32(SB)/8, $0x4949494949494941
+DATA constant246<>+40(SB)/8, $0x5b5b5b5b5b5b5b53
+DATA constant246<>+48(SB)/8, $0x6d6d6d6d6d6d6d65
+DATA constant246<>+56(SB)/8, $0x7f7f7f7f7f7f7f77
+GLOBL constant246<>(SB), RODATA|NOPTR, $64
 
 // func arrangeQ20VBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -51208,8 +56278,8 @@ TEXT ·arrangeQ20VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2475:
-	VMOVDQU64 constant198<>+0(SB), Z0
+loop2823:
+	VMOVDQU64 constant204<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51218,7 +56288,7 @@ loop2475:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant199<>+0(SB), Z0
+	VMOVDQU64 constant205<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51227,7 +56297,7 @@ loop2475:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant200<>+0(SB), Z0
+	VMOVDQU64 constant206<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51236,7 +56306,7 @@ loop2475:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant201<>+0(SB), Z0
+	VMOVDQU64 constant207<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51252,16 +56322,16 @@ loop2475:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2475
+	JNZ       loop2823
 	VZEROUPPER
 	RET
 
-// func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamTQ20VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F, AVX512VNNI, F16C, MMX+
-TEXT ·streamTQ20VBMI(SB), NOSPLIT, $0-64
-	JMP constants2476
+TEXT ·streamTQ20VBMI(SB), NOSPLIT, $0-88
+	JMP constants2824
 
-start2477:
+start2825:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -51270,14 +56340,14 @@ start2477:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2479:
+loop2827:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2481
+	JL     end2829
 
-loop2480:
+loop2828:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -51353,9 +56423,9 @@ loop2480:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2480
+	JGE             loop2828
 
-end2481:
+end2829:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -51367,24 +56437,24 @@ end2481:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2479
-	JMP           end2478
+	JNZ           loop2827
+	JMP           end2826
 
-constants2476:
-	VMOVUPS constant188<>+0(SB), Z16
-	VMOVUPS constant189<>+0(SB), Z17
-	VMOVUPS constant190<>+0(SB), Z18
-	VMOVUPS constant191<>+0(SB), Z19
-	VMOVUPS constant192<>+0(SB), Z20
-	VMOVUPS constant193<>+0(SB), Z21
-	VMOVUPS constant194<>+0(SB), Z22
-	VMOVUPS constant195<>+0(SB), Z23
-	VMOVUPS constant196<>+0(SB), Z24
-	VMOVUPS constant197<>+0(SB), Z25
-	VMOVUPS constant239<>+0(SB), Z26
-	JMP     start2477
+constants2824:
+	VMOVUPS constant194<>+0(SB), Z16
+	VMOVUPS constant195<>+0(SB), Z17
+	VMOVUPS constant196<>+0(SB), Z18
+	VMOVUPS constant197<>+0(SB), Z19
+	VMOVUPS constant198<>+0(SB), Z20
+	VMOVUPS constant199<>+0(SB), Z21
+	VMOVUPS constant200<>+0(SB), Z22
+	VMOVUPS constant201<>+0(SB), Z23
+	VMOVUPS constant202<>+0(SB), Z24
+	VMOVUPS constant203<>+0(SB), Z25
+	VMOVUPS constant243<>+0(SB), Z26
+	JMP     start2825
 
-end2478:
+end2826:
 	VZEROUPPER
 	RET
 
@@ -51395,8 +56465,8 @@ TEXT ·arrangeTQ20VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2482:
-	VMOVDQU64 constant198<>+0(SB), Z0
+loop2830:
+	VMOVDQU64 constant204<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51405,7 +56475,7 @@ loop2482:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant199<>+0(SB), Z0
+	VMOVDQU64 constant205<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51414,7 +56484,7 @@ loop2482:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant200<>+0(SB), Z0
+	VMOVDQU64 constant206<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51423,7 +56493,7 @@ loop2482:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant201<>+0(SB), Z0
+	VMOVDQU64 constant207<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -51439,16 +56509,16 @@ loop2482:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2482
+	JNZ       loop2830
 	VZEROUPPER
 	RET
 
-// func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
-TEXT ·streamNVFP4VBMI(SB), NOSPLIT, $0-64
-	JMP constants2483
+TEXT ·streamNVFP4VBMI(SB), NOSPLIT, $0-88
+	JMP constants2831
 
-start2484:
+start2832:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -51457,14 +56527,14 @@ start2484:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2486:
+loop2834:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2488
+	JL     end2836
 
-loop2487:
+loop2835:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -51573,11 +56643,11 @@ loop2487:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2487
+	JGE             loop2835
 
-end2488:
+end2836:
 	TESTQ        R8, R8
-	JZ           end2489
+	JZ           end2837
 	PREFETCHT1   8192(DX)
 	PREFETCHT0   1024(DX)
 	PREFETCHT1   8256(DX)
@@ -51592,42 +56662,42 @@ end2488:
 	PREFETCHT0   1152(BX)
 	VPBROADCASTD (DX), Y1
 	CMPQ         R8, $0x02
-	JLE          end2490
+	JLE          end2838
 	VPBROADCASTD 36(DX), Y2
 	VPBLENDD     $0x0c, Y2, Y1, Y1
 
-end2490:
+end2838:
 	CMPQ         R8, $0x04
-	JLE          end2491
+	JLE          end2839
 	VPBROADCASTD 72(DX), Y2
 	VPBLENDD     $0x30, Y2, Y1, Y1
 
-end2491:
+end2839:
 	CMPQ         R8, $0x06
-	JLE          end2492
+	JLE          end2840
 	VPBROADCASTD 108(DX), Y2
 	VPBLENDD     $0xc0, Y2, Y1, Y1
 
-end2492:
+end2840:
 	VPBROADCASTD (BX), Y2
 	CMPQ         R8, $0x02
-	JLE          end2493
+	JLE          end2841
 	VPBROADCASTD 36(BX), Y3
 	VPBLENDD     $0x0c, Y3, Y2, Y2
 
-end2493:
+end2841:
 	CMPQ         R8, $0x04
-	JLE          end2494
+	JLE          end2842
 	VPBROADCASTD 72(BX), Y3
 	VPBLENDD     $0x30, Y3, Y2, Y2
 
-end2494:
+end2842:
 	CMPQ         R8, $0x06
-	JLE          end2495
+	JLE          end2843
 	VPBROADCASTD 108(BX), Y3
 	VPBLENDD     $0xc0, Y3, Y2, Y2
 
-end2495:
+end2843:
 	VINSERTI64X4    $0x01, Y2, Z1, Z2
 	VPERMB          Z2, Z17, Z2
 	VPANDD          Z16, Z2, Z2
@@ -51746,7 +56816,7 @@ end2495:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2489:
+end2837:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z2
 	VADDPS        Z2, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z2
@@ -51758,63 +56828,63 @@ end2489:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2486
-	JMP           end2485
+	JNZ           loop2834
+	JMP           end2833
 
-constants2483:
-	VMOVUPS constant243<>+0(SB), Z16
-	VMOVUPS constant244<>+0(SB), Z17
+constants2831:
+	VMOVUPS constant247<>+0(SB), Z16
+	VMOVUPS constant248<>+0(SB), Z17
 	VMOVUPS constant183<>+0(SB), Z18
-	VMOVUPS constant245<>+0(SB), Z19
+	VMOVUPS constant249<>+0(SB), Z19
 	VMOVUPS constant185<>+0(SB), Z20
-	VMOVUPS constant246<>+0(SB), Z21
+	VMOVUPS constant250<>+0(SB), Z21
 	VMOVUPS constant158<>+0(SB), Z22
 	VMOVUPS constant187<>+0(SB), Z23
-	JMP     start2484
+	JMP     start2832
 
-end2485:
+end2833:
 	VZEROUPPER
 	RET
 
-DATA constant243<>+0(SB)/8, $0x007f007f007f007f
-DATA constant243<>+8(SB)/8, $0x007f007f007f007f
-DATA constant243<>+16(SB)/8, $0x007f007f007f007f
-DATA constant243<>+24(SB)/8, $0x007f007f007f007f
-DATA constant243<>+32(SB)/8, $0x007f007f007f007f
-DATA constant243<>+40(SB)/8, $0x007f007f007f007f
-DATA constant243<>+48(SB)/8, $0x007f007f007f007f
-DATA constant243<>+56(SB)/8, $0x007f007f007f007f
-GLOBL constant243<>(SB), RODATA|NOPTR, $64
+DATA constant247<>+0(SB)/8, $0x007f007f007f007f
+DATA constant247<>+8(SB)/8, $0x007f007f007f007f
+DATA constant247<>+16(SB)/8, $0x007f007f007f007f
+DATA constant247<>+24(SB)/8, $0x007f007f007f007f
+DATA constant247<>+32(SB)/8, $0x007f007f007f007f
+DATA constant247<>+40(SB)/8, $0x007f007f007f007f
+DATA constant247<>+48(SB)/8, $0x007f007f007f007f
+DATA constant247<>+56(SB)/8, $0x007f007f007f007f
+GLOBL constant247<>(SB), RODATA|NOPTR, $64
 
-DATA constant244<>+0(SB)/8, $0x0e0e080806060000
-DATA constant244<>+8(SB)/8, $0x1e1e181816161010
-DATA constant244<>+16(SB)/8, $0x2e2e282826262020
-DATA constant244<>+24(SB)/8, $0x3e3e383836363030
-DATA constant244<>+32(SB)/8, $0x0f0f090907070101
-DATA constant244<>+40(SB)/8, $0x1f1f191917171111
-DATA constant244<>+48(SB)/8, $0x2f2f292927272121
-DATA constant244<>+56(SB)/8, $0x3f3f393937373131
-GLOBL constant244<>(SB), RODATA|NOPTR, $64
+DATA constant248<>+0(SB)/8, $0x0e0e080806060000
+DATA constant248<>+8(SB)/8, $0x1e1e181816161010
+DATA constant248<>+16(SB)/8, $0x2e2e282826262020
+DATA constant248<>+24(SB)/8, $0x3e3e383836363030
+DATA constant248<>+32(SB)/8, $0x0f0f090907070101
+DATA constant248<>+40(SB)/8, $0x1f1f191917171111
+DATA constant248<>+48(SB)/8, $0x2f2f292927272121
+DATA constant248<>+56(SB)/8, $0x3f3f393937373131
+GLOBL constant248<>(SB), RODATA|NOPTR, $64
 
-DATA constant245<>+0(SB)/8, $0x0101010100000000
-DATA constant245<>+8(SB)/8, $0x0505050504040404
-DATA constant245<>+16(SB)/8, $0x0a0a0a0a09090909
-DATA constant245<>+24(SB)/8, $0x0e0e0e0e0d0d0d0d
-DATA constant245<>+32(SB)/8, $0x1111111110101010
-DATA constant245<>+40(SB)/8, $0x1515151514141414
-DATA constant245<>+48(SB)/8, $0x1a1a1a1a19191919
-DATA constant245<>+56(SB)/8, $0x1e1e1e1e1d1d1d1d
-GLOBL constant245<>(SB), RODATA|NOPTR, $64
+DATA constant249<>+0(SB)/8, $0x0101010100000000
+DATA constant249<>+8(SB)/8, $0x0505050504040404
+DATA constant249<>+16(SB)/8, $0x0a0a0a0a09090909
+DATA constant249<>+24(SB)/8, $0x0e0e0e0e0d0d0d0d
+DATA constant249<>+32(SB)/8, $0x1111111110101010
+DATA constant249<>+40(SB)/8, $0x1515151514141414
+DATA constant249<>+48(SB)/8, $0x1a1a1a1a19191919
+DATA constant249<>+56(SB)/8, $0x1e1e1e1e1d1d1d1d
+GLOBL constant249<>(SB), RODATA|NOPTR, $64
 
-DATA constant246<>+0(SB)/8, $0x0202020201010101
-DATA constant246<>+8(SB)/8, $0x0606060605050505
-DATA constant246<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant246<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant246<>+32(SB)/8, $0x1212121211111111
-DATA constant246<>+40(SB)/8, $0x1616161615151515
-DATA constant246<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
-DATA constant246<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
-GLOBL constant246<>(SB), RODATA|NOPTR, $64
+DATA constant250<>+0(SB)/8, $0x0202020201010101
+DATA constant250<>+8(SB)/8, $0x0606060605050505
+DATA constant250<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant250<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant250<>+32(SB)/8, $0x1212121211111111
+DATA constant250<>+40(SB)/8, $0x1616161615151515
+DATA constant250<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant250<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant250<>(SB), RODATA|NOPTR, $64
 
 // func arrangeNVFP4VBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -51823,7 +56893,7 @@ TEXT ·arrangeNVFP4VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2496:
+loop2844:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -51867,16 +56937,16 @@ loop2496:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2496
+	JNZ       loop2844
 	VZEROUPPER
 	RET
 
-// func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamNVFP4SCALEDVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
-TEXT ·streamNVFP4SCALEDVBMI(SB), NOSPLIT, $0-64
-	JMP constants2497
+TEXT ·streamNVFP4SCALEDVBMI(SB), NOSPLIT, $0-88
+	JMP constants2845
 
-start2498:
+start2846:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -51885,14 +56955,14 @@ start2498:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2500:
+loop2848:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2502
+	JL     end2850
 
-loop2501:
+loop2849:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -52018,11 +57088,11 @@ loop2501:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2501
+	JGE             loop2849
 
-end2502:
+end2850:
 	TESTQ        R8, R8
-	JZ           end2503
+	JZ           end2851
 	PREFETCHT1   8192(DX)
 	PREFETCHT0   1024(DX)
 	PREFETCHT1   8256(DX)
@@ -52037,42 +57107,42 @@ end2502:
 	PREFETCHT0   1152(BX)
 	VPBROADCASTD 4(DX), Y1
 	CMPQ         R8, $0x02
-	JLE          end2504
+	JLE          end2852
 	VPBROADCASTD 44(DX), Y2
 	VPBLENDD     $0x0c, Y2, Y1, Y1
 
-end2504:
+end2852:
 	CMPQ         R8, $0x04
-	JLE          end2505
+	JLE          end2853
 	VPBROADCASTD 84(DX), Y2
 	VPBLENDD     $0x30, Y2, Y1, Y1
 
-end2505:
+end2853:
 	CMPQ         R8, $0x06
-	JLE          end2506
+	JLE          end2854
 	VPBROADCASTD 124(DX), Y2
 	VPBLENDD     $0xc0, Y2, Y1, Y1
 
-end2506:
+end2854:
 	VPBROADCASTD 4(BX), Y2
 	CMPQ         R8, $0x02
-	JLE          end2507
+	JLE          end2855
 	VPBROADCASTD 44(BX), Y3
 	VPBLENDD     $0x0c, Y3, Y2, Y2
 
-end2507:
+end2855:
 	CMPQ         R8, $0x04
-	JLE          end2508
+	JLE          end2856
 	VPBROADCASTD 84(BX), Y3
 	VPBLENDD     $0x30, Y3, Y2, Y2
 
-end2508:
+end2856:
 	CMPQ         R8, $0x06
-	JLE          end2509
+	JLE          end2857
 	VPBROADCASTD 124(BX), Y3
 	VPBLENDD     $0xc0, Y3, Y2, Y2
 
-end2509:
+end2857:
 	VINSERTI64X4  $0x01, Y2, Z1, Z2
 	VPERMB        Z2, Z17, Z2
 	VPANDD        Z16, Z2, Z2
@@ -52085,42 +57155,42 @@ end2509:
 	VMULPS        Z18, Z3, Z3
 	VPBROADCASTD  (DX), Y1
 	CMPQ          R8, $0x02
-	JLE           end2510
+	JLE           end2858
 	VPBROADCASTD  40(DX), Y4
 	VPBLENDD      $0x0c, Y4, Y1, Y1
 
-end2510:
+end2858:
 	CMPQ         R8, $0x04
-	JLE          end2511
+	JLE          end2859
 	VPBROADCASTD 80(DX), Y4
 	VPBLENDD     $0x30, Y4, Y1, Y1
 
-end2511:
+end2859:
 	CMPQ         R8, $0x06
-	JLE          end2512
+	JLE          end2860
 	VPBROADCASTD 120(DX), Y4
 	VPBLENDD     $0xc0, Y4, Y1, Y1
 
-end2512:
+end2860:
 	VPBROADCASTD (BX), Y4
 	CMPQ         R8, $0x02
-	JLE          end2513
+	JLE          end2861
 	VPBROADCASTD 40(BX), Y5
 	VPBLENDD     $0x0c, Y5, Y4, Y4
 
-end2513:
+end2861:
 	CMPQ         R8, $0x04
-	JLE          end2514
+	JLE          end2862
 	VPBROADCASTD 80(BX), Y5
 	VPBLENDD     $0x30, Y5, Y4, Y4
 
-end2514:
+end2862:
 	CMPQ         R8, $0x06
-	JLE          end2515
+	JLE          end2863
 	VPBROADCASTD 120(BX), Y5
 	VPBLENDD     $0xc0, Y5, Y4, Y4
 
-end2515:
+end2863:
 	VINSERTI64X4    $0x01, Y4, Z1, Z4
 	VMULPS          Z4, Z2, Z2
 	VMULPS          Z4, Z3, Z3
@@ -52232,7 +57302,7 @@ end2515:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2503:
+end2851:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z2
 	VADDPS        Z2, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z2
@@ -52244,32 +57314,32 @@ end2503:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2500
-	JMP           end2499
+	JNZ           loop2848
+	JMP           end2847
 
-constants2497:
-	VMOVUPS constant243<>+0(SB), Z16
-	VMOVUPS constant244<>+0(SB), Z17
+constants2845:
+	VMOVUPS constant247<>+0(SB), Z16
+	VMOVUPS constant248<>+0(SB), Z17
 	VMOVUPS constant183<>+0(SB), Z18
-	VMOVUPS constant247<>+0(SB), Z19
+	VMOVUPS constant251<>+0(SB), Z19
 	VMOVUPS constant185<>+0(SB), Z20
 	VMOVUPS constant158<>+0(SB), Z21
 	VMOVUPS constant187<>+0(SB), Z22
-	JMP     start2498
+	JMP     start2846
 
-end2499:
+end2847:
 	VZEROUPPER
 	RET
 
-DATA constant247<>+0(SB)/8, $0x0101010100000000
-DATA constant247<>+8(SB)/8, $0x0505050504040404
-DATA constant247<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant247<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant247<>+32(SB)/8, $0x1111111110101010
-DATA constant247<>+40(SB)/8, $0x1515151514141414
-DATA constant247<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
-DATA constant247<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
-GLOBL constant247<>(SB), RODATA|NOPTR, $64
+DATA constant251<>+0(SB)/8, $0x0101010100000000
+DATA constant251<>+8(SB)/8, $0x0505050504040404
+DATA constant251<>+16(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant251<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant251<>+32(SB)/8, $0x1111111110101010
+DATA constant251<>+40(SB)/8, $0x1515151514141414
+DATA constant251<>+48(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant251<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
+GLOBL constant251<>(SB), RODATA|NOPTR, $64
 
 // func arrangeNVFP4SCALEDVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -52278,7 +57348,7 @@ TEXT ·arrangeNVFP4SCALEDVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2516:
+loop2864:
 	VMOVDQU64 constant160<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -52322,16 +57392,16 @@ loop2516:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2516
+	JNZ       loop2864
 	VZEROUPPER
 	RET
 
-// func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
-TEXT ·streamF8E4M3VBMI(SB), NOSPLIT, $0-64
-	JMP constants2517
+// func streamNVFP4APARTVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamNVFP4APARTVBMI(SB), NOSPLIT, $0-88
+	JMP constants2865
 
-start2518:
+start2866:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -52340,14 +57410,423 @@ start2518:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2520:
+loop2868:
+	MOVQ   top+80(FP), DI
+	ADDQ   $0x00, DI
+	SHRQ   $0x1e, DI
+	IMULQ  scalesStride+72(FP), DI
+	ADDQ   scales+64(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   CX, R8
+	SHRQ   $0x1e, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	INCQ   top+80(FP)
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), R9
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end2870
+
+loop2869:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	VPBROADCASTD    (DX), Y1
+	VPBROADCASTD    36(DX), Y2
+	VPBLENDD        $0x0c, Y2, Y1, Y1
+	VPBROADCASTD    72(DX), Y2
+	VPBLENDD        $0x30, Y2, Y1, Y1
+	VPBROADCASTD    108(DX), Y2
+	VPBLENDD        $0xc0, Y2, Y1, Y1
+	VPBROADCASTD    (BX), Y2
+	VPBROADCASTD    36(BX), Y3
+	VPBLENDD        $0x0c, Y3, Y2, Y2
+	VPBROADCASTD    72(BX), Y3
+	VPBLENDD        $0x30, Y3, Y2, Y2
+	VPBROADCASTD    108(BX), Y3
+	VPBLENDD        $0xc0, Y3, Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z1, Z2
+	VPERMB          Z2, Z17, Z2
+	VPANDD          Z16, Z2, Z2
+	VPCMPW          $0x04, Z16, Z2, K1
+	VPSLLW.Z        $0x07, Z2, K1, Z2
+	VEXTRACTI64X4   $0x01, Z2, Y1
+	VCVTPH2PS       Y2, Z2
+	VMULPS          Z18, Z2, Z2
+	VCVTPH2PS       Y1, Z3
+	VMULPS          Z18, Z3, Z3
+	VPBROADCASTD    (DI), Y1
+	VPBROADCASTD    (R8), Y4
+	VINSERTI64X4    $0x01, Y4, Z1, Z4
+	VMULPS          Z4, Z2, Z2
+	VMULPS          Z4, Z3, Z3
+	VMOVDQU64       4(DX), Z4
+	VMOVDQU64       4(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 (R9), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z4, Z7
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 32(R9), Z5
+	VPDPBUSD        Z5, Z4, Z7
+	VMOVDQU64       12(DX), Z4
+	VMOVDQU64       12(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 64(R9), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 96(R9), Z5
+	VPDPBUSD        Z5, Z4, Z8
+	VMOVDQU64       76(DX), Z4
+	VMOVDQU64       76(BX), Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 128(R9), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 160(R9), Z5
+	VPDPBUSD        Z5, Z4, Z9
+	VMOVDQU64       80(DX), Z4
+	VMOVDQU64       80(BX), Z5
+	VMOVDQA64       Z21, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 192(R9), Z5
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z5, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 224(R9), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z4
+	VSHUFPS         $0xdd, Z9, Z7, Z5
+	VPADDD          Z4, Z5, Z4
+	VSHUFPS         $0x88, Z10, Z8, Z5
+	VSHUFPS         $0xdd, Z10, Z8, Z6
+	VPADDD          Z5, Z6, Z5
+	VPERMD          Z4, Z22, Z4
+	VPERMD          Z5, Z22, Z5
+	VCVTDQ2PS       Z4, Z4
+	VBROADCASTI64X4 320(R9), Z6
+	VFNMADD231PS    Z23, Z6, Z4
+	VMULPS          Z2, Z4, Z4
+	VCVTDQ2PS       Z5, Z5
+	VBROADCASTI64X4 352(R9), Z2
+	VFNMADD231PS    Z23, Z2, Z5
+	VMULPS          Z3, Z5, Z5
+	VADDPS          Z4, Z5, Z5
+	VBROADCASTI64X4 256(R9), Z2
+	VFMADD231PS     Z5, Z2, Z0
+	ADDQ            $0x00000090, DX
+	ADDQ            $0x00000090, BX
+	ADDQ            $0x00000180, R9
+	SUBQ            $0x00000008, R10
+	CMPQ            R10, $0x00000008
+	JGE             loop2869
+
+end2870:
+	TESTQ        R10, R10
+	JZ           end2871
+	PREFETCHT1   8192(DX)
+	PREFETCHT0   1024(DX)
+	PREFETCHT1   8256(DX)
+	PREFETCHT0   1088(DX)
+	PREFETCHT1   8320(DX)
+	PREFETCHT0   1152(DX)
+	PREFETCHT1   8192(BX)
+	PREFETCHT0   1024(BX)
+	PREFETCHT1   8256(BX)
+	PREFETCHT0   1088(BX)
+	PREFETCHT1   8320(BX)
+	PREFETCHT0   1152(BX)
+	VPBROADCASTD (DX), Y1
+	CMPQ         R10, $0x02
+	JLE          end2872
+	VPBROADCASTD 36(DX), Y2
+	VPBLENDD     $0x0c, Y2, Y1, Y1
+
+end2872:
+	CMPQ         R10, $0x04
+	JLE          end2873
+	VPBROADCASTD 72(DX), Y2
+	VPBLENDD     $0x30, Y2, Y1, Y1
+
+end2873:
+	CMPQ         R10, $0x06
+	JLE          end2874
+	VPBROADCASTD 108(DX), Y2
+	VPBLENDD     $0xc0, Y2, Y1, Y1
+
+end2874:
+	VPBROADCASTD (BX), Y2
+	CMPQ         R10, $0x02
+	JLE          end2875
+	VPBROADCASTD 36(BX), Y3
+	VPBLENDD     $0x0c, Y3, Y2, Y2
+
+end2875:
+	CMPQ         R10, $0x04
+	JLE          end2876
+	VPBROADCASTD 72(BX), Y3
+	VPBLENDD     $0x30, Y3, Y2, Y2
+
+end2876:
+	CMPQ         R10, $0x06
+	JLE          end2877
+	VPBROADCASTD 108(BX), Y3
+	VPBLENDD     $0xc0, Y3, Y2, Y2
+
+end2877:
+	VINSERTI64X4    $0x01, Y2, Z1, Z2
+	VPERMB          Z2, Z17, Z2
+	VPANDD          Z16, Z2, Z2
+	VPCMPW          $0x04, Z16, Z2, K1
+	VPSLLW.Z        $0x07, Z2, K1, Z2
+	VEXTRACTI64X4   $0x01, Z2, Y1
+	VCVTPH2PS       Y2, Z2
+	VMULPS          Z18, Z2, Z2
+	VCVTPH2PS       Y1, Z3
+	VMULPS          Z18, Z3, Z3
+	VPBROADCASTD    (DI), Y1
+	VPBROADCASTD    (R8), Y4
+	VINSERTI64X4    $0x01, Y4, Z1, Z4
+	VMULPS          Z4, Z2, Z2
+	VMULPS          Z4, Z3, Z3
+	IMUL3Q          $0x00000090, R10, DI
+	SHRQ            $0x03, DI
+	MOVQ            $0x00000000, R8
+	SUBQ            $0x00000004, DI
+	CMOVQLT         R8, DI
+	MOVQ            $-1, R8
+	BZHIQ           DI, R8, R8
+	KMOVQ           R8, K1
+	VMOVDQU8.Z      4(DX), K1, Z4
+	VMOVDQU8.Z      4(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 (R9), Z5
+	VXORPS          Z7, Z7, Z7
+	VPDPBUSD        Z5, Z4, Z7
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 32(R9), Z5
+	VPDPBUSD        Z5, Z4, Z7
+	IMUL3Q          $0x00000090, R10, DI
+	SHRQ            $0x03, DI
+	MOVQ            $0x00000000, R8
+	SUBQ            $0x0000000c, DI
+	CMOVQLT         R8, DI
+	MOVQ            $-1, R8
+	BZHIQ           DI, R8, R8
+	KMOVQ           R8, K1
+	VMOVDQU8.Z      12(DX), K1, Z4
+	VMOVDQU8.Z      12(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 64(R9), Z5
+	VXORPS          Z8, Z8, Z8
+	VPDPBUSD        Z5, Z4, Z8
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 96(R9), Z5
+	VPDPBUSD        Z5, Z4, Z8
+	IMUL3Q          $0x00000090, R10, DI
+	SHRQ            $0x03, DI
+	MOVQ            $0x00000000, R8
+	SUBQ            $0x0000004c, DI
+	CMOVQLT         R8, DI
+	MOVQ            $-1, R8
+	BZHIQ           DI, R8, R8
+	KMOVQ           R8, K1
+	VMOVDQU8.Z      76(DX), K1, Z4
+	VMOVDQU8.Z      76(BX), K1, Z5
+	VMOVDQA64       Z19, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 128(R9), Z5
+	VXORPS          Z9, Z9, Z9
+	VPDPBUSD        Z5, Z4, Z9
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 160(R9), Z5
+	VPDPBUSD        Z5, Z4, Z9
+	IMUL3Q          $0x00000090, R10, DI
+	SHRQ            $0x03, DI
+	MOVQ            $0x00000000, R8
+	SUBQ            $0x00000050, DI
+	CMOVQLT         R8, DI
+	MOVQ            $-1, R8
+	BZHIQ           DI, R8, R8
+	KMOVQ           R8, K1
+	VMOVDQU8.Z      80(DX), K1, Z4
+	VMOVDQU8.Z      80(BX), K1, Z5
+	VMOVDQA64       Z21, Z6
+	VPERMI2D        Z5, Z4, Z6
+	VPERMB          Z20, Z6, Z4
+	VBROADCASTI64X4 192(R9), Z5
+	VXORPS          Z10, Z10, Z10
+	VPDPBUSD        Z5, Z4, Z10
+	VPSRLD          $0x04, Z6, Z4
+	VPERMB          Z20, Z4, Z4
+	VBROADCASTI64X4 224(R9), Z5
+	VPDPBUSD        Z5, Z4, Z10
+	VSHUFPS         $0x88, Z9, Z7, Z4
+	VSHUFPS         $0xdd, Z9, Z7, Z5
+	VPADDD          Z4, Z5, Z4
+	VSHUFPS         $0x88, Z10, Z8, Z5
+	VSHUFPS         $0xdd, Z10, Z8, Z6
+	VPADDD          Z5, Z6, Z5
+	VPERMD          Z4, Z22, Z4
+	VPERMD          Z5, Z22, Z5
+	VCVTDQ2PS       Z4, Z4
+	VBROADCASTI64X4 320(R9), Z6
+	VFNMADD231PS    Z23, Z6, Z4
+	VMULPS          Z2, Z4, Z4
+	VCVTDQ2PS       Z5, Z5
+	VBROADCASTI64X4 352(R9), Z2
+	VFNMADD231PS    Z23, Z2, Z5
+	VMULPS          Z3, Z5, Z5
+	VADDPS          Z4, Z5, Z5
+	VBROADCASTI64X4 256(R9), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R10, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z5, Z2, K1, Z0
+	IMUL3Q          $0x00000090, R10, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2871:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z2
+	VADDPS        Z2, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2868
+	JMP           end2867
+
+constants2865:
+	VMOVUPS constant247<>+0(SB), Z16
+	VMOVUPS constant248<>+0(SB), Z17
+	VMOVUPS constant183<>+0(SB), Z18
+	VMOVUPS constant249<>+0(SB), Z19
+	VMOVUPS constant185<>+0(SB), Z20
+	VMOVUPS constant250<>+0(SB), Z21
+	VMOVUPS constant158<>+0(SB), Z22
+	VMOVUPS constant187<>+0(SB), Z23
+	JMP     start2866
+
+end2867:
+	VZEROUPPER
+	RET
+
+// func arrangeNVFP4APARTVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeNVFP4APARTVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2878:
+	VMOVDQU64 constant160<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant161<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant162<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant163<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2878
+	VZEROUPPER
+	RET
+
+// func streamF8E4M3VBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamF8E4M3VBMI(SB), NOSPLIT, $0-88
+	JMP constants2879
+
+start2880:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2882:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2522
+	JL     end2884
 
-loop2521:
+loop2883:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -52518,11 +57997,11 @@ loop2521:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2521
+	JGE             loop2883
 
-end2522:
+end2884:
 	TESTQ           R8, R8
-	JZ              end2523
+	JZ              end2885
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -52729,7 +58208,7 @@ end2522:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2523:
+end2885:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -52741,75 +58220,35 @@ end2523:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2520
-	JMP           end2519
+	JNZ           loop2882
+	JMP           end2881
 
-constants2517:
-	VMOVUPS constant248<>+0(SB), Z16
-	VMOVUPS constant249<>+0(SB), Z17
-	VMOVUPS constant250<>+0(SB), Z18
-	VMOVUPS constant251<>+0(SB), Z19
-	VMOVUPS constant252<>+0(SB), Z20
-	VMOVUPS constant253<>+0(SB), Z21
-	VMOVUPS constant254<>+0(SB), Z22
+constants2879:
+	VMOVUPS constant252<>+0(SB), Z16
+	VMOVUPS constant253<>+0(SB), Z17
+	VMOVUPS constant254<>+0(SB), Z18
+	VMOVUPS constant255<>+0(SB), Z19
+	VMOVUPS constant256<>+0(SB), Z20
+	VMOVUPS constant257<>+0(SB), Z21
+	VMOVUPS constant258<>+0(SB), Z22
 	VMOVUPS constant166<>+0(SB), Z23
-	JMP     start2518
+	JMP     start2880
 
-end2519:
+end2881:
 	VZEROUPPER
 	RET
 
-DATA constant248<>+0(SB)/8, $0x0101010100000000
-DATA constant248<>+8(SB)/8, $0x0303030302020202
-DATA constant248<>+16(SB)/8, $0x0909090908080808
-DATA constant248<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
-DATA constant248<>+32(SB)/8, $0x1111111110101010
-DATA constant248<>+40(SB)/8, $0x1313131312121212
-DATA constant248<>+48(SB)/8, $0x1919191918181818
-DATA constant248<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
-GLOBL constant248<>(SB), RODATA|NOPTR, $64
-
-DATA constant249<>+0(SB)/8, $0x0000000000000000
-DATA constant249<>+8(SB)/8, $0x0000000000000000
-DATA constant249<>+16(SB)/8, $0x0000000000000000
-DATA constant249<>+24(SB)/8, $0x0000000000000000
-DATA constant249<>+32(SB)/8, $0x0000000000000000
-DATA constant249<>+40(SB)/8, $0x0000000000000000
-DATA constant249<>+48(SB)/8, $0x0000000000000000
-DATA constant249<>+56(SB)/8, $0x0000000000000000
-GLOBL constant249<>(SB), RODATA|NOPTR, $64
-
-DATA constant250<>+0(SB)/8, $0x0505050504040404
-DATA constant250<>+8(SB)/8, $0x0707070706060606
-DATA constant250<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
-DATA constant250<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
-DATA constant250<>+32(SB)/8, $0x1515151514141414
-DATA constant250<>+40(SB)/8, $0x1717171716161616
-DATA constant250<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
-DATA constant250<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
-GLOBL constant250<>(SB), RODATA|NOPTR, $64
-
-DATA constant251<>+0(SB)/8, $0x0000000000000000
-DATA constant251<>+8(SB)/8, $0x0000000000000000
-DATA constant251<>+16(SB)/8, $0x0000000000000000
-DATA constant251<>+24(SB)/8, $0x0000000000000000
-DATA constant251<>+32(SB)/8, $0x0000000000000000
-DATA constant251<>+40(SB)/8, $0x0000000000000000
-DATA constant251<>+48(SB)/8, $0x0101010101010101
-DATA constant251<>+56(SB)/8, $0x0303030302020202
-GLOBL constant251<>(SB), RODATA|NOPTR, $64
-
-DATA constant252<>+0(SB)/8, $0x0707060605050404
-DATA constant252<>+8(SB)/8, $0x0f0e0d0c0b0a0908
-DATA constant252<>+16(SB)/8, $0x1e1c1a1816141210
-DATA constant252<>+24(SB)/8, $0x3c3834302c282420
-DATA constant252<>+32(SB)/8, $0x7870686058504840
-DATA constant252<>+40(SB)/8, $0xf0e0d0c0b0a09080
-DATA constant252<>+48(SB)/8, $0xe0c0a08060402000
-DATA constant252<>+56(SB)/8, $0xc0804000c0804000
+DATA constant252<>+0(SB)/8, $0x0101010100000000
+DATA constant252<>+8(SB)/8, $0x0303030302020202
+DATA constant252<>+16(SB)/8, $0x0909090908080808
+DATA constant252<>+24(SB)/8, $0x0b0b0b0b0a0a0a0a
+DATA constant252<>+32(SB)/8, $0x1111111110101010
+DATA constant252<>+40(SB)/8, $0x1313131312121212
+DATA constant252<>+48(SB)/8, $0x1919191918181818
+DATA constant252<>+56(SB)/8, $0x1b1b1b1b1a1a1a1a
 GLOBL constant252<>(SB), RODATA|NOPTR, $64
 
-DATA constant253<>+0(SB)/8, $0x8000800080008000
+DATA constant253<>+0(SB)/8, $0x0000000000000000
 DATA constant253<>+8(SB)/8, $0x0000000000000000
 DATA constant253<>+16(SB)/8, $0x0000000000000000
 DATA constant253<>+24(SB)/8, $0x0000000000000000
@@ -52819,15 +58258,55 @@ DATA constant253<>+48(SB)/8, $0x0000000000000000
 DATA constant253<>+56(SB)/8, $0x0000000000000000
 GLOBL constant253<>(SB), RODATA|NOPTR, $64
 
-DATA constant254<>+0(SB)/8, $0x0706050403020100
-DATA constant254<>+8(SB)/8, $0x0f0e0d0c0b0a0908
-DATA constant254<>+16(SB)/8, $0x1e1c1a1816141210
-DATA constant254<>+24(SB)/8, $0x3c3834302c282420
-DATA constant254<>+32(SB)/8, $0x7870686058504840
-DATA constant254<>+40(SB)/8, $0xf0e0d0c0b0a09080
-DATA constant254<>+48(SB)/8, $0xe0c0a08060402000
-DATA constant254<>+56(SB)/8, $0xc0804000c0804000
+DATA constant254<>+0(SB)/8, $0x0505050504040404
+DATA constant254<>+8(SB)/8, $0x0707070706060606
+DATA constant254<>+16(SB)/8, $0x0d0d0d0d0c0c0c0c
+DATA constant254<>+24(SB)/8, $0x0f0f0f0f0e0e0e0e
+DATA constant254<>+32(SB)/8, $0x1515151514141414
+DATA constant254<>+40(SB)/8, $0x1717171716161616
+DATA constant254<>+48(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant254<>+56(SB)/8, $0x1f1f1f1f1e1e1e1e
 GLOBL constant254<>(SB), RODATA|NOPTR, $64
+
+DATA constant255<>+0(SB)/8, $0x0000000000000000
+DATA constant255<>+8(SB)/8, $0x0000000000000000
+DATA constant255<>+16(SB)/8, $0x0000000000000000
+DATA constant255<>+24(SB)/8, $0x0000000000000000
+DATA constant255<>+32(SB)/8, $0x0000000000000000
+DATA constant255<>+40(SB)/8, $0x0000000000000000
+DATA constant255<>+48(SB)/8, $0x0101010101010101
+DATA constant255<>+56(SB)/8, $0x0303030302020202
+GLOBL constant255<>(SB), RODATA|NOPTR, $64
+
+DATA constant256<>+0(SB)/8, $0x0707060605050404
+DATA constant256<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant256<>+16(SB)/8, $0x1e1c1a1816141210
+DATA constant256<>+24(SB)/8, $0x3c3834302c282420
+DATA constant256<>+32(SB)/8, $0x7870686058504840
+DATA constant256<>+40(SB)/8, $0xf0e0d0c0b0a09080
+DATA constant256<>+48(SB)/8, $0xe0c0a08060402000
+DATA constant256<>+56(SB)/8, $0xc0804000c0804000
+GLOBL constant256<>(SB), RODATA|NOPTR, $64
+
+DATA constant257<>+0(SB)/8, $0x8000800080008000
+DATA constant257<>+8(SB)/8, $0x0000000000000000
+DATA constant257<>+16(SB)/8, $0x0000000000000000
+DATA constant257<>+24(SB)/8, $0x0000000000000000
+DATA constant257<>+32(SB)/8, $0x0000000000000000
+DATA constant257<>+40(SB)/8, $0x0000000000000000
+DATA constant257<>+48(SB)/8, $0x0000000000000000
+DATA constant257<>+56(SB)/8, $0x0000000000000000
+GLOBL constant257<>(SB), RODATA|NOPTR, $64
+
+DATA constant258<>+0(SB)/8, $0x0706050403020100
+DATA constant258<>+8(SB)/8, $0x0f0e0d0c0b0a0908
+DATA constant258<>+16(SB)/8, $0x1e1c1a1816141210
+DATA constant258<>+24(SB)/8, $0x3c3834302c282420
+DATA constant258<>+32(SB)/8, $0x7870686058504840
+DATA constant258<>+40(SB)/8, $0xf0e0d0c0b0a09080
+DATA constant258<>+48(SB)/8, $0xe0c0a08060402000
+DATA constant258<>+56(SB)/8, $0xc0804000c0804000
+GLOBL constant258<>(SB), RODATA|NOPTR, $64
 
 // func arrangeF8E4M3VBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -52836,7 +58315,7 @@ TEXT ·arrangeF8E4M3VBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2524:
+loop2886:
 	VMOVDQU64 constant167<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -52880,16 +58359,16 @@ loop2524:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2524
+	JNZ       loop2886
 	VZEROUPPER
 	RET
 
-// func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamF8BLOCKVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
-TEXT ·streamF8BLOCKVBMI(SB), NOSPLIT, $0-64
-	JMP constants2525
+TEXT ·streamF8BLOCKVBMI(SB), NOSPLIT, $0-88
+	JMP constants2887
 
-start2526:
+start2888:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -52898,14 +58377,14 @@ start2526:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2528:
+loop2890:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2530
+	JL     end2892
 
-loop2529:
+loop2891:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -53086,11 +58565,11 @@ loop2529:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2529
+	JGE             loop2891
 
-end2530:
+end2892:
 	TESTQ           R8, R8
-	JZ              end2531
+	JZ              end2893
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -53287,19 +58766,19 @@ end2530:
 	VPERMD          Z1, Z23, Z1
 	VPBROADCASTD    (DX), Y2
 	CMPQ            R8, $0x04
-	JLE             end2532
+	JLE             end2894
 	VPBROADCASTD    132(DX), Y3
 	VPBLENDD        $0xf0, Y3, Y2, Y2
 
-end2532:
+end2894:
 	VMULPS       constant98<>+0(SB), Y2, Y6
 	VPBROADCASTD (BX), Y2
 	CMPQ         R8, $0x04
-	JLE          end2533
+	JLE          end2895
 	VPBROADCASTD 132(BX), Y3
 	VPBLENDD     $0xf0, Y3, Y2, Y2
 
-end2533:
+end2895:
 	VMULPS          constant98<>+0(SB), Y2, Y2
 	VINSERTI64X4    $0x01, Y2, Z6, Z2
 	VCVTDQ2PS       Z1, Z1
@@ -53315,7 +58794,7 @@ end2533:
 	ADDQ            DI, DX
 	ADDQ            DI, BX
 
-end2531:
+end2893:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -53327,21 +58806,21 @@ end2531:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2528
-	JMP           end2527
+	JNZ           loop2890
+	JMP           end2889
 
-constants2525:
-	VMOVUPS constant248<>+0(SB), Z16
-	VMOVUPS constant249<>+0(SB), Z17
-	VMOVUPS constant250<>+0(SB), Z18
-	VMOVUPS constant251<>+0(SB), Z19
-	VMOVUPS constant252<>+0(SB), Z20
-	VMOVUPS constant253<>+0(SB), Z21
-	VMOVUPS constant254<>+0(SB), Z22
+constants2887:
+	VMOVUPS constant252<>+0(SB), Z16
+	VMOVUPS constant253<>+0(SB), Z17
+	VMOVUPS constant254<>+0(SB), Z18
+	VMOVUPS constant255<>+0(SB), Z19
+	VMOVUPS constant256<>+0(SB), Z20
+	VMOVUPS constant257<>+0(SB), Z21
+	VMOVUPS constant258<>+0(SB), Z22
 	VMOVUPS constant166<>+0(SB), Z23
-	JMP     start2526
+	JMP     start2888
 
-end2527:
+end2889:
 	VZEROUPPER
 	RET
 
@@ -53352,7 +58831,7 @@ TEXT ·arrangeF8BLOCKVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2534:
+loop2896:
 	VMOVDQU64 constant167<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
@@ -53396,16 +58875,16 @@ loop2534:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2534
+	JNZ       loop2896
 	VZEROUPPER
 	RET
 
-// func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
-// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ1SVBMI(SB), NOSPLIT, $0-64
-	JMP constants2535
+// func streamF8APARTVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, BMI2, CMOV, MMX+
+TEXT ·streamF8APARTVBMI(SB), NOSPLIT, $0-88
+	JMP constants2897
 
-start2536:
+start2898:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -53414,14 +58893,535 @@ start2536:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2538:
+loop2900:
+	MOVQ   top+80(FP), DI
+	ADDQ   $0x00, DI
+	SHRQ   $0x07, DI
+	IMULQ  scalesStride+72(FP), DI
+	ADDQ   scales+64(FP), DI
+	MOVQ   top+80(FP), R8
+	ADDQ   CX, R8
+	SHRQ   $0x07, R8
+	IMULQ  scalesStride+72(FP), R8
+	ADDQ   scales+64(FP), R8
+	INCQ   top+80(FP)
+	VXORPS Z0, Z0, Z0
+	MOVQ   x+8(FP), R9
+	MOVQ   groups+56(FP), R10
+	CMPQ   R10, $0x00000008
+	JL     end2902
+
+loop2901:
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	VMOVDQU64       (DX), Z1
+	VMOVDQU64       (BX), Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VBROADCASTI64X4 (R9), Z4
+	VPMOVB2M        Z3, K1
+	VPSUBB          Z4, Z17, K1, Z4
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z2, Z1, Z5
+	VBROADCASTI64X4 32(R9), Z1
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z2, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z4, Z3, Z2
+	VMOVDQU64       Z5, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z1, Z3, Z2
+	VMOVDQU64       64(DX), Z1
+	VMOVDQU64       64(BX), Z3
+	VMOVDQA64       Z16, Z4
+	VPERMI2D        Z3, Z1, Z4
+	VBROADCASTI64X4 64(R9), Z5
+	VPMOVB2M        Z4, K1
+	VPSUBB          Z5, Z17, K1, Z5
+	VMOVDQA64       Z18, Z7
+	VPERMI2D        Z3, Z1, Z7
+	VBROADCASTI64X4 96(R9), Z1
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z3, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z5, Z4, Z3
+	VMOVDQU64       Z7, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z1, Z4, Z3
+	VMOVDQU64       128(DX), Z1
+	VMOVDQU64       128(BX), Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z4, Z1, Z5
+	VBROADCASTI64X4 128(R9), Z7
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z7, Z17, K1, Z7
+	VMOVDQA64       Z18, Z8
+	VPERMI2D        Z4, Z1, Z8
+	VBROADCASTI64X4 160(R9), Z1
+	VPMOVB2M        Z8, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z4, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z7, Z5, Z4
+	VMOVDQU64       Z8, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z1, Z5, Z4
+	VMOVDQU64       192(DX), Z1
+	VMOVDQU64       192(BX), Z5
+	VMOVDQA64       Z16, Z7
+	VPERMI2D        Z5, Z1, Z7
+	VBROADCASTI64X4 192(R9), Z8
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z8, Z17, K1, Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2D        Z5, Z1, Z9
+	VBROADCASTI64X4 224(R9), Z1
+	VPMOVB2M        Z9, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z5, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z8, Z7, Z5
+	VMOVDQU64       Z9, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z1, Z7, Z5
+	VSHUFPS         $0x88, Z3, Z2, Z1
+	VSHUFPS         $0xdd, Z3, Z2, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z5, Z4, Z2
+	VSHUFPS         $0xdd, Z5, Z4, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VPBROADCASTD    (DI), Y2
+	VPBROADCASTD    4(DI), Y3
+	VPBLENDD        $0xf0, Y3, Y2, Y2
+	VMULPS          constant98<>+0(SB), Y2, Y6
+	VPBROADCASTD    (R8), Y2
+	VPBROADCASTD    4(R8), Y3
+	VPBLENDD        $0xf0, Y3, Y2, Y2
+	VMULPS          constant98<>+0(SB), Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z6, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(R9), Z2
+	VFMADD231PS     Z1, Z2, Z0
+	ADDQ            $0x00000100, DX
+	ADDQ            $0x00000008, DI
+	ADDQ            $0x00000100, BX
+	ADDQ            $0x00000008, R8
+	ADDQ            $0x00000180, R9
+	SUBQ            $0x00000008, R10
+	CMPQ            R10, $0x00000008
+	JGE             loop2901
+
+end2902:
+	TESTQ           R10, R10
+	JZ              end2903
+	PREFETCHT1      8192(DX)
+	PREFETCHT0      1024(DX)
+	PREFETCHT1      8256(DX)
+	PREFETCHT0      1088(DX)
+	PREFETCHT1      8320(DX)
+	PREFETCHT0      1152(DX)
+	PREFETCHT1      8384(DX)
+	PREFETCHT0      1216(DX)
+	PREFETCHT1      8192(BX)
+	PREFETCHT0      1024(BX)
+	PREFETCHT1      8256(BX)
+	PREFETCHT0      1088(BX)
+	PREFETCHT1      8320(BX)
+	PREFETCHT0      1152(BX)
+	PREFETCHT1      8384(BX)
+	PREFETCHT0      1216(BX)
+	IMUL3Q          $0x00000100, R10, R11
+	SHRQ            $0x03, R11
+	MOVQ            $0x00000000, R12
+	SUBQ            $0x00000000, R11
+	CMOVQLT         R12, R11
+	MOVQ            $-1, R12
+	BZHIQ           R11, R12, R12
+	KMOVQ           R12, K1
+	VMOVDQU8.Z      (DX), K1, Z1
+	VMOVDQU8.Z      (BX), K1, Z2
+	VMOVDQA64       Z16, Z3
+	VPERMI2D        Z2, Z1, Z3
+	VBROADCASTI64X4 (R9), Z4
+	VPMOVB2M        Z3, K1
+	VPSUBB          Z4, Z17, K1, Z4
+	VMOVDQA64       Z18, Z5
+	VPERMI2D        Z2, Z1, Z5
+	VBROADCASTI64X4 32(R9), Z1
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z2, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z19, Z17, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z4, Z7, Z2
+	VMOVDQU64       Z5, Z7
+	VPERMI2B        Z20, Z19, Z7
+	VPDPBUSD        Z1, Z7, Z2
+	VPSLLD          $0x08, Z2, Z2
+	VMOVDQU64       Z3, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z4, Z3, Z2
+	VMOVDQU64       Z5, Z3
+	VPERMI2B        Z21, Z22, Z3
+	VPDPBUSD        Z1, Z3, Z2
+	IMUL3Q          $0x00000100, R10, R11
+	SHRQ            $0x03, R11
+	MOVQ            $0x00000000, R12
+	SUBQ            $0x00000040, R11
+	CMOVQLT         R12, R11
+	MOVQ            $-1, R12
+	BZHIQ           R11, R12, R12
+	KMOVQ           R12, K1
+	VMOVDQU8.Z      64(DX), K1, Z1
+	VMOVDQU8.Z      64(BX), K1, Z3
+	VMOVDQA64       Z16, Z4
+	VPERMI2D        Z3, Z1, Z4
+	VBROADCASTI64X4 64(R9), Z5
+	VPMOVB2M        Z4, K1
+	VPSUBB          Z5, Z17, K1, Z5
+	VMOVDQA64       Z18, Z7
+	VPERMI2D        Z3, Z1, Z7
+	VBROADCASTI64X4 96(R9), Z1
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z3, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z19, Z17, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z5, Z8, Z3
+	VMOVDQU64       Z7, Z8
+	VPERMI2B        Z20, Z19, Z8
+	VPDPBUSD        Z1, Z8, Z3
+	VPSLLD          $0x08, Z3, Z3
+	VMOVDQU64       Z4, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z5, Z4, Z3
+	VMOVDQU64       Z7, Z4
+	VPERMI2B        Z21, Z22, Z4
+	VPDPBUSD        Z1, Z4, Z3
+	IMUL3Q          $0x00000100, R10, R11
+	SHRQ            $0x03, R11
+	MOVQ            $0x00000000, R12
+	SUBQ            $0x00000080, R11
+	CMOVQLT         R12, R11
+	MOVQ            $-1, R12
+	BZHIQ           R11, R12, R12
+	KMOVQ           R12, K1
+	VMOVDQU8.Z      128(DX), K1, Z1
+	VMOVDQU8.Z      128(BX), K1, Z4
+	VMOVDQA64       Z16, Z5
+	VPERMI2D        Z4, Z1, Z5
+	VBROADCASTI64X4 128(R9), Z7
+	VPMOVB2M        Z5, K1
+	VPSUBB          Z7, Z17, K1, Z7
+	VMOVDQA64       Z18, Z8
+	VPERMI2D        Z4, Z1, Z8
+	VBROADCASTI64X4 160(R9), Z1
+	VPMOVB2M        Z8, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z4, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z19, Z17, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z7, Z9, Z4
+	VMOVDQU64       Z8, Z9
+	VPERMI2B        Z20, Z19, Z9
+	VPDPBUSD        Z1, Z9, Z4
+	VPSLLD          $0x08, Z4, Z4
+	VMOVDQU64       Z5, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z7, Z5, Z4
+	VMOVDQU64       Z8, Z5
+	VPERMI2B        Z21, Z22, Z5
+	VPDPBUSD        Z1, Z5, Z4
+	IMUL3Q          $0x00000100, R10, R11
+	SHRQ            $0x03, R11
+	MOVQ            $0x00000000, R12
+	SUBQ            $0x000000c0, R11
+	CMOVQLT         R12, R11
+	MOVQ            $-1, R12
+	BZHIQ           R11, R12, R12
+	KMOVQ           R12, K1
+	VMOVDQU8.Z      192(DX), K1, Z1
+	VMOVDQU8.Z      192(BX), K1, Z5
+	VMOVDQA64       Z16, Z7
+	VPERMI2D        Z5, Z1, Z7
+	VBROADCASTI64X4 192(R9), Z8
+	VPMOVB2M        Z7, K1
+	VPSUBB          Z8, Z17, K1, Z8
+	VMOVDQA64       Z18, Z9
+	VPERMI2D        Z5, Z1, Z9
+	VBROADCASTI64X4 224(R9), Z1
+	VPMOVB2M        Z9, K1
+	VPSUBB          Z1, Z17, K1, Z1
+	VXORPS          Z5, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z19, Z17, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z8, Z10, Z5
+	VMOVDQU64       Z9, Z10
+	VPERMI2B        Z20, Z19, Z10
+	VPDPBUSD        Z1, Z10, Z5
+	VPSLLD          $0x08, Z5, Z5
+	VMOVDQU64       Z7, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z8, Z7, Z5
+	VMOVDQU64       Z9, Z7
+	VPERMI2B        Z21, Z22, Z7
+	VPDPBUSD        Z1, Z7, Z5
+	VSHUFPS         $0x88, Z3, Z2, Z1
+	VSHUFPS         $0xdd, Z3, Z2, Z2
+	VPADDD          Z1, Z2, Z1
+	VSHUFPS         $0x88, Z5, Z4, Z2
+	VSHUFPS         $0xdd, Z5, Z4, Z3
+	VPADDD          Z2, Z3, Z2
+	VSHUFPS         $0x88, Z2, Z1, Z3
+	VSHUFPS         $0xdd, Z2, Z1, Z1
+	VPADDD          Z3, Z1, Z1
+	VPERMD          Z1, Z23, Z1
+	VPBROADCASTD    (DI), Y2
+	CMPQ            R10, $0x04
+	JLE             end2904
+	VPBROADCASTD    4(DI), Y3
+	VPBLENDD        $0xf0, Y3, Y2, Y2
+
+end2904:
+	VMULPS       constant98<>+0(SB), Y2, Y6
+	VPBROADCASTD (R8), Y2
+	CMPQ         R10, $0x04
+	JLE          end2905
+	VPBROADCASTD 4(R8), Y3
+	VPBLENDD     $0xf0, Y3, Y2, Y2
+
+end2905:
+	VMULPS          constant98<>+0(SB), Y2, Y2
+	VINSERTI64X4    $0x01, Y2, Z6, Z2
+	VCVTDQ2PS       Z1, Z1
+	VMULPS          Z2, Z1, Z1
+	VBROADCASTI64X4 256(R9), Z2
+	MOVQ            $-1, DI
+	BZHIQ           R10, DI, DI
+	KMOVW           DI, K1
+	KUNPCKBW        K1, K1, K1
+	VFMADD231PS     Z1, Z2, K1, Z0
+	IMUL3Q          $0x00000100, R10, DI
+	SHRQ            $0x03, DI
+	ADDQ            DI, DX
+	ADDQ            DI, BX
+
+end2903:
+	VSHUFF32X4    $0xb1, Z0, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0x4e, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VPSHUFD       $0xb1, Z0, Z1
+	VADDPS        Z1, Z0, Z0
+	VMOVSS        X0, (AX)
+	VEXTRACTF32X4 $0x02, Z0, X0
+	VMOVSS        X0, (AX)(CX*4)
+	ADDQ          $0x00000004, AX
+	DECQ          SI
+	JNZ           loop2900
+	JMP           end2899
+
+constants2897:
+	VMOVUPS constant252<>+0(SB), Z16
+	VMOVUPS constant253<>+0(SB), Z17
+	VMOVUPS constant254<>+0(SB), Z18
+	VMOVUPS constant255<>+0(SB), Z19
+	VMOVUPS constant256<>+0(SB), Z20
+	VMOVUPS constant257<>+0(SB), Z21
+	VMOVUPS constant258<>+0(SB), Z22
+	VMOVUPS constant166<>+0(SB), Z23
+	JMP     start2898
+
+end2899:
+	VZEROUPPER
+	RET
+
+// func arrangeF8APARTVBMI(dst *int8, x *int8, xStride int, spans int)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
+TEXT ·arrangeF8APARTVBMI(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ spans+24(FP), DX
+
+loop2906:
+	VMOVDQU64 constant167<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, (AX)
+	VMOVDQU64 constant168<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 64(AX)
+	VMOVDQU64 constant169<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 128(AX)
+	VMOVDQU64 constant170<>+0(SB), Z0
+	VPMOVB2M  Z0, K2
+	KNOTQ     K2, K1
+	VMOVDQU64 Z0, Z0
+	VMOVDQU64 (CX), Z1
+	VPERMI2B  64(CX), Z1, K1, Z0
+	VMOVDQU64 128(CX), Z1
+	VPERMI2B  192(CX), Z1, K2, Z0
+	VMOVDQU64 Z0, 192(AX)
+	VMOVDQU64 256(CX), Z0
+	VMOVDQU64 Z0, 256(AX)
+	VMOVDQU64 320(CX), Z0
+	VMOVDQU64 Z0, 320(AX)
+	ADDQ      xStride+16(FP), CX
+	ADDQ      $0x00000180, AX
+	DECQ      DX
+	JNZ       loop2906
+	VZEROUPPER
+	RET
+
+// func streamIQ1SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
+TEXT ·streamIQ1SVBMI(SB), NOSPLIT, $0-88
+	JMP constants2907
+
+start2908:
+	MOVQ  out+0(FP), AX
+	MOVQ  apart+48(FP), CX
+	MOVQ  w+24(FP), DX
+	MOVQ  wStride+32(FP), BX
+	IMULQ CX, BX
+	ADDQ  DX, BX
+	MOVQ  rows+40(FP), SI
+
+loop2910:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2540
+	JL     end2912
 
-loop2539:
+loop2911:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8192(BX)
@@ -53557,9 +59557,9 @@ loop2539:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2539
+	JGE             loop2911
 
-end2540:
+end2912:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -53571,160 +59571,160 @@ end2540:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2538
-	JMP           end2537
+	JNZ           loop2910
+	JMP           end2909
 
-constants2535:
-	VMOVUPS constant256<>+0(SB), Z16
-	VMOVUPS constant255<>+0(SB), Z17
-	VMOVUPS constant257<>+0(SB), Z18
-	VMOVUPS constant258<>+0(SB), Z19
-	VMOVUPS constant259<>+0(SB), Z20
-	VMOVUPS constant260<>+0(SB), Z21
-	VMOVUPS constant261<>+0(SB), Z22
+constants2907:
+	VMOVUPS constant260<>+0(SB), Z16
+	VMOVUPS constant259<>+0(SB), Z17
+	VMOVUPS constant261<>+0(SB), Z18
+	VMOVUPS constant262<>+0(SB), Z19
+	VMOVUPS constant263<>+0(SB), Z20
+	VMOVUPS constant264<>+0(SB), Z21
+	VMOVUPS constant265<>+0(SB), Z22
 	VMOVUPS constant156<>+0(SB), Z23
-	VMOVUPS constant262<>+0(SB), Z24
-	VMOVUPS constant263<>+0(SB), Z25
-	VMOVUPS constant264<>+0(SB), Z26
-	VMOVUPS constant265<>+0(SB), Z27
-	VMOVUPS constant266<>+0(SB), Z28
-	VMOVUPS constant267<>+0(SB), Z29
+	VMOVUPS constant266<>+0(SB), Z24
+	VMOVUPS constant267<>+0(SB), Z25
+	VMOVUPS constant268<>+0(SB), Z26
+	VMOVUPS constant269<>+0(SB), Z27
+	VMOVUPS constant270<>+0(SB), Z28
+	VMOVUPS constant271<>+0(SB), Z29
 	VMOVUPS constant187<>+0(SB), Z30
-	JMP     start2536
+	JMP     start2908
 
-end2537:
+end2909:
 	VZEROUPPER
 	RET
 
-DATA constant255<>+0(SB)/8, $0x3ec000003e000000
-DATA constant255<>+8(SB)/8, $0x3f6000003f200000
-DATA constant255<>+16(SB)/8, $0x3fb000003f900000
-DATA constant255<>+24(SB)/8, $0x3ff000003fd00000
-DATA constant255<>+32(SB)/8, $0x3ec000003e000000
-DATA constant255<>+40(SB)/8, $0x3f6000003f200000
-DATA constant255<>+48(SB)/8, $0x3fb000003f900000
-DATA constant255<>+56(SB)/8, $0x3ff000003fd00000
-GLOBL constant255<>(SB), RODATA|NOPTR, $64
-
-DATA constant256<>+0(SB)/8, $0x1313131311111111
-DATA constant256<>+8(SB)/8, $0x1717171715151515
-DATA constant256<>+16(SB)/8, $0x1b1b1b1b19191919
-DATA constant256<>+24(SB)/8, $0x1f1f1f1f1d1d1d1d
-DATA constant256<>+32(SB)/8, $0x3333333331313131
-DATA constant256<>+40(SB)/8, $0x3737373735353535
-DATA constant256<>+48(SB)/8, $0x3b3b3b3b39393939
-DATA constant256<>+56(SB)/8, $0x3f3f3f3f3d3d3d3d
-GLOBL constant256<>(SB), RODATA|NOPTR, $64
-
-DATA constant257<>+0(SB)/8, $0x1313131313121110
-DATA constant257<>+8(SB)/8, $0x1717171717161514
-DATA constant257<>+16(SB)/8, $0x1b1b1b1b1b1a1918
-DATA constant257<>+24(SB)/8, $0x1f1f1f1f1f1e1d1c
-DATA constant257<>+32(SB)/8, $0x3333333333323130
-DATA constant257<>+40(SB)/8, $0x3737373737363534
-DATA constant257<>+48(SB)/8, $0x3b3b3b3b3b3a3938
-DATA constant257<>+56(SB)/8, $0x3f3f3f3f3f3e3d3c
-GLOBL constant257<>(SB), RODATA|NOPTR, $64
-
-DATA constant258<>+0(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+8(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+16(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+24(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+32(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+40(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+48(SB)/8, $0x15120f0c0502fffc
-DATA constant258<>+56(SB)/8, $0x15120f0c0502fffc
-GLOBL constant258<>(SB), RODATA|NOPTR, $64
-
-DATA constant259<>+0(SB)/8, $0x1010101010101010
-DATA constant259<>+8(SB)/8, $0x1010101010101010
-DATA constant259<>+16(SB)/8, $0x1010101010101010
-DATA constant259<>+24(SB)/8, $0x1010101010101010
-DATA constant259<>+32(SB)/8, $0x1010101010101010
-DATA constant259<>+40(SB)/8, $0x1010101010101010
-DATA constant259<>+48(SB)/8, $0x1010101010101010
-DATA constant259<>+56(SB)/8, $0x1010101010101010
+DATA constant259<>+0(SB)/8, $0x3ec000003e000000
+DATA constant259<>+8(SB)/8, $0x3f6000003f200000
+DATA constant259<>+16(SB)/8, $0x3fb000003f900000
+DATA constant259<>+24(SB)/8, $0x3ff000003fd00000
+DATA constant259<>+32(SB)/8, $0x3ec000003e000000
+DATA constant259<>+40(SB)/8, $0x3f6000003f200000
+DATA constant259<>+48(SB)/8, $0x3fb000003f900000
+DATA constant259<>+56(SB)/8, $0x3ff000003fd00000
 GLOBL constant259<>(SB), RODATA|NOPTR, $64
 
-DATA constant260<>+0(SB)/8, $0x2020202020202020
-DATA constant260<>+8(SB)/8, $0x2020202020202020
-DATA constant260<>+16(SB)/8, $0x2020202020202020
-DATA constant260<>+24(SB)/8, $0x2020202020202020
-DATA constant260<>+32(SB)/8, $0x2020202020202020
-DATA constant260<>+40(SB)/8, $0x2020202020202020
-DATA constant260<>+48(SB)/8, $0x2020202020202020
-DATA constant260<>+56(SB)/8, $0x2020202020202020
+DATA constant260<>+0(SB)/8, $0x1313131311111111
+DATA constant260<>+8(SB)/8, $0x1717171715151515
+DATA constant260<>+16(SB)/8, $0x1b1b1b1b19191919
+DATA constant260<>+24(SB)/8, $0x1f1f1f1f1d1d1d1d
+DATA constant260<>+32(SB)/8, $0x3333333331313131
+DATA constant260<>+40(SB)/8, $0x3737373735353535
+DATA constant260<>+48(SB)/8, $0x3b3b3b3b39393939
+DATA constant260<>+56(SB)/8, $0x3f3f3f3f3d3d3d3d
 GLOBL constant260<>(SB), RODATA|NOPTR, $64
 
-DATA constant261<>+0(SB)/8, $0x4040404040404040
-DATA constant261<>+8(SB)/8, $0x4040404040404040
-DATA constant261<>+16(SB)/8, $0x4040404040404040
-DATA constant261<>+24(SB)/8, $0x4040404040404040
-DATA constant261<>+32(SB)/8, $0x4040404040404040
-DATA constant261<>+40(SB)/8, $0x4040404040404040
-DATA constant261<>+48(SB)/8, $0x4040404040404040
-DATA constant261<>+56(SB)/8, $0x4040404040404040
+DATA constant261<>+0(SB)/8, $0x1313131313121110
+DATA constant261<>+8(SB)/8, $0x1717171717161514
+DATA constant261<>+16(SB)/8, $0x1b1b1b1b1b1a1918
+DATA constant261<>+24(SB)/8, $0x1f1f1f1f1f1e1d1c
+DATA constant261<>+32(SB)/8, $0x3333333333323130
+DATA constant261<>+40(SB)/8, $0x3737373737363534
+DATA constant261<>+48(SB)/8, $0x3b3b3b3b3b3a3938
+DATA constant261<>+56(SB)/8, $0x3f3f3f3f3f3e3d3c
 GLOBL constant261<>(SB), RODATA|NOPTR, $64
 
-DATA constant262<>+0(SB)/8, $0x0000000100000001
-DATA constant262<>+8(SB)/8, $0x0000000100000001
-DATA constant262<>+16(SB)/8, $0x0000000100000001
-DATA constant262<>+24(SB)/8, $0x0000000100000001
-DATA constant262<>+32(SB)/8, $0x0000000100000001
-DATA constant262<>+40(SB)/8, $0x0000000100000001
-DATA constant262<>+48(SB)/8, $0x0000000100000001
-DATA constant262<>+56(SB)/8, $0x0000000100000001
+DATA constant262<>+0(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+8(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+16(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+24(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+32(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+40(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+48(SB)/8, $0x15120f0c0502fffc
+DATA constant262<>+56(SB)/8, $0x15120f0c0502fffc
 GLOBL constant262<>(SB), RODATA|NOPTR, $64
 
-DATA constant263<>+0(SB)/8, $0x3333333333333333
-DATA constant263<>+8(SB)/8, $0x3333333333333333
-DATA constant263<>+16(SB)/8, $0x3333333333333333
-DATA constant263<>+24(SB)/8, $0x3333333333333333
-DATA constant263<>+32(SB)/8, $0x3333333333333333
-DATA constant263<>+40(SB)/8, $0x3333333333333333
-DATA constant263<>+48(SB)/8, $0x3333333333333333
-DATA constant263<>+56(SB)/8, $0x3333333333333333
+DATA constant263<>+0(SB)/8, $0x1010101010101010
+DATA constant263<>+8(SB)/8, $0x1010101010101010
+DATA constant263<>+16(SB)/8, $0x1010101010101010
+DATA constant263<>+24(SB)/8, $0x1010101010101010
+DATA constant263<>+32(SB)/8, $0x1010101010101010
+DATA constant263<>+40(SB)/8, $0x1010101010101010
+DATA constant263<>+48(SB)/8, $0x1010101010101010
+DATA constant263<>+56(SB)/8, $0x1010101010101010
 GLOBL constant263<>(SB), RODATA|NOPTR, $64
 
-DATA constant264<>+0(SB)/8, $0x0001000000010000
-DATA constant264<>+8(SB)/8, $0x0001000000010000
-DATA constant264<>+16(SB)/8, $0x0001000000010000
-DATA constant264<>+24(SB)/8, $0x0001000000010000
-DATA constant264<>+32(SB)/8, $0x0001000000010000
-DATA constant264<>+40(SB)/8, $0x0001000000010000
-DATA constant264<>+48(SB)/8, $0x0001000000010000
-DATA constant264<>+56(SB)/8, $0x0001000000010000
+DATA constant264<>+0(SB)/8, $0x2020202020202020
+DATA constant264<>+8(SB)/8, $0x2020202020202020
+DATA constant264<>+16(SB)/8, $0x2020202020202020
+DATA constant264<>+24(SB)/8, $0x2020202020202020
+DATA constant264<>+32(SB)/8, $0x2020202020202020
+DATA constant264<>+40(SB)/8, $0x2020202020202020
+DATA constant264<>+48(SB)/8, $0x2020202020202020
+DATA constant264<>+56(SB)/8, $0x2020202020202020
 GLOBL constant264<>(SB), RODATA|NOPTR, $64
 
-DATA constant265<>+0(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+8(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+16(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+24(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+32(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+40(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+48(SB)/8, $0xcccccccccccccccc
-DATA constant265<>+56(SB)/8, $0xcccccccccccccccc
+DATA constant265<>+0(SB)/8, $0x4040404040404040
+DATA constant265<>+8(SB)/8, $0x4040404040404040
+DATA constant265<>+16(SB)/8, $0x4040404040404040
+DATA constant265<>+24(SB)/8, $0x4040404040404040
+DATA constant265<>+32(SB)/8, $0x4040404040404040
+DATA constant265<>+40(SB)/8, $0x4040404040404040
+DATA constant265<>+48(SB)/8, $0x4040404040404040
+DATA constant265<>+56(SB)/8, $0x4040404040404040
 GLOBL constant265<>(SB), RODATA|NOPTR, $64
 
-DATA constant266<>+0(SB)/8, $0x15150d0515150d05
-DATA constant266<>+8(SB)/8, $0x13130b0313130b03
-DATA constant266<>+16(SB)/8, $0x15150d0515150d05
-DATA constant266<>+24(SB)/8, $0x13130b0313130b03
-DATA constant266<>+32(SB)/8, $0x15150d0515150d05
-DATA constant266<>+40(SB)/8, $0x13130b0313130b03
-DATA constant266<>+48(SB)/8, $0x15150d0515150d05
-DATA constant266<>+56(SB)/8, $0x13130b0313130b03
+DATA constant266<>+0(SB)/8, $0x0000000100000001
+DATA constant266<>+8(SB)/8, $0x0000000100000001
+DATA constant266<>+16(SB)/8, $0x0000000100000001
+DATA constant266<>+24(SB)/8, $0x0000000100000001
+DATA constant266<>+32(SB)/8, $0x0000000100000001
+DATA constant266<>+40(SB)/8, $0x0000000100000001
+DATA constant266<>+48(SB)/8, $0x0000000100000001
+DATA constant266<>+56(SB)/8, $0x0000000100000001
 GLOBL constant266<>(SB), RODATA|NOPTR, $64
 
-DATA constant267<>+0(SB)/8, $0x0b0b0d0d03030505
-DATA constant267<>+8(SB)/8, $0x1313151513131515
-DATA constant267<>+16(SB)/8, $0x0b0b0d0d03030505
-DATA constant267<>+24(SB)/8, $0x1313151513131515
-DATA constant267<>+32(SB)/8, $0x0b0b0d0d03030505
-DATA constant267<>+40(SB)/8, $0x1313151513131515
-DATA constant267<>+48(SB)/8, $0x0b0b0d0d03030505
-DATA constant267<>+56(SB)/8, $0x1313151513131515
+DATA constant267<>+0(SB)/8, $0x3333333333333333
+DATA constant267<>+8(SB)/8, $0x3333333333333333
+DATA constant267<>+16(SB)/8, $0x3333333333333333
+DATA constant267<>+24(SB)/8, $0x3333333333333333
+DATA constant267<>+32(SB)/8, $0x3333333333333333
+DATA constant267<>+40(SB)/8, $0x3333333333333333
+DATA constant267<>+48(SB)/8, $0x3333333333333333
+DATA constant267<>+56(SB)/8, $0x3333333333333333
 GLOBL constant267<>(SB), RODATA|NOPTR, $64
+
+DATA constant268<>+0(SB)/8, $0x0001000000010000
+DATA constant268<>+8(SB)/8, $0x0001000000010000
+DATA constant268<>+16(SB)/8, $0x0001000000010000
+DATA constant268<>+24(SB)/8, $0x0001000000010000
+DATA constant268<>+32(SB)/8, $0x0001000000010000
+DATA constant268<>+40(SB)/8, $0x0001000000010000
+DATA constant268<>+48(SB)/8, $0x0001000000010000
+DATA constant268<>+56(SB)/8, $0x0001000000010000
+GLOBL constant268<>(SB), RODATA|NOPTR, $64
+
+DATA constant269<>+0(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+8(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+16(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+24(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+32(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+40(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+48(SB)/8, $0xcccccccccccccccc
+DATA constant269<>+56(SB)/8, $0xcccccccccccccccc
+GLOBL constant269<>(SB), RODATA|NOPTR, $64
+
+DATA constant270<>+0(SB)/8, $0x15150d0515150d05
+DATA constant270<>+8(SB)/8, $0x13130b0313130b03
+DATA constant270<>+16(SB)/8, $0x15150d0515150d05
+DATA constant270<>+24(SB)/8, $0x13130b0313130b03
+DATA constant270<>+32(SB)/8, $0x15150d0515150d05
+DATA constant270<>+40(SB)/8, $0x13130b0313130b03
+DATA constant270<>+48(SB)/8, $0x15150d0515150d05
+DATA constant270<>+56(SB)/8, $0x13130b0313130b03
+GLOBL constant270<>(SB), RODATA|NOPTR, $64
+
+DATA constant271<>+0(SB)/8, $0x0b0b0d0d03030505
+DATA constant271<>+8(SB)/8, $0x1313151513131515
+DATA constant271<>+16(SB)/8, $0x0b0b0d0d03030505
+DATA constant271<>+24(SB)/8, $0x1313151513131515
+DATA constant271<>+32(SB)/8, $0x0b0b0d0d03030505
+DATA constant271<>+40(SB)/8, $0x1313151513131515
+DATA constant271<>+48(SB)/8, $0x0b0b0d0d03030505
+DATA constant271<>+56(SB)/8, $0x1313151513131515
+GLOBL constant271<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ1SVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -53733,8 +59733,8 @@ TEXT ·arrangeIQ1SVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2541:
-	VMOVDQU64 constant268<>+0(SB), Z0
+loop2913:
+	VMOVDQU64 constant272<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -53743,7 +59743,7 @@ loop2541:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant269<>+0(SB), Z0
+	VMOVDQU64 constant273<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -53752,7 +59752,7 @@ loop2541:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant270<>+0(SB), Z0
+	VMOVDQU64 constant274<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -53761,7 +59761,7 @@ loop2541:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant271<>+0(SB), Z0
+	VMOVDQU64 constant275<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -53777,56 +59777,56 @@ loop2541:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2541
+	JNZ       loop2913
 	VZEROUPPER
 	RET
 
-DATA constant268<>+0(SB)/8, $0x6860484028200800
-DATA constant268<>+8(SB)/8, $0xe8e0c8c0a8a08880
-DATA constant268<>+16(SB)/8, $0x7870585038301810
-DATA constant268<>+24(SB)/8, $0xf8f0d8d0b8b09890
-DATA constant268<>+32(SB)/8, $0x6961494129210901
-DATA constant268<>+40(SB)/8, $0xe9e1c9c1a9a18981
-DATA constant268<>+48(SB)/8, $0x7971595139311911
-DATA constant268<>+56(SB)/8, $0xf9f1d9d1b9b19991
-GLOBL constant268<>(SB), RODATA|NOPTR, $64
+DATA constant272<>+0(SB)/8, $0x6860484028200800
+DATA constant272<>+8(SB)/8, $0xe8e0c8c0a8a08880
+DATA constant272<>+16(SB)/8, $0x7870585038301810
+DATA constant272<>+24(SB)/8, $0xf8f0d8d0b8b09890
+DATA constant272<>+32(SB)/8, $0x6961494129210901
+DATA constant272<>+40(SB)/8, $0xe9e1c9c1a9a18981
+DATA constant272<>+48(SB)/8, $0x7971595139311911
+DATA constant272<>+56(SB)/8, $0xf9f1d9d1b9b19991
+GLOBL constant272<>(SB), RODATA|NOPTR, $64
 
-DATA constant269<>+0(SB)/8, $0x6a624a422a220a02
-DATA constant269<>+8(SB)/8, $0xeae2cac2aaa28a82
-DATA constant269<>+16(SB)/8, $0x7a725a523a321a12
-DATA constant269<>+24(SB)/8, $0xfaf2dad2bab29a92
-DATA constant269<>+32(SB)/8, $0x6b634b432b230b03
-DATA constant269<>+40(SB)/8, $0xebe3cbc3aba38b83
-DATA constant269<>+48(SB)/8, $0x7b735b533b331b13
-DATA constant269<>+56(SB)/8, $0xfbf3dbd3bbb39b93
-GLOBL constant269<>(SB), RODATA|NOPTR, $64
+DATA constant273<>+0(SB)/8, $0x6a624a422a220a02
+DATA constant273<>+8(SB)/8, $0xeae2cac2aaa28a82
+DATA constant273<>+16(SB)/8, $0x7a725a523a321a12
+DATA constant273<>+24(SB)/8, $0xfaf2dad2bab29a92
+DATA constant273<>+32(SB)/8, $0x6b634b432b230b03
+DATA constant273<>+40(SB)/8, $0xebe3cbc3aba38b83
+DATA constant273<>+48(SB)/8, $0x7b735b533b331b13
+DATA constant273<>+56(SB)/8, $0xfbf3dbd3bbb39b93
+GLOBL constant273<>(SB), RODATA|NOPTR, $64
 
-DATA constant270<>+0(SB)/8, $0x6c644c442c240c04
-DATA constant270<>+8(SB)/8, $0xece4ccc4aca48c84
-DATA constant270<>+16(SB)/8, $0x7c745c543c341c14
-DATA constant270<>+24(SB)/8, $0xfcf4dcd4bcb49c94
-DATA constant270<>+32(SB)/8, $0x6d654d452d250d05
-DATA constant270<>+40(SB)/8, $0xede5cdc5ada58d85
-DATA constant270<>+48(SB)/8, $0x7d755d553d351d15
-DATA constant270<>+56(SB)/8, $0xfdf5ddd5bdb59d95
-GLOBL constant270<>(SB), RODATA|NOPTR, $64
+DATA constant274<>+0(SB)/8, $0x6c644c442c240c04
+DATA constant274<>+8(SB)/8, $0xece4ccc4aca48c84
+DATA constant274<>+16(SB)/8, $0x7c745c543c341c14
+DATA constant274<>+24(SB)/8, $0xfcf4dcd4bcb49c94
+DATA constant274<>+32(SB)/8, $0x6d654d452d250d05
+DATA constant274<>+40(SB)/8, $0xede5cdc5ada58d85
+DATA constant274<>+48(SB)/8, $0x7d755d553d351d15
+DATA constant274<>+56(SB)/8, $0xfdf5ddd5bdb59d95
+GLOBL constant274<>(SB), RODATA|NOPTR, $64
 
-DATA constant271<>+0(SB)/8, $0x6e664e462e260e06
-DATA constant271<>+8(SB)/8, $0xeee6cec6aea68e86
-DATA constant271<>+16(SB)/8, $0x7e765e563e361e16
-DATA constant271<>+24(SB)/8, $0xfef6ded6beb69e96
-DATA constant271<>+32(SB)/8, $0x6f674f472f270f07
-DATA constant271<>+40(SB)/8, $0xefe7cfc7afa78f87
-DATA constant271<>+48(SB)/8, $0x7f775f573f371f17
-DATA constant271<>+56(SB)/8, $0xfff7dfd7bfb79f97
-GLOBL constant271<>(SB), RODATA|NOPTR, $64
+DATA constant275<>+0(SB)/8, $0x6e664e462e260e06
+DATA constant275<>+8(SB)/8, $0xeee6cec6aea68e86
+DATA constant275<>+16(SB)/8, $0x7e765e563e361e16
+DATA constant275<>+24(SB)/8, $0xfef6ded6beb69e96
+DATA constant275<>+32(SB)/8, $0x6f674f472f270f07
+DATA constant275<>+40(SB)/8, $0xefe7cfc7afa78f87
+DATA constant275<>+48(SB)/8, $0x7f775f573f371f17
+DATA constant275<>+56(SB)/8, $0xfff7dfd7bfb79f97
+GLOBL constant275<>(SB), RODATA|NOPTR, $64
 
-// func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ1MVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ1MVBMI(SB), NOSPLIT, $0-64
-	JMP constants2542
+TEXT ·streamIQ1MVBMI(SB), NOSPLIT, $0-88
+	JMP constants2914
 
-start2543:
+start2915:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -53835,14 +59835,14 @@ start2543:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2545:
+loop2917:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2547
+	JL     end2919
 
-loop2546:
+loop2918:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8192(BX)
@@ -53952,43 +59952,43 @@ loop2546:
 	VGF2P8AFFINEQB  $0x00, Z29, Z5, Z6
 	VPTERNLOGD      $0xd8, Z30, Z8, Z6
 	VGF2P8AFFINEQB  $0x00, Z31, Z5, Z7
-	VPTERNLOGD      $0xd8, constant265<>+0(SB), Z8, Z7
+	VPTERNLOGD      $0xd8, constant269<>+0(SB), Z8, Z7
 	VGF2P8AFFINEQB  $0x00, Z29, Z5, Z8
 	VPTERNLOGD      $0xd8, Z30, Z9, Z8
 	VGF2P8AFFINEQB  $0x00, Z31, Z5, Z5
-	VPTERNLOGD      $0xd8, constant265<>+0(SB), Z9, Z5
+	VPTERNLOGD      $0xd8, constant269<>+0(SB), Z9, Z5
 	VPUNPCKLWD      Z8, Z6, Z9
 	VPUNPCKHWD      Z8, Z6, Z6
 	VPUNPCKLWD      Z5, Z7, Z8
 	VPUNPCKHWD      Z5, Z7, Z5
-	VPERMB          constant266<>+0(SB), Z9, Z7
+	VPERMB          constant270<>+0(SB), Z9, Z7
 	VBROADCASTI64X4 (DI), Z10
 	VXORPS          Z11, Z11, Z11
 	VPDPBUSD        Z10, Z7, Z11
 	VPSRLD          $0x04, Z9, Z7
-	VPERMB          constant266<>+0(SB), Z7, Z7
+	VPERMB          constant270<>+0(SB), Z7, Z7
 	VBROADCASTI64X4 32(DI), Z9
 	VPDPBUSD        Z9, Z7, Z11
-	VPERMB          constant266<>+0(SB), Z6, Z7
+	VPERMB          constant270<>+0(SB), Z6, Z7
 	VBROADCASTI64X4 64(DI), Z9
 	VXORPS          Z10, Z10, Z10
 	VPDPBUSD        Z9, Z7, Z10
 	VPSRLD          $0x04, Z6, Z6
-	VPERMB          constant266<>+0(SB), Z6, Z6
+	VPERMB          constant270<>+0(SB), Z6, Z6
 	VBROADCASTI64X4 96(DI), Z7
 	VPDPBUSD        Z7, Z6, Z10
-	VPERMB          constant267<>+0(SB), Z8, Z6
+	VPERMB          constant271<>+0(SB), Z8, Z6
 	VBROADCASTI64X4 128(DI), Z7
 	VPDPBUSD        Z7, Z6, Z11
 	VPSRLD          $0x04, Z8, Z6
-	VPERMB          constant267<>+0(SB), Z6, Z6
+	VPERMB          constant271<>+0(SB), Z6, Z6
 	VBROADCASTI64X4 160(DI), Z7
 	VPDPBUSD        Z7, Z6, Z11
-	VPERMB          constant267<>+0(SB), Z5, Z6
+	VPERMB          constant271<>+0(SB), Z5, Z6
 	VBROADCASTI64X4 192(DI), Z7
 	VPDPBUSD        Z7, Z6, Z10
 	VPSRLD          $0x04, Z5, Z5
-	VPERMB          constant267<>+0(SB), Z5, Z5
+	VPERMB          constant271<>+0(SB), Z5, Z5
 	VBROADCASTI64X4 224(DI), Z6
 	VPDPBUSD        Z6, Z5, Z10
 	VCVTDQ2PS       Z11, Z11
@@ -54007,9 +60007,9 @@ loop2546:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2546
+	JGE             loop2918
 
-end2547:
+end2919:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -54021,111 +60021,111 @@ end2547:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2545
-	JMP           end2544
+	JNZ           loop2917
+	JMP           end2916
 
-constants2542:
-	VMOVUPS constant272<>+0(SB), Z16
-	VMOVUPS constant273<>+0(SB), Z17
-	VMOVUPS constant255<>+0(SB), Z18
-	VMOVUPS constant274<>+0(SB), Z19
-	VMOVUPS constant275<>+0(SB), Z20
-	VMOVUPS constant276<>+0(SB), Z21
-	VMOVUPS constant277<>+0(SB), Z22
-	VMOVUPS constant278<>+0(SB), Z23
-	VMOVUPS constant279<>+0(SB), Z24
-	VMOVUPS constant259<>+0(SB), Z25
-	VMOVUPS constant260<>+0(SB), Z26
-	VMOVUPS constant261<>+0(SB), Z27
+constants2914:
+	VMOVUPS constant276<>+0(SB), Z16
+	VMOVUPS constant277<>+0(SB), Z17
+	VMOVUPS constant259<>+0(SB), Z18
+	VMOVUPS constant278<>+0(SB), Z19
+	VMOVUPS constant279<>+0(SB), Z20
+	VMOVUPS constant280<>+0(SB), Z21
+	VMOVUPS constant281<>+0(SB), Z22
+	VMOVUPS constant282<>+0(SB), Z23
+	VMOVUPS constant283<>+0(SB), Z24
+	VMOVUPS constant263<>+0(SB), Z25
+	VMOVUPS constant264<>+0(SB), Z26
+	VMOVUPS constant265<>+0(SB), Z27
 	VMOVUPS constant156<>+0(SB), Z28
-	VMOVUPS constant262<>+0(SB), Z29
-	VMOVUPS constant263<>+0(SB), Z30
-	VMOVUPS constant264<>+0(SB), Z31
-	JMP     start2543
+	VMOVUPS constant266<>+0(SB), Z29
+	VMOVUPS constant267<>+0(SB), Z30
+	VMOVUPS constant268<>+0(SB), Z31
+	JMP     start2915
 
-end2544:
+end2916:
 	VZEROUPPER
 	RET
 
-DATA constant272<>+0(SB)/8, $0x1919191919191918
-DATA constant272<>+8(SB)/8, $0x1b1b1b1b1b1b1b1a
-DATA constant272<>+16(SB)/8, $0x1d1d1d1d1d1d1d1c
-DATA constant272<>+24(SB)/8, $0x1f1f1f1f1f1f1f1e
-DATA constant272<>+32(SB)/8, $0x3939393939393938
-DATA constant272<>+40(SB)/8, $0x3b3b3b3b3b3b3b3a
-DATA constant272<>+48(SB)/8, $0x3d3d3d3d3d3d3d3c
-DATA constant272<>+56(SB)/8, $0x3f3f3f3f3f3f3f3e
-GLOBL constant272<>(SB), RODATA|NOPTR, $64
-
-DATA constant273<>+0(SB)/8, $0x0606060600000000
-DATA constant273<>+8(SB)/8, $0x0606060600000000
-DATA constant273<>+16(SB)/8, $0x0606060600000000
-DATA constant273<>+24(SB)/8, $0x0606060600000000
-DATA constant273<>+32(SB)/8, $0x0606060600000000
-DATA constant273<>+40(SB)/8, $0x0606060600000000
-DATA constant273<>+48(SB)/8, $0x0606060600000000
-DATA constant273<>+56(SB)/8, $0x0606060600000000
-GLOBL constant273<>(SB), RODATA|NOPTR, $64
-
-DATA constant274<>+0(SB)/8, $0x1919191918181818
-DATA constant274<>+8(SB)/8, $0x1b1b1b1b1a1a1a1a
-DATA constant274<>+16(SB)/8, $0x1d1d1d1d1c1c1c1c
-DATA constant274<>+24(SB)/8, $0x1f1f1f1f1e1e1e1e
-DATA constant274<>+32(SB)/8, $0x3939393938383838
-DATA constant274<>+40(SB)/8, $0x3b3b3b3b3a3a3a3a
-DATA constant274<>+48(SB)/8, $0x3d3d3d3d3c3c3c3c
-DATA constant274<>+56(SB)/8, $0x3f3f3f3f3e3e3e3e
-GLOBL constant274<>(SB), RODATA|NOPTR, $64
-
-DATA constant275<>+0(SB)/8, $0x0101010103030303
-DATA constant275<>+8(SB)/8, $0x0101010103030303
-DATA constant275<>+16(SB)/8, $0x0101010103030303
-DATA constant275<>+24(SB)/8, $0x0101010103030303
-DATA constant275<>+32(SB)/8, $0x0101010103030303
-DATA constant275<>+40(SB)/8, $0x0101010103030303
-DATA constant275<>+48(SB)/8, $0x0101010103030303
-DATA constant275<>+56(SB)/8, $0x0101010103030303
-GLOBL constant275<>(SB), RODATA|NOPTR, $64
-
-DATA constant276<>+0(SB)/8, $0x0e0e0e0e0e0c0a08
-DATA constant276<>+8(SB)/8, $0x0f0f0f0f0f0d0b09
-DATA constant276<>+16(SB)/8, $0x1616161616141210
-DATA constant276<>+24(SB)/8, $0x1717171717151311
-DATA constant276<>+32(SB)/8, $0x2e2e2e2e2e2c2a28
-DATA constant276<>+40(SB)/8, $0x2f2f2f2f2f2d2b29
-DATA constant276<>+48(SB)/8, $0x3636363636343230
-DATA constant276<>+56(SB)/8, $0x3737373737353331
+DATA constant276<>+0(SB)/8, $0x1919191919191918
+DATA constant276<>+8(SB)/8, $0x1b1b1b1b1b1b1b1a
+DATA constant276<>+16(SB)/8, $0x1d1d1d1d1d1d1d1c
+DATA constant276<>+24(SB)/8, $0x1f1f1f1f1f1f1f1e
+DATA constant276<>+32(SB)/8, $0x3939393939393938
+DATA constant276<>+40(SB)/8, $0x3b3b3b3b3b3b3b3a
+DATA constant276<>+48(SB)/8, $0x3d3d3d3d3d3d3d3c
+DATA constant276<>+56(SB)/8, $0x3f3f3f3f3f3f3f3e
 GLOBL constant276<>(SB), RODATA|NOPTR, $64
 
-DATA constant277<>+0(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+8(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+16(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+24(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+32(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+40(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+48(SB)/8, $0x1f1b17130f0b0703
-DATA constant277<>+56(SB)/8, $0x1f1b17130f0b0703
+DATA constant277<>+0(SB)/8, $0x0606060600000000
+DATA constant277<>+8(SB)/8, $0x0606060600000000
+DATA constant277<>+16(SB)/8, $0x0606060600000000
+DATA constant277<>+24(SB)/8, $0x0606060600000000
+DATA constant277<>+32(SB)/8, $0x0606060600000000
+DATA constant277<>+40(SB)/8, $0x0606060600000000
+DATA constant277<>+48(SB)/8, $0x0606060600000000
+DATA constant277<>+56(SB)/8, $0x0606060600000000
 GLOBL constant277<>(SB), RODATA|NOPTR, $64
 
-DATA constant278<>+0(SB)/8, $0x0d0c090805040100
-DATA constant278<>+8(SB)/8, $0x0f0e0b0a07060302
-DATA constant278<>+16(SB)/8, $0x1d1c191815141110
-DATA constant278<>+24(SB)/8, $0x1f1e1b1a17161312
-DATA constant278<>+32(SB)/8, $0x2d2c292825242120
-DATA constant278<>+40(SB)/8, $0x2f2e2b2a27262322
-DATA constant278<>+48(SB)/8, $0x3d3c393835343130
-DATA constant278<>+56(SB)/8, $0x3f3e3b3a37363332
+DATA constant278<>+0(SB)/8, $0x1919191918181818
+DATA constant278<>+8(SB)/8, $0x1b1b1b1b1a1a1a1a
+DATA constant278<>+16(SB)/8, $0x1d1d1d1d1c1c1c1c
+DATA constant278<>+24(SB)/8, $0x1f1f1f1f1e1e1e1e
+DATA constant278<>+32(SB)/8, $0x3939393938383838
+DATA constant278<>+40(SB)/8, $0x3b3b3b3b3a3a3a3a
+DATA constant278<>+48(SB)/8, $0x3d3d3d3d3c3c3c3c
+DATA constant278<>+56(SB)/8, $0x3f3f3f3f3e3e3e3e
 GLOBL constant278<>(SB), RODATA|NOPTR, $64
 
-DATA constant279<>+0(SB)/8, $0x1814100c080400fc
-DATA constant279<>+8(SB)/8, $0x1814100c080400fc
-DATA constant279<>+16(SB)/8, $0x1814100c080400fc
-DATA constant279<>+24(SB)/8, $0x1814100c080400fc
-DATA constant279<>+32(SB)/8, $0x1814100c080400fc
-DATA constant279<>+40(SB)/8, $0x1814100c080400fc
-DATA constant279<>+48(SB)/8, $0x1814100c080400fc
-DATA constant279<>+56(SB)/8, $0x1814100c080400fc
+DATA constant279<>+0(SB)/8, $0x0101010103030303
+DATA constant279<>+8(SB)/8, $0x0101010103030303
+DATA constant279<>+16(SB)/8, $0x0101010103030303
+DATA constant279<>+24(SB)/8, $0x0101010103030303
+DATA constant279<>+32(SB)/8, $0x0101010103030303
+DATA constant279<>+40(SB)/8, $0x0101010103030303
+DATA constant279<>+48(SB)/8, $0x0101010103030303
+DATA constant279<>+56(SB)/8, $0x0101010103030303
 GLOBL constant279<>(SB), RODATA|NOPTR, $64
+
+DATA constant280<>+0(SB)/8, $0x0e0e0e0e0e0c0a08
+DATA constant280<>+8(SB)/8, $0x0f0f0f0f0f0d0b09
+DATA constant280<>+16(SB)/8, $0x1616161616141210
+DATA constant280<>+24(SB)/8, $0x1717171717151311
+DATA constant280<>+32(SB)/8, $0x2e2e2e2e2e2c2a28
+DATA constant280<>+40(SB)/8, $0x2f2f2f2f2f2d2b29
+DATA constant280<>+48(SB)/8, $0x3636363636343230
+DATA constant280<>+56(SB)/8, $0x3737373737353331
+GLOBL constant280<>(SB), RODATA|NOPTR, $64
+
+DATA constant281<>+0(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+8(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+16(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+24(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+32(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+40(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+48(SB)/8, $0x1f1b17130f0b0703
+DATA constant281<>+56(SB)/8, $0x1f1b17130f0b0703
+GLOBL constant281<>(SB), RODATA|NOPTR, $64
+
+DATA constant282<>+0(SB)/8, $0x0d0c090805040100
+DATA constant282<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant282<>+16(SB)/8, $0x1d1c191815141110
+DATA constant282<>+24(SB)/8, $0x1f1e1b1a17161312
+DATA constant282<>+32(SB)/8, $0x2d2c292825242120
+DATA constant282<>+40(SB)/8, $0x2f2e2b2a27262322
+DATA constant282<>+48(SB)/8, $0x3d3c393835343130
+DATA constant282<>+56(SB)/8, $0x3f3e3b3a37363332
+GLOBL constant282<>(SB), RODATA|NOPTR, $64
+
+DATA constant283<>+0(SB)/8, $0x1814100c080400fc
+DATA constant283<>+8(SB)/8, $0x1814100c080400fc
+DATA constant283<>+16(SB)/8, $0x1814100c080400fc
+DATA constant283<>+24(SB)/8, $0x1814100c080400fc
+DATA constant283<>+32(SB)/8, $0x1814100c080400fc
+DATA constant283<>+40(SB)/8, $0x1814100c080400fc
+DATA constant283<>+48(SB)/8, $0x1814100c080400fc
+DATA constant283<>+56(SB)/8, $0x1814100c080400fc
+GLOBL constant283<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ1MVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -54134,8 +60134,8 @@ TEXT ·arrangeIQ1MVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2548:
-	VMOVDQU64 constant280<>+0(SB), Z0
+loop2920:
+	VMOVDQU64 constant284<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54144,7 +60144,7 @@ loop2548:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant281<>+0(SB), Z0
+	VMOVDQU64 constant285<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54153,7 +60153,7 @@ loop2548:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant282<>+0(SB), Z0
+	VMOVDQU64 constant286<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54162,7 +60162,7 @@ loop2548:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant283<>+0(SB), Z0
+	VMOVDQU64 constant287<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54178,56 +60178,56 @@ loop2548:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2548
+	JNZ       loop2920
 	VZEROUPPER
 	RET
 
-DATA constant280<>+0(SB)/8, $0x4c4448400c040800
-DATA constant280<>+8(SB)/8, $0xccc4c8c08c848880
-DATA constant280<>+16(SB)/8, $0x5c5458501c141810
-DATA constant280<>+24(SB)/8, $0xdcd4d8d09c949890
-DATA constant280<>+32(SB)/8, $0x4d4549410d050901
-DATA constant280<>+40(SB)/8, $0xcdc5c9c18d858981
-DATA constant280<>+48(SB)/8, $0x5d5559511d151911
-DATA constant280<>+56(SB)/8, $0xddd5d9d19d959991
-GLOBL constant280<>(SB), RODATA|NOPTR, $64
+DATA constant284<>+0(SB)/8, $0x4c4448400c040800
+DATA constant284<>+8(SB)/8, $0xccc4c8c08c848880
+DATA constant284<>+16(SB)/8, $0x5c5458501c141810
+DATA constant284<>+24(SB)/8, $0xdcd4d8d09c949890
+DATA constant284<>+32(SB)/8, $0x4d4549410d050901
+DATA constant284<>+40(SB)/8, $0xcdc5c9c18d858981
+DATA constant284<>+48(SB)/8, $0x5d5559511d151911
+DATA constant284<>+56(SB)/8, $0xddd5d9d19d959991
+GLOBL constant284<>(SB), RODATA|NOPTR, $64
 
-DATA constant281<>+0(SB)/8, $0x6c6468602c242820
-DATA constant281<>+8(SB)/8, $0xece4e8e0aca4a8a0
-DATA constant281<>+16(SB)/8, $0x7c7478703c343830
-DATA constant281<>+24(SB)/8, $0xfcf4f8f0bcb4b8b0
-DATA constant281<>+32(SB)/8, $0x6d6569612d252921
-DATA constant281<>+40(SB)/8, $0xede5e9e1ada5a9a1
-DATA constant281<>+48(SB)/8, $0x7d7579713d353931
-DATA constant281<>+56(SB)/8, $0xfdf5f9f1bdb5b9b1
-GLOBL constant281<>(SB), RODATA|NOPTR, $64
+DATA constant285<>+0(SB)/8, $0x6c6468602c242820
+DATA constant285<>+8(SB)/8, $0xece4e8e0aca4a8a0
+DATA constant285<>+16(SB)/8, $0x7c7478703c343830
+DATA constant285<>+24(SB)/8, $0xfcf4f8f0bcb4b8b0
+DATA constant285<>+32(SB)/8, $0x6d6569612d252921
+DATA constant285<>+40(SB)/8, $0xede5e9e1ada5a9a1
+DATA constant285<>+48(SB)/8, $0x7d7579713d353931
+DATA constant285<>+56(SB)/8, $0xfdf5f9f1bdb5b9b1
+GLOBL constant285<>(SB), RODATA|NOPTR, $64
 
-DATA constant282<>+0(SB)/8, $0x4e464a420e060a02
-DATA constant282<>+8(SB)/8, $0xcec6cac28e868a82
-DATA constant282<>+16(SB)/8, $0x5e565a521e161a12
-DATA constant282<>+24(SB)/8, $0xded6dad29e969a92
-DATA constant282<>+32(SB)/8, $0x4f474b430f070b03
-DATA constant282<>+40(SB)/8, $0xcfc7cbc38f878b83
-DATA constant282<>+48(SB)/8, $0x5f575b531f171b13
-DATA constant282<>+56(SB)/8, $0xdfd7dbd39f979b93
-GLOBL constant282<>(SB), RODATA|NOPTR, $64
+DATA constant286<>+0(SB)/8, $0x4e464a420e060a02
+DATA constant286<>+8(SB)/8, $0xcec6cac28e868a82
+DATA constant286<>+16(SB)/8, $0x5e565a521e161a12
+DATA constant286<>+24(SB)/8, $0xded6dad29e969a92
+DATA constant286<>+32(SB)/8, $0x4f474b430f070b03
+DATA constant286<>+40(SB)/8, $0xcfc7cbc38f878b83
+DATA constant286<>+48(SB)/8, $0x5f575b531f171b13
+DATA constant286<>+56(SB)/8, $0xdfd7dbd39f979b93
+GLOBL constant286<>(SB), RODATA|NOPTR, $64
 
-DATA constant283<>+0(SB)/8, $0x6e666a622e262a22
-DATA constant283<>+8(SB)/8, $0xeee6eae2aea6aaa2
-DATA constant283<>+16(SB)/8, $0x7e767a723e363a32
-DATA constant283<>+24(SB)/8, $0xfef6faf2beb6bab2
-DATA constant283<>+32(SB)/8, $0x6f676b632f272b23
-DATA constant283<>+40(SB)/8, $0xefe7ebe3afa7aba3
-DATA constant283<>+48(SB)/8, $0x7f777b733f373b33
-DATA constant283<>+56(SB)/8, $0xfff7fbf3bfb7bbb3
-GLOBL constant283<>(SB), RODATA|NOPTR, $64
+DATA constant287<>+0(SB)/8, $0x6e666a622e262a22
+DATA constant287<>+8(SB)/8, $0xeee6eae2aea6aaa2
+DATA constant287<>+16(SB)/8, $0x7e767a723e363a32
+DATA constant287<>+24(SB)/8, $0xfef6faf2beb6bab2
+DATA constant287<>+32(SB)/8, $0x6f676b632f272b23
+DATA constant287<>+40(SB)/8, $0xefe7ebe3afa7aba3
+DATA constant287<>+48(SB)/8, $0x7f777b733f373b33
+DATA constant287<>+56(SB)/8, $0xfff7fbf3bfb7bbb3
+GLOBL constant287<>(SB), RODATA|NOPTR, $64
 
-// func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ2XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ2XXSVBMI(SB), NOSPLIT, $0-64
-	JMP constants2549
+TEXT ·streamIQ2XXSVBMI(SB), NOSPLIT, $0-88
+	JMP constants2921
 
-start2550:
+start2922:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -54236,14 +60236,14 @@ start2550:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2552:
+loop2924:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2554
+	JL     end2926
 
-loop2553:
+loop2925:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -54329,9 +60329,9 @@ loop2553:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2553
+	JGE             loop2925
 
-end2554:
+end2926:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -54343,149 +60343,149 @@ end2554:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2552
-	JMP           end2551
+	JNZ           loop2924
+	JMP           end2923
 
-constants2549:
-	VMOVUPS constant285<>+0(SB), Z16
-	VMOVUPS constant284<>+0(SB), Z17
-	VMOVUPS constant286<>+0(SB), Z18
-	VMOVUPS constant287<>+0(SB), Z19
-	VMOVUPS constant288<>+0(SB), Z20
-	VMOVUPS constant289<>+0(SB), Z21
-	VMOVUPS constant263<>+0(SB), Z22
-	VMOVUPS constant290<>+0(SB), Z23
-	VMOVUPS constant265<>+0(SB), Z24
-	VMOVUPS constant291<>+0(SB), Z25
-	VMOVUPS constant292<>+0(SB), Z26
-	VMOVUPS constant293<>+0(SB), Z27
-	VMOVUPS constant294<>+0(SB), Z28
-	VMOVUPS constant295<>+0(SB), Z29
-	JMP     start2550
+constants2921:
+	VMOVUPS constant289<>+0(SB), Z16
+	VMOVUPS constant288<>+0(SB), Z17
+	VMOVUPS constant290<>+0(SB), Z18
+	VMOVUPS constant291<>+0(SB), Z19
+	VMOVUPS constant292<>+0(SB), Z20
+	VMOVUPS constant293<>+0(SB), Z21
+	VMOVUPS constant267<>+0(SB), Z22
+	VMOVUPS constant294<>+0(SB), Z23
+	VMOVUPS constant269<>+0(SB), Z24
+	VMOVUPS constant295<>+0(SB), Z25
+	VMOVUPS constant296<>+0(SB), Z26
+	VMOVUPS constant297<>+0(SB), Z27
+	VMOVUPS constant298<>+0(SB), Z28
+	VMOVUPS constant299<>+0(SB), Z29
+	JMP     start2922
 
-end2551:
+end2923:
 	VZEROUPPER
 	RET
 
-DATA constant284<>+0(SB)/8, $0x3ec000003e000000
-DATA constant284<>+8(SB)/8, $0x3f6000003f200000
-DATA constant284<>+16(SB)/8, $0x3fb000003f900000
-DATA constant284<>+24(SB)/8, $0x3ff000003fd00000
-DATA constant284<>+32(SB)/8, $0x4018000040080000
-DATA constant284<>+40(SB)/8, $0x4038000040280000
-DATA constant284<>+48(SB)/8, $0x4058000040480000
-DATA constant284<>+56(SB)/8, $0x4078000040680000
-GLOBL constant284<>(SB), RODATA|NOPTR, $64
-
-DATA constant285<>+0(SB)/8, $0x0f0f0f0f07070707
-DATA constant285<>+8(SB)/8, $0x1f1f1f1f17171717
-DATA constant285<>+16(SB)/8, $0x2f2f2f2f27272727
-DATA constant285<>+24(SB)/8, $0x3f3f3f3f37373737
-DATA constant285<>+32(SB)/8, $0x4f4f4f4f47474747
-DATA constant285<>+40(SB)/8, $0x5f5f5f5f57575757
-DATA constant285<>+48(SB)/8, $0x6f6f6f6f67676767
-DATA constant285<>+56(SB)/8, $0x7f7f7f7f77777777
-GLOBL constant285<>(SB), RODATA|NOPTR, $64
-
-DATA constant286<>+0(SB)/8, $0x0303030301010101
-DATA constant286<>+8(SB)/8, $0x0707070705050505
-DATA constant286<>+16(SB)/8, $0x0b0b0b0b09090909
-DATA constant286<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
-DATA constant286<>+32(SB)/8, $0x1313131311111111
-DATA constant286<>+40(SB)/8, $0x1717171715151515
-DATA constant286<>+48(SB)/8, $0x1b1b1b1b19191919
-DATA constant286<>+56(SB)/8, $0x1f1f1f1f1d1d1d1d
-GLOBL constant286<>(SB), RODATA|NOPTR, $64
-
-DATA constant287<>+0(SB)/8, $0x352e2720150e0700
-DATA constant287<>+8(SB)/8, $0x352e2720150e0700
-DATA constant287<>+16(SB)/8, $0x352e2720150e0700
-DATA constant287<>+24(SB)/8, $0x352e2720150e0700
-DATA constant287<>+32(SB)/8, $0x352e2720150e0700
-DATA constant287<>+40(SB)/8, $0x352e2720150e0700
-DATA constant287<>+48(SB)/8, $0x352e2720150e0700
-DATA constant287<>+56(SB)/8, $0x352e2720150e0700
-GLOBL constant287<>(SB), RODATA|NOPTR, $64
-
-DATA constant288<>+0(SB)/8, $0x0202020200000000
-DATA constant288<>+8(SB)/8, $0x0606060604040404
-DATA constant288<>+16(SB)/8, $0x0a0a0a0a08080808
-DATA constant288<>+24(SB)/8, $0x0e0e0e0e0c0c0c0c
-DATA constant288<>+32(SB)/8, $0x1212121210101010
-DATA constant288<>+40(SB)/8, $0x1616161614141414
-DATA constant288<>+48(SB)/8, $0x1a1a1a1a18181818
-DATA constant288<>+56(SB)/8, $0x1e1e1e1e1c1c1c1c
+DATA constant288<>+0(SB)/8, $0x3ec000003e000000
+DATA constant288<>+8(SB)/8, $0x3f6000003f200000
+DATA constant288<>+16(SB)/8, $0x3fb000003f900000
+DATA constant288<>+24(SB)/8, $0x3ff000003fd00000
+DATA constant288<>+32(SB)/8, $0x4018000040080000
+DATA constant288<>+40(SB)/8, $0x4038000040280000
+DATA constant288<>+48(SB)/8, $0x4058000040480000
+DATA constant288<>+56(SB)/8, $0x4078000040680000
 GLOBL constant288<>(SB), RODATA|NOPTR, $64
 
-DATA constant289<>+0(SB)/8, $0x0000000100000002
-DATA constant289<>+8(SB)/8, $0x0000000100000002
-DATA constant289<>+16(SB)/8, $0x0000000100000002
-DATA constant289<>+24(SB)/8, $0x0000000100000002
-DATA constant289<>+32(SB)/8, $0x0000000100000002
-DATA constant289<>+40(SB)/8, $0x0000000100000002
-DATA constant289<>+48(SB)/8, $0x0000000100000002
-DATA constant289<>+56(SB)/8, $0x0000000100000002
+DATA constant289<>+0(SB)/8, $0x0f0f0f0f07070707
+DATA constant289<>+8(SB)/8, $0x1f1f1f1f17171717
+DATA constant289<>+16(SB)/8, $0x2f2f2f2f27272727
+DATA constant289<>+24(SB)/8, $0x3f3f3f3f37373737
+DATA constant289<>+32(SB)/8, $0x4f4f4f4f47474747
+DATA constant289<>+40(SB)/8, $0x5f5f5f5f57575757
+DATA constant289<>+48(SB)/8, $0x6f6f6f6f67676767
+DATA constant289<>+56(SB)/8, $0x7f7f7f7f77777777
 GLOBL constant289<>(SB), RODATA|NOPTR, $64
 
-DATA constant290<>+0(SB)/8, $0x0004000000080000
-DATA constant290<>+8(SB)/8, $0x0004000000080000
-DATA constant290<>+16(SB)/8, $0x0004000000080000
-DATA constant290<>+24(SB)/8, $0x0004000000080000
-DATA constant290<>+32(SB)/8, $0x0004000000080000
-DATA constant290<>+40(SB)/8, $0x0004000000080000
-DATA constant290<>+48(SB)/8, $0x0004000000080000
-DATA constant290<>+56(SB)/8, $0x0004000000080000
+DATA constant290<>+0(SB)/8, $0x0303030301010101
+DATA constant290<>+8(SB)/8, $0x0707070705050505
+DATA constant290<>+16(SB)/8, $0x0b0b0b0b09090909
+DATA constant290<>+24(SB)/8, $0x0f0f0f0f0d0d0d0d
+DATA constant290<>+32(SB)/8, $0x1313131311111111
+DATA constant290<>+40(SB)/8, $0x1717171715151515
+DATA constant290<>+48(SB)/8, $0x1b1b1b1b19191919
+DATA constant290<>+56(SB)/8, $0x1f1f1f1f1d1d1d1d
 GLOBL constant290<>(SB), RODATA|NOPTR, $64
 
-DATA constant291<>+0(SB)/8, $0x0000001000000020
-DATA constant291<>+8(SB)/8, $0x0000001000000020
-DATA constant291<>+16(SB)/8, $0x0000001000000020
-DATA constant291<>+24(SB)/8, $0x0000001000000020
-DATA constant291<>+32(SB)/8, $0x0000001000000020
-DATA constant291<>+40(SB)/8, $0x0000001000000020
-DATA constant291<>+48(SB)/8, $0x0000001000000020
-DATA constant291<>+56(SB)/8, $0x0000001000000020
+DATA constant291<>+0(SB)/8, $0x352e2720150e0700
+DATA constant291<>+8(SB)/8, $0x352e2720150e0700
+DATA constant291<>+16(SB)/8, $0x352e2720150e0700
+DATA constant291<>+24(SB)/8, $0x352e2720150e0700
+DATA constant291<>+32(SB)/8, $0x352e2720150e0700
+DATA constant291<>+40(SB)/8, $0x352e2720150e0700
+DATA constant291<>+48(SB)/8, $0x352e2720150e0700
+DATA constant291<>+56(SB)/8, $0x352e2720150e0700
 GLOBL constant291<>(SB), RODATA|NOPTR, $64
 
-DATA constant292<>+0(SB)/8, $0x00400000007f0000
-DATA constant292<>+8(SB)/8, $0x00400000007f0000
-DATA constant292<>+16(SB)/8, $0x00400000007f0000
-DATA constant292<>+24(SB)/8, $0x00400000007f0000
-DATA constant292<>+32(SB)/8, $0x00400000007f0000
-DATA constant292<>+40(SB)/8, $0x00400000007f0000
-DATA constant292<>+48(SB)/8, $0x00400000007f0000
-DATA constant292<>+56(SB)/8, $0x00400000007f0000
+DATA constant292<>+0(SB)/8, $0x0202020200000000
+DATA constant292<>+8(SB)/8, $0x0606060604040404
+DATA constant292<>+16(SB)/8, $0x0a0a0a0a08080808
+DATA constant292<>+24(SB)/8, $0x0e0e0e0e0c0c0c0c
+DATA constant292<>+32(SB)/8, $0x1212121210101010
+DATA constant292<>+40(SB)/8, $0x1616161614141414
+DATA constant292<>+48(SB)/8, $0x1a1a1a1a18181818
+DATA constant292<>+56(SB)/8, $0x1e1e1e1e1c1c1c1c
 GLOBL constant292<>(SB), RODATA|NOPTR, $64
 
-DATA constant293<>+0(SB)/8, $0x6b6b59486b6b5948
-DATA constant293<>+8(SB)/8, $0x1515273815152738
-DATA constant293<>+16(SB)/8, $0x6b6b59486b6b5948
-DATA constant293<>+24(SB)/8, $0x1515273815152738
-DATA constant293<>+32(SB)/8, $0x6b6b59486b6b5948
-DATA constant293<>+40(SB)/8, $0x1515273815152738
-DATA constant293<>+48(SB)/8, $0x6b6b59486b6b5948
-DATA constant293<>+56(SB)/8, $0x1515273815152738
+DATA constant293<>+0(SB)/8, $0x0000000100000002
+DATA constant293<>+8(SB)/8, $0x0000000100000002
+DATA constant293<>+16(SB)/8, $0x0000000100000002
+DATA constant293<>+24(SB)/8, $0x0000000100000002
+DATA constant293<>+32(SB)/8, $0x0000000100000002
+DATA constant293<>+40(SB)/8, $0x0000000100000002
+DATA constant293<>+48(SB)/8, $0x0000000100000002
+DATA constant293<>+56(SB)/8, $0x0000000100000002
 GLOBL constant293<>(SB), RODATA|NOPTR, $64
 
-DATA constant294<>+0(SB)/8, $0x2727595938384848
-DATA constant294<>+8(SB)/8, $0x15156b6b15156b6b
-DATA constant294<>+16(SB)/8, $0x2727595938384848
-DATA constant294<>+24(SB)/8, $0x15156b6b15156b6b
-DATA constant294<>+32(SB)/8, $0x2727595938384848
-DATA constant294<>+40(SB)/8, $0x15156b6b15156b6b
-DATA constant294<>+48(SB)/8, $0x2727595938384848
-DATA constant294<>+56(SB)/8, $0x15156b6b15156b6b
+DATA constant294<>+0(SB)/8, $0x0004000000080000
+DATA constant294<>+8(SB)/8, $0x0004000000080000
+DATA constant294<>+16(SB)/8, $0x0004000000080000
+DATA constant294<>+24(SB)/8, $0x0004000000080000
+DATA constant294<>+32(SB)/8, $0x0004000000080000
+DATA constant294<>+40(SB)/8, $0x0004000000080000
+DATA constant294<>+48(SB)/8, $0x0004000000080000
+DATA constant294<>+56(SB)/8, $0x0004000000080000
 GLOBL constant294<>(SB), RODATA|NOPTR, $64
 
-DATA constant295<>+0(SB)/8, $0x4280000042800000
-DATA constant295<>+8(SB)/8, $0x4280000042800000
-DATA constant295<>+16(SB)/8, $0x4280000042800000
-DATA constant295<>+24(SB)/8, $0x4280000042800000
-DATA constant295<>+32(SB)/8, $0x4280000042800000
-DATA constant295<>+40(SB)/8, $0x4280000042800000
-DATA constant295<>+48(SB)/8, $0x4280000042800000
-DATA constant295<>+56(SB)/8, $0x4280000042800000
+DATA constant295<>+0(SB)/8, $0x0000001000000020
+DATA constant295<>+8(SB)/8, $0x0000001000000020
+DATA constant295<>+16(SB)/8, $0x0000001000000020
+DATA constant295<>+24(SB)/8, $0x0000001000000020
+DATA constant295<>+32(SB)/8, $0x0000001000000020
+DATA constant295<>+40(SB)/8, $0x0000001000000020
+DATA constant295<>+48(SB)/8, $0x0000001000000020
+DATA constant295<>+56(SB)/8, $0x0000001000000020
 GLOBL constant295<>(SB), RODATA|NOPTR, $64
+
+DATA constant296<>+0(SB)/8, $0x00400000007f0000
+DATA constant296<>+8(SB)/8, $0x00400000007f0000
+DATA constant296<>+16(SB)/8, $0x00400000007f0000
+DATA constant296<>+24(SB)/8, $0x00400000007f0000
+DATA constant296<>+32(SB)/8, $0x00400000007f0000
+DATA constant296<>+40(SB)/8, $0x00400000007f0000
+DATA constant296<>+48(SB)/8, $0x00400000007f0000
+DATA constant296<>+56(SB)/8, $0x00400000007f0000
+GLOBL constant296<>(SB), RODATA|NOPTR, $64
+
+DATA constant297<>+0(SB)/8, $0x6b6b59486b6b5948
+DATA constant297<>+8(SB)/8, $0x1515273815152738
+DATA constant297<>+16(SB)/8, $0x6b6b59486b6b5948
+DATA constant297<>+24(SB)/8, $0x1515273815152738
+DATA constant297<>+32(SB)/8, $0x6b6b59486b6b5948
+DATA constant297<>+40(SB)/8, $0x1515273815152738
+DATA constant297<>+48(SB)/8, $0x6b6b59486b6b5948
+DATA constant297<>+56(SB)/8, $0x1515273815152738
+GLOBL constant297<>(SB), RODATA|NOPTR, $64
+
+DATA constant298<>+0(SB)/8, $0x2727595938384848
+DATA constant298<>+8(SB)/8, $0x15156b6b15156b6b
+DATA constant298<>+16(SB)/8, $0x2727595938384848
+DATA constant298<>+24(SB)/8, $0x15156b6b15156b6b
+DATA constant298<>+32(SB)/8, $0x2727595938384848
+DATA constant298<>+40(SB)/8, $0x15156b6b15156b6b
+DATA constant298<>+48(SB)/8, $0x2727595938384848
+DATA constant298<>+56(SB)/8, $0x15156b6b15156b6b
+GLOBL constant298<>(SB), RODATA|NOPTR, $64
+
+DATA constant299<>+0(SB)/8, $0x4280000042800000
+DATA constant299<>+8(SB)/8, $0x4280000042800000
+DATA constant299<>+16(SB)/8, $0x4280000042800000
+DATA constant299<>+24(SB)/8, $0x4280000042800000
+DATA constant299<>+32(SB)/8, $0x4280000042800000
+DATA constant299<>+40(SB)/8, $0x4280000042800000
+DATA constant299<>+48(SB)/8, $0x4280000042800000
+DATA constant299<>+56(SB)/8, $0x4280000042800000
+GLOBL constant299<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ2XXSVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -54494,8 +60494,8 @@ TEXT ·arrangeIQ2XXSVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2555:
-	VMOVDQU64 constant268<>+0(SB), Z0
+loop2927:
+	VMOVDQU64 constant272<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54504,7 +60504,7 @@ loop2555:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant269<>+0(SB), Z0
+	VMOVDQU64 constant273<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54513,7 +60513,7 @@ loop2555:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant270<>+0(SB), Z0
+	VMOVDQU64 constant274<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54522,7 +60522,7 @@ loop2555:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant271<>+0(SB), Z0
+	VMOVDQU64 constant275<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54538,16 +60538,16 @@ loop2555:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2555
+	JNZ       loop2927
 	VZEROUPPER
 	RET
 
-// func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ2XSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ2XSVBMI(SB), NOSPLIT, $0-64
-	JMP constants2556
+TEXT ·streamIQ2XSVBMI(SB), NOSPLIT, $0-88
+	JMP constants2928
 
-start2557:
+start2929:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -54556,14 +60556,14 @@ start2557:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2559:
+loop2931:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2561
+	JL     end2933
 
-loop2560:
+loop2932:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -54679,9 +60679,9 @@ loop2560:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2560
+	JGE             loop2932
 
-end2561:
+end2933:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -54693,38 +60693,38 @@ end2561:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2559
-	JMP           end2558
+	JNZ           loop2931
+	JMP           end2930
 
-constants2556:
-	VMOVUPS constant274<>+0(SB), Z16
-	VMOVUPS constant284<>+0(SB), Z17
-	VMOVUPS constant296<>+0(SB), Z18
-	VMOVUPS constant259<>+0(SB), Z19
-	VMOVUPS constant289<>+0(SB), Z20
-	VMOVUPS constant263<>+0(SB), Z21
-	VMOVUPS constant290<>+0(SB), Z22
-	VMOVUPS constant265<>+0(SB), Z23
-	VMOVUPS constant291<>+0(SB), Z24
-	VMOVUPS constant292<>+0(SB), Z25
-	VMOVUPS constant293<>+0(SB), Z26
-	VMOVUPS constant294<>+0(SB), Z27
-	VMOVUPS constant295<>+0(SB), Z28
-	JMP     start2557
+constants2928:
+	VMOVUPS constant278<>+0(SB), Z16
+	VMOVUPS constant288<>+0(SB), Z17
+	VMOVUPS constant300<>+0(SB), Z18
+	VMOVUPS constant263<>+0(SB), Z19
+	VMOVUPS constant293<>+0(SB), Z20
+	VMOVUPS constant267<>+0(SB), Z21
+	VMOVUPS constant294<>+0(SB), Z22
+	VMOVUPS constant269<>+0(SB), Z23
+	VMOVUPS constant295<>+0(SB), Z24
+	VMOVUPS constant296<>+0(SB), Z25
+	VMOVUPS constant297<>+0(SB), Z26
+	VMOVUPS constant298<>+0(SB), Z27
+	VMOVUPS constant299<>+0(SB), Z28
+	JMP     start2929
 
-end2558:
+end2930:
 	VZEROUPPER
 	RET
 
-DATA constant296<>+0(SB)/8, $0x1a1812100a080200
-DATA constant296<>+8(SB)/8, $0x1e1c16140e0c0604
-DATA constant296<>+16(SB)/8, $0x3a3832302a282220
-DATA constant296<>+24(SB)/8, $0x3e3c36342e2c2624
-DATA constant296<>+32(SB)/8, $0x5a5852504a484240
-DATA constant296<>+40(SB)/8, $0x5e5c56544e4c4644
-DATA constant296<>+48(SB)/8, $0x7a7872706a686260
-DATA constant296<>+56(SB)/8, $0x7e7c76746e6c6664
-GLOBL constant296<>(SB), RODATA|NOPTR, $64
+DATA constant300<>+0(SB)/8, $0x1a1812100a080200
+DATA constant300<>+8(SB)/8, $0x1e1c16140e0c0604
+DATA constant300<>+16(SB)/8, $0x3a3832302a282220
+DATA constant300<>+24(SB)/8, $0x3e3c36342e2c2624
+DATA constant300<>+32(SB)/8, $0x5a5852504a484240
+DATA constant300<>+40(SB)/8, $0x5e5c56544e4c4644
+DATA constant300<>+48(SB)/8, $0x7a7872706a686260
+DATA constant300<>+56(SB)/8, $0x7e7c76746e6c6664
+GLOBL constant300<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ2XSVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -54733,8 +60733,8 @@ TEXT ·arrangeIQ2XSVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2562:
-	VMOVDQU64 constant280<>+0(SB), Z0
+loop2934:
+	VMOVDQU64 constant284<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54743,7 +60743,7 @@ loop2562:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant281<>+0(SB), Z0
+	VMOVDQU64 constant285<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54752,7 +60752,7 @@ loop2562:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant282<>+0(SB), Z0
+	VMOVDQU64 constant286<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54761,7 +60761,7 @@ loop2562:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant283<>+0(SB), Z0
+	VMOVDQU64 constant287<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -54777,16 +60777,16 @@ loop2562:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2562
+	JNZ       loop2934
 	VZEROUPPER
 	RET
 
-// func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ2SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ2SVBMI(SB), NOSPLIT, $0-64
-	JMP constants2563
+TEXT ·streamIQ2SVBMI(SB), NOSPLIT, $0-88
+	JMP constants2935
 
-start2564:
+start2936:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -54795,14 +60795,14 @@ start2564:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2566:
+loop2938:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2568
+	JL     end2940
 
-loop2567:
+loop2939:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -54943,9 +60943,9 @@ loop2567:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2567
+	JGE             loop2939
 
-end2568:
+end2940:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -54957,61 +60957,61 @@ end2568:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2566
-	JMP           end2565
+	JNZ           loop2938
+	JMP           end2937
 
-constants2563:
-	VMOVUPS constant274<>+0(SB), Z16
-	VMOVUPS constant284<>+0(SB), Z17
-	VMOVUPS constant278<>+0(SB), Z18
-	VMOVUPS constant297<>+0(SB), Z19
-	VMOVUPS constant298<>+0(SB), Z20
-	VMOVUPS constant259<>+0(SB), Z21
-	VMOVUPS constant260<>+0(SB), Z22
-	VMOVUPS constant289<>+0(SB), Z23
-	VMOVUPS constant263<>+0(SB), Z24
-	VMOVUPS constant290<>+0(SB), Z25
-	VMOVUPS constant265<>+0(SB), Z26
-	VMOVUPS constant291<>+0(SB), Z27
-	VMOVUPS constant299<>+0(SB), Z28
-	VMOVUPS constant293<>+0(SB), Z29
-	VMOVUPS constant294<>+0(SB), Z30
-	VMOVUPS constant295<>+0(SB), Z31
-	JMP     start2564
+constants2935:
+	VMOVUPS constant278<>+0(SB), Z16
+	VMOVUPS constant288<>+0(SB), Z17
+	VMOVUPS constant282<>+0(SB), Z18
+	VMOVUPS constant301<>+0(SB), Z19
+	VMOVUPS constant302<>+0(SB), Z20
+	VMOVUPS constant263<>+0(SB), Z21
+	VMOVUPS constant264<>+0(SB), Z22
+	VMOVUPS constant293<>+0(SB), Z23
+	VMOVUPS constant267<>+0(SB), Z24
+	VMOVUPS constant294<>+0(SB), Z25
+	VMOVUPS constant269<>+0(SB), Z26
+	VMOVUPS constant295<>+0(SB), Z27
+	VMOVUPS constant303<>+0(SB), Z28
+	VMOVUPS constant297<>+0(SB), Z29
+	VMOVUPS constant298<>+0(SB), Z30
+	VMOVUPS constant299<>+0(SB), Z31
+	JMP     start2936
 
-end2565:
+end2937:
 	VZEROUPPER
 	RET
 
-DATA constant297<>+0(SB)/8, $0x1313131313121110
-DATA constant297<>+8(SB)/8, $0x1313131313121110
-DATA constant297<>+16(SB)/8, $0x1717171717161514
-DATA constant297<>+24(SB)/8, $0x1717171717161514
-DATA constant297<>+32(SB)/8, $0x3333333333323130
-DATA constant297<>+40(SB)/8, $0x3333333333323130
-DATA constant297<>+48(SB)/8, $0x3737373737363534
-DATA constant297<>+56(SB)/8, $0x3737373737363534
-GLOBL constant297<>(SB), RODATA|NOPTR, $64
+DATA constant301<>+0(SB)/8, $0x1313131313121110
+DATA constant301<>+8(SB)/8, $0x1313131313121110
+DATA constant301<>+16(SB)/8, $0x1717171717161514
+DATA constant301<>+24(SB)/8, $0x1717171717161514
+DATA constant301<>+32(SB)/8, $0x3333333333323130
+DATA constant301<>+40(SB)/8, $0x3333333333323130
+DATA constant301<>+48(SB)/8, $0x3737373737363534
+DATA constant301<>+56(SB)/8, $0x3737373737363534
+GLOBL constant301<>(SB), RODATA|NOPTR, $64
 
-DATA constant298<>+0(SB)/8, $0x16140e0c0604fefc
-DATA constant298<>+8(SB)/8, $0x1a1812100a080200
-DATA constant298<>+16(SB)/8, $0x16140e0c0604fefc
-DATA constant298<>+24(SB)/8, $0x1a1812100a080200
-DATA constant298<>+32(SB)/8, $0x16140e0c0604fefc
-DATA constant298<>+40(SB)/8, $0x1a1812100a080200
-DATA constant298<>+48(SB)/8, $0x16140e0c0604fefc
-DATA constant298<>+56(SB)/8, $0x1a1812100a080200
-GLOBL constant298<>(SB), RODATA|NOPTR, $64
+DATA constant302<>+0(SB)/8, $0x16140e0c0604fefc
+DATA constant302<>+8(SB)/8, $0x1a1812100a080200
+DATA constant302<>+16(SB)/8, $0x16140e0c0604fefc
+DATA constant302<>+24(SB)/8, $0x1a1812100a080200
+DATA constant302<>+32(SB)/8, $0x16140e0c0604fefc
+DATA constant302<>+40(SB)/8, $0x1a1812100a080200
+DATA constant302<>+48(SB)/8, $0x16140e0c0604fefc
+DATA constant302<>+56(SB)/8, $0x1a1812100a080200
+GLOBL constant302<>(SB), RODATA|NOPTR, $64
 
-DATA constant299<>+0(SB)/8, $0x0040000000800000
-DATA constant299<>+8(SB)/8, $0x0040000000800000
-DATA constant299<>+16(SB)/8, $0x0040000000800000
-DATA constant299<>+24(SB)/8, $0x0040000000800000
-DATA constant299<>+32(SB)/8, $0x0040000000800000
-DATA constant299<>+40(SB)/8, $0x0040000000800000
-DATA constant299<>+48(SB)/8, $0x0040000000800000
-DATA constant299<>+56(SB)/8, $0x0040000000800000
-GLOBL constant299<>(SB), RODATA|NOPTR, $64
+DATA constant303<>+0(SB)/8, $0x0040000000800000
+DATA constant303<>+8(SB)/8, $0x0040000000800000
+DATA constant303<>+16(SB)/8, $0x0040000000800000
+DATA constant303<>+24(SB)/8, $0x0040000000800000
+DATA constant303<>+32(SB)/8, $0x0040000000800000
+DATA constant303<>+40(SB)/8, $0x0040000000800000
+DATA constant303<>+48(SB)/8, $0x0040000000800000
+DATA constant303<>+56(SB)/8, $0x0040000000800000
+GLOBL constant303<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ2SVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -55020,8 +61020,8 @@ TEXT ·arrangeIQ2SVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2569:
-	VMOVDQU64 constant280<>+0(SB), Z0
+loop2941:
+	VMOVDQU64 constant284<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55030,7 +61030,7 @@ loop2569:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant281<>+0(SB), Z0
+	VMOVDQU64 constant285<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55039,7 +61039,7 @@ loop2569:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant282<>+0(SB), Z0
+	VMOVDQU64 constant286<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55048,7 +61048,7 @@ loop2569:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant283<>+0(SB), Z0
+	VMOVDQU64 constant287<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55064,16 +61064,16 @@ loop2569:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2569
+	JNZ       loop2941
 	VZEROUPPER
 	RET
 
-// func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ3XXSVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ3XXSVBMI(SB), NOSPLIT, $0-64
-	JMP constants2570
+TEXT ·streamIQ3XXSVBMI(SB), NOSPLIT, $0-88
+	JMP constants2942
 
-start2571:
+start2943:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -55082,14 +61082,14 @@ start2571:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2573:
+loop2945:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2575
+	JL     end2947
 
-loop2574:
+loop2946:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -55190,9 +61190,9 @@ loop2574:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2574
+	JGE             loop2946
 
-end2575:
+end2947:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -55204,107 +61204,107 @@ end2575:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2573
-	JMP           end2572
+	JNZ           loop2945
+	JMP           end2944
 
-constants2570:
-	VMOVUPS constant301<>+0(SB), Z16
-	VMOVUPS constant300<>+0(SB), Z17
-	VMOVUPS constant287<>+0(SB), Z18
-	VMOVUPS constant302<>+0(SB), Z19
-	VMOVUPS constant289<>+0(SB), Z20
-	VMOVUPS constant303<>+0(SB), Z21
-	VMOVUPS constant304<>+0(SB), Z22
-	VMOVUPS constant305<>+0(SB), Z23
-	VMOVUPS constant291<>+0(SB), Z24
-	VMOVUPS constant306<>+0(SB), Z25
-	VMOVUPS constant307<>+0(SB), Z26
-	VMOVUPS constant295<>+0(SB), Z27
-	JMP     start2571
+constants2942:
+	VMOVUPS constant305<>+0(SB), Z16
+	VMOVUPS constant304<>+0(SB), Z17
+	VMOVUPS constant291<>+0(SB), Z18
+	VMOVUPS constant306<>+0(SB), Z19
+	VMOVUPS constant293<>+0(SB), Z20
+	VMOVUPS constant307<>+0(SB), Z21
+	VMOVUPS constant308<>+0(SB), Z22
+	VMOVUPS constant309<>+0(SB), Z23
+	VMOVUPS constant295<>+0(SB), Z24
+	VMOVUPS constant310<>+0(SB), Z25
+	VMOVUPS constant311<>+0(SB), Z26
+	VMOVUPS constant299<>+0(SB), Z27
+	JMP     start2943
 
-end2572:
+end2944:
 	VZEROUPPER
 	RET
 
-DATA constant300<>+0(SB)/8, $0x3f4000003e800000
-DATA constant300<>+8(SB)/8, $0x3fe000003fa00000
-DATA constant300<>+16(SB)/8, $0x4030000040100000
-DATA constant300<>+24(SB)/8, $0x4070000040500000
-DATA constant300<>+32(SB)/8, $0x4098000040880000
-DATA constant300<>+40(SB)/8, $0x40b8000040a80000
-DATA constant300<>+48(SB)/8, $0x40d8000040c80000
-DATA constant300<>+56(SB)/8, $0x40f8000040e80000
-GLOBL constant300<>(SB), RODATA|NOPTR, $64
-
-DATA constant301<>+0(SB)/8, $0x0707070703030303
-DATA constant301<>+8(SB)/8, $0x0f0f0f0f0b0b0b0b
-DATA constant301<>+16(SB)/8, $0x1717171713131313
-DATA constant301<>+24(SB)/8, $0x1f1f1f1f1b1b1b1b
-DATA constant301<>+32(SB)/8, $0x2727272723232323
-DATA constant301<>+40(SB)/8, $0x2f2f2f2f2b2b2b2b
-DATA constant301<>+48(SB)/8, $0x3737373733333333
-DATA constant301<>+56(SB)/8, $0x3f3f3f3f3b3b3b3b
-GLOBL constant301<>(SB), RODATA|NOPTR, $64
-
-DATA constant302<>+0(SB)/8, $0x0e0c0a0806040200
-DATA constant302<>+8(SB)/8, $0x1e1c1a1816141210
-DATA constant302<>+16(SB)/8, $0x2e2c2a2826242220
-DATA constant302<>+24(SB)/8, $0x3e3c3a3836343230
-DATA constant302<>+32(SB)/8, $0x4e4c4a4846444240
-DATA constant302<>+40(SB)/8, $0x5e5c5a5856545250
-DATA constant302<>+48(SB)/8, $0x6e6c6a6866646260
-DATA constant302<>+56(SB)/8, $0x7e7c7a7876747270
-GLOBL constant302<>(SB), RODATA|NOPTR, $64
-
-DATA constant303<>+0(SB)/8, $0x7777777777777777
-DATA constant303<>+8(SB)/8, $0x7777777777777777
-DATA constant303<>+16(SB)/8, $0x7777777777777777
-DATA constant303<>+24(SB)/8, $0x7777777777777777
-DATA constant303<>+32(SB)/8, $0x7777777777777777
-DATA constant303<>+40(SB)/8, $0x7777777777777777
-DATA constant303<>+48(SB)/8, $0x7777777777777777
-DATA constant303<>+56(SB)/8, $0x7777777777777777
-GLOBL constant303<>(SB), RODATA|NOPTR, $64
-
-DATA constant304<>+0(SB)/8, $0x0000000400000008
-DATA constant304<>+8(SB)/8, $0x0000000400000008
-DATA constant304<>+16(SB)/8, $0x0000000400000008
-DATA constant304<>+24(SB)/8, $0x0000000400000008
-DATA constant304<>+32(SB)/8, $0x0000000400000008
-DATA constant304<>+40(SB)/8, $0x0000000400000008
-DATA constant304<>+48(SB)/8, $0x0000000400000008
-DATA constant304<>+56(SB)/8, $0x0000000400000008
+DATA constant304<>+0(SB)/8, $0x3f4000003e800000
+DATA constant304<>+8(SB)/8, $0x3fe000003fa00000
+DATA constant304<>+16(SB)/8, $0x4030000040100000
+DATA constant304<>+24(SB)/8, $0x4070000040500000
+DATA constant304<>+32(SB)/8, $0x4098000040880000
+DATA constant304<>+40(SB)/8, $0x40b8000040a80000
+DATA constant304<>+48(SB)/8, $0x40d8000040c80000
+DATA constant304<>+56(SB)/8, $0x40f8000040e80000
 GLOBL constant304<>(SB), RODATA|NOPTR, $64
 
-DATA constant305<>+0(SB)/8, $0x0f0d0b0907050301
-DATA constant305<>+8(SB)/8, $0x1f1d1b1917151311
-DATA constant305<>+16(SB)/8, $0x2f2d2b2927252321
-DATA constant305<>+24(SB)/8, $0x3f3d3b3937353331
-DATA constant305<>+32(SB)/8, $0x4f4d4b4947454341
-DATA constant305<>+40(SB)/8, $0x5f5d5b5957555351
-DATA constant305<>+48(SB)/8, $0x6f6d6b6967656361
-DATA constant305<>+56(SB)/8, $0x7f7d7b7977757371
+DATA constant305<>+0(SB)/8, $0x0707070703030303
+DATA constant305<>+8(SB)/8, $0x0f0f0f0f0b0b0b0b
+DATA constant305<>+16(SB)/8, $0x1717171713131313
+DATA constant305<>+24(SB)/8, $0x1f1f1f1f1b1b1b1b
+DATA constant305<>+32(SB)/8, $0x2727272723232323
+DATA constant305<>+40(SB)/8, $0x2f2f2f2f2b2b2b2b
+DATA constant305<>+48(SB)/8, $0x3737373733333333
+DATA constant305<>+56(SB)/8, $0x3f3f3f3f3b3b3b3b
 GLOBL constant305<>(SB), RODATA|NOPTR, $64
 
-DATA constant306<>+0(SB)/8, $0x000000400000007f
-DATA constant306<>+8(SB)/8, $0x000000400000007f
-DATA constant306<>+16(SB)/8, $0x000000400000007f
-DATA constant306<>+24(SB)/8, $0x000000400000007f
-DATA constant306<>+32(SB)/8, $0x000000400000007f
-DATA constant306<>+40(SB)/8, $0x000000400000007f
-DATA constant306<>+48(SB)/8, $0x000000400000007f
-DATA constant306<>+56(SB)/8, $0x000000400000007f
+DATA constant306<>+0(SB)/8, $0x0e0c0a0806040200
+DATA constant306<>+8(SB)/8, $0x1e1c1a1816141210
+DATA constant306<>+16(SB)/8, $0x2e2c2a2826242220
+DATA constant306<>+24(SB)/8, $0x3e3c3a3836343230
+DATA constant306<>+32(SB)/8, $0x4e4c4a4846444240
+DATA constant306<>+40(SB)/8, $0x5e5c5a5856545250
+DATA constant306<>+48(SB)/8, $0x6e6c6a6866646260
+DATA constant306<>+56(SB)/8, $0x7e7c7a7876747270
 GLOBL constant306<>(SB), RODATA|NOPTR, $64
 
-DATA constant307<>+0(SB)/8, $0x7e746c645c544c44
-DATA constant307<>+8(SB)/8, $0x020c141c242c343c
-DATA constant307<>+16(SB)/8, $0x7e746c645c544c44
-DATA constant307<>+24(SB)/8, $0x020c141c242c343c
-DATA constant307<>+32(SB)/8, $0x7e746c645c544c44
-DATA constant307<>+40(SB)/8, $0x020c141c242c343c
-DATA constant307<>+48(SB)/8, $0x7e746c645c544c44
-DATA constant307<>+56(SB)/8, $0x020c141c242c343c
+DATA constant307<>+0(SB)/8, $0x7777777777777777
+DATA constant307<>+8(SB)/8, $0x7777777777777777
+DATA constant307<>+16(SB)/8, $0x7777777777777777
+DATA constant307<>+24(SB)/8, $0x7777777777777777
+DATA constant307<>+32(SB)/8, $0x7777777777777777
+DATA constant307<>+40(SB)/8, $0x7777777777777777
+DATA constant307<>+48(SB)/8, $0x7777777777777777
+DATA constant307<>+56(SB)/8, $0x7777777777777777
 GLOBL constant307<>(SB), RODATA|NOPTR, $64
+
+DATA constant308<>+0(SB)/8, $0x0000000400000008
+DATA constant308<>+8(SB)/8, $0x0000000400000008
+DATA constant308<>+16(SB)/8, $0x0000000400000008
+DATA constant308<>+24(SB)/8, $0x0000000400000008
+DATA constant308<>+32(SB)/8, $0x0000000400000008
+DATA constant308<>+40(SB)/8, $0x0000000400000008
+DATA constant308<>+48(SB)/8, $0x0000000400000008
+DATA constant308<>+56(SB)/8, $0x0000000400000008
+GLOBL constant308<>(SB), RODATA|NOPTR, $64
+
+DATA constant309<>+0(SB)/8, $0x0f0d0b0907050301
+DATA constant309<>+8(SB)/8, $0x1f1d1b1917151311
+DATA constant309<>+16(SB)/8, $0x2f2d2b2927252321
+DATA constant309<>+24(SB)/8, $0x3f3d3b3937353331
+DATA constant309<>+32(SB)/8, $0x4f4d4b4947454341
+DATA constant309<>+40(SB)/8, $0x5f5d5b5957555351
+DATA constant309<>+48(SB)/8, $0x6f6d6b6967656361
+DATA constant309<>+56(SB)/8, $0x7f7d7b7977757371
+GLOBL constant309<>(SB), RODATA|NOPTR, $64
+
+DATA constant310<>+0(SB)/8, $0x000000400000007f
+DATA constant310<>+8(SB)/8, $0x000000400000007f
+DATA constant310<>+16(SB)/8, $0x000000400000007f
+DATA constant310<>+24(SB)/8, $0x000000400000007f
+DATA constant310<>+32(SB)/8, $0x000000400000007f
+DATA constant310<>+40(SB)/8, $0x000000400000007f
+DATA constant310<>+48(SB)/8, $0x000000400000007f
+DATA constant310<>+56(SB)/8, $0x000000400000007f
+GLOBL constant310<>(SB), RODATA|NOPTR, $64
+
+DATA constant311<>+0(SB)/8, $0x7e746c645c544c44
+DATA constant311<>+8(SB)/8, $0x020c141c242c343c
+DATA constant311<>+16(SB)/8, $0x7e746c645c544c44
+DATA constant311<>+24(SB)/8, $0x020c141c242c343c
+DATA constant311<>+32(SB)/8, $0x7e746c645c544c44
+DATA constant311<>+40(SB)/8, $0x020c141c242c343c
+DATA constant311<>+48(SB)/8, $0x7e746c645c544c44
+DATA constant311<>+56(SB)/8, $0x020c141c242c343c
+GLOBL constant311<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ3XXSVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -55313,8 +61313,8 @@ TEXT ·arrangeIQ3XXSVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2576:
-	VMOVDQU64 constant268<>+0(SB), Z0
+loop2948:
+	VMOVDQU64 constant272<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55323,7 +61323,7 @@ loop2576:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant269<>+0(SB), Z0
+	VMOVDQU64 constant273<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55332,7 +61332,7 @@ loop2576:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant270<>+0(SB), Z0
+	VMOVDQU64 constant274<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55341,7 +61341,7 @@ loop2576:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant271<>+0(SB), Z0
+	VMOVDQU64 constant275<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55357,16 +61357,16 @@ loop2576:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2576
+	JNZ       loop2948
 	VZEROUPPER
 	RET
 
-// func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int)
+// func streamIQ3SVBMI(out *float32, x *int8, xStride int, w *byte, wStride int, rows int, apart int, groups int, scales *byte, scalesStride int, top int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI, AVX512VL, AVX512VNNI, GFNI, MMX+
-TEXT ·streamIQ3SVBMI(SB), NOSPLIT, $0-64
-	JMP constants2577
+TEXT ·streamIQ3SVBMI(SB), NOSPLIT, $0-88
+	JMP constants2949
 
-start2578:
+start2950:
 	MOVQ  out+0(FP), AX
 	MOVQ  apart+48(FP), CX
 	MOVQ  w+24(FP), DX
@@ -55375,14 +61375,14 @@ start2578:
 	ADDQ  DX, BX
 	MOVQ  rows+40(FP), SI
 
-loop2580:
+loop2952:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+8(FP), DI
 	MOVQ   groups+56(FP), R8
 	CMPQ   R8, $0x00000008
-	JL     end2582
+	JL     end2954
 
-loop2581:
+loop2953:
 	PREFETCHT1      8192(DX)
 	PREFETCHT0      1024(DX)
 	PREFETCHT1      8256(DX)
@@ -55517,9 +61517,9 @@ loop2581:
 	ADDQ            $0x00000180, DI
 	SUBQ            $0x00000008, R8
 	CMPQ            R8, $0x00000008
-	JGE             loop2581
+	JGE             loop2953
 
-end2582:
+end2954:
 	VSHUFF32X4    $0xb1, Z0, Z0, Z1
 	VADDPS        Z1, Z0, Z0
 	VPSHUFD       $0x4e, Z0, Z1
@@ -55531,111 +61531,111 @@ end2582:
 	VMOVSS        X0, (AX)(CX*4)
 	ADDQ          $0x00000004, AX
 	DECQ          SI
-	JNZ           loop2580
-	JMP           end2579
+	JNZ           loop2952
+	JMP           end2951
 
-constants2577:
-	VMOVUPS constant309<>+0(SB), Z16
-	VMOVUPS constant310<>+0(SB), Z17
-	VMOVUPS constant308<>+0(SB), Z18
-	VMOVUPS constant302<>+0(SB), Z19
-	VMOVUPS constant311<>+0(SB), Z20
-	VMOVUPS constant312<>+0(SB), Z21
-	VMOVUPS constant259<>+0(SB), Z22
-	VMOVUPS constant289<>+0(SB), Z23
-	VMOVUPS constant303<>+0(SB), Z24
-	VMOVUPS constant304<>+0(SB), Z25
-	VMOVUPS constant305<>+0(SB), Z26
-	VMOVUPS constant313<>+0(SB), Z27
-	VMOVUPS constant291<>+0(SB), Z28
-	VMOVUPS constant314<>+0(SB), Z29
-	VMOVUPS constant315<>+0(SB), Z30
+constants2949:
+	VMOVUPS constant313<>+0(SB), Z16
+	VMOVUPS constant314<>+0(SB), Z17
+	VMOVUPS constant312<>+0(SB), Z18
+	VMOVUPS constant306<>+0(SB), Z19
+	VMOVUPS constant315<>+0(SB), Z20
+	VMOVUPS constant316<>+0(SB), Z21
+	VMOVUPS constant263<>+0(SB), Z22
+	VMOVUPS constant293<>+0(SB), Z23
+	VMOVUPS constant307<>+0(SB), Z24
+	VMOVUPS constant308<>+0(SB), Z25
+	VMOVUPS constant309<>+0(SB), Z26
+	VMOVUPS constant317<>+0(SB), Z27
+	VMOVUPS constant295<>+0(SB), Z28
+	VMOVUPS constant318<>+0(SB), Z29
+	VMOVUPS constant319<>+0(SB), Z30
 	VMOVUPS constant177<>+0(SB), Z31
-	JMP     start2578
+	JMP     start2950
 
-end2579:
+end2951:
 	VZEROUPPER
 	RET
 
-DATA constant308<>+0(SB)/8, $0x404000003f800000
-DATA constant308<>+8(SB)/8, $0x40e0000040a00000
-DATA constant308<>+16(SB)/8, $0x4130000041100000
-DATA constant308<>+24(SB)/8, $0x4170000041500000
-DATA constant308<>+32(SB)/8, $0x4198000041880000
-DATA constant308<>+40(SB)/8, $0x41b8000041a80000
-DATA constant308<>+48(SB)/8, $0x41d8000041c80000
-DATA constant308<>+56(SB)/8, $0x41f8000041e80000
-GLOBL constant308<>(SB), RODATA|NOPTR, $64
-
-DATA constant309<>+0(SB)/8, $0x1c1c1c1c1c1c1c1c
-DATA constant309<>+8(SB)/8, $0x1d1d1d1d1d1d1d1d
-DATA constant309<>+16(SB)/8, $0x1e1e1e1e1e1e1e1e
-DATA constant309<>+24(SB)/8, $0x1f1f1f1f1f1f1f1f
-DATA constant309<>+32(SB)/8, $0x3c3c3c3c3c3c3c3c
-DATA constant309<>+40(SB)/8, $0x3d3d3d3d3d3d3d3d
-DATA constant309<>+48(SB)/8, $0x3e3e3e3e3e3e3e3e
-DATA constant309<>+56(SB)/8, $0x3f3f3f3f3f3f3f3f
-GLOBL constant309<>(SB), RODATA|NOPTR, $64
-
-DATA constant310<>+0(SB)/8, $0x0404040400000000
-DATA constant310<>+8(SB)/8, $0x0404040400000000
-DATA constant310<>+16(SB)/8, $0x0404040400000000
-DATA constant310<>+24(SB)/8, $0x0404040400000000
-DATA constant310<>+32(SB)/8, $0x0404040400000000
-DATA constant310<>+40(SB)/8, $0x0404040400000000
-DATA constant310<>+48(SB)/8, $0x0404040400000000
-DATA constant310<>+56(SB)/8, $0x0404040400000000
-GLOBL constant310<>(SB), RODATA|NOPTR, $64
-
-DATA constant311<>+0(SB)/8, $0x0101010101010100
-DATA constant311<>+8(SB)/8, $0x0303030303030302
-DATA constant311<>+16(SB)/8, $0x0505050505050504
-DATA constant311<>+24(SB)/8, $0x0707070707070706
-DATA constant311<>+32(SB)/8, $0x2121212121212120
-DATA constant311<>+40(SB)/8, $0x2323232323232322
-DATA constant311<>+48(SB)/8, $0x2525252525252524
-DATA constant311<>+56(SB)/8, $0x2727272727272726
-GLOBL constant311<>(SB), RODATA|NOPTR, $64
-
-DATA constant312<>+0(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+8(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+16(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+24(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+32(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+40(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+48(SB)/8, $0x0a0806040200fefc
-DATA constant312<>+56(SB)/8, $0x0a0806040200fefc
+DATA constant312<>+0(SB)/8, $0x404000003f800000
+DATA constant312<>+8(SB)/8, $0x40e0000040a00000
+DATA constant312<>+16(SB)/8, $0x4130000041100000
+DATA constant312<>+24(SB)/8, $0x4170000041500000
+DATA constant312<>+32(SB)/8, $0x4198000041880000
+DATA constant312<>+40(SB)/8, $0x41b8000041a80000
+DATA constant312<>+48(SB)/8, $0x41d8000041c80000
+DATA constant312<>+56(SB)/8, $0x41f8000041e80000
 GLOBL constant312<>(SB), RODATA|NOPTR, $64
 
-DATA constant313<>+0(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+8(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+16(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+24(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+32(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+40(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+48(SB)/8, $0x0b0907050301fffd
-DATA constant313<>+56(SB)/8, $0x0b0907050301fffd
+DATA constant313<>+0(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA constant313<>+8(SB)/8, $0x1d1d1d1d1d1d1d1d
+DATA constant313<>+16(SB)/8, $0x1e1e1e1e1e1e1e1e
+DATA constant313<>+24(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA constant313<>+32(SB)/8, $0x3c3c3c3c3c3c3c3c
+DATA constant313<>+40(SB)/8, $0x3d3d3d3d3d3d3d3d
+DATA constant313<>+48(SB)/8, $0x3e3e3e3e3e3e3e3e
+DATA constant313<>+56(SB)/8, $0x3f3f3f3f3f3f3f3f
 GLOBL constant313<>(SB), RODATA|NOPTR, $64
 
-DATA constant314<>+0(SB)/8, $0x0000004000000080
-DATA constant314<>+8(SB)/8, $0x0000004000000080
-DATA constant314<>+16(SB)/8, $0x0000004000000080
-DATA constant314<>+24(SB)/8, $0x0000004000000080
-DATA constant314<>+32(SB)/8, $0x0000004000000080
-DATA constant314<>+40(SB)/8, $0x0000004000000080
-DATA constant314<>+48(SB)/8, $0x0000004000000080
-DATA constant314<>+56(SB)/8, $0x0000004000000080
+DATA constant314<>+0(SB)/8, $0x0404040400000000
+DATA constant314<>+8(SB)/8, $0x0404040400000000
+DATA constant314<>+16(SB)/8, $0x0404040400000000
+DATA constant314<>+24(SB)/8, $0x0404040400000000
+DATA constant314<>+32(SB)/8, $0x0404040400000000
+DATA constant314<>+40(SB)/8, $0x0404040400000000
+DATA constant314<>+48(SB)/8, $0x0404040400000000
+DATA constant314<>+56(SB)/8, $0x0404040400000000
 GLOBL constant314<>(SB), RODATA|NOPTR, $64
 
-DATA constant315<>+0(SB)/8, $0x1f1d1b1917151311
-DATA constant315<>+8(SB)/8, $0x01030507090b0d0f
-DATA constant315<>+16(SB)/8, $0x1f1d1b1917151311
-DATA constant315<>+24(SB)/8, $0x01030507090b0d0f
-DATA constant315<>+32(SB)/8, $0x1f1d1b1917151311
-DATA constant315<>+40(SB)/8, $0x01030507090b0d0f
-DATA constant315<>+48(SB)/8, $0x1f1d1b1917151311
-DATA constant315<>+56(SB)/8, $0x01030507090b0d0f
+DATA constant315<>+0(SB)/8, $0x0101010101010100
+DATA constant315<>+8(SB)/8, $0x0303030303030302
+DATA constant315<>+16(SB)/8, $0x0505050505050504
+DATA constant315<>+24(SB)/8, $0x0707070707070706
+DATA constant315<>+32(SB)/8, $0x2121212121212120
+DATA constant315<>+40(SB)/8, $0x2323232323232322
+DATA constant315<>+48(SB)/8, $0x2525252525252524
+DATA constant315<>+56(SB)/8, $0x2727272727272726
 GLOBL constant315<>(SB), RODATA|NOPTR, $64
+
+DATA constant316<>+0(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+8(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+16(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+24(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+32(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+40(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+48(SB)/8, $0x0a0806040200fefc
+DATA constant316<>+56(SB)/8, $0x0a0806040200fefc
+GLOBL constant316<>(SB), RODATA|NOPTR, $64
+
+DATA constant317<>+0(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+8(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+16(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+24(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+32(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+40(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+48(SB)/8, $0x0b0907050301fffd
+DATA constant317<>+56(SB)/8, $0x0b0907050301fffd
+GLOBL constant317<>(SB), RODATA|NOPTR, $64
+
+DATA constant318<>+0(SB)/8, $0x0000004000000080
+DATA constant318<>+8(SB)/8, $0x0000004000000080
+DATA constant318<>+16(SB)/8, $0x0000004000000080
+DATA constant318<>+24(SB)/8, $0x0000004000000080
+DATA constant318<>+32(SB)/8, $0x0000004000000080
+DATA constant318<>+40(SB)/8, $0x0000004000000080
+DATA constant318<>+48(SB)/8, $0x0000004000000080
+DATA constant318<>+56(SB)/8, $0x0000004000000080
+GLOBL constant318<>(SB), RODATA|NOPTR, $64
+
+DATA constant319<>+0(SB)/8, $0x1f1d1b1917151311
+DATA constant319<>+8(SB)/8, $0x01030507090b0d0f
+DATA constant319<>+16(SB)/8, $0x1f1d1b1917151311
+DATA constant319<>+24(SB)/8, $0x01030507090b0d0f
+DATA constant319<>+32(SB)/8, $0x1f1d1b1917151311
+DATA constant319<>+40(SB)/8, $0x01030507090b0d0f
+DATA constant319<>+48(SB)/8, $0x1f1d1b1917151311
+DATA constant319<>+56(SB)/8, $0x01030507090b0d0f
+GLOBL constant319<>(SB), RODATA|NOPTR, $64
 
 // func arrangeIQ3SVBMI(dst *int8, x *int8, xStride int, spans int)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI
@@ -55644,8 +61644,8 @@ TEXT ·arrangeIQ3SVBMI(SB), NOSPLIT, $0-32
 	MOVQ x+8(FP), CX
 	MOVQ spans+24(FP), DX
 
-loop2583:
-	VMOVDQU64 constant268<>+0(SB), Z0
+loop2955:
+	VMOVDQU64 constant272<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55654,7 +61654,7 @@ loop2583:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, (AX)
-	VMOVDQU64 constant269<>+0(SB), Z0
+	VMOVDQU64 constant273<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55663,7 +61663,7 @@ loop2583:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 64(AX)
-	VMOVDQU64 constant270<>+0(SB), Z0
+	VMOVDQU64 constant274<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55672,7 +61672,7 @@ loop2583:
 	VMOVDQU64 128(CX), Z1
 	VPERMI2B  192(CX), Z1, K2, Z0
 	VMOVDQU64 Z0, 128(AX)
-	VMOVDQU64 constant271<>+0(SB), Z0
+	VMOVDQU64 constant275<>+0(SB), Z0
 	VPMOVB2M  Z0, K2
 	KNOTQ     K2, K1
 	VMOVDQU64 Z0, Z0
@@ -55688,6 +61688,6 @@ loop2583:
 	ADDQ      xStride+16(FP), CX
 	ADDQ      $0x00000180, AX
 	DECQ      DX
-	JNZ       loop2583
+	JNZ       loop2955
 	VZEROUPPER
 	RET

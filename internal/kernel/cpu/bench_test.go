@@ -44,21 +44,25 @@ func measure(b *testing.B, name string, w workload) {
 // weights returns n rows that repeat a few random ones, which is quicker than drawing them all.
 func weights(r *kerneltest.Rig, t quant.Type, rows, cols int) kernel.Matrix {
 	data := bytes.Repeat(quant.Random(t, 64*cols, r.Rand()), rows/64)
-	return kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: r.Bytes(data)}
+	w := kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: r.Bytes(data)}
+	if quant.Apart(t) {
+		w.Scales = r.Bytes(quant.RandomScales(t, rows, cols, r.Rand()))
+	}
+	return w
 }
 
 func matMul(t quant.Type, tokens, rows int, exact bool) workload {
 	const cols = 2048
 	return func(r *kerneltest.Rig) ([]kernel.Op, int, int) {
 		op := &kernel.MatMul{W: weights(r, t, rows, cols), X: r.Normal(tokens*cols, 1), Out: r.Output(tokens * rows), Tokens: tokens, Exact: exact, Decode: tokens <= 16}
-		return []kernel.Op{op}, rows * quant.Size(t, cols), tokens * rows * cols
+		return []kernel.Op{op}, rows*quant.Size(t, cols) + quant.ScalesSize(t, rows, cols), tokens * rows * cols
 	}
 }
 
 func coldRows(t quant.Type) int { return coldBytes / quant.Size(t, 2048) &^ 63 }
 
 func BenchmarkOneToken(b *testing.B) {
-	for _, t := range quant.Types() {
+	for _, t := range slices.Concat(quant.Types(), quant.ApartTypes()) {
 		measure(b, t.String(), matMul(t, 1, coldRows(t), false))
 	}
 	measure(b, "Q4_K,exact", matMul(quant.Q4_K, 1, coldRows(quant.Q4_K), true))
@@ -71,7 +75,7 @@ func BenchmarkFewTokens(b *testing.B) {
 }
 
 func BenchmarkPrompt(b *testing.B) {
-	for _, t := range quant.Types() {
+	for _, t := range slices.Concat(quant.Types(), quant.ApartTypes()) {
 		measure(b, t.String(), matMul(t, 128, 4096, false))
 	}
 	measure(b, "Q4_K,exact", matMul(quant.Q4_K, 128, 4096, true))

@@ -63,7 +63,7 @@ func TestMatMulTakesMoreTokensThanItStages(t *testing.T) {
 
 func TestMatMulBackMatchesFloat64ForEveryType(t *testing.T) {
 	eachSet(t, func(r *rig) {
-		for i, kind := range quant.Types() {
+		for i, kind := range everyType {
 			rows, cols, tokens, accumulate := 37, stripCols+awkward(kind), []int{1, 7, batchTokens + 1}[i%3], i%2 == 0
 			w, values := r.weights(kind, rows, cols)
 			grad, out, before := r.normals(tokens*rows), blank(tokens*cols), make([]float32, tokens*cols)

@@ -30,7 +30,7 @@ func apart(op *kernel.Experts) (ffns []kernel.FFN) {
 	for i, g := range op.Groups {
 		ffn := *op.FFN
 		for _, p := range []*kernel.Projection{&ffn.Gate, &ffn.Up, &ffn.Down} {
-			p.Offset, p.BiasOffset = p.Offset+int(g.Slot), p.BiasOffset+int(g.Slot)
+			p.Offset, p.BiasOffset, p.ScalesOffset = p.Offset+int(g.Slot), p.BiasOffset+int(g.Slot), p.ScalesOffset+int(g.Slot)
 		}
 		ffns, op.Groups[i].Slot = append(ffns, ffn), 0
 	}
@@ -38,16 +38,17 @@ func apart(op *kernel.Experts) (ffns []kernel.FFN) {
 }
 
 func TestDivertedExpertsHaveTheBitsOfAnyOthers(t *testing.T) {
-	for _, counts := range [][]int{{2}, {1, 1, 1, 3}, {1, batchTokens + 1, stagedTokens}} {
+	types := [][3]quant.Type{{quant.Q4_K, quant.Q6_K, quant.Q8_0}, scalesApart}
+	for i, counts := range [][]int{{2}, {1, 2, 5}, {1, 1, 1, 3}, {2}, {1, batchTokens + 1, stagedTokens}} {
 		r := newRig(t, available()[0], 3)
-		c := r.expertsCase([3]quant.Type{quant.Q4_K, quant.Q6_K, quant.Q8_0}, kernel.SiLU, true, counts...)
+		c := r.expertsCase(types[i%2], kernel.SiLU, true, counts...)
 		r.run(&c.op)
 		want, ffns := wide(c.out), apart(&c.op)
 		for _, workers := range []int{1, 5} {
 			copy(c.out, blank(len(c.out)))
 			d := r.diverted(workers)
 			d.Run(&c.op, ffns, slices.Repeat([]byte{0xff}, d.Scratch(&c.op)))
-			r.expect(fmt.Sprint(counts, " on ", workers, " workers"), c.out, want, 0)
+			r.expect(fmt.Sprint(types[i%2], counts, " on ", workers, " workers"), c.out, want, 0)
 		}
 	}
 }

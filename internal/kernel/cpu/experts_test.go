@@ -18,8 +18,8 @@ type expertsCase struct {
 }
 
 func (r *rig) expertsCase(types [3]quant.Type, f kernel.Function, gated bool, counts ...int) expertsCase {
-	const hidden, width = 256, 288
-	n := 0
+	const hidden = 256
+	width, n := roundUp(288, quant.BlockValues(types[2])), 0
 	for _, count := range counts {
 		n += count
 	}
@@ -36,7 +36,8 @@ func (r *rig) expertsCase(types [3]quant.Type, f kernel.Function, gated bool, co
 			w, values := r.weights(t, rows, cols)
 			bias, size := r.normals(rows), rows*quant.Size(t, cols)
 			*p = kernel.Projection{Type: t, Rows: rows, Cols: cols, Offset: len(slot), BiasOffset: len(slot) + size}
-			slot = slices.Concat(slot, r.Bytes(w.Data, size), r.Bytes(ptr(r, bias), 4*rows))
+			p.ScalesOffset = p.BiasOffset + 4*rows
+			slot = slices.Concat(slot, r.Bytes(w.Data, size), r.Bytes(ptr(r, bias), 4*rows), view[byte](r, w.Scales, quant.ScalesSize(t, rows, cols)))
 			return func(x []float64) []float64 { return linear(x, values, wide(bias), cols) }
 		}
 		gate, up := project(&ffn.Gate, types[0], width, hidden), project(&ffn.Up, types[1], width, hidden)
@@ -55,11 +56,13 @@ func (r *rig) expertsCase(types [3]quant.Type, f kernel.Function, gated bool, co
 	return c
 }
 
+var scalesApart = [3]quant.Type{quant.F8_APART, quant.NVFP4_APART, quant.MXFP4_APART}
+
 func TestExpertsOfMixedTypesMatchFloat64(t *testing.T) {
 	eachSet(t, func(r *rig) {
 		for i, types := range [][3]quant.Type{
 			{quant.Q4_K, quant.Q6_K, quant.Q5_0}, {quant.F16, quant.IQ4_XS, quant.F32}, {quant.F32, quant.Q2_K, quant.Q8_0},
-			{quant.Q3_K, quant.BF16, quant.IQ4_NL}, {quant.MXFP4, quant.MXFP4, quant.MXFP4},
+			{quant.Q3_K, quant.BF16, quant.IQ4_NL}, {quant.MXFP4, quant.MXFP4, quant.MXFP4}, scalesApart,
 		} {
 			c := r.expertsCase(types, kernel.Function(i), i != 2, 1, 2, 7)
 			r.run(&c.op)

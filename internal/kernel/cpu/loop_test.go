@@ -29,6 +29,9 @@ func (r *rig) largeOps() []kernel.Op {
 	w, _ := r.weights(quant.Q4_K, 96, width)
 	halves, _ := r.weights(quant.F16, 96, width)
 	experts := r.expertsCase([3]quant.Type{quant.Q4_K, quant.F32, quant.Q8_0}, kernel.SiLU, true, 1, 9)
+	apart := r.expertsCase(scalesApart, kernel.SiLU, true, 1, 9)
+	exact := apart.op
+	exact.Exact = true
 	slots := ptr(r, []device.Ptr{experts.op.Groups[0].Slot})
 	attention := r.attentionCase(kernel.Attention{Tokens: 9, Heads: 6, KVHeads: 2, HeadDim: 40}, 300, true)
 	batch := r.batch(kernel.Span{Rows: 80, Before: x, After: other})
@@ -47,7 +50,7 @@ func (r *rig) largeOps() []kernel.Op {
 		&kernel.Scale{X: x, Out: out, N: n},
 		&kernel.Activate{Gate: x, Up: x, Out: out, N: 2 * taskCost},
 		&kernel.Route{Routing: routing, Logits: x, IDs: ids, Weights: out, Tokens: rows},
-		&experts.op,
+		&experts.op, &apart.op, &exact,
 		&kernel.Combine{Results: x, Shared: x, Out: out, Tokens: rows / 2, TopK: 2, Width: width},
 		&kernel.MatMulBack{W: w, Grad: x, Out: out, Tokens: batchTokens + 1},
 		&kernel.Outer{Grad: x, X: x, Out: out, Tokens: 24, Rows: 96, Cols: width},

@@ -73,9 +73,11 @@ func (r *rig) normals(n int) []float32 {
 
 // weights returns a random matrix and its values.
 func (r *rig) weights(t quant.Type, rows, cols int) (kernel.Matrix, []float64) {
-	data, values := quant.Random(t, rows*cols, r.rng), make([]float32, rows*cols)
-	quant.Decode(t, values, data)
-	return kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: ptr(r, data)}, wide(values)
+	w := kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: ptr(r, quant.Random(t, rows*cols, r.rng))}
+	if quant.Apart(t) {
+		w.Scales = ptr(r, quant.RandomScales(t, rows, cols, r.rng))
+	}
+	return w, wide(decoded(launch{backend: r.backend, host: r}.matrix(w, 0)).data)
 }
 
 // expect fails unless the relative L2 error is within the tolerance.

@@ -76,6 +76,8 @@ func isFinite(f float32) bool { return f-f == 0 }
 var (
 	lengths = []int{1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 40, 64, 100, 1100}
 	inf     = float32(math.Inf(1))
+
+	everyType = slices.Concat(quant.Types(), quant.ApartTypes())
 )
 
 // widths returns row lengths that end at every place in a span that the type allows.
@@ -93,14 +95,14 @@ func widths(kind quant.Type) []int {
 
 func TestAssemblyDecodesEveryTypeExactly(t *testing.T) {
 	eachAssembly(t, func(t twinTest) {
-		for _, kind := range quant.Types() {
+		for _, kind := range everyType {
 			for _, n := range widths(kind) {
-				src, got, want := guarded(t, quant.Random(kind, n, t.rng)), t.normals(n), make([]float32, n)
-				if kind == quant.MXFP4 {
-					src[0] = byte(n / 32 % 3) // two of these scales are subnormal
+				w, got, want := t.matrix(kind, 1, n), t.normals(n), make([]float32, n)
+				if exponents := map[quant.Type][]byte{quant.MXFP4: w.data, quant.MXFP4_APART: w.scales}[kind]; exponents != nil {
+					exponents[0] = byte(n / 32 % 3) // two of these scales are subnormal
 				}
-				t.decode(kind, got, src, nil)
-				quant.Decode(kind, want, src)
+				t.decode(kind, got, w.data, w.scales)
+				quant.Decode(quant.Joined(kind), want, w.joined(0))
 				if !slices.Equal(got, want) {
 					t.Fatalf("%d values of %v are\n%v, and in plain Go\n%v", n, kind, got, want)
 				}
@@ -146,7 +148,9 @@ func TestDotsInPlaceEqualDotsAfterDecoding(t *testing.T) {
 
 func decoded(w matrix) grid {
 	values := dense(make([]float32, w.rows*w.cols), w.rows, w.cols)
-	quant.Decode(w.kind, values.data, w.data)
+	for i := range w.rows {
+		quant.Decode(quant.Joined(w.kind), values.row(i), w.joined(i))
+	}
 	return values
 }
 
@@ -243,5 +247,19 @@ func TestAssemblyExpIsAccurateAndSaturates(t *testing.T) {
 }
 
 func (t twinTest) matrix(kind quant.Type, rows, cols int) matrix {
-	return matrix{kind: kind, rows: rows, cols: cols, stride: quant.Size(kind, cols), data: guarded(t, quant.Random(kind, rows*cols, t.rng))}
+	w := matrix{kind: kind, rows: rows, cols: cols, stride: quant.Size(kind, cols), data: guarded(t, quant.Random(kind, rows*cols, t.rng))}
+	if quant.Apart(kind) {
+		w.scales = guarded(t, quant.RandomScales(kind, rows, cols, t.rng))
+	}
+	return w
+}
+
+// joined returns a row as the joined type has it.
+func (m matrix) joined(i int) []byte {
+	if !quant.Apart(m.kind) {
+		return m.row(i)
+	}
+	row := make([]byte, quant.Size(quant.Joined(m.kind), m.cols))
+	quant.Join(m.kind, row, m.row(i), m.scalesFrom(i, 0))
+	return row
 }

@@ -50,15 +50,16 @@ type vector struct {
 }
 
 // A format is the kernels for one weight type, which may have none. As in all kernels, strides are in bytes.
+// Only a type that keeps its scales apart reads scales, in which w starts at row top.
 type format struct {
-	decode func(dst *float32, w *byte, groups int)
+	decode func(dst *float32, w *byte, groups int, scales *byte)
 
 	// For floats of 16 bits: one token by tiles of four rows, whose length is a multiple of 16.
 	dots dotsFunc
 
 	// For quantised types: all three, or none.
-	stream  func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)
-	unpack  func(panel, w *byte, stride, rows, groups int)
+	stream  func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int, scales *byte, scalesStride, top int)
+	unpack  func(panel, w *byte, stride, rows, groups int, scales *byte, scalesStride, top int)
 	product func(sums *float32, x *int8, tokens int, panel *byte, groups int, ahead uintptr, lines int)
 
 	// If the stream wants the activations in an order of its own.
@@ -83,10 +84,19 @@ func (g grid) start() *float32 { return start(g.data, (g.rows-1)*g.stride+g.cols
 
 func (s *span) start() *int8 { return &s.values[0][0][0][0] }
 
+// table returns m's scales, having checked that they reach its last row, and how far apart those of lines
+// and of spans lie. All are zero for a type that has no table.
+func (m matrix) table() (scales []byte, stride, spanStride int) {
+	if !quant.Apart(m.kind) {
+		return nil, 0, 0
+	}
+	return m.scales[:quant.ScalesSize(m.kind, m.top+m.rows, m.cols)], quant.ScalesSize(m.kind, 1, m.cols), quant.ScaleOffset(m.kind, m.cols, 0, spanValues)
+}
+
 func (v *vector) decode(t quant.Type, dst []float32, src, scales []byte) {
 	if n := len(dst) &^ (groupValues - 1); n > 0 && v.formats[t].decode != nil {
 		size := quant.Size(t, n)
-		v.formats[t].decode(&dst[0], start(src, size), n/groupValues)
+		v.formats[t].decode(&dst[0], start(src, size), n/groupValues, unsafe.SliceData(scales[:quant.ScalesSize(t, 1, n)]))
 		dst, src = dst[n:], src[size:]
 	}
 	quant.DecodeWith(t, dst, src, scales)
@@ -209,6 +219,7 @@ func (v *vector) multiply(out grid, x batch, w matrix, p *panel) {
 // streamEach takes one token after another past the weights. An odd row in the middle may be computed twice.
 func (f *format) streamEach(out grid, x batch, w matrix, p *panel) {
 	spans, weights := x.spans[:ceilDiv(w.cols, spanValues)*x.tokens], start(w.data, w.rows*w.stride)
+	scales, scalesStride, _ := w.table()
 	for t := range x.tokens {
 		own, stride := spans[t:], x.tokens
 		switch {
@@ -220,7 +231,7 @@ func (f *format) streamEach(out grid, x batch, w matrix, p *panel) {
 			own, stride = p.separate(own, stride), 2
 		}
 		f.stream(start(out.row(t), w.rows), own[0].start(), stride*sizeOf[span](),
-			weights, w.stride, ceilDiv(w.rows, 2), w.rows/2, w.cols/groupValues)
+			weights, w.stride, ceilDiv(w.rows, 2), w.rows/2, w.cols/groupValues, unsafe.SliceData(scales), scalesStride, w.top)
 	}
 }
 
@@ -280,9 +291,10 @@ func (v *vector) panels(out grid, x batch, w matrix, p *panel) {
 	f, spanBytes := &v.formats[w.kind], quant.Size(w.kind, spanValues)
 	lines := ceilDiv(v.passRows*spanBytes/8, cacheLine) // what one pass over the tokens uses up
 	next := uintptr(unsafe.Pointer(&w.data[0])) + uintptr(w.rows*w.stride)
+	scales, scalesStride, spanStride := w.table()
 	for i := 0; i*spanValues < w.cols; i++ {
 		groups := min(spanValues, w.cols-i*spanValues) / groupValues
-		f.unpack(&p.unpacked[0], &w.data[i*spanBytes], w.stride, w.rows, groups)
+		f.unpack(&p.unpacked[0], &w.data[i*spanBytes], w.stride, w.rows, groups, unsafe.SliceData(scales[i*spanStride:]), scalesStride, w.top)
 		f.product(&p.sums[0], x.spans[i*x.tokens].start(), x.tokens, &p.unpacked[0], groups,
 			next+uintptr(i*panelRows*spanBytes), lines)
 	}

@@ -6,13 +6,16 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-const decodeSignature = "func(dst *float32, w *byte, groups int)"
+const decodeSignature = "func(dst *float32, w *byte, groups int, scales *byte)"
 
 // decode emits the kernel that turns weights into float32.
 func (f format) decode() string {
 	return f.reader("decode"+f.name, decodeSignature, "decodes groups of 32 values.", func(s span) {
 		dst, groups, room := arg("dst"), arg("groups"), local(256+2*64)
 		levels, scales, minimums := room, room.Offset(256), room.Offset(256+64)
+		if f.table != nil {
+			s.line = arg("scales")
+		}
 		s, top := s.cut(groups), label("span")
 		Label(top)
 		readAhead(s.start, f.bytes)
@@ -32,7 +35,7 @@ func (f format) decode() string {
 		CMPQ(groups, left)
 		CMOVQLT(groups, left)
 		f.expand(dst, left, levels, scales, minimums)
-		advance(s.start, f.bytes)
+		s.next()
 		SUBQ(U8(8), groups)
 		JG(LabelRef(top))
 	})

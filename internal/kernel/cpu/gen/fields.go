@@ -65,14 +65,26 @@ func fromFields(table []int8, fields ...bitField) func(k *planes) {
 	}
 }
 
+// fromNibblesInOrder is fromFields for a span of nothing but nibbles. A plane takes every other weight,
+// so that its nibbles are all low or all high.
+func fromNibblesInOrder(table []int8) func(k *planes) {
+	nibbles := blockNibbles(16, 0)
+	return func(k *planes) {
+		for _, plane := range k.planesOf(nibbles) {
+			places := plane.through(nibbles.place)
+			levels := k.lookUp(k.bits(places, 4, 0), func(i int) int { return int(table[i%16]) })
+			k.add(places.through(func(bit int) int { return bit / 4 }), levels)
+		}
+	}
+}
+
 // fromNVFP4 reads blocks that may start with a factor of so many bytes.
 func fromNVFP4(factor int) func(k *planes) {
 	nibbles := bitField{4, func(w int) int { return 8*(w/64*(factor+36)+factor+4+w%64/16*8+w%8) + w/8%2*4 }}
 	return func(k *planes) {
-		heads := func(offset int) vec { return k.each(func(s span) vec { return s.heads(offset) }) }
-		scales := k.runScales(heads(factor))
-		if factor > 0 {
-			factors := heads(0)
+		scales := k.runScales(k.each(func(s span) vec { return s.heads(factor) }))
+		if factor > 0 || k.table != nil {
+			factors := k.each(func(s span) vec { return s.leads().heads(0) })
 			VMULPS(factors, scales[0], scales[0])
 			VMULPS(factors, scales[1], scales[1])
 		}

@@ -32,6 +32,7 @@ type format struct {
 
 	// scales returns the eight groups', or if they are split, those of their halves h.
 	scales func(s span, h int) scaling
+	table  *table // if those that would lead the blocks lie apart
 
 	// planes takes in a span's levels with VBMI. Without it, such processors use AVX-512's stream.
 	planes func(k *planes)
@@ -78,6 +79,12 @@ var formats = []format{
 		name: "MXFP4", bytes: 8 * 17, block: 1, top: 24, zero: 12, reorder: true, scales: exponentScales,
 		planes: fromFields(fp4, blockNibbles(17, 1)),
 		levels: func(s span, g, h int) vec { return s.lookUp(s.nibbles(s.ofBlocks(g, 1), h), fp4) },
+	},
+	{
+		name: "MXFP4_APART", bytes: 8 * 16, block: 1, top: 24, zero: 12, reorder: true, scales: exponentScales,
+		table:  &table{tileRows: 1, spanBytes: 8},
+		planes: fromNibblesInOrder(fp4),
+		levels: func(s span, g, h int) vec { return s.lookUp(s.nibblesInOrder(g, h), fp4) },
 	},
 	{
 		name: "Q2_K", bytes: 84, split: true, minimums: true, top: 3,
@@ -163,8 +170,10 @@ var formats = []format{
 	},
 	nvfp4("NVFP4", 0),
 	nvfp4("NVFP4_SCALED", 4),
+	nvfp4("NVFP4_APART", 0).with(table{tileRows: 1 << 30}),
 	fp8("F8_E4M3", 1, 0),
 	fp8("F8_BLOCK", 4, 4),
+	fp8("F8_APART", 4, 0).with(table{tileRows: 128, spanBytes: 2 * 4}),
 }
 
 // The levels that a nibble stands for.
@@ -228,8 +237,8 @@ func nvfp4(name string, factor int) format {
 			codes := op3(VPAND, pattern[int32](127), op3(VPSRLVD, lanesOf(func(g int) int { return g%2*16 + 8*h }), s.heads(factor)))
 			codes = op3(VPANDN, codes, op3(VPCMPEQD, pattern[int32](127), codes))
 			scales := op3(VMULPS, float(128), fromHalves(shifted(codes, 7))) // a half with its fields is 1/256 of an E4M3
-			if factor > 0 {
-				VMULPS(s.heads(0), scales, scales)
+			if factor > 0 || s.table != nil {
+				VMULPS(s.leads().heads(0), scales, scales)
 			}
 			return scaling{scales: scales}
 		},
@@ -266,7 +275,7 @@ func fromHalves(v vec) vec { return op2(VCVTPH2PS, inOrder(op3(VPACKUSDW, v, v))
 // exponentScales returns 2^(e−128) for each block's first byte e. Of the two ways in which it makes
 // the bits, the second is for the subnormal numbers, and only there is it the greater.
 func exponentScales(s span, _ int) scaling {
-	e := op3(VPAND, pattern[int32](255), op2(VPMOVZXWD, s.words(0)))
+	e := s.leads().firstBytes()
 	normal := op3(VPSLLD, U8(23), op3(VPSUBD, pattern[int32](1), e))
 	return scaling{scales: op3(VPMAXSD, normal, op3(VPSLLD, U8(21), op3(VPADDD, pattern[int32](1), e)))}
 }

@@ -30,12 +30,12 @@ func (f format) panelMinimums() int { return panelScales + 2*f.parts()*cellBytes
 
 // unpack emits the kernel that fills a panel.
 func (f format) unpack() string {
-	signature := "func(panel, w *byte, stride, rows, groups int)"
+	signature := "func(panel, w *byte, stride, rows, groups int, " + tableParameters + ")"
 	return f.reader("unpack"+f.name, signature, "fills the panel from the first span of rows of w.", func(s span) {
 		s, row := s.cut(arg("groups")), counter(0)
 		repeat(arg("rows"), func() {
 			place := rowPlace(row)
-			for h, part := range s.allScales() {
+			for h, part := range s.inRow(row).allScales() {
 				storeApart(part.scales, place.Offset(panelScales+2*h*cellBytes), cellBytes)
 				if f.minimums {
 					storeApart(part.minimums, place.Offset(f.panelMinimums()+2*h*cellBytes), cellBytes)

@@ -39,7 +39,7 @@ func (f format) planeStream() (stream, arrange string) {
 			rows := span{format: f, start: arg("w"), held: load}.andApart(apart)
 			repeat(arg("rows"), func() {
 				var sums vec
-				sums, weights = planeSums(rows, held)
+				sums, weights = planeSums(inNextRows(rows, apart), held)
 				storeTotals(sums, at(out), at(out).Idx(apart, 4))
 				advance(out, 4)
 			})
@@ -61,8 +61,8 @@ func planeSums(rows [2]span, held func(Mem) Op) (sums vec, weights []int) {
 	}
 	while(groups, 8, func() {
 		VFMADD231PS(terms(rows), forBoth(at(x).Offset(xScales)), sums)
-		advance(rows[0].start, f.bytes)
-		advance(rows[1].start, f.bytes)
+		rows[0].next()
+		rows[1].next()
 		advance(x, xBytes)
 	})
 	if f.small() {

@@ -11,6 +11,7 @@ import (
 type span struct {
 	format
 	start  scalar
+	line   scalar // where its scales start, if the format has a table
 	groups scalar // if it may be cut short, how many groups the row has left; otherwise nil
 
 	held func(Mem) vec // keeps a constant that every group needs in a register
@@ -168,7 +169,7 @@ func (s span) eights(g, offset int) vec {
 // heads returns in each group's lane the 32 bits at offset in its small block.
 func (s span) heads(offset int) vec {
 	v := op2(VPBROADCASTD, s.at(offset))
-	for g := s.block; g < 8; g += s.block {
+	for g := s.block; g < 8 && s.bytes > 0; g += s.block {
 		lanes := 0
 		for i := range s.block {
 			lanes |= 1 << s.lane(g+i)
@@ -239,6 +240,13 @@ func shifted(v vec, by int) vec {
 // nibbles returns the low nibble of each byte, or if high is 1, the high one.
 func (s span) nibbles(bytes vec, high int) vec { return s.field(bytes, 4*high, 4, 0) }
 
+// nibblesInOrder returns half h of groups g and g+4, whose blocks are nothing but their nibbles in order.
+func (s span) nibblesInOrder(g, h int) vec {
+	low := s.ofBlocks(g, 0)
+	high := s.once(s.blockOf(g)+1, func() vec { return shifted(low, -4) })
+	return s.nibbles(op3([]func(...Op){VPUNPCKLBW, VPUNPCKHBW}[h], high, low), 0)
+}
+
 // lookUp returns the table's entry for each nibble.
 func (s span) lookUp(nibbles vec, table []int8) vec {
 	return op3(VPSHUFB, nibbles, s.held(pattern(table...)))
@@ -264,6 +272,21 @@ func (s span) words(offset int) vec {
 		s.ifHas(g, func() { VPBLENDW(U8(1<<g), s.at(g*s.bytes/8+offset-2*g), v, v) })
 	}
 	return v
+}
+
+// firstBytes returns in each group's lane the byte that starts its block.
+func (s span) firstBytes() vec {
+	switch {
+	case s.bytes > 8:
+		return op3(VPAND, pattern[int32](255), op2(VPMOVZXWD, s.words(0)))
+	case s.groups == nil:
+		return op2(VPMOVZXBD, s.at(0))
+	}
+	v := avx2.zero().AsX()
+	for g := range 8 {
+		s.ifHas(g, func() { VPINSRB(U8(g), s.at(g), v, v) })
+	}
+	return op2(VPMOVZXBD, v)
 }
 
 // half returns the 16 bits at offset, eight times over.

@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	streamSignature = "func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int)"
+	streamSignature = "func(out *float32, x *int8, xStride int, w *byte, wStride, rows, apart, groups int, " + tableParameters + ")"
 	streamDoc       = "sets out to the dot products of x with rows of w, and with as many that lie apart rows on."
 )
 
@@ -26,7 +26,7 @@ func (s isa) stream(f format) string {
 		out, apart := arg("out"), arg("apart")
 		rows := w.andApart(apart)
 		repeat(arg("rows"), func() {
-			sums := streamer{s, arg("x"), pattern[uint16](1)}.sums(rows)
+			sums := streamer{s, arg("x"), pattern[uint16](1)}.sums(inNextRows(rows, apart))
 			if f.inPairs {
 				for _, v := range sums {
 					VPERMPS(v, load(lanesOf(f.lane)), v)
@@ -56,7 +56,7 @@ func (k streamer) sums(rows [2]span) []vec {
 				readAhead(rows[i].start, f.bytes)
 			}
 			VFMADD231PS(at(k.x).Offset(xScales), k.terms(rows[i], yield), sums[i])
-			advance(rows[i].start, f.bytes)
+			rows[i].next()
 		})
 	}
 	while(groups, 8, func() {

@@ -17,10 +17,10 @@ func fp8(name string, block, scale int) format {
 		planes: fromE4M3(inOrderFields(8, 32*block, 32*block+scale, scale)),
 		levels: func(s span, g, h int) vec { return s.ofBlocks(g, scale+g%block*32+16*h) },
 		scales: func(s span, _ int) scaling {
-			if scale == 0 {
+			if scale == 0 && s.table == nil {
 				return scaling{scales: load(float(0x1p-9))}
 			}
-			return scaling{scales: op3(VMULPS, float(0x1p-9), s.heads(0))}
+			return scaling{scales: op3(VMULPS, float(0x1p-9), s.leads().heads(0))}
 		},
 	}
 }
