@@ -9,7 +9,7 @@ import (
 // instead of once for each type.
 func ServingAll(b kernel.Backend) kernel.Backend {
 	var all typeSet
-	for _, t := range quant.Types() {
+	for _, t := range append(quant.Types(), quant.ApartTypes()...) {
 		all |= setOf(t)
 	}
 	for _, name := range []engine{vectorBytes, vectorFloats, tilesHalves, tilesFloats, tilesBack, "embed", "heads", "heads_back"} {

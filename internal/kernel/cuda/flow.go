@@ -43,7 +43,8 @@ func (s *access) describe(op kernel.Op) {
 	switch o := op.(type) {
 	case *kernel.MatMul:
 		weights := extent{o.W.Data, o.W.Data.Add(o.W.Rows * quant.Size(o.W.Type, o.W.Cols))}
-		s.reads = [4]extent{floats(o.X, o.Tokens*o.W.Cols), weights, floats(o.Bias, o.W.Rows)}
+		scales := extent{o.W.Scales, o.W.Scales.Add(quant.ScalesSize(o.W.Type, o.W.Rows, o.W.Cols))}
+		s.reads = [4]extent{floats(o.X, o.Tokens*o.W.Cols), weights, scales, floats(o.Bias, o.W.Rows)}
 		s.writes[0] = floats(o.Out, o.Tokens*o.W.Rows)
 	case *kernel.AddProduct:
 		s.describe(&o.MatMul)

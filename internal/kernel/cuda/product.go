@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"math/bits"
+
 	"github.com/sluice/sluice/device"
 	"github.com/sluice/sluice/internal/format/quant"
 	"github.com/sluice/sluice/internal/kernel"
@@ -65,17 +67,31 @@ type work struct {
 
 func denseWork(tokens int) work { return work{sameRows, sameRows, int32(tokens)} }
 
+type table struct {
+	start            device.Ptr
+	lineBytes, shift int32
+}
+
+func scalesOf(w kernel.Matrix) table {
+	if !quant.Apart(w.Type) {
+		return table{}
+	}
+	return table{w.Scales, int32(quant.ScalesSize(w.Type, 1, w.Cols)), int32(bits.TrailingZeros(uint(quant.TileRows(w.Type))))}
+}
+
 type matrix struct {
-	data, bias, out device.Ptr
-	format          quant.Type
-	rows, rowBytes  int32
-	biased          int32
-	blocks, share   int32
+	data, bias     device.Ptr
+	scales         table
+	out            device.Ptr
+	format         quant.Type
+	rows, rowBytes int32
+	biased         int32
+	blocks, share  int32
 }
 
 func denseMatrix(w kernel.Matrix, bias, out device.Ptr) matrix {
 	return matrix{
-		data: w.Data, bias: bias, out: out, biased: flag(bias != 0),
+		data: w.Data, bias: bias, scales: scalesOf(w), out: out, biased: flag(bias != 0),
 		format: w.Type, rows: int32(w.Rows), rowBytes: int32(quant.Size(w.Type, w.Cols)),
 	}
 }

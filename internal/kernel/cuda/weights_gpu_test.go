@@ -55,10 +55,14 @@ func (r bench) floats(n int) device.Ptr {
 func (r bench) matrices(t quant.Type, rows, cols, n int) []kernel.Matrix {
 	const distinct = 17
 	rowBytes := quant.Size(t, cols)
-	all := r.repeat(r.Matrix(t, distinct, cols).Data, distinct*rowBytes, n*rows*rowBytes)
+	sample := r.Matrix(t, distinct, cols)
+	all := r.repeat(sample.Data, distinct*rowBytes, n*rows*rowBytes)
 	matrices := make([]kernel.Matrix, n)
 	for i := range matrices {
 		matrices[i] = kernel.Matrix{Type: t, Rows: rows, Cols: cols, Data: all.Add(i * rows * rowBytes)}
+		if quant.Apart(t) {
+			matrices[i].Scales = r.repeat(sample.Scales, quant.ScalesSize(t, distinct, cols), quant.ScalesSize(t, rows, cols))
+		}
 	}
 	return matrices
 }
@@ -211,7 +215,7 @@ func BenchmarkLayer(b *testing.B) {
 // BenchmarkTypes times each weight type on an output head for one token, and on a prompt.
 func BenchmarkTypes(b *testing.B) {
 	dev := openGPU(b)
-	for _, t := range quant.Types() {
+	for _, t := range append(quant.Types(), quant.ApartTypes()...) {
 		backend := cuda.New(dev)
 		product := func(b *testing.B, tokens, rows int) (seconds float64) {
 			r := newBench(b, dev, backend)
@@ -224,7 +228,7 @@ func BenchmarkTypes(b *testing.B) {
 		}
 		b.Run(fmt.Sprint("token/", t), func(b *testing.B) {
 			seconds := product(b, 1, vocabularyLength)
-			b.ReportMetric(float64(vocabularyLength*quant.Size(t, hidden))/seconds/1e9, "GB/s")
+			b.ReportMetric(float64(vocabularyLength*quant.Size(t, hidden)+quant.ScalesSize(t, vocabularyLength, hidden))/seconds/1e9, "GB/s")
 			b.ReportMetric(vocabularyLength*hidden/seconds/1e9, "Gweights/s")
 		})
 		b.Run(fmt.Sprint("prompt/", t), func(b *testing.B) {

@@ -6,6 +6,11 @@
 // An address in global memory. Weights have no one type, and their alignment is a matter of bits.
 using Address = uint64_t;
 
+// Where a row of weights has its blocks, and its line of scales if its format keeps those apart.
+struct WeightRow {
+  Address blocks, scales = 0;
+};
+
 template <class T>
 DEVICE T read(Address at) {
   return *static_cast<const T*>(__cvta_global_to_generic(at));
@@ -100,16 +105,22 @@ DEVICE Bytes with_fifth_bits(Bytes low, uint32_t bits) {
   return low;
 }
 
-// Replaces each byte by the entry of the table that its low or its high nibble selects.
-DEVICE Bytes look_up(Bytes b, int high, Bytes table) {
+// The entries of the table that a word's eight nibbles select.
+DEVICE uint2 look_up_eight(uint32_t word, Bytes table) {
   auto four = [&](uint32_t nibbles, uint32_t sides) {
     const uint32_t* t = table.words;
     return permute(permute(t[0], t[1], nibbles), permute(t[2], t[3], nibbles), sides);
   };
+  const uint32_t nibbles = word & 0x77777777u, sides = (word >> 1 & 0x44444444u) | 0x32103210u;
+  return {four(nibbles, sides), four(nibbles >> 16, sides >> 16)};
+}
+
+// Replaces each byte by the entry of the table that its low or its high nibble selects.
+DEVICE Bytes look_up(Bytes b, int high, Bytes table) {
 #pragma unroll
   for (uint32_t& w : b.words) {
-    uint32_t nibbles = w & 0x77777777u, sides = (w >> 1 & 0x44444444u) | 0x32103210u;
-    w = permute(four(nibbles, sides), four(nibbles >> 16, sides >> 16), high ? 0x7531 : 0x6420);
+    const uint2 eight = look_up_eight(w, table);
+    w = permute(eight.x, eight.y, high ? 0x7531 : 0x6420);
   }
   return b;
 }

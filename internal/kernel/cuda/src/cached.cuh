@@ -48,25 +48,40 @@ DEVICE void prefetch_slots(const Address* slots) {
   if (threadIdx.x < WARP) prefetch(slots + 8 * threadIdx.x);
 }
 
-// A block copies. Each thread keeps several loads in flight, since one takes a round trip over PCIe. A
-// warp's load starts at a cache line of the source, which spares the link short packets.
+// Stores 16 bytes at any address.
+DEVICE void store_chunk(Address to, uint4 v) {
+  if (to % 16 == 0) {
+    *reinterpret_cast<uint4*>(to) = v;
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < 4; i++, to += 4, v = {v.y, v.z, v.w}) {
+    if (to % 4 == 0) {
+      *reinterpret_cast<uint32_t*>(to) = v.x;
+    } else {
+#pragma unroll
+      for (int j = 0; j < 4; j++) reinterpret_cast<uint8_t*>(to)[j] = v.x >> 8 * j;
+    }
+  }
+}
+
+// A block copies n aligned chunks of the source. Each thread keeps several loads in flight, since one takes a
+// round trip over PCIe. A warp's load starts at a cache line of the source, which spares the link short packets.
 //
 // The next kernel may start once the last loads are on their way: its own then follow without a pause,
 // and hold up none of these.
-template <class T>
-DEVICE void copy_across(Address to, Address from, unsigned bytes) {
+DEVICE void copy_across(Address to, Address from, int n) {
   constexpr int IN_FLIGHT = 4, LINE = 128;
-  const int n = bytes / sizeof(T);
 #pragma unroll 1
-  for (int first = threadIdx.x - from % LINE / sizeof(T); first < n; first += IN_FLIGHT * ROW_THREADS) {
-    T loaded[IN_FLIGHT];
+  for (int first = threadIdx.x - from % LINE / 16; first < n; first += IN_FLIGHT * ROW_THREADS) {
+    uint4 loaded[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
-      if (const unsigned at = first + i * ROW_THREADS; at < n) loaded[i] = reinterpret_cast<const T*>(from)[at];
+      if (const unsigned at = first + i * ROW_THREADS; at < n) loaded[i] = reinterpret_cast<const uint4*>(from)[at];
     if (first + IN_FLIGHT * ROW_THREADS >= n) start_next_kernel();
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
-      if (const unsigned at = first + i * ROW_THREADS; at < n) reinterpret_cast<T*>(to)[at] = loaded[i];
+      if (const unsigned at = first + i * ROW_THREADS; at < n) store_chunk(to + 16 * at, loaded[i]);
   }
 }
 
@@ -77,27 +92,27 @@ DEVICE void gather_range(const Source* sources, int pieces, Address slot, unsign
   for (int i = 0; i < pieces; i++) {
     const Source s = sources[i];
     if (hi <= s.offset || lo >= s.offset + s.bytes) continue;
-    const unsigned first = (max(lo, s.offset) - s.offset) & ~15u, bytes = min((hi - s.offset + 15) & ~15u, s.bytes) - first;
-    const Address to = slot + s.offset + first, from = s.from + first, alignment = to | from | bytes;
-    if (alignment % 16 == 0) {
-      copy_across<uint4>(to, from, bytes);
-    } else if (alignment % 4 == 0) {
-      copy_across<uint32_t>(to, from, bytes);
-    } else {
-      copy_across<uint8_t>(to, from, bytes);
-    }
+    // These count from the start of the source's first chunk, which like its last may be only partly its own.
+    const unsigned skew = s.from % 16, first = max((max(lo, s.offset) - s.offset + skew) & ~15u, skew);
+    const unsigned end = min((hi - s.offset + skew + 15) & ~15u, skew + s.bytes);
+    const unsigned whole = min((first + 15) & ~15u, end), tail = max(end & ~15u, whole);
+    const Address to = slot + s.offset - skew, from = s.from - skew;
+    const unsigned odd = first + threadIdx.x + (first + threadIdx.x < whole ? 0 : tail - whole);
+    if (odd < end) *reinterpret_cast<uint8_t*>(to + odd) = *reinterpret_cast<const uint8_t*>(from + odd);
+    copy_across(to + whole, from + whole, (tail - whole) / 16);
   }
 }
 
-// Brings a block's share of a matrix and of its bias. The block must meet at a barrier before it reads them.
+// Brings a block's share of a matrix, of its bias and of its scales. The block must meet at a barrier before
+// it reads them.
 DEVICE void gather_share(const Matrix (&matrices)[MAX_MATRICES], const Source* sources, int pieces, Address slot) {
   const Share share = share_of(matrices, blockIdx.x);
   const Matrix& m = matrices[share.matrix];
   const unsigned end = min(share.first + m.share, m.rows);
 #pragma unroll 1
-  for (int bias = 0; bias <= m.biased; bias++) {
-    const unsigned start = bias ? m.bias : m.data, size = bias ? 4 : m.row_bytes;
-    gather_range(sources, pieces, slot, start + share.first * size, start + end * size);
+  for (int part = 0; part < 3; part++) {  // one copy of the code
+    const Table rows = part == 0 ? Table{m.data, (unsigned)m.row_bytes} : part == 1 ? Table{m.bias, 4u * m.biased} : m.scales;
+    if (rows.line_bytes) gather_range(sources, pieces, slot, rows.line(share.first), rows.line(end - 1) + rows.line_bytes);
   }
 }
 

@@ -15,7 +15,7 @@ KERNEL embed(const Embed p) {
 #pragma unroll 1
   for (int r = threadIdx.x; r * RUN < p.cols; r += blockDim.x) {
     float values[RUN];
-    with_format(p.type, [&](auto named) { decode<typename decltype(named)::Format>(row, p.cols, r, values); });
+    with_format(p.type, [&](auto named) { decode<typename decltype(named)::Format>({row}, p.cols, r, values); });
 #pragma unroll
     for (int i = 0; i < RUN; i++)
       if (r * RUN + i < p.cols) out[r * RUN + i] = values[i];

@@ -64,10 +64,7 @@ struct MXFP4 : Blocks<32, 17, 1, 0> {
   uint32_t exponent;
   Loaded<1> nibbles;
   DEVICE MXFP4(Address b, int) : exponent(read<uint8_t>(b)), nibbles(b + 1) {}
-  DEVICE Run run(int, int h) const {
-    // The levels are doubled, so the scale is 2^(exponent - 128).
-    return {look_up(nibbles, h, fp4_levels()), __uint_as_float(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23)};
-  }
+  DEVICE Run run(int, int h) const { return {look_up(nibbles, h, fp4_levels()), fp4_scale(exponent)}; }
 };
 
 struct Q2_K : Blocks<256, 84, 2, 0, true> {
@@ -219,6 +216,9 @@ DEVICE void with_format(int type, Use use) {
   FORMAT(41, Q1_0)
   FORMAT(42, Q2_0)
   FORMAT(43, F8_E4M3)
+  FORMAT(59, MXFP4_APART)
+  FORMAT(60, NVFP4_APART)
+  FORMAT(61, F8_APART)
   FORMAT(62, NVFP4_SCALED)
   FORMAT(63, F8_BLOCK)
 #endif
@@ -228,13 +228,25 @@ DEVICE void with_format(int type, Use use) {
 // Which run of its row is run h of slice s.
 DEVICE unsigned run_of_slice(unsigned span, unsigned s, unsigned h) { return s + (s & ~(span - 1)) + h * span; }
 
+// The rest of a quantised row, after so many blocks.
+template <class F>
+DEVICE WeightRow after_blocks(WeightRow row, unsigned n) { return {row.blocks + n * F::BYTES, row.scales + n * F::SCALE_STEP}; }
+
 // Slice s of a quantised row.
 template <class F>
 struct Slice {
   static constexpr unsigned PER_BLOCK = F::VALUES / SLICE;
   F loaded;
-  DEVICE Slice(Address row, unsigned s) : loaded(row + s / PER_BLOCK * F::BYTES, s % PER_BLOCK) {}
+  DEVICE Slice(WeightRow row, unsigned s) : loaded(load(after_blocks<F>(row, s / PER_BLOCK), s % PER_BLOCK)) {}
   DEVICE Run run(unsigned s, int h) const { return loaded.run(s % PER_BLOCK, h); }
+
+  static DEVICE F load(WeightRow block, unsigned s) {
+    if constexpr (F::APART) {
+      return F(block, s);
+    } else {
+      return F(block.blocks, s);
+    }
+  }
 };
 
 // Run r of a row of `cols` values, to be decoded exactly. The run starts within the row.
@@ -242,7 +254,7 @@ template <class F, bool QUANTISED = F::QUANTISED>
 struct ExactRun {
   Slice<F> slice;
   static DEVICE unsigned slice_of(unsigned r) { return r / (2 * F::SPAN) * F::SPAN + r % F::SPAN; }
-  DEVICE ExactRun(Address row, int, unsigned r) : slice(row, slice_of(r)) {}
+  DEVICE ExactRun(WeightRow row, int, unsigned r) : slice(row, slice_of(r)) {}
 
   DEVICE void decode(unsigned r, float (&out)[RUN]) const {
     const Run run = slice.run(slice_of(r), r / F::SPAN % 2);
@@ -265,8 +277,8 @@ struct ExactRun<F, false> {
   static constexpr int PER_WORD = 4 / F::BYTES;
   uint32_t words[RUN / PER_WORD] = {};
 
-  DEVICE ExactRun(Address row, int cols, unsigned r) {
-    const Address at = row + r * RUN * F::BYTES;
+  DEVICE ExactRun(WeightRow row, int cols, unsigned r) {
+    const Address at = row.blocks + r * RUN * F::BYTES;
     const int left = cols - r * RUN;
     if (left >= RUN && at % 16 == 0) {
 #pragma unroll
@@ -289,7 +301,7 @@ struct ExactRun<F, false> {
 
 // Decodes run r of a row, which is all zeros if it lies past the row's end.
 template <class F>
-DEVICE void decode(Address row, int cols, unsigned r, float (&out)[RUN]) {
+DEVICE void decode(WeightRow row, int cols, unsigned r, float (&out)[RUN]) {
 #pragma unroll
   for (float& v : out) v = 0;
   if (r * RUN < cols) ExactRun<F>(row, cols, r).decode(r, out);

@@ -26,7 +26,7 @@ DEVICE void round_run(const Run& run, uint32_t* out) {
 
 // Decodes slice s of a row. The input is zero past the row's end, so any finite values serve there.
 template <class F>
-DEVICE void decode_halves(Address row, int cols, unsigned s, uint32_t (&out)[SLICE / 2]) {
+DEVICE void decode_halves(WeightRow row, int cols, unsigned s, uint32_t (&out)[SLICE / 2]) {
   if constexpr (F::QUANTISED) {
     // A row of whole steps needs no clamping, and then much of the unpacking is the same each step.
     if (F::VALUES % STEP) s = min(s, (unsigned)cols / SLICE - 1);

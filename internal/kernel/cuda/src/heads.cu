@@ -36,7 +36,7 @@ KERNEL __launch_bounds__(THREADS) multiply_heads(const HeadProduct p) {
 #pragma unroll 1
   for (int r = lane; r < runs; r += TEAM) {
     float w[RUN];
-    with_format(p.type, [&](auto named) { decode<typename decltype(named)::Format>(weights, p.cols, r, w); });
+    with_format(p.type, [&](auto named) { decode<typename decltype(named)::Format>({weights}, p.cols, r, w); });
 #pragma unroll
     for (int t = 0; t < BLOCK_TOKENS; t++) {
       if (t >= tokens) break;

@@ -21,7 +21,7 @@ KERNEL __launch_bounds__(THREADS) multiply_heads_back(const HeadProductBack p) {
   for (int first = 0; first < p.rows; first += SIDE) {
     const Address row = p.weights + ((size_t)head * p.rows + min(first + line, p.rows - 1)) * p.row_bytes;
     float run[RUN];
-    with_format(p.type, [&](auto named) { decode<typename decltype(named)::Format>(row, p.cols, col / RUN + part, run); });
+    with_format(p.type, [&](auto named) { decode<typename decltype(named)::Format>({row}, p.cols, col / RUN + part, run); });
 #pragma unroll
     for (int i = 0; i < RUN; i++) weights.at[line][RUN * part + i] = run[i];
     __syncthreads();

@@ -1,5 +1,5 @@
-// The formats that only a module's second build has: those with codebooks, the ternary ones, NVFP4
-// and FP8. Package quant documents the layouts.
+// The formats that only a module's second build has: those with codebooks, the ternary ones, NVFP4,
+// FP8, and those with scales apart. Package quant documents the layouts.
 #pragma once
 
 #include <type_traits>
@@ -280,13 +280,30 @@ struct NVFP4 : Blocks<64, 36, 1, 0> {
   }
 };
 
-struct NVFP4_SCALED : NVFP4 {
-  static constexpr int BYTES = 4 + NVFP4::BYTES;
+struct NVFP4_APART : NVFP4 {
+  static constexpr bool APART = true;
   float factor;
-  DEVICE NVFP4_SCALED(Address b, int s) : NVFP4(b + 4, s), factor(read<float>(b)) {}
+  DEVICE NVFP4_APART(WeightRow b, int s) : NVFP4(b.blocks, s), factor(read<float>(b.scales)) {}
   DEVICE Run run(int s, int h) const {
     const Run bare = NVFP4::run(s, h);
     return {bare.levels, factor * bare.scale};
+  }
+};
+
+struct NVFP4_SCALED : NVFP4_APART {
+  static constexpr bool APART = false;
+  static constexpr int BYTES = 4 + NVFP4::BYTES;
+  DEVICE NVFP4_SCALED(Address b, int s) : NVFP4_APART({b + 4, b}, s) {}
+};
+
+struct MXFP4_APART : Blocks<32, 16, 1, 0> {
+  static constexpr bool APART = true;
+  static constexpr int SCALE_STEP = 1;
+  uint32_t exponent;
+  Loaded<16> nibbles;
+  DEVICE MXFP4_APART(WeightRow b, int) : exponent(read<uint8_t>(b.scales)), nibbles(b.blocks) {}
+  DEVICE Run run(int, int h) const {
+    return {by_eights(h, [&](int j) { return look_up_eight(nibbles.words[j], fp4_levels()); }), fp4_scale(exponent)};
   }
 };
 
@@ -295,6 +312,15 @@ struct F8_E4M3 : Blocks<32, 32, 1, 0> {
   Loaded<16> first, second;
   DEVICE F8_E4M3(Address b, int) : first(b), second(b, 16) {}
   DEVICE Run run(int, int h) const { return {h ? Bytes(second) : Bytes(first), 0x1p-9f}; }
+};
+
+struct F8_APART : Blocks<128, 128, 1, 0> {
+  static constexpr bool WIDE = true, APART = true;
+  static constexpr int SCALE_STEP = 4;
+  float scale;
+  F8_E4M3 codes;
+  DEVICE F8_APART(WeightRow b, int s) : scale(read<float>(b.scales)), codes(b.blocks + SLICE * s, 0) {}
+  DEVICE Run run(int, int h) const { return {codes.run(0, h).levels, scale * 0x1p-9f}; }
 };
 
 // Its codes are aligned only to words, and a load for each would keep the cache busier than memory. So a

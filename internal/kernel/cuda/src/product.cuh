@@ -39,14 +39,25 @@ struct Work {
 
 using TileWork = Work<128>;
 
+// An array with a line for each 2^shift rows of a matrix.
+struct Table {
+  Address start;
+  unsigned line_bytes, shift;
+
+  DEVICE Address line(unsigned row) const { return start + (row >> shift) * line_bytes; }
+};
+
 struct Matrix {
-  Address data, bias;  // from the job's slot
+  Address data, bias;  // from the job's slot, as the scales are
+  Table scales;        // its lines are empty unless the format keeps them apart
   float* out;
   int type, rows, row_bytes;
   int biased;
   int blocks, share;  // so many blocks of each job have so many of its outputs each
 
   DEVICE Address row(const Job& job, int r) const { return job.slot + data + (size_t)r * row_bytes; }
+  DEVICE Address line(const Job& job, int r) const { return job.slot + scales.line(r); }
+  DEVICE WeightRow weights(const Job& job, int r) const { return {row(job, r), line(job, r)}; }
   DEVICE Address bias_at(const Job& job, int r) const { return job.slot + bias + 4 * r; }
   DEVICE float bias_of(const Job& job, int r) const { return biased ? read<float>(bias_at(job, r)) : 0; }
 };

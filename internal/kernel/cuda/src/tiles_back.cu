@@ -82,7 +82,7 @@ KERNEL __launch_bounds__(THREADS, 3) tiles_back(const __grid_constant__ TiledPro
     span = F::SPAN, offset = tile.first / F::VALUES * F::BYTES, bytes = (STEP + F::VALUES - 1) / F::VALUES * F::BYTES;
   });
   // The gradient is zero past the last row, so any finite weights serve there.
-  auto row_of = [&](int step, int i) { return m.row(tile.job, min(step * DEPTH + i * (THREADS / 4) + (int)threadIdx.x / 4, m.rows - 1)); };
+  auto row_of = [&](int step, int i) { return m.weights(tile.job, min(step * DEPTH + i * (THREADS / 4) + (int)threadIdx.x / 4, m.rows - 1)); };
 
   begin_kernel();
   if (first < end) fetch_step(p, tile.job, shared, first);
@@ -92,7 +92,7 @@ KERNEL __launch_bounds__(THREADS, 3) tiles_back(const __grid_constant__ TiledPro
     constexpr int STEPS_AHEAD = 3;
     uint32_t w[SLICES][SLICE / 2];
 #pragma unroll
-    for (int i = 0; i < SLICES; i++) prefetch(row_of(step + STEPS_AHEAD, i) + min(offset + (int)threadIdx.x % 4 * bytes / 3, m.row_bytes - 1));
+    for (int i = 0; i < SLICES; i++) prefetch(row_of(step + STEPS_AHEAD, i).blocks + min(offset + (int)threadIdx.x % 4 * bytes / 3, m.row_bytes - 1));
     with_format(m.type, [&](auto named) {
 #pragma unroll
       for (int i = 0; i < SLICES; i++)

@@ -57,10 +57,10 @@ KERNEL __launch_bounds__(THREADS, 2) tiles_floats(const __grid_constant__ TiledP
   float x_run[RUN], w_run[RUN], sums[4][4] = {};
 #pragma unroll 1
   for (int k = 0; k < terms + SIDE; k += SIDE) {
-    decode<F32>((Address)x_row, terms, k / RUN + part, x_run);
+    decode<F32>({(Address)x_row}, terms, k / RUN + part, x_run);
     const int row = (p.back ? k : tile.first) + line, run = (p.back ? tile.first : k) / RUN + part;
     with_format(m.type, [&](auto named) {
-      decode<typename decltype(named)::Format>(m.row(tile.job, row), row < m.rows ? p.cols : 0, run, w_run);
+      decode<typename decltype(named)::Format>(m.weights(tile.job, row), row < m.rows ? p.cols : 0, run, w_run);
     });
     if (k > 0) multiply_panels(sums, x, w);
     __syncthreads();

@@ -82,15 +82,17 @@ KERNEL __launch_bounds__(THREADS, 3) tiles_halves(const __grid_constant__ TiledP
     using F = typename decltype(named)::Format;
     span = F::SPAN, step_bytes = STEP * F::BYTES / F::VALUES;
   });
-  const Address own_row = m.row(tile.job, min(tile.first + (int)threadIdx.x, m.rows - 1));
+  const WeightRow own_row = m.weights(tile.job, min(tile.first + (int)threadIdx.x, m.rows - 1));
   auto prefetch_step = [&](int step) {
 #pragma unroll 1
-    for (int at = step * step_bytes; at < min((step + 1) * step_bytes, m.row_bytes); at += 64) prefetch(own_row + at);
+    for (int at = step * step_bytes; at < min((step + 1) * step_bytes, m.row_bytes); at += 64) prefetch(own_row.blocks + at);
   };
 
   start_next_kernel();
 #pragma unroll 1
   for (int step = 0; step < STEPS_AHEAD; step++) prefetch_step(step);
+#pragma unroll 1
+  for (int at = 0; at < m.scales.line_bytes; at += 64) prefetch(own_row.scales + at);
   await_inputs();
   if (threadIdx.x < TILE_TOKENS) {
     int i = min((int)threadIdx.x, tile.job.count - 1);
@@ -111,7 +113,7 @@ KERNEL __launch_bounds__(THREADS, 3) tiles_halves(const __grid_constant__ TiledP
 #pragma unroll
       for (int i = 0; i < 4; i++)
         decode_halves<typename decltype(named)::Format>(
-            m.row(tile.job, min(first_row + 8 * i, m.rows - 1)), p.cols, 4 * step + threadIdx.x % 4, w[i]);
+            m.weights(tile.job, min(first_row + 8 * i, m.rows - 1)), p.cols, 4 * step + threadIdx.x % 4, w[i]);
     });
     await_copies<0>();
     __syncthreads();

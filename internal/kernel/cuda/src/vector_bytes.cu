@@ -135,8 +135,8 @@ DEVICE void add_wide_slice(const Slice<F>& slice, const Rounded& input, float (&
 
 // Loads the lane's slices of the blocks first + I, all at once, and then adds them in order.
 template <class F, int TOKENS, int... I>
-DEVICE void add_blocks(Address row, unsigned first, const Rounded& x, int count, float (&sums)[TOKENS]) {
-  const Slice<F> slices[] = {Slice<F>(row + (first + I) * (BLOCK / F::VALUES * F::BYTES), threadIdx.x % LANES)...};
+DEVICE void add_blocks(WeightRow row, unsigned first, const Rounded& x, int count, float (&sums)[TOKENS]) {
+  const Slice<F> slices[] = {Slice<F>(after_blocks<F>(row, (first + I) * (BLOCK / F::VALUES)), threadIdx.x % LANES)...};
   if constexpr (F::WIDE) {
     (add_wide_slice(slices[I], x.from(first + I, 0), sums), ...);
   } else {
@@ -145,7 +145,7 @@ DEVICE void add_blocks(Address row, unsigned first, const Rounded& x, int count,
 }
 
 template <class F, int TOKENS>
-DEVICE void multiply_row(Address row, unsigned cols, const Rounded& x, int count, float (&sums)[TOKENS]) {
+DEVICE void multiply_row(WeightRow row, unsigned cols, const Rounded& x, int count, float (&sums)[TOKENS]) {
   unsigned block = 0;
   if constexpr (TOKENS == 1 && sizeof(Slice<F>) <= 32) {  // as registers allow
 #pragma unroll 1
@@ -169,9 +169,12 @@ DEVICE void multiply_row(Address row, unsigned cols, const Rounded& x, int count
 template <int TOKENS>
 struct Task {
   Address weights, bias;  // of its first row; the bias is optional
+  Table scales;           // of the whole matrix
   float* out[TOKENS];
   int from[TOKENS];
-  int type, rows, row_bytes, count;
+  int type, first, rows, row_bytes, count;
+
+  DEVICE WeightRow row(int r) const { return {weights + (size_t)r * row_bytes, scales.line(first + r)}; }
 };
 
 template <int TOKENS>
@@ -191,6 +194,9 @@ DEVICE void set_task(const VectorProduct& p, const Job& job, Task<TOKENS>& task)
     task.type = m.type, task.rows = rows, task.row_bytes = m.row_bytes, task.count = job.count;
   }
 #ifdef ALL_FORMATS
+  if (t == 0) task.scales = {m.line(job, 0), m.scales.line_bytes, m.scales.shift}, task.first = share.first;
+#pragma unroll 1
+  for (Address at = m.line(job, share.first) + 64 * t; at < m.line(job, share.first + rows - 1) + m.scales.line_bytes; at += 64 * ROW_THREADS) prefetch(at);
   with_format(m.type, [](auto named) {
     using F = typename decltype(named)::Format;
     if constexpr (F::QUANTISED) stage_codebook<typename F::Codebook>();
@@ -220,7 +226,7 @@ DEVICE void vector_product(const VectorProduct& p) {
 #pragma unroll 1
       for (int r = threadIdx.x / LANES; (r & -(WARP / LANES)) < task.rows; r += ROW_THREADS / LANES) {
         float sums[TOKENS] = {};
-        multiply_row<F>(task.weights + (size_t)min(r, task.rows - 1) * task.row_bytes, p.input.width, x, task.count, sums);
+        multiply_row<F>(task.row(min(r, task.rows - 1)), p.input.width, x, task.count, sums);
         if (threadIdx.x % LANES || r >= task.rows) continue;
 #pragma unroll
         for (int t = 0; t < TOKENS; t++)

@@ -28,27 +28,29 @@ struct Walk {
   int column, team;
 };
 
-// Leaves the partial sums of the block's next `rows` rows. It has `left` in all.
-template <class F>
-DEVICE void multiply_rows(const VectorProduct& p, Walk walk, int rows, int left, float* partial) {
+// Leaves the partial sums of the block's next `rows` rows. It has `left` in all, and line(r) has the scales of
+// the r-th.
+template <class F, class Lines>
+DEVICE void multiply_rows(const VectorProduct& p, Walk walk, int rows, int left, Lines line, float* partial) {
 #pragma unroll 1
   for (int unit = walk.column; unit < p.units; unit += ROW_THREADS) {
     Address row = walk.row;
-    ExactRun<F> weights(row, p.input.width, unit);
+    ExactRun<F> weights({row, line(walk.team)}, p.input.width, unit);
     const Part part = dynamic_shared<Part>()[unit];
     float* sum = partial + threadIdx.x;
 #pragma unroll 1
     for (int r = walk.team; r < rows; r += p.teams, sum += p.teams * p.team_size) {
       if (r < left - p.ahead) prefetch(row + walk.ahead);
       if (r < rows - p.teams) row += walk.stride;
+      const WeightRow following{row, line(r < rows - p.teams ? r + p.teams : r)};
       float product;
       if constexpr (sizeof(weights) < 64) {  // the registers hold the next row's too
-        const ExactRun<F> next(row, p.input.width, unit);
+        const ExactRun<F> next(following, p.input.width, unit);
         product = dot(weights, part, unit);
         weights = next;
       } else {
         product = dot(weights, part, unit);
-        if (r < rows - p.teams) weights = {row, p.input.width, (unsigned)unit};
+        if (r < rows - p.teams) weights = {following, p.input.width, (unsigned)unit};
       }
       *sum = unit < ROW_THREADS ? product : *sum + product;
     }
@@ -121,7 +123,8 @@ KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ V
     const int now = min(TURNS * p.teams, rows - done);
     __syncthreads();
     if (walk.team < now) {
-      with_format(m.type, [&](auto named) { multiply_rows<typename decltype(named)::Format>(p, walk, now, rows - done, partial); });
+      auto line = [&](int r) { return m.line(job, share.first + done + r); };
+      with_format(m.type, [&](auto named) { multiply_rows<typename decltype(named)::Format>(p, walk, now, rows - done, line, partial); });
     }
     __syncthreads();
     add_partial_sums(partial, now, p.team_size,
