@@ -28,6 +28,9 @@ func New(dev device.Device) kernel.Backend {
 	return &backend{dev: dev, info: info, modules: library{capability: info.Capability, byName: map[string][]variant{}}}
 }
 
+// overlaps reports whether a kernel starts while those ahead of it still run.
+func (b *backend) overlaps() bool { return b.info.Capability >= 90 }
+
 // Prepare has the driver compile, all at once, the modules that a model of these types runs.
 func (b *backend) Prepare(types []quant.Type) error {
 	modules := b.weightModules(types)

@@ -66,7 +66,7 @@ func (l *lowering) dispatch(op *kernel.CachedExperts, jobSize int) dispatchParam
 		op.IDs, op.Slots, op.X, m.Sources, m.Victims, m.Log, m.Host,
 		int32(pairs), int32(op.TopK), int32(op.FFN.Up.Cols), int32(m.Pieces), int32(jobSize),
 	}
-	if p := l.lastFloatProduct(); p != nil && op.Tokens == 1 && p.work.tokens == 1 && p.router.ids == op.IDs && p.router.topK == d.topK {
+	if p := l.lastRouter(); p != nil && op.Tokens == 1 && p.work.tokens == 1 && p.router.ids == op.IDs && p.router.topK == d.topK {
 		p.dispatch = d
 		return d
 	}
@@ -78,9 +78,9 @@ func (l *lowering) dispatch(op *kernel.CachedExperts, jobSize int) dispatchParam
 	return d
 }
 
-// lastFloatProduct returns the parameters of the last launch, if that is of vectorFloats.
-func (l *lowering) lastFloatProduct() *vectorParams {
-	if n := len(l.kernels); n > 0 && l.kernels[n-1].Name == string(vectorFloats) {
+// lastRouter returns the parameters of the last launch, if that is of [routerKernel].
+func (l *lowering) lastRouter() *vectorParams {
+	if n := len(l.kernels); n > 0 && l.kernels[n-1].Name == routerKernel {
 		return (*vectorParams)(unsafe.Pointer(unsafe.SliceData(l.kernels[n-1].Params)))
 	}
 	return nil

@@ -28,12 +28,12 @@ func routedBlock(tokens int) []kernel.Op {
 }
 
 func TestMissesCostOneTokenNoLaunch(t *testing.T) {
-	wantLaunches(t, []string{"vector_floats", "vector_bytes", "vector_bytes"}, routedBlock(1)...)
+	wantLaunches(t, []string{"vector_router", "vector_bytes", "vector_bytes"}, routedBlock(1)...)
 	wantLaunches(t, []string{"dispatch", "vector_bytes", "vector_bytes"}, routedBlock(1)[2])
 }
 
 func TestOnlyABatchThatOutgrowsAJobHasLaunchesForLaterOnes(t *testing.T) {
 	const product = "vector_bytes_4"
-	wantLaunches(t, []string{"vector_floats", "dispatch", product, product}, routedBlock(4)...)
-	wantLaunches(t, []string{"vector_floats", "dispatch", product, product, product, product}, routedBlock(5)...)
+	wantLaunches(t, []string{"vector_router", "dispatch", product, product}, routedBlock(4)...)
+	wantLaunches(t, []string{"vector_router", "dispatch", product, product, product, product}, routedBlock(5)...)
 }

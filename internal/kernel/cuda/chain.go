@@ -11,7 +11,7 @@ import (
 //
 //	Combine → Add → RMSNorm → several MatMuls → Route
 //
-// When decoding it is one launch. For a prompt, it is one for the first three and then tiled products.
+// When decoding it is one launch, or two if it has both ends. For a prompt, it is one for the first three and then tiled products.
 type chain struct {
 	input       input
 	end         device.Ptr // the result so far
@@ -192,8 +192,11 @@ func (l *lowering) products(c *chain, first *kernel.MatMul) {
 	l.take(c.members[:c.n]...)
 }
 
-// findRoute adds a Route whose logits are one of p's results.
+// findRoute adds a Route whose logits are one of p's results, if [routerKernel] can compute p's input.
 func (l *lowering) findRoute(c *chain, p *vectorParams, after int) {
+	if p.input.noteAlignment(); p.input.aligned == 0 || p.input.stages&combined != 0 {
+		return
+	}
 	op, j := next(l, after, func(r *kernel.Route) bool {
 		return r.Tokens == c.rows && r.Tokens <= counters && slices.ContainsFunc(p.used(), func(m matrix) bool {
 			return m.out == r.Logits && int(m.rows) == r.Routing.Experts

@@ -90,7 +90,7 @@ func launch[P any](l *lowering, m *device.Module, name string, s shape, params *
 	k := &l.kernels[n]
 	*k = device.Kernel{
 		Name: name, Module: m, Grid: s.grid, Block: [3]int{s.threads}, Shared: s.shared,
-		Params: append(k.Params[:0], raw...), Overlap: l.info.Capability >= 90,
+		Params: append(k.Params[:0], raw...), Overlap: l.overlaps(),
 	}
 }
 

@@ -2,11 +2,15 @@ package cuda
 
 import "github.com/sluice/sluice/device"
 
+// routerKernel is the vector product of floats that also routes.
+const routerKernel = "vector_router"
+
 // vectorParams is VectorProduct in vector.cuh.
 type vectorParams struct {
 	input                                  input
 	matrices                               [maxMatrices]matrix
 	jobSize, units, teamSize, teams, ahead int32
+	staged, rehearses                      int32
 	router                                 router
 	counters                               device.Ptr
 	dispatch                               dispatchParams
@@ -65,22 +69,22 @@ func (b *backend) vectorBlocks(bytes, jobs int, experts bool) int {
 
 // turnsAhead keeps what all blocks have prefetched well inside L2.
 func (b *backend) turnsAhead() int {
-	if b.info.Capability >= 90 {
+	if b.overlaps() {
 		return 6
 	}
 	return 2
 }
 
-// divide shares out the rows among about so many blocks, in whole turns of their teams, and returns
+// divide shares out the rows among about so many blocks, in whole turns of so many rows, and returns
 // how many blocks that takes. It gives each the fewest turns that will do.
-func (p *vectorParams) divide(blocks int) int {
-	matrices, teams, turns := p.used(), int(p.teams), 0
+func (p *vectorParams) divide(blocks, turn int) int {
+	matrices, turns := p.used(), 0
 	for _, m := range matrices {
-		turns += ceilDiv(int(m.rows), teams)
+		turns += ceilDiv(int(m.rows), turn)
 	}
-	share := teams * ceilDiv(turns, max(1, blocks))
+	share := turn * ceilDiv(turns, max(1, blocks))
 	for blocksFor(matrices, share) > max(blocks, len(matrices)) {
-		share += teams * max(1, share/teams/16)
+		share += turn * max(1, share/turn/16)
 	}
 	for i, m := range matrices {
 		matrices[i].blocks, matrices[i].share = int32(ceilDiv(int(m.rows), share)), int32(share)
@@ -104,8 +108,12 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 	p.layOut(e, cols, l.turnsAhead())
 	p.counters = l.ws.Counters
 	p.input.noteAlignment()
-	if p.jobSize > 1 {
+	turn, early := int(p.teams), l.overlaps() && p.work.tokens == 1
+	switch {
+	case p.jobSize > 1:
 		name += "_4"
+	case p.router.ids != 0: // half turns spread its few rows over more multiprocessors
+		name, turn, p.rehearses = routerKernel, ceilDiv(turn, 2), flag(early)
 	}
 
 	types, bytes := typeSet(0), 0
@@ -113,10 +121,22 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 		types |= setOf(m.format)
 		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := p.divide(l.vectorBlocks(bytes, jobs, p.work.tokens == 0))
+	blocks := p.divide(l.vectorBlocks(bytes, jobs, p.work.tokens == 0), turn)
 	jobs += int(p.cached.collects)
 	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(int(p.jobSize)*vectorShared(e, cols), p.router.shared())}
+	if room := p.shareBytes(); e == vectorBytes && early && s.shared+room <= l.info.MaxShared/3 {
+		p.staged = int32(s.shared)
+		s.shared += room
+	}
 	launch(l, l.modules.serving(string(e), types), name, s, p)
+}
+
+// shareBytes returns the most that a block's weights take, in whole aligned chunks of 16 bytes.
+func (p *vectorParams) shareBytes() (most int) {
+	for _, m := range p.used() {
+		most = max(most, roundUp(int(m.share)*int(m.rowBytes)+15, 16))
+	}
+	return most
 }
 
 // layOut says how the threads of a block share its rows.

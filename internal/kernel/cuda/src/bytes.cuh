@@ -3,7 +3,7 @@
 
 #include "common.cuh"
 
-// An address in global memory. Weights have no one type, and their alignment is a matter of bits.
+// An address in global memory, or with SHARED_WEIGHTS in any. Weights have no one type, and their alignment is a matter of bits.
 using Address = uint64_t;
 
 // Where a row of weights has its blocks, and its line of scales if its format keeps those apart.
@@ -13,7 +13,11 @@ struct WeightRow {
 
 template <class T>
 DEVICE T read(Address at) {
+#ifdef SHARED_WEIGHTS
+  return *reinterpret_cast<const T*>(at);
+#else
   return *static_cast<const T*>(__cvta_global_to_generic(at));
+#endif
 }
 
 DEVICE float low_half(uint32_t word) { return __half2float(__ushort_as_half((unsigned short)word)); }

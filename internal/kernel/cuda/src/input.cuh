@@ -114,12 +114,12 @@ DEVICE Quad combine(const Input& in, unsigned token, int c) {
   return clip<ALIGNED>(sum, left);
 }
 
-template <bool ALIGNED>
+template <bool ALIGNED, bool MAY_COMBINE>
 DEVICE Quad before_norm(const Input& in, unsigned row, int c, bool write) {
   const size_t at = (size_t)row * in.width + c;
   const int left = in.width - c;
   Quad x, addend = load_quad<ALIGNED>(in.addend + at, in.stages & ADDED ? left : 0);
-  if (in.stages & COMBINED) {
+  if (MAY_COMBINE && in.stages & COMBINED) {
     x = combine<ALIGNED>(in, row, c);
     store_quad<ALIGNED>(in.combined + at, write ? left : 0, x);
   } else {
@@ -146,7 +146,7 @@ constexpr int ROW_STRIDE = 4 * ROW_THREADS;
 DEVICE bool warp_within(int c, int width) { return (c & -4 * WARP) < width; }
 
 // A norm takes two passes. The first quad stays in registers, and any others are computed again.
-template <bool ALIGNED, class Sink>
+template <bool ALIGNED, bool MAY_COMBINE = true, class Sink>
 DEVICE void chain_row(const Input& in, unsigned row, bool write, Sink sink) {
   const int first = 4 * threadIdx.x;
   const float per_value = 1.0f / in.width;
@@ -156,7 +156,7 @@ DEVICE void chain_row(const Input& in, unsigned row, bool write, Sink sink) {
   if (in.stages & NORMED) {
 #pragma unroll 1
     for (int c = first; warp_within(c, in.width); c += ROW_STRIDE) {
-      const Quad q = before_norm<ALIGNED>(in, row, c, write);
+      const Quad q = before_norm<ALIGNED, MAY_COMBINE>(in, row, c, write);
       if (c == first) x = q;
 #pragma unroll
       for (float v : q.v) squares = fmaf(v, v, squares);
@@ -167,7 +167,7 @@ DEVICE void chain_row(const Input& in, unsigned row, bool write, Sink sink) {
   for (int c = first; warp_within(c, in.width); c += ROW_STRIDE) {
     if (!(in.stages & NORMED) || c != first) {
       weight = load_quad<ALIGNED>(in.norm + c, in.stages & NORMED ? in.width - c : 0);
-      x = before_norm<ALIGNED>(in, row, c, write && !(in.stages & NORMED));
+      x = before_norm<ALIGNED, MAY_COMBINE>(in, row, c, write && !(in.stages & NORMED));
     }
     if (in.stages & NORMED) {
 #pragma unroll

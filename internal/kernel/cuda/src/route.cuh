@@ -97,13 +97,13 @@ DEVICE void score_experts(const Router& r, const float* logits, float* scores, u
 #pragma unroll 4
   for (int e = lane; e < r.experts; e += WARP) {
     scores[e] = r.scoring == SIGMOID_SCORES ? sigmoid(scores[e]) : scores[e] * share;
-    keys[e] = key_of(r.selection_bias ? scores[e] + r.selection_bias[e] : scores[e]);
+    keys[e] = key_of(r.selection_bias ? scores[e] + __ldcg(r.selection_bias + e) : scores[e]);
   }
 }
 
 // `memory` is shared, with a word for each group, two for each expert, and MAX_TOP_K more, which
-// come first and are left holding the ids.
-DEVICE void route_token(const Router& r, size_t token, uint32_t* memory) {
+// come first and are left holding the ids. Unless it is `real`, it stores nothing else, and may precede await_inputs.
+DEVICE void route_token(const Router& r, size_t token, uint32_t* memory, bool real = true) {
   const int lane = threadIdx.x % WARP;
   uint32_t *chosen = memory, *keys = memory + MAX_TOP_K;
   float* scores = reinterpret_cast<float*>(keys + r.experts);
@@ -116,12 +116,13 @@ DEVICE void route_token(const Router& r, size_t token, uint32_t* memory) {
   float sum = 0;
 #pragma unroll 1
   for (int k = lane; k < r.top_k; k += WARP) {
-    ids[k] = chosen[k];
+    if (real) ids[k] = chosen[k];
     sum += scores[chosen[k]];
   }
   float divisor = r.normalize ? warp_sum(sum) + 1e-20f : 1;
 #pragma unroll 1
   for (int k = lane; k < r.top_k; k += WARP) {
-    r.weights[token * r.top_k + k] = scores[chosen[k]] / divisor * r.scale * (r.expert_scales ? r.expert_scales[chosen[k]] : 1);
+    const float weight = scores[chosen[k]] / divisor * r.scale * (r.expert_scales ? __ldcg(r.expert_scales + chosen[k]) : 1);
+    if (real) r.weights[token * r.top_k + k] = weight;
   }
 }

@@ -28,26 +28,35 @@ struct VectorProduct {
   int team_size;  // min(units, ROW_THREADS)
   int teams;      // in a block
   int ahead;      // how many rows ahead of its work a block asks L2 for weights
-  Router router;  // if it has ids, the last block of each token routes it
+  int staged;     // if not zero, where in its shared memory a block of vector_bytes has room for all its weights
+  int rehearses;  // vector_router does
+  Router router;  // of vector_router
   unsigned* counters;
   DispatchParams dispatch;  // of the jobs; or if it has pairs and follows a router, for that to do
   DeviceJobs cached;
   Work<32> work;
 };
 
-DEVICE Job job_of(const VectorProduct& p, int j) {
+// A block's job, and its expert's sources if that is gathered.
+struct Assignment {
+  Job job;
+  const Source* sources;
+};
+
+DEVICE Assignment assignment_of(const VectorProduct& p, int j) {
   const DeviceJobs& d = p.cached;
-  if (d.ids) return {d.slots[fresh(d.ids + j)], j, 1, (uint16_t)j};
-  if (!d.jobs) return p.work.job(j, p.job_size);
+  if (d.ids) return {{d.slots[fresh(d.ids + j)], j, 1, (uint16_t)j}};
+  if (!d.jobs) return {p.work.job(j, p.job_size)};
   const uint64_t* words = reinterpret_cast<const uint64_t*>(d.jobs + j);
   const uint64_t slot = fresh(words), rest = fresh(words + 1);
-  return {slot, (int)rest, (uint16_t)(rest >> 32), (uint16_t)(rest >> 48)};
+  return {{slot, (int)rest, (uint16_t)(rest >> 32), (uint16_t)(rest >> 48)}, d.gathers ? fresh(p.dispatch.out.sources + j) : nullptr};
 }
 
-// Opens a vector product, and returns the block's job, which may be empty. A kernel whose jobs are
-// fresh lets the next one start only once they are written, so that one may read them at once. It may
-// also write their slots and their results at once, since all that came before the jobs has ended.
+// Opens a vector product, and returns the block's job: after a barrier, unless it is empty. A kernel whose
+// jobs are fresh lets the next one start only once they are written, so that one may read them at once. It
+// may also write their slots and their results at once, since all that came before the jobs has ended.
 DEVICE Job begin_product(const VectorProduct& p) {
+  __shared__ Assignment own;
   const DeviceJobs& d = p.cached;
   if (d.ids && blockIdx.x + blockIdx.y == 0) prefetch_slots(d.slots);
   if (d.fresh) await_inputs();
@@ -57,17 +66,17 @@ DEVICE Job begin_product(const VectorProduct& p) {
     collect_results(p.dispatch.out, p.dispatch.host, p.matrices[0].out, p.matrices[0].rows);
     return {};
   }
-  const Source* sources = d.gathers ? fresh(p.dispatch.out.sources + j) : nullptr;
-  const Job job = job_of(p, j);
-  if (sources) gather_share(p.matrices, sources, p.dispatch.pieces, job.slot);
+  if (threadIdx.x == 0) own = assignment_of(p, j);  // if every warp asked, they would queue at one line of L2
+  __syncthreads();
+  if (own.sources) gather_share(p.matrices, own.sources, p.dispatch.pieces, own.job.slot);
   start_next_kernel();
   // The next kernel waits for this one alone, which therefore must not end before those ahead of it.
-  if (job.count == 0 && blockIdx.x + j == 0) await_inputs();
-  return job;
+  if (own.job.count == 0 && blockIdx.x + j == 0) await_inputs();
+  return own.job;
 }
 
-// Asks L2 for the block's biases, and for the weights of the norm.
-DEVICE void prefetch_vectors(const VectorProduct& p, const Matrix& m, const Job& job, int first, int rows) {
-  if (m.biased && threadIdx.x < rows) prefetch(m.bias_at(job, first + threadIdx.x));
-  if (p.input.stages & NORMED && 4 * threadIdx.x < p.input.width) prefetch(p.input.norm + 4 * threadIdx.x);
+// Asks L2 for the weights of the norm, and for so many biases if there are any.
+DEVICE void prefetch_vectors(const Input& in, Address biases, int rows) {
+  if (biases && threadIdx.x < rows) prefetch(biases + 4 * threadIdx.x);
+  if (in.stages & NORMED && 4 * threadIdx.x < in.width) prefetch(in.norm + 4 * threadIdx.x);
 }

@@ -4,6 +4,7 @@
 // the weights, and each keeps the sum of one of the block's eight groups of 32. No warp waits for
 // another, and a job of several tokens unpacks each slice once.
 #define SHARED_CODEBOOK  // for more_formats.cuh
+#define SHARED_WEIGHTS   // for bytes.cuh
 #include "vector.cuh"
 
 constexpr int LANES = 8, BLOCK = LANES * SLICE;
@@ -165,39 +166,67 @@ DEVICE void multiply_row(WeightRow row, unsigned cols, const Rounded& x, int cou
   }
 }
 
+// A block's rows of its matrix, with addresses from a slot. They are known before its job is, so working them
+// out delays nothing.
+struct Rows {
+  Address data, bias;  // of the first
+  Table scales;        // of the whole matrix
+  float* out;          // the first one's, for token 0
+  int type, first, count, row_bytes, biased, stride;
+};
+
+DEVICE Rows rows_of(const VectorProduct& p) {
+  const Share share = share_of(p.matrices, blockIdx.x);
+  const Matrix& m = p.matrices[share.matrix];
+  return {m.row({}, share.first), m.bias_at({}, share.first), m.scales, m.out + share.first,
+          m.type, share.first, min(m.share, m.rows - share.first), m.row_bytes, m.biased, m.rows};
+}
+
 // What a block needs once its input is ready. It waits in shared memory, to leave the registers free.
 template <int TOKENS>
 struct Task {
-  Address weights, bias;  // of its first row; the bias is optional
-  Table scales;           // of the whole matrix
+  Rows rows;
+  Address slot, weights, bias;  // the last two of its first row; the bias is optional
   float* out[TOKENS];
   int from[TOKENS];
-  int type, first, rows, row_bytes, count;
+  int count;
 
-  DEVICE WeightRow row(int r) const { return {weights + (size_t)r * row_bytes, scales.line(first + r)}; }
+  DEVICE WeightRow row(int r) const { return {weights + (size_t)r * rows.row_bytes, slot + rows.scales.line(rows.first + r)}; }
 };
+
+// Starts a block's first weights on their way, and returns where to read them all. Dense ones never change, so
+// if there is room they come all the way to shared memory while the kernels ahead still run.
+DEVICE Address fetch_weights(const VectorProduct& p, const Rows& rows, Address slot) {
+  const Address first = slot + rows.data;
+  if (!p.staged) {
+#pragma unroll 1
+    for (int at = 64 * threadIdx.x; at < min(rows.count, p.ahead) * rows.row_bytes; at += 64 * ROW_THREADS) prefetch(first + at);
+    return first;
+  }
+  char* room = dynamic_shared<char>() + p.staged;
+  const int skew = first % 16;
+#pragma unroll 1
+  for (int at = 16 * threadIdx.x; at < skew + rows.count * rows.row_bytes; at += 16 * ROW_THREADS) copy_async(room + at, (const void*)(first - skew + at));
+  commit_copies();
+  return (Address)room + skew;
+}
 
 template <int TOKENS>
 DEVICE void set_task(const VectorProduct& p, const Job& job, Task<TOKENS>& task) {
-  const Share share = share_of(p.matrices, blockIdx.x);
-  const Matrix& m = p.matrices[share.matrix];
-  const int rows = min(m.share, m.rows - share.first), t = threadIdx.x;
-#pragma unroll 1
-  for (int at = 64 * t; at < min(rows, p.ahead) * m.row_bytes; at += 64 * ROW_THREADS) prefetch(m.row(job, share.first) + at);
-  prefetch_vectors(p, m, job, share.first, rows);
+  const Rows& rows = task.rows;
+  const int t = threadIdx.x;
+  const Address weights = fetch_weights(p, rows, job.slot), bias = rows.biased ? job.slot + rows.bias : 0;
+  prefetch_vectors(p.input, bias, rows.count);
   if (t < job.count) {
     task.from[t] = p.work.from.row(job, t);
-    task.out[t] = m.out + (size_t)p.work.to.row(job, t) * m.rows + share.first;
+    task.out[t] = rows.out + (size_t)p.work.to.row(job, t) * rows.stride;
   }
-  if (t == 0) {
-    task.weights = m.row(job, share.first), task.bias = m.biased ? m.bias_at(job, share.first) : 0;
-    task.type = m.type, task.rows = rows, task.row_bytes = m.row_bytes, task.count = job.count;
-  }
+  if (t == 0) task.slot = job.slot, task.weights = weights, task.bias = bias, task.count = job.count;
 #ifdef ALL_FORMATS
-  if (t == 0) task.scales = {m.line(job, 0), m.scales.line_bytes, m.scales.shift}, task.first = share.first;
+  const Address end = rows.scales.line(rows.first + rows.count - 1) + rows.scales.line_bytes;
 #pragma unroll 1
-  for (Address at = m.line(job, share.first) + 64 * t; at < m.line(job, share.first + rows - 1) + m.scales.line_bytes; at += 64 * ROW_THREADS) prefetch(at);
-  with_format(m.type, [](auto named) {
+  for (Address at = rows.scales.line(rows.first) + 64 * t; at < end; at += 64 * ROW_THREADS) prefetch(job.slot + at);
+  with_format(rows.type, [](auto named) {
     using F = typename decltype(named)::Format;
     if constexpr (F::QUANTISED) stage_codebook<typename F::Codebook>();
   });
@@ -207,6 +236,7 @@ DEVICE void set_task(const VectorProduct& p, const Job& job, Task<TOKENS>& task)
 template <int TOKENS>
 DEVICE void vector_product(const VectorProduct& p) {
   __shared__ Task<TOKENS> task;
+  if (threadIdx.x == WARP) task.rows = rows_of(p);  // while the first warp finds the job
   const Job job = begin_product(p);
   if (job.count == 0) return;
   set_task(p, job, task);
@@ -218,16 +248,17 @@ DEVICE void vector_product(const VectorProduct& p) {
     __syncthreads();
     compute_rows(p.input, task.from, task.count, [&](int t, int c, Quad q) { x.store(t, c, q); });
   }
+  await_copies<0>();
   __syncthreads();
 
-  with_format(task.type, [&](auto named) {
+  with_format(task.rows.type, [&](auto named) {
     using F = typename decltype(named)::Format;
     if constexpr (F::QUANTISED) {
 #pragma unroll 1
-      for (int r = threadIdx.x / LANES; (r & -(WARP / LANES)) < task.rows; r += ROW_THREADS / LANES) {
+      for (int r = threadIdx.x / LANES; (r & -(WARP / LANES)) < task.rows.count; r += ROW_THREADS / LANES) {
         float sums[TOKENS] = {};
-        multiply_row<F>(task.row(min(r, task.rows - 1)), p.input.width, x, task.count, sums);
-        if (threadIdx.x % LANES || r >= task.rows) continue;
+        multiply_row<F>(task.row(min(r, task.rows.count - 1)), p.input.width, x, task.count, sums);
+        if (threadIdx.x % LANES || r >= task.rows.count) continue;
 #pragma unroll
         for (int t = 0; t < TOKENS; t++)
           if (t < task.count) task.out[t][r] = task.bias ? sums[t] + read<float>(task.bias + 4 * r) : sums[t];

@@ -79,27 +79,9 @@ DEVICE void add_partial_sums(const float* partial, int rows, int per_row, Store 
   }
 }
 
-// The last block of a token routes it. If that is the only token, it may dispatch its pairs too. Its other
-// warps then send the token to the host meanwhile, which costs nothing if the host turns out to get no pair.
-DEVICE void route(const VectorProduct& p, float* idle) {
-  const DispatchParams& d = p.dispatch;
-  auto& choices = *reinterpret_cast<Choices<MAX_TOP_K>*>(idle);
-  if (d.pairs) prepare_dispatch(d, choices);
-  bool dispatched = false;
-  if (threadIdx.x < WARP) {
-    route_token(p.router, blockIdx.y, dynamic_shared<uint32_t>());
-    dispatched = d.pairs && dispatch_hits(d, dynamic_shared<int>());
-  } else if (d.host.split && threadIdx.x < ROW_THREADS - WARP) {
-    export_token(d, 0, threadIdx.x - WARP, ROW_THREADS - 2 * WARP);
-    __threadfence_system();
-  }
-  if (d.pairs && !__syncthreads_or(dispatched)) dispatch_pairs(d, choices, dynamic_shared<int>(), true);
-}
-
-KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ VectorProduct p) {
-  __shared__ __align__(16) float partial[TURNS * ROW_THREADS];
-  const Job job = begin_product(p);
-  if (job.count == 0) return;
+// Computes a block's outputs. compute(sink) awaits the kernel's inputs, and makes the job's as compute_row does.
+template <class Compute>
+DEVICE void vector_product(const VectorProduct& p, const Job& job, float* partial, Compute compute) {
   const Share share = share_of(p.matrices, blockIdx.x);
   const Matrix& m = p.matrices[share.matrix];
   const int rows = min(m.share, m.rows - share.first);
@@ -112,11 +94,10 @@ KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ V
   if (walk.team >= p.teams) walk.team = rows;  // a thread that is left over has none
 #pragma unroll 1
   for (int r = 0; r + walk.team < min(rows, p.ahead); r += p.teams) prefetch(walk.row + (r * m.row_bytes + own));
-  prefetch_vectors(p, m, job, share.first, rows);
-  if (p.router.ids && p.dispatch.pairs && blockIdx.x == 0) prefetch_tables(p.dispatch);
+  prefetch_vectors(p.input, m.biased ? m.bias_at(job, share.first) : 0, rows);
 
   float* out = m.out + (size_t)p.work.to.row(job, 0) * m.rows + share.first;
-  compute_row(p.input, p.work.from.row(job, 0), blockIdx.x == gridDim.x - 1, [&](int c, Quad q) { dynamic_shared<Quad>()[c / 4] = q; });
+  compute([&](int c, Quad q) { dynamic_shared<Quad>()[c / 4] = q; });
 
 #pragma unroll 1
   for (int done = 0; done < rows; done += TURNS * p.teams, walk.row += TURNS * walk.stride) {
@@ -130,5 +111,48 @@ KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ V
     add_partial_sums(partial, now, p.team_size,
                      [&](int r, float sum) { out[done + r] = sum + m.bias_of(job, share.first + done + r); });
   }
-  if (p.router.ids && last_block(p.counters + blockIdx.y, gridDim.x)) route(p, partial);
+}
+
+KERNEL __launch_bounds__(ROW_THREADS, 2) vector_floats(const __grid_constant__ VectorProduct p) {
+  __shared__ __align__(16) float partial[TURNS * ROW_THREADS];
+  const Job job = begin_product(p);
+  if (job.count == 0) return;
+  vector_product(p, job, partial, [&](auto sink) { compute_row(p.input, p.work.from.row(job, 0), blockIdx.x == gridDim.x - 1, sink); });
+}
+
+// The last block of a token chooses its experts. If that is the only token, it may dispatch its pairs too. Its
+// other warps then send the token to the host meanwhile, which costs nothing if the host turns out to get no pair.
+DEVICE void route(const VectorProduct& p, Choices<MAX_TOP_K>& choices, bool real) {
+  const DispatchParams& d = p.dispatch;
+  const bool dispatches = real && d.pairs;
+  if (dispatches) prepare_dispatch(d, choices);
+  bool dispatched = false;
+  if (threadIdx.x < WARP) {
+    route_token(p.router, blockIdx.y, dynamic_shared<uint32_t>(), real);
+    dispatched = dispatches && dispatch_hits(d, dynamic_shared<int>());
+  } else if (real && d.host.split && threadIdx.x < ROW_THREADS - WARP) {
+    export_token(d, 0, threadIdx.x - WARP, ROW_THREADS - 2 * WARP);
+    __threadfence_system();
+  }
+  if (!__syncthreads_or(dispatched) && dispatches) dispatch_pairs(d, choices, dynamic_shared<int>(), true);
+}
+
+// A dense product whose outputs include a router's logits, and the routing. Its input is aligned, and is at most
+// added and normed: without the other paths, no register spills.
+//
+// The last block is on another multiprocessor each time, which would spend longer fetching the routing's
+// instructions than running them. So every block may rehearse it while the kernels ahead still run.
+KERNEL __launch_bounds__(ROW_THREADS, 2) vector_router(const __grid_constant__ VectorProduct p) {
+  __shared__ __align__(16) float partial[TURNS * ROW_THREADS];
+  const int token = blockIdx.y;
+  start_next_kernel();
+  if (p.dispatch.pairs && blockIdx.x == 0) prefetch_tables(p.dispatch);
+#pragma unroll 1
+  for (int real = !p.rehearses; real <= 1; real++) {
+    if (real) {
+      vector_product(p, {0, token, 1}, partial, [&](auto sink) { chain_row<true, false>(p.input, token, blockIdx.x == gridDim.x - 1, sink); });
+      if (!last_block(p.counters + token, gridDim.x)) return;
+    }
+    route(p, *reinterpret_cast<Choices<MAX_TOP_K>*>(partial), real);
+  }
 }
