@@ -1,6 +1,10 @@
 package cuda
 
-import "github.com/sluice/sluice/device"
+import (
+	"math"
+
+	"github.com/sluice/sluice/device"
+)
 
 // routerKernel is the vector product of floats that also routes.
 const routerKernel = "vector_router"
@@ -76,27 +80,32 @@ func (b *backend) turnsAhead() int {
 }
 
 // divide shares out the rows among about so many blocks, in whole turns of so many rows, and returns
-// how many blocks that takes. It gives each the fewest turns that will do.
+// how many blocks that takes. All get about the same bytes, and the fewest that will do.
 func (p *vectorParams) divide(blocks, turn int) int {
-	matrices, turns := p.used(), 0
+	matrices, shortest := p.used(), math.MaxInt
 	for _, m := range matrices {
-		turns += ceilDiv(int(m.rows), turn)
+		shortest = min(shortest, turn*int(m.rowBytes))
 	}
-	share := turn * ceilDiv(turns, max(1, blocks))
-	for blocksFor(matrices, share) > max(blocks, len(matrices)) {
-		share += turn * max(1, share/turn/16)
+	for turns := ceilDiv(p.bytes(), max(1, blocks)*shortest); ; turns += max(1, turns/16) {
+		taken := 0
+		for i := range matrices {
+			m := &matrices[i]
+			share := turn * max(1, turns*shortest/(turn*int(m.rowBytes)))
+			m.blocks, m.share = int32(ceilDiv(int(m.rows), share)), int32(share)
+			taken += int(m.blocks)
+		}
+		if taken <= max(blocks, len(matrices)) {
+			return taken
+		}
 	}
-	for i, m := range matrices {
-		matrices[i].blocks, matrices[i].share = int32(ceilDiv(int(m.rows), share)), int32(share)
-	}
-	return blocksFor(matrices, share)
 }
 
-func blocksFor(matrices []matrix, share int) (blocks int) {
-	for _, m := range matrices {
-		blocks += ceilDiv(int(m.rows), share)
+// bytes returns the size of the matrices.
+func (p *vectorParams) bytes() (n int) {
+	for _, m := range p.used() {
+		n += int(m.rows) * int(m.rowBytes)
 	}
-	return blocks
+	return n
 }
 
 // vector launches the product that p describes, for so many jobs.
@@ -116,15 +125,15 @@ func (l *lowering) vector(e engine, p *vectorParams, jobs int) {
 		name, turn, p.rehearses = routerKernel, ceilDiv(turn, 2), flag(early)
 	}
 
-	types, bytes := typeSet(0), 0
+	var types typeSet
 	for _, m := range p.used() {
 		types |= setOf(m.format)
-		bytes += int(m.rows) * int(m.rowBytes)
 	}
-	blocks := p.divide(l.vectorBlocks(bytes, jobs, p.work.tokens == 0), turn)
+	blocks := p.divide(l.vectorBlocks(p.bytes(), jobs, p.work.tokens == 0), turn)
 	jobs += int(p.cached.collects)
 	s := shape{grid: [3]int{blocks, jobs}, threads: rowThreads, shared: max(int(p.jobSize)*vectorShared(e, cols), p.router.shared())}
-	if room := p.shareBytes(); e == vectorBytes && early && s.shared+room <= l.info.MaxShared/3 {
+	// A product that follows the experts' starts too late to gain from staging its weights.
+	if room := p.shareBytes(); e == vectorBytes && early && p.input.stages&combined == 0 && s.shared+room <= l.info.MaxShared/3 {
 		p.staged = int32(s.shared)
 		s.shared += room
 	}
