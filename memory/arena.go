@@ -40,9 +40,10 @@ func WithPolicy(newPolicy func() Policy) ArenaOption {
 }
 
 // WithHostTier lets the cache pin up to so many bytes of host memory, from which a miss is one copy
-// away. If all the experts fit, their files are pinned in place, in whole pages, and any part
-// that has no extent is read once and kept. Otherwise, or if the device refuses to pin files, the
-// memory is a second cache. An integrated device, or an arena that holds every expert, needs none.
+// away. If all the experts fit, their files are pinned in place, in whole pages and with gaps of up
+// to 1/256 more. Any part that has no extent, or every part if the device refuses to pin files, is read
+// once and kept. If they do not fit, the memory is a second cache. An integrated device, or an arena that
+// holds every expert, needs none.
 func WithHostTier(bytes int) ArenaOption { return func(c *arenaConfig) { c.hostBytes = bytes } }
 
 // WithDirectIO reads extents with O_DIRECT, past the page cache, wherever the system allows it.

@@ -21,7 +21,7 @@ const (
 )
 
 // A hostTier is the pinned memory from which a miss needs only a copy: files pinned in place, copies
-// of the parts that have to be converted, and a second cache for other layers. The zero value has none.
+// of the parts that cannot be, and a second cache for other layers. The zero value has none.
 //
 // Pinning can take as long as reading the model, so it waits for the first call that has a context.
 type hostTier struct {
@@ -72,7 +72,7 @@ func (c *ExpertCache) pinHostTier(ctx context.Context, progress func(done, total
 	if !h.due.Load() {
 		return nil
 	}
-	extents, plans, err := h.build(ctx, c.layers, true, progress)
+	extents, plans, err := h.build(ctx, c.layers, progress)
 	if err != nil {
 		_ = h.close() // the first failure is the one to report
 		return errors.Wrap(err, "pinning the host tier")
@@ -93,23 +93,15 @@ func (c *ExpertCache) pinHostTier(ctx context.Context, progress func(done, total
 	return nil
 }
 
-// build divides the budget and pins it, or as much as the device allows. If that is no part of any
-// file, it starts again with only the second cache, since allocating pinned memory may still work.
-func (h *hostTier) build(ctx context.Context, layers []Layer, inPlace bool, progress func(done, total int)) ([][]fileSpan, []classPlan, error) {
-	extents, plans, err := h.divide(layers, inPlace)
+// build divides the budget and pins it, or as much as the device allows.
+func (h *hostTier) build(ctx context.Context, layers []Layer, progress func(done, total int)) ([][]fileSpan, []classPlan, error) {
+	extents, plans, err := h.divide(layers)
 	if err != nil {
 		return nil, nil, err
 	}
 	refusal := h.pinAll(ctx, layers, progress)
 	if refusal == nil || ctx.Err() != nil || isFailure(refusal) {
 		return extents, plans, cmp.Or(ctx.Err(), refusal)
-	}
-	if h.filesRefused() {
-		h.cfg.log.Info("files cannot be pinned in place, so the host tier is a second cache", "cause", refusal.Error())
-		if err := h.close(); err != nil {
-			return nil, nil, err
-		}
-		return h.build(ctx, layers, false, progress)
 	}
 	// The rest of the program needs to pin a little too, so the tier does not keep the last of it.
 	err = h.unpin(h.cfg.pinPiece)
@@ -123,17 +115,6 @@ func isFailure(err error) bool {
 	return errors.Is(err, device.ErrContextPoisoned) || errors.As(err, new(unreadError))
 }
 
-// filesRefused reports whether the tier has pieces of files, and none of them is pinned.
-func (h *hostTier) filesRefused() (refused bool) {
-	for _, p := range h.pieces {
-		if p.file != nil && p.mem.Bytes != nil {
-			return false
-		}
-		refused = refused || p.file != nil
-	}
-	return refused
-}
-
 func (h *hostTier) wanted() (bytes int) {
 	for _, p := range h.pieces {
 		bytes += p.size
@@ -142,21 +123,20 @@ func (h *hostTier) wanted() (bytes int) {
 }
 
 // divide shares the budget between files and the second cache, and lists the pieces of both.
-func (h *hostTier) divide(layers []Layer, inPlace bool) (extents [][]fileSpan, plans []classPlan, err error) {
+func (h *hostTier) divide(layers []Layer) (extents [][]fileSpan, plans []classPlan, err error) {
 	budget, total := h.cfg.hostBytes, 0
 	for _, l := range layers {
 		total += l.Experts * l.Slot.bytes
 	}
 	cached := slices.Clone(layers)
-	if inPlace && total <= budget {
+	if total <= budget {
 		if extents, err = listExtents(layers); err != nil {
 			return nil, nil, err
 		}
-		if h.pieces, err = coverExtents(extents, h.cfg.pinPiece); err != nil {
+		if err := h.coverFiles(extents); err != nil {
 			return nil, nil, err
 		}
 		// Every expert may have a small part among the copies, so they are not left to what room remains.
-		// One piece goes before them, to show whether files can be pinned at all.
 		h.pieces = slices.Insert(h.pieces, min(1, len(h.pieces)), coverCopies(layers, extents, h.cfg.pinPiece)...)
 		for i, l := range layers {
 			if extents[i] != nil {
@@ -176,6 +156,24 @@ func (h *hostTier) divide(layers []Layer, inPlace bool) (extents [][]fileSpan, p
 		}
 	}
 	return extents, plans, nil
+}
+
+// coverFiles lists the pieces of the files, and pins the first. If that is refused it takes the files out of
+// the extents instead, so that every part is copied: allocating pinned memory may still work.
+func (h *hostTier) coverFiles(extents [][]fileSpan) (err error) {
+	if h.pieces, err = coverExtents(extents, h.cfg.pinPiece); err != nil || len(h.pieces) == 0 {
+		return err
+	}
+	refusal := h.pin(h.pieces[0], nil)
+	if refusal == nil || isFailure(refusal) {
+		return refusal
+	}
+	h.cfg.log.Info("files cannot be pinned in place, so the host tier is a copy of the experts", "cause", refusal.Error())
+	h.pieces = nil
+	for _, spans := range extents {
+		clear(spans)
+	}
+	return nil
 }
 
 // pinAll pins the pieces, a few at a time, until one is refused or fails. A failure outranks a refusal.
@@ -202,9 +200,12 @@ func (h *hostTier) pinAll(ctx context.Context, layers []Layer, progress func(don
 }
 
 func (h *hostTier) pin(p *pinnedPiece, layers []Layer) (err error) {
-	if p.file == nil {
+	switch {
+	case p.mem.Bytes != nil:
+		return nil
+	case p.file == nil:
 		p.mem, err = h.dev.AllocPinned(p.size)
-	} else {
+	default:
 		p.mem, err = p.register(h.dev)
 	}
 	if err != nil {

@@ -6,8 +6,9 @@ import (
 	"github.com/sluice/sluice/device"
 )
 
-// A file may hold a part in a form that only its source can read, such as a transposed matrix. The
-// host tier reads such a part once, into pinned memory, and then has it as it has the others.
+// A file may hold a part in a form that only its source can read, such as a transposed matrix, or the
+// device may not pin files. The host tier reads such a part once, into pinned memory, and then has it
+// as it has the others.
 
 // A copiedPart is such a part, and its place in a piece.
 type copiedPart struct {

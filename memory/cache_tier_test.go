@@ -33,7 +33,7 @@ func (noRegister) Register([]byte) (device.Pinned, error) {
 	return device.Pinned{}, device.ErrOutOfMemory
 }
 
-func TestADeviceThatCannotPinFilesGetsTheSecondCache(t *testing.T) {
+func TestADeviceThatCannotPinFilesGetsACopyOfThem(t *testing.T) {
 	m := newExpertFile(t, 16, smallExpert, largeExpert)
 	mixed := m.layers()
 	mixed[1].Extent = nil
@@ -47,6 +47,9 @@ func TestADeviceThatCannotPinFilesGetsTheSecondCache(t *testing.T) {
 		succeed(t, u.sweep(t.Context()))
 		if s := cache.Stats(); m.reads.Load() != reads || s.Host.Hits == 0 || warnings() != 0 {
 			t.Errorf("%d reads once warm, and %d warnings: %+v", m.reads.Load()-reads, warnings(), s)
+		}
+		if allInFiles := layers[1].Extent != nil; cache.host.whole != allInFiles {
+			t.Errorf("with all layers in files %t, decoding needs no host: %t", allInFiles, cache.host.whole)
 		}
 	}
 }
