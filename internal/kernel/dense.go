@@ -6,7 +6,9 @@ import (
 )
 
 // Matrix is Rows rows of Cols values each, packed as GGUF packs them. Cols is any multiple of the
-// type's block. Data is aligned to 16 bytes, and readable up to the next multiple of 16.
+// type's block. Data is aligned to 16 bytes, and readable up to the next multiple of 16; a CPU's
+// experts may also lie in a file, at any address. No operation writes a quantised matrix that is decoded
+// with, so a kernel may read it before those ahead have ended.
 //
 // [Embed], [HeadMatMul] and its gradient take no type that keeps its scales apart.
 type Matrix struct {

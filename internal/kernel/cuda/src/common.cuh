@@ -21,6 +21,7 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 // On 9.0 a kernel starts while those ahead of it still run. Every thread calls await_inputs before
 // it writes global memory, or reads any that a kernel may have written. Such memory must not be
 // read through __ldg or __restrict__ either, which let the compiler move a load above the wait.
+// No kernel writes dense quantised weights, and a read past L1 whose result is dropped does no harm.
 DEVICE void await_inputs() { asm volatile(SINCE(90, "griddepcontrol.wait;")::: "memory"); }
 
 // Once every block has called this or ended, the next kernel may start, up to its await_inputs.
