@@ -11,7 +11,8 @@ import (
 //
 //	Combine → Add → RMSNorm → several MatMuls → Route
 //
-// When decoding it is one launch, or two if [routerKernel] cannot make its input. For a prompt, it is one for the first three and then tiled products.
+// When decoding it is one launch, or two if [routerKernel] cannot make its input. For a prompt, it is one
+// for the first three and then tiled products.
 type chain struct {
 	input       input
 	end         device.Ptr // the result so far
