@@ -138,10 +138,10 @@ DEVICE void route(const VectorProduct& p, Choices<MAX_TOP_K>& choices, bool real
 }
 
 // A dense product whose outputs include a router's logits, and the routing. Its input is aligned, and is at most
-// added and normed: without the other paths, no register spills.
+// added and normed: the other paths would spill many registers.
 //
-// The last block is on another multiprocessor each time, which would spend longer fetching the routing's
-// instructions than running them. So every block may rehearse it while the kernels ahead still run.
+// The last block is on another multiprocessor each time, which may lack the routing's instructions in its
+// cache. So every block may rehearse it while the kernels ahead still run.
 KERNEL __launch_bounds__(ROW_THREADS, 2) vector_router(const __grid_constant__ VectorProduct p) {
   __shared__ __align__(16) float partial[TURNS * ROW_THREADS];
   const int token = blockIdx.y;
